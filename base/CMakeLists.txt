@@ -1,0 +1,1 @@
+monsoon_module(base USES Threads::Threads m)

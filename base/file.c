@@ -1,0 +1,151 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+static int read_all(int fd, const char *path, size_t limit_bytes, char **data, size_t *bytes,
+                    struct mn_error *err) {
+    struct stat info;
+    if (fstat(fd, &info) != 0) return mn_fail_errno(err, "cannot read %s", path);
+    size_t expected = (size_t)info.st_size, capacity = 0;
+    while (expected <= limit_bytes && *bytes <= limit_bytes) {
+        if (*bytes + 1 >= capacity) {
+            capacity = MN_MAX(capacity * 2, expected + 4096);
+            char *grown = realloc(*data, capacity);
+            if (!grown) return mn_fail(err, MN_ENOMEM, "out of memory reading %s", path);
+            *data = grown;
+        }
+        ssize_t got = read(fd, *data + *bytes, capacity - *bytes - 1);
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0) return mn_fail_errno(err, "cannot read %s", path);
+        *bytes += (size_t)got;
+        (*data)[*bytes] = '\0';
+        if (got == 0) return MN_OK;
+    }
+    return mn_fail(err, MN_EINVAL, "%s is larger than the limit of %zu bytes", path, limit_bytes);
+}
+
+int mn_file_read(const char *path, size_t limit_bytes, char **data, size_t *bytes,
+                 struct mn_error *err) {
+    *data = NULL;
+    *bytes = 0;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return mn_fail_errno(err, "cannot open %s", path);
+    int code = read_all(fd, path, limit_bytes, data, bytes, err);
+    close(fd);
+    if (code != MN_OK) {
+        free(*data);
+        *data = NULL;
+    }
+    return code;
+}
+
+int mn_file_write(const char *path, const void *data, size_t bytes, mode_t mode,
+                  struct mn_error *err) {
+    struct mn_output output;
+    MN_TRY(mn_output_open(&output, path, mode, err));
+    fwrite(data, 1, bytes, output.stream);
+    return mn_output_commit(&output, err);
+}
+
+int mn_output_open(struct mn_output *output, const char *path, mode_t mode, struct mn_error *err) {
+    *output = (struct mn_output){.path = mn_copy_text(path),
+                                 .temporary_path = mn_format("%s.%d.tmp", path, (int)getpid())};
+    unlink(output->temporary_path);
+    int fd = open(output->temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (fd >= 0) output->stream = fdopen(fd, "w");
+    if (output->stream) return MN_OK;
+    mn_error_set_errno(err, "cannot write %s", path);
+    if (fd >= 0) close(fd);
+    mn_output_discard(output);
+    return MN_EIO;
+}
+
+/* Makes a rename durable. Some file systems cannot sync a folder, which is no reason to fail. */
+static void sync_folder_of(const char *path) {
+    char *folder = mn_path_folder(path);
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    free(folder);
+    if (fd < 0) return;
+    fsync(fd);
+    close(fd);
+}
+
+int mn_output_commit(struct mn_output *output, struct mn_error *err) {
+    bool written = fflush(output->stream) == 0 && !ferror(output->stream) &&
+                   fsync(fileno(output->stream)) == 0 &&
+                   rename(output->temporary_path, output->path) == 0;
+    int code = written ? MN_OK : mn_fail_errno(err, "cannot write %s", output->path);
+    if (written) sync_folder_of(output->path);
+    mn_output_discard(output);
+    return code;
+}
+
+void mn_output_discard(struct mn_output *output) {
+    if (output->stream) fclose(output->stream);
+    if (output->temporary_path) unlink(output->temporary_path);
+    free(output->path);
+    free(output->temporary_path);
+    *output = (struct mn_output){0};
+}
+
+int mn_make_writable_folder(const char *path, struct mn_error *err) {
+    if (!*path) return mn_fail(err, MN_EINVAL, "the name of a folder cannot be empty");
+    char *probe = mn_format("%s/.monsoon-XXXXXX", path);
+    int code = MN_OK;
+    for (char *slash = strchr(probe + 1, '/'); slash && !code; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdir(probe, 0777) != 0 && errno != EEXIST)
+            code = mn_fail_errno(err, "cannot create the folder %s", path);
+        *slash = '/';
+    }
+    int fd = code == MN_OK ? mkostemp(probe, O_CLOEXEC) : -1;
+    if (fd >= 0) {
+        unlink(probe);
+        close(fd);
+    } else if (code == MN_OK) {
+        code = mn_fail_errno(err, "cannot write in the folder %s", path);
+    }
+    free(probe);
+    return code;
+}
+
+int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err) {
+    const char *root = getenv("TMPDIR");
+    if (!root || !*root) root = "/tmp";
+    *path = mn_format("%s/%s-XXXXXX", root, stem);
+    if (mkdtemp(*path)) return MN_OK;
+    mn_error_set_errno(err, "cannot create a temporary folder in %s", root);
+    free(*path);
+    *path = NULL;
+    return MN_EIO;
+}
+
+const char *mn_path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+char *mn_path_folder(const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (!slash) return mn_format(".");
+    return mn_format("%.*s", slash == path ? 1 : (int)(slash - path), path);
+}
+
+char *mn_path_resolve(const char *path, const char *named_in) {
+    if (path[0] == '/' || !named_in || access(path, F_OK) == 0) return mn_copy_text(path);
+    char *folder = mn_path_folder(named_in);
+    char *beside = mn_format("%s/%s", folder, path);
+    free(folder);
+    if (access(beside, F_OK) == 0) return beside;
+    free(beside);
+    return mn_copy_text(path);
+}

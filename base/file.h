@@ -1,0 +1,42 @@
+/* Files and folders. A file is written under a temporary name, synced and renamed, so a reader
+ * sees the old contents or the new, and a failure loses nothing. */
+#pragma once
+
+#include <stddef.h>
+#include <stdio.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+
+/* Reads a whole file or pipe. `*data` ends with a NUL that `*bytes` does not count; free it. */
+int mn_file_read(const char *path, size_t limit_bytes, char **data, size_t *bytes,
+                 struct mn_error *err);
+
+int mn_file_write(const char *path, const void *data, size_t bytes, mode_t mode,
+                  struct mn_error *err);
+
+/* A file being written. Write to `stream` without checking; commit reports any failure. */
+struct mn_output {
+    FILE *stream;
+    char *path;
+    char *temporary_path;
+};
+int mn_output_open(struct mn_output *output, const char *path, mode_t mode, struct mn_error *err);
+int mn_output_commit(struct mn_output *output, struct mn_error *err); /* closes, even on failure */
+void mn_output_discard(struct mn_output *output); /* accepts a zeroed or committed output */
+
+/* Creates the folder and its parents, and checks that a file can be made in it. */
+int mn_make_writable_folder(const char *path, struct mn_error *err);
+
+/* Creates a private folder under $TMPDIR. Free `*path`. */
+int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err);
+
+/* The part after the last slash, inside `path`. */
+const char *mn_path_name(const char *path);
+
+/* The part before it, or ".". Free it. */
+char *mn_path_folder(const char *path);
+
+/* Where a path written inside the file `named_in` points: at the working directory if it exists
+ * there, else beside that file if it exists there, else unchanged. Free it. */
+char *mn_path_resolve(const char *path, const char *named_in);

@@ -1,0 +1,25 @@
+/* Allocation. Bookkeeping (structs, names, short lists) uses the calls that cannot fail: they
+ * abort, since a process that cannot get a few bytes cannot report it either. Anything whose size
+ * follows from a model, a batch or a peer's message uses mn_pages_new or a checked malloc. */
+#pragma once
+
+#include <stddef.h>
+
+#include "base/error.h"
+
+#define MN_COUNT(array) (sizeof(array) / sizeof *(array))
+#define MN_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MN_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Zeroed. Release with free. */
+void *mn_alloc(size_t count, size_t item_bytes) __attribute__((returns_nonnull, malloc));
+void *mn_resize(void *items, size_t count, size_t item_bytes) __attribute__((returns_nonnull));
+
+/* Zeroed, page-aligned, on huge pages where the system offers them; untouched pages cost nothing.
+ * Returns NULL and names `purpose` and the size in `err` on failure. */
+void *mn_pages_new(size_t bytes, const char *purpose, struct mn_error *err);
+void mn_pages_free(void *pages, size_t bytes);
+
+static inline size_t mn_round_up(size_t value, size_t multiple) {
+    return (value + multiple - 1) / multiple * multiple;
+}

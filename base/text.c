@@ -1,0 +1,65 @@
+#include "base/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+enum { LONGEST_WORD = 64 };
+
+char *mn_format(const char *format, ...) {
+    char *text;
+    va_list args;
+    va_start(args, format);
+    if (vasprintf(&text, format, args) < 0) abort();
+    va_end(args);
+    return text;
+}
+
+char *mn_copy_text(const char *text) {
+    return text ? mn_format("%s", text) : NULL;
+}
+
+void mn_make_printable(char *text) {
+    for (; *text; text++)
+        if ((unsigned char)*text < 0x20 || *text == 0x7f) *text = '?';
+}
+
+bool mn_parse_integer(const char *text, int64_t *out) {
+    char *end;
+    errno = 0;
+    *out = strtoll(text, &end, 10);
+    return errno == 0 && end != text && *end == '\0' && !isspace((unsigned char)*text);
+}
+
+/* Levenshtein distance, ignoring case. */
+static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length) {
+    size_t row[LONGEST_WORD + 1];
+    for (size_t j = 0; j <= b_length; j++) row[j] = j;
+    for (size_t i = 1; i <= a_length; i++) {
+        size_t diagonal = row[0];
+        row[0] = i;
+        for (size_t j = 1; j <= b_length; j++) {
+            bool same = tolower((unsigned char)a[i - 1]) == tolower((unsigned char)b[j - 1]);
+            size_t replaced = diagonal + !same;
+            size_t skipped = MN_MIN(row[j], row[j - 1]) + 1;
+            diagonal = row[j];
+            row[j] = MN_MIN(replaced, skipped);
+        }
+    }
+    return row[b_length];
+}
+
+void mn_suggestion_offer(struct mn_suggestion *suggestion, const char *known) {
+    size_t length = strlen(suggestion->word), known_length = strlen(known);
+    if (length > LONGEST_WORD || known_length > LONGEST_WORD) return;
+    size_t distance = edit_distance(suggestion->word, length, known, known_length);
+    if (distance > 1 + length / 4) return;
+    if (suggestion->best && distance >= suggestion->distance) return;
+    suggestion->best = known;
+    suggestion->distance = distance;
+}

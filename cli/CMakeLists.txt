@@ -1,0 +1,5 @@
+monsoon_module(cli EXCLUDE "^main\\.c$" USES mn_server mn_scheduler mn_worker)
+
+add_executable(monsoon main.c)
+target_link_libraries(monsoon PRIVATE mn_cli)
+set_target_properties(monsoon PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

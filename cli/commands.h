@@ -1,0 +1,6 @@
+/* The commands, one file each. `argv` holds the words after the command's name. */
+#pragma once
+
+#include "base/error.h"
+
+typedef int mn_command(int argc, char **argv, struct mn_error *err);

@@ -1,0 +1,116 @@
+#include "cli/flags.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+void mn_words_add(struct mn_words *words, const char *word) {
+    words->items = mn_resize(words->items, words->count + 1, sizeof *words->items);
+    words->items[words->count++] = word;
+}
+
+static void describe_value(const struct mn_flag *flag, char *text, size_t size) {
+    size_t used = (size_t)snprintf(text, size, "%s", flag->value_name ? flag->value_name : "");
+    for (size_t i = 0; flag->choices && flag->choices[i] && used < size; i++)
+        used += (size_t)snprintf(text + used, size - used, "%s%s", i ? "|" : "", flag->choices[i]);
+}
+
+static void print_help(const struct mn_usage *usage) {
+    printf("Usage: monsoon %s %s\n\n%s\n\n", usage->command, usage->synopsis, usage->about);
+    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++) {
+        if (!flag->help) continue;
+        char value[96];
+        describe_value(flag, value, sizeof value);
+        int width = printf("  --%s %s", flag->name, value);
+        printf("%*s%s\n", MN_MAX(30 - width, 2), "", flag->help);
+    }
+    printf("\nExample:\n  %s\n", usage->example);
+}
+
+static int find_flag(const struct mn_usage *usage, const char *name, const struct mn_flag **out,
+                     struct mn_error *err) {
+    struct mn_suggestion suggestion = {.word = name};
+    for (*out = usage->flags; *out && (*out)->name; ++*out) {
+        if (strcmp((*out)->name, name) == 0) return MN_OK;
+        if ((*out)->help) mn_suggestion_offer(&suggestion, (*out)->name);
+    }
+    if (suggestion.best)
+        return mn_fail(err, MN_EUSAGE, "unknown flag --%s; did you mean --%s?", name,
+                       suggestion.best);
+    return mn_fail(err, MN_EUSAGE, "unknown flag --%s; see `monsoon %s --help`", name,
+                   usage->command);
+}
+
+static int set_choice(const struct mn_flag *flag, const char *value, struct mn_error *err) {
+    for (int i = 0; flag->choices[i]; i++) {
+        if (strcmp(flag->choices[i], value) != 0) continue;
+        *flag->choice = i;
+        return MN_OK;
+    }
+    char choices[96];
+    describe_value(flag, choices, sizeof choices);
+    return mn_fail(err, MN_EUSAGE, "--%s takes %s, not \"%s\"", flag->name, choices, value);
+}
+
+static int set_value(const struct mn_flag *flag, const char *value, struct mn_error *err) {
+    if (flag->choice) return set_choice(flag, value, err);
+    if (flag->text) *flag->text = value;
+    if (flag->repeated) mn_words_add(flag->repeated, value);
+    if (flag->integer && (!mn_parse_integer(value, flag->integer) || *flag->integer < flag->min ||
+                          *flag->integer > flag->max))
+        return mn_fail(err, MN_EUSAGE,
+                       "--%s takes a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"",
+                       flag->name, flag->min, flag->max, value);
+    return MN_OK;
+}
+
+/* Reads the flag at argv[*at], and moves `*at` to the last word that it used. */
+static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *at,
+                      struct mn_error *err) {
+    const char *word = argv[*at] + (argv[*at][1] == '-' ? 2 : 1);
+    size_t length = strcspn(word, "=");
+    const char *value = word[length] ? word + length + 1 : NULL;
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)MN_MIN(length, sizeof name - 1), word);
+    for (char *c = name; *c; c++)
+        if (*c == '_') *c = '-';
+    if (strcmp(name, "help") == 0 || strcmp(name, "h") == 0) {
+        print_help(usage);
+        return MN_HELP_SHOWN;
+    }
+
+    const struct mn_flag *flag;
+    MN_TRY(find_flag(usage, name, &flag, err));
+    if (flag->present) {
+        if (value) return mn_fail(err, MN_EUSAGE, "--%s takes no value", name);
+        *flag->present = true;
+        return MN_OK;
+    }
+    if (!value && *at + 1 < argc && strncmp(argv[*at + 1], "--", 2) != 0) value = argv[++*at];
+    if (!value || !*value) return mn_fail(err, MN_EUSAGE, "--%s needs a value", name);
+    return set_value(flag, value, err);
+}
+
+int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err) {
+    bool flags_ended = false;
+    for (int at = 0; at < argc; at++) {
+        const char *word = argv[at];
+        if (!flags_ended && strcmp(word, "--") == 0)
+            flags_ended = true;
+        else if (!flags_ended && word[0] == '-' && word[1])
+            MN_TRY(parse_flag(usage, argc, argv, &at, err));
+        else if (usage->positional)
+            mn_words_add(usage->positional, word);
+        else
+            return mn_fail(err, MN_EUSAGE, "unexpected argument \"%s\"; see `monsoon %s --help`",
+                           word, usage->command);
+    }
+    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
+        if (flag->required && !*flag->text)
+            return mn_fail(err, MN_EUSAGE, "%s needs --%s %s", usage->command, flag->name,
+                           flag->value_name);
+    return MN_OK;
+}

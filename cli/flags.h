@@ -1,0 +1,47 @@
+/* Command lines: `--flag value`, `--flag=value` and Caffe's `-flag value`, before or after the
+ * positional arguments. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* Borrowed strings; the array is the owner's to free. */
+struct mn_words {
+    const char **items;
+    size_t count;
+};
+void mn_words_add(struct mn_words *words, const char *word);
+
+/* Exactly one target is set. What it holds before parsing is the default. */
+struct mn_flag {
+    const char *name;       /* without dashes; NULL ends a list of flags */
+    const char *value_name; /* for the help, such as "FILE" */
+    const char *help;       /* NULL hides the flag */
+    bool required;          /* for `text` flags */
+
+    bool *present;
+    const char **text;
+    struct mn_words *repeated;
+    int64_t *integer; /* within [min, max] */
+    int64_t min, max;
+    int *choice; /* an index into `choices`, which ends with NULL */
+    const char *const *choices;
+};
+
+struct mn_usage {
+    const char *command;  /* "convert idx" */
+    const char *synopsis; /* what follows the command */
+    const char *about;
+    const char *example;
+    const struct mn_flag *flags;
+    struct mn_words *positional; /* NULL if the command takes none */
+};
+
+/* Not an error: the help was printed, and the command should return this at once. */
+enum { MN_HELP_SHOWN = -1 };
+
+/* `argv` holds the words after the command's name. Returns MN_OK, MN_HELP_SHOWN or MN_EUSAGE. */
+int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err);

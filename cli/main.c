@@ -1,0 +1,67 @@
+/* Picks the command, and turns its result into an exit status and a last line. */
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
+
+static const struct command {
+    const char *name;
+    mn_command *run;
+    const char *about; /* NULL hides the command */
+} commands[] = {
+    {0},
+};
+
+static void print_commands(FILE *stream) {
+    fputs("Usage: monsoon COMMAND [FLAGS]\n\n", stream);
+    for (const struct command *command = commands; command->name; command++)
+        if (command->about) fprintf(stream, "  %-11s%s\n", command->name, command->about);
+    fputs("\n`monsoon COMMAND --help` lists a command's flags. For example:\n"
+          "  monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2\n",
+          stream);
+}
+
+static int run(int argc, char **argv, struct mn_error *err) {
+    if (argc < 2) {
+        print_commands(stderr);
+        return mn_fail(err, MN_EUSAGE, "no command given");
+    }
+    const char *name = argv[1], *bare = name + strspn(name, "-");
+    if (strcmp(bare, "help") == 0 || strcmp(name, "-h") == 0) {
+        print_commands(stdout);
+        return MN_OK;
+    }
+    if (strcmp(bare, "version") == 0) {
+        puts("monsoon " MN_VERSION);
+        return MN_OK;
+    }
+    struct mn_suggestion suggestion = {.word = name};
+    for (const struct command *command = commands; command->name; command++) {
+        if (strcmp(command->name, name) == 0) return command->run(argc - 2, argv + 2, err);
+        if (command->about) mn_suggestion_offer(&suggestion, command->name);
+    }
+    if (suggestion.best)
+        return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; did you mean %s?", name,
+                       suggestion.best);
+    return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; see `monsoon --help`", name);
+}
+
+int main(int argc, char **argv) {
+    /* A closed pipe or a file-size limit is then an error that a command can report. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    struct mn_error err = {0};
+    int code = run(argc, argv, &err);
+    if (code == MN_HELP_SHOWN) code = MN_OK;
+    if ((fflush(stdout) != 0 || ferror(stdout)) && code == MN_OK)
+        code = mn_fail_errno(&err, "cannot write to standard output");
+    if (code == MN_OK) return 0;
+    mn_log_set_name(NULL);
+    mn_log("monsoon: %s", err.text);
+    return code == MN_EUSAGE ? 2 : 1;
+}

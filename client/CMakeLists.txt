@@ -1,0 +1,1 @@
+monsoon_module(client USES mn_proto mn_kernels)

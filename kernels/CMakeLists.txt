@@ -1,0 +1,1 @@
+monsoon_module(kernels USES mn_base)

@@ -1,0 +1,1 @@
+monsoon_module(scheduler USES mn_client)

@@ -1,0 +1,1 @@
+monsoon_module(server USES mn_client)

@@ -1,0 +1,17 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# Helpers that several tests share; a test links only those that it calls.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(mn_test_support STATIC ${support_sources})
+target_include_directories(mn_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(mn_test_support PUBLIC MN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(mn_test_support PUBLIC mn_cli PkgConfig::CMOCKA)
+
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/test_*.c)
+foreach(source ${unit_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE mn_test_support)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endforeach()

@@ -1,0 +1,1 @@
+typedef int mn_empty_worker;

@@ -1,0 +1,79 @@
+/* A net that runs on one device.
+ *
+ * Life: mn_net_plan (shapes and parameters; cheap, touches no device), mn_net_prepare (kernels and
+ * buffers), then any number of passes, which allocate nothing. The net never changes its weights:
+ * it reads them from, and writes gradients to, host arrays that the caller owns. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "kernels/device.h"
+#include "worker/caffe/net_spec.h"
+#include "worker/caffe/param.h"
+
+struct mn_net;
+
+struct mn_net_config {
+    uint64_t seed;
+    bool shuffle;
+    bool backward; /* plan a backward pass too */
+    /* Blobs for mn_net_read_blob, besides the outputs. Others may be fused away or overwritten. */
+    const char *const *kept_blobs;
+    size_t kept_blob_count;
+};
+
+/* The spec must outlive the net. Errors name the file, line and layer. */
+int mn_net_plan(const struct mn_net_spec *spec, const struct mn_net_config *config,
+                struct mn_net **out, struct mn_error *err);
+void mn_net_free(struct mn_net *net);
+
+const struct mn_param_table *mn_net_params(const struct mn_net *net);
+
+/* The samples that one pass reads: the batch size of the first data layer. */
+size_t mn_net_batch_size(const struct mn_net *net);
+
+/* Samples the data for faults that would otherwise show only during training. */
+int mn_net_check_data(struct mn_net *net, struct mn_error *err);
+
+/* Gives each parameter its first values (its filler's, or the layer's own `blobs`), from the seed
+ * alone. A NULL entry of `values` is skipped. */
+void mn_net_fill(const struct mn_net *net, float *const *values);
+
+/* weights[i] and gradients[i] hold parameter i, are 64-byte aligned, and stay where they are until
+ * the net is freed; the two pointer arrays are copied. `gradients` is NULL without a backward pass.
+ * The device must outlive the net. */
+int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *weights,
+                   float *const *gradients, struct mn_error *err);
+
+/* A hint that this batch will be wanted soon. */
+void mn_net_prefetch(struct mn_net *net, uint64_t batch);
+
+struct mn_pass {
+    /* Fixes the records read and every random draw. */
+    uint64_t batch;
+    /* Add to the gradients of the previous pass (a statistic becomes `keep * old + new`) instead
+     * of overwriting them. The weights are then the same as in that pass. */
+    bool accumulate;
+    /* Optional. Called on the calling thread, once for every parameter, as soon as its gradient is
+     * complete in the host array and this pass will not read its weights again: the callee may
+     * have them overwritten. The array of a parameter with no gradient is never written. */
+    void (*on_gradient)(void *context, size_t param);
+    void *context;
+};
+
+/* Runs forward, and backward if that was planned. `*loss` is the weighted sum of the losses. */
+int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err);
+
+struct mn_blob_info {
+    const char *name;
+    struct mn_shape shape;
+    bool is_output; /* no layer reads it */
+};
+
+/* Each name once, in net order, as the last layer that writes it leaves it. */
+size_t mn_net_blob_count(const struct mn_net *net);
+const struct mn_blob_info *mn_net_blob(const struct mn_net *net, size_t blob);
+
+/* Copies an output or a kept blob of the last pass, in Caffe's layout. */
+int mn_net_read_blob(struct mn_net *net, size_t blob, float *values, struct mn_error *err);
