@@ -10,7 +10,8 @@ foreach(schema ${schemas})
   get_filename_component(name ${schema} NAME_WE)
   set(stem ${generated_root}/proto/${name}.pb-c)
   add_custom_command(OUTPUT ${stem}.c ${stem}.h
-    COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --c_out=${generated_root} ${schema}
+    COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --proto_path=${PROTOBUF_C_INCLUDEDIR}
+            --c_out=${generated_root} ${schema}
     DEPENDS ${schema})
   list(APPEND generated ${stem}.c ${stem}.h)
 endforeach()
