@@ -1,0 +1,145 @@
+#include "kernels/host.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/memory.h"
+
+struct mn_executable {
+    const struct mn_program *program;
+    struct mn_kernel *kernels;
+    /* The arena, then state, then a spare for each gradient. Only a step that accumulates touches
+     * the spares, so they cost nothing otherwise. */
+    char *memory;
+    size_t memory_bytes;
+    size_t *places;   /* in `memory`, for each buffer */
+    char **addresses; /* of each buffer in the current step */
+    void *workspace;
+    size_t workspace_bytes;
+};
+
+static void place_buffers(struct mn_executable *executable) {
+    const struct mn_program *program = executable->program;
+    size_t end = program->arena_bytes;
+    for (size_t i = 1; i < program->buffer_count; i++) {
+        const struct mn_buffer *buffer = &program->buffers[i];
+        executable->places[i] = buffer->arena_offset;
+        if (buffer->kind != MN_BUFFER_STATE && buffer->kind != MN_BUFFER_GRADIENT) continue;
+        executable->places[i] = end;
+        end += mn_round_up(buffer->bytes, MN_ARENA_ALIGNMENT);
+    }
+    executable->memory_bytes = end;
+}
+
+static int prepare(struct mn_executable *executable, struct mn_device *device,
+                   mn_kernel_chooser *choose, struct mn_error *err) {
+    const struct mn_program *program = executable->program;
+    place_buffers(executable);
+    executable->memory = mn_pages_new(executable->memory_bytes, "the net's blobs", err);
+    if (!executable->memory) return MN_ENOMEM;
+    for (size_t i = 0; i < program->op_count; i++) {
+        const struct mn_op *op = &program->ops[i];
+        struct mn_kernel *kernel = &executable->kernels[i];
+        if (op->kind == MN_OP_GRADIENT_READY) continue;
+        if (choose(device, op, kernel, err) != MN_OK)
+            return mn_error_prefix(err, "layer \"%s\": %s", program->layer_names[op->layer],
+                                   mn_op_name(op->kind));
+        executable->workspace_bytes = MN_MAX(executable->workspace_bytes, kernel->workspace_bytes);
+    }
+    executable->workspace = mn_pages_new(executable->workspace_bytes, "the net's kernels", err);
+    return executable->workspace ? MN_OK : MN_ENOMEM;
+}
+
+int mn_host_load(struct mn_device *device, const struct mn_program *program,
+                 mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err) {
+    struct mn_executable *executable = mn_alloc(1, sizeof *executable);
+    executable->program = program;
+    executable->kernels = mn_alloc(program->op_count, sizeof *executable->kernels);
+    executable->places = mn_alloc(program->buffer_count, sizeof *executable->places);
+    executable->addresses = mn_alloc(program->buffer_count, sizeof *executable->addresses);
+    int code = prepare(executable, device, choose, err);
+    if (code == MN_OK)
+        *out = executable;
+    else
+        mn_host_unload(executable);
+    return code;
+}
+
+void mn_host_unload(struct mn_executable *executable) {
+    if (!executable) return;
+    for (size_t i = 0; i < executable->program->op_count; i++)
+        if (executable->kernels[i].release)
+            executable->kernels[i].release(executable->kernels[i].state);
+    mn_pages_free(executable->memory, executable->memory_bytes);
+    mn_pages_free(executable->workspace, executable->workspace_bytes);
+    free(executable->kernels);
+    free(executable->places);
+    free(executable->addresses);
+    free(executable);
+}
+
+static void bind_buffers(struct mn_executable *executable, const struct mn_step *step) {
+    for (size_t i = 1; i < executable->program->buffer_count; i++) {
+        const struct mn_buffer *buffer = &executable->program->buffers[i];
+        if (buffer->kind == MN_BUFFER_INPUT)
+            executable->addresses[i] = (char *)step->inputs[buffer->index];
+        else if (!buffer->host || (buffer->kind == MN_BUFFER_GRADIENT && step->accumulate))
+            executable->addresses[i] = executable->memory + executable->places[i];
+        else
+            executable->addresses[i] = buffer->host;
+    }
+}
+
+/* Byte tensors always start at offset 0. */
+static float *address(const struct mn_executable *executable, const struct mn_tensor *tensor) {
+    if (!tensor->buffer) return NULL;
+    return (float *)(executable->addresses[tensor->buffer] + tensor->offset * sizeof(float));
+}
+
+static void deliver(const struct mn_executable *executable, const struct mn_op *op,
+                    const struct mn_step *step) {
+    if (step->accumulate && op->in[MN_X].buffer) {
+        const struct mn_buffer *buffer = &executable->program->buffers[op->in[MN_X].buffer];
+        const float *fresh = address(executable, &op->in[MN_X]);
+        float *total = buffer->host, keep = buffer->keep;
+        size_t count = buffer->bytes / sizeof(float);
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) total[i] = keep * total[i] + fresh[i];
+    }
+    if (step->on_gradient) step->on_gradient(step->context, op->param);
+}
+
+/* The thread's own time, so that a busy machine does not distort a profile. */
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
+                struct mn_fault *fault, struct mn_error *err) {
+    const struct mn_program *program = executable->program;
+    bind_buffers(executable, step);
+    struct mn_call call = {
+        .batch = step->batch, .workspace = executable->workspace, .fault = fault, .err = err};
+    err->code = MN_OK;
+    for (size_t i = 0; i < program->op_count && !fault->op; i++) {
+        const struct mn_op *op = &program->ops[i];
+        if (op->kind == MN_OP_GRADIENT_READY) {
+            deliver(executable, op, step);
+            continue;
+        }
+        call.op = op;
+        call.state = executable->kernels[i].state;
+        for (int role = 0; role < MN_ROLE_COUNT; role++) {
+            call.in[role] = address(executable, &op->in[role]);
+            call.out[role] = address(executable, &op->out[role]);
+        }
+        double start = step->op_seconds ? thread_seconds() : 0;
+        executable->kernels[i].run(&call);
+        if (step->op_seconds) step->op_seconds[i] += thread_seconds() - start;
+        if (err->code != MN_OK)
+            return mn_error_prefix(err, "layer \"%s\"", program->layer_names[op->layer]);
+    }
+    return MN_OK;
+}
