@@ -4,12 +4,18 @@
 
 #include "base/error.h"
 #include "proto/caffe.pb-c.h"
+#include "proto/document.h"
 
 struct mn_net_spec;
 
 /* `state` is merged over the file's own `state`; its phase must be set. */
 int mn_net_spec_read(const char *path, const Caffe__NetState *state, struct mn_net_spec **out,
                      struct mn_error *err);
+
+/* The same for a net written inside another file. It borrows `document`, and edits `net`. */
+int mn_net_spec_inline(struct mn_document *document, Caffe__NetParameter *net,
+                       const Caffe__NetState *state, struct mn_net_spec **out,
+                       struct mn_error *err);
 void mn_net_spec_free(struct mn_net_spec *spec);
 
 /* Only the layers that passed the rules, each with `name`, `type` and `phase` set. Net-level
@@ -22,3 +28,7 @@ const char *mn_net_spec_path(const struct mn_net_spec *spec);
 /* Puts `FILE:LINE:COLUMN: layer "NAME": ` before the error's text, and returns its code. */
 int mn_net_spec_blame(const struct mn_net_spec *spec, const Caffe__LayerParameter *layer,
                       struct mn_error *err);
+
+/* Protobuf's merge: what `from` sets replaces `into`'s, and stages add up. */
+void mn_net_state_merge(struct mn_document *document, Caffe__NetState *into,
+                        const Caffe__NetState *from);
