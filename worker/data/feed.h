@@ -69,3 +69,6 @@ int mn_feed_check(struct mn_feed *feed, struct mn_error *err);
 void mn_feed_prefetch(struct mn_feed *feed, uint64_t batch);
 int mn_feed_take(struct mn_feed *feed, uint64_t batch, struct mn_feed_batch *out,
                  struct mn_error *err);
+
+/* The key or file name of the record at `position` of the sequence of epochs. Free it. */
+int mn_feed_key(struct mn_feed *feed, uint64_t position, char **key, struct mn_error *err);

@@ -1,0 +1,130 @@
+#include "worker/data/image.h"
+
+#include <math.h>
+#include <stddef.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "worker/data/image_codec.h"
+
+void mn_image_release(struct mn_image *image) {
+    free(image->pixels.data);
+    free(image->scratch.data);
+    *image = (struct mn_image){0};
+}
+
+int mn_image_prepare(struct mn_image *image, size_t channels, size_t height, size_t width,
+                     struct mn_error *err) {
+    if (!height || !width || height > MN_IMAGE_MAX_PIXELS / width)
+        return mn_fail(err, MN_EINVAL, "an image must have from 1 to %d pixels, not %zux%zu",
+                       MN_IMAGE_MAX_PIXELS, height, width);
+    image->channels = channels;
+    image->height = height;
+    image->width = width;
+    return mn_buffer_reserve(&image->scratch, channels * height * width, err);
+}
+
+/* Splits `scratch` into planes, turning the image upright on the way. */
+static int make_planes(struct mn_image *image, int orientation, struct mn_error *err) {
+    size_t channels = image->channels, area = image->height * image->width;
+    MN_TRY(mn_buffer_reserve(&image->pixels, channels * area, err));
+    const uint8_t *origin = image->scratch.data;
+    ptrdiff_t across = (ptrdiff_t)channels, down = (ptrdiff_t)(channels * image->width);
+    if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8) {
+        origin += down - across;
+        across = -across;
+    }
+    if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) {
+        origin += down * (ptrdiff_t)(image->height - 1);
+        down = -down;
+    }
+    if (orientation >= 5) {
+        ptrdiff_t step = across;
+        across = down;
+        down = step;
+        image->width = image->height;
+        image->height = area / image->width;
+    }
+    uint8_t *out = image->pixels.data;
+    ptrdiff_t height = (ptrdiff_t)image->height, width = (ptrdiff_t)image->width;
+    for (size_t c = 0; c < channels; c++)
+        for (ptrdiff_t y = 0; y < height; y++) {
+            const uint8_t *row = origin + y * down + c;
+            for (ptrdiff_t x = 0; x < width; x++) *out++ = row[x * across];
+        }
+    return MN_OK;
+}
+
+static bool starts_with(struct mn_bytes bytes, const char *magic) {
+    return bytes.size >= strlen(magic) && memcmp(bytes.data, magic, strlen(magic)) == 0;
+}
+
+static int refuse_format(struct mn_bytes encoded, struct mn_error *err) {
+    static const char *const others[][2] = {{"BM", "BMP"},  {"GIF8", "GIF"},  {"II*", "TIFF"},
+                                            {"MM", "TIFF"}, {"RIFF", "WebP"}, {"P5", "PGM"},
+                                            {"P6", "PPM"}};
+    for (size_t i = 0; i < MN_COUNT(others); i++)
+        if (starts_with(encoded, others[i][0]))
+            return mn_fail(err, MN_EINVAL, "%s images are not supported; save it as PNG or JPEG",
+                           others[i][1]);
+    return mn_fail(err, MN_EINVAL, encoded.size ? "not a PNG or JPEG image" : "the image is empty");
+}
+
+int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
+                    struct mn_error *err) {
+    int orientation = 1;
+    if (starts_with(encoded, "\x89PNG"))
+        MN_TRY(mn_png_decode(image, encoded, color, err));
+    else if (starts_with(encoded, "\xff\xd8\xff"))
+        MN_TRY(mn_jpeg_decode(image, encoded, color, &orientation, err));
+    else
+        return refuse_format(encoded, err);
+    /* OpenCV heeds the camera's orientation only when it is asked for gray or colour. */
+    return make_planes(image, color == MN_COLOR_AS_STORED ? 1 : orientation, err);
+}
+
+/* The two pixels that make one, with OpenCV's weights of 11 bits. */
+struct tap {
+    size_t first, second;
+    int first_weight, second_weight;
+};
+
+static struct tap tap_at(size_t index, size_t from, size_t to, bool is_across) {
+    float centre = (float)(((double)index + 0.5) * (1 / ((double)to / (double)from)) - 0.5);
+    ptrdiff_t first = (ptrdiff_t)floorf(centre), last = (ptrdiff_t)from - 1;
+    float fraction = centre - (float)first;
+    if (is_across && (first < 0 || first >= last)) fraction = 0;
+    return (struct tap){(size_t)MN_MIN(MN_MAX(first, 0), last), (size_t)MN_MIN(first + 1, last),
+                        (int)lrintf((1 - fraction) * 2048), (int)lrintf(fraction * 2048)};
+}
+
+static int blend_across(const uint8_t *row, const struct tap *tap) {
+    return (row[tap->first] * tap->first_weight + row[tap->second] * tap->second_weight) >> 4;
+}
+
+int mn_image_resize(struct mn_image *image, size_t height, size_t width, struct mn_error *err) {
+    size_t old_height = image->height, old_width = image->width;
+    if (height == old_height && width == old_width) return MN_OK;
+    MN_TRY(mn_image_prepare(image, image->channels, height, width, err));
+    size_t taps_offset = mn_round_up(image->channels * height * width, sizeof(struct tap));
+    MN_TRY(mn_buffer_reserve(&image->scratch, taps_offset + width * sizeof(struct tap), err));
+    struct tap *across = (struct tap *)(image->scratch.data + taps_offset);
+    for (size_t x = 0; x < width; x++) across[x] = tap_at(x, old_width, width, true);
+
+    uint8_t *out = image->scratch.data;
+    for (size_t c = 0; c < image->channels; c++)
+        for (size_t y = 0; y < height; y++) {
+            struct tap down = tap_at(y, old_height, height, false);
+            const uint8_t *upper = image->pixels.data + (c * old_height + down.first) * old_width;
+            const uint8_t *lower = image->pixels.data + (c * old_height + down.second) * old_width;
+            for (size_t x = 0; x < width; x++)
+                *out++ =
+                    (uint8_t)(((down.first_weight * blend_across(upper, &across[x]) >> 16) +
+                               (down.second_weight * blend_across(lower, &across[x]) >> 16) + 2) >>
+                              2);
+        }
+    struct mn_buffer resized = image->scratch;
+    image->scratch = image->pixels;
+    image->pixels = resized;
+    return MN_OK;
+}

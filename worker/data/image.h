@@ -1,0 +1,24 @@
+/* PNG and JPEG images, decoded and resized as Caffe does through OpenCV. */
+#pragma once
+
+#include "proto/binary_format.h"
+#include "worker/data/buffer.h"
+
+enum { MN_IMAGE_MAX_PIXELS = 1 << 27, MN_IMAGE_MAX_FILE_BYTES = 1 << 29 };
+
+enum mn_color { MN_COLOR_AS_STORED, MN_COLOR_GRAY, MN_COLOR_BGR };
+
+/* Starts zeroed, and can be reused: each call replaces the pixels. */
+struct mn_image {
+    size_t channels, height, width;
+    struct mn_buffer pixels; /* planes: gray; B, G, R; or B, G, R, alpha */
+    struct mn_buffer scratch;
+};
+void mn_image_release(struct mn_image *image);
+
+/* An error does not name the image; the caller adds that. */
+int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
+                    struct mn_error *err);
+
+/* Bilinear, to the same bytes as OpenCV. */
+int mn_image_resize(struct mn_image *image, size_t height, size_t width, struct mn_error *err);

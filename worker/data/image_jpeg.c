@@ -1,0 +1,112 @@
+#include <setjmp.h>
+#include <stdio.h>
+#include <string.h>
+
+#include <jpeglib.h>
+
+#include <jerror.h>
+
+#include "worker/data/image_codec.h"
+
+enum { EXIF_MARKER = JPEG_APP0 + 1, EXIF_ORIENTATION = 0x112, EXIF_ENTRY_BYTES = 12 };
+
+struct decoder {
+    struct jpeg_decompress_struct jpeg;
+    struct jpeg_error_mgr errors;
+    jmp_buf failed;
+    struct mn_error *err;
+};
+
+static void on_error(j_common_ptr jpeg) {
+    struct decoder *decoder = jpeg->client_data;
+    char message[JMSG_LENGTH_MAX];
+    jpeg->err->format_message(jpeg, message);
+    mn_error_set(decoder->err, MN_EINVAL, "the JPEG image is damaged: %s", message);
+    longjmp(decoder->failed, 1);
+}
+
+/* libjpeg only warns of missing data, and paints it gray. A few warnings lose no pixel. */
+static void on_message(j_common_ptr jpeg, int level) {
+    int code = jpeg->err->msg_code;
+    if (level < 0 && code != JWRN_EXTRANEOUS_DATA && code != JWRN_JFIF_MAJOR &&
+        code != JWRN_ADOBE_XFORM && code != JWRN_NOT_SEQUENTIAL)
+        on_error(jpeg);
+}
+
+/* An integer of the TIFF structure inside an EXIF marker; zero where it lies outside. */
+static size_t exif_integer(struct mn_bytes tiff, size_t offset, size_t bytes) {
+    size_t value = 0;
+    for (size_t i = 0; i < bytes && offset + bytes <= tiff.size; i++)
+        value = value << 8 | tiff.data[offset + (tiff.data[0] == 'M' ? i : bytes - 1 - i)];
+    return value;
+}
+
+static void read_orientation(jpeg_saved_marker_ptr marker, int *orientation) {
+    static const char header[6] = "Exif\0";
+    if (marker->data_length < sizeof header || memcmp(marker->data, header, sizeof header) != 0)
+        return;
+    struct mn_bytes tiff = {marker->data + sizeof header, marker->data_length - sizeof header};
+    size_t directory = exif_integer(tiff, 4, 4), entry_count = exif_integer(tiff, directory, 2);
+    for (size_t i = 0; i < entry_count; i++) {
+        size_t entry = directory + 2 + i * EXIF_ENTRY_BYTES,
+               value = exif_integer(tiff, entry + 8, 2);
+        if (exif_integer(tiff, entry, 2) == EXIF_ORIENTATION && value >= 1 && value <= 8)
+            *orientation = (int)value;
+    }
+}
+
+/* In place. Adobe stores the inks inverted. */
+static void convert_inks(struct mn_image *image, bool to_gray) {
+    uint8_t *out = image->scratch.data;
+    for (size_t i = 0; i < image->height * image->width; i++) {
+        const uint8_t *inks = image->scratch.data + 4 * i;
+        int bgr[3];
+        for (int c = 0; c < 3; c++) bgr[c] = inks[3] - ((255 - inks[2 - c]) * inks[3] >> 8);
+        if (to_gray)
+            *out++ = (uint8_t)((bgr[0] * 1868 + bgr[1] * 9617 + bgr[2] * 4899 + 8192) >> 14);
+        for (int c = 0; c < 3 && !to_gray; c++) *out++ = (uint8_t)bgr[c];
+    }
+    image->channels = to_gray ? 1 : 3;
+}
+
+static int read_image(struct jpeg_decompress_struct *jpeg, struct mn_image *image,
+                      enum mn_color color, int *orientation, struct mn_error *err) {
+    jpeg_save_markers(jpeg, EXIF_MARKER, UINT16_MAX);
+    jpeg_read_header(jpeg, TRUE);
+    for (jpeg_saved_marker_ptr marker = jpeg->marker_list; marker; marker = marker->next)
+        read_orientation(marker, orientation);
+    bool has_inks = jpeg->num_components == 4;
+    bool is_gray =
+        color == MN_COLOR_GRAY || (color == MN_COLOR_AS_STORED && jpeg->num_components == 1);
+    jpeg->out_color_space = has_inks ? JCS_CMYK : (is_gray ? JCS_GRAYSCALE : JCS_EXT_BGR);
+    jpeg_calc_output_dimensions(jpeg);
+    MN_TRY(mn_image_prepare(image, (size_t)jpeg->output_components, jpeg->output_height,
+                            jpeg->output_width, err));
+    jpeg_start_decompress(jpeg);
+    while (jpeg->output_scanline < jpeg->output_height) {
+        JSAMPROW row = image->scratch.data + jpeg->output_scanline * image->width * image->channels;
+        jpeg_read_scanlines(jpeg, &row, 1);
+    }
+    if (has_inks) convert_inks(image, is_gray);
+    return MN_OK;
+}
+
+static int try_reading(struct decoder *decoder, struct mn_image *image, struct mn_bytes encoded,
+                       enum mn_color color, int *orientation) {
+    if (setjmp(decoder->failed)) return MN_EINVAL;
+    jpeg_create_decompress(&decoder->jpeg);
+    jpeg_mem_src(&decoder->jpeg, encoded.data, encoded.size);
+    return read_image(&decoder->jpeg, image, color, orientation, decoder->err);
+}
+
+int mn_jpeg_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
+                   int *orientation, struct mn_error *err) {
+    struct decoder decoder = {.err = err};
+    decoder.jpeg.client_data = &decoder;
+    decoder.jpeg.err = jpeg_std_error(&decoder.errors);
+    decoder.errors.error_exit = on_error;
+    decoder.errors.emit_message = on_message;
+    int code = try_reading(&decoder, image, encoded, color, orientation);
+    jpeg_destroy_decompress(&decoder.jpeg);
+    return code;
+}

@@ -1,0 +1,49 @@
+/* Where a data layer's records come from, by number. Order, batches and transforms are the feed's.
+ * A source serves one thread at a time, and is called under mn_guard_run. */
+#pragma once
+
+#include "proto/caffe.pb-c.h"
+#include "worker/data/datum.h"
+
+/* The first member of each type's own state. */
+struct mn_source {
+    char *path; /* freed by the feed */
+    uint64_t record_count;
+    uint32_t batch_size;
+    uint32_t rand_skip;
+    bool shuffles;  /* the layer asks for it */
+    bool is_images; /* the first top goes through transform_param, and a second is the label */
+};
+
+struct mn_source_request {
+    const Caffe__LayerParameter *layer;
+    const char *net_path;
+    bool shuffle;
+};
+
+struct mn_source_type {
+    const char *layer_type;
+    size_t state_bytes;
+    int (*open)(struct mn_source *source, const struct mn_source_request *request,
+                struct mn_error *err);
+    /* One sample for each top, and for images two in any case. They last until the next call. */
+    int (*read)(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+                struct mn_error *err);
+    /* The record's key or file name, for the caller to free. */
+    int (*key)(struct mn_source *source, uint64_t index, char **key, struct mn_error *err);
+    void (*close)(struct mn_source *source); /* also after a failed open */
+};
+
+extern const struct mn_source_type mn_source_data, mn_source_memory_data;
+
+/* Resolves a layer's `source` into `source->path`; `block` names the message that should hold it.
+ * A `file:` URL is a local path. */
+int mn_source_locate(struct mn_source *source, const struct mn_source_request *request,
+                     const char *block, const char *written, struct mn_error *err);
+
+/* A path or `file:` URL inside the file `named_in`, resolved. Free it. */
+char *mn_source_resolve(const char *written, const char *named_in);
+
+/* Puts `PATH: record N ("KEY"): ` before the error's text, and returns its code. */
+int mn_source_blame(struct mn_source *source, const struct mn_source_type *type, uint64_t index,
+                    struct mn_error *err);
