@@ -13,6 +13,11 @@
 int mn_model_load(const char *paths, const struct mn_param_table *table, float *const *values,
                   bool *loaded, struct mn_error *err);
 
+/* Checks the files as mn_model_load does, and says in one line which layers they fill, which of
+ * theirs the net lacks, and which keep their fillers. Free `*report`. */
+int mn_model_survey(const char *paths, const struct mn_param_table *table, char **report,
+                    struct mn_error *err);
+
 /* Fails if the parameters, or `history_count` histories of them, would not fit Caffe's formats. */
 int mn_model_check_size(const struct mn_param_table *table, size_t history_count,
                         struct mn_error *err);
