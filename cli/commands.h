@@ -4,3 +4,4 @@
 #include "base/error.h"
 
 typedef int mn_command(int argc, char **argv, struct mn_error *err);
+mn_command mn_command_convert;

@@ -13,6 +13,7 @@ static const struct command {
     mn_command *run;
     const char *about; /* NULL hides the command */
 } commands[] = {
+    {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
     {0},
 };
 

@@ -24,6 +24,8 @@ static const struct {
     [MN_FILE_MODEL] = {"a trained model (.caffemodel)", "it goes with --weights"},
     [MN_FILE_STATE] = {"a solver state (.solverstate)", "it goes with --snapshot"},
     [MN_FILE_BLOB] = {"a single blob (.binaryproto)", "it goes in a layer's mean_file"},
+    [MN_FILE_LIST] = {"a text file that lists files, one a line", NULL},
+    [MN_FILE_CIFAR] = {"a binary batch of CIFAR", NULL},
     [MN_FILE_LMDB] = {"an LMDB database", "it goes in a Data layer's source"},
     [MN_FILE_LEVELDB] = {"a LevelDB database",
                          "rebuild it with `monsoon convert`, or with Caffe's --backend=lmdb"},

@@ -13,6 +13,8 @@ enum mn_file_kind {
     MN_FILE_MODEL,
     MN_FILE_STATE,
     MN_FILE_BLOB,
+    MN_FILE_LIST, /* this and the next have no mark, and are never detected */
+    MN_FILE_CIFAR,
     MN_FILE_LMDB,
     MN_FILE_LEVELDB,
     MN_FILE_HDF5,

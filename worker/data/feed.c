@@ -18,8 +18,8 @@ enum { CHECK_BYTES = 8 << 20, CHECK_RECORDS = 8192 };
 /* The parts of the job's seed. Order and skip leave the layer out, so that layers stay aligned. */
 enum { ORDER_KEY = 0xfeed0, SKIP_KEY, WINDOW_KEY };
 
-static const struct mn_source_type *const source_types[] = {&mn_source_data,
-                                                            &mn_source_memory_data};
+static const struct mn_source_type *const source_types[] = {
+    &mn_source_data, &mn_source_memory_data, &mn_source_image_data, &mn_source_hdf5_data};
 
 struct class_rule {
     size_t top;

@@ -4,10 +4,17 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "worker/data/image_codec.h"
 
+static void drop_encoded(struct mn_image *image) {
+    free((void *)image->encoded.data);
+    image->encoded = (struct mn_bytes){0};
+}
+
 void mn_image_release(struct mn_image *image) {
+    drop_encoded(image);
     free(image->pixels.data);
     free(image->scratch.data);
     *image = (struct mn_image){0};
@@ -81,6 +88,28 @@ int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_col
         return refuse_format(encoded, err);
     /* OpenCV heeds the camera's orientation only when it is asked for gray or colour. */
     return make_planes(image, color == MN_COLOR_AS_STORED ? 1 : orientation, err);
+}
+
+int mn_image_read(struct mn_image *image, const char *path, enum mn_color color,
+                  struct mn_error *err) {
+    char *data;
+    size_t bytes;
+    drop_encoded(image);
+    MN_TRY(mn_file_read(path, MN_IMAGE_MAX_FILE_BYTES, &data, &bytes, err));
+    image->encoded = (struct mn_bytes){(uint8_t *)data, bytes};
+    if (mn_image_decode(image, image->encoded, color, err) == MN_OK) return MN_OK;
+    return mn_error_prefix(err, "%s", path);
+}
+
+int mn_image_encode(struct mn_image *image, struct mn_error *err) {
+    size_t area = image->height * image->width, channels = image->channels;
+    bool is_png = starts_with(image->encoded, "\x89PNG");
+    drop_encoded(image);
+    MN_TRY(mn_buffer_reserve(&image->scratch, channels * area, err));
+    for (size_t c = 0; c < channels; c++)
+        for (size_t i = 0; i < area; i++)
+            image->scratch.data[i * channels + c] = image->pixels.data[c * area + i];
+    return (is_png ? mn_png_encode : mn_jpeg_encode)(image, &image->encoded, err);
 }
 
 /* The two pixels that make one, with OpenCV's weights of 11 bits. */

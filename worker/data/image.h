@@ -13,12 +13,20 @@ struct mn_image {
     size_t channels, height, width;
     struct mn_buffer pixels; /* planes: gray; B, G, R; or B, G, R, alpha */
     struct mn_buffer scratch;
+    struct mn_bytes encoded; /* from mn_image_read or mn_image_encode; the image owns it */
 };
 void mn_image_release(struct mn_image *image);
 
 /* An error does not name the image; the caller adds that. */
 int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
                     struct mn_error *err);
+
+/* Decodes a file, and names it in errors. The file's bytes stay in `encoded`. */
+int mn_image_read(struct mn_image *image, const char *path, enum mn_color color,
+                  struct mn_error *err);
+
+/* Replaces `encoded` by the pixels, gray or BGR, in the format that it had. */
+int mn_image_encode(struct mn_image *image, struct mn_error *err);
 
 /* Bilinear, to the same bytes as OpenCV. */
 int mn_image_resize(struct mn_image *image, size_t height, size_t width, struct mn_error *err);

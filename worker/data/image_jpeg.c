@@ -10,19 +10,26 @@
 
 enum { EXIF_MARKER = JPEG_APP0 + 1, EXIF_ORIENTATION = 0x112, EXIF_ENTRY_BYTES = 12 };
 
-struct decoder {
-    struct jpeg_decompress_struct jpeg;
+enum { QUALITY = 95 }; /* OpenCV's */
+
+struct codec {
+    union {
+        struct jpeg_common_struct common;
+        struct jpeg_decompress_struct reader;
+        struct jpeg_compress_struct writer;
+    };
+    const char *failure; /* what to say before the library's message */
     struct jpeg_error_mgr errors;
     jmp_buf failed;
     struct mn_error *err;
 };
 
 static void on_error(j_common_ptr jpeg) {
-    struct decoder *decoder = jpeg->client_data;
+    struct codec *codec = jpeg->client_data;
     char message[JMSG_LENGTH_MAX];
     jpeg->err->format_message(jpeg, message);
-    mn_error_set(decoder->err, MN_EINVAL, "the JPEG image is damaged: %s", message);
-    longjmp(decoder->failed, 1);
+    mn_error_set(codec->err, MN_EINVAL, "%s: %s", codec->failure, message);
+    longjmp(codec->failed, 1);
 }
 
 /* libjpeg only warns of missing data, and paints it gray. A few warnings lose no pixel. */
@@ -91,22 +98,55 @@ static int read_image(struct jpeg_decompress_struct *jpeg, struct mn_image *imag
     return MN_OK;
 }
 
-static int try_reading(struct decoder *decoder, struct mn_image *image, struct mn_bytes encoded,
+static int try_reading(struct codec *codec, struct mn_image *image, struct mn_bytes encoded,
                        enum mn_color color, int *orientation) {
-    if (setjmp(decoder->failed)) return MN_EINVAL;
-    jpeg_create_decompress(&decoder->jpeg);
-    jpeg_mem_src(&decoder->jpeg, encoded.data, encoded.size);
-    return read_image(&decoder->jpeg, image, color, orientation, decoder->err);
+    if (setjmp(codec->failed)) return MN_EINVAL;
+    jpeg_create_decompress(&codec->reader);
+    jpeg_mem_src(&codec->reader, encoded.data, encoded.size);
+    return read_image(&codec->reader, image, color, orientation, codec->err);
+}
+
+static void catch_errors(struct codec *codec) {
+    codec->common.client_data = codec;
+    codec->common.err = jpeg_std_error(&codec->errors);
+    codec->errors.error_exit = on_error;
+    codec->errors.emit_message = on_message;
 }
 
 int mn_jpeg_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
                    int *orientation, struct mn_error *err) {
-    struct decoder decoder = {.err = err};
-    decoder.jpeg.client_data = &decoder;
-    decoder.jpeg.err = jpeg_std_error(&decoder.errors);
-    decoder.errors.error_exit = on_error;
-    decoder.errors.emit_message = on_message;
-    int code = try_reading(&decoder, image, encoded, color, orientation);
-    jpeg_destroy_decompress(&decoder.jpeg);
+    struct codec codec = {.failure = "the JPEG image is damaged", .err = err};
+    catch_errors(&codec);
+    int code = try_reading(&codec, image, encoded, color, orientation);
+    jpeg_destroy(&codec.common);
+    return code;
+}
+
+static int try_writing(struct codec *codec, const struct mn_image *image,
+                       struct mn_bytes *encoded) {
+    struct jpeg_compress_struct *jpeg = &codec->writer;
+    if (setjmp(codec->failed)) return MN_EINVAL;
+    jpeg_create_compress(jpeg);
+    jpeg_mem_dest(jpeg, (uint8_t **)&encoded->data, &encoded->size);
+    jpeg->image_width = (JDIMENSION)image->width;
+    jpeg->image_height = (JDIMENSION)image->height;
+    jpeg->input_components = (int)image->channels;
+    jpeg->in_color_space = image->channels == 1 ? JCS_GRAYSCALE : JCS_EXT_BGR;
+    jpeg_set_defaults(jpeg);
+    jpeg_set_quality(jpeg, QUALITY, TRUE);
+    jpeg_start_compress(jpeg, TRUE);
+    for (size_t y = 0; y < image->height; y++) {
+        JSAMPROW row = image->scratch.data + y * image->width * image->channels;
+        jpeg_write_scanlines(jpeg, &row, 1);
+    }
+    jpeg_finish_compress(jpeg);
+    return MN_OK;
+}
+
+int mn_jpeg_encode(const struct mn_image *image, struct mn_bytes *encoded, struct mn_error *err) {
+    struct codec codec = {.failure = "cannot encode a JPEG image", .err = err};
+    catch_errors(&codec);
+    int code = try_writing(&codec, image, encoded);
+    jpeg_destroy(&codec.common);
     return code;
 }

@@ -68,3 +68,18 @@ int mn_png_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color
     png_destroy_read_struct(&png, &info, NULL);
     return code;
 }
+
+int mn_png_encode(const struct mn_image *image, struct mn_bytes *encoded, struct mn_error *err) {
+    png_image png = {.version = PNG_IMAGE_VERSION,
+                     .width = (png_uint_32)image->width,
+                     .height = (png_uint_32)image->height,
+                     .format = image->channels == 1 ? PNG_FORMAT_GRAY : PNG_FORMAT_BGR};
+    png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(png);
+    uint8_t *data = malloc(size);
+    encoded->data = data;
+    if (!data || !png_image_write_to_memory(&png, data, &size, 0, image->scratch.data, 0, NULL))
+        return mn_fail(err, MN_ENOMEM, "cannot encode a PNG image: %s",
+                       data ? png.message : "out of memory");
+    encoded->size = size;
+    return MN_OK;
+}

@@ -34,7 +34,8 @@ struct mn_source_type {
     void (*close)(struct mn_source *source); /* also after a failed open */
 };
 
-extern const struct mn_source_type mn_source_data, mn_source_memory_data;
+extern const struct mn_source_type mn_source_data, mn_source_memory_data, mn_source_image_data,
+    mn_source_hdf5_data;
 
 /* Resolves a layer's `source` into `source->path`; `block` names the message that should hold it.
  * A `file:` URL is a local path. */

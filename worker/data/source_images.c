@@ -1,0 +1,85 @@
+/* The ImageData layer: image files named by a list. */
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "worker/data/list_file.h"
+#include "worker/data/source.h"
+
+struct images {
+    struct mn_source source;
+    const Caffe__ImageDataParameter *param;
+    const char *net_path;
+    struct mn_list list;
+    struct mn_image image;
+    float label;
+};
+
+static int open_images(struct mn_source *source, const struct mn_source_request *request,
+                       struct mn_error *err) {
+    struct images *images = (struct images *)source;
+    const Caffe__ImageDataParameter *param = images->param = request->layer->image_data_param;
+    MN_TRY(
+        mn_source_locate(source, request, "image_data_param", param ? param->source : NULL, err));
+    if (!param->new_height != !param->new_width)
+        return mn_fail(err, MN_EINVAL, "new_height and new_width must be set together");
+    MN_TRY(mn_list_read(source->path, true, &images->list, err));
+    images->net_path = request->net_path;
+    source->record_count = images->list.count;
+    source->batch_size = param->batch_size;
+    source->rand_skip = param->rand_skip;
+    source->shuffles = param->shuffle;
+    source->is_images = true;
+    return MN_OK;
+}
+
+/* Caffe joins root_folder and the name as they stand, so that comes first. A root_folder is written
+ * in the net and a name in the list, so either file may be the one to resolve from. */
+static char *find_image(const struct images *images, const char *name) {
+    const char *root = images->param->root_folder ? images->param->root_folder : "";
+    const char *const named_in[] = {*root ? images->net_path : images->source.path,
+                                    *root ? images->source.path : images->net_path};
+    for (int attempt = 0; attempt < (*root ? 4 : 2); attempt++) {
+        char *joined = mn_format("%s%s%s", root, attempt < 2 ? "" : "/", name);
+        char *path = mn_path_resolve(joined, named_in[attempt % 2]);
+        free(joined);
+        if (access(path, F_OK) == 0) return path;
+        free(path);
+    }
+    return mn_format("%s%s", root, name);
+}
+
+static int read_image(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+                      struct mn_error *err) {
+    struct images *images = (struct images *)source;
+    const Caffe__ImageDataParameter *param = images->param;
+    const struct mn_list_entry *entry = &images->list.entries[index];
+    char *path = find_image(images, entry->path);
+    int code =
+        mn_image_read(&images->image, path, param->is_color ? MN_COLOR_BGR : MN_COLOR_GRAY, err);
+    free(path);
+    if (code == MN_OK && param->new_height)
+        code = mn_image_resize(&images->image, param->new_height, param->new_width, err);
+    if (code != MN_OK) return mn_error_prefix(err, "%s:%u", source->path, entry->line);
+    images->label = (float)entry->label;
+    samples[0] = mn_sample_of_image(&images->image);
+    samples[1] = (struct mn_sample){.values = &images->label};
+    return MN_OK;
+}
+
+static int read_name(struct mn_source *source, uint64_t index, char **key, struct mn_error *err) {
+    (void)err;
+    *key = mn_copy_text(((struct images *)source)->list.entries[index].path);
+    return MN_OK;
+}
+
+static void close_images(struct mn_source *source) {
+    struct images *images = (struct images *)source;
+    mn_list_release(&images->list);
+    mn_image_release(&images->image);
+}
+
+const struct mn_source_type mn_source_image_data = {
+    "ImageData", sizeof(struct images), open_images, read_image, read_name, close_images,
+};
