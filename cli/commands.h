@@ -5,3 +5,6 @@
 
 typedef int mn_command(int argc, char **argv, struct mn_error *err);
 mn_command mn_command_convert;
+mn_command mn_command_test;
+mn_command mn_command_features;
+mn_command mn_command_describe;

@@ -14,6 +14,9 @@ static const struct command {
     const char *about; /* NULL hides the command */
 } commands[] = {
     {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
+    {"test", mn_command_test, "score a model on a net's test data"},
+    {"features", mn_command_features, "write a net's blobs as arrays"},
+    {"describe", mn_command_describe, "list a net's layers, shapes and costs"},
     {0},
 };
 

@@ -9,7 +9,7 @@ int mn_device_open(const struct mn_device_config *config, struct mn_device **out
     if (config->kind == MN_DEVICE_GPU)
         return mn_fail(err, MN_EDEVICE,
                        "--device gpu: this build has no CUDA module; use --device cpu");
-    return mn_reference_backend.open(config, out, err);
+    return mn_cpu_backend.open(config, out, err);
 }
 
 void mn_device_close(struct mn_device *device) {

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 
 struct mn_executable {
+    const struct mn_device *device;
     const struct mn_program *program;
     struct mn_kernel *kernels;
     /* The arena, then state, then a spare for each gradient. Only a step that accumulates touches
@@ -53,6 +54,7 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
                  mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err) {
     struct mn_executable *executable = mn_alloc(1, sizeof *executable);
+    executable->device = device;
     executable->program = program;
     executable->kernels = mn_alloc(program->op_count, sizeof *executable->kernels);
     executable->places = mn_alloc(program->buffer_count, sizeof *executable->places);
@@ -76,6 +78,10 @@ void mn_host_unload(struct mn_executable *executable) {
     free(executable->places);
     free(executable->addresses);
     free(executable);
+}
+
+const struct mn_device *mn_host_device(const struct mn_executable *executable) {
+    return executable->device;
 }
 
 static void bind_buffers(struct mn_executable *executable, const struct mn_step *step) {

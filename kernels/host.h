@@ -31,5 +31,6 @@ typedef int mn_kernel_chooser(struct mn_device *device, const struct mn_op *op,
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
                  mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err);
 void mn_host_unload(struct mn_executable *executable);
+const struct mn_device *mn_host_device(const struct mn_executable *executable);
 int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
                 struct mn_fault *fault, struct mn_error *err);

@@ -25,6 +25,14 @@ const char *mn_op_name(enum mn_op_kind kind) {
     return names[kind];
 }
 
+struct mn_convolution_shapes mn_convolution_shapes(const struct mn_op *op) {
+    return (struct mn_convolution_shapes){
+        .x = &(op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT ? op->out : op->in)[MN_X].shape,
+        .w = &(op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT ? op->out : op->in)[MN_W].shape,
+        .y = op->kind == MN_OP_CONVOLUTION ? &op->out[MN_Y].shape : &op->in[MN_DY].shape,
+    };
+}
+
 bool mn_op_is_copy(const struct mn_op *op) {
     return op->kind == MN_OP_MAP && op->expression.length == 1 &&
            op->expression.code[0].function == MN_LOAD;

@@ -93,7 +93,7 @@ enum mn_op_kind {
     MN_OP_KIND_COUNT,
 };
 
-enum { MN_MAX_SPATIAL_RANK = 3 };
+enum { MN_MAX_SPATIAL_RANK = 3, MN_LARGEST_EXACT_INDEX = 1 << 24 };
 
 /* Entry i is for axis 2 + i. Pooling has no dilation and no groups. */
 struct mn_window {
@@ -156,8 +156,19 @@ struct mn_op {
     };
 };
 
+/* Inputs, then outputs, for `slot` below 2 * MN_ROLE_COUNT. */
+static inline const struct mn_tensor *mn_operand(const struct mn_op *op, int slot) {
+    return slot < MN_ROLE_COUNT ? &op->in[slot] : &op->out[slot - MN_ROLE_COUNT];
+}
+
 /* "convolution", "map", ... */
 const char *mn_op_name(enum mn_op_kind kind);
+
+/* For any of the three convolution ops, the shapes of the forward one. */
+struct mn_convolution_shapes {
+    const struct mn_shape *x, *w, *y;
+};
+struct mn_convolution_shapes mn_convolution_shapes(const struct mn_op *op);
 
 /* Whether the op is a map that only moves in[0] to Y. */
 bool mn_op_is_copy(const struct mn_op *op);

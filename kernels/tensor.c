@@ -26,6 +26,13 @@ bool mn_tensor_same_view(const struct mn_tensor *a, const struct mn_tensor *b) {
     return a->buffer == b->buffer && a->offset == b->offset && mn_tensor_same_layout(a, b);
 }
 
+size_t mn_tensor_distinct_count(const struct mn_tensor *tensor) {
+    size_t count = 1;
+    for (int axis = 0; axis < tensor->shape.rank; axis++)
+        if (tensor->strides[axis]) count *= (size_t)tensor->shape.dims[axis];
+    return count;
+}
+
 void mn_tensor_axis_order(const struct mn_tensor *tensor, int order[MN_MAX_RANK]) {
     for (int axis = 0; axis < tensor->shape.rank; axis++) {
         int place = axis;

@@ -22,6 +22,9 @@ struct mn_tensor mn_tensor_channels_last(const struct mn_shape *shape);
 bool mn_tensor_same_layout(const struct mn_tensor *a, const struct mn_tensor *b);
 bool mn_tensor_same_view(const struct mn_tensor *a, const struct mn_tensor *b);
 
+/* The elements that it shows, each counted once however it is broadcast. */
+size_t mn_tensor_distinct_count(const struct mn_tensor *tensor);
+
 /* Lists the axes from the largest stride to the smallest. */
 void mn_tensor_axis_order(const struct mn_tensor *tensor, int order[MN_MAX_RANK]);
 

@@ -13,6 +13,7 @@
 #include "worker/caffe/param.h"
 
 struct mn_net;
+struct mn_program;
 
 struct mn_net_config {
     uint64_t seed;
@@ -21,6 +22,11 @@ struct mn_net_config {
     /* Blobs for mn_net_read_blob, besides the outputs. Others may be fused away or overwritten. */
     const char *const *kept_blobs;
     size_t kept_blob_count;
+    /* If not 0, replaces the first dimension of each Input blob that is named here. */
+    int64_t input_rows;
+    const char *const *resized_inputs;
+    size_t resized_input_count;
+    bool unfused; /* keep each layer's ops apart, to test the fusions */
 };
 
 /* The spec must outlive the net. Errors name the file, line and layer. */
@@ -32,6 +38,9 @@ const struct mn_param_table *mn_net_params(const struct mn_net *net);
 
 /* The samples that one pass reads: the batch size of the first data layer. */
 size_t mn_net_batch_size(const struct mn_net *net);
+
+/* The records in the source of the first layer that has a feed, or 0 if none has. */
+uint64_t mn_net_record_count(const struct mn_net *net);
 
 /* Samples the data for faults that would otherwise show only during training. */
 int mn_net_check_data(struct mn_net *net, struct mn_error *err);
@@ -60,6 +69,7 @@ struct mn_pass {
      * have them overwritten. The array of a parameter with no gradient is never written. */
     void (*on_gradient)(void *context, size_t param);
     void *context;
+    double *op_seconds; /* optional; see struct mn_step, and mn_net_program */
 };
 
 /* Runs forward, and backward if that was planned. `*loss` is the weighted sum of the losses. */
@@ -77,3 +87,15 @@ const struct mn_blob_info *mn_net_blob(const struct mn_net *net, size_t blob);
 
 /* Copies an output or a kept blob of the last pass, in Caffe's layout. */
 int mn_net_read_blob(struct mn_net *net, size_t blob, float *values, struct mn_error *err);
+
+/* The shape of a top of an Input layer, or NULL if there is none of that name. */
+const struct mn_shape *mn_net_input_shape(const struct mn_net *net, const char *name);
+
+/* Later passes read that blob from `values`, which is borrowed. Until then it is zeros. */
+void mn_net_set_input(struct mn_net *net, const char *name, const float *values);
+
+/* The shapes of a layer's tops. Layers are numbered as the parameter table's owners. */
+const struct mn_shape *mn_net_top_shapes(const struct mn_net *net, size_t layer);
+
+/* What the back end runs; see kernels/backend.h. */
+const struct mn_program *mn_net_program(const struct mn_net *net);

@@ -1,0 +1,24 @@
+/* The CPU back end: oneDNN for matrix products and convolutions, our own SIMD code for the rest.
+ * The choice of a kernel follows from shape, processor and thread count, never from timing, and
+ * work is divided among threads in a fixed way, so every run gives the same bits. */
+#pragma once
+
+#include <dnnl.h>
+
+#include "kernels/cpu/simd/simd.h"
+
+struct mn_cpu {
+    struct mn_device device;
+    int threads;
+    const struct mn_simd *simd;
+    dnnl_engine_t engine;
+    dnnl_stream_t stream;
+};
+
+int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err);
+
+/* For any of the three convolution ops. */
+int mn_dnnl_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
+                        struct mn_error *err);
+
+mn_kernel_function mn_dnnl_gemm;

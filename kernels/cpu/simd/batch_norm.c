@@ -1,0 +1,188 @@
+/* Batch norm and its gradient, each in two passes: sums, then results. Several rows are taken as
+ * one long line, with the per-channel values repeated to match, so that few channels still fill
+ * the vectors. */
+#include "kernels/cpu/simd/vector.h"
+
+enum {
+    LINE = 256,
+    LINES_PER_FLUSH = 64, /* sums move from floats to doubles this often */
+    CENTRE_SAMPLES = 16,
+};
+
+/* A thread's part of the workspace. */
+struct scratch {
+    int64_t rows, channels, width; /* `width` is a line's length: whole rows */
+    double *totals;                /* two for each channel */
+    float *first_sums, *second_sums, *centre, *gain, *slope, *shift; /* a line each */
+};
+
+static int64_t width_of(const struct mn_op *op) {
+    int64_t channels = op->in[MN_X].shape.dims[1];
+    return channels * MN_MAX(LINE / channels, 1);
+}
+
+static size_t bytes_per_thread(const struct mn_op *op) {
+    return mn_round_up(width_of(op), 16) * (2 * sizeof(double) + 6 * sizeof(float));
+}
+
+static struct scratch scratch_of(const struct mn_call *call, int thread) {
+    const int64_t *dims = call->op->in[MN_X].shape.dims;
+    struct scratch s = {.rows = dims[0], .channels = dims[1], .width = width_of(call->op)};
+    size_t line = mn_round_up(s.width, 16);
+    s.totals = (double *)((char *)call->workspace + thread * bytes_per_thread(call->op));
+    float **lines[] = {&s.first_sums, &s.second_sums, &s.centre, &s.gain, &s.slope, &s.shift};
+    for (size_t i = 0; i < MN_COUNT(lines); i++)
+        *lines[i] = (float *)(s.totals + 2 * line) + i * line;
+    return s;
+}
+
+static void repeat(const struct scratch *s, float *line) {
+    for (int64_t i = s->channels; i < s->width; i++) line[i] = line[i - s->channels];
+}
+
+/* Adds up u and u (x - centre), where u is x - centre going forward, and dy going back. */
+static void add_line(const struct mn_call *call, const struct scratch *s, int64_t first,
+                     int64_t count) {
+    const float *x = call->in[MN_X] + first, *centre = s->centre;
+    const float *dy = call->in[MN_DY] ? call->in[MN_DY] + first : NULL;
+    const float *y = call->in[MN_Y] ? call->in[MN_Y] + first : NULL;
+    float *restrict sums = s->first_sums, *restrict products = s->second_sums;
+#define ADD_ALL(term)                                                                              \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                      \
+        float u = (term);                                                                          \
+        sums[i] += u;                                                                              \
+        products[i] += u * (x[i] - centre[i]);                                                     \
+    }
+    if (!dy)
+        ADD_ALL(x[i] - centre[i])
+    else if (y)
+        ADD_ALL(mn_apply(MN_SELECT, y[i] > 0, dy[i], 0))
+    else
+        ADD_ALL(dy[i])
+}
+
+static void add_share(const struct mn_call *call, const struct scratch *s, struct mn_share share) {
+    memset(s->totals, 0, 2 * s->channels * sizeof *s->totals);
+    repeat(s, s->centre);
+    for (int64_t at = share.first; at < share.end;) {
+        memset(s->first_sums, 0, s->width * sizeof(float));
+        memset(s->second_sums, 0, s->width * sizeof(float));
+        for (int line = 0; line < LINES_PER_FLUSH && at < share.end; line++, at += s->width)
+            add_line(call, s, at, MN_MIN(s->width, share.end - at));
+        for (int64_t row = 0; row < s->width; row += s->channels)
+            for (int64_t c = 0; c < s->channels; c++) {
+                s->totals[c] += s->first_sums[row + c];
+                s->totals[s->channels + c] += s->second_sums[row + c];
+            }
+    }
+#pragma omp barrier
+}
+
+/* Every thread adds up all threads' totals, in the same order. */
+static double total(const struct mn_call *call, int64_t index) {
+    double sum = 0;
+    size_t stride = bytes_per_thread(call->op) / sizeof(double);
+    for (int thread = 0; thread < omp_get_num_threads(); thread++)
+        sum += ((const double *)call->workspace)[thread * stride + index];
+    return sum;
+}
+
+static struct mn_share own_elements(const struct scratch *s) {
+    struct mn_share rows = mn_own_share(s->rows);
+    return (struct mn_share){rows.first * s->channels, rows.end * s->channels};
+}
+
+static double gain_of(const struct mn_call *call, int64_t c, double variance) {
+    return (call->in[MN_W] ? call->in[MN_W][c] : 1) / sqrt(variance + call->op->epsilon);
+}
+
+static void normalize_line(const struct mn_call *call, const struct scratch *s, int64_t first,
+                           int64_t count) {
+    const float *x = call->in[MN_X] + first, *centre = s->centre, *gain = s->gain,
+                *shift = s->shift;
+    const float *residual = call->in[MN_RESIDUAL] ? call->in[MN_RESIDUAL] + first : NULL;
+    float *restrict y = call->out[MN_Y] + first, floor = call->op->relu ? 0 : -INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        float value = (x[i] - centre[i]) * gain[i] + shift[i];
+        if (residual) value += residual[i];
+        y[i] = value < floor ? floor : value;
+    }
+}
+
+static void forward(const struct mn_call *call) {
+    struct scratch s = scratch_of(call, omp_get_thread_num());
+    struct mn_share share = own_elements(&s);
+    /* Sums about a rough mean, so that the variance does not vanish in a subtraction. */
+    int64_t samples = MN_MIN(s.rows, CENTRE_SAMPLES);
+    memset(s.centre, 0, s.channels * sizeof(float));
+    for (int64_t i = 0; i < samples; i++) {
+        const float *row = call->in[MN_X] + (i * s.rows / samples) * s.channels;
+        for (int64_t c = 0; c < s.channels; c++) s.centre[c] += row[c] / (float)samples;
+    }
+    add_share(call, &s, share);
+    for (int64_t c = 0; c < s.channels; c++) {
+        double offset = total(call, c) / (double)s.rows;
+        double variance = total(call, s.channels + c) / (double)s.rows - offset * offset;
+        if (variance < 0) variance = 0;
+        s.centre[c] = (float)(s.centre[c] + offset);
+        s.gain[c] = (float)gain_of(call, c, variance);
+        s.shift[c] = call->in[MN_BIAS] ? call->in[MN_BIAS][c] : 0;
+        if (omp_get_thread_num() != 0) continue;
+        call->out[MN_MEAN][c] = s.centre[c];
+        call->out[MN_VARIANCE][c] = (float)variance;
+    }
+    repeat(&s, s.centre), repeat(&s, s.gain), repeat(&s, s.shift);
+    for (int64_t at = share.first; at < share.end; at += s.width)
+        normalize_line(call, &s, at, MN_MIN(s.width, share.end - at));
+}
+
+static void gradient_line(const struct mn_call *call, const struct scratch *s, int64_t first,
+                          int64_t count) {
+    const float *x = call->in[MN_X] + first, *dy = call->in[MN_DY] + first;
+    float *restrict passed =
+        call->out[MN_RESIDUAL] ? call->out[MN_RESIDUAL] + first : s->first_sums;
+    if (call->op->relu) {
+        const float *y = call->in[MN_Y] + first;
+        for (int64_t i = 0; i < count; i++) passed[i] = mn_apply(MN_SELECT, y[i] > 0, dy[i], 0);
+    } else {
+        memcpy(passed, dy, count * sizeof *dy);
+    }
+    if (!call->out[MN_X]) return;
+    float *restrict dx = call->out[MN_X] + first;
+    const float *centre = s->centre, *gain = s->gain, *slope = s->slope, *shift = s->shift;
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        dx[i] = passed[i] * gain[i] + (x[i] - centre[i]) * slope[i] + shift[i];
+}
+
+static void backward(const struct mn_call *call) {
+    struct scratch s = scratch_of(call, omp_get_thread_num());
+    struct mn_share share = own_elements(&s);
+    memcpy(s.centre, call->in[MN_MEAN], s.channels * sizeof(float));
+    add_share(call, &s, share);
+    for (int64_t c = 0; c < s.channels; c++) {
+        double variance = call->in[MN_VARIANCE][c], gain = gain_of(call, c, variance);
+        double deviation = sqrt(variance + call->op->epsilon);
+        double dbias = total(call, c), dw = total(call, s.channels + c) / deviation;
+        s.gain[c] = (float)gain;
+        s.slope[c] = (float)(-gain * dw / deviation / (double)s.rows);
+        s.shift[c] = (float)(-gain * dbias / (double)s.rows);
+        if (omp_get_thread_num() != 0) continue;
+        if (call->out[MN_W]) call->out[MN_W][c] = (float)dw;
+        if (call->out[MN_BIAS]) call->out[MN_BIAS][c] = (float)dbias;
+    }
+    repeat(&s, s.gain), repeat(&s, s.slope), repeat(&s, s.shift);
+    for (int64_t at = share.first; at < share.end; at += s.width)
+        gradient_line(call, &s, at, MN_MIN(s.width, share.end - at));
+}
+
+static void run(const struct mn_call *call) {
+#pragma omp parallel if (mn_shape_count(&call->op->in[MN_X].shape) >= MN_PARALLEL_ELEMENTS)
+    (call->op->kind == MN_OP_BATCH_NORM ? forward : backward)(call);
+}
+
+bool MN_FOR_ISA(mn_choose_batch_norm)(const struct mn_op *op, struct mn_kernel *kernel) {
+    kernel->run = run;
+    kernel->workspace_bytes = omp_get_max_threads() * bytes_per_thread(op);
+    return true;
+}

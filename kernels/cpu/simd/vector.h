@@ -1,0 +1,75 @@
+/* The widest vector of the instruction set being compiled, and names that tell the builds apart. */
+#pragma once
+
+#include <omp.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "kernels/cpu/simd/simd.h"
+
+#define MN_JOIN(name, isa) name##_##isa
+#define MN_EXPAND_AND_JOIN(name, isa) MN_JOIN(name, isa)
+#define MN_FOR_ISA(name) MN_EXPAND_AND_JOIN(name, MN_ISA)
+
+#define MN_INLINE static inline __attribute__((always_inline))
+
+/* Below this many elements, waking the other threads costs more than it saves. */
+enum { MN_PARALLEL_ELEMENTS = 1 << 15 };
+
+typedef float mn_vector __attribute__((vector_size(MN_LANES * sizeof(float))));
+typedef int32_t mn_mask __attribute__((vector_size(MN_LANES * sizeof(float))));
+
+MN_INLINE mn_vector mn_splat(float value) {
+    return value - (mn_vector){0};
+}
+
+MN_INLINE mn_vector mn_load(const float *from) {
+    mn_vector vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+MN_INLINE void mn_save(float *to, mn_vector vector) {
+    memcpy(to, &vector, sizeof vector);
+}
+
+/* These two touch at most `count` floats. */
+MN_INLINE mn_vector mn_load_some(const float *from, int64_t count) {
+    if (count >= MN_LANES) return mn_load(from);
+    float lanes[MN_LANES] = {0};
+    for (int i = 0; i < MN_LANES; i++)
+        if (i < count) lanes[i] = from[i];
+    return mn_load(lanes);
+}
+
+MN_INLINE void mn_save_some(float *to, mn_vector vector, int64_t count) {
+    if (count >= MN_LANES) {
+        mn_save(to, vector);
+        return;
+    }
+    const float *lanes = (const float *)&vector;
+#pragma GCC unroll 4
+    for (int piece = MN_LANES / 2; piece > 0; piece /= 2)
+        if (count & piece) {
+            memcpy(to, lanes, piece * sizeof *to);
+            to += piece, lanes += piece;
+        }
+}
+
+MN_INLINE mn_vector mn_blend(mn_mask condition, mn_vector yes, mn_vector no) {
+    return (mn_vector)((condition & (mn_mask)yes) | (~condition & (mn_mask)no));
+}
+
+/* The calling thread's part of `count` items. */
+struct mn_share {
+    int64_t first, end;
+};
+
+static inline struct mn_share mn_own_share(int64_t count) {
+    int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    return (struct mn_share){count * thread / threads, count * (thread + 1) / threads};
+}
+
+typedef bool mn_simd_chooser(const struct mn_op *op, struct mn_kernel *kernel);
+mn_simd_chooser MN_FOR_ISA(mn_choose_map), MN_FOR_ISA(mn_choose_pool), MN_FOR_ISA(mn_choose_lrn),
+    MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image);

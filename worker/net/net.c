@@ -1,0 +1,108 @@
+/* Preparing and running a planned net. */
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "worker/net/parts.h"
+
+void mn_net_free(struct mn_net *net) {
+    if (!net) return;
+    if (net->executable) net->device->backend->unload(net->executable);
+    mn_pages_free(net->host_memory, net->host_bytes);
+    for (size_t i = 0; i < net->source_count; i++) mn_feed_free(net->sources[i].feed);
+    for (size_t i = 0; i < net->description->n_layer; i++) free(net->top_shapes[i]);
+    mn_params_clear(&net->params);
+    mn_graph_clear(&net->graph);
+    free(net->top_shapes);
+    free(net->layer_names);
+    free(net->blobs);
+    free(net->sources);
+    free(net->named_inputs);
+    free(net->inputs);
+    free(net);
+}
+
+size_t mn_net_batch_size(const struct mn_net *net) {
+    return MN_MAX(net->batch_size, 1);
+}
+
+size_t mn_net_blob_count(const struct mn_net *net) {
+    return net->blob_count;
+}
+
+const struct mn_blob_info *mn_net_blob(const struct mn_net *net, size_t blob) {
+    return &net->blobs[blob].info;
+}
+
+const struct mn_shape *mn_net_top_shapes(const struct mn_net *net, size_t layer) {
+    return net->top_shapes[layer];
+}
+
+const struct mn_program *mn_net_program(const struct mn_net *net) {
+    return &net->graph.program;
+}
+
+static size_t output_bytes(const struct mn_buffer *buffer) {
+    return buffer->kind == MN_BUFFER_OUTPUT ? mn_round_up(buffer->bytes, MN_ARENA_ALIGNMENT) : 0;
+}
+
+int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *weights,
+                   float *const *gradients, struct mn_error *err) {
+    assert(!net->host_memory && (gradients || !net->config.backward));
+    struct mn_program *program = &net->graph.program;
+    for (size_t i = 0; i < net->named_input_count; i++)
+        net->host_bytes =
+            MN_MAX(net->host_bytes, mn_shape_count(&net->named_inputs[i].shape) * sizeof(float));
+    for (size_t i = 1; i < program->buffer_count; i++)
+        net->host_bytes += output_bytes(&program->buffers[i]);
+    net->host_memory = mn_pages_new(net->host_bytes, "the net's outputs", err);
+    if (!net->host_memory) return MN_ENOMEM;
+
+    char *next = net->host_memory;
+    for (size_t i = 1; i < program->buffer_count; i++) {
+        struct mn_buffer *buffer = &program->buffers[i];
+        if (buffer->kind == MN_BUFFER_WEIGHTS) buffer->host = weights[buffer->index];
+        if (buffer->kind == MN_BUFFER_GRADIENT && gradients)
+            buffer->host = gradients[buffer->index];
+        if (buffer->kind == MN_BUFFER_OUTPUT) buffer->host = next;
+        next += output_bytes(buffer);
+    }
+    for (size_t i = 0; i < net->named_input_count; i++)
+        if (!net->inputs[net->named_inputs[i].input])
+            net->inputs[net->named_inputs[i].input] = next;
+    net->device = device;
+    if (device->backend->load(device, program, &net->executable, err) != MN_OK)
+        return mn_error_prefix(err, "%s", mn_net_spec_path(net->spec));
+    return MN_OK;
+}
+
+int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err) {
+    MN_TRY(mn_sources_take(net, pass->batch, err));
+    struct mn_step step = {
+        .batch = pass->batch,
+        .inputs = net->inputs,
+        .accumulate = pass->accumulate,
+        .on_gradient = pass->on_gradient,
+        .context = pass->context,
+        .op_seconds = pass->op_seconds,
+    };
+    struct mn_fault fault = {0};
+    MN_TRY(net->device->backend->run(net->executable, &step, &fault, err));
+    if (fault.op) {
+        mn_error_set(err, MN_EINVAL, "%s %g in batch %" PRIu64 " is outside 0 to %" PRId64,
+                     fault.op->range.noun, fault.value, pass->batch, fault.op->range.limit - 1);
+        return mn_net_blame(net, fault.op->layer, err);
+    }
+    *loss = *(const float *)mn_buffer_of(&net->graph, &net->loss)->host;
+    return MN_OK;
+}
+
+int mn_net_read_blob(struct mn_net *net, size_t blob, float *values, struct mn_error *err) {
+    if (!net->blobs[blob].copy)
+        return mn_fail(err, MN_EINVAL, "blob \"%s\" was not kept", net->blobs[blob].info.name);
+    const struct mn_buffer *copy = &net->graph.program.buffers[net->blobs[blob].copy];
+    memcpy(values, copy->host, copy->bytes);
+    return MN_OK;
+}
