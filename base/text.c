@@ -63,3 +63,19 @@ void mn_suggestion_offer(struct mn_suggestion *suggestion, const char *known) {
     suggestion->best = known;
     suggestion->distance = distance;
 }
+
+bool mn_parse_size(const char *text, size_t *bytes) {
+    static const char units[] = "KMGT";
+    char *end;
+    double value = strtod(text, &end);
+    if (!isdigit((unsigned char)*text)) return false;
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) {
+        value *= (double)(UINT64_C(1024) << 10 * (unit - units));
+        end += 1 + (end[1] == 'i');
+    }
+    if (toupper((unsigned char)*end) == 'B') end++;
+    if (*end || !(value >= 1 && value < 0x1p62)) return false;
+    *bytes = (size_t)value;
+    return true;
+}

@@ -17,6 +17,9 @@ void mn_make_printable(char *text);
 /* The whole of `text` must be a decimal integer. */
 bool mn_parse_integer(const char *text, int64_t *out);
 
+/* A positive number of bytes: "4096", "512M", "1.5GiB". K, M, G and T are powers of 1024. */
+bool mn_parse_size(const char *text, size_t *bytes);
+
 /* Finds the known word nearest to a misspelt one: set `word`, offer each known word, and read
  * `best`, which stays NULL if none is close. */
 struct mn_suggestion {

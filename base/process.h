@@ -1,0 +1,28 @@
+/* Child processes that cannot outlive their parent, and signals as a descriptor. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+
+struct mn_process_spec {
+    const char *program;          /* looked up on PATH; NULL for this very program */
+    const char *const *arguments; /* from argv[0], ending with NULL */
+    const char *const *variables; /* NAME=VALUE over our own, ending with NULL; may be NULL */
+    const char *folder;           /* may be NULL */
+    int orphan_signal;            /* what the child gets when the calling thread ends */
+};
+
+/* The child leads a process group of its own, so a terminal's Ctrl-C reaches only the parent. */
+int mn_process_start(const struct mn_process_spec *spec, pid_t *pid, struct mn_error *err);
+
+/* Blocks SIGINT, SIGTERM and SIGHUP (unless that is ignored, as under nohup), and SIGCHLD if asked,
+ * and gives a descriptor to read them from. Call it before starting any thread. */
+int mn_signals_open(bool children, int *fd, struct mn_error *err);
+
+/* The next pending signal, or 0. */
+int mn_signals_next(int fd);
+
+/* The cores that this process may run on. */
+int mn_core_count(void);

@@ -1,1 +1,0 @@
-typedef int mn_empty_client;

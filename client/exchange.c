@@ -1,0 +1,380 @@
+#include "client/exchange.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/text.h"
+
+enum {
+    IN_FLIGHT_BYTES = 8 * MN_BATCH_BYTES, /* to or from each server, outside shared memory */
+    /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
+     * even the slowest link's round trip. */
+    RESEND_MS = 1000,
+    MAX_RESEND_MS = 32000,
+};
+
+struct chunk {
+    uint64_t request; /* 0 unless an answer is awaited */
+    uint64_t version; /* of the weights held */
+    size_t in_flight_bytes;
+    bool needs_acknowledgement, needs_values, is_queued, has_norm;
+    double squared_norm;
+};
+
+struct server {
+    const Mn__ServerAddress *address;
+    bool is_attached, is_shared;
+    uint32_t *queue; /* a ring, with room for all of its chunks */
+    size_t capacity, head, queued;
+    size_t awaited, in_flight_bytes;
+    int64_t resend_at_ms, patience_ms;
+};
+
+struct mn_exchange {
+    struct mn_exchange_config config;
+    Mn__ShardMap *map;
+    struct chunk *chunks;
+    struct server *servers;
+    uint64_t latest_request;
+
+    struct mn_exchange_state state;
+    bool is_store, is_push, is_pull;
+    uint32_t plane;
+    float *values;
+    uint64_t ticket;
+    Mn__Step step;
+    Mn__Pull pull;
+    uint32_t norm_count;
+};
+
+int mn_exchange_new(const struct mn_exchange_config *config, struct mn_exchange **out,
+                    struct mn_error *err) {
+    const Mn__ShardMap *map = config->map;
+    bool fits = map->n_owners == config->layout->chunk_count && map->policy->workers > 0;
+    for (size_t i = 0; i < map->n_owners; i++) fits &= map->owners[i] < map->n_servers;
+    if (!fits) return mn_fail(err, MN_ECLUSTER, "the scheduler's shard map does not fit the model");
+
+    struct mn_exchange *exchange = *out = mn_alloc(1, sizeof *exchange);
+    exchange->config = *config;
+    exchange->map = mn_message_copy(map);
+    exchange->chunks = mn_alloc(map->n_owners, sizeof *exchange->chunks);
+    exchange->servers = mn_alloc(map->n_servers, sizeof *exchange->servers);
+    for (size_t i = 0; i < map->n_owners; i++) exchange->servers[map->owners[i]].capacity++;
+    for (size_t i = 0; i < map->n_servers; i++) {
+        struct server *server = &exchange->servers[i];
+        server->address = exchange->map->servers[i];
+        server->is_attached = !map->allow_shared_memory;
+        server->queue = mn_alloc(server->capacity, sizeof *server->queue);
+        server->resend_at_ms = MN_NEVER;
+        server->patience_ms = RESEND_MS;
+    }
+    return MN_OK;
+}
+
+void mn_exchange_free(struct mn_exchange *exchange) {
+    if (!exchange) return;
+    for (size_t i = 0; i < exchange->map->n_servers; i++) free(exchange->servers[i].queue);
+    mn_message_free(exchange->map);
+    free(exchange->servers);
+    free(exchange->chunks);
+    free(exchange);
+}
+
+static struct server *owner_of(const struct mn_exchange *exchange, uint32_t index) {
+    return &exchange->servers[exchange->map->owners[index]];
+}
+
+static void leave_window(struct mn_exchange *exchange, uint32_t index) {
+    owner_of(exchange, index)->in_flight_bytes -= exchange->chunks[index].in_flight_bytes;
+    exchange->chunks[index].in_flight_bytes = 0;
+}
+
+static void stop_awaiting(struct mn_exchange *exchange, uint32_t index) {
+    leave_window(exchange, index);
+    owner_of(exchange, index)->awaited -= exchange->chunks[index].request != 0;
+    exchange->chunks[index].request = 0;
+}
+
+void mn_exchange_release(struct mn_exchange *exchange, uint32_t index) {
+    struct server *server = owner_of(exchange, index);
+    if (exchange->chunks[index].is_queued) return;
+    stop_awaiting(exchange, index);
+    exchange->chunks[index].is_queued = true;
+    server->queue[(server->head + server->queued++) % server->capacity] = index;
+}
+
+static void begin(struct mn_exchange *exchange, bool is_store, bool is_push, const Mn__Pull *pull) {
+    uint32_t count = exchange->config.layout->chunk_count;
+    exchange->is_store = is_store;
+    exchange->is_push = is_push;
+    exchange->is_pull = pull != NULL;
+    if (pull) exchange->pull = *pull;
+    exchange->norm_count = 0;
+    exchange->state = (struct mn_exchange_state){.unacknowledged = is_store || is_push ? count : 0,
+                                                 .undelivered = pull ? count : 0,
+                                                 .totals = {MN_MESSAGE(totals)}};
+    for (size_t i = 0; i < exchange->map->n_servers; i++) exchange->servers[i].queued = 0;
+    for (uint32_t index = 0; index < count; index++) {
+        stop_awaiting(exchange, index);
+        struct chunk *chunk = &exchange->chunks[index];
+        *chunk = (struct chunk){.version = chunk->version,
+                                .needs_acknowledgement = is_store || is_push,
+                                .needs_values = pull != NULL};
+        if (!is_push) mn_exchange_release(exchange, index);
+    }
+}
+
+void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float *values) {
+    exchange->values = values;
+    exchange->plane = pull->plane;
+    begin(exchange, false, false, pull);
+}
+
+void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values) {
+    exchange->values = values;
+    exchange->plane = plane;
+    begin(exchange, true, false, NULL);
+}
+
+void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
+                      const Mn__Pull *pull) {
+    exchange->values = exchange->config.window->weights;
+    exchange->plane = 0;
+    exchange->ticket = ticket;
+    exchange->step = *step;
+    begin(exchange, false, true, pull);
+}
+
+const struct mn_exchange_state *mn_exchange_state(const struct mn_exchange *exchange) {
+    return &exchange->state;
+}
+
+static void send_to(const struct server *server, const Mn__Envelope *envelope, void *payload,
+                    size_t payload_bytes, struct mn_outbox *outbox) {
+    struct mn_letter *letter = mn_outbox_send(outbox, server->address->node, envelope);
+    letter->address = mn_copy_text(server->address->address);
+    letter->payload = payload;
+    letter->payload_bytes = payload_bytes;
+}
+
+static void send_attach(struct mn_exchange *exchange, const struct server *server,
+                        struct mn_outbox *outbox) {
+    const struct mn_window *window = exchange->config.window;
+    Mn__Attach attach = {MN_MESSAGE(attach),
+                         &exchange->config.sender,
+                         exchange->config.pid,
+                         (uint32_t)window->fd,
+                         {MN_WINDOW_TOKEN_BYTES, window->token}};
+    send_to(server, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0, outbox);
+}
+
+/* The values that go with a chunk in the payload frame. */
+static size_t outgoing(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
+                       uint32_t index, const void **values) {
+    const struct mn_layout *layout = exchange->config.layout;
+    if (transfer->has_store_plane) {
+        *values = exchange->values + mn_layout_chunk_offset(layout, index);
+        return mn_layout_chunk_values(layout, index) * sizeof(float);
+    }
+    *values = (char *)exchange->config.window->gradients + mn_layout_encoded_offset(layout, index);
+    return transfer->push && !transfer->is_shared ? mn_layout_push_bytes(layout, index) : 0;
+}
+
+/* Sends the chunks at the head of the server's queue that can share a message. */
+static void send_batch(struct mn_exchange *exchange, struct server *server,
+                       struct mn_outbox *outbox) {
+    uint32_t indexes[MN_BATCH_CHUNKS];
+    uint64_t versions[MN_BATCH_CHUNKS];
+    bool gives = exchange->chunks[server->queue[server->head]].needs_acknowledgement;
+    Mn__Push push = {MN_MESSAGE(push), exchange->ticket, &exchange->step, 0, versions};
+    Mn__Transfer transfer = {MN_MESSAGE(transfer),
+                             .sender = &exchange->config.sender,
+                             .request = ++exchange->latest_request,
+                             .chunks = indexes,
+                             .is_shared =
+                                 server->is_shared && !exchange->is_store && exchange->plane == 0,
+                             .has_store_plane = exchange->is_store,
+                             .store_plane = exchange->plane,
+                             .push = exchange->is_push && gives ? &push : NULL,
+                             .pull = exchange->is_pull ? &exchange->pull : NULL};
+    size_t chunk_bytes =
+        transfer.is_shared ? 0 : exchange->config.layout->chunk_values * sizeof(float);
+    size_t limit = MN_MIN(server->queued, MN_BATCH_CHUNKS), payload_bytes = 0;
+    if (chunk_bytes) limit = MN_MIN(limit, MN_BATCH_BYTES / chunk_bytes);
+    char *payload = gives && chunk_bytes ? mn_resize(NULL, limit, chunk_bytes) : NULL;
+
+    for (; transfer.n_chunks < limit; transfer.n_chunks++) {
+        uint32_t index = indexes[transfer.n_chunks] = server->queue[server->head];
+        struct chunk *chunk = &exchange->chunks[index];
+        if (chunk->needs_acknowledgement != gives) break;
+        server->head = (server->head + 1) % server->capacity;
+        server->queued--;
+        server->awaited++;
+        server->in_flight_bytes += chunk->in_flight_bytes = chunk_bytes;
+        chunk->is_queued = false;
+        chunk->request = transfer.request;
+        versions[push.n_pulled_versions++] = chunk->version;
+        const void *values;
+        size_t bytes = outgoing(exchange, &transfer, index, &values);
+        if (payload) memcpy(payload + payload_bytes, values, bytes);
+        payload_bytes += bytes;
+    }
+    send_to(server, MN_ENVELOPE(TRANSFER, transfer, &transfer), payload, payload_bytes, outbox);
+}
+
+static void requeue_awaited(struct mn_exchange *exchange, const struct server *server) {
+    for (uint32_t index = 0; index < exchange->config.layout->chunk_count; index++)
+        if (exchange->chunks[index].request && (!server || owner_of(exchange, index) == server))
+            mn_exchange_release(exchange, index);
+}
+
+void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox) {
+    for (size_t i = 0; i < exchange->map->n_servers; i++) {
+        struct server *server = &exchange->servers[i];
+        if (server->is_attached && server->awaited == 0) server->resend_at_ms = MN_NEVER;
+        if (now_ms >= server->resend_at_ms) {
+            requeue_awaited(exchange, server);
+            server->patience_ms = MN_MIN(2 * server->patience_ms, MAX_RESEND_MS);
+            server->resend_at_ms = MN_NEVER;
+        }
+        if (!server->is_attached && server->resend_at_ms == MN_NEVER)
+            send_attach(exchange, server, outbox);
+        while (server->is_attached && server->queued && server->in_flight_bytes < IN_FLIGHT_BYTES)
+            send_batch(exchange, server, outbox);
+        if (server->resend_at_ms == MN_NEVER && (!server->is_attached || server->awaited))
+            server->resend_at_ms = now_ms + server->patience_ms;
+    }
+}
+
+int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange) {
+    int64_t deadline_ms = MN_NEVER;
+    for (size_t i = 0; i < exchange->map->n_servers; i++)
+        deadline_ms = MN_MIN(deadline_ms, exchange->servers[i].resend_at_ms);
+    return deadline_ms;
+}
+
+static int take_acknowledgement(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
+                                struct mn_error *err) {
+    const Mn__Model *model = exchange->config.layout->model;
+    if (reply->outcome == MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) {
+        const char *name = model->tensors[MN_MIN(reply->bad_tensor, model->n_tensors - 1)]->name;
+        const Mn__Policy *policy = exchange->map->policy;
+        if (exchange->is_store)
+            return mn_fail(err, MN_ECLUSTER, "the first values of %s hold NaN or infinity", name);
+        return mn_fail(err, MN_ECLUSTER,
+                       "training diverged at iteration %" PRIu64
+                       ": the gradient of %s is NaN or infinite; try a lower learning rate",
+                       exchange->ticket / (policy->is_sync ? policy->workers : 1), name);
+    }
+    struct mn_exchange_state *state = &exchange->state;
+    exchange->chunks[reply->chunk].needs_acknowledgement = false;
+    state->unacknowledged--;
+    state->was_too_stale |= reply->outcome == MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
+    if (reply->has_staleness) {
+        state->totals.updates++;
+        state->totals.staleness_sum += reply->staleness;
+        state->totals.staleness_max = MN_MAX(state->totals.staleness_max, reply->staleness);
+    }
+    return MN_OK;
+}
+
+/* With every chunk's norm in, the pulls that still wait are sent again with the total. It is summed
+ * in chunk order, so that every task sends the same bits. */
+static void share_total_norm(struct mn_exchange *exchange) {
+    uint32_t count = exchange->config.layout->chunk_count;
+    if (exchange->norm_count < count || exchange->pull.has_total_squared_norm) return;
+    exchange->pull.has_total_squared_norm = true;
+    for (uint32_t index = 0; index < count; index++)
+        exchange->pull.total_squared_norm += exchange->chunks[index].squared_norm;
+    requeue_awaited(exchange, NULL);
+}
+
+static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
+                      const float *values, struct mn_error *err) {
+    const struct mn_layout *layout = exchange->config.layout;
+    struct chunk *chunk = &exchange->chunks[reply->chunk];
+    leave_window(exchange, reply->chunk);
+    /* A later answer to the pull serves too: its round could not have filled without the push. */
+    if (chunk->needs_acknowledgement) MN_TRY(take_acknowledgement(exchange, reply, err));
+    if (reply->has_squared_norm && !chunk->has_norm) {
+        chunk->has_norm = true;
+        chunk->squared_norm = reply->squared_norm;
+        exchange->norm_count++;
+    }
+    if (chunk->needs_values && reply->delivery != MN__CHUNK_REPLY__DELIVERY__PENDING) {
+        if (values)
+            memcpy(exchange->values + mn_layout_chunk_offset(layout, reply->chunk), values,
+                   mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
+        chunk->version = reply->version;
+        chunk->needs_values = false;
+        exchange->state.undelivered--;
+        exchange->state.is_obsolete |= reply->delivery == MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
+    }
+    if (!chunk->needs_values) stop_awaiting(exchange, reply->chunk);
+    return MN_OK;
+}
+
+static int take_reply(struct mn_exchange *exchange, struct server *server,
+                      const struct mn_event *event, struct mn_error *err) {
+    const Mn__TransferReply *reply = event->message->transfer_reply;
+    const struct mn_layout *layout = exchange->config.layout;
+    size_t offset = 0;
+    for (size_t i = 0; i < reply->n_chunks; i++) {
+        const Mn__ChunkReply *entry = reply->chunks[i];
+        bool is_inline = entry->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE;
+        bool is_known = entry->chunk < layout->chunk_count && entry->request != 0;
+        size_t count = is_known && is_inline ? mn_layout_chunk_values(layout, entry->chunk) : 0;
+        if (!is_known || (offset + count) * sizeof(float) > event->payload_bytes)
+            return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
+        if (entry->request == exchange->chunks[entry->chunk].request) {
+            server->patience_ms = RESEND_MS;
+            server->resend_at_ms = MN_NEVER;
+            MN_TRY(take_entry(exchange, entry, is_inline ? event->payload + offset : NULL, err));
+        }
+        offset += count;
+    }
+    share_total_norm(exchange);
+    return MN_OK;
+}
+
+int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *event,
+                        struct mn_error *err) {
+    struct server *server = NULL;
+    for (size_t i = 0; i < exchange->map->n_servers && !server; i++)
+        if (exchange->servers[i].address->node == event->from) server = &exchange->servers[i];
+    if (!server) return MN_OK;
+
+    switch (event->message->body_case) {
+    case MN__ENVELOPE__BODY_TRANSFER_REPLY: return take_reply(exchange, server, event, err);
+    case MN__ENVELOPE__BODY_ATTACHED:
+        if (!server->is_attached) server->is_shared = event->message->attached->is_shared;
+        server->is_attached = true;
+        return MN_OK;
+    case MN__ENVELOPE__BODY_REFUSAL:
+        return mn_fail(err, MN_ECLUSTER, "the server at %s refused a transfer: %s",
+                       server->address->address, event->message->refusal->reason);
+    default: return MN_OK;
+    }
+}
+
+bool mn_exchange_is_backed_up(const struct mn_exchange *exchange) {
+    for (size_t i = 0; i < exchange->map->n_servers; i++)
+        if (exchange->servers[i].queued) return true;
+    return false;
+}
+
+const char *mn_exchange_awaited_server(const struct mn_exchange *exchange) {
+    for (size_t i = 0; i < exchange->map->n_servers; i++)
+        if (exchange->servers[i].queued || exchange->servers[i].awaited)
+            return exchange->servers[i].address->address;
+    return NULL;
+}
+
+uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange) {
+    uint32_t count = 0;
+    for (size_t i = 0; i < exchange->map->n_servers; i++) count += exchange->servers[i].is_shared;
+    return count;
+}

@@ -1,0 +1,60 @@
+/* Moves a task's chunks to and from the servers: batching, a bound on the bytes in flight, and
+ * sending again after silence. No I/O.
+ *
+ * There is one operation at a time, over all chunks. Only the answer to a chunk's latest request
+ * counts, and a server serves requests in rising order; so when an operation is complete, no
+ * server will touch the task's memory again until the next. */
+#pragma once
+
+#include "client/layout.h"
+#include "proto/window.h"
+
+struct mn_exchange;
+
+/* The layout and the window outlive the exchange. The window's `gradients` are as they travel. */
+struct mn_exchange_config {
+    Mn__Sender sender;
+    const struct mn_layout *layout;
+    const Mn__ShardMap *map;
+    const struct mn_window *window;
+    uint32_t pid;
+};
+
+int mn_exchange_new(const struct mn_exchange_config *config, struct mn_exchange **out,
+                    struct mn_error *err);
+void mn_exchange_free(struct mn_exchange *exchange);
+
+/* Each of the next three begins an operation. A pull may be broken off by any of them; a store or
+ * a push must have been acknowledged first. `values` is a whole flat range. */
+void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float *values);
+void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values);
+
+/* `pull` (which may be NULL) goes with the push, and fills the window's weights. Nothing is sent
+ * for a chunk until it is released. */
+void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
+                      const Mn__Pull *pull);
+void mn_exchange_release(struct mn_exchange *exchange, uint32_t chunk);
+
+struct mn_exchange_state {
+    uint32_t unacknowledged; /* chunks of the push or store */
+    uint32_t undelivered;    /* chunks of the pull */
+    bool was_too_stale;      /* some chunk refused the push */
+    bool is_obsolete;        /* some chunk no longer has what was pulled */
+    Mn__Totals totals;       /* of the push */
+};
+const struct mn_exchange_state *mn_exchange_state(const struct mn_exchange *exchange);
+
+/* Handles a server's message. An error is fatal to the job. */
+int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *event,
+                        struct mn_error *err);
+
+/* Sends what can be sent. Call it after anything above, and at the deadline. */
+void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox);
+int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange);
+
+/* Whether chunks are waiting for answers to make room for them. */
+bool mn_exchange_is_backed_up(const struct mn_exchange *exchange);
+
+/* The address of a server whose answer is awaited, or NULL. */
+const char *mn_exchange_awaited_server(const struct mn_exchange *exchange);
+uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange);

@@ -1,0 +1,29 @@
+/* A task's side of its conversation with the scheduler: heartbeats, facts that are repeated until
+ * they are acknowledged, and the leases that it holds. No I/O. */
+#pragma once
+
+#include "proto/message.h"
+
+/* Starts zeroed but for `report`'s job and task. The owner keeps the rest of `report` current. */
+struct mn_reporter {
+    Mn__TaskReport report;
+    uint64_t latest_fact, orders_sequence;
+    int64_t next_report_ms;
+    Mn__Work *leases; /* most urgent first, and none that a fact says is finished */
+    size_t lease_count;
+    Mn__Totals totals;
+    bool is_job_finished;
+};
+
+void mn_reporter_release(struct mn_reporter *reporter);
+
+/* Numbers and copies the fact, and makes a report due. */
+void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact);
+void mn_reporter_hurry(struct mn_reporter *reporter);
+
+/* Returns false for orders older than some already seen. */
+bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders);
+
+void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_outbox *outbox);
+
+bool mn_work_equal(const Mn__Work *a, const Mn__Work *b);

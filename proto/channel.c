@@ -1,0 +1,286 @@
+#include "proto/channel.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <zmq.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+
+enum {
+    QUEUE_MESSAGES = 16384,
+    LAST_WORDS_MS = 50,
+    /* ZeroMQ never reconnects after some refusals, and a name may have moved: a link that has had
+     * no answer for this long is dialled afresh. */
+    REDIAL_MS = 5000,
+};
+
+struct link {
+    uint64_t peer;
+    void *socket;
+    int64_t dialled_ms;
+    int64_t unanswered_since_ms;
+};
+
+struct mn_channel {
+    struct mn_cluster cluster;
+    uint64_t id;
+    void *context, *listener, *gate;
+    struct link *links;
+    size_t link_count;
+    zmq_pollitem_t *items; /* the links, then the listener, the gate and the wake descriptor */
+    size_t turn;
+    struct mn_decoder *decoder;
+    zmq_msg_t payload;
+    float *aligned_payload;
+};
+
+static void set_option(void *socket, int option, int value) {
+    zmq_setsockopt(socket, option, &value, sizeof value);
+}
+
+static void set_key(void *socket, int option, const char *key) {
+    zmq_setsockopt(socket, option, key, strlen(key) + 1);
+}
+
+static void *open_socket(struct mn_channel *channel, int type, const struct mn_address *address) {
+    void *socket = zmq_socket(channel->context, type);
+    if (!socket) return NULL;
+    int64_t frame_bytes = MN_MAX_FRAME_BYTES;
+    zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes);
+    set_option(socket, ZMQ_LINGER, 0);
+    set_option(socket, ZMQ_SNDHWM, QUEUE_MESSAGES);
+    set_option(socket, ZMQ_IPV6, address && strchr(address->host, ':'));
+    return socket;
+}
+
+int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
+                   struct mn_error *err) {
+    struct mn_channel *channel = mn_alloc(1, sizeof *channel);
+    channel->cluster = *cluster;
+    channel->decoder = mn_decoder_new();
+    channel->items = mn_alloc(3, sizeof *channel->items);
+    zmq_msg_init(&channel->payload);
+    channel->context = zmq_ctx_new();
+    if (!channel->context || getrandom(&channel->id, sizeof channel->id, 0) < 0) {
+        mn_error_set_errno(err, "cannot start ZeroMQ");
+        mn_channel_free(channel);
+        return MN_EIO;
+    }
+    zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
+    channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
+    *out = channel;
+    return MN_OK;
+}
+
+void mn_channel_free(struct mn_channel *channel) {
+    if (!channel) return;
+    for (size_t i = 0; i < channel->link_count; i++) {
+        if (!channel->links[i].socket) continue;
+        if (channel->links[i].peer == MN_SCHEDULER)
+            set_option(channel->links[i].socket, ZMQ_LINGER, LAST_WORDS_MS);
+        zmq_close(channel->links[i].socket);
+    }
+    if (channel->listener) zmq_close(channel->listener);
+    if (channel->gate) zmq_close(channel->gate);
+    zmq_msg_close(&channel->payload);
+    while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
+    mn_decoder_free(channel->decoder);
+    free(channel->aligned_payload);
+    free(channel->items);
+    free(channel->links);
+    free(channel);
+}
+
+int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
+                      const struct mn_key_pair *keys, struct mn_error *err) {
+    MN_TRY(mn_address_resolve(address, err));
+    /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
+    channel->gate = open_socket(channel, ZMQ_REP, NULL);
+    if (!channel->gate || zmq_bind(channel->gate, "inproc://zeromq.zap.01") != 0)
+        return mn_fail_errno(err, "cannot set up authentication");
+    channel->listener = open_socket(channel, ZMQ_ROUTER, address);
+    if (!channel->listener) return mn_fail_errno(err, "cannot open a socket");
+    set_option(channel->listener, ZMQ_ROUTER_MANDATORY, 1);
+    set_option(channel->listener, ZMQ_ROUTER_HANDOVER, 1);
+    set_option(channel->listener, ZMQ_BACKLOG, MN_MAX_WORKERS);
+    set_option(channel->listener, ZMQ_CURVE_SERVER, 1);
+    set_key(channel->listener, ZMQ_CURVE_SECRETKEY, keys->secret_key);
+
+    char endpoint[320];
+    size_t endpoint_bytes = sizeof endpoint;
+    snprintf(endpoint, sizeof endpoint, "tcp://%s", mn_address_text(address).text);
+    if (zmq_bind(channel->listener, endpoint) != 0 ||
+        zmq_getsockopt(channel->listener, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
+        return mn_fail_errno(err, "cannot listen on %s", mn_address_text(address).text);
+    address->port = (int)strtol(strrchr(endpoint, ':') + 1, NULL, 10);
+    return MN_OK;
+}
+
+/* Answers one ZAP request (ZeroMQ RFC 27). */
+static void check_credentials(struct mn_channel *channel) {
+    enum { SERIAL = 1, MECHANISM = 5, KEY = 6, FRAMES = 7, FRAME_BYTES = 256, KEY_BYTES = 32 };
+    uint8_t frames[FRAMES + 1][FRAME_BYTES];
+    int sizes[FRAMES + 1] = {0}, more = 1;
+    for (int i = 0; more; i = MN_MIN(i + 1, FRAMES)) {
+        sizes[i] = zmq_recv(channel->gate, frames[i], FRAME_BYTES, ZMQ_DONTWAIT);
+        if (sizes[i] < 0) return;
+        zmq_getsockopt(channel->gate, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
+    }
+    uint8_t member[KEY_BYTES];
+    bool admitted = zmq_z85_decode(member, channel->cluster.member.public_key) &&
+                    sizes[MECHANISM] == 5 && memcmp(frames[MECHANISM], "CURVE", 5) == 0 &&
+                    sizes[KEY] == KEY_BYTES && memcmp(frames[KEY], member, KEY_BYTES) == 0;
+    zmq_send(channel->gate, "1.0", 3, ZMQ_SNDMORE);
+    zmq_send(channel->gate, frames[SERIAL], (size_t)MN_MIN(sizes[SERIAL], FRAME_BYTES),
+             ZMQ_SNDMORE);
+    zmq_send(channel->gate, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
+    zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
+    zmq_send(channel->gate, "", 0, 0);
+}
+
+/* Leaves the link without a socket if the address is of no use just now. */
+static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
+    if (link->socket) zmq_close(link->socket);
+    *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER};
+    const struct mn_cluster *cluster = &channel->cluster;
+    struct mn_address address = cluster->scheduler_address;
+    struct mn_error ignored;
+    if (address_text && mn_address_parse(address_text, &address, &ignored) != MN_OK) return;
+    if (mn_address_resolve(&address, &ignored) != MN_OK) return;
+    link->socket = open_socket(channel, ZMQ_DEALER, &address);
+    if (!link->socket) return;
+    zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &channel->id, sizeof channel->id);
+    set_key(link->socket, ZMQ_CURVE_SERVERKEY,
+            address_text ? cluster->member.public_key : cluster->scheduler.public_key);
+    set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->member.public_key);
+    set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->member.secret_key);
+    char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
+    zmq_connect(link->socket, endpoint);
+    free(endpoint);
+}
+
+static void *socket_for(struct mn_channel *channel, const struct mn_letter *letter) {
+    if (!letter->address && letter->to != MN_SCHEDULER) return channel->listener;
+    size_t i = 0;
+    while (i < channel->link_count && channel->links[i].peer != letter->to) i++;
+    if (i == channel->link_count) {
+        channel->links = mn_resize(channel->links, ++channel->link_count, sizeof *channel->links);
+        channel->items = mn_resize(channel->items, channel->link_count + 3, sizeof *channel->items);
+        channel->links[i] = (struct link){.peer = letter->to};
+        dial(channel, &channel->links[i], letter->address);
+    }
+    struct link *link = &channel->links[i];
+    int64_t now_ms = mn_now_ms();
+    int64_t silent_since_ms = link->socket ? link->unanswered_since_ms : link->dialled_ms;
+    if (silent_since_ms < now_ms - REDIAL_MS) dial(channel, link, letter->address);
+    link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
+    return link->socket;
+}
+
+static void free_payload(void *payload, void *hint) {
+    (void)hint;
+    free(payload);
+}
+
+static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
+    void *socket = socket_for(channel, letter);
+    if (!socket) return;
+    if (socket == channel->listener &&
+        zmq_send(socket, &letter->to, sizeof letter->to, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0)
+        return;
+    int more = letter->payload_bytes ? ZMQ_SNDMORE : 0;
+    if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
+        return;
+    zmq_msg_t frame;
+    if (zmq_msg_init_data(&frame, letter->payload, letter->payload_bytes, free_payload, NULL) != 0)
+        abort();
+    letter->payload = NULL;
+    if (zmq_msg_send(&frame, socket, ZMQ_DONTWAIT) < 0) zmq_msg_close(&frame);
+}
+
+void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log) {
+    for (size_t i = 0; i < outbox->letter_count; i++) send_letter(channel, &outbox->letters[i]);
+    for (size_t i = 0; log && i < outbox->log_line_count; i++) mn_log("%s", outbox->log_lines[i]);
+    mn_outbox_empty(outbox);
+}
+
+static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
+    void *data = zmq_msg_data(&channel->payload);
+    event->payload_bytes = zmq_msg_size(&channel->payload);
+    if ((uintptr_t)data % sizeof(float) != 0) { /* small frames arrive at any address */
+        channel->aligned_payload = mn_resize(channel->aligned_payload, event->payload_bytes, 1);
+        data = memcpy(channel->aligned_payload, data, event->payload_bytes);
+    }
+    event->payload = data;
+}
+
+/* Reads all frames of one message: [sender's id, on the listener,] header [, payload]. */
+static void read_message(struct mn_channel *channel, void *socket, struct mn_event *event) {
+    bool listening = socket == channel->listener;
+    int id_bytes = sizeof event->from;
+    if (listening) id_bytes = zmq_recv(socket, &event->from, sizeof event->from, ZMQ_DONTWAIT);
+    zmq_msg_t header;
+    zmq_msg_init(&header);
+    int extra_frames = 0;
+    bool read = id_bytes >= 0 && zmq_msg_recv(&header, socket, ZMQ_DONTWAIT) >= 0;
+    for (bool more = read && zmq_msg_more(&header); more; extra_frames++)
+        more = zmq_msg_recv(&channel->payload, socket, ZMQ_DONTWAIT) >= 0 &&
+               zmq_msg_more(&channel->payload);
+
+    /* A caller cannot speak as the scheduler, or be answered under an id of another size. */
+    if (read && id_bytes == sizeof event->from && !(listening && event->from == MN_SCHEDULER)) {
+        struct mn_error err;
+        const uint8_t *bytes = zmq_msg_data(&header);
+        size_t size = zmq_msg_size(&header);
+        int code = extra_frames > 1
+                       ? mn_fail(&err, MN_EINVAL, "a message with too many frames")
+                       : mn_decode(channel->decoder, bytes, size, &event->message, &err);
+        if (code != MN_OK) event->message = NULL;
+        if (code == MN_OK && extra_frames) expose_payload(channel, event);
+        if (code != MN_OK && listening && !mn_header_is_refusal(bytes, size)) {
+            struct mn_outbox outbox = {0};
+            mn_outbox_refuse(&outbox, event->from, err.text);
+            mn_channel_send(channel, &outbox, false);
+            mn_outbox_release(&outbox);
+        }
+    }
+    zmq_msg_close(&header);
+}
+
+static zmq_pollitem_t poll_item(void *socket, int fd) {
+    return (zmq_pollitem_t){.socket = socket, .fd = fd, .events = ZMQ_POLLIN};
+}
+
+bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
+                        struct mn_event *event) {
+    size_t links = channel->link_count, listener = links, gate = links + 1, wake = links + 2;
+    zmq_pollitem_t *items = channel->items;
+    for (size_t i = 0; i < links; i++) items[i] = poll_item(channel->links[i].socket, -1);
+    items[listener] = poll_item(channel->listener, -1);
+    items[gate] = poll_item(channel->gate, -1);
+    items[wake] = poll_item(NULL, wake_fd);
+
+    int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - mn_now_ms(), 0);
+    int ready = zmq_poll(items, (int)wake + 1, (long)MN_MIN(wait_ms, INT32_MAX));
+    *event = (struct mn_event){.now_ms = mn_now_ms()};
+    if (ready <= 0) return false;
+
+    if (items[gate].revents) check_credentials(channel);
+    for (size_t tried = 0; tried <= links; tried++) {
+        size_t i = channel->turn++ % (links + 1);
+        if (!items[i].revents) continue;
+        if (i != listener) {
+            event->from = channel->links[i].peer;
+            channel->links[i].unanswered_since_ms = MN_NEVER;
+        }
+        read_message(channel, items[i].socket, event);
+        break;
+    }
+    return items[wake].revents != 0;
+}

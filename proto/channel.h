@@ -1,0 +1,29 @@
+/* A process's sockets: an optional listener, and a link to each peer that it dials. Everything is
+ * under CURVE, and a listener admits only the cluster's member key.
+ *
+ * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
+ * One thread at a time may use a channel. */
+#pragma once
+
+#include "proto/cluster_file.h"
+#include "proto/message.h"
+
+struct mn_channel;
+
+int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out, struct mn_error *err);
+
+/* Gives the scheduler's link a moment to deliver last words. */
+void mn_channel_free(struct mn_channel *channel);
+
+/* Resolves `address`, and fills in the port that was taken. */
+int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
+                      const struct mn_key_pair *keys, struct mn_error *err);
+
+/* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
+void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);
+
+/* Returns with the next message, or without one at the deadline, on a signal, or when `wake_fd`
+ * (-1 for none) is readable. The event lasts until the next call. A message that cannot be decoded
+ * is refused here. Returns whether `wake_fd` is readable; a busy peer cannot starve it. */
+bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
+                        struct mn_event *event);

@@ -1,0 +1,101 @@
+#include "proto/cluster_file.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "base/file.h"
+#include "base/text.h"
+
+enum { FORMAT_VERSION = 1, KEY_LENGTH = 40, LIMIT_BYTES = 1 << 16 };
+static const char format_name[] = "monsoon-cluster";
+
+int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err) {
+    if (zmq_curve_keypair(cluster->scheduler.public_key, cluster->scheduler.secret_key) != 0 ||
+        zmq_curve_keypair(cluster->member.public_key, cluster->member.secret_key) != 0)
+        return mn_fail(err, MN_EIO, "cannot make keys: this ZeroMQ was built without CURVE");
+    return MN_OK;
+}
+
+int mn_cluster_locate(const char *flag, char **path, struct mn_error *err) {
+    const char *named = flag ? flag : getenv("MONSOON_CLUSTER");
+    if (named && *named) {
+        *path = mn_copy_text(named);
+        return MN_OK;
+    }
+    const char *config = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");
+    *path = config && *config ? mn_format("%s/monsoon/cluster.json", config)
+                              : mn_format("%s/.config/monsoon/cluster.json", home ? home : "");
+    if (access(*path, F_OK) == 0) return MN_OK;
+    mn_error_set(err, MN_EUSAGE,
+                 "no cluster: give --cluster FILE, set MONSOON_CLUSTER or create %s", *path);
+    free(*path);
+    *path = NULL;
+    return MN_EUSAGE;
+}
+
+static int copy_key(const json_t *root, const char *field, char *key, struct mn_error *err) {
+    const char *text = json_string_value(json_object_get(root, field));
+    uint8_t binary[32];
+    if (!text || strlen(text) != KEY_LENGTH || !zmq_z85_decode(binary, text))
+        return mn_fail(err, MN_EINVAL, "\"%s\" is not a key of %d characters", field, KEY_LENGTH);
+    memcpy(key, text, KEY_LENGTH + 1);
+    return MN_OK;
+}
+
+static int read_fields(const json_t *root, struct mn_cluster *out, struct mn_error *err) {
+    const char *format = json_string_value(json_object_get(root, "format"));
+    if (!format || strcmp(format, format_name) != 0)
+        return mn_fail(err, MN_EINVAL,
+                       "not a cluster file; the scheduler writes one in its --state");
+    long long version = json_integer_value(json_object_get(root, "version"));
+    if (version != FORMAT_VERSION)
+        return mn_fail(err, MN_EINVAL, "format version %lld, but this monsoon reads version %d",
+                       version, FORMAT_VERSION);
+    const char *address = json_string_value(json_object_get(root, "scheduler"));
+    MN_TRY(mn_address_parse(address ? address : "", &out->scheduler_address, err));
+    MN_TRY(copy_key(root, "scheduler_public_key", out->scheduler.public_key, err));
+    if (json_object_get(root, "scheduler_secret_key"))
+        MN_TRY(copy_key(root, "scheduler_secret_key", out->scheduler.secret_key, err));
+    MN_TRY(copy_key(root, "public_key", out->member.public_key, err));
+    return copy_key(root, "secret_key", out->member.secret_key, err);
+}
+
+int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *err) {
+    *out = (struct mn_cluster){0};
+    char *text;
+    size_t bytes;
+    MN_TRY(mn_file_read(path, LIMIT_BYTES, &text, &bytes, err));
+    size_t mark_bytes = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    json_error_t problem;
+    json_t *root = json_loadb(text + mark_bytes, bytes - mark_bytes, 0, &problem);
+    free(text);
+    /* jansson's own message would quote the file, keys and all. */
+    if (!root)
+        return mn_fail(err, MN_EINVAL, "%s:%d:%d: not a cluster file: invalid JSON", path,
+                       problem.line, problem.column);
+    int code = read_fields(root, out, err);
+    json_decref(root);
+    return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s", path);
+}
+
+int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err) {
+    const char *secret = cluster->scheduler.secret_key;
+    json_t *root = json_pack(
+        "{ss si ss ss ss* ss ss}", "format", format_name, "version", FORMAT_VERSION, "scheduler",
+        mn_address_text(&cluster->scheduler_address).text, "scheduler_public_key",
+        cluster->scheduler.public_key, "scheduler_secret_key", *secret ? secret : NULL,
+        "public_key", cluster->member.public_key, "secret_key", cluster->member.secret_key);
+    if (!root) return mn_fail(err, MN_EINVAL, "cannot write %s: the address is not UTF-8", path);
+    struct mn_output output;
+    int code = mn_output_open(&output, path, 0600, err);
+    if (code == MN_OK) {
+        json_dumpf(root, output.stream, JSON_INDENT(2));
+        fputc('\n', output.stream);
+        code = mn_output_commit(&output, err);
+    }
+    json_decref(root);
+    return code;
+}

@@ -1,0 +1,145 @@
+#include "proto/message.h"
+
+#include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "payloads are sent as they lie");
+
+enum {
+    PREFIX_BYTES = 4,
+    REFUSAL_TAG = 1 << 3 | 2,
+    /* Unpacking can take a hundred times a message's size. Untouched pages cost nothing. */
+    ARENA_BYTES = 64 << 20,
+};
+
+struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
+                                 const Mn__Envelope *envelope) {
+    if (outbox->letter_count == outbox->letter_capacity) {
+        outbox->letter_capacity = 2 * outbox->letter_capacity + 8;
+        outbox->letters =
+            mn_resize(outbox->letters, outbox->letter_capacity, sizeof *outbox->letters);
+    }
+    size_t bytes = PREFIX_BYTES + mn__envelope__get_packed_size(envelope);
+    uint8_t *header = mn_resize(NULL, bytes, 1);
+    memcpy(header, (uint8_t[]){'M', 'N', MN_WIRE_VERSION & 255, MN_WIRE_VERSION >> 8},
+           PREFIX_BYTES);
+    mn__envelope__pack(envelope, header + PREFIX_BYTES);
+    struct mn_letter *letter = &outbox->letters[outbox->letter_count++];
+    *letter = (struct mn_letter){.to = to, .header = header, .header_bytes = bytes};
+    return letter;
+}
+
+void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason) {
+    Mn__Refusal refusal = {MN_MESSAGE(refusal), .reason = (char *)reason};
+    mn_outbox_send(outbox, to, MN_ENVELOPE(REFUSAL, refusal, &refusal));
+}
+
+void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) {
+    char *line;
+    va_list args;
+    va_start(args, format);
+    if (vasprintf(&line, format, args) < 0) abort();
+    va_end(args);
+    outbox->log_lines = mn_resize(outbox->log_lines, outbox->log_line_count + 1, sizeof line);
+    outbox->log_lines[outbox->log_line_count++] = line;
+}
+
+void mn_outbox_empty(struct mn_outbox *outbox) {
+    for (size_t i = 0; i < outbox->letter_count; i++) {
+        free(outbox->letters[i].address);
+        free(outbox->letters[i].header);
+        free(outbox->letters[i].payload);
+    }
+    for (size_t i = 0; i < outbox->log_line_count; i++) free(outbox->log_lines[i]);
+    outbox->letter_count = outbox->log_line_count = 0;
+}
+
+void mn_outbox_release(struct mn_outbox *outbox) {
+    mn_outbox_empty(outbox);
+    free(outbox->letters);
+    free(outbox->log_lines);
+    *outbox = (struct mn_outbox){0};
+}
+
+struct mn_decoder {
+    char *arena;
+    size_t used_bytes;
+};
+
+struct mn_decoder *mn_decoder_new(void) {
+    struct mn_decoder *decoder = mn_alloc(1, sizeof *decoder);
+    decoder->arena = mn_resize(NULL, ARENA_BYTES, 1);
+    return decoder;
+}
+
+void mn_decoder_free(struct mn_decoder *decoder) {
+    if (decoder) free(decoder->arena);
+    free(decoder);
+}
+
+static void *arena_take(void *context, size_t bytes) {
+    struct mn_decoder *decoder = context;
+    if (bytes > ARENA_BYTES - decoder->used_bytes) return NULL;
+    void *block = decoder->arena + decoder->used_bytes;
+    decoder->used_bytes += mn_round_up(bytes, alignof(max_align_t));
+    return block;
+}
+
+static void arena_keep(void *context, void *block) {
+    (void)context, (void)block;
+}
+
+int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_bytes,
+              const Mn__Envelope **out, struct mn_error *err) {
+    if (header_bytes < PREFIX_BYTES || memcmp(header, "MN", 2) != 0)
+        return mn_fail(err, MN_EINVAL, "not a monsoon message");
+    int version = header[2] | header[3] << 8;
+    if (version != MN_WIRE_VERSION)
+        return mn_fail(err, MN_EINVAL, "a message of protocol version %d met version %d", version,
+                       MN_WIRE_VERSION);
+    decoder->used_bytes = 0;
+    ProtobufCAllocator allocator = {arena_take, arena_keep, decoder};
+    *out = mn__envelope__unpack(&allocator, header_bytes - PREFIX_BYTES, header + PREFIX_BYTES);
+    if (!*out || (*out)->body_case == MN__ENVELOPE__BODY__NOT_SET)
+        return mn_fail(err, MN_EINVAL, "a malformed message of %zu bytes", header_bytes);
+    return MN_OK;
+}
+
+bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes) {
+    return header_bytes > PREFIX_BYTES && memcmp(header, "MN", 2) == 0 &&
+           header[PREFIX_BYTES] == REFUSAL_TAG;
+}
+
+static uint8_t *pack(const ProtobufCMessage *message, size_t *bytes) {
+    uint8_t *packed = mn_resize(NULL, protobuf_c_message_get_packed_size(message), 1);
+    *bytes = protobuf_c_message_pack(message, packed);
+    return packed;
+}
+
+void *mn_message_copy(const void *message) {
+    const ProtobufCMessage *original = message;
+    size_t bytes;
+    uint8_t *packed = pack(original, &bytes);
+    void *copy = protobuf_c_message_unpack(original->descriptor, NULL, bytes, packed);
+    if (!copy) abort();
+    free(packed);
+    return copy;
+}
+
+void mn_message_free(void *message) {
+    if (message) protobuf_c_message_free_unpacked(message, NULL);
+}
+
+bool mn_message_equal(const void *a, const void *b) {
+    size_t a_bytes, b_bytes;
+    uint8_t *a_packed = pack(a, &a_bytes), *b_packed = pack(b, &b_bytes);
+    bool equal = a_bytes == b_bytes && memcmp(a_packed, b_packed, a_bytes) == 0;
+    free(a_packed);
+    free(b_packed);
+    return equal;
+}

@@ -1,0 +1,82 @@
+/* Messages as cores see them: events in, an outbox out. Nothing here touches a socket.
+ *
+ * On the wire a message is a header frame ("MN", a 16-bit little-endian version, an Envelope) and,
+ * if it carries values, a payload frame of little-endian floats. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "proto/wire.pb-c.h"
+
+enum {
+    MN_WIRE_VERSION = 1,
+    MN_MAX_FRAME_BYTES = 8 << 20,
+    MN_BATCH_BYTES = 512 << 10, /* the most values that one payload carries */
+    MN_BATCH_CHUNKS = 32,       /* and the most chunks that one message names */
+    MN_MAX_WORKERS = 1024,
+    MN_MAX_SERVERS = 1024,
+    MN_TICKET_WINDOW = 4096, /* no ticket is leased this far past an unfinished one */
+    MN_HEARTBEAT_MS = 500,
+};
+
+/* Every process draws a random id. The scheduler's is fixed. */
+#define MN_SCHEDULER UINT64_C(1)
+
+/* Starts an initialiser: `Mn__Push push = {MN_MESSAGE(push), .ticket = 7};` */
+#define MN_MESSAGE(name) .base = PROTOBUF_C_MESSAGE_INIT(&mn__##name##__descriptor)
+
+/* A pointer to an envelope around `body`, good until the end of the block. */
+#define MN_ENVELOPE(CASE, field, body)                                                             \
+    (&(Mn__Envelope){MN_MESSAGE(envelope), .body_case = MN__ENVELOPE__BODY_##CASE, .field = (body)})
+
+/* Borrowed for one step of a core. */
+struct mn_event {
+    int64_t now_ms;
+    const Mn__Envelope *message; /* NULL: only time has passed */
+    uint64_t from;
+    const float *payload;
+    size_t payload_bytes;
+};
+
+struct mn_letter {
+    uint64_t to;
+    char *address; /* to dial, or NULL if the peer has dialled us or is the scheduler */
+    uint8_t *header;
+    size_t header_bytes;
+    void *payload;
+    size_t payload_bytes;
+};
+
+/* Starts zeroed. The shell empties it after each step. */
+struct mn_outbox {
+    struct mn_letter *letters;
+    size_t letter_count, letter_capacity;
+    char **log_lines;
+    size_t log_line_count;
+};
+
+/* Returns the letter, so that the caller can give it an address and a payload, both from malloc. */
+struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
+                                 const Mn__Envelope *envelope);
+void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason);
+void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) MN_PRINTF(2, 3);
+void mn_outbox_empty(struct mn_outbox *outbox);
+void mn_outbox_release(struct mn_outbox *outbox);
+
+/* Unpacks headers into a bounded arena. A message lasts until the next call. */
+struct mn_decoder;
+struct mn_decoder *mn_decoder_new(void);
+void mn_decoder_free(struct mn_decoder *decoder);
+int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_bytes,
+              const Mn__Envelope **out, struct mn_error *err);
+
+/* Whether a header that could not be decoded is a refusal, of whichever version. */
+bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes);
+
+/* Deep copies and comparisons of any protobuf-c message. mn_message_free accepts NULL. */
+void *mn_message_copy(const void *message);
+void mn_message_free(void *message);
+bool mn_message_equal(const void *a, const void *b);

@@ -1,0 +1,88 @@
+#include "proto/window.h"
+
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+
+#define WINDOW_NAME "monsoon-window"
+
+/* The token's page, the gradients, then the weights. */
+enum { PAGE_BYTES = 4096 };
+
+static size_t area_bytes(size_t count) {
+    return mn_round_up(count * sizeof(float), PAGE_BYTES);
+}
+
+static size_t total_bytes(size_t count) {
+    return PAGE_BYTES + 2 * area_bytes(count);
+}
+
+static struct mn_window *map(int fd, size_t count) {
+    uint8_t *base = mmap(NULL, total_bytes(count), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED) return NULL;
+    madvise(base, total_bytes(count), MADV_HUGEPAGE);
+    struct mn_window *window = mn_alloc(1, sizeof *window);
+    *window = (struct mn_window){.gradients = (float *)(base + PAGE_BYTES),
+                                 .weights = (float *)(base + PAGE_BYTES + area_bytes(count)),
+                                 .count = count,
+                                 .fd = -1,
+                                 .token = base};
+    return window;
+}
+
+int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
+    int fd = memfd_create(WINDOW_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    uint8_t token[MN_WINDOW_TOKEN_BYTES];
+    /* Sealed, since a server would get SIGBUS from a window that shrank. */
+    bool made = fd >= 0 && ftruncate(fd, (off_t)total_bytes(count)) == 0 &&
+                fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
+                getrandom(token, sizeof token, 0) == sizeof token;
+    *out = made ? map(fd, count) : NULL;
+    if (!*out) {
+        mn_error_set_errno(err, "cannot map %.1f MB for weights and gradients",
+                           (double)total_bytes(count) / 1e6);
+        if (fd >= 0) close(fd);
+        return MN_EIO;
+    }
+    (*out)->fd = fd;
+    memcpy((*out)->token, token, sizeof token);
+    return MN_OK;
+}
+
+struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+                                 size_t count) {
+    static const char expected[] = "/memfd:" WINDOW_NAME;
+    char path[64], target[sizeof expected - 1];
+    snprintf(path, sizeof path, "/proc/%u/fd/%u", pid, descriptor);
+    /* From another host the pid is some stranger's here, whose files must not even be opened. */
+    if (readlink(path, target, sizeof target) != sizeof target ||
+        memcmp(target, expected, sizeof target) != 0)
+        return NULL;
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0) return NULL;
+    struct stat info;
+    uint8_t found[MN_WINDOW_TOKEN_BYTES];
+    int seals = fcntl(fd, F_GET_SEALS);
+    bool genuine = seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &info) == 0 &&
+                   (size_t)info.st_size == total_bytes(count) &&
+                   pread(fd, found, sizeof found, 0) == sizeof found &&
+                   memcmp(found, token, sizeof found) == 0;
+    struct mn_window *window = genuine ? map(fd, count) : NULL;
+    close(fd);
+    return window;
+}
+
+void mn_window_free(struct mn_window *window) {
+    if (!window) return;
+    munmap(window->token, total_bytes(window->count));
+    if (window->fd >= 0) close(window->fd);
+    free(window);
+}

@@ -1,0 +1,19 @@
+/* The scheduler's shell: its state folder, sockets, signals and the clock. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+struct mn_scheduler_options {
+    const char *state_folder;
+    const char *listen;    /* NULL: as last time, or else loopback and any port */
+    const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
+    int64_t timeout_ms;
+    bool is_temporary; /* remove the state folder at exit */
+    bool quiet;
+};
+
+/* Runs until SIGTERM or SIGINT. */
+int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error *err);

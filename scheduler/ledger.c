@@ -1,0 +1,308 @@
+#include "scheduler/ledger.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+
+enum {
+    /* One ticket to run, one to read ahead for, and one to cover the trip to the scheduler. In sync
+     * mode, as many rounds. */
+    LEASE_DEPTH = 3,
+    ASSEMBLY_MS = 5000, /* how long the first ticket waits for all ranks to be ready */
+    STRAGGLER_STEPS = 4,
+    STRAGGLER_MIN_MS = 1000,
+    NOBODY = -1,
+    DONE = -2,
+};
+
+_Static_assert(LEASE_DEPTH *MN_MAX_WORKERS <= MN_TICKET_WINDOW, "the window must cover the leases");
+
+struct seat {
+    bool is_ready, is_benched, has_news;
+    uint64_t *tickets; /* ascending */
+    size_t ticket_count;
+    int64_t busy_since_ms;
+    uint64_t latest_round, dealt_in_round;
+};
+
+struct mn_ledger {
+    const Mn__Model *model;
+    bool is_sync;
+    uint32_t workers, round_tickets;
+    struct seat *seats;
+
+    uint64_t end_iteration, next_cut;
+    uint64_t done_below, done_count, never_leased_from;
+    size_t orphan_count;
+    int16_t holders[MN_TICKET_WINDOW]; /* a ring over the tickets between those two marks */
+
+    /* The load or a cut. There is one at a time. */
+    Mn__Work chore;
+    bool has_chore, is_finished;
+    int chore_holder;
+
+    int64_t first_ready_ms, first_lease_ms, last_ticket_ms, round_opened_ms;
+    double step_ms; /* a running mean; negative until a ticket is done */
+};
+
+static uint64_t cut_after(const struct mn_ledger *ledger, uint64_t iteration) {
+    uint64_t next = ledger->end_iteration;
+    for (size_t i = 0; i < ledger->model->n_cut_periods; i++) {
+        uint64_t period = ledger->model->cut_periods[i];
+        if (period > 0 && period < next) next = MN_MIN(next, (iteration / period + 1) * period);
+    }
+    return next;
+}
+
+struct mn_ledger *mn_ledger_new(const Mn__Model *model, const Mn__Policy *policy) {
+    struct mn_ledger *ledger = mn_alloc(1, sizeof *ledger);
+    ledger->model = model;
+    ledger->is_sync = policy->is_sync;
+    ledger->workers = policy->workers;
+    ledger->round_tickets = policy->is_sync ? policy->workers : 1;
+    ledger->seats = mn_alloc(policy->workers, sizeof *ledger->seats);
+    ledger->end_iteration = model->end_iteration;
+    ledger->next_cut =
+        model->cut_at_start ? model->first_iteration : cut_after(ledger, model->first_iteration);
+    ledger->done_below = model->first_iteration * ledger->round_tickets;
+    ledger->done_count = ledger->never_leased_from = ledger->done_below;
+    ledger->chore = (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__LOAD, model->first_iteration};
+    ledger->has_chore = true;
+    ledger->chore_holder = NOBODY;
+    ledger->first_ready_ms = ledger->first_lease_ms = MN_NEVER;
+    ledger->step_ms = -1;
+    return ledger;
+}
+
+void mn_ledger_free(struct mn_ledger *ledger) {
+    if (!ledger) return;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) free(ledger->seats[rank].tickets);
+    free(ledger->seats);
+    free(ledger);
+}
+
+static int16_t *holder_of(struct mn_ledger *ledger, uint64_t ticket) {
+    return &ledger->holders[ticket % MN_TICKET_WINDOW];
+}
+
+void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int64_t now_ms) {
+    ledger->seats[rank].is_ready = true;
+    if (is_idle) ledger->seats[rank].is_benched = false;
+    ledger->first_ready_ms = MN_MIN(ledger->first_ready_ms, now_ms);
+}
+
+static void take_back_tickets(struct mn_ledger *ledger, struct seat *seat) {
+    for (size_t i = 0; i < seat->ticket_count; i++) *holder_of(ledger, seat->tickets[i]) = NOBODY;
+    ledger->orphan_count += seat->ticket_count;
+    seat->ticket_count = 0;
+    seat->has_news = true;
+}
+
+void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
+    struct seat *seat = &ledger->seats[rank];
+    take_back_tickets(ledger, seat);
+    seat->is_ready = seat->is_benched = false;
+    if (ledger->chore_holder == (int)rank) ledger->chore_holder = NOBODY;
+}
+
+static void remove_ticket(struct seat *seat, uint64_t ticket) {
+    size_t kept = 0;
+    for (size_t i = 0; i < seat->ticket_count; i++)
+        if (seat->tickets[i] != ticket) seat->tickets[kept++] = seat->tickets[i];
+    seat->ticket_count = kept;
+    seat->has_news = true;
+}
+
+static int64_t busy_ms(const struct mn_ledger *ledger, const struct seat *seat, int64_t now_ms) {
+    return now_ms - MN_MAX(seat->busy_since_ms, ledger->round_opened_ms);
+}
+
+static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t ticket,
+                          int64_t now_ms) {
+    struct seat *seat = &ledger->seats[rank];
+    double took_ms = (double)busy_ms(ledger, seat, now_ms);
+    seat->busy_since_ms = now_ms;
+    seat->is_benched = false;
+    int16_t *holder = holder_of(ledger, ticket);
+    if (ticket < ledger->done_below || ticket >= ledger->never_leased_from || *holder == DONE)
+        return false;
+
+    if (*holder == (int)rank)
+        ledger->step_ms = ledger->step_ms < 0 ? took_ms : 0.9 * ledger->step_ms + 0.1 * took_ms;
+    if (*holder == NOBODY)
+        ledger->orphan_count--;
+    else
+        remove_ticket(&ledger->seats[*holder], ticket);
+    *holder = DONE;
+    ledger->done_count++;
+    ledger->last_ticket_ms = now_ms;
+    while (ledger->done_below < ledger->never_leased_from &&
+           *holder_of(ledger, ledger->done_below) == DONE)
+        if (++ledger->done_below % ledger->round_tickets == 0 && ledger->is_sync)
+            ledger->round_opened_ms = now_ms;
+    return true;
+}
+
+void mn_ledger_cut_copied(struct mn_ledger *ledger, uint64_t iteration) {
+    if (ledger->has_chore && ledger->chore.kind == MN__WORK__KIND__CUT &&
+        ledger->chore.number == iteration && ledger->next_cut == iteration)
+        ledger->next_cut = cut_after(ledger, iteration);
+}
+
+bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *work,
+                      int64_t now_ms) {
+    if (work->kind == MN__WORK__KIND__TICKET)
+        return finish_ticket(ledger, rank, work->number, now_ms);
+    if (!ledger->has_chore || work->kind != ledger->chore.kind ||
+        work->number != ledger->chore.number)
+        return false;
+    mn_ledger_cut_copied(ledger, work->number);
+    if (ledger->chore_holder != NOBODY) ledger->seats[ledger->chore_holder].has_news = true;
+    ledger->seats[rank].busy_since_ms = now_ms;
+    ledger->is_finished = work->kind == MN__WORK__KIND__LAST_CUT;
+    ledger->has_chore = false;
+    ledger->chore_holder = NOBODY;
+    return true;
+}
+
+void mn_ledger_stop(struct mn_ledger *ledger) {
+    ledger->end_iteration =
+        mn_round_up(ledger->never_leased_from, ledger->round_tickets) / ledger->round_tickets;
+    ledger->next_cut = MN_MIN(ledger->next_cut, ledger->end_iteration);
+}
+
+static bool can_take_work(const struct mn_ledger *ledger, uint32_t rank) {
+    const struct seat *seat = &ledger->seats[rank];
+    return seat->is_ready && !seat->is_benched && ledger->chore_holder != (int)rank;
+}
+
+/* The rank with the least to do; in sync mode, first the least dealt in this round. */
+static int least_loaded(const struct mn_ledger *ledger, uint64_t round, size_t *load) {
+    int best = NOBODY;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        const struct seat *seat = &ledger->seats[rank];
+        size_t dealt = ledger->is_sync && seat->latest_round == round ? seat->dealt_in_round : 0;
+        size_t weight = dealt * MN_TICKET_WINDOW + seat->ticket_count;
+        if (!can_take_work(ledger, rank) || (best != NOBODY && weight >= *load)) continue;
+        best = (int)rank;
+        *load = weight;
+    }
+    return best;
+}
+
+static bool lease_ticket(struct mn_ledger *ledger, uint64_t ticket, size_t load_limit,
+                         int64_t now_ms) {
+    uint64_t round = ticket / ledger->round_tickets;
+    size_t load = 0;
+    int rank = least_loaded(ledger, round, &load);
+    if (rank == NOBODY || load >= load_limit) return false;
+
+    struct seat *seat = &ledger->seats[rank];
+    seat->tickets = mn_resize(seat->tickets, seat->ticket_count + 1, sizeof *seat->tickets);
+    size_t at = seat->ticket_count++;
+    for (; at > 0 && seat->tickets[at - 1] > ticket; at--)
+        seat->tickets[at] = seat->tickets[at - 1];
+    seat->tickets[at] = ticket;
+    if (at == 0) seat->busy_since_ms = now_ms;
+    seat->dealt_in_round = seat->latest_round == round ? seat->dealt_in_round + 1 : 1;
+    seat->latest_round = round;
+    seat->has_news = true;
+    *holder_of(ledger, ticket) = (int16_t)rank;
+    ledger->first_lease_ms = MN_MIN(ledger->first_lease_ms, now_ms);
+    return true;
+}
+
+static void deal_chore(struct mn_ledger *ledger) {
+    if (!ledger->has_chore && ledger->done_below == ledger->next_cut * ledger->round_tickets) {
+        bool is_last = ledger->next_cut == ledger->end_iteration;
+        ledger->chore.kind = is_last ? MN__WORK__KIND__LAST_CUT : MN__WORK__KIND__CUT;
+        ledger->chore.number = ledger->next_cut;
+        ledger->has_chore = true;
+    }
+    if (!ledger->has_chore || ledger->chore_holder != NOBODY) return;
+    size_t load = 0;
+    int rank = least_loaded(ledger, UINT64_MAX, &load);
+    if (rank == NOBODY) return;
+    take_back_tickets(ledger, &ledger->seats[rank]); /* they should not wait behind a long test */
+    ledger->chore_holder = rank;
+}
+
+/* Whoever has sat on the lowest ticket for too long loses its leases, if another rank is waiting.
+ */
+static void bench_straggler(struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->done_below == ledger->never_leased_from || ledger->step_ms < 0) return;
+    int holder = *holder_of(ledger, ledger->done_below);
+    int64_t limit_ms = MN_MAX(STRAGGLER_MIN_MS, (int64_t)(STRAGGLER_STEPS * ledger->step_ms));
+    if (holder == NOBODY || busy_ms(ledger, &ledger->seats[holder], now_ms) < limit_ms) return;
+    uint64_t round = ledger->done_below / ledger->round_tickets;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        const struct seat *seat = &ledger->seats[rank];
+        bool is_waiting = seat->ticket_count == 0 ||
+                          (ledger->is_sync && seat->tickets[0] / ledger->round_tickets > round);
+        if (!is_waiting || !can_take_work(ledger, rank)) continue;
+        take_back_tickets(ledger, &ledger->seats[holder]);
+        ledger->seats[holder].is_benched = true;
+        return;
+    }
+}
+
+static bool has_assembled(const struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->first_lease_ms != MN_NEVER || ledger->first_ready_ms < now_ms - ASSEMBLY_MS)
+        return true;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++)
+        if (!ledger->seats[rank].is_ready) return false;
+    return true;
+}
+
+void mn_ledger_deal(struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->is_finished) return;
+    deal_chore(ledger);
+    bool is_loading = ledger->has_chore && ledger->chore.kind == MN__WORK__KIND__LOAD;
+    if (is_loading || !has_assembled(ledger, now_ms)) return;
+    bench_straggler(ledger, now_ms);
+
+    for (uint64_t ticket = ledger->done_below; ledger->orphan_count > 0; ticket++) {
+        if (*holder_of(ledger, ticket) != NOBODY) continue;
+        if (!lease_ticket(ledger, ticket, SIZE_MAX, now_ms)) return;
+        ledger->orphan_count--;
+    }
+    uint64_t horizon = ledger->done_below + MN_TICKET_WINDOW;
+    if (ledger->is_sync)
+        horizon =
+            (ledger->done_below / ledger->round_tickets + LEASE_DEPTH) * ledger->round_tickets;
+    horizon = MN_MIN(horizon, ledger->next_cut * ledger->round_tickets);
+    while (ledger->never_leased_from < horizon &&
+           lease_ticket(ledger, ledger->never_leased_from, ledger->is_sync ? SIZE_MAX : LEASE_DEPTH,
+                        now_ms))
+        ledger->never_leased_from++;
+}
+
+bool mn_ledger_has_news(const struct mn_ledger *ledger, uint32_t rank) {
+    return ledger->seats[rank].has_news;
+}
+
+Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t *count) {
+    struct seat *seat = &ledger->seats[rank];
+    Mn__Work *leases = mn_alloc(seat->ticket_count + 1, sizeof *leases);
+    *count = 0;
+    if (ledger->chore_holder == (int)rank) leases[(*count)++] = ledger->chore;
+    for (size_t i = 0; i < seat->ticket_count; i++)
+        leases[(*count)++] = (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__TICKET, seat->tickets[i]};
+    seat->has_news = false;
+    return leases;
+}
+
+uint64_t mn_ledger_iteration(const struct mn_ledger *ledger) {
+    return ledger->done_count / ledger->round_tickets;
+}
+
+uint64_t mn_ledger_elapsed_ms(const struct mn_ledger *ledger) {
+    if (ledger->last_ticket_ms < ledger->first_lease_ms) return 0;
+    return (uint64_t)(ledger->last_ticket_ms - ledger->first_lease_ms);
+}
+
+bool mn_ledger_is_finished(const struct mn_ledger *ledger) {
+    return ledger->is_finished;
+}

@@ -1,0 +1,20 @@
+#include "scheduler/policy.h"
+
+#include "client/monsoon.h"
+
+enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
+static const float spike_limit = 1.5f;
+
+Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
+    Mn__Policy policy = {MN_MESSAGE(policy), .workers = spec->workers, .is_sync = spec->is_sync};
+    if (spec->is_sync) return policy;
+    policy.staleness_bound = spec->has_staleness_bound
+                                 ? spec->staleness_bound
+                                 : (uint64_t)STALENESS_PER_WORKER * spec->workers;
+    if (spec->workers == 1 || spec->is_plain_async) return policy;
+    policy.slot_momentum =
+        model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV;
+    policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
+    policy.spike_limit = spike_limit;
+    return policy;
+}

@@ -1,0 +1,241 @@
+#include "server/chunk.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "client/monsoon.h"
+#include "kernels/optimizer.h"
+
+struct mn_chunk {
+    const struct mn_job_rules *rules;
+    struct mn_chunk_values values;
+    double *squared_norms; /* scratch, one for each piece */
+
+    bool has_begun;
+    uint64_t taken_below;
+    uint64_t taken[MN_TICKET_WINDOW / 64]; /* a ring over the tickets from taken_below up */
+
+    float *copy; /* every plane, as of the latest cut */
+    bool has_copy;
+    uint64_t copy_version;
+
+    /* Sync only. */
+    float *previous_weights;
+    float *round_gradients; /* one for each ticket of the round; the first becomes their sum */
+    Mn__Step round_step;
+    bool awaits_total_norm;
+    double round_squared_norm; /* of the round that is waiting, or else the last one closed */
+};
+
+static uint64_t tickets_per_iteration(const struct mn_job_rules *rules) {
+    return rules->policy->is_sync ? rules->policy->workers : 1;
+}
+
+static size_t plane_count(const struct mn_job_rules *rules) {
+    return 1 + monsoon_state_count(rules->layout->model->method);
+}
+
+size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
+    size_t arrays = 1 + mn_update_state_arrays(rules) + plane_count(rules);
+    if (rules->policy->is_sync) arrays += 1 + rules->policy->workers;
+    return arrays * mn_layout_chunk_values(rules->layout, index);
+}
+
+struct mn_chunk *mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, float *storage) {
+    size_t count = mn_layout_chunk_values(rules->layout, index);
+    uint32_t pieces = 0;
+    for (struct mn_piece piece; mn_layout_piece(rules->layout, index, pieces, &piece);) pieces++;
+
+    struct mn_chunk *chunk = mn_alloc(1, sizeof *chunk);
+    chunk->rules = rules;
+    chunk->values = (struct mn_chunk_values){
+        .chunk = index,
+        .count = count,
+        .version = rules->layout->model->first_iteration,
+        .weights = storage,
+        .state = storage + count,
+        .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
+    };
+    chunk->squared_norms = mn_alloc(pieces, sizeof *chunk->squared_norms);
+    chunk->taken_below = chunk->values.version * tickets_per_iteration(rules);
+    chunk->copy = chunk->values.state + mn_update_state_arrays(rules) * count;
+    if (rules->policy->is_sync) {
+        chunk->previous_weights = chunk->copy + plane_count(rules) * count;
+        chunk->round_gradients = chunk->previous_weights + count;
+    }
+    return chunk;
+}
+
+void mn_chunk_free(struct mn_chunk *chunk) {
+    if (!chunk) return;
+    free(chunk->values.norms);
+    free(chunk->squared_norms);
+    free(chunk);
+}
+
+void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                    Mn__ChunkReply *reply) {
+    if (chunk->has_begun) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    } else if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, values,
+                                  chunk->squared_norms, &reply->bad_tensor)) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
+        reply->has_bad_tensor = true;
+    } else {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+        if (plane == 0)
+            memcpy(chunk->values.weights, values, chunk->values.count * sizeof *values);
+        else
+            mn_update_write_state(chunk->rules, &chunk->values, plane - 1, values);
+    }
+}
+
+static bool has_taken(const struct mn_chunk *chunk, uint64_t ticket) {
+    return ticket < chunk->taken_below ||
+           chunk->taken[ticket % MN_TICKET_WINDOW / 64] >> (ticket % 64) & 1;
+}
+
+static void flip(struct mn_chunk *chunk, uint64_t ticket) {
+    chunk->taken[ticket % MN_TICKET_WINDOW / 64] ^= UINT64_C(1) << (ticket % 64);
+}
+
+static void take(struct mn_chunk *chunk, uint64_t ticket) {
+    chunk->has_begun = true;
+    flip(chunk, ticket);
+    while (has_taken(chunk, chunk->taken_below)) flip(chunk, chunk->taken_below++);
+}
+
+bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket) {
+    uint64_t iteration = ticket / tickets_per_iteration(chunk->rules);
+    if (iteration >= chunk->rules->layout->model->end_iteration) return false;
+    if (chunk->rules->policy->is_sync) return iteration <= chunk->values.version;
+    return ticket < chunk->taken_below + MN_TICKET_WINDOW;
+}
+
+static void close_round(struct mn_chunk *chunk, float clip_scale) {
+    struct mn_chunk_values *values = &chunk->values;
+    struct mn_gradient sum = {chunk->round_gradients,
+                              .scale = clip_scale / (float)chunk->rules->policy->workers};
+    mn_update_learned(chunk->rules, values, &chunk->round_step, &sum);
+    values->version++;
+    chunk->awaits_total_norm = false;
+}
+
+/* Running pieces change here, ahead of the close. Until then pulls get the previous weights. */
+static void sum_round(struct mn_chunk *chunk) {
+    const struct mn_layout *layout = chunk->rules->layout;
+    struct mn_chunk_values *values = &chunk->values;
+    size_t count = values->count;
+    memcpy(chunk->previous_weights, values->weights, count * sizeof(float));
+    for (size_t i = 0; i < chunk->rules->policy->workers; i++) {
+        const float *gradient = chunk->round_gradients + i * count;
+        mn_update_running(layout, values, gradient);
+        if (i > 0) mn_blend(count, 1, chunk->round_gradients, 1, gradient);
+    }
+    chunk->awaits_total_norm = chunk->round_step.clip_norm > 0;
+    if (!chunk->awaits_total_norm) {
+        close_round(chunk, 1);
+        return;
+    }
+    chunk->round_squared_norm = 0;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, values->chunk, i, &piece); i++)
+        if (piece.tensor->rule == MONSOON_LEARNED)
+            chunk->round_squared_norm +=
+                mn_squared_norm(piece.count, chunk->round_gradients + piece.offset);
+}
+
+static void add_to_round(struct mn_chunk *chunk, const struct mn_push *push) {
+    uint64_t workers = chunk->rules->policy->workers, place = push->ticket % workers;
+    size_t count = chunk->values.count;
+    if (push->gradient)
+        memcpy(chunk->round_gradients + place * count, push->gradient, count * sizeof(float));
+    if (place == 0) {
+        chunk->round_step = *push->step;
+        chunk->round_step.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__step__descriptor);
+    }
+    if (chunk->taken_below == (chunk->values.version + 1) * workers) sum_round(chunk);
+}
+
+static void apply_on_arrival(struct mn_chunk *chunk, const struct mn_push *push) {
+    if (push->gradient) {
+        struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1, push->rank};
+        mn_update_learned(chunk->rules, &chunk->values, push->step, &gradient);
+        mn_update_running(chunk->rules->layout, &chunk->values, push->gradient);
+    }
+    chunk->values.version++;
+}
+
+void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
+    const Mn__Policy *policy = chunk->rules->policy;
+    uint64_t version = chunk->values.version;
+    uint64_t staleness = version - MN_MIN(push->pulled_version, version);
+    if (has_taken(chunk, push->ticket)) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    } else if (push->gradient && !policy->is_sync && staleness > policy->staleness_bound) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
+    } else if (push->gradient &&
+               !mn_update_measure(chunk->rules->layout, chunk->values.chunk, push->gradient,
+                                  chunk->squared_norms, &reply->bad_tensor)) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
+        reply->has_bad_tensor = true;
+    } else {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+        reply->has_staleness = push->gradient != NULL;
+        reply->staleness = staleness;
+        take(chunk, push->ticket);
+        if (policy->is_sync)
+            add_to_round(chunk, push);
+        else
+            apply_on_arrival(chunk, push);
+    }
+}
+
+void mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm) {
+    if (!chunk->awaits_total_norm || iteration != chunk->values.version + 1) return;
+    double norm = sqrt(total_squared_norm), limit = chunk->round_step.clip_norm;
+    close_round(chunk, norm > limit ? (float)(limit / norm) : 1);
+}
+
+static const float *read_cut(struct mn_chunk *chunk, const Mn__Pull *pull) {
+    struct mn_chunk_values *values = &chunk->values;
+    if (!chunk->has_copy || chunk->copy_version != pull->iteration) {
+        if (values->version != pull->iteration || chunk->awaits_total_norm) return NULL;
+        memcpy(chunk->copy, values->weights, values->count * sizeof(float));
+        for (size_t plane = 1; plane < plane_count(chunk->rules); plane++)
+            mn_update_read_state(chunk->rules, values, plane - 1,
+                                 chunk->copy + plane * values->count);
+        chunk->has_copy = true;
+        chunk->copy_version = pull->iteration;
+    }
+    return chunk->copy + pull->plane * values->count;
+}
+
+static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration) {
+    uint64_t summed = chunk->values.version + chunk->awaits_total_norm;
+    if (iteration == summed) return chunk->values.weights;
+    return iteration + 1 == summed ? chunk->previous_weights : NULL;
+}
+
+const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__ChunkReply *reply) {
+    uint64_t version = reply->version = chunk->values.version;
+    if (!chunk->rules->policy->is_sync && !pull->is_cut) return chunk->values.weights;
+
+    /* A closed chunk still gives its norm, since the task that closed it may have died before it
+     * reached the others. */
+    reply->has_squared_norm =
+        chunk->round_step.clip_norm > 0 && pull->iteration == version + chunk->awaits_total_norm;
+    reply->squared_norm = chunk->round_squared_norm;
+    if (pull->iteration > version) return NULL;
+
+    const float *values = pull->is_cut ? read_cut(chunk, pull) : read_round(chunk, pull->iteration);
+    if (!values) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
+    reply->version = pull->iteration;
+    return values;
+}
+
+uint64_t mn_chunk_progress(const struct mn_chunk *chunk) {
+    return 2 * chunk->values.version + chunk->awaits_total_norm;
+}

@@ -1,0 +1,46 @@
+/* One chunk of a job's weights, and the rules of consistency that it keeps by itself:
+ *
+ * - It takes each ticket exactly once, and never one that is not finite.
+ * - Async: a ticket is applied on arrival, unless it is staler than the bound.
+ * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
+ *   round before are kept for a replacement that still has to compute one of them. */
+#pragma once
+
+#include "server/update.h"
+
+struct mn_chunk;
+
+/* The floats that a chunk needs. */
+size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index);
+
+/* `rules` and the zeroed `storage` outlive the chunk. */
+struct mn_chunk *mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, float *storage);
+void mn_chunk_free(struct mn_chunk *chunk);
+
+/* Sets a plane (see Pull in wire.proto). Once a ticket has arrived it is too late, and this is a
+ * repeat from a task that was given up. */
+void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                    Mn__ChunkReply *reply);
+
+struct mn_push {
+    uint64_t ticket;
+    uint64_t pulled_version;
+    uint32_t rank;
+    const Mn__Step *step;
+    const float *gradient; /* NULL for a frozen chunk */
+};
+
+/* Whether a task that follows the protocol could send this ticket now. */
+bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket);
+
+void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply);
+
+/* Closes the round before `iteration`, if that waits for the norm of the whole model's gradient. */
+void mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm);
+
+/* Returns the values asked for, valid until the chunk next changes; or NULL with the reply's
+ * delivery saying whether they are still to come. The first pull of a cut makes its copy. */
+const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__ChunkReply *reply);
+
+/* Changes whenever a pull that had to wait might get a different answer. */
+uint64_t mn_chunk_progress(const struct mn_chunk *chunk);

@@ -1,0 +1,17 @@
+/* The server's shell: sockets, signals and the clock. */
+#pragma once
+
+#include <stddef.h>
+
+#include "proto/cluster_file.h"
+
+struct mn_server_options {
+    const struct mn_cluster *cluster;
+    const char *listen;    /* NULL: the interface that reaches the scheduler, and any port */
+    const char *advertise; /* NULL: where it listens */
+    size_t memory_bytes;   /* 0: all that the host has */
+    bool quiet;
+};
+
+/* Runs until SIGTERM or SIGINT. */
+int mn_server_run(const struct mn_server_options *options, struct mn_error *err);

@@ -1,0 +1,55 @@
+/* Turns one chunk's gradient into new weights: the solver, and the recipe that keeps asynchronous
+ * training stable. Which pushes get this far is the chunk's business. */
+#pragma once
+
+#include "client/layout.h"
+
+/* What all chunks of a job share. */
+struct mn_job_rules {
+    const struct mn_layout *layout;
+    const Mn__Policy *policy;
+};
+
+/* The running mean of one piece's gradient norm. */
+struct mn_norm_history {
+    float mean;
+    float count;
+};
+
+/* The arrays of one chunk that an update changes. */
+struct mn_chunk_values {
+    uint32_t chunk;
+    size_t count;
+    uint64_t version; /* the job's first iteration, plus the updates since */
+    float *weights;
+    float *state;                  /* mn_update_state_arrays of `count` values */
+    struct mn_norm_history *norms; /* one for each piece */
+};
+
+/* With a momentum for each worker, those come first. */
+size_t mn_update_state_arrays(const struct mn_job_rules *rules);
+
+/* Convert between the arrays held and the solver's state `index`, as a snapshot has it. */
+void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
+                          size_t index, float *out);
+void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
+                           size_t index, const float *in);
+
+/* Fills in each piece's squared norm. Returns false, and the tensor, if one is not finite. */
+bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const float *gradient,
+                       double *squared_norms, uint32_t *bad_tensor);
+
+struct mn_gradient {
+    const float *values;
+    const double *squared_norms; /* needed only under a spike limit */
+    float scale;                 /* on top of the step's */
+    uint32_t rank;
+};
+
+/* One optimizer step on the learned pieces. */
+void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
+                       const Mn__Step *step, const struct mn_gradient *gradient);
+
+/* Folds one ticket's contribution into the running pieces. */
+void mn_update_running(const struct mn_layout *layout, struct mn_chunk_values *values,
+                       const float *contribution);

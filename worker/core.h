@@ -1,0 +1,32 @@
+/* What a worker decides: which task processes should exist. Its shell starts and kills them. */
+#pragma once
+
+#include "client/membership.h"
+
+struct mn_worker;
+
+struct mn_worker_config {
+    struct mn_membership membership;
+    uint32_t slots;
+};
+
+struct mn_worker *mn_worker_new(const struct mn_worker_config *config);
+void mn_worker_free(struct mn_worker *worker);
+
+int64_t mn_worker_deadline_ms(const struct mn_worker *worker);
+void mn_worker_step(struct mn_worker *worker, const struct mn_event *event,
+                    struct mn_outbox *outbox);
+
+/* Start the task on this slot, or with no `order`, kill the one there. Either way the shell calls
+ * mn_worker_task_ended when the process is gone. */
+struct mn_worker_action {
+    uint32_t slot;
+    const Mn__TaskOrder *order; /* valid until that call */
+};
+
+/* Returns false when there is nothing more to do. */
+bool mn_worker_next_action(struct mn_worker *worker, struct mn_worker_action *action);
+void mn_worker_task_ended(struct mn_worker *worker, uint32_t slot, const Mn__TaskEnd *end);
+
+/* Tells the scheduler, so that it need not wait for a timeout. */
+void mn_worker_leave(struct mn_worker *worker, int64_t now_ms, struct mn_outbox *outbox);
