@@ -3,8 +3,16 @@
 
 #include "base/error.h"
 
+/* A failure that someone else has been told of, and will print. */
+enum { MN_FAILURE_SHOWN = -2 };
+
 typedef int mn_command(int argc, char **argv, struct mn_error *err);
 mn_command mn_command_convert;
 mn_command mn_command_test;
 mn_command mn_command_features;
 mn_command mn_command_describe;
+mn_command mn_command_train;
+mn_command mn_command_trainer;
+mn_command mn_command_scheduler;
+mn_command mn_command_server;
+mn_command mn_command_worker;

@@ -13,10 +13,15 @@ static const struct command {
     mn_command *run;
     const char *about; /* NULL hides the command */
 } commands[] = {
+    {"train", mn_command_train, "Train a Caffe net on a local cluster"},
+    {"test", mn_command_test, "Score a model on a net's test data"},
+    {"features", mn_command_features, "Write a net's blobs as arrays"},
+    {"describe", mn_command_describe, "List a net's layers, shapes and costs"},
     {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
-    {"test", mn_command_test, "score a model on a net's test data"},
-    {"features", mn_command_features, "write a net's blobs as arrays"},
-    {"describe", mn_command_describe, "list a net's layers, shapes and costs"},
+    {"scheduler", mn_command_scheduler, "Run a cluster's scheduler"},
+    {"server", mn_command_server, "Run a parameter server"},
+    {"worker", mn_command_worker, "Run a worker"},
+    {"trainer", mn_command_trainer, NULL},
     {0},
 };
 
@@ -65,6 +70,7 @@ int main(int argc, char **argv) {
     if ((fflush(stdout) != 0 || ferror(stdout)) && code == MN_OK)
         code = mn_fail_errno(&err, "cannot write to standard output");
     if (code == MN_OK) return 0;
+    if (code == MN_FAILURE_SHOWN) return 1;
     mn_log_set_name(NULL);
     mn_log("monsoon: %s", err.text);
     return code == MN_EUSAGE ? 2 : 1;

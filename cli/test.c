@@ -1,26 +1,12 @@
 /* monsoon test: the mean of each of a net's outputs over some batches. */
-#include <jansson.h>
-#include <math.h>
 #include <stdio.h>
 
 #include "cli/commands.h"
 #include "cli/inference.h"
-#include "worker/net/evaluation.h"
-
-/* JSON has no NaN or infinity. */
-static json_t *number(double value) {
-    return isfinite(value) ? json_real(value) : json_null();
-}
+#include "worker/net/evaluation_json.h"
 
 static void print_json(const struct mn_evaluation *evaluation, int64_t iterations) {
-    json_t *scores = json_object();
-    for (size_t i = 0; i < evaluation->score_count; i++) {
-        const struct mn_score *score = &evaluation->scores[i];
-        json_t *value = score->count == 1 ? number(score->means[0]) : json_array();
-        for (size_t j = 0; score->count > 1 && j < score->count; j++)
-            json_array_append_new(value, number(score->means[j]));
-        json_object_set_new(scores, score->name, value);
-    }
+    json_t *scores = mn_evaluation_json(evaluation);
     json_t *result = json_pack("{s:I, s:o}", "iterations", (json_int_t)iterations, "test", scores);
     json_dumpf(result, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
     putchar('\n');

@@ -1,0 +1,124 @@
+#include "cli/local_cluster.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/process.h"
+#include "base/text.h"
+
+enum { SCHEDULER, WORKER, FIRST_SERVER };
+enum { START_MS = 30000, STOP_MS = 3000, LOOK_US = 1000 };
+
+struct mn_local_cluster {
+    struct mn_local_cluster_config config;
+    char *folder, *cluster_path;
+    struct mn_cluster cluster;
+    pid_t *pids; /* 0 once waited for */
+    size_t daemon_count;
+};
+
+static const char *role_of(size_t daemon) {
+    return daemon == SCHEDULER ? "scheduler" : daemon == WORKER ? "worker" : "server";
+}
+
+static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn_error *err) {
+    char slots[16];
+    snprintf(slots, sizeof slots, "%u", local->config.slots);
+    /* On one machine a death shows as a child's exit, so silence only ever means a busy machine or
+     * a stopped process, and the timeout can be generous. */
+    const char *scheduler[] = {"monsoon",           "scheduler", "--quiet",     "--temporary",
+                               "--node-timeout=20", "--state",   local->folder, NULL};
+    const char *node[] = {"monsoon",
+                          role_of(daemon),
+                          "--quiet",
+                          "--cluster",
+                          local->cluster_path,
+                          daemon == WORKER ? "--slots" : NULL,
+                          slots,
+                          NULL};
+    struct mn_process_spec spec = {.arguments = daemon == SCHEDULER ? scheduler : node,
+                                   .variables = local->config.variables,
+                                   .orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
+    return mn_process_start(&spec, &local->pids[daemon], err);
+}
+
+int mn_local_cluster_check(struct mn_local_cluster *local, struct mn_error *err) {
+    for (size_t daemon = 0; daemon < local->daemon_count; daemon++) {
+        int status;
+        pid_t pid = local->pids[daemon];
+        if (!pid || waitpid(pid, &status, WNOHANG) != pid) continue;
+        local->pids[daemon] = 0;
+        if (WIFSIGNALED(status))
+            return mn_fail(err, MN_ECLUSTER, "the %s (process %d) was killed by signal %d (%s)",
+                           role_of(daemon), pid, WTERMSIG(status), strsignal(WTERMSIG(status)));
+        return mn_fail(err, MN_ECLUSTER, "the %s (process %d) exited with status %d",
+                       role_of(daemon), pid, WEXITSTATUS(status));
+    }
+    return MN_OK;
+}
+
+static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
+    MN_TRY(mn_make_temporary_folder("monsoon", &local->folder, err));
+    local->cluster_path = mn_format("%s/cluster.json", local->folder);
+    MN_TRY(start_daemon(local, SCHEDULER, err));
+    for (int64_t deadline_ms = mn_now_ms() + START_MS; access(local->cluster_path, F_OK) != 0;) {
+        MN_TRY(mn_local_cluster_check(local, err));
+        if (mn_now_ms() > deadline_ms)
+            return mn_fail(err, MN_ETIMEOUT, "the scheduler did not write %s", local->cluster_path);
+        usleep(LOOK_US);
+    }
+    for (size_t daemon = WORKER; daemon < local->daemon_count; daemon++)
+        MN_TRY(start_daemon(local, daemon, err));
+    return mn_cluster_read(local->cluster_path, &local->cluster, err);
+}
+
+int mn_local_cluster_start(const struct mn_local_cluster_config *config,
+                           struct mn_local_cluster **out, struct mn_error *err) {
+    struct mn_local_cluster *local = mn_alloc(1, sizeof *local);
+    local->config = *config;
+    local->daemon_count = FIRST_SERVER + config->servers;
+    local->pids = mn_alloc(local->daemon_count, sizeof *local->pids);
+    int code = start_all(local, err);
+    if (code != MN_OK) mn_local_cluster_stop(local);
+    *out = code == MN_OK ? local : NULL;
+    return code;
+}
+
+static void stop_daemons(struct mn_local_cluster *local, size_t first, size_t end) {
+    for (size_t daemon = first; daemon < end; daemon++) {
+        if (!local->pids[daemon]) continue;
+        kill(local->pids[daemon], SIGTERM);
+        kill(local->pids[daemon], SIGCONT);
+    }
+    int64_t deadline_ms = mn_now_ms() + STOP_MS;
+    for (size_t daemon = first; daemon < end; daemon++) {
+        while (local->pids[daemon] && waitpid(local->pids[daemon], NULL, WNOHANG) == 0) {
+            if (mn_now_ms() > deadline_ms) kill(local->pids[daemon], SIGKILL);
+            usleep(LOOK_US);
+        }
+    }
+}
+
+void mn_local_cluster_stop(struct mn_local_cluster *local) {
+    if (!local) return;
+    /* The scheduler goes last, or the others would linger to tell it that they are leaving. */
+    stop_daemons(local, WORKER, local->daemon_count);
+    stop_daemons(local, SCHEDULER, WORKER);
+    if (local->cluster_path) unlink(local->cluster_path);
+    if (local->folder) rmdir(local->folder);
+    free(local->cluster_path);
+    free(local->folder);
+    free(local->pids);
+    free(local);
+}
+
+const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local) {
+    return &local->cluster;
+}

@@ -1,0 +1,33 @@
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "scheduler/daemon.h"
+
+int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
+    struct mn_scheduler_options options = {0};
+    int64_t timeout_s = 3;
+    const struct mn_flag flags[] = {
+        {"state", "DIR", "Where it keeps its keys and writes cluster.json", .required = true,
+         .text = &options.state_folder},
+        {"listen", "HOST:PORT", "Default: as last time, or loopback and any port",
+         .text = &options.listen},
+        {"advertise", "HOST", "The name by which the other hosts reach this one",
+         .text = &options.advertise},
+        {"node-timeout", "SECONDS", "The silence after which a process is dead (default 3)",
+         .integer = &timeout_s, .min = 2, .max = 86400},
+        {"quiet", NULL, "Log errors only", .present = &options.quiet},
+        {"temporary", .present = &options.is_temporary},
+        {0},
+    };
+    const struct mn_usage usage = {
+        "scheduler",
+        "--state DIR [FLAGS]",
+        "Runs a cluster's scheduler, which assigns shards, leases work and tracks liveness.",
+        "monsoon scheduler --state /var/lib/monsoon --listen 10.0.0.5:7400",
+        flags,
+        NULL};
+    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    options.timeout_ms = timeout_s * 1000;
+    mn_log_set_name("scheduler");
+    return mn_scheduler_run(&options, err);
+}

@@ -1,0 +1,101 @@
+#include "cli/train_flags.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/process.h"
+
+static const char *const consistencies[] = {"async", "sync", NULL};
+static const char *const transports[] = {"auto", "tcp", NULL};
+static const char *const codecs[] = {
+    [MONSOON_F32] = "f32", [MONSOON_BF16] = "bf16", [MONSOON_INT8] = "int8", NULL};
+
+int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
+                         struct mn_error *err) {
+    *flags = (struct mn_train_flags){0};
+    struct mn_training_options *training = &flags->training;
+    int64_t max_iter = -1, workers = 1, servers = 1, replicas = 1, staleness = -1, threads = 0,
+            seed = 0;
+    int is_sync = 0, is_tcp = 0, codec = 0, device = 0;
+    bool is_plain = false;
+    const struct mn_flag list[] = {
+        {"solver", "FILE", "A Caffe solver", .required = true, .text = &training->solver_path},
+        {"weights", "FILE", "A .caffemodel to fine-tune", .text = &training->weights_paths},
+        {"snapshot", "FILE", "A .solverstate to resume from", .text = &training->snapshot_path},
+        {"output", "DIR", "For snapshots and summary.json (default: snapshot_prefix's)",
+         .text = &training->output_folder},
+        {"max-iter", "K", "Replaces the solver's max_iter", .integer = &max_iter, .max = INT32_MAX},
+        {"set", "FIELD=VALUE", "Replaces any field of the solver; may be repeated",
+         .repeated = &flags->overrides},
+        {"shuffle", NULL, "Read the records in a new order each epoch",
+         .present = &training->shuffle},
+        {"workers", "N", "Tasks that compute gradients (default 1)", .integer = &workers, .min = 1,
+         .max = MN_MAX_WORKERS},
+        {"servers", "M", "Servers that hold the weights (default 1)", .integer = &servers, .min = 1,
+         .max = MN_MAX_SERVERS},
+        {"replicas", .integer = &replicas, .min = 1, .max = 2},
+        {"consistency", NULL, "sync averages a batch from each worker (default async)",
+         .choice = &is_sync, .choices = consistencies},
+        {"staleness", "K", "Redo a gradient that is more updates late (default 8 N)",
+         .integer = &staleness, .max = INT32_MAX},
+        {"plain-async", NULL, "No momentum per worker, warm-up or clipping", .present = &is_plain},
+        {"device", NULL, "Where to compute (default auto)", .choice = &device,
+         .choices = mn_device_kind_names},
+        {"threads", "T", "For each task (default: the cores, shared out)", .integer = &threads,
+         .min = 1, .max = 1024},
+        {"transport", NULL, "auto uses shared memory on one host", .choice = &is_tcp,
+         .choices = transports},
+        {"codec", NULL, "How gradients travel (default f32)", .choice = &codec, .choices = codecs},
+        {"default-seed", .integer = &seed, .max = INT64_MAX},
+        {0},
+    };
+    const struct mn_usage usage = {
+        "train",
+        "--solver FILE [FLAGS]",
+        "Trains a Caffe net on a cluster of its own on this machine. Ctrl-C writes a snapshot and "
+        "stops.",
+        "monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2 --output trained",
+        list,
+        NULL};
+    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    if (training->weights_paths && training->snapshot_path)
+        return mn_fail(err, MN_EUSAGE,
+                       "give --weights to fine-tune or --snapshot to resume, not both");
+    if (is_sync && (staleness >= 0 || is_plain))
+        return mn_fail(err, MN_EUSAGE, "--%s is for async training, not --consistency sync",
+                       is_plain ? "plain-async" : "staleness");
+    if (replicas > 1)
+        return mn_fail(err, MN_EUSAGE,
+                       "--replicas takes only 1: this version does not replicate shards");
+
+    if (max_iter >= 0) {
+        snprintf(flags->max_iter_override, sizeof flags->max_iter_override, "max_iter=%" PRId64,
+                 max_iter);
+        mn_words_add(&flags->overrides, flags->max_iter_override);
+    }
+    training->overrides = flags->overrides.items;
+    training->override_count = flags->overrides.count;
+    training->default_seed = (uint64_t)seed;
+    training->codec = (enum monsoon_codec)codec;
+    training->device = (struct mn_device_config){
+        .kind = (enum mn_device_kind)device,
+        .threads = (int)(threads ? threads : MN_MAX(mn_core_count() / workers, 1)),
+        /* Otherwise the order of arrival decides the result anyway. */
+        .deterministic = is_sync};
+    flags->job = (Mn__JobSpec){MN_MESSAGE(job_spec),
+                               .is_builtin = true,
+                               .workers = (uint32_t)workers,
+                               .servers = (uint32_t)servers,
+                               .is_sync = is_sync,
+                               .has_staleness_bound = staleness >= 0,
+                               .staleness_bound = (uint64_t)staleness,
+                               .is_plain_async = is_plain,
+                               .allow_shared_memory = !is_tcp};
+    return MN_OK;
+}
+
+void mn_train_flags_release(struct mn_train_flags *flags) {
+    free(flags->overrides.items);
+}

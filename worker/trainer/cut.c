@@ -1,0 +1,131 @@
+/* A cut: the snapshot and the tests that fall on its iteration. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "worker/caffe/model_file.h"
+#include "worker/trainer/parts.h"
+#include "worker/trainer/summary.h"
+
+enum { SHOWN_VALUES = 10 };
+
+/* Finite gradients can still overflow the weights, and after the last update nothing else looks. */
+static int check_weights(const struct mn_trainer *trainer, uint64_t iteration,
+                         struct mn_error *err) {
+    const struct mn_param_table *table = trainer->training->params;
+    for (size_t i = 0; i < table->param_count; i++) {
+        size_t count = mn_shape_count(&table->params[i].shape), finite = 0;
+        for (size_t j = 0; j < count; j++) finite += isfinite(trainer->weights[i][j]) != 0;
+        if (finite < count)
+            return mn_fail(err, MN_EINVAL,
+                           "training diverged by iteration %" PRIu64 ": the weights "
+                           "of layer \"%s\" overflowed; try a lower learning rate",
+                           iteration, table->params[i].layer);
+    }
+    return MN_OK;
+}
+
+static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *model_path,
+                         const char *state_path, struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    int code;
+    while ((code = monsoon_pull_state(trainer->session, MN_TRAINER_WAIT_MS)) == MONSOON_ETIMEOUT)
+        continue;
+    MN_TRY(mn_trainer_check(trainer, code, err));
+
+    /* The model goes first, so that no state file names a model that is missing. */
+    MN_TRY(mn_model_save(model_path, training->params, trainer->weights, err));
+    struct mn_solver_state state = {
+        (int64_t)iteration,
+        mn_schedule_current_step(training->settings, training->origin, (int64_t)iteration),
+        model_path};
+    float **history;
+    code = mn_trainer_history(trainer, &history, err);
+    if (code == MN_OK)
+        code = mn_solver_state_save(state_path, training->params,
+                                    monsoon_state_count(training->method), history, &state, err);
+    free(history);
+    if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", model_path);
+    return code;
+}
+
+static void note_test(struct mn_trainer *trainer, uint64_t iteration, size_t net,
+                      const struct mn_evaluation *evaluation) {
+    char *line;
+    size_t bytes;
+    FILE *stream = open_memstream(&line, &bytes);
+    if (!stream) return;
+    fprintf(stream, "Iteration %" PRIu64 ": test", iteration);
+    if (trainer->training->test_net_count > 1) fprintf(stream, " net %zu", net);
+    for (size_t i = 0; i < evaluation->score_count; i++) {
+        const struct mn_score *score = &evaluation->scores[i];
+        fprintf(stream, "%s %s", i ? "," : "", score->name);
+        for (size_t j = 0; j < MN_MIN(score->count, SHOWN_VALUES); j++)
+            fprintf(stream, " %.5g", score->means[j]);
+        if (score->count > SHOWN_VALUES) fputs(" ...", stream);
+    }
+    fclose(stream);
+    mn_trainer_note(trainer, "%s", line);
+    free(line);
+}
+
+static int run_tests(struct mn_trainer *trainer, uint64_t iteration, struct mn_evaluation *results,
+                     struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    const Caffe__SolverParameter *settings = training->settings;
+    uint64_t interval = (uint64_t)settings->test_interval, earlier = 0;
+    if (interval > 0 && iteration > 0)
+        earlier = (iteration - 1) / interval + (settings->test_initialization != 0);
+    for (size_t i = 0; i < training->test_net_count; i++) {
+        MN_TRY(mn_test_net_run(training->test_nets[i], earlier, (uint64_t)settings->test_iter[i],
+                               &results[i], err));
+        note_test(trainer, iteration, i, &results[i]);
+    }
+    return MN_OK;
+}
+
+static bool falls_on(uint64_t iteration, int32_t period) {
+    return period > 0 && iteration % (uint64_t)period == 0;
+}
+
+int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
+                   struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    const Caffe__SolverParameter *settings = training->settings;
+    uint64_t iteration = work->iteration;
+    bool was_stopped = work->is_last_cut && iteration < (uint64_t)settings->max_iter;
+    bool saves = was_stopped || (work->is_last_cut && settings->snapshot_after_train) ||
+                 (falls_on(iteration, settings->snapshot) &&
+                  iteration > (uint64_t)training->origin.iteration);
+    bool tests =
+        !was_stopped && (work->is_last_cut || falls_on(iteration, settings->test_interval));
+    MN_TRY(check_weights(trainer, iteration, err));
+
+    char *model_path =
+        saves ? mn_format("%s_iter_%" PRIu64 ".caffemodel", training->snapshot_stem, iteration)
+              : NULL;
+    char *state_path =
+        saves ? mn_format("%s_iter_%" PRIu64 ".solverstate", training->snapshot_stem, iteration)
+              : NULL;
+    struct mn_evaluation *results = mn_alloc(training->test_net_count, sizeof *results);
+    char *summary_path = mn_training_summary_path(training);
+    struct mn_summary summary = {work,        &trainer->job,
+                                 was_stopped, training->seed,
+                                 results,     tests ? training->test_net_count : 0,
+                                 model_path,  state_path};
+    int code = saves ? save_snapshot(trainer, iteration, model_path, state_path, err) : MN_OK;
+    if (code == MN_OK && tests) code = run_tests(trainer, iteration, results, err);
+    if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
+    if (code == MN_OK)
+        code = mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
+
+    for (size_t i = 0; i < training->test_net_count; i++) mn_evaluation_clear(&results[i]);
+    free(results);
+    free(model_path);
+    free(state_path);
+    free(summary_path);
+    return code;
+}

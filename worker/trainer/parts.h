@@ -1,0 +1,34 @@
+/* What the trainer's files share. */
+#pragma once
+
+#include "worker/trainer/training.h"
+
+struct mn_trainer {
+    struct mn_training *training;
+    struct monsoon_session *session;
+    struct monsoon_job job;
+    struct mn_device *device;
+    float **weights; /* the session's, one for each parameter */
+
+    float *recent_losses; /* a ring of average_loss, for the display */
+    size_t loss_capacity, loss_count;
+};
+
+/* Long enough for any one wait; the trainer waits again, since the scheduler decides when to give
+ * up, and the worker then ends the task. */
+enum { MN_TRAINER_WAIT_MS = 30000 };
+
+/* Passes on the code of a client call, with the session's error if it failed. */
+int mn_trainer_check(const struct mn_trainer *trainer, int code, struct mn_error *err);
+void mn_trainer_note(struct mn_trainer *trainer, const char *format, ...) MN_PRINTF(2, 3);
+
+/* The optimizer's state, indexed as a .solverstate's history. Free the array. */
+int mn_trainer_history(struct mn_trainer *trainer, float ***history, struct mn_error *err);
+
+/* Says what the job runs on, and what is done to keep it stable. */
+void mn_trainer_introduce(struct mn_trainer *trainer);
+
+int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *work,
+                      struct mn_error *err);
+int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
+                   struct mn_error *err);

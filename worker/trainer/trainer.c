@@ -1,0 +1,155 @@
+#include "worker/trainer/trainer.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "worker/caffe/model_file.h"
+#include "worker/trainer/parts.h"
+
+int mn_trainer_check(const struct mn_trainer *trainer, int code, struct mn_error *err) {
+    if (code != MONSOON_OK) mn_error_set(err, code, "%s", monsoon_error(trainer->session));
+    return code;
+}
+
+void mn_trainer_note(struct mn_trainer *trainer, const char *format, ...) {
+    char line[2000];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    monsoon_note(trainer->session, line);
+}
+
+int mn_trainer_history(struct mn_trainer *trainer, float ***history, struct mn_error *err) {
+    size_t count = trainer->training->params->param_count;
+    size_t total = monsoon_state_count(trainer->training->method) * count;
+    *history = mn_alloc(total, sizeof **history);
+    for (size_t i = 0; i < total; i++)
+        if (!((*history)[i] = monsoon_state(trainer->session, i % count, i / count)))
+            return mn_trainer_check(trainer, MONSOON_ENOMEM, err);
+    return MN_OK;
+}
+
+static enum monsoon_rule rule_for(const struct mn_training *training,
+                                  const struct mn_param *param) {
+    if (param->is_statistic) return MONSOON_RUNNING;
+    if (param->lr_mult != 0) return MONSOON_LEARNED;
+    /* Caffe's adaptive solvers keep a history of a frozen blob's decay, which a snapshot shows. */
+    bool is_adaptive =
+        training->method != MONSOON_CAFFE_SGD && training->method != MONSOON_CAFFE_NESTEROV;
+    bool decays = training->settings->weight_decay * param->decay_mult != 0;
+    return is_adaptive && decays ? MONSOON_LEARNED : MONSOON_FROZEN;
+}
+
+static int declare(struct mn_trainer *trainer, struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    const Caffe__SolverParameter *settings = training->settings;
+    for (size_t i = 0; i < training->params->param_count; i++) {
+        const struct mn_param *param = &training->params->params[i];
+        char *name = mn_format("layer \"%s\", blob %zu", param->layer, param->index);
+        struct monsoon_tensor tensor = {
+            name,
+            mn_shape_count(&param->shape),
+            rule_for(training, param),
+            param->lr_mult,
+            param->decay_mult,
+            param->is_statistic ? powf(param->keep, (float)settings->iter_size) : 0};
+        int code = monsoon_declare(trainer->session, &tensor, NULL);
+        free(name);
+        MN_TRY(mn_trainer_check(trainer, code, err));
+    }
+    uint64_t first = (uint64_t)training->origin.iteration;
+    uint64_t test_interval = training->test_net_count ? (uint64_t)settings->test_interval : 0;
+    uint64_t periods[] = {test_interval, (uint64_t)settings->snapshot};
+    struct monsoon_plan plan = {.method = training->method,
+                                .codec = training->options->codec,
+                                .first_iteration = first,
+                                .end_iteration = (uint64_t)settings->max_iter,
+                                .cut_periods = periods,
+                                .cut_period_count = MN_COUNT(periods),
+                                .cut_at_start = test_interval && first % test_interval == 0 &&
+                                                (first > 0 || settings->test_initialization)};
+    return mn_trainer_check(trainer, monsoon_start(trainer->session, &plan), err);
+}
+
+static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
+    struct mn_training *training = trainer->training;
+    size_t count = training->params->param_count;
+    MN_TRY(mn_device_open(&training->options->device, &trainer->device, err));
+    trainer->loss_capacity = (size_t)MN_MIN(training->settings->average_loss, 1 << 20);
+    trainer->recent_losses = mn_alloc(trainer->loss_capacity, sizeof *trainer->recent_losses);
+    trainer->weights = mn_alloc(count, sizeof *trainer->weights);
+    float **gradients = mn_alloc(count, sizeof *gradients);
+    for (size_t i = 0; i < count; i++) {
+        trainer->weights[i] = monsoon_weights(trainer->session, i);
+        gradients[i] = monsoon_gradient(trainer->session, i);
+    }
+    int code = mn_net_prepare(training->net, trainer->device, trainer->weights, gradients, err);
+    free(gradients);
+    for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
+        code = mn_test_net_prepare(training->test_nets[i], trainer->device, trainer->weights,
+                                   training->options->weights_paths, err);
+    return code;
+}
+
+static int load_history(struct mn_trainer *trainer, struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    float **history;
+    struct mn_solver_state state = {0};
+    int code = mn_trainer_history(trainer, &history, err);
+    if (code == MN_OK)
+        code = mn_solver_state_load(training->options->snapshot_path, training->params,
+                                    monsoon_state_count(training->method), history, &state, err);
+    free(state.model_path);
+    free(history);
+    return code;
+}
+
+static int load(struct mn_trainer *trainer, struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    mn_trainer_introduce(trainer);
+    mn_net_fill(training->net, trainer->weights);
+    if (training->first_weights_paths)
+        MN_TRY(mn_model_load(training->first_weights_paths, training->params, trainer->weights,
+                             NULL, err));
+    if (training->options->snapshot_path) MN_TRY(load_history(trainer, err));
+    return mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
+}
+
+static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
+    for (;;) {
+        struct monsoon_work work;
+        int code = monsoon_next(trainer->session, &work, MN_TRAINER_WAIT_MS);
+        if (code == MONSOON_ETIMEOUT) continue;
+        MN_TRY(mn_trainer_check(trainer, code, err));
+        if (work.kind == MONSOON_END) return MN_OK;
+        if (trainer->job.workers == 0)
+            MN_TRY(mn_trainer_check(trainer, monsoon_job(trainer->session, &trainer->job), err));
+        if (work.kind == MONSOON_LOAD) MN_TRY(load(trainer, err));
+        if (work.kind == MONSOON_TICKET) MN_TRY(mn_trainer_ticket(trainer, &work, err));
+        if (work.kind == MONSOON_CUT) MN_TRY(mn_trainer_cut(trainer, &work, err));
+    }
+}
+
+int mn_trainer_run(const struct mn_training_options *options, bool *was_reported,
+                   struct mn_error *err) {
+    struct mn_trainer trainer = {0};
+    int code = monsoon_connect(&trainer.session);
+    code = mn_trainer_check(&trainer, code, err);
+    if (code == MN_OK) code = mn_training_open(options, &trainer.training, err);
+    if (code == MN_OK) code = declare(&trainer, err);
+    if (code == MN_OK) code = prepare(&trainer, err);
+    if (code == MN_OK) code = work_until_end(&trainer, err);
+    *was_reported = code != MN_OK && monsoon_abort(trainer.session, err->text) == MONSOON_OK;
+
+    mn_training_free(trainer.training);
+    if (trainer.device) mn_device_close(trainer.device);
+    monsoon_close(trainer.session);
+    free(trainer.weights);
+    free(trainer.recent_losses);
+    return code;
+}
