@@ -15,3 +15,10 @@ foreach(source ${unit_sources})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+
+# Our SIMD kernels follow oneDNN's limit, so these run the builds for older processors.
+foreach(isa SSE41 AVX2)
+  add_test(NAME test_cpu_kernels_${isa} COMMAND test_cpu_kernels)
+  set_tests_properties(test_cpu_kernels_${isa} PROPERTIES
+    TIMEOUT 300 ENVIRONMENT ONEDNN_MAX_CPU_ISA=${isa})
+endforeach()
