@@ -37,7 +37,7 @@ struct slot {
 struct mn_feed {
     const Caffe__LayerParameter *layer;
     const struct mn_source_type *type;
-    struct mn_source *source;
+    struct mn_data_source *source;
     bool shuffles;
     uint64_t order_key, window_key, skip;
 

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 
@@ -13,7 +14,15 @@ char *mn_source_resolve(const char *written, const char *named_in) {
     return mn_path_resolve(written, named_in);
 }
 
-int mn_source_locate(struct mn_source *source, const struct mn_source_request *request,
+char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed,
+                               const char *net_path) {
+    char *path = mn_path_resolve(listed, source->path);
+    if (access(path, F_OK) == 0) return path;
+    free(path);
+    return mn_path_resolve(listed, net_path);
+}
+
+int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
                      const char *block, const char *written, struct mn_error *err) {
     if (!written || !*written) return mn_fail(err, MN_EINVAL, "%s needs a source", block);
     if (strncmp(written, "hdfs:", 5) == 0)
@@ -24,8 +33,8 @@ int mn_source_locate(struct mn_source *source, const struct mn_source_request *r
     return MN_OK;
 }
 
-int mn_source_blame(struct mn_source *source, const struct mn_source_type *type, uint64_t index,
-                    struct mn_error *err) {
+int mn_source_blame(struct mn_data_source *source, const struct mn_source_type *type,
+                    uint64_t index, struct mn_error *err) {
     char *key = NULL;
     struct mn_error ignored;
     type->key(source, index, &key, &ignored);

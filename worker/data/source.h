@@ -6,7 +6,7 @@
 #include "worker/data/datum.h"
 
 /* The first member of each type's own state. */
-struct mn_source {
+struct mn_data_source {
     char *path; /* freed by the feed */
     uint64_t record_count;
     uint32_t batch_size;
@@ -24,14 +24,14 @@ struct mn_source_request {
 struct mn_source_type {
     const char *layer_type;
     size_t state_bytes;
-    int (*open)(struct mn_source *source, const struct mn_source_request *request,
+    int (*open)(struct mn_data_source *source, const struct mn_source_request *request,
                 struct mn_error *err);
     /* One sample for each top, and for images two in any case. They last until the next call. */
-    int (*read)(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+    int (*read)(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                 struct mn_error *err);
     /* The record's key or file name, for the caller to free. */
-    int (*key)(struct mn_source *source, uint64_t index, char **key, struct mn_error *err);
-    void (*close)(struct mn_source *source); /* also after a failed open */
+    int (*key)(struct mn_data_source *source, uint64_t index, char **key, struct mn_error *err);
+    void (*close)(struct mn_data_source *source); /* also after a failed open */
 };
 
 extern const struct mn_source_type mn_source_data, mn_source_memory_data, mn_source_image_data,
@@ -39,12 +39,16 @@ extern const struct mn_source_type mn_source_data, mn_source_memory_data, mn_sou
 
 /* Resolves a layer's `source` into `source->path`; `block` names the message that should hold it.
  * A `file:` URL is a local path. */
-int mn_source_locate(struct mn_source *source, const struct mn_source_request *request,
+int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
                      const char *block, const char *written, struct mn_error *err);
 
 /* A path or `file:` URL inside the file `named_in`, resolved. Free it. */
 char *mn_source_resolve(const char *written, const char *named_in);
 
+/* A path inside the source's list file: resolved from there, or failing that from the net. */
+char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed,
+                               const char *net_path);
+
 /* Puts `PATH: record N ("KEY"): ` before the error's text, and returns its code. */
-int mn_source_blame(struct mn_source *source, const struct mn_source_type *type, uint64_t index,
-                    struct mn_error *err);
+int mn_source_blame(struct mn_data_source *source, const struct mn_source_type *type,
+                    uint64_t index, struct mn_error *err);

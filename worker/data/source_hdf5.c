@@ -24,7 +24,7 @@ struct column {
 };
 
 struct table {
-    struct mn_source source;
+    struct mn_data_source source;
     const Caffe__LayerParameter *layer;
     struct part *parts;
     size_t part_count;
@@ -68,12 +68,13 @@ static int measure_column(struct table *table, struct part *part, size_t top,
     return MN_OK;
 }
 
-static int measure_parts(struct table *table, const struct mn_list *list, struct mn_error *err) {
-    struct mn_source *source = &table->source;
+static int measure_parts(struct table *table, const struct mn_list *list, const char *net_path,
+                         struct mn_error *err) {
+    struct mn_data_source *source = &table->source;
     table->parts = mn_alloc(list->count, sizeof *table->parts);
     for (size_t i = 0; i < list->count; i++) {
         struct part *part = &table->parts[table->part_count++];
-        part->path = mn_path_resolve(list->entries[i].path, source->path);
+        part->path = mn_source_resolve_listed(source, list->entries[i].path, net_path);
         part->first_record = source->record_count;
         int code = open_part(table, part, err);
         for (size_t top = 0; top < table->layer->n_top && code == MN_OK; top++)
@@ -87,7 +88,7 @@ static int measure_parts(struct table *table, const struct mn_list *list, struct
     return mn_fail(err, MN_EINVAL, "the files listed in %s hold no rows", source->path);
 }
 
-static int open_table(struct mn_source *source, const struct mn_source_request *request,
+static int open_table(struct mn_data_source *source, const struct mn_source_request *request,
                       struct mn_error *err) {
     struct table *table = (struct table *)source;
     const Caffe__HDF5DataParameter *param = request->layer->hdf5_data_param;
@@ -103,7 +104,7 @@ static int open_table(struct mn_source *source, const struct mn_source_request *
 
     struct mn_list list;
     int code = mn_list_read(source->path, false, &list, err);
-    if (code == MN_OK) code = measure_parts(table, &list, err);
+    if (code == MN_OK) code = measure_parts(table, &list, request->net_path, err);
     mn_list_release(&list);
     size_t row_bytes = 1;
     for (size_t top = 0; top < table->layer->n_top; top++)
@@ -144,7 +145,7 @@ static int read_block(struct table *table, struct part *part, uint64_t index,
     return MN_OK;
 }
 
-static int read_row(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+static int read_row(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                     struct mn_error *err) {
     struct table *table = (struct table *)source;
     if (index < table->block_first || index >= table->block_first + table->block_count) {
@@ -160,14 +161,15 @@ static int read_row(struct mn_source *source, uint64_t index, struct mn_sample *
     return MN_OK;
 }
 
-static int name_row(struct mn_source *source, uint64_t index, char **key, struct mn_error *err) {
+static int name_row(struct mn_data_source *source, uint64_t index, char **key,
+                    struct mn_error *err) {
     (void)err;
     const struct part *part = part_of((struct table *)source, index);
     *key = mn_format("%s:%" PRIu64, mn_path_name(part->path), index - part->first_record);
     return MN_OK;
 }
 
-static void close_table(struct mn_source *source) {
+static void close_table(struct mn_data_source *source) {
     struct table *table = (struct table *)source;
     for (size_t i = 0; i < table->part_count; i++) {
         mn_hdf5_free(table->parts[i].file);

@@ -2,13 +2,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "base/text.h"
 #include "worker/data/list_file.h"
 #include "worker/data/source.h"
 
 struct images {
-    struct mn_source source;
+    struct mn_data_source source;
     const Caffe__ImageDataParameter *param;
     const char *net_path;
     struct mn_list list;
@@ -16,7 +15,7 @@ struct images {
     float label;
 };
 
-static int open_images(struct mn_source *source, const struct mn_source_request *request,
+static int open_images(struct mn_data_source *source, const struct mn_source_request *request,
                        struct mn_error *err) {
     struct images *images = (struct images *)source;
     const Caffe__ImageDataParameter *param = images->param = request->layer->image_data_param;
@@ -34,23 +33,20 @@ static int open_images(struct mn_source *source, const struct mn_source_request 
     return MN_OK;
 }
 
-/* Caffe joins root_folder and the name as they stand, so that comes first. A root_folder is written
- * in the net and a name in the list, so either file may be the one to resolve from. */
+/* Caffe joins root_folder and the name as they stand, so that comes before a slash between them. */
 static char *find_image(const struct images *images, const char *name) {
     const char *root = images->param->root_folder ? images->param->root_folder : "";
-    const char *const named_in[] = {*root ? images->net_path : images->source.path,
-                                    *root ? images->source.path : images->net_path};
-    for (int attempt = 0; attempt < (*root ? 4 : 2); attempt++) {
-        char *joined = mn_format("%s%s%s", root, attempt < 2 ? "" : "/", name);
-        char *path = mn_path_resolve(joined, named_in[attempt % 2]);
+    bool lacks_slash = *root && root[strlen(root) - 1] != '/';
+    for (const char *between = "";; between = "/") {
+        char *joined = mn_format("%s%s%s", root, between, name);
+        char *path = mn_source_resolve_listed(&images->source, joined, images->net_path);
         free(joined);
-        if (access(path, F_OK) == 0) return path;
+        if (!lacks_slash || *between || access(path, F_OK) == 0) return path;
         free(path);
     }
-    return mn_format("%s%s", root, name);
 }
 
-static int read_image(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+static int read_image(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                       struct mn_error *err) {
     struct images *images = (struct images *)source;
     const Caffe__ImageDataParameter *param = images->param;
@@ -68,13 +64,14 @@ static int read_image(struct mn_source *source, uint64_t index, struct mn_sample
     return MN_OK;
 }
 
-static int read_name(struct mn_source *source, uint64_t index, char **key, struct mn_error *err) {
+static int read_name(struct mn_data_source *source, uint64_t index, char **key,
+                     struct mn_error *err) {
     (void)err;
     *key = mn_copy_text(((struct images *)source)->list.entries[index].path);
     return MN_OK;
 }
 
-static void close_images(struct mn_source *source) {
+static void close_images(struct mn_data_source *source) {
     struct images *images = (struct images *)source;
     mn_list_release(&images->list);
     mn_image_release(&images->image);

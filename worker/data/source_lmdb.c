@@ -8,7 +8,7 @@
 enum { LONGEST_KEY_BYTES = 511 };
 
 struct database {
-    struct mn_source source;
+    struct mn_data_source source;
     struct mn_lmdb_reader *reader;
     struct mn_datum_reader datum;
     const Caffe__MemoryDataParameter *declared; /* the shape of its records; NULL for Data */
@@ -24,7 +24,7 @@ static int open_database(struct database *database, const struct mn_source_reque
     if (transform && transform->force_color) database->datum.color = MN_COLOR_BGR;
     if (transform && transform->force_gray) database->datum.color = MN_COLOR_GRAY;
     if (transform) database->crop_size = transform->crop_size;
-    struct mn_source *source = &database->source;
+    struct mn_data_source *source = &database->source;
     MN_TRY(mn_source_locate(source, request, block, path, err));
     MN_TRY(mn_lmdb_reader_open(source->path, request->shuffle, &database->reader, err));
     source->record_count = mn_lmdb_reader_count(database->reader);
@@ -32,7 +32,7 @@ static int open_database(struct database *database, const struct mn_source_reque
     return MN_OK;
 }
 
-static int open_data(struct mn_source *source, const struct mn_source_request *request,
+static int open_data(struct mn_data_source *source, const struct mn_source_request *request,
                      struct mn_error *err) {
     struct database *database = (struct database *)source;
     const Caffe__DataParameter *param = request->layer->data_param;
@@ -43,7 +43,7 @@ static int open_data(struct mn_source *source, const struct mn_source_request *r
     return open_database(database, request, "data_param", param->source, err);
 }
 
-static int open_memory_data(struct mn_source *source, const struct mn_source_request *request,
+static int open_memory_data(struct mn_data_source *source, const struct mn_source_request *request,
                             struct mn_error *err) {
     struct database *database = (struct database *)source;
     const Caffe__MemoryDataParameter *param = request->layer->memory_data_param;
@@ -72,7 +72,7 @@ static int fit_declared(struct database *database, struct mn_sample *sample, str
                    mn_shape_text(&sample->shape).text, mn_shape_text(&shape).text);
 }
 
-static int read_record(struct mn_source *source, uint64_t index, struct mn_sample *samples,
+static int read_record(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                        struct mn_error *err) {
     struct database *database = (struct database *)source;
     struct mn_bytes key, value;
@@ -87,7 +87,8 @@ static int read_record(struct mn_source *source, uint64_t index, struct mn_sampl
 }
 
 /* Keys are any bytes; one that is not text is shown in hexadecimal. */
-static int read_key(struct mn_source *source, uint64_t index, char **text, struct mn_error *err) {
+static int read_key(struct mn_data_source *source, uint64_t index, char **text,
+                    struct mn_error *err) {
     struct mn_bytes key, value;
     MN_TRY(mn_lmdb_reader_get(((struct database *)source)->reader, index, &key, &value, err));
     size_t size = MN_MIN(key.size, (size_t)LONGEST_KEY_BYTES);
@@ -99,7 +100,7 @@ static int read_key(struct mn_source *source, uint64_t index, char **text, struc
     return MN_OK;
 }
 
-static void close_database(struct mn_source *source) {
+static void close_database(struct mn_data_source *source) {
     struct database *database = (struct database *)source;
     mn_lmdb_reader_free(database->reader);
     mn_datum_reader_release(&database->datum);
