@@ -45,8 +45,8 @@ static int add_record(struct mean *mean, struct mn_bytes record, struct mn_error
 static int add_records(void *context, struct mn_error *err) {
     struct mean *mean = context;
     for (uint64_t index = 0; index < mn_lmdb_reader_count(mean->reader); index++) {
-        struct mn_bytes key, value;
-        MN_TRY(mn_lmdb_reader_get(mean->reader, index, &key, &value, err));
+        struct mn_bytes value;
+        MN_TRY(mn_lmdb_reader_get(mean->reader, index, &value, err));
         if (add_record(mean, value, err) != MN_OK)
             return mn_error_prefix(err, "%s: record %" PRIu64, mean->path, index);
         mn_progress_update(mean->progress, index + 1);

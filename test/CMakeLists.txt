@@ -22,3 +22,5 @@ foreach(isa SSE41 AVX2)
   set_tests_properties(test_cpu_kernels_${isa} PROPERTIES
     TIMEOUT 300 ENVIRONMENT ONEDNN_MAX_CPU_ISA=${isa})
 endforeach()
+
+add_subdirectory(fuzz)

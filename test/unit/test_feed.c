@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "proto/text_format.h"
 #include "support/unit.h"
 #include "worker/data/datum.h"
 #include "worker/data/feed.h"
@@ -274,6 +275,54 @@ static void test_a_listed_file_that_is_wrong_names_its_line(void **state) {
     mn_test_assert_contains(err.text, "is an HDF5 file, not a text file that lists files");
 }
 
+static const char *make_named_fields(void) {
+    struct mn_lmdb_writer *writer;
+    const char *path = mn_test_path("rows");
+    assert_ok(mn_lmdb_writer_new(path, &writer, &err), &err);
+    for (int i = 0; i < 2; i++) {
+        char text[512];
+        uint8_t packed[512];
+        struct mn_document *row;
+        snprintf(text, sizeof text,
+                 "field { name: 'words' value { float_data: [%d, 2, 3] } }"
+                 "field { name: 'label' value { data: '1%d' } }"
+                 "field { name: 'image' value { data: 'abc%d' } }",
+                 i, i, i);
+        assert_ok(mn_text_format_parse("row", text, &caffe__named_fields__descriptor, &row, &err),
+                  &err);
+        struct mn_bytes record = {packed, protobuf_c_message_pack(mn_document_root(row), packed)};
+        assert_ok(mn_lmdb_writer_put(writer, i ? "b" : "a", record, &err), &err);
+        mn_document_free(row);
+    }
+    assert_ok(mn_lmdb_writer_commit(writer, &err), &err);
+    mn_lmdb_writer_free(writer);
+    return path;
+}
+
+static void test_named_fields_fill_typed_tops(void **state) {
+    (void)state;
+    const char *path = make_named_fields();
+    const char *start = "type: 'CoSData' top: ['y', 'x', 'w'] cos_data_param { batch_size: 2"
+                        " top { name: 'label' type: STRING sample_num_axes: 0 }"
+                        " top { name: 'image' type: RAW_IMAGE channels: 1 height: 2 width: 2 }"
+                        " top { type: INT_ARRAY sample_num_axes: 1 transpose: true";
+    assert_ok(open_layer("%s name: 'words' channels: 3 } source: '%s' }", start, path), &err);
+    assert_ok(mn_feed_check(feed, &err), &err);
+    take_labels(0);
+    assert_memory_equal(batch.raw[0], ((float[]){10, 11}), 2 * sizeof(float));
+    assert_memory_equal(batch.raw[1], "abc0abc1", 8);
+    assert_memory_equal(batch.raw[2], ((float[]){0, 1, 2, 2, 3, 3}), 6 * sizeof(float));
+    assert_string_equal(mn_shape_text(&mn_feed_tops(feed)[2].shape).text, "3x2");
+
+    assert_int_equal(open_layer("%s name: 'words' channels: 4 } source: '%s' }", start, path),
+                     MN_EINVAL);
+    mn_test_assert_contains(err.text, "field \"words\": it holds 3 values, but its top is 4");
+    assert_int_equal(open_layer("%s name: 'word' channels: 3 } source: '%s' }", start, path),
+                     MN_EINVAL);
+    mn_test_assert_contains(err.text,
+                            "record 0 (\"a\"): field \"word\": the record has no such field");
+}
+
 static void test_lists_as_people_write_them(void **state) {
     (void)state;
     struct mn_list list;
@@ -308,6 +357,7 @@ int main(void) {
         cmocka_unit_test(test_a_damaged_page_header_never_changes_an_epoch_unnoticed),
         cmocka_unit_test(test_sources_give_caffes_order),
         cmocka_unit_test(test_a_listed_file_that_is_wrong_names_its_line),
+        cmocka_unit_test(test_named_fields_fill_typed_tops),
         cmocka_unit_test(test_lists_as_people_write_them),
     };
     return cmocka_run_group_tests(tests, NULL, reset);

@@ -38,6 +38,8 @@ static const struct {
     [MN_FILE_LFS_POINTER] = {"a Git LFS pointer", "fetch the real file with `git lfs pull`"},
     [MN_FILE_WEB_PAGE] = {"a web page", "download the raw file"},
     [MN_FILE_PARQUET] = {"a Parquet DataFrame", "write its rows to an LMDB first"},
+    [MN_FILE_SPARK_OUTPUT] = {"a DataFrame or SequenceFile saved by Spark",
+                              "write its rows to an LMDB first"},
     [MN_FILE_SEQUENCE] = {"a Hadoop SequenceFile", "write its records to an LMDB first"},
 };
 
@@ -130,6 +132,7 @@ enum mn_file_kind mn_file_kind_of(const char *path) {
     if (stat(path, &info) != 0) return MN_FILE_UNKNOWN;
     if (S_ISDIR(info.st_mode)) {
         if (folder_holds(path, "data.mdb")) return MN_FILE_LMDB;
+        if (folder_holds(path, "_SUCCESS")) return MN_FILE_SPARK_OUTPUT;
         return folder_holds(path, "CURRENT") ? MN_FILE_LEVELDB : MN_FILE_FOLDER;
     }
     struct mn_mapped_file file;

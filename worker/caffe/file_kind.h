@@ -27,6 +27,7 @@ enum mn_file_kind {
     MN_FILE_WEB_PAGE,
     MN_FILE_PARQUET,
     MN_FILE_SEQUENCE,
+    MN_FILE_SPARK_OUTPUT,
 };
 
 enum mn_file_kind mn_file_kind_of(const char *path);

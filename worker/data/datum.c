@@ -41,41 +41,47 @@ static int check_size(const struct mn_sample *sample, size_t bytes, struct mn_er
                    mn_shape_text(&sample->shape).text, bytes / item_bytes);
 }
 
-int mn_datum_read(struct mn_datum_reader *reader, struct mn_bytes record, struct mn_sample *sample,
-                  int32_t *label, struct mn_error *err) {
-    struct mn_bytes rest = record, data = {0};
+int mn_datum_unpack(struct mn_datum_reader *reader, struct mn_bytes record,
+                    struct mn_datum_fields *fields, struct mn_error *err) {
+    struct mn_bytes rest = record;
     struct mn_binary_field field;
-    size_t float_bytes = 0;
-    bool is_encoded = false;
-    *sample = (struct mn_sample){.shape.rank = 3};
-    *label = 0;
+    *fields = (struct mn_datum_fields){.shape.rank = 3};
     while (mn_binary_next(&rest, &field)) {
         switch (field.tag) {
         case MN_TAG(CHANNELS, VARINT):
         case MN_TAG(HEIGHT, VARINT):
         case MN_TAG(WIDTH, VARINT):
-            sample->shape.dims[(field.tag >> 3) - CHANNELS] = (int32_t)field.integer;
+            fields->shape.dims[(field.tag >> 3) - CHANNELS] = (int32_t)field.integer;
             break;
-        case MN_TAG(DATA, BYTES): data = field.bytes; break;
-        case MN_TAG(LABEL, VARINT): *label = (int32_t)field.integer; break;
-        case MN_TAG(ENCODED, VARINT): is_encoded = field.integer != 0; break;
+        case MN_TAG(DATA, BYTES): fields->data = field.bytes; break;
+        case MN_TAG(LABEL, VARINT): fields->label = (int32_t)field.integer; break;
+        case MN_TAG(ENCODED, VARINT): fields->is_encoded = field.integer != 0; break;
         case MN_TAG(FLOAT_DATA, FIXED32):
         case MN_TAG(FLOAT_DATA, BYTES):
             MN_TRY(mn_buffer_reserve(&reader->floats, record.size, err));
-            float_bytes += gather_floats(&field, &rest, reader->floats.data + float_bytes);
+            fields->floats.data = reader->floats.data;
+            fields->floats.size +=
+                gather_floats(&field, &rest, reader->floats.data + fields->floats.size);
             break;
         default: break;
         }
     }
-    if (rest.size) return mn_fail(err, MN_EINVAL, "not a Caffe Datum, or a damaged one");
-    if (is_encoded) {
-        MN_TRY(mn_image_decode(&reader->image, data, reader->color, err));
+    return rest.size ? mn_fail(err, MN_EINVAL, "not a Caffe Datum, or a damaged one") : MN_OK;
+}
+
+int mn_datum_read(struct mn_datum_reader *reader, struct mn_bytes record, struct mn_sample *sample,
+                  int32_t *label, struct mn_error *err) {
+    struct mn_datum_fields fields;
+    MN_TRY(mn_datum_unpack(reader, record, &fields, err));
+    *label = fields.label;
+    if (fields.is_encoded) {
+        MN_TRY(mn_image_decode(&reader->image, fields.data, reader->color, err));
         *sample = mn_sample_of_image(&reader->image);
         return MN_OK;
     }
-    sample->is_bytes = data.size > 0;
-    sample->values = sample->is_bytes ? data.data : reader->floats.data;
-    return check_size(sample, sample->is_bytes ? data.size : float_bytes, err);
+    struct mn_bytes values = fields.data.size ? fields.data : fields.floats;
+    *sample = (struct mn_sample){fields.shape, fields.data.size > 0, values.data};
+    return check_size(sample, values.size, err);
 }
 
 static uint8_t *put_field(uint8_t *out, uint32_t tag, int64_t value) {

@@ -26,6 +26,17 @@ void mn_datum_reader_release(struct mn_datum_reader *reader);
 int mn_datum_read(struct mn_datum_reader *reader, struct mn_bytes record, struct mn_sample *sample,
                   int32_t *label, struct mn_error *err);
 
+/* The first half of mn_datum_read: the fields as they are stored, with nothing decoded or checked.
+ * `floats` lies in the reader. */
+struct mn_datum_fields {
+    struct mn_shape shape;
+    struct mn_bytes data, floats;
+    int32_t label;
+    bool is_encoded;
+};
+int mn_datum_unpack(struct mn_datum_reader *reader, struct mn_bytes record,
+                    struct mn_datum_fields *fields, struct mn_error *err);
+
 /* A record to write: bytes or floats of a rank-3 sample, or else an image file as it is. */
 struct mn_datum {
     const struct mn_sample *sample;

@@ -19,7 +19,8 @@ enum { CHECK_BYTES = 8 << 20, CHECK_RECORDS = 8192 };
 enum { ORDER_KEY = 0xfeed0, SKIP_KEY, WINDOW_KEY };
 
 static const struct mn_source_type *const source_types[] = {
-    &mn_source_data, &mn_source_memory_data, &mn_source_image_data, &mn_source_hdf5_data};
+    &mn_source_data, &mn_source_memory_data, &mn_source_image_data, &mn_source_hdf5_data,
+    &mn_source_cos_data};
 
 struct class_rule {
     size_t top;
@@ -30,6 +31,7 @@ struct class_rule {
 };
 
 struct slot {
+    size_t rows;
     void **raw;
     struct mn_feed_window *windows;
 };
@@ -42,6 +44,7 @@ struct mn_feed {
     uint64_t order_key, window_key, skip;
 
     struct mn_feed_top *tops;
+    size_t *record_values;     /* by top, in the raw batch */
     struct mn_sample *samples; /* of the record being read */
     struct mn_transform transform;
     struct class_rule *rules;
@@ -61,9 +64,8 @@ bool mn_feed_handles(const char *layer_type) {
     return find_type(layer_type) != NULL;
 }
 
-static size_t record_bytes(const struct mn_feed_top *top) {
-    return mn_shape_span(&top->raw_shape, 1, top->raw_shape.rank) *
-           (top->raw_is_bytes ? 1 : sizeof(float));
+static size_t record_bytes(const struct mn_feed *feed, size_t top) {
+    return feed->record_values[top] * (feed->tops[top].raw_is_bytes ? 1 : sizeof(float));
 }
 
 static uint64_t index_at(const struct mn_feed *feed, uint64_t position) {
@@ -79,8 +81,7 @@ static int check_classes(const struct mn_feed *feed, const struct class_rule *ru
     const struct mn_feed_top *top = &feed->tops[rule->top];
     /* Of an image, only the back end knows the values that a mean or scale leaves. */
     if (top->is_image && (top->mean || top->scale != 1)) return MN_OK;
-    size_t count = mn_shape_span(&top->raw_shape, 1, top->raw_shape.rank);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < feed->record_values[rule->top]; i++) {
         float value =
             top->raw_is_bytes ? (float)((const uint8_t *)raw)[i] : ((const float *)raw)[i];
         if (value >= 0 && value < (float)rule->classes && value == (float)(int64_t)value) continue;
@@ -99,50 +100,57 @@ static int check_finite(const float *values, size_t count, const char *top, stru
     return mn_fail(err, MN_EINVAL, "value %zu for \"%s\" is %g", bad, top, values[bad]);
 }
 
-/* Copies the samples just read to row `row` of the slot. */
-static int place_record(struct mn_feed *feed, const struct slot *slot, size_t row,
+/* Copies the sample just read for top `t` to row `row` of the slot. */
+static int place_sample(struct mn_feed *feed, size_t t, const struct slot *slot, size_t row,
                         uint64_t position, struct mn_error *err) {
-    for (size_t t = 0; t < feed->layer->n_top; t++) {
-        const struct mn_feed_top *top = &feed->tops[t];
-        size_t bytes = record_bytes(top);
-        void *raw = (uint8_t *)slot->raw[t] + row * bytes;
-        if (top->is_image)
-            MN_TRY(mn_transform_place(&feed->transform, &feed->samples[t],
-                                      mn_random_bits(feed->window_key, position), raw,
-                                      &slot->windows[row], err));
-        else
-            memcpy(raw, feed->samples[t].values, bytes);
-        if (!top->raw_is_bytes)
-            MN_TRY(check_finite(raw, bytes / sizeof(float), feed->layer->top[t], err));
-        for (size_t i = 0; i < feed->rule_count; i++)
-            if (feed->rules[i].top == t) MN_TRY(check_classes(feed, &feed->rules[i], raw, err));
+    const struct mn_sample *sample = &feed->samples[t];
+    size_t bytes = record_bytes(feed, t), count = feed->record_values[t];
+    void *raw = (uint8_t *)slot->raw[t] + row * bytes;
+    const void *placed = raw;
+    if (feed->tops[t].is_image) {
+        MN_TRY(mn_transform_place(&feed->transform, sample,
+                                  mn_random_bits(feed->window_key, position), raw,
+                                  &slot->windows[row], err));
+    } else if (feed->source->layouts[t].is_transposed) {
+        placed = sample->values;
+        for (size_t i = 0; i < count; i++)
+            ((float *)slot->raw[t])[i * slot->rows + row] = ((const float *)placed)[i];
+    } else {
+        memcpy(raw, sample->values, bytes);
     }
+    if (!feed->tops[t].raw_is_bytes) MN_TRY(check_finite(placed, count, feed->layer->top[t], err));
+    for (size_t i = 0; i < feed->rule_count; i++)
+        if (feed->rules[i].top == t) MN_TRY(check_classes(feed, &feed->rules[i], placed, err));
     return MN_OK;
 }
 
 static int read_record(struct mn_feed *feed, const struct slot *slot, size_t row, uint64_t position,
                        uint64_t index, struct mn_error *err) {
     MN_TRY(feed->type->read(feed->source, index, feed->samples, err));
-    if (place_record(feed, slot, row, position, err) == MN_OK) return MN_OK;
-    return mn_source_blame(feed->source, feed->type, index, err);
+    for (size_t t = 0; t < feed->layer->n_top; t++)
+        if (place_sample(feed, t, slot, row, position, err) != MN_OK)
+            return mn_source_blame(feed->source, feed->type, index, err);
+    return MN_OK;
 }
 
 static int slot_allocate(const struct mn_feed *feed, struct slot *slot, size_t rows,
                          struct mn_error *err) {
     size_t top_count = feed->layer->n_top;
+    slot->rows = rows;
     if (!slot->raw) slot->raw = mn_alloc(top_count, sizeof *slot->raw);
     for (size_t t = 0; t < top_count; t++) {
         if (!slot->raw[t])
-            slot->raw[t] = mn_pages_new(rows * record_bytes(&feed->tops[t]), "a batch", err);
+            slot->raw[t] = mn_pages_new(rows * record_bytes(feed, t), "a batch", err);
         if (!slot->raw[t]) return MN_ENOMEM;
     }
     if (!slot->windows) slot->windows = mn_pages_new(rows * sizeof *slot->windows, "a batch", err);
     return slot->windows ? MN_OK : MN_ENOMEM;
 }
 
-static void slot_release(const struct mn_feed *feed, struct slot *slot, size_t rows) {
+static void slot_release(const struct mn_feed *feed, struct slot *slot) {
+    size_t rows = slot->rows;
     for (size_t t = 0; slot->raw && t < feed->layer->n_top; t++)
-        mn_pages_free(slot->raw[t], rows * record_bytes(&feed->tops[t]));
+        mn_pages_free(slot->raw[t], rows * record_bytes(feed, t));
     mn_pages_free(slot->windows, rows * sizeof *slot->windows);
     free(slot->raw);
 }
@@ -184,28 +192,37 @@ static int batch_shape(const struct mn_feed *feed, const struct mn_shape *record
                    mn_shape_text(batch).text);
 }
 
+static int plan_top(struct mn_feed *feed, size_t t, const char *net_path, struct mn_error *err) {
+    struct mn_feed_top *top = &feed->tops[t];
+    const struct mn_top_layout *layout = &feed->source->layouts[t];
+    const struct mn_sample *sample = &feed->samples[t];
+    const struct mn_shape *cut = &sample->shape, *raw = &sample->shape;
+    *top = (struct mn_feed_top){
+        .raw_is_bytes = sample->is_bytes, .is_image = layout->is_image, .scale = 1};
+    if (top->is_image) {
+        struct mn_transform *transform = &feed->transform;
+        MN_TRY(mn_transform_plan(transform, layout->transform, feed->layer->phase, net_path, sample,
+                                 err));
+        top->mean = transform->mean;
+        top->mean_is_per_channel = transform->mean_is_per_channel;
+        top->scale = transform->scale;
+        cut = &transform->cut;
+        raw = &transform->raw;
+    }
+    feed->record_values[t] = mn_shape_count(raw);
+    MN_TRY(batch_shape(feed, cut, &top->shape, err));
+    MN_TRY(batch_shape(feed, raw, &top->raw_shape, err));
+    if (layout->is_transposed)
+        top->shape = top->raw_shape =
+            (struct mn_shape){2, {raw->dims[0], feed->source->batch_size}};
+    return MN_OK;
+}
+
 static int plan_tops(void *context, struct mn_error *err) {
     const struct job *job = context;
     struct mn_feed *feed = job->feed;
     MN_TRY(feed->type->read(feed->source, 0, feed->samples, err));
-    for (size_t t = 0; t < feed->layer->n_top; t++) {
-        struct mn_feed_top *top = &feed->tops[t];
-        const struct mn_sample *sample = &feed->samples[t];
-        struct mn_transform *transform = &feed->transform;
-        *top = (struct mn_feed_top){.raw_is_bytes = sample->is_bytes,
-                                    .is_image = t == 0 && feed->source->is_images,
-                                    .scale = 1};
-        if (top->is_image) {
-            MN_TRY(mn_transform_plan(transform, feed->layer, job->net_path, sample, err));
-            top->mean = transform->mean;
-            top->mean_is_per_channel = transform->mean_is_per_channel;
-            top->scale = transform->scale;
-        }
-        MN_TRY(
-            batch_shape(feed, top->is_image ? &transform->cut : &sample->shape, &top->shape, err));
-        MN_TRY(batch_shape(feed, top->is_image ? &transform->raw : &sample->shape, &top->raw_shape,
-                           err));
-    }
+    for (size_t t = 0; t < feed->layer->n_top; t++) MN_TRY(plan_top(feed, t, job->net_path, err));
     return MN_OK;
 }
 
@@ -225,9 +242,7 @@ static int open_source(struct mn_feed *feed, const struct mn_source_request *req
     if (!layer->n_top) return mn_fail(err, MN_EINVAL, "a %s layer needs a top", layer->type);
     MN_TRY(feed->type->open(feed->source, request, err));
     if (!feed->source->batch_size) return mn_fail(err, MN_EINVAL, "batch_size must be 1 or more");
-    if (feed->source->is_images && layer->n_top > 2)
-        return mn_fail(err, MN_EINVAL, "a %s layer has at most two tops, data and label, not %zu",
-                       layer->type, layer->n_top);
+
     return mn_guard_run(plan_tops, &(struct job){.feed = feed, .net_path = request->net_path},
                         feed->source->path, err);
 }
@@ -241,6 +256,8 @@ int mn_feed_open(const struct mn_net_spec *spec, const Caffe__LayerParameter *la
     feed->layer = layer;
     feed->type = type;
     feed->source = mn_alloc(1, type->state_bytes);
+    feed->source->layouts = mn_alloc(layer->n_top, sizeof *feed->source->layouts);
+    feed->record_values = mn_alloc(layer->n_top, sizeof *feed->record_values);
     feed->tops = mn_alloc(layer->n_top, sizeof *feed->tops);
     feed->samples = mn_alloc(MN_MAX(layer->n_top, 2), sizeof *feed->samples);
     feed->prefetcher = mn_prefetcher_new(fill_slot, feed);
@@ -258,12 +275,13 @@ int mn_feed_open(const struct mn_net_spec *spec, const Caffe__LayerParameter *la
 void mn_feed_free(struct mn_feed *feed) {
     if (!feed) return;
     mn_prefetcher_free(feed->prefetcher);
-    for (size_t i = 0; i < MN_PREFETCH_SLOTS; i++)
-        slot_release(feed, &feed->slots[i], feed->source->batch_size);
+    for (size_t i = 0; i < MN_PREFETCH_SLOTS; i++) slot_release(feed, &feed->slots[i]);
     for (size_t i = 0; i < feed->rule_count; i++) free(feed->rules[i].reader);
     mn_transform_release(&feed->transform);
     feed->type->close(feed->source);
     free(feed->source->path);
+    free(feed->source->layouts);
+    free(feed->record_values);
     free(feed->source);
     free(feed->rules);
     free(feed->samples);
@@ -301,7 +319,7 @@ static int read_first_records(void *context, struct mn_error *err) {
     uint64_t count = MN_MIN(feed->source->record_count, CHECK_RECORDS);
     for (uint64_t index = 0, bytes = 0; index < count && bytes < CHECK_BYTES; index++) {
         MN_TRY(read_record(feed, job->slot, 0, index, index, err));
-        for (size_t t = 0; t < feed->layer->n_top; t++) bytes += record_bytes(&feed->tops[t]);
+        for (size_t t = 0; t < feed->layer->n_top; t++) bytes += record_bytes(feed, t);
     }
     return MN_OK;
 }
@@ -312,7 +330,7 @@ int mn_feed_check(struct mn_feed *feed, struct mn_error *err) {
     if (code == MN_OK)
         code =
             run_between_fills(read_first_records, &(struct job){.feed = feed, .slot = &slot}, err);
-    slot_release(feed, &slot, 1);
+    slot_release(feed, &slot);
     return code;
 }
 

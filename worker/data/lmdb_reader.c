@@ -19,6 +19,7 @@
 enum {
     MOST_LANDMARKS = 1 << 16,
     MOST_DIGITS = 19,
+    LONGEST_KEY_BYTES = 511,
     LEAST_FILE_BYTES = 2 * 4096,
     LARGE_FILE_BYTES = 256 << 20,
     LARGE_VALUE_BYTES = 16 << 10,
@@ -107,10 +108,9 @@ static int seek(struct mn_lmdb_reader *reader, uint64_t index, struct mn_error *
     return MN_OK;
 }
 
-int mn_lmdb_reader_get(struct mn_lmdb_reader *reader, uint64_t index, struct mn_bytes *key,
-                       struct mn_bytes *value, struct mn_error *err) {
+int mn_lmdb_reader_get(struct mn_lmdb_reader *reader, uint64_t index, struct mn_bytes *value,
+                       struct mn_error *err) {
     MN_TRY(seek(reader, index, err));
-    *key = (struct mn_bytes){reader->key.mv_data, reader->key.mv_size};
     *value = (struct mn_bytes){reader->value.mv_data, reader->value.mv_size};
     if (value->size > reader->file_bytes) return damaged(reader, "a record exceeds the file", err);
     if (index + 1 == reader->count && move(reader, MDB_NEXT) != MDB_NOTFOUND)
@@ -119,6 +119,19 @@ int mn_lmdb_reader_get(struct mn_lmdb_reader *reader, uint64_t index, struct mn_
         size_t offset = (uintptr_t)value->data % (size_t)getpagesize();
         madvise((void *)(value->data - offset), value->size + offset, MADV_WILLNEED);
     }
+    return MN_OK;
+}
+
+int mn_lmdb_reader_key(struct mn_lmdb_reader *reader, uint64_t index, char **text,
+                       struct mn_error *err) {
+    MN_TRY(seek(reader, index, err));
+    const uint8_t *key = reader->key.mv_data;
+    size_t size = MN_MIN(reader->key.mv_size, (size_t)LONGEST_KEY_BYTES);
+    bool is_text = true;
+    for (size_t i = 0; i < size; i++) is_text &= key[i] >= ' ';
+    *text = mn_alloc(2 * size + 1, 1);
+    if (is_text) memcpy(*text, key, size);
+    for (size_t i = 0; i < size && !is_text; i++) sprintf(*text + 2 * i, "%02x", key[i]);
     return MN_OK;
 }
 
@@ -170,8 +183,8 @@ static int touch_every_record(void *context, struct mn_error *err) {
     struct mn_lmdb_reader *reader = context;
     MN_TRY(start_reading(reader, err));
     for (uint64_t index = 0; index < reader->count; index++) {
-        struct mn_bytes key, value;
-        MN_TRY(mn_lmdb_reader_get(reader, index, &key, &value, err));
+        struct mn_bytes value;
+        MN_TRY(mn_lmdb_reader_get(reader, index, &value, err));
         if (value.size) (void)*(const volatile uint8_t *)&value.data[value.size - 1];
     }
     return MN_OK;

@@ -16,5 +16,9 @@ uint64_t mn_lmdb_reader_count(const struct mn_lmdb_reader *reader); /* at least 
 
 /* Record `index` in key order. The bytes lie in the file's map and last as long as the reader.
  * Both the call and any use of them belong under mn_guard_run. */
-int mn_lmdb_reader_get(struct mn_lmdb_reader *reader, uint64_t index, struct mn_bytes *key,
-                       struct mn_bytes *value, struct mn_error *err);
+int mn_lmdb_reader_get(struct mn_lmdb_reader *reader, uint64_t index, struct mn_bytes *value,
+                       struct mn_error *err);
+
+/* The record's key as a string for the caller to free; in hexadecimal if it is not text. */
+int mn_lmdb_reader_key(struct mn_lmdb_reader *reader, uint64_t index, char **text,
+                       struct mn_error *err);

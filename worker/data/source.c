@@ -33,6 +33,15 @@ int mn_source_locate(struct mn_data_source *source, const struct mn_source_reque
     return MN_OK;
 }
 
+int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,
+                             struct mn_error *err) {
+    source->layouts[0] =
+        (struct mn_top_layout){.is_image = true, .transform = layer->transform_param};
+    if (layer->n_top <= 2) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "a %s layer has at most two tops, data and label, not %zu",
+                   layer->type, layer->n_top);
+}
+
 int mn_source_blame(struct mn_data_source *source, const struct mn_source_type *type,
                     uint64_t index, struct mn_error *err) {
     char *key = NULL;

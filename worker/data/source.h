@@ -5,14 +5,21 @@
 #include "proto/caffe.pb-c.h"
 #include "worker/data/datum.h"
 
+/* How a top is made of its samples. Zeroed, they are floats and are copied as they are. */
+struct mn_top_layout {
+    bool is_image; /* at most one top is; it goes through `transform`, which may be NULL */
+    const Caffe__TransformationParameter *transform;
+    bool is_transposed; /* a sample is a vector, and the batch is the second axis */
+};
+
 /* The first member of each type's own state. */
 struct mn_data_source {
     char *path; /* freed by the feed */
     uint64_t record_count;
     uint32_t batch_size;
     uint32_t rand_skip;
-    bool shuffles;  /* the layer asks for it */
-    bool is_images; /* the first top goes through transform_param, and a second is the label */
+    bool shuffles;                 /* the layer asks for it */
+    struct mn_top_layout *layouts; /* one for each top; the feed's, for `open` to fill */
 };
 
 struct mn_source_request {
@@ -35,12 +42,16 @@ struct mn_source_type {
 };
 
 extern const struct mn_source_type mn_source_data, mn_source_memory_data, mn_source_image_data,
-    mn_source_hdf5_data;
+    mn_source_hdf5_data, mn_source_cos_data;
 
 /* Resolves a layer's `source` into `source->path`; `block` names the message that should hold it.
  * A `file:` URL is a local path. */
 int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
                      const char *block, const char *written, struct mn_error *err);
+
+/* For a layer whose tops are an image and perhaps a label. */
+int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,
+                             struct mn_error *err);
 
 /* A path or `file:` URL inside the file `named_in`, resolved. Free it. */
 char *mn_source_resolve(const char *written, const char *named_in);

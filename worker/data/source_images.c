@@ -29,8 +29,7 @@ static int open_images(struct mn_data_source *source, const struct mn_source_req
     source->batch_size = param->batch_size;
     source->rand_skip = param->rand_skip;
     source->shuffles = param->shuffle;
-    source->is_images = true;
-    return MN_OK;
+    return mn_source_lay_out_images(source, request->layer, err);
 }
 
 /* Caffe joins root_folder and the name as they stand, so that comes before a slash between them. */

@@ -1,11 +1,6 @@
 /* Datum records in an LMDB: the Data layer, and CaffeOnSpark's MemoryData with a source. */
-#include <string.h>
-
-#include "base/memory.h"
 #include "worker/data/lmdb_reader.h"
 #include "worker/data/source.h"
-
-enum { LONGEST_KEY_BYTES = 511 };
 
 struct database {
     struct mn_data_source source;
@@ -28,8 +23,7 @@ static int open_database(struct database *database, const struct mn_source_reque
     MN_TRY(mn_source_locate(source, request, block, path, err));
     MN_TRY(mn_lmdb_reader_open(source->path, request->shuffle, &database->reader, err));
     source->record_count = mn_lmdb_reader_count(database->reader);
-    source->is_images = true;
-    return MN_OK;
+    return mn_source_lay_out_images(source, request->layer, err);
 }
 
 static int open_data(struct mn_data_source *source, const struct mn_source_request *request,
@@ -49,6 +43,10 @@ static int open_memory_data(struct mn_data_source *source, const struct mn_sourc
     const Caffe__MemoryDataParameter *param = request->layer->memory_data_param;
     if (!param || !param->channels || !param->height || !param->width)
         return mn_fail(err, MN_EINVAL, "memory_data_param needs channels, height and width");
+    if (!param->source)
+        return mn_fail(err, MN_EINVAL,
+                       "MemoryData without a source waits for a program to fill it; name an LMDB "
+                       "as its source, or use an Input layer and `monsoon features --input`");
     source->batch_size = param->batch_size;
     database->declared = param;
     if (param->channels == 1) database->datum.color = MN_COLOR_GRAY;
@@ -75,9 +73,9 @@ static int fit_declared(struct database *database, struct mn_sample *sample, str
 static int read_record(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                        struct mn_error *err) {
     struct database *database = (struct database *)source;
-    struct mn_bytes key, value;
+    struct mn_bytes value;
     int32_t label;
-    MN_TRY(mn_lmdb_reader_get(database->reader, index, &key, &value, err));
+    MN_TRY(mn_lmdb_reader_get(database->reader, index, &value, err));
     if (mn_datum_read(&database->datum, value, &samples[0], &label, err) != MN_OK ||
         (database->declared && fit_declared(database, &samples[0], err) != MN_OK))
         return mn_source_blame(source, &mn_source_data, index, err);
@@ -86,18 +84,9 @@ static int read_record(struct mn_data_source *source, uint64_t index, struct mn_
     return MN_OK;
 }
 
-/* Keys are any bytes; one that is not text is shown in hexadecimal. */
-static int read_key(struct mn_data_source *source, uint64_t index, char **text,
+static int read_key(struct mn_data_source *source, uint64_t index, char **key,
                     struct mn_error *err) {
-    struct mn_bytes key, value;
-    MN_TRY(mn_lmdb_reader_get(((struct database *)source)->reader, index, &key, &value, err));
-    size_t size = MN_MIN(key.size, (size_t)LONGEST_KEY_BYTES);
-    bool is_text = true;
-    for (size_t i = 0; i < size; i++) is_text &= key.data[i] >= ' ';
-    *text = mn_alloc(2 * size + 1, 1);
-    if (is_text) memcpy(*text, key.data, size);
-    for (size_t i = 0; i < size && !is_text; i++) sprintf(*text + 2 * i, "%02x", key.data[i]);
-    return MN_OK;
+    return mn_lmdb_reader_key(((struct database *)source)->reader, index, key, err);
 }
 
 static void close_database(struct mn_data_source *source) {

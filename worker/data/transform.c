@@ -46,17 +46,17 @@ static int plan_mean(struct mn_transform *transform, const Caffe__Transformation
     return MN_OK;
 }
 
-int mn_transform_plan(struct mn_transform *transform, const Caffe__LayerParameter *layer,
-                      const char *net_path, const struct mn_sample *first, struct mn_error *err) {
+int mn_transform_plan(struct mn_transform *transform, const Caffe__TransformationParameter *param,
+                      Caffe__Phase phase, const char *net_path, const struct mn_sample *first,
+                      struct mn_error *err) {
     static const Caffe__TransformationParameter plain = CAFFE__TRANSFORMATION_PARAMETER__INIT;
-    const Caffe__TransformationParameter *param =
-        layer->transform_param ? layer->transform_param : &plain;
+    if (!param) param = &plain;
     *transform = (struct mn_transform){
         .record = first->shape,
         .cut = first->shape,
         .is_bytes = first->is_bytes,
         .cuts_on_host = param->crop_size && !param->mean_file,
-        .crops_at_random = layer->phase == CAFFE__PHASE__TRAIN,
+        .crops_at_random = phase == CAFFE__PHASE__TRAIN,
         .mirrors = param->mirror,
         .scale = param->scale,
     };

@@ -16,8 +16,9 @@ struct mn_transform {
     float scale;
 };
 
-int mn_transform_plan(struct mn_transform *transform, const Caffe__LayerParameter *layer,
-                      const char *net_path, const struct mn_sample *first, struct mn_error *err);
+int mn_transform_plan(struct mn_transform *transform, const Caffe__TransformationParameter *param,
+                      Caffe__Phase phase, const char *net_path, const struct mn_sample *first,
+                      struct mn_error *err);
 void mn_transform_release(struct mn_transform *transform);
 
 /* Copies a record to its place in the raw batch. `key` decides its random draws. An error does not
