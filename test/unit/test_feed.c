@@ -269,7 +269,8 @@ static void test_a_listed_file_that_is_wrong_names_its_line(void **state) {
     mn_test_assert_contains(err.text, "not a PNG or JPEG image");
 
     const char *layer = "type: 'HDF5Data' top: 'labels' hdf5_data_param { batch_size: 1 source:";
-    assert_int_equal(open_layer("%s '" CASES "data/hdf5/list.txt' }", layer), MN_EINVAL);
+    mn_test_file("tables.txt", CASES "data/hdf5/0.h5 # the first\n");
+    assert_int_equal(open_layer("%s 'tables.txt' }", layer), MN_EINVAL);
     mn_test_assert_contains(err.text, "0.h5: it has no data set \"labels\"");
     assert_int_equal(open_layer("%s '" CASES "data/hdf5/0.h5' }", layer), MN_EINVAL);
     mn_test_assert_contains(err.text, "is an HDF5 file, not a text file that lists files");
