@@ -378,3 +378,9 @@ uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange) {
     for (size_t i = 0; i < exchange->map->n_servers; i++) count += exchange->servers[i].is_shared;
     return count;
 }
+
+bool mn_exchange_is_attached(const struct mn_exchange *exchange) {
+    for (size_t i = 0; i < exchange->map->n_servers; i++)
+        if (!exchange->servers[i].is_attached) return false;
+    return true;
+}

@@ -58,3 +58,6 @@ bool mn_exchange_is_backed_up(const struct mn_exchange *exchange);
 /* The address of a server whose answer is awaited, or NULL. */
 const char *mn_exchange_awaited_server(const struct mn_exchange *exchange);
 uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange);
+
+/* Whether it is settled, for every server, how values travel. */
+bool mn_exchange_is_attached(const struct mn_exchange *exchange);

@@ -257,6 +257,7 @@ int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_erro
     if (!reporter->report.is_ready) mn_reporter_hurry(reporter);
     reporter->report.is_ready = true;
     if (!task->exchange || task->phase == FINISHING) return MN_ETIMEOUT;
+    if (!mn_exchange_is_attached(task->exchange)) return MN_ETIMEOUT;
     mn_arrays_drop_state(&task->arrays);
 
     while (reporter->lease_count > 0) {

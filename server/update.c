@@ -70,14 +70,15 @@ static enum mn_optimizer optimizer_for(const struct mn_job_rules *rules) {
     }
 }
 
-static float rate_for(const struct mn_job_rules *rules, const Mn__Step *step, uint64_t version) {
+static float rate_for(const struct mn_job_rules *rules, const Mn__Step *step,
+                      const struct mn_chunk_values *values) {
     const Mn__Model *model = rules->layout->model;
     double rate = step->rate;
-    uint64_t updates = version - model->first_iteration + 1;
+    uint64_t updates = values->version - values->first_version + 1;
     if (updates < rules->policy->warm_up_updates)
         rate *= (double)updates / (double)rules->policy->warm_up_updates;
     if (model->method == MONSOON_CAFFE_ADAM) {
-        double t = (double)version + 1;
+        double t = (double)values->version + 1;
         rate *= sqrt(1 - pow(step->square_decay, t)) / (1 - pow(step->momentum, t));
     }
     return (float)rate;
@@ -86,7 +87,7 @@ static float rate_for(const struct mn_job_rules *rules, const Mn__Step *step, ui
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    float rate = rate_for(rules, step, values->version);
+    float rate = rate_for(rules, step, values);
     float *first = values->state + (policy->slot_momentum ? gradient->rank : 0) * values->count;
     float *second = values->state + momentum_arrays(rules) * values->count;
     bool has_second = monsoon_state_count(rules->layout->model->method) == 2;

@@ -20,7 +20,8 @@ struct mn_norm_history {
 struct mn_chunk_values {
     uint32_t chunk;
     size_t count;
-    uint64_t version; /* the job's first iteration, plus the updates since */
+    uint64_t version;       /* the job's first iteration, plus the updates since */
+    uint64_t first_version; /* where the warm-up began: the job's start, or a rollback */
     float *weights;
     float *state;                  /* mn_update_state_arrays of `count` values */
     struct mn_norm_history *norms; /* one for each piece */
