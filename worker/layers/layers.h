@@ -5,22 +5,57 @@
 
 /* clang-format off */
 #define MN_LAYER_TYPES(F) \
+    F(abs_val) \
     F(accuracy) \
+    F(argmax) \
     F(batch_norm) \
+    F(batch_reindex) \
+    F(bias) \
+    F(bnll) \
     F(concat) \
+    F(contrastive_loss) \
     F(convolution) \
+    F(crop) \
+    F(deconvolution) \
     F(dropout) \
     F(dummy_data) \
     F(eltwise) \
+    F(elu) \
+    F(embed) \
+    F(euclidean_loss) \
+    F(exp) \
+    F(flatten) \
+    F(hinge_loss) \
+    F(im2col) \
+    F(infogain_loss) \
     F(inner_product) \
     F(input) \
+    F(log) \
     F(lrn) \
+    F(lstm) \
+    F(lstm_unit) \
+    F(multinomial_logistic_loss) \
+    F(mvn) \
+    F(parameter) \
     F(pooling) \
+    F(power) \
+    F(prelu) \
+    F(reduction) \
     F(relu) \
+    F(reshape) \
+    F(rnn) \
     F(scale) \
+    F(sigmoid) \
+    F(sigmoid_cross_entropy_loss) \
+    F(silence) \
+    F(slice) \
     F(softmax) \
     F(softmax_with_loss) \
-    F(split)
+    F(split) \
+    F(spp) \
+    F(tanh) \
+    F(threshold) \
+    F(tile)
 /* clang-format on */
 
 #define MN_DECLARE_LAYER_TYPE(name) extern const struct mn_layer_type mn_##name##_layer;
