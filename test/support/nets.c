@@ -139,11 +139,7 @@ void mn_test_compare_back_ends(const char *text) {
         mn_test_net_randomize(&actual);
         /* A first pass on other weights leaves its values in every buffer. State would carry over.
          */
-        const struct mn_program *program = mn_net_program(actual.net);
-        bool has_state = false;
-        for (size_t i = 1; i < program->buffer_count; i++)
-            has_state |= program->buffers[i].kind == MN_BUFFER_STATE;
-        if (!has_state) {
+        if (!mn_net_carries_state(actual.net)) {
             for (size_t i = 0; i < actual.table->param_count; i++) actual.weights.values[i][0] += 1;
             mn_test_net_run(&actual, 1);
             mn_test_net_randomize(&actual);

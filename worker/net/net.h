@@ -42,6 +42,13 @@ size_t mn_net_batch_size(const struct mn_net *net);
 /* The records in the source of the first layer that has a feed, or 0 if none has. */
 uint64_t mn_net_record_count(const struct mn_net *net);
 
+/* Whether a pass starts from the recurrent state that the previous one left. */
+bool mn_net_carries_state(const struct mn_net *net);
+
+/* The name of a Flatten layer that, as in Caffe, keeps the gradient from earlier layers, or NULL.
+ */
+const char *mn_net_blocking_flatten(const struct mn_net *net);
+
 /* Samples the data for faults that would otherwise show only during training. */
 int mn_net_check_data(struct mn_net *net, struct mn_error *err);
 

@@ -60,6 +60,7 @@ struct mn_net {
     size_t batch_size;
     struct mn_tensor loss;
     bool has_loss;
+    const char *blocking_flatten;
     const void **inputs; /* of the next step */
 
     struct mn_device *device;
@@ -71,6 +72,9 @@ struct mn_net {
 /* Checks a planned layer's `param` and `blobs` fields against the blobs that it declared. */
 int mn_params_check_layer(const struct mn_layer *layer, struct mn_error *err);
 void mn_params_clear(struct mn_params *params);
+
+/* Detaches a planned layer's top if Caffe would lose its gradient in a later Flatten. */
+void mn_block_gradient_as_caffe(struct mn_layer *layer);
 
 /* Points the step's inputs at a batch of each feed. */
 int mn_sources_take(struct mn_net *net, uint64_t batch, struct mn_error *err);

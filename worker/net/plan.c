@@ -111,6 +111,7 @@ static int run_layer(const struct mn_layer_type *type, struct mn_layer *layer,
     MN_TRY(graph_status(&net->graph, err));
     MN_TRY(code);
     MN_TRY(mn_params_check_layer(layer, err));
+    mn_block_gradient_as_caffe(layer);
     MN_TRY(name_tops(net, layer, err));
     MN_TRY(add_losses(net, layer, type->is_loss, err));
     bool is_data = !layer->bottom_count && !net->params.owners[net->graph.layer].blob_count;

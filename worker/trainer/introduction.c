@@ -27,6 +27,21 @@ static void describe_consistency(struct mn_trainer *trainer) {
                         job->warm_up_iterations, job->spike_limit);
 }
 
+static void warn_about_net(struct mn_trainer *trainer) {
+    const struct mn_net *net = trainer->training->net;
+    if (trainer->job.workers > 1 && mn_net_carries_state(net))
+        mn_trainer_note(trainer,
+                        "Warning: each worker carries its own recurrent state from batch to "
+                        "batch, so a sequence must not span batches: begin each with cont 0, "
+                        "or use one worker");
+    if (mn_net_blocking_flatten(net))
+        mn_trainer_note(
+            trainer,
+            "Warning: as in Caffe, the gradient from Flatten layer \"%s\" is lost in the "
+            "layer that makes its bottom; use a Reshape in its place",
+            mn_net_blocking_flatten(net));
+}
+
 void mn_trainer_introduce(struct mn_trainer *trainer) {
     const struct mn_training *training = trainer->training;
     const struct monsoon_job *job = &trainer->job;
@@ -42,4 +57,5 @@ void mn_trainer_introduce(struct mn_trainer *trainer) {
                     plural(job->servers),
                     job->local_servers == job->servers ? "shared memory" : "TCP");
     describe_consistency(trainer);
+    warn_about_net(trainer);
 }
