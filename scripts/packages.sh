@@ -1,0 +1,49 @@
+# shellcheck shell=bash disable=SC2034  # the scripts that source this file use the lists
+# The Debian 12 packages that monsoon needs, and how to install them.
+
+build_packages=(
+    gcc libc6-dev binutils cmake ninja-build pkg-config
+    libzmq3-dev libsodium-dev libjansson-dev libxxhash-dev
+    libprotobuf-c-dev protobuf-c-compiler
+    libprotobuf-dev # for descriptor.proto
+    libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev zlib1g-dev
+)
+demo_packages=(dataset-fashion-mnist)
+test_packages=(
+    g++ libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables
+    clang-format clang-tidy shellcheck
+    libomp-dev # clang-tidy cannot read GCC's omp.h
+)
+
+missing_packages() {
+    local package
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|$'\n')installed ]] ||
+            echo "$package"
+    done
+}
+
+# Installs those of its arguments that are missing.
+install_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        echo "This is not Debian; assuming that the equivalents of these are installed: $*" >&2
+        return
+    fi
+    local missing as_root=()
+    mapfile -t missing < <(missing_packages "$@")
+    ((${#missing[@]})) || return 0
+
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            echo "There is no sudo here. As root, run: apt-get install ${missing[*]}" >&2
+            return 1
+        fi
+        as_root=(sudo)
+    fi
+    echo "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}" >&2
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q
+        -o DPkg::Lock::Timeout=300)
+    # One unreachable source need not stop us: the install fails if it mattered.
+    "${apt[@]}" update >&2 || true
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2
+}
