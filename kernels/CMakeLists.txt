@@ -19,7 +19,7 @@ function(monsoon_simd isa title lanes)
     MN_ISA=${isa} MN_ISA_NAME="${title}" MN_LANES=${lanes})
   target_compile_options(mn_simd_${isa} PRIVATE
     $<$<NOT:$<BOOL:${MONSOON_SANITIZE}>>:-O3> -ffp-contract=fast -fno-math-errno -fno-trapping-math
-    ${ARGN})
+    -fno-signed-zeros ${ARGN})
   target_sources(mn_kernels PRIVATE $<TARGET_OBJECTS:mn_simd_${isa}>)
 endfunction()
 

@@ -12,6 +12,11 @@ static bool choose(const struct mn_op *op, struct mn_kernel *kernel) {
     case MN_OP_BATCH_NORM_GRADIENT: return MN_FOR_ISA(mn_choose_batch_norm)(op, kernel);
     case MN_OP_SOFTMAX: return MN_FOR_ISA(mn_choose_softmax)(op, kernel);
     case MN_OP_IMAGE: return MN_FOR_ISA(mn_choose_image)(op, kernel);
+    case MN_OP_CONVOLUTION:
+    case MN_OP_CONVOLUTION_DATA_GRADIENT:
+    case MN_OP_CONVOLUTION_WEIGHT_GRADIENT:
+        return MN_FOR_ISA(mn_choose_winograd)(op, kernel) ||
+               MN_FOR_ISA(mn_choose_direct)(op, kernel);
     default: return false;
     }
 }

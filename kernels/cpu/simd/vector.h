@@ -3,6 +3,9 @@
 
 #include <omp.h>
 #include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "base/memory.h"
 #include "kernels/cpu/simd/simd.h"
@@ -33,13 +36,34 @@ MN_INLINE void mn_save(float *to, mn_vector vector) {
     memcpy(to, &vector, sizeof vector);
 }
 
+MN_INLINE mn_mask mn_lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    mn_mask lanes;
+    memcpy(&lanes, numbers, sizeof lanes);
+    return lanes;
+}
+
+MN_INLINE mn_vector mn_gather_some(const float *from, int64_t stride, int64_t count) {
+    mn_vector vector = {0};
+    if (count >= MN_LANES) {
+#pragma GCC unroll 16
+        for (int i = 0; i < MN_LANES; i++) vector[i] = from[i * stride];
+    } else {
+        for (int i = 0; i < count; i++) vector[i] = from[i * stride];
+    }
+    return vector;
+}
+
 /* These two touch at most `count` floats. */
 MN_INLINE mn_vector mn_load_some(const float *from, int64_t count) {
     if (count >= MN_LANES) return mn_load(from);
-    float lanes[MN_LANES] = {0};
-    for (int i = 0; i < MN_LANES; i++)
-        if (i < count) lanes[i] = from[i];
-    return mn_load(lanes);
+#if defined(__AVX512F__)
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+#elif defined(__AVX2__) && MN_LANES == 8
+    return _mm256_maskload_ps(from, (__m256i)(mn_lane_numbers() < (int32_t)count));
+#else
+    return mn_gather_some(from, 1, count);
+#endif
 }
 
 MN_INLINE void mn_save_some(float *to, mn_vector vector, int64_t count) {
@@ -60,6 +84,17 @@ MN_INLINE mn_vector mn_blend(mn_mask condition, mn_vector yes, mn_vector no) {
     return (mn_vector)((condition & (mn_mask)yes) | (~condition & (mn_mask)no));
 }
 
+MN_INLINE mn_vector mn_relu(mn_vector x) {
+    return mn_blend(x < mn_splat(0), mn_splat(0), x);
+}
+
+/* The sum of one value from each thread of the team, in the order of the threads. */
+static inline float mn_team_total(const float *first, int64_t stride, int threads) {
+    float total = *first;
+    for (int thread = 1; thread < threads; thread++) total += first[thread * stride];
+    return total;
+}
+
 /* The calling thread's part of `count` items. */
 struct mn_share {
     int64_t first, end;
@@ -72,4 +107,5 @@ static inline struct mn_share mn_own_share(int64_t count) {
 
 typedef bool mn_simd_chooser(const struct mn_op *op, struct mn_kernel *kernel);
 mn_simd_chooser MN_FOR_ISA(mn_choose_map), MN_FOR_ISA(mn_choose_pool), MN_FOR_ISA(mn_choose_lrn),
-    MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image);
+    MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image),
+    MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct);

@@ -1,0 +1,270 @@
+/* When to use Winograd's method, the layout of its workspace, and the loops over blocks. */
+#include "kernels/cpu/simd/winograd.h"
+
+#include <stdlib.h>
+
+enum {
+    LEAST_CHANNELS = 16, /* with fewer, the transforms cost more than they save */
+    LEAST_TILES = 16,    /* likewise for the transform of the weights */
+    BLOCK_BYTES = 192 << 10,
+    MOST_BLOCK_TILES = 192,
+    MOST_WEIGHT_BYTES = 256 << 20, /* over all copies */
+};
+
+/* The workspace holds W's planes and then each thread's parts; offsets are in floats. For the
+ * weight gradient, every thread has its own copy of W's planes instead. */
+struct plan {
+    struct mn_winograd geometry;
+    const struct mn_winograd_transforms *transforms;
+    int planes, threads;
+    int64_t samples, tiles, block_tiles, taps;
+    int64_t shared_floats, thread_floats;
+    int64_t own_weights, x_planes, y_planes, lines, line_floats, sums;
+    /* For products whose left matrix is X's or Y's planes: counting by 1, and by its tile stride.
+     */
+    int32_t *by_channel, *by_tile;
+};
+
+/* One thread's view of one group. */
+struct task {
+    const struct mn_call *call;
+    const struct plan *plan;
+    struct mn_winograd w;
+    float *weights, *x_planes, *y_planes, *sums;
+    int64_t x_first, y_first, w_first; /* of the group, in each operand */
+};
+
+static void multiply_planes(const struct task *task, struct mn_block block, int64_t a_stride,
+                            int64_t b_stride, int64_t c_stride) {
+    for (int plane = 0; plane < task->plan->planes; plane++) {
+        mn_multiply_block(&block);
+        block.a += a_stride, block.b += b_stride, block.c += c_stride;
+    }
+}
+
+/* Multiplies the planes of one side by W's, into those of the other. */
+static void apply_weights(const struct task *task, int64_t tiles,
+                          const struct mn_winograd_side *from, const float *in,
+                          const struct mn_winograd_side *to, float *out) {
+    struct mn_block block = {.m = tiles,
+                             .n = mn_whole_vectors(to->channels),
+                             .k = from->channels,
+                             .a = in,
+                             .rows = task->plan->by_tile,
+                             .steps = task->plan->by_channel,
+                             .b = task->weights,
+                             .c = out,
+                             .c_stride = to->tile_stride};
+    multiply_planes(task, block, from->plane_stride, task->w.weight_plane_stride, to->plane_stride);
+}
+
+/* Moves to the next block of the share; start with a count of 0. */
+static bool next_block(const struct plan *plan, struct mn_tile_range *block, int64_t end) {
+    block->first += block->count;
+    block->count = MN_MIN(plan->block_tiles, end - block->first);
+    return block->count > 0;
+}
+
+static struct mn_kernel_matrix inputs_by_outputs(const struct task *task) {
+    int64_t inputs = task->w.x.channels, taps = task->plan->taps;
+    return (struct mn_kernel_matrix){inputs, task->w.y.channels, taps, inputs * taps};
+}
+
+static void forward(const struct task *task) {
+    const struct mn_call *call = task->call;
+    const struct mn_winograd_transforms *transforms = task->plan->transforms;
+    const struct mn_winograd *w = &task->w;
+    const float *bias = call->in[MN_BIAS] ? call->in[MN_BIAS] + task->y_first : NULL;
+    transforms->read_w(w, inputs_by_outputs(task), call->in[MN_W] + task->w_first, task->weights);
+#pragma omp barrier
+    struct mn_share share = mn_own_share(task->plan->tiles);
+    for (struct mn_tile_range block = {share.first, 0};
+         next_block(task->plan, &block, share.end);) {
+        transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
+        apply_weights(task, block.count, &w->x, task->x_planes, &w->y, task->y_planes);
+        transforms->write_y(w, block, task->y_planes, bias, call->out[MN_Y] + task->y_first);
+    }
+}
+
+/* Patches overlap, so threads take whole samples. Each is cleared just before it is first added to.
+ */
+static void data_gradient(const struct task *task) {
+    const struct mn_call *call = task->call;
+    const struct mn_winograd_transforms *transforms = task->plan->transforms;
+    const struct mn_winograd *w = &task->w;
+    struct mn_kernel_matrix m = inputs_by_outputs(task);
+    transforms->read_w(w, (struct mn_kernel_matrix){m.n, m.k, m.n_stride, m.k_stride},
+                       call->in[MN_W] + task->w_first, task->weights);
+#pragma omp barrier
+    struct mn_share share = mn_own_share(task->plan->samples);
+    int64_t tiles = (int64_t)w->down * w->across,
+            size = w->x.pixel_stride * w->x.height * w->x.width;
+    int64_t cleared = call->op->accumulate || task->x_first ? share.end : share.first;
+    for (struct mn_tile_range block = {share.first * tiles, 0};
+         next_block(task->plan, &block, share.end * tiles);) {
+        transforms->read_y(w, block, call->in[MN_DY] + task->y_first, task->y_planes, NULL);
+        apply_weights(task, block.count, &w->y, task->y_planes, &w->x, task->x_planes);
+        for (; cleared * tiles < block.first + block.count; cleared++)
+            memset(call->out[MN_X] + cleared * size, 0, size * sizeof(float));
+        transforms->add_to_x(w, block, task->x_planes, call->out[MN_X] + task->x_first);
+    }
+}
+
+static void weight_gradient(const struct task *task) {
+    const struct mn_call *call = task->call;
+    const struct plan *plan = task->plan;
+    const struct mn_winograd *w = &task->w;
+    struct mn_block product = {.m = w->x.channels,
+                               .n = mn_whole_vectors(w->y.channels),
+                               .a = task->x_planes,
+                               .rows = plan->by_channel,
+                               .steps = plan->by_tile,
+                               .b = task->y_planes,
+                               .b_stride = w->y.tile_stride,
+                               .c = task->weights,
+                               .c_stride = w->y.tile_stride};
+    float *sums = call->out[MN_BIAS] ? memset(task->sums, 0, w->y.channels * sizeof *sums) : NULL;
+    struct mn_share share = mn_own_share(plan->tiles);
+    for (struct mn_tile_range block = {share.first, 0}; next_block(plan, &block, share.end);) {
+        plan->transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
+        plan->transforms->read_y(w, block, call->in[MN_DY] + task->y_first, task->y_planes, sums);
+        product.k = block.count;
+        multiply_planes(task, product, w->x.plane_stride, w->y.plane_stride,
+                        w->weight_plane_stride);
+        product.accumulate = true;
+    }
+#pragma omp barrier
+    const float *first_thread = call->workspace;
+    plan->transforms->write_w(w, inputs_by_outputs(task), first_thread + plan->own_weights,
+                              omp_get_num_threads(), plan->thread_floats,
+                              call->out[MN_W] + task->w_first);
+    struct mn_share channels = mn_own_share(sums ? w->y.channels : 0);
+    for (int64_t c = channels.first; c < channels.end; c++)
+        call->out[MN_BIAS][task->y_first + c] = mn_team_total(
+            first_thread + plan->sums + c, plan->thread_floats, omp_get_num_threads());
+}
+
+static void run_thread(const struct mn_call *call) {
+    const struct plan *plan = call->state;
+    enum mn_op_kind kind = call->op->kind;
+    float *own =
+        (float *)call->workspace + plan->shared_floats + omp_get_thread_num() * plan->thread_floats;
+    struct task task = {call,
+                        plan,
+                        plan->geometry,
+                        .weights = plan->shared_floats ? call->workspace : own + plan->own_weights,
+                        .x_planes = own + plan->x_planes,
+                        .y_planes = own + plan->y_planes,
+                        .sums = own + plan->sums};
+    task.w.zeros = memset(own + plan->lines, 0, 2 * plan->line_floats * sizeof(float));
+    task.w.discard = task.w.zeros + plan->line_floats;
+    /* The padding of Y's planes is multiplied too, and leftovers there might be slow denormals. */
+    if (kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT && task.w.y.channels % MN_LANES)
+        memset(task.y_planes, 0, plan->planes * task.w.y.plane_stride * sizeof(float));
+    for (int group = 0; group < call->op->window.groups; group++) {
+        task.x_first = group * task.w.x.channels;
+        task.y_first = group * task.w.y.channels;
+        task.w_first = task.y_first * task.w.x.channels * plan->taps;
+        if (kind == MN_OP_CONVOLUTION) forward(&task);
+        if (kind == MN_OP_CONVOLUTION_DATA_GRADIENT) data_gradient(&task);
+        if (kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT) weight_gradient(&task);
+#pragma omp barrier
+    }
+}
+
+static void run(const struct mn_call *call) {
+#pragma omp parallel num_threads(((const struct plan *)call->state)->threads)
+    run_thread(call);
+}
+
+static void release(void *state) {
+    struct plan *plan = state;
+    free(plan->by_channel);
+    free(plan->by_tile);
+    free(plan);
+}
+
+static struct mn_winograd_side side_of(const struct mn_shape *shape, int groups) {
+    int64_t channels = shape->dims[1] / groups, padded = mn_whole_vectors(channels);
+    return (struct mn_winograd_side){.height = (int)shape->dims[2],
+                                     .width = (int)shape->dims[3],
+                                     .channels = channels,
+                                     .pixel_stride = shape->dims[1],
+                                     .tile_stride =
+                                         padded > 64 ? mn_spread_stride(padded) : padded};
+}
+
+/* Fills in the geometry, and returns whether the method suits it. */
+static bool measure(const struct mn_op *op, struct plan *plan) {
+    const struct mn_window *window = &op->window;
+    struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
+    int side = window->kernel[0];
+    if (shapes.x->rank != 4 || (side != 3 && side != 5) || window->kernel[1] != side) return false;
+    for (int i = 0; i < 2; i++)
+        if (window->stride[i] != 1 || window->dilation[i] != 1) return false;
+    struct mn_winograd *w = &plan->geometry;
+    *w = (struct mn_winograd){side_of(shapes.x, window->groups), side_of(shapes.y, window->groups),
+                              .relu = op->relu};
+    w->x.top = window->pad[0], w->x.left = window->pad[1];
+    w->down = (w->y.height + MN_TILE_SIDE - 1) / MN_TILE_SIDE;
+    w->across = (w->y.width + MN_TILE_SIDE - 1) / MN_TILE_SIDE;
+    w->weight_plane_stride = mn_spread_stride(op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT
+                                                  ? w->y.channels * w->x.tile_stride
+                                                  : w->x.channels * w->y.tile_stride);
+    plan->transforms = side == 3 ? &mn_winograd_six : &mn_winograd_eight;
+    plan->planes = plan->transforms->size * plan->transforms->size;
+    plan->taps = (int64_t)side * side;
+    plan->samples = shapes.x->dims[0];
+    plan->tiles = plan->samples * w->down * w->across;
+    int64_t direct_products = plan->samples * w->y.height * w->y.width * plan->taps;
+    return MN_MIN(w->x.channels, w->y.channels) >= LEAST_CHANNELS && plan->tiles >= LEAST_TILES &&
+           3 * plan->tiles * plan->planes <= 2 * direct_products &&
+           plan->planes * w->weight_plane_stride <= MOST_WEIGHT_BYTES / (int64_t)sizeof(float);
+}
+
+/* A block fits the second-level cache, unless W's planes do not: every block reads all of those, so
+ * it then grows with them. Blocks are multiples of the rows of the product's tiles. */
+static void lay_out(const struct mn_op *op, struct plan *plan) {
+    struct mn_winograd *w = &plan->geometry;
+    bool writes_weights = op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT;
+    int64_t weight_floats = plan->planes * w->weight_plane_stride;
+    int64_t tile_floats = plan->planes * (w->x.tile_stride + w->y.tile_stride);
+    int64_t block_floats =
+        MN_MAX(BLOCK_BYTES / (int64_t)sizeof(float), weight_floats * (writes_weights ? 2 : 1));
+    plan->block_tiles = MN_MIN((block_floats / tile_floats + 11) / 12 * 12, MOST_BLOCK_TILES);
+    plan->threads = (int)MN_MIN(omp_get_max_threads(), plan->tiles);
+    if (writes_weights)
+        plan->threads =
+            (int)MN_MIN(plan->threads, MOST_WEIGHT_BYTES / (int64_t)sizeof(float) / weight_floats);
+    plan->block_tiles =
+        MN_MIN(MN_MAX(plan->block_tiles, 12), (plan->tiles + plan->threads - 1) / plan->threads);
+    w->x.plane_stride = mn_spread_stride(plan->block_tiles * w->x.tile_stride);
+    w->y.plane_stride = mn_spread_stride(plan->block_tiles * w->y.tile_stride);
+    plan->line_floats = MN_MAX(w->x.width * w->x.pixel_stride, w->y.width * w->y.pixel_stride);
+    plan->own_weights =
+        mn_reserve(writes_weights ? &plan->thread_floats : &plan->shared_floats, weight_floats);
+    plan->x_planes = mn_reserve(&plan->thread_floats, plan->planes * w->x.plane_stride);
+    plan->y_planes = mn_reserve(&plan->thread_floats, plan->planes * w->y.plane_stride);
+    plan->lines = mn_reserve(&plan->thread_floats, 2 * plan->line_floats);
+    plan->sums = mn_reserve(&plan->thread_floats, w->y.channels);
+}
+
+static int32_t *multiples(int64_t count, int64_t stride) {
+    int32_t *table = mn_alloc(count, sizeof *table);
+    for (int64_t i = 0; i < count; i++) table[i] = (int32_t)(i * stride);
+    return table;
+}
+
+bool MN_FOR_ISA(mn_choose_winograd)(const struct mn_op *op, struct mn_kernel *kernel) {
+    struct plan plan = {0};
+    if (!measure(op, &plan)) return false;
+    lay_out(op, &plan);
+    const struct mn_winograd_side *left =
+        op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT ? &plan.geometry.y : &plan.geometry.x;
+    plan.by_channel = multiples(left->channels, 1);
+    plan.by_tile = multiples(plan.block_tiles, left->tile_stride);
+    *kernel = (struct mn_kernel){run, memcpy(mn_alloc(1, sizeof plan), &plan, sizeof plan), release,
+                                 (plan.shared_floats + plan.threads * plan.thread_floats) *
+                                     sizeof(float)};
+    return true;
+}

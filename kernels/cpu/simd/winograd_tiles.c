@@ -1,0 +1,229 @@
+/* The two-dimensional transforms, a vector of channels at a time: down the columns, then along the
+ * rows. Where the channels do not fill the last vector, it overlaps the one before. */
+#include "kernels/cpu/simd/winograd.h"
+#include "kernels/cpu/simd/winograd_transforms.h"
+
+typedef mn_vector line[MN_MOST_POINTS];
+
+#define EACH(i, count) MN_UNROLLED_FOR (int i = 0; i < (count); i++)
+
+/* A tile's place in an image. */
+struct cursor {
+    int64_t sample;
+    int row, column;
+    float *rows[MN_MOST_POINTS]; /* each from its pixel 0; a stand-in where outside the image */
+    int left;
+};
+
+static struct cursor cursor_at(const struct mn_winograd *w, int64_t tile) {
+    return (struct cursor){.sample = tile / w->across / w->down,
+                           .row = (int)(tile / w->across % w->down),
+                           .column = (int)(tile % w->across)};
+}
+
+/* Finds the current tile's rows, and moves on to the next tile. */
+MN_INLINE void visit(struct cursor *at, const struct mn_winograd *w,
+                     const struct mn_winograd_side *side, int size, const float *image,
+                     float *outside) {
+    int top = at->row * MN_TILE_SIDE - side->top;
+    int64_t first = at->sample * side->height + top, stride = side->width * side->pixel_stride;
+    EACH (i, size)
+        at->rows[i] = top + i >= 0 && top + i < side->height ? (float *)image + (first + i) * stride
+                                                             : outside;
+    at->left = at->column * MN_TILE_SIDE - side->left;
+    if (++at->column < w->across) return;
+    at->column = 0;
+    if (++at->row == w->down) at->row = 0, at->sample++;
+}
+
+/* Where column j of the tile lies in its rows, or -1 outside the image. */
+MN_INLINE int64_t column_at(const struct cursor *at, const struct mn_winograd_side *side, int j,
+                            int64_t channel) {
+    int column = at->left + j;
+    return column >= 0 && column < side->width ? column * side->pixel_stride + channel : -1;
+}
+
+/* All ones in the lanes of the vector at `channel` that are not before `wanted`. */
+MN_INLINE mn_mask fresh_lanes(int64_t channel, int64_t wanted) {
+    return mn_lane_numbers() >= (int32_t)(wanted - channel);
+}
+
+/* Transforms `count` x `count` pixels to planes. Y's are evaluated; X's go the transposed way. */
+MN_INLINE void read_tiles(const struct mn_points *points, int count, const struct mn_winograd *w,
+                          struct mn_winograd_side side, struct mn_tile_range tiles,
+                          const float *image, float *planes, float *sums) {
+    struct cursor at = cursor_at(w, tiles.first);
+    for (int64_t tile = 0; tile < tiles.count; tile++, planes += side.tile_stride) {
+        visit(&at, w, &side, count, image, w->zeros);
+        for (int64_t next = 0; next < side.channels; next += MN_LANES) {
+            int64_t c = MN_MIN(next, side.channels - MN_LANES);
+            line columns[MN_MOST_POINTS], in, out;
+            mn_vector sum = mn_splat(0);
+            for (int j = 0; j < count; j++) {
+                int64_t offset = column_at(&at, &side, j, c);
+                if (offset < 0) {
+                    EACH (i, points->size) columns[j][i] = mn_splat(0);
+                    continue;
+                }
+                EACH (i, count) in[i] = mn_load(at.rows[i] + offset);
+                if (count == MN_TILE_SIDE) sum += (in[0] + in[1]) + (in[2] + in[3]);
+                count == MN_TILE_SIDE ? mn_evaluate_at(points, count, in, columns[j])
+                                      : mn_interpolate_transposed(points, in, columns[j]);
+            }
+            if (sums)
+                mn_save(sums + c,
+                        mn_load(sums + c) + mn_blend(fresh_lanes(c, next), sum, mn_splat(0)));
+            float *plane = planes + c;
+            for (int i = 0; i < points->size; i++) {
+                EACH (j, count) in[j] = columns[j][i];
+                count == MN_TILE_SIDE ? mn_evaluate_at(points, count, in, out)
+                                      : mn_interpolate_transposed(points, in, out);
+                EACH (j, points->size) mn_save(plane, out[j]), plane += side.plane_stride;
+            }
+        }
+    }
+}
+
+/* The transpose of read_tiles. Y's tiles are written; X's overlap, and are added. */
+MN_INLINE void write_tiles(const struct mn_points *points, int count, const struct mn_winograd *w,
+                           struct mn_winograd_side side, struct mn_tile_range tiles,
+                           const float *planes, const float *bias, float *image) {
+    struct cursor at = cursor_at(w, tiles.first);
+    bool relu = w->relu;
+    for (int64_t tile = 0; tile < tiles.count; tile++, planes += side.tile_stride) {
+        visit(&at, w, &side, count, image, w->discard);
+        for (int64_t next = 0; next < side.channels; next += MN_LANES) {
+            int64_t c = MN_MIN(next, side.channels - MN_LANES);
+            line rows[MN_MOST_POINTS], in, out;
+            const float *plane = planes + c;
+            for (int i = 0; i < points->size; i++) {
+                EACH (j, points->size) in[j] = mn_load(plane), plane += side.plane_stride;
+                count == MN_TILE_SIDE ? mn_evaluate_transposed(points, count, in, rows[i])
+                                      : mn_interpolate(points, in, rows[i]);
+            }
+            mn_vector shift = bias ? mn_load(bias + c) : mn_splat(0);
+            for (int j = 0; j < count; j++) {
+                int64_t offset = column_at(&at, &side, j, c);
+                if (offset < 0) continue;
+                EACH (i, points->size) in[i] = rows[i][j];
+                if (count == MN_TILE_SIDE) {
+                    mn_evaluate_transposed(points, count, in, out);
+                    EACH (i, count) out[i] = relu ? mn_relu(out[i] + shift) : out[i] + shift;
+                } else {
+                    mn_interpolate(points, in, out);
+                    if (c != next)
+                        EACH (i, count)
+                            out[i] = mn_blend(fresh_lanes(c, next), out[i], mn_splat(0));
+                    EACH (i, count) out[i] += mn_load(at.rows[i] + offset);
+                }
+                EACH (i, count) mn_save(at.rows[i] + offset, out[i]);
+            }
+        }
+    }
+}
+
+static void find_scales(const struct mn_points *points, float scales[][MN_MOST_POINTS]) {
+    for (int i = 0; i < points->size; i++)
+        for (int j = 0; j < points->size; j++)
+            scales[i][j] = mn_point_scale(points, i) * mn_point_scale(points, j);
+}
+
+/* One vector of kernels, `lanes` of which exist, `stride` apart. */
+MN_INLINE void read_kernels(const struct mn_points *points, float scales[][MN_MOST_POINTS],
+                            const float *kernels, int64_t stride, int64_t lanes, float *plane,
+                            int64_t plane_stride) {
+    const int side = points->size - MN_TILE_SIDE + 1;
+    line rows[MN_MOST_POINTS], in, out;
+    for (int i = 0; i < side; i++) {
+        EACH (j, side) in[j] = mn_gather_some(kernels + i * side + j, stride, lanes);
+        mn_evaluate_at(points, side, in, rows[i]);
+    }
+    for (int j = 0; j < points->size; j++) {
+        EACH (i, side) in[i] = rows[i][j];
+        mn_evaluate_at(points, side, in, out);
+        EACH (i, points->size)
+            mn_save(plane + (i * points->size + j) * plane_stride, out[i] * scales[i][j]);
+    }
+}
+
+MN_INLINE void read_weights(const struct mn_points *points, const struct mn_winograd *w,
+                            struct mn_kernel_matrix matrix, const float *weights, float *planes) {
+    float scales[MN_MOST_POINTS][MN_MOST_POINTS];
+    find_scales(points, scales);
+    struct mn_share share = mn_own_share(matrix.k);
+    for (int64_t column = 0, width; column < matrix.n; column += width) {
+        width = mn_panel_width(matrix.n - column);
+        for (int64_t p = share.first; p < share.end; p++)
+            for (int64_t j = 0; j < width; j += MN_LANES)
+                read_kernels(points, scales,
+                             weights + p * matrix.k_stride + (column + j) * matrix.n_stride,
+                             matrix.n_stride, matrix.n - column - j,
+                             planes + column * matrix.k + p * width + j, w->weight_plane_stride);
+    }
+}
+
+MN_INLINE void write_weights(const struct mn_points *points, const struct mn_winograd *w,
+                             struct mn_kernel_matrix matrix, const float *planes, int copies,
+                             int64_t copy_stride, float *weights) {
+    const int side = points->size - MN_TILE_SIDE + 1;
+    float scales[MN_MOST_POINTS][MN_MOST_POINTS];
+    find_scales(points, scales);
+    struct mn_share share = mn_own_share(matrix.k);
+    for (int64_t p = share.first; p < share.end; p++)
+        for (int64_t column = 0; column < matrix.n; column += MN_LANES) {
+            line rows[MN_MOST_POINTS], in, out[MN_MOST_POINTS];
+            const float *plane = planes + p * w->y.tile_stride + column;
+            for (int i = 0; i < points->size; i++) {
+                for (int j = 0; j < points->size; j++, plane += w->weight_plane_stride) {
+                    in[j] = mn_load(plane);
+                    for (int copy = 1; copy < copies; copy++)
+                        in[j] += mn_load(plane + copy * copy_stride);
+                    in[j] *= scales[i][j];
+                }
+                mn_evaluate_transposed(points, side, in, rows[i]);
+            }
+            for (int j = 0; j < side; j++) {
+                EACH (i, points->size) in[i] = rows[i][j];
+                mn_evaluate_transposed(points, side, in, out[j]);
+            }
+            for (int64_t lane = 0; lane < MN_MIN(MN_LANES, matrix.n - column); lane++) {
+                float *kernel = weights + p * matrix.k_stride + (column + lane) * matrix.n_stride;
+                EACH (i, side)
+                    EACH (j, side) kernel[i * side + j] = out[j][i][lane];
+            }
+        }
+}
+
+/* Compiles every transform for one set of points. */
+#define DEFINE_TRANSFORMS(name, points, size)                                                      \
+    static void read_x_##size(const struct mn_winograd *w, struct mn_tile_range tiles,             \
+                              const float *x, float *planes) {                                     \
+        read_tiles(points, size, w, w->x, tiles, x, planes, NULL);                                 \
+    }                                                                                              \
+    static void add_to_x_##size(const struct mn_winograd *w, struct mn_tile_range tiles,           \
+                                const float *planes, float *x) {                                   \
+        write_tiles(points, size, w, w->x, tiles, planes, NULL, x);                                \
+    }                                                                                              \
+    static void read_y_##size(const struct mn_winograd *w, struct mn_tile_range tiles,             \
+                              const float *y, float *planes, float *sums) {                        \
+        read_tiles(points, MN_TILE_SIDE, w, w->y, tiles, y, planes, sums);                         \
+    }                                                                                              \
+    static void write_y_##size(const struct mn_winograd *w, struct mn_tile_range tiles,            \
+                               const float *planes, const float *bias, float *y) {                 \
+        write_tiles(points, MN_TILE_SIDE, w, w->y, tiles, planes, bias, y);                        \
+    }                                                                                              \
+    static void read_w_##size(const struct mn_winograd *w, struct mn_kernel_matrix matrix,         \
+                              const float *weights, float *planes) {                               \
+        read_weights(points, w, matrix, weights, planes);                                          \
+    }                                                                                              \
+    static void write_w_##size(const struct mn_winograd *w, struct mn_kernel_matrix matrix,        \
+                               const float *planes, int copies, int64_t copy_stride,               \
+                               float *weights) {                                                   \
+        write_weights(points, w, matrix, planes, copies, copy_stride, weights);                    \
+    }                                                                                              \
+    const struct mn_winograd_transforms name = {size,          read_x_##size,  add_to_x_##size,    \
+                                                read_y_##size, write_y_##size, read_w_##size,      \
+                                                write_w_##size}
+
+DEFINE_TRANSFORMS(mn_winograd_six, &mn_six_points, 6);
+DEFINE_TRANSFORMS(mn_winograd_eight, &mn_eight_points, 8);
