@@ -12,6 +12,7 @@ struct mn_score {
 struct mn_evaluation {
     size_t score_count;
     struct mn_score *scores;
+    double loss; /* the mean of the weighted sum of the losses */
 };
 
 /* `net` is prepared. Runs batches [first_batch, first_batch + batch_count). */

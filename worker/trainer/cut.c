@@ -67,6 +67,8 @@ static void note_test(struct mn_trainer *trainer, uint64_t iteration, size_t net
             fprintf(stream, " %.5g", score->means[j]);
         if (score->count > SHOWN_VALUES) fputs(" ...", stream);
     }
+    if (trainer->training->settings->test_compute_loss)
+        fprintf(stream, "; total loss %.5g", evaluation->loss);
     fclose(stream);
     mn_trainer_note(trainer, "%s", line);
     free(line);

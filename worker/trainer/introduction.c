@@ -1,6 +1,8 @@
 /* The first lines of a job's log. */
 #include <inttypes.h>
+#include <string.h>
 
+#include "base/memory.h"
 #include "worker/trainer/parts.h"
 
 static const char *plural(uint32_t count) {
@@ -42,6 +44,34 @@ static void warn_about_net(struct mn_trainer *trainer) {
             mn_net_blocking_flatten(net));
 }
 
+/* None of these changes the weights, so a note will do. */
+static void describe_unheeded_fields(struct mn_trainer *trainer) {
+    const Caffe__SolverParameter *settings = trainer->training->settings;
+    const Caffe__NetParameter *net =
+        mn_net_spec_net(mn_solver_spec_train_net(trainer->training->solver));
+    bool wants_cpu = settings->solver_mode == CAFFE__SOLVER_PARAMETER__SOLVER_MODE__CPU;
+    bool has_cpu = strncmp(mn_device_description(trainer->device), "CPU", strlen("CPU")) == 0;
+    const struct {
+        bool is_set;
+        const char *field, *instead;
+    } fields[] = {
+        {settings->has_solver_mode && wants_cpu != has_cpu, "solver_mode",
+         "--device chooses where to compute"},
+        {settings->device_id != 0, "device_id",
+         "tasks take the GPUs in turn; choose those with CUDA_VISIBLE_DEVICES"},
+        {settings->snapshot_format == CAFFE__SOLVER_PARAMETER__SNAPSHOT_FORMAT__HDF5,
+         "snapshot_format", "snapshots are binary protobuf, which Caffe reads too"},
+        {settings->snapshot_diff, "snapshot_diff", "snapshots hold no gradients"},
+        {settings->debug_info || net->debug_info, "debug_info",
+         "`monsoon features` writes the values of any blob"},
+        {!settings->layer_wise_reduce, "layer_wise_reduce",
+         "a gradient is sent as soon as it can be"},
+    };
+    for (size_t i = 0; i < MN_COUNT(fields); i++)
+        if (fields[i].is_set)
+            mn_trainer_note(trainer, "Ignoring %s: %s", fields[i].field, fields[i].instead);
+}
+
 void mn_trainer_introduce(struct mn_trainer *trainer) {
     const struct mn_training *training = trainer->training;
     const struct monsoon_job *job = &trainer->job;
@@ -57,5 +87,6 @@ void mn_trainer_introduce(struct mn_trainer *trainer) {
                     plural(job->servers),
                     job->local_servers == job->servers ? "shared memory" : "TCP");
     describe_consistency(trainer);
+    describe_unheeded_fields(trainer);
     warn_about_net(trainer);
 }
