@@ -2,9 +2,16 @@
 
 import pytest
 from harness import Monsoon
+from training import Job
 
 
 @pytest.fixture
 def monsoon(tmp_path):
     """The program, with an empty working directory."""
     return Monsoon(tmp_path)
+
+
+@pytest.fixture
+def job(monsoon):
+    """A small net with its solver and data, ready to train."""
+    return Job(monsoon)

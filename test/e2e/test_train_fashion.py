@@ -1,0 +1,43 @@
+"""The example nets on Fashion-MNIST, with several asynchronous workers."""
+
+import json
+
+import pytest
+from harness import FASHION, ROOT, Monsoon
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture(scope="module")
+def fashion(tmp_path_factory):
+    """The program, in a folder with the two databases."""
+    monsoon = Monsoon(tmp_path_factory.mktemp("fashion"))
+    for prefix, name in (("train", "fashion_train_lmdb"), ("t10k", "fashion_test_lmdb")):
+        files = (FASHION / f"{prefix}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1"))
+        monsoon.run("convert", "idx", *files, name)
+    return monsoon
+
+
+def train(monsoon, name, *flags):
+    solver = EXAMPLES / name / f"{name}_solver.prototxt"
+    monsoon.run("train", "--solver", solver, "--output=out", "--servers=2", *flags, timeout=900)
+    return json.loads((monsoon.folder / "out" / "summary.json").read_text())
+
+
+def test_lenet_learns_in_a_short_run(fashion):
+    summary = train(fashion, "lenet", "--workers=4", "--max-iter=300", "--set=test_iter=20")
+    assert summary["test"]["accuracy"] > 0.72
+    assert summary["staleness"]["mean"] > 1
+
+
+@pytest.mark.slow
+def test_lenet_converges_with_eight_workers_and_its_own_solver(fashion):
+    summary = train(fashion, "lenet", "--workers=8")
+    assert summary["test"]["accuracy"] >= 0.886
+    assert summary["staleness"]["mean"] >= 2
+
+
+@pytest.mark.slow
+def test_resnet20_learns(fashion):
+    summary = train(fashion, "resnet20", "--workers=2", "--max-iter=100", "--set=test_iter=10")
+    assert summary["test"]["accuracy"] > 0.6
