@@ -340,7 +340,7 @@ static void test_lists_as_people_write_them(void **state) {
         assert_int_equal(list.entries[i].line, expected[i].line);
     }
     mn_list_release(&list);
-    assert_int_equal(mn_list_read(mn_test_file("list", "a 1\nb 1.5"), true, &list, &err),
+    assert_int_equal(mn_list_read(mn_test_file("list", "input/a 1\nb 1.5"), true, &list, &err),
                      MN_EINVAL);
     mn_test_assert_contains(err.text, "list:2: expected a path and then a whole number");
     mn_list_release(&list);

@@ -94,6 +94,9 @@ static enum mn_file_kind text_kind(const char *text) {
         depth += mn_lexer_at(&lexer, "{") + mn_lexer_at(&lexer, "<");
         depth -= mn_lexer_at(&lexer, "}") + mn_lexer_at(&lexer, ">");
         if (depth != 0 || lexer.kind != MN_TOKEN_WORD) continue;
+        struct mn_lexer next = lexer;
+        mn_lexer_advance(&next);
+        if (next.kind != MN_TOKEN_SYMBOL || !strchr(":{<", *next.start)) continue;
         struct mn_token_text name = mn_token_text(&lexer);
         net_fields += protobuf_c_message_descriptor_get_field_by_name(
                           &caffe__net_parameter__descriptor, name.text) != NULL;

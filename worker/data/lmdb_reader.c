@@ -3,6 +3,7 @@
  * and the last one that the count in the header was true. */
 #include "worker/data/lmdb_reader.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <lmdb.h>
 #include <stdlib.h>
@@ -94,6 +95,7 @@ static bool jump_by_number(struct mn_lmdb_reader *reader, uint64_t index) {
 }
 
 static int seek(struct mn_lmdb_reader *reader, uint64_t index, struct mn_error *err) {
+    assert(reader->spacing > 0);
     bool is_near = reader->index <= index && index - reader->index <= reader->spacing;
     if (!is_near && reader->number_width && jump_by_number(reader, index)) return MN_OK;
     uint64_t landmark = MN_MIN(index / reader->spacing, reader->landmark_count - 1);
