@@ -1,6 +1,7 @@
 /* Small nets written inside tests, and the checks that every layer gets. */
 #pragma once
 
+#include "base/memory.h"
 #include "support/unit.h"
 #include "worker/net/net.h"
 #include "worker/net/weights.h"
@@ -30,6 +31,20 @@
     LAYER(blob "_objective", "Scale",                                                              \
           "bottom: '" blob "' loss_weight: 1 param { lr_mult: 0 } "                                \
           "scale_param { axis: 0 num_axes: -1 }")
+
+/* The layer "y", between a variable "x" and the loss. */
+#define ALONE(dims, type, rest)                                                                    \
+    VARIABLE("x", dims) LAYER("y", type, "bottom: 'x' " rest) OBJECTIVE("y")
+#define PAIR(dims, other_dims, type, rest)                                                         \
+    VARIABLE("x", dims)                                                                            \
+    PLANAR_VARIABLE("z", other_dims)                                                               \
+    LAYER("y", type, "bottom: 'x' bottom: 'z' " rest) OBJECTIVE("y")
+
+/* The body of a test that gives each net to mn_test_check_net. */
+#define CHECK_ALL(...)                                                                             \
+    const char *const nets[] = {__VA_ARGS__};                                                      \
+    for (size_t i = 0; i < MN_COUNT(nets); i++) mn_test_check_net(nets[i]);                        \
+    (void)state
 
 struct mn_test_net_options {
     bool on_reference, in_test_phase;

@@ -2,24 +2,12 @@
 #include "base/memory.h"
 #include "support/nets.h"
 
-/* The layer "y", between a variable "x" and the loss. */
-#define ALONE(dims, type, rest)                                                                    \
-    VARIABLE("x", dims) LAYER("y", type, "bottom: 'x' " rest) OBJECTIVE("y")
-#define PAIR(dims, other_dims, type, rest)                                                         \
-    VARIABLE("x", dims)                                                                            \
-    PLANAR_VARIABLE("z", other_dims)                                                               \
-    LAYER("y", type, "bottom: 'x' bottom: 'z' " rest) OBJECTIVE("y")
 #define SCORED(dims, label_dims, classes, rest)                                                    \
     VARIABLE("x", dims)                                                                            \
     LABELS("label", label_dims, classes)                                                           \
     LAYER("y", "SoftmaxWithLoss", "bottom: 'x' bottom: 'label' " rest)
 #define CONVOLUTION(dims, settings) ALONE(dims, "Convolution", "convolution_param { " settings " }")
 #define POOLING(dims, settings) ALONE(dims, "Pooling", "pooling_param { " settings " }")
-
-#define CHECK_ALL(...)                                                                             \
-    const char *const nets[] = {__VA_ARGS__};                                                      \
-    for (size_t i = 0; i < MN_COUNT(nets); i++) mn_test_check_net(nets[i]);                        \
-    (void)state
 
 /* clang-format off */
 static void test_convolution(void **state) {

@@ -77,6 +77,10 @@ int mn_read_convolution_geometry(const Caffe__ConvolutionParameter *settings,
     return read_window(settings, rank, &out->window, err);
 }
 
+static int64_t reach_of(const struct mn_window *window, int i) {
+    return (int64_t)(window->kernel[i] - 1) * window->dilation[i] + 1;
+}
+
 int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t channels,
                        struct mn_shape *out, struct mn_error *err) {
     const struct mn_window *window = &geometry->window;
@@ -84,8 +88,9 @@ int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t c
     out->dims[1] = channels;
     for (int i = 0; i < out->rank - 2; i++) {
         int64_t padded = out->dims[2 + i] + 2 * (int64_t)window->pad[i];
-        int64_t reach = (int64_t)(window->kernel[i] - 1) * window->dilation[i] + 1;
-        if (reach > padded)
+        int64_t reach = reach_of(window, i);
+        /* Caffe's division rounds towards zero, so less than a stride too much gives one output. */
+        if (reach >= padded + window->stride[i])
             return mn_fail(err, MN_EINVAL,
                            "its kernel spans %" PRId64 ", but the padded input (%s) only %" PRId64,
                            reach, mn_shape_text(&geometry->input).text, padded);
@@ -139,6 +144,21 @@ int mn_convolution_setup(const struct mn_layer *layer, struct mn_convolution_geo
     return MN_OK;
 }
 
+/* Appends zeros where the kernel is larger than the padded input, which the op does not allow. */
+static struct mn_tensor under_kernel(struct mn_graph *graph, struct mn_tensor x,
+                                     const struct mn_window *window) {
+    struct mn_shape shape = x.shape;
+    for (int i = 0; i < shape.rank - 2; i++)
+        shape.dims[2 + i] =
+            MN_MAX(shape.dims[2 + i], reach_of(window, i) - 2 * (int64_t)window->pad[i]);
+    if (mn_shape_equal(&shape, &x.shape)) return x;
+    struct mn_tensor larger = mn_new_like(graph, shape, x), corner = larger;
+    corner.shape = x.shape;
+    mn_store(larger, mn_number(graph, 0));
+    mn_store_sum(corner, mn_read(graph, x), true);
+    return larger;
+}
+
 static int plan(struct mn_layer *layer, struct mn_error *err) {
     struct mn_convolution_geometry geometry;
     struct mn_shape result;
@@ -152,6 +172,7 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     struct mn_shape top = mn_convolution_top_shape(&geometry, &layer->bottoms[0].shape, &result);
     for (size_t i = 0; i < layer->bottom_count; i++) {
         struct mn_tensor x = mn_reshape(layer->graph, layer->bottoms[i], geometry.input);
+        x = under_kernel(layer->graph, x, &geometry.window);
         struct mn_tensor y = mn_convolve(layer->graph, x, weights, bias, &geometry.window, result);
         layer->tops[i] = mn_reshape(layer->graph, y, top);
     }
