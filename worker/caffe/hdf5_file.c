@@ -19,19 +19,40 @@ enum {
 };
 
 #define SYMBOLS(X)                                                                                 \
-    X(H5dont_atexit)                                                                               \
-    X(H5open) X(H5Eset_auto2) X(H5Pcreate) X(H5Pset_cache) X(H5Pset_file_locking) X(H5Pclose)      \
-        X(H5Fopen) X(H5Fclose) X(H5Lexists) X(H5Gget_info_by_name) X(H5Lget_name_by_idx)           \
-            X(H5Dopen2) X(H5Dclose) X(H5Dget_space) X(H5Dget_type) X(H5Dread) X(H5Tget_class)      \
-                X(H5Tget_size) X(H5Tis_variable_str) X(H5Tclose) X(H5Sget_simple_extent_ndims)     \
-                    X(H5Sget_simple_extent_dims) X(H5Sselect_hyperslab) X(H5Screate_simple)        \
-                        X(H5Sclose) X(H5T_NATIVE_FLOAT_g) X(H5T_NATIVE_INT32_g)                    \
-                            X(H5P_CLS_FILE_ACCESS_ID_g)
+    X(H5dont_atexit);                                                                              \
+    X(H5open);                                                                                     \
+    X(H5Eset_auto2);                                                                               \
+    X(H5Pcreate);                                                                                  \
+    X(H5Pset_cache);                                                                               \
+    X(H5Pset_file_locking);                                                                        \
+    X(H5Pclose);                                                                                   \
+    X(H5Fopen);                                                                                    \
+    X(H5Fclose);                                                                                   \
+    X(H5Lexists);                                                                                  \
+    X(H5Gget_info_by_name);                                                                        \
+    X(H5Lget_name_by_idx);                                                                         \
+    X(H5Dopen2);                                                                                   \
+    X(H5Dclose);                                                                                   \
+    X(H5Dget_space);                                                                               \
+    X(H5Dget_type);                                                                                \
+    X(H5Dread);                                                                                    \
+    X(H5Tget_class);                                                                               \
+    X(H5Tget_size);                                                                                \
+    X(H5Tis_variable_str);                                                                         \
+    X(H5Tclose);                                                                                   \
+    X(H5Sget_simple_extent_ndims);                                                                 \
+    X(H5Sget_simple_extent_dims);                                                                  \
+    X(H5Sselect_hyperslab);                                                                        \
+    X(H5Screate_simple);                                                                           \
+    X(H5Sclose);                                                                                   \
+    X(H5T_NATIVE_FLOAT_g);                                                                         \
+    X(H5T_NATIVE_INT32_g);                                                                         \
+    X(H5P_CLS_FILE_ACCESS_ID_g)
 
-#define DECLARE(name) __typeof__(name) *(name);
-#define LOOK_UP(name) found &= (*(void **)&h5.name = dlsym(library, #name)) != NULL;
+#define DECLARE(name) __typeof__(name) *(name)
+#define LOOK_UP(name) found &= (*(void **)&h5.name = dlsym(library, #name)) != NULL
 
-static struct { SYMBOLS(DECLARE) } h5;
+static struct { SYMBOLS(DECLARE); } h5;
 
 /* The library is not always built for threads. After a fault its state is unknown for good. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -62,7 +83,7 @@ static int load_library(struct mn_error *err) {
     void *library = dlopen(MN_HDF5_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library) return mn_fail(err, MN_EIO, "cannot load the HDF5 library: %s", dlerror());
     bool found = true;
-    SYMBOLS(LOOK_UP)
+    SYMBOLS(LOOK_UP);
     if (!found) return mn_fail(err, MN_EIO, "%s lacks a function of HDF5 1.10", MN_HDF5_LIBRARY);
     h5.H5dont_atexit();
     h5.H5open();
