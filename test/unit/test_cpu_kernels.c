@@ -84,8 +84,9 @@ static void test_convolutions_of_common_nets(void **state) {
 
 static void test_matrix_products(void **state) {
     (void)state;
-    static const int sizes[][3] = {{1, 1, 1},     {1, 37, 19},    {7, 1, 33},   {13, 29, 1},
-                                   {33, 700, 51}, {64, 130, 300}, {300, 17, 10}};
+    static const int sizes[][3] = {{1, 1, 1},     {1, 37, 19},     {7, 1, 33},
+                                   {13, 29, 1},   {33, 700, 51},   {64, 130, 300},
+                                   {300, 17, 10}, {21, 1030, 259}, {64, 300, 900}};
     for (size_t i = 0; i < 2 * MN_COUNT(sizes); i++)
         compare(
             ALONE("%d,%d", "InnerProduct", "inner_product_param { num_output: %d transpose: %d }")
@@ -96,6 +97,9 @@ static void test_matrix_products(void **state) {
 
 static void test_pooling(void **state) {
     (void)state;
+    compare(ALONE("2,21,6,8", "Pooling",
+                  "pooling_param { kernel_h: 3 kernel_w: 2 stride_h: 3 stride_w: 2 }"));
+    compare(ALONE("2,21,3,5", "Pooling", "pooling_param { kernel_size: 2 stride: 2 }"));
     struct dice dice = {.key = 2};
     for (int i = 0; i < 30; i++) {
         int kernel = roll(&dice, 2, 4), channels = roll(&dice, 1, 37),

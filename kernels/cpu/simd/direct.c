@@ -7,6 +7,7 @@
 
 enum {
     BLOCK_PIXELS = 192,
+    MOST_GROUP_FLOATS = 80 << 10,
     MOST_TABLE_ENTRIES = 1 << 20,
     MOST_WEIGHT_BYTES = 64 << 20, /* over all threads' copies */
 };
@@ -80,21 +81,31 @@ static void add_columns(float *sums, const float *panels, int64_t k, int64_t n) 
     }
 }
 
+/* Where a tap, numbered as in W, stands in the table. For the weight gradient the channels come
+ * last, so that neighbouring rows of the product read the same cache lines. */
+static int64_t place_of_tap(const struct mn_op *op, const struct plan *plan, int64_t tap) {
+    int32_t area = op->window.kernel[0] * op->window.kernel[1], small = (int32_t)tap;
+    if (op->kind == MN_OP_CONVOLUTION) return tap;
+    return small % area * ((int32_t)plan->taps / area) + small / area;
+}
+
 static void gather_gradients(const struct mn_call *call) {
     const struct plan *plan = call->state;
     const float *first_thread = call->workspace;
     int threads = omp_get_num_threads();
-    struct mn_share share = mn_own_share(plan->outputs);
-    for (int64_t output = share.first; output < share.end; output++) {
-        int64_t group = output / plan->group_outputs, column = output % plan->group_outputs;
-        const float *sums = first_thread + plan->weights + group * plan->group_floats + column;
-        for (int64_t tap = 0; tap < plan->taps; tap++)
-            call->out[MN_W][output * plan->taps + tap] =
-                mn_team_total(sums + tap * plan->row_floats, plan->thread_floats, threads);
-        if (call->out[MN_BIAS])
-            call->out[MN_BIAS][output] =
-                mn_team_total(first_thread + plan->sums + group * plan->row_floats + column,
-                              plan->thread_floats, threads);
+    struct mn_share taps = mn_own_share(plan->taps), outputs = mn_own_share(plan->group_outputs);
+    for (int group = 0; group < call->op->window.groups; group++) {
+        int64_t first = group * plan->group_outputs;
+        for (int64_t tap = taps.first; tap < taps.end; tap++) {
+            const float *sums = first_thread + plan->weights + group * plan->group_floats +
+                                place_of_tap(call->op, plan, tap) * plan->row_floats;
+            for (int64_t i = 0; i < plan->group_outputs; i++)
+                call->out[MN_W][(first + i) * plan->taps + tap] =
+                    mn_team_total(sums + i, plan->thread_floats, threads);
+        }
+        const float *sums = first_thread + plan->sums + group * plan->row_floats;
+        for (int64_t i = outputs.first; call->out[MN_BIAS] && i < outputs.end; i++)
+            call->out[MN_BIAS][first + i] = mn_team_total(sums + i, plan->thread_floats, threads);
     }
 }
 
@@ -161,7 +172,7 @@ static void make_tables(const struct mn_op *op, struct plan *plan) {
     for (int64_t i = 0; i < plan->taps; i++) {
         int64_t s = i % window->kernel[1], line = i / window->kernel[1],
                 r = line % window->kernel[0];
-        plan->tap_offsets[i] =
+        plan->tap_offsets[place_of_tap(op, plan, i)] =
             (int32_t)(r * window->dilation[0] * row + s * window->dilation[1] * plan->inputs +
                       line / window->kernel[0]);
     }
@@ -192,6 +203,8 @@ bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, struct mn_kernel *kern
         (double)plan.threads * groups * (double)plan.group_floats * sizeof(float) >
             MOST_WEIGHT_BYTES)
         return false;
+    /* Every block of pixels passes over all the weights, which must therefore stay in cache. */
+    if (plan.group_floats > MOST_GROUP_FLOATS) return false;
     if (pad[0] || pad[1]) plan.padded_floats = (int64_t)padded_floats;
     plan.weights = mn_reserve(&plan.thread_floats, groups * plan.group_floats);
     plan.image = mn_reserve(&plan.thread_floats, plan.padded_floats);

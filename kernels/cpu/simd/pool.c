@@ -72,7 +72,8 @@ static void spread_averages(const struct mn_call *call, struct geometry g, const
     }
 }
 
-/* One scalar step for each element of Y is cheaper than a vector step for each of its window's. */
+/* Where windows overlap, a scalar step for each element of Y beats a vector step for each pixel of
+ * its window. */
 static void route_to_chosen(struct geometry g, const float *dy, const float *indexes, float *dx) {
     for (int out = 0; out < g.rows * g.columns; out++, dy += g.channels, indexes += g.channels)
         for (int64_t c = 0; c < g.channels; c++) {
@@ -81,13 +82,42 @@ static void route_to_chosen(struct geometry g, const float *dy, const float *ind
         }
 }
 
+/* Where each pixel of X lies in exactly one window, it is written once and needs no clearing. */
+static bool windows_tile_input(const struct mn_window *window, struct geometry g) {
+    return !window->pad[0] && !window->pad[1] && window->kernel[0] == window->stride[0] &&
+           window->kernel[1] == window->stride[1] &&
+           g.height == (int64_t)g.rows * window->kernel[0] &&
+           g.width == (int64_t)g.columns * window->kernel[1];
+}
+
+static void fill_windows(const struct mn_window *window, struct geometry g, const float *dy,
+                         const float *indexes, float *dx) {
+    int height = window->kernel[0], width = window->kernel[1];
+    for (int top = 0; top < g.height; top += height)
+        for (int left = 0; left < g.width; left += width, dy += g.channels, indexes += g.channels)
+            for (int64_t next = 0; next < g.channels; next += MN_LANES) {
+                int64_t c = MN_MIN(next, g.channels - MN_LANES);
+                mn_vector gradient = mn_load(dy + c), chosen = mn_load(indexes + c);
+                for (int first = top * g.width + left, r = 0; r < height; r++, first += g.width)
+                    for (int pixel = first; pixel < first + width; pixel++)
+                        mn_save(dx + pixel * g.channels + c,
+                                mn_blend(chosen == (float)pixel, gradient, mn_splat(0)));
+            }
+}
+
 static void pool_gradient(const struct mn_call *call) {
     struct geometry g = geometry_of(&call->op->out[MN_X].shape, &call->op->in[MN_DY].shape);
     int64_t x_size = g.channels * g.height * g.width, y_size = g.channels * g.rows * g.columns;
+    bool is_tiled = call->op->pooling != MN_POOL_AVERAGE && g.channels >= MN_LANES &&
+                    windows_tile_input(&call->op->window, g);
 #pragma omp parallel for if (g.is_parallel)
     for (int64_t sample = 0; sample < g.samples; sample++) {
         const float *dy = call->in[MN_DY] + sample * y_size;
         float *dx = call->out[MN_X] + sample * x_size;
+        if (is_tiled) {
+            fill_windows(&call->op->window, g, dy, call->in[MN_INDEX] + sample * y_size, dx);
+            continue;
+        }
         memset(dx, 0, x_size * sizeof *dx);
         if (call->op->pooling == MN_POOL_AVERAGE)
             spread_averages(call, g, dy, dx);

@@ -8,7 +8,7 @@ enum { MOST_ROWS = 6, MOST_VECTORS = 3 };
 
 struct panel {
     const float *b;
-    int64_t b_stride, first_column, last_lanes;
+    int64_t b_stride, first_column, last_lanes, ahead_per_row;
 };
 
 /* `rows` and `vectors` are constants wherever this is inlined. */
@@ -20,6 +20,20 @@ MN_INLINE void multiply_tile(const struct mn_block *block, const struct panel *p
         a[i] = block->a + block->rows[first_row + i];
         EACH_VECTOR (j) sums[i][j] = mn_splat(0);
     }
+    int64_t c_stride = block->c_stride, last_lanes = panel->last_lanes;
+    float *c = block->c + first_row * c_stride + panel->first_column;
+    if (block->is_large) {
+        EACH_ROW (i) {
+            mn_prefetch(c + i * c_stride, 0);
+            mn_prefetch(c + i * c_stride, vectors * MN_LANES - 1);
+        }
+        /* Whatever follows this panel is wanted next; each tile fetches its share of it. */
+        int64_t size = block->k * vectors * MN_LANES;
+        for (int64_t at = first_row * panel->ahead_per_row;
+             !block->b_stride && at < (first_row + rows) * panel->ahead_per_row;
+             at += MN_LINE_FLOATS)
+            mn_prefetch(next, size + at);
+    }
     const int32_t *step = block->steps, *end = step + block->k;
     int64_t b_stride = panel->b_stride;
     do {
@@ -29,8 +43,6 @@ MN_INLINE void multiply_tile(const struct mn_block *block, const struct panel *p
         next += b_stride;
     } while (++step < end);
 
-    int64_t c_stride = block->c_stride, last_lanes = panel->last_lanes;
-    float *c = block->c + first_row * c_stride + panel->first_column;
 #define LANES_OF(j) ((j) == vectors - 1 ? last_lanes : MN_LANES)
     if (block->bias)
         EACH_VECTOR (j) {
@@ -72,6 +84,7 @@ void mn_multiply_block(const struct mn_block *block) {
             .b = block->b + (block->b_stride ? column : column * block->k),
             .b_stride = block->b_stride ? block->b_stride : width,
             .first_column = column,
+            .ahead_per_row = block->is_large ? block->k * width / block->m + 1 : 0,
             .last_lanes = MN_MIN(block->n - column - width, 0) + MN_LANES,
         };
         if (width == 3 * MN_LANES) multiply_panel(block, &panel, 3);

@@ -19,6 +19,7 @@ struct mn_block {
     int64_t c_stride;
     const float *bias; /* optional */
     bool accumulate, relu;
+    bool is_large; /* b and c are not in cache, so they are fetched ahead */
 };
 
 void mn_multiply_block(const struct mn_block *block);

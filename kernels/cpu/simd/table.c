@@ -17,6 +17,7 @@ static bool choose(const struct mn_op *op, struct mn_kernel *kernel) {
     case MN_OP_CONVOLUTION_WEIGHT_GRADIENT:
         return MN_FOR_ISA(mn_choose_winograd)(op, kernel) ||
                MN_FOR_ISA(mn_choose_direct)(op, kernel);
+    case MN_OP_GEMM: return MN_FOR_ISA(mn_choose_gemm)(op, kernel);
     default: return false;
     }
 }

@@ -84,6 +84,13 @@ MN_INLINE mn_vector mn_blend(mn_mask condition, mn_vector yes, mn_vector no) {
     return (mn_vector)((condition & (mn_mask)yes) | (~condition & (mn_mask)no));
 }
 
+enum { MN_LINE_FLOATS = 16 };
+
+/* Starts bringing base[offset] into the second-level cache. It may lie outside any array. */
+MN_INLINE void mn_prefetch(const float *base, int64_t offset) {
+    __builtin_prefetch((const char *)base + offset * (int64_t)sizeof *base, 0, 2);
+}
+
 MN_INLINE mn_vector mn_relu(mn_vector x) {
     return mn_blend(x < mn_splat(0), mn_splat(0), x);
 }
@@ -108,4 +115,4 @@ static inline struct mn_share mn_own_share(int64_t count) {
 typedef bool mn_simd_chooser(const struct mn_op *op, struct mn_kernel *kernel);
 mn_simd_chooser MN_FOR_ISA(mn_choose_map), MN_FOR_ISA(mn_choose_pool), MN_FOR_ISA(mn_choose_lrn),
     MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image),
-    MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct);
+    MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct), MN_FOR_ISA(mn_choose_gemm);

@@ -7,7 +7,7 @@ enum {
     LEAST_CHANNELS = 16, /* with fewer, the transforms cost more than they save */
     LEAST_TILES = 16,    /* likewise for the transform of the weights */
     BLOCK_BYTES = 192 << 10,
-    MOST_BLOCK_TILES = 192,
+    MOST_BLOCK_TILES = 96,
     MOST_WEIGHT_BYTES = 256 << 20, /* over all copies */
 };
 
@@ -17,6 +17,7 @@ struct plan {
     struct mn_winograd geometry;
     const struct mn_winograd_transforms *transforms;
     int planes, threads;
+    bool is_large; /* W's planes do not fit the second-level cache */
     int64_t samples, tiles, block_tiles, taps;
     int64_t shared_floats, thread_floats;
     int64_t own_weights, x_planes, y_planes, lines, line_floats, sums;
@@ -34,19 +35,58 @@ struct task {
     int64_t x_first, y_first, w_first; /* of the group, in each operand */
 };
 
-static void multiply_planes(const struct task *task, struct mn_block block, int64_t a_stride,
-                            int64_t b_stride, int64_t c_stride) {
+/* Where the image's rows of tiles begin that follow the tile's own. */
+static int64_t offset_after(const struct mn_winograd *w, const struct mn_winograd_side *side,
+                            int64_t tile) {
+    int64_t row = tile / w->across + 1;
+    return (row / w->down * side->height + row % w->down * MN_TILE_SIDE) * side->width *
+           side->pixel_stride;
+}
+
+/* A part of an image that a transform will soon want. The products between the transforms leave
+ * the memory idle, so it is fetched meanwhile, a little with each plane. */
+struct upcoming {
+    const float *start;
+    int64_t floats_per_plane;
+};
+
+static struct upcoming upcoming(const struct task *task, const struct mn_winograd_side *side,
+                                const float *image, int64_t first_tile) {
+    int64_t last = task->plan->tiles - 1;
+    int64_t start = offset_after(&task->w, side, MN_MIN(first_tile - 1, last));
+    int64_t end =
+        offset_after(&task->w, side, MN_MIN(first_tile + task->plan->block_tiles - 1, last));
+    if (task->plan->is_large) return (struct upcoming){image, 0};
+    return (struct upcoming){image + start, (end - start) / task->plan->planes};
+}
+
+static void multiply_planes(const struct task *task, struct mn_tile_range tiles,
+                            struct mn_block block, int64_t a_stride, int64_t b_stride,
+                            int64_t c_stride) {
+    const struct mn_call *call = task->call;
+    int64_t next = tiles.first + tiles.count;
+    /* An input is wanted for the next block, and an output for this one. */
+    struct upcoming parts[] = {
+        call->in[MN_X] ? upcoming(task, &task->w.x, call->in[MN_X], next)
+                       : upcoming(task, &task->w.x, call->out[MN_X], tiles.first),
+        call->in[MN_DY] ? upcoming(task, &task->w.y, call->in[MN_DY], next)
+                        : upcoming(task, &task->w.y, call->out[MN_Y], tiles.first),
+    };
+    block.is_large = task->plan->is_large;
     for (int plane = 0; plane < task->plan->planes; plane++) {
+        for (size_t i = 0; i < MN_COUNT(parts); i++)
+            for (int64_t at = 0; at < parts[i].floats_per_plane; at += MN_LINE_FLOATS)
+                mn_prefetch(parts[i].start, plane * parts[i].floats_per_plane + at);
         mn_multiply_block(&block);
         block.a += a_stride, block.b += b_stride, block.c += c_stride;
     }
 }
 
 /* Multiplies the planes of one side by W's, into those of the other. */
-static void apply_weights(const struct task *task, int64_t tiles,
+static void apply_weights(const struct task *task, struct mn_tile_range tiles,
                           const struct mn_winograd_side *from, const float *in,
                           const struct mn_winograd_side *to, float *out) {
-    struct mn_block block = {.m = tiles,
+    struct mn_block block = {.m = tiles.count,
                              .n = mn_whole_vectors(to->channels),
                              .k = from->channels,
                              .a = in,
@@ -55,7 +95,8 @@ static void apply_weights(const struct task *task, int64_t tiles,
                              .b = task->weights,
                              .c = out,
                              .c_stride = to->tile_stride};
-    multiply_planes(task, block, from->plane_stride, task->w.weight_plane_stride, to->plane_stride);
+    multiply_planes(task, tiles, block, from->plane_stride, task->w.weight_plane_stride,
+                    to->plane_stride);
 }
 
 /* Moves to the next block of the share; start with a count of 0. */
@@ -81,7 +122,7 @@ static void forward(const struct task *task) {
     for (struct mn_tile_range block = {share.first, 0};
          next_block(task->plan, &block, share.end);) {
         transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
-        apply_weights(task, block.count, &w->x, task->x_planes, &w->y, task->y_planes);
+        apply_weights(task, block, &w->x, task->x_planes, &w->y, task->y_planes);
         transforms->write_y(w, block, task->y_planes, bias, call->out[MN_Y] + task->y_first);
     }
 }
@@ -103,7 +144,7 @@ static void data_gradient(const struct task *task) {
     for (struct mn_tile_range block = {share.first * tiles, 0};
          next_block(task->plan, &block, share.end * tiles);) {
         transforms->read_y(w, block, call->in[MN_DY] + task->y_first, task->y_planes, NULL);
-        apply_weights(task, block.count, &w->y, task->y_planes, &w->x, task->x_planes);
+        apply_weights(task, block, &w->y, task->y_planes, &w->x, task->x_planes);
         for (; cleared * tiles < block.first + block.count; cleared++)
             memset(call->out[MN_X] + cleared * size, 0, size * sizeof(float));
         transforms->add_to_x(w, block, task->x_planes, call->out[MN_X] + task->x_first);
@@ -129,7 +170,7 @@ static void weight_gradient(const struct task *task) {
         plan->transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
         plan->transforms->read_y(w, block, call->in[MN_DY] + task->y_first, task->y_planes, sums);
         product.k = block.count;
-        multiply_planes(task, product, w->x.plane_stride, w->y.plane_stride,
+        multiply_planes(task, block, product, w->x.plane_stride, w->y.plane_stride,
                         w->weight_plane_stride);
         product.accumulate = true;
     }
@@ -228,6 +269,7 @@ static void lay_out(const struct mn_op *op, struct plan *plan) {
     struct mn_winograd *w = &plan->geometry;
     bool writes_weights = op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT;
     int64_t weight_floats = plan->planes * w->weight_plane_stride;
+    plan->is_large = weight_floats > 2 * BLOCK_BYTES / (int64_t)sizeof(float);
     int64_t tile_floats = plan->planes * (w->x.tile_stride + w->y.tile_stride);
     int64_t block_floats =
         MN_MAX(BLOCK_BYTES / (int64_t)sizeof(float), weight_floats * (writes_weights ? 2 : 1));

@@ -1,0 +1,86 @@
+/* The forward pass of a wide inner product on a small batch. A general library first copies the
+ * weights into its own layout, which for so few uses of each costs half as much as the arithmetic.
+ * Here Y is found transposed, which puts W on the left, where it is read in place. */
+#include <stdlib.h>
+
+#include "kernels/cpu/simd/product.h"
+
+enum {
+    LEAST_BATCH = 8,
+    MOST_BATCH = 64,
+    LEAST_WEIGHTS = 1 << 18,
+    DEPTH = 512, /* this much of X, packed, stays in the second-level cache */
+    STRIP_ROWS = 12,
+};
+
+struct plan {
+    int64_t m, n, k, width; /* `width` is m in whole vectors */
+    int64_t thread_floats;  /* X's block, then the thread's part of the transposed Y */
+    int32_t rows[STRIP_ROWS], steps[DEPTH];
+};
+
+static void write_result(const struct mn_call *call, struct mn_share columns, const float *result) {
+    const struct plan *plan = call->state;
+    const struct mn_op *op = call->op;
+    for (int64_t j = columns.first; j < columns.end;
+         j += MN_LANES, result += MN_LANES * plan->width) {
+        int64_t lanes = columns.end - j;
+        mn_vector bias =
+            call->in[MN_BIAS] ? mn_load_some(call->in[MN_BIAS] + j, lanes) : mn_splat(0);
+        for (int64_t i = 0; i < plan->m; i++) {
+            float *y = call->out[MN_Y] + i * op->out[MN_Y].strides[0] + j;
+            mn_vector value = mn_gather_some(result + i, plan->width, lanes) + bias;
+            if (op->accumulate) value += mn_load_some(y, lanes);
+            mn_save_some(y, op->relu ? mn_relu(value) : value, lanes);
+        }
+    }
+}
+
+static void run_thread(const struct mn_call *call) {
+    const struct plan *plan = call->state;
+    const int64_t *x_strides = call->op->in[MN_X].strides, w_stride = call->op->in[MN_W].strides[1];
+    float *packed = (float *)call->workspace + omp_get_thread_num() * plan->thread_floats;
+    float *result = packed + DEPTH * plan->width;
+    struct mn_share columns = mn_own_share(plan->n);
+    struct mn_block block = {.n = plan->width,
+                             .rows = plan->rows,
+                             .steps = plan->steps,
+                             .b = packed,
+                             .c_stride = plan->width};
+    for (int64_t p = 0; p < plan->k; p += DEPTH) {
+        block.k = MN_MIN(DEPTH, plan->k - p);
+        block.accumulate = p > 0;
+        mn_pack_panels(packed, call->in[MN_X] + p * x_strides[1], block.k, plan->m, x_strides[1],
+                       x_strides[0]);
+        for (int64_t j = columns.first; j < columns.end; j += STRIP_ROWS) {
+            block.m = MN_MIN(STRIP_ROWS, columns.end - j);
+            block.a = call->in[MN_W] + j * w_stride + p;
+            block.c = result + (j - columns.first) * plan->width;
+            mn_multiply_block(&block);
+        }
+    }
+    write_result(call, columns, result);
+}
+
+static void run(const struct mn_call *call) {
+#pragma omp parallel
+    run_thread(call);
+}
+
+bool MN_FOR_ISA(mn_choose_gemm)(const struct mn_op *op, struct mn_kernel *kernel) {
+    const struct mn_tensor *x = &op->in[MN_X], *w = &op->in[MN_W];
+    int64_t m = x->shape.dims[0], k = x->shape.dims[1], n = w->shape.dims[1];
+    if (m < LEAST_BATCH || m > MOST_BATCH || n < STRIP_ROWS || n * k < LEAST_WEIGHTS ||
+        w->strides[1] == 1)
+        return false;
+    struct plan *plan = mn_alloc(1, sizeof *plan);
+    *plan = (struct plan){m, n, k, .width = mn_whole_vectors(m)};
+    /* Room for all of Y, should OpenMP grant fewer threads than it said. Untouched pages are free.
+     */
+    mn_reserve(&plan->thread_floats, (DEPTH + n) * plan->width);
+    for (int i = 0; i < STRIP_ROWS; i++) plan->rows[i] = (int32_t)(i * w->strides[1]);
+    for (int p = 0; p < DEPTH; p++) plan->steps[p] = p;
+    *kernel = (struct mn_kernel){run, plan, free,
+                                 omp_get_max_threads() * plan->thread_floats * sizeof(float)};
+    return true;
+}
