@@ -49,7 +49,7 @@ enum {
     X(H5T_NATIVE_INT32_g);                                                                         \
     X(H5P_CLS_FILE_ACCESS_ID_g)
 
-#define DECLARE(name) __typeof__(name) *(name)
+#define DECLARE(name) __typeof__ (&(name))(name)
 #define LOOK_UP(name) found &= (*(void **)&h5.name = dlsym(library, #name)) != NULL
 
 static struct { SYMBOLS(DECLARE); } h5;
