@@ -18,8 +18,10 @@ function(monsoon_simd isa title lanes)
   target_compile_definitions(mn_simd_${isa} PRIVATE
     MN_ISA=${isa} MN_ISA_NAME="${title}" MN_LANES=${lanes})
   target_compile_options(mn_simd_${isa} PRIVATE
-    $<$<NOT:$<BOOL:${MONSOON_SANITIZE}>>:-O3> -ffp-contract=fast -fno-math-errno -fno-trapping-math
-    -fno-signed-zeros ${ARGN})
+    -ffp-contract=fast -fno-math-errno -fno-trapping-math -fno-signed-zeros ${ARGN})
+  if(NOT MONSOON_SANITIZE)
+    target_compile_options(mn_simd_${isa} PRIVATE -O3)
+  endif()
   target_sources(mn_kernels PRIVATE $<TARGET_OBJECTS:mn_simd_${isa}>)
 endfunction()
 
