@@ -172,7 +172,7 @@ static int prepare(struct job *job, struct mn_error *err) {
 static int run_batch(struct job *job, uint64_t batch, size_t samples, struct mn_error *err) {
     struct mn_net *net = job->inference.net;
     float loss;
-    MN_TRY(mn_net_run(net, &(struct mn_pass){.batch = batch}, &loss, err));
+    MN_TRY(mn_net_run(net, &(struct mn_pass){.batch = batch, .same_weights = true}, &loss, err));
     for (size_t i = 0; i < job->blob_names.count; i++) {
         struct feature *feature = &job->features[i];
         const struct mn_shape *shape = &mn_net_blob(net, feature->blob)->shape;

@@ -58,11 +58,17 @@ static int load_weights(struct mn_inference *inference, struct mn_error *err) {
 int mn_inference_prepare(struct mn_inference *inference, struct mn_error *err) {
     if (!inference->device) {
         struct mn_device_config config = {.kind = (enum mn_device_kind)inference->device_kind,
+                                          .precision = (enum mn_precision)inference->precision,
                                           .threads = (int)inference->threads,
                                           .deterministic = true};
         MN_TRY(mn_device_open(&config, &inference->device, err));
         MN_TRY(load_weights(inference, err));
-        mn_log("computing on %s", mn_device_description(inference->device));
+        const char *why = mn_device_why_no_gpu(inference->device);
+        mn_log("computing on %s%s%s", mn_device_description(inference->device), why ? "; " : "",
+               why ? why : "");
+        if (config.precision != MN_PRECISION_F32 && !mn_device_is_gpu(inference->device))
+            mn_log("--precision %s is for a GPU; the CPU computes in f32",
+                   mn_precision_names[config.precision]);
     }
     return mn_net_prepare(inference->net, inference->device, inference->weights.values, NULL, err);
 }

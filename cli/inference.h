@@ -30,6 +30,8 @@ extern const char *const mn_phase_names[];
      .text = &(inference).weights_path}, \
     {"device", "DEVICE", "where to compute", .choice = &(inference).device_kind, \
      .choices = mn_device_kind_names}, \
+    {"precision", NULL, "of a GPU's convolutions and products (default f32)", \
+     .choice = &(inference).precision, .choices = mn_precision_names}, \
     {"threads", "T", "threads for the CPU; 0 means every core", \
      .integer = &(inference).threads, .max = 4096}, \
     {"workers", "N", "processes to share the batches; only 1 is supported", \
@@ -45,7 +47,7 @@ int mn_net_choice_read(const struct mn_net_choice *choice, struct mn_net_spec **
 struct mn_inference {
     struct mn_net_choice choice;
     const char *weights_path;
-    int device_kind;
+    int device_kind, precision;
     int64_t threads, workers;
 
     struct mn_net_spec *spec;

@@ -18,6 +18,7 @@ static const struct command {
     {"features", mn_command_features, "Write a net's blobs as arrays"},
     {"describe", mn_command_describe, "List a net's layers, shapes and costs"},
     {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
+    {"doctor", mn_command_doctor, "Report this host's devices, versions and libraries"},
     {"scheduler", mn_command_scheduler, "Run a cluster's scheduler"},
     {"server", mn_command_server, "Run a parameter server"},
     {"worker", mn_command_worker, "Run a worker"},

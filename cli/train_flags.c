@@ -18,7 +18,7 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
     struct mn_training_options *training = &flags->training;
     int64_t max_iter = -1, workers = 1, servers = 1, replicas = 1, staleness = -1, threads = 0,
             seed = 0;
-    int is_sync = 0, is_tcp = 0, codec = 0, device = 0;
+    int is_sync = 0, is_tcp = 0, codec = 0, device = 0, precision = 0;
     bool is_plain = false;
     const struct mn_flag list[] = {
         {"solver", "FILE", "A Caffe solver", .required = true, .text = &training->solver_path},
@@ -43,6 +43,8 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
         {"plain-async", NULL, "No momentum per worker, warm-up or clipping", .present = &is_plain},
         {"device", NULL, "Where to compute (default auto)", .choice = &device,
          .choices = mn_device_kind_names},
+        {"precision", NULL, "Of a GPU's convolutions and products (default f32)",
+         .choice = &precision, .choices = mn_precision_names},
         {"threads", "T", "For each task (default: the cores, shared out)", .integer = &threads,
          .min = 1, .max = 1024},
         {"transport", NULL, "auto uses shared memory on one host", .choice = &is_tcp,
@@ -78,9 +80,11 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
     training->overrides = flags->overrides.items;
     training->override_count = flags->overrides.count;
     training->default_seed = (uint64_t)seed;
+    training->is_sync = is_sync;
     training->codec = (enum monsoon_codec)codec;
     training->device = (struct mn_device_config){
         .kind = (enum mn_device_kind)device,
+        .precision = (enum mn_precision)precision,
         .threads = (int)(threads ? threads : MN_MAX(mn_core_count() / workers, 1)),
         /* Otherwise the order of arrival decides the result anyway. */
         .deterministic = is_sync};

@@ -1,4 +1,4 @@
-monsoon_module(kernels EXCLUDE "^cpu/simd/" USES mn_base)
+monsoon_module(kernels EXCLUDE "^(cpu/simd|cuda)/" USES mn_base)
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 target_link_libraries(mn_kernels PRIVATE OpenMP::OpenMP_C m)
@@ -33,3 +33,5 @@ endif()
 
 set_source_files_properties(optimizer.c codec.c PROPERTIES COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
+
+add_subdirectory(cuda)

@@ -4,6 +4,7 @@
  * device memory and replay a recorded step. */
 #pragma once
 
+#include "kernels/codec.h"
 #include "kernels/device.h"
 #include "kernels/op.h"
 
@@ -28,9 +29,18 @@ struct mn_buffer {
     void *host;          /* ordinary or shared memory, at a fixed address */
     size_t index;
     float keep; /* of a gradient: see mn_step's `accumulate` */
+    /* Of a gradient, on a back end that `encodes`: deliver it here instead of to `host`, in whole
+     * blocks, as the program's `encoding` says. */
+    void *encoded;
 };
 
 enum { MN_ARENA_ALIGNMENT = 256 };
+
+struct mn_encoding {
+    enum mn_codec codec;
+    float clip_norm;    /* if above 0, the encoded gradients are first cut to this norm, together */
+    bool carries_error; /* int8 only: what rounding loses is added to the next delivery */
+};
 
 struct mn_program {
     size_t op_count;
@@ -40,6 +50,7 @@ struct mn_program {
     size_t arena_bytes;
     size_t input_count;
     const char *const *layer_names; /* for messages */
+    struct mn_encoding encoding;
 };
 
 struct mn_step {
@@ -48,6 +59,13 @@ struct mn_step {
     /* Deliver each gradient as host = keep * host + new. The weights have not changed since the
      * last step, and neither have the gradients' host arrays. */
     bool accumulate;
+    /* Hints, which spare a device a transfer. The next step will accumulate, and nothing reads the
+     * gradients' host arrays before then; the weights have not changed since the last step. */
+    bool is_partial, same_weights;
+    /* Optional. A back end that copies its inputs may call this once, when it has done with them,
+     * to get those of the batch that is likely to be next. Returns NULL if there are none. */
+    const void *const *(*take_upcoming)(void *upcoming_context, uint64_t *batch);
+    void *upcoming_context;
     /* Optional. Called on the calling thread for each MN_OP_GRADIENT_READY, in program order, once
      * the gradient is in its host array and the host's weights will not be read again. */
     void (*on_gradient)(void *context, size_t param);
@@ -55,6 +73,8 @@ struct mn_step {
     /* Optional, one for each op: the back end adds the time that the op took, and may run more
      * slowly to find it out. */
     double *op_seconds;
+    /* Optional. A back end that queues the step adds the host's time to do so. */
+    double *launch_seconds;
 };
 
 /* What a failed MN_OP_CHECK saw. If several fail, any one will do. */
@@ -69,9 +89,13 @@ struct mn_executable; /* each back end's own */
 struct mn_device {
     const struct mn_backend *backend;
     char description[160];
+    bool is_gpu;
+    char why_no_gpu[320]; /* empty unless MN_DEVICE_AUTO looked for one in vain */
 };
 
 struct mn_backend {
+    bool encodes; /* see mn_buffer */
+
     int (*open)(const struct mn_device_config *config, struct mn_device **out,
                 struct mn_error *err);
     void (*close)(struct mn_device *device);

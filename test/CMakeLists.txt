@@ -23,4 +23,5 @@ foreach(isa SSE41 AVX2)
     TIMEOUT 300 ENVIRONMENT ONEDNN_MAX_CPU_ISA=${isa})
 endforeach()
 
+add_subdirectory(cuda)
 add_subdirectory(fuzz)

@@ -23,8 +23,10 @@ int mn_test_net_try(struct mn_test_net *net, const char *text, struct mn_test_ne
     MN_TRY(mn_weights_init(&net->weights, net->table, err));
     MN_TRY(mn_weights_init(&net->gradients, net->table, err));
     mn_net_fill(net->net, net->weights.values);
-    struct mn_device_config device = {
-        .kind = MN_DEVICE_CPU, .threads = MN_MAX(options.threads, 1), .deterministic = true};
+    struct mn_device_config device = {.kind = getenv("MONSOON_TEST_GPU") ? MN_DEVICE_GPU
+                                                                         : MN_DEVICE_CPU,
+                                      .threads = MN_MAX(options.threads, 1),
+                                      .deterministic = true};
     MN_TRY((options.on_reference ? mn_reference_backend.open : mn_device_open)(&device,
                                                                                &net->device, err));
     return mn_net_prepare(net->net, net->device, net->weights.values,

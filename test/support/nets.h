@@ -60,7 +60,8 @@ struct mn_test_net {
     struct mn_weights weights, gradients;
 };
 
-/* Plans and prepares the net, and runs its fillers. Close it even if that fails. */
+/* Plans and prepares the net, and runs its fillers. Close it even if that fails. With
+ * MONSOON_TEST_GPU in the environment, the GPU takes the CPU's place. */
 int mn_test_net_try(struct mn_test_net *net, const char *text, struct mn_test_net_options options,
                     struct mn_error *err);
 struct mn_test_net mn_test_net_open(const char *text, struct mn_test_net_options options);

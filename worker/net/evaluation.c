@@ -21,10 +21,10 @@ static int list_scores(const struct mn_net *net, struct mn_evaluation *out, floa
     return *values ? MN_OK : mn_fail(err, MN_ENOMEM, "out of memory for the net's outputs");
 }
 
-static int add_batch(struct mn_net *net, uint64_t batch, float *values, struct mn_evaluation *sums,
-                     struct mn_error *err) {
+static int add_batch(struct mn_net *net, struct mn_pass pass, float *values,
+                     struct mn_evaluation *sums, struct mn_error *err) {
     float loss;
-    MN_TRY(mn_net_run(net, &(struct mn_pass){.batch = batch}, &loss, err));
+    MN_TRY(mn_net_run(net, &pass, &loss, err));
     sums->loss += loss;
     struct mn_score *score = sums->scores;
     for (size_t i = 0; i < mn_net_blob_count(net); i++) {
@@ -44,7 +44,8 @@ int mn_evaluate(struct mn_net *net, uint64_t first_batch, uint64_t batch_count,
     for (uint64_t i = 0; code == MN_OK && i < batch_count; i++) {
         if (i == 0) mn_net_prefetch(net, first_batch);
         if (i + 1 < batch_count) mn_net_prefetch(net, first_batch + i + 1);
-        code = add_batch(net, first_batch + i, values, out, err);
+        struct mn_pass pass = {.batch = first_batch + i, .same_weights = i > 0};
+        code = add_batch(net, pass, values, out, err);
     }
     for (size_t i = 0; batch_count && i < out->score_count; i++)
         for (size_t j = 0; j < out->scores[i].count; j++)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "worker/net/parts.h"
 
@@ -48,6 +49,15 @@ static size_t output_bytes(const struct mn_buffer *buffer) {
     return buffer->kind == MN_BUFFER_OUTPUT ? mn_round_up(buffer->bytes, MN_ARENA_ALIGNMENT) : 0;
 }
 
+void mn_net_encode_gradients(struct mn_net *net, struct mn_encoding encoding,
+                             void *const *encoded) {
+    struct mn_program *program = &net->graph.program;
+    program->encoding = encoding;
+    for (size_t i = 1; i < program->buffer_count; i++)
+        if (program->buffers[i].kind == MN_BUFFER_GRADIENT)
+            program->buffers[i].encoded = encoded[program->buffers[i].index];
+}
+
 int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *weights,
                    float *const *gradients, struct mn_error *err) {
     assert(!net->host_memory && (gradients || !net->config.backward));
@@ -78,6 +88,26 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
     return MN_OK;
 }
 
+/* A failure shows again when the batch is taken for its own pass. */
+static const void *const *take_upcoming(void *context, uint64_t *batch) {
+    struct mn_net *net = context;
+    struct mn_error unused;
+    *batch = net->upcoming_batch;
+    return mn_sources_take(net, *batch, &unused) == MN_OK ? net->inputs : NULL;
+}
+
+/* When the feeds are what limits training, waiting for them here would keep the next hint from them
+ * until the servers have answered. */
+static const void *const *take_upcoming_after_pushes(void *context, uint64_t *batch) {
+    enum { PATIENCE_US = 1000, PAUSE_PASSES = 32 };
+    struct mn_net *net = context;
+    if (net->lookahead_pause > 0 && net->lookahead_pause--) return NULL;
+    int64_t start_us = mn_now_us();
+    const void *const *inputs = take_upcoming(net, batch);
+    if (mn_now_us() - start_us > PATIENCE_US) net->lookahead_pause = PAUSE_PASSES;
+    return inputs;
+}
+
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err) {
     MN_TRY(mn_sources_take(net, pass->batch, err));
     struct mn_step step = {
@@ -87,7 +117,15 @@ int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, stru
         .on_gradient = pass->on_gradient,
         .context = pass->context,
         .op_seconds = pass->op_seconds,
+        .launch_seconds = pass->launch_seconds,
+        .is_partial = pass->is_partial,
+        .same_weights = pass->same_weights,
+        .upcoming_context = net,
     };
+    /* What the user will put in an Input blob cannot be known ahead. */
+    if (net->has_upcoming && net->upcoming_batch != pass->batch && net->named_input_count == 0)
+        step.take_upcoming = pass->on_gradient ? take_upcoming_after_pushes : take_upcoming;
+    net->has_upcoming = false;
     struct mn_fault fault = {0};
     MN_TRY(net->device->backend->run(net->executable, &step, &fault, err));
     if (fault.op) {

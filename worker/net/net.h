@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/device.h"
+#include "kernels/backend.h"
 #include "worker/caffe/net_spec.h"
 #include "worker/caffe/param.h"
 
@@ -62,6 +62,10 @@ void mn_net_fill(const struct mn_net *net, float *const *values);
 int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *weights,
                    float *const *gradients, struct mn_error *err);
 
+/* Before mn_net_prepare, and only for a device whose back end `encodes`: the gradient of parameter
+ * i goes to encoded[i] instead, unless that is NULL. */
+void mn_net_encode_gradients(struct mn_net *net, struct mn_encoding encoding, void *const *encoded);
+
 /* A hint that this batch will be wanted soon. */
 void mn_net_prefetch(struct mn_net *net, uint64_t batch);
 
@@ -71,12 +75,14 @@ struct mn_pass {
     /* Add to the gradients of the previous pass (a statistic becomes `keep * old + new`) instead
      * of overwriting them. The weights are then the same as in that pass. */
     bool accumulate;
+    bool is_partial, same_weights; /* hints; see struct mn_step */
     /* Optional. Called on the calling thread, once for every parameter, as soon as its gradient is
      * complete in the host array and this pass will not read its weights again: the callee may
      * have them overwritten. The array of a parameter with no gradient is never written. */
     void (*on_gradient)(void *context, size_t param);
     void *context;
-    double *op_seconds; /* optional; see struct mn_step, and mn_net_program */
+    double *op_seconds;     /* optional; see struct mn_step, and mn_net_program */
+    double *launch_seconds; /* likewise */
 };
 
 /* Runs forward, and backward if that was planned. `*loss` is the weighted sum of the losses. */

@@ -61,7 +61,10 @@ struct mn_net {
     struct mn_tensor loss;
     bool has_loss;
     const char *blocking_flatten;
-    const void **inputs; /* of the next step */
+    const void **inputs;     /* of the next step */
+    uint64_t upcoming_batch; /* the latest hint, if `has_upcoming` */
+    bool has_upcoming;
+    int lookahead_pause; /* passes for which the feeds are not asked for it early */
 
     struct mn_device *device;
     struct mn_executable *executable;

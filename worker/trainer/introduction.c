@@ -1,6 +1,5 @@
 /* The first lines of a job's log. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/memory.h"
 #include "worker/trainer/parts.h"
@@ -50,7 +49,7 @@ static void describe_unheeded_fields(struct mn_trainer *trainer) {
     const Caffe__NetParameter *net =
         mn_net_spec_net(mn_solver_spec_train_net(trainer->training->solver));
     bool wants_cpu = settings->solver_mode == CAFFE__SOLVER_PARAMETER__SOLVER_MODE__CPU;
-    bool has_cpu = strncmp(mn_device_description(trainer->device), "CPU", strlen("CPU")) == 0;
+    bool has_cpu = !mn_device_is_gpu(trainer->device);
     const struct {
         bool is_set;
         const char *field, *instead;
@@ -72,6 +71,15 @@ static void describe_unheeded_fields(struct mn_trainer *trainer) {
             mn_trainer_note(trainer, "Ignoring %s: %s", fields[i].field, fields[i].instead);
 }
 
+static void explain_device(struct mn_trainer *trainer) {
+    const char *why = mn_device_why_no_gpu(trainer->device);
+    enum mn_precision precision = trainer->training->options->device.precision;
+    if (why) mn_trainer_note(trainer, "--device auto chose the CPU: %s", why);
+    if (precision != MN_PRECISION_F32 && !mn_device_is_gpu(trainer->device))
+        mn_trainer_note(trainer, "--precision %s is for a GPU; the CPU computes in f32",
+                        mn_precision_names[precision]);
+}
+
 void mn_trainer_introduce(struct mn_trainer *trainer) {
     const struct mn_training *training = trainer->training;
     const struct monsoon_job *job = &trainer->job;
@@ -86,6 +94,7 @@ void mn_trainer_introduce(struct mn_trainer *trainer) {
                     plural(job->workers), mn_device_description(trainer->device), job->servers,
                     plural(job->servers),
                     job->local_servers == job->servers ? "shared memory" : "TCP");
+    explain_device(trainer);
     describe_consistency(trainer);
     describe_unheeded_fields(trainer);
     warn_about_net(trainer);

@@ -9,6 +9,9 @@ struct mn_trainer {
     struct monsoon_job job;
     struct mn_device *device;
     float **weights; /* the session's, one for each parameter */
+    /* For each parameter, where the device itself delivers its gradient encoded, or NULL. */
+    void **encoded;
+    bool device_clips;
 
     float *recent_losses; /* a ring of average_loss, for the display */
     size_t loss_capacity, loss_count;

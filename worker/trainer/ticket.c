@@ -7,15 +7,18 @@
 #include "worker/trainer/parts.h"
 
 struct pusher {
-    struct monsoon_session *session;
+    const struct mn_trainer *trainer;
     struct monsoon_step step;
     int code;
 };
 
 static void push_gradient(void *context, size_t param) {
     struct pusher *pusher = context;
-    if (pusher->code == MONSOON_OK)
-        pusher->code = monsoon_push(pusher->session, param, &pusher->step);
+    const struct mn_trainer *trainer = pusher->trainer;
+    if (pusher->code != MONSOON_OK) return;
+    pusher->code = trainer->encoded[param]
+                       ? monsoon_push_encoded(trainer->session, param, &pusher->step)
+                       : monsoon_push(trainer->session, param, &pusher->step);
 }
 
 static float square_decay_of(const struct mn_training *training) {
@@ -57,13 +60,14 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
                       struct mn_error *err) {
     struct mn_net *net = trainer->training->net;
     uint64_t passes = (uint64_t)trainer->training->settings->iter_size;
-    struct pusher pusher = {trainer->session, step_at(trainer->training, work->iteration),
-                            MONSOON_OK};
+    struct pusher pusher = {trainer, step_at(trainer->training, work->iteration), MONSOON_OK};
+    if (trainer->device_clips) pusher.step.clip_norm = 0;
     struct monsoon_result result = {.samples = passes * mn_net_batch_size(net)};
     for (uint64_t i = 0; i < passes; i++) {
         bool is_last = i + 1 == passes;
         struct mn_pass pass = {.batch = work->ticket * passes + i,
                                .accumulate = i > 0,
+                               .is_partial = !is_last,
                                .on_gradient = is_last ? push_gradient : NULL,
                                .context = &pusher};
         if (!is_last || work->has_upcoming_ticket)

@@ -1,6 +1,7 @@
 #include "worker/trainer/trainer.h"
 
 #include <math.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -76,6 +77,22 @@ static int declare(struct mn_trainer *trainer, struct mn_error *err) {
     return mn_trainer_check(trainer, monsoon_start(trainer->session, &plan), err);
 }
 
+/* In sync mode it is the round's sum that is clipped, by the servers. */
+static void leave_encoding_to_device(struct mn_trainer *trainer) {
+    const struct mn_training *training = trainer->training;
+    const struct mn_training_options *options = training->options;
+    trainer->device_clips = !options->is_sync && training->settings->clip_gradients > 0;
+    if (!trainer->device_clips && options->codec == MONSOON_F32) return;
+    for (size_t i = 0; i < training->params->param_count; i++)
+        if (rule_for(training, &training->params->params[i]) == MONSOON_LEARNED)
+            trainer->encoded[i] = monsoon_encoded_gradient(trainer->session, i);
+    struct mn_encoding encoding = {
+        .codec = (enum mn_codec)options->codec,
+        .clip_norm = trainer->device_clips ? training->settings->clip_gradients : 0,
+        .carries_error = !options->is_sync && options->codec == MONSOON_INT8};
+    mn_net_encode_gradients(training->net, encoding, trainer->encoded);
+}
+
 static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     struct mn_training *training = trainer->training;
     size_t count = training->params->param_count;
@@ -88,6 +105,8 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
         trainer->weights[i] = monsoon_weights(trainer->session, i);
         gradients[i] = monsoon_gradient(trainer->session, i);
     }
+    trainer->encoded = mn_alloc(count, sizeof *trainer->encoded);
+    if (trainer->device->backend->encodes) leave_encoding_to_device(trainer);
     int code = mn_net_prepare(training->net, trainer->device, trainer->weights, gradients, err);
     free(gradients);
     for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
@@ -135,6 +154,14 @@ static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
     }
 }
 
+/* A fault spoils this process's use of the GPU, but not the job: a task that dies is replaced, and
+ * its tickets are done again. */
+static void die_of_device_fault(struct mn_trainer *trainer, const struct mn_error *err) {
+    mn_trainer_note(trainer, "%s; ending this task", err->text);
+    monsoon_close(trainer->session);
+    raise(SIGKILL);
+}
+
 int mn_trainer_run(const struct mn_training_options *options, bool *was_reported,
                    struct mn_error *err) {
     struct mn_trainer trainer = {0};
@@ -143,13 +170,18 @@ int mn_trainer_run(const struct mn_training_options *options, bool *was_reported
     if (code == MN_OK) code = mn_training_open(options, &trainer.training, err);
     if (code == MN_OK) code = declare(&trainer, err);
     if (code == MN_OK) code = prepare(&trainer, err);
-    if (code == MN_OK) code = work_until_end(&trainer, err);
+    if (code == MN_OK) {
+        code = work_until_end(&trainer, err);
+        if (code == MN_EDEVICE && mn_device_is_gpu(trainer.device))
+            die_of_device_fault(&trainer, err);
+    }
     *was_reported = code != MN_OK && monsoon_abort(trainer.session, err->text) == MONSOON_OK;
 
     mn_training_free(trainer.training);
     if (trainer.device) mn_device_close(trainer.device);
     monsoon_close(trainer.session);
     free(trainer.weights);
+    free(trainer.encoded);
     free(trainer.recent_losses);
     return code;
 }

@@ -14,7 +14,7 @@ struct mn_training_options {
     const char *weights_paths, *snapshot_path; /* one at most */
     const char *output_folder;                 /* NULL: that of snapshot_prefix */
     uint64_t default_seed;                     /* if the solver has no random_seed */
-    bool shuffle;
+    bool shuffle, is_sync;
     enum monsoon_codec codec;
     struct mn_device_config device;
 };

@@ -1,0 +1,67 @@
+/* What the program sees of the module. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "kernels/cuda/executable.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda_loader.h"
+
+static const struct mn_backend backend;
+
+static void close_gpu(struct mn_device *device) {
+    mn_gpu_close((struct mn_gpu *)device);
+    free(device);
+}
+
+static int open_gpu(const struct mn_device_config *config, struct mn_device **out,
+                    struct mn_error *err) {
+    struct mn_gpu *gpu = mn_alloc(1, sizeof *gpu);
+    gpu->device = (struct mn_device){&backend, .is_gpu = true};
+    int code = mn_gpu_open(config, gpu, err);
+    if (code == MN_OK)
+        *out = &gpu->device;
+    else
+        close_gpu(&gpu->device);
+    return code;
+}
+
+static const struct mn_backend backend = {
+    .encodes = true,
+    .open = open_gpu,
+    .close = close_gpu,
+    .load = mn_cuda_load,
+    .unload = mn_cuda_unload,
+    .run = mn_cuda_run,
+};
+
+static struct mn_cuda_versions versions(void) {
+    struct mn_cuda_versions found = {.cudnn = (int)cudnnGetVersion()};
+    if (cudaRuntimeGetVersion(&found.runtime) != cudaSuccess) found.runtime = CUDART_VERSION;
+    libraryPropertyType parts[] = {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
+    for (size_t i = 0; i < MN_COUNT(parts); i++) {
+        int part = 0;
+        cublasGetProperty(parts[i], &part);
+        found.cublas = 100 * found.cublas + part;
+    }
+    return found;
+}
+
+static int describe(int gpu, struct mn_gpu_info *out, struct mn_error *err) {
+    struct cudaDeviceProp properties;
+    cudaError_t status = cudaGetDeviceProperties(&properties, gpu);
+    if (status != cudaSuccess) return mn_fail(err, MN_EDEVICE, "%s", cudaGetErrorString(status));
+    *out = (struct mn_gpu_info){.capability_major = properties.major,
+                                .capability_minor = properties.minor,
+                                .memory_bytes = properties.totalGlobalMem};
+    snprintf(out->name, sizeof out->name, "%s", properties.name);
+    return MN_OK;
+}
+
+__attribute__((visibility("default"))) const struct mn_cuda_module mn_cuda_module = {
+    .version = MN_VERSION,
+    .layout = MN_CUDA_MODULE_LAYOUT,
+    .backend = &backend,
+    .versions = versions,
+    .describe = describe,
+};
