@@ -82,6 +82,37 @@ static void test_convolutions_of_common_nets(void **state) {
     for (size_t i = 0; i < MN_COUNT(cases); i++) compare_convolution(cases[i]);
 }
 
+static void test_a_blank_background_convolves_to_exact_zeros(void **state) {
+    (void)state;
+    for (int kernel = 3; kernel <= 5; kernel += 2) {
+        char text[1024];
+        snprintf(text, sizeof text,
+                 DUMMY("noise", "2,40,21,22", "type: 'uniform'") DUMMY(
+                     "mask", "21,22", "type: 'uniform' min: -20") IN_PLACE("mask", "ReLU", "")
+                     LAYER("x", "Scale", "bottom: 'noise' bottom: 'mask' scale_param { axis: 2 }")
+                         LAYER("y", "Convolution",
+                               "bottom: 'x' convolution_param { num_output: 36 group: 2 "
+                               "kernel_size: %d pad: 1 weight_filler { type: 'uniform' } }"),
+                 kernel);
+        float *y[2];
+        size_t count, zeros = 0;
+        for (int i = 0; i < 2; i++) {
+            struct mn_test_net net =
+                mn_test_net_open(text, (struct mn_test_net_options){.on_reference = i});
+            mn_test_net_run(&net, 0);
+            y[i] = mn_test_net_blob(&net, "y", &count);
+            mn_test_net_close(&net);
+        }
+        for (size_t i = 0; i < count; i++) {
+            assert_int_equal(y[0][i] == 0, y[1][i] == 0);
+            zeros += y[1][i] == 0;
+        }
+        assert_in_range(zeros, count / 10, count * 9 / 10);
+        free(y[0]);
+        free(y[1]);
+    }
+}
+
 static void test_matrix_products(void **state) {
     (void)state;
     static const int sizes[][3] = {{1, 1, 1},     {1, 37, 19},     {7, 1, 33},
@@ -229,6 +260,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_random_convolutions),
         cmocka_unit_test(test_convolutions_of_common_nets),
+        cmocka_unit_test(test_a_blank_background_convolves_to_exact_zeros),
         cmocka_unit_test(test_matrix_products),
         cmocka_unit_test(test_pooling),
         cmocka_unit_test(test_normalization),

@@ -124,6 +124,8 @@ static void forward(const struct task *task) {
         transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
         apply_weights(task, block, &w->x, task->x_planes, &w->y, task->y_planes);
         transforms->write_y(w, block, task->y_planes, bias, call->out[MN_Y] + task->y_first);
+        mn_winograd_settle_blanks(w, transforms->size, block, call->in[MN_X] + task->x_first, bias,
+                                  call->out[MN_Y] + task->y_first);
     }
 }
 

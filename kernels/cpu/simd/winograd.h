@@ -11,6 +11,7 @@
 
 #define mn_winograd_six MN_FOR_ISA(mn_winograd_six)
 #define mn_winograd_eight MN_FOR_ISA(mn_winograd_eight)
+#define mn_winograd_settle_blanks MN_FOR_ISA(mn_winograd_settle_blanks)
 
 enum { MN_TILE_SIDE = 4 };
 
@@ -63,3 +64,9 @@ struct mn_winograd_transforms {
 };
 
 extern const struct mn_winograd_transforms mn_winograd_six, mn_winograd_eight;
+
+/* Where a kernel covers nothing but zeros, such as an image's background, a direct convolution
+ * gives exactly the bias. A tile spreads rounding errors there, which with a bias of 0 would open
+ * ReLUs that Caffe keeps shut. This finds those pixels of Y and writes them again. */
+void mn_winograd_settle_blanks(const struct mn_winograd *w, int size, struct mn_tile_range tiles,
+                               const float *x, const float *bias, float *y);

@@ -122,6 +122,57 @@ MN_INLINE void write_tiles(const struct mn_points *points, int count, const stru
     }
 }
 
+MN_INLINE bool is_blank(const struct cursor *at, const struct mn_winograd_side *side, int i,
+                        int j) {
+    int64_t offset = column_at(at, side, j, 0);
+    for (int64_t next = 0; offset >= 0 && next < side->channels; next += MN_LANES) {
+        mn_mask is_set =
+            mn_load(at->rows[i] + offset + MN_MIN(next, side->channels - MN_LANES)) != 0;
+        uint64_t words[MN_LANES / 2], any = 0;
+        memcpy(words, &is_set, sizeof words);
+        EACH (word, MN_LANES / 2) any |= words[word];
+        if (any) return false;
+    }
+    return true;
+}
+
+static void settle_tile(const struct mn_winograd *w, int size, const struct cursor *patch,
+                        const struct cursor *tile, const float *bias) {
+    int side = size - MN_TILE_SIDE + 1;
+    uint64_t filled = 0, kernel = 0; /* a bit for each pixel of the patch */
+    for (int i = 0; i < size; i++)
+        for (int j = 0; j < size; j++) {
+            filled |= (uint64_t)!is_blank(patch, &w->x, i, j) << (i * size + j);
+            kernel |= (uint64_t)(i < side && j < side) << (i * size + j);
+        }
+    for (int i = 0; i < MN_TILE_SIDE; i++)
+        for (int j = 0; j < MN_TILE_SIDE; j++) {
+            int64_t offset = column_at(tile, &w->y, j, 0);
+            if (offset < 0 || filled & kernel << (i * size + j)) continue;
+            for (int64_t next = 0; next < w->y.channels; next += MN_LANES) {
+                int64_t c = MN_MIN(next, w->y.channels - MN_LANES);
+                mn_vector value = bias ? mn_load(bias + c) : mn_splat(0);
+                mn_save(tile->rows[i] + offset + c, w->relu ? mn_relu(value) : value);
+            }
+        }
+}
+
+void mn_winograd_settle_blanks(const struct mn_winograd *w, int size, struct mn_tile_range tiles,
+                               const float *x, const float *bias, float *y) {
+    struct cursor patch = cursor_at(w, tiles.first);
+    /* Every place of the kernel covers one of the four pixels in the middle of the patch. */
+    int a = size / 2 - 1, b = size / 2;
+    for (int64_t count = 0; count < tiles.count; count++) {
+        struct cursor tile = {.sample = patch.sample, .row = patch.row, .column = patch.column};
+        visit(&patch, w, &w->x, size, x, w->zeros);
+        if (!is_blank(&patch, &w->x, a, a) && !is_blank(&patch, &w->x, a, b) &&
+            !is_blank(&patch, &w->x, b, a) && !is_blank(&patch, &w->x, b, b))
+            continue;
+        visit(&tile, w, &w->y, MN_TILE_SIDE, y, w->discard);
+        settle_tile(w, size, &patch, &tile, bias);
+    }
+}
+
 static void find_scales(const struct mn_points *points, float scales[][MN_MOST_POINTS]) {
     for (int i = 0; i < points->size; i++)
         for (int j = 0; j < points->size; j++)
