@@ -25,7 +25,7 @@ from draft import Draft, Enum, render
 from recipes import RECIPES, close_ends
 
 STEPS = 2
-MOST_VALUES, MOST_AXES, LARGEST_VALUE = 1500, 6, 50
+MOST_VALUES, MOST_AXES, LARGEST_VALUE = 15000, 6, 50
 # Relative, in the L2 norm, as in the conformance cases.
 BLOB_TOLERANCE, UPDATE_TOLERANCE = 1e-4, 1e-3
 # What rounding leaves of a value that should be zero, such as the update of a bias that a

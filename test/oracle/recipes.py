@@ -63,6 +63,19 @@ def convolution(d: Draft) -> None:
     d.add(kind, bottoms, len(bottoms), convolution_param=settings, **learned(d))
 
 
+@recipe(2)
+def wide_convolution(d: Draft) -> None:
+    """Large enough for the kernels that real nets use."""
+    group = d.random.choice([1, 1, 2])
+    inputs, outputs = (group * d.random.choice([16, 17, 24, 32]) for _ in range(2))
+    x = d.shaped((d.random.randint(2, 3), inputs, d.random.randint(7, 12), d.random.randint(7, 12)))
+    settings = {"num_output": outputs, "group": group, "kernel_size": d.one_of(1, 3, 3, 5)}
+    settings |= {"pad": d.one_of(0, 1, 2), "stride": d.one_of(1, 1, 1, 2), "bias_term": d.flag()}
+    y = d.add("Convolution", [x], convolution_param=settings, **learned(d))
+    if d.chance(0.5):
+        d.add("ReLU", y, in_place=True)
+
+
 @recipe()
 def im2col(d: Draft) -> None:
     x = d.pick(3, 4, 5)

@@ -15,7 +15,8 @@ enum {
     CHUNK_CACHE_BYTES = 32 << 20,
     CHUNK_CACHE_SLOTS = 10007,
     KEPT_SETS = 16,
-    LONGEST_TEXT = 8192
+    LONGEST_TEXT = 8192,
+    LARGEST_CHUNK_VALUES = 1 << 20,
 };
 
 #define SYMBOLS(X)                                                                                 \
@@ -47,7 +48,14 @@ enum {
     X(H5Sclose);                                                                                   \
     X(H5T_NATIVE_FLOAT_g);                                                                         \
     X(H5T_NATIVE_INT32_g);                                                                         \
-    X(H5P_CLS_FILE_ACCESS_ID_g)
+    X(H5P_CLS_FILE_ACCESS_ID_g);                                                                   \
+    X(H5P_CLS_DATASET_CREATE_ID_g);                                                                \
+    X(H5Fcreate);                                                                                  \
+    X(H5Fflush);                                                                                   \
+    X(H5Pset_chunk);                                                                               \
+    X(H5Dcreate2);                                                                                 \
+    X(H5Dset_extent);                                                                              \
+    X(H5Dwrite)
 
 #define DECLARE(name) __typeof__ (&(name))(name)
 #define LOOK_UP(name) found &= (*(void **)&h5.name = dlsym(library, #name)) != NULL
@@ -77,6 +85,8 @@ struct call {
     const char *name;
     size_t first_row, count;
     void *out;
+    const struct mn_shape *shape;
+    const float *values;
 };
 
 static int load_library(struct mn_error *err) {
@@ -127,15 +137,20 @@ static int open_file(void *context, struct mn_error *err) {
     return mn_fail(err, MN_EINVAL, "it is truncated, damaged or not an HDF5 file");
 }
 
-int mn_hdf5_open(const char *path, struct mn_hdf5_file **out, struct mn_error *err) {
+static int start(mn_guarded *work, const char *path, struct mn_hdf5_file **out,
+                 struct mn_error *err) {
     *out = mn_alloc(1, sizeof **out);
     mn_guard_install();
-    int code = run(open_file, &(struct call){.file = *out, .name = path}, err);
+    int code = run(work, &(struct call){.file = *out, .name = path}, err);
     if (code != MN_OK) {
         free(*out);
         *out = NULL;
     }
     return code;
+}
+
+int mn_hdf5_open(const char *path, struct mn_hdf5_file **out, struct mn_error *err) {
+    return start(open_file, path, out, err);
 }
 
 static void close_set(struct data_set *set) {
@@ -266,7 +281,7 @@ static int read_rows(void *context, struct mn_error *err) {
 
 int mn_hdf5_read(struct mn_hdf5_file *file, const char *name, size_t first_row, size_t row_count,
                  float *out, struct mn_error *err) {
-    return run(read_rows, &(struct call){file, name, first_row, row_count, out}, err);
+    return run(read_rows, &(struct call){file, name, first_row, row_count, .out = out}, err);
 }
 
 static int read_integer(void *context, struct mn_error *err) {
@@ -303,4 +318,64 @@ int mn_hdf5_read_text(struct mn_hdf5_file *file, const char *name, char **out,
     int code = run(read_text, &call, err);
     *out = call.out;
     return code;
+}
+
+static int create_file(void *context, struct mn_error *err) {
+    const struct call *call = context;
+    call->file->id = h5.H5Fcreate(call->name, 2 /* truncate; the macro calls the library */,
+                                  H5P_DEFAULT, H5P_DEFAULT);
+    if (call->file->id >= 0) return MN_OK;
+    return mn_fail(err, MN_EIO,
+                   "cannot create it: its folder is absent or read-only, or it is in use");
+}
+
+int mn_hdf5_create(const char *path, struct mn_hdf5_file **out, struct mn_error *err) {
+    return start(create_file, path, out, err);
+}
+
+static hid_t create_growing_set(hid_t file, const char *name, const struct mn_shape *rows) {
+    hsize_t empty[MN_MAX_RANK], most[MN_MAX_RANK], chunk[MN_MAX_RANK];
+    hsize_t room = LARGEST_CHUNK_VALUES;
+    for (int i = rows->rank - 1; i >= 0; i--) {
+        empty[i] = i ? (hsize_t)rows->dims[i] : 0;
+        most[i] = i ? empty[i] : H5S_UNLIMITED;
+        chunk[i] = MN_MIN((hsize_t)rows->dims[i], room);
+        room /= chunk[i];
+    }
+    hid_t space = h5.H5Screate_simple(rows->rank, empty, most);
+    hid_t options = h5.H5Pcreate(*h5.H5P_CLS_DATASET_CREATE_ID_g);
+    h5.H5Pset_chunk(options, rows->rank, chunk);
+    hid_t set =
+        h5.H5Dcreate2(file, name, *h5.H5T_NATIVE_FLOAT_g, space, H5P_DEFAULT, options, H5P_DEFAULT);
+    h5.H5Pclose(options);
+    h5.H5Sclose(space);
+    return set;
+}
+
+static int write_rows(void *context, struct mn_error *err) {
+    const struct call *call = context;
+    hsize_t first[MN_MAX_RANK] = {call->first_row}, size[MN_MAX_RANK], total[MN_MAX_RANK];
+    for (int i = 0; i < call->shape->rank; i++) {
+        size[i] = (hsize_t)call->shape->dims[i];
+        total[i] = first[i] + size[i];
+    }
+    hid_t set = call->first_row ? h5.H5Dopen2(call->file->id, call->name, H5P_DEFAULT)
+                                : create_growing_set(call->file->id, call->name, call->shape);
+    bool is_written = h5.H5Dset_extent(set, total) >= 0;
+    hid_t from = h5.H5Screate_simple(call->shape->rank, size, NULL), to = h5.H5Dget_space(set);
+    is_written = is_written &&
+                 h5.H5Sselect_hyperslab(to, H5S_SELECT_SET, first, NULL, size, NULL) >= 0 &&
+                 h5.H5Dwrite(set, *h5.H5T_NATIVE_FLOAT_g, from, to, H5P_DEFAULT, call->values) >= 0;
+    h5.H5Sclose(to);
+    h5.H5Sclose(from);
+    is_written &= h5.H5Dclose(set) >= 0;
+    if (is_written && h5.H5Fflush(call->file->id, H5F_SCOPE_LOCAL) >= 0) return MN_OK;
+    return mn_fail(err, MN_EIO, "cannot write \"%s\"; is the disk full?", call->name);
+}
+
+int mn_hdf5_append(struct mn_hdf5_file *file, const char *name, size_t first_row,
+                   const struct mn_shape *shape, const float *values, struct mn_error *err) {
+    struct call call = {
+        .file = file, .name = name, .first_row = first_row, .shape = shape, .values = values};
+    return run(write_rows, &call, err);
 }

@@ -1,4 +1,4 @@
-/* Reading HDF5 files. The library brings in libcurl and TLS, so it is loaded at first use and not
+/* HDF5 files. The library brings in libcurl and TLS, so it is loaded at first use and not
  * when the program starts. Calls may come from any thread. Errors name the data set, not the file.
  */
 #pragma once
@@ -31,3 +31,10 @@ int mn_hdf5_read_integer(struct mn_hdf5_file *file, const char *name, int32_t *o
 /* A string of fixed length. Free it. */
 int mn_hdf5_read_text(struct mn_hdf5_file *file, const char *name, char **out,
                       struct mn_error *err);
+
+/* Replaces the file with an empty one, for mn_hdf5_append. */
+int mn_hdf5_create(const char *path, struct mn_hdf5_file **out, struct mn_error *err);
+
+/* Adds entries to axis 0 of a data set that has `first_row` so far, and leaves the file whole. */
+int mn_hdf5_append(struct mn_hdf5_file *file, const char *name, size_t first_row,
+                   const struct mn_shape *shape, const float *values, struct mn_error *err);

@@ -25,6 +25,7 @@
     F(euclidean_loss) \
     F(exp) \
     F(flatten) \
+    F(hdf5_output) \
     F(hinge_loss) \
     F(im2col) \
     F(infogain_loss) \

@@ -58,6 +58,9 @@ void mn_layer_check_indexes(struct mn_layer *layer, struct mn_tensor indexes,
 /* Sets the layer's tops to what its feed reads. */
 int mn_layer_feed(struct mn_layer *layer, struct mn_error *err);
 
+/* Has each pass append the layer's two bottoms to an HDF5 file, as "data" and "label". */
+int mn_layer_sink(struct mn_layer *layer, const char *path, struct mn_error *err);
+
 /* Sets a top to an array that the net's user supplies under the top's name. */
 void mn_layer_input(struct mn_layer *layer, size_t top, struct mn_shape shape);
 

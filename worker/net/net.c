@@ -14,6 +14,7 @@ void mn_net_free(struct mn_net *net) {
     mn_pages_free(net->host_memory, net->host_bytes);
     for (size_t i = 0; i < net->source_count; i++) mn_feed_free(net->sources[i].feed);
     for (size_t i = 0; i < net->description->n_layer; i++) free(net->top_shapes[i]);
+    mn_sinks_free(net->sinks);
     mn_params_clear(&net->params);
     mn_graph_clear(&net->graph);
     free(net->top_shapes);
@@ -134,7 +135,7 @@ int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, stru
         return mn_net_blame(net, fault.op->layer, err);
     }
     *loss = *(const float *)mn_buffer_of(&net->graph, &net->loss)->host;
-    return MN_OK;
+    return mn_sinks_write(net, err);
 }
 
 int mn_net_read_blob(struct mn_net *net, size_t blob, float *values, struct mn_error *err) {

@@ -55,6 +55,7 @@ struct mn_net {
     size_t blob_count;
     struct mn_source *sources;
     size_t source_count;
+    struct mn_sink *sinks;
     struct mn_named_input *named_inputs;
     size_t named_input_count;
     size_t batch_size;
@@ -81,6 +82,10 @@ void mn_block_gradient_as_caffe(struct mn_layer *layer);
 
 /* Points the step's inputs at a batch of each feed. */
 int mn_sources_take(struct mn_net *net, uint64_t batch, struct mn_error *err);
+
+/* Appends the last pass to the file of each HDF5Output layer. */
+int mn_sinks_write(struct mn_net *net, struct mn_error *err);
+void mn_sinks_free(struct mn_sink *sinks);
 
 static inline int mn_net_blame(const struct mn_net *net, size_t layer, struct mn_error *err) {
     mn_net_spec_blame(net->spec, net->description->layer[layer], err);
