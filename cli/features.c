@@ -15,6 +15,7 @@ struct array_input {
     const char *path;
     struct mn_npy *array;
     size_t row_size;
+    int64_t batch_rows; /* as the net declares it */
     float *batch;
 };
 
@@ -96,6 +97,23 @@ static struct mn_shape row_of(const struct mn_shape *shape) {
     return row;
 }
 
+/* Inputs may differ in their first axis, as a recurrent net's steps and static input do. A short
+ * batch then has no meaning. */
+static int check_row_counts(const struct array_input *a, const struct array_input *b,
+                            struct mn_error *err) {
+    int64_t a_rows = mn_npy_shape(a->array)->dims[0], b_rows = mn_npy_shape(b->array)->dims[0];
+    if (a->batch_rows == b->batch_rows) {
+        if (a_rows == b_rows) return MN_OK;
+        return mn_fail(err, MN_EINVAL, "%s and %s must have as many rows", a->path, b->path);
+    }
+    if (a_rows % a->batch_rows == 0 && b_rows % b->batch_rows == 0 &&
+        a_rows / a->batch_rows == b_rows / b->batch_rows)
+        return MN_OK;
+    return mn_fail(err, MN_EINVAL,
+                   "%s and %s must hold as many whole batches, of %" PRId64 " and %" PRId64 " rows",
+                   a->path, b->path, a->batch_rows, b->batch_rows);
+}
+
 static int open_input(struct job *job, size_t index, struct mn_error *err) {
     struct array_input *input = &job->inputs[index];
     const char *name = job->input_names.items[index];
@@ -110,11 +128,9 @@ static int open_input(struct job *job, size_t index, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL,
                        "%s has shape %s, but input \"%s\" is %s; only the first axis may differ",
                        input->path, mn_shape_text(shape).text, name, mn_shape_text(declared).text);
-    if (shape->dims[0] != mn_npy_shape(job->inputs[0].array)->dims[0])
-        return mn_fail(err, MN_EINVAL, "%s and %s must have as many rows", job->inputs[0].path,
-                       input->path);
     input->row_size = mn_shape_count(&row);
-    return MN_OK;
+    input->batch_rows = declared->dims[0];
+    return check_row_counts(&job->inputs[0], input, err);
 }
 
 /* An input that nobody sets would be zeros, and the features meaningless. */
@@ -198,26 +214,26 @@ static int run_on_records(struct job *job, struct mn_error *err) {
     return MN_OK;
 }
 
-/* In batches of the size that the first input declares; a shorter last one gets a net of its own.
+/* In batches of the size that the first input declares. A shorter last one gets a net of its own,
+ * unless that would lose recurrent state: then the steps left over from the batch before fill it.
  */
 static int run_on_arrays(struct job *job, struct mn_error *err) {
-    int64_t size = mn_net_input_shape(job->inference.net, job->input_names.items[0])->dims[0];
-    int64_t total = mn_npy_shape(job->inputs[0].array)->dims[0], planned_rows = 0;
+    int64_t size = job->inputs[0].batch_rows, total = mn_npy_shape(job->inputs[0].array)->dims[0];
     if (job->iterations) total = MN_MIN(total, job->iterations * size);
-    for (int64_t first = 0; first < total; first += size) {
-        int64_t rows = MN_MIN(size, total - first);
-        if (rows != planned_rows) {
-            if (plan(job, rows, err) != MN_OK)
-                return mn_error_prefix(err, "with a batch of %" PRId64 " rows", rows);
-            MN_TRY(prepare(job, err));
-            planned_rows = rows;
-        }
+    for (int64_t batch = 0; batch * size < total; batch++) {
+        int64_t rows = MN_MIN(size, total - batch * size);
+        bool is_padded = rows < size && batch > 0 && mn_net_carries_state(job->inference.net);
+        bool is_resized = rows < size && !is_padded;
+        if (is_resized && plan(job, rows, err) != MN_OK)
+            return mn_error_prefix(err, "with a batch of %" PRId64 " rows", rows);
+        if (is_resized || batch == 0) MN_TRY(prepare(job, err));
         for (size_t i = 0; i < job->input_names.count; i++) {
             const struct array_input *input = &job->inputs[i];
-            mn_npy_read(input->array, (size_t)first * input->row_size,
-                        (size_t)rows * input->row_size, input->batch);
+            mn_npy_read(input->array, (size_t)(batch * input->batch_rows) * input->row_size,
+                        (size_t)(rows < size ? rows : input->batch_rows) * input->row_size,
+                        input->batch);
         }
-        MN_TRY(run_batch(job, (uint64_t)(first / size), SIZE_MAX, err));
+        MN_TRY(run_batch(job, (uint64_t)batch, is_padded ? (size_t)rows : SIZE_MAX, err));
     }
     return MN_OK;
 }

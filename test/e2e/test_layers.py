@@ -82,6 +82,38 @@ def test_hdf5_output_says_why_it_cannot_write(monsoon):
     )
 
 
+def run_rnn(monsoon, steps, arrays, status=0):
+    """Feeds the arrays to an RNN of three streams that takes `steps` steps a batch."""
+    shapes = {"x": [steps, 3, 2], "cont": [steps, 3], "scene": [3, 4]}
+    inputs = "".join(f'input: "{name}" input_shape {{ dim: {shapes[name]} }}' for name in arrays)
+    monsoon.write(
+        "net.prototxt",
+        f"""{inputs} layer {{ name: "y" type: "RNN" bottom: {list(arrays)} top: "y"
+            recurrent_param {{ num_output: 5 weight_filler {{ type: "xavier" }} }} }}""",
+    )
+    if not (monsoon.folder / "net_iter_1.caffemodel").exists():
+        monsoon.run(*TRAIN)
+    for name, array in arrays.items():
+        np.save(monsoon.folder / name, array)
+    flags = [f"--input={name}={name}.npy" for name in arrays]
+    log = monsoon.run(*features("net.prototxt", "y", 0), *flags, status=status).stderr
+    return log if status else np.load(monsoon.folder / "net.prototxt.out" / "y.npy")
+
+
+def test_a_sequence_gives_the_same_features_however_it_is_batched(monsoon):
+    write_net(monsoon, "")
+    arrays = {"x": np.random.default_rng(0).random((6, 3, 2)), "cont": np.ones((6, 3))}
+    np.testing.assert_allclose(run_rnn(monsoon, 4, arrays), run_rnn(monsoon, 6, arrays), atol=1e-6)
+
+    scene = np.random.default_rng(1).random((3, 4))
+    (monsoon.folder / "net_iter_1.caffemodel").unlink()
+    whole = run_rnn(monsoon, 6, arrays | {"scene": scene})
+    in_parts = run_rnn(monsoon, 2, arrays | {"scene": np.tile(scene, (3, 1))})
+    np.testing.assert_allclose(in_parts, whole, atol=1e-6)
+    refusal = run_rnn(monsoon, 2, arrays | {"scene": scene}, status=1)
+    assert "must hold as many whole batches, of 2 and 3 rows" in refusal
+
+
 @pytest.mark.parametrize("kind", ["Python", "WindowData", "Filter"])
 def test_a_layer_that_is_not_run_is_refused_by_name(monsoon, kind):
     write_net(monsoon, f'layer {{ name: "y" type: "{kind}" bottom: "x" top: "y" }}')
