@@ -15,9 +15,16 @@ static inline float descent(struct mn_update u, float g, float w) {
     return u.gradient_scale * g + (u.l2_decay * w + u.l1_decay * sign);
 }
 
-MN_EVERY_WIDTH static void step(struct mn_update u, size_t count, const float *restrict g,
-                                float *restrict w, float *restrict a, float *restrict b) {
-    const float m = u.momentum, q = u.square_decay, e = u.epsilon;
+static inline float smoothed(float move, float k, float *h, size_t i) {
+    if (!h) return move;
+    h[i] = k * h[i] + (1 - k) * move;
+    return k * h[i] + (1 - k) * move;
+}
+
+__attribute__((always_inline)) static inline void
+step_through(struct mn_update u, size_t count, const float *restrict g, float *restrict w,
+             float *restrict a, float *restrict b, float *restrict h) {
+    const float m = u.momentum, q = u.square_decay, e = u.epsilon, k = u.velocity_momentum;
     switch (u.optimizer) {
     case MN_OPTIMIZER_SGD:
         MN_FOR_EACH(i, count) {
@@ -36,14 +43,14 @@ MN_EVERY_WIDTH static void step(struct mn_update u, size_t count, const float *r
         MN_FOR_EACH(i, count) {
             float d = descent(u, g[i], w[i]);
             a[i] += d * d;
-            w[i] -= u.rate * (d / (sqrtf(a[i]) + e));
+            w[i] -= smoothed(u.rate * (d / (sqrtf(a[i]) + e)), k, h, i);
         }
         break;
     case MN_OPTIMIZER_RMSPROP:
         MN_FOR_EACH(i, count) {
             float d = descent(u, g[i], w[i]);
             a[i] = q * a[i] + (1 - q) * (d * d);
-            w[i] -= u.rate * (d / (sqrtf(a[i]) + e));
+            w[i] -= smoothed(u.rate * (d / (sqrtf(a[i]) + e)), k, h, i);
         }
         break;
     case MN_OPTIMIZER_ADADELTA:
@@ -52,7 +59,7 @@ MN_EVERY_WIDTH static void step(struct mn_update u, size_t count, const float *r
             a[i] = q * a[i] + (1 - q) * (d * d);
             float move = d * sqrtf((b[i] + e) / (a[i] + e));
             b[i] = q * b[i] + (1 - q) * (move * move);
-            w[i] -= u.rate * move;
+            w[i] -= smoothed(u.rate * move, k, h, i);
         }
         break;
     case MN_OPTIMIZER_ADAM:
@@ -60,10 +67,19 @@ MN_EVERY_WIDTH static void step(struct mn_update u, size_t count, const float *r
             float d = descent(u, g[i], w[i]);
             a[i] = m * a[i] + (1 - m) * d;
             b[i] = q * b[i] + (1 - q) * (d * d);
-            w[i] -= u.rate * (a[i] / (sqrtf(b[i]) + e));
+            w[i] -= smoothed(u.rate * ((h ? d : a[i]) / (sqrtf(b[i]) + e)), k, h, i);
         }
         break;
     }
+}
+
+/* Two calls, so that neither's loops test for a velocity. */
+MN_EVERY_WIDTH static void step(struct mn_update u, size_t count, const float *g, float *w,
+                                float *a, float *b) {
+    if (u.velocity)
+        step_through(u, count, g, w, a, b, u.velocity);
+    else
+        step_through(u, count, g, w, a, b, NULL);
 }
 
 typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));

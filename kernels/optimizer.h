@@ -22,6 +22,10 @@ struct mn_update {
     enum mn_optimizer optimizer;
     float rate, momentum, square_decay, epsilon;
     float gradient_scale, l2_decay, l1_decay;
+    /* For the four adaptive optimizers, or NULL. Their move u goes through Nesterov's momentum k:
+     * h = k h + (1 - k) u;  w -= k h + (1 - k) u. Adam then moves by d in place of a. */
+    float *velocity; /* h */
+    float velocity_momentum;
 };
 
 /* `b` is NULL for optimizers with one array of state. */

@@ -12,9 +12,11 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
                                  ? spec->staleness_bound
                                  : (uint64_t)STALENESS_PER_WORKER * spec->workers;
     if (spec->workers == 1 || spec->is_plain_async) return policy;
-    policy.slot_momentum =
-        model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV;
+    policy.slot_momentum = true;
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
-    policy.spike_limit = spike_limit;
+    /* AdaGrad, RMSProp and Adam bound their own steps. */
+    if (model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV ||
+        model->method == MONSOON_CAFFE_ADADELTA)
+        policy.spike_limit = spike_limit;
     return policy;
 }

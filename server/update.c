@@ -6,32 +6,50 @@
 #include "base/memory.h"
 #include "client/monsoon.h"
 #include "kernels/optimizer.h"
+#include "kernels/recipe.h"
 
+/* docs/asynchrony.md has the measurements behind these. */
 static const float norm_memory_updates = 100;
+static const float harmless_distance = 0.01f; /* for one gradient to move a piece, in all */
 
-static size_t momentum_arrays(const struct mn_job_rules *rules) {
-    return rules->policy->slot_momentum ? rules->policy->workers : 1;
+static bool is_adaptive(const struct mn_job_rules *rules) {
+    uint32_t method = rules->layout->model->method;
+    return method != MONSOON_CAFFE_SGD && method != MONSOON_CAFFE_NESTEROV;
+}
+
+static size_t slot_arrays(const struct mn_job_rules *rules) {
+    return rules->policy->slot_momentum ? rules->policy->workers : 0;
+}
+
+/* SGD's only state is its momentum, which the workers' own then replace. */
+static size_t shared_arrays(const struct mn_job_rules *rules) {
+    if (rules->policy->slot_momentum && !is_adaptive(rules)) return 0;
+    return monsoon_state_count(rules->layout->model->method);
 }
 
 size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
-    return momentum_arrays(rules) + monsoon_state_count(rules->layout->model->method) - 1;
+    return shared_arrays(rules) + slot_arrays(rules);
+}
+
+/* How many arrays, from number `index` on, stand for the solver's state `index`. */
+static size_t copies(const struct mn_job_rules *rules) {
+    return shared_arrays(rules) ? 1 : slot_arrays(rules);
 }
 
 void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
                           size_t index, float *out) {
-    size_t arrays = momentum_arrays(rules), count = values->count;
-    memcpy(out, values->state + (index ? arrays : 0) * count, count * sizeof *out);
-    for (size_t i = 1; index == 0 && i < arrays; i++) {
+    size_t count = values->count;
+    memcpy(out, values->state + index * count, count * sizeof *out);
+    for (size_t i = 1; i < copies(rules); i++) {
         float share = 1.0f / (float)(i + 1);
-        mn_blend(count, 1 - share, out, share, values->state + i * count);
+        mn_blend(count, 1 - share, out, share, values->state + (index + i) * count);
     }
 }
 
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                            size_t index, const float *in) {
-    size_t arrays = momentum_arrays(rules);
-    for (size_t i = index ? arrays : 0; i < arrays + index; i++)
-        memcpy(values->state + i * values->count, in, values->count * sizeof *in);
+    for (size_t i = 0; i < copies(rules); i++)
+        memcpy(values->state + (index + i) * values->count, in, values->count * sizeof *in);
 }
 
 bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const float *gradient,
@@ -47,12 +65,15 @@ bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const flo
     return true;
 }
 
-/* The factor that holds a gradient to `limit` times the running mean of the held norms. A zero
- * gradient says nothing about the size of the others (most rows of an embedding get one), and
- * would pull the mean down until nothing got through. */
-static float hold_spike(struct mn_norm_history *history, float norm, float limit) {
+/* The factor that holds a gradient to `limit` times the running mean of the held norms, but never
+ * below `harmless_norm`: the mean grows slowly, and a net with tiny first weights needs its
+ * gradients to grow ten thousandfold. A zero gradient says nothing about the size of the others
+ * (most rows of an embedding get one), and would pull the mean down. */
+static float hold_spike(struct mn_norm_history *history, float norm, float limit,
+                        float harmless_norm) {
     if (norm == 0) return 1;
-    float held = history->count > 0 ? MN_MIN(norm, limit * history->mean) : norm;
+    float most = MN_MAX(limit * history->mean, harmless_norm);
+    float held = history->count > 0 ? MN_MIN(norm, most) : norm;
     history->count = MN_MIN(history->count + 1, norm_memory_updates);
     history->mean += (held - history->mean) / history->count;
     return held / norm;
@@ -70,48 +91,72 @@ static enum mn_optimizer optimizer_for(const struct mn_job_rules *rules) {
     }
 }
 
-static float rate_for(const struct mn_job_rules *rules, const Mn__Step *step,
-                      const struct mn_chunk_values *values) {
-    const Mn__Model *model = rules->layout->model;
+static float solvers_momentum(const struct mn_job_rules *rules, const Mn__Step *step) {
+    bool has_one = !is_adaptive(rules) || rules->layout->model->method == MONSOON_CAFFE_ADAM;
+    return has_one ? step->momentum : 0;
+}
+
+/* What the pieces of a chunk have in common. */
+static struct mn_update update_for(const struct mn_job_rules *rules, const Mn__Step *step,
+                                   const struct mn_chunk_values *values) {
+    const Mn__Policy *policy = rules->policy;
+    struct mn_update update = {.optimizer = optimizer_for(rules),
+                               .momentum = step->momentum,
+                               .square_decay = step->square_decay,
+                               .epsilon = step->epsilon};
     double rate = step->rate;
     uint64_t updates = values->version - values->first_version + 1;
-    if (updates < rules->policy->warm_up_updates)
-        rate *= (double)updates / (double)rules->policy->warm_up_updates;
-    if (model->method == MONSOON_CAFFE_ADAM) {
+    if (updates < policy->warm_up_updates)
+        rate *= (double)updates / (double)policy->warm_up_updates;
+    if (update.optimizer == MN_OPTIMIZER_ADAM) {
         double t = (double)values->version + 1;
-        rate *= sqrt(1 - pow(step->square_decay, t)) / (1 - pow(step->momentum, t));
+        double first_bias = policy->slot_momentum ? 1 : 1 - pow(step->momentum, t);
+        rate *= sqrt(1 - pow(step->square_decay, t)) / first_bias;
     }
-    return (float)rate;
+    float momentum = mn_recipe_momentum(policy->workers, solvers_momentum(rules, step));
+    if (policy->slot_momentum && is_adaptive(rules)) {
+        update.velocity_momentum = momentum;
+        if (update.optimizer == MN_OPTIMIZER_ADADELTA)
+            rate *= mn_recipe_adadelta_rate_scale(policy->workers);
+    } else if (policy->slot_momentum && momentum > step->momentum) {
+        /* A steady gradient moves the weights as far as it would under the solver's momentum. */
+        update.momentum = momentum;
+        rate *= (1.0 - momentum) / (1.0 - step->momentum);
+    }
+    update.rate = (float)rate;
+    return update;
 }
 
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    float rate = rate_for(rules, step, values);
-    float *first = values->state + (policy->slot_momentum ? gradient->rank : 0) * values->count;
-    float *second = values->state + momentum_arrays(rules) * values->count;
-    bool has_second = monsoon_state_count(rules->layout->model->method) == 2;
+    const struct mn_update common = update_for(rules, step, values);
+    size_t shared = shared_arrays(rules);
+    float *own =
+        policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
+    float *first = shared ? values->state : own;
+    float *second = shared == 2 ? values->state + values->count : NULL;
 
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
         if (piece.tensor->rule != MONSOON_LEARNED) continue;
-        struct mn_update update = {
-            .optimizer = optimizer_for(rules),
-            .rate = rate * piece.tensor->rate_scale,
-            .momentum = step->momentum,
-            .square_decay = step->square_decay,
-            .epsilon = step->epsilon,
-            .gradient_scale = step->gradient_scale * gradient->scale,
-            .l2_decay = step->l2_decay * piece.tensor->decay_scale,
-            .l1_decay = step->l1_decay * piece.tensor->decay_scale,
-        };
+        struct mn_update update = common;
+        update.rate *= piece.tensor->rate_scale;
+        update.gradient_scale = step->gradient_scale * gradient->scale;
+        update.l2_decay = step->l2_decay * piece.tensor->decay_scale;
+        update.l1_decay = step->l1_decay * piece.tensor->decay_scale;
+        update.velocity = shared && own ? own + piece.offset : NULL;
         if (policy->spike_limit > 0) {
             float norm = fabsf(update.gradient_scale) * (float)sqrt(gradient->squared_norms[i]);
-            update.gradient_scale *= hold_spike(&values->norms[i], norm, policy->spike_limit);
+            /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
+            float reach =
+                fabsf(step->rate * piece.tensor->rate_scale / (1 - solvers_momentum(rules, step)));
+            update.gradient_scale *=
+                hold_spike(&values->norms[i], norm, policy->spike_limit, harmless_distance / reach);
         }
         mn_optimizer_step(&update, piece.count, gradient->values + piece.offset,
                           values->weights + piece.offset, first + piece.offset,
-                          has_second ? second + piece.offset : NULL);
+                          second ? second + piece.offset : NULL);
     }
 }
 

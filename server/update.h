@@ -27,7 +27,7 @@ struct mn_chunk_values {
     struct mn_norm_history *norms; /* one for each piece */
 };
 
-/* With a momentum for each worker, those come first. */
+/* The solver's shared arrays, then each worker's momentum if the policy asks for that. */
 size_t mn_update_state_arrays(const struct mn_job_rules *rules);
 
 /* Convert between the arrays held and the solver's state `index`, as a snapshot has it. */

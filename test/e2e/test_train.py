@@ -155,9 +155,19 @@ def test_a_codec_rounds_the_gradients_and_no_more(job, codec, transport):
     assert 0 < np.linalg.norm(coded - exact) < 0.02 * np.linalg.norm(exact - start)
 
 
-def test_async_workers_get_the_recipe_and_learn(job):
-    log = job.train("--workers=4", "--servers=2", "--max-iter=400").stderr
-    assert "momentum per worker, rate warm-up over 100 iterations, gradients clipped" in log
+@pytest.mark.parametrize(
+    ("settings", "recipe"),
+    [
+        ([], "momentum 0.9 per worker, rate warm-up over 100 iterations, gradients clipped at 1.5"),
+        (["type=Adam"], "momentum 0.9 per worker, rate warm-up over 100 iterations (--plain"),
+        (["type=RMSProp", "momentum=0", "base_lr=0.002"], "momentum 0.8 per worker, rate warm-up"),
+        (["type=AdaDelta", "base_lr=1", "delta=1e-6"], "momentum 0.8 per worker, rate times 0.5,"),
+    ],
+    ids=["SGD", "Adam", "RMSProp", "AdaDelta"],
+)
+def test_async_workers_get_the_recipe_and_learn(job, settings, recipe):
+    flags = [f"--set={setting}" for setting in settings]
+    assert recipe in job.train("--workers=4", "--servers=2", "--max-iter=400", *flags).stderr
     summary = job.summary()
     assert (summary["iterations"], summary["samples"]) == (400, 400 * BATCH)
     assert 0 < summary["staleness"]["mean"] <= summary["staleness"]["max"] <= 32

@@ -1,11 +1,30 @@
 /* The first lines of a job's log. */
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "base/memory.h"
+#include "kernels/recipe.h"
 #include "worker/trainer/parts.h"
 
 static const char *plural(uint32_t count) {
     return count == 1 ? "" : "s";
+}
+
+static void describe_recipe(struct mn_trainer *trainer) {
+    const struct monsoon_job *job = &trainer->job;
+    bool is_adadelta = trainer->training->method == MONSOON_CAFFE_ADADELTA;
+    float momentum = is_adadelta ? 0 : trainer->training->settings->momentum;
+    float rate_scale = is_adadelta ? mn_recipe_adadelta_rate_scale(job->workers) : 1;
+    char scaling[48] = "", clipping[80] = "";
+    if (rate_scale < 1) snprintf(scaling, sizeof scaling, "rate times %.3g, ", rate_scale);
+    if (job->spike_limit > 0)
+        snprintf(clipping, sizeof clipping, ", gradients clipped at %.2g times their running mean",
+                 job->spike_limit);
+    mn_trainer_note(trainer,
+                    "Async, staleness up to %" PRIu64 ": momentum %.4g per worker, %srate warm-up "
+                    "over %" PRIu64 " iterations%s (--plain-async turns these off)",
+                    job->staleness_bound, mn_recipe_momentum(job->workers, momentum), scaling,
+                    job->warm_up_iterations, clipping);
 }
 
 static void describe_consistency(struct mn_trainer *trainer) {
@@ -19,13 +38,7 @@ static void describe_consistency(struct mn_trainer *trainer) {
                         "Plain async: the solver as it stands, with staleness up to %" PRIu64,
                         job->staleness_bound);
     else
-        mn_trainer_note(trainer,
-                        "Async, staleness up to %" PRIu64 ": %srate warm-up over %" PRIu64
-                        " iterations, gradients clipped at %.2g times their running mean "
-                        "(--plain-async turns these off)",
-                        job->staleness_bound,
-                        job->momentum_per_worker ? "momentum per worker, " : "",
-                        job->warm_up_iterations, job->spike_limit);
+        describe_recipe(trainer);
 }
 
 static void warn_about_net(struct mn_trainer *trainer) {

@@ -1,0 +1,16 @@
+/* The parts of the recipe for asynchronous training that follow from the number of workers. Servers
+ * apply them, and tasks report them. docs/asynchrony.md has the measurements. */
+#pragma once
+
+#include <stdint.h>
+
+/* A worker's momentum must outlast the others' updates between two of its own. */
+static inline float mn_recipe_momentum(uint32_t workers, float solvers_momentum) {
+    float least = (float)(1 - 0.8 / workers);
+    return solvers_momentum > least ? solvers_momentum : least;
+}
+
+/* AdaDelta tunes its steps to the longest that one worker can take. */
+static inline float mn_recipe_adadelta_rate_scale(uint32_t workers) {
+    return workers > 2 ? 2.0f / (float)workers : 1;
+}
