@@ -32,6 +32,8 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 include(cmake/Modules.cmake)
 
 foreach(folder base proto kernels client server scheduler worker cli)

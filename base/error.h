@@ -7,13 +7,14 @@
 /* The public codes in client/monsoon.h have the same values. */
 enum mn_code {
     MN_OK = 0,
-    MN_EINVAL,   /* bad input from a user, a file or a peer */
-    MN_ENOMEM,   /* host or device memory ran out */
-    MN_EIO,      /* the system refused */
-    MN_ETIMEOUT, /* a deadline passed; the call can be repeated */
-    MN_ECLUSTER, /* the job or the cluster is gone */
-    MN_EDEVICE,  /* a compute library or device failed */
-    MN_EUSAGE,   /* a wrong command line */
+    MN_EINVAL,     /* bad input from a user, a file or a peer */
+    MN_ENOMEM,     /* host or device memory ran out */
+    MN_EIO,        /* the system refused */
+    MN_ETIMEOUT,   /* a deadline passed; the call can be repeated */
+    MN_ECLUSTER,   /* the job or the cluster is gone */
+    MN_EWITHDRAWN, /* the work at hand no longer counts */
+    MN_EDEVICE,    /* a compute library or device failed */
+    MN_EUSAGE,     /* a wrong command line */
 };
 
 struct mn_error {

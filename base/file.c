@@ -2,9 +2,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdbool.h>
+#include <ftw.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -127,6 +128,30 @@ int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err
     free(*path);
     *path = NULL;
     return MN_EIO;
+}
+
+int mn_lock_folder(const char *path, int *fd, struct mn_error *err) {
+    enum { TRIES = 200, PAUSE_US = 10000 };
+    MN_TRY(mn_make_writable_folder(path, err));
+    *fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*fd < 0) return mn_fail_errno(err, "cannot open %s", path);
+    /* A predecessor that was just killed keeps its lock until its memory has been freed. */
+    for (int tries = 0; tries < TRIES; tries++, usleep(PAUSE_US))
+        if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return MN_OK;
+    close(*fd);
+    *fd = -1;
+    return mn_fail(err, MN_EIO, "another process is using %s", path);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
+    (void)info, (void)kind, (void)walk;
+    remove(path);
+    return 0;
+}
+
+bool mn_remove_tree(const char *path) {
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    return access(path, F_OK) != 0;
 }
 
 const char *mn_path_name(const char *path) {

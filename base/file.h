@@ -2,6 +2,7 @@
  * sees the old contents or the new, and a failure loses nothing. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <sys/types.h>
@@ -30,6 +31,12 @@ int mn_make_writable_folder(const char *path, struct mn_error *err);
 
 /* Creates a private folder under $TMPDIR. Free `*path`. */
 int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err);
+
+/* Makes the folder, and keeps other processes from it until `*fd` is closed. */
+int mn_lock_folder(const char *path, int *fd, struct mn_error *err);
+
+/* Removes a folder and all in it, following no link. Returns whether it is gone. */
+bool mn_remove_tree(const char *path);
 
 /* The part after the last slash, inside `path`. */
 const char *mn_path_name(const char *path);

@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 void *mn_alloc(size_t count, size_t item_bytes) {
@@ -13,6 +14,11 @@ void *mn_resize(void *items, size_t count, size_t item_bytes) {
     items = reallocarray(items, count ? count : 1, item_bytes);
     if (!items) abort();
     return items;
+}
+
+void *mn_copy_bytes(const void *bytes, size_t count) {
+    void *copy = mn_resize(NULL, count, 1);
+    return count ? memcpy(copy, bytes, count) : copy;
 }
 
 void *mn_pages_new(size_t bytes, const char *purpose, struct mn_error *err) {

@@ -15,6 +15,12 @@
 void *mn_alloc(size_t count, size_t item_bytes) __attribute__((returns_nonnull, malloc));
 void *mn_resize(void *items, size_t count, size_t item_bytes) __attribute__((returns_nonnull));
 
+void *mn_copy_bytes(const void *bytes, size_t count) __attribute__((returns_nonnull));
+
+/* Appends to an array from mn_resize (or NULL), whose length is `count`. */
+#define MN_APPEND(items, count, ...)                                                               \
+    ((items) = mn_resize(items, (count) + 1, sizeof *(items)), (items)[(count)++] = (__VA_ARGS__))
+
 /* Zeroed, page-aligned, on huge pages where the system offers them; untouched pages cost nothing.
  * Returns NULL and names `purpose` and the size in `err` on failure. */
 void *mn_pages_new(size_t bytes, const char *purpose, struct mn_error *err);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -55,12 +56,24 @@ static int set_choice(const struct mn_flag *flag, const char *value, struct mn_e
     return mn_fail(err, MN_EUSAGE, "--%s takes %s, not \"%s\"", flag->name, choices, value);
 }
 
+static bool set_integer(const struct mn_flag *flag, const char *value) {
+    char least[32];
+    const char *colon = flag->least ? strchr(value, ':') : NULL;
+    if (!mn_parse_integer(colon ? colon + 1 : value, flag->integer) || *flag->integer < flag->min ||
+        *flag->integer > flag->max)
+        return false;
+    if (flag->least) *flag->least = *flag->integer;
+    if (!colon) return true;
+    snprintf(least, sizeof least, "%.*s", (int)(colon - value), value);
+    return mn_parse_integer(least, flag->least) && *flag->least >= flag->min &&
+           *flag->least <= *flag->integer;
+}
+
 static int set_value(const struct mn_flag *flag, const char *value, struct mn_error *err) {
     if (flag->choice) return set_choice(flag, value, err);
     if (flag->text) *flag->text = value;
     if (flag->repeated) mn_words_add(flag->repeated, value);
-    if (flag->integer && (!mn_parse_integer(value, flag->integer) || *flag->integer < flag->min ||
-                          *flag->integer > flag->max))
+    if (flag->integer && !set_integer(flag, value))
         return mn_fail(err, MN_EUSAGE,
                        "--%s takes a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"",
                        flag->name, flag->min, flag->max, value);
@@ -69,7 +82,7 @@ static int set_value(const struct mn_flag *flag, const char *value, struct mn_er
 
 /* Reads the flag at argv[*at], and moves `*at` to the last word that it used. */
 static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *at,
-                      struct mn_error *err) {
+                      const struct mn_flag **found, struct mn_error *err) {
     const char *word = argv[*at] + (argv[*at][1] == '-' ? 2 : 1);
     size_t length = strcspn(word, "=");
     const char *value = word[length] ? word + length + 1 : NULL;
@@ -82,8 +95,8 @@ static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *
         return MN_HELP_SHOWN;
     }
 
-    const struct mn_flag *flag;
-    MN_TRY(find_flag(usage, name, &flag, err));
+    MN_TRY(find_flag(usage, name, found, err));
+    const struct mn_flag *flag = *found;
     if (flag->present) {
         if (value) return mn_fail(err, MN_EUSAGE, "--%s takes no value", name);
         *flag->present = true;
@@ -94,23 +107,51 @@ static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *
     return set_value(flag, value, err);
 }
 
-int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err) {
+/* The first `shared_count` of the usage's flags are the shared ones. */
+static int parse_words(const struct mn_usage *usage, size_t shared_count,
+                       struct mn_words *shared_words, int argc, char **argv, struct mn_error *err) {
     bool flags_ended = false;
     for (int at = 0; at < argc; at++) {
         const char *word = argv[at];
-        if (!flags_ended && strcmp(word, "--") == 0)
+        if (!flags_ended && strcmp(word, "--") == 0) {
             flags_ended = true;
-        else if (!flags_ended && word[0] == '-' && word[1])
-            MN_TRY(parse_flag(usage, argc, argv, &at, err));
-        else if (usage->positional)
+        } else if (!flags_ended && word[0] == '-' && word[1]) {
+            const struct mn_flag *flag;
+            int first = at;
+            MN_TRY(parse_flag(usage, argc, argv, &at, &flag, err));
+            while (shared_words && flag < usage->flags + shared_count && first <= at)
+                mn_words_add(shared_words, argv[first++]);
+        } else if (usage->positional) {
             mn_words_add(usage->positional, word);
-        else
+        } else {
             return mn_fail(err, MN_EUSAGE, "unexpected argument \"%s\"; see `monsoon %s --help`",
                            word, usage->command);
+        }
     }
     for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
         if (flag->required && !*flag->text)
             return mn_fail(err, MN_EUSAGE, "%s needs --%s %s", usage->command, flag->name,
                            flag->value_name);
     return MN_OK;
+}
+
+int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err) {
+    return parse_words(usage, 0, NULL, argc, argv, err);
+}
+
+int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
+                          char **argv, struct mn_error *err) {
+    struct mn_flag *all = NULL;
+    size_t count = 0;
+    for (const struct mn_flag *flag = shared.flags; flag->name; flag++)
+        MN_APPEND(all, count, *flag);
+    size_t shared_count = count;
+    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
+        MN_APPEND(all, count, *flag);
+    MN_APPEND(all, count, (struct mn_flag){0});
+    struct mn_usage merged = *usage;
+    merged.flags = all;
+    int code = parse_words(&merged, shared_count, shared.words, argc, argv, err);
+    free(all);
+    return code;
 }

@@ -26,6 +26,7 @@ struct mn_flag {
     const char **text;
     struct mn_words *repeated;
     int64_t *integer; /* within [min, max] */
+    int64_t *least;   /* with `integer`: it also takes LEAST:MOST, and sets both */
     int64_t min, max;
     int *choice; /* an index into `choices`, which ends with NULL */
     const char *const *choices;
@@ -40,8 +41,16 @@ struct mn_usage {
     struct mn_words *positional; /* NULL if the command takes none */
 };
 
+/* Flags that several commands take, and the words that gave them, to be passed on. */
+struct mn_shared_flags {
+    const struct mn_flag *flags;
+    struct mn_words *words;
+};
+
 /* Not an error: the help was printed, and the command should return this at once. */
 enum { MN_HELP_SHOWN = -1 };
 
 /* `argv` holds the words after the command's name. Returns MN_OK, MN_HELP_SHOWN or MN_EUSAGE. */
 int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err);
+int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
+                          char **argv, struct mn_error *err);

@@ -1,16 +1,18 @@
 #include "cli/follow.h"
 
+#include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/process.h"
+#include "cli/job_status.h"
 #include "cli/progress.h"
-#include "client/control.h"
+#include "cli/remote.h"
 
 enum {
-    ANSWER_MS = 30000,
+    COMPLAINT_MS = 3000,
     /* Asking often at first lets a short job end without delay. */
     FIRST_PAUSE_MS = 5,
     LONGEST_PAUSE_MS = 100,
@@ -20,17 +22,18 @@ enum {
 
 struct follower {
     const struct mn_follow_config *config;
-    struct mn_control *control;
+    struct pollfd signals;
     struct mn_progress *progress; /* from the first iteration on */
-    uint64_t job, notes_seen;
-    int64_t stop_requested_ms;
+    Mn__Request submission;
+    Mn__Watch watch;
+    int64_t stop_requested_ms, complaint_ms;
     bool has_sent_stop;
 };
 
 static int handle_signals(struct follower *follower, struct mn_error *err) {
-    for (int number; (number = mn_signals_next(follower->config->signals));) {
+    for (int number; follower->config->local && (number = mn_signals_next(follower->signals.fd));) {
         if (number == SIGCHLD) {
-            MN_TRY(mn_local_cluster_check(follower->config->local, err));
+            MN_TRY(mn_local_cluster_tend(follower->config->local, follower->progress, err));
         } else if (follower->stop_requested_ms == MN_NEVER) {
             follower->stop_requested_ms = mn_now_ms();
             mn_progress_log(follower->progress,
@@ -43,38 +46,65 @@ static int handle_signals(struct follower *follower, struct mn_error *err) {
 }
 
 static void show(struct follower *follower, const Mn__JobStatus *status) {
-    const struct mn_follow_config *config = follower->config;
-    for (size_t i = 0; i < status->n_notes; i++)
-        mn_progress_log(follower->progress, "%s", status->notes[i]);
-    follower->notes_seen = status->note_count;
-    if (!status->totals || status->totals->elapsed_ms == 0) return;
+    enum mn_follow_log log = follower->config->log;
+    for (size_t i = 0; i < status->n_notes; i++) {
+        if (log == MN_LOG_TO_OUTPUT) mn_print_line("%s", status->notes[i]);
+        if (log == MN_LOG_WITH_PROGRESS)
+            mn_progress_log(follower->progress, "%s", status->notes[i]);
+    }
+    fflush(stdout);
+    if (log != MN_LOG_NOWHERE) follower->watch.notes_seen = status->note_count;
+    bool is_waiting = *status->reason && !mn_job_has_ended(status);
+    if (is_waiting && mn_now_ms() >= follower->complaint_ms)
+        mn_progress_log(follower->progress, "Job %" PRIu64 ": %s", status->id, status->reason);
+    if (!is_waiting || mn_now_ms() >= follower->complaint_ms)
+        follower->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+
+    if (log != MN_LOG_WITH_PROGRESS || status->totals->elapsed_ms == 0) return;
     if (!follower->progress)
         follower->progress =
-            mn_progress_new("iteration", config->first_iteration, config->end_iteration);
+            mn_progress_new("iteration", status->first_iteration, status->end_iteration);
     mn_progress_status(follower->progress, "loss %.4g  %.0f samples/s", status->loss,
-                       1000.0 * (double)status->totals->samples /
-                           (double)status->totals->elapsed_ms);
+                       mn_job_samples_per_second(status));
     mn_progress_update(follower->progress, status->iteration);
+}
+
+static int ask(struct follower *follower, Mn__Request *request, const Mn__JobStatus **status,
+               struct mn_error *err) {
+    const struct mn_follow_config *config = follower->config;
+    const Mn__Response *response;
+    MN_TRY(mn_control_ask(config->control, request,
+                          MN_MIN(mn_now_ms() + COMPLAINT_MS, config->deadline_ms),
+                          follower->signals.fd, &response, err));
+    *status = response->job;
+    return MN_OK;
+}
+
+static int conclude(const struct mn_follow_config *config, const Mn__JobStatus *status,
+                    struct mn_error *err) {
+    if (config->prints_json) mn_job_status_print(status, true);
+    if (status->state == MN__JOB_STATUS__STATE__SUCCEEDED) return MN_OK;
+    if (config->local) return mn_fail(err, MN_ECLUSTER, "%s", status->reason);
+    if (status->state == MN__JOB_STATUS__STATE__CANCELLED)
+        return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " was cancelled", status->id);
+    return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " failed: %s", status->id, status->reason);
 }
 
 /* One exchange with the scheduler. */
 static int look(struct follower *follower, bool *has_ended, struct mn_error *err) {
-    struct mn_control_wait wait = {mn_now_ms() + ANSWER_MS, follower->config->signals};
     const Mn__JobStatus *status;
-    if (!follower->job) {
-        MN_TRY(mn_control_submit(follower->control, follower->config->spec, wait, &status, err));
-        follower->job = status->id;
+    if (!follower->watch.job) {
+        MN_TRY(ask(follower, &follower->submission, &status, err));
+        follower->watch.job = status->id;
     }
-    MN_TRY(mn_control_watch(follower->control, follower->job, follower->notes_seen, wait, &status,
-                            err));
+    MN_TRY(ask(follower, MN_REQUEST(WATCH, watch, &follower->watch), &status, err));
     show(follower, status);
-    *has_ended = status->state > MN__JOB_STATUS__STATE__RUNNING && status->n_notes == 0;
-    if (*has_ended && status->state == MN__JOB_STATUS__STATE__FAILED)
-        return mn_fail(err, MN_ECLUSTER, "%s", status->reason);
+    *has_ended = mn_job_has_ended(status) && status->n_notes == 0;
+    if (*has_ended) return conclude(follower->config, status, err);
 
     bool is_running = status->state == MN__JOB_STATUS__STATE__RUNNING;
     if (is_running && follower->stop_requested_ms != MN_NEVER && !follower->has_sent_stop) {
-        MN_TRY(mn_control_stop(follower->control, follower->job, wait, &status, err));
+        MN_TRY(ask(follower, MN_REQUEST(STOP, stop, follower->watch.job), &status, err));
         follower->has_sent_stop = true;
     }
     return MN_OK;
@@ -82,23 +112,30 @@ static int look(struct follower *follower, bool *has_ended, struct mn_error *err
 
 static int follow(struct follower *follower, struct mn_error *err) {
     int64_t start_ms = mn_now_ms();
-    struct pollfd signals = {follower->config->signals, POLLIN, 0};
-    for (bool has_ended = false; !has_ended;) {
+    for (;;) {
+        bool has_ended = false;
         MN_TRY(handle_signals(follower, err));
         int code = look(follower, &has_ended, err);
-        bool was_interrupted = code == MN_ETIMEOUT && poll(&signals, 1, 0) > 0;
-        if (code != MN_OK && !was_interrupted) return code;
+        if (has_ended || (code != MN_OK && code != MN_ETIMEOUT)) return code;
+        if (mn_now_ms() >= follower->config->deadline_ms)
+            return mn_fail(err, MN_ETIMEOUT, "timed out waiting for job %" PRIu64 ", which goes on",
+                           follower->watch.job);
+        if (code == MN_ETIMEOUT && poll(&follower->signals, 1, 0) == 0)
+            mn_progress_log(follower->progress, "Still waiting: %s", err->text);
         int64_t pause_ms = FIRST_PAUSE_MS + (mn_now_ms() - start_ms) / 20;
-        if (!has_ended) poll(&signals, 1, (int)MN_MIN(pause_ms, LONGEST_PAUSE_MS));
+        poll(&follower->signals, 1, (int)MN_MIN(pause_ms, LONGEST_PAUSE_MS));
     }
-    return MN_OK;
 }
 
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
-    struct follower follower = {config, .stop_requested_ms = MN_NEVER};
-    MN_TRY(mn_control_open(mn_local_cluster_file(config->local), &follower.control, err));
+    struct follower follower = {
+        config,
+        {config->local ? config->signals : -1, POLLIN, 0},
+        .submission = *MN_REQUEST(SUBMIT, submit, config->spec),
+        .watch = {MN_MESSAGE(watch), config->job, config->log == MN_LOG_NOWHERE ? UINT64_MAX : 0},
+        .stop_requested_ms = MN_NEVER,
+        .complaint_ms = mn_now_ms() + COMPLAINT_MS};
     int code = follow(&follower, err);
     if (follower.progress) mn_progress_free(follower.progress);
-    mn_control_close(follower.control);
     return code;
 }

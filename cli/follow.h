@@ -1,15 +1,28 @@
-/* Runs one job on a local cluster, showing its log and progress until it ends. */
+/* Waits for a job to end, showing its log and progress. It outlasts a restart of the scheduler. */
 #pragma once
 
 #include "cli/local_cluster.h"
-#include "proto/message.h"
+#include "client/control.h"
+
+enum mn_follow_log {
+    MN_LOG_NOWHERE,
+    MN_LOG_TO_OUTPUT,    /* the log alone, on standard output */
+    MN_LOG_WITH_PROGRESS /* on standard error */
+};
 
 struct mn_follow_config {
+    struct mn_control *control;
+    uint64_t job;
+    int64_t deadline_ms;
+    enum mn_follow_log log;
+    bool prints_json; /* the last status */
+
+    /* For a job on our own cluster, which is submitted here. The first SIGINT, SIGTERM or SIGHUP
+     * stops it with a last cut, and a second gives it up. */
     struct mn_local_cluster *local;
-    const Mn__JobSpec *spec;
-    uint64_t first_iteration, end_iteration;
+    Mn__JobSpec *spec;
     int signals; /* from mn_signals_open */
 };
 
-/* The first SIGINT, SIGTERM or SIGHUP stops the job with a last cut; a second gives it up. */
+/* Fails, with the job's reason, unless the job succeeded. */
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err);

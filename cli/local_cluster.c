@@ -14,14 +14,22 @@
 #include "base/text.h"
 
 enum { SCHEDULER, WORKER, FIRST_SERVER };
-enum { START_MS = 30000, STOP_MS = 3000, LOOK_US = 1000 };
+enum {
+    START_MS = 30000,
+    STOP_MS = 3000,
+    LOOK_US = 1000,
+    SHORT_LIFE_MS = 5000,
+    MAX_SHORT_LIVES = 30
+};
 
 struct mn_local_cluster {
     struct mn_local_cluster_config config;
     char *folder, *cluster_path;
     struct mn_cluster cluster;
     pid_t *pids; /* 0 once waited for */
+    int64_t *started_ms;
     size_t daemon_count;
+    int short_lives; /* in a row */
 };
 
 static const char *role_of(size_t daemon) {
@@ -29,37 +37,44 @@ static const char *role_of(size_t daemon) {
 }
 
 static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn_error *err) {
-    char slots[16];
-    snprintf(slots, sizeof slots, "%u", local->config.slots);
-    /* On one machine a death shows as a child's exit, so silence only ever means a busy machine or
-     * a stopped process, and the timeout can be generous. */
-    const char *scheduler[] = {"monsoon",           "scheduler", "--quiet",     "--temporary",
-                               "--node-timeout=20", "--state",   local->folder, NULL};
-    const char *node[] = {"monsoon",
-                          role_of(daemon),
-                          "--quiet",
-                          "--cluster",
-                          local->cluster_path,
-                          daemon == WORKER ? "--slots" : NULL,
-                          slots,
-                          NULL};
+    char *own_flag = daemon == SCHEDULER ? mn_format("--temporary-for=%d", (int)getpid())
+                     : daemon == WORKER
+                         ? mn_format("--slots=%u", local->config.slots)
+                         : mn_format("--state=%s/server-%zu", local->folder, daemon - FIRST_SERVER);
+    /* On one machine a death closes a connection, so silence only ever means a busy machine or a
+     * stopped process, and the timeout can be generous. */
+    const char *scheduler[] = {"monsoon", "scheduler",   "--quiet",           own_flag,
+                               "--state", local->folder, "--node-timeout=10", NULL};
+    const char *node[] = {"monsoon",   role_of(daemon),     "--quiet", own_flag,
+                          "--cluster", local->cluster_path, NULL};
     struct mn_process_spec spec = {.arguments = daemon == SCHEDULER ? scheduler : node,
                                    .variables = local->config.variables,
                                    .orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
-    return mn_process_start(&spec, &local->pids[daemon], err);
+    local->started_ms[daemon] = mn_now_ms();
+    int code = mn_process_start(&spec, &local->pids[daemon], err);
+    free(own_flag);
+    return code;
 }
 
-int mn_local_cluster_check(struct mn_local_cluster *local, struct mn_error *err) {
+int mn_local_cluster_tend(struct mn_local_cluster *local, struct mn_progress *progress,
+                          struct mn_error *err) {
     for (size_t daemon = 0; daemon < local->daemon_count; daemon++) {
         int status;
         pid_t pid = local->pids[daemon];
         if (!pid || waitpid(pid, &status, WNOHANG) != pid) continue;
         local->pids[daemon] = 0;
-        if (WIFSIGNALED(status))
-            return mn_fail(err, MN_ECLUSTER, "the %s (process %d) was killed by signal %d (%s)",
-                           role_of(daemon), pid, WTERMSIG(status), strsignal(WTERMSIG(status)));
-        return mn_fail(err, MN_ECLUSTER, "the %s (process %d) exited with status %d",
-                       role_of(daemon), pid, WEXITSTATUS(status));
+        if (WIFEXITED(status) && WEXITSTATUS(status) != 0)
+            return mn_fail(err, MN_ECLUSTER, "the %s (process %d) exited with status %d",
+                           role_of(daemon), pid, WEXITSTATUS(status));
+        /* A server that the kernel kills for its memory would otherwise be started for ever. */
+        if (mn_now_ms() - local->started_ms[daemon] > SHORT_LIFE_MS) local->short_lives = 0;
+        const char *cause = strsignal(WIFSIGNALED(status) ? WTERMSIG(status) : SIGTERM);
+        if (++local->short_lives > MAX_SHORT_LIVES)
+            return mn_fail(err, MN_ECLUSTER, "daemons keep dying; the last was the %s (%s)",
+                           role_of(daemon), cause);
+        mn_progress_log(progress, "The %s (process %d) ended (%s); starting another",
+                        role_of(daemon), pid, cause);
+        MN_TRY(start_daemon(local, daemon, err));
     }
     return MN_OK;
 }
@@ -69,7 +84,7 @@ static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
     local->cluster_path = mn_format("%s/cluster.json", local->folder);
     MN_TRY(start_daemon(local, SCHEDULER, err));
     for (int64_t deadline_ms = mn_now_ms() + START_MS; access(local->cluster_path, F_OK) != 0;) {
-        MN_TRY(mn_local_cluster_check(local, err));
+        MN_TRY(mn_local_cluster_tend(local, NULL, err));
         if (mn_now_ms() > deadline_ms)
             return mn_fail(err, MN_ETIMEOUT, "the scheduler did not write %s", local->cluster_path);
         usleep(LOOK_US);
@@ -85,6 +100,7 @@ int mn_local_cluster_start(const struct mn_local_cluster_config *config,
     local->config = *config;
     local->daemon_count = FIRST_SERVER + config->servers;
     local->pids = mn_alloc(local->daemon_count, sizeof *local->pids);
+    local->started_ms = mn_alloc(local->daemon_count, sizeof *local->started_ms);
     int code = start_all(local, err);
     if (code != MN_OK) mn_local_cluster_stop(local);
     *out = code == MN_OK ? local : NULL;
@@ -111,8 +127,8 @@ void mn_local_cluster_stop(struct mn_local_cluster *local) {
     /* The scheduler goes last, or the others would linger to tell it that they are leaving. */
     stop_daemons(local, WORKER, local->daemon_count);
     stop_daemons(local, SCHEDULER, WORKER);
-    if (local->cluster_path) unlink(local->cluster_path);
-    if (local->folder) rmdir(local->folder);
+    if (local->folder) mn_remove_tree(local->folder);
+    free(local->started_ms);
     free(local->cluster_path);
     free(local->folder);
     free(local->pids);

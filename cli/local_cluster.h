@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 
+#include "cli/progress.h"
 #include "proto/cluster_file.h"
 
 struct mn_local_cluster;
@@ -21,5 +22,7 @@ void mn_local_cluster_stop(struct mn_local_cluster *local);
 
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local);
 
-/* Fails if a daemon has ended. Call it on SIGCHLD. */
-int mn_local_cluster_check(struct mn_local_cluster *local, struct mn_error *err);
+/* Call on SIGCHLD. Starts again the daemons that were killed, and says so; fails if one has failed.
+ */
+int mn_local_cluster_tend(struct mn_local_cluster *local, struct mn_progress *progress,
+                          struct mn_error *err);

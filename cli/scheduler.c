@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include "base/file.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
@@ -5,7 +8,7 @@
 
 int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     struct mn_scheduler_options options = {0};
-    int64_t timeout_s = 3;
+    int64_t timeout_s = 3, owner = 0;
     const struct mn_flag flags[] = {
         {"state", "DIR", "Where it keeps its keys and writes cluster.json", .required = true,
          .text = &options.state_folder},
@@ -15,8 +18,10 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
          .text = &options.advertise},
         {"node-timeout", "SECONDS", "The silence after which a process is dead (default 3)",
          .integer = &timeout_s, .min = 2, .max = 86400},
+        {"trusted-network", NULL, "Send tensors in the clear, after a token check",
+         .present = &options.trusts_network},
         {"quiet", NULL, "Log errors only", .present = &options.quiet},
-        {"temporary", .present = &options.is_temporary},
+        {"temporary-for", .integer = &owner, .min = 1, .max = INT32_MAX},
         {0},
     };
     const struct mn_usage usage = {
@@ -29,5 +34,13 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     options.timeout_ms = timeout_s * 1000;
     mn_log_set_name("scheduler");
-    return mn_scheduler_run(&options, err);
+    options.is_temporary = owner != 0;
+    int code = mn_scheduler_run(&options, err);
+    /* The owner of a local cluster was killed, and cannot clear up. Its servers are dying too, and
+     * may yet add a file. */
+    for (int tries = 0;
+         owner && getppid() != owner && tries < 100 && !mn_remove_tree(options.state_folder);
+         tries++)
+        usleep(10000);
+    return code;
 }

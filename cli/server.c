@@ -35,5 +35,6 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     MN_TRY(mn_node_open("server", &node, &cluster, &path, err));
     free(path);
     options.quiet = node.quiet;
+    options.state_folder = node.state_folder;
     return mn_server_run(&options, err);
 }

@@ -12,12 +12,13 @@ static const char *const transports[] = {"auto", "tcp", NULL};
 static const char *const codecs[] = {
     [MONSOON_F32] = "f32", [MONSOON_BF16] = "bf16", [MONSOON_INT8] = "int8", NULL};
 
-int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
-                         struct mn_error *err) {
+int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
+                         struct mn_train_flags *flags, struct mn_error *err) {
     *flags = (struct mn_train_flags){0};
     struct mn_training_options *training = &flags->training;
     int64_t max_iter = -1, workers = 1, servers = 1, replicas = 1, staleness = -1, threads = 0,
             seed = 0;
+    int64_t least_workers = 1, least_servers = 0, checkpoint_s = 60;
     int is_sync = 0, is_tcp = 0, codec = 0, device = 0, precision = 0;
     bool is_plain = false;
     const struct mn_flag list[] = {
@@ -31,11 +32,15 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
          .repeated = &flags->overrides},
         {"shuffle", NULL, "Read the records in a new order each epoch",
          .present = &training->shuffle},
-        {"workers", "N", "Tasks that compute gradients (default 1)", .integer = &workers, .min = 1,
-         .max = MN_MAX_WORKERS},
-        {"servers", "M", "Servers that hold the weights (default 1)", .integer = &servers, .min = 1,
-         .max = MN_MAX_SERVERS},
-        {"replicas", .integer = &replicas, .min = 1, .max = 2},
+        {"workers", "N", "Tasks that compute gradients (default 1)", .integer = &workers,
+         .least = &least_workers, .min = 1, .max = MN_MAX_WORKERS},
+        {"servers", "M", "Servers that hold the weights (default 1)", .integer = &servers,
+         .least = &least_servers, .min = 1, .max = MN_MAX_SERVERS},
+        {"replicas", "R", "2 keeps a copy of each shard on another server (default 1)",
+         .integer = &replicas, .min = 1, .max = 2},
+        {"checkpoint-interval", "SECONDS",
+         "For recovery from a lost shard; 0 for none (default 60)", .integer = &checkpoint_s,
+         .max = INT32_MAX},
         {"consistency", NULL, "sync averages a batch from each worker (default async)",
          .choice = &is_sync, .choices = consistencies},
         {"staleness", "K", "Redo a gradient that is more updates late (default 8 N)",
@@ -53,24 +58,17 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
         {"default-seed", .integer = &seed, .max = INT64_MAX},
         {0},
     };
-    const struct mn_usage usage = {
-        "train",
-        "--solver FILE [FLAGS]",
-        "Trains a Caffe net on a cluster of its own on this machine. Ctrl-C writes a snapshot and "
-        "stops.",
-        "monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2 --output trained",
-        list,
-        NULL};
-    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    MN_TRY(mn_flags_parse_shared(usage, (struct mn_shared_flags){list, &flags->words}, argc, argv,
+                                 err));
     if (training->weights_paths && training->snapshot_path)
         return mn_fail(err, MN_EUSAGE,
                        "give --weights to fine-tune or --snapshot to resume, not both");
     if (is_sync && (staleness >= 0 || is_plain))
         return mn_fail(err, MN_EUSAGE, "--%s is for async training, not --consistency sync",
                        is_plain ? "plain-async" : "staleness");
-    if (replicas > 1)
-        return mn_fail(err, MN_EUSAGE,
-                       "--replicas takes only 1: this version does not replicate shards");
+    if (least_servers == 0) least_servers = servers = replicas;
+    if (least_servers < replicas)
+        return mn_fail(err, MN_EUSAGE, "--replicas 2 needs at least two --servers");
 
     if (max_iter >= 0) {
         snprintf(flags->max_iter_override, sizeof flags->max_iter_override, "max_iter=%" PRId64,
@@ -96,10 +94,15 @@ int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags,
                                .has_staleness_bound = staleness >= 0,
                                .staleness_bound = (uint64_t)staleness,
                                .is_plain_async = is_plain,
-                               .allow_shared_memory = !is_tcp};
+                               .allow_shared_memory = !is_tcp,
+                               .min_workers = (uint32_t)least_workers,
+                               .min_servers = (uint32_t)least_servers,
+                               .replicas = (uint32_t)replicas,
+                               .checkpoint_period_ms = 1000 * (uint64_t)checkpoint_s};
     return MN_OK;
 }
 
 void mn_train_flags_release(struct mn_train_flags *flags) {
     free(flags->overrides.items);
+    free(flags->words.items);
 }

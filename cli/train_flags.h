@@ -1,4 +1,5 @@
-/* The flags of a training job. `train` reads them, and so does each task that it starts. */
+/* The flags of a training job. `train` and `submit` read them, and so does each of the job's tasks.
+ */
 #pragma once
 
 #include "cli/flags.h"
@@ -7,12 +8,14 @@
 
 struct mn_train_flags {
     struct mn_training_options training;
-    Mn__JobSpec job; /* all but its name, command and folder */
+    Mn__JobSpec job;       /* all but its name, user, command and folder */
+    struct mn_words words; /* that gave these flags */
 
     struct mn_words overrides;
     char max_iter_override[32];
 };
 
-/* Release `*flags` whatever this returns. */
-int mn_train_flags_parse(int argc, char **argv, struct mn_train_flags *flags, struct mn_error *err);
+/* `usage` has the command's own flags. Release `*flags` whatever this returns. */
+int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
+                         struct mn_train_flags *flags, struct mn_error *err);
 void mn_train_flags_release(struct mn_train_flags *flags);

@@ -6,10 +6,12 @@
 #include "base/memory.h"
 #include "proto/channel.h"
 
+enum { RESEND_MS = 250 };
+
 struct mn_control {
     struct mn_channel *channel;
     struct mn_address_text address;
-    uint64_t latest_serial, unanswered_submission;
+    uint64_t latest_serial;
 };
 
 int mn_control_open(const struct mn_cluster *cluster, struct mn_control **out,
@@ -26,20 +28,30 @@ void mn_control_close(struct mn_control *control) {
     free(control);
 }
 
-static int ask(struct mn_control *control, Mn__Request *request, struct mn_control_wait wait,
-               const Mn__JobStatus **status, struct mn_error *err) {
+static bool answers(const Mn__Response *response, const Mn__Request *request) {
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_LIST_JOBS: return response->body_case == MN__RESPONSE__BODY_JOBS;
+    case MN__REQUEST__BODY_LIST_NODES:
+    case MN__REQUEST__BODY_DRAIN: return response->body_case == MN__RESPONSE__BODY_NODES;
+    default: return response->body_case == MN__RESPONSE__BODY_JOB;
+    }
+}
+
+int mn_control_ask(struct mn_control *control, Mn__Request *request, int64_t deadline_ms,
+                   int wake_fd, const Mn__Response **response, struct mn_error *err) {
+    if (!request->serial) request->serial = ++control->latest_serial;
     struct mn_event event = {.now_ms = mn_now_ms()};
     int64_t resend_ms = 0;
-    for (bool is_woken = false; !is_woken && event.now_ms < wait.deadline_ms;) {
+    for (bool is_woken = false; !is_woken && event.now_ms < deadline_ms;) {
         if (event.now_ms >= resend_ms) {
             struct mn_outbox outbox = {0};
             mn_outbox_send(&outbox, MN_SCHEDULER, MN_ENVELOPE(REQUEST, request, request));
             mn_channel_send(control->channel, &outbox, false);
             mn_outbox_release(&outbox);
-            resend_ms = event.now_ms + MN_HEARTBEAT_MS;
+            resend_ms = event.now_ms + RESEND_MS;
         }
-        is_woken = mn_channel_receive(control->channel, MN_MIN(resend_ms, wait.deadline_ms),
-                                      wait.wake_fd, &event);
+        is_woken =
+            mn_channel_receive(control->channel, MN_MIN(resend_ms, deadline_ms), wake_fd, &event);
         const Mn__Envelope *message = event.message;
         if (message && message->body_case == MN__ENVELOPE__BODY_REFUSAL)
             return mn_fail(err, MN_ECLUSTER, "the scheduler refused: %s", message->refusal->reason);
@@ -48,36 +60,12 @@ static int ask(struct mn_control *control, Mn__Request *request, struct mn_contr
             continue;
         if (message->response->body_case == MN__RESPONSE__BODY_FAILURE)
             return mn_fail(err, MN_ECLUSTER, "%s", message->response->failure);
-        if (message->response->body_case != MN__RESPONSE__BODY_JOB) continue;
-        *status = message->response->job;
+        if (!answers(message->response, request)) continue;
+        *response = message->response;
         return MN_OK;
     }
-    return mn_fail(err, MN_ETIMEOUT, "no answer from the scheduler at %s", control->address.text);
-}
-
-int mn_control_submit(struct mn_control *control, const Mn__JobSpec *spec,
-                      struct mn_control_wait wait, const Mn__JobStatus **status,
-                      struct mn_error *err) {
-    if (!control->unanswered_submission) control->unanswered_submission = ++control->latest_serial;
-    Mn__Request request = {MN_MESSAGE(request), control->unanswered_submission,
-                           MN__REQUEST__BODY_SUBMIT, .submit = (Mn__JobSpec *)spec};
-    int code = ask(control, &request, wait, status, err);
-    if (code != MN_ETIMEOUT) control->unanswered_submission = 0;
-    return code;
-}
-
-int mn_control_watch(struct mn_control *control, uint64_t job, uint64_t notes_seen,
-                     struct mn_control_wait wait, const Mn__JobStatus **status,
-                     struct mn_error *err) {
-    Mn__Watch watch = {MN_MESSAGE(watch), job, notes_seen};
-    Mn__Request request = {MN_MESSAGE(request), ++control->latest_serial, MN__REQUEST__BODY_WATCH,
-                           .watch = &watch};
-    return ask(control, &request, wait, status, err);
-}
-
-int mn_control_stop(struct mn_control *control, uint64_t job, struct mn_control_wait wait,
-                    const Mn__JobStatus **status, struct mn_error *err) {
-    Mn__Request request = {MN_MESSAGE(request), ++control->latest_serial, MN__REQUEST__BODY_STOP,
-                           .stop = job};
-    return ask(control, &request, wait, status, err);
+    return mn_fail(err, MN_ETIMEOUT,
+                   "no answer from the scheduler at %s; it is down, out of reach, or has other "
+                   "keys than this cluster file",
+                   control->address.text);
 }

@@ -6,10 +6,8 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/text.h"
 
 enum {
-    IN_FLIGHT_BYTES = 8 * MN_BATCH_BYTES, /* to or from each server, outside shared memory */
     /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
      * even the slowest link's round trip. */
     RESEND_MS = 1000,
@@ -50,41 +48,29 @@ struct mn_exchange {
     uint32_t norm_count;
 };
 
-int mn_exchange_new(const struct mn_exchange_config *config, struct mn_exchange **out,
-                    struct mn_error *err) {
-    const Mn__ShardMap *map = config->map;
-    bool fits = map->n_owners == config->layout->chunk_count && map->policy->workers > 0;
-    for (size_t i = 0; i < map->n_owners; i++) fits &= map->owners[i] < map->n_servers;
-    if (!fits) return mn_fail(err, MN_ECLUSTER, "the scheduler's shard map does not fit the model");
-
-    struct mn_exchange *exchange = *out = mn_alloc(1, sizeof *exchange);
+struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
+    struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->config = *config;
-    exchange->map = mn_message_copy(map);
-    exchange->chunks = mn_alloc(map->n_owners, sizeof *exchange->chunks);
-    exchange->servers = mn_alloc(map->n_servers, sizeof *exchange->servers);
-    for (size_t i = 0; i < map->n_owners; i++) exchange->servers[map->owners[i]].capacity++;
-    for (size_t i = 0; i < map->n_servers; i++) {
-        struct server *server = &exchange->servers[i];
-        server->address = exchange->map->servers[i];
-        server->is_attached = !map->allow_shared_memory;
-        server->queue = mn_alloc(server->capacity, sizeof *server->queue);
-        server->resend_at_ms = MN_NEVER;
-        server->patience_ms = RESEND_MS;
-    }
-    return MN_OK;
+    exchange->chunks = mn_alloc(config->layout->chunk_count, sizeof *exchange->chunks);
+    return exchange;
+}
+
+static void forget_map(struct mn_exchange *exchange) {
+    for (size_t i = 0; exchange->map && i < exchange->map->n_servers; i++)
+        free(exchange->servers[i].queue);
+    mn_message_free(exchange->map);
+    free(exchange->servers);
 }
 
 void mn_exchange_free(struct mn_exchange *exchange) {
     if (!exchange) return;
-    for (size_t i = 0; i < exchange->map->n_servers; i++) free(exchange->servers[i].queue);
-    mn_message_free(exchange->map);
-    free(exchange->servers);
+    forget_map(exchange);
     free(exchange->chunks);
     free(exchange);
 }
 
 static struct server *owner_of(const struct mn_exchange *exchange, uint32_t index) {
-    return &exchange->servers[exchange->map->owners[index]];
+    return &exchange->servers[exchange->map->holders[(size_t)index * MN_PLACES] - 1];
 }
 
 static void leave_window(struct mn_exchange *exchange, uint32_t index) {
@@ -106,6 +92,48 @@ void mn_exchange_release(struct mn_exchange *exchange, uint32_t index) {
     server->queue[(server->head + server->queued++) % server->capacity] = index;
 }
 
+/* A server in the new map has adopted it, and serves nothing older. Of any other we cannot know. */
+static bool has_lost_a_sharer(const struct mn_exchange *exchange, const Mn__ShardMap *map) {
+    for (size_t i = 0; exchange->map && i < exchange->map->n_servers; i++) {
+        bool is_harmless = !exchange->servers[i].is_shared;
+        for (size_t j = 0; j < map->n_servers && !is_harmless; j++)
+            is_harmless = map->servers[j]->node == exchange->map->servers[i]->node;
+        if (!is_harmless) return true;
+    }
+    return false;
+}
+
+int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, bool *was_renewed,
+                      struct mn_error *err) {
+    uint32_t count = exchange->config.layout->chunk_count;
+    MN_TRY(mn_layout_check_map(exchange->config.layout, map, err));
+    if (has_lost_a_sharer(exchange, map)) {
+        MN_TRY(mn_window_renew(exchange->config.window, err));
+        *was_renewed = true;
+    }
+    forget_map(exchange);
+    exchange->map = mn_message_copy(map);
+    exchange->config.sender.generation = map->generation;
+    exchange->servers = mn_alloc(map->n_servers, sizeof *exchange->servers);
+    for (uint32_t index = 0; index < count; index++) owner_of(exchange, index)->capacity++;
+    for (size_t i = 0; i < map->n_servers; i++) {
+        struct server *server = &exchange->servers[i];
+        server->address = exchange->map->servers[i];
+        server->is_attached = !map->allow_shared_memory || server->capacity == 0;
+        server->queue = mn_alloc(server->capacity, sizeof *server->queue);
+        server->resend_at_ms = MN_NEVER;
+        server->patience_ms = RESEND_MS;
+    }
+    for (uint32_t index = 0; index < count; index++) {
+        struct chunk *chunk = &exchange->chunks[index];
+        bool is_outstanding = chunk->request || chunk->is_queued;
+        chunk->request = chunk->in_flight_bytes = 0;
+        chunk->is_queued = false;
+        if (is_outstanding) mn_exchange_release(exchange, index);
+    }
+    return MN_OK;
+}
+
 static void begin(struct mn_exchange *exchange, bool is_store, bool is_push, const Mn__Pull *pull) {
     uint32_t count = exchange->config.layout->chunk_count;
     exchange->is_store = is_store;
@@ -123,8 +151,12 @@ static void begin(struct mn_exchange *exchange, bool is_store, bool is_push, con
         *chunk = (struct chunk){.version = chunk->version,
                                 .needs_acknowledgement = is_store || is_push,
                                 .needs_values = pull != NULL};
-        if (!is_push) mn_exchange_release(exchange, index);
+        if (!is_push && (is_store || pull)) mn_exchange_release(exchange, index);
     }
+}
+
+void mn_exchange_abandon(struct mn_exchange *exchange) {
+    begin(exchange, false, false, NULL);
 }
 
 void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float *values) {
@@ -152,14 +184,6 @@ const struct mn_exchange_state *mn_exchange_state(const struct mn_exchange *exch
     return &exchange->state;
 }
 
-static void send_to(const struct server *server, const Mn__Envelope *envelope, void *payload,
-                    size_t payload_bytes, struct mn_outbox *outbox) {
-    struct mn_letter *letter = mn_outbox_send(outbox, server->address->node, envelope);
-    letter->address = mn_copy_text(server->address->address);
-    letter->payload = payload;
-    letter->payload_bytes = payload_bytes;
-}
-
 static void send_attach(struct mn_exchange *exchange, const struct server *server,
                         struct mn_outbox *outbox) {
     const struct mn_window *window = exchange->config.window;
@@ -168,7 +192,8 @@ static void send_attach(struct mn_exchange *exchange, const struct server *serve
                          exchange->config.pid,
                          (uint32_t)window->fd,
                          {MN_WINDOW_TOKEN_BYTES, window->token}};
-    send_to(server, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0, outbox);
+    mn_outbox_send_to_server(outbox, server->address, MN_ENVELOPE(ATTACH, attach, &attach), NULL,
+                             0);
 }
 
 /* The values that go with a chunk in the payload frame. */
@@ -222,7 +247,8 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
         if (payload) memcpy(payload + payload_bytes, values, bytes);
         payload_bytes += bytes;
     }
-    send_to(server, MN_ENVELOPE(TRANSFER, transfer, &transfer), payload, payload_bytes, outbox);
+    mn_outbox_send_to_server(outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer),
+                             payload, payload_bytes);
 }
 
 static void requeue_awaited(struct mn_exchange *exchange, const struct server *server) {
@@ -242,7 +268,8 @@ void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_o
         }
         if (!server->is_attached && server->resend_at_ms == MN_NEVER)
             send_attach(exchange, server, outbox);
-        while (server->is_attached && server->queued && server->in_flight_bytes < IN_FLIGHT_BYTES)
+        while (server->is_attached && server->queued &&
+               server->in_flight_bytes < MN_IN_FLIGHT_BYTES)
             send_batch(exchange, server, outbox);
         if (server->resend_at_ms == MN_NEVER && (!server->is_attached || server->awaited))
             server->resend_at_ms = now_ms + server->patience_ms;
@@ -350,6 +377,7 @@ int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *eve
     switch (event->message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER_REPLY: return take_reply(exchange, server, event, err);
     case MN__ENVELOPE__BODY_ATTACHED:
+        if (event->message->attached->generation != exchange->map->generation) return MN_OK;
         if (!server->is_attached) server->is_shared = event->message->attached->is_shared;
         server->is_attached = true;
         return MN_OK;
@@ -375,7 +403,8 @@ const char *mn_exchange_awaited_server(const struct mn_exchange *exchange) {
 
 uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange) {
     uint32_t count = 0;
-    for (size_t i = 0; i < exchange->map->n_servers; i++) count += exchange->servers[i].is_shared;
+    for (size_t i = 0; i < exchange->map->n_servers; i++)
+        count += exchange->servers[i].is_shared || exchange->servers[i].capacity == 0;
     return count;
 }
 

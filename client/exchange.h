@@ -15,14 +15,21 @@ struct mn_exchange;
 struct mn_exchange_config {
     Mn__Sender sender;
     const struct mn_layout *layout;
-    const Mn__ShardMap *map;
-    const struct mn_window *window;
+    struct mn_window *window;
     uint32_t pid;
 };
 
-int mn_exchange_new(const struct mn_exchange_config *config, struct mn_exchange **out,
-                    struct mn_error *err);
+struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config);
 void mn_exchange_free(struct mn_exchange *exchange);
+
+/* Moves to a shard map, the first or a later one, and asks its servers again for all that is
+ * outstanding. Nobody may be using the window: it is renewed, and `*was_renewed` set, if a server
+ * that shared it has left the map. */
+int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, bool *was_renewed,
+                      struct mn_error *err);
+
+/* Forgets the operation. Only for a new generation, whose servers ignore what was sent before. */
+void mn_exchange_abandon(struct mn_exchange *exchange);
 
 /* Each of the next three begins an operation. A pull may be broken off by any of them; a store or
  * a push must have been acknowledged first. `values` is a whole flat range. */

@@ -14,8 +14,8 @@ enum {
     MAX_CHUNK_VALUES = MN_BATCH_BYTES / sizeof(float),
 };
 
-/* 512 GiB, whose shard map still fits a frame. */
-static const uint64_t max_values = UINT64_C(1) << 37;
+/* 128 GiB, whose shard map still fits a frame. */
+static const uint64_t max_values = UINT64_C(1) << 35;
 static const uint64_t max_iterations = UINT64_C(1) << 48;
 
 size_t monsoon_state_count(enum monsoon_method method) {
@@ -37,7 +37,7 @@ static int check_model(const Mn__Model *model, struct mn_error *err) {
     for (size_t i = 0; i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];
         if (tensor->count == 0 || tensor->count > max_values - total)
-            return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 512 GiB",
+            return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 128 GiB",
                            tensor->name);
         if (tensor->rule > MONSOON_RUNNING || !isfinite(tensor->rate_scale) ||
             !isfinite(tensor->decay_scale) || !isfinite(tensor->keep))
@@ -147,4 +147,21 @@ int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
         return mn_fail(err, MN_EINVAL, "tasks declare different models: %zu tensors, and %zu",
                        known->n_tensors, model->n_tensors);
     return mn_fail(err, MN_EINVAL, "tasks declare different optimizers, codecs or iterations");
+}
+
+int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
+                        struct mn_error *err) {
+    size_t places = (size_t)layout->chunk_count * MN_PLACES;
+    bool fits = map->n_holders == places && map->n_tenures == places && map->policy->workers > 0 &&
+                map->policy->workers <= MN_MAX_WORKERS;
+    for (size_t i = 0; fits && i < places; i++) {
+        fits = map->holders[i] <= map->n_servers && (map->holders[i] || i % MN_PLACES);
+        for (size_t j = i - i % MN_PLACES; j < i; j++)
+            fits &= !map->holders[i] || map->holders[i] != map->holders[j];
+    }
+    return fits ? MN_OK : mn_fail(err, MN_EINVAL, "the shard map does not fit the model");
+}
+
+uint32_t mn_layout_planes(const struct mn_layout *layout) {
+    return 1 + (uint32_t)monsoon_state_count(layout->model->method);
 }

@@ -33,6 +33,13 @@ static inline size_t mn_layout_chunk_offset(const struct mn_layout *layout, uint
 
 size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk);
 
+/* Fails unless the map names a server for each chunk, and no server twice for one. */
+int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
+                        struct mn_error *err);
+
+/* The weights, and each array of the optimizer's state. */
+uint32_t mn_layout_planes(const struct mn_layout *layout);
+
 enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor);
 
 /* Where the chunk's encoded gradient starts, in bytes; `chunk_count` gives the end of the last. */

@@ -19,9 +19,12 @@ bool mn_membership_report(struct mn_membership *membership, int64_t now_ms, Mn__
         membership->next_complaint_ms = now_ms + COMPLAINT_MS;
         membership->is_heard = false;
     }
-    *node =
-        (Mn__Node){MN_MESSAGE(node), .host = (char *)membership->host, .pid = membership->pid,
-                   .sequence = ++membership->report_sequence, .is_leaving = membership->is_leaving};
+    *node = (Mn__Node){MN_MESSAGE(node),
+                       .host = (char *)membership->host,
+                       .pid = membership->pid,
+                       .sequence = ++membership->report_sequence,
+                       .is_leaving = membership->is_leaving,
+                       .is_draining = membership->is_draining};
     return true;
 }
 

@@ -14,7 +14,7 @@ struct mn_membership {
     int64_t next_report_ms;
     int64_t silent_since_ms, next_complaint_ms;
     bool is_heard;
-    bool is_leaving;
+    bool is_leaving, is_draining;
 };
 
 /* Returns whether a report is due. If so, fills in its Node, and the caller must send it. */

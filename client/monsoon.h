@@ -41,11 +41,12 @@ extern "C" {
 
 enum monsoon_code {
     MONSOON_OK = 0,
-    MONSOON_EINVAL,   /* a wrong argument, or a call out of order */
-    MONSOON_ENOMEM,   /* the model does not fit */
-    MONSOON_EIO,      /* the system refused */
-    MONSOON_ETIMEOUT, /* monsoon_error says what is still awaited */
-    MONSOON_ECLUSTER, /* the job has failed, or this task is no longer part of it */
+    MONSOON_EINVAL,     /* a wrong argument, or a call out of order */
+    MONSOON_ENOMEM,     /* the model does not fit */
+    MONSOON_EIO,        /* the system refused */
+    MONSOON_ETIMEOUT,   /* monsoon_error says what is still awaited */
+    MONSOON_ECLUSTER,   /* the job has failed, or this task is no longer part of it */
+    MONSOON_EWITHDRAWN, /* the work at hand no longer counts: go on to monsoon_next */
 };
 
 struct monsoon_session;
@@ -149,6 +150,9 @@ struct monsoon_work {
     uint64_t upcoming_ticket;
     bool is_last_cut;             /* before end_iteration if the job was told to stop */
     struct monsoon_totals totals; /* the job's so far; for a cut */
+    /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
+     * to a device that has pinned them, and must do so again. */
+    bool were_arrays_renewed;
 };
 
 /* Waits until the servers have taken the previous work, there is more, and its weights are here. */
@@ -193,6 +197,8 @@ MONSOON_API int monsoon_finish(struct monsoon_session *session,
  * or to read in a MONSOON_CUT after monsoon_pull_state. NULL at other times, or out of memory.
  * Where the servers keep a momentum for each worker, this is their mean. */
 MONSOON_API float *monsoon_state(struct monsoon_session *session, size_t tensor, size_t index);
+
+/* Returns MONSOON_EWITHDRAWN if the job has rolled back, or another task has done the cut. */
 MONSOON_API int monsoon_pull_state(struct monsoon_session *session, int timeout_ms);
 
 struct monsoon_job {

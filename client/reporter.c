@@ -48,6 +48,16 @@ void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact) {
     mn_reporter_hurry(reporter);
 }
 
+void mn_reporter_void_work(struct mn_reporter *reporter) {
+    reporter->lease_count = 0;
+    for (size_t i = 0; i < reporter->report.n_facts; i++) {
+        Mn__Fact *fact = reporter->report.facts[i];
+        mn_message_free(fact->finished);
+        fact->finished = NULL;
+        fact->has_copied_cut = false;
+    }
+}
+
 bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders) {
     if (orders->sequence <= reporter->orders_sequence) return false;
     reporter->orders_sequence = orders->sequence;

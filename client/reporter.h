@@ -21,6 +21,9 @@ void mn_reporter_release(struct mn_reporter *reporter);
 void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact);
 void mn_reporter_hurry(struct mn_reporter *reporter);
 
+/* Drops the leases, and all that the facts say about work. */
+void mn_reporter_void_work(struct mn_reporter *reporter);
+
 /* Returns false for orders older than some already seen. */
 bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders);
 

@@ -16,7 +16,8 @@
 #include "client/task.h"
 #include "proto/channel.h"
 
-_Static_assert((int)MONSOON_ECLUSTER == (int)MN_ECLUSTER, "the public codes are the internal ones");
+_Static_assert((int)MONSOON_EWITHDRAWN == (int)MN_EWITHDRAWN,
+               "the public codes are the internal ones");
 
 enum { KEEPER_IDLE_MS = 100, KEEPER_BUSY_MS = 1, CLOSE_MS = 2000 };
 

@@ -21,9 +21,10 @@ struct mn_task {
     struct mn_reporter reporter;
     struct mn_layout *layout;
     struct mn_arrays arrays;
-    Mn__Policy policy;
-    size_t server_count;
-    struct mn_exchange *exchange; /* once the shard map is here */
+    struct mn_exchange *exchange;
+    Mn__ShardMap *map;      /* the one in use */
+    Mn__ShardMap *next_map; /* adopted once the application is not using the arrays */
+    bool were_arrays_renewed;
     struct mn_error failure;
     bool is_dismissed;
 
@@ -54,6 +55,8 @@ struct mn_task *mn_task_new(const struct mn_task_config *config) {
 void mn_task_free(struct mn_task *task) {
     if (!task) return;
     mn_exchange_free(task->exchange);
+    mn_message_free(task->map);
+    mn_message_free(task->next_map);
     mn_arrays_release(&task->arrays);
     mn_layout_free(task->layout);
     mn_reporter_release(&task->reporter);
@@ -73,6 +76,12 @@ int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error 
     }
     task->is_pushed = mn_alloc(model->n_tensors, sizeof *task->is_pushed);
     task->missing_pieces = mn_alloc(task->layout->chunk_count, sizeof *task->missing_pieces);
+    const struct mn_task_config *config = &task->config;
+    task->exchange = mn_exchange_new(&(struct mn_exchange_config){
+        {MN_MESSAGE(sender), .job = config->job, .task = config->task, .rank = config->rank},
+        task->layout,
+        task->arrays.window,
+        config->pid});
     task->reporter.report.model = task->layout->model;
     mn_reporter_hurry(&task->reporter);
     return MN_OK;
@@ -98,45 +107,57 @@ static int check_health(const struct mn_task *task, struct mn_error *err) {
 }
 
 static uint64_t iteration_of(const struct mn_task *task, const Mn__Work *work) {
-    bool is_in_round = work->kind == MN__WORK__KIND__TICKET && task->policy.is_sync;
-    return is_in_round ? work->number / task->policy.workers : work->number;
+    bool is_in_round = work->kind == MN__WORK__KIND__TICKET && task->map->policy->is_sync;
+    return is_in_round ? work->number / task->map->policy->workers : work->number;
 }
 
 static bool is_cut(const Mn__Work *work) {
-    return work->kind == MN__WORK__KIND__CUT || work->kind == MN__WORK__KIND__LAST_CUT;
+    return work->kind == MN__WORK__KIND__CUT || work->kind == MN__WORK__KIND__LAST_CUT ||
+           work->kind == MN__WORK__KIND__COPY;
 }
 
-static int accept_map(struct mn_task *task, const Mn__ShardMap *map, struct mn_error *err) {
-    const struct mn_task_config *config = &task->config;
-    struct mn_exchange_config exchange = {
-        {MN_MESSAGE(sender), config->job, map->generation, config->task, config->rank},
-        task->layout,
-        map,
-        task->arrays.window,
-        config->pid};
-    MN_TRY(mn_exchange_new(&exchange, &task->exchange, err));
-    task->policy = *map->policy;
-    task->server_count = map->n_servers;
+static void keep_map(struct mn_task *task, const Mn__ShardMap *map) {
+    const Mn__ShardMap *latest = task->next_map ? task->next_map : task->map;
+    if (!task->layout || (latest && map->generation <= latest->generation)) return;
+    mn_message_free(task->next_map);
+    task->next_map = mn_message_copy(map);
+}
+
+/* A new term voids the leases, the work in hand and the weights. */
+static void adopt_next_map(struct mn_task *task) {
+    if (!task->next_map || task->failure.code) return;
+    struct mn_error err;
+    if (mn_exchange_adopt(task->exchange, task->next_map, &task->were_arrays_renewed, &err) !=
+        MN_OK) {
+        mn_task_abort(task, err.text);
+        return;
+    }
+    if (task->map && task->map->term != task->next_map->term) {
+        mn_exchange_abandon(task->exchange);
+        mn_reporter_void_work(&task->reporter);
+        task->phase = SEEKING;
+        task->has_weights = false;
+    }
+    mn_message_free(task->map);
+    task->map = task->next_map;
+    task->next_map = NULL;
     task->reporter.report.model = NULL;
-    task->reporter.report.generation = map->generation;
+    task->reporter.report.generation = task->map->generation;
     mn_reporter_hurry(&task->reporter);
-    return MN_OK;
 }
 
 static int receive(struct mn_task *task, const struct mn_event *event, struct mn_error *err) {
     const Mn__Envelope *message = event->message;
     if (event->from != MN_SCHEDULER)
-        return task->exchange && !task->failure.code
-                   ? mn_exchange_receive(task->exchange, event, err)
-                   : MN_OK;
+        return task->map && !task->failure.code ? mn_exchange_receive(task->exchange, event, err)
+                                                : MN_OK;
 
     const char *dismissal = NULL;
     if (message->body_case == MN__ENVELOPE__BODY_REFUSAL) dismissal = message->refusal->reason;
     if (message->body_case == MN__ENVELOPE__BODY_TASK_ORDERS && !task->reporter.is_job_finished &&
         mn_reporter_accept(&task->reporter, message->task_orders)) {
         dismissal = message->task_orders->dismissal;
-        if (message->task_orders->map && task->layout && !task->exchange)
-            return accept_map(task, message->task_orders->map, err);
+        if (message->task_orders->map) keep_map(task, message->task_orders->map);
     }
     task->is_dismissed |= dismissal != NULL;
     if (dismissal && !task->failure.code)
@@ -179,7 +200,8 @@ static void conclude_if_acknowledged(struct mn_task *task) {
 void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_outbox *outbox) {
     struct mn_error err;
     if (event->message && receive(task, event, &err) != MN_OK) mn_task_abort(task, err.text);
-    if (task->exchange && !task->failure.code) {
+    if (task->phase != WORKING) adopt_next_map(task);
+    if (task->map && !task->failure.code) {
         conclude_if_acknowledged(task);
         mn_exchange_flush(task->exchange, event->now_ms, outbox);
     }
@@ -189,12 +211,12 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
 
 int64_t mn_task_deadline_ms(const struct mn_task *task) {
     if (task->is_dismissed) return MN_NEVER;
-    if (!task->exchange || task->failure.code) return task->reporter.next_report_ms;
+    if (!task->map || task->failure.code) return task->reporter.next_report_ms;
     return MN_MIN(task->reporter.next_report_ms, mn_exchange_deadline_ms(task->exchange));
 }
 
 bool mn_task_is_backed_up(const struct mn_task *task) {
-    return task->exchange && !task->failure.code && mn_exchange_is_backed_up(task->exchange);
+    return task->map && !task->failure.code && mn_exchange_is_backed_up(task->exchange);
 }
 
 bool mn_task_has_reported(const struct mn_task *task) {
@@ -206,7 +228,7 @@ bool mn_task_has_reported(const struct mn_task *task) {
  */
 static bool fetch_weights(struct mn_task *task, const Mn__Work *lease) {
     Mn__Pull wanted = {MN_MESSAGE(pull), .is_cut = is_cut(lease)};
-    if (wanted.is_cut || task->policy.is_sync) wanted.iteration = iteration_of(task, lease);
+    if (wanted.is_cut || task->map->policy->is_sync) wanted.iteration = iteration_of(task, lease);
     if (!task->has_weights || task->weights.is_cut != wanted.is_cut ||
         task->weights.iteration != wanted.iteration) {
         mn_exchange_pull(task->exchange, &wanted, task->arrays.window->weights);
@@ -225,6 +247,8 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     task->is_pushing = false;
     *work =
         (struct monsoon_work){.kind = MONSOON_LOAD, .iteration = iteration_of(task, &task->work)};
+    work->were_arrays_renewed = task->were_arrays_renewed;
+    task->were_arrays_renewed = false;
     if (task->work.kind == MN__WORK__KIND__TICKET) {
         work->kind = MONSOON_TICKET;
         work->ticket = task->work.number;
@@ -256,7 +280,7 @@ int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_erro
     }
     if (!reporter->report.is_ready) mn_reporter_hurry(reporter);
     reporter->report.is_ready = true;
-    if (!task->exchange || task->phase == FINISHING) return MN_ETIMEOUT;
+    if (!task->map || task->phase == FINISHING) return MN_ETIMEOUT;
     if (!mn_exchange_is_attached(task->exchange)) return MN_ETIMEOUT;
     mn_arrays_drop_state(&task->arrays);
 
@@ -264,15 +288,16 @@ int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_erro
         Mn__Work lease = reporter->leases[0];
         bool needs_weights = lease.kind != MN__WORK__KIND__LOAD;
         if (needs_weights && !fetch_weights(task, &lease)) return MN_ETIMEOUT;
-        if (!needs_weights || !mn_exchange_state(task->exchange)->is_obsolete) {
+        /* A chunk moves so far on only after every chunk has had this work from someone else. */
+        bool is_obsolete = needs_weights && mn_exchange_state(task->exchange)->is_obsolete;
+        if (!is_obsolete && lease.kind != MN__WORK__KIND__COPY) {
             begin_work(task, work);
             return MN_OK;
         }
-        /* A chunk moves that far on only after every chunk has had this work from someone else. */
         mn_reporter_tell(reporter, (Mn__Fact){MN_MESSAGE(fact), .finished = &lease});
         task->has_weights = false;
     }
-    if (!task->policy.is_sync) task->has_weights = false; /* they grow stale while we wait */
+    if (!task->map->policy->is_sync) task->has_weights = false; /* they grow stale while we wait */
     return MN_ETIMEOUT;
 }
 
@@ -286,9 +311,13 @@ static int check_work(const struct mn_task *task, bool is_right_kind, const char
 int mn_task_pull_state(struct mn_task *task, struct mn_error *err) {
     MN_TRY(check_work(task, is_cut(&task->work), "monsoon_pull_state", err));
     const struct mn_exchange_state *state = mn_exchange_state(task->exchange);
+    adopt_next_map(task);
+    if (state->is_obsolete) {
+        task->phase = SEEKING;
+        task->has_weights = false;
+    }
+    if (task->phase != WORKING) return mn_fail(err, MN_EWITHDRAWN, "this cut has been withdrawn");
     if (state->undelivered > 0) return MN_ETIMEOUT;
-    if (state->is_obsolete)
-        return mn_fail(err, MN_ECLUSTER, "another task has taken over this cut");
     if (task->plane == monsoon_state_count(task->layout->model->method)) return MN_OK;
     float *values = mn_arrays_plane(&task->arrays, task->plane + 1, err);
     if (!values) return MN_ENOMEM;
@@ -327,7 +356,7 @@ static void expect_pushes(struct mn_task *task) {
 
 /* Opens the push, and sends the chunks that are complete. */
 static void open_push(struct mn_task *task, const struct monsoon_step *step, float clip_scale) {
-    bool is_sync = task->policy.is_sync;
+    bool is_sync = task->map->policy->is_sync;
     Mn__Step message = {MN_MESSAGE(step),
                         step->rate,
                         step->momentum,
@@ -359,7 +388,7 @@ int mn_task_push(struct mn_task *task, size_t tensor, bool is_encoded,
     if (tensor >= layout->model->n_tensors) return mn_fail(err, MN_EINVAL, "no tensor %zu", tensor);
     const Mn__Tensor *declared = layout->model->tensors[tensor];
     if (declared->rule == MONSOON_FROZEN) return MN_OK;
-    bool clips_here = step->clip_norm > 0 && !task->policy.is_sync;
+    bool clips_here = step->clip_norm > 0 && !task->map->policy->is_sync;
     if (clips_here && is_encoded)
         return mn_fail(err, MN_EINVAL, "in async mode an encoded gradient must be clipped already");
     if (!task->is_pushing) {
@@ -372,7 +401,7 @@ int mn_task_push(struct mn_task *task, size_t tensor, bool is_encoded,
 
     task->is_pushed[tensor] = true;
     task->unpushed--;
-    if (!is_encoded) mn_arrays_encode(&task->arrays, tensor, !task->policy.is_sync);
+    if (!is_encoded) mn_arrays_encode(&task->arrays, tensor, !task->map->policy->is_sync);
     size_t first = layout->offsets[tensor], last = first + declared->count - 1;
     for (size_t chunk = first / layout->chunk_values; chunk <= last / layout->chunk_values; chunk++)
         if (--task->missing_pieces[chunk] == 0 && !task->is_holding_back)
@@ -416,21 +445,21 @@ int mn_task_finish(struct mn_task *task, const struct monsoon_result *result,
 }
 
 void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err) {
-    const char *server = task->exchange ? mn_exchange_awaited_server(task->exchange) : NULL;
+    const char *server = task->map ? mn_exchange_awaited_server(task->exchange) : NULL;
     if (server)
         mn_error_set(err, MN_ETIMEOUT, "waiting for the server at %s%s", server,
-                     task->policy.is_sync ? ", which may be waiting for other tasks" : "");
+                     task->map->policy->is_sync ? ", which may be waiting for other tasks" : "");
     else
         mn_error_set(err, MN_ETIMEOUT, "waiting for %s from the scheduler",
-                     task->exchange ? "work" : "the shard map");
+                     task->map ? "work" : "the shard map");
 }
 
 int mn_task_job(const struct mn_task *task, struct monsoon_job *job, struct mn_error *err) {
-    if (!task->exchange) return mn_fail(err, MN_EINVAL, "the job is known only once there is work");
-    const Mn__Policy *policy = &task->policy;
+    if (!task->map) return mn_fail(err, MN_EINVAL, "the job is known only once there is work");
+    const Mn__Policy *policy = task->map->policy;
     *job = (struct monsoon_job){.rank = task->config.rank,
                                 .workers = policy->workers,
-                                .servers = (uint32_t)task->server_count,
+                                .servers = (uint32_t)task->map->n_servers,
                                 .local_servers = mn_exchange_local_servers(task->exchange),
                                 .is_sync = policy->is_sync,
                                 .staleness_bound = policy->staleness_bound,

@@ -1,6 +1,7 @@
 #include "proto/channel.h"
 
 #include <errno.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -17,12 +18,14 @@ enum {
     /* ZeroMQ never reconnects after some refusals, and a name may have moved: a link that has had
      * no answer for this long is dialled afresh. */
     REDIAL_MS = 5000,
+    /* Nobody says when a server is gone for good, so a link that is not used is closed. */
+    UNUSED_MS = 60000,
 };
 
 struct link {
     uint64_t peer;
     void *socket;
-    int64_t dialled_ms;
+    int64_t dialled_ms, used_ms;
     int64_t unanswered_since_ms;
 };
 
@@ -34,6 +37,9 @@ struct mn_channel {
     size_t link_count;
     zmq_pollitem_t *items; /* the links, then the listener, the gate and the wake descriptor */
     size_t turn;
+    bool is_scheduler;
+    uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
+    size_t unreachable_count;
     struct mn_decoder *decoder;
     zmq_msg_t payload;
     float *aligned_payload;
@@ -92,12 +98,17 @@ void mn_channel_free(struct mn_channel *channel) {
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
     free(channel->items);
+    free(channel->unreachable);
     free(channel->links);
     free(channel);
 }
 
-int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
-                      const struct mn_key_pair *keys, struct mn_error *err) {
+uint64_t mn_channel_id(const struct mn_channel *channel) {
+    return channel->id;
+}
+
+int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, enum mn_listener role,
+                      struct mn_error *err) {
     MN_TRY(mn_address_resolve(address, err));
     /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
     channel->gate = open_socket(channel, ZMQ_REP, NULL);
@@ -108,8 +119,16 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
     set_option(channel->listener, ZMQ_ROUTER_MANDATORY, 1);
     set_option(channel->listener, ZMQ_ROUTER_HANDOVER, 1);
     set_option(channel->listener, ZMQ_BACKLOG, MN_MAX_WORKERS);
-    set_option(channel->listener, ZMQ_CURVE_SERVER, 1);
-    set_key(channel->listener, ZMQ_CURVE_SECRETKEY, keys->secret_key);
+    const struct mn_cluster *cluster = &channel->cluster;
+    channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
+    if (!channel->is_scheduler) set_option(channel->listener, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
+    if (!channel->is_scheduler && *cluster->tensor_token) {
+        set_option(channel->listener, ZMQ_PLAIN_SERVER, 1);
+    } else {
+        set_option(channel->listener, ZMQ_CURVE_SERVER, 1);
+        set_key(channel->listener, ZMQ_CURVE_SECRETKEY,
+                channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
+    }
 
     char endpoint[320];
     size_t endpoint_bytes = sizeof endpoint;
@@ -121,23 +140,35 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
     return MN_OK;
 }
 
+enum { ZAP_FRAMES = 8, ZAP_FRAME_BYTES = 256 };
+struct zap_frame {
+    uint8_t bytes[ZAP_FRAME_BYTES];
+    int size;
+};
+
+static bool frame_is(const struct zap_frame *frame, const void *bytes, size_t size) {
+    return size > 0 && (size_t)frame->size == size && sodium_memcmp(frame->bytes, bytes, size) == 0;
+}
+
 /* Answers one ZAP request (ZeroMQ RFC 27). */
 static void check_credentials(struct mn_channel *channel) {
-    enum { SERIAL = 1, MECHANISM = 5, KEY = 6, FRAMES = 7, FRAME_BYTES = 256, KEY_BYTES = 32 };
-    uint8_t frames[FRAMES + 1][FRAME_BYTES];
-    int sizes[FRAMES + 1] = {0}, more = 1;
-    for (int i = 0; more; i = MN_MIN(i + 1, FRAMES)) {
-        sizes[i] = zmq_recv(channel->gate, frames[i], FRAME_BYTES, ZMQ_DONTWAIT);
-        if (sizes[i] < 0) return;
+    enum { SERIAL = 1, MECHANISM = 5, KEY = 6, PASSWORD = 7 };
+    struct zap_frame frames[ZAP_FRAMES + 1] = {0};
+    for (int i = 0, more = 1; more; i = MN_MIN(i + 1, ZAP_FRAMES)) {
+        frames[i].size = zmq_recv(channel->gate, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
+        if (frames[i].size < 0) return;
         zmq_getsockopt(channel->gate, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
     }
-    uint8_t member[KEY_BYTES];
-    bool admitted = zmq_z85_decode(member, channel->cluster.member.public_key) &&
-                    sizes[MECHANISM] == 5 && memcmp(frames[MECHANISM], "CURVE", 5) == 0 &&
-                    sizes[KEY] == KEY_BYTES && memcmp(frames[KEY], member, KEY_BYTES) == 0;
+    const char *token = channel->cluster.tensor_token;
+    uint8_t member[32];
+    bool admitted = frame_is(&frames[MECHANISM], "PLAIN", 5)
+                        ? frame_is(&frames[PASSWORD], token, strlen(token))
+                        : frame_is(&frames[MECHANISM], "CURVE", 5) &&
+                              zmq_z85_decode(member, channel->cluster.member.public_key) &&
+                              frame_is(&frames[KEY], member, sizeof member);
     zmq_send(channel->gate, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate, frames[SERIAL], (size_t)MN_MIN(sizes[SERIAL], FRAME_BYTES),
-             ZMQ_SNDMORE);
+    zmq_send(channel->gate, frames[SERIAL].bytes,
+             (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
     zmq_send(channel->gate, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
     zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
@@ -156,10 +187,16 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     link->socket = open_socket(channel, ZMQ_DEALER, &address);
     if (!link->socket) return;
     zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &channel->id, sizeof channel->id);
-    set_key(link->socket, ZMQ_CURVE_SERVERKEY,
-            address_text ? cluster->member.public_key : cluster->scheduler.public_key);
-    set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->member.public_key);
-    set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->member.secret_key);
+    if (address_text && *cluster->tensor_token) {
+        zmq_setsockopt(link->socket, ZMQ_PLAIN_USERNAME, "member", strlen("member"));
+        zmq_setsockopt(link->socket, ZMQ_PLAIN_PASSWORD, cluster->tensor_token,
+                       strlen(cluster->tensor_token));
+    } else {
+        set_key(link->socket, ZMQ_CURVE_SERVERKEY,
+                address_text ? cluster->member.public_key : cluster->scheduler.public_key);
+        set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->member.public_key);
+        set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->member.secret_key);
+    }
     char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
     zmq_connect(link->socket, endpoint);
     free(endpoint);
@@ -180,7 +217,17 @@ static void *socket_for(struct mn_channel *channel, const struct mn_letter *lett
     int64_t silent_since_ms = link->socket ? link->unanswered_since_ms : link->dialled_ms;
     if (silent_since_ms < now_ms - REDIAL_MS) dial(channel, link, letter->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
+    link->used_ms = now_ms;
     return link->socket;
+}
+
+static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
+    for (size_t i = channel->link_count; i-- > 0;) {
+        struct link *link = &channel->links[i];
+        if (link->used_ms > now_ms - UNUSED_MS) continue;
+        if (link->socket) zmq_close(link->socket);
+        *link = channel->links[--channel->link_count];
+    }
 }
 
 static void free_payload(void *payload, void *hint) {
@@ -192,8 +239,11 @@ static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
     void *socket = socket_for(channel, letter);
     if (!socket) return;
     if (socket == channel->listener &&
-        zmq_send(socket, &letter->to, sizeof letter->to, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0)
+        zmq_send(socket, &letter->to, sizeof letter->to, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
+        if (errno == EHOSTUNREACH && channel->is_scheduler)
+            MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
         return;
+    }
     int more = letter->payload_bytes ? ZMQ_SNDMORE : 0;
     if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
         return;
@@ -259,6 +309,14 @@ static zmq_pollitem_t poll_item(void *socket, int fd) {
 
 bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
                         struct mn_event *event) {
+    int64_t now_ms = mn_now_ms();
+    if (channel->unreachable_count > 0) {
+        *event =
+            (struct mn_event){now_ms, .from = channel->unreachable[--channel->unreachable_count],
+                              .is_unreachable = true};
+        return false;
+    }
+    close_unused_links(channel, now_ms);
     size_t links = channel->link_count, listener = links, gate = links + 1, wake = links + 2;
     zmq_pollitem_t *items = channel->items;
     for (size_t i = 0; i < links; i++) items[i] = poll_item(channel->links[i].socket, -1);
@@ -266,7 +324,7 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
     items[gate] = poll_item(channel->gate, -1);
     items[wake] = poll_item(NULL, wake_fd);
 
-    int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - mn_now_ms(), 0);
+    int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - now_ms, 0);
     int ready = zmq_poll(items, (int)wake + 1, (long)MN_MIN(wait_ms, INT32_MAX));
     *event = (struct mn_event){.now_ms = mn_now_ms()};
     if (ready <= 0) return false;

@@ -1,5 +1,6 @@
 /* A process's sockets: an optional listener, and a link to each peer that it dials. Everything is
- * under CURVE, and a listener admits only the cluster's member key.
+ * under CURVE, and a listener admits only the cluster's member key; but on a trusted network, links
+ * to servers are in the clear, and admitted by a token.
  *
  * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */
@@ -15,9 +16,13 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out, st
 /* Gives the scheduler's link a moment to deliver last words. */
 void mn_channel_free(struct mn_channel *channel);
 
+/* The id under which peers know this process. */
+uint64_t mn_channel_id(const struct mn_channel *channel);
+
 /* Resolves `address`, and fills in the port that was taken. */
-int mn_channel_listen(struct mn_channel *channel, struct mn_address *address,
-                      const struct mn_key_pair *keys, struct mn_error *err);
+enum mn_listener { MN_LISTEN_AS_SCHEDULER, MN_LISTEN_AS_SERVER };
+int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, enum mn_listener role,
+                      struct mn_error *err);
 
 /* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);

@@ -3,6 +3,7 @@
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 #include <zmq.h>
 
@@ -16,6 +17,14 @@ int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err) {
     if (zmq_curve_keypair(cluster->scheduler.public_key, cluster->scheduler.secret_key) != 0 ||
         zmq_curve_keypair(cluster->member.public_key, cluster->member.secret_key) != 0)
         return mn_fail(err, MN_EIO, "cannot make keys: this ZeroMQ was built without CURVE");
+    return MN_OK;
+}
+
+int mn_cluster_make_token(struct mn_cluster *cluster, struct mn_error *err) {
+    uint8_t token[32];
+    if (getrandom(token, sizeof token, 0) != sizeof token)
+        return mn_fail_errno(err, "cannot make a token");
+    zmq_z85_encode(cluster->tensor_token, token, sizeof token);
     return MN_OK;
 }
 
@@ -59,6 +68,8 @@ static int read_fields(const json_t *root, struct mn_cluster *out, struct mn_err
     MN_TRY(copy_key(root, "scheduler_public_key", out->scheduler.public_key, err));
     if (json_object_get(root, "scheduler_secret_key"))
         MN_TRY(copy_key(root, "scheduler_secret_key", out->scheduler.secret_key, err));
+    if (json_object_get(root, "tensor_token"))
+        MN_TRY(copy_key(root, "tensor_token", out->tensor_token, err));
     MN_TRY(copy_key(root, "public_key", out->member.public_key, err));
     return copy_key(root, "secret_key", out->member.secret_key, err);
 }
@@ -84,10 +95,11 @@ int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *e
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err) {
     const char *secret = cluster->scheduler.secret_key;
     json_t *root = json_pack(
-        "{ss si ss ss ss* ss ss}", "format", format_name, "version", FORMAT_VERSION, "scheduler",
-        mn_address_text(&cluster->scheduler_address).text, "scheduler_public_key",
+        "{ss si ss ss ss* ss ss ss*}", "format", format_name, "version", FORMAT_VERSION,
+        "scheduler", mn_address_text(&cluster->scheduler_address).text, "scheduler_public_key",
         cluster->scheduler.public_key, "scheduler_secret_key", *secret ? secret : NULL,
-        "public_key", cluster->member.public_key, "secret_key", cluster->member.secret_key);
+        "public_key", cluster->member.public_key, "secret_key", cluster->member.secret_key,
+        "tensor_token", *cluster->tensor_token ? cluster->tensor_token : NULL);
     if (!root) return mn_fail(err, MN_EINVAL, "cannot write %s: the address is not UTF-8", path);
     struct mn_output output;
     int code = mn_output_open(&output, path, 0600, err);

@@ -14,9 +14,13 @@ struct mn_cluster {
     struct mn_address scheduler_address;
     struct mn_key_pair scheduler; /* the secret is known only to the scheduler */
     struct mn_key_pair member;
+    /* On a trusted network servers take this in the clear, in place of CURVE. Otherwise empty. */
+    char tensor_token[41];
 };
 
 int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err);
+
+int mn_cluster_make_token(struct mn_cluster *cluster, struct mn_error *err);
 
 /* Picks the path from the flag (which may be NULL), MONSOON_CLUSTER, or monsoon/cluster.json in
  * the XDG configuration folder. Free it. */

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "payloads are sent as they lie");
 
@@ -17,21 +18,38 @@ enum {
     ARENA_BYTES = 64 << 20,
 };
 
-struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
-                                 const Mn__Envelope *envelope) {
+void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter) {
     if (outbox->letter_count == outbox->letter_capacity) {
         outbox->letter_capacity = 2 * outbox->letter_capacity + 8;
         outbox->letters =
             mn_resize(outbox->letters, outbox->letter_capacity, sizeof *outbox->letters);
     }
+    outbox->letters[outbox->letter_count++] = *letter;
+}
+
+void mn_letter_release(struct mn_letter *letter) {
+    free(letter->address);
+    free(letter->header);
+    free(letter->payload);
+}
+
+struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
+                                 const Mn__Envelope *envelope) {
     size_t bytes = PREFIX_BYTES + mn__envelope__get_packed_size(envelope);
     uint8_t *header = mn_resize(NULL, bytes, 1);
     memcpy(header, (uint8_t[]){'M', 'N', MN_WIRE_VERSION & 255, MN_WIRE_VERSION >> 8},
            PREFIX_BYTES);
     mn__envelope__pack(envelope, header + PREFIX_BYTES);
-    struct mn_letter *letter = &outbox->letters[outbox->letter_count++];
-    *letter = (struct mn_letter){.to = to, .header = header, .header_bytes = bytes};
-    return letter;
+    mn_outbox_add(outbox, &(struct mn_letter){.to = to, .header = header, .header_bytes = bytes});
+    return &outbox->letters[outbox->letter_count - 1];
+}
+
+void mn_outbox_send_to_server(struct mn_outbox *outbox, const Mn__ServerAddress *server,
+                              const Mn__Envelope *envelope, void *payload, size_t payload_bytes) {
+    struct mn_letter *letter = mn_outbox_send(outbox, server->node, envelope);
+    letter->address = mn_copy_text(server->address);
+    letter->payload = payload;
+    letter->payload_bytes = payload_bytes;
 }
 
 void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason) {
@@ -50,11 +68,7 @@ void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) {
 }
 
 void mn_outbox_empty(struct mn_outbox *outbox) {
-    for (size_t i = 0; i < outbox->letter_count; i++) {
-        free(outbox->letters[i].address);
-        free(outbox->letters[i].header);
-        free(outbox->letters[i].payload);
-    }
+    for (size_t i = 0; i < outbox->letter_count; i++) mn_letter_release(&outbox->letters[i]);
     for (size_t i = 0; i < outbox->log_line_count; i++) free(outbox->log_lines[i]);
     outbox->letter_count = outbox->log_line_count = 0;
 }

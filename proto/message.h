@@ -20,6 +20,9 @@ enum {
     MN_MAX_SERVERS = 1024,
     MN_TICKET_WINDOW = 4096, /* no ticket is leased this far past an unfinished one */
     MN_HEARTBEAT_MS = 500,
+    MN_PLACES = 3, /* for each chunk in a shard map: two replicas, and one on the move */
+    MN_IN_FLIGHT_BYTES = 4 * MN_BATCH_BYTES, /* of payloads, from one sender to one server */
+    MN_QUEUED_MESSAGES = 4, /* that a server reads ahead from one peer; TCP holds back the rest */
 };
 
 /* Every process draws a random id. The scheduler's is fixed. */
@@ -37,6 +40,7 @@ struct mn_event {
     int64_t now_ms;
     const Mn__Envelope *message; /* NULL: only time has passed */
     uint64_t from;
+    bool is_unreachable; /* no message: a letter to `from` found its connection closed */
     const float *payload;
     size_t payload_bytes;
 };
@@ -58,9 +62,17 @@ struct mn_outbox {
     size_t log_line_count;
 };
 
-/* Returns the letter, so that the caller can give it an address and a payload, both from malloc. */
+/* Returns the letter, so that the caller can give it a payload from malloc. */
 struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
                                  const Mn__Envelope *envelope);
+/* To a server, which is dialled if need be. Takes over the payload, which may be NULL. */
+void mn_outbox_send_to_server(struct mn_outbox *outbox, const Mn__ServerAddress *server,
+                              const Mn__Envelope *envelope, void *payload, size_t payload_bytes);
+
+/* Takes over a letter from another outbox. */
+void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter);
+void mn_letter_release(struct mn_letter *letter);
+
 void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason);
 void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) MN_PRINTF(2, 3);
 void mn_outbox_empty(struct mn_outbox *outbox);

@@ -38,22 +38,45 @@ static struct mn_window *map(int fd, size_t count) {
     return window;
 }
 
-int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
+/* Returns -1 on failure. Sealed, since a server would get SIGBUS from a window that shrank. */
+static int make_memory(size_t count) {
     int fd = memfd_create(WINDOW_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     uint8_t token[MN_WINDOW_TOKEN_BYTES];
-    /* Sealed, since a server would get SIGBUS from a window that shrank. */
-    bool made = fd >= 0 && ftruncate(fd, (off_t)total_bytes(count)) == 0 &&
-                fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
-                getrandom(token, sizeof token, 0) == sizeof token;
-    *out = made ? map(fd, count) : NULL;
-    if (!*out) {
-        mn_error_set_errno(err, "cannot map %.1f MB for weights and gradients",
-                           (double)total_bytes(count) / 1e6);
-        if (fd >= 0) close(fd);
-        return MN_EIO;
-    }
+    if (fd >= 0 && ftruncate(fd, (off_t)total_bytes(count)) == 0 &&
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
+        getrandom(token, sizeof token, 0) == sizeof token &&
+        pwrite(fd, token, sizeof token, 0) == sizeof token)
+        return fd;
+    if (fd >= 0) close(fd);
+    return -1;
+}
+
+static int fail_to_map(int fd, size_t count, struct mn_error *err) {
+    mn_error_set_errno(err, "cannot map %.1f MB for weights and gradients",
+                       (double)total_bytes(count) / 1e6);
+    if (fd >= 0) close(fd);
+    return MN_EIO;
+}
+
+int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
+    int fd = make_memory(count);
+    *out = fd >= 0 ? map(fd, count) : NULL;
+    if (!*out) return fail_to_map(fd, count, err);
     (*out)->fd = fd;
-    memcpy((*out)->token, token, sizeof token);
+    return MN_OK;
+}
+
+int mn_window_renew(struct mn_window *window, struct mn_error *err) {
+    size_t bytes = total_bytes(window->count);
+    int fd = make_memory(window->count);
+    ssize_t written = fd >= 0;
+    for (size_t at = PAGE_BYTES; written > 0 && at < bytes; at += (size_t)written)
+        written = pwrite(fd, window->token + at, bytes - at, (off_t)at);
+    if (written <= 0 || mmap(window->token, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                             fd, 0) == MAP_FAILED)
+        return fail_to_map(fd, window->count, err);
+    close(window->fd);
+    window->fd = fd;
     return MN_OK;
 }
 

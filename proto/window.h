@@ -20,6 +20,10 @@ struct mn_window {
 
 int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);
 
+/* Puts new memory with the same contents at the same address, which cuts off every server that has
+ * the old: one that was given up for dead may yet wake and finish a write. */
+int mn_window_renew(struct mn_window *window, struct mn_error *err);
+
 /* NULL unless that descriptor of that process is a window of this size with this token. */
 struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
                                  size_t count);

@@ -1,1 +1,1 @@
-monsoon_module(scheduler USES mn_client)
+monsoon_module(scheduler USES mn_client PkgConfig::LMDB PkgConfig::XXHASH)

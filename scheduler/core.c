@@ -1,137 +1,154 @@
 #include "scheduler/core.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "base/text.h"
-#include "scheduler/job.h"
+#include "scheduler/core_parts.h"
 
-enum { BUSY_TICK_MS = 100, IDLE_TICK_MS = MN_HEARTBEAT_MS };
-
-struct submission {
-    struct mn_job *job;
-    uint64_t peer, request_serial;
-};
-
-struct mn_scheduler {
-    int64_t timeout_ms;
-    uint64_t serial;
-    struct mn_roster roster;
-    struct submission *submissions; /* job i + 1 is at i */
-    size_t submission_count;
-    size_t first_open; /* all before it have ended */
-    int64_t next_tick_ms;
-    int64_t listening_since_ms;
-};
+enum { PROBED_NODES = 64 /* in a larger cluster, only servers are probed */ };
 
 struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) {
     struct mn_scheduler *scheduler = mn_alloc(1, sizeof *scheduler);
-    scheduler->timeout_ms = config->timeout_ms;
+    scheduler->config = *config;
     scheduler->serial = config->first_serial;
+    scheduler->next_tick_ms = scheduler->listening_since_ms = config->start_ms;
     return scheduler;
 }
 
 void mn_scheduler_free(struct mn_scheduler *scheduler) {
     if (!scheduler) return;
-    for (size_t i = 0; i < scheduler->submission_count; i++)
-        mn_job_free(scheduler->submissions[i].job);
-    free(scheduler->submissions);
+    for (size_t i = 0; i < scheduler->job_count; i++) mn_job_free(scheduler->jobs[i]);
+    free(scheduler->jobs);
     mn_roster_release(&scheduler->roster);
     free(scheduler);
+}
+
+static struct mn_job_context context_at(struct mn_scheduler *scheduler, int64_t now_ms,
+                                        struct mn_outbox *outbox) {
+    return (struct mn_job_context){now_ms, scheduler->config.timeout_ms, &scheduler->roster,
+                                   &scheduler->serial, outbox};
+}
+
+int mn_scheduler_recall(struct mn_scheduler *scheduler, const Mn__JobRecord *record,
+                        struct mn_error *err) {
+    if (record->status->id != scheduler->job_count + 1)
+        return mn_fail(err, MN_EINVAL, "the job before it is missing");
+    struct mn_job_context context = context_at(scheduler, scheduler->config.start_ms, NULL);
+    struct mn_job *job;
+    MN_TRY(mn_job_recall(record, &context, &job, err));
+    MN_APPEND(scheduler->jobs, scheduler->job_count, job);
+    return MN_OK;
+}
+
+uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *job, size_t *bytes) {
+    for (size_t i = scheduler->first_unstored; i < scheduler->job_count; i++) {
+        uint8_t *record = mn_job_take_record(scheduler->jobs[i], bytes);
+        *job = i + 1;
+        if (record) return record;
+    }
+    scheduler->first_unstored = scheduler->first_open;
+    return NULL;
 }
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
     return scheduler->next_tick_ms;
 }
 
-static struct mn_job *find_job(const struct mn_scheduler *scheduler, uint64_t id) {
-    return id >= 1 && id <= scheduler->submission_count ? scheduler->submissions[id - 1].job : NULL;
+struct mn_job *mn_scheduler_find_job(const struct mn_scheduler *scheduler, uint64_t id) {
+    return id >= 1 && id <= scheduler->job_count ? scheduler->jobs[id - 1] : NULL;
 }
 
-static void hear_server(struct mn_scheduler *scheduler, const struct mn_event *event,
+static void order_server(struct mn_scheduler *scheduler, const struct mn_node *server,
+                         struct mn_outbox *outbox) {
+    Mn__ServerOrders orders = {MN_MESSAGE(server_orders), ++scheduler->serial,
+                               .is_draining = server->is_draining};
+    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
+        mn_job_order_server(scheduler->jobs[i], server, &orders);
+    for (size_t i = 0; server->report && i < server->report->n_parts; i++) {
+        Mn__PartKey *key = server->report->parts[i]->key;
+        const struct mn_job *job = mn_scheduler_find_job(scheduler, key->job);
+        if (job && !mn_job_keeps_checkpoint(job, key->checkpoint))
+            MN_APPEND(orders.discards, orders.n_discards, key);
+    }
+    mn_outbox_send(outbox, server->record.id, MN_ENVELOPE(SERVER_ORDERS, server_orders, &orders));
+    free(orders.shards);
+    free(orders.parts);
+    free(orders.discards);
+}
+
+static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *worker,
+                         struct mn_outbox *outbox) {
+    Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), ++scheduler->serial,
+                               .is_draining = worker->is_draining};
+    for (size_t i = scheduler->first_open;
+         i < scheduler->job_count && orders.n_tasks < worker->load; i++)
+        mn_job_order_worker(scheduler->jobs[i], worker, &orders);
+    mn_outbox_send(outbox, worker->record.id, MN_ENVELOPE(WORKER_ORDERS, worker_orders, &orders));
+    free(orders.tasks);
+}
+
+static void send_orders(struct mn_scheduler *scheduler, struct mn_node *node,
+                        struct mn_outbox *outbox) {
+    node->needs_orders = false;
+    if (node->is_dead || node->report_sequence == 0) return;
+    (mn_node_is_server(node) ? order_server : order_worker)(scheduler, node, outbox);
+}
+
+/* These return whether there may be something to supervise. A plain heartbeat is only answered. */
+static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *event,
                         const struct mn_job_context *context) {
     const Mn__ServerReport *report = event->message->server_report;
+    uint64_t version = scheduler->roster.version;
     struct mn_node *node =
-        mn_roster_hear(&scheduler->roster, MN_ROLE_SERVER, event, report->node, context->outbox);
-    if (!node) return;
-    if (!node->address) node->address = mn_copy_text(report->address);
-    for (size_t i = scheduler->first_open; i < scheduler->submission_count; i++)
-        mn_job_hear_server(scheduler->submissions[i].job, node, report, context);
+        mn_roster_hear(&scheduler->roster, event, report->node, report->address, context->outbox);
+    if (!node) return false;
+    if (node->report) node->report->node->sequence = report->node->sequence;
+    bool is_same = node->report && version == scheduler->roster.version &&
+                   mn_message_equal(node->report, report);
+    mn_message_free(node->report);
+    node->report = mn_message_copy(report);
+    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
+        mn_job_hear_server(scheduler->jobs[i], node, context);
+    if (is_same) send_orders(scheduler, node, context->outbox);
+    return !is_same;
 }
 
-static void hear_worker(struct mn_scheduler *scheduler, const struct mn_event *event,
+static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *event,
                         const struct mn_job_context *context) {
     const Mn__WorkerReport *report = event->message->worker_report;
     struct mn_node *node =
-        mn_roster_hear(&scheduler->roster, MN_ROLE_WORKER, event, report->node, context->outbox);
-    if (!node) return;
+        mn_roster_hear(&scheduler->roster, event, report->node, NULL, context->outbox);
+    if (!node) return false;
+    bool is_same = node->slots > 0 && !node->is_dead;
+    for (size_t i = 0; i < report->n_tasks; i++) is_same &= !report->tasks[i]->end;
     node->slots = MN_MIN(report->slots, MN_MAX_WORKERS);
-    for (size_t i = scheduler->first_open; i < scheduler->submission_count; i++)
-        mn_job_hear_worker(scheduler->submissions[i].job, node, report, context);
+    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
+        mn_job_hear_worker(scheduler->jobs[i], node, report, context);
+    if (is_same) send_orders(scheduler, node, context->outbox);
+    return !is_same;
 }
 
-static int submit(struct mn_scheduler *scheduler, const struct mn_event *event, uint64_t *id,
-                  struct mn_error *err) {
-    const Mn__Request *request = event->message->request;
-    for (*id = scheduler->submission_count; *id > 0; --*id) {
-        const struct submission *earlier = &scheduler->submissions[*id - 1];
-        if (earlier->peer == event->from && earlier->request_serial == request->serial)
-            return MN_OK;
-    }
-    struct submission submission = {NULL, event->from, request->serial};
-    *id = scheduler->submission_count + 1;
-    MN_TRY(mn_job_new(*id, request->submit, &submission.job, err));
-    scheduler->submissions = mn_resize(scheduler->submissions, *id, sizeof submission);
-    scheduler->submissions[scheduler->submission_count++] = submission;
-    return MN_OK;
+static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *event,
+                      const struct mn_job_context *context) {
+    const Mn__TaskReport *report = event->message->task_report;
+    struct mn_job *job = mn_scheduler_find_job(scheduler, report->job);
+    if (job)
+        mn_job_hear_task(job, event->from, report, context);
+    else
+        mn_job_dismiss(event->from, "the scheduler does not know this job", context);
+    return job && (report->model || mn_job_state(job) != MN__JOB_STATUS__STATE__RUNNING);
 }
 
-static int try_request(struct mn_scheduler *scheduler, const struct mn_event *event,
-                       const struct mn_job_context *context, struct mn_error *err) {
-    const Mn__Request *request = event->message->request;
-    uint64_t id = 0, notes_seen = 0;
-    switch (request->body_case) {
-    case MN__REQUEST__BODY_SUBMIT: MN_TRY(submit(scheduler, event, &id, err)); break;
-    case MN__REQUEST__BODY_STOP: id = request->stop; break;
-    case MN__REQUEST__BODY_WATCH:
-        id = request->watch->job, notes_seen = request->watch->notes_seen;
-        break;
-    default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
-    }
-    struct mn_job *job = find_job(scheduler, id);
-    if (!job) return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64, id);
-    if (request->body_case == MN__REQUEST__BODY_STOP) mn_job_stop(job, context);
-    mn_job_send_status(job, event->from, request->serial, notes_seen, context->outbox);
-    return MN_OK;
-}
-
-static void answer_request(struct mn_scheduler *scheduler, const struct mn_event *event,
-                           const struct mn_job_context *context) {
-    struct mn_error err;
-    if (try_request(scheduler, event, context, &err) == MN_OK) return;
-    Mn__Response response = {MN_MESSAGE(response), event->message->request->serial,
-                             MN__RESPONSE__BODY_FAILURE, .failure = err.text};
-    mn_outbox_send(context->outbox, event->from, MN_ENVELOPE(RESPONSE, response, &response));
-}
-
-/* Returns whether the message can have changed anything outside one job's ledger. */
 static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
                    const struct mn_job_context *context) {
     const Mn__Envelope *message = event->message;
     switch (message->body_case) {
-    case MN__ENVELOPE__BODY_TASK_REPORT: {
-        struct mn_job *job = find_job(scheduler, message->task_report->job);
-        if (!job) {
-            mn_job_dismiss(event->from, "the scheduler does not know this job", context);
-            return false;
-        }
-        mn_job_hear_task(job, event->from, message->task_report, context);
-        return message->task_report->model || mn_job_state(job) != MN__JOB_STATUS__STATE__RUNNING;
-    }
-    case MN__ENVELOPE__BODY_SERVER_REPORT: hear_server(scheduler, event, context); return true;
-    case MN__ENVELOPE__BODY_WORKER_REPORT: hear_worker(scheduler, event, context); return true;
-    case MN__ENVELOPE__BODY_REQUEST: answer_request(scheduler, event, context); return true;
+    case MN__ENVELOPE__BODY_TASK_REPORT: return hear_task(scheduler, event, context);
+    case MN__ENVELOPE__BODY_SERVER_REPORT: return hear_server(scheduler, event, context);
+    case MN__ENVELOPE__BODY_WORKER_REPORT: return hear_worker(scheduler, event, context);
+    case MN__ENVELOPE__BODY_REQUEST:
+        mn_scheduler_answer(scheduler, event, context);
+        return message->request->body_case != MN__REQUEST__BODY_WATCH;
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(context->outbox, "a peer refused a message: %s", message->refusal->reason);
         return false;
@@ -142,56 +159,47 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
     }
 }
 
-static void send_orders(struct mn_scheduler *scheduler, const struct mn_node *node,
-                        struct mn_outbox *outbox) {
-    Mn__ServerOrders shards = {MN_MESSAGE(server_orders), .sequence = ++scheduler->serial};
-    Mn__WorkerOrders tasks = {MN_MESSAGE(worker_orders), .sequence = scheduler->serial};
-    for (size_t i = scheduler->first_open; i < scheduler->submission_count && node->load; i++) {
-        if (node->role == MN_ROLE_SERVER)
-            mn_job_order_server(scheduler->submissions[i].job, node, &shards);
-        else
-            mn_job_order_worker(scheduler->submissions[i].job, node, &tasks);
-    }
-    mn_outbox_send(outbox, node->id,
-                   node->role == MN_ROLE_SERVER
-                       ? MN_ENVELOPE(SERVER_ORDERS, server_orders, &shards)
-                       : MN_ENVELOPE(WORKER_ORDERS, worker_orders, &tasks));
-    free(shards.shards);
-    free(tasks.tasks);
-}
-
 static void supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
     /* Silence counts only if we were listening for the whole of it. */
-    int64_t heard_since_ms = context->now_ms - scheduler->timeout_ms;
+    int64_t heard_since_ms = context->now_ms - scheduler->config.timeout_ms;
     if (heard_since_ms < scheduler->listening_since_ms)
         heard_since_ms = INT64_MIN;
     else
         mn_roster_sweep(&scheduler->roster, heard_since_ms, context->outbox);
 
-    bool is_queue_blocked = false;
-    for (size_t i = scheduler->first_open; i < scheduler->submission_count; i++) {
-        struct mn_job *job = scheduler->submissions[i].job;
+    const struct mn_job *first_queued = NULL;
+    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++) {
+        struct mn_job *job = scheduler->jobs[i];
         mn_job_supervise(job, heard_since_ms, context);
-        if (mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED && !is_queue_blocked)
-            mn_job_try_start(job, context);
-        is_queue_blocked |= mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED;
+        if (mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED)
+            mn_job_try_start(job, first_queued, context);
+        if (mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED && !first_queued) first_queued = job;
         if (i == scheduler->first_open && mn_job_state(job) > MN__JOB_STATUS__STATE__RUNNING)
             scheduler->first_open++;
     }
+
+    /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
+     */
+    bool probes = context->now_ms >= scheduler->next_probe_ms;
+    if (probes) scheduler->next_probe_ms = context->now_ms + MN_PROBE_MS;
     for (size_t i = 0; i < scheduler->roster.count; i++) {
         struct mn_node *node = scheduler->roster.nodes[i];
-        if (node->needs_orders && !node->is_dead) send_orders(scheduler, node, context->outbox);
-        node->needs_orders = false;
+        bool is_probed = probes && node->load > 0 &&
+                         (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
+        if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
     }
-    bool is_busy = scheduler->first_open < scheduler->submission_count;
-    scheduler->next_tick_ms = context->now_ms + (is_busy ? BUSY_TICK_MS : IDLE_TICK_MS);
+    bool is_busy = scheduler->first_open < scheduler->job_count;
+    scheduler->next_tick_ms =
+        is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
 }
 
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
                        struct mn_outbox *outbox) {
-    struct mn_job_context context = {event->now_ms, &scheduler->roster, &scheduler->serial, outbox};
+    struct mn_job_context context = context_at(scheduler, event->now_ms, outbox);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;
     if (has_stalled) scheduler->listening_since_ms = event->now_ms;
-    bool has_changed = event->message && handle(scheduler, event, &context);
+    if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);
+    bool has_changed =
+        event->is_unreachable || (event->message && handle(scheduler, event, &context));
     if (has_changed || event->now_ms >= scheduler->next_tick_ms) supervise(scheduler, &context);
 }

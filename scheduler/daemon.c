@@ -1,34 +1,31 @@
 #include "scheduler/daemon.h"
 
-#include <errno.h>
-#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "proto/channel.h"
 #include "scheduler/core.h"
+#include "scheduler/store.h"
 
-/* The state folder holds two cluster files: the members', and the scheduler's own, which has its
- * secret key and the address as it binds it. */
+/* The state folder holds the store, and two cluster files: the members', and the scheduler's own,
+ * which has its secret key and the address as it binds it. */
 struct state {
     int lock_fd;
     char *own_path, *members_path;
     struct mn_cluster cluster;
+    struct mn_store *store;
 };
 
 static int open_state(const struct mn_scheduler_options *options, struct state *state,
                       struct mn_error *err) {
-    MN_TRY(mn_make_writable_folder(options->state_folder, err));
-    state->lock_fd = open(options->state_folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (state->lock_fd < 0) return mn_fail_errno(err, "cannot open %s", options->state_folder);
-    if (flock(state->lock_fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return mn_fail(err, MN_EIO, "another scheduler is using %s", options->state_folder);
+    MN_TRY(mn_lock_folder(options->state_folder, &state->lock_fd, err));
+    MN_TRY(mn_store_open(options->state_folder, !options->is_temporary, &state->store, err));
 
     struct mn_cluster *cluster = &state->cluster;
     *cluster = (struct mn_cluster){.scheduler_address = {"127.0.0.1", 0}};
@@ -36,6 +33,9 @@ static int open_state(const struct mn_scheduler_options *options, struct state *
                                               : mn_cluster_make_keys(cluster, err));
     if (!*cluster->scheduler.secret_key)
         return mn_fail(err, MN_EINVAL, "%s lacks the scheduler's secret key", state->own_path);
+    if (!options->trusts_network) cluster->tensor_token[0] = '\0';
+    if (options->trusts_network && !*cluster->tensor_token)
+        MN_TRY(mn_cluster_make_token(cluster, err));
     if (!options->listen) return MN_OK;
     int earlier_port = cluster->scheduler_address.port;
     MN_TRY(mn_address_parse(options->listen, &cluster->scheduler_address, err));
@@ -45,7 +45,7 @@ static int open_state(const struct mn_scheduler_options *options, struct state *
 
 static int publish(const struct mn_scheduler_options *options, const struct state *state,
                    struct mn_error *err) {
-    if (!options->is_temporary) MN_TRY(mn_cluster_write(state->own_path, &state->cluster, err));
+    MN_TRY(mn_cluster_write(state->own_path, &state->cluster, err));
     struct mn_cluster members = state->cluster;
     struct mn_address *address = &members.scheduler_address;
     members.scheduler.secret_key[0] = '\0';
@@ -60,22 +60,46 @@ static int publish(const struct mn_scheduler_options *options, const struct stat
     return MN_OK;
 }
 
-static void serve(const struct mn_scheduler_options *options, struct mn_channel *channel,
-                  int signals) {
-    /* No scheduler uses a million serials a second, so the calendar is ahead of any earlier one. */
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t first_serial = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
-    struct mn_scheduler *scheduler =
-        mn_scheduler_new(&(struct mn_scheduler_config){options->timeout_ms, first_serial});
+static int recall(void *scheduler, const Mn__JobRecord *record, struct mn_error *err) {
+    return mn_scheduler_recall(scheduler, record, err);
+}
+
+static int store_changes(struct mn_scheduler *scheduler, struct mn_store *store,
+                         struct mn_error *err) {
+    uint64_t job;
+    size_t bytes;
+    int code = MN_OK;
+    for (uint8_t *record;
+         code == MN_OK && (record = mn_scheduler_next_record(scheduler, &job, &bytes));
+         free(record))
+        code = mn_store_put(store, job, record, bytes, err);
+    return code;
+}
+
+static int serve(const struct mn_scheduler_options *options, struct state *state,
+                 struct mn_channel *channel, int signals, struct mn_error *err) {
+    struct mn_address here;
+    mn_address_of_this_host(&here);
+    struct mn_address_text address = mn_address_text(&state->cluster.scheduler_address);
+    struct mn_scheduler_config config = {here.host,   address.text,        (uint32_t)getpid(),
+                                         mn_now_ms(), options->timeout_ms, 0};
+    MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
+    struct mn_scheduler *scheduler = mn_scheduler_new(&config);
+    int code = mn_store_read_jobs(state->store, recall, scheduler, err);
+    if (code == MN_OK) code = publish(options, state, err);
+
+    /* If the store cannot be written we stop, having said nothing that it lacks. */
     struct mn_outbox outbox = {0};
     struct mn_event event;
-    while (!mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler), signals, &event)) {
+    while (code == MN_OK &&
+           !mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler), signals, &event)) {
         mn_scheduler_step(scheduler, &event, &outbox);
-        mn_channel_send(channel, &outbox, !options->quiet);
+        code = store_changes(scheduler, state->store, err);
+        if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
     }
     mn_outbox_release(&outbox);
     mn_scheduler_free(scheduler);
+    return code;
 }
 
 int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error *err) {
@@ -88,15 +112,11 @@ int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error
     int code = open_state(options, &state, err);
     if (code == MN_OK) code = mn_channel_new(&state.cluster, &channel, err);
     if (code == MN_OK)
-        code = mn_channel_listen(channel, &state.cluster.scheduler_address,
-                                 &state.cluster.scheduler, err);
-    if (code == MN_OK) code = publish(options, &state, err);
-    if (code == MN_OK) serve(options, channel, signals);
+        code = mn_channel_listen(channel, &state.cluster.scheduler_address, MN_LISTEN_AS_SCHEDULER,
+                                 err);
+    if (code == MN_OK) code = serve(options, &state, channel, signals, err);
 
-    if (options->is_temporary) {
-        unlink(state.members_path);
-        rmdir(options->state_folder);
-    }
+    mn_store_close(state.store);
     mn_channel_free(channel);
     if (state.lock_fd >= 0) close(state.lock_fd);
     free(state.own_path);

@@ -11,7 +11,8 @@ struct mn_scheduler_options {
     const char *listen;    /* NULL: as last time, or else loopback and any port */
     const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
     int64_t timeout_ms;
-    bool is_temporary; /* remove the state folder at exit */
+    bool trusts_network; /* tensors travel in the clear */
+    bool is_temporary;   /* the state need not outlast the machine */
     bool quiet;
 };
 

@@ -1,4 +1,5 @@
-/* One job's life: its tasks on workers, its shards on servers, and what it tells each of them. */
+/* One job's life: its tasks on workers, its shards and checkpoints on servers, and what it tells
+ * each of them. */
 #pragma once
 
 #include "scheduler/roster.h"
@@ -8,31 +9,53 @@ struct mn_job;
 /* What a job needs of the scheduler for the length of one step. */
 struct mn_job_context {
     int64_t now_ms;
+    int64_t timeout_ms;
     struct mn_roster *roster;
-    uint64_t *serial; /* only rises; numbers tasks, generations and orders */
+    uint64_t *serial; /* only rises; numbers tasks, checkpoints and orders */
     struct mn_outbox *outbox;
 };
 
-int mn_job_new(uint64_t id, const Mn__JobSpec *spec, struct mn_job **out, struct mn_error *err);
+int mn_job_new(uint64_t id, uint64_t submitter, const Mn__Request *request, struct mn_job **out,
+               struct mn_error *err);
 void mn_job_free(struct mn_job *job);
 
+/* Brings a job back from its record. A running one gets a new term, and learns its progress from
+ * its servers. */
+int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *context,
+                  struct mn_job **out, struct mn_error *err);
+
+/* The packed record, for the caller to free; or NULL if nothing that must last has changed. */
+uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes);
+
 Mn__JobStatus__State mn_job_state(const struct mn_job *job);
+bool mn_job_came_from(const struct mn_job *job, uint64_t submitter, uint64_t request_serial);
 
-/* Gives a queued job all that it asks for, or nothing. */
-void mn_job_try_start(struct mn_job *job, const struct mn_job_context *context);
+/* Whether its progress is still being learnt after a restart. */
+bool mn_job_is_recovering(const struct mn_job *job);
 
-/* Acts on dead nodes, tasks not heard since `heard_since_ms`, empty seats and stragglers. */
+/* The strings are borrowed. Without notes; mn_job_read_notes adds those from `seen` on. */
+Mn__JobStatus mn_job_status(const struct mn_job *job);
+void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, size_t capacity,
+                       Mn__JobStatus *status);
+
+/* Gives a queued job the least that it asks for, or nothing. `ahead` is a job that must go first.
+ */
+void mn_job_try_start(struct mn_job *job, const struct mn_job *ahead,
+                      const struct mn_job_context *context);
+
+/* Acts on dead and draining nodes, tasks not heard since `heard_since_ms`, and timers. */
 void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context);
 
 void mn_job_stop(struct mn_job *job, const struct mn_job_context *context);
+void mn_job_cancel(struct mn_job *job, const struct mn_job_context *context);
 
 void mn_job_hear_task(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
                       const struct mn_job_context *context);
 void mn_job_hear_worker(struct mn_job *job, const struct mn_node *worker,
                         const Mn__WorkerReport *report, const struct mn_job_context *context);
 void mn_job_hear_server(struct mn_job *job, const struct mn_node *server,
-                        const Mn__ServerReport *report, const struct mn_job_context *context);
+                        const struct mn_job_context *context);
 
 /* Append what the job wants of this node; the arrays grow by realloc. The orders are borrowed from
  * the job. */
@@ -41,9 +64,8 @@ void mn_job_order_worker(struct mn_job *job, const struct mn_node *worker,
 void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
                          Mn__ServerOrders *orders);
 
-/* Answers a request with the job's status. */
-void mn_job_send_status(const struct mn_job *job, uint64_t peer, uint64_t request_serial,
-                        uint64_t notes_seen, struct mn_outbox *outbox);
+/* Whether the job may still need parts of that checkpoint. */
+bool mn_job_keeps_checkpoint(const struct mn_job *job, uint64_t checkpoint);
 
 /* Tells a task that it is part of no running job. */
 void mn_job_dismiss(uint64_t peer, const char *reason, const struct mn_job_context *context);

@@ -27,50 +27,81 @@ struct seat {
     uint64_t latest_round, dealt_in_round;
 };
 
+#define NO_ITERATION UINT64_MAX
+
 struct mn_ledger {
     const Mn__Model *model;
+    Mn__Milestones *milestones;
     bool is_sync;
-    uint32_t workers, round_tickets;
+    uint32_t workers, round_tickets, awaited_ranks;
     struct seat *seats;
 
-    uint64_t end_iteration, next_cut;
-    uint64_t done_below, done_count, never_leased_from;
+    uint64_t next_cut; /* the first of the model's that has not been copied */
+    uint64_t done_below, never_leased_from;
     size_t orphan_count;
     int16_t holders[MN_TICKET_WINDOW]; /* a ring over the tickets between those two marks */
 
     /* The load or a cut. There is one at a time. */
     Mn__Work chore;
-    bool has_chore, is_finished;
+    bool has_chore;
     int chore_holder;
+
+    bool wants_copy;
+    uint64_t extra_cut, held_copy; /* iterations, or NO_ITERATION */
 
     int64_t first_ready_ms, first_lease_ms, last_ticket_ms, round_opened_ms;
     double step_ms; /* a running mean; negative until a ticket is done */
 };
 
-static uint64_t cut_after(const struct mn_ledger *ledger, uint64_t iteration) {
-    uint64_t next = ledger->end_iteration;
-    for (size_t i = 0; i < ledger->model->n_cut_periods; i++) {
-        uint64_t period = ledger->model->cut_periods[i];
+static uint64_t cut_after(const Mn__Model *model, const Mn__Milestones *milestones,
+                          uint64_t iteration) {
+    uint64_t next = milestones->end_iteration;
+    for (size_t i = 0; i < model->n_cut_periods; i++) {
+        uint64_t period = model->cut_periods[i];
         if (period > 0 && period < next) next = MN_MIN(next, (iteration / period + 1) * period);
     }
     return next;
 }
 
-struct mn_ledger *mn_ledger_new(const Mn__Model *model, const Mn__Policy *policy) {
+void mn_milestones_rewind(Mn__Milestones *milestones, const Mn__Model *model, uint64_t iteration,
+                          bool is_loaded) {
+    milestones->is_loaded = is_loaded;
+    /* A cut at a checkpoint's own iteration may not have been finished, so it is done again. */
+    if (iteration > model->first_iteration)
+        milestones->next_cut = cut_after(model, milestones, iteration - 1);
+    else
+        milestones->next_cut =
+            model->cut_at_start ? iteration : cut_after(model, milestones, iteration);
+}
+
+static int16_t *holder_of(struct mn_ledger *ledger, uint64_t ticket) {
+    return &ledger->holders[ticket % MN_TICKET_WINDOW];
+}
+
+struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
+    const Mn__Policy *policy = config->policy;
+    const Mn__TicketRange *tickets = &config->tickets;
     struct mn_ledger *ledger = mn_alloc(1, sizeof *ledger);
-    ledger->model = model;
+    ledger->model = config->model;
+    ledger->milestones = config->milestones;
     ledger->is_sync = policy->is_sync;
     ledger->workers = policy->workers;
     ledger->round_tickets = policy->is_sync ? policy->workers : 1;
+    ledger->awaited_ranks = config->awaited_ranks;
     ledger->seats = mn_alloc(policy->workers, sizeof *ledger->seats);
-    ledger->end_iteration = model->end_iteration;
-    ledger->next_cut =
-        model->cut_at_start ? model->first_iteration : cut_after(ledger, model->first_iteration);
-    ledger->done_below = model->first_iteration * ledger->round_tickets;
-    ledger->done_count = ledger->never_leased_from = ledger->done_below;
-    ledger->chore = (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__LOAD, model->first_iteration};
-    ledger->has_chore = true;
+    ledger->next_cut = config->milestones->next_cut;
+    ledger->done_below = tickets->all_taken_below;
+    ledger->orphan_count =
+        MN_MIN(tickets->none_taken_from - MN_MIN(tickets->none_taken_from, ledger->done_below),
+               MN_TICKET_WINDOW);
+    ledger->never_leased_from = ledger->done_below + ledger->orphan_count;
+    for (size_t i = 0; i < ledger->orphan_count; i++)
+        *holder_of(ledger, ledger->done_below + i) = NOBODY;
+    ledger->chore =
+        (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__LOAD, config->model->first_iteration};
+    ledger->has_chore = !config->milestones->is_loaded;
     ledger->chore_holder = NOBODY;
+    ledger->extra_cut = ledger->held_copy = NO_ITERATION;
     ledger->first_ready_ms = ledger->first_lease_ms = MN_NEVER;
     ledger->step_ms = -1;
     return ledger;
@@ -81,10 +112,6 @@ void mn_ledger_free(struct mn_ledger *ledger) {
     for (uint32_t rank = 0; rank < ledger->workers; rank++) free(ledger->seats[rank].tickets);
     free(ledger->seats);
     free(ledger);
-}
-
-static int16_t *holder_of(struct mn_ledger *ledger, uint64_t ticket) {
-    return &ledger->holders[ticket % MN_TICKET_WINDOW];
 }
 
 void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int64_t now_ms) {
@@ -136,7 +163,6 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
     else
         remove_ticket(&ledger->seats[*holder], ticket);
     *holder = DONE;
-    ledger->done_count++;
     ledger->last_ticket_ms = now_ms;
     while (ledger->done_below < ledger->never_leased_from &&
            *holder_of(ledger, ledger->done_below) == DONE)
@@ -146,9 +172,15 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
 }
 
 void mn_ledger_cut_copied(struct mn_ledger *ledger, uint64_t iteration) {
-    if (ledger->has_chore && ledger->chore.kind == MN__WORK__KIND__CUT &&
-        ledger->chore.number == iteration && ledger->next_cut == iteration)
-        ledger->next_cut = cut_after(ledger, iteration);
+    if (!ledger->has_chore || ledger->chore.number != iteration) return;
+    if (ledger->chore.kind == MN__WORK__KIND__COPY)
+        ledger->extra_cut = NO_ITERATION;
+    else if (ledger->chore.kind == MN__WORK__KIND__CUT && ledger->next_cut == iteration)
+        ledger->next_cut = cut_after(ledger->model, ledger->milestones, iteration);
+    else
+        return;
+    if (ledger->wants_copy) ledger->held_copy = iteration;
+    ledger->wants_copy = false;
 }
 
 bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *work,
@@ -161,16 +193,40 @@ bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *w
     mn_ledger_cut_copied(ledger, work->number);
     if (ledger->chore_holder != NOBODY) ledger->seats[ledger->chore_holder].has_news = true;
     ledger->seats[rank].busy_since_ms = now_ms;
-    ledger->is_finished = work->kind == MN__WORK__KIND__LAST_CUT;
+    ledger->milestones->is_loaded = true;
+    ledger->milestones->next_cut = ledger->next_cut;
+    ledger->milestones->is_finished = work->kind == MN__WORK__KIND__LAST_CUT;
     ledger->has_chore = false;
     ledger->chore_holder = NOBODY;
     return true;
 }
 
+static uint64_t first_unleased_iteration(const struct mn_ledger *ledger) {
+    return mn_round_up(ledger->never_leased_from, ledger->round_tickets) / ledger->round_tickets;
+}
+
+void mn_ledger_request_copy(struct mn_ledger *ledger) {
+    ledger->wants_copy = true;
+    uint64_t iteration = first_unleased_iteration(ledger);
+    /* If one of the model's cuts comes as soon, it serves. */
+    if (ledger->extra_cut == NO_ITERATION && !ledger->has_chore && iteration < ledger->next_cut)
+        ledger->extra_cut = iteration;
+}
+
+bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration) {
+    *iteration = ledger->held_copy;
+    return ledger->held_copy != NO_ITERATION;
+}
+
+void mn_ledger_release_copy(struct mn_ledger *ledger) {
+    ledger->held_copy = NO_ITERATION;
+}
+
 void mn_ledger_stop(struct mn_ledger *ledger) {
-    ledger->end_iteration =
-        mn_round_up(ledger->never_leased_from, ledger->round_tickets) / ledger->round_tickets;
-    ledger->next_cut = MN_MIN(ledger->next_cut, ledger->end_iteration);
+    Mn__Milestones *milestones = ledger->milestones;
+    milestones->end_iteration = MN_MIN(milestones->end_iteration, first_unleased_iteration(ledger));
+    milestones->next_cut = MN_MIN(milestones->next_cut, milestones->end_iteration);
+    ledger->next_cut = MN_MIN(ledger->next_cut, milestones->end_iteration);
 }
 
 static bool can_take_work(const struct mn_ledger *ledger, uint32_t rank) {
@@ -214,11 +270,18 @@ static bool lease_ticket(struct mn_ledger *ledger, uint64_t ticket, size_t load_
     return true;
 }
 
+/* No ticket from this one up may be leased yet. */
+static uint64_t barrier(const struct mn_ledger *ledger) {
+    return MN_MIN(ledger->next_cut, ledger->extra_cut) * ledger->round_tickets;
+}
+
 static void deal_chore(struct mn_ledger *ledger) {
-    if (!ledger->has_chore && ledger->done_below == ledger->next_cut * ledger->round_tickets) {
-        bool is_last = ledger->next_cut == ledger->end_iteration;
+    if (!ledger->has_chore && ledger->held_copy == NO_ITERATION &&
+        ledger->done_below >= barrier(ledger)) {
+        bool is_last = ledger->next_cut == ledger->milestones->end_iteration;
         ledger->chore.kind = is_last ? MN__WORK__KIND__LAST_CUT : MN__WORK__KIND__CUT;
-        ledger->chore.number = ledger->next_cut;
+        if (ledger->extra_cut < ledger->next_cut) ledger->chore.kind = MN__WORK__KIND__COPY;
+        ledger->chore.number = MN_MIN(ledger->next_cut, ledger->extra_cut);
         ledger->has_chore = true;
     }
     if (!ledger->has_chore || ledger->chore_holder != NOBODY) return;
@@ -229,8 +292,8 @@ static void deal_chore(struct mn_ledger *ledger) {
     ledger->chore_holder = rank;
 }
 
-/* Whoever has sat on the lowest ticket for too long loses its leases, if another rank is waiting.
- */
+/* Whoever has sat on the lowest ticket for too long loses its leases, if another rank is waiting,
+ * or (in async mode) has gone on meanwhile. */
 static void bench_straggler(struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->done_below == ledger->never_leased_from || ledger->step_ms < 0) return;
     int holder = *holder_of(ledger, ledger->done_below);
@@ -240,7 +303,8 @@ static void bench_straggler(struct mn_ledger *ledger, int64_t now_ms) {
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
         const struct seat *seat = &ledger->seats[rank];
         bool is_waiting = seat->ticket_count == 0 ||
-                          (ledger->is_sync && seat->tickets[0] / ledger->round_tickets > round);
+                          (ledger->is_sync ? seat->tickets[0] / ledger->round_tickets > round
+                                           : busy_ms(ledger, seat, now_ms) < limit_ms / 2);
         if (!is_waiting || !can_take_work(ledger, rank)) continue;
         take_back_tickets(ledger, &ledger->seats[holder]);
         ledger->seats[holder].is_benched = true;
@@ -251,13 +315,13 @@ static void bench_straggler(struct mn_ledger *ledger, int64_t now_ms) {
 static bool has_assembled(const struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->first_lease_ms != MN_NEVER || ledger->first_ready_ms < now_ms - ASSEMBLY_MS)
         return true;
-    for (uint32_t rank = 0; rank < ledger->workers; rank++)
-        if (!ledger->seats[rank].is_ready) return false;
-    return true;
+    uint32_t ready = 0;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) ready += ledger->seats[rank].is_ready;
+    return ready >= ledger->awaited_ranks;
 }
 
 void mn_ledger_deal(struct mn_ledger *ledger, int64_t now_ms) {
-    if (ledger->is_finished) return;
+    if (ledger->milestones->is_finished) return;
     deal_chore(ledger);
     bool is_loading = ledger->has_chore && ledger->chore.kind == MN__WORK__KIND__LOAD;
     if (is_loading || !has_assembled(ledger, now_ms)) return;
@@ -272,7 +336,7 @@ void mn_ledger_deal(struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->is_sync)
         horizon =
             (ledger->done_below / ledger->round_tickets + LEASE_DEPTH) * ledger->round_tickets;
-    horizon = MN_MIN(horizon, ledger->next_cut * ledger->round_tickets);
+    horizon = MN_MIN(horizon, barrier(ledger));
     while (ledger->never_leased_from < horizon &&
            lease_ticket(ledger, ledger->never_leased_from, ledger->is_sync ? SIZE_MAX : LEASE_DEPTH,
                         now_ms))
@@ -295,14 +359,10 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
 }
 
 uint64_t mn_ledger_iteration(const struct mn_ledger *ledger) {
-    return ledger->done_count / ledger->round_tickets;
+    return ledger->done_below / ledger->round_tickets;
 }
 
 uint64_t mn_ledger_elapsed_ms(const struct mn_ledger *ledger) {
     if (ledger->last_ticket_ms < ledger->first_lease_ms) return 0;
     return (uint64_t)(ledger->last_ticket_ms - ledger->first_lease_ms);
-}
-
-bool mn_ledger_is_finished(const struct mn_ledger *ledger) {
-    return ledger->is_finished;
 }

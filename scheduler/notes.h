@@ -8,8 +8,9 @@ enum { MN_KEPT_NOTES = 4096 };
 
 /* Starts zeroed. */
 struct mn_notes {
-    char **lines; /* a ring */
-    uint64_t count;
+    char **lines;   /* a ring */
+    uint64_t first; /* the number of the first line that was added here */
+    uint64_t count; /* and of the next */
 };
 
 /* Keeps a copy, cut to a sensible length. */

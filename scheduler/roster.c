@@ -9,8 +9,10 @@
 enum { FORGET_MS = 10 * 60 * 1000 };
 
 static void free_node(struct mn_node *node) {
+    mn_message_free(node->report);
+    free(node->record.host);
+    free(node->record.address);
     free(node->name);
-    free(node->address);
     free(node);
 }
 
@@ -20,38 +22,68 @@ void mn_roster_release(struct mn_roster *roster) {
     *roster = (struct mn_roster){0};
 }
 
-static struct mn_node *find_or_add(struct mn_roster *roster, enum mn_role role, uint64_t id,
-                                   const Mn__Node *report) {
+struct mn_node *mn_roster_find(const struct mn_roster *roster, uint64_t id) {
     for (size_t i = 0; i < roster->count; i++)
-        if (roster->nodes[i]->id == id && roster->nodes[i]->role == role) return roster->nodes[i];
-    struct mn_node *node = mn_alloc(1, sizeof *node);
-    *node = (struct mn_node){id, role, .is_dead = true};
-    node->name = mn_format("%s %" PRIu32 " on %.255s", role == MN_ROLE_SERVER ? "server" : "worker",
-                           report->pid, report->host);
-    roster->nodes = mn_resize(roster->nodes, roster->count + 1, sizeof *roster->nodes);
-    return roster->nodes[roster->count++] = node;
+        if (roster->nodes[i]->record.id == id) return roster->nodes[i];
+    return NULL;
 }
 
-struct mn_node *mn_roster_hear(struct mn_roster *roster, enum mn_role role,
-                               const struct mn_event *event, const Mn__Node *report,
+struct mn_node *mn_roster_recall(struct mn_roster *roster, const Mn__NodeRecord *record,
+                                 int64_t now_ms) {
+    struct mn_node *node = mn_roster_find(roster, record->id);
+    if (node) return node;
+    node = mn_alloc(1, sizeof *node);
+    node->record = (Mn__NodeRecord){MN_MESSAGE(node_record), record->id,
+                                    mn_format("%.255s", record->host), record->pid,
+                                    record->address ? mn_format("%.300s", record->address) : NULL};
+    node->name = mn_format("%s %" PRIu32 " on %s", record->address ? "server" : "worker",
+                           record->pid, node->record.host);
+    node->heard_ms = now_ms;
+    node->unreachable_ms = INT64_MIN;
+    return MN_APPEND(roster->nodes, roster->count, node);
+}
+
+static void set_dead(struct mn_roster *roster, struct mn_node *node, bool is_dead, const char *how,
+                     struct mn_outbox *outbox) {
+    node->is_dead = is_dead;
+    roster->version += mn_node_is_server(node);
+    mn_outbox_log(outbox, "%s %s", node->name, how);
+}
+
+struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *event,
+                               const Mn__Node *report, const char *address,
                                struct mn_outbox *outbox) {
-    struct mn_node *node = find_or_add(roster, role, event->from, report);
-    if (report->sequence <= node->report_sequence) return NULL;
+    Mn__NodeRecord record = {MN_MESSAGE(node_record), event->from, report->host, report->pid,
+                             (char *)address};
+    struct mn_node *node = mn_roster_recall(roster, &record, event->now_ms);
+    if (report->sequence <= node->report_sequence || mn_node_is_server(node) != (address != NULL))
+        return NULL;
+    if (node->report_sequence == 0 || node->is_dead != (bool)report->is_leaving)
+        set_dead(roster, node, report->is_leaving, report->is_leaving ? "left" : "joined", outbox);
+    if (report->is_draining) mn_roster_drain(roster, node);
     node->report_sequence = report->sequence;
     node->heard_ms = event->now_ms;
-    if (node->is_dead != (bool)report->is_leaving)
-        mn_outbox_log(outbox, "%s %s", node->name, report->is_leaving ? "left" : "joined");
-    node->is_dead = report->is_leaving;
-    node->needs_orders = !node->is_dead;
+    node->unreachable_ms = INT64_MIN;
+    node->needs_orders = true;
     return node;
+}
+
+void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,
+                    struct mn_outbox *outbox) {
+    struct mn_node *node = mn_roster_find(roster, event->from);
+    if (!node || node->is_dead || node->report_sequence == 0) return;
+    /* A live node dials again within 0.2 s. */
+    if (node->unreachable_ms < event->now_ms - 4 * MN_PROBE_MS)
+        node->unreachable_ms = event->now_ms;
+    else if (node->unreachable_ms <= event->now_ms - 2 * MN_PROBE_MS)
+        set_dead(roster, node, true, "has closed its connection, and is taken for dead", outbox);
 }
 
 void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn_outbox *outbox) {
     for (size_t i = roster->count; i-- > 0;) {
         struct mn_node *node = roster->nodes[i];
         if (!node->is_dead && node->heard_ms < heard_since_ms) {
-            node->is_dead = true;
-            mn_outbox_log(outbox, "%s is silent, and taken for dead", node->name);
+            set_dead(roster, node, true, "is silent, and taken for dead", outbox);
         } else if (node->load == 0 && node->heard_ms < heard_since_ms - FORGET_MS) {
             free_node(node);
             roster->nodes[i] = roster->nodes[--roster->count];
@@ -59,12 +91,13 @@ void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn
     }
 }
 
-static uint32_t free_slots(const struct mn_node *node) {
-    return node->is_dead || node->load > node->slots ? 0 : node->slots - node->load;
+void mn_roster_drain(struct mn_roster *roster, struct mn_node *node) {
+    roster->version += !node->is_draining;
+    node->is_draining = node->needs_orders = true;
 }
 
-static bool is_live_server(const struct mn_node *node) {
-    return node->role == MN_ROLE_SERVER && !node->is_dead;
+static uint32_t free_slots(const struct mn_node *node) {
+    return mn_node_is_usable(node) && node->load < node->slots ? node->slots - node->load : 0;
 }
 
 uint32_t mn_roster_free_slots(const struct mn_roster *roster) {
@@ -73,9 +106,10 @@ uint32_t mn_roster_free_slots(const struct mn_roster *roster) {
     return count;
 }
 
-uint32_t mn_roster_live_servers(const struct mn_roster *roster) {
+uint32_t mn_roster_usable_servers(const struct mn_roster *roster) {
     uint32_t count = 0;
-    for (size_t i = 0; i < roster->count; i++) count += is_live_server(roster->nodes[i]);
+    for (size_t i = 0; i < roster->count; i++)
+        count += mn_node_is_server(roster->nodes[i]) && mn_node_is_usable(roster->nodes[i]);
     return count;
 }
 
@@ -84,12 +118,4 @@ struct mn_node *mn_roster_pick_worker(const struct mn_roster *roster) {
     for (size_t i = 0; i < roster->count; i++)
         if (free_slots(roster->nodes[i]) > (best ? free_slots(best) : 0)) best = roster->nodes[i];
     return best;
-}
-
-void mn_roster_pick_servers(const struct mn_roster *roster, size_t count, struct mn_node **out) {
-    size_t picked = 0;
-    for (uint32_t load = 0; picked < count; load++)
-        for (size_t i = 0; i < roster->count && picked < count; i++)
-            if (is_live_server(roster->nodes[i]) && roster->nodes[i]->load == load)
-                out[picked++] = roster->nodes[i];
 }

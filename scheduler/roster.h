@@ -3,44 +3,64 @@
 #pragma once
 
 #include "proto/message.h"
-
-enum mn_role { MN_ROLE_SERVER, MN_ROLE_WORKER };
+#include "proto/state.pb-c.h"
 
 struct mn_node {
-    uint64_t id;
-    enum mn_role role;
-    char *name;    /* for messages: "server 4711 on alder" */
-    char *address; /* a server's */
+    Mn__NodeRecord record; /* with an address if it is a server */
+    char *name;            /* for messages: "server 4711 on alder" */
     uint32_t slots;
-    uint32_t load; /* the tasks or shards that jobs have placed on it */
-    bool is_dead;
+    uint32_t load;            /* the tasks or shards that jobs have placed on it */
+    uint64_t chunks;          /* in those shards */
+    Mn__ServerReport *report; /* a server's latest */
+    bool is_dead, is_draining;
     bool needs_orders;
-    uint64_t report_sequence;
-    int64_t heard_ms;
+    uint64_t report_sequence; /* 0 if it is known only from the store */
+    int64_t heard_ms, unreachable_ms;
 };
 
 /* Starts zeroed. */
 struct mn_roster {
     struct mn_node **nodes;
     size_t count;
+    uint64_t version; /* rises when the servers, or their loads, change */
 };
 
-void mn_roster_release(struct mn_roster *roster);
+static inline bool mn_node_is_server(const struct mn_node *node) {
+    return node->record.address != NULL;
+}
 
-/* Notes a report. Returns its node, or NULL if a newer report has been seen. A dead node that
- * reports again is alive, and holds nothing. */
-struct mn_node *mn_roster_hear(struct mn_roster *roster, enum mn_role role,
-                               const struct mn_event *event, const Mn__Node *report,
+/* Whether it can be given more to do. */
+static inline bool mn_node_is_usable(const struct mn_node *node) {
+    return !node->is_dead && !node->is_draining && node->report_sequence > 0;
+}
+
+void mn_roster_release(struct mn_roster *roster);
+struct mn_node *mn_roster_find(const struct mn_roster *roster, uint64_t id);
+
+/* A node that a stored job relies on. It counts as alive until it has had time to report. */
+struct mn_node *mn_roster_recall(struct mn_roster *roster, const Mn__NodeRecord *record,
+                                 int64_t now_ms);
+
+/* Notes a report; `address` is NULL for a worker. Returns its node, or NULL if a newer report has
+ * been seen. A dead node that reports again is alive. */
+struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *event,
+                               const Mn__Node *report, const char *address,
                                struct mn_outbox *outbox);
+
+/* A connection that is found closed twice running is a death; once, it may be a reconnection. */
+void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,
+                    struct mn_outbox *outbox);
 
 /* Declares dead the nodes not heard since `heard_since_ms`, and forgets the long dead. */
 void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn_outbox *outbox);
 
-uint32_t mn_roster_free_slots(const struct mn_roster *roster);
-uint32_t mn_roster_live_servers(const struct mn_roster *roster);
+void mn_roster_drain(struct mn_roster *roster, struct mn_node *node);
 
-/* The live worker with the most free slots, or NULL if none has any. */
+uint32_t mn_roster_free_slots(const struct mn_roster *roster);
+uint32_t mn_roster_usable_servers(const struct mn_roster *roster);
+
+/* The usable worker with the most free slots, or NULL if none has any. */
 struct mn_node *mn_roster_pick_worker(const struct mn_roster *roster);
 
-/* The `count` least loaded live servers. There must be that many. */
-void mn_roster_pick_servers(const struct mn_roster *roster, size_t count, struct mn_node **out);
+/* How often the scheduler writes to the nodes that jobs rely on, to find closed connections. */
+enum { MN_PROBE_MS = 80 };

@@ -1,30 +1,35 @@
-/* Which server holds which chunk of one job, in the forms that servers and tasks are sent. */
+/* One generation of a job's placement: the message that servers and tasks are sent, and what each
+ * server has said of it. A map counts towards its servers' loads for as long as it exists. */
 #pragma once
 
-#include "client/layout.h"
-#include "scheduler/roster.h"
+#include "scheduler/placement.h"
 
-struct mn_placement {
-    Mn__ShardOrder order; /* its `spec` is NULL once the server has the shard */
-    Mn__ShardSpec spec;
+struct mn_member {
+    struct mn_node *server;
     Mn__ServerAddress address;
+    Mn__ShardOrder order;
+    uint32_t chunks;
+    bool has_adopted, is_ready, is_synced;
+    Mn__TicketRange tickets;
+    bool has_tickets;
 };
 
 struct mn_shard_map {
     Mn__ShardMap message;
-    struct mn_placement *placements; /* one for each server */
+    struct mn_holder *holders;
+    struct mn_member *members; /* as message.servers */
 };
 
-struct mn_shard_map_config {
-    uint64_t job, generation;
-    const Mn__JobSpec *spec;
-    const struct mn_layout *layout; /* this and the policy outlive the map */
-    Mn__Policy *policy;
-    struct mn_node *const *servers;
-};
-
-struct mn_shard_map *mn_shard_map_new(const struct mn_shard_map_config *config);
+/* `header` has the fields that do not depend on the holders, which are taken over. */
+struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_holder *holders,
+                                      uint32_t chunk_count);
 void mn_shard_map_free(struct mn_shard_map *map);
 
-/* Whether every server has its shard. */
+struct mn_member *mn_shard_map_member(const struct mn_shard_map *map, const struct mn_node *server);
+
+/* Whether that holds for every member. */
 bool mn_shard_map_is_ready(const struct mn_shard_map *map);
+bool mn_shard_map_is_synced(const struct mn_shard_map *map);
+
+/* Combines the members' ranges, if all have given one. */
+bool mn_shard_map_tickets(const struct mn_shard_map *map, Mn__TicketRange *range);

@@ -1,1 +1,1 @@
-monsoon_module(server USES mn_client)
+monsoon_module(server USES mn_client PkgConfig::XXHASH)

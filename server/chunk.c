@@ -11,6 +11,7 @@
 struct mn_chunk {
     const struct mn_job_rules *rules;
     struct mn_chunk_values values;
+    size_t piece_count;
     double *squared_norms; /* scratch, one for each piece */
 
     bool has_begun;
@@ -33,28 +34,30 @@ static uint64_t tickets_per_iteration(const struct mn_job_rules *rules) {
     return rules->policy->is_sync ? rules->policy->workers : 1;
 }
 
-static size_t plane_count(const struct mn_job_rules *rules) {
-    return 1 + monsoon_state_count(rules->layout->model->method);
-}
-
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
-    size_t arrays = 1 + mn_update_state_arrays(rules) + plane_count(rules);
+    size_t arrays = 1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout);
     if (rules->policy->is_sync) arrays += 1 + rules->policy->workers;
     return arrays * mn_layout_chunk_values(rules->layout, index);
 }
 
-struct mn_chunk *mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, float *storage) {
+int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
+                 struct mn_chunk **out, struct mn_error *err) {
+    float *storage =
+        mn_pages_new(mn_chunk_storage_values(rules, index) * sizeof(float), "a chunk", err);
+    if (!storage) return MN_ENOMEM;
     size_t count = mn_layout_chunk_values(rules->layout, index);
     uint32_t pieces = 0;
     for (struct mn_piece piece; mn_layout_piece(rules->layout, index, pieces, &piece);) pieces++;
 
-    struct mn_chunk *chunk = mn_alloc(1, sizeof *chunk);
+    struct mn_chunk *chunk = *out = mn_alloc(1, sizeof *chunk);
+    chunk->piece_count = pieces;
+    mn__step__init(&chunk->round_step);
     chunk->rules = rules;
     chunk->values = (struct mn_chunk_values){
         .chunk = index,
         .count = count,
-        .version = rules->layout->model->first_iteration,
-        .first_version = rules->layout->model->first_iteration,
+        .version = iteration,
+        .first_version = iteration,
         .weights = storage,
         .state = storage + count,
         .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
@@ -63,14 +66,16 @@ struct mn_chunk *mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, 
     chunk->taken_below = chunk->values.version * tickets_per_iteration(rules);
     chunk->copy = chunk->values.state + mn_update_state_arrays(rules) * count;
     if (rules->policy->is_sync) {
-        chunk->previous_weights = chunk->copy + plane_count(rules) * count;
+        chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->round_gradients = chunk->previous_weights + count;
     }
-    return chunk;
+    return MN_OK;
 }
 
 void mn_chunk_free(struct mn_chunk *chunk) {
     if (!chunk) return;
+    mn_pages_free(chunk->values.weights,
+                  mn_chunk_storage_values(chunk->rules, chunk->values.chunk) * sizeof(float));
     free(chunk->values.norms);
     free(chunk->squared_norms);
     free(chunk);
@@ -148,15 +153,18 @@ static void sum_round(struct mn_chunk *chunk) {
                 mn_squared_norm(piece.count, chunk->round_gradients + piece.offset);
 }
 
+/* Without the unknown fields, which belong to the message that it came in. */
+static void keep_step(struct mn_chunk *chunk, const Mn__Step *step) {
+    chunk->round_step = *step;
+    chunk->round_step.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__step__descriptor);
+}
+
 static void add_to_round(struct mn_chunk *chunk, const struct mn_push *push) {
     uint64_t workers = chunk->rules->policy->workers, place = push->ticket % workers;
     size_t count = chunk->values.count;
     if (push->gradient)
         memcpy(chunk->round_gradients + place * count, push->gradient, count * sizeof(float));
-    if (place == 0) {
-        chunk->round_step = *push->step;
-        chunk->round_step.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__step__descriptor);
-    }
+    if (place == 0) keep_step(chunk, push->step);
     if (chunk->taken_below == (chunk->values.version + 1) * workers) sum_round(chunk);
 }
 
@@ -194,24 +202,31 @@ void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__Chunk
     }
 }
 
-void mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm) {
-    if (!chunk->awaits_total_norm || iteration != chunk->values.version + 1) return;
+bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm) {
+    if (!chunk->awaits_total_norm || iteration != chunk->values.version + 1) return false;
     double norm = sqrt(total_squared_norm), limit = chunk->round_step.clip_norm;
     close_round(chunk, norm > limit ? (float)(limit / norm) : 1);
+    return true;
 }
 
-static const float *read_cut(struct mn_chunk *chunk, const Mn__Pull *pull) {
-    struct mn_chunk_values *values = &chunk->values;
-    if (!chunk->has_copy || chunk->copy_version != pull->iteration) {
-        if (values->version != pull->iteration || chunk->awaits_total_norm) return NULL;
-        memcpy(chunk->copy, values->weights, values->count * sizeof(float));
-        for (size_t plane = 1; plane < plane_count(chunk->rules); plane++)
-            mn_update_read_state(chunk->rules, values, plane - 1,
-                                 chunk->copy + plane * values->count);
-        chunk->has_copy = true;
-        chunk->copy_version = pull->iteration;
-    }
-    return chunk->copy + pull->plane * values->count;
+const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
+                                   uint32_t plane) {
+    bool is_there = chunk->has_copy && chunk->copy_version == iteration &&
+                    plane < mn_layout_planes(chunk->rules->layout);
+    return is_there ? chunk->copy + plane * chunk->values.count : NULL;
+}
+
+bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
+    const struct mn_chunk_values *values = &chunk->values;
+    if (values->version != iteration || chunk->awaits_total_norm ||
+        mn_chunk_copied_plane(chunk, iteration, 0))
+        return false;
+    memcpy(chunk->copy, values->weights, values->count * sizeof(float));
+    for (size_t plane = 1; plane < mn_layout_planes(chunk->rules->layout); plane++)
+        mn_update_read_state(chunk->rules, values, plane - 1, chunk->copy + plane * values->count);
+    chunk->has_copy = true;
+    chunk->copy_version = iteration;
+    return true;
 }
 
 static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration) {
@@ -220,7 +235,8 @@ static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration)
     return iteration + 1 == summed ? chunk->previous_weights : NULL;
 }
 
-const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__ChunkReply *reply) {
+const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull,
+                           Mn__ChunkReply *reply) {
     uint64_t version = reply->version = chunk->values.version;
     if (!chunk->rules->policy->is_sync && !pull->is_cut) return chunk->values.weights;
 
@@ -231,7 +247,8 @@ const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__Chu
     reply->squared_norm = chunk->round_squared_norm;
     if (pull->iteration > version) return NULL;
 
-    const float *values = pull->is_cut ? read_cut(chunk, pull) : read_round(chunk, pull->iteration);
+    const float *values = pull->is_cut ? mn_chunk_copied_plane(chunk, pull->iteration, pull->plane)
+                                       : read_round(chunk, pull->iteration);
     if (!values) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     reply->version = pull->iteration;
     return values;
@@ -239,4 +256,55 @@ const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__Chu
 
 uint64_t mn_chunk_progress(const struct mn_chunk *chunk) {
     return 2 * chunk->values.version + chunk->awaits_total_norm;
+}
+
+void mn_chunk_survey_tickets(const struct mn_chunk *chunk, Mn__TicketRange *range) {
+    uint64_t end = chunk->taken_below + MN_TICKET_WINDOW;
+    while (end > chunk->taken_below && !has_taken(chunk, end - 1)) end--;
+    range->all_taken_below = MN_MIN(range->all_taken_below, chunk->taken_below);
+    range->none_taken_from = MN_MAX(range->none_taken_from, end);
+}
+
+enum { FLOATS_PER_HISTORY = sizeof(struct mn_norm_history) / sizeof(float) };
+
+Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
+    return (Mn__ChunkImage){MN_MESSAGE(chunk_image),
+                            .version = chunk->values.version,
+                            .first_version = chunk->values.first_version,
+                            .has_begun = chunk->has_begun,
+                            .taken_below = chunk->taken_below,
+                            .n_taken = MN_COUNT(chunk->taken),
+                            .taken = chunk->taken,
+                            .has_copy_version = chunk->has_copy,
+                            .copy_version = chunk->copy_version,
+                            .round_step = &chunk->round_step,
+                            .awaits_total_norm = chunk->awaits_total_norm,
+                            .round_squared_norm = chunk->round_squared_norm,
+                            .n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY,
+                            .norm_histories = (float *)chunk->values.norms};
+}
+
+bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
+    uint64_t end_ticket =
+        chunk->rules->layout->model->end_iteration * tickets_per_iteration(chunk->rules);
+    if (image->n_taken != MN_COUNT(chunk->taken) || image->taken_below > end_ticket ||
+        image->n_norm_histories != chunk->piece_count * FLOATS_PER_HISTORY ||
+        (image->awaits_total_norm && !chunk->rules->policy->is_sync))
+        return false;
+    chunk->values.version = image->version;
+    chunk->values.first_version = image->first_version;
+    chunk->has_begun = image->has_begun;
+    chunk->taken_below = image->taken_below;
+    memcpy(chunk->taken, image->taken, sizeof chunk->taken);
+    chunk->has_copy = image->has_copy_version;
+    chunk->copy_version = image->copy_version;
+    keep_step(chunk, image->round_step);
+    chunk->awaits_total_norm = image->awaits_total_norm;
+    chunk->round_squared_norm = image->round_squared_norm;
+    memcpy(chunk->values.norms, image->norm_histories, image->n_norm_histories * sizeof(float));
+    return true;
+}
+
+float *mn_chunk_storage(struct mn_chunk *chunk) {
+    return chunk->values.weights;
 }

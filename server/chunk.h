@@ -13,8 +13,9 @@ struct mn_chunk;
 /* The floats that a chunk needs. */
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index);
 
-/* `rules` and the zeroed `storage` outlive the chunk. */
-struct mn_chunk *mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, float *storage);
+/* `rules` outlive the chunk. It starts at `iteration`, with zeros. */
+int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
+                 struct mn_chunk **out, struct mn_error *err);
 void mn_chunk_free(struct mn_chunk *chunk);
 
 /* Sets a plane (see Pull in wire.proto). Once a ticket has arrived it is too late, and this is a
@@ -36,11 +37,29 @@ bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket);
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply);
 
 /* Closes the round before `iteration`, if that waits for the norm of the whole model's gradient. */
-void mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm);
+bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm);
+
+/* Copies every plane, if the chunk stands at that iteration and has not yet. Both of these return
+ * whether they did anything. */
+bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration);
+
+/* NULL unless the copy is of that iteration. */
+const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
+                                   uint32_t plane);
 
 /* Returns the values asked for, valid until the chunk next changes; or NULL with the reply's
- * delivery saying whether they are still to come. The first pull of a cut makes its copy. */
-const float *mn_chunk_pull(struct mn_chunk *chunk, const Mn__Pull *pull, Mn__ChunkReply *reply);
+ * delivery saying whether they are still to come. */
+const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull,
+                           Mn__ChunkReply *reply);
 
 /* Changes whenever a pull that had to wait might get a different answer. */
 uint64_t mn_chunk_progress(const struct mn_chunk *chunk);
+
+/* Widens `range` to hold for this chunk too. */
+void mn_chunk_survey_tickets(const struct mn_chunk *chunk, Mn__TicketRange *range);
+
+/* An image and the arrays (mn_chunk_storage_values of them) are the whole chunk: one that is given
+ * both, and then the same changes, stays the same to the bit. The image borrows from the chunk. */
+Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk);
+bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image);
+float *mn_chunk_storage(struct mn_chunk *chunk);

@@ -5,126 +5,187 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "server/keeper.h"
 
 struct holding {
     Mn__ShardState state;
+    Mn__TicketRange tickets;
+    bool wants_tickets;
     struct mn_shard *shard; /* NULL if it could not be made */
 };
 
 struct mn_server {
     struct mn_server_config config;
-    struct holding *holdings;
+    struct mn_keeper *keeper;
+    struct holding **holdings;
     size_t holding_count;
 };
 
 struct mn_server *mn_server_new(const struct mn_server_config *config) {
     struct mn_server *server = mn_alloc(1, sizeof *server);
     server->config = *config;
+    server->keeper = mn_keeper_new(config->found_parts, config->found_part_count);
     return server;
 }
 
 static void drop(struct mn_server *server, size_t index) {
-    mn_shard_free(server->holdings[index].shard);
-    free(server->holdings[index].state.failure);
+    struct holding *holding = server->holdings[index];
+    mn_shard_free(holding->shard);
+    free(holding->state.refusal);
+    free(holding);
     server->holdings[index] = server->holdings[--server->holding_count];
 }
 
 void mn_server_free(struct mn_server *server) {
     if (!server) return;
     while (server->holding_count > 0) drop(server, server->holding_count - 1);
+    mn_keeper_free(server->keeper);
     free(server->holdings);
     free(server);
 }
 
 int64_t mn_server_deadline_ms(const struct mn_server *server) {
-    return server->config.membership.next_report_ms;
+    int64_t deadline_ms =
+        MN_MIN(server->config.membership.next_report_ms, mn_keeper_deadline_ms(server->keeper));
+    for (size_t i = 0; i < server->holding_count; i++)
+        if (server->holdings[i]->shard)
+            deadline_ms = MN_MIN(deadline_ms, mn_shard_deadline_ms(server->holdings[i]->shard));
+    return deadline_ms;
 }
 
-static struct holding *find(struct mn_server *server, uint64_t job, uint64_t generation) {
-    for (size_t i = 0; i < server->holding_count; i++) {
-        struct holding *holding = &server->holdings[i];
-        if (holding->state.job == job && holding->state.generation == generation) return holding;
-    }
+static struct holding *find(const struct mn_server *server, uint64_t job) {
+    for (size_t i = 0; i < server->holding_count; i++)
+        if (server->holdings[i]->state.job == job) return server->holdings[i];
     return NULL;
 }
 
-static bool is_ordered(const Mn__ServerOrders *orders, const Mn__ShardState *state) {
-    for (size_t i = 0; i < orders->n_shards; i++)
-        if (orders->shards[i]->job == state->job &&
-            orders->shards[i]->generation == state->generation)
-            return true;
-    return false;
-}
-
-static void add(struct mn_server *server, const Mn__ShardOrder *order, struct mn_outbox *outbox) {
+static int adopt(struct mn_server *server, struct holding *holding, const Mn__ShardSpec *spec,
+                 struct mn_error *err) {
     size_t available_bytes = server->config.memory_bytes;
     for (size_t i = 0; i < server->holding_count; i++)
-        if (server->holdings[i].shard) available_bytes -= mn_shard_bytes(server->holdings[i].shard);
-
-    struct holding holding = {{MN_MESSAGE(shard_state), order->job, order->generation, NULL}, NULL};
-    struct mn_error err;
-    if (mn_shard_new(order->spec, available_bytes, &holding.shard, &err) == MN_OK) {
-        mn_outbox_log(outbox, "job %" PRIu64 ": holding %zu chunks in %.1f MB", order->job,
-                      order->spec->n_chunks, (double)mn_shard_bytes(holding.shard) / 1e6);
-    } else {
-        mn_outbox_log(outbox, "job %" PRIu64 ": %s", order->job, err.text);
-        holding.state.failure = mn_copy_text(err.text);
+        if (server->holdings[i] != holding && server->holdings[i]->shard)
+            available_bytes -= MN_MIN(available_bytes, mn_shard_bytes(server->holdings[i]->shard));
+    if (holding->shard && mn_shard_era(holding->shard) != spec->map->era) {
+        mn_shard_free(holding->shard);
+        holding->shard = NULL;
     }
-    server->holdings = mn_resize(server->holdings, server->holding_count + 1, sizeof holding);
-    server->holdings[server->holding_count++] = holding;
-    mn_membership_hurry(&server->config.membership);
+    struct mn_shard_config config = {holding->state.job, server->config.node,
+                                     server->config.open_window};
+    if (!holding->shard) MN_TRY(mn_shard_new(&config, spec, &holding->shard, err));
+    return mn_shard_adopt(holding->shard, spec->map, available_bytes, err);
+}
+
+static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *order,
+                             struct mn_outbox *outbox) {
+    struct holding *holding = find(server, order->job);
+    if (!holding && !order->spec) return;
+    if (!holding) {
+        holding = mn_alloc(1, sizeof *holding);
+        holding->state = (Mn__ShardState){MN_MESSAGE(shard_state), .job = order->job};
+        MN_APPEND(server->holdings, server->holding_count, holding);
+    }
+    if (order->spec && order->generation > holding->state.generation) {
+        struct mn_error err;
+        bool is_adopted = adopt(server, holding, order->spec, &err) == MN_OK;
+        free(holding->state.refusal);
+        holding->state = (Mn__ShardState){MN_MESSAGE(shard_state), order->job, order->generation,
+                                          .refusal = is_adopted ? NULL : mn_copy_text(err.text)};
+        if (is_adopted)
+            mn_outbox_log(outbox, "job %" PRIu64 ": generation %" PRIu64 ", %.1f MB set aside",
+                          order->job, order->generation,
+                          (double)mn_shard_bytes(holding->shard) / 1e6);
+        else
+            mn_outbox_log(outbox, "job %" PRIu64 ": %s", order->job, err.text);
+        mn_membership_hurry(&server->config.membership);
+    }
+    if (order->generation != holding->state.generation || holding->state.refusal) return;
+    holding->wants_tickets = order->wants_tickets;
+    if (order->is_active && holding->shard) mn_shard_activate(holding->shard);
 }
 
 static void obey(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox) {
     const Mn__ServerOrders *orders = event->message->server_orders;
     if (!mn_membership_accept(&server->config.membership, event, orders->sequence, outbox)) return;
+    server->config.membership.is_draining |= orders->is_draining != 0;
     for (size_t i = server->holding_count; i-- > 0;) {
-        if (is_ordered(orders, &server->holdings[i].state)) continue;
-        mn_outbox_log(outbox, "job %" PRIu64 ": released", server->holdings[i].state.job);
+        uint64_t job = server->holdings[i]->state.job;
+        bool is_ordered = false;
+        for (size_t j = 0; j < orders->n_shards; j++) is_ordered |= orders->shards[j]->job == job;
+        if (is_ordered) continue;
+        mn_outbox_log(outbox, "job %" PRIu64 ": released", job);
         drop(server, i);
     }
-    for (size_t i = 0; i < orders->n_shards; i++) {
-        const Mn__ShardOrder *order = orders->shards[i];
-        if (order->spec && !find(server, order->job, order->generation)) add(server, order, outbox);
-    }
+    for (size_t i = 0; i < orders->n_shards; i++)
+        obey_shard_order(server, orders->shards[i], outbox);
+    if (server->config.has_disk) mn_keeper_obey(server->keeper, orders);
 }
 
-/* A task of another generation gets no answer here: the scheduler tells it what has happened. */
-static struct mn_shard *shard_for(struct mn_server *server, const Mn__Sender *sender) {
-    struct holding *holding = find(server, sender->job, sender->generation);
+static struct mn_shard *shard_of(const struct mn_server *server, uint64_t job) {
+    const struct holding *holding = find(server, job);
     return holding ? holding->shard : NULL;
+}
+
+static void answer_fetch(struct mn_server *server, const struct mn_event *event,
+                         struct mn_outbox *outbox) {
+    const Mn__Fetch *fetch = event->message->fetch;
+    if (!fetch->has_era && server->config.has_disk) {
+        mn_keeper_receive(server->keeper, event);
+        return;
+    }
+    const struct mn_shard *shard = fetch->has_era ? shard_of(server, fetch->key->job) : NULL;
+    size_t bytes = 0;
+    const float *values = shard ? mn_shard_copied_plane(shard, fetch, &bytes) : NULL;
+    mn_send_fetched(outbox, event->from, fetch, values ? mn_copy_bytes(values, bytes) : NULL, bytes,
+                    "a server no longer has the copy of a chunk");
 }
 
 static int handle(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox,
                   struct mn_error *err) {
     const Mn__Envelope *message = event->message;
-    struct mn_shard *shard;
+    uint64_t job;
     switch (message->body_case) {
-    case MN__ENVELOPE__BODY_TRANSFER:
-        shard = shard_for(server, message->transfer->sender);
-        return shard ? mn_shard_transfer(shard, event, outbox, err) : MN_OK;
-    case MN__ENVELOPE__BODY_ATTACH:
-        shard = shard_for(server, message->attach->sender);
-        return shard ? mn_shard_attach(shard, event, server->config.open_window, outbox, err)
-                     : MN_OK;
+    case MN__ENVELOPE__BODY_TRANSFER: job = message->transfer->sender->job; break;
+    case MN__ENVELOPE__BODY_ATTACH: job = message->attach->sender->job; break;
+    case MN__ENVELOPE__BODY_FORWARD: job = message->forward->job; break;
+    case MN__ENVELOPE__BODY_CONFIRM: job = message->confirm->job; break;
+    case MN__ENVELOPE__BODY_FETCHED:
+        job = message->fetched->fetch->key->job;
+        if (message->fetched->fetch->has_era) mn_keeper_receive(server->keeper, event);
+        break;
+    case MN__ENVELOPE__BODY_FETCH: answer_fetch(server, event, outbox); return MN_OK;
     case MN__ENVELOPE__BODY_SERVER_ORDERS: obey(server, event, outbox); return MN_OK;
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(outbox, "a peer refused a message: %s", message->refusal->reason);
         return MN_OK;
     default: return mn_fail(err, MN_EINVAL, "this is a server, and that message is not for one");
     }
+    struct mn_shard *shard = shard_of(server, job);
+    return shard ? mn_shard_receive(shard, event, outbox, err) : MN_OK;
+}
+
+/* Returns whether the scheduler should hear of the state at once. */
+static bool refresh(struct holding *holding) {
+    Mn__ShardState *state = &holding->state, before = *state;
+    if (!holding->shard || state->refusal) return false;
+    mn_shard_describe(holding->shard, state);
+    if (holding->wants_tickets && !state->tickets &&
+        mn_shard_survey_tickets(holding->shard, &holding->tickets))
+        state->tickets = &holding->tickets;
+    return state->is_ready != before.is_ready || state->is_synced != before.is_synced ||
+           state->tickets != before.tickets || state->damage != before.damage;
 }
 
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {
     Mn__Node node;
     if (!mn_membership_report(&server->config.membership, now_ms, &node, outbox)) return;
     Mn__ServerReport report = {MN_MESSAGE(server_report), &node, (char *)server->config.address,
-                               server->holding_count,
-                               mn_alloc(server->holding_count, sizeof *report.shards)};
+                               .has_disk = server->config.has_disk};
     for (size_t i = 0; i < server->holding_count; i++)
-        report.shards[i] = &server->holdings[i].state;
+        MN_APPEND(report.shards, report.n_shards, &server->holdings[i]->state);
+    mn_keeper_report(server->keeper, &report);
     mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(SERVER_REPORT, server_report, &report));
     free(report.shards);
+    free(report.parts);
 }
 
 void mn_server_step(struct mn_server *server, const struct mn_event *event,
@@ -132,7 +193,23 @@ void mn_server_step(struct mn_server *server, const struct mn_event *event,
     struct mn_error err;
     if (event->message && handle(server, event, outbox, &err) != MN_OK)
         mn_outbox_refuse(outbox, event->from, err.text);
+    bool has_news = mn_keeper_flush(server->keeper, event->now_ms, outbox);
+    for (size_t i = 0; i < server->holding_count; i++) {
+        if (server->holdings[i]->shard)
+            mn_shard_flush(server->holdings[i]->shard, event->now_ms, outbox);
+        has_news |= refresh(server->holdings[i]);
+    }
+    if (has_news) mn_membership_hurry(&server->config.membership);
     report_if_due(server, event->now_ms, outbox);
+}
+
+struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server) {
+    return mn_keeper_next_request(server->keeper);
+}
+
+void mn_server_disk_request_done(struct mn_server *server, struct mn_disk_request *request,
+                                 struct mn_outbox *outbox) {
+    mn_keeper_request_done(server->keeper, request, outbox);
 }
 
 void mn_server_leave(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {

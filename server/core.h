@@ -1,7 +1,8 @@
-/* What a server decides: it holds the shards that the scheduler orders, and serves their tasks. */
+/* What a server decides: it holds the shards and checkpoint parts that the scheduler orders. */
 #pragma once
 
 #include "client/membership.h"
+#include "server/disk.h"
 #include "server/shard.h"
 
 struct mn_server;
@@ -9,9 +10,13 @@ struct mn_server;
 /* The strings outlive the server. */
 struct mn_server_config {
     struct mn_membership membership;
+    uint64_t node;
     const char *address;
     size_t memory_bytes;
     mn_window_opener *open_window; /* NULL: no shared memory */
+    bool has_disk;
+    const struct mn_part_name *found_parts; /* read only by mn_server_new */
+    size_t found_part_count;
 };
 
 struct mn_server *mn_server_new(const struct mn_server_config *config);
@@ -20,6 +25,12 @@ void mn_server_free(struct mn_server *server);
 int64_t mn_server_deadline_ms(const struct mn_server *server);
 void mn_server_step(struct mn_server *server, const struct mn_event *event,
                     struct mn_outbox *outbox);
+
+/* After a step, the shell takes requests until it gets NULL. It hands each back when it is done,
+ * and then makes a step. */
+struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server);
+void mn_server_disk_request_done(struct mn_server *server, struct mn_disk_request *request,
+                                 struct mn_outbox *outbox);
 
 /* Tells the scheduler, so that it need not wait for a timeout. */
 void mn_server_leave(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox);

@@ -1,14 +1,33 @@
 #include "server/daemon.h"
 
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/text.h"
 #include "kernels/optimizer.h"
 #include "proto/channel.h"
 #include "server/core.h"
+#include "server/part_store.h"
+
+struct shell {
+    const struct mn_server_options *options;
+    struct mn_channel *channel;
+    struct mn_address address;
+    int signals, lock_fd;
+    int wake_fd; /* readable on a signal or a finished disk request */
+    struct mn_part_store *store;
+    struct mn_part_name *found_parts;
+    size_t found_part_count;
+};
 
 static int listen_and_advertise(const struct mn_server_options *options, struct mn_channel *channel,
                                 struct mn_address *address, struct mn_error *err) {
@@ -16,7 +35,7 @@ static int listen_and_advertise(const struct mn_server_options *options, struct 
     *address = (struct mn_address){0};
     MN_TRY(options->listen ? mn_address_parse(options->listen, address, err)
                            : mn_address_facing(scheduler, address, err));
-    MN_TRY(mn_channel_listen(channel, address, &options->cluster->member, err));
+    MN_TRY(mn_channel_listen(channel, address, MN_LISTEN_AS_SERVER, err));
     if (options->advertise)
         snprintf(address->host, sizeof address->host, "%s", options->advertise);
     else if (mn_address_is_any(address))
@@ -24,45 +43,94 @@ static int listen_and_advertise(const struct mn_server_options *options, struct 
     return MN_OK;
 }
 
-static void serve(const struct mn_server_options *options, struct mn_channel *channel,
-                  const struct mn_address *address, int signals) {
+/* Job numbers start again in a new cluster, so each cluster's parts have a folder of their own. */
+static int open_store(struct shell *shell, struct mn_error *err) {
+    const struct mn_server_options *options = shell->options;
+    MN_TRY(mn_lock_folder(options->state_folder, &shell->lock_fd, err));
+    const char *key = options->cluster->scheduler.public_key;
+    char *folder = mn_format("%s/checkpoints-%016" PRIx64, options->state_folder,
+                             (uint64_t)XXH3_64bits(key, strlen(key)));
+    int code = mn_part_store_open(folder, &shell->store, &shell->found_parts,
+                                  &shell->found_part_count, err);
+    free(folder);
+    return code;
+}
+
+static int wake_on(const struct shell *shell, int fd, struct mn_error *err) {
+    if (epoll_ctl(shell->wake_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) == 0)
+        return MN_OK;
+    return mn_fail_errno(err, "cannot watch a descriptor");
+}
+
+static int open_shell(struct shell *shell, struct mn_error *err) {
+    MN_TRY(mn_signals_open(false, &shell->signals, err));
+    shell->wake_fd = epoll_create1(EPOLL_CLOEXEC);
+    MN_TRY(wake_on(shell, shell->signals, err));
+    if (shell->options->state_folder) {
+        MN_TRY(open_store(shell, err));
+        MN_TRY(wake_on(shell, mn_part_store_fd(shell->store), err));
+    }
+    MN_TRY(mn_channel_new(shell->options->cluster, &shell->channel, err));
+    return listen_and_advertise(shell->options, shell->channel, &shell->address, err);
+}
+
+static void loop(struct shell *shell, struct mn_server *server) {
+    bool logs = !shell->options->quiet;
+    struct mn_outbox outbox = {0};
+    for (;;) {
+        struct mn_event event;
+        struct mn_disk_request *request;
+        bool is_woken = mn_channel_receive(shell->channel, mn_server_deadline_ms(server),
+                                           shell->wake_fd, &event);
+        if (is_woken && mn_signals_next(shell->signals)) break;
+        while (is_woken && shell->store && (request = mn_part_store_collect(shell->store)))
+            mn_server_disk_request_done(server, request, &outbox);
+        mn_server_step(server, &event, &outbox);
+        mn_channel_send(shell->channel, &outbox, logs);
+        while ((request = mn_server_next_disk_request(server)))
+            mn_part_store_submit(shell->store, request);
+    }
+    mn_server_leave(server, mn_now_ms(), &outbox);
+    mn_channel_send(shell->channel, &outbox, logs);
+    mn_outbox_release(&outbox);
+}
+
+static void serve(struct shell *shell) {
+    const struct mn_server_options *options = shell->options;
     struct mn_address here;
     mn_address_of_this_host(&here);
-    struct mn_address_text advertised = mn_address_text(address);
+    struct mn_address_text advertised = mn_address_text(&shell->address);
     struct mn_address_text scheduler = mn_address_text(&options->cluster->scheduler_address);
     size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
                        .scheduler_address = scheduler.text},
+        .node = mn_channel_id(shell->channel),
         .address = advertised.text,
         .memory_bytes = options->memory_bytes ? options->memory_bytes : host_bytes,
         .open_window = mn_window_open,
+        .has_disk = shell->store != NULL,
+        .found_parts = shell->found_parts,
+        .found_part_count = shell->found_part_count,
     });
-    if (!options->quiet) mn_log("listening on %s", advertised.text);
+    if (!options->quiet)
+        mn_log("listening on %s%s", advertised.text,
+               shell->store ? "" : "; with no --state, it keeps no checkpoints");
     mn_flush_subnormals();
-
-    struct mn_outbox outbox = {0};
-    struct mn_event event;
-    while (!mn_channel_receive(channel, mn_server_deadline_ms(server), signals, &event)) {
-        mn_server_step(server, &event, &outbox);
-        mn_channel_send(channel, &outbox, !options->quiet);
-    }
-    mn_server_leave(server, mn_now_ms(), &outbox);
-    mn_channel_send(channel, &outbox, !options->quiet);
-    mn_outbox_release(&outbox);
+    loop(shell, server);
     mn_server_free(server);
 }
 
 int mn_server_run(const struct mn_server_options *options, struct mn_error *err) {
-    int signals;
-    MN_TRY(mn_signals_open(false, &signals, err));
-    struct mn_channel *channel = NULL;
-    struct mn_address address;
-    int code = mn_channel_new(options->cluster, &channel, err);
-    if (code == MN_OK) code = listen_and_advertise(options, channel, &address, err);
-    if (code == MN_OK) serve(options, channel, &address, signals);
-    mn_channel_free(channel);
-    close(signals);
+    struct shell shell = {options, .signals = -1, .lock_fd = -1, .wake_fd = -1};
+    int code = open_shell(&shell, err);
+    if (code == MN_OK) serve(&shell);
+    mn_channel_free(shell.channel);
+    mn_part_store_close(shell.store);
+    free(shell.found_parts);
+    if (shell.lock_fd >= 0) close(shell.lock_fd);
+    if (shell.wake_fd >= 0) close(shell.wake_fd);
+    if (shell.signals >= 0) close(shell.signals);
     return code;
 }

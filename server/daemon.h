@@ -1,4 +1,4 @@
-/* The server's shell: sockets, signals and the clock. */
+/* The server's shell: sockets, the disk, signals and the clock. */
 #pragma once
 
 #include <stddef.h>
@@ -7,9 +7,10 @@
 
 struct mn_server_options {
     const struct mn_cluster *cluster;
-    const char *listen;    /* NULL: the interface that reaches the scheduler, and any port */
-    const char *advertise; /* NULL: where it listens */
-    size_t memory_bytes;   /* 0: all that the host has */
+    const char *state_folder; /* NULL: it keeps no checkpoints */
+    const char *listen;       /* NULL: the interface that reaches the scheduler, and any port */
+    const char *advertise;    /* NULL: where it listens */
+    size_t memory_bytes;      /* 0: all that the host has */
     bool quiet;
 };
 

@@ -1,159 +1,227 @@
 #include "server/shard.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "client/monsoon.h"
-#include "server/chunk.h"
+#include "server/shard_parts.h"
 
-/* The latest request of one rank for one chunk. */
-struct request {
-    uint64_t task, number;
-    uint64_t iteration;
-    uint32_t plane;
-    bool is_cut, is_shared, follows_push, is_waiting;
-};
+enum { NOT_HELD = -1, PRIMARY = 0 };
 
-struct held_chunk {
-    struct mn_chunk *chunk; /* NULL if another server has it */
-    struct request *requests;
-};
-
-struct rank {
-    uint64_t task, peer;
-    struct mn_window *window;
-};
-
-struct mn_shard {
-    struct mn_layout *layout;
-    Mn__Policy *policy;
-    struct mn_job_rules rules;
-    struct held_chunk *chunks;
-    struct rank *ranks;
-    float *storage; /* starts with room for one decoded gradient */
-    size_t storage_bytes;
-};
-
-/* A reply under construction. */
-struct batch {
-    struct mn_outbox *outbox;
-    uint64_t peer;
-    Mn__ChunkReply entries[MN_BATCH_CHUNKS];
-    size_t count;
-    char *payload;
-    size_t payload_bytes;
-};
-
-static int allocate(struct mn_shard *shard, const Mn__ShardSpec *spec, size_t available_bytes,
-                    struct mn_error *err) {
-    uint32_t workers = spec->policy->workers;
-    if (workers == 0 || workers > MN_MAX_WORKERS)
-        return mn_fail(err, MN_EINVAL, "a job cannot have %" PRIu32 " workers", workers);
-    size_t values = shard->layout->chunk_values;
-    for (size_t i = 0; i < spec->n_chunks; i++) {
-        if (spec->chunks[i] >= shard->layout->chunk_count ||
-            (i > 0 && spec->chunks[i] <= spec->chunks[i - 1]))
-            return mn_fail(err, MN_EINVAL, "the list of chunks is out of order or range");
-        values += mn_chunk_storage_values(&shard->rules, spec->chunks[i]);
-    }
-    if (values > available_bytes / sizeof(float))
-        return mn_fail(err, MN_ENOMEM,
-                       "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
-                       "are free; use more servers, or give them more memory",
-                       (double)values * sizeof(float) / 1e6, (double)available_bytes / 1e6);
-    shard->storage_bytes = values * sizeof(float);
-    shard->storage = mn_pages_new(shard->storage_bytes, "a shard", err);
-    if (!shard->storage) return MN_ENOMEM;
-
-    shard->ranks = mn_alloc(workers, sizeof *shard->ranks);
-    shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
-    float *storage = shard->storage + shard->layout->chunk_values;
-    for (size_t i = 0; i < spec->n_chunks; i++) {
-        uint32_t index = spec->chunks[i];
-        shard->chunks[index].chunk = mn_chunk_new(&shard->rules, index, storage);
-        shard->chunks[index].requests = mn_alloc(workers, sizeof(struct request));
-        storage += mn_chunk_storage_values(&shard->rules, index);
-    }
+static int check_spec(const struct mn_shard *shard, const Mn__ShardSpec *spec,
+                      struct mn_error *err) {
+    MN_TRY(mn_layout_check_map(shard->layout, spec->map, err));
+    const Mn__Checkpoint *checkpoint = spec->restore ? spec->restore->checkpoint : NULL;
+    if (checkpoint && (checkpoint->n_parts != shard->layout->chunk_count ||
+                       checkpoint->iteration > spec->model->end_iteration))
+        return mn_fail(err, MN_EINVAL, "the checkpoint does not fit the model");
     return MN_OK;
 }
 
-int mn_shard_new(const Mn__ShardSpec *spec, size_t available_bytes, struct mn_shard **out,
-                 struct mn_error *err) {
+int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec,
+                 struct mn_shard **out, struct mn_error *err) {
     struct mn_shard *shard = mn_alloc(1, sizeof *shard);
-    shard->policy = mn_message_copy(spec->policy);
     int code = mn_layout_new(spec->model, &shard->layout, err);
+    if (code == MN_OK) code = check_spec(shard, spec, err);
+    if (code != MN_OK) {
+        mn_shard_free(shard);
+        return code;
+    }
+    shard->config = *config;
+    shard->policy = mn_message_copy(spec->map->policy);
     shard->rules = (struct mn_job_rules){shard->layout, shard->policy};
-    if (code == MN_OK) code = allocate(shard, spec, available_bytes, err);
-    if (code != MN_OK) mn_shard_free(shard);
-    *out = code == MN_OK ? shard : NULL;
-    return code;
+    shard->era = spec->map->era;
+    shard->first_iteration =
+        spec->restore ? spec->restore->checkpoint->iteration : spec->model->first_iteration;
+    shard->restore = spec->restore ? mn_message_copy(spec->restore) : NULL;
+    shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
+    shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
+    shard->decoded = mn_alloc(shard->layout->chunk_values, sizeof *shard->decoded);
+    shard->forwarder = mn_forwarder_new(config->job, &shard->rules);
+    *out = shard;
+    return MN_OK;
+}
+
+static void drop_chunk(struct mn_held_chunk *held) {
+    mn_chunk_free(held->chunk);
+    free(held->requests);
+    *held = (struct mn_held_chunk){0};
+}
+
+static void close_windows(struct mn_shard *shard) {
+    for (uint32_t rank = 0; shard->ranks && rank < shard->policy->workers; rank++) {
+        mn_window_free(shard->ranks[rank].window);
+        shard->ranks[rank].window = NULL;
+    }
+}
+
+static void end_restore(struct mn_shard *shard) {
+    mn_gather_free(shard->gather);
+    mn_message_free(shard->restore);
+    shard->gather = NULL;
+    shard->restore = NULL;
 }
 
 void mn_shard_free(struct mn_shard *shard) {
     if (!shard) return;
-    for (uint32_t i = 0; shard->chunks && i < shard->layout->chunk_count; i++) {
-        mn_chunk_free(shard->chunks[i].chunk);
-        free(shard->chunks[i].requests);
-    }
-    for (uint32_t i = 0; shard->ranks && i < shard->policy->workers; i++)
-        mn_window_free(shard->ranks[i].window);
+    mn_forwarder_free(shard->forwarder);
+    for (uint32_t i = 0; shard->chunks && i < shard->layout->chunk_count; i++)
+        drop_chunk(&shard->chunks[i]);
+    close_windows(shard);
+    end_restore(shard);
+    free(shard->damage);
     free(shard->chunks);
     free(shard->ranks);
-    mn_pages_free(shard->storage, shard->storage_bytes);
+    free(shard->decoded);
     mn_layout_free(shard->layout);
     mn_message_free(shard->policy);
     free(shard);
 }
 
-size_t mn_shard_bytes(const struct mn_shard *shard) {
-    return shard->storage_bytes;
-}
-
-static int check_sender(const struct mn_shard *shard, const Mn__Sender *sender,
-                        struct mn_error *err) {
-    if (sender->rank < shard->policy->workers) return MN_OK;
-    return mn_fail(err, MN_EINVAL, "the job has no rank %" PRIu32, sender->rank);
-}
-
-/* NULL for a task that has been replaced. */
-static struct rank *greet(struct mn_shard *shard, const Mn__Sender *sender, uint64_t peer) {
-    struct rank *rank = &shard->ranks[sender->rank];
-    if (sender->task < rank->task) return NULL;
-    if (sender->task > rank->task) {
-        mn_window_free(rank->window);
-        *rank = (struct rank){.task = sender->task};
+static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
+    for (int place = 0; place < MN_PLACES; place++) {
+        uint32_t holder = map->holders[(size_t)chunk * MN_PLACES + place];
+        if (holder && map->servers[holder - 1]->node == shard->config.node) return place;
     }
-    rank->peer = peer;
-    return rank;
+    return NOT_HELD;
 }
 
-int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event,
-                    mn_window_opener *open_window, struct mn_outbox *outbox, struct mn_error *err) {
-    const Mn__Attach *attach = event->message->attach;
-    MN_TRY(check_sender(shard, attach->sender, err));
-    if (attach->token.len != MN_WINDOW_TOKEN_BYTES)
-        return mn_fail(err, MN_EINVAL, "a token of the wrong size");
-    struct rank *rank = greet(shard, attach->sender, event->from);
-    if (!rank) return MN_OK;
-    if (!rank->window && open_window)
-        rank->window =
-            open_window(attach->pid, attach->descriptor, attach->token.data, shard->layout->count);
-    Mn__Attached attached = {MN_MESSAGE(attached), .is_shared = rank->window != NULL};
-    mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
+static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
+    size_t arrays = 0, weights = 0, copies = 1;
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        int place = place_in(shard, map, chunk);
+        if (place == NOT_HELD) continue;
+        arrays += mn_chunk_storage_values(&shard->rules, chunk) * sizeof(float);
+        if (place != PRIMARY) continue;
+        weights += mn_layout_chunk_values(shard->layout, chunk) * sizeof(float);
+        if (map->holders[(size_t)chunk * MN_PLACES + 1]) copies = 2;
+    }
+    /* For each task: messages read ahead, its replies (all at once when a sync round closes), and
+     * its pushes on their way to a follower. */
+    size_t in_flight = MN_MIN(weights, MN_IN_FLIGHT_BYTES);
+    size_t incoming = (MN_QUEUED_MESSAGES + 1) * MN_MIN(weights, MN_BATCH_BYTES);
+    size_t outgoing = (shard->policy->is_sync ? weights : in_flight) + (copies - 1) * weights;
+    return arrays + shard->policy->workers * (incoming + outgoing);
+}
+
+/* A chunk that is made here in vain is dropped by the next map that is adopted. */
+static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct mn_error *err) {
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        if (place_in(shard, map, chunk) != NOT_HELD && !shard->chunks[chunk].chunk)
+            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration,
+                                &shard->chunks[chunk].chunk, err));
     return MN_OK;
 }
 
-static size_t incoming_bytes(const struct mn_shard *shard, const Mn__Transfer *transfer,
-                             uint32_t index) {
-    if (transfer->has_store_plane)
-        return mn_layout_chunk_values(shard->layout, index) * sizeof(float);
-    return transfer->push && !transfer->is_shared ? mn_layout_push_bytes(shard->layout, index) : 0;
+static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
+    struct mn_held_chunk *held = &shard->chunks[chunk];
+    int place = place_in(shard, map, chunk);
+    if (place == NOT_HELD) drop_chunk(held);
+    free(held->requests);
+    held->requests =
+        place == PRIMARY ? mn_alloc(shard->policy->workers, sizeof *held->requests) : NULL;
+    uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
+    if (tenure != held->tenure) held->position = 0;
+    held->tenure = tenure;
+    mn_forwarder_assign(shard->forwarder, map, chunk, place == PRIMARY ? held->chunk : NULL);
 }
 
-static bool is_usable_step(const struct mn_shard *shard, const Mn__Step *step) {
+static void begin_restore(struct mn_shard *shard) {
+    const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
+    struct mn_gather_config config = {.job = shard->config.job,
+                                      .checkpoint = checkpoint->id,
+                                      .iteration = checkpoint->iteration,
+                                      .planes = mn_layout_planes(shard->layout),
+                                      .sources = shard->restore->sources,
+                                      .source_count = shard->restore->n_sources};
+    shard->gather = mn_gather_new(&config);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        if (shard->chunks[chunk].requests)
+            mn_gather_want(shard->gather, chunk, checkpoint->parts[chunk]);
+    if (mn_gather_is_done(shard->gather)) end_restore(shard);
+}
+
+int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
+                   struct mn_error *err) {
+    MN_TRY(mn_layout_check_map(shard->layout, map, err));
+    size_t bytes = bytes_needed(shard, map);
+    /* A failover promotes chunks that are here already, and must not be refused. */
+    bool grows = false;
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        grows |= place_in(shard, map, chunk) != NOT_HELD && !shard->chunks[chunk].chunk;
+    if (grows && bytes > available_bytes)
+        return mn_fail(err, MN_ENOMEM,
+                       "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
+                       "are free; use more servers, or give them more memory",
+                       (double)bytes / 1e6, (double)available_bytes / 1e6);
+    MN_TRY(make_chunks(shard, map, err));
+
+    /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
+    shard->generation = map->generation;
+    shard->bytes = bytes;
+    close_windows(shard);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        take_place(shard, map, chunk);
+    mn_forwarder_begin_generation(shard->forwarder);
+    if (shard->restore && !shard->gather) begin_restore(shard);
+    return MN_OK;
+}
+
+size_t mn_shard_bytes(const struct mn_shard *shard) {
+    return shard->bytes;
+}
+
+uint64_t mn_shard_era(const struct mn_shard *shard) {
+    return shard->era;
+}
+
+void mn_shard_activate(struct mn_shard *shard) {
+    mn_forwarder_activate(shard->forwarder);
+}
+
+void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
+    state->is_ready = !shard->restore;
+    state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
+    state->damage = shard->damage;
+}
+
+bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range) {
+    if (shard->restore || !mn_forwarder_is_drained(shard->forwarder)) return false;
+    *range = (Mn__TicketRange){MN_MESSAGE(ticket_range), UINT64_MAX, 0};
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        if (shard->chunks[chunk].requests)
+            mn_chunk_survey_tickets(shard->chunks[chunk].chunk, range);
+    return true;
+}
+
+const float *mn_shard_copied_plane(const struct mn_shard *shard, const Mn__Fetch *fetch,
+                                   size_t *bytes) {
+    if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
+        !shard->chunks[fetch->chunk].requests)
+        return NULL;
+    *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
+    return mn_chunk_copied_plane(shard->chunks[fetch->chunk].chunk, fetch->iteration, fetch->plane);
+}
+
+const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void *encoded) {
+    const struct mn_layout *layout = shard->layout;
+    if (layout->frozen_chunks[chunk]) return NULL;
+    if (layout->model->codec == MONSOON_F32) return encoded;
+    const char *next = encoded;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
+        mn_codec_decode(codec, piece.count, next, shard->decoded + piece.offset);
+        next += mn_codec_bytes(codec, piece.count);
+    }
+    return shard->decoded;
+}
+
+bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step) {
     bool corrects_bias = shard->layout->model->method == MONSOON_CAFFE_ADAM;
     if (corrects_bias && (fabsf(step->momentum) >= 1 || fabsf(step->square_decay) > 1))
         return false;
@@ -161,174 +229,58 @@ static bool is_usable_step(const struct mn_shard *shard, const Mn__Step *step) {
                     step->l2_decay + step->l1_decay + step->gradient_scale + step->clip_norm);
 }
 
-static int check_transfer(const struct mn_shard *shard, const struct mn_event *event,
-                          struct mn_error *err) {
-    const Mn__Transfer *transfer = event->message->transfer;
-    const Mn__Push *push = transfer->push;
-    const Mn__Pull *pull = transfer->pull;
-    MN_TRY(check_sender(shard, transfer->sender, err));
-    if (transfer->n_chunks > MN_BATCH_CHUNKS ||
-        (push && push->n_pulled_versions != transfer->n_chunks))
-        return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or versions");
-    size_t states = monsoon_state_count(shard->layout->model->method);
-    if ((transfer->has_store_plane && (transfer->store_plane > states || push)) ||
-        (pull && pull->plane > (pull->is_cut && !transfer->is_shared ? states : 0)))
-        return mn_fail(err, MN_EINVAL, "a transfer of a plane that cannot be moved that way");
-    if (push && !is_usable_step(shard, push->step))
-        return mn_fail(err, MN_EINVAL,
-                       "ticket %" PRIu64 " has a rate, momentum or decay that "
-                       "would make the weights infinite",
-                       push->ticket);
+static void take_restored(struct mn_shard *shard, const struct mn_event *event) {
+    if (!shard->gather || shard->damage) return;
+    struct mn_error err;
+    bool is_wanted = false;
+    const Mn__Fetch *fetch = event->message->fetched->fetch;
+    if (mn_gather_receive(shard->gather, event, &is_wanted, &err) != MN_OK)
+        shard->damage = mn_copy_text(err.text);
+    if (!is_wanted) return;
 
-    size_t bytes = 0;
-    for (size_t i = 0; i < transfer->n_chunks; i++) {
-        uint32_t index = transfer->chunks[i];
-        if (index >= shard->layout->chunk_count || !shard->chunks[index].chunk)
-            return mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " is not on this server", index);
-        if (push && !mn_chunk_expects(shard->chunks[index].chunk, push->ticket))
-            return mn_fail(err, MN_EINVAL, "ticket %" PRIu64 " is too early", push->ticket);
-        bytes += incoming_bytes(shard, transfer, index);
-    }
-    if (bytes != event->payload_bytes)
-        return mn_fail(err, MN_EINVAL, "a payload of %zu bytes where %zu belong",
-                       event->payload_bytes, bytes);
-    const struct rank *rank = &shard->ranks[transfer->sender->rank];
-    bool is_replaced = transfer->sender->task < rank->task;
-    if (transfer->is_shared && !is_replaced &&
-        !(rank->window && transfer->sender->task == rank->task))
-        return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
-    return MN_OK;
+    struct mn_chunk *chunk = shard->chunks[fetch->chunk].chunk;
+    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
+    if (chunk &&
+        event->payload_bytes == mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float))
+        mn_chunk_store(chunk, fetch->plane, event->payload, &reply);
+    if (reply.outcome != MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+        shard->damage =
+            mn_format("chunk %u has the wrong size, or values that are not finite", fetch->chunk);
+    else if (mn_gather_is_done(shard->gather))
+        end_restore(shard);
 }
 
-static void flush(struct batch *batch) {
-    if (batch->count == 0) return;
-    Mn__ChunkReply *entries[MN_BATCH_CHUNKS];
-    for (size_t i = 0; i < batch->count; i++) entries[i] = &batch->entries[i];
-    Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), batch->count, entries};
-    struct mn_letter *letter = mn_outbox_send(batch->outbox, batch->peer,
-                                              MN_ENVELOPE(TRANSFER_REPLY, transfer_reply, &reply));
-    letter->payload = batch->payload;
-    letter->payload_bytes = batch->payload_bytes;
-    batch->payload = NULL;
-    batch->count = batch->payload_bytes = 0;
+/* A task of another generation gets no answer: the scheduler tells it what has happened. */
+static bool is_current(const struct mn_shard *shard, const Mn__Sender *sender) {
+    return sender->generation == shard->generation && !shard->restore;
 }
 
-static void add_inline(struct batch *batch, const float *values, size_t bytes, size_t chunk_bytes) {
-    if (batch->payload_bytes + bytes > MN_BATCH_BYTES) flush(batch);
-    if (!batch->payload)
-        batch->payload = mn_resize(NULL, MN_MIN(chunk_bytes * MN_BATCH_CHUNKS, MN_BATCH_BYTES), 1);
-    memcpy(batch->payload + batch->payload_bytes, values, bytes);
-    batch->payload_bytes += bytes;
-}
-
-/* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
-static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__ChunkReply *entry,
-                  struct batch *batch) {
-    struct request *request = &shard->chunks[index].requests[rank];
-    Mn__Pull pull = {MN_MESSAGE(pull), .iteration = request->iteration, .is_cut = request->is_cut,
-                     .plane = request->plane};
-    const float *values = mn_chunk_pull(shard->chunks[index].chunk, &pull, entry);
-    request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
-    if (!values) return;
-
-    size_t bytes = mn_layout_chunk_values(shard->layout, index) * sizeof(float);
-    entry->delivery = MN__CHUNK_REPLY__DELIVERY__IN_PLACE;
-    if (request->follows_push && shard->layout->frozen_chunks[index]) return;
-    if (request->is_shared) {
-        memcpy(shard->ranks[rank].window->weights + mn_layout_chunk_offset(shard->layout, index),
-               values, bytes);
-    } else {
-        entry->delivery = MN__CHUNK_REPLY__DELIVERY__INLINE;
-        add_inline(batch, values, bytes, shard->layout->chunk_values * sizeof(float));
+int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                     struct mn_error *err) {
+    const Mn__Envelope *message = event->message;
+    switch (message->body_case) {
+    case MN__ENVELOPE__BODY_ATTACH:
+        return is_current(shard, message->attach->sender)
+                   ? mn_shard_attach(shard, event, outbox, err)
+                   : MN_OK;
+    case MN__ENVELOPE__BODY_TRANSFER:
+        return is_current(shard, message->transfer->sender)
+                   ? mn_shard_transfer(shard, event, outbox, err)
+                   : MN_OK;
+    case MN__ENVELOPE__BODY_FORWARD: return mn_shard_follow(shard, event, outbox, err);
+    case MN__ENVELOPE__BODY_CONFIRM: mn_forwarder_confirm(shard->forwarder, event); return MN_OK;
+    case MN__ENVELOPE__BODY_FETCHED: take_restored(shard, event); return MN_OK;
+    default: return MN_OK;
     }
 }
 
-static const float *decode(struct mn_shard *shard, uint32_t index, const char *encoded) {
-    const struct mn_layout *layout = shard->layout;
-    if (layout->frozen_chunks[index]) return NULL;
-    if (layout->model->codec == MONSOON_F32) return (const float *)encoded;
-    struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, index, i, &piece); i++) {
-        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
-        mn_codec_decode(codec, piece.count, encoded, shard->storage + piece.offset);
-        encoded += mn_codec_bytes(codec, piece.count);
-    }
-    return shard->storage;
+void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox) {
+    if (shard->gather && !shard->damage) mn_gather_flush(shard->gather, now_ms, outbox);
+    mn_forwarder_flush(shard->forwarder, now_ms, outbox);
 }
 
-/* Does all that the transfer asks of its chunk number `place`, whose values are at `incoming`. */
-static void handle_chunk(struct mn_shard *shard, const Mn__Transfer *transfer, size_t place,
-                         const char *incoming, struct batch *batch) {
-    const Mn__Sender *sender = transfer->sender;
-    const Mn__Pull *pull = transfer->pull;
-    uint32_t index = transfer->chunks[place];
-    struct mn_chunk *chunk = shard->chunks[index].chunk;
-    struct request *request = &shard->chunks[index].requests[sender->rank];
-    if (request->task == sender->task && request->number >= transfer->request) return;
-    *request = (struct request){sender->task, transfer->request, .is_shared = transfer->is_shared};
-
-    Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply), .chunk = index, .request = transfer->request};
-    if (transfer->has_store_plane)
-        mn_chunk_store(chunk, transfer->store_plane, (const float *)incoming, &entry);
-    if (transfer->push) {
-        if (transfer->is_shared)
-            incoming = (const char *)shard->ranks[sender->rank].window->gradients +
-                       mn_layout_encoded_offset(shard->layout, index);
-        struct mn_push push = {transfer->push->ticket, transfer->push->pulled_versions[place],
-                               sender->rank, transfer->push->step, decode(shard, index, incoming)};
-        mn_chunk_push(chunk, &push, &entry);
-    }
-    if (pull) {
-        if (pull->has_total_squared_norm)
-            mn_chunk_clip(chunk, pull->iteration, pull->total_squared_norm);
-        request->iteration = pull->iteration;
-        request->plane = pull->plane;
-        request->is_cut = pull->is_cut;
-        request->follows_push = transfer->push != NULL;
-        serve(shard, index, sender->rank, &entry, batch);
-    }
-    batch->entries[batch->count++] = entry;
-}
-
-/* Answers the other ranks' pulls that waited for these chunks. */
-static void wake_waiters(struct mn_shard *shard, const uint32_t *indexes, size_t count,
-                         uint32_t served_rank, struct batch *batch) {
-    for (uint32_t rank = 0; rank < shard->policy->workers && count > 0; rank++) {
-        batch->peer = shard->ranks[rank].peer;
-        for (size_t i = 0; i < count && rank != served_rank; i++) {
-            const struct request *request = &shard->chunks[indexes[i]].requests[rank];
-            if (!request->is_waiting || request->task != shard->ranks[rank].task) continue;
-            Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply), .chunk = indexes[i],
-                                    .request = request->number};
-            serve(shard, indexes[i], rank, &entry, batch);
-            if (!request->is_waiting || entry.has_squared_norm)
-                batch->entries[batch->count++] = entry;
-        }
-        flush(batch);
-    }
-}
-
-int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
-                      struct mn_outbox *outbox, struct mn_error *err) {
-    const Mn__Transfer *transfer = event->message->transfer;
-    MN_TRY(check_transfer(shard, event, err));
-    if (!greet(shard, transfer->sender, event->from)) return MN_OK;
-
-    struct batch batch = {.outbox = outbox, .peer = event->from};
-    uint32_t advanced[MN_BATCH_CHUNKS];
-    size_t advanced_count = 0, offset = 0;
-    for (size_t i = 0; i < transfer->n_chunks; i++) {
-        uint32_t index = transfer->chunks[i];
-        uint64_t progress = mn_chunk_progress(shard->chunks[index].chunk);
-        const char *incoming = event->payload ? (const char *)event->payload + offset : NULL;
-        handle_chunk(shard, transfer, i, incoming, &batch);
-        offset += incoming_bytes(shard, transfer, index);
-        if (mn_chunk_progress(shard->chunks[index].chunk) != progress)
-            advanced[advanced_count++] = index;
-    }
-    flush(&batch);
-    /* In async mode no pull waits: a cut is leased only when its tickets are all in. */
-    if (shard->policy->is_sync)
-        wake_waiters(shard, advanced, advanced_count, transfer->sender->rank, &batch);
-    return MN_OK;
+int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
+    int64_t gather_ms =
+        shard->gather && !shard->damage ? mn_gather_deadline_ms(shard->gather) : MN_NEVER;
+    return MN_MIN(gather_ms, mn_forwarder_deadline_ms(shard->forwarder));
 }

@@ -1,8 +1,4 @@
-/* The chunks of one job that one server holds, and its conversation with the job's tasks.
- *
- * A task's requests for a chunk are numbered, and a chunk serves only a newer one than it has
- * seen. So once a task has the answer to its latest request, nothing more is written to that part
- * of its shared memory, however the earlier ones were delayed; and a replaced task is shut out. */
+/* The chunks of one job that one server holds, as primary or as follower, within one era. */
 #pragma once
 
 #include "proto/message.h"
@@ -13,14 +9,44 @@ struct mn_shard;
 typedef struct mn_window *mn_window_opener(uint32_t pid, uint32_t descriptor, const uint8_t *token,
                                            size_t count);
 
-/* Fails if the shard needs more than `available_bytes`. */
-int mn_shard_new(const Mn__ShardSpec *spec, size_t available_bytes, struct mn_shard **out,
-                 struct mn_error *err);
-void mn_shard_free(struct mn_shard *shard);
-size_t mn_shard_bytes(const struct mn_shard *shard);
+struct mn_shard_config {
+    uint64_t job;
+    uint64_t node;                 /* this server */
+    mn_window_opener *open_window; /* NULL: no shared memory */
+};
 
-/* These fail, having changed nothing, on a message that no correct task would send. */
-int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event,
-                    mn_window_opener *open_window, struct mn_outbox *outbox, struct mn_error *err);
-int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
-                      struct mn_outbox *outbox, struct mn_error *err);
+/* It holds nothing until it adopts a map. */
+int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec,
+                 struct mn_shard **out, struct mn_error *err);
+void mn_shard_free(struct mn_shard *shard);
+
+/* Moves to a later generation of the same era. Fails, having changed nothing, if the shard would
+ * need more than `available_bytes`. */
+int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
+                   struct mn_error *err);
+
+/* What admission set aside: the arrays, and the most that can be waiting in queues. */
+size_t mn_shard_bytes(const struct mn_shard *shard);
+uint64_t mn_shard_era(const struct mn_shard *shard);
+
+/* Every server has adopted this generation, so followers will take what they are sent. */
+void mn_shard_activate(struct mn_shard *shard);
+
+/* Sets `is_ready`, `is_synced` and `damage`, which borrows from the shard. */
+void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
+
+/* Returns false while a follower might still lack some of the tickets. */
+bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range);
+
+/* One plane of the copy that a cut left, or NULL. */
+const float *mn_shard_copied_plane(const struct mn_shard *shard, const Mn__Fetch *fetch,
+                                   size_t *bytes);
+
+/* Takes a task's or another server's message for this job. Fails on one that no correct peer would
+ * send. */
+int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                     struct mn_error *err);
+
+/* Sends what can be sent. Call it after anything above, and at the deadline. */
+void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox);
+int64_t mn_shard_deadline_ms(const struct mn_shard *shard);

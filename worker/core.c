@@ -63,6 +63,7 @@ static void want(struct mn_worker *worker, const Mn__TaskOrder *order, struct mn
 static void obey(struct mn_worker *worker, const struct mn_event *event, struct mn_outbox *outbox) {
     const Mn__WorkerOrders *orders = event->message->worker_orders;
     if (!mn_membership_accept(&worker->config.membership, event, orders->sequence, outbox)) return;
+    worker->config.membership.is_draining |= orders->is_draining != 0;
     for (size_t i = 0; i < worker->task_count; i++) worker->tasks[i].is_wanted = false;
     for (size_t i = 0; i < orders->n_tasks; i++) want(worker, orders->tasks[i], outbox);
     /* An ended task is reported until the scheduler stops listing it, so that the news cannot be

@@ -129,5 +129,5 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     free(model_path);
     free(state_path);
     free(summary_path);
-    return code;
+    return code == MN_EWITHDRAWN ? MN_OK : code;
 }

@@ -115,6 +115,23 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     return code;
 }
 
+static void release_nets(struct mn_trainer *trainer) {
+    mn_training_free(trainer->training);
+    if (trainer->device) mn_device_close(trainer->device);
+    free(trainer->weights);
+    free(trainer->encoded);
+    free(trainer->recent_losses);
+    *trainer = (struct mn_trainer){.session = trainer->session, .job = trainer->job};
+}
+
+/* A GPU has pinned the arrays' old pages, and would go on using those. */
+static int prepare_again(struct mn_trainer *trainer, struct mn_error *err) {
+    const struct mn_training_options *options = trainer->training->options;
+    release_nets(trainer);
+    MN_TRY(mn_training_open(options, &trainer->training, err));
+    return prepare(trainer, err);
+}
+
 static int load_history(struct mn_trainer *trainer, struct mn_error *err) {
     const struct mn_training *training = trainer->training;
     float **history;
@@ -148,6 +165,8 @@ static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
         if (work.kind == MONSOON_END) return MN_OK;
         if (trainer->job.workers == 0)
             MN_TRY(mn_trainer_check(trainer, monsoon_job(trainer->session, &trainer->job), err));
+        if (work.were_arrays_renewed && mn_device_is_gpu(trainer->device))
+            MN_TRY(prepare_again(trainer, err));
         if (work.kind == MONSOON_LOAD) MN_TRY(load(trainer, err));
         if (work.kind == MONSOON_TICKET) MN_TRY(mn_trainer_ticket(trainer, &work, err));
         if (work.kind == MONSOON_CUT) MN_TRY(mn_trainer_cut(trainer, &work, err));
@@ -172,16 +191,12 @@ int mn_trainer_run(const struct mn_training_options *options, bool *was_reported
     if (code == MN_OK) code = prepare(&trainer, err);
     if (code == MN_OK) {
         code = work_until_end(&trainer, err);
-        if (code == MN_EDEVICE && mn_device_is_gpu(trainer.device))
+        if (code == MN_EDEVICE && trainer.device && mn_device_is_gpu(trainer.device))
             die_of_device_fault(&trainer, err);
     }
     *was_reported = code != MN_OK && monsoon_abort(trainer.session, err->text) == MONSOON_OK;
 
-    mn_training_free(trainer.training);
-    if (trainer.device) mn_device_close(trainer.device);
+    release_nets(&trainer);
     monsoon_close(trainer.session);
-    free(trainer.weights);
-    free(trainer.encoded);
-    free(trainer.recent_losses);
     return code;
 }

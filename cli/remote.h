@@ -1,0 +1,47 @@
+/* What the commands that talk to a standing cluster share. */
+#pragma once
+
+#include <jansson.h>
+
+#include "cli/flags.h"
+#include "client/control.h"
+
+struct mn_remote {
+    const char *cluster_path;
+    int64_t timeout_s; /* 0: none was given */
+    bool as_json;
+
+    int64_t deadline_ms; /* for the whole command */
+    struct mn_control *control;
+};
+
+/* clang-format off */
+#define MN_REMOTE_FLAGS(remote)                                                                    \
+    {"cluster", "FILE", "The scheduler's cluster.json (or MONSOON_CLUSTER)",                       \
+     .text = &(remote).cluster_path},                                                              \
+    {"timeout", "SECONDS", "Give up waiting after this long; a job goes on",                       \
+     .integer = &(remote).timeout_s, .min = 1, .max = INT32_MAX}
+#define MN_JSON_FLAG(remote) {"json", NULL, "Print JSON", .present = &(remote).as_json}
+/* clang-format on */
+
+/* Parses a command line whose one positional argument, if `argument` is given, is required. */
+int mn_remote_start(struct mn_remote *remote, struct mn_usage usage, int argc, char **argv,
+                    const char **argument, struct mn_error *err);
+int mn_remote_start_with_job(struct mn_remote *remote, struct mn_usage usage, int argc, char **argv,
+                             uint64_t *job, struct mn_error *err);
+
+/* For a command that parses its own. Close `control` afterwards, whatever these return. */
+int mn_remote_open(struct mn_remote *remote, struct mn_error *err);
+
+/* Says every few seconds that it is waiting, and gives up after ten unless told otherwise. */
+int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Response **response,
+                  struct mn_error *err);
+
+/* A JSON string, with anything that is not UTF-8 replaced. */
+json_t *mn_json_text(const char *text);
+
+/* Takes over the value. */
+void mn_print_json(json_t *value);
+
+/* Prints a line to standard output with its control characters replaced. */
+void mn_print_line(const char *format, ...) MN_PRINTF(1, 2);

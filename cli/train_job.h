@@ -1,0 +1,18 @@
+/* Makes a training job ready to submit: checked here, where a mistake is cheap. */
+#pragma once
+
+#include "cli/train_flags.h"
+
+struct mn_train_job {
+    Mn__JobSpec spec;
+    char *summary_path;
+
+    struct mn_words command;
+    char seed_flag[32];
+    char *folder;
+};
+
+/* `flags` outlives the job. Release `*job` whatever this returns. */
+int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
+                         struct mn_error *err);
+void mn_train_job_release(struct mn_train_job *job);

@@ -1,0 +1,209 @@
+/* A job's checkpoints. Each primary's chunks form a part, which two servers write to their disks
+ * from the copy that a cut has left, while training goes on. The manifest joins the job's record
+ * last, and only then is the oldest checkpoint let go. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "scheduler/job_parts.h"
+
+enum { KEPT = 3, KEEPERS = 2 };
+
+struct part {
+    Mn__PartOrder order;
+    Mn__PartKey key;
+    Mn__PartSource source;
+    struct mn_node *keepers[KEEPERS];
+};
+
+struct mn_checkpoint_draft {
+    Mn__Checkpoint manifest;
+    struct part *parts; /* one for each member of the map; those with no chunks are unused */
+    size_t part_count;
+};
+
+static const Mn__PartState *reported_part(const struct mn_node *server, const Mn__PartKey *key) {
+    for (size_t i = 0; server->report && i < server->report->n_parts; i++) {
+        const Mn__PartKey *other = server->report->parts[i]->key;
+        if (other->job == key->job && other->checkpoint == key->checkpoint &&
+            other->part == key->part)
+            return server->report->parts[i];
+    }
+    return NULL;
+}
+
+void mn_checkpoints_abandon_draft(struct mn_job *job) {
+    struct mn_checkpoint_draft *draft = job->checkpoints.draft;
+    if (!draft) return;
+    for (size_t i = 0; i < draft->part_count; i++) free(draft->parts[i].order.chunks);
+    free(draft->parts);
+    free(draft->manifest.parts);
+    free(draft);
+    job->checkpoints.draft = NULL;
+    if (job->ledger) mn_ledger_release_copy(job->ledger);
+}
+
+void mn_checkpoints_forget(struct mn_job *job, uint64_t id) {
+    struct mn_checkpoints *checkpoints = &job->checkpoints;
+    size_t count = 0;
+    for (size_t i = 0; i < checkpoints->kept_count; i++) {
+        if (checkpoints->kept[i]->id == id)
+            mn_message_free(checkpoints->kept[i]);
+        else
+            checkpoints->kept[count++] = checkpoints->kept[i];
+    }
+    checkpoints->kept_count = count;
+    job->is_dirty = true;
+}
+
+void mn_checkpoints_release(struct mn_job *job) {
+    struct mn_checkpoints *checkpoints = &job->checkpoints;
+    mn_checkpoints_abandon_draft(job);
+    while (checkpoints->kept_count) mn_message_free(checkpoints->kept[--checkpoints->kept_count]);
+    free(checkpoints->kept);
+    checkpoints->kept = NULL;
+}
+
+bool mn_job_keeps_checkpoint(const struct mn_job *job, uint64_t checkpoint) {
+    for (size_t i = 0; i < job->checkpoints.kept_count; i++)
+        if (job->checkpoints.kept[i]->id == checkpoint) return true;
+    return job->checkpoints.draft && job->checkpoints.draft->manifest.id == checkpoint;
+}
+
+static bool can_keep(const struct mn_node *node) {
+    return mn_node_is_usable(node) && node->report && node->report->has_disk;
+}
+
+/* The first that can from `start` on, in the roster's order, which spreads the parts; but one on
+ * another host than `first` if there is any. */
+static struct mn_node *pick_keeper(const struct mn_roster *roster, const struct mn_node *start,
+                                   const struct mn_node *first) {
+    size_t at = 0;
+    while (roster->nodes[at] != start) at++;
+    struct mn_node *nearby = NULL;
+    for (size_t i = 0; i < roster->count; i++) {
+        struct mn_node *node = roster->nodes[(at + i) % roster->count];
+        if (node == first || !can_keep(node)) continue;
+        if (!first || strcmp(node->record.host, first->record.host) != 0) return node;
+        if (!nearby) nearby = node;
+    }
+    return nearby;
+}
+
+static void begin_draft(struct mn_job *job, uint64_t iteration,
+                        const struct mn_job_context *context) {
+    const Mn__ShardMap *map = &job->map->message;
+    uint32_t chunks = job->layout->chunk_count;
+    struct mn_checkpoint_draft *draft = job->checkpoints.draft = mn_alloc(1, sizeof *draft);
+    draft->manifest = (Mn__Checkpoint){MN_MESSAGE(checkpoint), ++*context->serial, iteration,
+                                       chunks, mn_alloc(chunks, sizeof(uint32_t))};
+    draft->part_count = map->n_servers;
+    draft->parts = mn_alloc(draft->part_count, sizeof *draft->parts);
+    for (uint32_t i = 0; i < draft->part_count; i++) {
+        struct part *part = &draft->parts[i];
+        part->key = (Mn__PartKey){MN_MESSAGE(part_key), job->id, draft->manifest.id, i};
+        part->source = (Mn__PartSource){MN_MESSAGE(part_source), i, map->servers[i]};
+        part->order = (Mn__PartOrder){
+            MN_MESSAGE(part_order), &part->key, map->era, iteration, mn_layout_planes(job->layout),
+            .source = &part->source};
+    }
+    for (uint32_t chunk = 0; chunk < chunks; chunk++) {
+        uint32_t index = draft->manifest.parts[chunk] = map->holders[(size_t)chunk * MN_PLACES] - 1;
+        struct part *part = &draft->parts[index];
+        for (int i = 0; i < KEEPERS && part->order.n_chunks == 0; i++) {
+            part->keepers[i] =
+                pick_keeper(context->roster, job->map->members[index].server, part->keepers[0]);
+            if (part->keepers[i]) part->keepers[i]->needs_orders = true;
+        }
+        MN_APPEND(part->order.chunks, part->order.n_chunks, chunk);
+    }
+}
+
+/* Once every keeper has answered or died, a checkpoint stands if each part has one copy. */
+static void settle_draft(struct mn_job *job, const struct mn_job_context *context) {
+    struct mn_checkpoints *checkpoints = &job->checkpoints;
+    const struct mn_checkpoint_draft *draft = checkpoints->draft;
+    const char *failure = NULL;
+    bool is_whole = true;
+    for (const struct part *part = draft->parts; part < draft->parts + draft->part_count; part++) {
+        bool has_copy = part->order.n_chunks == 0;
+        for (int i = 0; i < KEEPERS; i++) {
+            if (!part->keepers[i] || part->keepers[i]->is_dead) continue;
+            const Mn__PartState *state = reported_part(part->keepers[i], &part->key);
+            if (!state) return;
+            has_copy |= !state->failure;
+            if (state->failure) failure = state->failure;
+        }
+        is_whole &= has_copy;
+    }
+    if (failure)
+        mn_job_note(job, context, "The checkpoint of iteration %" PRIu64 " %s: %s",
+                    draft->manifest.iteration,
+                    is_whole ? "has one copy of a part, not two" : "was not written", failure);
+    if (is_whole) {
+        MN_APPEND(checkpoints->kept, checkpoints->kept_count, mn_message_copy(&draft->manifest));
+        if (checkpoints->kept_count > KEPT) mn_checkpoints_forget(job, checkpoints->kept[0]->id);
+        job->is_dirty = true;
+    }
+    checkpoints->due_ms = MN_NEVER;
+    mn_checkpoints_abandon_draft(job);
+}
+
+void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *context) {
+    struct mn_checkpoints *checkpoints = &job->checkpoints;
+    if (!job->ledger || job->spec->checkpoint_period_ms == 0) return;
+    if (checkpoints->due_ms == MN_NEVER)
+        checkpoints->due_ms = context->now_ms + (int64_t)job->spec->checkpoint_period_ms;
+    if (job->lost_since_ms != MN_NEVER) mn_checkpoints_abandon_draft(job);
+    if (job->lost_since_ms != MN_NEVER || !mn_shard_map_is_ready(job->map)) return;
+
+    uint64_t latest = checkpoints->kept_count
+                          ? checkpoints->kept[checkpoints->kept_count - 1]->iteration
+                          : job->first_iteration;
+    uint64_t iteration;
+    if (checkpoints->draft)
+        settle_draft(job, context);
+    else if (mn_ledger_held_copy(job->ledger, &iteration))
+        begin_draft(job, iteration, context);
+    else if (context->now_ms >= checkpoints->due_ms && job->iteration > latest &&
+             pick_keeper(context->roster, job->map->members[0].server, NULL))
+        mn_ledger_request_copy(job->ledger);
+}
+
+void mn_checkpoints_order_server(struct mn_job *job, const struct mn_node *server,
+                                 Mn__ServerOrders *orders) {
+    struct mn_checkpoint_draft *draft = job->checkpoints.draft;
+    for (size_t i = 0; draft && i < draft->part_count; i++)
+        if (draft->parts[i].keepers[0] == server || draft->parts[i].keepers[1] == server)
+            MN_APPEND(orders->parts, orders->n_parts, &draft->parts[i].order);
+}
+
+Mn__Restore *mn_checkpoint_locate(const struct mn_job *job, Mn__Checkpoint *checkpoint,
+                                  const struct mn_roster *roster) {
+    Mn__Restore restore = {MN_MESSAGE(restore), .checkpoint = checkpoint};
+    for (size_t i = 0; i < roster->count; i++) {
+        const struct mn_node *node = roster->nodes[i];
+        for (size_t j = 0; !node->is_dead && node->report && j < node->report->n_parts; j++) {
+            const Mn__PartState *state = node->report->parts[j];
+            if (state->key->job != job->id || state->key->checkpoint != checkpoint->id ||
+                state->failure)
+                continue;
+            Mn__ServerAddress address = {MN_MESSAGE(server_address), node->record.id,
+                                         node->record.address};
+            Mn__PartSource source = {MN_MESSAGE(part_source), state->key->part, &address};
+            MN_APPEND(restore.sources, restore.n_sources, mn_message_copy(&source));
+        }
+    }
+    bool is_whole = true;
+    for (size_t chunk = 0; chunk < checkpoint->n_parts && is_whole; chunk++) {
+        is_whole = false;
+        for (size_t i = 0; i < restore.n_sources; i++)
+            is_whole |= restore.sources[i]->part == checkpoint->parts[chunk];
+    }
+    Mn__Restore *copy = is_whole ? mn_message_copy(&restore) : NULL;
+    for (size_t i = 0; i < restore.n_sources; i++) mn_message_free(restore.sources[i]);
+    free(restore.sources);
+    return copy;
+}

@@ -1,0 +1,80 @@
+/* A follower's side of replication: it makes the primary's changes in the primary's order. */
+#include <string.h>
+
+#include "base/memory.h"
+#include "server/shard_parts.h"
+
+static bool apply_push(struct mn_shard *shard, const Mn__Change *change, const void *payload) {
+    struct mn_chunk *chunk = shard->chunks[change->chunk].chunk;
+    if (!change->step || !mn_shard_accepts_step(shard, change->step) ||
+        change->rank >= shard->policy->workers ||
+        change->payload_bytes != mn_layout_push_bytes(shard->layout, change->chunk) ||
+        !mn_chunk_expects(chunk, change->number))
+        return false;
+    /* The primary has judged its staleness. */
+    struct mn_push push = {change->number, UINT64_MAX, change->rank, change->step,
+                           mn_shard_decode(shard, change->chunk, payload)};
+    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
+    mn_chunk_push(chunk, &push, &reply);
+    return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+}
+
+static bool apply(struct mn_shard *shard, const Mn__Change *change, const void *payload) {
+    struct mn_chunk *chunk = shard->chunks[change->chunk].chunk;
+    size_t count = change->payload_bytes / sizeof(float);
+    size_t storage = mn_chunk_storage_values(&shard->rules, change->chunk);
+    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
+    switch (change->kind) {
+    case MN__CHANGE__KIND__IMAGE: return change->image && mn_chunk_set_image(chunk, change->image);
+    case MN__CHANGE__KIND__SLICE:
+        if (count == 0 || change->number > storage || count > storage - change->number)
+            return false;
+        memcpy(mn_chunk_storage(chunk) + change->number, payload, change->payload_bytes);
+        return true;
+    case MN__CHANGE__KIND__STORE:
+        if (change->number < mn_layout_planes(shard->layout) &&
+            count == mn_layout_chunk_values(shard->layout, change->chunk))
+            mn_chunk_store(chunk, (uint32_t)change->number, payload, &reply);
+        return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    case MN__CHANGE__KIND__PUSH: return apply_push(shard, change, payload);
+    case MN__CHANGE__KIND__CLIP:
+        return mn_chunk_clip(chunk, change->number, change->total_squared_norm);
+    case MN__CHANGE__KIND__COPY: return mn_chunk_copy(chunk, change->number);
+    default: return false;
+    }
+}
+
+int mn_shard_follow(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                    struct mn_error *err) {
+    const Mn__Forward *forward = event->message->forward;
+    if (forward->n_changes > MN_BATCH_CHUNKS)
+        return mn_fail(err, MN_EINVAL, "too many changes in one message");
+    Mn__Mark marks[MN_BATCH_CHUNKS], *mark_list[MN_BATCH_CHUNKS];
+    Mn__Confirm confirm = {MN_MESSAGE(confirm), forward->job, 0, mark_list};
+    size_t offset = 0;
+    for (size_t i = 0; i < forward->n_changes; i++) {
+        const Mn__Change *change = forward->changes[i];
+        if (change->chunk >= shard->layout->chunk_count || change->payload_bytes % sizeof(float) ||
+            change->payload_bytes > event->payload_bytes - offset)
+            return mn_fail(err, MN_EINVAL, "a change that does not fit its chunk or its payload");
+        const void *payload = change->payload_bytes ? (const char *)event->payload + offset : NULL;
+        offset += change->payload_bytes;
+
+        /* This is the fence: a primary that has been replaced gets no confirmation, and so can
+         * acknowledge nothing. A change that is early or late is sent again. */
+        struct mn_held_chunk *held = &shard->chunks[change->chunk];
+        if (held->tenure == 0 || change->tenure != held->tenure) continue;
+        if (change->position == held->position + 1) {
+            if (!apply(shard, change, payload))
+                return mn_fail(err, MN_EINVAL, "a change that chunk %u cannot take", change->chunk);
+            held->position++;
+        }
+        marks[confirm.n_marks] =
+            (Mn__Mark){MN_MESSAGE(mark), change->chunk, held->tenure, held->position};
+        mark_list[confirm.n_marks] = &marks[confirm.n_marks];
+        confirm.n_marks++;
+    }
+    if (confirm.n_marks)
+        mn_outbox_send(outbox, event->from, MN_ENVELOPE(CONFIRM, confirm, &confirm));
+    return MN_OK;
+}

@@ -1,0 +1,57 @@
+/* What the files behind shard.h share. */
+#pragma once
+
+#include "server/chunk.h"
+#include "server/forwarder.h"
+#include "server/gather.h"
+#include "server/shard.h"
+
+/* The latest request of one rank for one chunk. */
+struct mn_request {
+    uint64_t task, number;
+    uint64_t iteration;
+    uint32_t plane;
+    bool is_cut, is_shared, follows_push, is_waiting;
+};
+
+struct mn_held_chunk {
+    struct mn_chunk *chunk;      /* NULL if only other servers have it */
+    struct mn_request *requests; /* one for each rank, where we are the primary */
+    uint64_t tenure, position;   /* where we are a follower; see Change in wire.proto */
+};
+
+struct mn_rank {
+    uint64_t task, peer;
+    struct mn_window *window;
+};
+
+struct mn_shard {
+    struct mn_shard_config config;
+    struct mn_layout *layout;
+    Mn__Policy *policy;
+    struct mn_job_rules rules;
+    uint64_t era, generation, first_iteration;
+    size_t bytes;
+
+    struct mn_held_chunk *chunks;
+    struct mn_rank *ranks;
+    float *decoded; /* room for one chunk's gradient */
+    struct mn_forwarder *forwarder;
+
+    Mn__Restore *restore; /* until every primary has its values */
+    struct mn_gather *gather;
+    char *damage;
+};
+
+/* A pushed gradient as floats, valid until the next call; NULL for a frozen chunk. */
+const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void *encoded);
+
+/* Whether a step's numbers keep the weights finite. */
+bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);
+
+int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                    struct mn_error *err);
+int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
+                      struct mn_outbox *outbox, struct mn_error *err);
+int mn_shard_follow(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                    struct mn_error *err);
