@@ -65,6 +65,7 @@ struct mn_expression {
 };
 
 MN_ANY_DEVICE static inline int mn_argument_count(int function) {
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): each expansion is one term of a sum */
 #define MN_COUNT_ARGUMENTS(code, argument_count, value) +(function == (code)) * (argument_count)
     return (function == MN_WITH_SLOPE) * 3 MN_FUNCTIONS(MN_COUNT_ARGUMENTS);
 #undef MN_COUNT_ARGUMENTS

@@ -35,8 +35,10 @@ struct mn_layer_type {
 
 /* A layer's settings, or the defaults if the file has none: MN_OR_DEFAULT(layer->spec->lrn_param,
  * CAFFE__LRNPARAMETER__INIT). Valid in the enclosing block. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): an initializer takes none */
 #define MN_OR_DEFAULT(settings, initializer)                                                       \
     ((settings) ? (settings) : &(__typeof__(*(settings)))initializer)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Declares the layer's next blob. Without a filler, its values start as `fallback`. */
 int mn_layer_param(struct mn_layer *layer, struct mn_shape shape,

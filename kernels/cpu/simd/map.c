@@ -157,6 +157,7 @@ static void run_tiles(const struct mn_call *call, const struct tiling *tiling, i
                       int64_t end) {
     const struct mn_op *op = call->op;
     _Alignas(64) float registers[MN_MAX_INSTRUCTIONS][TILE];
+    memset(registers[0], 0, sizeof registers[0]); /* what unused arguments name */
     for (int i = 0; i < op->expression.length; i++)
         if (op->expression.code[i].function == MN_CONSTANT)
             for (int j = 0; j < TILE; j++) registers[i][j] = op->expression.code[i].constant;

@@ -3,9 +3,6 @@
 /* With 12 sums, three vectors of b and one of a, all 16 of AVX2's registers are in use. */
 enum { MOST_ROWS = 6, MOST_VECTORS = 3 };
 
-#define EACH_ROW(i) _Pragma("GCC unroll 6") for (int i = 0; (i) < rows; (i)++)
-#define EACH_VECTOR(j) _Pragma("GCC unroll 3") for (int j = 0; (j) < vectors; (j)++)
-
 struct panel {
     const float *b;
     int64_t b_stride, first_column, last_lanes, ahead_per_row;
@@ -16,14 +13,14 @@ MN_INLINE void multiply_tile(const struct mn_block *block, const struct panel *p
                              int64_t first_row, int rows, int vectors) {
     mn_vector sums[MOST_ROWS][MOST_VECTORS], b[MOST_VECTORS];
     const float *a[MOST_ROWS], *next = panel->b;
-    EACH_ROW (i) {
+    MN_EACH (i, rows) {
         a[i] = block->a + block->rows[first_row + i];
-        EACH_VECTOR (j) sums[i][j] = mn_splat(0);
+        MN_EACH (j, vectors) sums[i][j] = mn_splat(0);
     }
     int64_t c_stride = block->c_stride, last_lanes = panel->last_lanes;
     float *c = block->c + first_row * c_stride + panel->first_column;
     if (block->is_large) {
-        EACH_ROW (i) {
+        MN_EACH (i, rows) {
             mn_prefetch(c + i * c_stride, 0);
             mn_prefetch(c + i * c_stride, vectors * MN_LANES - 1);
         }
@@ -37,32 +34,33 @@ MN_INLINE void multiply_tile(const struct mn_block *block, const struct panel *p
     const int32_t *step = block->steps, *end = step + block->k;
     int64_t b_stride = panel->b_stride;
     do {
-        EACH_VECTOR (j) b[j] = mn_load(next + j * MN_LANES);
-        EACH_ROW (i)
-            EACH_VECTOR (j) sums[i][j] += a[i][*step] * b[j];
+        MN_EACH (j, vectors) b[j] = mn_load(next + j * MN_LANES);
+        MN_EACH (i, rows)
+            MN_EACH (j, vectors) sums[i][j] += a[i][*step] * b[j];
         next += b_stride;
     } while (++step < end);
 
 #define LANES_OF(j) ((j) == vectors - 1 ? last_lanes : MN_LANES)
     if (block->bias)
-        EACH_VECTOR (j) {
+        MN_EACH (j, vectors) {
             mn_vector bias =
                 mn_load_some(block->bias + panel->first_column + j * MN_LANES, LANES_OF(j));
-            EACH_ROW (i) sums[i][j] += bias;
+            MN_EACH (i, rows) sums[i][j] += bias;
         }
     if (block->accumulate)
-        EACH_ROW (i)
-            EACH_VECTOR (j)
+        MN_EACH (i, rows)
+            MN_EACH (j, vectors)
                 sums[i][j] += mn_load_some(c + i * c_stride + j * MN_LANES, LANES_OF(j));
     if (block->relu)
-        EACH_ROW (i)
-            EACH_VECTOR (j) sums[i][j] = mn_relu(sums[i][j]);
+        MN_EACH (i, rows)
+            MN_EACH (j, vectors) sums[i][j] = mn_relu(sums[i][j]);
     if (last_lanes == MN_LANES)
-        EACH_ROW (i)
-            EACH_VECTOR (j) mn_save(c + i * c_stride + j * MN_LANES, sums[i][j]);
+        MN_EACH (i, rows)
+            MN_EACH (j, vectors) mn_save(c + i * c_stride + j * MN_LANES, sums[i][j]);
     else
-        EACH_ROW (i)
-            EACH_VECTOR (j) mn_save_some(c + i * c_stride + j * MN_LANES, sums[i][j], LANES_OF(j));
+        MN_EACH (i, rows)
+            MN_EACH (j, vectors)
+                mn_save_some(c + i * c_stride + j * MN_LANES, sums[i][j], LANES_OF(j));
 }
 
 MN_INLINE void multiply_panel(const struct mn_block *block, const struct panel *panel,

@@ -16,6 +16,10 @@
 
 #define MN_INLINE static inline __attribute__((always_inline))
 
+/* A loop of at most 8 turns, unrolled so that the arrays it indexes can live in registers. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared */
+#define MN_EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+
 /* Below this many elements, waking the other threads costs more than it saves. */
 enum { MN_PARALLEL_ELEMENTS = 1 << 15 };
 

@@ -5,8 +5,6 @@
 
 typedef mn_vector line[MN_MOST_POINTS];
 
-#define EACH(i, count) MN_UNROLLED_FOR (int i = 0; i < (count); i++)
-
 /* A tile's place in an image. */
 struct cursor {
     int64_t sample;
@@ -27,7 +25,7 @@ MN_INLINE void visit(struct cursor *at, const struct mn_winograd *w,
                      float *outside) {
     int top = at->row * MN_TILE_SIDE - side->top;
     int64_t first = at->sample * side->height + top, stride = side->width * side->pixel_stride;
-    EACH (i, size)
+    MN_EACH (i, size)
         at->rows[i] = top + i >= 0 && top + i < side->height ? (float *)image + (first + i) * stride
                                                              : outside;
     at->left = at->column * MN_TILE_SIDE - side->left;
@@ -62,10 +60,10 @@ MN_INLINE void read_tiles(const struct mn_points *points, int count, const struc
             for (int j = 0; j < count; j++) {
                 int64_t offset = column_at(&at, &side, j, c);
                 if (offset < 0) {
-                    EACH (i, points->size) columns[j][i] = mn_splat(0);
+                    MN_EACH (i, points->size) columns[j][i] = mn_splat(0);
                     continue;
                 }
-                EACH (i, count) in[i] = mn_load(at.rows[i] + offset);
+                MN_EACH (i, count) in[i] = mn_load(at.rows[i] + offset);
                 if (count == MN_TILE_SIDE) sum += (in[0] + in[1]) + (in[2] + in[3]);
                 count == MN_TILE_SIDE ? mn_evaluate_at(points, count, in, columns[j])
                                       : mn_interpolate_transposed(points, in, columns[j]);
@@ -75,10 +73,10 @@ MN_INLINE void read_tiles(const struct mn_points *points, int count, const struc
                         mn_load(sums + c) + mn_blend(fresh_lanes(c, next), sum, mn_splat(0)));
             float *plane = planes + c;
             for (int i = 0; i < points->size; i++) {
-                EACH (j, count) in[j] = columns[j][i];
+                MN_EACH (j, count) in[j] = columns[j][i];
                 count == MN_TILE_SIDE ? mn_evaluate_at(points, count, in, out)
                                       : mn_interpolate_transposed(points, in, out);
-                EACH (j, points->size) mn_save(plane, out[j]), plane += side.plane_stride;
+                MN_EACH (j, points->size) mn_save(plane, out[j]), plane += side.plane_stride;
             }
         }
     }
@@ -97,7 +95,7 @@ MN_INLINE void write_tiles(const struct mn_points *points, int count, const stru
             line rows[MN_MOST_POINTS], in, out;
             const float *plane = planes + c;
             for (int i = 0; i < points->size; i++) {
-                EACH (j, points->size) in[j] = mn_load(plane), plane += side.plane_stride;
+                MN_EACH (j, points->size) in[j] = mn_load(plane), plane += side.plane_stride;
                 count == MN_TILE_SIDE ? mn_evaluate_transposed(points, count, in, rows[i])
                                       : mn_interpolate(points, in, rows[i]);
             }
@@ -105,18 +103,18 @@ MN_INLINE void write_tiles(const struct mn_points *points, int count, const stru
             for (int j = 0; j < count; j++) {
                 int64_t offset = column_at(&at, &side, j, c);
                 if (offset < 0) continue;
-                EACH (i, points->size) in[i] = rows[i][j];
+                MN_EACH (i, points->size) in[i] = rows[i][j];
                 if (count == MN_TILE_SIDE) {
                     mn_evaluate_transposed(points, count, in, out);
-                    EACH (i, count) out[i] = relu ? mn_relu(out[i] + shift) : out[i] + shift;
+                    MN_EACH (i, count) out[i] = relu ? mn_relu(out[i] + shift) : out[i] + shift;
                 } else {
                     mn_interpolate(points, in, out);
                     if (c != next)
-                        EACH (i, count)
+                        MN_EACH (i, count)
                             out[i] = mn_blend(fresh_lanes(c, next), out[i], mn_splat(0));
-                    EACH (i, count) out[i] += mn_load(at.rows[i] + offset);
+                    MN_EACH (i, count) out[i] += mn_load(at.rows[i] + offset);
                 }
-                EACH (i, count) mn_save(at.rows[i] + offset, out[i]);
+                MN_EACH (i, count) mn_save(at.rows[i] + offset, out[i]);
             }
         }
     }
@@ -130,7 +128,7 @@ MN_INLINE bool is_blank(const struct cursor *at, const struct mn_winograd_side *
             mn_load(at->rows[i] + offset + MN_MIN(next, side->channels - MN_LANES)) != 0;
         uint64_t words[MN_LANES / 2], any = 0;
         memcpy(words, &is_set, sizeof words);
-        EACH (word, MN_LANES / 2) any |= words[word];
+        MN_EACH (word, MN_LANES / 2) any |= words[word];
         if (any) return false;
     }
     return true;
@@ -186,13 +184,13 @@ MN_INLINE void read_kernels(const struct mn_points *points, float scales[][MN_MO
     const int side = points->size - MN_TILE_SIDE + 1;
     line rows[MN_MOST_POINTS], in, out;
     for (int i = 0; i < side; i++) {
-        EACH (j, side) in[j] = mn_gather_some(kernels + i * side + j, stride, lanes);
+        MN_EACH (j, side) in[j] = mn_gather_some(kernels + i * side + j, stride, lanes);
         mn_evaluate_at(points, side, in, rows[i]);
     }
     for (int j = 0; j < points->size; j++) {
-        EACH (i, side) in[i] = rows[i][j];
+        MN_EACH (i, side) in[i] = rows[i][j];
         mn_evaluate_at(points, side, in, out);
-        EACH (i, points->size)
+        MN_EACH (i, points->size)
             mn_save(plane + (i * points->size + j) * plane_stride, out[i] * scales[i][j]);
     }
 }
@@ -234,13 +232,13 @@ MN_INLINE void write_weights(const struct mn_points *points, const struct mn_win
                 mn_evaluate_transposed(points, side, in, rows[i]);
             }
             for (int j = 0; j < side; j++) {
-                EACH (i, points->size) in[i] = rows[i][j];
+                MN_EACH (i, points->size) in[i] = rows[i][j];
                 mn_evaluate_transposed(points, side, in, out[j]);
             }
             for (int64_t lane = 0; lane < MN_MIN(MN_LANES, matrix.n - column); lane++) {
                 float *kernel = weights + p * matrix.k_stride + (column + lane) * matrix.n_stride;
-                EACH (i, side)
-                    EACH (j, side) kernel[i * side + j] = out[j][i][lane];
+                MN_EACH (i, side)
+                    MN_EACH (j, side) kernel[i * side + j] = out[j][i][lane];
             }
         }
 }

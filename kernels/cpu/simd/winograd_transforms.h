@@ -25,8 +25,6 @@ static const struct mn_points mn_six_points = {
 static const struct mn_points mn_eight_points = {
     8, 3, {0.5f, 1, 2}, {-1, 5.25f, -5.25f, 1}, {{4, -5, 1}, {1, -4.25f, 1}, {0.25f, -1.25f, 1}}};
 
-#define MN_UNROLLED_FOR(header) _Pragma("GCC unroll 8") for (header)
-
 /* One over the value of point i's polynomial at that point. */
 static inline float mn_point_scale(const struct mn_points *points, int i) {
     if (i == 0) return 1 / points->q[0];
@@ -43,10 +41,11 @@ MN_INLINE void mn_evaluate_at(const struct mn_points *points, int count, const m
                               mn_vector *out) {
     out[0] = in[0];
     out[points->size - 1] = in[count - 1];
-    MN_UNROLLED_FOR (int pair = 0; pair < points->pairs; pair++) {
+    MN_EACH (pair, points->pairs) {
         float p = points->p[pair], power = 1;
         mn_vector parts[2] = {in[0], in[1]};
-        MN_UNROLLED_FOR (int i = 2; i < count; i++) {
+        MN_EACH (i, count) {
+            if (i < 2) continue;
             if (i % 2 == 0) power *= p * p;
             parts[i % 2] += power * in[i];
         }
@@ -57,14 +56,14 @@ MN_INLINE void mn_evaluate_at(const struct mn_points *points, int count, const m
 
 MN_INLINE void mn_evaluate_transposed(const struct mn_points *points, int count,
                                       const mn_vector *in, mn_vector *out) {
-    MN_UNROLLED_FOR (int i = 0; i < count; i++) out[i] = mn_splat(0);
+    MN_EACH (i, count) out[i] = mn_splat(0);
     out[0] = in[0];
     out[count - 1] = in[points->size - 1];
-    MN_UNROLLED_FOR (int pair = 0; pair < points->pairs; pair++) {
+    MN_EACH (pair, points->pairs) {
         mn_vector plus = in[1 + 2 * pair], minus = in[2 + 2 * pair];
         mn_vector parts[2] = {plus + minus, plus - minus};
         float power = 1;
-        MN_UNROLLED_FOR (int i = 0; i < count; i++) {
+        MN_EACH (i, count) {
             out[i] += power * parts[i % 2];
             power *= points->p[pair];
         }
@@ -73,13 +72,13 @@ MN_INLINE void mn_evaluate_transposed(const struct mn_points *points, int count,
 
 /* The coefficients of the sum of in[i] times point i's polynomial. */
 MN_INLINE void mn_interpolate(const struct mn_points *points, const mn_vector *in, mn_vector *out) {
-    MN_UNROLLED_FOR (int t = 0; t <= points->pairs; t++) {
+    MN_EACH (t, points->pairs + 1) {
         out[2 * t] = points->q[t] * in[0];
         out[2 * t + 1] = points->q[t] * in[points->size - 1];
     }
-    MN_UNROLLED_FOR (int pair = 0; pair < points->pairs; pair++) {
+    MN_EACH (pair, points->pairs) {
         mn_vector plus = in[1 + 2 * pair], minus = in[2 + 2 * pair];
-        MN_UNROLLED_FOR (int t = 0; t < points->pairs; t++) {
+        MN_EACH (t, points->pairs) {
             out[2 * t + 1] += points->p[pair] * points->q_without[pair][t] * (plus - minus);
             out[2 * t + 2] += points->q_without[pair][t] * (plus + minus);
         }
@@ -89,7 +88,7 @@ MN_INLINE void mn_interpolate(const struct mn_points *points, const mn_vector *i
 /* The sum of coefficients[t] * in[2 t] for t up to `degree`, whose coefficient is 1. */
 MN_INLINE mn_vector mn_weigh_alternate(const float *coefficients, int degree, const mn_vector *in) {
     mn_vector sum = in[2 * degree];
-    MN_UNROLLED_FOR (int t = 0; t < degree; t++) sum += coefficients[t] * in[2 * t];
+    MN_EACH (t, degree) sum += coefficients[t] * in[2 * t];
     return sum;
 }
 
@@ -97,7 +96,7 @@ MN_INLINE void mn_interpolate_transposed(const struct mn_points *points, const m
                                          mn_vector *out) {
     out[0] = mn_weigh_alternate(points->q, points->pairs, in);
     out[points->size - 1] = mn_weigh_alternate(points->q, points->pairs, in + 1);
-    MN_UNROLLED_FOR (int pair = 0; pair < points->pairs; pair++) {
+    MN_EACH (pair, points->pairs) {
         mn_vector odd = mn_weigh_alternate(points->q_without[pair], points->pairs - 1, in + 1);
         mn_vector even = mn_weigh_alternate(points->q_without[pair], points->pairs - 1, in + 2);
         out[1 + 2 * pair] = even + points->p[pair] * odd;
