@@ -23,9 +23,12 @@ foreach(name libcuda.so.1 libcudart.so.13 libcublas.so.13 libcudnn.so.9)
   file(CREATE_LINK libcuda_standin.so ${standin_folder}/${name} SYMBOLIC)
 endforeach()
 
-# These take whatever GPU they find, so scripts/gpu-check runs them too. They lie beside the module.
-foreach(name test_gpu_ops test_gpu_step)
-  add_executable(${name} ${name}.c program.c)
+# All but test_gpu_plans take whatever GPU they find, so scripts/gpu-check runs them too.
+add_executable(test_gpu_ops test_gpu_ops.c program.c)
+add_executable(test_gpu_step test_gpu_step.c program.c)
+add_executable(test_gpu_plans test_gpu_plans.c program.c)
+add_executable(gpu_step ${PROJECT_SOURCE_DIR}/bench/gpu_step.c)
+foreach(name test_gpu_ops test_gpu_step test_gpu_plans gpu_step)
   target_link_libraries(${name} PRIVATE mn_test_support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   add_dependencies(${name} monsoon_cuda cuda_standin)
@@ -40,13 +43,19 @@ function(standin_test program variant)
 endfunction()
 
 standin_test(test_gpu_ops lazy)
+standin_test(test_gpu_step lazy)
+standin_test(test_gpu_step unpinned STANDIN_REFUSE=pinning)
+if(MONSOON_SANITIZE)
+  return() # the rest would show a sanitizer little more of the module
+endif()
+standin_test(test_gpu_step eager STANDIN_SCHEDULE=eager)
 standin_test(test_gpu_ops unfused STANDIN_SCHEDULE=eager STANDIN_GPUS=a100
   STANDIN_REFUSE=fusion,normalization)
 standin_test(test_gpu_ops own_kernels STANDIN_REFUSE=convolution,normalization)
-standin_test(test_gpu_step lazy)
-standin_test(test_gpu_step eager STANDIN_SCHEDULE=eager)
-standin_test(test_gpu_step unpinned STANDIN_REFUSE=pinning)
+standin_test(test_gpu_plans h100 STANDIN_DRY=1 STANDIN_GPUS=h100)
+standin_test(test_gpu_plans a100 STANDIN_DRY=1 STANDIN_GPUS=a100)
 standin_test(test_layers standin)
+standin_test(test_layer_gradients standin STANDIN_SCHEDULE=eager)
 
 # planted_bug(NAME FILE RIGHT WRONG) builds the module with one mistake, which test/e2e/test_gpu.py
 # expects the programs above to find.

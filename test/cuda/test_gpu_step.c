@@ -248,7 +248,7 @@ static void test_executables_share_host_weights(void **state) {
     program_free(chain.program);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_each_step_sees_new_weights_inputs_and_draws),
         cmocka_unit_test(test_accumulation),
@@ -257,6 +257,7 @@ int main(void) {
         cmocka_unit_test(test_a_bad_index_is_reported_and_stops_the_gradients),
         cmocka_unit_test(test_executables_share_host_weights),
     };
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     gpu = open_gpu(MN_PRECISION_F32, true);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     mn_device_close(gpu);

@@ -1,5 +1,6 @@
 #include "convolution.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -92,17 +93,18 @@ void convolution::run() const {
     const tensor *tensors[] = {&y, &x,
                                &w}; /* in the order of the directions that they result from */
     std::vector<float> values[3];
-    bool is_all_zero = true; /* as while the back end tunes, which is then quick */
+    bool has_zero_factor = false; /* as while the back end loads, which is then quick */
     for (int i = 0; i < 3; i++) {
         const tensor &t = *tensors[i];
         values[i].resize(t.dims[0] * t.dims[1] * pixel_count(t));
         if (i == direction) continue;
         walk(t, [&](size_t number, size_t position, int64_t) {
             values[i][number] = is_tf32 ? round_to_bits(get(t, position), 10) : get(t, position);
-            is_all_zero &= values[i][number] == 0;
         });
+        has_zero_factor |=
+            std::all_of(values[i].begin(), values[i].end(), [](float value) { return value == 0; });
     }
-    if (!is_all_zero) multiply(*this, values[1].data(), values[2].data(), values[0].data());
+    if (!has_zero_factor) multiply(*this, values[1].data(), values[2].data(), values[0].data());
     const tensor &result = *tensors[direction];
     walk(result, [&](size_t number, size_t position, int64_t channel) {
         float value = alpha * values[direction][number];

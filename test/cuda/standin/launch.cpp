@@ -112,6 +112,15 @@ void run_grid(dim3 grid, const std::function<void()> &thread) {
     }
 }
 
+/* Here, unlike on a GPU, a kernel can reach any host memory. This is the one that tries. */
+void check_transfer(const mn_transfer_args &args) {
+    for (const mn_piece *piece = args.pieces; piece < args.pieces + args.piece_count; piece++)
+        for (const char *end : {piece->from, (const char *)piece->to})
+            if (!is_device_memory(end, 4 * piece->words) &&
+                !is_pinned_memory(end, 4 * piece->words))
+                die("a transfer touches host memory that is not pinned");
+}
+
 } // namespace
 
 static void __syncthreads() {
@@ -127,6 +136,9 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     if (grid.x < 1 || grid.x > INT32_MAX || grid.y < 1 || grid.y > 65535 || grid.z != 1 ||
         block.x != MN_THREADS || block.y != 1 || block.z != 1)
         return cudaErrorInvalidConfiguration;
+    if (strcmp(chosen.name, "mn_transfer_kernel") == 0)
+        queue(
+            stream, [copy = *(const mn_transfer_args *)args[0]] { check_transfer(copy); }, 0);
     return queue(stream, [grid, thread = chosen.bind(args[0])] { run_grid(grid, thread); });
 }
 

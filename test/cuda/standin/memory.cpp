@@ -45,6 +45,10 @@ bool is_device_memory(const void *start, size_t bytes) {
     return contains(device_memory, start, bytes);
 }
 
+bool is_pinned_memory(const void *start, size_t bytes) {
+    return contains(pinned_memory, start, bytes);
+}
+
 void require_device_memory(const void *start, size_t bytes, const std::string &what) {
     if (!is_device_memory(start, bytes)) die(what + " does not lie in one device allocation");
 }
