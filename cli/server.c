@@ -1,9 +1,26 @@
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "base/clock.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/daemon_flags.h"
 #include "server/daemon.h"
+
+enum { LOOK_US = 250000, COMPLAINT_MS = 3000 };
+
+/* At boot, the network or the scheduler's name may come later than we do. */
+static void await_route(const struct mn_address *scheduler) {
+    struct mn_address here;
+    struct mn_error err;
+    for (int64_t complaint_ms = 0; mn_address_facing(scheduler, &here, &err) != MN_OK;
+         usleep(LOOK_US)) {
+        if (mn_now_ms() < complaint_ms) continue;
+        mn_log("waiting for the network: %s", err.text);
+        complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    }
+}
 
 int mn_command_server(int argc, char **argv, struct mn_error *err) {
     struct mn_node_flags node = {0};
@@ -34,6 +51,7 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     char *path;
     MN_TRY(mn_node_open("server", &node, &cluster, &path, err));
     free(path);
+    if (!options.listen || !options.advertise) await_route(&cluster.scheduler_address);
     options.quiet = node.quiet;
     options.state_folder = node.state_folder;
     return mn_server_run(&options, err);
