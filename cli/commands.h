@@ -25,3 +25,4 @@ mn_command mn_command_cancel;
 mn_command mn_command_jobs;
 mn_command mn_command_nodes;
 mn_command mn_command_drain;
+mn_command mn_command_bench;

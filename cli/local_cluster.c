@@ -1,5 +1,6 @@
 #include "cli/local_cluster.h"
 
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 #include "base/process.h"
 #include "base/text.h"
 
-enum { SCHEDULER, WORKER, FIRST_SERVER };
+enum { SCHEDULER, FIRST_WORKER /* and then the servers */ };
 enum {
     START_MS = 30000,
     STOP_MS = 3000,
@@ -32,21 +33,26 @@ struct mn_local_cluster {
     int short_lives; /* in a row */
 };
 
-static const char *role_of(size_t daemon) {
-    return daemon == SCHEDULER ? "scheduler" : daemon == WORKER ? "worker" : "server";
+static size_t first_server(const struct mn_local_cluster *local) {
+    return FIRST_WORKER + local->config.workers;
+}
+
+static const char *role_of(const struct mn_local_cluster *local, size_t daemon) {
+    return daemon == SCHEDULER ? "scheduler" : daemon < first_server(local) ? "worker" : "server";
 }
 
 static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn_error *err) {
-    char *own_flag = daemon == SCHEDULER ? mn_format("--temporary-for=%d", (int)getpid())
-                     : daemon == WORKER
-                         ? mn_format("--slots=%u", local->config.slots)
-                         : mn_format("--state=%s/server-%zu", local->folder, daemon - FIRST_SERVER);
-    /* On one machine a death closes a connection, so silence only ever means a busy machine or a
-     * stopped process, and the timeout can be generous. */
-    const char *scheduler[] = {"monsoon", "scheduler",   "--quiet",           own_flag,
-                               "--state", local->folder, "--node-timeout=10", NULL};
-    const char *node[] = {"monsoon",   role_of(daemon),     "--quiet", own_flag,
-                          "--cluster", local->cluster_path, NULL};
+    char *own_flag =
+        daemon == SCHEDULER ? mn_format("--temporary-for=%d", (int)getpid())
+        : daemon < first_server(local)
+            ? mn_format("--slots=%u", local->config.slots)
+            : mn_format("--state=%s/server-%zu", local->folder, daemon - first_server(local));
+    char timeout[48];
+    snprintf(timeout, sizeof timeout, "--node-timeout=%" PRId64, local->config.timeout_s);
+    const char *scheduler[] = {"monsoon", "scheduler",   "--quiet", own_flag,
+                               "--state", local->folder, timeout,   NULL};
+    const char *node[] = {"monsoon",   role_of(local, daemon), "--quiet", own_flag,
+                          "--cluster", local->cluster_path,    NULL};
     struct mn_process_spec spec = {.arguments = daemon == SCHEDULER ? scheduler : node,
                                    .variables = local->config.variables,
                                    .orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
@@ -65,15 +71,15 @@ int mn_local_cluster_tend(struct mn_local_cluster *local, struct mn_progress *pr
         local->pids[daemon] = 0;
         if (WIFEXITED(status) && WEXITSTATUS(status) != 0)
             return mn_fail(err, MN_ECLUSTER, "the %s (process %d) exited with status %d",
-                           role_of(daemon), pid, WEXITSTATUS(status));
+                           role_of(local, daemon), pid, WEXITSTATUS(status));
         /* A server that the kernel kills for its memory would otherwise be started for ever. */
         if (mn_now_ms() - local->started_ms[daemon] > SHORT_LIFE_MS) local->short_lives = 0;
         const char *cause = strsignal(WIFSIGNALED(status) ? WTERMSIG(status) : SIGTERM);
         if (++local->short_lives > MAX_SHORT_LIVES)
             return mn_fail(err, MN_ECLUSTER, "daemons keep dying; the last was the %s (%s)",
-                           role_of(daemon), cause);
+                           role_of(local, daemon), cause);
         mn_progress_log(progress, "The %s (process %d) ended (%s); starting another",
-                        role_of(daemon), pid, cause);
+                        role_of(local, daemon), pid, cause);
         MN_TRY(start_daemon(local, daemon, err));
     }
     return MN_OK;
@@ -89,7 +95,7 @@ static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
             return mn_fail(err, MN_ETIMEOUT, "the scheduler did not write %s", local->cluster_path);
         usleep(LOOK_US);
     }
-    for (size_t daemon = WORKER; daemon < local->daemon_count; daemon++)
+    for (size_t daemon = FIRST_WORKER; daemon < local->daemon_count; daemon++)
         MN_TRY(start_daemon(local, daemon, err));
     return mn_cluster_read(local->cluster_path, &local->cluster, err);
 }
@@ -98,7 +104,7 @@ int mn_local_cluster_start(const struct mn_local_cluster_config *config,
                            struct mn_local_cluster **out, struct mn_error *err) {
     struct mn_local_cluster *local = mn_alloc(1, sizeof *local);
     local->config = *config;
-    local->daemon_count = FIRST_SERVER + config->servers;
+    local->daemon_count = first_server(local) + config->servers;
     local->pids = mn_alloc(local->daemon_count, sizeof *local->pids);
     local->started_ms = mn_alloc(local->daemon_count, sizeof *local->started_ms);
     int code = start_all(local, err);
@@ -125,14 +131,21 @@ static void stop_daemons(struct mn_local_cluster *local, size_t first, size_t en
 void mn_local_cluster_stop(struct mn_local_cluster *local) {
     if (!local) return;
     /* The scheduler goes last, or the others would linger to tell it that they are leaving. */
-    stop_daemons(local, WORKER, local->daemon_count);
-    stop_daemons(local, SCHEDULER, WORKER);
+    stop_daemons(local, FIRST_WORKER, local->daemon_count);
+    stop_daemons(local, SCHEDULER, FIRST_WORKER);
     if (local->folder) mn_remove_tree(local->folder);
     free(local->started_ms);
     free(local->cluster_path);
     free(local->folder);
     free(local->pids);
     free(local);
+}
+
+void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local_role role,
+                             uint32_t index, int signal_number) {
+    size_t first[] = {SCHEDULER, FIRST_WORKER, first_server(local)};
+    pid_t pid = local->pids[first[role] + index];
+    if (pid) kill(pid, signal_number);
 }
 
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local) {

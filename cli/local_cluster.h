@@ -10,7 +10,9 @@
 struct mn_local_cluster;
 
 struct mn_local_cluster_config {
-    uint32_t servers, slots;
+    uint32_t servers, workers;
+    uint32_t slots;               /* of each worker */
+    int64_t timeout_s;            /* the silence after which a process is dead */
     const char *const *variables; /* for the tasks; see mn_process_spec */
 };
 
@@ -21,6 +23,10 @@ int mn_local_cluster_start(const struct mn_local_cluster_config *config,
 void mn_local_cluster_stop(struct mn_local_cluster *local);
 
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local);
+
+enum mn_local_role { MN_LOCAL_SCHEDULER, MN_LOCAL_WORKER, MN_LOCAL_SERVER };
+void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local_role role,
+                             uint32_t index, int signal_number);
 
 /* Call on SIGCHLD. Starts again the daemons that were killed, and says so; fails if one has failed.
  */

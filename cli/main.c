@@ -30,6 +30,7 @@ static const struct command {
     {"jobs", mn_command_jobs, "List a cluster's jobs"},
     {"nodes", mn_command_nodes, "List a cluster's processes"},
     {"drain", mn_command_drain, "Move all work off a server or worker"},
+    {"bench", mn_command_bench, "Measure the system on this machine"},
     {"trainer", mn_command_trainer, NULL},
     {0},
 };

@@ -8,7 +8,7 @@
 
 int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     struct mn_scheduler_options options = {0};
-    int64_t timeout_s = 3, owner = 0;
+    int64_t timeout_s = MN_NODE_TIMEOUT_S, owner = 0;
     const struct mn_flag flags[] = {
         {"state", "DIR", "Where it keeps its keys and writes cluster.json", .required = true,
          .text = &options.state_folder},

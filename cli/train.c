@@ -14,8 +14,13 @@ static int run(const struct mn_train_flags *flags, Mn__JobSpec *spec, struct mn_
     bool is_crowded = (int)spec->workers * flags->training.device.threads > mn_core_count();
     const char *spin[] = {is_crowded ? "GOMP_SPINCOUNT=100" : "GOMP_SPINCOUNT=10000", NULL};
     bool is_users_choice = getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY");
-    struct mn_local_cluster_config cluster = {spec->servers, spec->workers,
-                                              is_users_choice ? NULL : spin};
+    /* On one machine a death closes a connection, so silence only ever means a busy machine or a
+     * stopped process, and the timeout can be generous. */
+    struct mn_local_cluster_config cluster = {.servers = spec->servers,
+                                              .workers = 1,
+                                              .slots = spec->workers,
+                                              .timeout_s = 10,
+                                              .variables = is_users_choice ? NULL : spin};
     spec->min_servers = spec->servers;
     spec->min_workers = spec->workers;
 

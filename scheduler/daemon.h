@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 
+enum { MN_NODE_TIMEOUT_S = 3 /* by default */ };
+
 struct mn_scheduler_options {
     const char *state_folder;
     const char *listen;    /* NULL: as last time, or else loopback and any port */

@@ -1,0 +1,31 @@
+#include "cli/bench.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "cli/flags.h"
+
+static const struct {
+    const char *name;
+    mn_command *run;
+    const char *about; /* NULL hides it */
+} benchmarks[] = {
+    {"faults", mn_bench_faults, "What a killed, frozen or slow process costs a job"},
+    {"task", mn_bench_task, NULL},
+};
+
+int mn_command_bench(int argc, char **argv, struct mn_error *err) {
+    const char *name = argc ? argv[0] : "", *bare = name + strspn(name, "-");
+    for (size_t i = 0; i < MN_COUNT(benchmarks); i++)
+        if (strcmp(benchmarks[i].name, name) == 0)
+            return benchmarks[i].run(argc - 1, argv + 1, err);
+    if (strcmp(bare, "help") != 0 && strcmp(bare, "h") != 0)
+        return mn_fail(err, MN_EUSAGE,
+                       "bench needs a benchmark's name first; see `monsoon bench --help`");
+    puts("Usage: monsoon bench NAME [FLAGS]\n");
+    for (size_t i = 0; i < MN_COUNT(benchmarks); i++)
+        if (benchmarks[i].about) printf("  %-8s%s\n", benchmarks[i].name, benchmarks[i].about);
+    puts("\n`monsoon bench NAME --help` says more. For example:\n  monsoon bench faults --quick");
+    return MN_HELP_SHOWN;
+}
