@@ -32,7 +32,6 @@ static int open_data(struct mn_data_source *source, const struct mn_source_reque
     const Caffe__DataParameter *param = request->layer->data_param;
     if (!param) return mn_fail(err, MN_EINVAL, "a Data layer needs a data_param");
     source->batch_size = param->batch_size;
-    source->rand_skip = param->rand_skip;
     if (param->force_encoded_color) database->datum.color = MN_COLOR_BGR;
     return open_database(database, request, "data_param", param->source, err);
 }
