@@ -17,9 +17,17 @@ void *mn_resize(void *items, size_t count, size_t item_bytes) __attribute__((ret
 
 void *mn_copy_bytes(const void *bytes, size_t count) __attribute__((returns_nonnull));
 
+/* A power of two, so that a growing array seldom moves. */
+static inline size_t mn_room_for(size_t count) {
+    size_t room = 4;
+    while (room < count) room *= 2;
+    return room;
+}
+
 /* Appends to an array from mn_resize (or NULL), whose length is `count`. */
 #define MN_APPEND(items, count, ...)                                                               \
-    ((items) = mn_resize(items, (count) + 1, sizeof *(items)), (items)[(count)++] = (__VA_ARGS__))
+    ((items) = mn_resize(items, mn_room_for((count) + 1), sizeof *(items)),                        \
+     (items)[(count)++] = (__VA_ARGS__))
 
 /* Zeroed, page-aligned, on huge pages where the system offers them; untouched pages cost nothing.
  * Returns NULL and names `purpose` and the size in `err` on failure. */

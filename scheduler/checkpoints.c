@@ -151,6 +151,27 @@ static void settle_draft(struct mn_job *job, const struct mn_job_context *contex
     mn_checkpoints_abandon_draft(job);
 }
 
+/* Whether a part has fewer copies on lasting servers than a new checkpoint would give it. */
+static bool has_lost_copies(const struct mn_job *job, const Mn__Checkpoint *checkpoint,
+                            const struct mn_roster *roster) {
+    uint32_t last_part = 0;
+    for (size_t chunk = 0; chunk < checkpoint->n_parts; chunk++)
+        last_part = MN_MAX(last_part, checkpoint->parts[chunk]);
+    for (uint32_t part = 0; part <= last_part; part++) {
+        bool is_used = false;
+        for (size_t chunk = 0; chunk < checkpoint->n_parts && !is_used; chunk++)
+            is_used = checkpoint->parts[chunk] == part;
+        Mn__PartKey key = {MN_MESSAGE(part_key), job->id, checkpoint->id, part};
+        size_t copies = 0, keepers = 0;
+        for (size_t i = 0; is_used && i < roster->count; i++) {
+            keepers += can_keep(roster->nodes[i]);
+            copies += can_keep(roster->nodes[i]) && reported_part(roster->nodes[i], &key);
+        }
+        if (copies < MN_MIN(keepers, KEEPERS)) return true;
+    }
+    return false;
+}
+
 void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *context) {
     struct mn_checkpoints *checkpoints = &job->checkpoints;
     if (!job->ledger || job->spec->checkpoint_period_ms == 0) return;
@@ -159,9 +180,14 @@ void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *c
     if (job->lost_since_ms != MN_NEVER) mn_checkpoints_abandon_draft(job);
     if (job->lost_since_ms != MN_NEVER || !mn_shard_map_is_ready(job->map)) return;
 
-    uint64_t latest = checkpoints->kept_count
-                          ? checkpoints->kept[checkpoints->kept_count - 1]->iteration
-                          : job->first_iteration;
+    const Mn__Checkpoint *newest =
+        checkpoints->kept_count ? checkpoints->kept[checkpoints->kept_count - 1] : NULL;
+    if (newest && checkpoints->checked_version != context->roster->version &&
+        has_lost_copies(job, newest, context->roster))
+        checkpoints->due_ms = context->now_ms;
+    checkpoints->checked_version = context->roster->version;
+
+    uint64_t latest = newest ? newest->iteration : job->first_iteration;
     uint64_t iteration;
     if (checkpoints->draft)
         settle_draft(job, context);

@@ -101,6 +101,7 @@ bool mn_placement_fail_over(struct mn_holder *holders, uint32_t chunk_count, boo
 struct balance {
     const struct mn_placement_goal *goal;
     uint32_t *counts;
+    const uint32_t *other_counts; /* the other role's, which break ties */
 };
 
 static int index_of(const struct mn_placement_goal *goal, const struct mn_node *server) {
@@ -116,7 +117,8 @@ static int best_server(const struct balance *balance, int primary) {
     uint64_t best_cost = UINT64_MAX;
     for (int i = 0; i < (int)balance->goal->server_count; i++) {
         bool is_beside = primary != NONE && share_host(servers[i], servers[primary]);
-        uint64_t cost = (uint64_t)is_beside << 32 | balance->counts[i];
+        uint64_t cost = (uint64_t)is_beside << 62 | (uint64_t)balance->counts[i] << 31 |
+                        balance->other_counts[i];
         if (i == primary || cost >= best_cost) continue;
         best = i;
         best_cost = cost;
@@ -213,9 +215,11 @@ bool mn_placement_improve(struct mn_holder *holders, uint32_t chunk_count,
     int *primaries = mn_alloc(2 * (size_t)chunk_count, sizeof *primaries),
         *backups = primaries + chunk_count;
     uint32_t *counts = mn_alloc(2 * goal->server_count, sizeof *counts);
-    choose_primaries(holders, chunk_count, &(struct balance){goal, counts}, primaries);
-    choose_backups(holders, chunk_count, &(struct balance){goal, counts + goal->server_count},
-                   primaries, backups);
+    uint32_t *backup_counts = counts + goal->server_count;
+    choose_primaries(holders, chunk_count, &(struct balance){goal, counts, backup_counts},
+                     primaries);
+    choose_backups(holders, chunk_count, &(struct balance){goal, backup_counts, counts}, primaries,
+                   backups);
     bool has_changed = false;
     for (uint32_t chunk = 0; chunk < chunk_count; chunk++)
         has_changed |=

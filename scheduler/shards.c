@@ -153,9 +153,6 @@ void mn_shards_supervise(struct mn_job *job, const struct mn_job_context *contex
         mn_job_note(job, context, "Lost %s; its replicas carry on", dead->name);
         struct mn_holder *holders = copy_holders(job);
         publish_if(job, mn_placement_fail_over(holders, chunks, false), holders);
-        /* It may have kept one of the two copies of a part. */
-        job->checkpoints.due_ms =
-            MN_MIN(job->checkpoints.due_ms, context->now_ms + context->timeout_ms);
     } else {
         move_towards_balance(job, context);
     }

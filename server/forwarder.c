@@ -69,30 +69,30 @@ static struct follower *follower_at(const struct mn_forwarder *forwarder, size_t
     return &forwarder->chunks[index / FOLLOWERS].followers[index % FOLLOWERS];
 }
 
-typedef bool entry_test(const void *context, const struct link *link, const Mn__Change *change);
-
-static void remove_entries(struct link *link, entry_test *is_done, const void *context) {
-    size_t kept = 0, sent = link->sent, count = link->count;
-    for (size_t i = 0; i < count; i++) {
-        struct entry *entry = &link->entries[i];
-        if (!is_done(context, link, entry->change)) {
-            link->entries[kept++] = *entry;
-            continue;
-        }
-        if (i < sent) link->sent--, link->sent_bytes -= entry->change->payload_bytes;
-        mn_message_free(entry->change);
-        free(entry->payload);
-    }
-    link->count = kept;
-}
-
-static bool is_for_former_follower(const void *context, const struct link *link,
-                                   const Mn__Change *change) {
-    const struct mn_forwarder *forwarder = context;
+static bool is_followed(const struct mn_forwarder *forwarder, const struct link *link,
+                        const Mn__Change *change) {
     const struct follower *followers = forwarder->chunks[change->chunk].followers;
     for (size_t i = 0; i < FOLLOWERS; i++)
-        if (followers[i].link == link && followers[i].tenure == change->tenure) return false;
-    return true;
+        if (followers[i].link == link && followers[i].tenure == change->tenure) return true;
+    return false;
+}
+
+static void release_entry(struct entry *entry) {
+    mn_message_free(entry->change);
+    free(entry->payload);
+}
+
+/* What is left is sent again, which is simpler than counting what of it was sent. */
+static void drop_former_followers(const struct mn_forwarder *forwarder, struct link *link) {
+    size_t kept = 0;
+    for (size_t i = 0; i < link->count; i++) {
+        if (is_followed(forwarder, link, link->entries[i].change))
+            link->entries[kept++] = link->entries[i];
+        else
+            release_entry(&link->entries[i]);
+    }
+    link->count = kept;
+    link->sent = link->sent_bytes = 0;
 }
 
 void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
@@ -102,7 +102,7 @@ void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
     forwarder->is_active = false;
     for (size_t i = forwarder->link_count; i-- > 0;) {
         struct link *link = forwarder->links[i];
-        remove_entries(link, is_for_former_follower, forwarder);
+        drop_former_followers(forwarder, link);
         bool is_used = false;
         for (size_t j = 0; j < follower_count(forwarder) && !is_used; j++)
             is_used = follower_at(forwarder, j)->link == link;
@@ -234,9 +234,7 @@ void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox,
     outbox->letter_count = first;
 }
 
-static bool is_confirmed(const void *context, const struct link *link, const Mn__Change *change) {
-    const Mn__Confirm *confirm = context;
-    (void)link;
+static bool is_confirmed(const Mn__Confirm *confirm, const Mn__Change *change) {
     for (size_t i = 0; i < confirm->n_marks; i++) {
         const Mn__Mark *mark = confirm->marks[i];
         if (mark->chunk == change->chunk && mark->tenure == change->tenure &&
@@ -248,11 +246,18 @@ static bool is_confirmed(const void *context, const struct link *link, const Mn_
 
 void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event *event) {
     struct link *link = find_link(forwarder, event->from);
-    if (!link || link->count == 0 || event->message->confirm->n_marks > MN_BATCH_CHUNKS) return;
-    /* Only the oldest entry's confirmation is progress: later ones must not put off its resend. */
-    uint64_t oldest = link->entries[0].serial;
-    remove_entries(link, is_confirmed, event->message->confirm);
-    if (link->count > 0 && link->entries[0].serial == oldest) return;
+    const Mn__Confirm *confirm = event->message->confirm;
+    if (!link || confirm->n_marks > MN_BATCH_CHUNKS) return;
+    /* Only from the front: after a loss, all that follows is sent and confirmed again anyway. */
+    size_t done = 0;
+    for (; done < link->count && is_confirmed(confirm, link->entries[done].change); done++) {
+        if (done < link->sent) link->sent_bytes -= link->entries[done].change->payload_bytes;
+        release_entry(&link->entries[done]);
+    }
+    if (done == 0) return;
+    link->sent -= MN_MIN(done, link->sent);
+    link->count -= done;
+    memmove(link->entries, link->entries + done, link->count * sizeof *link->entries);
     link->resend_at_ms = MN_NEVER;
     link->patience_ms = RESEND_MS;
 }

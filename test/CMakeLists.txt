@@ -25,3 +25,4 @@ endforeach()
 
 add_subdirectory(cuda)
 add_subdirectory(fuzz)
+add_subdirectory(sim)

@@ -1,0 +1,39 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_library(mn_simulator OBJECT ${sources})
+target_include_directories(mn_simulator PRIVATE ..)
+target_link_libraries(mn_simulator PUBLIC mn_cli)
+
+add_executable(simulator)
+target_link_libraries(simulator PRIVATE mn_simulator)
+add_test(NAME simulator COMMAND simulator --seeds 1000)
+if(MONSOON_SANITIZE)
+  return()
+endif()
+add_test(NAME simulator_large COMMAND simulator --large)
+
+# plant_bug(NAME FILE GOOD BAD): a simulator in which FILE has BAD for GOOD must find a failing seed.
+function(plant_bug name file good bad)
+  set(source ${PROJECT_SOURCE_DIR}/${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} text)
+  string(FIND "${text}" "${good}" at)
+  if(at EQUAL -1)
+    message(FATAL_ERROR "To plant the bug ${name}, ${file} must contain: ${good}")
+  endif()
+  string(REPLACE "${good}" "${bad}" text "${text}")
+  file(GENERATE OUTPUT ${name}.c CONTENT "${text}")
+  add_executable(simulator_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
+  set_target_properties(simulator_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_link_libraries(simulator_${name} PRIVATE mn_simulator)
+  add_test(NAME simulator_${name} COMMAND simulator_${name} --seeds 10000)
+  set_tests_properties(simulator_${name} PROPERTIES PASS_REGULAR_EXPRESSION "^seed [0-9]+ failed")
+endfunction()
+
+plant_bug(no_fencing server/shard.c
+  "sender->generation == shard->generation" "sender->generation <= shard->generation")
+plant_bug(no_wait_for_backup server/service.c
+  "mn_forwarder_hold(shard->forwarder, outbox, first_reply)" "(void)first_reply")
+plant_bug(old_leases_count scheduler/crew.c
+  "report->generation >= job->map->message.term" "report->generation > 0")
+plant_bug(no_fresh_window client/exchange.c
+  "if (!is_harmless) return true" "if (!is_harmless) return false")

@@ -1,0 +1,122 @@
+/* Runs seeds of the simulator, or one large cluster. A failing seed replays exactly. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "cli/flags.h"
+#include "sim/world.h"
+
+/* Far above what the longest run of timeouts and back-offs adds up to. */
+enum { PROGRESS_MS = 120000 };
+
+struct tally {
+    uint64_t rolled_back, ended_early;
+};
+
+static bool finish(struct world *world, const char *what, uint64_t seed) {
+    world_run_until(world, world->now_ms + PROGRESS_MS);
+    check_outcome(world);
+    if (*world->failure)
+        printf("%s %" PRIu64 " failed at %" PRId64 " ms: %s\n", what, seed, world->now_ms,
+               world->failure);
+    return !*world->failure;
+}
+
+/* From a run on one server with no faults, made once for each sync problem. */
+static struct history *undisturbed(const struct problem *problem) {
+    static struct history histories[4][2][MONSOON_CAFFE_ADAM + 1];
+    struct history *history = &histories[problem->workers][problem->clips][problem->method];
+    if (!problem->is_sync || history->is_complete) return history;
+    struct setup setup = {
+        *problem,    .servers = 1, .replicas = 1, .worker_machines = 1, .slots = problem->workers,
+        .step_ms = 1};
+    setup.problem.cut_period = 1;
+    struct world *world = world_new(&setup, 0, history, false);
+    history->is_complete = finish(world, "the undisturbed run for seed", 0);
+    world_free(world);
+    return history->is_complete ? history : NULL;
+}
+
+static bool run_seed(uint64_t seed, bool traces, struct tally *tally) {
+    struct setup setup = draw_setup(seed);
+    const struct problem *problem = &setup.problem;
+    struct history *history = undisturbed(problem);
+    if (!history) return false;
+    struct world *world = world_new(&setup, seed, history, traces);
+    world_trace(world, "%s, %u workers, %u servers, %u replicas, clipping %d, shared memory %d",
+                problem->is_sync ? "sync" : "async", problem->workers, setup.servers,
+                setup.replicas, problem->clips, setup.shares_memory);
+    run_chaos(world);
+    bool has_passed = finish(world, "seed", seed);
+    tally->rolled_back += has_passed && world->status->redone_iterations > 0;
+    tally->ended_early += has_passed && world->status->iteration < problem->iterations;
+    world_free(world);
+    return has_passed;
+}
+
+static bool run_large(void) {
+    struct rlimit files; /* each task has a descriptor for its window */
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+
+    const struct setup setup = {
+        {.workers = 1000, .is_plain = true, .iterations = 4000, .running_values = 3800},
+        .servers = 100,
+        .replicas = 2,
+        .worker_machines = 125,
+        .slots = 8,
+        .step_ms = 100};
+    struct world *world = world_new(&setup, 0, NULL, false);
+    world->times_scheduler = true;
+    uint32_t workers = 0, servers = 0;
+    while (world->now_ms < PROGRESS_MS && world_run_until(world, world->now_ms + 100)) {
+        if (world->status && world->status->workers > workers) workers = world->status->workers;
+        if (world->status && world->status->servers > servers) servers = world->status->servers;
+    }
+    if (workers != setup.problem.workers || servers != setup.servers)
+        world_fail(world, "the job had %u workers and %u servers", workers, servers);
+    bool has_passed = finish(world, "the large cluster with seed", 0);
+    double tickets = (double)setup.problem.iterations;
+    printf("%u workers, %u servers, %.0f tickets: the scheduler sent or received %.1f messages and "
+           "its core took %.1f us a ticket\n",
+           workers, servers, tickets, (double)world->scheduler_messages / tickets,
+           (double)world->scheduler_us / tickets);
+    world_free(world);
+    return has_passed;
+}
+
+int main(int argc, char **argv) {
+    int64_t first = 1, count = 1;
+    bool traces = false, is_large = false, goes_on = false;
+    const struct mn_flag flags[] = {
+        {"seed", "S", "The first seed (default 1)", .integer = &first, .max = INT64_MAX / 2},
+        {"seeds", "N", "How many to run (default 1)", .integer = &count, .min = 1,
+         .max = INT64_MAX / 2},
+        {"trace", NULL, "Print the faults and the daemons' logs", .present = &traces},
+        {"keep-going", NULL, "Do not stop at the first failure", .present = &goes_on},
+        {"large", NULL, "Run 1,000 workers on 100 servers instead", .present = &is_large},
+        {0},
+    };
+    const struct mn_usage usage = {"simulator",
+                                   "[FLAGS]",
+                                   "Runs the real cores through seeded faults.",
+                                   "simulator --seed 17 --trace",
+                                   flags,
+                                   NULL};
+    struct mn_error err;
+    int code = mn_flags_parse(&usage, argc - 1, argv + 1, &err);
+    if (code == MN_EUSAGE) fprintf(stderr, "%s\n", err.text);
+    if (code != MN_OK) return code == MN_HELP_SHOWN ? 0 : 2;
+    if (is_large) return !run_large();
+
+    struct tally tally = {0};
+    int64_t passed = 0, failed = 0;
+    for (int64_t seed = first; seed < first + count && (goes_on || !failed); seed++)
+        ++*(run_seed((uint64_t)seed, traces, &tally) ? &passed : &failed);
+    printf("%" PRId64 " seeds passed (%" PRIu64 " with a rollback, %" PRIu64
+           " stopped early), %" PRId64 " did not\n",
+           passed, tally.rolled_back, tally.ended_early, failed);
+    return failed != 0;
+}

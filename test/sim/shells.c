@@ -1,0 +1,207 @@
+/* What stands in for each role's shell, and for the person who submits the job. */
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "sim/world.h"
+
+enum { WATCH_MS = 250 };
+
+static void wake_at(struct world *world, struct process *process, int64_t at_ms) {
+    at_ms = MN_MAX(at_ms, world->now_ms);
+    if (at_ms >= process->timer_ms) return;
+    process->timer_ms = at_ms;
+    world_schedule(world, (struct scheduled){at_ms, .what = TIMER, .process = process});
+}
+
+static struct process *spawn(struct world *world, enum role role, struct machine *machine) {
+    struct process *process = mn_alloc(1, sizeof *process);
+    *process = (struct process){role == SCHEDULER ? MN_SCHEDULER : world->process_count, role,
+                                machine, .timer_ms = MN_NEVER, .busy_until_ms = MN_NEVER};
+    wake_at(world, process, world->now_ms + (int64_t)world_draw(world, 30));
+    return MN_APPEND(world->processes, world->process_count, process);
+}
+
+static void start_scheduler(struct world *world, struct process *process) {
+    struct machine *machine = process->machine;
+    process->scheduler = mn_scheduler_new(
+        &(struct mn_scheduler_config){machine->name, machine->name, 1, world->now_ms, TIMEOUT_MS,
+                                      (uint64_t)world->process_count << 32});
+    if (!machine->record.data) return;
+    Mn__JobRecord *record =
+        mn__job_record__unpack(NULL, machine->record.bytes, machine->record.data);
+    struct mn_error err;
+    if (mn_scheduler_recall(process->scheduler, record, &err) != MN_OK)
+        world_fail(world, "recall: %s", err.text);
+    mn_message_free(record);
+}
+
+void start_daemon(struct world *world, struct machine *machine) {
+    struct process *process = machine->daemon = spawn(world, machine->role, machine);
+    struct mn_membership membership = {
+        .host = machine->name, .pid = (uint32_t)process->id, .scheduler_address = "scheduler"};
+    world_trace(world, "%s starts as %" PRIu64, machine->name, process->id);
+    if (machine->role == SCHEDULER) start_scheduler(world, process);
+    if (machine->role == WORKER) {
+        process->worker = mn_worker_new(&(struct mn_worker_config){membership, world->setup.slots});
+        process->slots = mn_alloc(world->setup.slots, sizeof *process->slots);
+    }
+    if (machine->role == SERVER) {
+        struct mn_server_config config = {membership, process->id,    machine->name,
+                                          SIZE_MAX,   mn_window_open, .has_disk = true};
+        struct mn_part_name *found = reboot_disk(machine, &config.found_part_count);
+        config.found_parts = found;
+        process->server = mn_server_new(&config);
+        free(found);
+    }
+}
+
+static void kill_task(struct process *task) {
+    if (!task || task->is_dead) return;
+    task->is_dead = true;
+    mn_task_free(task->task);
+}
+
+void kill_process(struct world *world, struct process *process) {
+    if (process->role == TASK) kill_task(process);
+    if (process->is_dead) return;
+    process->is_dead = true;
+    if (process->role == SCHEDULER) mn_scheduler_free(process->scheduler);
+    if (process->role == SERVER) mn_server_free(process->server);
+    if (process->role != WORKER) return;
+    for (uint32_t slot = 0; slot < world->setup.slots; slot++) kill_task(process->slots[slot]);
+    mn_worker_free(process->worker);
+    free(process->slots);
+}
+
+void end_task(struct world *world, struct process *task, uint32_t exit_status, uint32_t signal) {
+    if (task->is_dead) return;
+    kill_task(task);
+    world_schedule(world, (struct scheduled){world->now_ms + 1, .what = TASK_ENDED,
+                                             .process = task->parent, .slot = task->slot,
+                                             .exit_status = exit_status, .signal = signal});
+}
+
+static int64_t step_scheduler(struct world *world, struct process *process,
+                              const struct mn_event *event) {
+    int64_t started_us = world->times_scheduler ? mn_now_us() : 0;
+    mn_scheduler_step(process->scheduler, event, &world->outbox);
+    uint64_t job;
+    for (struct stored_record record;
+         (record.data = mn_scheduler_next_record(process->scheduler, &job, &record.bytes));) {
+        if (job != 1) world_fail(world, "a repeated submission made a second job");
+        free(process->machine->record.data);
+        process->machine->record = record;
+    }
+    if (world->times_scheduler) world->scheduler_us += mn_now_us() - started_us;
+    return mn_scheduler_deadline_ms(process->scheduler);
+}
+
+static int64_t step_server(struct world *world, struct process *process,
+                           const struct mn_event *event) {
+    struct machine *machine = process->machine;
+    mn_server_step(process->server, event, &world->outbox);
+    for (struct mn_disk_request *request;
+         (request = mn_server_next_disk_request(process->server));) {
+        machine->disk_busy_until_ms =
+            MN_MAX(machine->disk_busy_until_ms, world->now_ms) + (int64_t)world_draw(world, 10);
+        world_schedule(world, (struct scheduled){machine->disk_busy_until_ms, .what = DISK_DONE,
+                                                 .process = process, .request = request});
+    }
+    return mn_server_deadline_ms(process->server);
+}
+
+static int64_t step_worker(struct world *world, struct process *process,
+                           const struct mn_event *event) {
+    mn_worker_step(process->worker, event, &world->outbox);
+    for (struct mn_worker_action action; mn_worker_next_action(process->worker, &action);) {
+        if (!action.order) {
+            end_task(world, process->slots[action.slot], 0, SIGKILL);
+            continue;
+        }
+        struct process *task = process->slots[action.slot] = spawn(world, TASK, process->machine);
+        task->parent = process;
+        task->slot = action.slot;
+        task->task = mn_task_new(&(struct mn_task_config){action.order->job, action.order->task,
+                                                          action.order->rank, (uint32_t)getpid()});
+        declare_model(world, task);
+    }
+    return mn_worker_deadline_ms(process->worker);
+}
+
+static int64_t step_task(struct world *world, struct process *process,
+                         const struct mn_event *event) {
+    mn_task_step(process->task, event, &world->outbox);
+    for (bool has_acted = true; has_acted;) {
+        has_acted = run_application(world, process);
+        if (process->is_dead) return MN_NEVER;
+        mn_task_step(process->task, &(struct mn_event){.now_ms = world->now_ms}, &world->outbox);
+    }
+    int64_t busy_until_ms =
+        process->busy_until_ms > world->now_ms ? process->busy_until_ms : MN_NEVER;
+    return MN_MIN(mn_task_deadline_ms(process->task), busy_until_ms);
+}
+
+void ask_scheduler(struct world *world, Mn__Request request) {
+    if (!request.serial) request.serial = ++world->request_serial + 1;
+    mn_outbox_send(&world->outbox, MN_SCHEDULER, MN_ENVELOPE(REQUEST, request, &request));
+    world_send(world, world->machines[world->machine_count - 1].daemon);
+}
+
+static void submit(struct world *world) {
+    const struct setup *setup = &world->setup;
+    Mn__JobSpec spec = {MN_MESSAGE(job_spec),
+                        .name = "simulated",
+                        .n_command = 1,
+                        .command = (char *[]){"task"},
+                        .workers = setup->problem.workers,
+                        .min_workers = 1,
+                        .servers = setup->servers,
+                        .min_servers = setup->servers,
+                        .replicas = setup->replicas,
+                        .is_sync = setup->problem.is_sync,
+                        .is_plain_async = setup->problem.is_plain,
+                        .has_staleness_bound = setup->has_tight_staleness,
+                        .staleness_bound = 1,
+                        .allow_shared_memory = setup->shares_memory,
+                        .checkpoint_period_ms = setup->checkpoint_period_ms};
+    ask_scheduler(world,
+                  (Mn__Request){MN_MESSAGE(request), 1, MN__REQUEST__BODY_SUBMIT, .submit = &spec});
+}
+
+static int64_t step_person(struct world *world, const struct mn_event *event) {
+    const Mn__Response *response = event->message ? event->message->response : NULL;
+    if (response && response->body_case == MN__RESPONSE__BODY_JOB &&
+        response->serial > world->status_serial) {
+        world->status_serial = response->serial;
+        mn_message_free(world->status);
+        world->status = mn_message_copy(response->job);
+    }
+    if (response) return MN_NEVER;
+    Mn__Watch watch = {MN_MESSAGE(watch), 1, UINT64_MAX};
+    if (!world->status)
+        submit(world);
+    else if (world->wants_stop)
+        ask_scheduler(world,
+                      (Mn__Request){MN_MESSAGE(request), 0, MN__REQUEST__BODY_STOP, .stop = 1});
+    else
+        ask_scheduler(
+            world, (Mn__Request){MN_MESSAGE(request), 0, MN__REQUEST__BODY_WATCH, .watch = &watch});
+    return world->now_ms + WATCH_MS;
+}
+
+void step_process(struct world *world, struct process *process, const struct mn_event *event) {
+    int64_t deadline_ms = MN_NEVER;
+    switch (process->role) {
+    case SCHEDULER: deadline_ms = step_scheduler(world, process, event); break;
+    case SERVER: deadline_ms = step_server(world, process, event); break;
+    case WORKER: deadline_ms = step_worker(world, process, event); break;
+    case TASK: deadline_ms = step_task(world, process, event); break;
+    case PERSON: deadline_ms = step_person(world, event); break;
+    }
+    world_send(world, process);
+    if (!process->is_dead) wake_at(world, process, deadline_ms);
+}

@@ -1,0 +1,172 @@
+/* The application in every task, and the checks on what it is given.
+ *
+ * Async: each ticket adds small whole numbers of its own to every value, so the sums are exact, and
+ * a cut shows whether each chunk has taken each earlier ticket exactly once and no other.
+ * Sync: gradients depend on the weights, and every ticket and cut must see, to the bit, the weights
+ * and optimizer state that an undisturbed run saw. */
+#include <inttypes.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/random.h"
+#include "sim/world.h"
+
+enum { LEARNED, RUNNING, FROZEN, TENSORS };
+enum { LEARNED_VALUES = 150, FROZEN_VALUES = 5, FIRST_WEIGHT = 7 };
+
+void declare_model(struct world *world, struct process *task) {
+    const struct problem *problem = &world->setup.problem;
+    Mn__Tensor *tensors[TENSORS] = {
+        &(Mn__Tensor){MN_MESSAGE(tensor), "learned", LEARNED_VALUES, MONSOON_LEARNED, 1, 1, 0},
+        &(Mn__Tensor){MN_MESSAGE(tensor), "running", problem->running_values, MONSOON_RUNNING, 0, 0,
+                      problem->is_sync ? 0.5f : 1},
+        &(Mn__Tensor){MN_MESSAGE(tensor), "frozen", FROZEN_VALUES, MONSOON_FROZEN, 0, 0, 0}};
+    Mn__Model model = {MN_MESSAGE(model),
+                       TENSORS,
+                       tensors,
+                       problem->method,
+                       0,
+                       problem->iterations,
+                       1,
+                       (uint64_t[]){problem->cut_period},
+                       .cut_at_start = problem->clips};
+    struct mn_error err;
+    if (mn_task_start(task->task, &model, &err) != MN_OK) world_fail(world, "%s", err.text);
+}
+
+static float share_of(uint64_t ticket, size_t index) {
+    return (float)(1 + mn_random_bits(ticket, index) % 255);
+}
+
+static void compare_with_history(struct world *world, uint64_t *known, const float *values,
+                                 size_t count, const char *what, uint64_t iteration) {
+    uint64_t hash = XXH3_64bits(values, count * sizeof *values);
+    if (!world->history->is_complete && !known[iteration]) known[iteration] = hash;
+    if (known[iteration] && known[iteration] != hash)
+        world_fail(world, "the %s of iteration %" PRIu64 " differ from an undisturbed run's", what,
+                   iteration);
+}
+
+static void check_sync_weights(struct world *world, struct process *task) {
+    const struct mn_arrays *arrays = mn_task_arrays(task->task);
+    if (world->setup.problem.is_sync)
+        compare_with_history(world, world->history->weights, arrays->window->weights,
+                             arrays->layout->count, "weights", task->work.iteration);
+}
+
+static void check_sums(struct world *world, struct process *task, size_t tensor, float sign) {
+    const struct mn_arrays *arrays = mn_task_arrays(task->task);
+    size_t offset = arrays->layout->offsets[tensor];
+    for (size_t i = offset; i < offset + arrays->layout->model->tensors[tensor]->count; i++) {
+        float expected = FIRST_WEIGHT;
+        for (uint64_t ticket = 0; sign != 0 && ticket < task->work.iteration; ticket++)
+            expected += sign * share_of(ticket, i);
+        if (arrays->window->weights[i] != expected)
+            world_fail(world, "at the cut of iteration %" PRIu64 ", value %zu is %g and not %g",
+                       task->work.iteration, i, arrays->window->weights[i], expected);
+    }
+}
+
+static int do_cut(struct world *world, struct process *task, struct mn_error *err) {
+    const struct problem *problem = &world->setup.problem;
+    const struct monsoon_work *work = &task->work;
+    MN_TRY(mn_task_pull_state(task->task, err));
+    const struct mn_arrays *arrays = mn_task_arrays(task->task);
+    check_sync_weights(world, task);
+    check_sums(world, task, FROZEN, 0);
+    if (problem->is_sync)
+        compare_with_history(world, world->history->state, arrays->state,
+                             monsoon_state_count(problem->method) * arrays->layout->count,
+                             "optimizer's arrays", work->iteration);
+    else
+        check_sums(world, task, RUNNING, 1);
+    if (!problem->is_sync && problem->is_plain) check_sums(world, task, LEARNED, -1);
+
+    if (work->iteration <= MAX_ITERATIONS) world->is_cut_done[work->iteration] = true;
+    if (work->is_last_cut) world->last_cut = work->iteration;
+    world->is_last_cut_done |= work->is_last_cut;
+    return mn_task_finish(task->task, NULL, err);
+}
+
+/* The two tensors are pushed some time apart, so that a fault can fall between them. */
+static int do_ticket(struct world *world, struct process *task, struct mn_error *err) {
+    const struct problem *problem = &world->setup.problem;
+    struct mn_arrays *arrays = mn_task_arrays(task->task);
+    struct monsoon_step step = {.rate = 1, .gradient_scale = 1};
+    if (!problem->is_plain)
+        step = (struct monsoon_step){0.01f, 0.9f, 0.99f, 1e-8f, 0.01f, 0, problem->clips ? 2000 : 0,
+                                     1};
+    if (task->has_pushed_first) {
+        MN_TRY(mn_task_push(task->task, LEARNED, false, &step, err));
+        return mn_task_finish(task->task, &(struct monsoon_result){.samples = 1}, err);
+    }
+    check_sync_weights(world, task);
+    for (size_t i = 0; i < arrays->layout->count; i++)
+        arrays->gradients[i] = share_of(task->work.ticket, i) +
+                               (problem->is_sync ? arrays->window->weights[i] / 4 : 0);
+    task->has_pushed_first = true;
+    task->busy_until_ms =
+        world->now_ms + 1 + (int64_t)world_draw(world, (uint64_t)world->setup.step_ms);
+    MN_TRY(mn_task_push(task->task, RUNNING, false, &step, err));
+    return MN_ETIMEOUT;
+}
+
+static int do_load(struct process *task, struct mn_error *err) {
+    struct mn_arrays *arrays = mn_task_arrays(task->task);
+    for (size_t i = 0; i < arrays->layout->count; i++) arrays->window->weights[i] = FIRST_WEIGHT;
+    float *state = mn_task_state(task->task, 0, err);
+    if (!state) return err->code;
+    for (size_t i = 0; i < LEARNED_VALUES; i++) state[i] = 0.25f;
+    return mn_task_finish(task->task, NULL, err);
+}
+
+static int advance(struct world *world, struct process *task, struct mn_error *err) {
+    if (task->busy_until_ms == MN_NEVER) {
+        MN_TRY(mn_task_next(task->task, &task->work, err));
+        task->busy_until_ms =
+            world->now_ms + 1 + (int64_t)world_draw(world, (uint64_t)world->setup.step_ms);
+        task->has_pushed_first = false;
+        if (task->work.kind == MONSOON_END) end_task(world, task, 0, 0);
+        return MN_ETIMEOUT;
+    }
+    if (task->busy_until_ms > world->now_ms) return MN_ETIMEOUT;
+    int code = task->work.kind == MONSOON_LOAD     ? do_load(task, err)
+               : task->work.kind == MONSOON_TICKET ? do_ticket(world, task, err)
+                                                   : do_cut(world, task, err);
+    if (code != MN_OK && code != MN_EWITHDRAWN) return code;
+    task->busy_until_ms = MN_NEVER;
+    return MN_OK;
+}
+
+bool run_application(struct world *world, struct process *task) {
+    struct mn_error err;
+    int code = advance(world, task, &err);
+    if (code == MN_OK || code == MN_ETIMEOUT) return code == MN_OK;
+    if (!strstr(err.text, "given up"))
+        world_fail(world, "a task on %s failed: %s", task->machine->name, err.text);
+    end_task(world, task, 1, 0);
+    return false;
+}
+
+void check_outcome(struct world *world) {
+    const struct problem *problem = &world->setup.problem;
+    const Mn__JobStatus *status = world->status;
+    if (!status || status->state <= MN__JOB_STATUS__STATE__RUNNING) {
+        world_fail(world, "no progress: stuck at iteration %" PRIu64 " (%s)",
+                   status ? status->iteration : 0, status ? status->reason : "never submitted");
+        return;
+    }
+    if (status->state == MN__JOB_STATUS__STATE__CANCELLED && world->wants_stop) return;
+    if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
+        world_fail(world, "the job failed: %s", status->reason);
+    if (!world->is_last_cut_done ||
+        (!world->wants_stop &&
+         (world->last_cut != problem->iterations || status->iteration != problem->iterations)))
+        world_fail(world, "the job ended without its last cut");
+    for (uint64_t cut = problem->cut_period; cut && cut < status->iteration;
+         cut += problem->cut_period)
+        if (!world->is_cut_done[cut])
+            world_fail(world, "the cut of iteration %" PRIu64 " was skipped", cut);
+}

@@ -1,0 +1,174 @@
+/* A whole cluster in one thread, on virtual time: the real cores, in shells that simulate the
+ * network, the disks and the processes. Everything follows from one seed. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "client/task.h"
+#include "scheduler/core.h"
+#include "server/core.h"
+#include "worker/core.h"
+
+enum role { SCHEDULER, SERVER, WORKER, TASK, PERSON };
+
+struct stored_plane {
+    struct mn_part_name name;
+    uint32_t chunk, plane;
+    void *data;
+    size_t bytes;
+    bool is_committed, is_damaged;
+};
+
+struct stored_record {
+    uint8_t *data;
+    size_t bytes;
+};
+
+/* What outlasts a process. */
+struct machine {
+    enum role role;
+    char name[24];
+    struct process *daemon; /* the latest */
+    int64_t isolated_until_ms, cut_from_scheduler_until_ms;
+    struct stored_plane *planes;
+    size_t plane_count;
+    int64_t disk_busy_until_ms, disk_full_until_ms;
+    struct stored_record record; /* of the one job */
+};
+
+struct process {
+    uint64_t id;
+    enum role role;
+    struct machine *machine;
+    bool is_dead;
+    int64_t frozen_until_ms, timer_ms;
+    union {
+        struct mn_scheduler *scheduler;
+        struct mn_server *server;
+        struct mn_worker *worker;
+        struct mn_task *task;
+    };
+
+    struct process **slots; /* a worker's tasks */
+
+    /* A task's. */
+    struct process *parent;
+    uint32_t slot;
+    struct monsoon_work work;
+    int64_t busy_until_ms; /* MN_NEVER without work */
+    bool has_pushed_first;
+};
+
+enum happening { LETTER, TIMER, UNREACHABLE, DISK_DONE, TASK_ENDED, RESTART };
+
+struct scheduled {
+    int64_t at_ms;
+    uint64_t order;
+    enum happening what;
+    struct process *process;
+    uint64_t from;
+    struct mn_letter letter;
+    struct mn_disk_request *request;
+    uint32_t slot, exit_status, signal;
+};
+
+/* What is trained. A sync run's result follows from this alone. */
+struct problem {
+    uint32_t workers;
+    bool is_sync, is_plain, clips;
+    enum monsoon_method method;
+    uint64_t iterations, cut_period;
+    size_t running_values;
+};
+
+enum { MAX_ITERATIONS = 64 };
+
+/* Hashes from an undisturbed sync run, for each iteration. */
+struct history {
+    uint64_t weights[MAX_ITERATIONS + 1], state[MAX_ITERATIONS + 1];
+    bool is_complete;
+};
+
+struct setup {
+    struct problem problem;
+    uint32_t servers, spare_servers, replicas;
+    uint32_t worker_machines, slots;
+    uint64_t checkpoint_period_ms;
+    bool shares_memory, has_tight_staleness;
+    int64_t step_ms;
+};
+
+struct world {
+    struct setup setup;
+    struct history *history;
+    uint64_t seed, draws;
+    bool traces;
+    int64_t now_ms;
+    char failure[1400];
+
+    struct machine *machines; /* the scheduler's, the servers', the workers', and the person's */
+    size_t machine_count;
+    struct process **processes; /* by id, but for the scheduler's */
+    size_t process_count;
+    struct scheduled *agenda; /* a heap */
+    size_t agenda_count, agenda_capacity;
+    uint64_t next_order;
+    struct mn_decoder *decoder;
+    struct mn_outbox outbox;
+
+    /* Each a chance in a thousand. */
+    uint32_t loss, duplication, long_delay;
+
+    Mn__JobStatus *status; /* the latest that the person has seen */
+    uint64_t request_serial, status_serial;
+    bool wants_stop;
+    bool is_cut_done[MAX_ITERATIONS + 1], is_last_cut_done;
+    uint64_t last_cut;
+
+    bool times_scheduler;
+    uint64_t scheduler_messages;
+    int64_t scheduler_us;
+};
+
+enum { TIMEOUT_MS = 1700 };
+
+/* world.c */
+struct world *world_new(const struct setup *setup, uint64_t seed, struct history *history,
+                        bool traces);
+void world_free(struct world *world);
+uint64_t world_draw(struct world *world, uint64_t bound);
+void world_fail(struct world *world, const char *format, ...) MN_PRINTF(2, 3);
+void world_trace(const struct world *world, const char *format, ...) MN_PRINTF(2, 3);
+void world_schedule(struct world *world, struct scheduled item);
+void world_send(struct world *world, struct process *from);
+
+/* Runs until then, or until the job has ended or a check has failed. Returns whether it goes on. */
+bool world_run_until(struct world *world, int64_t until_ms);
+
+/* shells.c */
+void start_daemon(struct world *world, struct machine *machine);
+void kill_process(struct world *world, struct process *process);
+void end_task(struct world *world, struct process *task, uint32_t exit_status, uint32_t signal);
+void step_process(struct world *world, struct process *process, const struct mn_event *event);
+void ask_scheduler(struct world *world, Mn__Request request);
+
+/* disk.c */
+void perform_disk_request(struct world *world, struct machine *machine,
+                          struct mn_disk_request *request);
+
+/* Drops what was not committed, and lists what was. Free the list. */
+struct mn_part_name *reboot_disk(struct machine *machine, size_t *count);
+
+/* workload.c */
+void declare_model(struct world *world, struct process *task);
+
+/* Does what the application would do now. Returns whether it did anything. */
+bool run_application(struct world *world, struct process *task);
+void check_outcome(struct world *world);
+
+/* chaos.c */
+struct setup draw_setup(uint64_t seed);
+
+/* Breaks things for a while, and then mends them all. */
+void run_chaos(struct world *world);
