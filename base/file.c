@@ -70,8 +70,7 @@ int mn_output_open(struct mn_output *output, const char *path, mode_t mode, stru
     return MN_EIO;
 }
 
-/* Makes a rename durable. Some file systems cannot sync a folder, which is no reason to fail. */
-static void sync_folder_of(const char *path) {
+void mn_sync_folder_of(const char *path) {
     char *folder = mn_path_folder(path);
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     free(folder);
@@ -85,7 +84,7 @@ int mn_output_commit(struct mn_output *output, struct mn_error *err) {
                    fsync(fileno(output->stream)) == 0 &&
                    rename(output->temporary_path, output->path) == 0;
     int code = written ? MN_OK : mn_fail_errno(err, "cannot write %s", output->path);
-    if (written) sync_folder_of(output->path);
+    if (written) mn_sync_folder_of(output->path);
     mn_output_discard(output);
     return code;
 }

@@ -26,6 +26,9 @@ int mn_output_open(struct mn_output *output, const char *path, mode_t mode, stru
 int mn_output_commit(struct mn_output *output, struct mn_error *err); /* closes, even on failure */
 void mn_output_discard(struct mn_output *output); /* accepts a zeroed or committed output */
 
+/* Makes a rename durable. Some file systems cannot sync a folder, which is no reason to fail. */
+void mn_sync_folder_of(const char *path);
+
 /* Creates the folder and its parents, and checks that a file can be made in it. */
 int mn_make_writable_folder(const char *path, struct mn_error *err);
 

@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/guard.h"
 #include "base/log.h"
 #include "cli/convert.h"
 #include "worker/caffe/blob.h"
 #include "worker/caffe/file_kind.h"
-#include "worker/data/guard.h"
 #include "worker/data/lmdb_reader.h"
 
 struct mean {

@@ -1,13 +1,17 @@
 #include "scheduler/store.h"
 
 #include <endian.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <lmdb.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 #include <xxhash.h>
 
+#include "base/file.h"
+#include "base/guard.h"
 #include "base/memory.h"
 #include "base/text.h"
 
@@ -58,65 +62,142 @@ int mn_store_put(struct mn_store *store, uint64_t job, const void *record, size_
     return check(store, code, err);
 }
 
-static int take_entry(struct mn_store *store, const MDB_val *key, const MDB_val *value,
-                      mn_store_reader *take, void *context, struct mn_error *err) {
-    uint64_t id, checksum;
-    if (key->mv_size != sizeof id || value->mv_size < sizeof checksum)
-        return mn_fail(err, MN_EINVAL, "%s is not a scheduler's state", store->path);
-    size_t bytes = value->mv_size - sizeof checksum;
-    memcpy(&id, key->mv_data, sizeof id);
-    memcpy(&checksum, (char *)value->mv_data + bytes, sizeof checksum);
-    id = be64toh(id);
-    if (checksum != XXH3_64bits(value->mv_data, bytes))
-        return mn_fail(err, MN_EINVAL, "%s is damaged: entry %" PRIu64 " has a wrong checksum",
-                       store->path, id);
-    if (id == 0) memcpy(&store->header, value->mv_data, MN_MIN(bytes, sizeof store->header));
-    if (store->header.version != MN_STORE_VERSION)
-        return mn_fail(err, MN_EINVAL,
-                       "%s has format version %" PRIu64 ", but this monsoon reads version %d",
-                       store->path, store->header.version, MN_STORE_VERSION);
-    if (id == 0 || !take) return MN_OK;
+/* A pass over the entries, whose ids must count up from 0. It owns the transaction and cursor. */
+struct walk {
+    struct mn_store *store;
+    int (*visit)(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                 struct mn_error *err);
+    mn_store_reader *take;
+    void *context;
+    MDB_txn *transaction;
+    MDB_cursor *cursor;
+};
 
-    Mn__JobRecord *record = mn__job_record__unpack(NULL, bytes, value->mv_data);
-    int code = record ? take(context, record, err) : mn_fail(err, MN_EINVAL, "it cannot be read");
-    if (record) mn__job_record__free_unpacked(record, NULL);
-    return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s: job %" PRIu64, store->path, id);
+static int damaged(const struct mn_store *store, uint64_t id, const char *how,
+                   struct mn_error *err) {
+    return mn_fail(err, MN_EINVAL, "%s is damaged: entry %" PRIu64 " %s", store->path, id, how);
 }
 
-/* With no `take`, it reads the header alone. */
+static int visit_next(struct walk *walk, uint64_t id, struct mn_error *err) {
+    MDB_val key, value;
+    uint64_t expected_key = htobe64(id), checksum;
+    if (mdb_cursor_get(walk->cursor, &key, &value, MDB_NEXT) != 0 || key.mv_size != sizeof id ||
+        memcmp(key.mv_data, &expected_key, sizeof id) != 0 || value.mv_size < sizeof checksum)
+        return damaged(walk->store, id, "is missing", err);
+    size_t bytes = value.mv_size - sizeof checksum;
+    memcpy(&checksum, (char *)value.mv_data + bytes, sizeof checksum);
+    if (checksum != XXH3_64bits(value.mv_data, bytes))
+        return damaged(walk->store, id, "has a wrong checksum", err);
+    return walk->visit(walk, id, value.mv_data, bytes, err);
+}
+
+static int walk_entries(struct walk *walk, struct mn_error *err) {
+    struct mn_store *store = walk->store;
+    MDB_dbi table;
+    MDB_stat tree;
+    MDB_val key, value;
+    MN_TRY(
+        check(store, mdb_txn_begin(store->environment, NULL, MDB_RDONLY, &walk->transaction), err));
+    MN_TRY(check(store, mdb_dbi_open(walk->transaction, NULL, 0, &table), err));
+    MN_TRY(check(store, mdb_stat(walk->transaction, table, &tree), err));
+    MN_TRY(check(store, mdb_cursor_open(walk->transaction, table, &walk->cursor), err));
+    for (uint64_t id = 0; id < MN_MAX(tree.ms_entries, 1); id++) MN_TRY(visit_next(walk, id, err));
+    if (mdb_cursor_get(walk->cursor, &key, &value, MDB_NEXT) != MDB_NOTFOUND)
+        return damaged(store, tree.ms_entries, "should not be there", err);
+    return MN_OK;
+}
+
+static void end_walk(struct walk *walk) {
+    if (walk->cursor) mdb_cursor_close(walk->cursor);
+    if (walk->transaction) mdb_txn_abort(walk->transaction);
+}
+
+static int read_job(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                    struct mn_error *err) {
+    if (id == 0) return MN_OK;
+    Mn__JobRecord *record = mn__job_record__unpack(NULL, bytes, data);
+    int code = record ? walk->take(walk->context, record, err)
+                      : mn_fail(err, MN_EINVAL, "it cannot be read");
+    if (record) mn__job_record__free_unpacked(record, NULL);
+    return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s: job %" PRIu64, walk->store->path, id);
+}
+
 int mn_store_read_jobs(struct mn_store *store, mn_store_reader *take, void *context,
                        struct mn_error *err) {
-    MDB_txn *transaction;
-    MDB_dbi table;
-    MDB_cursor *cursor = NULL;
-    MDB_val key, value;
-    MN_TRY(check(store, mdb_txn_begin(store->environment, NULL, MDB_RDONLY, &transaction), err));
-    int code = check(store, mdb_dbi_open(transaction, NULL, 0, &table), err);
-    if (code == MN_OK) code = check(store, mdb_cursor_open(transaction, table, &cursor), err);
-    for (int found; code == MN_OK &&
-                    (found = mdb_cursor_get(cursor, &key, &value, MDB_NEXT)) != MDB_NOTFOUND;) {
-        code = check(store, found, err);
-        if (code == MN_OK) code = take_entry(store, &key, &value, take, context, err);
-        if (!take) break;
-    }
-    if (cursor) mdb_cursor_close(cursor);
-    mdb_txn_abort(transaction);
+    struct walk walk = {store, read_job, take, .context = context};
+    int code = walk_entries(&walk, err);
+    end_walk(&walk);
     return code;
 }
 
-static int open_environment(struct mn_store *store, bool syncs, struct mn_error *err) {
-    /* The caller has locked the folder, and LMDB's own lock file would only be in the way. */
-    unsigned flags = MDB_NOSUBDIR | MDB_NOLOCK | (syncs ? 0 : MDB_NOSYNC);
+static void on_assertion(MDB_env *environment, const char *message) {
+    (void)environment, (void)message;
+    mn_guard_trip();
+}
+
+static int open_environment(struct mn_store *store, unsigned flags, struct mn_error *err) {
     MN_TRY(check(store, mdb_env_create(&store->environment), err));
-    MN_TRY(check(store, mdb_env_open(store->environment, store->path, flags, 0600), err));
+    mdb_env_set_assert(store->environment, on_assertion);
+    /* The caller has locked the folder, and LMDB's own lock file would only be in the way. */
+    flags |= MDB_NOSUBDIR | MDB_NOLOCK;
+    return check(store, mdb_env_open(store->environment, store->path, flags, 0600), err);
+}
+
+static int copy_entry(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                      struct mn_error *err) {
+    struct mn_store *fresh = walk->context;
+    if (id == 0) {
+        fresh->header.version = 0;
+        memcpy(&fresh->header, data, MN_MIN(bytes, sizeof fresh->header));
+    }
+    if (fresh->header.version != MN_STORE_VERSION)
+        return mn_fail(err, MN_EINVAL,
+                       "%s has format version %" PRIu64 ", but this monsoon reads version %d",
+                       walk->store->path, fresh->header.version, MN_STORE_VERSION);
+    return mn_store_put(fresh, id, data, bytes, err);
+}
+
+static int copy_entries(void *context, struct mn_error *err) {
+    struct walk *walk = context;
+    if (open_environment(walk->store, MDB_RDONLY, err) != MN_OK)
+        return mn_error_prefix(err, "the stored jobs are damaged or out of reach");
+    return walk_entries(walk, err);
+}
+
+static int copy_earlier(const char *path, struct mn_store *fresh, struct mn_error *err) {
+    struct mn_store earlier = {.path = (char *)path};
+    struct walk walk = {&earlier, copy_entry, .context = fresh};
+    mn_guard_install();
+    int code = mn_guard_run(copy_entries, &walk, path, err);
+    end_walk(&walk);
+    if (earlier.environment) mdb_env_close(earlier.environment);
+    return code;
+}
+
+/* LMDB has no checksums of its own, and a write to a damaged page could do anything. So the file
+ * that we find is only read, and a checked copy takes its place. */
+static int renew(struct mn_store *store, const char *path, bool syncs, struct mn_error *err) {
+    unlink(store->path);
+    MN_TRY(open_environment(store, MDB_NOSYNC, err));
     store->header.version = MN_STORE_VERSION;
-    return mn_store_read_jobs(store, NULL, NULL, err);
+    bool is_first = access(path, F_OK) != 0 && errno == ENOENT;
+    MN_TRY(is_first ? mn_store_put(store, 0, &store->header, sizeof store->header, err)
+                    : copy_earlier(path, store, err));
+    MN_TRY(check(store, mdb_env_set_flags(store->environment, MDB_NOSYNC, !syncs), err));
+    MN_TRY(check(store, mdb_env_sync(store->environment, syncs), err));
+    if (rename(store->path, path) != 0) return mn_fail_errno(err, "cannot replace %s", path);
+    if (syncs) mn_sync_folder_of(path);
+    return MN_OK;
 }
 
 int mn_store_open(const char *folder, bool syncs, struct mn_store **out, struct mn_error *err) {
     struct mn_store *store = mn_alloc(1, sizeof *store);
-    store->path = mn_format("%s/jobs.mdb", folder);
-    int code = open_environment(store, syncs, err);
+    char *path = mn_format("%s/jobs.mdb", folder);
+    store->path = mn_format("%s.tmp", path);
+    int code = renew(store, path, syncs, err);
+    if (code != MN_OK) unlink(store->path);
+    free(store->path);
+    store->path = path;
     if (code != MN_OK) mn_store_close(store);
     *out = code == MN_OK ? store : NULL;
     return code;

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/guard.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "worker/data/guard.h"
 
 enum {
     CHUNK_CACHE_BYTES = 32 << 20,

@@ -3,11 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/guard.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "worker/caffe/blob.h"
-#include "worker/data/guard.h"
 #include "worker/data/order.h"
 #include "worker/data/prefetcher.h"
 #include "worker/data/source.h"

@@ -12,10 +12,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/guard.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/caffe/file_kind.h"
-#include "worker/data/guard.h"
 
 enum {
     MOST_LANDMARKS = 1 << 16,

@@ -1,4 +1,4 @@
-#include "worker/data/guard.h"
+#include "base/guard.h"
 
 #include <pthread.h>
 #include <setjmp.h>
