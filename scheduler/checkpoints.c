@@ -127,6 +127,7 @@ static void settle_draft(struct mn_job *job, const struct mn_job_context *contex
     const struct mn_checkpoint_draft *draft = checkpoints->draft;
     const char *failure = NULL;
     bool is_whole = true;
+    uint32_t files = 0;
     for (const struct part *part = draft->parts; part < draft->parts + draft->part_count; part++) {
         bool has_copy = part->order.n_chunks == 0;
         for (int i = 0; i < KEEPERS; i++) {
@@ -134,6 +135,7 @@ static void settle_draft(struct mn_job *job, const struct mn_job_context *contex
             const Mn__PartState *state = reported_part(part->keepers[i], &part->key);
             if (!state) return;
             has_copy |= !state->failure;
+            files += !state->failure;
             if (state->failure) failure = state->failure;
         }
         is_whole &= has_copy;
@@ -143,7 +145,10 @@ static void settle_draft(struct mn_job *job, const struct mn_job_context *contex
                     draft->manifest.iteration,
                     is_whole ? "has one copy of a part, not two" : "was not written", failure);
     if (is_whole) {
-        MN_APPEND(checkpoints->kept, checkpoints->kept_count, mn_message_copy(&draft->manifest));
+        Mn__Checkpoint manifest = draft->manifest;
+        manifest.has_files = true;
+        manifest.files = files;
+        MN_APPEND(checkpoints->kept, checkpoints->kept_count, mn_message_copy(&manifest));
         if (checkpoints->kept_count > KEPT) mn_checkpoints_forget(job, checkpoints->kept[0]->id);
         job->is_dirty = true;
     }

@@ -54,6 +54,13 @@ static struct mn_placement_goal choose_goal(const struct mn_job *job,
     return goal;
 }
 
+/* Differs if the checkpoint does, or the servers that it comes from, whose ids are random. */
+static uint64_t digest_of(const Mn__Restore *restore) {
+    uint64_t digest = restore->checkpoint->id;
+    for (size_t i = 0; i < restore->n_sources; i++) digest += restore->sources[i]->server->node;
+    return digest;
+}
+
 /* Returns false if the job has to wait. With no checkpoint at all, it starts from the beginning. */
 static bool choose_restore(struct mn_job *job, const struct mn_job_context *context,
                            Mn__Restore **restore) {
@@ -63,7 +70,14 @@ static bool choose_restore(struct mn_job *job, const struct mn_job_context *cont
     *restore = NULL;
     for (size_t i = checkpoints->kept_count; i-- > 0;) {
         *restore = mn_checkpoint_locate(job, checkpoints->kept[i], context->roster);
-        if (*restore || is_patient) break;
+        if (!*restore && !is_patient) continue;
+        if (!*restore || digest_of(*restore) != checkpoints->damaged_digest) break;
+        /* These files are damaged, but a sound copy may be on a server that has yet to return. */
+        bool has_other_files = (*restore)->n_sources < checkpoints->kept[i]->files;
+        mn_message_free(*restore);
+        *restore = NULL;
+        if (has_other_files && is_patient) break;
+        mn_checkpoints_forget(job, checkpoints->kept[i]->id);
     }
     if (*restore || checkpoints->kept_count == 0) return true;
     snprintf(job->reason, sizeof job->reason,
@@ -179,7 +193,7 @@ static void hear_damage(struct mn_job *job, const char *reason,
     if (!restore || job->must_roll_back) return;
     mn_job_note(job, context, "The checkpoint of iteration %" PRIu64 " cannot be restored: %s",
                 restore->checkpoint->iteration, reason);
-    mn_checkpoints_forget(job, restore->checkpoint->id);
+    job->checkpoints.damaged_digest = digest_of(restore);
     job->must_roll_back = true;
 }
 
