@@ -1,6 +1,7 @@
 """Fixtures for tests that run the monsoon program as a user does."""
 
 import pytest
+from cluster import Cluster
 from harness import Monsoon
 from training import Job
 
@@ -15,3 +16,10 @@ def monsoon(tmp_path):
 def job(monsoon):
     """A small net with its solver and data, ready to train."""
     return Job(monsoon)
+
+
+@pytest.fixture
+def cluster(job):
+    """No daemon runs yet. Those that a test starts end with it."""
+    with Cluster(job) as made:
+        yield made
