@@ -37,6 +37,9 @@ struct monsoon_session {
 static void advance(struct monsoon_session *session, const struct mn_event *event) {
     mn_task_step(session->task, event, &session->outbox);
     mn_channel_send(session->channel, &session->outbox, false);
+    char *complaint = mn_channel_take_complaint(session->channel);
+    if (complaint) mn_task_note(session->task, complaint);
+    free(complaint);
 }
 
 static void send_now(struct monsoon_session *session) {

@@ -20,13 +20,17 @@ enum {
     REDIAL_MS = 5000,
     /* Nobody says when a server is gone for good, so a link that is not used is closed. */
     UNUSED_MS = 60000,
+    /* The first redial may follow an idle spell after a letter that needed no answer. */
+    FIRST_COMPLAINT_DIAL = 2,
+    COMPLAINT_DIALS = 10,
 };
 
 struct link {
     uint64_t peer;
     void *socket;
     int64_t dialled_ms, used_ms;
-    int64_t unanswered_since_ms;
+    int64_t unanswered_since_ms; /* on this socket */
+    unsigned vain_dials;         /* since the last answer */
 };
 
 struct mn_channel {
@@ -40,6 +44,7 @@ struct mn_channel {
     bool is_scheduler;
     uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
     size_t unreachable_count;
+    char *complaint;
     struct mn_decoder *decoder;
     zmq_msg_t payload;
     float *aligned_payload;
@@ -99,6 +104,7 @@ void mn_channel_free(struct mn_channel *channel) {
     free(channel->aligned_payload);
     free(channel->items);
     free(channel->unreachable);
+    free(channel->complaint);
     free(channel->links);
     free(channel);
 }
@@ -178,7 +184,8 @@ static void check_credentials(struct mn_channel *channel) {
 /* Leaves the link without a socket if the address is of no use just now. */
 static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
     if (link->socket) zmq_close(link->socket);
-    *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER};
+    *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER,
+                          .vain_dials = link->vain_dials};
     const struct mn_cluster *cluster = &channel->cluster;
     struct mn_address address = cluster->scheduler_address;
     struct mn_error ignored;
@@ -202,6 +209,22 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     free(endpoint);
 }
 
+static void redial(struct mn_channel *channel, struct link *link, const char *address) {
+    dial(channel, link, address);
+    if (++link->vain_dials % COMPLAINT_DIALS != FIRST_COMPLAINT_DIAL || !address) return;
+    free(channel->complaint);
+    channel->complaint =
+        mn_format("Waiting for the server at %s; it is overloaded, or out of reach "
+                  "(check its --advertise, and any firewall)",
+                  address);
+}
+
+char *mn_channel_take_complaint(struct mn_channel *channel) {
+    char *complaint = channel->complaint;
+    channel->complaint = NULL;
+    return complaint;
+}
+
 static void *socket_for(struct mn_channel *channel, const struct mn_letter *letter) {
     if (!letter->address && letter->to != MN_SCHEDULER) return channel->listener;
     size_t i = 0;
@@ -215,7 +238,7 @@ static void *socket_for(struct mn_channel *channel, const struct mn_letter *lett
     struct link *link = &channel->links[i];
     int64_t now_ms = mn_now_ms();
     int64_t silent_since_ms = link->socket ? link->unanswered_since_ms : link->dialled_ms;
-    if (silent_since_ms < now_ms - REDIAL_MS) dial(channel, link, letter->address);
+    if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, letter->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
     return link->socket;
@@ -336,6 +359,7 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
         if (i != listener) {
             event->from = channel->links[i].peer;
             channel->links[i].unanswered_since_ms = MN_NEVER;
+            channel->links[i].vain_dials = 0;
         }
         read_message(channel, items[i].socket, event);
         break;

@@ -27,6 +27,10 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
 /* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);
 
+/* NULL, or a line about a server that has long left our letters unanswered. Free it. The scheduler
+ * may still hear that server, so nobody else would say why a job stands still. */
+char *mn_channel_take_complaint(struct mn_channel *channel);
+
 /* Returns with the next message, or without one at the deadline, on a signal, or when `wake_fd`
  * (-1 for none) is readable. The event lasts until the next call. A message that cannot be decoded
  * is refused here. Returns whether `wake_fd` is readable; a busy peer cannot starve it. */

@@ -87,6 +87,9 @@ static void loop(struct shell *shell, struct mn_server *server) {
             mn_server_disk_request_done(server, request, &outbox);
         mn_server_step(server, &event, &outbox);
         mn_channel_send(shell->channel, &outbox, logs);
+        char *complaint = mn_channel_take_complaint(shell->channel);
+        if (complaint && logs) mn_log("%s", complaint);
+        free(complaint);
         while ((request = mn_server_next_disk_request(server)))
             mn_part_store_submit(shell->store, request);
     }

@@ -75,6 +75,14 @@ def test_a_busy_port_or_folder_is_one_clear_line(cluster, monsoon):
     assert "another process is using" in monsoon.fails("scheduler", "--state=scheduler")
 
 
+@pytest.mark.slow
+def test_a_server_that_tasks_cannot_reach_is_named(cluster):
+    cluster.start(servers=0)
+    cluster.add_server("--listen=127.0.0.1:0", "--advertise=127.0.0.2")
+    run = cluster.submit_tally()
+    cluster.until(lambda: "Waiting for the server at 127.0.0.2:" in run.log(), "a complaint")
+
+
 def chunks(cluster):
     held = {node["pid"]: node.get("chunks") for node in cluster.ask("nodes")}
     return [held.get(server.pid) for server in cluster.servers]
