@@ -25,4 +25,5 @@ endforeach()
 
 add_subdirectory(cuda)
 add_subdirectory(fuzz)
+add_subdirectory(threads)
 add_subdirectory(sim)
