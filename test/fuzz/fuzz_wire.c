@@ -183,7 +183,7 @@ static void run(struct world *world) {
     submit(world);
     for (int round = 0; round < 4 * TICKS && world->deliveries < world->last_delivery; round++) {
         if (round % 4 == 0) world->now_ms += TICK_MS;
-        for (uint8_t peer = SCHEDULER; peer < PEER_COUNT; peer++) {
+        for (unsigned peer = SCHEDULER; peer < PEER_COUNT; peer++) {
             step(world, peer, &(struct mn_event){.now_ms = world->now_ms});
             deliver_outbox(world, peer);
         }

@@ -13,4 +13,4 @@ file(GLOB threaded_sources CONFIGURE_DEPENDS
 add_executable(monsoon_threads EXCLUDE_FROM_ALL ${threaded_sources})
 target_compile_options(monsoon_threads PRIVATE -fsanitize=thread -O1)
 target_link_libraries(monsoon_threads PRIVATE mn_cli -fsanitize=thread)
-set_target_properties(monsoon_threads PROPERTIES OUTPUT_NAME monsoon)
+set_target_properties(monsoon_threads PROPERTIES OUTPUT_NAME monsoon EXPORT_COMPILE_COMMANDS OFF)
