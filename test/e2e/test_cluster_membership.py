@@ -177,7 +177,6 @@ def test_a_slow_server_under_64_pushers_stays_within_its_memory(cluster):
         return run.status()["iteration"] > first + 3 * 64
 
     cluster.until(stutter, "three pushes from each")
-    print("peak", server.kilobytes("VmHWM"))
     assert server.kilobytes("VmHWM") < megabytes * 1024
     assert "taken for dead" not in cluster.scheduler.log()
     assert run.finish()["redone_iterations"] == 0
@@ -197,9 +196,10 @@ def test_500_jobs_leave_memory_and_descriptors_flat(cluster):
     def descriptors(daemon):
         return len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
 
-    warm, after = usage_after(50), usage_after(500)
-    print("usage", warm, after)
+    warm = usage_after(50)
+    usage_after(500)
     for daemon, (kilobytes, count) in zip(cluster.daemons(), warm, strict=True):
         cluster.until(lambda d=daemon, n=count: descriptors(d) <= n, "descriptors to be closed")
-        # The scheduler remembers each job that has ended.
-        assert daemon.kilobytes("RssAnon") < kilobytes + 2048
+        # The scheduler remembers each job that has ended, in about 3 KB.
+        slack = 1024 + (500 * 3 if daemon is cluster.scheduler else 0)
+        assert daemon.kilobytes("RssAnon") < kilobytes + slack
