@@ -69,6 +69,17 @@ struct mn_convert_args {
     struct mn_divisor rows, columns;
 };
 
+/* The same in float32, for large rows and columns. One block to a tile. */
+struct mn_transpose_args {
+    const float *from;
+    float *to;
+    uint32_t rows, columns;
+    struct mn_divisor row_tiles, column_tiles;
+    bool accumulate;
+};
+
+enum { MN_TILE = 32 };
+
 /* y += product + bias, then `relu`. `product` is dense, and NULL if it is in y already. */
 struct mn_epilogue_args {
     const void *product;
@@ -197,6 +208,7 @@ struct mn_gradient_args {
     K(map, mn_expression_args)                                                                     \
     K(sum, mn_expression_args)                                                                     \
     K(convert, mn_convert_args)                                                                    \
+    K(transpose, mn_transpose_args)                                                                \
     K(epilogue, mn_epilogue_args)                                                                  \
     K(direct_convolution, mn_direct_convolution_args)                                              \
     K(pool, mn_pool_args)                                                                          \

@@ -211,6 +211,7 @@ static void check_convolutions(struct mn_device *device, double tolerance, int c
     }
     struct mn_window three = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1};
     check_convolution(device, tolerance, SHAPE(2, 16, 9, 9), 32, three, 7);
+    check_convolution(device, tolerance, SHAPE(3, 37, 6, 7), 5, three, 4);
     three.groups = 8;
     check_convolution(device, tolerance, SHAPE(2, 8, 9, 9), 8, three, 2);
 }

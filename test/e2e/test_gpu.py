@@ -249,6 +249,16 @@ def test_a_steady_step_is_one_launch_whatever_the_element_wise_layers(job, gpu):
 
 @needs_standin
 @pytest.mark.parametrize("schedule", ["lazy", "eager"])
+def test_winograd_engines_get_planar_images(gpu, schedule):
+    """cuDNN offers them for an A100, and not for an H100."""
+    env = gpu.env(STANDIN_GPUS="a100", STANDIN_REFUSE="channels-last", STANDIN_SCHEDULE=schedule)
+    subprocess.run([BUILD / "test_gpu_ops", "test_convolutions"], env=env, check=True)
+    (calls,) = gpu.take_calls()
+    assert "cudaLaunchKernel mn_transpose_kernel" in calls
+
+
+@needs_standin
+@pytest.mark.parametrize("schedule", ["lazy", "eager"])
 def test_conformance(gpu, schedule):
     command = [sys.executable, ROOT / "test" / "conform", "--device=gpu", "--jobs=2", PROGRAM]
     env = gpu.env(STANDIN_SCHEDULE=schedule, STANDIN_TRACE="")

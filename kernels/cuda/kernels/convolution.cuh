@@ -23,6 +23,23 @@ MN_KERNEL(convert, mn_convert_args) {
         ((float *)args.to)[i] = value;
 }
 
+/* Through shared memory, so that both the reads and the writes are of neighbours. */
+MN_KERNEL(transpose, mn_transpose_args) {
+    __shared__ float tile[MN_TILE][MN_TILE + 1];
+    uint32_t outer = blockIdx.x, left = peel(outer, args.column_tiles) * MN_TILE;
+    uint32_t top = peel(outer, args.row_tiles) * MN_TILE, base = outer * args.rows * args.columns;
+    uint32_t lane = threadIdx.x % MN_TILE;
+    for (uint32_t line = threadIdx.x / MN_TILE; line < MN_TILE; line += MN_THREADS / MN_TILE)
+        if (top + line < args.rows && left + lane < args.columns)
+            tile[line][lane] = args.from[base + (top + line) * args.columns + left + lane];
+    __syncthreads();
+    for (uint32_t line = threadIdx.x / MN_TILE; line < MN_TILE; line += MN_THREADS / MN_TILE) {
+        if (left + line >= args.columns || top + lane >= args.rows) continue;
+        float *out = args.to + base + (left + line) * args.rows + top + lane;
+        *out = args.accumulate ? *out + tile[lane][line] : tile[lane][line];
+    }
+}
+
 MN_KERNEL(epilogue, mn_epilogue_args) {
     uint32_t i = thread_number(), row = i;
     if (i >= args.count) return;

@@ -1,9 +1,8 @@
 /* Convolution and its two gradients.
  *
- * cuDNN wants the filter channels-last like the images, and in bfloat16 mode all three tensors in
- * that type. An operand that is not so already is staged: converted before the product, or after it
- * if it is the result. The bias, ReLU or accumulation is fused into the product if an engine offers
- * that and is the fastest, and is otherwise a kernel of ours. */
+ * cuDNN wants the filter in the images' layout, and in bfloat16 mode all three tensors in that
+ * type. An operand that is not so already is staged: converted before the product, or after it if
+ * it is the result. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -17,6 +16,14 @@ enum { WIDEST_ALIGNMENT = 16, WORKSPACE_SHARE = 16 /* a plan may want 1/16 of th
 
 static const enum mn_role factors[] = {MN_X, MN_W, MN_Y};
 
+/* The ways to put the op to cuDNN, in the order of preference when they are not timed. */
+enum form {
+    FUSED,  /* the engine does the bias, ReLU or accumulation too */
+    PLAIN,  /* a kernel of ours does */
+    PLANAR, /* so, on row-major images: without tensor cores, Winograd's method can repay that */
+    DIRECT, /* cuDNN has nothing, and our own kernel runs */
+};
+
 struct convolution {
     struct mn_bound_op *bound;
     enum mn_role result;
@@ -24,11 +31,10 @@ struct convolution {
     float *addresses[MN_CONVOLUTION_ROLES];
     bool is_bf16;
 
-    struct mn_engines *fused, *plain;
-    struct mn_engines *chosen; /* NULL if cuDNN has nothing */
+    struct mn_engines *engines[DIRECT]; /* NULL for a form that does not apply */
+    enum form form;
 
     /* The workspace holds the staged operands, then cuDNN's own. */
-    bool is_staged[MN_CONVOLUTION_ROLES];
     size_t offsets[MN_CONVOLUTION_ROLES], staged_bytes;
     /* Weights are staged once a step, by the first op that reads them, and kept here instead. */
     void *filter;
@@ -72,24 +78,31 @@ static size_t staged_bytes_of(const struct convolution *c, enum mn_role role) {
     return mn_round_up(bytes, MN_ARENA_ALIGNMENT);
 }
 
-static bool needs_staging(const struct convolution *c, enum mn_role role, bool is_fused) {
-    if (role == MN_BIAS) return false;
+static bool needs_staging(const struct convolution *c, enum mn_role role, enum form form) {
+    if (role == MN_BIAS || form == DIRECT) return false;
+    if (form == PLANAR) return role != MN_W;
     if (role == MN_W) return c->is_bf16 || (tap_count(c) > 1 && channels_of(c, MN_W) > 1);
-    return c->is_bf16 || (role == c->result && c->bound->op->accumulate && !is_fused);
+    return c->is_bf16 || (role == c->result && c->bound->op->accumulate && form == PLAIN);
 }
 
-static struct mn_engines *find_engines(const struct convolution *c, bool is_fused) {
+static bool is_staged(const struct convolution *c, enum mn_role role) {
+    return needs_staging(c, role, c->form);
+}
+
+static struct mn_engines *find_engines(const struct convolution *c, enum form form) {
+    bool is_fused = form == FUSED;
     const struct mn_op *op = c->bound->op;
     struct mn_convolution_problem problem = {
         .kind = op->kind,
         .window = op->window,
+        .is_planar = form == PLANAR,
         .is_bf16 = c->is_bf16,
         .accumulate = is_fused && op->accumulate,
         .has_bias = is_fused && c->addresses[MN_BIAS],
         .relu = is_fused && op->relu,
     };
     for (enum mn_role role = MN_X; role <= MN_Y; role++) {
-        uintptr_t address = needs_staging(c, role, is_fused) ? 0 : (uintptr_t)c->addresses[role];
+        uintptr_t address = needs_staging(c, role, form) ? 0 : (uintptr_t)c->addresses[role];
         address |= WIDEST_ALIGNMENT;
         problem.alignments[role] = (int)(address & -address);
         problem.shapes[role] = c->tensors[role]->shape;
@@ -104,13 +117,13 @@ static struct mn_engines *find_engines(const struct convolution *c, bool is_fuse
 static void share_filter(struct convolution *c) {
     const struct mn_bound_op *bound = c->bound;
     const struct mn_tensor *w = c->tensors[MN_W];
-    if (c->result == MN_W || !needs_staging(c, MN_W, false) ||
+    if (c->result == MN_W || !needs_staging(c, MN_W, PLAIN) ||
         bound->placement->program->buffers[w->buffer].kind != MN_BUFFER_WEIGHTS)
         return;
     for (const struct mn_bound_op *other = bound - bound->number; other < bound; other++) {
         const struct convolution *earlier = is_convolution(other->op) ? other->state : NULL;
-        if (earlier && earlier->chosen && earlier->filter && earlier->is_bf16 == c->is_bf16 &&
-            mn_tensor_same_view(earlier->tensors[MN_W], w)) {
+        if (earlier && is_staged(earlier, MN_W) && earlier->filter &&
+            earlier->is_bf16 == c->is_bf16 && mn_tensor_same_view(earlier->tensors[MN_W], w)) {
             c->filter = earlier->filter;
             return;
         }
@@ -122,19 +135,17 @@ static void share_filter(struct convolution *c) {
 static bool select_engine(void *context, int candidate) {
     struct convolution *c = context;
     struct mn_bound_op *bound = c->bound;
-    bool is_fused = candidate < mn_engines_count(c->fused);
-    c->chosen = is_fused ? c->fused : c->plain;
+    for (c->form = FUSED; candidate >= mn_engines_count(c->engines[c->form]); c->form++)
+        candidate -= mn_engines_count(c->engines[c->form]);
     c->staged_bytes = 0;
     for (size_t i = 0; i < MN_COUNT(factors); i++) {
         enum mn_role role = factors[i];
-        c->is_staged[role] = needs_staging(c, role, is_fused);
         c->offsets[role] = c->staged_bytes;
-        if (c->is_staged[role] && !(role == MN_W && c->filter))
+        if (is_staged(c, role) && !(role == MN_W && c->filter))
             c->staged_bytes += staged_bytes_of(c, role);
     }
     size_t bytes;
-    if (!mn_engines_plan(c->chosen, candidate - (is_fused ? 0 : mn_engines_count(c->fused)),
-                         &bytes) ||
+    if (!mn_engines_plan(c->engines[c->form], candidate, &bytes) ||
         bytes > bound->gpu->properties.totalGlobalMem / WORKSPACE_SHARE)
         return false;
     bound->workspace_bytes = MN_MAX(c->staged_bytes + bytes, (size_t)MN_SUM_WORKSPACE_BYTES);
@@ -146,8 +157,30 @@ static void *staged_address(const struct convolution *c, enum mn_role role) {
     return c->bound->placement->memory.workspace + c->offsets[role];
 }
 
-/* To the staged form, or back if it is the result. Only the filter changes its order. */
+static void queue_transposition(const struct convolution *c, enum mn_role role) {
+    bool is_result = role == c->result;
+    const struct mn_shape *shape = &c->tensors[role]->shape;
+    uint32_t channels = (uint32_t)shape->dims[1],
+             pixels = (uint32_t)mn_shape_span(shape, 2, shape->rank);
+    struct mn_transpose_args args = {
+        .from = is_result ? staged_address(c, role) : c->addresses[role],
+        .to = is_result ? c->addresses[role] : staged_address(c, role),
+        .rows = is_result ? channels : pixels,
+        .columns = is_result ? pixels : channels,
+        .accumulate = is_result && c->bound->op->accumulate,
+    };
+    args.row_tiles = mn_divisor_of(mn_divide_up(args.rows, MN_TILE));
+    args.column_tiles = mn_divisor_of(mn_divide_up(args.columns, MN_TILE));
+    dim3 grid = {(uint32_t)shape->dims[0] * args.row_tiles.value * args.column_tiles.value, 1, 1};
+    MN_LAUNCH(c->bound->gpu, c->bound->gpu->compute, transpose, grid, args);
+}
+
+/* To the staged form, or back if it is the result. Only a filter or a planar image is reordered. */
 static void queue_conversion(const struct convolution *c, enum mn_role role) {
+    if (c->form == PLANAR) {
+        queue_transposition(c, role);
+        return;
+    }
     bool is_result = role == c->result;
     struct mn_divisor channels = mn_divisor_of(role == MN_W ? channels_of(c, MN_W) : 1);
     struct mn_divisor taps = mn_divisor_of(role == MN_W ? tap_count(c) : 1);
@@ -163,11 +196,12 @@ static void queue_conversion(const struct convolution *c, enum mn_role role) {
     MN_LAUNCH(c->bound->gpu, c->bound->gpu->compute, convert, mn_threads(args.count), args);
 }
 
+/* In the plain form, this is also what brings a staged image back. */
 static void queue_epilogue(const struct convolution *c) {
-    bool is_staged = c->chosen && c->is_staged[c->result];
-    if (!is_staged && !c->addresses[MN_BIAS] && !c->bound->op->relu) return;
+    bool unstages = c->form == PLAIN && is_staged(c, c->result);
+    if (!unstages && !c->addresses[MN_BIAS] && !c->bound->op->relu) return;
     struct mn_epilogue_args args = {
-        .product = is_staged ? staged_address(c, c->result) : NULL,
+        .product = unstages ? staged_address(c, c->result) : NULL,
         .is_bf16 = c->is_bf16,
         .accumulate = c->bound->op->accumulate,
         .relu = c->bound->op->relu,
@@ -185,13 +219,15 @@ static void queue_with_cudnn(void *context) {
     void *addresses[MN_CONVOLUTION_ROLES] = {[MN_BIAS] = c->addresses[MN_BIAS]};
     for (size_t i = 0; i < MN_COUNT(factors); i++) {
         enum mn_role role = factors[i];
-        addresses[role] = c->is_staged[role] ? staged_address(c, role) : c->addresses[role];
+        addresses[role] = is_staged(c, role) ? staged_address(c, role) : c->addresses[role];
         bool is_ready = role == MN_W && c->filter && !c->fills_filter;
-        if (c->is_staged[role] && role != c->result && !is_ready) queue_conversion(c, role);
+        if (is_staged(c, role) && role != c->result && !is_ready) queue_conversion(c, role);
     }
-    mn_engines_queue(c->chosen, addresses, c->bound->placement->memory.workspace + c->staged_bytes);
-    if (c->result == MN_W && c->is_staged[MN_W]) queue_conversion(c, MN_W);
-    if (c->result != MN_W && c->chosen == c->plain) queue_epilogue(c);
+    mn_engines_queue(c->engines[c->form], addresses,
+                     c->bound->placement->memory.workspace + c->staged_bytes);
+    if (is_staged(c, c->result) && (c->result == MN_W || c->form == PLANAR))
+        queue_conversion(c, c->result);
+    if (c->result != MN_W && c->form != FUSED) queue_epilogue(c);
 }
 
 static void queue_directly(const struct convolution *c) {
@@ -230,11 +266,10 @@ static char *describe_problem(const struct convolution *c) {
                 op->window.dilation[i]);
     fprintf(stream, "%s%s%s", c->addresses[MN_BIAS] ? ", bias" : "", op->relu ? ", ReLU" : "",
             op->accumulate ? ", accumulating" : "");
-    const struct mn_engines *lists[] = {c->fused, c->plain};
-    for (size_t list = 0; list < MN_COUNT(lists); list++) {
-        fputs(list == 0 ? "\nfused engines:" : "\nplain engines:", stream);
-        for (int i = 0; i < mn_engines_count(lists[list]); i++)
-            fprintf(stream, " %d", (int)mn_engine_id(lists[list], i));
+    for (enum form form = FUSED; form < DIRECT; form++) {
+        fprintf(stream, "\nengines of form %d:", (int)form);
+        for (int i = 0; i < mn_engines_count(c->engines[form]); i++)
+            fprintf(stream, " %d", (int)mn_engine_id(c->engines[form], i));
     }
     fclose(stream);
     return text;
@@ -244,21 +279,24 @@ void mn_prepare_convolution(struct mn_bound_op *bound) {
     struct convolution *c = bound->state = mn_alloc(1, sizeof *c);
     find_operands(c, bound);
     c->is_bf16 = bound->gpu->config.precision == MN_PRECISION_BF16;
-    c->plain = find_engines(c, false);
-    if (c->is_bf16 && mn_engines_count(c->plain) == 0) {
-        mn_engines_free(c->plain);
+    c->engines[PLAIN] = find_engines(c, PLAIN);
+    if (c->is_bf16 && mn_engines_count(c->engines[PLAIN]) == 0) {
+        mn_engines_free(c->engines[PLAIN]);
         c->is_bf16 = false;
-        c->plain = find_engines(c, false);
+        c->engines[PLAIN] = find_engines(c, PLAIN);
     }
     /* In bfloat16, the kernel that widens the result does the rest for nothing. */
-    if (has_epilogue(c) && !c->is_bf16) c->fused = find_engines(c, true);
+    if (has_epilogue(c) && !c->is_bf16) c->engines[FUSED] = find_engines(c, FUSED);
+    if (bound->gpu->config.precision == MN_PRECISION_F32 && tap_count(c) > 1)
+        c->engines[PLANAR] = find_engines(c, PLANAR);
     share_filter(c);
     if (!mn_memory_check(&bound->placement->memory)) return;
     char *problem = describe_problem(c);
-    int count = mn_engines_count(c->fused) + mn_engines_count(c->plain);
+    int count = 0;
+    for (enum form form = FUSED; form < DIRECT; form++) count += mn_engines_count(c->engines[form]);
     struct mn_contest contest = {problem, count, select_engine, queue_with_cudnn, c};
     if (!mn_tune(bound->gpu, &contest) && !mn_gpu_failed(bound->gpu)) {
-        c->chosen = NULL;
+        c->form = DIRECT;
         bound->workspace_bytes = MN_SUM_WORKSPACE_BYTES;
         mn_log("layer \"%s\": no cuDNN engine runs this %s; using a slow kernel",
                bound->placement->program->layer_names[bound->op->layer],
@@ -269,7 +307,7 @@ void mn_prepare_convolution(struct mn_bound_op *bound) {
 
 void mn_queue_convolution(const struct mn_bound_op *bound) {
     struct convolution *c = bound->state;
-    if (c->chosen)
+    if (c->form != DIRECT)
         queue_with_cudnn(c);
     else
         queue_directly(c);
@@ -282,7 +320,6 @@ void mn_queue_convolution(const struct mn_bound_op *bound) {
 
 void mn_release_convolution(void *state) {
     struct convolution *c = state;
-    mn_engines_free(c->fused);
-    mn_engines_free(c->plain);
+    for (enum form form = FUSED; form < DIRECT; form++) mn_engines_free(c->engines[form]);
     free(c);
 }

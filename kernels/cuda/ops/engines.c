@@ -79,7 +79,9 @@ static descriptor finish(struct mn_engines *engines, descriptor target) {
 /* An id from VIRTUAL_ID up makes a tensor that only passes between two operations. */
 static descriptor tensor(struct mn_engines *engines, enum mn_role role, int64_t id) {
     const struct mn_convolution_problem *problem = &engines->problem;
-    struct mn_tensor layout = mn_tensor_channels_last(&problem->shapes[role]);
+    const struct mn_shape *shape = &problem->shapes[role];
+    struct mn_tensor layout =
+        problem->is_planar ? mn_tensor_row_major(shape) : mn_tensor_channels_last(shape);
     bool is_virtual = id >= VIRTUAL_ID;
     int rank = layout.shape.rank;
     descriptor made = create(engines, CUDNN_BACKEND_TENSOR_DESCRIPTOR);
@@ -207,8 +209,13 @@ static bool is_suitable(struct mn_engines *engines, descriptor engine) {
     cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
     int64_t count = get(engines, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                         CUDNN_TYPE_NUMERICAL_NOTE, MN_COUNT(notes), notes);
-    for (int64_t i = 0; i < MN_MIN(count, (int64_t)MN_COUNT(notes)); i++)
+    bool is_transform = false;
+    for (int64_t i = 0; i < MN_MIN(count, (int64_t)MN_COUNT(notes)); i++) {
         if (!allows(&engines->gpu->config, notes[i])) return false;
+        is_transform |=
+            notes[i] == CUDNN_NUMERICAL_NOTE_WINOGRAD || notes[i] == CUDNN_NUMERICAL_NOTE_FFT;
+    }
+    if (engines->problem.is_planar && !is_transform) return false;
     cudnnBackendBehaviorNote_t habits[CUDNN_BEHAVIOR_NOTE_TYPE_COUNT];
     count = get(engines, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
                 MN_COUNT(habits), habits);

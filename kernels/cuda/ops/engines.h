@@ -7,12 +7,14 @@
 /* Arrays are indexed by MN_X, MN_W, MN_BIAS and MN_Y, which also stand for their gradients. */
 enum { MN_CONVOLUTION_ROLES = MN_Y + 1 };
 
-/* Every tensor is dense channels-last, the filter too. */
 struct mn_convolution_problem {
     enum mn_op_kind kind;
     struct mn_shape shapes[MN_CONVOLUTION_ROLES];
     int alignments[MN_CONVOLUTION_ROLES]; /* in bytes */
     struct mn_window window;
+    /* Every tensor is dense: channels-last, the filter too, or else row-major. A planar problem
+     * gets only Winograd and FFT engines, which take no other layout. */
+    bool is_planar;
     bool is_bf16; /* X, W and Y */
     bool accumulate, has_bias, relu;
 };

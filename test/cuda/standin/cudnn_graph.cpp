@@ -200,6 +200,9 @@ cudnnStatus_t cudnnBackendSetAttribute(descriptor target, cudnnBackendAttributeN
 }
 
 cudnnStatus_t cudnnBackendFinalize(descriptor target) {
+    if (noted.at(target).type == CUDNN_BACKEND_TENSOR_DESCRIPTOR && refuses("channels-last") &&
+        list<int64_t>(target, CUDNN_ATTR_TENSOR_STRIDES).back() != 1)
+        return CUDNN_STATUS_NOT_SUPPORTED;
     if (noted.at(target).type == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR) {
         auto operations = list<descriptor>(target, CUDNN_ATTR_OPERATIONGRAPH_OPS);
         auto &attributes = noted.at(operations[0]).attributes;
