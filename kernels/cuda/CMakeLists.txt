@@ -9,8 +9,12 @@ find_path(CUDNN_INCLUDE_DIR cudnn_graph.h
   HINTS ${CUDNN_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
 find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9
   HINTS ${CUDNN_ROOT}/lib ${CUDAToolkit_LIBRARY_DIR})
+find_program(NVCC_HOST_COMPILER g++)
 if(NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublas OR NOT CUDAToolkit_FOUND)
   message(STATUS "No CUDA 13 toolkit with cuBLAS: building without GPU support")
+  return()
+elseif(NOT NVCC_HOST_COMPILER)
+  message(STATUS "No g++, which nvcc needs: building without GPU support")
   return()
 elseif(NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
   message(STATUS "No cuDNN 9 (CUDNN_ROOT can name its folder): building without GPU support")
