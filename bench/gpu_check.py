@@ -110,7 +110,7 @@ class Checker:
             yield
         except Failed as failure:
             self.note(name, failure.status, str(failure))
-        except (OSError, ValueError, KeyError) as failure:
+        except Exception as failure:  # the next check must still run
             self.note(name, Failed.status, repr(failure))
 
     def check(self, name: str, action: Callable[[], str]) -> None:

@@ -16,10 +16,10 @@ static void print_row(const char *title, const char *text) {
 
 /* A library's version is in the name of the file that it was loaded from. */
 static int print_library(struct dl_phdr_info *loaded, size_t size, void *unused) {
-    static const char *const stems[] = {"libzmq",     "libsodium",  "libprotobuf-c",  "liblmdb",
-                                        "libdnnl",    "libgomp",    "libjpeg",        "libpng",
-                                        "libhdf5",    "libjansson", "libcuda.",       "libcudart",
-                                        "libcublas.", "libcudnn.",  "libmonsoon_cuda"};
+    static const char *const stems[] = {
+        "libzmq",    "libsodium",  "libprotobuf-c", "liblmdb",        "libdnnl",
+        "libgomp",   "libjpeg",    "libpng",        "libjansson",     "libcuda.",
+        "libcudart", "libcublas.", "libcudnn.",     "libmonsoon_cuda"};
     (void)size, (void)unused;
     for (size_t i = 0; i < MN_COUNT(stems); i++) {
         if (strncmp(mn_path_name(loaded->dlpi_name), stems[i], strlen(stems[i])) != 0) continue;

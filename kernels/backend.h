@@ -90,7 +90,8 @@ struct mn_device {
     const struct mn_backend *backend;
     char description[160];
     bool is_gpu;
-    char why_no_gpu[320]; /* empty unless MN_DEVICE_AUTO looked for one in vain */
+    char why_no_gpu[320];    /* empty unless MN_DEVICE_AUTO looked for one in vain */
+    bool gpu_would_not_open; /* though the host has one, and the module */
 };
 
 struct mn_backend {

@@ -148,6 +148,13 @@ def test_each_task_takes_its_own_visible_gpu(job, gpu):
 
 
 @needs_standin
+def test_a_task_whose_gpu_will_not_open_says_so(job, gpu):
+    flags = ["--device=auto", "--workers=2", "--precision=tf32", "--consistency=sync"]
+    log = train(job, gpu, *flags, STANDIN_GPUS="h100,t4")
+    assert log.count("chose the CPU for a task: GPU 1 (stand-in for Tesla T4) has compute") == 1
+
+
+@needs_standin
 def test_out_of_memory_names_the_need(job, gpu):
     job.edit("net.prototxt", "num_output: 16", "num_output: 200000")
     last = train(job, gpu, status=1, STANDIN_MEMORY_MB="100").splitlines()[-1]

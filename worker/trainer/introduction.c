@@ -87,7 +87,8 @@ static void describe_unheeded_fields(struct mn_trainer *trainer) {
 static void explain_device(struct mn_trainer *trainer) {
     const char *why = mn_device_why_no_gpu(trainer->device);
     enum mn_precision precision = trainer->training->options->device.precision;
-    if (why) mn_trainer_note(trainer, "--device auto chose the CPU: %s", why);
+    if (why && !trainer->device->gpu_would_not_open)
+        mn_trainer_note(trainer, "--device auto chose the CPU: %s", why);
     if (precision != MN_PRECISION_F32 && !mn_device_is_gpu(trainer->device))
         mn_trainer_note(trainer, "--precision %s is for a GPU; the CPU computes in f32",
                         mn_precision_names[precision]);

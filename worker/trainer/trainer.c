@@ -97,6 +97,10 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     struct mn_training *training = trainer->training;
     size_t count = training->params->param_count;
     MN_TRY(mn_device_open(&training->options->device, &trainer->device, err));
+    /* Every task says this, since the one that introduces the job may have had better luck. */
+    if (trainer->device->gpu_would_not_open)
+        mn_trainer_note(trainer, "--device auto chose the CPU for a task: %s",
+                        mn_device_why_no_gpu(trainer->device));
     trainer->loss_capacity = (size_t)MN_MIN(training->settings->average_loss, 1 << 20);
     trainer->recent_losses = mn_alloc(trainer->loss_capacity, sizeof *trainer->recent_losses);
     trainer->weights = mn_alloc(count, sizeof *trainer->weights);
