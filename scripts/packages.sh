@@ -7,6 +7,7 @@ build_packages=(
     libprotobuf-c-dev protobuf-c-compiler
     libprotobuf-dev # for descriptor.proto
     libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev zlib1g-dev
+    libcurl4-openssl-dev libarchive-dev libmicrohttpd-dev
 )
 demo_packages=(dataset-fashion-mnist)
 test_packages=(
