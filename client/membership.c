@@ -24,7 +24,8 @@ bool mn_membership_report(struct mn_membership *membership, int64_t now_ms, Mn__
                        .pid = membership->pid,
                        .sequence = ++membership->report_sequence,
                        .is_leaving = membership->is_leaving,
-                       .is_draining = membership->is_draining};
+                       .is_draining = membership->is_draining,
+                       .usage = membership->usage};
     return true;
 }
 

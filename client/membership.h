@@ -9,6 +9,7 @@ struct mn_membership {
     const char *host;
     uint32_t pid;
     const char *scheduler_address;
+    Mn__Usage *usage; /* which the shell keeps current; may be NULL */
 
     uint64_t report_sequence, orders_sequence;
     int64_t next_report_ms;

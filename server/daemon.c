@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "client/gauge.h"
 #include "kernels/optimizer.h"
 #include "proto/channel.h"
 #include "server/core.h"
@@ -27,6 +28,7 @@ struct shell {
     struct mn_part_store *store;
     struct mn_part_name *found_parts;
     size_t found_part_count;
+    struct mn_gauge *gauge;
 };
 
 static int listen_and_advertise(const struct mn_server_options *options, struct mn_channel *channel,
@@ -64,6 +66,7 @@ static int wake_on(const struct shell *shell, int fd, struct mn_error *err) {
 
 static int open_shell(struct shell *shell, struct mn_error *err) {
     MN_TRY(mn_signals_open(false, &shell->signals, err));
+    shell->gauge = mn_gauge_new(false);
     shell->wake_fd = epoll_create1(EPOLL_CLOEXEC);
     MN_TRY(wake_on(shell, shell->signals, err));
     if (shell->options->state_folder) {
@@ -85,6 +88,7 @@ static void loop(struct shell *shell, struct mn_server *server) {
         if (is_woken && mn_signals_next(shell->signals)) break;
         while (is_woken && shell->store && (request = mn_part_store_collect(shell->store)))
             mn_server_disk_request_done(server, request, &outbox);
+        mn_gauge_update(shell->gauge, event.now_ms);
         mn_server_step(server, &event, &outbox);
         mn_channel_send(shell->channel, &outbox, logs);
         char *complaint = mn_channel_take_complaint(shell->channel);
@@ -108,7 +112,8 @@ static void serve(struct shell *shell) {
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
-                       .scheduler_address = scheduler.text},
+                       .scheduler_address = scheduler.text,
+                       .usage = mn_gauge_usage(shell->gauge)},
         .node = mn_channel_id(shell->channel),
         .address = advertised.text,
         .memory_bytes = options->memory_bytes ? options->memory_bytes : host_bytes,
@@ -131,6 +136,7 @@ int mn_server_run(const struct mn_server_options *options, struct mn_error *err)
     if (code == MN_OK) serve(&shell);
     mn_channel_free(shell.channel);
     mn_part_store_close(shell.store);
+    mn_gauge_free(shell.gauge);
     free(shell.found_parts);
     if (shell.lock_fd >= 0) close(shell.lock_fd);
     if (shell.wake_fd >= 0) close(shell.wake_fd);
