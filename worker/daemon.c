@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "client/gauge.h"
 #include "proto/channel.h"
 #include "worker/core.h"
 
@@ -92,6 +93,8 @@ static void serve(const struct mn_worker_options *options, struct mn_channel *ch
     struct mn_worker_config config = {
         {.host = here.host, .pid = (uint32_t)getpid(), .scheduler_address = scheduler.text},
         options->slots};
+    struct mn_gauge *gauge = mn_gauge_new(true);
+    config.membership.usage = mn_gauge_usage(gauge);
     struct shell shell = {options, mn_worker_new(&config), mn_alloc(options->slots, sizeof(pid_t))};
     struct mn_outbox outbox = {0};
     for (;;) {
@@ -99,6 +102,7 @@ static void serve(const struct mn_worker_options *options, struct mn_channel *ch
         if (mn_channel_receive(channel, mn_worker_deadline_ms(shell.worker), signals, &event) &&
             handle_signals(&shell, signals))
             break;
+        mn_gauge_update(gauge, event.now_ms);
         mn_worker_step(shell.worker, &event, &outbox);
         mn_channel_send(channel, &outbox, !options->quiet);
         act(&shell);
@@ -108,6 +112,7 @@ static void serve(const struct mn_worker_options *options, struct mn_channel *ch
     kill_tasks(&shell);
     mn_outbox_release(&outbox);
     mn_worker_free(shell.worker);
+    mn_gauge_free(gauge);
     free(shell.pids);
 }
 
