@@ -14,6 +14,12 @@ size_t mn_shape_count(const struct mn_shape *shape) {
     return mn_shape_span(shape, 0, shape->rank);
 }
 
+struct mn_shape mn_shape_row(const struct mn_shape *shape) {
+    struct mn_shape row = {0};
+    for (int axis = 1; axis < shape->rank; axis++) row.dims[row.rank++] = shape->dims[axis];
+    return row;
+}
+
 bool mn_shape_equal(const struct mn_shape *a, const struct mn_shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
 }

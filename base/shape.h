@@ -15,6 +15,7 @@ struct mn_shape {
 /* The product of dims[first..end). */
 size_t mn_shape_span(const struct mn_shape *shape, int first, int end);
 size_t mn_shape_count(const struct mn_shape *shape);
+struct mn_shape mn_shape_row(const struct mn_shape *shape); /* without its first axis */
 bool mn_shape_equal(const struct mn_shape *a, const struct mn_shape *b);
 
 /* "64x20x24x24", or "scalar". Use as mn_shape_text(&shape).text inside one expression. */

@@ -113,7 +113,12 @@ class Checker:
         except Exception as failure:  # the next check must still run
             self.note(name, Failed.status, repr(failure))
 
+    def is_chosen(self, name: str) -> bool:
+        return name in ("device", "data") or re.search(self.args.only, name) is not None
+
     def check(self, name: str, action: Callable[[], str]) -> None:
+        if not self.is_chosen(name):
+            return
         with self.attempt(name):
             self.note(name, "ok", action())
 
@@ -198,6 +203,8 @@ class Checker:
 
     def compare_speed(self, net: str, precision: str) -> None:
         name = f"{net} in {precision}"
+        if not self.is_chosen(name):
+            return
         figures = self.timings[name] = {}
         with self.attempt(name):
             self.time_monsoon(net, precision, figures)
@@ -241,6 +248,7 @@ def main() -> int:
     add("--output", type=Path, default=Path("gpu-check-results"), help="for the report and log")
     add("--seconds", type=float, default=460, help="the time allowed for everything")
     add("--precisions", default="f32,tf32", help="those to time (default f32,tf32)")
+    add("--only", default="", metavar="PATTERN", help="run the checks whose names match")
     add("--rehearse", action="store_true", help="on the stand-in: tiny batches, and no figures")
     args = parser.parse_args()
     args.patience = 10 if args.rehearse else 1

@@ -1,12 +1,12 @@
 #include "cli/convert.h"
 
 #include <inttypes.h>
-#include <signal.h>
 #include <string.h>
 
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "cli/interrupt.h"
 
 enum { LEAST_KEY_DIGITS = 8, KEY_BYTES = 512 };
 
@@ -60,26 +60,9 @@ int mn_convert_run(struct mn_usage usage, int argc, char **argv, size_t least, s
     return code;
 }
 
-static volatile sig_atomic_t was_interrupted;
-
-static void on_interrupt(int number) {
-    (void)number;
-    was_interrupted = true;
-}
-
-/* The handler runs once, so a second signal ends a conversion that is stuck in a read. */
-static void catch_interrupts(void) {
-    static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
-    for (size_t i = 0; i < MN_COUNT(signals); i++) {
-        struct sigaction ours = {.sa_handler = on_interrupt, .sa_flags = SA_RESETHAND}, before;
-        sigaction(signals[i], NULL, &before);
-        if (before.sa_handler != SIG_IGN) sigaction(signals[i], &ours, NULL);
-    }
-}
-
 int mn_convert_begin(struct mn_convert_output *output, const char *path, uint64_t total,
                      struct mn_error *err) {
-    catch_interrupts();
+    mn_catch_interrupts();
     output->path = path;
     output->key_digits = MN_MAX(snprintf(NULL, 0, "%" PRIu64, total - 1), LEAST_KEY_DIGITS);
     MN_TRY(mn_lmdb_writer_new(path, &output->writer, err));
@@ -89,7 +72,7 @@ int mn_convert_begin(struct mn_convert_output *output, const char *path, uint64_
 
 int mn_convert_add(struct mn_convert_output *output, const struct mn_datum *datum, const char *name,
                    struct mn_error *err) {
-    if (was_interrupted) return mn_fail(err, MN_EIO, "interrupted");
+    if (mn_was_interrupted()) return mn_fail(err, MN_EIO, "interrupted");
     char key[KEY_BYTES];
     snprintf(key, sizeof key, "%0*" PRIu64 "%s%s", output->key_digits, output->count,
              name ? "_" : "", name ? name : "");
@@ -101,7 +84,7 @@ int mn_convert_add(struct mn_convert_output *output, const struct mn_datum *datu
 }
 
 int mn_convert_end(struct mn_convert_output *output, int code, struct mn_error *err) {
-    if (was_interrupted)
+    if (mn_was_interrupted())
         code = mn_fail(err, MN_EIO, "interrupted; %s was not written", output->path);
     if (code == MN_OK) code = mn_lmdb_writer_commit(output->writer, err);
     mn_progress_free(output->progress);

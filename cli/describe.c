@@ -7,8 +7,9 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/inference.h"
+#include "cli/net_choice.h"
 #include "kernels/backend.h"
+#include "worker/net/drawing.h"
 
 struct cost {
     size_t parameters;
@@ -178,12 +179,14 @@ static void print_table(const struct summary *summary, const char *phase) {
 
 int mn_command_describe(int argc, char **argv, struct mn_error *err) {
     struct mn_net_choice choice = {.phase = CAFFE__PHASE__TRAIN, .level = MN_NO_LEVEL};
-    bool as_json = false;
+    bool as_json = false, as_graph = false;
     const struct mn_flag flags[] = {
-        MN_NET_CHOICE_FLAGS(choice),
-        {"phase", "PHASE", "which of the file's nets", .choice = &choice.phase,
+        {"model", "NET", "The net's prototxt file", .required = true, .text = &choice.model},
+        MN_NET_RULE_FLAGS(choice),
+        {"phase", NULL, "Which of the file's nets (default train)", .choice = &choice.phase,
          .choices = mn_phase_names},
-        {"json", NULL, "print JSON", .present = &as_json},
+        {"json", NULL, "Print JSON", .present = &as_json},
+        {"graphviz", NULL, "Print a graph for `dot` to draw", .present = &as_graph},
         {0},
     };
     const struct mn_usage usage = {
@@ -196,10 +199,13 @@ int mn_command_describe(int argc, char **argv, struct mn_error *err) {
     struct mn_net_spec *spec = NULL;
     struct mn_net *net = NULL;
     int code = mn_flags_parse(&usage, argc, argv, err);
+    if (code == MN_OK && as_json && as_graph)
+        code = mn_fail(err, MN_EUSAGE, "give --json or --graphviz, not both");
     if (code == MN_OK) code = mn_net_choice_read(&choice, &spec, err);
     struct mn_net_config config = {.backward = choice.phase == CAFFE__PHASE__TRAIN};
     if (code == MN_OK) code = mn_net_plan(spec, &config, &net, err);
-    if (code == MN_OK) {
+    if (code == MN_OK && as_graph) mn_net_draw(net, stdout);
+    if (code == MN_OK && !as_graph) {
         struct summary summary = summarize(net);
         if (as_json)
             print_json(&summary);

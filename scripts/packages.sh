@@ -7,11 +7,11 @@ build_packages=(
     libprotobuf-c-dev protobuf-c-compiler
     libprotobuf-dev # for descriptor.proto
     libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev zlib1g-dev
-    libcurl4-openssl-dev libarchive-dev libmicrohttpd-dev
+    libcurl4-openssl-dev libarchive-dev libexpat1-dev libmicrohttpd-dev libjs-chart.js
 )
 demo_packages=(dataset-fashion-mnist)
 test_packages=(
-    g++ libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables
+    g++ libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables graphviz openssl
     clang-format clang-tidy shellcheck
     libomp-dev # clang-tidy cannot read GCC's omp.h
 )

@@ -1,6 +1,8 @@
 """The test, features and describe commands."""
 
 import json
+import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -69,3 +71,13 @@ def test_describe(monsoon):
     assert set(test["blobs"]) - set(train["blobs"]) == {"accuracy"}
     rows = [" ".join(line.split()) for line in monsoon.run(*command).stdout.splitlines()]
     assert "f8 InnerProduct f8 32x1000 4,097,000 131,072,000 128.0 kB" in rows
+
+
+def test_describe_draws_a_graph_in_which_names_stay_text(monsoon):
+    name = 'a "b" \\N &lt; <i>'
+    net = monsoon.write("net.prototxt", DEPLOY.replace('name: "relu"', f"name: {json.dumps(name)}"))
+    graph = monsoon.run("describe", "--model", net, "--graphviz").stdout
+    svg = subprocess.run(["dot", "-Tsvg"], input=graph, capture_output=True, text=True, check=True)
+    texts = [node.text for node in ElementTree.fromstring(svg.stdout).findall(".//{*}text")]
+    assert name in texts
+    assert texts.count(" 4x3") == 4

@@ -57,7 +57,8 @@ def test_hdf5_output_holds_every_batch(monsoon):
     write_net(monsoon, "")
     monsoon.run(*TRAIN)
     write_net(monsoon, WRITER % "x.h5")
-    monsoon.run(*features("net.prototxt", "x,label", 2))
+    log = monsoon.run(*features("net.prototxt", "x,label", 2), "--workers=2").stderr
+    assert "using one worker, because an HDF5Output" in log
     written = (monsoon.folder / "x.h5").read_bytes()
     monsoon.run("describe", "--model=net.prototxt", "--phase=test")
     assert (monsoon.folder / "x.h5").read_bytes() == written
@@ -96,7 +97,9 @@ def run_rnn(monsoon, steps, arrays, status=0):
     for name, array in arrays.items():
         np.save(monsoon.folder / name, array)
     flags = [f"--input={name}={name}.npy" for name in arrays]
-    log = monsoon.run(*features("net.prototxt", "y", 0), *flags, status=status).stderr
+    log = monsoon.run(
+        *features("net.prototxt", "y", 0), *flags, "--workers=2", status=status
+    ).stderr
     return log if status else np.load(monsoon.folder / "net.prototxt.out" / "y.npy")
 
 

@@ -30,6 +30,15 @@ size_t mn_net_batch_size(const struct mn_net *net) {
     return MN_MAX(net->batch_size, 1);
 }
 
+const char *mn_net_path(const struct mn_net *net) {
+    return mn_net_spec_path(net->spec);
+}
+
+int mn_net_record_key(struct mn_net *net, uint64_t position, char **key, struct mn_error *err) {
+    if (mn_feed_key(net->sources[0].feed, position, key, err) == MN_OK) return MN_OK;
+    return mn_net_blame(net, net->sources[0].layer, err);
+}
+
 size_t mn_net_blob_count(const struct mn_net *net) {
     return net->blob_count;
 }

@@ -26,7 +26,8 @@ struct mn_net_config {
     int64_t input_rows;
     const char *const *resized_inputs;
     size_t resized_input_count;
-    bool unfused; /* keep each layer's ops apart, to test the fusions */
+    const char *sink_folder; /* if set, takes the files of HDF5Output layers, by their names */
+    bool unfused;            /* keep each layer's ops apart, to test the fusions */
 };
 
 /* The spec must outlive the net. Errors name the file, line and layer. */
@@ -41,6 +42,18 @@ size_t mn_net_batch_size(const struct mn_net *net);
 
 /* The records in the source of the first layer that has a feed, or 0 if none has. */
 uint64_t mn_net_record_count(const struct mn_net *net);
+
+/* The key or file name of that source's record at a position in the sequence of epochs. Free it. */
+int mn_net_record_key(struct mn_net *net, uint64_t position, char **key, struct mn_error *err);
+
+/* The file that describes it. */
+const char *mn_net_path(const struct mn_net *net);
+
+/* Whether it has an HDF5Output layer. */
+bool mn_net_has_sinks(const struct mn_net *net);
+
+/* Goes on with the files of another plan of the same net. */
+void mn_net_take_over_sinks(struct mn_net *net, struct mn_net *earlier);
 
 /* Whether a pass starts from the recurrent state that the previous one left. */
 bool mn_net_carries_state(const struct mn_net *net);

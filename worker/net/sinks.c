@@ -1,14 +1,16 @@
 /* How blobs leave a net for a file. The file is made by the first pass, so planning harms none. */
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "worker/caffe/hdf5_file.h"
 #include "worker/net/parts.h"
 
 static const char *const set_names[] = {"data", "label"};
 
 struct mn_sink {
-    const char *path;
+    char *path;
     size_t layer, row_count;
     struct mn_tensor copies[MN_COUNT(set_names)];
     struct mn_hdf5_file *file;
@@ -21,7 +23,11 @@ int mn_layer_sink(struct mn_layer *layer, const char *path, struct mn_error *err
         return mn_fail(err, MN_EINVAL,
                        "HDF5Output cannot run in training; give it include { phase: TEST }");
     struct mn_sink *sink = mn_alloc(1, sizeof *sink);
-    *sink = (struct mn_sink){.path = path, .layer = layer->graph->layer, .next = layer->net->sinks};
+    const char *folder = layer->net->config.sink_folder;
+    *sink = (struct mn_sink){.path = folder ? mn_format("%s/%s", folder, mn_path_name(path))
+                                            : mn_copy_text(path),
+                             .layer = layer->graph->layer,
+                             .next = layer->net->sinks};
     layer->net->sinks = sink;
     for (size_t i = 0; i < MN_COUNT(set_names); i++) {
         struct mn_tensor x = mn_detach(layer->bottoms[i]);
@@ -51,10 +57,24 @@ int mn_sinks_write(struct mn_net *net, struct mn_error *err) {
     return MN_OK;
 }
 
+bool mn_net_has_sinks(const struct mn_net *net) {
+    return net->sinks != NULL;
+}
+
+void mn_net_take_over_sinks(struct mn_net *net, struct mn_net *earlier) {
+    for (struct mn_sink *to = net->sinks, *from = earlier->sinks; to && from;
+         to = to->next, from = from->next) {
+        to->file = from->file;
+        to->row_count = from->row_count;
+        from->file = NULL;
+    }
+}
+
 void mn_sinks_free(struct mn_sink *sinks) {
     while (sinks) {
         struct mn_sink *next = sinks->next;
         mn_hdf5_free(sinks->file);
+        free(sinks->path);
         free(sinks);
         sinks = next;
     }
