@@ -36,7 +36,7 @@ pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 include(cmake/Modules.cmake)
 
-foreach(folder base proto kernels client server scheduler worker cli)
+foreach(folder base proto storage kernels client server scheduler worker cli)
   add_subdirectory(${folder})
 endforeach()
 

@@ -10,3 +10,6 @@ char *mn_redact(const char *text);
 /* For a line that a program printed. Hides the credentials in URLs, and the values of this
  * process's secret variables wherever they appear. */
 char *mn_redact_output(const char *line);
+
+/* Hides each occurrence of one secret, which may be NULL. */
+char *mn_redact_value(const char *text, const char *secret);
