@@ -14,8 +14,12 @@ struct mn_cached {
 int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struct mn_error *err);
 void mn_cached_release(struct mn_cached *cached); /* accepts a zeroed one */
 
-/* A local path for the file at `location`, good for the life of the process. Free `*path`. */
-int mn_cache_localize(const char *location, char **path, struct mn_error *err);
+/* Puts `location` in place of the copy's path in an error. */
+void mn_cached_explain(const struct mn_cached *cached, const char *location, struct mn_error *err);
 
-/* Puts the locations that were localized back in place of their paths. Returns the error's code. */
+/* A local path for the file at `location`, good for the life of the process. Free `*path`.
+ * `is_missing` is as for mn_store_find; a local file is not looked for. */
+int mn_cache_localize(const char *location, char **path, bool *is_missing, struct mn_error *err);
+
+/* Explains every path that was localized. Returns the error's code. */
 int mn_cache_explain(struct mn_error *err);

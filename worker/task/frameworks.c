@@ -1,6 +1,7 @@
 #include "worker/task/frameworks.h"
 
 #include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

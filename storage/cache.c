@@ -1,0 +1,209 @@
+#include "storage/cache.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "storage/cache_folder.h"
+#include "storage/redact.h"
+#include "storage/url.h"
+
+/* Longer than a download can last without progress, with the default retries. */
+enum { PATIENCE_MS = 600000, LONGEST_PAUSE_US = 50000 };
+
+#define PARTIAL ".partial"
+
+struct entry {
+    const struct mn_object *object;
+    char *root, *folder;
+    const char *name;
+    int fd;
+};
+
+/* A file with no version is trusted by the process that fetched it, and by no other. */
+static char *name_entry(const char *root, const struct mn_object *object) {
+    static _Atomic int64_t first_use_us;
+    int64_t never = 0;
+    atomic_compare_exchange_strong(&first_use_us, &never, mn_now_us());
+    char *identity = object->version ? mn_format("%s\n%s", object->location, object->version)
+                                     : mn_format("%s\n\n%d %" PRId64, object->location,
+                                                 (int)getpid(), (int64_t)first_use_us);
+    XXH128_hash_t key = XXH3_128bits(identity, strlen(identity));
+    free(identity);
+    char size[24] = "unknown";
+    if (object->bytes != MN_UNKNOWN_BYTES) snprintf(size, sizeof size, "%" PRIu64, object->bytes);
+    return mn_format("%s/%016" PRIx64 "%016" PRIx64 "-%s", root, key.high64, key.low64, size);
+}
+
+static bool is_whole(const struct entry *entry) {
+    struct stat info;
+    return fstatat(entry->fd, entry->name, &info, 0) == 0 &&
+           (entry->object->bytes == MN_UNKNOWN_BYTES ||
+            entry->object->bytes == (uint64_t)info.st_size);
+}
+
+static int fill(const struct entry *entry, int fd, struct mn_error *err) {
+    const struct mn_object *object = entry->object;
+    bool is_sized = object->bytes != MN_UNKNOWN_BYTES;
+    off_t offset = lseek(fd, 0, SEEK_END);
+    if (!is_sized || !object->version || (uint64_t)offset > object->bytes) offset = 0;
+    if (ftruncate(fd, offset) != 0 || lseek(fd, offset, SEEK_SET) < 0)
+        return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
+    if (is_sized && !offset) MN_TRY(mn_cache_folder_admit(entry->root, object->bytes, err));
+    MN_TRY(mn_store_read(object, (uint64_t)offset, fd, err));
+    if (!is_sized)
+        MN_TRY(mn_cache_folder_admit(entry->root, (uint64_t)lseek(fd, 0, SEEK_CUR), err));
+    if (fdatasync(fd) != 0 || renameat(entry->fd, PARTIAL, entry->fd, entry->name) != 0)
+        return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
+    fchmod(fd, 0444);
+    return MN_OK;
+}
+
+/* A failure leaves nothing, since its cause may be a full disk or an object that changed. */
+static int download(const struct entry *entry, struct mn_error *err) {
+    int fd = openat(entry->fd, PARTIAL, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0) return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
+    int code = fill(entry, fd, err);
+    close(fd);
+    if (code != MN_OK) mn_remove_tree(entry->folder);
+    return code;
+}
+
+/* The folder may have been evicted between its opening and its locking. */
+static bool try_lock(const struct entry *entry, int kind) {
+    struct stat locked, named;
+    return flock(entry->fd, kind | LOCK_NB) == 0 && fstat(entry->fd, &locked) == 0 &&
+           stat(entry->folder, &named) == 0 && locked.st_ino == named.st_ino;
+}
+
+/* Leaves `entry->fd` open. Nobody blocks on a lock: a writer who waited would wait for as long as
+ * another's finished file was in use. */
+static int try_to_hold(struct entry *entry, bool *is_held, struct mn_error *err) {
+    if (mkdir(entry->folder, 0700) != 0 && errno != EEXIST)
+        return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
+    entry->fd = open(entry->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (entry->fd < 0)
+        return errno == ENOENT ? MN_OK : mn_fail_errno(err, "cannot open %s", entry->folder);
+    if (!try_lock(entry, LOCK_SH)) return MN_OK;
+    if (!is_whole(entry)) {
+        if (!try_lock(entry, LOCK_EX)) return MN_OK;
+        if (!is_whole(entry)) MN_TRY(download(entry, err));
+        if (!try_lock(entry, LOCK_SH)) return MN_OK;
+    }
+    futimens(entry->fd, NULL);
+    *is_held = true;
+    return MN_OK;
+}
+
+static int hold(struct entry *entry, struct mn_error *err) {
+    int64_t deadline_ms = mn_now_ms() + PATIENCE_MS;
+    off_t seen_bytes = 0;
+    for (unsigned pause_us = 500;; pause_us = MN_MIN(2 * pause_us, (unsigned)LONGEST_PAUSE_US)) {
+        bool is_held = false;
+        MN_TRY(try_to_hold(entry, &is_held, err));
+        if (is_held) return MN_OK;
+        struct stat info;
+        if (entry->fd >= 0 && fstatat(entry->fd, PARTIAL, &info, 0) == 0 &&
+            info.st_size != seen_bytes) {
+            seen_bytes = info.st_size;
+            deadline_ms = mn_now_ms() + PATIENCE_MS;
+        }
+        if (entry->fd >= 0) close(entry->fd);
+        entry->fd = -1;
+        if (mn_now_ms() > deadline_ms)
+            return mn_fail(err, MN_EIO, "another process has stalled while fetching %s into %s",
+                           entry->name, entry->folder);
+        usleep(pause_us + (unsigned)(mn_now_us() % pause_us));
+    }
+}
+
+int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struct mn_error *err) {
+    *cached = (struct mn_cached){.lock = -1};
+    if (!mn_url_is_remote(object->location)) {
+        cached->path = mn_url_local_path(object->location);
+        return MN_OK;
+    }
+    struct entry entry = {.object = object, .name = mn_path_name(object->name), .fd = -1};
+    if (strcmp(entry.name, PARTIAL) == 0 || strlen(entry.name) > NAME_MAX) entry.name = "file";
+    MN_TRY(mn_cache_folder_find(&entry.root, err));
+    entry.folder = name_entry(entry.root, object);
+    int code = hold(&entry, err);
+    *cached = (struct mn_cached){mn_format("%s/%s", entry.folder, entry.name), entry.fd};
+    if (code != MN_OK) mn_cached_release(cached);
+    free(entry.folder);
+    free(entry.root);
+    return code;
+}
+
+void mn_cached_release(struct mn_cached *cached) {
+    if (cached->path && cached->lock >= 0) close(cached->lock);
+    free(cached->path);
+    *cached = (struct mn_cached){0};
+}
+
+/* What this process has localized. It asks the store once, and so sees one version throughout. */
+static struct pin {
+    char *location;
+    struct mn_cached cached;
+} * pins;
+static size_t pin_count;
+static pthread_mutex_t pins_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static char *find_pinned(const char *location) {
+    char *path = NULL;
+    pthread_mutex_lock(&pins_lock);
+    for (size_t i = 0; i < pin_count && !path; i++)
+        if (strcmp(pins[i].location, location) == 0) path = mn_copy_text(pins[i].cached.path);
+    pthread_mutex_unlock(&pins_lock);
+    return path;
+}
+
+int mn_cache_localize(const char *location, char **path, bool *is_missing, struct mn_error *err) {
+    if (is_missing) *is_missing = false;
+    *path = mn_url_is_remote(location) ? find_pinned(location) : mn_url_local_path(location);
+    if (*path) return MN_OK;
+    struct mn_object object;
+    struct mn_cached cached;
+    MN_TRY(mn_store_find(location, &object, is_missing, err));
+    int code = mn_cache_get(&object, &cached, err);
+    mn_object_release(&object);
+    if (code != MN_OK) return code;
+    pthread_mutex_lock(&pins_lock);
+    MN_APPEND(pins, pin_count, (struct pin){mn_copy_text(location), cached});
+    pthread_mutex_unlock(&pins_lock);
+    *path = mn_copy_text(cached.path);
+    return MN_OK;
+}
+
+void mn_cached_explain(const struct mn_cached *cached, const char *location, struct mn_error *err) {
+    char *shown = mn_redact(location);
+    size_t from = 0;
+    for (const char *found; (found = strstr(err->text + from, cached->path));) {
+        size_t offset = (size_t)(found - err->text);
+        mn_error_set(err, err->code, "%.*s%s%s", (int)offset, err->text, shown,
+                     found + strlen(cached->path));
+        from = MN_MIN(offset + strlen(shown), strlen(err->text));
+    }
+    free(shown);
+}
+
+int mn_cache_explain(struct mn_error *err) {
+    pthread_mutex_lock(&pins_lock);
+    for (size_t i = 0; i < pin_count; i++)
+        mn_cached_explain(&pins[i].cached, pins[i].location, err);
+    pthread_mutex_unlock(&pins_lock);
+    return err->code;
+}
