@@ -137,7 +137,9 @@ int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struc
         return MN_OK;
     }
     struct entry entry = {.object = object, .name = mn_path_name(object->name), .fd = -1};
-    if (strcmp(entry.name, PARTIAL) == 0 || strlen(entry.name) > NAME_MAX) entry.name = "file";
+    if (!mn_is_inner_path(entry.name) || strcmp(entry.name, PARTIAL) == 0 ||
+        strlen(entry.name) > NAME_MAX)
+        entry.name = "file";
     MN_TRY(mn_cache_folder_find(&entry.root, err));
     entry.folder = name_entry(entry.root, object);
     int code = hold(&entry, err);
@@ -145,6 +147,22 @@ int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struc
     if (code != MN_OK) mn_cached_release(cached);
     free(entry.folder);
     free(entry.root);
+    return code;
+}
+
+int mn_cache_visit(const char *location, struct mn_sighting *sighting, struct mn_cached *cached,
+                   struct mn_error *err) {
+    *cached = (struct mn_cached){0};
+    struct mn_object object;
+    if (!sighting->is_made && mn_url_is_remote(location)) {
+        MN_TRY(mn_store_find(location, &object, NULL, err));
+        *sighting = (struct mn_sighting){mn_copy_text(object.version), object.bytes, true};
+        mn_object_release(&object);
+    }
+    object = (struct mn_object){mn_copy_text(location), mn_url_name(location),
+                                mn_copy_text(sighting->version), sighting->bytes};
+    int code = mn_cache_get(&object, cached, err);
+    mn_object_release(&object);
     return code;
 }
 

@@ -14,6 +14,16 @@ struct mn_cached {
 int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struct mn_error *err);
 void mn_cached_release(struct mn_cached *cached); /* accepts a zeroed one */
 
+/* What a reader of very many files keeps of each, in order to ask the store about it only once
+ * and hold it only while reading. It starts zeroed; free `version`. */
+struct mn_sighting {
+    char *version;
+    uint64_t bytes;
+    bool is_made;
+};
+int mn_cache_visit(const char *location, struct mn_sighting *sighting, struct mn_cached *cached,
+                   struct mn_error *err);
+
 /* Puts `location` in place of the copy's path in an error. */
 void mn_cached_explain(const struct mn_cached *cached, const char *location, struct mn_error *err);
 

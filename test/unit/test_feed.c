@@ -184,7 +184,7 @@ static void test_wrong_layers_and_sources_are_named(void **state) {
         {"absent", "", "cannot open the database absent"},
         {"level", "", "is a LevelDB database, not an LMDB database; rebuild it"},
         {"none", "", "holds no records"},
-        {"hdfs://host/db", "", "HDFS is not supported"},
+        {"hdfs://host/db", "", "set MONSOON_WEBHDFS"},
         {CASES "data/hdf5/0.h5", "", "is an HDF5 file"},
         {"file:sound", "top: 'z'", "at most two tops"},
         {"sound/data.mdb", "transform_param { crop_size: 5 }", "the first record is only 1x4x4"},

@@ -6,6 +6,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/cache.h"
+#include "storage/url.h"
 #include "worker/caffe/file_kind.h"
 #include "worker/caffe/mapped_file.h"
 #include "worker/caffe/model_reader.h"
@@ -110,7 +112,7 @@ static int read_model(struct mn_model_loader *loader, const char *path, struct m
     return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_MODEL, err);
 }
 
-static int load_file(struct mn_model_loader *loader, const char *path, struct mn_error *err) {
+static int load_path(struct mn_model_loader *loader, const char *path, struct mn_error *err) {
     struct mn_mapped_file file;
     if (mn_mapped_file_open(path, &file, err))
         return mn_file_kind_explain(path, MN_FILE_MODEL, err);
@@ -119,15 +121,36 @@ static int load_file(struct mn_model_loader *loader, const char *path, struct mn
     return code;
 }
 
+static int load_file(struct mn_model_loader *loader, const char *location, struct mn_error *err) {
+    char *path;
+    MN_TRY(mn_cache_localize(location, &path, NULL, err));
+    int code = load_path(loader, path, err);
+    free(path);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
+}
+
+/* A comma between a URL's hosts, or in its query, divides nothing unless another URL follows. */
+static size_t measure_location(const char *list) {
+    const char *end = list + strcspn(list, ","), *slashes = strstr(list, "://");
+    if (!slashes || slashes > end) return (size_t)(end - list);
+    end = slashes + 3 + strcspn(slashes + 3, "/");
+    end += strcspn(end, ",?");
+    if (*end == '?')
+        while (*end && (*end != ',' || !mn_url_is_remote(end + 1))) end++;
+    return (size_t)(end - list);
+}
+
 static int load_files(struct mn_model_loader *loader, const char *paths, struct mn_error *err) {
     /* A comma may be part of one file's name. */
     if (!paths[strspn(paths, ",")] || access(paths, F_OK) == 0)
         return load_file(loader, paths, err);
-    char *list = mn_copy_text(paths), *rest;
     int code = MN_OK;
-    for (char *path = strtok_r(list, ",", &rest); path && !code; path = strtok_r(NULL, ",", &rest))
-        code = load_file(loader, path, err);
-    free(list);
+    while (code == MN_OK && *(paths += strspn(paths, ","))) {
+        char *location = mn_format("%.*s", (int)measure_location(paths), paths);
+        code = load_file(loader, location, err);
+        paths += strlen(location);
+        free(location);
+    }
     return code;
 }
 
@@ -196,7 +219,13 @@ int mn_history_offer(const struct mn_history_loader *loader, size_t blob_count,
 
 /* The last choice finds a pair of files that was moved together. */
 static int find_model(const char *state_path, char **model_path, struct mn_error *err) {
-    char *written = *model_path, *folder = mn_path_folder(state_path);
+    char *written = *model_path;
+    if (mn_url_is_remote(state_path)) {
+        *model_path = mn_url_beside(state_path, mn_path_name(written));
+        free(written);
+        return MN_OK;
+    }
+    char *folder = mn_path_folder(state_path);
     *model_path = mn_path_resolve(written, state_path);
     if (access(*model_path, F_OK) != 0) {
         free(*model_path);
@@ -220,22 +249,31 @@ static int check_state(const char *path, struct mn_solver_state *state, struct m
     return find_model(path, &state->model_path, err);
 }
 
-int mn_solver_state_load(const char *path, const struct mn_param_table *table, size_t history_count,
-                         float *const *history, struct mn_solver_state *state,
-                         struct mn_error *err) {
-    struct mn_history_loader loader = {table, history_count, history};
+static int load_state(const char *path, const char *origin, const struct mn_history_loader *loader,
+                      struct mn_solver_state *state, struct mn_error *err) {
     struct mn_mapped_file file;
-    *state = (struct mn_solver_state){0};
     if (mn_mapped_file_open(path, &file, err))
         return mn_file_kind_explain(path, MN_FILE_STATE, err);
     bool is_hdf5 = mn_file_kind_of_bytes(file.bytes) == MN_FILE_HDF5;
-    int code = is_hdf5 ? mn_hdf5_state_read(path, &loader, state, err)
-                       : mn_binary_state_read(file.bytes, &loader, state, err);
+    int code = is_hdf5 ? mn_hdf5_state_read(path, loader, state, err)
+                       : mn_binary_state_read(file.bytes, loader, state, err);
     mn_mapped_file_close(&file);
-    if (code == MN_OK) code = check_state(path, state, err);
+    if (code == MN_OK) code = check_state(origin, state, err);
     if (code == MN_OK) return MN_OK;
     free(state->model_path);
     state->model_path = NULL;
     mn_error_prefix(err, "%s", path);
     return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_STATE, err);
+}
+
+int mn_solver_state_load(const char *path, const struct mn_param_table *table, size_t history_count,
+                         float *const *history, struct mn_solver_state *state,
+                         struct mn_error *err) {
+    struct mn_history_loader loader = {table, history_count, history};
+    char *file;
+    *state = (struct mn_solver_state){0};
+    MN_TRY(mn_cache_localize(path, &file, NULL, err));
+    int code = load_state(file, mn_url_is_remote(path) ? path : file, &loader, state, err);
+    free(file);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
 }

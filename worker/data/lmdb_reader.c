@@ -15,6 +15,9 @@
 #include "base/guard.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/cache.h"
+#include "storage/redact.h"
+#include "storage/url.h"
 #include "worker/caffe/file_kind.h"
 
 enum {
@@ -249,19 +252,41 @@ static int open_file(void *context, struct mn_error *err) {
     return read_header(reader, err);
 }
 
+/* A URL is of the folder or of the data file. Asking for the file in the folder needs no listing,
+ * which a web server may not give. */
+static int fetch_file(const char *location, char **file, struct mn_error *err) {
+    char *name = mn_url_name(location), *inside = mn_url_join(location, "data.mdb");
+    const char *dot = strrchr(name, '.');
+    bool is_file = dot && strcmp(dot, ".mdb") == 0, is_missing;
+    int code = mn_cache_localize(is_file ? location : inside, file, &is_missing, err);
+    struct mn_error other;
+    if (is_missing && mn_cache_localize(is_file ? inside : location, file, NULL, &other) == MN_OK)
+        code = MN_OK;
+    free(inside);
+    free(name);
+    return code;
+}
+
 int mn_lmdb_reader_open(const char *path, bool scattered, struct mn_lmdb_reader **out,
                         struct mn_error *err) {
     struct stat info;
-    bool is_folder = stat(path, &info) == 0 && S_ISDIR(info.st_mode);
-    char *file = mn_format("%s%s", path, is_folder ? "/data.mdb" : "");
+    bool is_remote = mn_url_is_remote(path);
+    char *file;
+    *out = NULL;
+    if (is_remote)
+        MN_TRY(fetch_file(path, &file, err));
+    else
+        file = mn_format("%s%s", path,
+                         stat(path, &info) == 0 && S_ISDIR(info.st_mode) ? "/data.mdb" : "");
     *out = mn_alloc(1, sizeof **out);
-    (*out)->path = mn_copy_text(path);
+    (*out)->path = is_remote ? mn_redact(path) : mn_copy_text(path);
     mn_guard_install();
-    int code = mn_guard_run(open_file, &(struct opening){*out, file, scattered}, path, err);
+    int code = mn_guard_run(open_file, &(struct opening){*out, file, scattered}, (*out)->path, err);
     if (code != MN_OK) {
         mn_lmdb_reader_free(*out);
         *out = NULL;
-        code = mn_file_kind_explain(access(file, F_OK) == 0 ? file : path, MN_FILE_LMDB, err);
+        mn_file_kind_explain(access(file, F_OK) == 0 ? file : path, MN_FILE_LMDB, err);
+        code = mn_cache_explain(err);
     }
     free(file);
     return code;

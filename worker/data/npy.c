@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "storage/cache.h"
 #include "worker/caffe/file_kind.h"
 #include "worker/caffe/mapped_file.h"
 
@@ -130,7 +131,7 @@ static int read_header(struct mn_npy *array, const char *path, struct mn_error *
     return MN_OK;
 }
 
-int mn_npy_open(const char *path, struct mn_npy **out, struct mn_error *err) {
+static int open_file(const char *path, struct mn_npy **out, struct mn_error *err) {
     *out = mn_alloc(1, sizeof **out);
     if (mn_mapped_file_open(path, &(*out)->file, err) == MN_OK &&
         read_header(*out, path, err) == MN_OK)
@@ -138,6 +139,15 @@ int mn_npy_open(const char *path, struct mn_npy **out, struct mn_error *err) {
     mn_npy_free(*out);
     *out = NULL;
     return mn_file_kind_explain(path, MN_FILE_NPY, err);
+}
+
+int mn_npy_open(const char *path, struct mn_npy **out, struct mn_error *err) {
+    char *file;
+    *out = NULL;
+    MN_TRY(mn_cache_localize(path, &file, NULL, err));
+    int code = open_file(file, out, err);
+    free(file);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
 }
 
 void mn_npy_free(struct mn_npy *array) {

@@ -1,36 +1,41 @@
 #include "worker/data/source.h"
 
 #include <inttypes.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
-
-char *mn_source_resolve(const char *written, const char *named_in) {
-    if (strncmp(written, "file:///", 8) == 0)
-        written += strlen("file://");
-    else if (strncmp(written, "file:", 5) == 0)
-        written += strlen("file:");
-    return mn_path_resolve(written, named_in);
-}
+#include "base/text.h"
+#include "storage/cache.h"
+#include "storage/redact.h"
+#include "storage/url.h"
+#include "worker/data/source_file.h"
 
 char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed,
                                const char *net_path) {
-    char *path = mn_path_resolve(listed, source->path);
-    if (access(path, F_OK) == 0) return path;
+    bool is_remote = mn_url_is_remote(source->location);
+    char *path = mn_source_resolve(listed, is_remote ? net_path : source->path);
+    if (mn_url_is_remote(path) || *path == '/' || access(path, F_OK) == 0) return path;
     free(path);
-    return mn_path_resolve(listed, net_path);
+    return is_remote ? mn_url_beside(source->location, listed)
+                     : mn_source_resolve(listed, net_path);
 }
 
 int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
                      const char *block, const char *written, struct mn_error *err) {
     if (!written || !*written) return mn_fail(err, MN_EINVAL, "%s needs a source", block);
-    if (strncmp(written, "hdfs:", 5) == 0)
-        return mn_fail(err, MN_EINVAL,
-                       "cannot read %s: HDFS is not supported; copy it out with `hdfs dfs -get`",
-                       written);
-    source->path = mn_source_resolve(written, request->net_path);
-    return MN_OK;
+    bool is_remote = mn_url_is_remote(written);
+    source->path = is_remote ? mn_redact(written) : mn_source_resolve(written, request->net_path);
+    source->location = is_remote ? written : source->path;
+    return mn_url_check(written, err);
+}
+
+int mn_source_read_list(const struct mn_data_source *source, bool has_labels, struct mn_list *list,
+                        struct mn_error *err) {
+    *list = (struct mn_list){0};
+    char *path;
+    MN_TRY(mn_cache_localize(source->location, &path, NULL, err));
+    int code = mn_list_read(path, has_labels, list, err);
+    free(path);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
 }
 
 int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,

@@ -4,6 +4,7 @@
 
 #include "proto/caffe.pb-c.h"
 #include "worker/data/datum.h"
+#include "worker/data/list_file.h"
 
 /* How a top is made of its samples. Zeroed, they are floats and are copied as they are. */
 struct mn_top_layout {
@@ -14,7 +15,8 @@ struct mn_top_layout {
 
 /* The first member of each type's own state. */
 struct mn_data_source {
-    char *path; /* freed by the feed */
+    char *path;           /* or a URL without its credentials; freed by the feed */
+    const char *location; /* the same, fit to open */
     uint64_t record_count;
     uint32_t batch_size;
     uint32_t rand_skip;
@@ -45,7 +47,7 @@ extern const struct mn_source_type mn_source_data, mn_source_memory_data, mn_sou
     mn_source_hdf5_data, mn_source_cos_data;
 
 /* Resolves a layer's `source` into `source->path`; `block` names the message that should hold it.
- * A `file:` URL is a local path. */
+ */
 int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
                      const char *block, const char *written, struct mn_error *err);
 
@@ -53,10 +55,12 @@ int mn_source_locate(struct mn_data_source *source, const struct mn_source_reque
 int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,
                              struct mn_error *err);
 
-/* A path or `file:` URL inside the file `named_in`, resolved. Free it. */
-char *mn_source_resolve(const char *written, const char *named_in);
+/* Reads the source as a list. Release the list after a failure too. */
+int mn_source_read_list(const struct mn_data_source *source, bool has_labels, struct mn_list *list,
+                        struct mn_error *err);
 
-/* A path inside the source's list file: resolved from there, or failing that from the net. */
+/* A path or URL inside the source's list file: resolved from there, or failing that from the net.
+ */
 char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed,
                                const char *net_path);
 

@@ -85,8 +85,8 @@ static int open_rows(struct mn_data_source *source, const struct mn_source_reque
                        "with the same source, and they stay aligned");
     source->batch_size = param->batch_size;
     source->shuffles = param->shuffle;
-    MN_TRY(
-        mn_lmdb_reader_open(source->path, request->shuffle || param->shuffle, &rows->reader, err));
+    MN_TRY(mn_lmdb_reader_open(source->location, request->shuffle || param->shuffle, &rows->reader,
+                               err));
     source->record_count = mn_lmdb_reader_count(rows->reader);
     return MN_OK;
 }

@@ -6,14 +6,17 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/cache.h"
+#include "storage/redact.h"
 #include "worker/caffe/hdf5_file.h"
-#include "worker/data/list_file.h"
 #include "worker/data/source.h"
 
 enum { OPEN_FILES = 16, BLOCK_BYTES = 256 << 10 };
 
 struct part {
-    char *path;
+    char *location, *path; /* the second has no credentials */
+    struct mn_sighting sighting;
+    struct mn_cached cached;
     uint64_t first_record, row_count;
     struct mn_hdf5_file *file; /* NULL while closed */
 };
@@ -39,9 +42,13 @@ static int open_part(struct table *table, struct part *part, struct mn_error *er
     if (*seat) {
         mn_hdf5_free((*seat)->file);
         (*seat)->file = NULL;
+        mn_cached_release(&(*seat)->cached);
     }
     *seat = part;
-    return mn_hdf5_open(part->path, &part->file, err);
+    MN_TRY(mn_cache_visit(part->location, &part->sighting, &part->cached, err));
+    int code = mn_hdf5_open(part->cached.path, &part->file, err);
+    if (code != MN_OK) mn_cached_explain(&part->cached, part->location, err);
+    return code;
 }
 
 static int measure_column(struct table *table, struct part *part, size_t top,
@@ -74,7 +81,8 @@ static int measure_parts(struct table *table, const struct mn_list *list, const 
     table->parts = mn_alloc(list->count, sizeof *table->parts);
     for (size_t i = 0; i < list->count; i++) {
         struct part *part = &table->parts[table->part_count++];
-        part->path = mn_source_resolve_listed(source, list->entries[i].path, net_path);
+        part->location = mn_source_resolve_listed(source, list->entries[i].path, net_path);
+        part->path = mn_redact(part->location);
         part->first_record = source->record_count;
         int code = open_part(table, part, err);
         for (size_t top = 0; top < table->layer->n_top && code == MN_OK; top++)
@@ -103,7 +111,7 @@ static int open_table(struct mn_data_source *source, const struct mn_source_requ
     source->shuffles = param->shuffle;
 
     struct mn_list list;
-    int code = mn_list_read(source->path, false, &list, err);
+    int code = mn_source_read_list(source, false, &list, err);
     if (code == MN_OK) code = measure_parts(table, &list, request->net_path, err);
     mn_list_release(&list);
     size_t row_bytes = 1;
@@ -173,6 +181,9 @@ static void close_table(struct mn_data_source *source) {
     struct table *table = (struct table *)source;
     for (size_t i = 0; i < table->part_count; i++) {
         mn_hdf5_free(table->parts[i].file);
+        mn_cached_release(&table->parts[i].cached);
+        free(table->parts[i].sighting.version);
+        free(table->parts[i].location);
         free(table->parts[i].path);
     }
     for (size_t top = 0; table->columns && top < table->layer->n_top; top++)

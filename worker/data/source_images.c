@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "worker/data/list_file.h"
+#include "storage/cache.h"
+#include "storage/redact.h"
+#include "storage/url.h"
 #include "worker/data/source.h"
 
 struct images {
@@ -11,6 +13,7 @@ struct images {
     const Caffe__ImageDataParameter *param;
     const char *net_path;
     struct mn_list list;
+    struct mn_sighting *sightings; /* one for each entry; untouched by local files */
     struct mn_image image;
     float label;
 };
@@ -23,7 +26,9 @@ static int open_images(struct mn_data_source *source, const struct mn_source_req
         mn_source_locate(source, request, "image_data_param", param ? param->source : NULL, err));
     if (!param->new_height != !param->new_width)
         return mn_fail(err, MN_EINVAL, "new_height and new_width must be set together");
-    MN_TRY(mn_list_read(source->path, true, &images->list, err));
+    MN_TRY(mn_source_read_list(source, true, &images->list, err));
+    images->sightings = calloc(images->list.count, sizeof *images->sightings);
+    if (!images->sightings) return mn_fail(err, MN_ENOMEM, "out of memory for a list of files");
     images->net_path = request->net_path;
     source->record_count = images->list.count;
     source->batch_size = param->batch_size;
@@ -35,6 +40,8 @@ static int open_images(struct mn_data_source *source, const struct mn_source_req
 /* Caffe joins root_folder and the name as they stand, so that comes before a slash between them. */
 static char *find_image(const struct images *images, const char *name) {
     const char *root = images->param->root_folder ? images->param->root_folder : "";
+    if (mn_url_is_remote(name)) return mn_copy_text(name);
+    if (mn_url_is_remote(root)) return mn_url_join(root, name + strspn(name, "/"));
     bool lacks_slash = *root && root[strlen(root) - 1] != '/';
     for (const char *between = "";; between = "/") {
         char *joined = mn_format("%s%s%s", root, between, name);
@@ -50,10 +57,14 @@ static int read_image(struct mn_data_source *source, uint64_t index, struct mn_s
     struct images *images = (struct images *)source;
     const Caffe__ImageDataParameter *param = images->param;
     const struct mn_list_entry *entry = &images->list.entries[index];
-    char *path = find_image(images, entry->path);
-    int code =
-        mn_image_read(&images->image, path, param->is_color ? MN_COLOR_BGR : MN_COLOR_GRAY, err);
-    free(path);
+    char *location = find_image(images, entry->path);
+    enum mn_color color = param->is_color ? MN_COLOR_BGR : MN_COLOR_GRAY;
+    struct mn_cached cached;
+    int code = mn_cache_visit(location, &images->sightings[index], &cached, err);
+    if (code == MN_OK && (code = mn_image_read(&images->image, cached.path, color, err)) != MN_OK)
+        mn_cached_explain(&cached, location, err);
+    mn_cached_release(&cached);
+    free(location);
     if (code == MN_OK && param->new_height)
         code = mn_image_resize(&images->image, param->new_height, param->new_width, err);
     if (code != MN_OK) return mn_error_prefix(err, "%s:%u", source->path, entry->line);
@@ -66,12 +77,15 @@ static int read_image(struct mn_data_source *source, uint64_t index, struct mn_s
 static int read_name(struct mn_data_source *source, uint64_t index, char **key,
                      struct mn_error *err) {
     (void)err;
-    *key = mn_copy_text(((struct images *)source)->list.entries[index].path);
+    *key = mn_redact(((struct images *)source)->list.entries[index].path);
     return MN_OK;
 }
 
 static void close_images(struct mn_data_source *source) {
     struct images *images = (struct images *)source;
+    for (size_t i = 0; images->sightings && i < images->list.count; i++)
+        free(images->sightings[i].version);
+    free(images->sightings);
     mn_list_release(&images->list);
     mn_image_release(&images->image);
 }

@@ -21,7 +21,7 @@ static int open_database(struct database *database, const struct mn_source_reque
     if (transform) database->crop_size = transform->crop_size;
     struct mn_data_source *source = &database->source;
     MN_TRY(mn_source_locate(source, request, block, path, err));
-    MN_TRY(mn_lmdb_reader_open(source->path, request->shuffle, &database->reader, err));
+    MN_TRY(mn_lmdb_reader_open(source->location, request->shuffle, &database->reader, err));
     source->record_count = mn_lmdb_reader_count(database->reader);
     return mn_source_lay_out_images(source, request->layer, err);
 }

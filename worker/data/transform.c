@@ -6,29 +6,28 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "worker/caffe/blob.h"
-#include "worker/data/source.h"
+#include "storage/redact.h"
+#include "worker/data/source_file.h"
 
-static int read_mean_file(struct mn_transform *transform, const char *path, struct mn_error *err) {
+static int read_mean_file(struct mn_transform *transform, const char *written, const char *net_path,
+                          struct mn_error *err) {
     struct mn_shape shape, batch_of_one = {4, {1}};
     memcpy(batch_of_one.dims + 1, transform->record.dims, 3 * sizeof *shape.dims);
-    MN_TRY(mn_blob_file_read(path, &shape, &transform->mean, err));
+    MN_TRY(mn_source_read_blob(written, net_path, &shape, &transform->mean, err));
     if (mn_shape_equal(&shape, &batch_of_one) || mn_shape_equal(&shape, &transform->record))
         return MN_OK;
-    return mn_fail(err, MN_EINVAL, "the mean in %s is %s, but the records are %s before any crop",
-                   path, mn_shape_text(&shape).text, mn_shape_text(&transform->record).text);
+    char *shown = mn_redact(written);
+    mn_error_set(err, MN_EINVAL, "the mean in %s is %s, but the records are %s before any crop",
+                 shown, mn_shape_text(&shape).text, mn_shape_text(&transform->record).text);
+    free(shown);
+    return MN_EINVAL;
 }
 
 static int plan_mean(struct mn_transform *transform, const Caffe__TransformationParameter *param,
                      const char *net_path, struct mn_error *err) {
     if (param->mean_file && param->n_mean_value)
         return mn_fail(err, MN_EINVAL, "mean_file and mean_value cannot both be set");
-    if (param->mean_file) {
-        char *path = mn_source_resolve(param->mean_file, net_path);
-        int code = read_mean_file(transform, path, err);
-        free(path);
-        return code;
-    }
+    if (param->mean_file) return read_mean_file(transform, param->mean_file, net_path, err);
     if (!param->n_mean_value) return MN_OK;
     size_t channels = (size_t)transform->record.dims[0];
     if (param->n_mean_value != 1 && param->n_mean_value != channels)

@@ -2,8 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/file.h"
-#include "worker/caffe/blob.h"
+#include "worker/data/source_file.h"
 #include "worker/layers/common.h"
 #include "worker/layers/labels.h"
 
@@ -54,14 +53,12 @@ static int load_gains(const struct mn_layer *layer, const char *source, struct m
     if (!source)
         return mn_fail(err, MN_EINVAL,
                        "it needs its matrix, as infogain_loss_param's source or a third bottom");
-    char *path = mn_path_resolve(source, mn_net_spec_path(layer->net_spec));
     struct mn_shape shape;
     float *values = NULL;
-    int code = mn_blob_file_read(path, &shape, &values, err);
+    int code = mn_source_read_blob(source, mn_net_spec_path(layer->net_spec), &shape, &values, err);
     if (code == MN_OK) code = mn_check_size(&shape, err);
     if (code == MN_OK) *out = mn_new_constant(layer->graph, shape, values);
     free(values);
-    free(path);
     return code;
 }
 
