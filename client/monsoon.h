@@ -113,6 +113,9 @@ struct monsoon_plan {
     const uint64_t *cut_periods;
     size_t cut_period_count;
     bool cut_at_start;
+    /* If not NULL, one of the job's tasks keeps a TensorBoard event file here, of all their results
+     * and scores. A failure to write it is noted in the job's log, and the job goes on. */
+    const char *events_folder;
 };
 
 /* Ends the declarations and makes the arrays below. Does not wait. */
@@ -149,6 +152,7 @@ struct monsoon_work {
     bool has_upcoming_ticket; /* a hint, for reading ahead */
     uint64_t upcoming_ticket;
     bool is_last_cut;             /* before end_iteration if the job was told to stop */
+    bool is_save_requested;       /* `monsoon save` asked for this cut: write a snapshot */
     struct monsoon_totals totals; /* the job's so far; for a cut */
     /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
      * to a device that has pinned them, and must do so again. */
@@ -186,7 +190,15 @@ MONSOON_API int monsoon_push_encoded(struct monsoon_session *session, size_t ten
 struct monsoon_result {
     uint64_t samples;
     float loss;
+    /* Of the time since monsoon_next, the part spent waiting for samples. The dashboard shows the
+     * rest as computation, and the time within monsoon_push and monsoon_next as the network's. */
+    double data_seconds;
 };
+
+/* In a cut, for the dashboard and TensorBoard: a test's result (32 at most are kept), and where the
+ * model was saved. They count once the cut is finished. */
+MONSOON_API int monsoon_score(struct monsoon_session *session, const char *name, float value);
+MONSOON_API int monsoon_saved(struct monsoon_session *session, const char *path);
 
 /* Ends the current work without waiting. For a ticket, every tensor that is not frozen must have
  * been pushed. `result`, for a ticket's statistics, may be NULL. */

@@ -5,6 +5,8 @@
 
 #include "base/memory.h"
 
+enum { MAX_UNTAKEN_NEWS = 4096 /* stretches, or tests; the rest comes again */ };
+
 bool mn_work_equal(const Mn__Work *a, const Mn__Work *b) {
     return a->kind == b->kind && a->number == b->number;
 }
@@ -25,6 +27,7 @@ void mn_reporter_release(struct mn_reporter *reporter) {
     forget_facts(reporter, UINT64_MAX);
     free(reporter->report.facts);
     free(reporter->leases);
+    mn_message_free(reporter->chart_news);
 }
 
 static void drop_lease(struct mn_reporter *reporter, const Mn__Work *finished) {
@@ -58,18 +61,53 @@ void mn_reporter_void_work(struct mn_reporter *reporter) {
     }
 }
 
+void mn_reporter_follow_chart(struct mn_reporter *reporter) {
+    mn__chart_cursor__init(&reporter->chart_cursor);
+    reporter->report.chart_cursor = &reporter->chart_cursor;
+}
+
+/* News is repeated until our cursor has reached the scheduler. */
+static void keep_chart_news(struct mn_reporter *reporter, const Mn__ChartNews *news) {
+    Mn__ChartCursor *cursor = &reporter->chart_cursor;
+    if (news->edition != cursor->edition) {
+        *cursor = (Mn__ChartCursor){MN_MESSAGE(chart_cursor), news->edition};
+        mn_message_free(reporter->chart_news);
+        reporter->chart_news = NULL;
+    }
+    const Mn__Chart *chart = news->chart;
+    if (!reporter->chart_news)
+        reporter->chart_news = mn_message_copy(
+            &(Mn__ChartNews){MN_MESSAGE(chart_news), news->edition,
+                             &(Mn__Chart){MN_MESSAGE(chart), chart->first_iteration}});
+    Mn__Chart *kept = reporter->chart_news->chart;
+    for (size_t i = 0; i < chart->n_stretches && kept->n_stretches < MAX_UNTAKEN_NEWS; i++) {
+        if (chart->stretches[i]->end_iteration <= cursor->stretches_until) continue;
+        cursor->stretches_until = chart->stretches[i]->end_iteration;
+        MN_APPEND(kept->stretches, kept->n_stretches, mn_message_copy(chart->stretches[i]));
+    }
+    for (size_t i = 0; i < chart->n_tests && kept->n_tests < MAX_UNTAKEN_NEWS; i++) {
+        if (chart->tests[i]->iteration < cursor->tests_below) continue;
+        cursor->tests_below = chart->tests[i]->iteration + 1;
+        MN_APPEND(kept->tests, kept->n_tests, mn_message_copy(chart->tests[i]));
+    }
+}
+
 bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders) {
     if (orders->sequence <= reporter->orders_sequence) return false;
     reporter->orders_sequence = orders->sequence;
     reporter->is_job_finished = orders->is_finished;
     if (orders->totals) reporter->totals = *orders->totals;
+    if (orders->chart_news && reporter->report.chart_cursor)
+        keep_chart_news(reporter, orders->chart_news);
     forget_facts(reporter, orders->acknowledged_fact);
 
     reporter->leases = mn_resize(reporter->leases, orders->n_leases, sizeof *reporter->leases);
     reporter->lease_count = orders->n_leases;
-    for (size_t i = 0; i < orders->n_leases; i++)
+    for (size_t i = 0; i < orders->n_leases; i++) {
+        const Mn__Work *lease = orders->leases[i];
         reporter->leases[i] =
-            (Mn__Work){MN_MESSAGE(work), orders->leases[i]->kind, orders->leases[i]->number};
+            (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number, lease->has_save, lease->save};
+    }
     for (size_t i = 0; i < reporter->report.n_facts; i++)
         drop_lease(reporter, reporter->report.facts[i]->finished);
     return true;

@@ -13,6 +13,8 @@ struct mn_reporter {
     size_t lease_count;
     Mn__Totals totals;
     bool is_job_finished;
+    Mn__ChartCursor chart_cursor;
+    Mn__ChartNews *chart_news; /* up to the cursor; for the owner to take */
 };
 
 void mn_reporter_release(struct mn_reporter *reporter);
@@ -20,6 +22,8 @@ void mn_reporter_release(struct mn_reporter *reporter);
 /* Numbers and copies the fact, and makes a report due. */
 void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact);
 void mn_reporter_hurry(struct mn_reporter *reporter);
+
+void mn_reporter_follow_chart(struct mn_reporter *reporter);
 
 /* Drops the leases, and all that the facts say about work. */
 void mn_reporter_void_work(struct mn_reporter *reporter);

@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "client/event_file.h"
 #include "client/task.h"
 #include "proto/channel.h"
 
@@ -26,7 +27,10 @@ struct monsoon_session {
     struct mn_task *task; /* NULL if connecting failed */
     struct mn_channel *channel;
     struct mn_outbox outbox;
-    Mn__Model model; /* as declared so far */
+    Mn__Model model;              /* as declared so far */
+    struct mn_event_file *events; /* may be NULL */
+    int64_t work_began_us;
+    int64_t waited_us, pushing_us; /* before the work at hand, and within it */
 
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -106,6 +110,16 @@ int monsoon_connect(struct monsoon_session **out) {
     return open_session(session, &session->error);
 }
 
+/* Called without the lock, so that heartbeats do not wait for a slow disk. Takes over the news. */
+static void write_events(struct monsoon_session *session, Mn__ChartNews *news) {
+    struct mn_error err;
+    if (news && mn_event_file_write(session->events, news, &err) != MN_OK) {
+        mn_error_prefix(&err, "TensorBoard's events are not being kept");
+        monsoon_note(session, err.text);
+    }
+    mn_message_free(news);
+}
+
 void monsoon_close(struct monsoon_session *session) {
     if (!session) return;
     if (session->has_keeper) {
@@ -118,6 +132,7 @@ void monsoon_close(struct monsoon_session *session) {
         pthread_mutex_unlock(&session->lock);
         pthread_join(session->keeper, NULL);
     }
+    mn_event_file_free(session->events);
     mn_channel_free(session->channel);
     mn_task_free(session->task);
     mn_outbox_release(&session->outbox);
@@ -173,7 +188,12 @@ int monsoon_start(struct monsoon_session *session, const struct monsoon_plan *pl
     model.n_cut_periods = plan->cut_period_count;
     model.cut_periods = (uint64_t *)plan->cut_periods;
     model.cut_at_start = plan->cut_at_start;
-    return leave(session, mn_task_start(session->task, &model, &session->error));
+    int code = mn_task_start(session->task, &model, &session->error);
+    if (code == MN_OK && plan->events_folder) {
+        session->events = mn_event_file_new(plan->events_folder);
+        mn_task_follow_chart(session->task);
+    }
+    return leave(session, code);
 }
 
 /* The arrays never move once they are made, so finding them needs no lock. */
@@ -211,45 +231,85 @@ float *monsoon_state(struct monsoon_session *session, size_t tensor, size_t inde
 
 /* Waits for the next work, or with `work` NULL, for the optimizer's state. */
 static int await(struct monsoon_session *session, struct monsoon_work *work, int timeout_ms) {
-    MN_TRY(enter(session));
-    int64_t deadline_ms = mn_now_ms() + timeout_ms;
+    int64_t since_us = mn_now_us(), deadline_ms = since_us / 1000 + timeout_ms;
+    bool is_on_network = mn_task_awaits_servers(session->task);
     while (pump(session, 0)) continue;
     for (;;) {
         int code = work ? mn_task_next(session->task, work, &session->error)
                         : mn_task_pull_state(session->task, &session->error);
-        if (code != MN_ETIMEOUT) return leave(session, code);
-        if (mn_now_ms() >= deadline_ms) break;
+        int64_t now_us = mn_now_us();
+        if (is_on_network) session->waited_us += now_us - since_us;
+        since_us = now_us;
+        if (code != MN_ETIMEOUT) return code;
+        if (now_us / 1000 >= deadline_ms) break;
+        is_on_network = mn_task_awaits_servers(session->task);
         send_now(session);
         pump(session, deadline_ms);
     }
     mn_task_explain_wait(session->task, &session->error);
-    return leave(session, MN_ETIMEOUT);
+    return MN_ETIMEOUT;
 }
 
 int monsoon_next(struct monsoon_session *session, struct monsoon_work *work, int timeout_ms) {
     if (!work)
         return mn_fail(&session->error, MN_EINVAL, "monsoon_next needs a place for the work");
-    return await(session, work, timeout_ms);
+    MN_TRY(enter(session));
+    int code = await(session, work, timeout_ms);
+    Mn__ChartNews *news = mn_task_take_chart_news(session->task);
+    leave(session, code);
+    write_events(session, news);
+    if (code == MN_OK) session->work_began_us = mn_now_us();
+    return code;
 }
 
 int monsoon_pull_state(struct monsoon_session *session, int timeout_ms) {
-    return await(session, NULL, timeout_ms);
+    MN_TRY(enter(session));
+    return leave(session, await(session, NULL, timeout_ms));
+}
+
+static int push(struct monsoon_session *session, size_t tensor, bool is_encoded,
+                const struct monsoon_step *step) {
+    int64_t start_us = mn_now_us();
+    MN_TRY(enter(session));
+    int code =
+        leave(session, mn_task_push(session->task, tensor, is_encoded, step, &session->error));
+    session->pushing_us += mn_now_us() - start_us;
+    return code;
 }
 
 int monsoon_push(struct monsoon_session *session, size_t tensor, const struct monsoon_step *step) {
-    MN_TRY(enter(session));
-    return leave(session, mn_task_push(session->task, tensor, false, step, &session->error));
+    return push(session, tensor, false, step);
 }
 
 int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
                          const struct monsoon_step *step) {
-    MN_TRY(enter(session));
-    return leave(session, mn_task_push(session->task, tensor, true, step, &session->error));
+    return push(session, tensor, true, step);
+}
+
+static void time_work(struct monsoon_session *session, double data_seconds) {
+    int64_t own_us = MN_MAX(mn_now_us() - session->work_began_us - session->pushing_us, 0);
+    int64_t data_us = data_seconds > 0 ? (int64_t)MN_MIN(data_seconds * 1e6, (double)own_us) : 0;
+    mn_task_time(session->task,
+                 &(Mn__StepTimes){MN_MESSAGE(step_times), (uint64_t)data_us,
+                                  (uint64_t)(own_us - data_us),
+                                  (uint64_t)(session->waited_us + session->pushing_us)});
+    session->waited_us = session->pushing_us = 0;
 }
 
 int monsoon_finish(struct monsoon_session *session, const struct monsoon_result *result) {
     MN_TRY(enter(session));
+    time_work(session, result ? result->data_seconds : 0);
     return leave(session, mn_task_finish(session->task, result, &session->error));
+}
+
+int monsoon_score(struct monsoon_session *session, const char *name, float value) {
+    MN_TRY(enter(session));
+    return leave(session, mn_task_score(session->task, name, value, &session->error));
+}
+
+int monsoon_saved(struct monsoon_session *session, const char *path) {
+    MN_TRY(enter(session));
+    return leave(session, mn_task_saved(session->task, path, &session->error));
 }
 
 int monsoon_job(struct monsoon_session *session, struct monsoon_job *job) {

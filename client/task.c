@@ -7,8 +7,11 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "client/exchange.h"
 #include "client/reporter.h"
+
+enum { MAX_SCORES = 32 };
 
 enum phase {
     SEEKING,   /* for a lease, and the weights that it needs */
@@ -32,6 +35,8 @@ struct mn_task {
     Mn__Work work;
     struct monsoon_result result;
     bool has_result;
+    Mn__Readings readings;
+    Mn__StepTimes times;
     uint32_t plane; /* being stored, or pulled for a cut */
 
     /* What the weights are, or will be when the exchange has delivered them. */
@@ -49,7 +54,15 @@ struct mn_task *mn_task_new(const struct mn_task_config *config) {
     task->config = *config;
     task->reporter.report =
         (Mn__TaskReport){MN_MESSAGE(task_report), .job = config->job, .task = config->task};
+    mn__readings__init(&task->readings);
     return task;
+}
+
+static void clear_readings(Mn__Readings *readings) {
+    for (size_t i = 0; i < readings->n_scores; i++) mn_message_free(readings->scores[i]);
+    free(readings->scores);
+    free(readings->saved_model);
+    mn__readings__init(readings);
 }
 
 void mn_task_free(struct mn_task *task) {
@@ -60,6 +73,7 @@ void mn_task_free(struct mn_task *task) {
     mn_arrays_release(&task->arrays);
     mn_layout_free(task->layout);
     mn_reporter_release(&task->reporter);
+    clear_readings(&task->readings);
     free(task->is_pushed);
     free(task->missing_pieces);
     free(task);
@@ -176,6 +190,7 @@ static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state
         fact.finished = &task->work;
         fact.has_loss = task->has_result;
         fact.loss = task->result.loss;
+        fact.readings = &task->readings;
     }
     mn_reporter_tell(&task->reporter, fact);
 }
@@ -193,7 +208,8 @@ static void conclude_if_acknowledged(struct mn_task *task) {
     if (task->work.kind == MN__WORK__KIND__TICKET)
         conclude_ticket(task, state);
     else
-        mn_reporter_tell(&task->reporter, (Mn__Fact){MN_MESSAGE(fact), .finished = &task->work});
+        mn_reporter_tell(&task->reporter, (Mn__Fact){MN_MESSAGE(fact), .finished = &task->work,
+                                                     .readings = &task->readings});
     task->phase = SEEKING;
 }
 
@@ -245,6 +261,7 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     task->phase = WORKING;
     task->plane = 0;
     task->is_pushing = false;
+    clear_readings(&task->readings);
     *work =
         (struct monsoon_work){.kind = MONSOON_LOAD, .iteration = iteration_of(task, &task->work)};
     work->were_arrays_renewed = task->were_arrays_renewed;
@@ -257,6 +274,7 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     } else if (is_cut(&task->work)) {
         work->kind = MONSOON_CUT;
         work->is_last_cut = task->work.kind == MN__WORK__KIND__LAST_CUT;
+        work->is_save_requested = task->work.has_save;
         work->totals = (struct monsoon_totals){totals->tickets,
                                                totals->samples,
                                                totals->refused_tickets,
@@ -290,7 +308,7 @@ int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_erro
         if (needs_weights && !fetch_weights(task, &lease)) return MN_ETIMEOUT;
         /* A chunk moves so far on only after every chunk has had this work from someone else. */
         bool is_obsolete = needs_weights && mn_exchange_state(task->exchange)->is_obsolete;
-        if (!is_obsolete && lease.kind != MN__WORK__KIND__COPY) {
+        if (!is_obsolete && (lease.kind != MN__WORK__KIND__COPY || lease.has_save)) {
             begin_work(task, work);
             return MN_OK;
         }
@@ -366,6 +384,8 @@ static void open_push(struct mn_task *task, const struct monsoon_step *step, flo
                         step->l1_decay,
                         step->gradient_scale * clip_scale,
                         is_sync ? MN_MAX(step->clip_norm, 0) : 0};
+    task->readings.has_rate = true;
+    task->readings.rate = step->rate;
     uint64_t round = iteration_of(task, &task->work);
     bool needs_same_weights = false;
     for (size_t i = 0; is_sync && i < task->reporter.lease_count; i++) {
@@ -442,6 +462,45 @@ int mn_task_finish(struct mn_task *task, const struct monsoon_result *result,
     task->result = result ? *result : (struct monsoon_result){0};
     task->phase = FINISHING;
     return MN_OK;
+}
+
+bool mn_task_awaits_servers(const struct mn_task *task) {
+    return task->phase == FINISHING ? task->work.kind == MN__WORK__KIND__TICKET
+                                    : task->reporter.lease_count > 0 &&
+                                          task->reporter.leases[0].kind == MN__WORK__KIND__TICKET;
+}
+
+void mn_task_time(struct mn_task *task, const Mn__StepTimes *times) {
+    if (task->phase != WORKING || task->work.kind != MN__WORK__KIND__TICKET) return;
+    task->times = *times;
+    task->readings.times = &task->times;
+}
+
+int mn_task_score(struct mn_task *task, const char *name, float value, struct mn_error *err) {
+    MN_TRY(check_work(task, is_cut(&task->work), "monsoon_score", err));
+    if (!name) return mn_fail(err, MN_EINVAL, "a score needs a name");
+    Mn__Score score = {MN_MESSAGE(score), mn_format("%.100s", name), value};
+    if (task->readings.n_scores < MAX_SCORES)
+        MN_APPEND(task->readings.scores, task->readings.n_scores, mn_message_copy(&score));
+    free(score.name);
+    return MN_OK;
+}
+
+int mn_task_saved(struct mn_task *task, const char *path, struct mn_error *err) {
+    MN_TRY(check_work(task, is_cut(&task->work), "monsoon_saved", err));
+    free(task->readings.saved_model);
+    task->readings.saved_model = path ? mn_format("%.4096s", path) : NULL;
+    return MN_OK;
+}
+
+void mn_task_follow_chart(struct mn_task *task) {
+    mn_reporter_follow_chart(&task->reporter);
+}
+
+Mn__ChartNews *mn_task_take_chart_news(struct mn_task *task) {
+    Mn__ChartNews *news = task->reporter.chart_news;
+    task->reporter.chart_news = NULL;
+    return news;
 }
 
 void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err) {

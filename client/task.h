@@ -44,5 +44,19 @@ int mn_task_finish(struct mn_task *task, const struct monsoon_result *result, st
 float *mn_task_state(struct mn_task *task, size_t index, struct mn_error *err);
 
 int mn_task_job(const struct mn_task *task, struct monsoon_job *job, struct mn_error *err);
+
+/* Whether it waits for the servers, rather than for the scheduler to give it work. */
+bool mn_task_awaits_servers(const struct mn_task *task);
+
+/* What is told with the work at hand when it is finished. */
+void mn_task_time(struct mn_task *task, const Mn__StepTimes *times);
+int mn_task_score(struct mn_task *task, const char *name, float value, struct mn_error *err);
+int mn_task_saved(struct mn_task *task, const char *path, struct mn_error *err);
+
+/* Asks for the job's chart, should the scheduler choose this task. Taking news gives NULL, or what
+ * has come since the last call; release it with mn_message_free. */
+void mn_task_follow_chart(struct mn_task *task);
+Mn__ChartNews *mn_task_take_chart_news(struct mn_task *task);
+
 void mn_task_note(struct mn_task *task, const char *line);
 void mn_task_abort(struct mn_task *task, const char *reason);

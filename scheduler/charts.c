@@ -240,3 +240,8 @@ const Mn__Chart *mn_charts_next_changed(struct mn_charts *charts, int64_t now_ms
     charts->next_look_ms = next_look_ms;
     return NULL;
 }
+
+void mn_charts_forget(struct mn_charts *charts, uint64_t job) {
+    for (size_t i = charts->count; i-- > 0;)
+        if (charts->courses[i]->job == job) drop(charts, i);
+}

@@ -41,3 +41,5 @@ void mn_charts_recall(struct mn_charts *charts, uint64_t job, Mn__Chart *stored)
  * call. Jobs that have long been silent are dropped here. */
 const Mn__Chart *mn_charts_next_changed(struct mn_charts *charts, int64_t now_ms, uint64_t *job,
                                         bool *is_final);
+
+void mn_charts_forget(struct mn_charts *charts, uint64_t job);

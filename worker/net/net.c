@@ -98,12 +98,23 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
     return MN_OK;
 }
 
+static int take_batch(struct mn_net *net, uint64_t batch, struct mn_error *err) {
+    int64_t start_us = mn_now_us();
+    int code = mn_sources_take(net, batch, err);
+    net->data_wait_us += mn_now_us() - start_us;
+    return code;
+}
+
+int64_t mn_net_data_wait_us(const struct mn_net *net) {
+    return net->data_wait_us;
+}
+
 /* A failure shows again when the batch is taken for its own pass. */
 static const void *const *take_upcoming(void *context, uint64_t *batch) {
     struct mn_net *net = context;
     struct mn_error unused;
     *batch = net->upcoming_batch;
-    return mn_sources_take(net, *batch, &unused) == MN_OK ? net->inputs : NULL;
+    return take_batch(net, *batch, &unused) == MN_OK ? net->inputs : NULL;
 }
 
 /* When the feeds are what limits training, waiting for them here would keep the next hint from them
@@ -119,7 +130,7 @@ static const void *const *take_upcoming_after_pushes(void *context, uint64_t *ba
 }
 
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err) {
-    MN_TRY(mn_sources_take(net, pass->batch, err));
+    MN_TRY(take_batch(net, pass->batch, err));
     struct mn_step step = {
         .batch = pass->batch,
         .inputs = net->inputs,

@@ -101,6 +101,9 @@ struct mn_pass {
 /* Runs forward, and backward if that was planned. `*loss` is the weighted sum of the losses. */
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err);
 
+/* How long all its passes have waited for their batches. */
+int64_t mn_net_data_wait_us(const struct mn_net *net);
+
 struct mn_blob_info {
     const char *name;
     struct mn_shape shape;

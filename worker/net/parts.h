@@ -66,6 +66,7 @@ struct mn_net {
     uint64_t upcoming_batch; /* the latest hint, if `has_upcoming` */
     bool has_upcoming;
     int lookahead_pause; /* passes for which the feeds are not asked for it early */
+    int64_t data_wait_us;
 
     struct mn_device *device;
     struct mn_executable *executable;

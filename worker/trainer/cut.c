@@ -49,6 +49,7 @@ static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *m
                                     monsoon_state_count(training->method), history, &state, err);
     free(history);
     if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", model_path);
+    if (code == MN_OK) monsoon_saved(trainer->session, model_path);
     return code;
 }
 
@@ -74,6 +75,22 @@ static void note_test(struct mn_trainer *trainer, uint64_t iteration, size_t net
     free(line);
 }
 
+/* A score of a few values is charted as "name[0]", "name[1]" and so on; a longer one is not. */
+static void chart_test(struct mn_trainer *trainer, size_t net,
+                       const struct mn_evaluation *evaluation) {
+    for (size_t i = 0; i < evaluation->score_count; i++) {
+        const struct mn_score *score = &evaluation->scores[i];
+        for (size_t j = 0; score->count <= SHOWN_VALUES && j < score->count; j++) {
+            char prefix[32] = "", suffix[32] = "";
+            if (net > 0) snprintf(prefix, sizeof prefix, "net%zu/", net);
+            if (score->count > 1) snprintf(suffix, sizeof suffix, "[%zu]", j);
+            char *name = mn_format("%s%s%s", prefix, score->name, suffix);
+            monsoon_score(trainer->session, name, (float)score->means[j]);
+            free(name);
+        }
+    }
+}
+
 static int run_tests(struct mn_trainer *trainer, uint64_t iteration, struct mn_evaluation *results,
                      struct mn_error *err) {
     const struct mn_training *training = trainer->training;
@@ -85,6 +102,7 @@ static int run_tests(struct mn_trainer *trainer, uint64_t iteration, struct mn_e
         MN_TRY(mn_test_net_run(training->test_nets[i], earlier, (uint64_t)settings->test_iter[i],
                                &results[i], err));
         note_test(trainer, iteration, i, &results[i]);
+        chart_test(trainer, i, &results[i]);
     }
     return MN_OK;
 }
@@ -99,7 +117,8 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     const Caffe__SolverParameter *settings = training->settings;
     uint64_t iteration = work->iteration;
     bool was_stopped = work->is_last_cut && iteration < (uint64_t)settings->max_iter;
-    bool saves = was_stopped || (work->is_last_cut && settings->snapshot_after_train) ||
+    bool saves = was_stopped || work->is_save_requested ||
+                 (work->is_last_cut && settings->snapshot_after_train) ||
                  (falls_on(iteration, settings->snapshot) &&
                   iteration > (uint64_t)training->origin.iteration);
     bool tests =

@@ -63,6 +63,7 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
     struct pusher pusher = {trainer, step_at(trainer->training, work->iteration), MONSOON_OK};
     if (trainer->device_clips) pusher.step.clip_norm = 0;
     struct monsoon_result result = {.samples = passes * mn_net_batch_size(net)};
+    int64_t earlier_wait_us = mn_net_data_wait_us(net);
     for (uint64_t i = 0; i < passes; i++) {
         bool is_last = i + 1 == passes;
         struct mn_pass pass = {.batch = work->ticket * passes + i,
@@ -76,6 +77,7 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
         MN_TRY(mn_net_run(net, &pass, &loss, err));
         result.loss += loss / (float)passes;
     }
+    result.data_seconds = (double)(mn_net_data_wait_us(net) - earlier_wait_us) / 1e6;
     MN_TRY(mn_trainer_check(trainer, pusher.code, err));
     if (!isfinite(result.loss))
         return mn_fail(err, MN_EINVAL,

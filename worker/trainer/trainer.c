@@ -73,7 +73,8 @@ static int declare(struct mn_trainer *trainer, struct mn_error *err) {
                                 .cut_periods = periods,
                                 .cut_period_count = MN_COUNT(periods),
                                 .cut_at_start = test_interval && first % test_interval == 0 &&
-                                                (first > 0 || settings->test_initialization)};
+                                                (first > 0 || settings->test_initialization),
+                                .events_folder = training->output_folder};
     return mn_trainer_check(trainer, monsoon_start(trainer->session, &plan), err);
 }
 
