@@ -26,6 +26,10 @@ int mn_node_open(const char *role, const struct mn_node_flags *flags, struct mn_
     MN_TRY(mn_cluster_locate(flags->cluster_path, &named, err));
     await_file(named);
     int code = mn_cluster_read(named, cluster, err);
+    if (code == MN_OK && cluster->rights != MN_RIGHTS_MEMBER)
+        code =
+            mn_fail(err, MN_EINVAL,
+                    "%s cannot run a %s; that takes the scheduler's own cluster.json", named, role);
     *path = code == MN_OK ? realpath(named, NULL) : NULL;
     if (code == MN_OK && !*path) code = mn_fail_errno(err, "cannot find %s", named);
     free(named);

@@ -73,6 +73,9 @@ static int set_value(const struct mn_flag *flag, const char *value, struct mn_er
     if (flag->choice) return set_choice(flag, value, err);
     if (flag->text) *flag->text = value;
     if (flag->repeated) mn_words_add(flag->repeated, value);
+    if (flag->size && !mn_parse_size(value, flag->size))
+        return mn_fail(err, MN_EUSAGE, "--%s takes a size such as 512M or 4G, not \"%s\"",
+                       flag->name, value);
     if (flag->integer && !set_integer(flag, value))
         return mn_fail(err, MN_EUSAGE,
                        "--%s takes a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"",

@@ -28,7 +28,8 @@ struct mn_flag {
     int64_t *integer; /* within [min, max] */
     int64_t *least;   /* with `integer`: it also takes LEAST:MOST, and sets both */
     int64_t min, max;
-    int *choice; /* an index into `choices`, which ends with NULL */
+    size_t *size; /* bytes, such as 512M */
+    int *choice;  /* an index into `choices`, which ends with NULL */
     const char *const *choices;
 };
 

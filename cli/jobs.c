@@ -7,7 +7,8 @@
 static int list_jobs(struct mn_remote *remote, json_t *list, struct mn_error *err) {
     for (uint64_t after = 0;;) {
         const Mn__Response *response;
-        MN_TRY(mn_remote_ask(remote, MN_REQUEST(LIST_JOBS, list_jobs, after), &response, err));
+        Mn__JobQuery query = {MN_MESSAGE(job_query), true, after};
+        MN_TRY(mn_remote_ask(remote, MN_REQUEST(LIST_JOBS, list_jobs, &query), &response, err));
         if (after == 0 && !list)
             mn_print_line("%6s  %-9s  %9s  %-12s  %s", "ID", "STATE", "ITERATION", "USER", "NAME");
         if (response->jobs->n_jobs == 0) return MN_OK;

@@ -11,6 +11,7 @@ enum { RESEND_MS = 250 };
 struct mn_control {
     struct mn_channel *channel;
     struct mn_address_text address;
+    bool is_personal;
     uint64_t latest_serial;
 };
 
@@ -19,7 +20,8 @@ int mn_control_open(const struct mn_cluster *cluster, struct mn_control **out,
     struct mn_channel *channel;
     MN_TRY(mn_channel_new(cluster, &channel, err));
     *out = mn_alloc(1, sizeof **out);
-    **out = (struct mn_control){channel, .address = mn_address_text(&cluster->scheduler_address)};
+    **out = (struct mn_control){channel, .address = mn_address_text(&cluster->scheduler_address),
+                                .is_personal = cluster->rights == MN_RIGHTS_PERSON};
     return MN_OK;
 }
 
@@ -33,6 +35,11 @@ static bool answers(const Mn__Response *response, const Mn__Request *request) {
     case MN__REQUEST__BODY_LIST_JOBS: return response->body_case == MN__RESPONSE__BODY_JOBS;
     case MN__REQUEST__BODY_LIST_NODES:
     case MN__REQUEST__BODY_DRAIN: return response->body_case == MN__RESPONSE__BODY_NODES;
+    case MN__REQUEST__BODY_LIST_QUEUES:
+    case MN__REQUEST__BODY_SET_QUEUE: return response->body_case == MN__RESPONSE__BODY_QUEUES;
+    case MN__REQUEST__BODY_LIST_PEOPLE:
+    case MN__REQUEST__BODY_ADMIT:
+    case MN__REQUEST__BODY_REVOKE: return response->body_case == MN__RESPONSE__BODY_PEOPLE;
     default: return response->body_case == MN__RESPONSE__BODY_JOB;
     }
 }
@@ -64,8 +71,8 @@ int mn_control_ask(struct mn_control *control, Mn__Request *request, int64_t dea
         *response = message->response;
         return MN_OK;
     }
-    return mn_fail(err, MN_ETIMEOUT,
-                   "no answer from the scheduler at %s; it is down, out of reach, or has other "
-                   "keys than this cluster file",
-                   control->address.text);
+    return mn_fail(
+        err, MN_ETIMEOUT, "no answer from the scheduler at %s; it is down, out of reach, or has %s",
+        control->address.text,
+        control->is_personal ? "revoked this credential" : "other keys than this cluster file");
 }

@@ -36,6 +36,12 @@ struct link {
 struct mn_channel {
     struct mn_cluster cluster;
     uint64_t id;
+    /* Whoever dials under a peer's routing id takes over its connection, and node ids are no
+     * secret. So a routing id is the id XOR this, which only members know. */
+    uint64_t routing_mask;
+    char task_key[41]; /* a listener's */
+    mn_person_finder *find_person;
+    void *people;
     void *context, *listener, *gate;
     struct link *links;
     size_t link_count;
@@ -84,6 +90,7 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     }
     zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
+    channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
     *out = channel;
     return MN_OK;
 }
@@ -126,6 +133,8 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     set_option(channel->listener, ZMQ_ROUTER_HANDOVER, 1);
     set_option(channel->listener, ZMQ_BACKLOG, MN_MAX_WORKERS);
     const struct mn_cluster *cluster = &channel->cluster;
+    struct mn_cluster tasks = mn_cluster_for_tasks(cluster);
+    memcpy(channel->task_key, tasks.own.public_key, sizeof channel->task_key);
     channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
     if (!channel->is_scheduler) set_option(channel->listener, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
     if (!channel->is_scheduler && *cluster->tensor_token) {
@@ -146,6 +155,22 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     return MN_OK;
 }
 
+void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find, void *context) {
+    channel->find_person = find;
+    channel->people = context;
+}
+
+/* Fills in the event's rights. Returns false if the key has none. */
+static bool identify(const struct mn_channel *channel, const char *key, struct mn_event *event) {
+    if (!key) return false;
+    if (strcmp(key, channel->cluster.member.public_key) == 0) return true;
+    event->rights = MN_RIGHTS_TASK;
+    if (strcmp(key, channel->task_key) == 0) return true;
+    event->rights = MN_RIGHTS_PERSON;
+    event->person = channel->find_person ? channel->find_person(channel->people, key) : NULL;
+    return event->person != NULL;
+}
+
 enum { ZAP_FRAMES = 8, ZAP_FRAME_BYTES = 256 };
 struct zap_frame {
     uint8_t bytes[ZAP_FRAME_BYTES];
@@ -156,7 +181,7 @@ static bool frame_is(const struct zap_frame *frame, const void *bytes, size_t si
     return size > 0 && (size_t)frame->size == size && sodium_memcmp(frame->bytes, bytes, size) == 0;
 }
 
-/* Answers one ZAP request (ZeroMQ RFC 27). */
+/* Answers one ZAP request (ZeroMQ RFC 27). The peer's key becomes its connection's user id. */
 static void check_credentials(struct mn_channel *channel) {
     enum { SERIAL = 1, MECHANISM = 5, KEY = 6, PASSWORD = 7 };
     struct zap_frame frames[ZAP_FRAMES + 1] = {0};
@@ -166,18 +191,19 @@ static void check_credentials(struct mn_channel *channel) {
         zmq_getsockopt(channel->gate, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
     }
     const char *token = channel->cluster.tensor_token;
-    uint8_t member[32];
-    bool admitted = frame_is(&frames[MECHANISM], "PLAIN", 5)
-                        ? frame_is(&frames[PASSWORD], token, strlen(token))
-                        : frame_is(&frames[MECHANISM], "CURVE", 5) &&
-                              zmq_z85_decode(member, channel->cluster.member.public_key) &&
-                              frame_is(&frames[KEY], member, sizeof member);
+    char key[41] = "";
+    if (frame_is(&frames[MECHANISM], "CURVE", 5) && frames[KEY].size == 32)
+        zmq_z85_encode(key, frames[KEY].bytes, 32);
+    if (frame_is(&frames[MECHANISM], "PLAIN", 5) &&
+        frame_is(&frames[PASSWORD], token, strlen(token)))
+        memcpy(key, channel->task_key, sizeof key);
+    bool admitted = identify(channel, key, &(struct mn_event){0});
     zmq_send(channel->gate, "1.0", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate, frames[SERIAL].bytes,
              (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
     zmq_send(channel->gate, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
-    zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
+    zmq_send(channel->gate, key, strlen(key), ZMQ_SNDMORE);
     zmq_send(channel->gate, "", 0, 0);
 }
 
@@ -193,7 +219,8 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     if (mn_address_resolve(&address, &ignored) != MN_OK) return;
     link->socket = open_socket(channel, ZMQ_DEALER, &address);
     if (!link->socket) return;
-    zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &channel->id, sizeof channel->id);
+    uint64_t routing_id = channel->id ^ channel->routing_mask;
+    zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
     if (address_text && *cluster->tensor_token) {
         zmq_setsockopt(link->socket, ZMQ_PLAIN_USERNAME, "member", strlen("member"));
         zmq_setsockopt(link->socket, ZMQ_PLAIN_PASSWORD, cluster->tensor_token,
@@ -201,8 +228,8 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     } else {
         set_key(link->socket, ZMQ_CURVE_SERVERKEY,
                 address_text ? cluster->member.public_key : cluster->scheduler.public_key);
-        set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->member.public_key);
-        set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->member.secret_key);
+        set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
+        set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
     }
     char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
     zmq_connect(link->socket, endpoint);
@@ -261,8 +288,9 @@ static void free_payload(void *payload, void *hint) {
 static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
     void *socket = socket_for(channel, letter);
     if (!socket) return;
+    uint64_t routing_id = letter->to ^ channel->routing_mask;
     if (socket == channel->listener &&
-        zmq_send(socket, &letter->to, sizeof letter->to, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
+        zmq_send(socket, &routing_id, sizeof routing_id, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
         if (errno == EHOSTUNREACH && channel->is_scheduler)
             MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
         return;
@@ -298,6 +326,7 @@ static void read_message(struct mn_channel *channel, void *socket, struct mn_eve
     bool listening = socket == channel->listener;
     int id_bytes = sizeof event->from;
     if (listening) id_bytes = zmq_recv(socket, &event->from, sizeof event->from, ZMQ_DONTWAIT);
+    if (listening) event->from ^= channel->routing_mask;
     zmq_msg_t header;
     zmq_msg_init(&header);
     int extra_frames = 0;
@@ -311,7 +340,9 @@ static void read_message(struct mn_channel *channel, void *socket, struct mn_eve
         struct mn_error err;
         const uint8_t *bytes = zmq_msg_data(&header);
         size_t size = zmq_msg_size(&header);
-        int code = extra_frames > 1
+        int code = listening && !identify(channel, zmq_msg_gets(&header, "User-Id"), event)
+                       ? mn_fail(&err, MN_EINVAL, "this credential has been revoked")
+                   : extra_frames > 1
                        ? mn_fail(&err, MN_EINVAL, "a message with too many frames")
                        : mn_decode(channel->decoder, bytes, size, &event->message, &err);
         if (code != MN_OK) event->message = NULL;

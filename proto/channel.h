@@ -1,6 +1,6 @@
 /* A process's sockets: an optional listener, and a link to each peer that it dials. Everything is
- * under CURVE, and a listener admits only the cluster's member key; but on a trusted network, links
- * to servers are in the clear, and admitted by a token.
+ * under CURVE, and a listener admits only the keys of members and tasks, and the scheduler those of
+ * people; but on a trusted network, links to servers are in the clear, and admitted by a token.
  *
  * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */
@@ -23,6 +23,11 @@ uint64_t mn_channel_id(const struct mn_channel *channel);
 enum mn_listener { MN_LISTEN_AS_SCHEDULER, MN_LISTEN_AS_SERVER };
 int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, enum mn_listener role,
                       struct mn_error *err);
+
+/* Has the listener admit people too. `find` gives the name of whoever holds a public key (Z85), or
+ * NULL. It is asked about every message, so a revocation reaches open connections. */
+typedef const char *mn_person_finder(void *context, const char *public_key);
+void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find, void *context);
 
 /* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);

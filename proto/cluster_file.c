@@ -1,6 +1,7 @@
 #include "proto/cluster_file.h"
 
 #include <jansson.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -8,15 +9,23 @@
 #include <zmq.h>
 
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/text.h"
 
 enum { FORMAT_VERSION = 1, KEY_LENGTH = 40, LIMIT_BYTES = 1 << 16 };
 static const char format_name[] = "monsoon-cluster";
+static const char *const holders[] = {
+    [MN_RIGHTS_MEMBER] = "member", [MN_RIGHTS_TASK] = "task", [MN_RIGHTS_PERSON] = "person"};
+
+static int make_pair(struct mn_key_pair *pair, struct mn_error *err) {
+    if (zmq_curve_keypair(pair->public_key, pair->secret_key) == 0) return MN_OK;
+    return mn_fail(err, MN_EIO, "cannot make keys: this ZeroMQ was built without CURVE");
+}
 
 int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err) {
-    if (zmq_curve_keypair(cluster->scheduler.public_key, cluster->scheduler.secret_key) != 0 ||
-        zmq_curve_keypair(cluster->member.public_key, cluster->member.secret_key) != 0)
-        return mn_fail(err, MN_EIO, "cannot make keys: this ZeroMQ was built without CURVE");
+    MN_TRY(make_pair(&cluster->scheduler, err));
+    MN_TRY(make_pair(&cluster->member, err));
+    cluster->own = cluster->member;
     return MN_OK;
 }
 
@@ -26,6 +35,47 @@ int mn_cluster_make_token(struct mn_cluster *cluster, struct mn_error *err) {
         return mn_fail_errno(err, "cannot make a token");
     zmq_z85_encode(cluster->tensor_token, token, sizeof token);
     return MN_OK;
+}
+
+bool mn_is_key(const char *text) {
+    uint8_t binary[32];
+    return text && strlen(text) == KEY_LENGTH && zmq_z85_decode(binary, text);
+}
+
+enum secret { TASK_KEY = 1, SECRET_NUMBER };
+
+static void derive(const struct mn_cluster *cluster, enum secret which, uint8_t out[32]) {
+    uint8_t secret[32] = {0};
+    zmq_z85_decode(secret, cluster->own.secret_key);
+    crypto_kdf_derive_from_key(out, 32, which, "monsoon1", secret);
+}
+
+struct mn_cluster mn_cluster_for_tasks(const struct mn_cluster *cluster) {
+    struct mn_cluster tasks = *cluster;
+    uint8_t secret[32], public[32];
+    derive(cluster, TASK_KEY, secret);
+    crypto_scalarmult_base(public, secret);
+    zmq_z85_encode(tasks.own.secret_key, secret, sizeof secret);
+    zmq_z85_encode(tasks.own.public_key, public, sizeof public);
+    tasks.rights = MN_RIGHTS_TASK;
+    sodium_memzero(tasks.scheduler.secret_key, sizeof tasks.scheduler.secret_key);
+    sodium_memzero(tasks.member.secret_key, sizeof tasks.member.secret_key);
+    return tasks;
+}
+
+int mn_cluster_for_person(const struct mn_cluster *cluster, struct mn_cluster *out,
+                          struct mn_error *err) {
+    *out = (struct mn_cluster){cluster->scheduler_address, .rights = MN_RIGHTS_PERSON};
+    memcpy(out->scheduler.public_key, cluster->scheduler.public_key, KEY_LENGTH + 1);
+    return make_pair(&out->own, err);
+}
+
+uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster) {
+    uint8_t bytes[32];
+    uint64_t number;
+    derive(cluster, SECRET_NUMBER, bytes);
+    memcpy(&number, bytes, sizeof number);
+    return number;
 }
 
 int mn_cluster_locate(const char *flag, char **path, struct mn_error *err) {
@@ -47,11 +97,18 @@ int mn_cluster_locate(const char *flag, char **path, struct mn_error *err) {
 
 static int copy_key(const json_t *root, const char *field, char *key, struct mn_error *err) {
     const char *text = json_string_value(json_object_get(root, field));
-    uint8_t binary[32];
-    if (!text || strlen(text) != KEY_LENGTH || !zmq_z85_decode(binary, text))
+    if (!mn_is_key(text))
         return mn_fail(err, MN_EINVAL, "\"%s\" is not a key of %d characters", field, KEY_LENGTH);
     memcpy(key, text, KEY_LENGTH + 1);
     return MN_OK;
+}
+
+static int read_holder(const json_t *root, enum mn_rights *rights, struct mn_error *err) {
+    const json_t *field = json_object_get(root, "holder");
+    const char *holder = field ? json_string_value(field) : holders[MN_RIGHTS_MEMBER];
+    for (*rights = 0; holder && *rights < MN_COUNT(holders); ++*rights)
+        if (strcmp(holder, holders[*rights]) == 0) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "\"holder\" is not member, task or person");
 }
 
 static int read_fields(const json_t *root, struct mn_cluster *out, struct mn_error *err) {
@@ -70,8 +127,12 @@ static int read_fields(const json_t *root, struct mn_cluster *out, struct mn_err
         MN_TRY(copy_key(root, "scheduler_secret_key", out->scheduler.secret_key, err));
     if (json_object_get(root, "tensor_token"))
         MN_TRY(copy_key(root, "tensor_token", out->tensor_token, err));
-    MN_TRY(copy_key(root, "public_key", out->member.public_key, err));
-    return copy_key(root, "secret_key", out->member.secret_key, err);
+    MN_TRY(copy_key(root, "public_key", out->own.public_key, err));
+    MN_TRY(copy_key(root, "secret_key", out->own.secret_key, err));
+    MN_TRY(read_holder(root, &out->rights, err));
+    if (out->rights == MN_RIGHTS_MEMBER) out->member = out->own;
+    if (out->rights != MN_RIGHTS_TASK) return MN_OK;
+    return copy_key(root, "server_public_key", out->member.public_key, err);
 }
 
 int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *err) {
@@ -95,10 +156,12 @@ int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *e
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err) {
     const char *secret = cluster->scheduler.secret_key;
     json_t *root = json_pack(
-        "{ss si ss ss ss* ss ss ss*}", "format", format_name, "version", FORMAT_VERSION,
-        "scheduler", mn_address_text(&cluster->scheduler_address).text, "scheduler_public_key",
+        "{ss si ss ss ss ss* ss* ss ss ss*}", "format", format_name, "version", FORMAT_VERSION,
+        "holder", holders[cluster->rights], "scheduler",
+        mn_address_text(&cluster->scheduler_address).text, "scheduler_public_key",
         cluster->scheduler.public_key, "scheduler_secret_key", *secret ? secret : NULL,
-        "public_key", cluster->member.public_key, "secret_key", cluster->member.secret_key,
+        "server_public_key", cluster->rights == MN_RIGHTS_TASK ? cluster->member.public_key : NULL,
+        "public_key", cluster->own.public_key, "secret_key", cluster->own.secret_key,
         "tensor_token", *cluster->tensor_token ? cluster->tensor_token : NULL);
     if (!root) return mn_fail(err, MN_EINVAL, "cannot write %s: the address is not UTF-8", path);
     struct mn_output output;

@@ -1,8 +1,10 @@
-/* The cluster file: the scheduler's address and the keys. Holding it is membership. */
+/* The cluster file: the scheduler's address and the keys. The scheduler's makes its holder a
+ * member; tasks and people have files with keys that allow less. */
 #pragma once
 
 #include "base/error.h"
 #include "proto/address.h"
+#include "proto/message.h"
 
 /* CURVE keys, in Z85. */
 struct mn_key_pair {
@@ -13,14 +15,26 @@ struct mn_key_pair {
 struct mn_cluster {
     struct mn_address scheduler_address;
     struct mn_key_pair scheduler; /* the secret is known only to the scheduler */
-    struct mn_key_pair member;
+    struct mn_key_pair member;    /* servers listen with it; only members know the secret */
     /* On a trusted network servers take this in the clear, in place of CURVE. Otherwise empty. */
     char tensor_token[41];
+    enum mn_rights rights;
+    struct mn_key_pair own; /* what the holder dials with: a member's is `member` */
 };
 
 int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err);
 
 int mn_cluster_make_token(struct mn_cluster *cluster, struct mn_error *err);
+
+bool mn_is_key(const char *text);
+
+/* From a member's file. The tasks' key follows from the members', so every node knows it. */
+struct mn_cluster mn_cluster_for_tasks(const struct mn_cluster *cluster);
+int mn_cluster_for_person(const struct mn_cluster *cluster, struct mn_cluster *out,
+                          struct mn_error *err);
+
+/* A number that only the holders of this file's secret key know. */
+uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster);
 
 /* Picks the path from the flag (which may be NULL), MONSOON_CLUSTER, or monsoon/cluster.json in
  * the XDG configuration folder. Free it. */

@@ -18,6 +18,8 @@ enum {
     MN_BATCH_CHUNKS = 32,       /* and the most chunks that one message names */
     MN_MAX_WORKERS = 1024,
     MN_MAX_SERVERS = 1024,
+    MN_MAX_GPUS = 64, /* on one worker */
+    MN_MAX_CORES = 65536,
     MN_TICKET_WINDOW = 4096, /* no ticket is leased this far past an unfinished one */
     MN_HEARTBEAT_MS = 500,
     MN_PLACES = 3, /* for each chunk in a shard map: two replicas, and one on the move */
@@ -35,6 +37,17 @@ enum {
 #define MN_ENVELOPE(CASE, field, body)                                                             \
     (&(Mn__Envelope){MN_MESSAGE(envelope), .body_case = MN__ENVELOPE__BODY_##CASE, .field = (body)})
 
+static inline Mn__Resources mn_resources(uint32_t gpus, uint32_t cores, uint64_t memory_bytes) {
+    return (Mn__Resources){MN_MESSAGE(resources), true, gpus, true, cores, true, memory_bytes};
+}
+
+/* What a peer's key allows. */
+enum mn_rights {
+    MN_RIGHTS_MEMBER, /* everything: the nodes and the operator */
+    MN_RIGHTS_TASK,   /* to work for a job */
+    MN_RIGHTS_PERSON, /* to submit jobs, and to manage those */
+};
+
 /* Borrowed for one step of a core. */
 struct mn_event {
     int64_t now_ms;
@@ -43,6 +56,8 @@ struct mn_event {
     bool is_unreachable; /* no message: a letter to `from` found its connection closed */
     const float *payload;
     size_t payload_bytes;
+    enum mn_rights rights; /* as the sender's key has proved them */
+    const char *person;    /* the name, with MN_RIGHTS_PERSON */
 };
 
 struct mn_letter {

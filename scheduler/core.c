@@ -19,14 +19,16 @@ void mn_scheduler_free(struct mn_scheduler *scheduler) {
     if (!scheduler) return;
     for (size_t i = 0; i < scheduler->job_count; i++) mn_job_free(scheduler->jobs[i]);
     free(scheduler->jobs);
+    mn_bulletin_release(&scheduler->bulletin);
     mn_roster_release(&scheduler->roster);
     free(scheduler);
 }
 
 static struct mn_job_context context_at(struct mn_scheduler *scheduler, int64_t now_ms,
                                         struct mn_outbox *outbox) {
-    return (struct mn_job_context){now_ms, scheduler->config.timeout_ms, &scheduler->roster,
-                                   &scheduler->serial, outbox};
+    return (struct mn_job_context){
+        now_ms, scheduler->config.timeout_ms, &scheduler->roster, &scheduler->serial,
+        outbox, &scheduler->bulletin};
 }
 
 int mn_scheduler_recall(struct mn_scheduler *scheduler, const Mn__JobRecord *record,
@@ -48,6 +50,20 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *job,
     }
     scheduler->first_unstored = scheduler->first_open;
     return NULL;
+}
+
+bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news) {
+    struct mn_bulletin *bulletin = &scheduler->bulletin;
+    if (bulletin->read_count == bulletin->count) return false;
+    *news = bulletin->items[bulletin->read_count++];
+    return true;
+}
+
+const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
+                                          bool *has_ended) {
+    const struct mn_job *found = mn_scheduler_find_job(scheduler, job);
+    *has_ended = !found || mn_job_state(found) > MN__JOB_STATUS__STATE__RUNNING;
+    return found ? mn_job_spec(found) : NULL;
 }
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
@@ -196,6 +212,7 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
                        struct mn_outbox *outbox) {
     struct mn_job_context context = context_at(scheduler, event->now_ms, outbox);
+    mn_bulletin_release(&scheduler->bulletin);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;
     if (has_stalled) scheduler->listening_since_ms = event->now_ms;
     if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);

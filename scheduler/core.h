@@ -3,6 +3,7 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
+#include "scheduler/news.h"
 
 struct mn_scheduler;
 
@@ -31,3 +32,11 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
 /* After a step, and before its letters are sent, the shell stores records until this returns NULL.
  * So nobody is ever told something that a restart could forget. Free each. */
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *job, size_t *bytes);
+
+/* What the latest step has done, in order; false when there is no more. The text lasts until the
+ * next step, which drops whatever was not read. */
+bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news);
+
+/* NULL if there is no such job. It lasts until the next call or step. */
+const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
+                                          bool *has_ended);

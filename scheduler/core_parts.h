@@ -8,6 +8,7 @@ struct mn_scheduler {
     struct mn_scheduler_config config;
     uint64_t serial;
     struct mn_roster roster;
+    struct mn_bulletin bulletin;
     struct mn_job **jobs; /* job i + 1 is at i */
     size_t job_count;
     size_t first_open;     /* all before it have ended */

@@ -150,8 +150,9 @@ static int find_rank(const struct mn_job *job, uint64_t task) {
     return MN_NO_RANK;
 }
 
-static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *report, int64_t now_ms,
-                  struct mn_error *err) {
+static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *report,
+                  const struct mn_job_context *context, struct mn_error *err) {
+    int64_t now_ms = context->now_ms;
     struct mn_seat *seat = &job->seats[rank];
     if (report->model) MN_TRY(mn_job_accept_model(job, report->model, err));
     seat->known_generation = report->generation;
@@ -163,6 +164,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
         seat->latest_fact = fact->serial;
         if (fact->failure) return mn_fail(err, MN_EINVAL, "%s", fact->failure);
         if (fact->note) mn_notes_add(&job->notes, fact->note);
+        if (fact->note) mn_bulletin_add(context->bulletin, MN_NEWS_NOTE, job->id, fact->note);
         if (is_in_term) learn_of_work(job, rank, fact, now_ms);
     }
     if (is_in_term && report->is_ready) mn_ledger_ready(job->ledger, rank, report->is_idle, now_ms);
@@ -186,7 +188,7 @@ void mn_job_hear_task(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
 
     bool was_finished = job->milestones.is_finished;
     struct mn_error err;
-    if (absorb(job, (uint32_t)rank, report, context->now_ms, &err) == MN_OK) {
+    if (absorb(job, (uint32_t)rank, report, context, &err) == MN_OK) {
         mn_crew_inform(job, job->milestones.is_finished && !was_finished ? MN_EVERY_RANK : rank,
                        context);
     } else {

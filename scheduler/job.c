@@ -61,6 +61,10 @@ Mn__JobStatus__State mn_job_state(const struct mn_job *job) {
     return job->state;
 }
 
+const Mn__JobSpec *mn_job_spec(const struct mn_job *job) {
+    return job->spec;
+}
+
 bool mn_job_came_from(const struct mn_job *job, uint64_t submitter, uint64_t request_serial) {
     return job->submitter == submitter && job->request_serial == request_serial;
 }
@@ -111,6 +115,7 @@ void mn_job_note(struct mn_job *job, const struct mn_job_context *context, const
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
     mn_notes_add(&job->notes, line);
+    mn_bulletin_add(context->bulletin, MN_NEWS_NOTE, job->id, line);
     mn_outbox_log(context->outbox, "job %" PRIu64 ": %s", job->id, line);
 }
 
@@ -125,6 +130,7 @@ void mn_job_end(struct mn_job *job, Mn__JobStatus__State state,
                   : *job->reason ? "was "
                                  : "succeeded",
                   job->reason);
+    mn_bulletin_add(context->bulletin, MN_NEWS_ENDED, job->id, NULL);
     job->state = state;
     job->is_dirty = true;
     context->roster->version++;

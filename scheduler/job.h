@@ -2,6 +2,7 @@
  * each of them. */
 #pragma once
 
+#include "scheduler/news.h"
 #include "scheduler/roster.h"
 
 struct mn_job;
@@ -13,6 +14,7 @@ struct mn_job_context {
     struct mn_roster *roster;
     uint64_t *serial; /* only rises; numbers tasks, checkpoints and orders */
     struct mn_outbox *outbox;
+    struct mn_bulletin *bulletin;
 };
 
 int mn_job_new(uint64_t id, uint64_t submitter, const Mn__Request *request, struct mn_job **out,
@@ -28,6 +30,7 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes);
 
 Mn__JobStatus__State mn_job_state(const struct mn_job *job);
+const Mn__JobSpec *mn_job_spec(const struct mn_job *job);
 bool mn_job_came_from(const struct mn_job *job, uint64_t submitter, uint64_t request_serial);
 
 /* Whether its progress is still being learnt after a restart. */

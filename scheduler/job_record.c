@@ -109,8 +109,8 @@ static int recall_run(struct mn_job *job, const Mn__JobRecord *record,
 int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *context,
                   struct mn_job **out, struct mn_error *err) {
     const Mn__JobStatus *status = record->status;
-    Mn__Request request = {MN_MESSAGE(request), record->request_serial, MN__REQUEST__BODY_SUBMIT,
-                           .submit = record->spec};
+    Mn__Request request = {MN_MESSAGE(request), record->request_serial,
+                           .body_case = MN__REQUEST__BODY_SUBMIT, .submit = record->spec};
     if ((unsigned)status->state > MN__JOB_STATUS__STATE__CANCELLED ||
         status->n_notes > status->note_count)
         return mn_fail(err, MN_EINVAL, "its status makes no sense");

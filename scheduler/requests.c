@@ -25,7 +25,7 @@ static void list_jobs(const struct mn_scheduler *scheduler, const struct mn_even
     Mn__JobStatus *page = mn_alloc(JOBS_PER_PAGE, sizeof *page), *entries[JOBS_PER_PAGE];
     Mn__JobList list = {MN_MESSAGE(job_list), 0, entries};
     bool is_sure = true;
-    for (uint64_t i = event->message->request->list_jobs;
+    for (uint64_t i = event->message->request->list_jobs->before;
          i < scheduler->job_count && list.n_jobs < JOBS_PER_PAGE; i++) {
         is_sure &= !is_unsure(scheduler, scheduler->jobs[i], event->now_ms);
         page[list.n_jobs] = mn_job_status(scheduler->jobs[i]);
@@ -96,6 +96,7 @@ static int submit(struct mn_scheduler *scheduler, const struct mn_event *event, 
     *id = scheduler->job_count + 1;
     MN_TRY(mn_job_new(*id, event->from, request, &job, err));
     MN_APPEND(scheduler->jobs, scheduler->job_count, job);
+    mn_bulletin_add(&scheduler->bulletin, MN_NEWS_QUEUED, *id, NULL);
     return MN_OK;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 
 enum stage { WAITING, RUNNING, DYING, ENDED };
 
@@ -25,6 +26,8 @@ struct mn_worker {
 struct mn_worker *mn_worker_new(const struct mn_worker_config *config) {
     struct mn_worker *worker = mn_alloc(1, sizeof *worker);
     worker->config = *config;
+    Mn__Resources *capacity = &worker->config.capacity;
+    *capacity = mn_resources(capacity->gpus, capacity->cores, capacity->memory_bytes);
     worker->is_slot_taken = mn_alloc(config->slots, sizeof *worker->is_slot_taken);
     return worker;
 }
@@ -32,6 +35,7 @@ struct mn_worker *mn_worker_new(const struct mn_worker_config *config) {
 static void forget(struct mn_worker *worker, size_t index) {
     mn_message_free(worker->tasks[index].order);
     mn_message_free(worker->tasks[index].state.end);
+    free(worker->tasks[index].state.address);
     worker->tasks[index] = worker->tasks[--worker->task_count];
 }
 
@@ -47,16 +51,31 @@ int64_t mn_worker_deadline_ms(const struct mn_worker *worker) {
     return worker->config.membership.next_report_ms;
 }
 
+static void update(struct task *task, const Mn__TaskOrder *latest) {
+    Mn__TaskOrder *order = task->order;
+    if (latest->saves > order->saves) {
+        order->saves = latest->saves;
+        order->has_saves = true;
+    }
+    if (task->state.knows_addresses || latest->n_addresses == 0) return;
+    for (size_t i = order->n_addresses; i < latest->n_addresses; i++)
+        MN_APPEND(order->addresses, order->n_addresses, mn_copy_text(latest->addresses[i]));
+    task->state.has_knows_addresses = task->state.knows_addresses = true;
+}
+
 static void want(struct mn_worker *worker, const Mn__TaskOrder *order, struct mn_outbox *outbox) {
     for (size_t i = 0; i < worker->task_count; i++) {
         if (worker->tasks[i].state.task != order->task) continue;
         worker->tasks[i].is_wanted = true;
+        update(&worker->tasks[i], order);
         return;
     }
     if (!order->spec || order->spec->n_command == 0) return;
     worker->tasks = mn_resize(worker->tasks, worker->task_count + 1, sizeof *worker->tasks);
     worker->tasks[worker->task_count++] = (struct task){
-        mn_message_copy(order), {MN_MESSAGE(task_state), order->task, NULL}, .is_wanted = true};
+        mn_message_copy(order),
+        {MN_MESSAGE(task_state), order->task, .has_saves = true, .saves = order->saves},
+        .is_wanted = true};
     mn_outbox_log(outbox, "job %" PRIu64 ": starting rank %" PRIu32, order->job, order->rank);
 }
 
@@ -77,9 +96,12 @@ static void obey(struct mn_worker *worker, const struct mn_event *event, struct 
 static void report_if_due(struct mn_worker *worker, int64_t now_ms, struct mn_outbox *outbox) {
     Mn__Node node;
     if (!mn_membership_report(&worker->config.membership, now_ms, &node, outbox)) return;
-    Mn__WorkerReport report = {MN_MESSAGE(worker_report), &node, worker->config.slots,
+    Mn__WorkerReport report = {MN_MESSAGE(worker_report),
+                               &node,
+                               worker->config.slots,
                                worker->task_count,
-                               mn_alloc(worker->task_count, sizeof *report.tasks)};
+                               mn_alloc(worker->task_count, sizeof *report.tasks),
+                               &worker->config.capacity};
     for (size_t i = 0; i < worker->task_count; i++) report.tasks[i] = &worker->tasks[i].state;
     mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
     free(report.tasks);
@@ -95,6 +117,21 @@ void mn_worker_step(struct mn_worker *worker, const struct mn_event *event,
     report_if_due(worker, event->now_ms, outbox);
 }
 
+static bool has_room_for(const struct mn_worker *worker, const struct task *newcomer) {
+    uint64_t gpus = 0, cores = 0, memory_bytes = 0;
+    for (size_t i = 0; i < worker->task_count; i++) {
+        const struct task *task = &worker->tasks[i];
+        const Mn__Resources *needs = task->order->needs;
+        if (!needs || (task != newcomer && task->stage != RUNNING && task->stage != DYING))
+            continue;
+        gpus += needs->gpus;
+        cores += needs->cores;
+        memory_bytes += needs->memory_bytes;
+    }
+    const Mn__Resources *all = &worker->config.capacity;
+    return gpus <= all->gpus && cores <= all->cores && memory_bytes <= all->memory_bytes;
+}
+
 bool mn_worker_next_action(struct mn_worker *worker, struct mn_worker_action *action) {
     uint32_t free_slot = 0;
     while (free_slot < worker->config.slots && worker->is_slot_taken[free_slot]) free_slot++;
@@ -102,11 +139,12 @@ bool mn_worker_next_action(struct mn_worker *worker, struct mn_worker_action *ac
         struct task *task = &worker->tasks[i];
         if (task->stage == RUNNING && !task->is_wanted) {
             task->stage = DYING;
-            *action = (struct mn_worker_action){task->slot, NULL};
+            *action = (struct mn_worker_action){.slot = task->slot};
             return true;
         }
         /* A replacement waits for its predecessor to be gone, and with it the device's memory. */
-        if (task->stage == WAITING && free_slot < worker->config.slots) {
+        if (task->stage == WAITING && free_slot < worker->config.slots &&
+            has_room_for(worker, task)) {
             task->stage = RUNNING;
             task->slot = free_slot;
             worker->is_slot_taken[free_slot] = true;
@@ -117,15 +155,38 @@ bool mn_worker_next_action(struct mn_worker *worker, struct mn_worker_action *ac
     return false;
 }
 
-void mn_worker_task_ended(struct mn_worker *worker, uint32_t slot, const Mn__TaskEnd *end) {
+static struct task *task_on(const struct mn_worker *worker, uint32_t slot) {
     for (size_t i = 0; i < worker->task_count; i++) {
         struct task *task = &worker->tasks[i];
-        if (task->slot != slot || task->stage == WAITING || task->stage == ENDED) continue;
-        task->stage = ENDED;
-        task->state.end = mn_message_copy(end);
+        if (task->slot == slot && (task->stage == RUNNING || task->stage == DYING)) return task;
     }
+    return NULL;
+}
+
+void mn_worker_task_ended(struct mn_worker *worker, uint32_t slot, const Mn__TaskEnd *end) {
+    struct task *task = task_on(worker, slot);
+    if (!task) return;
+    task->stage = ENDED;
+    task->state.end = mn_message_copy(end);
     worker->is_slot_taken[slot] = false;
     mn_membership_hurry(&worker->config.membership);
+}
+
+const Mn__TaskOrder *mn_worker_order(const struct mn_worker *worker, uint32_t slot) {
+    const struct task *task = task_on(worker, slot);
+    return task ? task->order : NULL;
+}
+
+void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__TaskState *told) {
+    struct task *task = task_on(worker, slot);
+    if (!task) return;
+    Mn__TaskState *state = &task->state;
+    /* Progress waits for the next heartbeat, since a task may tell it a thousand times a second. */
+    if (told->has_progress) state->has_progress = true, state->progress = told->progress;
+    if (told->saves > state->saves || (told->address && !state->address))
+        mn_membership_hurry(&worker->config.membership);
+    if (!state->address) state->address = mn_copy_text(told->address);
+    state->saves = MN_MAX(state->saves, told->saves);
 }
 
 void mn_worker_leave(struct mn_worker *worker, int64_t now_ms, struct mn_outbox *outbox) {

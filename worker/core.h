@@ -8,6 +8,7 @@ struct mn_worker;
 struct mn_worker_config {
     struct mn_membership membership;
     uint32_t slots;
+    Mn__Resources capacity; /* what its tasks may reserve in all */
 };
 
 struct mn_worker *mn_worker_new(const struct mn_worker_config *config);
@@ -27,6 +28,12 @@ struct mn_worker_action {
 /* Returns false when there is nothing more to do. */
 bool mn_worker_next_action(struct mn_worker *worker, struct mn_worker_action *action);
 void mn_worker_task_ended(struct mn_worker *worker, uint32_t slot, const Mn__TaskEnd *end);
+
+/* The order of the task on a slot, with the latest `addresses` and `saves`; NULL if it is free. */
+const Mn__TaskOrder *mn_worker_order(const struct mn_worker *worker, uint32_t slot);
+
+/* Passes on whichever of `progress`, `address` and `saves` are set. */
+void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__TaskState *told);
 
 /* Tells the scheduler, so that it need not wait for a timeout. */
 void mn_worker_leave(struct mn_worker *worker, int64_t now_ms, struct mn_outbox *outbox);

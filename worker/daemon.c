@@ -92,7 +92,8 @@ static void serve(const struct mn_worker_options *options, struct mn_channel *ch
     struct mn_address_text scheduler = mn_address_text(&options->cluster->scheduler_address);
     struct mn_worker_config config = {
         {.host = here.host, .pid = (uint32_t)getpid(), .scheduler_address = scheduler.text},
-        options->slots};
+        options->slots,
+        options->capacity};
     struct mn_gauge *gauge = mn_gauge_new(true);
     config.membership.usage = mn_gauge_usage(gauge);
     struct shell shell = {options, mn_worker_new(&config), mn_alloc(options->slots, sizeof(pid_t))};

@@ -10,6 +10,7 @@ struct mn_worker_options {
     const char *cluster_path; /* absolute, for the tasks */
     uint32_t slots;
     bool quiet;
+    Mn__Resources capacity;
 };
 
 /* Runs until SIGTERM or SIGINT. No task outlives it. */

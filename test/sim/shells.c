@@ -46,7 +46,8 @@ void start_daemon(struct world *world, struct machine *machine) {
     world_trace(world, "%s starts as %" PRIu64, machine->name, process->id);
     if (machine->role == SCHEDULER) start_scheduler(world, process);
     if (machine->role == WORKER) {
-        process->worker = mn_worker_new(&(struct mn_worker_config){membership, world->setup.slots});
+        process->worker =
+            mn_worker_new(&(struct mn_worker_config){membership, .slots = world->setup.slots});
         process->slots = mn_alloc(world->setup.slots, sizeof *process->slots);
     }
     if (machine->role == SERVER) {
@@ -168,8 +169,8 @@ static void submit(struct world *world) {
                         .staleness_bound = 1,
                         .allow_shared_memory = setup->shares_memory,
                         .checkpoint_period_ms = setup->checkpoint_period_ms};
-    ask_scheduler(world,
-                  (Mn__Request){MN_MESSAGE(request), 1, MN__REQUEST__BODY_SUBMIT, .submit = &spec});
+    ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 1,
+                                       .body_case = MN__REQUEST__BODY_SUBMIT, .submit = &spec});
 }
 
 static int64_t step_person(struct world *world, const struct mn_event *event) {
@@ -185,11 +186,11 @@ static int64_t step_person(struct world *world, const struct mn_event *event) {
     if (!world->status)
         submit(world);
     else if (world->wants_stop)
-        ask_scheduler(world,
-                      (Mn__Request){MN_MESSAGE(request), 0, MN__REQUEST__BODY_STOP, .stop = 1});
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 0,
+                                           .body_case = MN__REQUEST__BODY_STOP, .stop = 1});
     else
-        ask_scheduler(
-            world, (Mn__Request){MN_MESSAGE(request), 0, MN__REQUEST__BODY_WATCH, .watch = &watch});
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 0,
+                                           .body_case = MN__REQUEST__BODY_WATCH, .watch = &watch});
     return world->now_ms + WATCH_MS;
 }
 

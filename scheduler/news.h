@@ -1,0 +1,24 @@
+/* What has happened to jobs in one step, for the parts of the scheduler outside its core. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum mn_news_kind { MN_NEWS_QUEUED, MN_NEWS_NOTE, MN_NEWS_ENDED, MN_NEWS_FORGOTTEN };
+
+struct mn_news {
+    enum mn_news_kind kind;
+    uint64_t job;
+    const char *text; /* of a note */
+};
+
+/* Starts zeroed. */
+struct mn_bulletin {
+    struct mn_news *items;
+    size_t count, read_count;
+};
+
+/* Keeps a copy of `text`, which may be NULL. */
+void mn_bulletin_add(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint64_t job,
+                     const char *text);
+void mn_bulletin_release(struct mn_bulletin *bulletin);
