@@ -21,6 +21,13 @@ static char *trim(char *text) {
     return text;
 }
 
+static char *unquote(char *text) {
+    size_t length = strlen(text);
+    if (length < 2 || !strchr("\"'", *text) || text[length - 1] != *text) return text;
+    text[length - 1] = '\0';
+    return text + 1;
+}
+
 static void take_field(struct mn_s3_account *account, char *line) {
     const struct {
         const char *name;
@@ -34,7 +41,7 @@ static void take_field(struct mn_s3_account *account, char *line) {
     char *divider = strpbrk(line, "=:");
     if (!divider) return;
     *divider = '\0';
-    const char *name = trim(line), *value = trim(divider + 1);
+    const char *name = trim(line), *value = unquote(trim(divider + 1));
     for (size_t i = 0; i < MN_COUNT(fields); i++)
         if (strcasecmp(name, fields[i].name) == 0 && *value && !*fields[i].value)
             *fields[i].value = mn_copy_text(value);
@@ -85,7 +92,9 @@ static void prefer(char **field, const char *variable) {
 
 static int check_account(const struct mn_s3_account *account, struct mn_error *err) {
     if (!account->key_id != !account->secret_key)
-        return mn_fail(err, MN_EINVAL, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY go together");
+        return mn_fail(err, MN_EINVAL,
+                       "the environment or the AWS profile must have both AWS_ACCESS_KEY_ID and "
+                       "AWS_SECRET_ACCESS_KEY, or neither");
     const char *in_headers[] = {account->key_id, account->session_token, account->region};
     for (size_t i = 0; i < MN_COUNT(in_headers); i++)
         if (in_headers[i] && strpbrk(in_headers[i], " \t\r\n"))

@@ -1,6 +1,8 @@
 #include "worker/task/frameworks.h"
 
+#include <ifaddrs.h>
 #include <jansson.h>
+#include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,6 +52,24 @@ static int find_leader(const struct team *team, const char *role, const struct m
     return MN_OK;
 }
 
+/* Gloo would take the address of the host's name, which on many hosts only the host can reach. */
+static void name_interface(struct team *team) {
+    struct ifaddrs *all;
+    if (getenv("GLOO_SOCKET_IFNAME") || getifaddrs(&all) != 0) return;
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        char host[NI_MAXHOST];
+        bool is_six = each->ifa_addr && each->ifa_addr->sa_family == AF_INET6;
+        socklen_t bytes = is_six ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in);
+        if (!each->ifa_addr ||
+            getnameinfo(each->ifa_addr, bytes, host, sizeof host, NULL, 0, NI_NUMERICHOST) != 0 ||
+            strcmp(host, team->addresses[team->order->rank].host) != 0)
+            continue;
+        set(team, mn_format("GLOO_SOCKET_IFNAME=%s", each->ifa_name));
+        break;
+    }
+    freeifaddrs(all);
+}
+
 static int set_up_pytorch(struct team *team, struct mn_error *err) {
     (void)err;
     const struct mn_address *master = &team->addresses[0];
@@ -58,6 +78,7 @@ static int set_up_pytorch(struct team *team, struct mn_error *err) {
     set(team, mn_format("RANK=%u", team->index));
     set(team, mn_format("WORLD_SIZE=%u", team->workers));
     set(team, mn_format("INIT_METHOD=tcp://%s", mn_address_text(master).text));
+    name_interface(team);
     /* Programs pick their GPU by this number, and a task sees only its own. */
     set(team, mn_format("LOCAL_RANK=0"));
     set(team, mn_format("LOCAL_WORLD_SIZE=1"));

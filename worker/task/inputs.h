@@ -37,7 +37,7 @@ struct mn_staging_request {
 
 struct mn_staging;
 
-int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging **staging,
+int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging **out,
                     struct mn_error *err);
 void mn_staging_free(struct mn_staging *staging);
 
