@@ -81,10 +81,10 @@ void mn_sync_folder_of(const char *path) {
 
 int mn_output_commit(struct mn_output *output, struct mn_error *err) {
     bool written = fflush(output->stream) == 0 && !ferror(output->stream) &&
-                   fsync(fileno(output->stream)) == 0 &&
+                   (output->is_scratch || fsync(fileno(output->stream)) == 0) &&
                    rename(output->temporary_path, output->path) == 0;
     int code = written ? MN_OK : mn_fail_errno(err, "cannot write %s", output->path);
-    if (written) mn_sync_folder_of(output->path);
+    if (written && !output->is_scratch) mn_sync_folder_of(output->path);
     mn_output_discard(output);
     return code;
 }
@@ -148,8 +148,19 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
     return 0;
 }
 
+static int open_up(const char *path, const struct stat *info, int kind, struct FTW *walk) {
+    (void)walk;
+    if (kind == FTW_D || kind == FTW_DNR) chmod(path, info->st_mode | S_IRWXU);
+    return 0;
+}
+
 bool mn_remove_tree(const char *path) {
-    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    enum { PASSES = 8 }; /* each gets one level further into folders that cannot be read */
+    for (int pass = 0; pass < PASSES; pass++) {
+        nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+        if (access(path, F_OK) != 0) break;
+        nftw(path, open_up, 16, FTW_PHYS | FTW_MOUNT);
+    }
     return access(path, F_OK) != 0;
 }
 
@@ -164,7 +175,67 @@ char *mn_path_folder(const char *path) {
     return mn_format("%.*s", slash == path ? 1 : (int)(slash - path), path);
 }
 
+char *mn_path_absolute(const char *path, const char *folder) {
+    char *joined = mn_format("%s/%s", path[0] == '/' ? "" : folder, path), *rest;
+    char *clean = mn_alloc(strlen(joined) + 2, 1), *end = clean;
+    for (char *part = strtok_r(joined, "/", &rest); part; part = strtok_r(NULL, "/", &rest)) {
+        if (strcmp(part, "..") == 0)
+            while (end > clean && *--end != '/') continue;
+        else if (strcmp(part, ".") != 0)
+            end = stpcpy(stpcpy(end, "/"), part);
+    }
+    stpcpy(end, end == clean ? "/" : "");
+    free(joined);
+    return clean;
+}
+
+int mn_make_folder_of(const char *path, struct mn_error *err) {
+    char *way = mn_copy_text(path);
+    int code = MN_OK;
+    for (char *slash = strchr(way + !!*way, '/'); slash && !code; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdir(way, 0777) != 0 && errno != EEXIST)
+            code = mn_fail_errno(err, "cannot create the folder %s", way);
+        *slash = '/';
+    }
+    free(way);
+    return code;
+}
+
+static struct { const char *origin, *copies; } stand_in;
+
+void mn_path_stand_in(const char *origin, const char *copies) {
+    stand_in.origin = origin;
+    stand_in.copies = copies;
+}
+
+static char *copy_of(const char *path, const char *folder) {
+    char *absolute = mn_path_absolute(path, folder);
+    char *copy = mn_format("%s%s", stand_in.copies, absolute);
+    free(absolute);
+    return copy;
+}
+
+static char *resolve_as_stand_in(const char *path, const char *named_in) {
+    size_t root_bytes = strlen(stand_in.copies);
+    bool is_copy = named_in && strncmp(named_in, stand_in.copies, root_bytes) == 0;
+    char *folder = mn_path_folder(is_copy ? named_in + root_bytes : named_in ? named_in : "");
+    bool is_absolute = path[0] == '/';
+    char *choices[] = {copy_of(path, stand_in.origin),
+                       copy_of(path, is_copy ? folder : stand_in.origin), mn_copy_text(path),
+                       is_absolute ? mn_copy_text(path) : mn_format("%s/%s", stand_in.origin, path),
+                       is_absolute ? mn_copy_text(path) : mn_format("%s/%s", folder, path)};
+    enum { AT_ORIGIN = 3 };
+    size_t found = 0;
+    while (found < MN_COUNT(choices) && access(choices[found], F_OK) != 0) found++;
+    char *resolved = mn_copy_text(choices[found < MN_COUNT(choices) ? found : AT_ORIGIN]);
+    for (size_t i = 0; i < MN_COUNT(choices); i++) free(choices[i]);
+    free(folder);
+    return resolved;
+}
+
 char *mn_path_resolve(const char *path, const char *named_in) {
+    if (stand_in.origin) return resolve_as_stand_in(path, named_in);
     if (path[0] == '/' || !named_in || access(path, F_OK) == 0) return mn_copy_text(path);
     char *folder = mn_path_folder(named_in);
     char *beside = mn_format("%s/%s", folder, path);

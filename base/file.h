@@ -21,6 +21,7 @@ struct mn_output {
     FILE *stream;
     char *path;
     char *temporary_path;
+    bool is_scratch; /* set it if the file need not outlast the machine */
 };
 int mn_output_open(struct mn_output *output, const char *path, mode_t mode, struct mn_error *err);
 int mn_output_commit(struct mn_output *output, struct mn_error *err); /* closes, even on failure */
@@ -47,6 +48,17 @@ const char *mn_path_name(const char *path);
 /* The part before it, or ".". Free it. */
 char *mn_path_folder(const char *path);
 
+/* `path` as seen from `folder`, which is absolute, with no "." or ".." left. Free it. */
+char *mn_path_absolute(const char *path, const char *folder);
+
+/* Makes the folders that lead to a file. */
+int mn_make_folder_of(const char *path, struct mn_error *err);
+
 /* Where a path written inside the file `named_in` points: at the working directory if it exists
  * there, else beside that file if it exists there, else unchanged. Free it. */
 char *mn_path_resolve(const char *path, const char *named_in);
+
+/* For a process that stands in for one in the folder `origin` of another machine, and has copies
+ * of some of its files under `copies`. mn_path_resolve then looks among those first, then in the
+ * working directory, and then where the other process would. Both are borrowed for good. */
+void mn_path_stand_in(const char *origin, const char *copies);

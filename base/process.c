@@ -33,6 +33,20 @@ static const char **merge_environment(const char *const *variables) {
     return merged;
 }
 
+/* Each is first moved out of the way, since one may have the number that another is to get. */
+static bool arrange_descriptors(const struct mn_process_spec *spec, int *error_pipe) {
+    int moved[MN_MAX_DESCRIPTORS];
+    if (spec->descriptor_count)
+        *error_pipe = fcntl(*error_pipe, F_DUPFD_CLOEXEC, MN_MAX_DESCRIPTORS);
+    for (size_t i = 0; i < spec->descriptor_count; i++)
+        moved[i] = fcntl(spec->descriptors[i], F_DUPFD_CLOEXEC, MN_MAX_DESCRIPTORS);
+    int nothing = open("/dev/null", O_RDONLY);
+    if (nothing > STDIN_FILENO && dup2(nothing, STDIN_FILENO) >= 0) close(nothing);
+    for (size_t i = 0; i < spec->descriptor_count; i++)
+        if (spec->descriptors[i] >= 0 && dup2(moved[i], (int)i) < 0) return false;
+    return true;
+}
+
 /* The parent has threads, so nothing here may allocate or lock. */
 static _Noreturn void become_child(const struct mn_process_spec *spec, const char *program,
                                    const char **environment, pid_t parent, int error_pipe) {
@@ -46,9 +60,7 @@ static _Noreturn void become_child(const struct mn_process_spec *spec, const cha
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    int nothing = open("/dev/null", O_RDONLY);
-    if (nothing > STDIN_FILENO && dup2(nothing, STDIN_FILENO) >= 0) close(nothing);
-    if (!spec->folder || chdir(spec->folder) == 0)
+    if (arrange_descriptors(spec, &error_pipe) && (!spec->folder || chdir(spec->folder) == 0))
         execvpe(program, (char *const *)spec->arguments, (char *const *)environment);
     int cause = errno;
     _exit(write(error_pipe, &cause, sizeof cause) < 0 ? 126 : 127);
@@ -77,7 +89,8 @@ int mn_process_start(const struct mn_process_spec *spec, pid_t *pid, struct mn_e
     if (*pid > 0) waitpid(*pid, NULL, 0);
     *pid = 0;
     errno = cause;
-    return mn_fail_errno(err, "cannot start %s in %s", program, spec->folder ? spec->folder : ".");
+    if (!spec->folder) return mn_fail_errno(err, "cannot start %s", program);
+    return mn_fail_errno(err, "cannot start %s in %s", program, spec->folder);
 }
 
 int mn_signals_open(bool children, int *fd, struct mn_error *err) {

@@ -12,7 +12,10 @@ struct mn_process_spec {
     const char *const *variables; /* NAME=VALUE over our own, ending with NULL; may be NULL */
     const char *folder;           /* may be NULL */
     int orphan_signal;            /* what the child gets when the calling thread ends */
+    const int *descriptors;       /* become the child's 0, 1, 2 and so on; -1 for the usual */
+    size_t descriptor_count;      /* MN_MAX_DESCRIPTORS at most */
 };
+enum { MN_MAX_DESCRIPTORS = 8 };
 
 /* The child leads a process group of its own, so a terminal's Ctrl-C reaches only the parent. */
 int mn_process_start(const struct mn_process_spec *spec, pid_t *pid, struct mn_error *err);

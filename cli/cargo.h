@@ -1,0 +1,56 @@
+/* What a submission takes along: files are gathered here, then sent to the scheduler's vault. */
+#pragma once
+
+#include "cli/flags.h"
+#include "cli/remote.h"
+#include "worker/caffe/net_spec.h"
+
+struct mn_cargo_flags {
+    struct mn_words files, archives, inputs;
+    const char *input_mode;
+};
+
+/* clang-format off */
+#define MN_CARGO_FLAGS(flags)                                                                      \
+    {"files", "PATH[#NAME]", "A file or folder for each task's folder; may be repeated",           \
+     .repeated = &(flags).files},                                                                  \
+    {"archives", "PATH[#NAME]", "Likewise, but unpacked there", .repeated = &(flags).archives},    \
+    {"input", "URL[#NAME]", "Data for the tasks, from here or a store; may be repeated",           \
+     .repeated = &(flags).inputs},                                                                 \
+    {"input-mode", "MODE", "For a command: whole (default), divide, list or stream",               \
+     .text = &(flags).input_mode}
+/* clang-format on */
+
+void mn_cargo_flags_release(struct mn_cargo_flags *flags);
+
+struct mn_cargo;
+
+/* `earlier` is NULL, or the cargo of a job that is run again. Its files stay as they were then,
+ * but for those that are added again. */
+int mn_cargo_new(const Mn__Cargo *earlier, struct mn_cargo **out, struct mn_error *err);
+void mn_cargo_free(struct mn_cargo *cargo);
+
+/* `output` is the value of --output, or NULL. */
+int mn_cargo_add_flags(struct mn_cargo *cargo, const struct mn_cargo_flags *flags,
+                       const char *output, bool is_builtin, struct mn_error *err);
+
+/* For one of our own tasks. `*task_path` is what the task should open, and belongs to the cargo.
+ * A URL, or a task path from an earlier job, is passed on as it is. */
+int mn_cargo_add_file(struct mn_cargo *cargo, const char *path, const char **task_path,
+                      struct mn_error *err);
+
+/* Likewise for a value of --weights, which may list several files with commas between. */
+int mn_cargo_add_weights(struct mn_cargo *cargo, const char *paths, const char **task_paths,
+                         struct mn_error *err);
+
+/* Adds the net's file, and the small files that it names, such as mean files. */
+int mn_cargo_add_net(struct mn_cargo *cargo, const struct mn_net_spec *net, struct mn_error *err);
+
+/* Whether `path` is a task path, which means nothing on this machine. */
+bool mn_cargo_is_task_path(const char *path);
+
+/* For the JobSpec. It belongs to the cargo. */
+Mn__Cargo *mn_cargo_message(struct mn_cargo *cargo);
+
+/* Sends what the vault lacks. Call it last before submitting. */
+int mn_cargo_ship(struct mn_cargo *cargo, const struct mn_remote *remote, struct mn_error *err);
