@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <grp.h>
 #include <limits.h>
+#include <pwd.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -91,6 +93,18 @@ int mn_process_start(const struct mn_process_spec *spec, pid_t *pid, struct mn_e
     errno = cause;
     if (!spec->folder) return mn_fail_errno(err, "cannot start %s", program);
     return mn_fail_errno(err, "cannot start %s in %s", program, spec->folder);
+}
+
+int mn_become_user(uid_t user, struct mn_error *err) {
+    const struct passwd *entry = getpwuid(user);
+    if (!entry) return mn_fail(err, MN_EINVAL, "there is no user %u", (unsigned)user);
+    if (setgroups(0, NULL) != 0 || setgid(entry->pw_gid) != 0 || setuid(user) != 0)
+        return mn_fail_errno(err, "cannot become the user %s", entry->pw_name);
+    prctl(PR_SET_DUMPABLE, 0);
+    setenv("HOME", entry->pw_dir, 1);
+    setenv("USER", entry->pw_name, 1);
+    setenv("LOGNAME", entry->pw_name, 1);
+    return MN_OK;
 }
 
 int mn_signals_open(bool children, int *fd, struct mn_error *err) {

@@ -20,6 +20,10 @@ enum { MN_MAX_DESCRIPTORS = 8 };
 /* The child leads a process group of its own, so a terminal's Ctrl-C reaches only the parent. */
 int mn_process_start(const struct mn_process_spec *spec, pid_t *pid, struct mn_error *err);
 
+/* For root, before it starts a thread: becomes that user for good, with their main group alone
+ * and their HOME. The user's other processes still cannot read this one's memory. */
+int mn_become_user(uid_t user, struct mn_error *err);
+
 /* Blocks SIGINT, SIGTERM and SIGHUP (unless that is ignored, as under nohup), and SIGCHLD if asked,
  * and gives a descriptor to read them from. Call it before starting any thread. */
 int mn_signals_open(bool children, int *fd, struct mn_error *err);

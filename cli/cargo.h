@@ -52,5 +52,8 @@ bool mn_cargo_is_task_path(const char *path);
 /* For the JobSpec. It belongs to the cargo. */
 Mn__Cargo *mn_cargo_message(struct mn_cargo *cargo);
 
+/* A relative --output, which a submitter who waits expects to find filled; or else NULL. */
+const char *mn_cargo_home_folder(const struct mn_cargo *cargo);
+
 /* Sends what the vault lacks. Call it last before submitting. */
 int mn_cargo_ship(struct mn_cargo *cargo, const struct mn_remote *remote, struct mn_error *err);

@@ -21,6 +21,8 @@ mn_command mn_command_submit;
 mn_command mn_command_status;
 mn_command mn_command_wait;
 mn_command mn_command_logs;
+mn_command mn_command_fetch;
+mn_command mn_command_runner;
 mn_command mn_command_cancel;
 mn_command mn_command_jobs;
 mn_command mn_command_nodes;

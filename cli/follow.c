@@ -3,10 +3,14 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/process.h"
+#include "base/text.h"
+#include "cli/fetch.h"
 #include "cli/job_status.h"
 #include "cli/progress.h"
 #include "cli/remote.h"
@@ -18,6 +22,7 @@ enum {
     LONGEST_PAUSE_MS = 100,
     /* `timeout` and some terminals send one signal twice, to the process and to its group. */
     REPEAT_MS = 200,
+    FETCH_PATIENCE_MS = 60000,
 };
 
 struct follower {
@@ -26,6 +31,8 @@ struct follower {
     struct mn_progress *progress; /* from the first iteration on */
     Mn__Request submission;
     Mn__Watch watch;
+    struct mn_vault_line *vault; /* has the log, unless the job's notes are all of it */
+    struct mn_log_reader log;
     int64_t stop_requested_ms, complaint_ms;
     bool has_sent_stop;
 };
@@ -45,28 +52,37 @@ static int handle_signals(struct follower *follower, struct mn_error *err) {
     return MN_OK;
 }
 
-static void show(struct follower *follower, const Mn__JobStatus *status) {
-    enum mn_follow_log log = follower->config->log;
-    for (size_t i = 0; i < status->n_notes; i++) {
-        if (log == MN_LOG_TO_OUTPUT) mn_print_line("%s", status->notes[i]);
-        if (log == MN_LOG_WITH_PROGRESS)
-            mn_progress_log(follower->progress, "%s", status->notes[i]);
-    }
-    fflush(stdout);
-    if (log != MN_LOG_NOWHERE) follower->watch.notes_seen = status->note_count;
-    bool is_waiting = *status->reason && !mn_job_has_ended(status);
-    if (is_waiting && mn_now_ms() >= follower->complaint_ms)
-        mn_progress_log(follower->progress, "Job %" PRIu64 ": %s", status->id, status->reason);
-    if (!is_waiting || mn_now_ms() >= follower->complaint_ms)
-        follower->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+static void show_line(void *context, const struct mn_log_line *line) {
+    char *text = mn_log_line_text(line);
+    for (char *tab = text; (tab = strchr(tab, '\t'));) *tab = ' ';
+    mn_progress_log(((struct follower *)context)->progress, "%s", text);
+    free(text);
+}
 
-    if (log != MN_LOG_WITH_PROGRESS || status->totals->elapsed_ms == 0) return;
+static void show_progress(struct follower *follower, const Mn__JobStatus *status) {
+    if (status->end_iteration == 0 && status->progress > 0) {
+        if (!follower->progress) follower->progress = mn_progress_new("percent", 0, 100);
+        mn_progress_update(follower->progress, (uint64_t)(100 * status->progress + 0.5f));
+    }
+    if (status->totals->elapsed_ms == 0) return;
     if (!follower->progress)
         follower->progress =
             mn_progress_new("iteration", status->first_iteration, status->end_iteration);
     mn_progress_status(follower->progress, "loss %.4g  %.0f samples/s", status->loss,
                        mn_job_samples_per_second(status));
     mn_progress_update(follower->progress, status->iteration);
+}
+
+static void show(struct follower *follower, const Mn__JobStatus *status) {
+    for (size_t i = 0; i < status->n_notes; i++)
+        mn_progress_log(follower->progress, "%s", status->notes[i]);
+    if (follower->watch.notes_seen != UINT64_MAX) follower->watch.notes_seen = status->note_count;
+    bool is_waiting = *status->reason && !mn_job_has_ended(status);
+    if (is_waiting && mn_now_ms() >= follower->complaint_ms)
+        mn_progress_log(follower->progress, "Job %" PRIu64 ": %s", status->id, status->reason);
+    if (!is_waiting || mn_now_ms() >= follower->complaint_ms)
+        follower->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    if (follower->config->log == MN_LOG_WITH_PROGRESS) show_progress(follower, status);
 }
 
 static int ask(struct follower *follower, Mn__Request *request, const Mn__JobStatus **status,
@@ -98,8 +114,11 @@ static int look(struct follower *follower, bool *has_ended, struct mn_error *err
         follower->watch.job = status->id;
     }
     MN_TRY(ask(follower, MN_REQUEST(WATCH, watch, &follower->watch), &status, err));
+    if (follower->vault)
+        MN_TRY(mn_vault_read_log(follower->vault, &follower->log, show_line, follower, err));
     show(follower, status);
-    *has_ended = mn_job_has_ended(status) && status->n_notes == 0;
+    *has_ended = mn_job_has_ended(status) && status->n_notes == 0 &&
+                 (!follower->vault || follower->log.is_complete);
     if (*has_ended) return conclude(follower->config, status, err);
 
     bool is_running = status->state == MN__JOB_STATUS__STATE__RUNNING;
@@ -123,19 +142,37 @@ static int follow(struct follower *follower, struct mn_error *err) {
         if (code == MN_ETIMEOUT && poll(&follower->signals, 1, 0) == 0)
             mn_progress_log(follower->progress, "Still waiting: %s", err->text);
         int64_t pause_ms = FIRST_PAUSE_MS + (mn_now_ms() - start_ms) / 20;
+        if (follower->vault && !follower->log.is_at_end) continue;
         poll(&follower->signals, 1, (int)MN_MIN(pause_ms, LONGEST_PAUSE_MS));
     }
 }
 
+static int fetch(const struct mn_follow_config *config, struct mn_error *err) {
+    struct mn_vault_line *line;
+    MN_TRY(mn_dial_vault(config->cluster_path, FETCH_PATIENCE_MS, &line, err));
+    int code = mn_fetch_outputs(
+        line, &(struct mn_fetch){config->job, config->fetch_folder, .is_quiet = true}, err);
+    mn_vault_hang_up(line);
+    if (code == MN_OK) return MN_OK;
+    return mn_error_prefix(
+        err, "job %" PRIu64 " succeeded, but its outputs still need `monsoon fetch`", config->job);
+}
+
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
+    bool shows_log = config->log != MN_LOG_NOWHERE;
     struct follower follower = {
         config,
         {config->local ? config->signals : -1, POLLIN, 0},
         .submission = *MN_REQUEST(SUBMIT, submit, config->spec),
-        .watch = {MN_MESSAGE(watch), config->job, config->log == MN_LOG_NOWHERE ? UINT64_MAX : 0},
+        .watch = {MN_MESSAGE(watch), config->job,
+                  .notes_seen = shows_log && config->local ? 0 : UINT64_MAX},
+        .log = {.job = config->job},
         .stop_requested_ms = MN_NEVER,
         .complaint_ms = mn_now_ms() + COMPLAINT_MS};
+    if (shows_log && !config->local)
+        MN_TRY(mn_dial_vault(config->cluster_path, COMPLAINT_MS, &follower.vault, err));
     int code = follow(&follower, err);
     if (follower.progress) mn_progress_free(follower.progress);
-    return code;
+    mn_vault_hang_up(follower.vault);
+    return code == MN_OK && config->fetch_folder ? fetch(config, err) : code;
 }

@@ -6,7 +6,6 @@
 
 enum mn_follow_log {
     MN_LOG_NOWHERE,
-    MN_LOG_TO_OUTPUT,    /* the log alone, on standard output */
     MN_LOG_WITH_PROGRESS /* on standard error */
 };
 
@@ -16,6 +15,10 @@ struct mn_follow_config {
     int64_t deadline_ms;
     enum mn_follow_log log;
     bool prints_json; /* the last status */
+
+    /* For a standing cluster. */
+    const char *cluster_path; /* the flag's value */
+    const char *fetch_folder; /* gets the outputs of a job that succeeds; may be NULL */
 
     /* For a job on our own cluster, which is submitted here. The first SIGINT, SIGTERM or SIGHUP
      * stops it with a last cut, and a second gives it up. */

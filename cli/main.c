@@ -26,12 +26,14 @@ static const struct command {
     {"status", mn_command_status, "Show how a job stands"},
     {"wait", mn_command_wait, "Wait for a job to end"},
     {"logs", mn_command_logs, "Print a job's log"},
+    {"fetch", mn_command_fetch, "Bring a job's outputs to this machine"},
     {"cancel", mn_command_cancel, "End a job"},
     {"jobs", mn_command_jobs, "List a cluster's jobs"},
     {"nodes", mn_command_nodes, "List a cluster's processes"},
     {"drain", mn_command_drain, "Move all work off a server or worker"},
     {"bench", mn_command_bench, "Measure the system on this machine"},
     {"trainer", mn_command_trainer, NULL},
+    {"runner", mn_command_runner, NULL},
     {0},
 };
 

@@ -20,6 +20,8 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
          .integer = &timeout_s, .min = 2, .max = 86400},
         {"trusted-network", NULL, "Send tensors in the clear, after a token check",
          .present = &options.trusts_network},
+        {"log-limit", "SIZE", "Of each job's log, whose middle is then dropped (default 16M)",
+         .size = &options.log_limit_bytes},
         {"quiet", NULL, "Log errors only", .present = &options.quiet},
         {"temporary-for", .integer = &owner, .min = 1, .max = INT32_MAX},
         {0},
@@ -32,6 +34,8 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
         flags,
         NULL};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    if (options.log_limit_bytes && options.log_limit_bytes < 1 << 20)
+        return mn_fail(err, MN_EUSAGE, "--log-limit must be 1M at least");
     options.timeout_ms = timeout_s * 1000;
     mn_log_set_name("scheduler");
     options.is_temporary = owner != 0;

@@ -31,7 +31,8 @@ static int submit(struct submission *submission, struct mn_train_flags *flags,
     fflush(stdout);
     struct mn_follow_config follow = {remote->control, response->job->id, remote->deadline_ms,
                                       .log = submission->follows ? MN_LOG_WITH_PROGRESS
-                                                                 : MN_LOG_NOWHERE};
+                                                                 : MN_LOG_NOWHERE,
+                                      .cluster_path = remote->cluster_path};
     return submission->waits || submission->follows ? mn_follow_job(&follow, err) : MN_OK;
 }
 

@@ -4,31 +4,30 @@
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "base/log.h"
+#include "base/text.h"
+#include "storage/url.h"
+#include "worker/caffe/file_kind.h"
+#include "worker/caffe/net_files.h"
 
-static int check(const struct mn_training_options *options, struct mn_train_job *job,
-                 struct mn_error *err) {
-    struct mn_training *training;
-    MN_TRY(mn_training_open(options, &training, err));
+static int check(struct mn_training *training, struct mn_error *err) {
     char *report;
-    int code = mn_training_check(training, &report, err);
-    if (code == MN_OK && options->snapshot_path)
+    MN_TRY(mn_training_check(training, &report, err));
+    if (training->options->snapshot_path)
         mn_log("Resuming at iteration %" PRId64 " from %s", training->origin.iteration,
-               options->snapshot_path);
-    else if (code == MN_OK && report)
+               training->options->snapshot_path);
+    else if (report)
         mn_log("%s", report);
-    job->summary_path = mn_training_summary_path(training);
     free(report);
-    mn_training_free(training);
-    return code;
+    return MN_OK;
 }
 
-int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
-                         struct mn_error *err) {
+static int describe(struct mn_train_flags *flags, struct mn_train_job *job, struct mn_error *err) {
     *job = (struct mn_train_job){.spec = flags->job, .folder = getcwd(NULL, 0)};
     if (!job->folder) return mn_fail_errno(err, "cannot find the working directory");
     /* Drawn once, here, because all tasks must agree on it. */
@@ -47,7 +46,105 @@ int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
     job->spec.folder = job->folder;
     job->spec.n_command = job->command.count;
     job->spec.command = (char **)job->command.items;
-    return check(&flags->training, job, err);
+    return MN_OK;
+}
+
+int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
+                         struct mn_error *err) {
+    MN_TRY(describe(flags, job, err));
+    struct mn_training *training;
+    MN_TRY(mn_training_open(&flags->training, &training, err));
+    int code = check(training, err);
+    if (code == MN_OK) code = mn_make_writable_folder(training->output_folder, err);
+    job->summary_path = mn_training_summary_path(training);
+    mn_training_free(training);
+    return code;
+}
+
+static bool is_here(const char *path) {
+    return path && !strstr(path, "://") && !mn_cargo_is_task_path(path);
+}
+
+static int check_with_data(struct mn_training_options options, char **model_path,
+                           struct mn_error *err) {
+    if (!is_here(options.weights_paths)) options.weights_paths = NULL;
+    if (!is_here(options.snapshot_path)) options.snapshot_path = NULL;
+    struct mn_training *training;
+    MN_TRY(mn_training_open(&options, &training, err));
+    if (options.snapshot_path) *model_path = mn_copy_text(training->first_weights_paths);
+    int code = check(training, err);
+    mn_training_free(training);
+    return code;
+}
+
+static int pack_nets(const struct mn_training_options *options, struct mn_cargo *cargo,
+                     char **model_path, struct mn_error *err) {
+    struct mn_solver_spec *solver;
+    MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
+                               &solver, err));
+    size_t count = 1 + mn_solver_spec_test_net_count(solver), at_hand = 0;
+    while (at_hand < count && mn_net_is_at_hand(mn_solver_spec_net(solver, at_hand))) at_hand++;
+    int code = at_hand == count ? check_with_data(*options, model_path, err) : MN_OK;
+    for (size_t i = 0; code == MN_OK && i < count; i++) {
+        code = mn_net_check_outline(mn_solver_spec_net(solver, i), err);
+        if (code == MN_OK) code = mn_cargo_add_net(cargo, mn_solver_spec_net(solver, i), err);
+    }
+    mn_solver_spec_free(solver);
+    return code;
+}
+
+static int check_kind(const char *path, enum mn_file_kind wanted, struct mn_error *err) {
+    enum mn_file_kind kind = is_here(path) ? mn_file_kind_of(path) : wanted;
+    if (kind == wanted || kind == MN_FILE_HDF5 || kind == MN_FILE_UNKNOWN) return MN_OK;
+    mn_error_set(err, MN_EINVAL, "%s is another kind of file than that flag takes", path);
+    return mn_file_kind_explain(path, wanted, err);
+}
+
+/* Without the net's shapes a .solverstate cannot be read, so its model is taken to be the one that
+ * was written with it. */
+static char *guess_model(const char *state_path) {
+    const char *name = mn_path_name(state_path), *kind = strstr(name, ".solverstate");
+    char *path = kind ? mn_format("%.*s.caffemodel%s", (int)(kind - state_path), state_path,
+                                  kind + strlen(".solverstate"))
+                      : NULL;
+    if (!path || access(path, F_OK) == 0) return path;
+    free(path);
+    return NULL;
+}
+
+static int pack_file(struct mn_train_job *job, struct mn_cargo *cargo, const char *flag,
+                     const char *path, struct mn_error *err) {
+    if (!path) return MN_OK;
+    const char *task_path;
+    MN_TRY(strcmp(flag, "--weights") == 0 ? mn_cargo_add_weights(cargo, path, &task_path, err)
+                                          : mn_cargo_add_file(cargo, path, &task_path, err));
+    if (strcmp(task_path, path) == 0) return MN_OK;
+    mn_words_add(&job->command, flag);
+    mn_words_add(&job->command, task_path);
+    job->spec.n_command = job->command.count;
+    job->spec.command = (char **)job->command.items;
+    return MN_OK;
+}
+
+int mn_train_job_pack(struct mn_train_flags *flags, struct mn_cargo *cargo,
+                      struct mn_train_job *job, struct mn_error *err) {
+    MN_TRY(describe(flags, job, err));
+    const struct mn_training_options *options = &flags->training;
+    MN_TRY(check_kind(options->weights_paths, MN_FILE_MODEL, err));
+    MN_TRY(check_kind(options->snapshot_path, MN_FILE_STATE, err));
+    char *model_path = NULL;
+    int code = mn_cargo_is_task_path(options->solver_path)
+                   ? MN_OK
+                   : pack_nets(options, cargo, &model_path, err);
+    if (!model_path && is_here(options->snapshot_path))
+        model_path = guess_model(options->snapshot_path);
+    if (code == MN_OK && model_path)
+        code = mn_cargo_add_file(cargo, model_path, &(const char *){NULL}, err);
+    free(model_path);
+    MN_TRY(code);
+    MN_TRY(pack_file(job, cargo, "--solver", options->solver_path, err));
+    MN_TRY(pack_file(job, cargo, "--weights", options->weights_paths, err));
+    return pack_file(job, cargo, "--snapshot", options->snapshot_path, err);
 }
 
 void mn_train_job_release(struct mn_train_job *job) {

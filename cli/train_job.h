@@ -1,6 +1,7 @@
 /* Makes a training job ready to submit: checked here, where a mistake is cheap. */
 #pragma once
 
+#include "cli/cargo.h"
 #include "cli/train_flags.h"
 
 struct mn_train_job {
@@ -15,4 +16,9 @@ struct mn_train_job {
 /* `flags` outlives the job. Release `*job` whatever this returns. */
 int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
                          struct mn_error *err);
+
+/* Likewise for a standing cluster: the solver, its nets and the first weights join the cargo, which
+ * outlives the job too. Data that is not on this machine is left for the tasks to check. */
+int mn_train_job_pack(struct mn_train_flags *flags, struct mn_cargo *cargo,
+                      struct mn_train_job *job, struct mn_error *err);
 void mn_train_job_release(struct mn_train_job *job);

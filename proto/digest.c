@@ -52,7 +52,8 @@ bool mn_digest_of_file(int fd, struct mn_digest *digest, uint64_t *bytes) {
     mn_digester_start(&digester);
     uint8_t block[64 << 10];
     ssize_t got;
-    for (*bytes = 0; (got = pread(fd, block, sizeof block, (off_t)*bytes)) > 0; *bytes += (size_t)got)
+    for (*bytes = 0; (got = pread(fd, block, sizeof block, (off_t)*bytes)) > 0;
+         *bytes += (size_t)got)
         mn_digester_add(&digester, block, (size_t)got);
     *digest = mn_digester_result(&digester);
     return got == 0;

@@ -1,1 +1,1 @@
-monsoon_module(scheduler USES mn_client PkgConfig::LMDB PkgConfig::XXHASH)
+monsoon_module(scheduler USES mn_client mn_storage PkgConfig::LMDB PkgConfig::XXHASH)

@@ -12,6 +12,7 @@
 #include "proto/channel.h"
 #include "scheduler/core.h"
 #include "scheduler/store.h"
+#include "scheduler/vault/vault.h"
 
 /* The state folder holds the store, and two cluster files: the members', and the scheduler's own,
  * which has its secret key and the address as it binds it. */
@@ -86,18 +87,31 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
     int code = mn_store_read_jobs(state->store, recall, scheduler, err);
+    struct mn_vault *vault = NULL;
+    struct mn_vault_config keeping = {options->state_folder, !options->is_temporary,
+                                      options->log_limit_bytes, signals};
+    if (code == MN_OK) code = mn_vault_open(&keeping, scheduler, &vault, err);
     if (code == MN_OK) code = publish(options, state, err);
 
     /* If the store cannot be written we stop, having said nothing that it lacks. */
     struct mn_outbox outbox = {0};
     struct mn_event event;
-    while (code == MN_OK &&
-           !mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler), signals, &event)) {
+    while (code == MN_OK) {
+        if (mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler),
+                               mn_vault_descriptor(vault), &event)) {
+            if (mn_signals_next(signals)) break;
+            mn_vault_collect(vault, &outbox);
+        }
+        if (mn_vault_take(vault, &event, &outbox))
+            event = (struct mn_event){.now_ms = event.now_ms};
         mn_scheduler_step(scheduler, &event, &outbox);
         code = store_changes(scheduler, state->store, err);
+        for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);)
+            mn_vault_hear(vault, &news);
         if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
     }
     mn_outbox_release(&outbox);
+    mn_vault_close(vault);
     mn_scheduler_free(scheduler);
     return code;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/error.h"
@@ -13,8 +14,9 @@ struct mn_scheduler_options {
     const char *listen;    /* NULL: as last time, or else loopback and any port */
     const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
     int64_t timeout_ms;
-    bool trusts_network; /* tensors travel in the clear */
-    bool is_temporary;   /* the state need not outlast the machine */
+    size_t log_limit_bytes; /* for each job; 0 for the default */
+    bool trusts_network;    /* tensors travel in the clear */
+    bool is_temporary;      /* the state need not outlast the machine */
     bool quiet;
 };
 

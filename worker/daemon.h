@@ -2,15 +2,18 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/types.h>
 
 #include "proto/cluster_file.h"
 
 struct mn_worker_options {
     const struct mn_cluster *cluster;
-    const char *cluster_path; /* absolute, for the tasks */
+    const char *cluster_path; /* absolute, for the tasks of jobs with no cargo */
     uint32_t slots;
     bool quiet;
     Mn__Resources capacity;
+    const char *state_folder; /* for the tasks' folders; NULL means $TMPDIR */
+    uid_t task_user;          /* that they run as; 0 for our own */
 };
 
 /* Runs until SIGTERM or SIGINT. No task outlives it. */

@@ -168,3 +168,7 @@ size_t mn_solver_spec_test_net_count(const struct mn_solver_spec *spec) {
 const struct mn_net_spec *mn_solver_spec_test_net(const struct mn_solver_spec *spec, size_t index) {
     return spec->test_nets[index];
 }
+
+const struct mn_net_spec *mn_solver_spec_net(const struct mn_solver_spec *spec, size_t index) {
+    return index == 0 ? spec->train_net : spec->test_nets[index - 1];
+}

@@ -23,3 +23,6 @@ Caffe__SolverParameter__SolverType mn_solver_spec_method(const struct mn_solver_
 const struct mn_net_spec *mn_solver_spec_train_net(const struct mn_solver_spec *spec);
 size_t mn_solver_spec_test_net_count(const struct mn_solver_spec *spec);
 const struct mn_net_spec *mn_solver_spec_test_net(const struct mn_solver_spec *spec, size_t index);
+
+/* Net 0 is the one to train, and the test nets follow. */
+const struct mn_net_spec *mn_solver_spec_net(const struct mn_solver_spec *spec, size_t index);

@@ -48,6 +48,7 @@ static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *m
         code = mn_solver_state_save(state_path, training->params,
                                     monsoon_state_count(training->method), history, &state, err);
     free(history);
+    if (code == MN_OK) code = mn_training_deliver(trainer->training, err);
     if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", model_path);
     if (code == MN_OK) monsoon_saved(trainer->session, model_path);
     return code;
@@ -140,6 +141,9 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     int code = saves ? save_snapshot(trainer, iteration, model_path, state_path, err) : MN_OK;
     if (code == MN_OK && tests) code = run_tests(trainer, iteration, results, err);
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
+    if (code == MN_OK && work->is_last_cut)
+        code = mn_training_hand_off(training, trainer->weights, err);
+    if (code == MN_OK && work->is_last_cut) code = mn_training_deliver(trainer->training, err);
     if (code == MN_OK)
         code = mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
 

@@ -8,6 +8,8 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/caffe/model_file.h"
+#include "worker/caffe/net_files.h"
+#include "worker/task/view.h"
 
 static enum monsoon_method method_of(const struct mn_solver_spec *solver) {
     switch (mn_solver_spec_method(solver)) {
@@ -39,6 +41,12 @@ static void name_outputs(struct mn_training *training) {
     training->snapshot_stem = strcmp(folder, ".") == 0
                                   ? mn_format("%.*s", (int)length, name)
                                   : mn_format("%s/%.*s", folder, (int)length, name);
+}
+
+static int check_reach(const struct mn_solver_spec *solver, struct mn_error *err) {
+    for (size_t i = 0; i <= mn_solver_spec_test_net_count(solver); i++)
+        MN_TRY(mn_net_check_reach(mn_solver_spec_net(solver, i), err));
+    return MN_OK;
 }
 
 static int plan_nets(struct mn_training *training, struct mn_error *err) {
@@ -89,6 +97,7 @@ static int read_all(struct mn_training *training, struct mn_error *err) {
     int64_t seed = training->settings->random_seed;
     training->seed = seed >= 0 ? (uint64_t)seed : options->default_seed;
     name_outputs(training);
+    if (mn_task_is_entered()) MN_TRY(check_reach(training->solver, err));
     MN_TRY(plan_nets(training, err));
     return find_origin(training, err);
 }
@@ -123,7 +132,21 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
         MN_TRY(mn_test_net_check_data(training->test_nets[i], err));
     if (training->first_weights_paths)
         MN_TRY(mn_model_survey(training->first_weights_paths, training->params, report, err));
-    return mn_make_writable_folder(training->output_folder, err);
+    return MN_OK;
+}
+
+int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
+    (void)training;
+    return mn_task_deliver(err);
+}
+
+int mn_training_hand_off(const struct mn_training *training, float *const *weights,
+                         struct mn_error *err) {
+    if (!mn_task_handoff_folder()) return MN_OK;
+    char *path = mn_format("%s/model.caffemodel", mn_task_handoff_folder());
+    int code = mn_model_save(path, training->params, weights, err);
+    free(path);
+    return code;
 }
 
 char *mn_training_summary_path(const struct mn_training *training) {

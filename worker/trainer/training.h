@@ -41,9 +41,16 @@ int mn_training_open(const struct mn_training_options *options, struct mn_traini
                      struct mn_error *err);
 void mn_training_free(struct mn_training *training);
 
-/* The slower checks: a sample of the data, the first weights and the output folder. `*report`, to
+/* The slower checks: a sample of the data, and the first weights. `*report`, to
  * be freed, says what the first weights fill, or is NULL. */
 int mn_training_check(struct mn_training *training, char **report, struct mn_error *err);
+
+/* Returns once the files that were written so far are where the job's outputs belong. */
+int mn_training_deliver(struct mn_training *training, struct mn_error *err);
+
+/* Leaves the last weights for the job's later steps, if it has any. */
+int mn_training_hand_off(const struct mn_training *training, float *const *weights,
+                         struct mn_error *err);
 
 /* The path of summary.json. Free it. */
 char *mn_training_summary_path(const struct mn_training *training);

@@ -1,0 +1,278 @@
+#include "cli/cargo.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "cli/shipment.h"
+#include "storage/url.h"
+#include "worker/caffe/net_files.h"
+#include "worker/task/inputs.h"
+#include "worker/task/view.h"
+
+struct mn_cargo {
+    Mn__Cargo *message; /* all its parts are from malloc */
+    char *folder;
+    const char *home_folder;
+    struct mn_shipment shipment;
+    size_t earlier_provisions;
+    char **texts; /* that we have lent out */
+    size_t text_count;
+};
+
+void mn_cargo_flags_release(struct mn_cargo_flags *flags) {
+    free(flags->files.items);
+    free(flags->archives.items);
+    free(flags->inputs.items);
+}
+
+static void replace(char **field, char *text) {
+    free(*field);
+    *field = text;
+}
+
+int mn_cargo_new(const Mn__Cargo *earlier, struct mn_cargo **out, struct mn_error *err) {
+    char *folder = getcwd(NULL, 0);
+    if (!folder) return mn_fail_errno(err, "cannot find the working directory");
+    struct mn_cargo *cargo = *out = mn_alloc(1, sizeof *cargo);
+    cargo->message = mn_message_copy(earlier ? earlier : &(Mn__Cargo){MN_MESSAGE(cargo)});
+    cargo->folder = folder;
+    cargo->shipment = (struct mn_shipment){.cargo = cargo->message, .folder = folder};
+    cargo->earlier_provisions = cargo->message->n_provisions;
+    if (!cargo->message->origin) cargo->message->origin = mn_copy_text(folder);
+    return MN_OK;
+}
+
+void mn_cargo_free(struct mn_cargo *cargo) {
+    if (!cargo) return;
+    mn_shipment_release(&cargo->shipment);
+    mn_message_free(cargo->message);
+    while (cargo->text_count > 0) free(cargo->texts[--cargo->text_count]);
+    free(cargo->texts);
+    free(cargo->folder);
+    free(cargo);
+}
+
+Mn__Cargo *mn_cargo_message(struct mn_cargo *cargo) {
+    return cargo->message;
+}
+
+const char *mn_cargo_home_folder(const struct mn_cargo *cargo) {
+    return cargo->home_folder;
+}
+
+static const char *lend(struct mn_cargo *cargo, char *text) {
+    MN_APPEND(cargo->texts, cargo->text_count, text);
+    return text;
+}
+
+/* A name that a job had before is replaced; two new ones are a mistake. */
+static int keep_provision(struct mn_cargo *cargo, const Mn__Provision *provision,
+                          struct mn_error *err) {
+    Mn__Cargo *message = cargo->message;
+    for (size_t i = 0; i < message->n_provisions; i++) {
+        if (strcmp(message->provisions[i]->name, provision->name) != 0 ||
+            strcmp(provision->name, ".") == 0)
+            continue;
+        if (i >= cargo->earlier_provisions)
+            return mn_fail(err, MN_EUSAGE,
+                           "two things would be called \"%s\" in the task's folder; name one with "
+                           "#NAME",
+                           provision->name);
+        mn_message_free(message->provisions[i]);
+        memmove(&message->provisions[i], &message->provisions[i + 1],
+                (--message->n_provisions - i) * sizeof *message->provisions);
+        cargo->earlier_provisions--;
+        break;
+    }
+    MN_APPEND(message->provisions, message->n_provisions, mn_message_copy(provision));
+    return MN_OK;
+}
+
+/* An input that is not here, or is too much to send, may still be on the workers. */
+static int ship_input(struct mn_cargo *cargo, const char *path, Mn__Provision *provision,
+                      struct mn_error *err) {
+    if (access(path, F_OK) != 0) return MN_OK;
+    int code = mn_shipment_add(&cargo->shipment, path, MN_SHIP_DATA, err);
+    provision->is_shipped = code == MN_OK;
+    if (code != MN_ENOMEM) return code;
+    mn_log("%s; so it is not sent, and the workers must have it at %s", err->text,
+           provision->location);
+    return MN_OK;
+}
+
+static int add_provision(struct mn_cargo *cargo, Mn__Provision__Kind kind, const char *text,
+                         struct mn_error *err) {
+    size_t length = strlen(text);
+    bool is_archive = kind == MN__PROVISION__KIND__ARCHIVE;
+    bool is_in_place = is_archive && length > 2 && strcmp(text + length - 2, "#.") == 0;
+    struct mn_input input;
+    MN_TRY(mn_input_parse(
+        lend(cargo, mn_format("%.*s%s", (int)length - is_in_place, text, is_in_place ? "_" : "")),
+        &input, err));
+    Mn__Provision provision = {MN_MESSAGE(provision), kind, (char *)lend(cargo, input.location),
+                               .name = (char *)lend(cargo, input.name)};
+    if (is_in_place) provision.name = ".";
+    if (mn_url_is_remote(input.location)) return keep_provision(cargo, &provision, err);
+
+    const char *path = lend(cargo, mn_url_local_path(input.location));
+    provision.location = (char *)lend(cargo, mn_path_absolute(path, cargo->folder));
+    if (strcmp(path, input.location) != 0)
+        return keep_provision(cargo, &provision, err); /* file: */
+    if (kind == MN__PROVISION__KIND__INPUT) {
+        MN_TRY(ship_input(cargo, path, &provision, err));
+    } else {
+        MN_TRY(
+            mn_shipment_add(&cargo->shipment, path, is_archive ? MN_SHIP_FILE : MN_SHIP_TREE, err));
+        provision.is_shipped = true;
+    }
+    return keep_provision(cargo, &provision, err);
+}
+
+/* A comma separates paths, unless it is part of one's name. */
+static struct mn_words split(struct mn_cargo *cargo, const char *list) {
+    struct mn_words words = {0};
+    char *copy = (char *)lend(cargo, mn_format("%.*s", (int)strcspn(list, "#"), list)), *rest;
+    if (access(list, F_OK) == 0 || (access(copy, F_OK) == 0 && !strchr(list + strlen(copy), ',')) ||
+        !list[strspn(list, ",")]) {
+        mn_words_add(&words, list);
+        return words;
+    }
+    copy = (char *)lend(cargo, mn_copy_text(list));
+    for (char *word = strtok_r(copy, ",", &rest); word; word = strtok_r(NULL, ",", &rest))
+        mn_words_add(&words, word);
+    return words;
+}
+
+static int add_provisions(struct mn_cargo *cargo, Mn__Provision__Kind kind, const char *flag,
+                          const struct mn_words *lists, struct mn_error *err) {
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < lists->count; i++) {
+        const char *list = lists->items[i];
+        struct mn_words words = {0};
+        if (kind == MN__PROVISION__KIND__INPUT || mn_url_is_remote(list))
+            mn_words_add(&words, list);
+        else
+            words = split(cargo, list);
+        for (size_t j = 0; code == MN_OK && j < words.count; j++)
+            code = add_provision(cargo, kind, words.items[j], err);
+        free(words.items);
+    }
+    return code == MN_OK ? MN_OK : mn_error_prefix(err, "--%s", flag);
+}
+
+/* A relative folder, tidied; NULL if it is not below the working directory. */
+static char *inner_folder(const char *path) {
+    if (path[0] == '/' || fnmatch("*/../*", path, 0) == 0 || fnmatch("../*", path, 0) == 0)
+        return NULL;
+    char *absolute = mn_path_absolute(path, "/");
+    char *inner = absolute[1] ? mn_copy_text(absolute + 1) : NULL;
+    free(absolute);
+    return inner;
+}
+
+static int set_output(struct mn_cargo *cargo, const char *output, bool is_builtin,
+                      struct mn_error *err) {
+    Mn__Cargo *message = cargo->message;
+    if (!*output) return mn_fail(err, MN_EUSAGE, "the name of a folder cannot be empty");
+    const char *mark = is_builtin ? NULL : strrchr(output, '#'), *folder = mark ? mark + 1 : NULL;
+    if (mark) output = lend(cargo, mn_format("%.*s", (int)(mark - output), output));
+    if (mn_url_is_remote(output))
+        MN_TRY(mn_url_check(output, err));
+    else
+        output = lend(cargo, mn_url_local_path(output));
+    bool is_direct = mn_url_is_remote(output) || output[0] == '/';
+    if (mark && !is_direct)
+        return mn_fail(err, MN_EUSAGE, "#NAME can follow only a URL or an absolute path");
+    if (!is_direct) folder = output;
+    replace(&message->output, is_direct ? mn_copy_text(output) : NULL);
+    replace(&message->output_folder, folder ? inner_folder(folder) : NULL);
+    cargo->home_folder = is_direct ? NULL : output;
+    if (mark && !message->output_folder)
+        return mn_fail(err, MN_EUSAGE, "\"%s\" is not a folder inside the task's own", folder);
+    return MN_OK;
+}
+
+int mn_cargo_add_flags(struct mn_cargo *cargo, const struct mn_cargo_flags *flags,
+                       const char *output, bool is_builtin, struct mn_error *err) {
+    if (flags->input_mode) {
+        enum mn_input_mode mode;
+        if (mn_input_mode_parse(flags->input_mode, &mode, err) != MN_OK)
+            return err->code = MN_EUSAGE;
+        if (is_builtin && mode != MN_INPUT_WHOLE)
+            return mn_fail(err, MN_EUSAGE,
+                           "--input-mode is for a command; a net reads all its data");
+        replace(&cargo->message->input_mode, mn_copy_text(flags->input_mode));
+    }
+    if (output && set_output(cargo, output, is_builtin, err) != MN_OK)
+        return mn_error_prefix(err, "--output");
+    MN_TRY(add_provisions(cargo, MN__PROVISION__KIND__FILE, "files", &flags->files, err));
+    MN_TRY(add_provisions(cargo, MN__PROVISION__KIND__ARCHIVE, "archives", &flags->archives, err));
+    return add_provisions(cargo, MN__PROVISION__KIND__INPUT, "input", &flags->inputs, err);
+}
+
+bool mn_cargo_is_task_path(const char *path) {
+    return strncmp(path, MN_SHIPPED_ROOT "/", strlen(MN_SHIPPED_ROOT "/")) == 0 &&
+           access(path, F_OK) != 0;
+}
+
+int mn_cargo_add_file(struct mn_cargo *cargo, const char *path, const char **task_path,
+                      struct mn_error *err) {
+    if (mn_url_is_remote(path)) MN_TRY(mn_url_check(path, err));
+    if (mn_url_is_remote(path) || mn_cargo_is_task_path(path)) {
+        *task_path = lend(cargo, mn_copy_text(path));
+        return MN_OK;
+    }
+    path = lend(cargo, mn_url_local_path(path));
+    MN_TRY(mn_shipment_add(&cargo->shipment, path, MN_SHIP_FILE, err));
+    const char *absolute = lend(cargo, mn_path_absolute(path, cargo->folder));
+    *task_path = lend(cargo, mn_format(MN_SHIPPED_ROOT "%s", absolute));
+    return MN_OK;
+}
+
+int mn_cargo_add_weights(struct mn_cargo *cargo, const char *paths, const char **task_paths,
+                         struct mn_error *err) {
+    if (mn_cargo_is_task_path(paths) || mn_url_is_remote(paths))
+        return mn_cargo_add_file(cargo, paths, task_paths, err);
+    struct mn_words words = split(cargo, paths);
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < words.count; i++) {
+        const char *one;
+        code = mn_cargo_add_file(cargo, words.items[i], &one, err);
+        if (code == MN_OK)
+            *task_paths = i ? lend(cargo, mn_format("%s,%s", *task_paths, one)) : one;
+    }
+    free(words.items);
+    return code;
+}
+
+int mn_cargo_add_net(struct mn_cargo *cargo, const struct mn_net_spec *net, struct mn_error *err) {
+    /* Its relative paths start here, even in a job that was first submitted from elsewhere. */
+    replace(&cargo->message->origin, mn_copy_text(cargo->folder));
+    const char *ignored;
+    MN_TRY(mn_cargo_add_file(cargo, mn_net_spec_path(net), &ignored, err));
+    const Caffe__NetParameter *layers = mn_net_spec_net(net);
+    for (size_t i = 0; i < layers->n_layer; i++) {
+        const char *written = mn_layer_side_file(layers->layer[i]);
+        const char *path = written ? lend(cargo, mn_net_file_path(net, written)) : NULL;
+        /* One that is not here may lie beside the data, on the workers. */
+        if (path && access(path, F_OK) == 0 &&
+            mn_shipment_add(&cargo->shipment, path, MN_SHIP_FILE, err) != MN_OK)
+            return mn_net_spec_blame(net, layers->layer[i], err);
+    }
+    return MN_OK;
+}
+
+int mn_cargo_ship(struct mn_cargo *cargo, const struct mn_remote *remote, struct mn_error *err) {
+    if (cargo->shipment.count == 0) return MN_OK;
+    struct mn_vault_line *line;
+    MN_TRY(mn_dial_vault(remote->cluster_path, mn_vault_patience_ms(remote), &line, err));
+    int code = mn_shipment_send(&cargo->shipment, line, err);
+    mn_vault_hang_up(line);
+    return code;
+}

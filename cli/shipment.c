@@ -1,0 +1,161 @@
+#include "cli/shipment.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "cli/progress.h"
+
+enum {
+    /* The list is part of the job's record, and of each order to start a task. */
+    MAX_FILES = 4096,
+    MAX_DATA_GB = 4,
+    MAX_DEPTH = 32,
+    /* The vault drops a file that no job has claimed within ten minutes of its last offer. */
+    OFFER_AGAIN_MS = 300000,
+};
+
+struct mn_parcel {
+    char *path;            /* as it was given; a ".." after a link may make the other wrong */
+    Mn__ShippedFile *file; /* the cargo's, once it is listed */
+};
+
+struct walk {
+    const char *top, *folder;
+    struct mn_parcel *parcels;
+    size_t count, room;
+    uint64_t bytes;
+};
+
+static int walk_into(struct walk *walk, const char *path, int depth, struct mn_error *err);
+
+static int walk_folder(struct walk *walk, const char *path, int depth, struct mn_error *err) {
+    if (depth > MAX_DEPTH) return mn_fail(err, MN_EINVAL, "%s has a loop of links", walk->top);
+    DIR *listing = opendir(path);
+    if (!listing) return mn_fail_errno(err, "cannot read %s", path);
+    int code = MN_OK;
+    for (const struct dirent *entry; code == MN_OK && (entry = readdir(listing));) {
+        if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
+        char *inner = mn_format("%s/%s", path, entry->d_name);
+        code = walk_into(walk, inner, depth + 1, err);
+        free(inner);
+    }
+    closedir(listing);
+    return code;
+}
+
+static int walk_into(struct walk *walk, const char *path, int depth, struct mn_error *err) {
+    struct stat info;
+    if (stat(path, &info) != 0 || access(path, R_OK) != 0)
+        return mn_fail_errno(err, "cannot read %s", path);
+    if (S_ISDIR(info.st_mode)) return walk_folder(walk, path, depth, err);
+    if (!S_ISREG(info.st_mode))
+        return depth ? MN_OK : mn_fail(err, MN_EINVAL, "%s is not a plain file", path);
+    if (walk->count == walk->room)
+        return mn_fail(err, MN_ENOMEM, "%s takes the job past %d files (an archive counts as one)",
+                       walk->top, MAX_FILES);
+    Mn__ShippedFile file = {MN_MESSAGE(shipped_file),
+                            mn_path_absolute(path, walk->folder),
+                            {MN_DIGEST_BYTES, (uint8_t[MN_DIGEST_BYTES]){0}},
+                            (uint64_t)info.st_size,
+                            (info.st_mode & S_IXUSR) != 0,
+                            info.st_mtim.tv_sec * INT64_C(1000000000) + info.st_mtim.tv_nsec};
+    MN_APPEND(walk->parcels, walk->count,
+              (struct mn_parcel){mn_copy_text(path), mn_message_copy(&file)});
+    walk->bytes += file.bytes;
+    free(file.path);
+    return MN_OK;
+}
+
+/* Unlists what an earlier job had at `top` or under it. */
+static void drop_earlier(struct mn_shipment *shipment, const char *top) {
+    Mn__Cargo *cargo = shipment->cargo;
+    size_t earlier = cargo->n_files - shipment->count, kept = 0, bytes = strlen(top);
+    for (size_t i = 0; i < cargo->n_files; i++) {
+        const char *path = cargo->files[i]->path;
+        if (i < earlier && strncmp(path, top, bytes) == 0 && (!path[bytes] || path[bytes] == '/'))
+            mn_message_free(cargo->files[i]);
+        else
+            cargo->files[kept++] = cargo->files[i];
+    }
+    cargo->n_files = kept;
+}
+
+static bool is_listed(const struct mn_shipment *shipment, const char *path) {
+    for (size_t i = 0; i < shipment->count; i++)
+        if (strcmp(shipment->parcels[i].file->path, path) == 0) return true;
+    return false;
+}
+
+int mn_shipment_add(struct mn_shipment *shipment, const char *path, enum mn_ship what,
+                    struct mn_error *err) {
+    struct stat info;
+    if (what == MN_SHIP_FILE && stat(path, &info) == 0 && S_ISDIR(info.st_mode))
+        return mn_fail(err, MN_EINVAL, "%s is a folder, not a file", path);
+    struct walk walk = {path, shipment->folder, .room = MAX_FILES - shipment->count};
+    int code = walk_into(&walk, path, 0, err);
+    if (code == MN_OK && walk.count == 0) code = mn_fail(err, MN_EINVAL, "%s holds no file", path);
+    if (code == MN_OK && what == MN_SHIP_DATA && walk.bytes > (uint64_t)MAX_DATA_GB << 30)
+        code = mn_fail(err, MN_ENOMEM, "%s is over %d GiB", path, MAX_DATA_GB);
+    char *top = mn_path_absolute(path, shipment->folder);
+    if (code == MN_OK) drop_earlier(shipment, top);
+    for (size_t i = 0; i < walk.count; i++) {
+        struct mn_parcel parcel = walk.parcels[i];
+        if (code == MN_OK && !is_listed(shipment, parcel.file->path)) {
+            MN_APPEND(shipment->parcels, shipment->count, parcel);
+            MN_APPEND(shipment->cargo->files, shipment->cargo->n_files, parcel.file);
+        } else {
+            free(parcel.path);
+            mn_message_free(parcel.file);
+        }
+    }
+    free(top);
+    free(walk.parcels);
+    return code;
+}
+
+static int send_parcel(const struct mn_parcel *parcel, bool needs_digest,
+                       struct mn_vault_line *line, struct mn_error *err) {
+    Mn__ShippedFile *file = parcel->file;
+    int fd = open(parcel->path, O_RDONLY | O_CLOEXEC);
+    struct mn_digest digest;
+    int code = MN_OK;
+    if (fd < 0 || (needs_digest && !mn_digest_of_file(fd, &digest, &file->bytes)))
+        code = mn_fail_errno(err, "cannot read %s", parcel->path);
+    else if (needs_digest)
+        memcpy(file->digest.data, digest.bytes, MN_DIGEST_BYTES);
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file), parcel->path, file->bytes, .has_digest = true,
+                         .digest = file->digest};
+    if (code == MN_OK)
+        code = mn_vault_put(line, (struct mn_vault_place){0, MN__SHELF__SHIPPED}, &kept, fd, err);
+    if (fd >= 0) close(fd);
+    return code;
+}
+
+int mn_shipment_send(struct mn_shipment *shipment, struct mn_vault_line *line,
+                     struct mn_error *err) {
+    int64_t start_ms = mn_now_ms();
+    struct mn_progress *progress = mn_progress_new("sending file", 0, shipment->count);
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < shipment->count; i++) {
+        code = send_parcel(&shipment->parcels[i], true, line, err);
+        mn_progress_update(progress, i + 1);
+    }
+    mn_progress_free(progress);
+    bool took_long = mn_now_ms() > start_ms + OFFER_AGAIN_MS;
+    for (size_t i = 0; code == MN_OK && took_long && i < shipment->count; i++)
+        code = send_parcel(&shipment->parcels[i], false, line, err);
+    return code;
+}
+
+void mn_shipment_release(struct mn_shipment *shipment) {
+    for (size_t i = 0; i < shipment->count; i++) free(shipment->parcels[i].path);
+    free(shipment->parcels);
+}

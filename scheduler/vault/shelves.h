@@ -1,0 +1,31 @@
+/* The vault's files. Each is stored under a digest, of its contents if it was shipped and else of
+ * its name, so no name from outside ever becomes a path. A stored file is a preamble, the length
+ * of the contents in 64 bits, the contents, and a KeptFile record.
+ *
+ * A job holds its shipped files by hard links. One that no job holds goes after a grace time. */
+#pragma once
+
+#include "proto/message.h"
+#include "scheduler/vault/records.h"
+
+struct mn_shelves;
+
+/* Clears away the transfers that an earlier scheduler left unfinished. */
+struct mn_shelves *mn_shelves_new(const struct mn_vault_disk *disk);
+void mn_shelves_free(struct mn_shelves *shelves);
+
+/* These fill `response` with parts from malloc. MN_ETIMEOUT means that the sender should repeat. */
+int mn_shelves_put(struct mn_shelves *shelves, uint64_t sender, uint64_t job, const Mn__Put *put,
+                   Mn__VaultResponse *response, struct mn_error *err);
+int mn_shelves_get(struct mn_shelves *shelves, uint64_t job, const Mn__Get *get,
+                   Mn__VaultResponse *response, struct mn_error *err);
+int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *list,
+                    Mn__VaultResponse *response, struct mn_error *err);
+
+/* `cargo` may be NULL. */
+void mn_shelves_hold(struct mn_shelves *shelves, uint64_t job, const Mn__Cargo *cargo);
+void mn_shelves_end_job(struct mn_shelves *shelves, uint64_t job);
+void mn_shelves_forget_job(struct mn_shelves *shelves, uint64_t job);
+
+/* Drops abandoned transfers and files that no job holds. Returns when to call it again. */
+int64_t mn_shelves_tidy(struct mn_shelves *shelves);

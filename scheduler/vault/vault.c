@@ -1,0 +1,340 @@
+#include "scheduler/vault/vault.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "scheduler/vault/logs.h"
+#include "scheduler/vault/shelves.h"
+#include "storage/redact.h"
+
+enum { QUEUE_BYTES = 16 << 20, IDLE_MS = 1000, COMPLAINT_MS = 60000 };
+
+/* A request, or else news. */
+struct errand {
+    struct errand *next;
+    size_t bytes;
+    uint64_t job;
+    bool has_ended;
+
+    Mn__VaultRequest *request;
+    uint64_t sender;
+
+    struct mn_news news;
+    Mn__Cargo *cargo;
+    char *text; /* a note, or the job's output folder */
+};
+
+struct mn_vault {
+    struct mn_scheduler *scheduler;
+    int answers_fd, epoll_fd;
+
+    pthread_t thread;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct errand *first, *last;
+    size_t queued_bytes;
+    struct mn_outbox answers;
+    bool is_closing;
+
+    /* The thread's own. */
+    struct mn_vault_disk disk;
+    struct mn_shelves *shelves;
+    struct mn_logs *logs;
+    int64_t complaint_ms;
+};
+
+static void free_errand(struct errand *errand) {
+    mn_message_free(errand->request);
+    mn_message_free(errand->cargo);
+    free(errand->text);
+    free(errand);
+}
+
+static void respond(uint64_t to, const Mn__VaultRequest *request, Mn__VaultResponse response,
+                    struct mn_outbox *outbox) {
+    response.has_serial = true;
+    response.serial = request->serial;
+    mn_outbox_send(outbox, to, MN_ENVELOPE(VAULT_RESPONSE, vault_response, &response));
+}
+
+static int serve(struct mn_vault *vault, const struct errand *errand, Mn__VaultResponse *response,
+                 struct mn_error *err) {
+    const Mn__VaultRequest *request = errand->request;
+    switch (request->body_case) {
+    case MN__VAULT_REQUEST__BODY_PUT:
+        return mn_shelves_put(vault->shelves, errand->sender, errand->job, request->put, response,
+                              err);
+    case MN__VAULT_REQUEST__BODY_GET:
+        return mn_shelves_get(vault->shelves, errand->job, request->get, response, err);
+    case MN__VAULT_REQUEST__BODY_LIST:
+        response->output_folder = errand->text;
+        return mn_shelves_list(vault->shelves, errand->job, request->list, response, err);
+    case MN__VAULT_REQUEST__BODY_APPEND:
+        return mn_logs_append(vault->logs, errand->job, errand->has_ended, request->append, err);
+    case MN__VAULT_REQUEST__BODY_READ_LOG:
+        return mn_logs_read(vault->logs, errand->job, errand->has_ended, request->read_log,
+                            response, err);
+    default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
+    }
+}
+
+static void answer(struct mn_vault *vault, const struct errand *errand) {
+    Mn__VaultResponse response = {MN_MESSAGE(vault_response)};
+    struct mn_error err;
+    int code = serve(vault, errand, &response, &err);
+    if (code != MN_ETIMEOUT) {
+        pthread_mutex_lock(&vault->lock);
+        respond(errand->sender, errand->request,
+                code == MN_OK
+                    ? response
+                    : (Mn__VaultResponse){MN_MESSAGE(vault_response), .failure = err.text},
+                &vault->answers);
+        eventfd_write(vault->answers_fd, 1);
+        pthread_mutex_unlock(&vault->lock);
+    }
+    for (size_t i = 0; i < response.n_files; i++) mn_message_free(response.files[i]);
+    for (size_t i = 0; i < response.n_pieces; i++) mn_message_free(response.pieces[i]);
+    free(response.files);
+    free(response.pieces);
+    free(response.data.data);
+    free(response.next_page);
+}
+
+static void write_note(struct mn_vault *vault, const struct errand *errand) {
+    char *safe = mn_redact_output(errand->text);
+    mn_make_printable(safe);
+    char *line = mn_format("%s\n", safe);
+    Mn__LogPiece piece = {MN_MESSAGE(log_piece), .text = {strlen(line), (uint8_t *)line}};
+    struct mn_error err;
+    if (mn_logs_append(vault->logs, errand->job, errand->has_ended, &piece, &err) != MN_OK &&
+        mn_now_ms() >= vault->complaint_ms) {
+        mn_log("job %" PRIu64 " is losing lines of its log: %s", errand->job, err.text);
+        vault->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    }
+    free(line);
+    free(safe);
+}
+
+static void act_on_news(struct mn_vault *vault, const struct errand *errand) {
+    switch (errand->news.kind) {
+    case MN_NEWS_QUEUED: mn_shelves_hold(vault->shelves, errand->job, errand->cargo); break;
+    case MN_NEWS_NOTE: write_note(vault, errand); break;
+    case MN_NEWS_ENDED:
+        mn_shelves_end_job(vault->shelves, errand->job);
+        mn_logs_end_job(vault->logs, errand->job);
+        break;
+    case MN_NEWS_FORGOTTEN: mn_shelves_forget_job(vault->shelves, errand->job); break;
+    default: break;
+    }
+}
+
+/* NULL at the deadline, or when the vault is closing and has no work left. */
+static struct errand *next_errand(struct mn_vault *vault, int64_t deadline_ms, bool *is_over) {
+    struct timespec deadline = {deadline_ms / 1000, deadline_ms % 1000 * 1000000};
+    pthread_mutex_lock(&vault->lock);
+    while (!vault->first && !vault->is_closing && mn_now_ms() < deadline_ms) {
+        if (deadline_ms == MN_NEVER)
+            pthread_cond_wait(&vault->wake, &vault->lock);
+        else
+            pthread_cond_timedwait(&vault->wake, &vault->lock, &deadline);
+    }
+    struct errand *errand = vault->first;
+    if (errand) {
+        vault->first = errand->next;
+        vault->queued_bytes -= errand->bytes;
+    }
+    *is_over = !errand && vault->is_closing;
+    pthread_mutex_unlock(&vault->lock);
+    return errand;
+}
+
+static void *work(void *argument) {
+    struct mn_vault *vault = argument;
+    int64_t idle_ms = MN_NEVER;
+    for (bool is_over = false; !is_over;) {
+        int64_t shelves_ms = mn_shelves_tidy(vault->shelves), logs_ms = mn_logs_tidy(vault->logs);
+        struct errand *errand =
+            next_errand(vault, MN_MIN(MN_MIN(shelves_ms, logs_ms), idle_ms), &is_over);
+        if (errand) {
+            (errand->request ? answer : act_on_news)(vault, errand);
+            free_errand(errand);
+            idle_ms = mn_now_ms() + IDLE_MS;
+        } else if (mn_now_ms() >= idle_ms) {
+            malloc_trim(0); /* or the chunks of a busy spell would stay with us */
+            idle_ms = MN_NEVER;
+        }
+    }
+    return NULL;
+}
+
+/* A log is worth less than the scheduler's memory, but other news is small and must not be lost. */
+static void enqueue(struct mn_vault *vault, struct errand described) {
+    struct errand *errand = mn_copy_bytes(&described, sizeof described);
+    errand->bytes = sizeof *errand + (errand->text ? strlen(errand->text) : 0) +
+                    (errand->request ? mn__vault_request__get_packed_size(errand->request) : 0);
+    size_t limit_bytes = errand->request                     ? QUEUE_BYTES
+                         : errand->news.kind == MN_NEWS_NOTE ? 2 * QUEUE_BYTES
+                                                             : SIZE_MAX;
+    pthread_mutex_lock(&vault->lock);
+    bool has_room = vault->queued_bytes < limit_bytes;
+    if (has_room) {
+        *(vault->first ? &vault->last->next : &vault->first) = errand;
+        vault->last = errand;
+        vault->queued_bytes += errand->bytes;
+        pthread_cond_signal(&vault->wake);
+    }
+    pthread_mutex_unlock(&vault->lock);
+    if (!has_room) free_errand(errand);
+}
+
+void mn_vault_hear(struct mn_vault *vault, const struct mn_news *news) {
+    struct errand errand = {.job = news->job, .news = {news->kind}};
+    const Mn__JobSpec *spec =
+        news->kind == MN_NEWS_QUEUED || news->kind == MN_NEWS_NOTE
+            ? mn_scheduler_find_spec(vault->scheduler, news->job, &errand.has_ended)
+            : NULL;
+    if (news->kind == MN_NEWS_NOTE && !spec) return;
+    if (news->kind == MN_NEWS_NOTE) errand.text = mn_copy_text(news->text);
+    if (news->kind == MN_NEWS_QUEUED && spec && spec->cargo)
+        errand.cargo = mn_message_copy(spec->cargo);
+    enqueue(vault, errand);
+}
+
+/* Workers may do anything. A person may ship files, and read what is kept for their own jobs. */
+static int admit(struct mn_vault *vault, const struct mn_event *event, struct errand *errand,
+                 struct mn_error *err) {
+    const Mn__VaultRequest *request = event->message->vault_request;
+    bool is_member = event->rights == MN_RIGHTS_MEMBER;
+    if (!is_member && event->rights != MN_RIGHTS_PERSON)
+        return mn_fail(err, MN_EINVAL, "a task's key gives no access to the jobs' files and logs");
+    bool is_put = request->body_case == MN__VAULT_REQUEST__BODY_PUT;
+    bool is_get = request->body_case == MN__VAULT_REQUEST__BODY_GET;
+    if (is_put && request->put->shelf == MN__SHELF__SHIPPED) return MN_OK;
+    bool is_shipped = is_get && request->get->shelf == MN__SHELF__SHIPPED;
+    if (!is_member &&
+        (is_put || is_shipped || request->body_case == MN__VAULT_REQUEST__BODY_APPEND))
+        return mn_fail(err, MN_EINVAL, "only a worker may do that with a job's files");
+    if (is_shipped) return MN_OK;
+
+    const Mn__JobSpec *spec =
+        mn_scheduler_find_spec(vault->scheduler, request->job, &errand->has_ended);
+    if (!spec) return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64, request->job);
+    if (!is_member && strcmp(spec->user, event->person) != 0)
+        return mn_fail(err, MN_EINVAL,
+                       "job %" PRIu64 " belongs to %s; only they and the operator can read its "
+                       "log and outputs",
+                       request->job, spec->user);
+    if (spec->cargo) errand->text = mn_copy_text(spec->cargo->output_folder);
+    return MN_OK;
+}
+
+bool mn_vault_take(struct mn_vault *vault, const struct mn_event *event, struct mn_outbox *outbox) {
+    if (!event->message || event->message->body_case != MN__ENVELOPE__BODY_VAULT_REQUEST)
+        return false;
+    const Mn__VaultRequest *request = event->message->vault_request;
+    struct errand errand = {.job = request->job, .sender = event->from};
+    struct mn_error err;
+    if (admit(vault, event, &errand, &err) == MN_OK) {
+        errand.request = mn_message_copy(request);
+        enqueue(vault, errand);
+    } else {
+        respond(event->from, request,
+                (Mn__VaultResponse){MN_MESSAGE(vault_response), .failure = err.text}, outbox);
+    }
+    return true;
+}
+
+int mn_vault_descriptor(const struct mn_vault *vault) {
+    return vault->epoll_fd;
+}
+
+void mn_vault_collect(struct mn_vault *vault, struct mn_outbox *outbox) {
+    pthread_mutex_lock(&vault->lock);
+    eventfd_read(vault->answers_fd, &(eventfd_t){0});
+    for (size_t i = 0; i < vault->answers.letter_count; i++)
+        mn_outbox_add(outbox, &vault->answers.letters[i]);
+    vault->answers.letter_count = 0;
+    pthread_mutex_unlock(&vault->lock);
+}
+
+/* Returns whether the job is known. */
+static bool repeat_news(struct mn_vault *vault, uint64_t job) {
+    bool has_ended = false;
+    bool is_known = mn_scheduler_find_spec(vault->scheduler, job, &has_ended) != NULL;
+    if (!is_known || !has_ended)
+        mn_vault_hear(vault,
+                      &(struct mn_news){is_known ? MN_NEWS_QUEUED : MN_NEWS_FORGOTTEN, .job = job});
+    return is_known;
+}
+
+/* The last scheduler may have died with news in its queue. */
+static void catch_up(struct mn_vault *vault) {
+    char *folder = mn_format("%s/jobs", vault->disk.folder);
+    DIR *listing = opendir(folder);
+    int64_t job, latest = 0;
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        if (!mn_parse_integer(entry->d_name, &job) || job < 1) continue;
+        repeat_news(vault, (uint64_t)job);
+        latest = MN_MAX(latest, job);
+    }
+    while (repeat_news(vault, (uint64_t)latest + 1)) latest++;
+    if (listing) closedir(listing);
+    free(folder);
+}
+
+static void free_vault(struct mn_vault *vault) {
+    mn_shelves_free(vault->shelves);
+    mn_logs_free(vault->logs);
+    mn_outbox_release(&vault->answers);
+    if (vault->answers_fd >= 0) close(vault->answers_fd);
+    if (vault->epoll_fd >= 0) close(vault->epoll_fd);
+    free(vault->disk.folder);
+    free(vault);
+}
+
+int mn_vault_open(const struct mn_vault_config *config, struct mn_scheduler *scheduler,
+                  struct mn_vault **out, struct mn_error *err) {
+    struct mn_vault *vault = mn_alloc(1, sizeof *vault);
+    *vault = (struct mn_vault){
+        scheduler, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), epoll_create1(EPOLL_CLOEXEC),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .disk = {mn_format("%s/vault", config->state_folder), config->is_durable}};
+    pthread_condattr_t clock;
+    pthread_condattr_init(&clock);
+    pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
+    pthread_cond_init(&vault->wake, &clock);
+    vault->shelves = mn_shelves_new(&vault->disk);
+    vault->logs = mn_logs_new(&vault->disk, config->log_limit_bytes ? config->log_limit_bytes
+                                                                    : MN_LOG_LIMIT_BYTES);
+    struct epoll_event readable = {.events = EPOLLIN};
+    if (epoll_ctl(vault->epoll_fd, EPOLL_CTL_ADD, vault->answers_fd, &readable) != 0 ||
+        epoll_ctl(vault->epoll_fd, EPOLL_CTL_ADD, config->also_fd, &readable) != 0 ||
+        pthread_create(&vault->thread, NULL, work, vault) != 0) {
+        free_vault(vault);
+        return mn_fail(err, MN_EIO, "cannot start the thread that keeps the jobs' files");
+    }
+    catch_up(vault);
+    *out = vault;
+    return MN_OK;
+}
+
+void mn_vault_close(struct mn_vault *vault) {
+    if (!vault) return;
+    pthread_mutex_lock(&vault->lock);
+    vault->is_closing = true;
+    pthread_cond_signal(&vault->wake);
+    pthread_mutex_unlock(&vault->lock);
+    pthread_join(vault->thread, NULL);
+    free_vault(vault);
+}

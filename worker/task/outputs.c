@@ -1,0 +1,176 @@
+#include "worker/task/outputs.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "storage/redact.h"
+#include "storage/store.h"
+#include "storage/url.h"
+
+enum { MAX_DEPTH = 64, MAX_FILES = 100000 };
+
+struct file {
+    char *name;
+    struct version {
+        uint64_t inode, bytes;
+        struct timespec modified;
+    } version;
+};
+
+struct mn_outputs {
+    struct mn_outputs_config config;
+    void *known; /* a search tree of files */
+
+    struct file *changed;
+    size_t changed_count;
+};
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const struct file *)a)->name, ((const struct file *)b)->name);
+}
+
+static bool is_known(const struct mn_outputs *outputs, const struct file *file) {
+    struct file **found = tfind(file, &outputs->known, compare_names);
+    return found && memcmp(&(*found)->version, &file->version, sizeof file->version) == 0;
+}
+
+static void remember(struct mn_outputs *outputs, const struct file *file) {
+    struct file **found = tfind(file, &outputs->known, compare_names);
+    if (found) {
+        (*found)->version = file->version;
+        return;
+    }
+    struct file *copy = mn_copy_bytes(file, sizeof *file);
+    copy->name = mn_copy_text(file->name);
+    if (!tsearch(copy, &outputs->known, compare_names)) abort();
+}
+
+static bool is_left_out(const struct mn_outputs_config *config, const char *name,
+                        const char *leaf) {
+    for (size_t i = 0; config->cargo && i < config->cargo->n_provisions; i++) {
+        const Mn__Provision *provision = config->cargo->provisions[i];
+        if (provision->kind == MN__PROVISION__KIND__INPUT && strcmp(provision->name, name) == 0)
+            return true;
+    }
+    if (config->is_builtin && (leaf[0] == '.' || fnmatch("*.[0-9]*.tmp", leaf, 0) == 0))
+        return true;
+    return strcmp(leaf, ".") == 0 || strcmp(leaf, "..") == 0 || strcmp(leaf, "__pycache__") == 0;
+}
+
+/* A link to a file counts as that file; a link to a folder is not followed. */
+static int scan(struct mn_outputs *outputs, const char *within, int depth, struct mn_error *err) {
+    char *path = mn_format("%s/%s", outputs->config.folder, within);
+    DIR *folder = opendir(path);
+    int code = folder || errno == ENOENT ? MN_OK : mn_fail_errno(err, "cannot read %s", path);
+    if (depth > MAX_DEPTH) code = mn_fail(err, MN_EINVAL, "%s lies too deep", within);
+    for (const struct dirent *entry; folder && code == MN_OK && (entry = readdir(folder));) {
+        struct file file = {.name = mn_format("%s%s%s", within, depth ? "/" : "", entry->d_name)};
+        struct stat info;
+        bool is_there = !is_left_out(&outputs->config, file.name, entry->d_name) &&
+                        fstatat(dirfd(folder), entry->d_name, &info, AT_SYMLINK_NOFOLLOW) == 0;
+        if (is_there && S_ISDIR(info.st_mode)) {
+            if (!outputs->config.is_in_place) code = scan(outputs, file.name, depth + 1, err);
+        } else if (is_there && fstatat(dirfd(folder), entry->d_name, &info, 0) == 0 &&
+                   S_ISREG(info.st_mode)) {
+            file.version = (struct version){info.st_ino, (uint64_t)info.st_size, info.st_mtim};
+            if (!is_known(outputs, &file)) {
+                MN_APPEND(outputs->changed, outputs->changed_count, file);
+                continue;
+            }
+        }
+        free(file.name);
+    }
+    if (folder) closedir(folder);
+    free(path);
+    return code;
+}
+
+static void forget_changes(struct mn_outputs *outputs) {
+    while (outputs->changed_count > 0) free(outputs->changed[--outputs->changed_count].name);
+}
+
+struct mn_outputs *mn_outputs_new(const struct mn_outputs_config *config) {
+    struct mn_outputs *outputs = mn_alloc(1, sizeof *outputs);
+    outputs->config = *config;
+    struct mn_error ignored; /* a delivery meets it again */
+    scan(outputs, "", 0, &ignored);
+    for (size_t i = 0; i < outputs->changed_count; i++) remember(outputs, &outputs->changed[i]);
+    forget_changes(outputs);
+    return outputs;
+}
+
+static int send_file(const struct mn_outputs_config *config, struct mn_vault_line *line,
+                     const char *path, Mn__KeptFile kept, struct mn_error *err) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    struct stat info;
+    int code = MN_OK;
+    if (fd < 0 || fstat(fd, &info) != 0) {
+        code = errno == ENOENT ? MN_EWITHDRAWN : MN_EIO;
+        mn_error_set_errno(err, "cannot read it");
+    } else {
+        kept.bytes = (uint64_t)info.st_size;
+        kept.has_is_executable = kept.is_executable = (info.st_mode & S_IXUSR) != 0;
+    }
+    if (code == MN_OK && config->destination) {
+        char *location = mn_url_join(config->destination, kept.name);
+        if (!config->is_in_place) code = mn_store_upload(path, location, err);
+        kept.location = mn_redact(location);
+        free(location);
+    }
+    if (code == MN_OK) code = mn_vault_put(line, config->place, &kept, fd, err);
+    if (fd >= 0) close(fd);
+    free(kept.location);
+    return code;
+}
+
+static bool is_snapshot(const char *name) {
+    return fnmatch("*_iter_*.caffemodel", name, 0) == 0 ||
+           fnmatch("*_iter_*.solverstate", name, 0) == 0;
+}
+
+static int deliver_file(struct mn_outputs *outputs, struct mn_vault_line *line,
+                        const struct file *file, struct mn_error *err) {
+    const struct mn_outputs_config *config = &outputs->config;
+    char *path = mn_format("%s/%s", config->folder, file->name);
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file), mn_format("%s%s", config->prefix, file->name),
+                         .has_attempt = true, .attempt = config->attempt};
+    int code = send_file(config, line, path, kept, err);
+    if (code == MN_OK) remember(outputs, file);
+    if (code != MN_OK) mn_error_prefix(err, "cannot save the output %s", file->name);
+    /* A long job's snapshots would fill the worker's disk. */
+    if (code == MN_OK && config->is_builtin && !config->is_in_place && is_snapshot(file->name))
+        unlink(path);
+    free(kept.name);
+    free(path);
+    return code;
+}
+
+int mn_outputs_deliver(struct mn_outputs *outputs, struct mn_vault_line *line,
+                       enum mn_delivery what, size_t *count, struct mn_error *err) {
+    int code = scan(outputs, "", 0, err);
+    if (code == MN_OK && outputs->changed_count > MAX_FILES)
+        code = mn_fail(err, MN_EINVAL,
+                       "the task made %zu files, and a job may keep %d; name a folder with "
+                       "--output, or pack them",
+                       outputs->changed_count, MAX_FILES);
+    /* By name, a .caffemodel goes before the .solverstate that needs it. */
+    if (outputs->changed_count)
+        qsort(outputs->changed, outputs->changed_count, sizeof *outputs->changed, compare_names);
+    for (size_t i = 0; code == MN_OK && i < outputs->changed_count; i++) {
+        if (what == MN_DELIVER_EVENTS && !strstr(outputs->changed[i].name, "tfevents")) continue;
+        code = deliver_file(outputs, line, &outputs->changed[i], err);
+        *count += code == MN_OK;
+        if (code == MN_EWITHDRAWN && what != MN_DELIVER_ALL) code = MN_OK;
+    }
+    forget_changes(outputs);
+    return code;
+}

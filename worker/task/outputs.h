@@ -1,0 +1,31 @@
+/* Sends the files that a task has made in a folder to where they belong. */
+#pragma once
+
+#include "client/vault.h"
+
+/* The strings are borrowed. */
+struct mn_outputs_config {
+    const char *folder;
+    struct mn_vault_place place;
+    const char *prefix;      /* of each name: "", or a folder and a slash */
+    const char *destination; /* a URL or path that gets the files instead; the vault lists them */
+    bool is_in_place;        /* `folder` is that destination */
+    bool is_builtin;         /* so unfinished files can be told, and sent snapshots can go */
+    const Mn__Cargo *cargo;  /* whose inputs lie in `folder`; may be NULL */
+    uint32_t attempt;
+};
+
+struct mn_outputs;
+
+/* What is in the folder now is no output, until it changes. */
+struct mn_outputs *mn_outputs_new(const struct mn_outputs_config *config);
+
+enum mn_delivery {
+    MN_DELIVER_EVENTS, /* only TensorBoard's files, which grow as the task runs */
+    MN_DELIVER_SO_FAR, /* the task may still be changing files */
+    MN_DELIVER_ALL,
+};
+
+/* Sends what is new or changed since the last call, and adds their number to `*count`. */
+int mn_outputs_deliver(struct mn_outputs *outputs, struct mn_vault_line *line,
+                       enum mn_delivery what, size_t *count, struct mn_error *err);

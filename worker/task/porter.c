@@ -1,0 +1,139 @@
+#include "worker/task/porter.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "storage/store.h"
+#include "storage/url.h"
+#include "worker/task/provisions.h"
+
+/* Programs make sockets under TMPDIR, and a socket's path has room for 107 bytes. */
+enum { LONGEST_TMPDIR = 64 };
+
+static int make_room(const struct mn_porter *porter, const char *name, char **path,
+                     struct mn_error *err) {
+    *path = mn_format("%s/%s", porter->briefing->folder, name);
+    return mkdir(*path, 0700) == 0 ? MN_OK : mn_fail_errno(err, "cannot create %s", *path);
+}
+
+static int set_variables(const struct mn_porter *porter, struct mn_error *err) {
+    const Mn__JobSpec *spec = porter->order->spec;
+    char *cluster_path = mn_format("%s/cluster.json", porter->briefing->folder);
+    char **variables = mn_task_variables(porter->order, porter->briefing, cluster_path);
+    struct mn_cluster cluster = mn_cluster_for_tasks(&porter->briefing->cluster);
+    int code = mn_cluster_write(cluster_path, &cluster, err);
+    free(cluster_path);
+    if (strlen(porter->temporary_folder) <= LONGEST_TMPDIR)
+        setenv("TMPDIR", porter->temporary_folder, 1);
+    /* An account made only for tasks often has no home, and programs do expect one. */
+    const char *home = getenv("HOME");
+    if (!home || access(home, W_OK) != 0) setenv("HOME", porter->temporary_folder, 1);
+    for (size_t i = 0; variables[i]; i++) {
+        char *value = strchr(variables[i], '=');
+        *value = '\0';
+        setenv(variables[i], value + 1, 1);
+    }
+    mn_task_variables_free(variables);
+    setenv("PWD", porter->work_folder, 1);
+    setenv("MONSOON_FOLDER", porter->work_folder, 1);
+    setenv("MONSOON_ORIGIN", spec->cargo->origin ? spec->cargo->origin : porter->work_folder, 1);
+    unsetenv("MONSOON_HANDOFF");
+    if (spec->is_builtin) setenv("MONSOON_HANDOFF", porter->handoff_folder, 1);
+    return code;
+}
+
+int mn_porter_move_in(struct mn_porter *porter, struct mn_error *err) {
+    MN_TRY(make_room(porter, "work", &porter->work_folder, err));
+    MN_TRY(make_room(porter, "tmp", &porter->temporary_folder, err));
+    if (porter->order->spec->is_builtin)
+        MN_TRY(make_room(porter, "handoff", &porter->handoff_folder, err));
+    if (chdir(porter->work_folder) != 0)
+        return mn_fail_errno(err, "cannot enter %s", porter->work_folder);
+    return set_variables(porter, err);
+}
+
+static int choose_destination(struct mn_porter *porter, struct mn_error *err) {
+    const char *output = porter->order->spec->cargo->output;
+    if (!output) return MN_OK;
+    if (mn_url_is_remote(output)) {
+        MN_TRY(mn_store_check_writable(output, err));
+    } else if (mn_make_writable_folder(output, err) != MN_OK) {
+        mn_courier_say(porter->courier, "%s, so the cluster keeps the outputs for `monsoon fetch`",
+                       err->text);
+        return MN_OK;
+    }
+    porter->destination = output;
+    return MN_OK;
+}
+
+static bool writes_in_place(const struct mn_porter *porter) {
+    return porter->order->spec->is_builtin && porter->destination &&
+           !mn_url_is_remote(porter->destination);
+}
+
+int mn_porter_provide(struct mn_porter *porter, struct mn_error *err) {
+    const Mn__TaskOrder *order = porter->order;
+    MN_TRY(mn_vault_dial(&porter->briefing->cluster, MN_NEVER, &porter->line, err));
+    MN_TRY(choose_destination(porter, err));
+    MN_TRY(mn_provide(order, porter->work_folder, porter->line, &porter->staging, err));
+    if (order->spec->is_builtin && order->step > 0)
+        MN_TRY(mn_provide_handoff(order, porter->handoff_folder, porter->line, err));
+
+    /* Our own tasks name a model inside its .solverstate, where a private path would be no use. */
+    const char *name = order->spec->cargo->output_folder;
+    if (order->spec->is_builtin)
+        porter->output_folder = mn_copy_text(writes_in_place(porter) ? porter->destination : ".");
+    else if (name && !mn_is_inner_path(name))
+        return mn_fail(err, MN_EINVAL, "\"%s\" would lie outside the task's folder", name);
+    else
+        porter->output_folder = mn_path_absolute(name ? name : ".", porter->work_folder);
+    return mn_make_writable_folder(porter->output_folder, err);
+}
+
+char *mn_porter_output_variable(const struct mn_porter *porter) {
+    return mn_format("MONSOON_OUTPUT=%s", porter->output_folder);
+}
+
+void mn_porter_take_stock(struct mn_porter *porter) {
+    const Mn__TaskOrder *order = porter->order;
+    const Mn__JobSpec *spec = order->spec;
+    /* A command's tasks may well all write the same names. */
+    if (!spec->is_builtin && order->rank > 0)
+        snprintf(porter->prefix, sizeof porter->prefix, "task-%" PRIu32 "/", order->rank);
+    bool is_whole_folder =
+        spec->is_builtin ? !writes_in_place(porter) : !spec->cargo->output_folder;
+    porter->outputs =
+        mn_outputs_new(&(struct mn_outputs_config){porter->output_folder,
+                                                   {order->job, MN__SHELF__OUTPUTS},
+                                                   porter->prefix,
+                                                   porter->destination,
+                                                   writes_in_place(porter),
+                                                   spec->is_builtin,
+                                                   is_whole_folder ? spec->cargo : NULL,
+                                                   order->attempt});
+    if (spec->is_builtin)
+        porter->handoff =
+            mn_outputs_new(&(struct mn_outputs_config){porter->handoff_folder,
+                                                       {order->job, MN__SHELF__HANDOFF},
+                                                       "",
+                                                       .is_builtin = true,
+                                                       .attempt = order->attempt});
+}
+
+int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err) {
+    size_t count = 0;
+    if (porter->handoff)
+        MN_TRY(mn_outputs_deliver(porter->handoff, porter->line, what, &count, err));
+    MN_TRY(mn_outputs_deliver(porter->outputs, porter->line, what, &count, err));
+    if (count > 0 && porter->destination && !porter->order->spec->is_builtin)
+        mn_courier_say(porter->courier, "wrote %zu file%s to %s", count, count == 1 ? "" : "s",
+                       porter->destination);
+    return MN_OK;
+}

@@ -1,0 +1,40 @@
+/* The slow work around a task: filling its folder, and delivering its outputs. These calls block,
+ * and one thread at a time may make them. A porter lasts as long as the process.
+ *
+ * The private folder holds `work`, the task's working directory, and beside it `shipped`,
+ * `handoff`, `tmp` and the task's cluster file. */
+#pragma once
+
+#include "worker/task/briefing.h"
+#include "worker/task/courier.h"
+#include "worker/task/inputs.h"
+#include "worker/task/outputs.h"
+
+struct mn_porter {
+    /* Set by the owner; the rest starts as zeros. */
+    const struct mn_briefing *briefing;
+    const Mn__TaskOrder *order;
+    struct mn_courier *courier;
+
+    char *work_folder;
+    struct mn_staging *staging;
+    const char *destination; /* of the outputs, unless the vault keeps them */
+
+    struct mn_vault_line *line;
+    char *output_folder, *handoff_folder, *temporary_folder;
+    char prefix[24];
+    struct mn_outputs *outputs, *handoff;
+};
+
+/* Enters the working directory and sets the task's variables. Call it before starting a thread. */
+int mn_porter_move_in(struct mn_porter *porter, struct mn_error *err);
+
+int mn_porter_provide(struct mn_porter *porter, struct mn_error *err);
+
+/* NAME=VALUE for the task, known once it is provided for. Free it. */
+char *mn_porter_output_variable(const struct mn_porter *porter);
+
+/* Call just before the task starts: what is made from then on is an output. */
+void mn_porter_take_stock(struct mn_porter *porter);
+
+int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err);

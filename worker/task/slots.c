@@ -1,0 +1,307 @@
+#include "worker/task/slots.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "worker/task/briefing.h"
+
+#define FOLDER_STEM "monsoon-task-"
+
+enum { STOP_MS = 15000 /* for a runner to end its task and clear up */, LOOK_US = 1000 };
+
+struct slot {
+    pid_t pid;  /* 0 if it is free */
+    int socket; /* to the runner, or -1 */
+    char *folder;
+    uint64_t gpus; /* a bit for each */
+    Mn__TaskEnd *end;
+    uint32_t saves_told;
+    bool knows_addresses;
+    int64_t kill_ms;
+};
+
+struct mn_slots {
+    const struct mn_worker_options *options;
+    struct mn_worker *worker;
+    char *root; /* of the tasks' folders; NULL if it is missing */
+    int epoll_fd;
+    struct slot *items;
+};
+
+static void start_sweeper(const char *const *folders, size_t count) {
+    const char **arguments = mn_alloc(count + 4, sizeof *arguments);
+    memcpy(arguments, (const char *[]){"monsoon", "runner", "--sweep"}, 3 * sizeof *arguments);
+    memcpy(arguments + 3, folders, count * sizeof *arguments);
+    struct mn_error err;
+    if (mn_process_start(&(struct mn_process_spec){.arguments = arguments}, &(pid_t){0}, &err))
+        mn_log("cannot clear away %s: %s", folders[0], err.text);
+    free(arguments);
+}
+
+static const char *root_of(const struct mn_worker_options *options) {
+    const char *temporary = getenv("TMPDIR");
+    return options->state_folder     ? options->state_folder
+           : temporary && *temporary ? temporary
+                                     : "/tmp";
+}
+
+static void sweep_leftovers(const char *root) {
+    DIR *listing = opendir(root);
+    char **folders = NULL;
+    size_t count = 0;
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        if (fnmatch(FOLDER_STEM "??????", entry->d_name, 0) == 0)
+            MN_APPEND(folders, count, mn_format("%s/%s", root, entry->d_name));
+    if (listing) closedir(listing);
+    if (count) start_sweeper((const char *const *)folders, count);
+    while (count > 0) free(folders[--count]);
+    free(folders);
+}
+
+int mn_slots_new(const struct mn_worker_options *options, struct mn_worker *worker,
+                 struct mn_slots **out, struct mn_error *err) {
+    int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (epoll_fd < 0) return mn_fail_errno(err, "cannot watch the tasks");
+    struct mn_slots *slots = *out = mn_alloc(1, sizeof *slots);
+    *slots = (struct mn_slots){options, worker, realpath(root_of(options), NULL), epoll_fd,
+                               mn_alloc(options->slots, sizeof *slots->items)};
+    if (slots->root) sweep_leftovers(slots->root);
+    return MN_OK;
+}
+
+int mn_slots_descriptor(const struct mn_slots *slots) {
+    return slots->epoll_fd;
+}
+
+void mn_slots_also_wake_for(struct mn_slots *slots, int fd) {
+    epoll_ctl(slots->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
+}
+
+/* A worker that is itself confined to some GPUs hands out those. */
+static void name_gpu(uint32_t index, char *list, size_t room) {
+    const char *own = getenv("CUDA_VISIBLE_DEVICES");
+    for (uint32_t i = 0; own && i < index; i++)
+        own = strchr(own, ',') ? strchr(own, ',') + 1 : NULL;
+    size_t used = strlen(list);
+    if (own && *own)
+        snprintf(list + used, room - used, "%s%.*s", used ? "," : "", (int)strcspn(own, ","), own);
+    else
+        snprintf(list + used, room - used, "%s%u", used ? "," : "", index);
+}
+
+/* The core starts no task until there are enough. */
+static void reserve_gpus(struct mn_slots *slots, uint32_t count, struct mn_briefing *briefing) {
+    uint64_t taken = 0;
+    for (uint32_t i = 0; i < slots->options->slots; i++) taken |= slots->items[i].gpus;
+    for (uint32_t index = 0; count > 0 && index < MN_MAX_GPUS; index++) {
+        if (taken >> index & 1) continue;
+        slots->items[briefing->slot].gpus |= UINT64_C(1) << index;
+        name_gpu(index, briefing->gpus, sizeof briefing->gpus);
+        count--;
+    }
+}
+
+static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *order,
+                          const struct mn_briefing *briefing, struct mn_error *err) {
+    const Mn__JobSpec *spec = order->spec;
+    const char **arguments = mn_alloc(spec->n_command + 2, sizeof *arguments);
+    arguments[0] = "monsoon";
+    for (size_t i = 0; i < spec->n_command; i++) arguments[i + 1] = spec->command[i];
+    char **variables = mn_task_variables(order, briefing, slots->options->cluster_path);
+    struct mn_process_spec process = {.program = spec->is_builtin ? NULL : spec->command[0],
+                                      .arguments = spec->is_builtin ? arguments : arguments + 1,
+                                      .variables = (const char *const *)variables,
+                                      .folder = *spec->folder ? spec->folder : NULL,
+                                      .orphan_signal = SIGKILL};
+    int code = mn_process_start(&process, &slots->items[briefing->slot].pid, err);
+    mn_task_variables_free(variables);
+    free(arguments);
+    return code;
+}
+
+static int make_folder(const struct mn_slots *slots, struct slot *slot, int *fd,
+                       struct mn_error *err) {
+    const char *root = slots->root ? slots->root : root_of(slots->options);
+    char *folder = mn_format("%s/" FOLDER_STEM "XXXXXX", root);
+    if (mkdtemp(folder)) slot->folder = realpath(folder, NULL);
+    if (slot->folder) *fd = open(slot->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int code =
+        *fd < 0 ? mn_fail_errno(err, "cannot make a folder for the task in %s", root) : MN_OK;
+    if (code == MN_OK) flock(*fd, LOCK_EX | LOCK_NB);
+    if (code == MN_OK && slots->options->task_user &&
+        fchown(*fd, slots->options->task_user, -1) != 0)
+        code = mn_fail_errno(err, "cannot give %s to the tasks' user", folder);
+    free(folder);
+    return code;
+}
+
+static int write_briefing(const struct mn_briefing *briefing, const Mn__TaskOrder *order, int *fd,
+                          struct mn_error *err) {
+    size_t bytes = sizeof *briefing + mn__task_order__get_packed_size(order);
+    uint8_t *all = memcpy(mn_alloc(bytes, 1), briefing, sizeof *briefing);
+    mn__task_order__pack(order, all + sizeof *briefing);
+    *fd = memfd_create("briefing", MFD_CLOEXEC);
+    int code = *fd >= 0 && pwrite(*fd, all, bytes, 0) == (ssize_t)bytes
+                   ? MN_OK
+                   : mn_fail_errno(err, "cannot brief the task's runner");
+    free(all);
+    return code;
+}
+
+static int start_runner(struct mn_slots *slots, const Mn__TaskOrder *order,
+                        struct mn_briefing *briefing, struct mn_error *err) {
+    struct slot *slot = &slots->items[briefing->slot];
+    int fds[] = {-1, -1, -1, [MN_WORKER_FD] = -1, [MN_BRIEFING_FD] = -1, [MN_FOLDER_FD] = -1};
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
+        return mn_fail_errno(err, "cannot start the task's runner");
+    slot->socket = pair[0];
+    fds[MN_WORKER_FD] = pair[1];
+    mn_slots_also_wake_for(slots, slot->socket);
+    int code = make_folder(slots, slot, &fds[MN_FOLDER_FD], err);
+    if (code == MN_OK) {
+        briefing->cluster = *slots->options->cluster;
+        snprintf(briefing->folder, sizeof briefing->folder, "%s", slot->folder);
+        code = write_briefing(briefing, order, &fds[MN_BRIEFING_FD], err);
+    }
+    /* If we die it must live on, to end the task's processes; SIGCONT wakes it if need be. */
+    struct mn_process_spec process = {.arguments = (const char *[]){"monsoon", "runner", NULL},
+                                      .orphan_signal = SIGCONT,
+                                      .descriptors = fds,
+                                      .descriptor_count = MN_COUNT(fds)};
+    if (code == MN_OK) code = mn_process_start(&process, &slot->pid, err);
+    for (size_t i = 0; i < MN_COUNT(fds); i++)
+        if (fds[i] >= 0) close(fds[i]);
+    return code;
+}
+
+static void close_socket(struct mn_slots *slots, struct slot *slot) {
+    if (slot->socket < 0) return;
+    epoll_ctl(slots->epoll_fd, EPOLL_CTL_DEL, slot->socket, NULL);
+    close(slot->socket);
+    slot->socket = -1;
+}
+
+static void vacate(struct mn_slots *slots, uint32_t index, const Mn__TaskEnd *end) {
+    struct slot *slot = &slots->items[index];
+    mn_worker_task_ended(slots->worker, index, end);
+    if (slot->folder && access(slot->folder, F_OK) == 0)
+        start_sweeper((const char *const *)&slot->folder, 1);
+    close_socket(slots, slot);
+    mn_message_free(slot->end);
+    free(slot->folder);
+    *slot = (struct slot){0};
+}
+
+static void start(struct mn_slots *slots, uint32_t index, const Mn__TaskOrder *order) {
+    slots->items[index] = (struct slot){.socket = -1,
+                                        .saves_told = order->saves,
+                                        .knows_addresses = order->n_addresses > 0,
+                                        .kill_ms = MN_NEVER};
+    struct mn_briefing briefing = {.user = slots->options->task_user, .slot = index};
+    reserve_gpus(slots, order->needs ? order->needs->gpus : 0, &briefing);
+    struct mn_error err;
+    int code = order->spec->cargo || briefing.user ? start_runner(slots, order, &briefing, &err)
+                                                   : start_directly(slots, order, &briefing, &err);
+    if (code != MN_OK)
+        vacate(slots, index, &(Mn__TaskEnd){MN_MESSAGE(task_end), .failure = err.text});
+}
+
+static void stop(struct slot *slot) {
+    if (!slot->pid) return;
+    if (slot->socket >= 0) shutdown(slot->socket, SHUT_WR);
+    kill(-slot->pid, slot->folder ? SIGCONT : SIGKILL);
+    slot->kill_ms = MN_MIN(slot->kill_ms, mn_now_ms() + STOP_MS);
+}
+
+/* What cannot be sent now is sent after the next heartbeat. */
+static void pass_on_changes(struct slot *slot, Mn__TaskOrder order) {
+    if (order.saves == slot->saves_told && slot->knows_addresses == (order.n_addresses > 0)) return;
+    order.spec = NULL;
+    if (!mn_packet_send(slot->socket, &order)) return;
+    slot->saves_told = order.saves;
+    slot->knows_addresses = order.n_addresses > 0;
+}
+
+void mn_slots_act(struct mn_slots *slots) {
+    for (struct mn_worker_action action; mn_worker_next_action(slots->worker, &action);) {
+        if (action.order)
+            start(slots, action.slot, action.order);
+        else
+            stop(&slots->items[action.slot]);
+    }
+    int64_t now_ms = mn_now_ms();
+    for (uint32_t i = 0; i < slots->options->slots; i++) {
+        struct slot *slot = &slots->items[i];
+        if (slot->pid && now_ms >= slot->kill_ms) kill(slot->pid, SIGKILL);
+        const Mn__TaskOrder *order = slot->pid ? mn_worker_order(slots->worker, i) : NULL;
+        if (order && slot->socket >= 0) pass_on_changes(slot, *order);
+        /* Without a runner, what a task has written is already where it belongs. */
+        if (order && !slot->folder)
+            mn_worker_task_told(slots->worker, i,
+                                &(Mn__TaskState){MN_MESSAGE(task_state), .saves = order->saves});
+    }
+}
+
+static void hear(struct mn_slots *slots, uint32_t index) {
+    struct slot *slot = &slots->items[index];
+    bool is_over = false;
+    for (Mn__TaskState *state;
+         slot->socket >= 0 &&
+         (state = mn_packet_receive(slot->socket, &mn__task_state__descriptor, &is_over));
+         mn_message_free(state)) {
+        mn_worker_task_told(slots->worker, index, state);
+        if (state->end && !slot->end) slot->end = mn_message_copy(state->end);
+    }
+    if (is_over) close_socket(slots, slot);
+}
+
+void mn_slots_listen(struct mn_slots *slots) {
+    for (uint32_t i = 0; i < slots->options->slots; i++)
+        if (slots->items[i].pid) hear(slots, i);
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+        for (uint32_t i = 0; i < slots->options->slots; i++) {
+            if (slots->items[i].pid != pid) continue;
+            hear(slots, i);
+            Mn__TaskEnd own = {MN_MESSAGE(task_end),
+                               .exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                               .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
+            if (slots->items[i].folder && WIFEXITED(status))
+                own.failure = "the task's runner failed; the worker's log says why";
+            vacate(slots, i, slots->items[i].end ? slots->items[i].end : &own);
+        }
+    }
+}
+
+void mn_slots_free(struct mn_slots *slots) {
+    if (!slots) return;
+    for (uint32_t i = 0; i < slots->options->slots; i++) stop(&slots->items[i]);
+    for (uint32_t i = 0; i < slots->options->slots; i++) {
+        const struct slot *slot = &slots->items[i];
+        for (mn_slots_listen(slots); slot->pid; mn_slots_listen(slots)) {
+            if (mn_now_ms() >= slot->kill_ms) kill(slot->pid, SIGKILL);
+            usleep(LOOK_US);
+        }
+    }
+    close(slots->epoll_fd);
+    free(slots->items);
+    free(slots->root);
+    free(slots);
+}
