@@ -15,7 +15,7 @@ test_packages=(
     clang-format clang-tidy shellcheck
     libomp-dev # clang-tidy cannot read GCC's omp.h
 )
-slow_test_packages=(chromium chromium-driver krb5-kdc krb5-user)
+slow_test_packages=(chromium chromium-driver)
 
 missing_packages() {
     local package

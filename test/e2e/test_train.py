@@ -15,7 +15,8 @@ SYNC = ["--consistency=sync", "--workers=3"]
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """TensorBoard's files have tests of their own."""
+    return sorted(path.name for path in folder.iterdir() if "tfevents" not in path.name)
 
 
 def weights(path):
