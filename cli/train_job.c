@@ -11,6 +11,8 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "storage/redact.h"
+#include "storage/store.h"
 #include "storage/url.h"
 #include "worker/caffe/file_kind.h"
 #include "worker/caffe/net_files.h"
@@ -18,11 +20,13 @@
 static int check(struct mn_training *training, struct mn_error *err) {
     char *report;
     MN_TRY(mn_training_check(training, &report, err));
-    if (training->options->snapshot_path)
-        mn_log("Resuming at iteration %" PRId64 " from %s", training->origin.iteration,
-               training->options->snapshot_path);
+    const char *state_path = training->options->snapshot_path;
+    char *shown = state_path ? mn_redact(state_path) : NULL;
+    if (shown)
+        mn_log("Resuming at iteration %" PRId64 " from %s", training->origin.iteration, shown);
     else if (report)
         mn_log("%s", report);
+    free(shown);
     free(report);
     return MN_OK;
 }
@@ -55,8 +59,9 @@ int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
     struct mn_training *training;
     MN_TRY(mn_training_open(&flags->training, &training, err));
     int code = check(training, err);
-    if (code == MN_OK) code = mn_make_writable_folder(training->output_folder, err);
-    job->summary_path = mn_training_summary_path(training);
+    if (code == MN_OK) code = mn_store_check_writable(training->destination, err);
+    job->summary_path = training->parcel ? mn_url_join(training->destination, "summary.json")
+                                         : mn_training_summary_path(training);
     mn_training_free(training);
     return code;
 }

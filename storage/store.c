@@ -248,6 +248,7 @@ int mn_store_upload(const char *path, const char *location, struct mn_error *err
 }
 
 int mn_store_check_writable(const char *location, struct mn_error *err) {
+    if (!mn_url_is_remote(location)) return mn_store_local.check_writable(location, err);
     MN_TRY(mn_url_check(location, err));
     struct mn_retry retry = {0};
     int code;

@@ -4,6 +4,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "storage/cache.h"
+#include "storage/redact.h"
 #include "worker/net/evaluation_json.h"
 
 static json_t *path_json(const char *path) {
@@ -61,7 +63,7 @@ static double number_at(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }
 
-int mn_summary_print(const char *path, FILE *stream, struct mn_error *err) {
+static int print_file(const char *path, FILE *stream, struct mn_error *err) {
     json_error_t problem;
     json_t *root = json_load_file(path, 0, &problem);
     if (!root) return mn_fail(err, MN_EIO, "cannot read %s: %s", path, problem.text);
@@ -86,7 +88,18 @@ int mn_summary_print(const char *path, FILE *stream, struct mn_error *err) {
     if (was_stopped)
         print_text(stream, "Resume with --snapshot ",
                    json_string_value(json_object_get(root, "state")), "\n");
-    print_text(stream, "Summary: ", path, "\n");
     json_decref(root);
     return MN_OK;
+}
+
+int mn_summary_print(const char *path, FILE *stream, struct mn_error *err) {
+    char *file;
+    /* A store may let us write and not read, and the job has succeeded all the same. */
+    int code =
+        mn_cache_localize(path, &file, NULL, err) == MN_OK ? print_file(file, stream, err) : MN_OK;
+    char *shown = mn_redact(path);
+    if (code == MN_OK) print_text(stream, "Summary: ", shown, "\n");
+    free(shown);
+    free(file);
+    return code;
 }

@@ -1,12 +1,16 @@
 #include "worker/trainer/training.h"
 
+#include <glob.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/redact.h"
+#include "storage/url.h"
 #include "worker/caffe/model_file.h"
 #include "worker/caffe/net_files.h"
 #include "worker/task/view.h"
@@ -22,12 +26,16 @@ static enum monsoon_method method_of(const struct mn_solver_spec *solver) {
     }
 }
 
-static void name_outputs(struct mn_training *training) {
+static int name_outputs(struct mn_training *training, struct mn_error *err) {
     const struct mn_training_options *options = training->options;
     const char *prefix =
         training->settings->snapshot_prefix ? training->settings->snapshot_prefix : "";
-    training->output_folder =
+    training->destination =
         options->output_folder ? mn_copy_text(options->output_folder) : mn_path_folder(prefix);
+    if (mn_url_is_remote(training->destination))
+        MN_TRY(mn_parcel_new(training->destination, &training->parcel, err));
+    training->output_folder = training->parcel ? mn_copy_text(mn_parcel_folder(training->parcel))
+                                               : mn_url_local_path(training->destination);
     char *folder = training->output_folder;
     for (size_t end = strlen(folder); end > 1 && folder[end - 1] == '/';) folder[--end] = '\0';
 
@@ -41,6 +49,7 @@ static void name_outputs(struct mn_training *training) {
     training->snapshot_stem = strcmp(folder, ".") == 0
                                   ? mn_format("%.*s", (int)length, name)
                                   : mn_format("%s/%.*s", folder, (int)length, name);
+    return MN_OK;
 }
 
 static int check_reach(const struct mn_solver_spec *solver, struct mn_error *err) {
@@ -80,12 +89,13 @@ static int find_origin(struct mn_training *training, struct mn_error *err) {
                                 &state, err));
     training->first_weights_paths = state.model_path;
     training->origin = (struct mn_schedule_origin){state.iteration, state.current_step};
-    if (state.iteration > training->settings->max_iter)
-        return mn_fail(err, MN_EINVAL,
-                       "%s is at iteration %" PRId64
-                       ", past max_iter %d; raise that with --max-iter",
-                       path, state.iteration, training->settings->max_iter);
-    return MN_OK;
+    if (state.iteration <= training->settings->max_iter) return MN_OK;
+    char *shown = mn_redact(path);
+    mn_error_set(err, MN_EINVAL,
+                 "%s is at iteration %" PRId64 ", past max_iter %d; raise that with --max-iter",
+                 shown, state.iteration, training->settings->max_iter);
+    free(shown);
+    return MN_EINVAL;
 }
 
 static int read_all(struct mn_training *training, struct mn_error *err) {
@@ -96,7 +106,7 @@ static int read_all(struct mn_training *training, struct mn_error *err) {
     training->method = method_of(training->solver);
     int64_t seed = training->settings->random_seed;
     training->seed = seed >= 0 ? (uint64_t)seed : options->default_seed;
-    name_outputs(training);
+    MN_TRY(name_outputs(training, err));
     if (mn_task_is_entered()) MN_TRY(check_reach(training->solver, err));
     MN_TRY(plan_nets(training, err));
     return find_origin(training, err);
@@ -119,6 +129,8 @@ void mn_training_free(struct mn_training *training) {
     mn_net_free(training->net);
     mn_solver_spec_free(training->solver);
     free(training->first_weights_paths);
+    mn_parcel_free(training->parcel);
+    free(training->destination);
     free(training->output_folder);
     free(training->snapshot_stem);
     free(training);
@@ -136,8 +148,20 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
 }
 
 int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
-    (void)training;
-    return mn_task_deliver(err);
+    if (!training->parcel) return mn_task_deliver(err);
+    MN_TRY(mn_parcel_send(training->parcel, err));
+    /* A long job's snapshots would fill the temporary folder. */
+    char *pattern = mn_format("%s/*_iter_*", training->output_folder);
+    glob_t sent = {0};
+    glob(pattern, 0, NULL, &sent);
+    for (size_t i = 0; i < sent.gl_pathc; i++) unlink(sent.gl_pathv[i]);
+    globfree(&sent);
+    free(pattern);
+    return MN_OK;
+}
+
+char *mn_training_show_output(const struct mn_training *training, const char *path) {
+    return training->parcel && path ? mn_parcel_show(training->parcel, path) : mn_copy_text(path);
 }
 
 int mn_training_hand_off(const struct mn_training *training, float *const *weights,

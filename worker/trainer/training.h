@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/monsoon.h"
+#include "storage/parcel.h"
 #include "worker/caffe/schedule.h"
 #include "worker/caffe/solver_spec.h"
 #include "worker/trainer/test_net.h"
@@ -27,8 +28,10 @@ struct mn_training {
     uint64_t seed;
     struct mn_schedule_origin origin;
     char *first_weights_paths; /* NULL: the fillers alone */
-    char *output_folder;
-    char *snapshot_stem; /* the path up to "_iter_" */
+    char *destination;         /* of the outputs: a path or a URL */
+    struct mn_parcel *parcel;  /* for a URL */
+    char *output_folder;       /* where they are written */
+    char *snapshot_stem;       /* the path up to "_iter_" */
 
     struct mn_net *net;
     const struct mn_param_table *params;
@@ -47,6 +50,9 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
 
 /* Returns once the files that were written so far are where the job's outputs belong. */
 int mn_training_deliver(struct mn_training *training, struct mn_error *err);
+
+/* Where a file in the output folder, or NULL, ends up, for people to read. Free it. */
+char *mn_training_show_output(const struct mn_training *training, const char *path);
 
 /* Leaves the last weights for the job's later steps, if it has any. */
 int mn_training_hand_off(const struct mn_training *training, float *const *weights,

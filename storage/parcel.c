@@ -1,4 +1,4 @@
-#include "storage/outbox.h"
+#include "storage/parcel.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,32 +10,32 @@
 #include "storage/store.h"
 #include "storage/url.h"
 
-struct mn_outbox {
+struct mn_parcel {
     char *folder, *location;
     struct mn_listing sent;
 };
 
-int mn_outbox_new(const char *location, struct mn_outbox **outbox, struct mn_error *err) {
+int mn_parcel_new(const char *location, struct mn_parcel **parcel, struct mn_error *err) {
     char *folder;
-    *outbox = NULL;
+    *parcel = NULL;
     MN_TRY(mn_url_check(location, err));
-    MN_TRY(mn_make_temporary_folder("monsoon-outbox", &folder, err));
-    *outbox = mn_alloc(1, sizeof **outbox);
-    **outbox = (struct mn_outbox){.folder = folder, .location = mn_copy_text(location)};
+    MN_TRY(mn_make_temporary_folder("monsoon-parcel", &folder, err));
+    *parcel = mn_alloc(1, sizeof **parcel);
+    **parcel = (struct mn_parcel){.folder = folder, .location = mn_copy_text(location)};
     return MN_OK;
 }
 
-void mn_outbox_free(struct mn_outbox *outbox) {
-    if (!outbox) return;
-    mn_remove_tree(outbox->folder);
-    mn_listing_release(&outbox->sent);
-    free(outbox->folder);
-    free(outbox->location);
-    free(outbox);
+void mn_parcel_free(struct mn_parcel *parcel) {
+    if (!parcel) return;
+    mn_remove_tree(parcel->folder);
+    mn_listing_release(&parcel->sent);
+    free(parcel->folder);
+    free(parcel->location);
+    free(parcel);
 }
 
-const char *mn_outbox_folder(const struct mn_outbox *outbox) {
-    return outbox->folder;
+const char *mn_parcel_folder(const struct mn_parcel *parcel) {
+    return parcel->folder;
 }
 
 static int compare_name(const void *name, const void *object) {
@@ -70,18 +70,18 @@ static void rescue(const struct mn_listing *present, struct mn_error *err) {
         mn_error_set(err, err->code, "%s; the files are in %s", err->text, folder);
 }
 
-int mn_outbox_send(struct mn_outbox *outbox, struct mn_error *err) {
+int mn_parcel_send(struct mn_parcel *parcel, struct mn_error *err) {
     struct mn_listing present;
-    int code = mn_store_list(outbox->folder, &present, err);
-    if (code == MN_OK && (code = send_changes(&present, &outbox->sent, outbox->location, err)))
+    int code = mn_store_list(parcel->folder, &present, err);
+    if (code == MN_OK && (code = send_changes(&present, &parcel->sent, parcel->location, err)))
         rescue(&present, err);
-    mn_listing_release(code == MN_OK ? &outbox->sent : &present);
-    if (code == MN_OK) outbox->sent = present;
+    mn_listing_release(code == MN_OK ? &parcel->sent : &present);
+    if (code == MN_OK) parcel->sent = present;
     return code;
 }
 
-char *mn_outbox_show(const struct mn_outbox *outbox, const char *path) {
-    char *location = mn_url_join(outbox->location, path + strlen(outbox->folder) + 1);
+char *mn_parcel_show(const struct mn_parcel *parcel, const char *path) {
+    char *location = mn_url_join(parcel->location, path + strlen(parcel->folder) + 1);
     char *shown = mn_redact(location);
     free(location);
     return shown;
