@@ -55,6 +55,14 @@ int mn_cache_folder_find(char **path, struct mn_error *err) {
     return code;
 }
 
+void mn_cache_folder_fix(void) {
+    char *path;
+    if (mn_cache_folder_find(&path, &(struct mn_error){0}) != MN_OK) return;
+    *strrchr(path, '/') = '\0';
+    setenv("MONSOON_CACHE", path, 1);
+    free(path);
+}
+
 /* With its folder, in whole blocks. */
 static uint64_t weight_of(uint64_t bytes) {
     return mn_round_up(bytes, BLOCK_BYTES) + BLOCK_BYTES;

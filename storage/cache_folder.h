@@ -15,6 +15,9 @@
 /* Makes it if need be. Free `*path`. */
 int mn_cache_folder_find(char **path, struct mn_error *err);
 
+/* Names the folder in MONSOON_CACHE, so that it stays where it is when HOME is changed. */
+void mn_cache_folder_fix(void);
+
 /* Counts a new entry that the caller has locked, and evicts the least recently used of those that
  * nobody holds until all fit in MONSOON_CACHE_SIZE. */
 int mn_cache_folder_admit(const char *path, uint64_t bytes, struct mn_error *err);
