@@ -54,18 +54,31 @@ static void remember(const struct record *record, int choice) {
     free(folder);
 }
 
-/* A candidate's failure is forgotten, unless it broke the GPU. Lack of memory is final too on a
- * deterministic device, whose choice must not depend on what else the GPU holds. */
+/* A candidate's failure is forgotten, unless it broke the GPU. */
 static bool survived(struct mn_gpu *gpu) {
     bool ran = !mn_gpu_failed(gpu);
-    if (!gpu->config.deterministic || gpu->error.code != MN_ENOMEM) gpu->error.code = MN_OK;
+    gpu->error.code = MN_OK;
     return MN_CUDA(gpu, cudaStreamSynchronize(gpu->compute)) && ran;
 }
 
-static bool try_out(struct mn_gpu *gpu, const struct mn_contest *contest, int candidate) {
+static bool start(const struct mn_contest *contest, int candidate) {
     bool is_selected = contest->select(contest->context, candidate);
     if (is_selected) contest->queue(contest->context);
-    return survived(gpu) && is_selected;
+    return is_selected;
+}
+
+static bool try_out(struct mn_gpu *gpu, const struct mn_contest *contest, int candidate) {
+    bool is_started = start(contest, candidate);
+    return survived(gpu) && is_started;
+}
+
+/* Lack of memory is final here, so the choice does not depend on what else the GPU holds. */
+static bool take_first(struct mn_gpu *gpu, const struct mn_contest *contest) {
+    for (int i = 0; i < contest->candidate_count && !mn_gpu_failed(gpu); i++) {
+        bool is_started = start(contest, i);
+        if (gpu->error.code != MN_ENOMEM && survived(gpu) && is_started) return true;
+    }
+    return false;
 }
 
 static void queue_repeats(void *context) {
@@ -98,11 +111,7 @@ static int find_fastest(struct mn_gpu *gpu, const struct mn_contest *contest) {
 }
 
 bool mn_tune(struct mn_gpu *gpu, const struct mn_contest *contest) {
-    if (gpu->config.deterministic) {
-        for (int i = 0; i < contest->candidate_count && !mn_gpu_failed(gpu); i++)
-            if (try_out(gpu, contest, i)) return true;
-        return false;
-    }
+    if (gpu->config.deterministic) return take_first(gpu, contest);
     if (mn_gpu_failed(gpu)) return false;
     struct record record = record_of(gpu, contest->problem);
     int choice = recall(&record, contest->candidate_count);
@@ -114,5 +123,6 @@ bool mn_tune(struct mn_gpu *gpu, const struct mn_contest *contest) {
     }
     free(record.key);
     free(record.path);
-    return is_chosen;
+    /* If it was for lack of memory that none ran, this reports it. */
+    return is_chosen || take_first(gpu, contest);
 }

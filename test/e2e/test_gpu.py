@@ -165,6 +165,25 @@ def test_out_of_memory_names_the_need(job, gpu):
 
 
 @needs_standin
+@pytest.mark.parametrize("consistency", ["async", "sync"])
+def test_no_room_for_a_workspace_is_out_of_memory_too(job, gpu, consistency):
+    """The buffers fit, but not the bfloat16 copy of the images that every engine needs."""
+    job.monsoon.write(
+        "net.prototxt",
+        """layer { name: "x" type: "DummyData" top: "x"
+          dummy_data_param { shape { dim: [100, 100, 50, 50] } } }
+        layer { name: "y" type: "Convolution" bottom: "x" top: "y" loss_weight: 1
+          convolution_param { num_output: 1 kernel_size: 1 } }""",
+    )
+    job.monsoon.write("solver.prototxt", 'net: "net.prototxt" lr_policy: "fixed" max_iter: 1')
+    flags = ["--set=base_lr=0.1", "--precision=bf16", f"--consistency={consistency}"]
+    log = train(job, gpu, *flags, status=1, STANDIN_MEMORY_MB="160", STANDIN_DRY="1")
+    needed = re.search(r"needs at least (\d+) MB, and 126 of 160 MB are free", log)
+    assert needed and int(needed[1]) > 150, log
+    assert "slow kernel" not in log
+
+
+@needs_standin
 def test_a_fault_ends_only_its_task(job, gpu):
     flags = ["--consistency=sync", "--workers=2"]
     train(job, gpu, *flags, output="calm")
