@@ -192,14 +192,17 @@ class Checker:
         summary = self.train("timing_solver.prototxt", iterations, *flags)
         figures["train"] = summary["samples_per_second"]
 
-    def time_pytorch(self, net: str, precision: str) -> float:
+    def time_pytorch(self, net: str, precision: str, parameters: int) -> float:
         if not importlib.util.find_spec("torch"):
             raise NotRun("PyTorch is not installed")
         flags = [f"--precision={precision}"]
         if self.args.rehearse:
             flags += ["--device=cpu", "--seconds=0"]
         command = [sys.executable, BUNDLE / "torch_peer.py", f"{net}.prototxt", *flags]
-        return float(json.loads(self.run(*command, is_ours=False))["samples_per_second"])
+        report = json.loads(self.run(*command, is_ours=False))
+        if report["parameters"] != parameters:
+            raise Failed(f"PyTorch's net has {report['parameters']} parameters, not {parameters}")
+        return float(report["samples_per_second"])
 
     def compare_speed(self, net: str, precision: str) -> None:
         name = f"{net} in {precision}"
@@ -209,7 +212,7 @@ class Checker:
         with self.attempt(name):
             self.time_monsoon(net, precision, figures)
             self.note(name, "ok", f"gradients within {figures['gradient_error']} of the CPU's")
-            figures["pytorch"] = self.time_pytorch(net, precision)
+            figures["pytorch"] = self.time_pytorch(net, precision, figures["parameters"])
         if self.args.rehearse or "launch_us" not in figures:
             return
         verdict = "ok" if figures["launch_us"] < TARGET_LAUNCH_US else "MISSED"

@@ -40,11 +40,22 @@ static void release(struct subject *subject) {
     mn_weights_clear(&subject->gradients);
 }
 
+static size_t learned_count(const struct mn_param *param) {
+    return param->is_statistic ? 0 : mn_shape_count(&param->shape);
+}
+
+static size_t parameter_count(const struct mn_net *net) {
+    const struct mn_param_table *table = mn_net_params(net);
+    size_t count = 0;
+    for (size_t i = 0; i < table->param_count; i++) count += learned_count(&table->params[i]);
+    return count;
+}
+
 static double gradient_error(const struct subject *gpu, const struct subject *cpu) {
     const struct mn_param_table *table = mn_net_params(cpu->net);
     double differences = 0, squares = 0;
     for (size_t i = 0; i < table->param_count; i++) {
-        size_t count = table->params[i].is_statistic ? 0 : mn_shape_count(&table->params[i].shape);
+        size_t count = learned_count(&table->params[i]);
         for (size_t j = 0; j < count; j++) {
             double right = cpu->gradients.values[i][j], wrong = gpu->gradients.values[i][j] - right;
             differences += wrong * wrong, squares += right * right;
@@ -91,10 +102,10 @@ static int measure(const struct subject *gpu, const struct subject *cpu, int pre
                       &whole, err));
     MN_TRY(time_steps(gpu->net, (struct mn_pass){.is_partial = true, .same_weights = true},
                       duration_ms, &resident, err));
-    printf("{\"batch_size\": %zu, \"gradient_error\": %.3g, \"launch_us\": %.1f, "
-           "\"with_transfers\": %.6g, \"compute_only\": %.6g}\n",
-           mn_net_batch_size(gpu->net), error, whole.launch_us, whole.samples_per_second,
-           resident.samples_per_second);
+    printf("{\"batch_size\": %zu, \"parameters\": %zu, \"gradient_error\": %.3g, "
+           "\"launch_us\": %.1f, \"with_transfers\": %.6g, \"compute_only\": %.6g}\n",
+           mn_net_batch_size(gpu->net), parameter_count(gpu->net), error, whole.launch_us,
+           whole.samples_per_second, resident.samples_per_second);
     return MN_OK;
 }
 
