@@ -12,8 +12,9 @@ namespace standin {
 
 struct allocation {
     size_t bytes;
-    char *pages = nullptr; /* device memory only */
+    char *pages = nullptr; /* a mapping of ours, if it has one */
     size_t page_bytes = 0;
+    char *for_kernels = nullptr; /* the address of pinned memory */
 };
 
 using allocations = std::map<const char *, allocation>;
@@ -46,7 +47,20 @@ bool is_device_memory(const void *start, size_t bytes) {
 }
 
 bool is_pinned_memory(const void *start, size_t bytes) {
-    return contains(pinned_memory, start, bytes);
+    return std::any_of(pinned_memory.begin(), pinned_memory.end(), [=](const auto &entry) {
+        const allocation &block = entry.second;
+        return start >= block.for_kernels &&
+               (const char *)start + bytes <= block.for_kernels + block.bytes;
+    });
+}
+
+/* CUDA pins pages, not addresses: what is mapped over them later, the GPU does not see. Only shared
+ * memory can be given a second address to show that. */
+static allocation pin(char *start, size_t bytes) {
+    size_t offset = (uintptr_t)start % guard_bytes(), page_bytes = offset + bytes;
+    char *pages = (char *)mremap(start - offset, 0, page_bytes, MREMAP_MAYMOVE);
+    if (pages == MAP_FAILED) return {bytes, nullptr, 0, start};
+    return {bytes, pages, page_bytes, pages + offset};
 }
 
 void require_device_memory(const void *start, size_t bytes, const std::string &what) {
@@ -112,7 +126,7 @@ cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned) {
     STANDIN_CALL();
     if (cudaError_t status = forbid_in_capture()) return status;
     *out = memset(aligned_alloc(256, round_up(bytes, 256)), poison, bytes);
-    pinned_memory[(char *)*out] = {bytes};
+    pinned_memory[(char *)*out] = {bytes, nullptr, 0, (char *)*out};
     return cudaSuccess;
 }
 
@@ -123,14 +137,17 @@ cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned) {
     for (const auto &[other, block] : pinned_memory)
         if (other < (char *)start + bytes && start < other + block.bytes)
             return cudaErrorHostMemoryAlreadyRegistered;
-    pinned_memory[(char *)start] = {bytes};
+    pinned_memory[(char *)start] = pin((char *)start, bytes);
     return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void *start) {
     STANDIN_CALL();
-    if (!pinned_memory.erase((char *)start)) die("unpinning what is not pinned");
-    return finish_everything();
+    cudaError_t status = finish_everything();
+    auto pinned = pinned_memory.extract((char *)start);
+    if (!pinned) die("unpinning what is not pinned");
+    if (pinned.mapped().pages) munmap(pinned.mapped().pages, pinned.mapped().page_bytes);
+    return status;
 }
 
 cudaError_t cudaFreeHost(void *start) {
@@ -140,8 +157,10 @@ cudaError_t cudaFreeHost(void *start) {
 }
 
 cudaError_t cudaHostGetDevicePointer(void **out, void *start, unsigned) {
-    *out = start;
-    return contains(pinned_memory, start, 1) ? cudaSuccess : cudaErrorInvalidValue;
+    if (!contains(pinned_memory, start, 1)) return cudaErrorInvalidValue;
+    const auto &[first, block] = *--pinned_memory.upper_bound((char *)start);
+    *out = block.for_kernels + ((char *)start - first);
+    return cudaSuccess;
 }
 
 /* Pageable memory is read at once, and pinned memory when the copy runs. */

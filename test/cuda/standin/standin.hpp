@@ -48,7 +48,7 @@ cudaError_t forbid_in_capture();
 /* Device memory can be touched only while it is open. */
 void open_device_memory(bool is_open);
 bool is_device_memory(const void *start, size_t bytes);
-bool is_pinned_memory(const void *start, size_t bytes);
+bool is_pinned_memory(const void *start, size_t bytes); /* at its address for kernels */
 void require_device_memory(const void *start, size_t bytes, const std::string &what);
 
 /* To nearest, with this many bits after the point: 10 for TF32, 7 for bfloat16. */
