@@ -9,7 +9,7 @@ static int cancel(struct mn_remote *remote, uint64_t job, struct mn_error *err) 
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(CANCEL, cancel, job), &response, err));
     if (response->job->state != MN__JOB_STATUS__STATE__CANCELLED)
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has already %s", job,
-                       mn_job_state_name(response->job));
+                       mn_job_state_name(response->job->state));
     mn_job_status_print(response->job, remote->as_json);
     return MN_OK;
 }

@@ -1,15 +1,15 @@
 /* A job's status, for programs and for people. */
 #pragma once
 
-#include <jansson.h>
+#include "client/job_json.h"
 
-#include "proto/message.h"
-
-static inline bool mn_job_has_ended(const Mn__JobStatus *status) {
-    return status->state > MN__JOB_STATUS__STATE__RUNNING;
-}
-
-const char *mn_job_state_name(const Mn__JobStatus *status);
-double mn_job_samples_per_second(const Mn__JobStatus *status);
-json_t *mn_job_status_json(const Mn__JobStatus *status);
 void mn_job_status_print(const Mn__JobStatus *status, bool as_json);
+
+/* "2026-03-01 14:05", in local time; "-" for 0. */
+struct mn_time_text {
+    char text[32];
+};
+struct mn_time_text mn_time_text(uint64_t time_ms);
+
+/* "3m 07s": how long it has run, or "-" if it has not started. */
+struct mn_time_text mn_run_time_text(uint64_t started_ms, uint64_t ended_ms);

@@ -28,7 +28,10 @@ static const struct command {
     {"logs", mn_command_logs, "Print a job's log"},
     {"fetch", mn_command_fetch, "Bring a job's outputs to this machine"},
     {"cancel", mn_command_cancel, "End a job"},
+    {"save", mn_command_save, "Have a running job save now"},
     {"jobs", mn_command_jobs, "List a cluster's jobs"},
+    {"queues", mn_command_queues, "List or set up a cluster's queues"},
+    {"credentials", mn_command_credentials, "Issue, list or revoke people's credentials"},
     {"nodes", mn_command_nodes, "List a cluster's processes"},
     {"drain", mn_command_drain, "Move all work off a server or worker"},
     {"bench", mn_command_bench, "Measure the system on this machine"},
@@ -40,7 +43,7 @@ static const struct command {
 static void print_commands(FILE *stream) {
     fputs("Usage: monsoon COMMAND [FLAGS]\n\n", stream);
     for (const struct command *command = commands; command->name; command++)
-        if (command->about) fprintf(stream, "  %-11s%s\n", command->name, command->about);
+        if (command->about) fprintf(stream, "  %-13s%s\n", command->name, command->about);
     fputs("\n`monsoon COMMAND --help` lists a command's flags. For example:\n"
           "  monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2\n",
           stream);

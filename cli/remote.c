@@ -13,11 +13,10 @@ enum { ANSWER_MS = 10000, COMPLAINT_MS = 3000 };
 int mn_remote_open(struct mn_remote *remote, struct mn_error *err) {
     remote->deadline_ms = remote->timeout_s ? mn_now_ms() + 1000 * remote->timeout_s : MN_NEVER;
     char *path;
-    struct mn_cluster cluster;
     MN_TRY(mn_cluster_locate(remote->cluster_path, &path, err));
-    int code = mn_cluster_read(path, &cluster, err);
+    int code = mn_cluster_read(path, &remote->cluster, err);
     free(path);
-    return code == MN_OK ? mn_control_open(&cluster, &remote->control, err) : code;
+    return code == MN_OK ? mn_control_open(&remote->cluster, &remote->control, err) : code;
 }
 
 static int parse(struct mn_usage *usage, int argc, char **argv, const char **argument,
@@ -60,17 +59,6 @@ int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Resp
         if (code != MN_ETIMEOUT || deadline_ms <= complaint_ms) return code;
         mn_log("Still waiting: %s", err->text);
     }
-}
-
-json_t *mn_json_text(const char *text) {
-    json_t *value = json_string(text);
-    if (value) return value;
-    char *ascii = mn_copy_text(text);
-    for (char *c = ascii; *c; c++)
-        if ((unsigned char)*c > 0x7f) *c = '?';
-    value = json_string(ascii);
-    free(ascii);
-    return value;
 }
 
 void mn_print_json(json_t *value) {

@@ -1,10 +1,9 @@
 /* What the commands that talk to a standing cluster share. */
 #pragma once
 
-#include <jansson.h>
-
 #include "cli/flags.h"
 #include "client/control.h"
+#include "client/job_json.h"
 
 struct mn_remote {
     const char *cluster_path;
@@ -12,6 +11,7 @@ struct mn_remote {
     bool as_json;
 
     int64_t deadline_ms; /* for the whole command */
+    struct mn_cluster cluster;
     struct mn_control *control;
 };
 
@@ -36,9 +36,6 @@ int mn_remote_open(struct mn_remote *remote, struct mn_error *err);
 /* Says every few seconds that it is waiting, and gives up after ten unless told otherwise. */
 int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Response **response,
                   struct mn_error *err);
-
-/* A JSON string, with anything that is not UTF-8 replaced. */
-json_t *mn_json_text(const char *text);
 
 /* Takes over the value. */
 void mn_print_json(json_t *value);

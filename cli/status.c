@@ -11,7 +11,8 @@ int mn_command_status(int argc, char **argv, struct mn_error *err) {
                                    "monsoon status 7 --cluster cluster.json",
                                    flags,
                                    NULL};
-    Mn__Watch watch = {MN_MESSAGE(watch), .notes_seen = UINT64_MAX};
+    Mn__Watch watch = {MN_MESSAGE(watch), .notes_seen = UINT64_MAX, .has_wants_details = true,
+                       .wants_details = true};
     const Mn__Response *response;
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &watch.job, err);
     if (code == MN_OK)

@@ -30,6 +30,8 @@ enum {
 /* Every process draws a random id. The scheduler's is fixed. */
 #define MN_SCHEDULER UINT64_C(1)
 
+#define MN_DEFAULT_QUEUE "default"
+
 /* Starts an initialiser: `Mn__Push push = {MN_MESSAGE(push), .ticket = 7};` */
 #define MN_MESSAGE(name) .base = PROTOBUF_C_MESSAGE_INIT(&mn__##name##__descriptor)
 

@@ -4,21 +4,32 @@
 
 #include "base/memory.h"
 #include "scheduler/core_parts.h"
+#include "scheduler/job_parts.h"
 
-enum { PROBED_NODES = 64 /* in a larger cluster, only servers are probed */ };
+enum {
+    PROBED_NODES = 64, /* in a larger cluster, only servers are probed */
+    FORGOTTEN_AT_ONCE = 8,
+};
 
 struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) {
     struct mn_scheduler *scheduler = mn_alloc(1, sizeof *scheduler);
     scheduler->config = *config;
+    if (!config->kept_jobs) scheduler->config.kept_jobs = MN_KEPT_JOBS;
+    scheduler->planner.patience_ms =
+        config->patience_ms ? config->patience_ms : 1000 * MN_PATIENCE_S;
     scheduler->serial = config->first_serial;
     scheduler->next_tick_ms = scheduler->listening_since_ms = config->start_ms;
+    mn_registry_queue(&scheduler->registry, MN_DEFAULT_QUEUE);
     return scheduler;
 }
 
 void mn_scheduler_free(struct mn_scheduler *scheduler) {
     if (!scheduler) return;
-    for (size_t i = 0; i < scheduler->job_count; i++) mn_job_free(scheduler->jobs[i]);
-    free(scheduler->jobs);
+    mn_history_release(&scheduler->history);
+    mn_job_free(scheduler->visitor);
+    free(scheduler->active);
+    free(scheduler->planner.jobs);
+    mn_registry_release(&scheduler->registry);
     mn_bulletin_release(&scheduler->bulletin);
     mn_roster_release(&scheduler->roster);
     free(scheduler);
@@ -26,30 +37,107 @@ void mn_scheduler_free(struct mn_scheduler *scheduler) {
 
 static struct mn_job_context context_at(struct mn_scheduler *scheduler, int64_t now_ms,
                                         struct mn_outbox *outbox) {
-    return (struct mn_job_context){
-        now_ms, scheduler->config.timeout_ms, &scheduler->roster, &scheduler->serial,
-        outbox, &scheduler->bulletin};
+    return (struct mn_job_context){now_ms,
+                                   scheduler->config.timeout_ms,
+                                   &scheduler->roster,
+                                   &scheduler->serial,
+                                   outbox,
+                                   &scheduler->bulletin,
+                                   &scheduler->registry,
+                                   scheduler->config.epoch_ms,
+                                   scheduler->config.charts};
 }
 
-int mn_scheduler_recall(struct mn_scheduler *scheduler, const Mn__JobRecord *record,
-                        struct mn_error *err) {
-    if (record->status->id != scheduler->job_count + 1)
-        return mn_fail(err, MN_EINVAL, "the job before it is missing");
+static bool is_over(const struct mn_job *job) {
+    return job->state > MN__JOB_STATUS__STATE__RUNNING;
+}
+
+void mn_scheduler_activate(struct mn_scheduler *scheduler, struct mn_job *job) {
+    if (job->is_active || job == scheduler->visitor) return;
+    job->is_active = true;
+    MN_APPEND(scheduler->active, scheduler->active_count, job);
+}
+
+void mn_scheduler_enrol(struct mn_scheduler *scheduler, struct mn_job *job) {
+    mn_history_add(&scheduler->history, job);
+    if (is_over(job)) {
+        mn_history_retire(&scheduler->history, job);
+        return;
+    }
+    job->queue = mn_registry_queue(&scheduler->registry, job->spec->queue);
+    job->queue->job_count++;
+    mn_planner_add(&scheduler->planner, job);
+    mn_scheduler_activate(scheduler, job);
+}
+
+static int read_job(struct mn_scheduler *scheduler, uint64_t id, const uint8_t *packed,
+                    size_t bytes, struct mn_job **job, struct mn_error *err) {
     struct mn_job_context context = context_at(scheduler, scheduler->config.start_ms, NULL);
+    Mn__JobRecord *record = mn__job_record__unpack(NULL, bytes, packed);
+    int code = record && record->status->id == id ? mn_job_recall(record, &context, job, err)
+                                                  : mn_fail(err, MN_EINVAL, "it cannot be read");
+    mn_message_free(record);
+    return code;
+}
+
+int mn_scheduler_recall(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
+                        size_t bytes, struct mn_error *err) {
+    if (key == MN_REGISTRY_KEY) {
+        Mn__Registry *registry = mn__registry__unpack(NULL, bytes, record);
+        if (!registry) return mn_fail(err, MN_EINVAL, "it cannot be read");
+        mn_registry_recall(&scheduler->registry, registry);
+        mn_message_free(registry);
+        return MN_OK;
+    }
     struct mn_job *job;
-    MN_TRY(mn_job_recall(record, &context, &job, err));
-    MN_APPEND(scheduler->jobs, scheduler->job_count, job);
+    MN_TRY(read_job(scheduler, key, record, bytes, &job, err));
+    mn_scheduler_enrol(scheduler, job);
     return MN_OK;
 }
 
-uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *job, size_t *bytes) {
-    for (size_t i = scheduler->first_unstored; i < scheduler->job_count; i++) {
-        uint8_t *record = mn_job_take_record(scheduler->jobs[i], bytes);
-        *job = i + 1;
-        if (record) return record;
+struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id) {
+    const struct mn_entry *entry = mn_history_find(&scheduler->history, id);
+    if (!entry || entry->job) return entry ? entry->job : NULL;
+    if (scheduler->visitor && scheduler->visitor->id == id) return scheduler->visitor;
+    mn_job_free(scheduler->visitor);
+    scheduler->visitor = NULL;
+    size_t bytes;
+    struct mn_error ignored;
+    const uint8_t *record =
+        scheduler->config.read_record(scheduler->config.reader_context, id, &bytes);
+    if (record) read_job(scheduler, id, record, bytes, &scheduler->visitor, &ignored);
+    return scheduler->visitor;
+}
+
+static void retire(struct mn_scheduler *scheduler, struct mn_job *job) {
+    job->queue->job_count--;
+    mn_planner_remove(&scheduler->planner, job);
+    mn_history_retire(&scheduler->history, job);
+    mn_registry_drop_idle_queues(&scheduler->registry);
+}
+
+uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes) {
+    *key = MN_REGISTRY_KEY;
+    uint8_t *record = mn_registry_take_record(&scheduler->registry, bytes);
+    for (size_t i = 0; !record && i < scheduler->active_count; i++) {
+        *key = scheduler->active[i]->id;
+        record = mn_job_take_record(scheduler->active[i], bytes);
     }
-    scheduler->first_unstored = scheduler->first_open;
+    if (record) return record;
+
+    size_t kept = 0;
+    for (size_t i = 0; i < scheduler->active_count; i++) {
+        struct mn_job *job = scheduler->active[i];
+        job->is_active = mn_job_is_running(job);
+        if (job->is_active) scheduler->active[kept++] = job;
+        if (is_over(job)) retire(scheduler, job);
+    }
+    scheduler->active_count = kept;
     return NULL;
+}
+
+const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key) {
+    return mn_registry_key_holder(&scheduler->registry, public_key);
 }
 
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news) {
@@ -62,28 +150,25 @@ bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended) {
     const struct mn_job *found = mn_scheduler_find_job(scheduler, job);
-    *has_ended = !found || mn_job_state(found) > MN__JOB_STATUS__STATE__RUNNING;
-    return found ? mn_job_spec(found) : NULL;
+    *has_ended = !found || is_over(found);
+    return found ? found->spec : NULL;
 }
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
     return scheduler->next_tick_ms;
 }
 
-struct mn_job *mn_scheduler_find_job(const struct mn_scheduler *scheduler, uint64_t id) {
-    return id >= 1 && id <= scheduler->job_count ? scheduler->jobs[id - 1] : NULL;
-}
-
 static void order_server(struct mn_scheduler *scheduler, const struct mn_node *server,
                          struct mn_outbox *outbox) {
     Mn__ServerOrders orders = {MN_MESSAGE(server_orders), ++scheduler->serial,
                                .is_draining = server->is_draining};
-    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
-        mn_job_order_server(scheduler->jobs[i], server, &orders);
+    for (size_t i = 0; i < scheduler->active_count; i++)
+        mn_job_order_server(scheduler->active[i], server, &orders);
     for (size_t i = 0; server->report && i < server->report->n_parts; i++) {
         Mn__PartKey *key = server->report->parts[i]->key;
-        const struct mn_job *job = mn_scheduler_find_job(scheduler, key->job);
-        if (job && !mn_job_keeps_checkpoint(job, key->checkpoint))
+        const struct mn_entry *entry = mn_history_find(&scheduler->history, key->job);
+        bool is_kept = entry && entry->job && mn_job_keeps_checkpoint(entry->job, key->checkpoint);
+        if (!is_kept && key->job <= mn_history_last_id(&scheduler->history))
             MN_APPEND(orders.discards, orders.n_discards, key);
     }
     mn_outbox_send(outbox, server->record.id, MN_ENVELOPE(SERVER_ORDERS, server_orders, &orders));
@@ -96,9 +181,8 @@ static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *w
                          struct mn_outbox *outbox) {
     Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), ++scheduler->serial,
                                .is_draining = worker->is_draining};
-    for (size_t i = scheduler->first_open;
-         i < scheduler->job_count && orders.n_tasks < worker->load; i++)
-        mn_job_order_worker(scheduler->jobs[i], worker, &orders);
+    for (size_t i = 0; i < scheduler->active_count && orders.n_tasks < worker->load; i++)
+        mn_job_order_worker(scheduler->active[i], worker, &orders);
     mn_outbox_send(outbox, worker->record.id, MN_ENVELOPE(WORKER_ORDERS, worker_orders, &orders));
     free(orders.tasks);
 }
@@ -118,13 +202,15 @@ static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *e
     struct mn_node *node =
         mn_roster_hear(&scheduler->roster, event, report->node, report->address, context->outbox);
     if (!node) return false;
-    if (node->report) node->report->node->sequence = report->node->sequence;
+    /* Neither the sequence nor the usage is news. */
+    Mn__ServerReport news = *report;
+    news.node = &(Mn__Node){MN_MESSAGE(node), .host = ""};
     bool is_same = node->report && version == scheduler->roster.version &&
-                   mn_message_equal(node->report, report);
+                   mn_message_equal(node->report, &news);
     mn_message_free(node->report);
-    node->report = mn_message_copy(report);
-    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
-        mn_job_hear_server(scheduler->jobs[i], node, context);
+    node->report = mn_message_copy(&news);
+    for (size_t i = 0; i < scheduler->active_count; i++)
+        mn_job_hear_server(scheduler->active[i], node, context);
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }
@@ -135,11 +221,14 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
     struct mn_node *node =
         mn_roster_hear(&scheduler->roster, event, report->node, NULL, context->outbox);
     if (!node) return false;
-    bool is_same = node->slots > 0 && !node->is_dead;
-    for (size_t i = 0; i < report->n_tasks; i++) is_same &= !report->tasks[i]->end;
-    node->slots = MN_MIN(report->slots, MN_MAX_WORKERS);
-    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++)
-        mn_job_hear_worker(scheduler->jobs[i], node, report, context);
+    bool is_same = node->capacity.of[MN_SLOTS] > 0 && !node->is_dead;
+    for (size_t i = 0; i < report->n_tasks; i++) {
+        const Mn__TaskState *task = report->tasks[i];
+        is_same &= !task->end && (!task->address || task->knows_addresses);
+    }
+    node->capacity = mn_amount_of(MN_MIN(report->slots, MN_MAX_WORKERS), report->capacity);
+    for (size_t i = 0; i < scheduler->active_count; i++)
+        mn_job_hear_worker(scheduler->active[i], node, report, context);
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }
@@ -152,19 +241,30 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
         mn_job_hear_task(job, event->from, report, context);
     else
         mn_job_dismiss(event->from, "the scheduler does not know this job", context);
-    return job && (report->model || mn_job_state(job) != MN__JOB_STATUS__STATE__RUNNING);
+    return job && (report->model || !job->seats);
+}
+
+static bool may_send(enum mn_rights rights, Mn__Envelope__BodyCase body) {
+    if (rights == MN_RIGHTS_TASK) return body == MN__ENVELOPE__BODY_TASK_REPORT;
+    return rights == MN_RIGHTS_MEMBER || body == MN__ENVELOPE__BODY_REQUEST;
 }
 
 static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
                    const struct mn_job_context *context) {
     const Mn__Envelope *message = event->message;
+    if (!may_send(event->rights, message->body_case)) {
+        if (message->body_case != MN__ENVELOPE__BODY_REFUSAL)
+            mn_outbox_refuse(context->outbox, event->from,
+                             event->rights == MN_RIGHTS_TASK
+                                 ? "a task's cluster file does not allow that"
+                                 : "a person's credential cannot act as a node or a task");
+        return false;
+    }
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_TASK_REPORT: return hear_task(scheduler, event, context);
     case MN__ENVELOPE__BODY_SERVER_REPORT: return hear_server(scheduler, event, context);
     case MN__ENVELOPE__BODY_WORKER_REPORT: return hear_worker(scheduler, event, context);
-    case MN__ENVELOPE__BODY_REQUEST:
-        mn_scheduler_answer(scheduler, event, context);
-        return message->request->body_case != MN__REQUEST__BODY_WATCH;
+    case MN__ENVELOPE__BODY_REQUEST: mn_scheduler_answer(scheduler, event, context); return false;
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(context->outbox, "a peer refused a message: %s", message->refusal->reason);
         return false;
@@ -175,7 +275,17 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
     }
 }
 
-static void supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
+/* A few at a time, because each costs the shell a commit. Returns whether there are more. */
+static bool forget_old_jobs(struct mn_scheduler *scheduler) {
+    for (int i = 0; i < FORGOTTEN_AT_ONCE; i++) {
+        if (scheduler->history.retired_count <= scheduler->config.kept_jobs) return false;
+        mn_bulletin_add(&scheduler->bulletin, MN_NEWS_FORGOTTEN,
+                        mn_history_forget_one(&scheduler->history), NULL);
+    }
+    return true;
+}
+
+void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
     /* Silence counts only if we were listening for the whole of it. */
     int64_t heard_since_ms = context->now_ms - scheduler->config.timeout_ms;
     if (heard_since_ms < scheduler->listening_since_ms)
@@ -183,16 +293,13 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
     else
         mn_roster_sweep(&scheduler->roster, heard_since_ms, context->outbox);
 
-    const struct mn_job *first_queued = NULL;
-    for (size_t i = scheduler->first_open; i < scheduler->job_count; i++) {
-        struct mn_job *job = scheduler->jobs[i];
-        mn_job_supervise(job, heard_since_ms, context);
-        if (mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED)
-            mn_job_try_start(job, first_queued, context);
-        if (mn_job_state(job) == MN__JOB_STATUS__STATE__QUEUED && !first_queued) first_queued = job;
-        if (i == scheduler->first_open && mn_job_state(job) > MN__JOB_STATUS__STATE__RUNNING)
-            scheduler->first_open++;
-    }
+    for (size_t i = 0; i < scheduler->active_count; i++)
+        mn_job_supervise(scheduler->active[i], heard_since_ms, context);
+    struct mn_planner *planner = &scheduler->planner;
+    mn_planner_plan(planner, context);
+    for (size_t i = 0; i < planner->job_count; i++)
+        if (planner->jobs[i]->is_dirty) mn_scheduler_activate(scheduler, planner->jobs[i]);
+    bool has_more_to_forget = forget_old_jobs(scheduler);
 
     /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
      */
@@ -204,7 +311,7 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
                          (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
         if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
     }
-    bool is_busy = scheduler->first_open < scheduler->job_count;
+    bool is_busy = planner->job_count > 0 || has_more_to_forget;
     scheduler->next_tick_ms =
         is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
 }
@@ -218,5 +325,6 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
     if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);
     bool has_changed =
         event->is_unreachable || (event->message && handle(scheduler, event, &context));
-    if (has_changed || event->now_ms >= scheduler->next_tick_ms) supervise(scheduler, &context);
+    if (has_changed || event->now_ms >= scheduler->next_tick_ms)
+        mn_scheduler_supervise(scheduler, &context);
 }

@@ -3,9 +3,18 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
+#include "scheduler/charts.h"
 #include "scheduler/news.h"
 
 struct mn_scheduler;
+
+enum { MN_KEPT_JOBS = 10000, MN_PATIENCE_S = 3600 }; /* by default */
+
+/* The key of the Registry among the jobs' records. */
+#define MN_REGISTRY_KEY UINT64_MAX
+
+/* The stored record of a job, borrowed until the next is stored; or NULL. */
+typedef const uint8_t *mn_record_reader(void *context, uint64_t job, size_t *bytes);
 
 /* The strings outlive the scheduler. */
 struct mn_scheduler_config {
@@ -16,14 +25,25 @@ struct mn_scheduler_config {
     /* Above every serial that an earlier scheduler of this cluster can have used, or the nodes
      * would take our orders for old ones. */
     uint64_t first_serial;
+    int64_t epoch_ms;    /* added to an event's time, gives the time since 1970 */
+    int64_t patience_ms; /* see planner.h; 0 for the default */
+    size_t kept_jobs;    /* that have ended; likewise */
+    /* A job that has ended leaves memory, and is read back when someone asks about it. */
+    mn_record_reader *read_record;
+    void *reader_context;
+
+    /* For people to see. Each may be NULL. */
+    struct mn_charts *charts;
+    Mn__Usage *usage;
+    char *dashboard;
 };
 
 struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config);
 void mn_scheduler_free(struct mn_scheduler *scheduler);
 
-/* Before the first step, give it every stored job in order. */
-int mn_scheduler_recall(struct mn_scheduler *scheduler, const Mn__JobRecord *record,
-                        struct mn_error *err);
+/* Before the first step, give it every stored record in the order of their keys. */
+int mn_scheduler_recall(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
+                        size_t bytes, struct mn_error *err);
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler);
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
@@ -31,12 +51,15 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
 
 /* After a step, and before its letters are sent, the shell stores records until this returns NULL.
  * So nobody is ever told something that a restart could forget. Free each. */
-uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *job, size_t *bytes);
+uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes);
 
 /* What the latest step has done, in order; false when there is no more. The text lasts until the
- * next step, which drops whatever was not read. */
+ * next step, which drops whatever was not read. The shell deletes a forgotten job's record. */
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news);
 
 /* NULL if there is no such job. It lasts until the next call or step. */
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended);
+
+/* The name of the person whose credential has this key, or NULL. */
+const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key);

@@ -61,20 +61,35 @@ static int publish(const struct mn_scheduler_options *options, const struct stat
     return MN_OK;
 }
 
-static int recall(void *scheduler, const Mn__JobRecord *record, struct mn_error *err) {
-    return mn_scheduler_recall(scheduler, record, err);
+static int recall(void *scheduler, uint64_t key, const uint8_t *record, size_t bytes,
+                  struct mn_error *err) {
+    return mn_scheduler_recall(scheduler, key, record, bytes, err);
+}
+
+static const uint8_t *read_record(void *store, uint64_t job, size_t *bytes) {
+    return mn_store_get(store, job, bytes);
+}
+
+static const char *find_person(void *scheduler, const char *public_key) {
+    return mn_scheduler_key_holder(scheduler, public_key);
 }
 
 static int store_changes(struct mn_scheduler *scheduler, struct mn_store *store,
                          struct mn_error *err) {
-    uint64_t job;
+    uint64_t key;
     size_t bytes;
     int code = MN_OK;
     for (uint8_t *record;
-         code == MN_OK && (record = mn_scheduler_next_record(scheduler, &job, &bytes));
+         code == MN_OK && (record = mn_scheduler_next_record(scheduler, &key, &bytes));
          free(record))
-        code = mn_store_put(store, job, record, bytes, err);
+        code = mn_store_put(store, key, record, bytes, err);
     return code;
+}
+
+static int64_t epoch_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000 - mn_now_ms();
 }
 
 static int serve(const struct mn_scheduler_options *options, struct state *state,
@@ -82,11 +97,20 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     struct mn_address here;
     mn_address_of_this_host(&here);
     struct mn_address_text address = mn_address_text(&state->cluster.scheduler_address);
-    struct mn_scheduler_config config = {here.host,   address.text,        (uint32_t)getpid(),
-                                         mn_now_ms(), options->timeout_ms, 0};
+    struct mn_scheduler_config config = {here.host,
+                                         address.text,
+                                         (uint32_t)getpid(),
+                                         mn_now_ms(),
+                                         options->timeout_ms,
+                                         .epoch_ms = epoch_ms(),
+                                         .patience_ms = 1000 * options->patience_s,
+                                         .kept_jobs = (size_t)options->kept_jobs,
+                                         .read_record = read_record,
+                                         .reader_context = state->store};
     MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
-    int code = mn_store_read_jobs(state->store, recall, scheduler, err);
+    mn_channel_admit_people(channel, find_person, scheduler);
+    int code = mn_store_read_all(state->store, recall, scheduler, err);
     struct mn_vault *vault = NULL;
     struct mn_vault_config keeping = {options->state_folder, !options->is_temporary,
                                       options->log_limit_bytes, signals};
@@ -106,8 +130,11 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
             event = (struct mn_event){.now_ms = event.now_ms};
         mn_scheduler_step(scheduler, &event, &outbox);
         code = store_changes(scheduler, state->store, err);
-        for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);)
+        for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);) {
+            if (news.kind == MN_NEWS_FORGOTTEN)
+                code = mn_store_put(state->store, news.job, NULL, 0, err);
             mn_vault_hear(vault, &news);
+        }
         if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
     }
     mn_outbox_release(&outbox);

@@ -14,9 +14,10 @@ struct mn_scheduler_options {
     const char *listen;    /* NULL: as last time, or else loopback and any port */
     const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
     int64_t timeout_ms;
-    size_t log_limit_bytes; /* for each job; 0 for the default */
-    bool trusts_network;    /* tensors travel in the clear */
-    bool is_temporary;      /* the state need not outlast the machine */
+    int64_t patience_s, kept_jobs; /* 0 for the defaults */
+    size_t log_limit_bytes;        /* for each job; likewise */
+    bool trusts_network;           /* tensors travel in the clear */
+    bool is_temporary;             /* the state need not outlast the machine */
     bool quiet;
 };
 

@@ -2,7 +2,9 @@
  * each of them. */
 #pragma once
 
+#include "scheduler/charts.h"
 #include "scheduler/news.h"
+#include "scheduler/registry.h"
 #include "scheduler/roster.h"
 
 struct mn_job;
@@ -15,10 +17,16 @@ struct mn_job_context {
     uint64_t *serial; /* only rises; numbers tasks, checkpoints and orders */
     struct mn_outbox *outbox;
     struct mn_bulletin *bulletin;
+    struct mn_registry *registry;
+    int64_t epoch_ms; /* added to `now_ms`, gives the time since 1970 */
+    struct mn_charts *charts;
 };
 
-int mn_job_new(uint64_t id, uint64_t submitter, const Mn__Request *request, struct mn_job **out,
-               struct mn_error *err);
+int mn_job_check_spec(const Mn__JobSpec *spec, struct mn_error *err);
+
+/* Copies the spec, which must have been checked. */
+struct mn_job *mn_job_new(uint64_t id, const Mn__JobSpec *spec,
+                          const struct mn_job_context *context);
 void mn_job_free(struct mn_job *job);
 
 /* Brings a job back from its record. A running one gets a new term, and learns its progress from
@@ -30,8 +38,6 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes);
 
 Mn__JobStatus__State mn_job_state(const struct mn_job *job);
-const Mn__JobSpec *mn_job_spec(const struct mn_job *job);
-bool mn_job_came_from(const struct mn_job *job, uint64_t submitter, uint64_t request_serial);
 
 /* Whether its progress is still being learnt after a restart. */
 bool mn_job_is_recovering(const struct mn_job *job);
@@ -41,15 +47,15 @@ Mn__JobStatus mn_job_status(const struct mn_job *job);
 void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, size_t capacity,
                        Mn__JobStatus *status);
 
-/* Gives a queued job the least that it asks for, or nothing. `ahead` is a job that must go first.
- */
-void mn_job_try_start(struct mn_job *job, const struct mn_job *ahead,
-                      const struct mn_job_context *context);
+/* A copy of the status with its details, to be freed with mn_message_free. */
+Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners);
 
 /* Acts on dead and draining nodes, tasks not heard since `heard_since_ms`, and timers. */
 void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context);
 
+/* A request with the sender and serial of the one before is a repeat. */
+int mn_job_save(struct mn_job *job, uint64_t sender, uint64_t serial, struct mn_error *err);
 void mn_job_stop(struct mn_job *job, const struct mn_job_context *context);
 void mn_job_cancel(struct mn_job *job, const struct mn_job_context *context);
 

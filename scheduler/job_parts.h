@@ -5,6 +5,7 @@
 #include "scheduler/job.h"
 #include "scheduler/ledger.h"
 #include "scheduler/notes.h"
+#include "scheduler/packing.h"
 #include "scheduler/shard_map.h"
 
 enum { MN_REASON_BYTES = 1200 };
@@ -13,8 +14,10 @@ enum { MN_REASON_BYTES = 1200 };
 struct mn_seat {
     struct mn_node *worker; /* NULL while it is empty */
     Mn__TaskOrder order;
-    bool has_exited;
-    uint64_t peer; /* 0 until the task reports */
+    Mn__TaskStatus *status; /* in the job's list */
+    bool has_exited, knows_addresses;
+    uint32_t saves; /* that its worker has carried out */
+    uint64_t peer;  /* 0 until the task reports */
     int64_t heard_ms;
     uint64_t report_sequence, latest_fact, known_generation;
 };
@@ -40,9 +43,31 @@ struct mn_job {
     float loss;
     bool is_dirty; /* its record must be stored before anything more is sent */
 
-    /* While it runs. */
-    struct mn_seat *seats;
-    uint32_t deaths_since_progress;
+    uint64_t submitted_ms, started_ms, ended_ms; /* since 1970; 0 until then */
+    uint32_t attempt, step;
+    Mn__JobSpec current;  /* what its tasks run in this step; borrowed from `spec` */
+    Mn__Resources *needs; /* in this attempt: of a worker, then of each role */
+    bool has_progress, has_saved_iteration;
+    float progress; /* as its tasks report it */
+    uint32_t saves_asked, saves_ordered, saves_done;
+    uint64_t saved_iteration, saver, save_serial;
+    Mn__TaskStatus **tasks;
+    size_t task_count;
+
+    /* Until it ends. */
+    struct mn_queue *queue;
+    bool is_active; /* in the scheduler's list of those */
+    bool can_fit;   /* as judged when the roster's supply was this: */
+    uint64_t judged_supply;
+    uint64_t behind; /* the job that its reason names, while it is far down the queue */
+
+    /* While it runs. It has no seats while a new attempt or step waits for room. */
+    struct mn_seat *seats; /* the workers', then the other roles' */
+    uint32_t worker_ranks, seat_count;
+    char **addresses; /* a framework's, by rank */
+    uint32_t address_count;
+    bool has_yielded;
+    uint32_t deaths_since_progress, restarts;
     int64_t finished_ms;
 
     /* Once a task has declared the model. */
@@ -66,7 +91,21 @@ static inline bool mn_job_is_running(const struct mn_job *job) {
     return job->state == MN__JOB_STATUS__STATE__RUNNING;
 }
 
+/* Whether tasks can come and go: its work is dealt out in tickets. */
+static inline bool mn_job_is_elastic(const struct mn_job *job) {
+    return job->layout && !job->current.framework;
+}
+
+static inline uint64_t mn_job_time_ms(const struct mn_job_context *context) {
+    return (uint64_t)(context->epoch_ms + context->now_ms);
+}
+
 /* job.c */
+void mn_job_start(struct mn_job *job, const struct mn_job_context *context);
+void mn_job_enter_step(struct mn_job *job, uint32_t step);
+
+/* To its next step, or to success. */
+void mn_job_advance(struct mn_job *job, const struct mn_job_context *context);
 void mn_job_end(struct mn_job *job, Mn__JobStatus__State state,
                 const struct mn_job_context *context);
 void mn_job_fail(struct mn_job *job, const struct mn_job_context *context, const char *format, ...)
@@ -78,14 +117,56 @@ int mn_job_accept_model(struct mn_job *job, const Mn__Model *model, struct mn_er
 /* Replaces the ledger with one that has these tickets done and leased. */
 void mn_job_open_ledger(struct mn_job *job, const Mn__TicketRange *tickets);
 
-/* crew.c */
-enum { MN_NO_RANK = -1, MN_EVERY_RANK = -2 };
-void mn_crew_seat(struct mn_job *job, uint32_t rank, struct mn_node *worker, uint64_t task);
-void mn_crew_release(struct mn_job *job);
-uint32_t mn_crew_size(const struct mn_job *job);
-void mn_crew_supervise(struct mn_job *job, int64_t heard_since_ms,
-                       const struct mn_job_context *context);
+/* job_spec.c */
+void mn_job_redact_spec(Mn__JobSpec *spec);
 
+/* job_status.c */
+void mn_job_update_progress(struct mn_job *job);
+
+/* seats.c. A kind is 0 for a worker, and 1 + i for role i. */
+enum { MN_NO_RANK = -1, MN_EVERY_RANK = -2 };
+size_t mn_seats_kind(const struct mn_job *job, uint32_t rank);
+struct mn_amount mn_seats_size(const struct mn_job *job, size_t kind);
+struct mn_demands mn_seats_minimum(const struct mn_job *job);
+uint32_t mn_seats_of_roles(const Mn__JobSpec *spec);
+int mn_seats_find(const struct mn_job *job, uint64_t task);
+
+/* Of the workers' seats: those that are filled, that could be, that must be, and that need not be.
+ */
+uint32_t mn_seats_taken(const struct mn_job *job);
+uint32_t mn_seats_vacancies(const struct mn_job *job);
+uint32_t mn_seats_shortfall(const struct mn_job *job);
+uint32_t mn_seats_surplus(const struct mn_job *job);
+
+void mn_seats_open(struct mn_job *job, uint32_t worker_ranks);
+void mn_seats_fill(struct mn_job *job, uint32_t rank, struct mn_node *worker, uint64_t task,
+                   const struct mn_job_context *context);
+void mn_seats_fill_vacancy(struct mn_job *job, struct mn_node *worker,
+                           const struct mn_job_context *context);
+
+/* Opens and fills them. `minimum` is in the order of mn_seats_minimum; `more` are workers. */
+void mn_seats_grant(struct mn_job *job, struct mn_node **minimum, struct mn_node **more,
+                    uint32_t more_count, const struct mn_job_context *context);
+
+/* `context` is NULL for a job that is being freed. */
+void mn_seats_vacate(struct mn_job *job, uint32_t rank, Mn__TaskStatus__State state,
+                     const char *reason, const struct mn_job_context *context);
+void mn_seats_release(struct mn_job *job, const struct mn_job_context *context);
+
+/* To shrink a job, yield some seats and then close ranks. */
+void mn_seats_yield(struct mn_job *job, uint32_t rank, const struct mn_job_context *context);
+void mn_seats_close_ranks(struct mn_job *job, uint64_t claimant,
+                          const struct mn_job_context *context);
+
+/* attempt.c */
+void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
+                          const struct mn_job_context *context);
+
+/* Stops all its tasks, and fails the job unless it has attempts left. */
+void mn_attempt_fail(struct mn_job *job, const char *cause, const struct mn_job_context *context);
+void mn_job_order_saves(struct mn_job *job, uint32_t saves);
+
+/* crew.c */
 /* Deals the work, and writes to the tasks whose leases changed and to `also`. */
 void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *context);
 

@@ -1,11 +1,14 @@
 /* A job as the scheduler stores it, and back again. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 #include "scheduler/job_parts.h"
 
-enum { STORED_NOTES = 200 };
+/* A running job is stored often, so it takes only the latest of its notes along. */
+enum { RUNNING_NOTES = 200, NOTE_BYTES = 256 << 10 };
 
 static void describe_map(const struct mn_job *job, Mn__JobRecord *record) {
     const struct mn_shard_map *map = job->map;
@@ -20,37 +23,61 @@ static void describe_map(const struct mn_job *job, Mn__JobRecord *record) {
     record->is_restoring = job->shard_spec.restore || job->must_roll_back;
 }
 
+/* Returns the array to free. */
+static char **describe_notes(const struct mn_job *job, Mn__JobDetail *detail) {
+    size_t count = MN_MIN(job->notes.count, mn_job_is_running(job) ? RUNNING_NOTES : MN_KEPT_NOTES),
+           bytes = 0;
+    char **lines = mn_alloc(count, sizeof *lines);
+    count = mn_notes_read(&job->notes, &(uint64_t){job->notes.count - count}, lines, count);
+    while (detail->n_notes < count && bytes < NOTE_BYTES)
+        bytes += strlen(lines[count - ++detail->n_notes]);
+    detail->notes = lines + count - detail->n_notes;
+    return lines;
+}
+
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     if (!job->is_dirty) return NULL;
     job->is_dirty = false;
-    char *notes[STORED_NOTES];
     Mn__JobStatus status = mn_job_status(job);
-    mn_job_read_notes(job, job->notes.count - MN_MIN(job->notes.count, STORED_NOTES), notes,
-                      STORED_NOTES, &status);
+    status.note_count = job->notes.count;
+    Mn__JobDetail detail = {MN_MESSAGE(job_detail), .n_tasks = job->task_count,
+                            .tasks = job->tasks};
+    char **notes = describe_notes(job, &detail);
+    uint64_t memory_bytes[1 + MN_MAX_ROLES];
+    for (size_t kind = 0; kind <= job->spec->n_roles; kind++)
+        memory_bytes[kind] = job->needs[kind].memory_bytes;
     Mn__JobRecord record = {MN_MESSAGE(job_record),
                             job->spec,
                             &status,
                             job->submitter,
                             job->request_serial,
                             job->was_stopped,
-                            .n_seats = job->seats ? job->spec->workers : 0,
+                            .n_seats = job->seat_count,
                             .model = job->layout ? job->layout->model : NULL,
                             .milestones = job->layout ? &job->milestones : NULL,
                             .n_checkpoints = job->checkpoints.kept_count,
-                            .checkpoints = job->checkpoints.kept};
+                            .checkpoints = job->checkpoints.kept,
+                            .n_memory_bytes = 1 + job->spec->n_roles,
+                            .memory_bytes = memory_bytes,
+                            .has_saves_ordered = true,
+                            .saves_ordered = job->saves_ordered,
+                            .has_restarts = true,
+                            .restarts = job->restarts,
+                            .detail = &detail};
     Mn__SeatRecord *seats = mn_alloc(record.n_seats, sizeof *seats);
     record.seats = mn_alloc(record.n_seats, sizeof *record.seats);
-    for (size_t rank = 0; job->seats && rank < record.n_seats; rank++) {
+    for (size_t rank = 0; rank < record.n_seats; rank++) {
         const struct mn_seat *seat = &job->seats[rank];
-        seats[rank] =
-            (Mn__SeatRecord){MN_MESSAGE(seat_record), seat->order.task,
-                             seat->worker ? &seat->worker->record : NULL, seat->has_exited};
+        seats[rank] = (Mn__SeatRecord){MN_MESSAGE(seat_record), seat->order.task,
+                                       seat->worker ? &seat->worker->record : NULL,
+                                       seat->has_exited, job->addresses[rank]};
         record.seats[rank] = &seats[rank];
     }
     if (job->map) describe_map(job, &record);
 
     uint8_t *packed = mn_resize(NULL, mn__job_record__get_packed_size(&record), 1);
     *bytes = mn__job_record__pack(&record, packed);
+    free(notes);
     free(seats);
     free(record.seats);
     free(record.servers);
@@ -81,21 +108,33 @@ static int recall_map(struct mn_job *job, const Mn__JobRecord *record,
     return MN_OK;
 }
 
-static int recall_run(struct mn_job *job, const Mn__JobRecord *record,
-                      const struct mn_job_context *context, struct mn_error *err) {
-    if (record->n_seats != job->spec->workers || !record->model != !record->milestones)
-        return mn_fail(err, MN_EINVAL, "it lacks its tasks or its progress");
-    job->seats = mn_alloc(record->n_seats, sizeof *job->seats);
+static void recall_seats(struct mn_job *job, const Mn__JobRecord *record,
+                         const struct mn_job_context *context) {
+    mn_seats_open(job, (uint32_t)record->n_seats - mn_seats_of_roles(&job->current));
     for (uint32_t rank = 0; rank < record->n_seats; rank++) {
         const Mn__SeatRecord *seat = record->seats[rank];
         if (seat->worker)
-            mn_crew_seat(job, rank,
-                         mn_roster_recall(context->roster, seat->worker, context->now_ms),
-                         seat->task);
+            mn_seats_fill(job, rank,
+                          mn_roster_recall(context->roster, seat->worker, context->now_ms),
+                          seat->task, context);
         job->seats[rank].has_exited = seat->has_exited;
+        job->addresses[rank] = mn_copy_text(seat->address);
+        job->address_count += seat->address != NULL;
         /* Otherwise a task that froze meanwhile would keep its seat for ever. */
-        if (seat->worker && record->map) job->seats[rank].heard_ms = context->now_ms;
+        if (seat->worker && record->map && rank < job->worker_ranks)
+            job->seats[rank].heard_ms = context->now_ms;
     }
+}
+
+static int recall_run(struct mn_job *job, const Mn__JobRecord *record,
+                      const struct mn_job_context *context, struct mn_error *err) {
+    uint32_t others = mn_seats_of_roles(&job->current);
+    if ((record->n_seats &&
+         (record->n_seats <= others || record->n_seats > others + job->current.workers)) ||
+        !record->model != !record->milestones)
+        return mn_fail(err, MN_EINVAL, "it lacks its tasks or its progress");
+    job->queue = mn_registry_queue(context->registry, job->spec->queue);
+    if (record->n_seats) recall_seats(job, record, context);
     if (!record->model) return MN_OK;
     MN_TRY(mn_job_accept_model(job, record->model, err));
     job->milestones = *record->milestones;
@@ -106,17 +145,41 @@ static int recall_run(struct mn_job *job, const Mn__JobRecord *record,
     return record->map ? recall_map(job, record, context, err) : MN_OK;
 }
 
+static void recall_attempt(struct mn_job *job, const Mn__JobRecord *record) {
+    const Mn__JobStatus *status = record->status;
+    job->state = status->state;
+    job->submitter = record->submitter;
+    job->request_serial = record->request_serial;
+    job->submitted_ms = status->submitted_ms;
+    job->started_ms = status->started_ms;
+    job->ended_ms = status->ended_ms;
+    job->attempt = MN_MAX(status->attempt, 1);
+    job->restarts = record->restarts;
+    job->saves_asked = status->saves_asked;
+    job->saves_ordered = record->saves_ordered;
+    job->saves_done = status->saves_done;
+    job->has_saved_iteration = status->has_saved_iteration;
+    job->saved_iteration = status->saved_iteration;
+    job->has_progress = status->has_progress && !record->model;
+    job->progress = status->progress;
+    mn_job_enter_step(job, status->step);
+    for (size_t kind = 0; kind < MN_MIN(record->n_memory_bytes, 1 + job->spec->n_roles); kind++)
+        job->needs[kind].memory_bytes = record->memory_bytes[kind];
+    for (size_t i = 0; record->detail && i < record->detail->n_tasks; i++)
+        MN_APPEND(job->tasks, job->task_count, mn_message_copy(record->detail->tasks[i]));
+}
+
 int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *context,
                   struct mn_job **out, struct mn_error *err) {
     const Mn__JobStatus *status = record->status;
-    Mn__Request request = {MN_MESSAGE(request), record->request_serial,
-                           .body_case = MN__REQUEST__BODY_SUBMIT, .submit = record->spec};
+    size_t note_count = record->detail ? record->detail->n_notes : status->n_notes;
+    char **notes = record->detail ? record->detail->notes : status->notes;
     if ((unsigned)status->state > MN__JOB_STATUS__STATE__CANCELLED ||
-        status->n_notes > status->note_count)
+        note_count > status->note_count || status->step > record->spec->n_steps)
         return mn_fail(err, MN_EINVAL, "its status makes no sense");
-    struct mn_job *job;
-    MN_TRY(mn_job_new(status->id, record->submitter, &request, &job, err));
-    job->state = status->state;
+    MN_TRY(mn_job_check_spec(record->spec, err));
+    struct mn_job *job = mn_job_new(status->id, record->spec, context);
+    recall_attempt(job, record);
     job->is_dirty = false;
     if (mn_job_is_running(job) && recall_run(job, record, context, err) != MN_OK) {
         mn_job_free(job);
@@ -132,8 +195,8 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
     job->totals.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__totals__descriptor);
     job->has_loss = status->has_loss;
     job->loss = status->loss;
-    job->notes.first = job->notes.count = status->note_count - status->n_notes;
-    for (size_t i = 0; i < status->n_notes; i++) mn_notes_add(&job->notes, status->notes[i]);
+    job->notes.first = job->notes.count = status->note_count - note_count;
+    for (size_t i = 0; i < note_count; i++) mn_notes_add(&job->notes, notes[i]);
     *out = job;
     return MN_OK;
 }

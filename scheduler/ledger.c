@@ -46,6 +46,7 @@ struct mn_ledger {
     bool has_chore;
     int chore_holder;
 
+    uint32_t wanted_save, dealt_save;
     bool wants_copy;
     uint64_t extra_cut, held_copy; /* iterations, or NO_ITERATION */
 
@@ -188,7 +189,7 @@ bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *w
     if (work->kind == MN__WORK__KIND__TICKET)
         return finish_ticket(ledger, rank, work->number, now_ms);
     if (!ledger->has_chore || work->kind != ledger->chore.kind ||
-        work->number != ledger->chore.number)
+        work->number != ledger->chore.number || work->save != ledger->chore.save)
         return false;
     mn_ledger_cut_copied(ledger, work->number);
     if (ledger->chore_holder != NOBODY) ledger->seats[ledger->chore_holder].has_news = true;
@@ -205,12 +206,20 @@ static uint64_t first_unleased_iteration(const struct mn_ledger *ledger) {
     return mn_round_up(ledger->never_leased_from, ledger->round_tickets) / ledger->round_tickets;
 }
 
-void mn_ledger_request_copy(struct mn_ledger *ledger) {
-    ledger->wants_copy = true;
+static void hasten_cut(struct mn_ledger *ledger) {
     uint64_t iteration = first_unleased_iteration(ledger);
     /* If one of the model's cuts comes as soon, it serves. */
     if (ledger->extra_cut == NO_ITERATION && !ledger->has_chore && iteration < ledger->next_cut)
         ledger->extra_cut = iteration;
+}
+
+void mn_ledger_request_copy(struct mn_ledger *ledger) {
+    ledger->wants_copy = true;
+    hasten_cut(ledger);
+}
+
+void mn_ledger_request_save(struct mn_ledger *ledger, uint32_t number) {
+    ledger->wanted_save = MN_MAX(ledger->wanted_save, number);
 }
 
 bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration) {
@@ -276,12 +285,17 @@ static uint64_t barrier(const struct mn_ledger *ledger) {
 }
 
 static void deal_chore(struct mn_ledger *ledger) {
+    bool saves = ledger->wanted_save > ledger->dealt_save;
+    if (saves) hasten_cut(ledger);
     if (!ledger->has_chore && ledger->held_copy == NO_ITERATION &&
         ledger->done_below >= barrier(ledger)) {
         bool is_last = ledger->next_cut == ledger->milestones->end_iteration;
         ledger->chore.kind = is_last ? MN__WORK__KIND__LAST_CUT : MN__WORK__KIND__CUT;
         if (ledger->extra_cut < ledger->next_cut) ledger->chore.kind = MN__WORK__KIND__COPY;
         ledger->chore.number = MN_MIN(ledger->next_cut, ledger->extra_cut);
+        ledger->chore.has_save = saves;
+        ledger->chore.save = saves ? ledger->wanted_save : 0;
+        ledger->dealt_save = ledger->wanted_save;
         ledger->has_chore = true;
     }
     if (!ledger->has_chore || ledger->chore_holder != NOBODY) return;

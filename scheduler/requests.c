@@ -1,140 +1,172 @@
-/* The scheduler's answers to people. */
+/* The scheduler's answers to people, and who may ask for what. */
 #include <inttypes.h>
-#include <stdlib.h>
+#include <string.h>
 
-#include "base/memory.h"
 #include "scheduler/core_parts.h"
+#include "scheduler/job_parts.h"
 
-enum { NOTES_PER_STATUS = 256, JOBS_PER_PAGE = 500, SUSPECT_MS = 3 * MN_HEARTBEAT_MS };
+enum { NOTES_PER_STATUS = 256, MAX_OPEN_JOBS = 20000, MAX_SPEC_BYTES = 4 << 20 };
 
-static void respond(const struct mn_event *event, Mn__Response response, struct mn_outbox *outbox) {
+struct call {
+    struct mn_scheduler *scheduler;
+    const struct mn_event *event;
+    const Mn__Request *request;
+    const struct mn_job_context *context;
+    const char *person; /* NULL for the operator */
+};
+
+void mn_scheduler_respond(const struct mn_event *event, Mn__Response response,
+                          struct mn_outbox *outbox) {
     response.serial = event->message->request->serial;
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(RESPONSE, response, &response));
 }
 
-/* After a restart, an answer waits for the servers' account of the job (the request is repeated
- * meanwhile), so that an iteration never seems to go back. */
-static bool is_unsure(const struct mn_scheduler *scheduler, const struct mn_job *job,
-                      int64_t now_ms) {
+bool mn_scheduler_is_unsure(const struct mn_scheduler *scheduler, const struct mn_job *job,
+                            int64_t now_ms) {
     return mn_job_is_recovering(job) &&
            now_ms < scheduler->listening_since_ms + 2 * scheduler->config.timeout_ms;
 }
 
-static void list_jobs(const struct mn_scheduler *scheduler, const struct mn_event *event,
-                      struct mn_outbox *outbox) {
-    Mn__JobStatus *page = mn_alloc(JOBS_PER_PAGE, sizeof *page), *entries[JOBS_PER_PAGE];
-    Mn__JobList list = {MN_MESSAGE(job_list), 0, entries};
-    bool is_sure = true;
-    for (uint64_t i = event->message->request->list_jobs->before;
-         i < scheduler->job_count && list.n_jobs < JOBS_PER_PAGE; i++) {
-        is_sure &= !is_unsure(scheduler, scheduler->jobs[i], event->now_ms);
-        page[list.n_jobs] = mn_job_status(scheduler->jobs[i]);
-        entries[list.n_jobs] = &page[list.n_jobs];
-        list.n_jobs++;
+static bool owns(const struct call *call, const struct mn_job *job) {
+    return !call->person || strcmp(call->person, job->spec->user) == 0;
+}
+
+static int find_job(const struct call *call, uint64_t id, struct mn_job **job,
+                    struct mn_error *err) {
+    if ((*job = mn_scheduler_find_job(call->scheduler, id))) return MN_OK;
+    bool is_past = id > 0 && id < mn_history_last_id(&call->scheduler->history);
+    return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64 "%s", id,
+                   is_past ? " any more: it has passed out of the history" : "");
+}
+
+/* `watch` may be NULL. */
+static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch,
+                    struct mn_error *err) {
+    struct mn_job *job;
+    MN_TRY(find_job(call, id, &job, err));
+    if (mn_scheduler_is_unsure(call->scheduler, job, call->event->now_ms)) return MN_OK;
+    char *notes[NOTES_PER_STATUS];
+    Mn__JobStatus status = mn_job_status(job), *detailed = NULL;
+    if (watch)
+        mn_job_read_notes(job, owns(call, job) ? watch->notes_seen : UINT64_MAX, notes,
+                          NOTES_PER_STATUS, &status);
+    if (watch && watch->wants_details) detailed = mn_job_add_details(job, status, owns(call, job));
+    mn_scheduler_respond(call->event, MN_RESPONSE(JOB, job, detailed ? detailed : &status),
+                         call->context->outbox);
+    mn_message_free(detailed);
+    return MN_OK;
+}
+
+static int submit(const struct call *call, struct mn_error *err) {
+    struct mn_scheduler *scheduler = call->scheduler;
+    uint64_t id =
+        mn_history_find_request(&scheduler->history, call->event->from, call->request->serial);
+    if (id) return show_job(call, id, NULL, err);
+
+    Mn__JobSpec spec = *call->request->submit;
+    if (call->person) spec.user = (char *)call->person;
+    MN_TRY(mn_job_check_spec(&spec, err));
+    MN_TRY(mn_registry_check_queue(&scheduler->registry, spec.queue, err));
+    if (mn__job_spec__get_packed_size(&spec) > MAX_SPEC_BYTES)
+        return mn_fail(err, MN_EINVAL,
+                       "a job's command and list of files take %d MB at most; ship an archive",
+                       MAX_SPEC_BYTES >> 20);
+    if (scheduler->planner.job_count >= MAX_OPEN_JOBS)
+        return mn_fail(err, MN_EINVAL, "the queues are full, with %d jobs", MAX_OPEN_JOBS);
+    id = mn_history_last_id(&scheduler->history) + 1;
+    struct mn_job *job = mn_job_new(id, &spec, call->context);
+    job->submitter = call->event->from;
+    job->request_serial = call->request->serial;
+    mn_scheduler_enrol(scheduler, job);
+    mn_bulletin_add(&scheduler->bulletin, MN_NEWS_QUEUED, id, NULL);
+    mn_scheduler_supervise(scheduler, call->context);
+    return show_job(call, id, NULL, err);
+}
+
+static int change_job(const struct call *call, uint64_t id, struct mn_error *err) {
+    struct mn_job *job;
+    MN_TRY(find_job(call, id, &job, err));
+    if (!owns(call, job))
+        return mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s, and you are %s", id,
+                       job->spec->user, call->person);
+    switch (call->request->body_case) {
+    case MN__REQUEST__BODY_STOP: mn_job_stop(job, call->context); break;
+    case MN__REQUEST__BODY_CANCEL: mn_job_cancel(job, call->context); break;
+    default: MN_TRY(mn_job_save(job, call->event->from, call->request->serial, err));
     }
-    if (is_sure)
-        respond(event,
-                (Mn__Response){MN_MESSAGE(response), 0, MN__RESPONSE__BODY_JOBS, .jobs = &list},
-                outbox);
-    free(page);
+    mn_scheduler_activate(call->scheduler, job);
+    mn_scheduler_supervise(call->scheduler, call->context);
+    return show_job(call, id, NULL, err);
 }
 
-static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
-    Mn__NodeStatus status = {MN_MESSAGE(node_status),
-                             node->record.id,
-                             mn_node_is_server(node) ? MN__NODE_STATUS__ROLE__SERVER
-                                                     : MN__NODE_STATUS__ROLE__WORKER,
-                             MN__NODE_STATUS__STATE__ALIVE,
-                             node->record.host,
-                             node->record.pid,
-                             node->record.address,
-                             node->slots,
-                             node->load,
-                             node->chunks};
-    if (node->is_draining) status.state = MN__NODE_STATUS__STATE__DRAINING;
-    if (node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0)
-        status.state = MN__NODE_STATUS__STATE__SUSPECT;
-    if (node->is_dead) status.state = MN__NODE_STATUS__STATE__DEAD;
-    return status;
-}
-
-static void list_nodes(const struct mn_scheduler *scheduler, const struct mn_event *event,
-                       struct mn_outbox *outbox) {
-    const struct mn_scheduler_config *config = &scheduler->config;
-    size_t count = 1 + scheduler->roster.count;
-    Mn__NodeStatus *nodes = mn_alloc(count, sizeof *nodes);
-    Mn__NodeList list = {MN_MESSAGE(node_list), count, mn_alloc(count, sizeof *list.nodes)};
-    nodes[0] = (Mn__NodeStatus){
-        MN_MESSAGE(node_status),      MN_SCHEDULER,       MN__NODE_STATUS__ROLE__SCHEDULER,
-        .host = (char *)config->host, .pid = config->pid, .address = (char *)config->address};
-    for (size_t i = 0; i < count; i++) {
-        if (i > 0) nodes[i] = describe_node(scheduler->roster.nodes[i - 1], event->now_ms);
-        list.nodes[i] = &nodes[i];
-    }
-    respond(event,
-            (Mn__Response){MN_MESSAGE(response), 0, MN__RESPONSE__BODY_NODES, .nodes = &list},
-            outbox);
-    free(list.nodes);
-    free(nodes);
-}
-
-static int drain(struct mn_scheduler *scheduler, uint64_t id, struct mn_error *err) {
-    struct mn_node *node = mn_roster_find(&scheduler->roster, id);
+static int drain(const struct call *call, struct mn_error *err) {
+    struct mn_roster *roster = &call->scheduler->roster;
+    struct mn_node *node = mn_roster_find(roster, call->request->drain);
     if (!node)
         return mn_fail(err, MN_EINVAL,
-                       "there is no server or worker %016" PRIx64 "; see `monsoon nodes`", id);
-    mn_roster_drain(&scheduler->roster, node);
+                       "there is no server or worker %016" PRIx64 "; see `monsoon nodes`",
+                       call->request->drain);
+    mn_roster_drain(roster, node);
+    mn_scheduler_list_nodes(call->scheduler, call->event, call->context->outbox);
+    mn_scheduler_supervise(call->scheduler, call->context);
     return MN_OK;
 }
 
-static int submit(struct mn_scheduler *scheduler, const struct mn_event *event, uint64_t *id,
-                  struct mn_error *err) {
-    const Mn__Request *request = event->message->request;
-    for (*id = scheduler->job_count; *id > 0; --*id)
-        if (mn_job_came_from(scheduler->jobs[*id - 1], event->from, request->serial)) return MN_OK;
-    struct mn_job *job;
-    *id = scheduler->job_count + 1;
-    MN_TRY(mn_job_new(*id, event->from, request, &job, err));
-    MN_APPEND(scheduler->jobs, scheduler->job_count, job);
-    mn_bulletin_add(&scheduler->bulletin, MN_NEWS_QUEUED, *id, NULL);
-    return MN_OK;
-}
-
-static int try_request(struct mn_scheduler *scheduler, const struct mn_event *event,
-                       const struct mn_job_context *context, struct mn_error *err) {
-    const Mn__Request *request = event->message->request;
-    uint64_t id = 0;
+static int answer_operator(const struct call *call, struct mn_error *err) {
+    const Mn__Request *request = call->request;
+    struct mn_registry *registry = &call->scheduler->registry;
+    uint64_t time_ms = mn_job_time_ms(call->context);
     switch (request->body_case) {
-    case MN__REQUEST__BODY_LIST_JOBS: list_jobs(scheduler, event, context->outbox); return MN_OK;
-    case MN__REQUEST__BODY_DRAIN: MN_TRY(drain(scheduler, request->drain, err)); /* fall through */
-    case MN__REQUEST__BODY_LIST_NODES: list_nodes(scheduler, event, context->outbox); return MN_OK;
-    case MN__REQUEST__BODY_SUBMIT: MN_TRY(submit(scheduler, event, &id, err)); break;
-    case MN__REQUEST__BODY_STOP: id = request->stop; break;
-    case MN__REQUEST__BODY_CANCEL: id = request->cancel; break;
-    case MN__REQUEST__BODY_WATCH: id = request->watch->job; break;
+    case MN__REQUEST__BODY_DRAIN: return drain(call, err);
+    case MN__REQUEST__BODY_SET_QUEUE:
+        MN_TRY(mn_registry_set_queue(registry, request->set_queue, err));
+        mn_scheduler_list_queues(call->scheduler, call->event, call->context->outbox);
+        return MN_OK;
+    case MN__REQUEST__BODY_ADMIT:
+        MN_TRY(mn_registry_admit(registry, request->admit, time_ms, err));
+        break;
+    case MN__REQUEST__BODY_REVOKE:
+        MN_TRY(mn_registry_revoke(registry, request->revoke, time_ms, err));
+        break;
+    case MN__REQUEST__BODY_LIST_PEOPLE: break;
     default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
     }
-    struct mn_job *job = mn_scheduler_find_job(scheduler, id);
-    if (!job) return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64, id);
-    if (request->body_case == MN__REQUEST__BODY_STOP) mn_job_stop(job, context);
-    if (request->body_case == MN__REQUEST__BODY_CANCEL) mn_job_cancel(job, context);
-    if (is_unsure(scheduler, job, event->now_ms)) return MN_OK;
-
-    char *notes[NOTES_PER_STATUS];
-    Mn__JobStatus status = mn_job_status(job);
-    if (request->body_case == MN__REQUEST__BODY_WATCH)
-        mn_job_read_notes(job, request->watch->notes_seen, notes, NOTES_PER_STATUS, &status);
-    respond(event, (Mn__Response){MN_MESSAGE(response), 0, MN__RESPONSE__BODY_JOB, .job = &status},
-            context->outbox);
+    Mn__PersonList list = {MN_MESSAGE(person_list), registry->person_count, registry->people};
+    mn_scheduler_respond(call->event, MN_RESPONSE(PEOPLE, people, &list), call->context->outbox);
     return MN_OK;
+}
+
+static int answer(const struct call *call, struct mn_error *err) {
+    const Mn__Request *request = call->request;
+    struct mn_outbox *outbox = call->context->outbox;
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_SUBMIT: return submit(call, err);
+    case MN__REQUEST__BODY_WATCH: return show_job(call, request->watch->job, request->watch, err);
+    case MN__REQUEST__BODY_STOP: return change_job(call, request->stop, err);
+    case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
+    case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
+    case MN__REQUEST__BODY_LIST_JOBS:
+        mn_scheduler_list_jobs(call->scheduler, call->event, outbox);
+        return MN_OK;
+    case MN__REQUEST__BODY_LIST_NODES:
+        mn_scheduler_list_nodes(call->scheduler, call->event, outbox);
+        return MN_OK;
+    case MN__REQUEST__BODY_LIST_QUEUES:
+        mn_scheduler_list_queues(call->scheduler, call->event, outbox);
+        return MN_OK;
+    default:
+        if (!call->person) return answer_operator(call, err);
+        return mn_fail(err, MN_EINVAL,
+                       "only the operator may do that, with the scheduler's own cluster.json");
+    }
 }
 
 void mn_scheduler_answer(struct mn_scheduler *scheduler, const struct mn_event *event,
                          const struct mn_job_context *context) {
+    const Mn__Request *request = event->message->request;
+    struct call call = {scheduler, event, request, context,
+                        event->rights == MN_RIGHTS_MEMBER ? request->on_behalf_of : event->person};
     struct mn_error err;
-    if (try_request(scheduler, event, context, &err) != MN_OK)
-        respond(event,
-                (Mn__Response){MN_MESSAGE(response), 0, MN__RESPONSE__BODY_FAILURE,
-                               .failure = err.text},
-                context->outbox);
+    if (answer(&call, &err) != MN_OK)
+        mn_scheduler_respond(event, MN_RESPONSE(FAILURE, failure, err.text), context->outbox);
 }

@@ -10,6 +10,7 @@ enum { FORGET_MS = 10 * 60 * 1000 };
 
 static void free_node(struct mn_node *node) {
     mn_message_free(node->report);
+    mn_message_free(node->usage);
     free(node->record.host);
     free(node->record.address);
     free(node->name);
@@ -46,6 +47,7 @@ struct mn_node *mn_roster_recall(struct mn_roster *roster, const Mn__NodeRecord 
 static void set_dead(struct mn_roster *roster, struct mn_node *node, bool is_dead, const char *how,
                      struct mn_outbox *outbox) {
     node->is_dead = is_dead;
+    roster->supply++;
     roster->version += mn_node_is_server(node);
     mn_outbox_log(outbox, "%s %s", node->name, how);
 }
@@ -61,6 +63,8 @@ struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *
     if (node->report_sequence == 0 || node->is_dead != (bool)report->is_leaving)
         set_dead(roster, node, report->is_leaving, report->is_leaving ? "left" : "joined", outbox);
     if (report->is_draining) mn_roster_drain(roster, node);
+    mn_message_free(node->usage);
+    node->usage = report->usage ? mn_message_copy(report->usage) : NULL;
     node->report_sequence = report->sequence;
     node->heard_ms = event->now_ms;
     node->unreachable_ms = INT64_MIN;
@@ -92,18 +96,9 @@ void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn
 }
 
 void mn_roster_drain(struct mn_roster *roster, struct mn_node *node) {
+    roster->supply += !node->is_draining;
     roster->version += !node->is_draining;
     node->is_draining = node->needs_orders = true;
-}
-
-static uint32_t free_slots(const struct mn_node *node) {
-    return mn_node_is_usable(node) && node->load < node->slots ? node->slots - node->load : 0;
-}
-
-uint32_t mn_roster_free_slots(const struct mn_roster *roster) {
-    uint32_t count = 0;
-    for (size_t i = 0; i < roster->count; i++) count += free_slots(roster->nodes[i]);
-    return count;
 }
 
 uint32_t mn_roster_usable_servers(const struct mn_roster *roster) {
@@ -111,11 +106,4 @@ uint32_t mn_roster_usable_servers(const struct mn_roster *roster) {
     for (size_t i = 0; i < roster->count; i++)
         count += mn_node_is_server(roster->nodes[i]) && mn_node_is_usable(roster->nodes[i]);
     return count;
-}
-
-struct mn_node *mn_roster_pick_worker(const struct mn_roster *roster) {
-    struct mn_node *best = NULL;
-    for (size_t i = 0; i < roster->count; i++)
-        if (free_slots(roster->nodes[i]) > (best ? free_slots(best) : 0)) best = roster->nodes[i];
-    return best;
 }

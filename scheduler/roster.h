@@ -4,11 +4,13 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
+#include "scheduler/amount.h"
 
 struct mn_node {
-    Mn__NodeRecord record; /* with an address if it is a server */
-    char *name;            /* for messages: "server 4711 on alder" */
-    uint32_t slots;
+    Mn__NodeRecord record;               /* with an address if it is a server */
+    char *name;                          /* for messages: "server 4711 on alder" */
+    struct mn_amount capacity, reserved; /* a worker's */
+    Mn__Usage *usage;
     uint32_t load;            /* the tasks or shards that jobs have placed on it */
     uint64_t chunks;          /* in those shards */
     Mn__ServerReport *report; /* a server's latest */
@@ -23,6 +25,7 @@ struct mn_roster {
     struct mn_node **nodes;
     size_t count;
     uint64_t version; /* rises when the servers, or their loads, change */
+    uint64_t supply;  /* rises when the usable nodes do */
 };
 
 static inline bool mn_node_is_server(const struct mn_node *node) {
@@ -56,11 +59,7 @@ void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn
 
 void mn_roster_drain(struct mn_roster *roster, struct mn_node *node);
 
-uint32_t mn_roster_free_slots(const struct mn_roster *roster);
 uint32_t mn_roster_usable_servers(const struct mn_roster *roster);
-
-/* The usable worker with the most free slots, or NULL if none has any. */
-struct mn_node *mn_roster_pick_worker(const struct mn_roster *roster);
 
 /* How often the scheduler writes to the nodes that jobs rely on, to find closed connections. */
 enum { MN_PROBE_MS = 80 };

@@ -34,27 +34,30 @@ static int check(const struct mn_store *store, int code, struct mn_error *err) {
 
 static int try_put(struct mn_store *store, uint64_t id, const void *data, size_t bytes) {
     uint64_t key = htobe64(id), checksum = XXH3_64bits(data, bytes);
-    MDB_val value = {bytes + sizeof checksum, NULL};
+    MDB_val name = {sizeof key, &key}, value = {bytes + sizeof checksum, NULL};
     MDB_txn *transaction;
     MDB_dbi table;
     int code = mdb_txn_begin(store->environment, NULL, 0, &transaction);
     if (code != 0) return code;
     code = mdb_dbi_open(transaction, NULL, 0, &table);
     if (code == 0)
-        code = mdb_put(transaction, table, &(MDB_val){sizeof key, &key}, &value, MDB_RESERVE);
+        code = data ? mdb_put(transaction, table, &name, &value, MDB_RESERVE)
+                    : mdb_del(transaction, table, &name, NULL);
     if (code != 0) {
         mdb_txn_abort(transaction);
-        return code;
+        return code == MDB_NOTFOUND ? 0 : code;
     }
-    memcpy(value.mv_data, data, bytes);
-    memcpy((char *)value.mv_data + bytes, &checksum, sizeof checksum);
+    if (data) {
+        memcpy(value.mv_data, data, bytes);
+        memcpy((char *)value.mv_data + bytes, &checksum, sizeof checksum);
+    }
     return mdb_txn_commit(transaction);
 }
 
-int mn_store_put(struct mn_store *store, uint64_t job, const void *record, size_t bytes,
+int mn_store_put(struct mn_store *store, uint64_t id, const void *record, size_t bytes,
                  struct mn_error *err) {
     int code;
-    while ((code = try_put(store, job, record, bytes)) == MDB_MAP_FULL) {
+    while ((code = try_put(store, id, record, bytes)) == MDB_MAP_FULL) {
         MDB_envinfo info;
         mdb_env_info(store->environment, &info);
         MN_TRY(check(store, mdb_env_set_mapsize(store->environment, 2 * info.me_mapsize), err));
@@ -62,7 +65,22 @@ int mn_store_put(struct mn_store *store, uint64_t job, const void *record, size_
     return check(store, code, err);
 }
 
-/* A pass over the entries, whose ids must count up from 0. It owns the transaction and cursor. */
+/* With one thread and no other process, a page stays as it is after its reader has ended. */
+const uint8_t *mn_store_get(struct mn_store *store, uint64_t id, size_t *bytes) {
+    uint64_t key = htobe64(id);
+    MDB_txn *transaction;
+    MDB_dbi table;
+    MDB_val value;
+    if (mdb_txn_begin(store->environment, NULL, MDB_RDONLY, &transaction) != 0) return NULL;
+    bool is_there = mdb_dbi_open(transaction, NULL, 0, &table) == 0 &&
+                    mdb_get(transaction, table, &(MDB_val){sizeof key, &key}, &value) == 0;
+    mdb_txn_abort(transaction);
+    if (!is_there) return NULL;
+    *bytes = value.mv_size - sizeof(uint64_t);
+    return value.mv_data;
+}
+
+/* A pass over the entries, whose ids must rise from 0. It owns the transaction and cursor. */
 struct walk {
     struct mn_store *store;
     int (*visit)(struct walk *walk, uint64_t id, const void *data, size_t bytes,
@@ -78,17 +96,22 @@ static int damaged(const struct mn_store *store, uint64_t id, const char *how,
     return mn_fail(err, MN_EINVAL, "%s is damaged: entry %" PRIu64 " %s", store->path, id, how);
 }
 
-static int visit_next(struct walk *walk, uint64_t id, struct mn_error *err) {
+/* `*id` is the least that the entry can have, and then the one that it has. */
+static int visit_next(struct walk *walk, uint64_t *id, struct mn_error *err) {
     MDB_val key, value;
-    uint64_t expected_key = htobe64(id), checksum;
-    if (mdb_cursor_get(walk->cursor, &key, &value, MDB_NEXT) != 0 || key.mv_size != sizeof id ||
-        memcmp(key.mv_data, &expected_key, sizeof id) != 0 || value.mv_size < sizeof checksum)
-        return damaged(walk->store, id, "is missing", err);
+    uint64_t found, checksum;
+    if (mdb_cursor_get(walk->cursor, &key, &value, MDB_NEXT) != 0 || key.mv_size != sizeof found ||
+        value.mv_size < sizeof checksum)
+        return damaged(walk->store, *id, "is missing", err);
+    memcpy(&found, key.mv_data, sizeof found);
+    found = be64toh(found);
+    if (found < *id || (*id == 0 && found > 0)) return damaged(walk->store, *id, "is missing", err);
+    *id = found;
     size_t bytes = value.mv_size - sizeof checksum;
     memcpy(&checksum, (char *)value.mv_data + bytes, sizeof checksum);
     if (checksum != XXH3_64bits(value.mv_data, bytes))
-        return damaged(walk->store, id, "has a wrong checksum", err);
-    return walk->visit(walk, id, value.mv_data, bytes, err);
+        return damaged(walk->store, *id, "has a wrong checksum", err);
+    return walk->visit(walk, *id, value.mv_data, bytes, err);
 }
 
 static int walk_entries(struct walk *walk, struct mn_error *err) {
@@ -101,7 +124,8 @@ static int walk_entries(struct walk *walk, struct mn_error *err) {
     MN_TRY(check(store, mdb_dbi_open(walk->transaction, NULL, 0, &table), err));
     MN_TRY(check(store, mdb_stat(walk->transaction, table, &tree), err));
     MN_TRY(check(store, mdb_cursor_open(walk->transaction, table, &walk->cursor), err));
-    for (uint64_t id = 0; id < MN_MAX(tree.ms_entries, 1); id++) MN_TRY(visit_next(walk, id, err));
+    for (uint64_t id = 0, i = 0; i < MN_MAX(tree.ms_entries, 1); id++, i++)
+        MN_TRY(visit_next(walk, &id, err));
     if (mdb_cursor_get(walk->cursor, &key, &value, MDB_NEXT) != MDB_NOTFOUND)
         return damaged(store, tree.ms_entries, "should not be there", err);
     return MN_OK;
@@ -112,19 +136,15 @@ static void end_walk(struct walk *walk) {
     if (walk->transaction) mdb_txn_abort(walk->transaction);
 }
 
-static int read_job(struct walk *walk, uint64_t id, const void *data, size_t bytes,
-                    struct mn_error *err) {
-    if (id == 0) return MN_OK;
-    Mn__JobRecord *record = mn__job_record__unpack(NULL, bytes, data);
-    int code = record ? walk->take(walk->context, record, err)
-                      : mn_fail(err, MN_EINVAL, "it cannot be read");
-    if (record) mn__job_record__free_unpacked(record, NULL);
-    return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s: job %" PRIu64, walk->store->path, id);
+static int read_record(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                       struct mn_error *err) {
+    if (id == 0 || walk->take(walk->context, id, data, bytes, err) == MN_OK) return MN_OK;
+    return mn_error_prefix(err, "%s: entry %" PRIu64, walk->store->path, id);
 }
 
-int mn_store_read_jobs(struct mn_store *store, mn_store_reader *take, void *context,
-                       struct mn_error *err) {
-    struct walk walk = {store, read_job, take, .context = context};
+int mn_store_read_all(struct mn_store *store, mn_store_reader *take, void *context,
+                      struct mn_error *err) {
+    struct walk walk = {store, read_record, take, .context = context};
     int code = walk_entries(&walk, err);
     end_walk(&walk);
     return code;

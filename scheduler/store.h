@@ -1,11 +1,13 @@
 /* The scheduler's LMDB. Key 0 holds the format version and the serials reserved; key N, job N's
- * JobRecord (state.proto). Keys are 64-bit big-endian, and each value ends with its XXH3-64. */
+ * JobRecord, and the last key of all the Registry (state.proto). Keys are 64-bit big-endian, and
+ * each value ends with its XXH3-64. */
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
-#include "proto/state.pb-c.h"
 
 enum { MN_STORE_VERSION = 1 };
 
@@ -18,10 +20,15 @@ void mn_store_close(struct mn_store *store);
 /* Returns a serial above all that any earlier scheduler of this store can have used. */
 int mn_store_reserve_serials(struct mn_store *store, uint64_t *first, struct mn_error *err);
 
-/* Calls `take` for each job, in order. */
-typedef int mn_store_reader(void *context, const Mn__JobRecord *record, struct mn_error *err);
-int mn_store_read_jobs(struct mn_store *store, mn_store_reader *take, void *context,
-                       struct mn_error *err);
+/* Calls `take` for each record, in order. */
+typedef int mn_store_reader(void *context, uint64_t key, const uint8_t *record, size_t bytes,
+                            struct mn_error *err);
+int mn_store_read_all(struct mn_store *store, mn_store_reader *take, void *context,
+                      struct mn_error *err);
 
-int mn_store_put(struct mn_store *store, uint64_t job, const void *record, size_t bytes,
+/* NULL if there is none. It lasts until the store is next changed. */
+const uint8_t *mn_store_get(struct mn_store *store, uint64_t id, size_t *bytes);
+
+/* A `record` of NULL deletes the entry. */
+int mn_store_put(struct mn_store *store, uint64_t id, const void *record, size_t bytes,
                  struct mn_error *err);

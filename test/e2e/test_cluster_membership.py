@@ -22,7 +22,7 @@ def test_daemons_start_in_any_order_and_say_what_they_wait_for(cluster):
     cluster.add_scheduler()
     cluster.until(cluster.file.exists, "the cluster file")
     run = cluster.submit("--max-iter=40")
-    run.until(lambda status: "(1 free of 1 needed) and servers (0 of 1)" in status["reason"], "why")
+    run.until(lambda status: "it needs 1, and the cluster has 0" in status["reason"], "why")
 
     before = cluster.file.read_text()
     assert cluster.file.stat().st_mode & 0o777 == 0o600

@@ -31,6 +31,8 @@ struct world {
     struct mn_server *servers[2];
     struct mn_task *task;
     struct mn_outbox outboxes[PEER_COUNT];
+    uint8_t *record; /* of the job */
+    size_t record_bytes;
     const char *seed_folder;
     const uint8_t *input; /* until it is delivered */
     size_t input_bytes;
@@ -81,8 +83,11 @@ static void step(struct world *world, uint64_t peer, const struct mn_event *even
         uint64_t job;
         size_t bytes;
         mn_scheduler_step(world->scheduler, event, &world->outboxes[peer]);
-        for (uint8_t *record; (record = mn_scheduler_next_record(world->scheduler, &job, &bytes));)
-            free(record);
+        for (uint8_t *record;
+             (record = mn_scheduler_next_record(world->scheduler, &job, &bytes));) {
+            free(job == 1 ? world->record : record);
+            if (job == 1) world->record = record, world->record_bytes = bytes;
+        }
     } else if (peer == FIRST_SERVER || peer == SECOND_SERVER) {
         step_server(world->servers[peer - FIRST_SERVER], event, &world->outboxes[peer]);
     } else if (peer == TASK && world->task) {
@@ -169,9 +174,18 @@ static void submit(struct world *world) {
                    MN_ENVELOPE(REQUEST, request, MN_REQUEST(SUBMIT, submit, &spec)));
 }
 
+static const uint8_t *read_record(void *context, uint64_t job, size_t *bytes) {
+    const struct world *world = context;
+    *bytes = world->record_bytes;
+    return job == 1 ? world->record : NULL;
+}
+
 static void run(struct world *world) {
-    world->scheduler = mn_scheduler_new(
-        &(struct mn_scheduler_config){.host = "host", .address = "host:1", .timeout_ms = 10000});
+    world->scheduler = mn_scheduler_new(&(struct mn_scheduler_config){.host = "host",
+                                                                      .address = "host:1",
+                                                                      .timeout_ms = 10000,
+                                                                      .read_record = read_record,
+                                                                      .reader_context = world});
     for (size_t i = 0; i < MN_COUNT(world->servers); i++)
         world->servers[i] = mn_server_new(&(struct mn_server_config){
             .membership = {.host = "host", .scheduler_address = "host:1"},
@@ -189,6 +203,7 @@ static void run(struct world *world) {
         }
     }
     mn_scheduler_free(world->scheduler);
+    free(world->record);
     mn_task_free(world->task);
     for (size_t i = 0; i < MN_COUNT(world->servers); i++) mn_server_free(world->servers[i]);
     for (size_t i = 0; i < PEER_COUNT; i++) mn_outbox_release(&world->outboxes[i]);

@@ -25,18 +25,23 @@ static struct process *spawn(struct world *world, enum role role, struct machine
     return MN_APPEND(world->processes, world->process_count, process);
 }
 
+static const uint8_t *read_record(void *machine, uint64_t job, size_t *bytes) {
+    const struct stored_record *record = &((struct machine *)machine)->record;
+    *bytes = record->bytes;
+    return job == 1 ? record->data : NULL;
+}
+
 static void start_scheduler(struct world *world, struct process *process) {
     struct machine *machine = process->machine;
     process->scheduler = mn_scheduler_new(
         &(struct mn_scheduler_config){machine->name, machine->name, 1, world->now_ms, TIMEOUT_MS,
-                                      (uint64_t)world->process_count << 32});
+                                      (uint64_t)world->process_count << 32,
+                                      .read_record = read_record, .reader_context = machine});
     if (!machine->record.data) return;
-    Mn__JobRecord *record =
-        mn__job_record__unpack(NULL, machine->record.bytes, machine->record.data);
     struct mn_error err;
-    if (mn_scheduler_recall(process->scheduler, record, &err) != MN_OK)
+    if (mn_scheduler_recall(process->scheduler, 1, machine->record.data, machine->record.bytes,
+                            &err) != MN_OK)
         world_fail(world, "recall: %s", err.text);
-    mn_message_free(record);
 }
 
 void start_daemon(struct world *world, struct machine *machine) {
@@ -182,7 +187,7 @@ static int64_t step_person(struct world *world, const struct mn_event *event) {
         world->status = mn_message_copy(response->job);
     }
     if (response) return MN_NEVER;
-    Mn__Watch watch = {MN_MESSAGE(watch), 1, UINT64_MAX};
+    Mn__Watch watch = {MN_MESSAGE(watch), 1, .notes_seen = UINT64_MAX};
     if (!world->status)
         submit(world);
     else if (world->wants_stop)

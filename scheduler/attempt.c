@@ -1,0 +1,231 @@
+/* What workers say of a job's tasks, and what follows when one ends: a replacement, another
+ * attempt, the next step, or the end of the job. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "scheduler/job_parts.h"
+
+enum {
+    EXIT_GRACE_MS = 10000, /* for our own tasks to exit once all the work is done */
+    MAX_RESTARTS = 10,     /* of a framework's tasks, after the loss of a worker */
+    MEMORY_GRAIN_BYTES = 1 << 20,
+};
+
+void mn_attempt_fail(struct mn_job *job, const char *cause, const struct mn_job_context *context) {
+    uint32_t attempts = MN_MAX(job->spec->attempts, 1);
+    if (job->attempt < attempts && !job->milestones.is_finished) {
+        mn_job_note(job, context, "Attempt %" PRIu32 " of %" PRIu32 " failed: %s", job->attempt,
+                    attempts, cause);
+        /* The servers keep its weights, so a job that has a model goes on from where it was. */
+        mn_seats_release(job, context);
+        job->attempt++;
+        job->deaths_since_progress = 0;
+    } else if (job->attempt > 1) {
+        mn_job_fail(job, context, "in attempt %" PRIu32 ", %s", job->attempt, cause);
+    } else {
+        mn_job_fail(job, context, "%s", cause);
+    }
+}
+
+/* Twice as much, or the most with which the job still fits. Returns whether that is more. */
+static bool raise_memory(struct mn_job *job, size_t kind, const struct mn_roster *roster) {
+    struct mn_demands demands = mn_seats_minimum(job);
+    int64_t *bytes = &demands.kinds[kind].size.of[MN_MEMORY], before = *bytes, fitting = before;
+    for (int64_t step = before; step >= MEMORY_GRAIN_BYTES && fitting < 2 * before; step /= 2) {
+        *bytes = fitting + step;
+        if (mn_demands_can_fit(&demands, roster)) fitting = *bytes;
+    }
+    job->needs[kind].memory_bytes = (uint64_t)fitting;
+    return fitting > before;
+}
+
+static void retry_with_more_memory(struct mn_job *job, size_t kind, const char *cause,
+                                   const struct mn_job_context *context) {
+    mn_attempt_fail(job, cause, context);
+    if (!mn_job_is_running(job)) return;
+    if (raise_memory(job, kind, context->roster)) {
+        mn_job_note(
+            job, context, "Such tasks now get %s",
+            mn_amount_text(mn_seats_size(job, kind), (struct mn_amount){.of[MN_MEMORY] = 1}).text);
+    } else {
+        job->attempt--;
+        mn_job_fail(job, context, "%s; the workers have no more to give it", cause);
+    }
+}
+
+/* A task that dies on a healthy worker, again and again, has a fault of its own. */
+static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool is_suspicious,
+                      const struct mn_job_context *context) {
+    mn_seats_vacate(job, rank,
+                    is_suspicious ? MN__TASK_STATUS__STATE__FAILED : MN__TASK_STATUS__STATE__LOST,
+                    how, context);
+    if (job->milestones.is_finished) return;
+    char cause[MN_REASON_BYTES];
+    job->deaths_since_progress += is_suspicious;
+    if (job->current.framework && ++job->restarts > MAX_RESTARTS) {
+        mn_job_fail(job, context, "its tasks were lost %d times; the last %s", MAX_RESTARTS + 1,
+                    how);
+    } else if (job->current.framework) {
+        mn_job_note(job, context, "Task %" PRIu32 " %s; all tasks start again", rank, how);
+        mn_seats_release(job, context);
+    } else if (job->deaths_since_progress > 2 * job->current.workers + 3) {
+        snprintf(cause, sizeof cause, "tasks keep dying with no progress between; the last %s",
+                 how);
+        mn_attempt_fail(job, cause, context);
+    } else {
+        mn_job_note(job, context, "Task %" PRIu32 " %s; %s", rank, how,
+                    job->layout ? "its work goes to others" : "it starts again");
+    }
+}
+
+static void describe_end(const struct mn_job *job, size_t kind, const Mn__TaskEnd *end, char *how,
+                         size_t size) {
+    int used;
+    if (end->was_over_memory)
+        used = snprintf(
+            how, size, "went over its limit of %s",
+            mn_amount_text(mn_seats_size(job, kind), (struct mn_amount){.of[MN_MEMORY] = 1}).text);
+    else if (end->failure)
+        used = snprintf(how, size, "failed: %.800s", end->failure);
+    else if (end->signal)
+        used = snprintf(how, size, "was killed by signal %" PRIu32 " (%s)", end->signal,
+                        strsignal((int)end->signal));
+    else
+        used = snprintf(how, size, "exited with status %" PRIu32, end->exit_status);
+    if (end->last_words && *end->last_words && !end->failure)
+        snprintf(how + used, size - (size_t)used, ": %s", end->last_words);
+}
+
+static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
+                     const struct mn_job_context *context) {
+    const struct mn_seat *seat = &job->seats[rank];
+    size_t kind = mn_seats_kind(job, rank);
+    bool is_builtin = job->current.is_builtin;
+    bool has_failed = end->failure || ((end->exit_status || end->was_over_memory) &&
+                                       !(is_builtin && job->milestones.is_finished));
+    if (!has_failed && !end->signal) {
+        mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__SUCCEEDED, NULL, context);
+        job->seats[rank].has_exited = true;
+        return;
+    }
+    char how[MN_REASON_BYTES * 3 / 4], cause[MN_REASON_BYTES];
+    describe_end(job, kind, end, how, sizeof how);
+    /* Only for these is it known that a task can be run twice. */
+    if (!has_failed && (is_builtin || mn_job_is_elastic(job))) {
+        lose_task(job, rank, how, true, context);
+        return;
+    }
+    bool is_plain = kind == 0 && job->step == 0;
+    snprintf(cause, sizeof cause, "task %" PRIu32 "%s%s%s of %s %s", rank, is_plain ? "" : " (",
+             is_plain ? "" : seat->status->role, is_plain ? "" : ")", seat->worker->name, how);
+    mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__FAILED, how, context);
+    if (end->was_over_memory)
+        retry_with_more_memory(job, kind, cause, context);
+    else
+        mn_attempt_fail(job, cause, context);
+}
+
+static void hear_address(struct mn_job *job, uint32_t rank, const char *address) {
+    if (!job->current.framework || job->addresses[rank]) return;
+    job->addresses[rank] = mn_format("%.300s", address);
+    if (++job->address_count < job->seat_count) return;
+    job->is_dirty = true;
+    for (uint32_t other = 0; other < job->seat_count; other++)
+        if (job->seats[other].worker) job->seats[other].worker->needs_orders = true;
+}
+
+void mn_job_hear_worker(struct mn_job *job, const struct mn_node *worker,
+                        const Mn__WorkerReport *report, const struct mn_job_context *context) {
+    for (size_t i = 0; i < report->n_tasks; i++) {
+        const Mn__TaskState *state = report->tasks[i];
+        int rank = mn_seats_find(job, state->task);
+        if (rank == MN_NO_RANK || job->seats[rank].worker != worker) continue;
+        struct mn_seat *seat = &job->seats[rank];
+        seat->order.spec = NULL;
+        seat->knows_addresses = state->knows_addresses;
+        seat->saves = state->saves;
+        seat->status->state = MN__TASK_STATUS__STATE__RUNNING;
+        if (state->has_progress && state->progress >= 0 && state->progress <= 1) {
+            seat->status->has_progress = true;
+            seat->status->progress = state->progress;
+            mn_job_update_progress(job);
+        }
+        if (state->address) hear_address(job, (uint32_t)rank, state->address);
+        if (state->end) end_task(job, (uint32_t)rank, state->end, context);
+    }
+}
+
+void mn_job_order_worker(struct mn_job *job, const struct mn_node *worker,
+                         Mn__WorkerOrders *orders) {
+    for (uint32_t rank = 0; rank < job->seat_count; rank++) {
+        struct mn_seat *seat = &job->seats[rank];
+        if (seat->worker != worker) continue;
+        bool tells = job->address_count == job->seat_count && !seat->knows_addresses;
+        seat->order.addresses = job->addresses;
+        seat->order.n_addresses = tells ? job->seat_count : 0;
+        seat->order.saves = job->saves_ordered;
+        MN_APPEND(orders->tasks, orders->n_tasks, &seat->order);
+    }
+}
+
+static bool is_service(const struct mn_job *job, uint32_t rank) {
+    size_t kind = mn_seats_kind(job, rank);
+    return kind ? job->current.roles[kind - 1]->is_service : job->current.are_workers_services;
+}
+
+static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_context *context) {
+    bool is_done = job->milestones.is_finished;
+    /* A user's program may have more to do once its training is over. */
+    if (is_done && job->current.is_builtin)
+        job->finished_ms = MN_MIN(job->finished_ms, context->now_ms);
+    if (job->finished_ms > context->now_ms - EXIT_GRACE_MS)
+        for (uint32_t rank = 0; rank < job->seat_count; rank++)
+            if (!is_service(job, rank) &&
+                (job->seats[rank].worker || !(is_done || job->seats[rank].has_exited)))
+                return;
+    if (is_done || !job->layout)
+        mn_job_advance(job, context);
+    else
+        mn_job_fail(job, context, "every task exited at iteration %" PRIu64 ", with work left",
+                    job->iteration);
+}
+
+/* A save is a cut if the job has a model, and then each task delivers its outputs. */
+static void supervise_saves(struct mn_job *job) {
+    bool needs_cut =
+        job->layout ? !job->milestones.is_finished : job->current.is_builtin && !job->step;
+    if (job->saves_ordered < job->saves_asked && needs_cut && job->ledger)
+        mn_ledger_request_save(job->ledger, job->saves_asked);
+    if (job->saves_ordered < job->saves_asked && !needs_cut)
+        mn_job_order_saves(job, job->saves_asked);
+    for (uint32_t rank = 0; rank < job->seat_count; rank++)
+        if (job->seats[rank].worker && job->seats[rank].saves < job->saves_ordered) return;
+    job->saves_done = job->saves_ordered;
+}
+
+void mn_job_order_saves(struct mn_job *job, uint32_t saves) {
+    job->saves_ordered = MN_MAX(job->saves_ordered, saves);
+    job->is_dirty = true;
+    for (uint32_t rank = 0; rank < job->seat_count; rank++)
+        if (job->seats[rank].worker) job->seats[rank].worker->needs_orders = true;
+}
+
+void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
+                          const struct mn_job_context *context) {
+    bool may_be_silent = job->milestones.is_finished && !job->current.is_builtin;
+    for (uint32_t rank = 0; rank < job->seat_count; rank++) {
+        const struct mn_seat *seat = &job->seats[rank];
+        if (!seat->worker) continue;
+        if (seat->worker->is_dead)
+            lose_task(job, rank, "was lost with its worker", false, context);
+        else if (seat->worker->is_draining)
+            lose_task(job, rank, "left a draining worker", false, context);
+        else if (seat->heard_ms && seat->heard_ms < heard_since_ms && !may_be_silent)
+            lose_task(job, rank, "fell silent", false, context);
+    }
+    if (job->seats) supervise_saves(job);
+    if (job->seats) end_if_all_have_exited(job, context);
+}

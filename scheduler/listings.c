@@ -1,0 +1,142 @@
+/* The lists of jobs, nodes and queues. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "scheduler/core_parts.h"
+#include "scheduler/job_parts.h"
+
+enum {
+    JOBS_PER_PAGE = 500,
+    SUSPECT_MS = 3 * MN_HEARTBEAT_MS,
+    STATES = MN__JOB_STATUS__STATE__CANCELLED + 1
+};
+
+/* Free it. */
+static Mn__JobStatus *read_status(const struct mn_scheduler *scheduler,
+                                  const struct mn_entry *entry) {
+    if (entry->job) {
+        Mn__JobStatus status = mn_job_status(entry->job);
+        return mn_message_copy(&status);
+    }
+    size_t bytes;
+    const uint8_t *record =
+        scheduler->config.read_record(scheduler->config.reader_context, entry->id, &bytes);
+    Mn__JobSummary *summary = record ? mn__job_summary__unpack(NULL, bytes, record) : NULL;
+    if (!summary) return NULL;
+    Mn__JobStatus *status = summary->status;
+    summary->status = NULL;
+    mn_message_free(summary);
+    while (status->n_notes) free(status->notes[--status->n_notes]);
+    return status;
+}
+
+static bool is_wanted(Mn__JobStatus__State state, const Mn__JobQuery *query) {
+    for (size_t i = 0; i < query->n_states; i++)
+        if (query->states[i] == state) return true;
+    return query->n_states == 0;
+}
+
+void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_event *event,
+                            struct mn_outbox *outbox) {
+    Mn__JobQuery query = *event->message->request->list_jobs;
+    query.n_states = MN_MIN(query.n_states, 4 * STATES);
+    size_t limit = query.has_limit ? MN_MIN(query.limit, JOBS_PER_PAGE) : JOBS_PER_PAGE;
+    Mn__JobStatus *page[JOBS_PER_PAGE];
+    uint64_t counts[STATES] = {0};
+    Mn__JobList list = {MN_MESSAGE(job_list), 0, page, .has_older = true, .n_counts = STATES,
+                        .counts = counts};
+    bool is_sure = true;
+    for (size_t i = scheduler->history.count; i-- > 0;) {
+        const struct mn_entry *entry = &scheduler->history.entries[i];
+        if (!mn_entry_matches(entry, &query)) continue;
+        counts[mn_entry_state(entry)]++;
+        if (!is_wanted(mn_entry_state(entry), &query) ||
+            (query.before && entry->id >= query.before))
+            continue;
+        if (list.n_jobs == limit) {
+            list.older++;
+            continue;
+        }
+        is_sure &= !entry->job || !mn_scheduler_is_unsure(scheduler, entry->job, event->now_ms);
+        if ((page[list.n_jobs] = read_status(scheduler, entry))) list.n_jobs++;
+    }
+    if (is_sure) mn_scheduler_respond(event, MN_RESPONSE(JOBS, jobs, &list), outbox);
+    for (size_t i = 0; i < list.n_jobs; i++) mn_message_free(page[i]);
+}
+
+static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
+    Mn__NodeStatus status = {MN_MESSAGE(node_status),
+                             node->record.id,
+                             mn_node_is_server(node) ? MN__NODE_STATUS__ROLE__SERVER
+                                                     : MN__NODE_STATUS__ROLE__WORKER,
+                             MN__NODE_STATUS__STATE__ALIVE,
+                             node->record.host,
+                             node->record.pid,
+                             node->record.address,
+                             (uint32_t)node->capacity.of[MN_SLOTS],
+                             node->load,
+                             node->chunks,
+                             .usage = node->usage};
+    if (node->is_draining) status.state = MN__NODE_STATUS__STATE__DRAINING;
+    if (node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0)
+        status.state = MN__NODE_STATUS__STATE__SUSPECT;
+    if (node->is_dead) status.state = MN__NODE_STATUS__STATE__DEAD;
+    return status;
+}
+
+void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct mn_event *event,
+                             struct mn_outbox *outbox) {
+    const struct mn_scheduler_config *config = &scheduler->config;
+    size_t count = 1 + scheduler->roster.count;
+    Mn__NodeStatus *nodes = mn_alloc(count, sizeof *nodes);
+    Mn__NodeList list = {MN_MESSAGE(node_list), count, mn_alloc(count, sizeof *list.nodes)};
+    Mn__Resources *amounts = mn_alloc(2 * count, sizeof *amounts);
+    nodes[0] = (Mn__NodeStatus){MN_MESSAGE(node_status),
+                                MN_SCHEDULER,
+                                MN__NODE_STATUS__ROLE__SCHEDULER,
+                                .host = (char *)config->host,
+                                .pid = config->pid,
+                                .address = (char *)config->address,
+                                .usage = config->usage,
+                                .dashboard = config->dashboard};
+    for (size_t i = 0; i < count; i++) {
+        list.nodes[i] = &nodes[i];
+        if (i == 0) continue;
+        const struct mn_node *node = scheduler->roster.nodes[i - 1];
+        nodes[i] = describe_node(node, event->now_ms);
+        if (mn_node_is_server(node)) continue;
+        nodes[i].capacity = &amounts[2 * i];
+        nodes[i].reserved = &amounts[2 * i + 1];
+        *nodes[i].capacity = mn_amount_resources(node->capacity);
+        *nodes[i].reserved = mn_amount_resources(node->reserved);
+    }
+    mn_scheduler_respond(event, MN_RESPONSE(NODES, nodes, &list), outbox);
+    free(list.nodes);
+    free(amounts);
+    free(nodes);
+}
+
+void mn_scheduler_list_queues(const struct mn_scheduler *scheduler, const struct mn_event *event,
+                              struct mn_outbox *outbox) {
+    const struct mn_registry *registry = &scheduler->registry;
+    Mn__QueueList list = {MN_MESSAGE(queue_list), 0, NULL};
+    for (size_t i = 0; i < registry->queue_count; i++) {
+        const struct mn_queue *queue = registry->queues[i];
+        uint32_t running = 0;
+        for (size_t j = 0; j < scheduler->active_count; j++)
+            running +=
+                scheduler->active[j]->queue == queue && mn_job_is_running(scheduler->active[j]);
+        Mn__Resources reserved = mn_amount_resources(queue->reserved);
+        Mn__QueueStatus status = {MN_MESSAGE(queue_status),
+                                  &(Mn__Queue){MN_MESSAGE(queue), queue->name, queue->share},
+                                  (uint32_t)queue->job_count - running,
+                                  running,
+                                  (uint32_t)queue->reserved.of[MN_SLOTS],
+                                  &reserved,
+                                  (float)queue->use};
+        MN_APPEND(list.queues, list.n_queues, mn_message_copy(&status));
+    }
+    mn_scheduler_respond(event, MN_RESPONSE(QUEUES, queues, &list), outbox);
+    for (size_t i = 0; i < list.n_queues; i++) mn_message_free(list.queues[i]);
+    free(list.queues);
+}
