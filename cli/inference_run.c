@@ -14,6 +14,9 @@
 #include "cli/interrupt.h"
 #include "cli/progress.h"
 #include "proto/message.h"
+#include "storage/parcel.h"
+#include "storage/store.h"
+#include "storage/url.h"
 #include "worker/inference/relay.h"
 
 struct run {
@@ -21,6 +24,8 @@ struct run {
     struct mn_inference_config config;
     struct mn_inference *inference;
     struct mn_collector *collector;
+    struct mn_parcel *parcel; /* if --output is a URL */
+    char *folder;             /* where the collector writes, or NULL */
     struct mn_inference_team *team;
     FILE **share_files;
     size_t share_count;
@@ -146,20 +151,33 @@ static int start_computing(struct run *run, struct mn_error *err) {
     return mn_inference_open(&run->config, &run->inference, err);
 }
 
+static int open_output(struct run *run, struct mn_error *err) {
+    const char *output = run->flags.output_folder;
+    bool is_remote = output && mn_url_is_remote(output);
+    if (is_remote) MN_TRY(mn_store_check_writable(output, err));
+    if (is_remote) MN_TRY(mn_parcel_new(output, &run->parcel, err));
+    run->folder = is_remote ? mn_copy_text(mn_parcel_folder(run->parcel))
+                  : output  ? mn_url_local_path(output)
+                            : NULL;
+    return MN_OK;
+}
+
 static int run_and_collect(struct run *run, struct mn_error *err) {
     const struct mn_inference_flags *flags = &run->flags;
     if (flags->kind == MN_FEATURES && !flags->output_folder)
         return mn_fail(err, MN_EUSAGE, "features needs --output DIR");
     if (flags->part == MN_PART_ALL) MN_TRY(start_computing(run, err));
     mn_catch_interrupts();
+    MN_TRY(open_output(run, err));
     MN_TRY(flags->kind == MN_TEST
-               ? mn_score_collector_new(flags->as_json, flags->output_folder, &run->collector, err)
-               : mn_feature_collector_new((enum mn_feature_format)flags->format,
-                                          flags->output_folder, &run->collector, err));
+               ? mn_score_collector_new(flags->as_json, run->folder, &run->collector, err)
+               : mn_feature_collector_new((enum mn_feature_format)flags->format, run->folder,
+                                          &run->collector, err));
     int code = collect(run, err);
     mn_progress_free(run->progress);
     if (mn_was_interrupted()) return mn_fail(err, MN_EIO, "interrupted; nothing was written");
-    return code == MN_OK ? run->collector->finish(run->collector, err) : code;
+    if (code == MN_OK) code = run->collector->finish(run->collector, err);
+    return code == MN_OK && run->parcel ? mn_parcel_send(run->parcel, err) : code;
 }
 
 int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usage, int argc,
@@ -169,6 +187,8 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
     if (code == MN_OK)
         code = run.flags.part == MN_PART_SHARE ? run_share(&run, err) : run_and_collect(&run, err);
     if (run.collector) run.collector->free(run.collector);
+    mn_parcel_free(run.parcel);
+    free(run.folder);
     while (run.share_count) fclose(run.share_files[--run.share_count]);
     free(run.share_files);
     mn_inference_team_free(run.team);
