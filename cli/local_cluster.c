@@ -53,11 +53,21 @@ static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn
                                "--state", local->folder, timeout,   NULL};
     const char *node[] = {"monsoon",   role_of(local, daemon), "--quiet", own_flag,
                           "--cluster", local->cluster_path,    NULL};
+    /* The tasks' temporary files then go with the cluster's, however it ends. */
+    char *temporary = mn_format("TMPDIR=%s", local->folder);
+    const char **variables = NULL;
+    size_t count = 0;
+    for (const char *const *each = local->config.variables; each && *each; each++)
+        MN_APPEND(variables, count, *each);
+    MN_APPEND(variables, count, temporary);
+    MN_APPEND(variables, count, NULL);
     struct mn_process_spec spec = {.arguments = daemon == SCHEDULER ? scheduler : node,
-                                   .variables = local->config.variables,
+                                   .variables = variables,
                                    .orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
     local->started_ms[daemon] = mn_now_ms();
     int code = mn_process_start(&spec, &local->pids[daemon], err);
+    free(variables);
+    free(temporary);
     free(own_flag);
     return code;
 }

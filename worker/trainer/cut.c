@@ -49,8 +49,10 @@ static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *m
                                     monsoon_state_count(training->method), history, &state, err);
     free(history);
     if (code == MN_OK) code = mn_training_deliver(trainer->training, err);
-    if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", model_path);
-    if (code == MN_OK) monsoon_saved(trainer->session, model_path);
+    char *shown = mn_training_show_output(training, model_path);
+    if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", shown);
+    if (code == MN_OK) monsoon_saved(trainer->session, shown);
+    free(shown);
     return code;
 }
 
@@ -134,10 +136,12 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
               : NULL;
     struct mn_evaluation *results = mn_alloc(training->test_net_count, sizeof *results);
     char *summary_path = mn_training_summary_path(training);
+    char *shown_model = mn_training_show_output(training, model_path);
+    char *shown_state = mn_training_show_output(training, state_path);
     struct mn_summary summary = {work,        &trainer->job,
                                  was_stopped, training->seed,
                                  results,     tests ? training->test_net_count : 0,
-                                 model_path,  state_path};
+                                 shown_model, shown_state};
     int code = saves ? save_snapshot(trainer, iteration, model_path, state_path, err) : MN_OK;
     if (code == MN_OK && tests) code = run_tests(trainer, iteration, results, err);
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
@@ -151,6 +155,8 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     free(results);
     free(model_path);
     free(state_path);
+    free(shown_model);
+    free(shown_state);
     free(summary_path);
     return code == MN_EWITHDRAWN ? MN_OK : code;
 }
