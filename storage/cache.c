@@ -15,6 +15,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "storage/cache_folder.h"
@@ -23,6 +24,8 @@
 
 /* Longer than a download can last without progress, with the default retries. */
 enum { PATIENCE_MS = 600000, LONGEST_PAUSE_US = 50000 };
+
+enum { NOTICED_BYTES = 32 << 20 };
 
 #define PARTIAL ".partial"
 
@@ -63,6 +66,11 @@ static int fill(const struct entry *entry, int fd, struct mn_error *err) {
     if (ftruncate(fd, offset) != 0 || lseek(fd, offset, SEEK_SET) < 0)
         return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
     if (is_sized && !offset) MN_TRY(mn_cache_folder_admit(entry->root, object->bytes, err));
+    if (is_sized && object->bytes - (uint64_t)offset >= NOTICED_BYTES) {
+        char *shown = mn_redact(object->location);
+        mn_log("fetching %.0f MB of %s", (double)(object->bytes - (uint64_t)offset) / 1e6, shown);
+        free(shown);
+    }
     MN_TRY(mn_store_read(object, (uint64_t)offset, fd, err));
     if (!is_sized)
         MN_TRY(mn_cache_folder_admit(entry->root, (uint64_t)lseek(fd, 0, SEEK_CUR), err));

@@ -5,7 +5,7 @@
 #include "storage/store.h"
 
 /* Codes that never leave storage/. */
-enum { MN_STORE_MISSING = -1, MN_STORE_FOLDER = -2 };
+enum { MN_STORE_MISSING = -1, MN_STORE_FOLDER = -2, MN_STORE_DENIED = -3 };
 
 /* Where an object's bytes go. */
 struct mn_sink {

@@ -345,6 +345,8 @@ int mn_http_judge(const struct mn_http_reply *reply, const char *detail, struct 
     if (is_success(status)) return MN_OK;
     bool may_pass =
         status == 408 || status == 429 || status == 500 || (status > 501 && status < 505);
-    int code = may_pass ? MN_ETIMEOUT : status == 404 || status == 410 ? MN_STORE_MISSING : MN_EIO;
+    int code = may_pass ? MN_ETIMEOUT : MN_EIO;
+    if (status == 404 || status == 410) code = MN_STORE_MISSING;
+    if (status == 403) code = MN_STORE_DENIED;
     return mn_fail(err, code, "%s (HTTP %ld)", detail ? detail : explain_status(status), status);
 }

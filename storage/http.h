@@ -34,8 +34,8 @@ int mn_http_exchange(const struct mn_http_request *request, struct mn_http_reply
                      struct mn_error *err);
 void mn_http_reply_release(struct mn_http_reply *reply);
 
-/* MN_OK for a status of success; otherwise MN_STORE_MISSING, MN_ETIMEOUT or MN_EIO. `detail` is
- * the server's explanation, or NULL. */
+/* MN_OK for a status of success; otherwise MN_STORE_MISSING, MN_STORE_DENIED, MN_ETIMEOUT or
+ * MN_EIO. `detail` is the server's explanation, or NULL. */
 int mn_http_judge(const struct mn_http_reply *reply, const char *detail, struct mn_error *err);
 
 /* The size of the whole object that the reply is about, or MN_UNKNOWN_BYTES. */

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "storage/driver.h"
@@ -17,6 +18,7 @@
 enum {
     DEFAULT_RETRIES = 6,
     FIRST_PAUSE_MS = 100,
+    NOTICED_PAUSE_MS = 4000,
     LONGEST_PAUSE_MS = 15000,
     MOST_OBJECTS = 5000000,
     MOST_PAGES = 1000000,
@@ -33,6 +35,11 @@ bool mn_retry(struct mn_retry *retry, int *code, struct mn_error *err) {
         return false;
     }
     int64_t pause_ms = MN_MIN(FIRST_PAUSE_MS << MN_MIN(retry->failures - 1, 10), LONGEST_PAUSE_MS);
+    if (pause_ms > NOTICED_PAUSE_MS) {
+        char *why = mn_redact_output(err->text);
+        mn_log("trying the store again in %d s: %s", (int)(pause_ms / 1000), why);
+        free(why);
+    }
     /* Spread out, so that the tasks of a job do not all come back together. */
     pause_ms -= mn_now_us() % (pause_ms / 4);
     nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
@@ -194,10 +201,14 @@ int mn_store_list(const char *location, struct mn_listing *listing, struct mn_er
         return MN_OK;
     }
     mn_object_release(&object);
-    /* S3 has no folders, only keys that begin alike. */
-    listing->is_folder = code == MN_STORE_FOLDER ||
-                         (code == MN_STORE_MISSING && driver_of(location) == &mn_store_s3);
-    if (listing->is_folder) code = list_tree(location, listing, err);
+    /* S3 has no folders, only keys that begin alike, and may allow those and deny the bare name. */
+    bool is_s3 = driver_of(location) == &mn_store_s3;
+    listing->is_folder = true;
+    if (code == MN_STORE_FOLDER || (is_s3 && code == MN_STORE_MISSING))
+        code = list_tree(location, listing, err);
+    else if (is_s3 && code == MN_STORE_DENIED &&
+             list_tree(location, listing, &(struct mn_error){0}) == MN_OK)
+        code = MN_OK;
     return conclude(code, "read", location, err);
 }
 

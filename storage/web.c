@@ -22,8 +22,10 @@ static int ask(struct mn_http_request request, struct mn_http_reply *reply, stru
 static int find_file(const char *location, struct mn_object *object, struct mn_error *err) {
     struct mn_http_reply reply = {0};
     int code = ask((struct mn_http_request){.method = "HEAD", .url = location}, &reply, err);
-    /* Some servers know no HEAD, and a presigned URL is good for GET alone. */
-    if (code != MN_ETIMEOUT && reply.status >= 400)
+    /* Some servers know no HEAD or answer it with a length of 0, and a presigned URL is good for
+     * GET alone. */
+    if (code == MN_OK ? mn_http_object_bytes(&reply) == 0
+                      : code != MN_ETIMEOUT && reply.status >= 400)
         code = ask((struct mn_http_request){"GET", location, .wants_no_body = true}, &reply, err);
     if (code == MN_OK && reply.ends_at_folder && reply.type && strstr(reply.type, "html"))
         code = MN_STORE_FOLDER;

@@ -117,7 +117,8 @@ class Web(Server):
     def __init__(self, certificate=None):
         super().__init__(certificate)
         self.files, self.redirects, self.faults = {}, {}, []
-        self.validator, self.has_ranges, self.has_head, self.token = "ETag", True, True, None
+        self.validator, self.has_ranges, self.token = "ETag", True, None
+        self.head_status = None  # with it, a HEAD tells nothing
 
     def downloads(self, name):
         """The Range header of each GET."""
@@ -134,8 +135,8 @@ class Web(Server):
             request.reply(403)
         elif name in self.redirects:
             request.reply(302, headers={"Location": self.redirects[name]})
-        elif request.command == "HEAD" and not self.has_head:
-            request.reply(405)
+        elif request.command == "HEAD" and self.head_status:
+            request.reply(self.head_status)
         elif request.command == "PUT":
             self.files[name] = request.body
             request.reply(201)

@@ -80,12 +80,15 @@ def test_failures_are_retried_and_a_broken_transfer_is_resumed(reader, web, monk
     assert web.downloads("a.npy") == [None, None, *(f"bytes={each}-" for each in offsets)]
 
 
-@pytest.mark.parametrize("lack", ["has_ranges", "validator", "has_head"])
-def test_a_plain_server_will_do(reader, web, lack):
-    setattr(web, lack, None)
+@pytest.mark.parametrize(
+    "trait",
+    [("has_ranges", False), ("validator", None), ("head_status", 405), ("head_status", 200)],
+)
+def test_a_plain_server_will_do(reader, web, trait):
+    setattr(web, *trait)
     web.files["a.npy"] = array(1)
     web.redirects["moved.npy"] = "/a.npy"
-    web.faults = [None] * (3 if lack == "has_head" else 1) + [("cut", 1000)]
+    web.faults = [None] * (3 if web.head_status else 1) + [("cut", 1000)]
     reader.expect(f"{web.url}/moved.npy", 1)
     assert not web.faults
 
