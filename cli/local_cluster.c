@@ -5,14 +5,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "client/dashboard_token.h"
 
 enum { SCHEDULER, FIRST_WORKER /* and then the servers */ };
 enum {
@@ -160,4 +163,27 @@ void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local
 
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local) {
     return &local->cluster;
+}
+
+static bool is_private(int fd) {
+    struct stat status;
+    return isatty(fd) || (fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+                          (status.st_mode & (S_IRGRP | S_IROTH)) == 0);
+}
+
+void mn_local_cluster_show_dashboard(const struct mn_local_cluster *local,
+                                     struct mn_control *control) {
+    const Mn__Response *response;
+    struct mn_error err; /* a scheduler that does not answer is reported by what follows */
+    if (mn_control_ask(control, MN_REQUEST(LIST_NODES, list_nodes, true), mn_now_ms() + STOP_MS, -1,
+                       &response, &err) != MN_OK)
+        return;
+    for (size_t i = 0; i < response->nodes->n_nodes; i++) {
+        const char *url = response->nodes->nodes[i]->dashboard;
+        if (url && is_private(STDERR_FILENO))
+            mn_log("Dashboard: %s?token=%s#/jobs/1", url, mn_dashboard_token(&local->cluster).text);
+        else if (url)
+            mn_log("Dashboard: %s (for a link with the token: monsoon dashboard --cluster %s)", url,
+                   local->cluster_path);
+    }
 }

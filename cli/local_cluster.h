@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "cli/progress.h"
+#include "client/control.h"
 #include "proto/cluster_file.h"
 
 struct mn_local_cluster;
@@ -23,6 +24,11 @@ int mn_local_cluster_start(const struct mn_local_cluster_config *config,
 void mn_local_cluster_stop(struct mn_local_cluster *local);
 
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local);
+
+/* Says on standard error where its first job can be watched. The token is left out unless that is a
+ * terminal, or a file that nobody else can read. */
+void mn_local_cluster_show_dashboard(const struct mn_local_cluster *local,
+                                     struct mn_control *control);
 
 enum mn_local_role { MN_LOCAL_SCHEDULER, MN_LOCAL_WORKER, MN_LOCAL_SERVER };
 void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local_role role,

@@ -1,35 +1,8 @@
 #include <inttypes.h>
 
-#include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/remote.h"
-
-static const char *role_name(const Mn__NodeStatus *node) {
-    static const char *const names[] = {"server", "worker", "scheduler"};
-    return (size_t)node->role < MN_COUNT(names) ? names[node->role] : "unknown";
-}
-
-static const char *state_name(const Mn__NodeStatus *node) {
-    static const char *const names[] = {"alive", "suspect", "dead", "draining"};
-    return (size_t)node->state < MN_COUNT(names) ? names[node->state] : "unknown";
-}
-
-static json_t *node_json(const Mn__NodeStatus *node) {
-    json_t *object = json_pack("{so ss so sI ss}", "id", json_sprintf("%016" PRIx64, node->id),
-                               "role", role_name(node), "host", mn_json_text(node->host), "pid",
-                               (json_int_t)node->pid, "state", state_name(node));
-    if (node->role == MN__NODE_STATUS__ROLE__WORKER) {
-        json_object_set_new(object, "slots", json_integer(node->slots));
-        json_object_set_new(object, "tasks", json_integer(node->load));
-    } else {
-        json_object_set_new(object, "address", mn_json_text(node->address));
-    }
-    if (node->role == MN__NODE_STATUS__ROLE__SERVER) {
-        json_object_set_new(object, "shards", json_integer(node->load));
-        json_object_set_new(object, "chunks", json_integer((json_int_t)node->chunks));
-    }
-    return object;
-}
+#include "client/node_json.h"
 
 static void print_node(const Mn__NodeStatus *node) {
     char use[400];
@@ -40,19 +13,24 @@ static void print_node(const Mn__NodeStatus *node) {
                  node->load, node->chunks);
     else
         snprintf(use, sizeof use, "%s", node->address);
-    mn_print_line("%016" PRIx64 "  %-9s  %-8s  %-16s  %7" PRIu32 "  %s", node->id, role_name(node),
-                  state_name(node), node->host, node->pid, use);
+    const Mn__Usage *usage = node->state == MN__NODE_STATUS__STATE__DEAD ? NULL : node->usage;
+    char cpu[32] = "-", memory[32] = "-";
+    if (usage && usage->has_cpu_busy) snprintf(cpu, sizeof cpu, "%.0f%%", 100 * usage->cpu_busy);
+    if (usage && usage->memory_bytes)
+        snprintf(memory, sizeof memory, "%.0f%%",
+                 100 * (double)usage->memory_used_bytes / (double)usage->memory_bytes);
+    mn_print_line("%016" PRIx64 "  %-9s  %-8s  %-16s  %7" PRIu32 "  %4s  %6s  %s", node->id,
+                  mn_node_role_name(node->role), mn_node_state_name(node->state), node->host,
+                  node->pid, cpu, memory, use);
 }
 
 static void print_nodes(const Mn__NodeList *nodes, bool as_json) {
     if (as_json) {
-        json_t *list = json_array();
-        for (size_t i = 0; i < nodes->n_nodes; i++)
-            json_array_append_new(list, node_json(nodes->nodes[i]));
-        mn_print_json(list);
+        mn_print_json(mn_nodes_json(nodes));
         return;
     }
-    mn_print_line("%-16s  %-9s  %-8s  %-16s  %7s", "ID", "ROLE", "STATE", "HOST", "PID");
+    mn_print_line("%-16s  %-9s  %-8s  %-16s  %7s  %4s  %6s", "ID", "ROLE", "STATE", "HOST", "PID",
+                  "CPU", "MEMORY");
     for (size_t i = 0; i < nodes->n_nodes; i++) print_node(nodes->nodes[i]);
 }
 

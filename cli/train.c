@@ -30,6 +30,7 @@ static int run(const struct mn_train_flags *flags, Mn__JobSpec *spec, struct mn_
     int code = mn_local_cluster_start(&cluster, &follow.local, err);
     if (code == MN_OK)
         code = mn_control_open(mn_local_cluster_file(follow.local), &follow.control, err);
+    if (code == MN_OK) mn_local_cluster_show_dashboard(follow.local, follow.control);
     if (code == MN_OK) code = mn_follow_job(&follow, err);
     mn_control_close(follow.control);
     mn_local_cluster_stop(follow.local);

@@ -108,6 +108,11 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
                                          .read_record = read_record,
                                          .reader_context = state->store};
     MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
+    struct mn_dashboard *dashboard;
+    MN_TRY(mn_dashboard_open(
+        &(struct mn_dashboard_config){options->dashboard, options->state_folder, options->advertise,
+                                      &state->cluster, options->quiet},
+        &config, &dashboard, err));
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
     mn_channel_admit_people(channel, find_person, scheduler);
     int code = mn_store_read_all(state->store, recall, scheduler, err);
@@ -134,9 +139,12 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
             if (news.kind == MN_NEWS_FORGOTTEN)
                 code = mn_store_put(state->store, news.job, NULL, 0, err);
             mn_vault_hear(vault, &news);
+            mn_dashboard_hear(dashboard, &news);
         }
         if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
+        mn_dashboard_tend(dashboard, event.now_ms);
     }
+    mn_dashboard_close(dashboard);
     mn_outbox_release(&outbox);
     mn_vault_close(vault);
     mn_scheduler_free(scheduler);

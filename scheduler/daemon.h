@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "scheduler/dashboard.h"
 
 enum { MN_NODE_TIMEOUT_S = 3 /* by default */ };
 
@@ -13,6 +13,7 @@ struct mn_scheduler_options {
     const char *state_folder;
     const char *listen;    /* NULL: as last time, or else loopback and any port */
     const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
+    struct mn_dashboard_options dashboard;
     int64_t timeout_ms;
     int64_t patience_s, kept_jobs; /* 0 for the defaults */
     size_t log_limit_bytes;        /* for each job; likewise */

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/caffe/model_file.h"
@@ -161,13 +162,21 @@ static int load(struct mn_trainer *trainer, struct mn_error *err) {
     return mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
 }
 
+/* They come after the last cut, when the job is done and a failure can no longer be its own. */
+static int send_last_events(struct mn_trainer *trainer) {
+    struct mn_error err;
+    if (trainer->training->parcel && mn_training_deliver(trainer->training, &err) != MN_OK)
+        mn_log("TensorBoard's last events were not sent: %s", err.text);
+    return MN_OK;
+}
+
 static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
     for (;;) {
         struct monsoon_work work;
         int code = monsoon_next(trainer->session, &work, MN_TRAINER_WAIT_MS);
         if (code == MONSOON_ETIMEOUT) continue;
         MN_TRY(mn_trainer_check(trainer, code, err));
-        if (work.kind == MONSOON_END) return MN_OK;
+        if (work.kind == MONSOON_END) return send_last_events(trainer);
         if (trainer->job.workers == 0)
             MN_TRY(mn_trainer_check(trainer, monsoon_job(trainer->session, &trainer->job), err));
         if (work.were_arrays_renewed && mn_device_is_gpu(trainer->device))
