@@ -18,6 +18,7 @@ mn_command mn_command_scheduler;
 mn_command mn_command_server;
 mn_command mn_command_worker;
 mn_command mn_command_submit;
+mn_command mn_command_resubmit;
 mn_command mn_command_status;
 mn_command mn_command_wait;
 mn_command mn_command_logs;

@@ -158,3 +158,32 @@ int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags s
     free(all);
     return code;
 }
+
+bool mn_flag_is(const char *word, const char *name) {
+    if (*word != '-') return false;
+    word += strspn(word, "-");
+    name += strspn(name, "-");
+    size_t length = strcspn(word, "=");
+    bool is_same = length == strcspn(name, "=");
+    for (size_t i = 0; is_same && i < length; i++)
+        is_same = word[i] == name[i] || (strchr("-_", word[i]) && strchr("-_", name[i]));
+    return is_same;
+}
+
+int mn_flags_skip(int argc, char **argv, int at) {
+    /* Those of a job that take no value. */
+    static const char *const switches[] = {"wait",        "follow", "json", "shuffle",
+                                           "plain-async", "help",   "h"};
+    bool takes_value = argv[at][0] == '-' && !strchr(argv[at], '=') && at + 1 < argc &&
+                       strncmp(argv[at + 1], "--", 2) != 0;
+    for (size_t i = 0; i < MN_COUNT(switches); i++)
+        takes_value &= !mn_flag_is(argv[at], switches[i]);
+    return at + 1 + takes_value;
+}
+
+int mn_flags_find_argument(int argc, char **argv) {
+    int at = 0;
+    while (at < argc && argv[at][0] == '-' && strcmp(argv[at], "--") != 0)
+        at = mn_flags_skip(argc, argv, at);
+    return at;
+}

@@ -55,3 +55,14 @@ enum { MN_HELP_SHOWN = -1 };
 int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err);
 int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
                           char **argv, struct mn_error *err);
+
+/* For a look at a command line before its flags are known. */
+
+/* Whether `word` gives that flag. `name` may be such a word too. */
+bool mn_flag_is(const char *word, const char *name);
+
+/* The index after the word at `at`, and after its value if it is a flag that takes one. */
+int mn_flags_skip(int argc, char **argv, int at);
+
+/* The index of the first positional argument or "--", or else `argc`. */
+int mn_flags_find_argument(int argc, char **argv);

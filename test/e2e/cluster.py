@@ -126,7 +126,7 @@ class Cluster:
 
     def submit(self, *flags):
         """The small net, without end."""
-        arguments = self.job.arguments([f"--max-iter={FOREVER}", *flags], "out")
+        arguments = self.job.arguments([f"--max-iter={FOREVER}", *flags], self.job.folder / "out")
         return Submitted(self, self.run("submit", *arguments).stdout.strip())
 
     def submit_tally(
