@@ -89,8 +89,8 @@ class Cluster:
         self.servers.append(self._start("server", f"server{len(self.servers)}", flags, prefix))
         return self.servers[-1]
 
-    def add_worker(self, slots=1, prefix=()):
-        flags = [f"--cluster={self.file}", f"--slots={slots}"]
+    def add_worker(self, slots=1, *flags, prefix=()):
+        flags = [f"--cluster={self.file}", f"--slots={slots}", *flags]
         self.workers.append(self._start("worker", f"worker{len(self.workers)}", flags, prefix))
         return self.workers[-1]
 
@@ -128,6 +128,11 @@ class Cluster:
         """The small net, without end."""
         arguments = self.job.arguments([f"--max-iter={FOREVER}", *flags], self.job.folder / "out")
         return Submitted(self, self.run("submit", *arguments).stdout.strip())
+
+    def submit_script(self, script, *flags):
+        """A shell script, which finds the test's folder in $HERE."""
+        flags = [f"--env=HERE={self.job.folder}", *flags]
+        return Submitted(self, self.run("submit", *flags, "--", "sh", "-c", script).stdout)
 
     def submit_tally(
         self, *flags, workers=1, servers=1, replicas=1, checkpoint_ms=0, tcp=False, sync=False
@@ -175,6 +180,12 @@ class Submitted:
         return self.until(lambda now: (now["checkpoint"] or 0) > known, "a checkpoint")[
             "checkpoint"
         ]
+
+    def wait(self, status=0):
+        return json.loads(self.cluster.run("wait", self.id, "--json", status=status).stdout)
+
+    def tasks(self, *states):
+        return [task for task in self.status()["tasks"] if not states or task["state"] in states]
 
     def log(self):
         return self.cluster.run("logs", self.id).stdout

@@ -8,7 +8,7 @@ import zmq
 
 PREFIX = b"MN\x01\x00"
 REFUSAL, REQUEST, RESPONSE = 1, 30, 31
-SUBMIT, STOP, LIST_NODES = 2, 4, 7
+SUBMIT, STOP, LIST_NODES, ON_BEHALF_OF = 2, 4, 7, 15
 
 
 def _varint(number):
@@ -45,14 +45,14 @@ def decode(packed):
 class Peer:
     """Dials the scheduler, or the server at `address`. `changes` replace fields of the file."""
 
-    def __init__(self, cluster_file, address=None, mechanism=None, **changes):
+    def __init__(self, cluster_file, address=None, mechanism=None, routing_id=None, **changes):
         keys = json.loads(cluster_file.read_text())
         listeners_key = keys["public_key" if address else "scheduler_public_key"]
         keys |= changes
         self.socket = socket = zmq.Context.instance().socket(zmq.DEALER)
         socket.linger = 0
         socket.ipv6 = (address or keys["scheduler"]).startswith("[")
-        socket.routing_id = b"\x80" + os.urandom(7)
+        socket.routing_id = routing_id or b"\x80" + os.urandom(7)
         mechanism = mechanism or ("plain" if address and "tensor_token" in keys else "curve")
         if mechanism == "plain":
             socket.plain_username = b"member"

@@ -1,0 +1,95 @@
+"""What a person's credential, and a task's, allow."""
+
+import json
+
+import pytest
+import wire
+import zmq
+from wire import PREFIX, Peer, encode
+
+HOLD = ["--", "sleep", "600"]
+WORKER_REPORT = PREFIX + encode({12: {1: {1: "host", 2: 1, 3: 1, 4: False, 5: False}, 2: 1}})
+TASK_REPORT = PREFIX + encode({14: {1: 1, 2: 1, 3: 1, 5: 0, 6: False, 7: False}})
+LIST_NODES = PREFIX + encode({wire.REQUEST: {1: 1, wire.LIST_NODES: True}})
+
+
+def issue(cluster, name):
+    cluster.run("credentials", "issue", name)
+    return cluster.job.folder / f"{name}.json"
+
+
+def test_people_manage_their_own_jobs_and_nothing_else(cluster, monsoon):
+    cluster.start(servers=0, slots=2)
+    ada, bob = (f"--cluster={issue(cluster, name)}" for name in ("ada", "bob"))
+    assert (monsoon.folder / "ada.json").stat().st_mode & 0o77 == 0
+    monsoon.run("submit", ada, *HOLD)
+    monsoon.run("submit", bob, *HOLD)
+    assert [job["id"] for job in cluster.ask("jobs", "--user=bob")] == ["2"]
+    for command in ("cancel", "save", "resubmit", "logs", "fetch"):
+        assert "ada" in monsoon.fails(command, 1, bob)
+    seen = json.loads(monsoon.run("status", 1, bob, "--json").stdout)
+    assert (seen["user"], seen["state"], seen["command"]) == ("ada", "running", None)
+
+    for command in (
+        ["drain", cluster.node(cluster.workers[0])["id"]],
+        ["credentials"],
+        ["credentials", "issue", "eve"],
+        ["credentials", "revoke", "ada"],
+        ["queues", "set", "mine", "--share=9"],
+    ):
+        assert "only the operator" in monsoon.fails(*command, bob)
+    assert not (monsoon.folder / "eve.json").exists()
+    assert "cannot run a worker" in monsoon.fails("worker", bob)
+    monsoon.run("save", 1, ada)
+    monsoon.run("cancel", 1, ada)
+    cluster.run("cancel", 2)
+
+
+@pytest.mark.parametrize("trust", [[], ["--trusted-network"]], ids=["curve", "token"])
+def test_a_credential_cannot_pose_as_anyone(cluster, trust):
+    cluster.start(*trust)
+    path = issue(cluster, "ada")
+    assert "tensor_token" not in json.loads(path.read_text())
+    worker, server = cluster.node(cluster.workers[0]), cluster.node(cluster.servers[0])
+    with Peer(path, routing_id=bytes.fromhex(worker["id"])[::-1]) as peer:
+        assert "cannot act as a node" in peer.refusal(WORKER_REPORT)
+        assert "cannot act as a node" in peer.refusal(TASK_REPORT)
+        spec = {1: "x", 2: "true", 3: False, 4: "", 5: 1, 6: 1, 7: False, 9: False, 10: False}
+        spec |= {11: 1, 12: 0, 13: 1, 14: 0, 15: "bob"}
+        peer.request({wire.SUBMIT: spec, wire.ON_BEHALF_OF: "bob"})
+        assert cluster.ask("wait", 1)["user"] == "ada"
+        assert not peer.socket.poll(0), "it was sent the worker's orders"
+
+    keys = {name: json.loads(path.read_text())[name] for name in ("public_key", "secret_key")}
+    with Peer(cluster.file, server["address"], "curve", **keys) as peer:
+        peer.socket.send(LIST_NODES)
+        events = peer.events_until(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        assert events[-1] == zmq.EVENT_DISCONNECTED
+
+
+def test_a_revocation_reaches_open_connections_and_outlasts_a_restart(cluster, monsoon):
+    cluster.start(servers=0, workers=0)
+    ada, bob = issue(cluster, "ada"), issue(cluster, "bob")
+    again = cluster.run("credentials", "issue", "ada", "--output=second.json", status=1)
+    assert "revoke it first" in again.stderr
+    with Peer(ada) as peer:
+        assert wire.RESPONSE in peer.exchange(LIST_NODES)
+        cluster.run("credentials", "revoke", "ada")
+        assert "revoked" in peer.refusal(LIST_NODES)
+    cluster.scheduler.restart()
+    people = {person["name"]: person["state"] for person in cluster.ask("credentials")}
+    assert people == {"ada": "revoked", "bob": "valid"}
+    monsoon.run("jobs", f"--cluster={bob}")
+    cluster.run("credentials", "issue", "ada", "--output=second.json")
+    monsoon.run("jobs", "--cluster=second.json")
+    assert "revoked" in monsoon.fails("jobs", f"--cluster={ada}", "--timeout=1")
+
+
+def test_a_tasks_cluster_file_is_not_a_members(cluster, monsoon):
+    cluster.start(servers=0)
+    cluster.submit_script('cp "$MONSOON_CLUSTER" "$HERE/task.json"').wait()
+    path = monsoon.folder / "task.json"
+    assert json.loads(cluster.file.read_text())["secret_key"] not in path.read_text()
+    assert "does not allow" in monsoon.fails("submit", "--cluster=task.json", "--", "true")
+    with Peer(path) as peer:
+        assert "does not allow" in peer.refusal(WORKER_REPORT)
