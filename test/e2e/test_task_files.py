@@ -1,0 +1,185 @@
+"""Files on their way to a task and back. Where a test removes the submitter's files before a worker
+joins, the job cannot have read them from a shared disk."""
+
+import io
+import json
+import os
+import shutil
+import socket
+import tarfile
+
+from cluster import Submitted
+from tasks import contents, fetched, reason, said, script, succeed
+from training import NET, SOLVER
+
+ARCHIVED = {"lib/inner.txt": b"from the archive\n"}
+
+
+def write_archive(path, members):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+
+
+def submit(cluster, *flags, **options):
+    return Submitted(cluster, cluster.run("submit", *flags, **options).stdout)
+
+
+def test_a_commands_files_go_there_and_its_outputs_come_back(cluster, monsoon):
+    cluster.start(servers=0, workers=0)
+    home = monsoon.folder / "home"
+    large = os.urandom(1_300_000)
+    monsoon.write("home/run me.sh", "#!/bin/sh\ncat a,b code/deep/x tools/lib/* lib/* rows/*\n")
+    (home / "run me.sh").chmod(0o755)
+    for name in ["a,b", "src/deep/x", "data/0", "data/1"]:
+        monsoon.write(f"home/{name}", f"{name}\n")
+    (home / "large").write_bytes(large)
+    write_archive(home / "pack.tgz", ARCHIVED)
+    text = '"./run me.sh"; mkdir -p made/deep; cp large made/deep; : > empty; echo $MONSOON_RANK > n'
+    flags = ["--files=home/run me.sh,home/large", "--files=home/a,b", "--files=home/src#code"]
+    flags += ["--archives=home/pack.tgz#tools,home/pack.tgz#.", "--workers=2"]
+    run = script(cluster, text, *flags, "--input=home/data#rows", "--input-mode=divide")
+    shutil.rmtree(home)
+    cluster.scheduler.restart()
+    cluster.add_worker(2)
+    cluster.run("wait", run.id)
+    for rank in range(2):
+        archived = ["from the archive"] * 2
+        assert said(cluster, run, rank) == ["a,b", "src/deep/x", *archived, f"data/{rank}"]
+
+    cluster.workers[0].stop()
+    cluster.scheduler.restart()
+    made = {"made/deep/large": large, "empty": b"", "n": b"0\n"}
+    made |= {f"task-1/{name}": data for name, data in made.items()} | {"task-1/n": b"1\n"}
+    assert cluster.run("fetch", run.id).stdout.split() == [f"job-1/{name}" for name in sorted(made)]
+    assert contents(monsoon.folder / "job-1") == made
+    assert set(fetched(cluster, run, "--only=made", "--only=*/n")) == {"made/deep/large", "task-1/n"}
+    listed = cluster.ask("fetch", run.id, "--list")
+    assert {file["name"]: file["bytes"] for file in listed} == {k: len(v) for k, v in made.items()}
+
+
+def test_output_names_a_folder_or_a_destination(cluster, monsoon):
+    cluster.start(servers=0)
+    text = 'echo scratch > scratch; echo kept > "$MONSOON_OUTPUT/model"'
+    model = {"model": b"kept\n"}
+    script(cluster, text, "--output=./results/", "--wait")
+    assert contents(monsoon.folder / "results") == model
+
+    run = succeed(cluster, text, f"--output={monsoon.folder}/direct#results")
+    assert contents(monsoon.folder / "direct") == model == fetched(cluster, run)
+
+    run = succeed(cluster, text, f"--output={monsoon.folder}/net.prototxt/no#results")
+    assert "the cluster keeps the outputs" in run.log()
+    assert fetched(cluster, run) == model
+
+    # The destination is spoilt once it has been checked.
+    spoil = f"rmdir {monsoon.folder}/gone; touch {monsoon.folder}/gone made"
+    run = script(cluster, spoil, f"--output={monsoon.folder}/gone")
+    assert "cannot save the output made" in reason(cluster, run)
+
+
+def test_mistakes_are_found_before_a_job_is_queued(cluster, monsoon):
+    cluster.start(servers=0, workers=0)
+    away = NET.replace("train_lmdb", "/nowhere/train_lmdb")
+    for name, net in [("type", away.replace("ReLU", "RELu")), ("bottom", away.replace('bottom: "conv"', 'bottom: "cnov"'))]:
+        monsoon.write(f"{name}.prototxt", net)
+    train = ["--solver=solver.prototxt"]
+    for flags, status, cause in [
+        (["--files=absent", "--", "true"], 1, "cannot read absent"),
+        (["--files=images#../up", "--", "true"], 1, "../up"),
+        (["--files=images#/root", "--", "true"], 1, "/root"),
+        (["--files=images#a,labels#a", "--", "true"], 2, 'two things would be called "a"'),
+        (["--archives=train_lmdb", "--", "true"], 1, "is a folder"),
+        (["--output=/tmp/x#..", "--", "true"], 2, "not a folder inside"),
+        ([*train, "--set=net=type.prototxt"], 1, "RELu"),
+        ([*train, "--set=net=bottom.prototxt"], 1, 'did you mean "conv"'),
+        ([*train, "--weights=absent"], 1, "absent"),
+        ([*train, "--weights=net.prototxt"], 1, "net.prototxt"),
+    ]:
+        assert cause in cluster.run("submit", *flags, status=status).stderr.splitlines()[-1]
+    assert cluster.ask("jobs") == []
+
+
+def test_an_archive_stays_inside_the_tasks_folder(cluster, monsoon):
+    cluster.start(servers=0)
+    write_archive(monsoon.folder / "bad.tgz", {"../../../escaped": b"x"})
+    assert "bad.tgz" in reason(cluster, script(cluster, "true", "--archives=bad.tgz"))
+    assert not list(monsoon.folder.rglob("escaped"))
+
+
+def test_training_needs_no_shared_disk(cluster, monsoon):
+    home = monsoon.folder / "home"
+    monsoon.write("home/nets/net.prototxt", NET.replace("scale:", 'mean_file: "mean" scale:'))
+    monsoon.write("home/solver.prototxt", SOLVER.replace('"net.', '"nets/net.') + "snapshot: 30")
+    monsoon.run("convert", "mean", "train_lmdb", "home/nets/mean")
+    train = ["--solver=home/solver.prototxt", "--threads=1"]
+    monsoon.run("train", *train, "--max-iter=20", "--output=home/first")
+    resume = [*train, "--snapshot=home/first/small_iter_20.solverstate"]
+    tune = [*train, "--weights=home/first/small_iter_20.caffemodel"]
+    monsoon.run("train", *resume, "--output=resumed")
+    monsoon.run("train", *tune, "--output=tuned")
+
+    cluster.start(workers=0)
+    (monsoon.folder / "test_lmdb").rename(home / "checks")
+    inputs = ["--input=train_lmdb", "--input=home/checks#test_lmdb"]
+    runs = {"resumed": submit(cluster, *resume, *inputs), "tuned": submit(cluster, *tune, *inputs)}
+    shutil.rmtree(home)
+    shutil.rmtree(monsoon.folder / "train_lmdb")
+    cluster.add_worker()
+    for name, run in runs.items():
+        cluster.run("wait", run.id)
+        outputs = fetched(cluster, run)
+        for model in ["small_iter_30.caffemodel", "small_iter_40.caffemodel"]:
+            assert outputs[model] == (monsoon.folder / name / model).read_bytes()
+            assert model.replace("caffemodel", "solverstate") in outputs
+        assert json.loads(outputs["summary.json"])["model"] == "small_iter_40.caffemodel"
+
+
+def test_data_may_exist_only_on_the_workers(cluster, monsoon):
+    cluster.start(workers=0)
+    monsoon.write("nets/net.prototxt", NET.replace("train_lmdb", "later"))
+    flags = ["--solver=solver.prototxt", "--set=net=nets/net.prototxt"]
+    run = submit(cluster, *flags, f"--output={monsoon.folder}/direct")
+    (monsoon.folder / "train_lmdb").rename(monsoon.folder / "nets/later")
+    cluster.add_worker()
+    cluster.run("wait", run.id)
+    assert {"small_iter_40.caffemodel", "summary.json"} <= set(contents(monsoon.folder / "direct"))
+
+    shutil.rmtree(monsoon.folder / "nets/later")
+    cause = reason(cluster, submit(cluster, *flags))
+    for part in [socket.gethostname(), f"{monsoon.folder}/later", "--input", "URL"]:
+        assert part in cause
+
+
+def test_a_snapshot_that_was_announced_outlasts_its_worker(cluster):
+    cluster.start()
+    run = submit(cluster, "--solver=solver.prototxt", "--max-iter=1000000000", "--set=snapshot=300")
+    cluster.until(lambda: "Snapshot small_iter_300" in run.log(), "a snapshot")
+    cluster.workers[0].stop()
+    assert len(fetched(cluster, run, "--only=small_iter_300.*")) == 2
+
+
+def test_a_transfer_outlasts_the_scheduler_and_damage_is_found(cluster, monsoon):
+    cluster.start(servers=0)
+    data = os.urandom(24 << 20)
+    (monsoon.folder / "data").write_bytes(data)
+    incoming = cluster.scheduler.state / "vault/incoming"
+    go = monsoon.folder / "go"
+    run = script(cluster, f"until test -e {go}; do sleep 0.01; done; cp {monsoon.folder}/data .")
+    run.until(lambda now: now["state"] == "running", "the job to start")
+    go.touch()
+    cluster.until(lambda: list(incoming.glob("*")) or list(incoming.parent.glob("*/*/outputs/*")), "it")
+    cluster.scheduler.restart()
+    cluster.run("wait", run.id)
+    assert fetched(cluster, run) == {"data": data}
+    assert not list(incoming.glob("*"))
+
+    (stored,) = incoming.parent.glob("jobs/1/outputs/*")
+    with stored.open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"damage")
+    earlier = monsoon.write("again/data", "earlier")
+    assert "data is damaged" in cluster.run("fetch", run.id, "again", status=1).stderr
+    assert contents(earlier.parent) == {"data": b"earlier"}

@@ -1,0 +1,148 @@
+"""A command as a task: its folder, its environment, its processes and its limits."""
+
+import os
+import pwd
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from cluster import Submitted
+from tasks import await_line, fetched, is_alive, reason, said, script, succeed, task_folders
+
+# A plain child, one in a session of its own, and an orphan that ignores SIGTERM.
+BROOD = """
+sleep 600 & a=$!
+setsid sleep 600 & b=$!
+c=$(sh -c 'trap "" TERM; setsid sleep 600 >/dev/null 2>&1 & echo $!')
+mkdir -p locked/in && chmod 0 locked
+echo pids $a $b $c
+"""
+
+
+def start_brood(cluster, ending="sleep 600"):
+    run = script(cluster, BROOD + ending)
+    return run, [int(pid) for pid in await_line(cluster, run, "pids ").split()]
+
+
+def await_clearing(cluster, pids):
+    cluster.until(lambda: not any(map(is_alive, pids)), "the task's processes to end")
+    cluster.until(lambda: not task_folders(cluster.workers[0]), "the task's folder to go")
+
+
+def test_each_task_has_a_private_folder_its_arguments_and_its_variables(cluster):
+    cluster.start(servers=0, slots=2)
+    words = ["two words", "", "$HOME", "--flag", "*", "it's"]
+    text = 'printf "<%s>" "$@"; echo; echo $MONSOON_RANK/$MONSOON_WORKERS $GREETING; ls -A; pwd'
+    flags = ["--workers=2", "--env=GREETING=a=b", "--env=MONSOON_RANK=7", "--wait"]
+    number = cluster.run("submit", *flags, "--", "sh", "-c", text, "sh", *words).stdout
+    folders = set()
+    for rank in range(2):
+        arguments, variables, folder = said(cluster, Submitted(cluster, number), rank)
+        assert arguments == "".join(f"<{word}>" for word in words)
+        assert variables == f"{rank}/2 a=b"
+        folders.add(Path(folder).parent)
+    assert len(folders) == 2
+    assert {folder.parent for folder in folders} == {cluster.workers[0].state}
+    assert not task_folders(cluster.workers[0])
+
+
+def test_no_process_outlives_its_task(cluster):
+    cluster.start(servers=0)
+    run, pids = start_brood(cluster, ending="")
+    cluster.run("wait", run.id)
+    assert not any(map(is_alive, pids))
+
+    run, pids = start_brood(cluster, "trap 'echo goodbye; exit' TERM; echo ready; wait")
+    await_line(cluster, run, "ready")
+    assert all(map(is_alive, pids))
+    cluster.run("cancel", run.id)
+    assert "[0] goodbye" in cluster.run("logs", run.id, "--follow", status=1).stdout
+    await_clearing(cluster, pids)
+
+    _, pids = start_brood(cluster)
+    cluster.workers[0].stop(signal.SIGKILL)
+    await_clearing(cluster, pids)
+
+
+def test_the_next_worker_clears_up_after_a_killed_runner(cluster):
+    cluster.start(servers=0)
+    run, pids = start_brood(cluster)
+    (worker,) = cluster.workers
+    (runner,) = worker.children()
+    worker.send(signal.SIGSTOP)
+    os.kill(runner, signal.SIGKILL)
+    worker.stop()
+    cluster.run("cancel", run.id)
+    assert all(map(is_alive, pids))
+    assert task_folders(worker)
+    worker.start()
+    await_clearing(cluster, pids)
+
+
+def test_a_failure_names_its_cause_and_spares_the_next_job(cluster):
+    cluster.start(servers=0)
+    cluster.monsoon.write("plain.txt", "not a program")
+    for words, cause in [
+        (["--", "no-such-program"], "no-such-program: command not found"),
+        (["--", "./train.py"], "ship it with --files"),
+        (["--files=plain.txt", "--", "./plain.txt"], "Permission denied"),
+        (["--", "sh", "-c", "echo the cause >&2; echo >&2; echo noise; exit 3"], "the cause"),
+    ]:
+        assert cause in reason(cluster, Submitted(cluster, cluster.run("submit", *words).stdout))
+    succeed(cluster, "true")
+
+
+def test_memory_is_counted_over_the_tree_and_shared_pages_once(cluster):
+    cluster.start(servers=0)
+    hold = f"{sys.executable} -c 'import time; held = b\"x\" * (40 << 20); time.sleep(600)'"
+    run = script(cluster, f"{hold} & setsid {hold} & {hold}", "--memory=100M")
+    assert "memory" in reason(cluster, run)
+    assert "over its limit of 100 MiB" in run.log()
+    share = "import os, time; held = b'x' * (40 << 20); os.fork(); os.fork(); time.sleep(0.4)"
+    succeed(cluster, f'{sys.executable} -c "{share}"', "--memory=100M")
+
+
+def test_cores_and_gpus_are_handed_out(cluster, monkeypatch):
+    cluster.start(servers=0, workers=0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,5,GPU-c,1")
+    flags = [f"--cluster={cluster.file}", "--slots=2", "--gpus=4", "--cores=6"]
+    cluster.workers.append(cluster._start("worker", "worker0", flags))
+    cluster.await_nodes()
+    text = "echo $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES"
+    run = succeed(cluster, text, "--workers=2", "--gpus=2", "--cores=3")
+    assert sorted(said(cluster, run, 0) + said(cluster, run, 1)) == ["3 GPU-a,5", "3 GPU-c,1"]
+
+
+def test_progress_moves_and_save_delivers_what_there_is(cluster):
+    cluster.start(servers=0)
+    run = script(cluster, "echo 1 > state; echo report:progress:0.42 >&2; echo ready; sleep 600")
+    run.until(lambda now: now["progress"] == pytest.approx(0.42), "the progress")
+    assert await_line(cluster, run, "ready") == ""
+    assert "report:progress" not in run.log()
+    assert fetched(cluster, run) == {}
+    cluster.run("save", run.id)
+    assert fetched(cluster, run) == {"state": b"1\n"}
+
+
+def test_a_tasks_key_reads_no_log(cluster):
+    cluster.start(servers=0)
+    program = cluster.workers[0].command[0]
+    assert "a task's key" in reason(cluster, script(cluster, f"{program} fetch $MONSOON_JOB"))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_tasks_can_run_as_a_user_who_cannot_read_the_cluster_file(cluster):
+    cluster.start(servers=0, workers=0)
+    with tempfile.TemporaryDirectory() as name:
+        state = Path(name)
+        flags = [f"--cluster={cluster.file}", "--task-user=nobody", f"--state={state}"]
+        assert "cannot enter" in cluster.monsoon.fails("worker", *flags)
+        state.chmod(0o755)
+        cluster.workers.append(cluster._start("worker", "worker0", flags))
+        cluster.await_nodes()
+        run = succeed(cluster, f"id -u > who; id -G >> who; ! test -r {cluster.file}")
+        nobody = pwd.getpwnam("nobody")
+        assert fetched(cluster, run) == {"who": f"{nobody.pw_uid}\n{nobody.pw_gid}\n".encode()}
+        cluster.until(lambda: not list(state.iterdir()), "the task's folder to go")
