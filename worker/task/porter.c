@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "storage/cache_folder.h"
 #include "storage/store.h"
 #include "storage/url.h"
 #include "worker/task/provisions.h"
@@ -34,7 +35,10 @@ static int set_variables(const struct mn_porter *porter, struct mn_error *err) {
         setenv("TMPDIR", porter->temporary_folder, 1);
     /* An account made only for tasks often has no home, and programs do expect one. */
     const char *home = getenv("HOME");
-    if (!home || access(home, W_OK) != 0) setenv("HOME", porter->temporary_folder, 1);
+    if (!home || access(home, W_OK) != 0) {
+        mn_cache_folder_fix();
+        setenv("HOME", porter->temporary_folder, 1);
+    }
     for (size_t i = 0; variables[i]; i++) {
         char *value = strchr(variables[i], '=');
         *value = '\0';
