@@ -50,6 +50,35 @@ static int copy_from_location(const Mn__KeptFile *file, const char *path, struct
     return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s went straight to --output", file->name);
 }
 
+static bool append_rest(const char *path, const char *longer_path) {
+    enum { LIMIT_BYTES = 1 << 28 };
+    char *start = NULL, *all = NULL;
+    size_t start_bytes, bytes;
+    struct mn_error ignored;
+    bool has_grown = mn_file_read(longer_path, LIMIT_BYTES, &all, &bytes, &ignored) == MN_OK &&
+                     mn_file_read(path, bytes, &start, &start_bytes, &ignored) == MN_OK &&
+                     memcmp(start, all, start_bytes) == 0;
+    FILE *file = has_grown ? fopen(path, "ae") : NULL;
+    bool is_done = file && fwrite(all + start_bytes, 1, bytes - start_bytes, file) == bytes - start_bytes;
+    if (file) is_done &= fclose(file) == 0;
+    free(start);
+    free(all);
+    return is_done;
+}
+
+/* A running TensorBoard keeps an event file open, and would not see one that took its place. */
+static int grow(struct mn_vault_line *line, struct mn_vault_place place, const Mn__KeptFile *file,
+                const char *path, struct mn_error *err) {
+    char *folder = mn_path_folder(path), *fresh = mn_format("%s/.monsoon-%d", folder, (int)getpid());
+    int code = mn_vault_get(line, place, file, fresh, err);
+    if (code == MN_OK && !append_rest(path, fresh) && rename(fresh, path) != 0)
+        code = mn_fail_errno(err, "cannot write %s", path);
+    unlink(fresh);
+    free(fresh);
+    free(folder);
+    return code;
+}
+
 static int bring(struct mn_vault_line *line, uint64_t job, const Mn__KeptFile *file,
                  const char *path, struct mn_error *err) {
     if (!mn_is_inner_path(file->name))
@@ -57,7 +86,9 @@ static int bring(struct mn_vault_line *line, uint64_t job, const Mn__KeptFile *f
     MN_TRY(mn_make_folder_of(path, err));
     if (file->location) return copy_from_location(file, path, err);
     if (is_here_already(file, path)) return MN_OK;
-    return mn_vault_get(line, (struct mn_vault_place){job, MN__SHELF__OUTPUTS}, file, path, err);
+    struct mn_vault_place place = {job, MN__SHELF__OUTPUTS};
+    if (strstr(mn_path_name(path), "tfevents")) return grow(line, place, file, path, err);
+    return mn_vault_get(line, place, file, path, err);
 }
 
 /* Someone else's job must not choose where our files go. */

@@ -211,7 +211,7 @@ int mn_logs_append(struct mn_logs *logs, uint64_t job, bool has_ended, const Mn_
 }
 
 static uint64_t cursor_at(uint32_t file, uint64_t offset) {
-    return (uint64_t)file << 32 | offset;
+    return file * (UINT64_C(1) << 32) + offset;
 }
 
 /* The cursor that lies `bytes` before the end, which may be in the middle of a record. */

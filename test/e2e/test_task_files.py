@@ -153,10 +153,18 @@ def test_data_may_exist_only_on_the_workers(cluster, monsoon):
         assert part in cause
 
 
-def test_a_snapshot_that_was_announced_outlasts_its_worker(cluster):
+def test_events_grow_and_an_announced_snapshot_outlasts_its_worker(cluster, monsoon):
     cluster.start()
     run = submit(cluster, "--solver=solver.prototxt", "--max-iter=1000000000", "--set=snapshot=300")
     cluster.until(lambda: "Snapshot small_iter_300" in run.log(), "a snapshot")
+
+    def fetch_events():
+        cluster.run("fetch", run.id, "board")
+        return list((monsoon.folder / "board").rglob("*tfevents*"))
+
+    with cluster.until(fetch_events, "an event file")[0].open("rb") as events:
+        assert events.read()
+        cluster.until(lambda: fetch_events() and events.read(), "more events in the open file")
     cluster.workers[0].stop()
     assert len(fetched(cluster, run, "--only=small_iter_300.*")) == 2
 

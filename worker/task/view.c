@@ -25,7 +25,7 @@ bool mn_task_is_entered(void) {
 
 int mn_task_deliver(struct mn_error *err) {
     if (!is_entered) return MN_OK;
-    struct mn_error outcome;
+    struct mn_error outcome = {0};
     ssize_t got = send(MN_DELIVERY_FD, "", 1, MSG_NOSIGNAL);
     /* The runner waits for as long as the job lives, and ends this process when it does not. */
     if (got == 1)
