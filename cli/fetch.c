@@ -59,7 +59,8 @@ static bool append_rest(const char *path, const char *longer_path) {
                      mn_file_read(path, bytes, &start, &start_bytes, &ignored) == MN_OK &&
                      memcmp(start, all, start_bytes) == 0;
     FILE *file = has_grown ? fopen(path, "ae") : NULL;
-    bool is_done = file && fwrite(all + start_bytes, 1, bytes - start_bytes, file) == bytes - start_bytes;
+    bool is_done =
+        file && fwrite(all + start_bytes, 1, bytes - start_bytes, file) == bytes - start_bytes;
     if (file) is_done &= fclose(file) == 0;
     free(start);
     free(all);
@@ -69,7 +70,8 @@ static bool append_rest(const char *path, const char *longer_path) {
 /* A running TensorBoard keeps an event file open, and would not see one that took its place. */
 static int grow(struct mn_vault_line *line, struct mn_vault_place place, const Mn__KeptFile *file,
                 const char *path, struct mn_error *err) {
-    char *folder = mn_path_folder(path), *fresh = mn_format("%s/.monsoon-%d", folder, (int)getpid());
+    char *folder = mn_path_folder(path),
+         *fresh = mn_format("%s/.monsoon-%d", folder, (int)getpid());
     int code = mn_vault_get(line, place, file, fresh, err);
     if (code == MN_OK && !append_rest(path, fresh) && rename(fresh, path) != 0)
         code = mn_fail_errno(err, "cannot write %s", path);

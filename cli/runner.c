@@ -10,6 +10,6 @@
 int mn_command_runner(int argc, char **argv, struct mn_error *err) {
     mn_log_set_name("runner");
     if (argc == 0 || strcmp(argv[0], "--sweep") != 0) return mn_runner_run(err);
-    for (int i = 1; i < argc; i++) mn_sweep(argv[i]);
+    for (int i = 1; i < argc; i++) mn_task_sweep(argv[i]);
     return MN_OK;
 }

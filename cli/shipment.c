@@ -22,14 +22,14 @@ enum {
     OFFER_AGAIN_MS = 300000,
 };
 
-struct mn_parcel {
+struct mn_shipment_item {
     char *path;            /* as it was given; a ".." after a link may make the other wrong */
     Mn__ShippedFile *file; /* the cargo's, once it is listed */
 };
 
 struct walk {
     const char *top, *folder;
-    struct mn_parcel *parcels;
+    struct mn_shipment_item *items;
     size_t count, room;
     uint64_t bytes;
 };
@@ -67,8 +67,8 @@ static int walk_into(struct walk *walk, const char *path, int depth, struct mn_e
                             (uint64_t)info.st_size,
                             (info.st_mode & S_IXUSR) != 0,
                             info.st_mtim.tv_sec * INT64_C(1000000000) + info.st_mtim.tv_nsec};
-    MN_APPEND(walk->parcels, walk->count,
-              (struct mn_parcel){mn_copy_text(path), mn_message_copy(&file)});
+    MN_APPEND(walk->items, walk->count,
+              (struct mn_shipment_item){mn_copy_text(path), mn_message_copy(&file)});
     walk->bytes += file.bytes;
     free(file.path);
     return MN_OK;
@@ -90,7 +90,7 @@ static void drop_earlier(struct mn_shipment *shipment, const char *top) {
 
 static bool is_listed(const struct mn_shipment *shipment, const char *path) {
     for (size_t i = 0; i < shipment->count; i++)
-        if (strcmp(shipment->parcels[i].file->path, path) == 0) return true;
+        if (strcmp(shipment->items[i].file->path, path) == 0) return true;
     return false;
 }
 
@@ -107,31 +107,31 @@ int mn_shipment_add(struct mn_shipment *shipment, const char *path, enum mn_ship
     char *top = mn_path_absolute(path, shipment->folder);
     if (code == MN_OK) drop_earlier(shipment, top);
     for (size_t i = 0; i < walk.count; i++) {
-        struct mn_parcel parcel = walk.parcels[i];
-        if (code == MN_OK && !is_listed(shipment, parcel.file->path)) {
-            MN_APPEND(shipment->parcels, shipment->count, parcel);
-            MN_APPEND(shipment->cargo->files, shipment->cargo->n_files, parcel.file);
+        struct mn_shipment_item item = walk.items[i];
+        if (code == MN_OK && !is_listed(shipment, item.file->path)) {
+            MN_APPEND(shipment->items, shipment->count, item);
+            MN_APPEND(shipment->cargo->files, shipment->cargo->n_files, item.file);
         } else {
-            free(parcel.path);
-            mn_message_free(parcel.file);
+            free(item.path);
+            mn_message_free(item.file);
         }
     }
     free(top);
-    free(walk.parcels);
+    free(walk.items);
     return code;
 }
 
-static int send_parcel(const struct mn_parcel *parcel, bool needs_digest,
-                       struct mn_vault_line *line, struct mn_error *err) {
-    Mn__ShippedFile *file = parcel->file;
-    int fd = open(parcel->path, O_RDONLY | O_CLOEXEC);
+static int send_item(const struct mn_shipment_item *item, bool needs_digest,
+                     struct mn_vault_line *line, struct mn_error *err) {
+    Mn__ShippedFile *file = item->file;
+    int fd = open(item->path, O_RDONLY | O_CLOEXEC);
     struct mn_digest digest;
     int code = MN_OK;
     if (fd < 0 || (needs_digest && !mn_digest_of_file(fd, &digest, &file->bytes)))
-        code = mn_fail_errno(err, "cannot read %s", parcel->path);
+        code = mn_fail_errno(err, "cannot read %s", item->path);
     else if (needs_digest)
         memcpy(file->digest.data, digest.bytes, MN_DIGEST_BYTES);
-    Mn__KeptFile kept = {MN_MESSAGE(kept_file), parcel->path, file->bytes, .has_digest = true,
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file), item->path, file->bytes, .has_digest = true,
                          .digest = file->digest};
     if (code == MN_OK)
         code = mn_vault_put(line, (struct mn_vault_place){0, MN__SHELF__SHIPPED}, &kept, fd, err);
@@ -145,17 +145,17 @@ int mn_shipment_send(struct mn_shipment *shipment, struct mn_vault_line *line,
     struct mn_progress *progress = mn_progress_new("sending file", 0, shipment->count);
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < shipment->count; i++) {
-        code = send_parcel(&shipment->parcels[i], true, line, err);
+        code = send_item(&shipment->items[i], true, line, err);
         mn_progress_update(progress, i + 1);
     }
     mn_progress_free(progress);
     bool took_long = mn_now_ms() > start_ms + OFFER_AGAIN_MS;
     for (size_t i = 0; code == MN_OK && took_long && i < shipment->count; i++)
-        code = send_parcel(&shipment->parcels[i], false, line, err);
+        code = send_item(&shipment->items[i], false, line, err);
     return code;
 }
 
 void mn_shipment_release(struct mn_shipment *shipment) {
-    for (size_t i = 0; i < shipment->count; i++) free(shipment->parcels[i].path);
-    free(shipment->parcels);
+    for (size_t i = 0; i < shipment->count; i++) free(shipment->items[i].path);
+    free(shipment->items);
 }

@@ -7,7 +7,7 @@ struct mn_shipment {
     Mn__Cargo *cargo;   /* whose list of files grows */
     const char *folder; /* the working directory */
 
-    struct mn_parcel *parcels;
+    struct mn_shipment_item *items;
     size_t count;
 };
 

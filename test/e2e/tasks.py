@@ -1,26 +1,18 @@
-"""Jobs that run a shell script as their tasks, and ways to look at what became of them."""
+"""Ways to look at what became of a job's tasks."""
 
 import os
 from pathlib import Path
 
-from cluster import Submitted
-
-
-def script(cluster, text, *flags):
-    """Queues it."""
-    return Submitted(cluster, cluster.run("submit", *flags, "--", "sh", "-c", text).stdout)
-
 
 def succeed(cluster, text, *flags):
-    run = script(cluster, text, *flags)
-    cluster.run("wait", run.id)
+    run = cluster.submit_script(text, *flags)
+    run.wait()
     return run
 
 
-def reason(cluster, run):
+def reason(run):
     """Why it failed."""
-    cluster.run("wait", run.id, status=1)
-    status = cluster.ask("status", run.id)
+    status = run.wait(status=1)
     assert status["state"] == "failed"
     return status["reason"]
 

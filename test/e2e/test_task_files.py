@@ -9,7 +9,7 @@ import socket
 import tarfile
 
 from cluster import Submitted
-from tasks import contents, fetched, reason, said, script, succeed
+from tasks import contents, fetched, reason, said, succeed
 from training import NET, SOLVER
 
 ARCHIVED = {"lib/inner.txt": b"from the archive\n"}
@@ -37,14 +37,16 @@ def test_a_commands_files_go_there_and_its_outputs_come_back(cluster, monsoon):
         monsoon.write(f"home/{name}", f"{name}\n")
     (home / "large").write_bytes(large)
     write_archive(home / "pack.tgz", ARCHIVED)
-    text = '"./run me.sh"; mkdir -p made/deep; cp large made/deep; : > empty; echo $MONSOON_RANK > n'
+    text = (
+        '"./run me.sh"; mkdir -p made/deep; cp large made/deep; : > empty; echo $MONSOON_RANK > n'
+    )
     flags = ["--files=home/run me.sh,home/large", "--files=home/a,b", "--files=home/src#code"]
     flags += ["--archives=home/pack.tgz#tools,home/pack.tgz#.", "--workers=2"]
-    run = script(cluster, text, *flags, "--input=home/data#rows", "--input-mode=divide")
+    run = cluster.submit_script(text, *flags, "--input=home/data#rows", "--input-mode=divide")
     shutil.rmtree(home)
     cluster.scheduler.restart()
     cluster.add_worker(2)
-    cluster.run("wait", run.id)
+    run.wait()
     for rank in range(2):
         archived = ["from the archive"] * 2
         assert said(cluster, run, rank) == ["a,b", "src/deep/x", *archived, f"data/{rank}"]
@@ -55,7 +57,10 @@ def test_a_commands_files_go_there_and_its_outputs_come_back(cluster, monsoon):
     made |= {f"task-1/{name}": data for name, data in made.items()} | {"task-1/n": b"1\n"}
     assert cluster.run("fetch", run.id).stdout.split() == [f"job-1/{name}" for name in sorted(made)]
     assert contents(monsoon.folder / "job-1") == made
-    assert set(fetched(cluster, run, "--only=made", "--only=*/n")) == {"made/deep/large", "task-1/n"}
+    assert set(fetched(cluster, run, "--only=made", "--only=*/n")) == {
+        "made/deep/large",
+        "task-1/n",
+    }
     listed = cluster.ask("fetch", run.id, "--list")
     assert {file["name"]: file["bytes"] for file in listed} == {k: len(v) for k, v in made.items()}
 
@@ -64,7 +69,7 @@ def test_output_names_a_folder_or_a_destination(cluster, monsoon):
     cluster.start(servers=0)
     text = 'echo scratch > scratch; echo kept > "$MONSOON_OUTPUT/model"'
     model = {"model": b"kept\n"}
-    script(cluster, text, "--output=./results/", "--wait")
+    cluster.submit_script(text, "--output=./results/", "--wait")
     assert contents(monsoon.folder / "results") == model
 
     run = succeed(cluster, text, f"--output={monsoon.folder}/direct#results")
@@ -76,14 +81,17 @@ def test_output_names_a_folder_or_a_destination(cluster, monsoon):
 
     # The destination is spoilt once it has been checked.
     spoil = f"rmdir {monsoon.folder}/gone; touch {monsoon.folder}/gone made"
-    run = script(cluster, spoil, f"--output={monsoon.folder}/gone")
-    assert "cannot save the output made" in reason(cluster, run)
+    run = cluster.submit_script(spoil, f"--output={monsoon.folder}/gone")
+    assert "cannot save the output made" in reason(run)
 
 
 def test_mistakes_are_found_before_a_job_is_queued(cluster, monsoon):
     cluster.start(servers=0, workers=0)
     away = NET.replace("train_lmdb", "/nowhere/train_lmdb")
-    for name, net in [("type", away.replace("ReLU", "RELu")), ("bottom", away.replace('bottom: "conv"', 'bottom: "cnov"'))]:
+    for name, net in [
+        ("type", away.replace("ReLU", "RELu")),
+        ("bottom", away.replace('bottom: "conv"', 'bottom: "cnov"')),
+    ]:
         monsoon.write(f"{name}.prototxt", net)
     train = ["--solver=solver.prototxt"]
     for flags, status, cause in [
@@ -105,7 +113,7 @@ def test_mistakes_are_found_before_a_job_is_queued(cluster, monsoon):
 def test_an_archive_stays_inside_the_tasks_folder(cluster, monsoon):
     cluster.start(servers=0)
     write_archive(monsoon.folder / "bad.tgz", {"../../../escaped": b"x"})
-    assert "bad.tgz" in reason(cluster, script(cluster, "true", "--archives=bad.tgz"))
+    assert "bad.tgz" in reason(cluster.submit_script("true", "--archives=bad.tgz"))
     assert not list(monsoon.folder.rglob("escaped"))
 
 
@@ -129,7 +137,7 @@ def test_training_needs_no_shared_disk(cluster, monsoon):
     shutil.rmtree(monsoon.folder / "train_lmdb")
     cluster.add_worker()
     for name, run in runs.items():
-        cluster.run("wait", run.id)
+        run.wait()
         outputs = fetched(cluster, run)
         for model in ["small_iter_30.caffemodel", "small_iter_40.caffemodel"]:
             assert outputs[model] == (monsoon.folder / name / model).read_bytes()
@@ -144,18 +152,24 @@ def test_data_may_exist_only_on_the_workers(cluster, monsoon):
     run = submit(cluster, *flags, f"--output={monsoon.folder}/direct")
     (monsoon.folder / "train_lmdb").rename(monsoon.folder / "nets/later")
     cluster.add_worker()
-    cluster.run("wait", run.id)
+    run.wait()
     assert {"small_iter_40.caffemodel", "summary.json"} <= set(contents(monsoon.folder / "direct"))
 
     shutil.rmtree(monsoon.folder / "nets/later")
-    cause = reason(cluster, submit(cluster, *flags))
+    cause = reason(submit(cluster, *flags))
     for part in [socket.gethostname(), f"{monsoon.folder}/later", "--input", "URL"]:
         assert part in cause
 
 
 def test_events_grow_and_an_announced_snapshot_outlasts_its_worker(cluster, monsoon):
     cluster.start()
-    run = submit(cluster, "--solver=solver.prototxt", "--max-iter=1000000000", "--set=snapshot=300")
+    run = submit(
+        cluster,
+        "--solver=solver.prototxt",
+        "--max-iter=1000000000",
+        "--set=snapshot=300",
+        "--cores=1",
+    )
     cluster.until(lambda: "Snapshot small_iter_300" in run.log(), "a snapshot")
 
     def fetch_events():
@@ -174,13 +188,13 @@ def test_a_transfer_outlasts_the_scheduler_and_damage_is_found(cluster, monsoon)
     data = os.urandom(24 << 20)
     (monsoon.folder / "data").write_bytes(data)
     incoming = cluster.scheduler.state / "vault/incoming"
-    go = monsoon.folder / "go"
-    run = script(cluster, f"until test -e {go}; do sleep 0.01; done; cp {monsoon.folder}/data .")
-    run.until(lambda now: now["state"] == "running", "the job to start")
-    go.touch()
-    cluster.until(lambda: list(incoming.glob("*")) or list(incoming.parent.glob("*/*/outputs/*")), "it")
+    run = cluster.submit_script('cp "$HERE/data" .')
+    cluster.until(
+        lambda: list(incoming.glob("*")) or list(incoming.parent.glob("*/*/outputs/*")),
+        "the transfer",
+    )
     cluster.scheduler.restart()
-    cluster.run("wait", run.id)
+    run.wait()
     assert fetched(cluster, run) == {"data": data}
     assert not list(incoming.glob("*"))
 

@@ -1,12 +1,13 @@
 """A job's log, and the rest of what the vault keeps: for whom, for how long, and in what form."""
 
 import json
+import os
 import shutil
 import struct
 
 import wire
 from harness import ROOT
-from tasks import await_line, contents, fetched, reason, said, script, succeed
+from tasks import await_line, contents, fetched, reason, said, succeed
 
 SAMPLE = ROOT / "test" / "files" / "vault-1"
 VAULT_REQUEST, VAULT_RESPONSE, PUT, FAILURE, OUTPUTS = 40, 41, 3, 2, 1
@@ -15,8 +16,8 @@ VAULT_REQUEST, VAULT_RESPONSE, PUT, FAILURE, OUTPUTS = 40, 41, 3, 2, 1
 def test_the_log_merges_the_tasks_and_outlasts_the_scheduler(cluster, monsoon):
     cluster.start(servers=0, slots=2)
     go = monsoon.folder / "go"
-    text = f"echo before; until test -e {go}; do sleep 0.01; done; seq 3000 >&2; printf unended"
-    run = script(cluster, text, "--workers=2")
+    text = f"echo before; until test -e {go}; do sleep 0.01; done; seq 3000 >&2; printf unended >&2"
+    run = cluster.submit_script(text, "--workers=2")
     await_line(cluster, run, "before")
     cluster.scheduler.stop()
     go.touch()
@@ -28,11 +29,13 @@ def test_the_log_merges_the_tasks_and_outlasts_the_scheduler(cluster, monsoon):
         lines = said(cluster, run, rank)
         assert lines == ["before", *map(str, range(1, 3001)), "unended"]
         assert [line[4:] for line in followed.splitlines() if line[:4] == f"[{rank}] "] == lines
-    entries = [json.loads(line) for line in cluster.run("logs", 1, "--json").stdout.splitlines()]
-    assert {entry["task"] for entry in entries} == {None, 0, 1}
 
-    shown = cluster.run("submit", "--follow", "--", "sh", "-c", "echo hello; exit 4", status=1)
-    assert (shown.stdout, "[0] hello\n" in shown.stderr) == ("2\n", True)
+    flags = ["--follow", "--attempts=2"]
+    shown = cluster.run("submit", *flags, "--", "sh", "-c", "echo hello; exit 4", status=1)
+    assert (shown.stdout, shown.stderr.count("[0] hello\n")) == ("2\n", 2)
+    entries = [json.loads(line) for line in cluster.run("logs", 2, "--json").stdout.splitlines()]
+    assert [entry["task"] for entry in entries][:3] == [0, None, 0]
+    assert "status 4" in entries[1]["text"]
 
 
 def test_lines_are_plain_text_without_credentials(cluster):
@@ -40,14 +43,22 @@ def test_lines_are_plain_text_without_credentials(cluster):
     text = r"""
         printf '\033[1;31mred\033[0m\ttab\a\r\n1%%\r2%%\r3%%\r100%%\n'
         echo "key $API_TOKEN"; echo https://ann:hunter2@127.0.0.1/x
-        printf '%16380s%s\n' x "$API_TOKEN"; echo "bad $API_TOKEN" >&2; exit 1"""
-    run = script(cluster, text, "--env=API_TOKEN=swordfish-9000")
-    assert "bad ***" in reason(cluster, run)
+        printf '%16380s%s\n' x "$API_TOKEN"; echo "$PRIVATE_KEY"
+        echo "bad $API_TOKEN" >&2; exit 1"""
+    run = cluster.submit_script(
+        text, "--env=API_TOKEN=swordfish-9000", "--env=PRIVATE_KEY=1st line\n2nd line"
+    )
+    assert "bad ***" in reason(run)
     lines = said(cluster, run)
-    assert lines[:4] == ["red\ttab?", "1%", "100%", "key ***"]
+    assert [line for line in lines if "bad" not in line][:4] == [
+        "red\ttab?",
+        "1%",
+        "100%",
+        "key ***",
+    ]
     kept = b"".join(contents(cluster.scheduler.state / "vault").values())
     assert b"127.0.0.1/x" in kept
-    assert not any(secret in kept for secret in [b"swor", b"-9000", b"hunter2"])
+    assert not any(secret in kept for secret in [b"swor", b"-9000", b"hunter2", b"2nd line"])
 
 
 def test_a_long_log_keeps_its_start_and_its_end(cluster):
@@ -76,7 +87,7 @@ def test_the_vault_takes_no_name_that_leaves_a_folder(cluster):
 def test_the_first_formats_open_and_newer_ones_are_named(cluster):
     """The sample is from `echo hello; echo 42 > answer.txt`."""
     cluster.start(servers=0, workers=0)
-    run = script(cluster, "true")
+    run = cluster.submit_script("true")
     cluster.scheduler.stop()
     folder = cluster.scheduler.state / "vault/jobs/1"
     shutil.copytree(SAMPLE, folder, dirs_exist_ok=True)
@@ -90,3 +101,36 @@ def test_the_first_formats_open_and_newer_ones_are_named(cluster):
         stored = path.read_bytes()
         path.write_bytes(stored[:8] + struct.pack("<I", 2) + stored[12:])
         assert "format version 2" in cluster.run(command, run.id, status=1).stderr
+
+
+def test_only_the_owner_and_the_operator_read_a_job(cluster, monsoon):
+    cluster.start(servers=0)
+    for name in ["ann", "bob"]:
+        cluster.run("credentials", "issue", name, f"--output={name}.json")
+    monsoon.write("sent", "mine")
+    flags = ["--cluster=ann.json", "--files=sent", "--wait"]
+    monsoon.run("submit", *flags, "--", "sh", "-c", "cat sent | tee copy")
+    assert "[0] mine" in monsoon.run("logs", 1, "--cluster=ann.json").stdout
+    assert "[0] mine" in cluster.run("logs", 1).stdout
+    assert monsoon.run("fetch", 1, "--cluster=ann.json").stdout == "job-1/copy\n"
+    for command in ["logs", "fetch"]:
+        assert "belongs to ann" in monsoon.fails(command, 1, "--cluster=bob.json")
+
+
+def test_a_forgotten_job_takes_its_files_along(cluster, monsoon):
+    cluster.start("--history=1", servers=0)
+    vault = cluster.scheduler.state / "vault"
+    monsoon.write("own", "of the first job")
+    monsoon.write("shared", "of both")
+    succeed(cluster, "cat own > copy", "--files=own,shared")
+    for path in (vault / "shipped").iterdir():
+        os.utime(path, (0, 0))
+    cluster.run("resubmit", 1, "--wait")
+    cluster.until(lambda: not (vault / "jobs/1").exists(), "the first job's folder to go")
+    assert "no job 1" in cluster.run("logs", 1, status=1).stderr
+    assert len(list((vault / "shipped").iterdir())) == 2
+
+    succeed(cluster, "true", "--files=shared")
+    cluster.until(lambda: not (vault / "jobs/2").exists(), "the second job's folder to go")
+    kept = b"".join(contents(vault).values())
+    assert (b"of both" in kept, b"of the first job" in kept) == (True, False)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from cluster import Submitted
-from tasks import await_line, fetched, is_alive, reason, said, script, succeed, task_folders
+from tasks import await_line, fetched, is_alive, reason, said, succeed, task_folders
 
 # A plain child, one in a session of its own, and an orphan that ignores SIGTERM.
 BROOD = """
@@ -22,7 +22,7 @@ echo pids $a $b $c
 
 
 def start_brood(cluster, ending="sleep 600"):
-    run = script(cluster, BROOD + ending)
+    run = cluster.submit_script(BROOD + ending)
     return run, [int(pid) for pid in await_line(cluster, run, "pids ").split()]
 
 
@@ -51,7 +51,7 @@ def test_each_task_has_a_private_folder_its_arguments_and_its_variables(cluster)
 def test_no_process_outlives_its_task(cluster):
     cluster.start(servers=0)
     run, pids = start_brood(cluster, ending="")
-    cluster.run("wait", run.id)
+    run.wait()
     assert not any(map(is_alive, pids))
 
     run, pids = start_brood(cluster, "trap 'echo goodbye; exit' TERM; echo ready; wait")
@@ -90,15 +90,15 @@ def test_a_failure_names_its_cause_and_spares_the_next_job(cluster):
         (["--files=plain.txt", "--", "./plain.txt"], "Permission denied"),
         (["--", "sh", "-c", "echo the cause >&2; echo >&2; echo noise; exit 3"], "the cause"),
     ]:
-        assert cause in reason(cluster, Submitted(cluster, cluster.run("submit", *words).stdout))
+        assert cause in reason(Submitted(cluster, cluster.run("submit", *words).stdout))
     succeed(cluster, "true")
 
 
 def test_memory_is_counted_over_the_tree_and_shared_pages_once(cluster):
     cluster.start(servers=0)
     hold = f"{sys.executable} -c 'import time; held = b\"x\" * (40 << 20); time.sleep(600)'"
-    run = script(cluster, f"{hold} & setsid {hold} & {hold}", "--memory=100M")
-    assert "memory" in reason(cluster, run)
+    run = cluster.submit_script(f"{hold} & setsid {hold} & {hold}", "--memory=100M")
+    assert "memory" in reason(run)
     assert "over its limit of 100 MiB" in run.log()
     share = "import os, time; held = b'x' * (40 << 20); os.fork(); os.fork(); time.sleep(0.4)"
     succeed(cluster, f'{sys.executable} -c "{share}"', "--memory=100M")
@@ -107,8 +107,7 @@ def test_memory_is_counted_over_the_tree_and_shared_pages_once(cluster):
 def test_cores_and_gpus_are_handed_out(cluster, monkeypatch):
     cluster.start(servers=0, workers=0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,5,GPU-c,1")
-    flags = [f"--cluster={cluster.file}", "--slots=2", "--gpus=4", "--cores=6"]
-    cluster.workers.append(cluster._start("worker", "worker0", flags))
+    cluster.add_worker(2, "--gpus=4", "--cores=6")
     cluster.await_nodes()
     text = "echo $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES"
     run = succeed(cluster, text, "--workers=2", "--gpus=2", "--cores=3")
@@ -117,7 +116,9 @@ def test_cores_and_gpus_are_handed_out(cluster, monkeypatch):
 
 def test_progress_moves_and_save_delivers_what_there_is(cluster):
     cluster.start(servers=0)
-    run = script(cluster, "echo 1 > state; echo report:progress:0.42 >&2; echo ready; sleep 600")
+    run = cluster.submit_script(
+        "echo 1 > state; echo report:progress:0.42 >&2; echo ready; sleep 600"
+    )
     run.until(lambda now: now["progress"] == pytest.approx(0.42), "the progress")
     assert await_line(cluster, run, "ready") == ""
     assert "report:progress" not in run.log()
@@ -129,7 +130,7 @@ def test_progress_moves_and_save_delivers_what_there_is(cluster):
 def test_a_tasks_key_reads_no_log(cluster):
     cluster.start(servers=0)
     program = cluster.workers[0].command[0]
-    assert "a task's key" in reason(cluster, script(cluster, f"{program} fetch $MONSOON_JOB"))
+    assert "a task's key" in reason(cluster.submit_script(f"{program} fetch $MONSOON_JOB"))
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -140,7 +141,7 @@ def test_tasks_can_run_as_a_user_who_cannot_read_the_cluster_file(cluster):
         flags = [f"--cluster={cluster.file}", "--task-user=nobody", f"--state={state}"]
         assert "cannot enter" in cluster.monsoon.fails("worker", *flags)
         state.chmod(0o755)
-        cluster.workers.append(cluster._start("worker", "worker0", flags))
+        cluster.add_worker(1, *flags)
         cluster.await_nodes()
         run = succeed(cluster, f"id -u > who; id -G >> who; ! test -r {cluster.file}")
         nobody = pwd.getpwnam("nobody")

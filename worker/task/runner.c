@@ -367,6 +367,7 @@ static int set_up(struct runner *runner, struct mn_error *err) {
     runner->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (runner->wake_fd < 0) return mn_fail_errno(err, "cannot watch the task");
     MN_TRY(mn_porter_move_in(&runner->porter, err));
+    runner->output.secrets = runner->errors.secrets = mn_speech_find_secrets();
     return mn_courier_start(&runner->briefing.cluster, runner->order, runner->wake_fd,
                             &runner->porter.courier, err);
 }

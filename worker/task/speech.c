@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "base/text.h"
@@ -12,6 +13,37 @@
 #define PROGRESS "report:progress:"
 
 enum { REDRAW_MS = 5000, HELD_BYTES = 4096, ESCAPE = 0x1b };
+
+/* A value of several lines, such as a private key, is printed and so must be found line by line. */
+char **mn_speech_find_secrets(void) {
+    char **secrets = NULL;
+    size_t count = 0;
+    for (char **variable = environ; *variable; variable++) {
+        const char *value = strchr(*variable, '=');
+        char *shown = mn_redact_output(value ? ++value : "");
+        for (bool is_secret = strcmp(shown, "***") == 0; is_secret && value && *value;) {
+            size_t bytes = strcspn(value, "\r\n");
+            if (bytes) MN_APPEND(secrets, count, mn_format("%.*s", (int)bytes, value));
+            value += bytes + (value[bytes] != '\0');
+        }
+        free(shown);
+    }
+    MN_APPEND(secrets, count, NULL);
+    return secrets;
+}
+
+/* mn_redact_output reads the whole environment, which is too slow to do for every line. */
+static char *redact(const struct mn_speech *speech) {
+    char *safe =
+        strstr(speech->line, ":/") ? mn_redact_output(speech->line) : mn_copy_text(speech->line);
+    for (char **secret = speech->secrets; *secret; secret++) {
+        if (!strstr(safe, *secret)) continue;
+        char *before = safe;
+        safe = mn_redact_value(before, *secret);
+        free(before);
+    }
+    return safe;
+}
 
 static bool take_progress(struct mn_speech *speech) {
     if (strncmp(speech->line, PROGRESS, strlen(PROGRESS)) != 0) return false;
@@ -27,7 +59,7 @@ static void end_line(struct mn_speech *speech, bool is_wanted) {
     speech->line[speech->line_bytes] = '\0';
     speech->line_bytes = 0;
     if (take_progress(speech) || !is_wanted) return;
-    char *safe = mn_redact_output(speech->line);
+    char *safe = redact(speech);
     const char *words = safe + strspn(safe, " \t");
     if (*words) {
         snprintf(speech->last_words, sizeof speech->last_words, "%s", words);
@@ -40,7 +72,7 @@ static void end_line(struct mn_speech *speech, bool is_wanted) {
 /* The end is held back for the next part, since a credential may be only half there. */
 static void break_line(struct mn_speech *speech) {
     speech->line[speech->line_bytes] = '\0';
-    char *safe = mn_redact_output(speech->line);
+    char *safe = redact(speech);
     size_t bytes = strlen(safe), cut = bytes - MN_MIN(bytes, HELD_BYTES);
     for (int i = 0; i < 3 && cut > 0 && (safe[cut] & 0xc0) == 0x80; i++) cut--; /* UTF-8 */
     speech->line_bytes = bytes - cut;

@@ -8,10 +8,11 @@
 
 enum { MN_LINE_BYTES = 16 << 10 /* a longer line is broken */ };
 
-/* One of a task's streams. Set the first two; the rest starts as zeros. */
+/* One of a task's streams. Set the first three; the rest starts as zeros. */
 struct mn_speech {
     void (*emit)(void *context, const char *line);
     void *context;
+    char **secrets;
 
     bool has_progress; /* from a line "report:progress:0.42", which is not emitted */
     float progress;
@@ -22,6 +23,9 @@ struct mn_speech {
     enum { MN_IN_TEXT, MN_AFTER_RETURN, MN_AFTER_ESCAPE, MN_IN_CONTROL } mode;
     int64_t next_redraw_ms;
 };
+
+/* The values of this process's secret variables, ending with NULL. They are never freed. */
+char **mn_speech_find_secrets(void);
 
 void mn_speech_hear(struct mn_speech *speech, const char *bytes, size_t count, int64_t now_ms);
 

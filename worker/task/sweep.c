@@ -33,7 +33,7 @@ static void clear_as(uid_t owner, const char *folder) {
     rmdir(folder);
 }
 
-void mn_sweep(const char *folder) {
+void mn_task_sweep(const char *folder) {
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (fd < 0) return;
     struct stat info;
