@@ -4,9 +4,11 @@ import ctypes
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +46,9 @@ class Gpu:
     def env(self, **settings):
         inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         return {**inherited, **self.environment, **settings}
+
+    def count(self, call):
+        return sum(path.read_text().count(call) for path in self.traces.iterdir())
 
     def take_calls(self):
         """One list for each process since the last time."""
@@ -190,6 +195,32 @@ def test_a_fault_ends_only_its_task(job, gpu):
     log = train(job, gpu, *flags, output="stormy", STANDIN_FAULT_AT="30")
     assert "illegal memory access was encountered; ending this task" in log
     assert job.model("stormy").read_bytes() == job.model("calm").read_bytes()
+
+
+def shares_arrays(server):
+    return "monsoon-window" in Path(f"/proc/{server}/maps").read_text()
+
+
+@needs_standin
+@pytest.mark.parametrize("flags", [["--replicas=2"], ["--replicas=1", "--codec=int8"]])
+def test_arrays_are_pinned_again_when_a_server_is_lost(job, gpu, flags):
+    """The task then moves its arrays to new pages, out of that server's reach."""
+    flags = ["--device=gpu", "--consistency=sync", "--servers=2", *flags]
+    flags += ["--checkpoint-interval=1", "--set=test_interval=50"]
+    job.environment = gpu.env(TMPDIR=str(job.temporary))
+    with job.running(*flags, output="hurt") as run:
+        run.wait_for_iteration(100)
+        pinnings = gpu.count("cudaHostRegister")
+        job.edit("solver.prototxt", "base_lr: 0.01", "base_lr: 0.02")  # for the user's next job
+        os.kill(next(filter(shares_arrays, run.descendants()["server"])), signal.SIGKILL)
+        run.wait_for(lambda: gpu.count("cudaHostRegister") > pinnings, "new pinning")
+        run.wait_for_iteration(run.iteration() + 100)
+        run.interrupt()
+    assert len(gpu.take_calls()) == 1  # so the task was not replaced
+    job.edit("solver.prototxt", "base_lr: 0.02", "base_lr: 0.01")
+    calm_log = job.train(*flags, "--max-iter", job.summary("hurt")["iterations"]).stderr
+    assert job.model("hurt").read_bytes() == job.model().read_bytes()
+    assert re.findall(r"Iteration \d+: test.*", run.log())[-1] in calm_log
 
 
 @needs_standin

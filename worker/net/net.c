@@ -10,7 +10,7 @@
 
 void mn_net_free(struct mn_net *net) {
     if (!net) return;
-    if (net->executable) net->device->backend->unload(net->executable);
+    mn_net_unload(net);
     mn_pages_free(net->host_memory, net->host_bytes);
     for (size_t i = 0; i < net->source_count; i++) mn_feed_free(net->sources[i].feed);
     for (size_t i = 0; i < net->description->n_layer; i++) free(net->top_shapes[i]);
@@ -93,7 +93,16 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
         if (!net->inputs[net->named_inputs[i].input])
             net->inputs[net->named_inputs[i].input] = next;
     net->device = device;
-    if (device->backend->load(device, program, &net->executable, err) != MN_OK)
+    return mn_net_load(net, err);
+}
+
+void mn_net_unload(struct mn_net *net) {
+    if (net->executable) net->device->backend->unload(net->executable);
+    net->executable = NULL;
+}
+
+int mn_net_load(struct mn_net *net, struct mn_error *err) {
+    if (net->device->backend->load(net->device, &net->graph.program, &net->executable, err))
         return mn_error_prefix(err, "%s", mn_net_spec_path(net->spec));
     return MN_OK;
 }

@@ -75,6 +75,11 @@ void mn_net_fill(const struct mn_net *net, float *const *values);
 int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *weights,
                    float *const *gradients, struct mn_error *err);
 
+/* Takes a prepared net off its device, and puts it back. What its layers carry from one pass to the
+ * next is lost. */
+void mn_net_unload(struct mn_net *net);
+int mn_net_load(struct mn_net *net, struct mn_error *err);
+
 /* Before mn_net_prepare, and only for a device whose back end `encodes`: the gradient of parameter
  * i goes to encoded[i] instead, unless that is NULL. */
 void mn_net_encode_gradients(struct mn_net *net, struct mn_encoding encoding, void *const *encoded);

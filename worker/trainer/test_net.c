@@ -68,6 +68,10 @@ void mn_test_net_free(struct mn_test_net *test_net) {
     free(test_net);
 }
 
+struct mn_net *mn_test_net_net(const struct mn_test_net *test_net) {
+    return test_net->net;
+}
+
 int mn_test_net_check_data(struct mn_test_net *test_net, struct mn_error *err) {
     return mn_net_check_data(test_net->net, err);
 }

@@ -127,15 +127,17 @@ static void release_nets(struct mn_trainer *trainer) {
     free(trainer->weights);
     free(trainer->encoded);
     free(trainer->recent_losses);
-    *trainer = (struct mn_trainer){.session = trainer->session, .job = trainer->job};
 }
 
-/* A GPU has pinned the arrays' old pages, and would go on using those. */
-static int prepare_again(struct mn_trainer *trainer, struct mn_error *err) {
-    const struct mn_training_options *options = trainer->training->options;
-    release_nets(trainer);
-    MN_TRY(mn_training_open(options, &trainer->training, err));
-    return prepare(trainer, err);
+/* A GPU has pinned the arrays' old pages, and keeps to those until the last net has let go. */
+static int pin_again(const struct mn_training *training, struct mn_error *err) {
+    mn_net_unload(training->net);
+    for (size_t i = 0; i < training->test_net_count; i++)
+        mn_net_unload(mn_test_net_net(training->test_nets[i]));
+    MN_TRY(mn_net_load(training->net, err));
+    for (size_t i = 0; i < training->test_net_count; i++)
+        MN_TRY(mn_net_load(mn_test_net_net(training->test_nets[i]), err));
+    return MN_OK;
 }
 
 static int load_history(struct mn_trainer *trainer, struct mn_error *err) {
@@ -180,7 +182,7 @@ static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
         if (trainer->job.workers == 0)
             MN_TRY(mn_trainer_check(trainer, monsoon_job(trainer->session, &trainer->job), err));
         if (work.were_arrays_renewed && mn_device_is_gpu(trainer->device))
-            MN_TRY(prepare_again(trainer, err));
+            MN_TRY(pin_again(trainer->training, err));
         if (work.kind == MONSOON_LOAD) MN_TRY(load(trainer, err));
         if (work.kind == MONSOON_TICKET) MN_TRY(mn_trainer_ticket(trainer, &work, err));
         if (work.kind == MONSOON_CUT) MN_TRY(mn_trainer_cut(trainer, &work, err));
