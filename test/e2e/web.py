@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from harness import wait_until
 
 PATIENCE_S = 120
+KEPT = "--output=kept"  # by the cluster, since the path is relative
 AWKWARD_NAME = r"""<img src=x onerror="document.title='broken'"> \ é"""
 
 
@@ -100,8 +101,8 @@ class Browser:
     def open(self, url):
         self.command("/url", url=url)
 
-    def evaluate(self, expression):
-        return self.command("/execute/sync", script=f"return {expression}", args=[])
+    def evaluate(self, expression, *arguments):
+        return self.command("/execute/sync", script=f"return {expression}", args=arguments)
 
     def until(self, expression):
         return wait_until(lambda: self.evaluate(expression), expression, PATIENCE_S)
@@ -113,8 +114,9 @@ class Browser:
         def found():
             return self.command("/elements", using="xpath", value=xpath)
 
-        (element,) = wait_until(found, xpath, PATIENCE_S)[0].values()
-        return f"/element/{element}"
+        element = wait_until(found, xpath, PATIENCE_S)[0]
+        self.evaluate("arguments[0].scrollIntoView({ block: 'center' })", element)
+        return f"/element/{next(iter(element.values()))}"
 
     def click(self, text):
         xpath = f"//*[self::a or self::button][not(@disabled)][contains(., '{text}')]"

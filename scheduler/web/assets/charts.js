@@ -71,8 +71,8 @@ const PLOTS = [
     title: "Staleness",
     startsAtZero: true,
     lines: ({ points }) => [
-      line("mean updates", "violet", thin(points, "staleness_mean"), { isFilled: true }),
-      line("most", "gray", thin(points, "staleness_max", "max")),
+      line("mean", "violet", thin(points, "staleness_mean"), { isFilled: true }),
+      line("max", "gray", thin(points, "staleness_max", "max")),
     ],
   },
 ];

@@ -83,8 +83,15 @@ function meters(usage) {
   );
 }
 
+const reservations = ({ tasks, slots, reserved, capacity }) => [
+  `${tasks} of ${format.plural(slots, "slot")}`,
+  capacity?.gpus && `${reserved.gpus} of ${format.plural(capacity.gpus, "GPU")}`,
+  reserved?.cores && format.plural(reserved.cores, "core"),
+  reserved?.memory_bytes && format.bytes(reserved.memory_bytes),
+];
+
 function holding(node) {
-  if (node.role === "worker") return `${node.tasks} of ${format.plural(node.slots, "slot")}`;
+  if (node.role === "worker") return reservations(node).filter(Boolean).join(", ");
   if (node.role === "server") return `${format.plural(node.shards, "shard")}, ${format.plural(node.chunks, "chunk")}`;
   return node.address;
 }
@@ -125,12 +132,13 @@ export function clusterPage() {
       get("jobs", { state: "queued", limit: SHOWN_JOBS }),
     ]);
     const hosts = groupByHost(nodes);
-    const jobs = [...running.jobs, ...queued.jobs.filter((job) => !running.jobs.some(({ id }) => id === job.id))];
+    const jobs = [...new Map([...running.jobs, ...queued.jobs].map((job) => [job.id, job])).values()];
+    const unshown = running.counts.running + running.counts.queued - SHOWN_JOBS;
     render(
       element,
       tiles(nodes, hosts, running.counts),
       card(
-        ["Running and queued", h("a.aside", { href: "#/jobs" }, "All jobs")],
+        ["Running and queued", h("a.aside", { href: "#/jobs" }, unshown > 0 ? `${format.count(unshown)} more` : "All jobs")],
         jobTable(jobs.slice(0, SHOWN_JOBS), ["The cluster is idle. Start a job with ", h("code", "monsoon submit"), "."]),
       ),
       h(".columns", hosts.map(hostCard), card("Queues", table(QUEUE_COLUMNS, queues, "None."))),

@@ -12,6 +12,8 @@ export const number = known((value, digits = 4) => {
   return size >= 1000 ? count(value) : String(Number(value.toPrecision(digits)));
 });
 
+export const stepTime = known((ms) => `${ms < 1 ? ms.toFixed(2) : number(ms, 3)} ms`);
+
 export const bytes = known((value) => {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), units.length - 1);

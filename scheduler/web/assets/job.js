@@ -30,9 +30,9 @@ function trainingTiles(job, course) {
   const speed = isRunning ? summarise(recent, "samples_per_second", "speed") : job.samples_per_second;
   return [
     tile("Iteration", format.count(job.iteration), `of ${format.count(job.max_iteration)}`),
-    tile("Loss", format.number(job.loss, 3), `at rate ${format.number(recent.at(-1)?.learning_rate, 3)}`),
+    tile("Loss", format.number(job.loss, 3), `learning rate ${format.number(recent.at(-1)?.learning_rate, 3)}`),
     tile(`Test ${score ?? "score"}`, format.number(test?.scores[score]), test ? `at iteration ${format.count(test.iteration)}` : "no test yet"),
-    tile("Samples a second", format.count(speed), isRunning ? "lately" : "on average"),
+    tile("Samples a second", format.count(speed), isRunning ? "in the last seconds" : "on average"),
     tile("Ran for", format.duration(runTime(job)), left == null ? startOf(job) : `${format.duration(left)} to go`),
   ];
 }
@@ -56,7 +56,7 @@ const stepMs = (times) => PHASES.reduce((sum, phase) => sum + times[`${phase}_ms
 const phaseBar = (times, fullMs) =>
   h(
     "span.bar.phases",
-    { title: PHASES.map((phase) => `${phase} ${format.number(times[`${phase}_ms`], 3)} ms`).join(", ") },
+    { title: PHASES.map((phase) => `${phase} ${format.stepTime(times[`${phase}_ms`])}`).join(", ") },
     PHASES.map((phase) => h(`span.${phase}`, { style: `width: ${((100 * times[`${phase}_ms`]) / fullMs).toFixed(1)}%` })),
   );
 
@@ -70,13 +70,13 @@ function stepCard(job, course) {
     h(
       "",
       h(".label", h(`i.${phase}`), phase),
-      h("b", `${format.number(times[`${phase}_ms`], 3)} ms`),
+      h("b", format.stepTime(times[`${phase}_ms`])),
       h("span.muted", ` ${format.percent(times[`${phase}_ms`] / total)}`),
     );
   const rank = (one) =>
-    h(".meter", h("span.label", `Task ${one.rank}`), phaseBar(one, longest), h("span.figure", `${format.number(stepMs(one), 3)} ms · ${format.plural(one.steps, "step")}`));
+    h(".meter", h("span.label", `Task ${one.rank}`), phaseBar(one, longest), h("span.figure", `${format.stepTime(stepMs(one))} · ${format.plural(one.steps, "step")}`));
   return card(
-    ["Where a step's time goes", h("span.aside.muted", `${format.number(total, 3)} ms a step`)],
+    ["Where a step's time goes", h("span.aside.muted", `${format.stepTime(total)} a step`)],
     h(".breakdown", phaseBar(times, total), h(".keys", PHASES.map(key))),
     course.ranks.length > 1 && h(".meters.scroll", course.ranks.map(rank)),
   );
@@ -108,7 +108,7 @@ function detailCard(job) {
   ].filter(Boolean);
   const shards = job.shards.map((shard) => `${format.plural(shard.chunks, "chunk")} on ${shard.host}`);
   const rows = [
-    ["Command", job.command && h("code", job.command.join(" "))],
+    ["Command", job.command && h("code", job.command.map((word) => [h("span", word), " "]))],
     ["Framework", job.framework],
     ["Each task has", needs.join(", ")],
     ["Shards", shards.join(", ")],
@@ -177,7 +177,6 @@ export function jobPage(id, refreshNow) {
 
   function heading(job) {
     const title = job.is_yours ? null : `This job belongs to ${job.user}`;
-    const isSaving = job.is_saving;
     return h(
       ".heading",
       h(
@@ -188,7 +187,7 @@ export function jobPage(id, refreshNow) {
       !hasEnded(job) &&
         h(
           ".row",
-          h("button.primary", { id: "save", title, disabled: !job.is_yours || job.state !== "running" || isSaving, onclick: save }, isSaving ? "Saving…" : "Save"),
+          h("button.primary", { id: "save", title, disabled: !job.is_yours || job.state !== "running" || job.is_saving, onclick: save }, job.is_saving ? "Saving…" : "Save"),
           h("button.danger", { id: "cancel", title, disabled: !job.is_yours, onclick: cancel }, "Cancel"),
         ),
     );
