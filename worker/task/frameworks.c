@@ -88,7 +88,8 @@ static int set_up_pytorch(struct team *team, struct mn_error *err) {
     set(team, mn_format("PET_MASTER_PORT=%d", master->port));
     set(team, mn_format("PET_NNODES=%u", team->workers));
     set(team, mn_format("PET_NODE_RANK=%u", team->index));
-    set(team, mn_format("PET_NPROC_PER_NODE=%u", needs && needs->gpus ? needs->gpus : 1));
+    if (!getenv("PET_NPROC_PER_NODE"))
+        set(team, mn_format("PET_NPROC_PER_NODE=%u", needs && needs->gpus ? needs->gpus : 1));
     return MN_OK;
 }
 
