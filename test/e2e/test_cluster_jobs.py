@@ -56,8 +56,10 @@ def test_jobs_start_by_priority_and_a_large_one_is_not_overtaken(cluster, monsoo
 
     monsoon.write("go", "")
     ends = [run.wait() for run in (first, large, small[3], small[0], small[-1])]
-    for before, after in zip(ends, ends[1:], strict=False):
-        assert before["ended_ms"] <= after["started_ms"]
+    starts = [end["started_ms"] for end in ends]
+    assert starts == sorted(starts)
+    assert ends[0]["ended_ms"] <= starts[1]
+    assert ends[2]["ended_ms"] <= starts[3], "both had 3 of the 4 cores"
     assert [job["id"] for job in cluster.ask("jobs", "--state=queued")] == [result.stdout.strip()]
 
 

@@ -37,3 +37,5 @@ plant_bug(old_leases_count scheduler/crew.c
   "report->generation >= job->map->message.term" "report->generation > 0")
 plant_bug(no_fresh_window client/exchange.c
   "if (!is_harmless) return true" "if (!is_harmless) return false")
+plant_bug(no_reservations scheduler/planner.c
+  "-1, room->worker->reserved" "0, room->worker->reserved")

@@ -17,6 +17,7 @@ struct tally {
 static bool finish(struct world *world, const char *what, uint64_t seed) {
     world_run_until(world, world->now_ms + PROGRESS_MS);
     check_outcome(world);
+    check_rivals(world);
     if (*world->failure)
         printf("%s %" PRIu64 " failed at %" PRId64 " ms: %s\n", what, seed, world->now_ms,
                world->failure);

@@ -26,9 +26,9 @@ static struct process *spawn(struct world *world, enum role role, struct machine
 }
 
 static const uint8_t *read_record(void *machine, uint64_t job, size_t *bytes) {
-    const struct stored_record *record = &((struct machine *)machine)->record;
+    const struct stored_record *record = &((struct machine *)machine)->records[job];
     *bytes = record->bytes;
-    return job == 1 ? record->data : NULL;
+    return record->data;
 }
 
 static void start_scheduler(struct world *world, struct process *process) {
@@ -37,11 +37,13 @@ static void start_scheduler(struct world *world, struct process *process) {
         &(struct mn_scheduler_config){machine->name, machine->name, 1, world->now_ms, TIMEOUT_MS,
                                       (uint64_t)world->process_count << 32,
                                       .read_record = read_record, .reader_context = machine});
-    if (!machine->record.data) return;
     struct mn_error err;
-    if (mn_scheduler_recall(process->scheduler, 1, machine->record.data, machine->record.bytes,
-                            &err) != MN_OK)
-        world_fail(world, "recall: %s", err.text);
+    for (uint64_t job = 1; job < MN_COUNT(machine->records); job++) {
+        const struct stored_record *record = &machine->records[job];
+        if (record->data && mn_scheduler_recall(process->scheduler, job, record->data,
+                                                record->bytes, &err) != MN_OK)
+            world_fail(world, "recall: %s", err.text);
+    }
 }
 
 void start_daemon(struct world *world, struct machine *machine) {
@@ -51,8 +53,8 @@ void start_daemon(struct world *world, struct machine *machine) {
     world_trace(world, "%s starts as %" PRIu64, machine->name, process->id);
     if (machine->role == SCHEDULER) start_scheduler(world, process);
     if (machine->role == WORKER) {
-        process->worker =
-            mn_worker_new(&(struct mn_worker_config){membership, .slots = world->setup.slots});
+        process->worker = mn_worker_new(
+            &(struct mn_worker_config){membership, world->setup.slots, worker_capacity()});
         process->slots = mn_alloc(world->setup.slots, sizeof *process->slots);
     }
     if (machine->role == SERVER) {
@@ -68,11 +70,11 @@ void start_daemon(struct world *world, struct machine *machine) {
 static void kill_task(struct process *task) {
     if (!task || task->is_dead) return;
     task->is_dead = true;
-    mn_task_free(task->task);
+    if (task->role == TASK) mn_task_free(task->task);
 }
 
 void kill_process(struct world *world, struct process *process) {
-    if (process->role == TASK) kill_task(process);
+    if (process->role == TASK || process->role == PROGRAM) kill_task(process);
     if (process->is_dead) return;
     process->is_dead = true;
     if (process->role == SCHEDULER) mn_scheduler_free(process->scheduler);
@@ -88,7 +90,8 @@ void end_task(struct world *world, struct process *task, uint32_t exit_status, u
     kill_task(task);
     world_schedule(world, (struct scheduled){world->now_ms + 1, .what = TASK_ENDED,
                                              .process = task->parent, .slot = task->slot,
-                                             .exit_status = exit_status, .signal = signal});
+                                             .exit_status = exit_status, .signal = signal,
+                                             .was_over_memory = task->was_over_memory});
 }
 
 static int64_t step_scheduler(struct world *world, struct process *process,
@@ -98,10 +101,16 @@ static int64_t step_scheduler(struct world *world, struct process *process,
     uint64_t job;
     for (struct stored_record record;
          (record.data = mn_scheduler_next_record(process->scheduler, &job, &record.bytes));) {
-        if (job != 1) world_fail(world, "a repeated submission made a second job");
-        free(process->machine->record.data);
-        process->machine->record = record;
+        if (job > 1 + world->setup.rival_count) {
+            world_fail(world, "a repeated submission made a second job");
+            free(record.data);
+            continue;
+        }
+        free(process->machine->records[job].data);
+        process->machine->records[job] = record;
+        if (world->setup.rival_count) observe_record(world, job, record);
     }
+    if (world->setup.rival_count) check_reservations(world);
     if (world->times_scheduler) world->scheduler_us += mn_now_us() - started_us;
     return mn_scheduler_deadline_ms(process->scheduler);
 }
@@ -128,9 +137,12 @@ static int64_t step_worker(struct world *world, struct process *process,
             end_task(world, process->slots[action.slot], 0, SIGKILL);
             continue;
         }
-        struct process *task = process->slots[action.slot] = spawn(world, TASK, process->machine);
+        struct process *task = process->slots[action.slot] =
+            spawn(world, action.order->job == 1 ? TASK : PROGRAM, process->machine);
         task->parent = process;
         task->slot = action.slot;
+        check_processes(world, process);
+        if (task->role == PROGRAM) continue;
         task->task = mn_task_new(&(struct mn_task_config){action.order->job, action.order->task,
                                                           action.order->rank, (uint32_t)getpid()});
         declare_model(world, task);
@@ -163,6 +175,7 @@ static void submit(struct world *world) {
                         .name = "simulated",
                         .n_command = 1,
                         .command = (char *[]){"task"},
+                        .is_builtin = true,
                         .workers = setup->problem.workers,
                         .min_workers = 1,
                         .servers = setup->servers,
@@ -180,7 +193,7 @@ static void submit(struct world *world) {
 
 static int64_t step_person(struct world *world, const struct mn_event *event) {
     const Mn__Response *response = event->message ? event->message->response : NULL;
-    if (response && response->body_case == MN__RESPONSE__BODY_JOB &&
+    if (response && response->body_case == MN__RESPONSE__BODY_JOB && response->job->id == 1 &&
         response->serial > world->status_serial) {
         world->status_serial = response->serial;
         mn_message_free(world->status);
@@ -188,6 +201,7 @@ static int64_t step_person(struct world *world, const struct mn_event *event) {
     }
     if (response) return MN_NEVER;
     Mn__Watch watch = {MN_MESSAGE(watch), 1, .notes_seen = UINT64_MAX};
+    if (world->status) submit_rivals(world);
     if (!world->status)
         submit(world);
     else if (world->wants_stop)
@@ -206,6 +220,7 @@ void step_process(struct world *world, struct process *process, const struct mn_
     case SERVER: deadline_ms = step_server(world, process, event); break;
     case WORKER: deadline_ms = step_worker(world, process, event); break;
     case TASK: deadline_ms = step_task(world, process, event); break;
+    case PROGRAM: deadline_ms = step_program(world, process); break;
     case PERSON: deadline_ms = step_person(world, event); break;
     }
     world_send(world, process);

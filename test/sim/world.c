@@ -128,9 +128,10 @@ static void deliver(struct world *world, const struct scheduled *item) {
         if (item->at_ms < process->timer_ms) return; /* a later call has replaced it */
         process->timer_ms = MN_NEVER;
     } else if (item->what == TASK_ENDED) {
-        mn_worker_task_ended(
-            process->worker, item->slot,
-            &(Mn__TaskEnd){MN_MESSAGE(task_end), item->exit_status, item->signal, NULL});
+        mn_worker_task_ended(process->worker, item->slot,
+                             &(Mn__TaskEnd){MN_MESSAGE(task_end), item->exit_status, item->signal,
+                                            .was_over_memory = item->was_over_memory,
+                                            .has_was_over_memory = true});
     }
     step_process(world, process, &event);
 }
@@ -157,7 +158,8 @@ static void handle(struct world *world, struct scheduled item) {
 
 bool world_run_until(struct world *world, int64_t until_ms) {
     while (!*world->failure &&
-           !(world->status && world->status->state > MN__JOB_STATUS__STATE__RUNNING)) {
+           !(world->status && world->status->state > MN__JOB_STATUS__STATE__RUNNING &&
+             have_rivals_ended(world))) {
         if (world->agenda[0].at_ms > until_ms) {
             world->now_ms = until_ms;
             return true;
@@ -191,6 +193,7 @@ struct world *world_new(const struct setup *setup, uint64_t seed, struct history
         snprintf(machine->name, sizeof machine->name, "%s-%zu", names[machine->role], i);
         start_daemon(world, machine);
     }
+    draw_rivals(world);
     return world;
 }
 
@@ -206,10 +209,12 @@ void world_free(struct world *world) {
          machine < world->machines + world->machine_count; machine++) {
         for (size_t i = 0; i < machine->plane_count; i++) free(machine->planes[i].data);
         free(machine->planes);
-        free(machine->record.data);
+        for (size_t i = 0; i < MN_COUNT(machine->records); i++) free(machine->records[i].data);
     }
     mn_outbox_release(&world->outbox);
     mn_message_free(world->status);
+    mn_message_free(world->training_record);
+    for (size_t i = 0; i < MAX_RIVALS; i++) mn_message_free(world->rivals[i].record);
     free(world->agenda);
     free(world->processes);
     free(world->machines);

@@ -10,7 +10,9 @@
 #include "server/core.h"
 #include "worker/core.h"
 
-enum role { SCHEDULER, SERVER, WORKER, TASK, PERSON };
+enum role { SCHEDULER, SERVER, WORKER, TASK, PERSON, PROGRAM /* a rival's task */ };
+
+enum { MAX_RIVALS = 6, MAX_RIVAL_WORKERS = 8 };
 
 struct stored_plane {
     struct mn_part_name name;
@@ -34,7 +36,7 @@ struct machine {
     struct stored_plane *planes;
     size_t plane_count;
     int64_t disk_busy_until_ms, disk_full_until_ms;
-    struct stored_record record; /* of the one job */
+    struct stored_record records[2 + MAX_RIVALS]; /* by job */
 };
 
 struct process {
@@ -57,7 +59,7 @@ struct process {
     uint32_t slot;
     struct monsoon_work work;
     int64_t busy_until_ms; /* MN_NEVER without work */
-    bool has_pushed_first;
+    bool has_pushed_first, was_over_memory;
 };
 
 enum happening { LETTER, TIMER, UNREACHABLE, DISK_DONE, TASK_ENDED, RESTART };
@@ -71,6 +73,7 @@ struct scheduled {
     struct mn_letter letter;
     struct mn_disk_request *request;
     uint32_t slot, exit_status, signal;
+    bool was_over_memory;
 };
 
 /* What is trained. A sync run's result follows from this alone. */
@@ -97,6 +100,19 @@ struct setup {
     uint64_t checkpoint_period_ms;
     bool shares_memory, has_tight_staleness;
     int64_t step_ms;
+    uint32_t rival_count;
+};
+
+struct rival {
+    int64_t due_ms, length_ms;
+    int32_t priority;
+    Mn__Resources needs;
+    uint32_t min_workers, workers;
+    bool is_in_other_queue, is_gang, has_step;
+    enum { SOUND, FLAKY, GREEDY } flaw; /* the others fail their first attempt */
+
+    Mn__JobRecord *record;                             /* the latest that was stored */
+    uint32_t finished_ranks[2][MAX_RIVAL_WORKERS + 1]; /* a bit each, by step and by their number */
 };
 
 struct world {
@@ -126,6 +142,9 @@ struct world {
     bool is_cut_done[MAX_ITERATIONS + 1], is_last_cut_done;
     uint64_t last_cut;
 
+    struct rival rivals[MAX_RIVALS];
+    Mn__JobRecord *training_record; /* if there are rivals */
+
     bool times_scheduler;
     uint64_t scheduler_messages;
     int64_t scheduler_us;
@@ -143,7 +162,8 @@ void world_trace(const struct world *world, const char *format, ...) MN_PRINTF(2
 void world_schedule(struct world *world, struct scheduled item);
 void world_send(struct world *world, struct process *from);
 
-/* Runs until then, or until the job has ended or a check has failed. Returns whether it goes on. */
+/* Runs until then, or until the jobs have ended or a check has failed. Returns whether it goes on.
+ */
 bool world_run_until(struct world *world, int64_t until_ms);
 
 /* shells.c */
@@ -166,6 +186,17 @@ void declare_model(struct world *world, struct process *task);
 /* Does what the application would do now. Returns whether it did anything. */
 bool run_application(struct world *world, struct process *task);
 void check_outcome(struct world *world);
+
+/* rivals.c */
+Mn__Resources worker_capacity(void);
+void draw_rivals(struct world *world);
+void submit_rivals(struct world *world);
+int64_t step_program(struct world *world, struct process *program);
+void observe_record(struct world *world, uint64_t job, struct stored_record stored);
+void check_reservations(struct world *world);
+void check_processes(struct world *world, const struct process *worker);
+bool have_rivals_ended(const struct world *world);
+void check_rivals(struct world *world);
 
 /* chaos.c */
 struct setup draw_setup(uint64_t seed);
