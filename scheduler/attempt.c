@@ -34,6 +34,8 @@ void mn_attempt_fail(struct mn_job *job, const char *cause, const struct mn_job_
 static bool raise_memory(struct mn_job *job, size_t kind, const struct mn_roster *roster) {
     struct mn_demands demands = mn_seats_minimum(job);
     int64_t *bytes = &demands.kinds[kind].size.of[MN_MEMORY], before = *bytes, fitting = before;
+    /* Some workers must be away just now, and the others tell nothing of what will fit. */
+    if (!mn_demands_can_fit(&demands, roster)) fitting = 2 * before;
     for (int64_t step = before; step >= MEMORY_GRAIN_BYTES && fitting < 2 * before; step /= 2) {
         *bytes = fitting + step;
         if (mn_demands_can_fit(&demands, roster)) fitting = *bytes;

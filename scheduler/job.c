@@ -102,7 +102,7 @@ void mn_job_end(struct mn_job *job, Mn__JobStatus__State state,
                   : *job->reason ? "was "
                                  : "succeeded",
                   job->reason);
-    mn_bulletin_add(context->bulletin, MN_NEWS_ENDED, job->id, NULL);
+    mn_bulletin_add(context->bulletin, MN_NEWS_ENDED, job->id, has_failed ? job->reason : NULL);
     job->state = state;
     job->ended_ms = mn_job_time_ms(context);
     release_resources(job, context);

@@ -9,7 +9,7 @@ enum mn_news_kind { MN_NEWS_QUEUED, MN_NEWS_NOTE, MN_NEWS_ENDED, MN_NEWS_FORGOTT
 struct mn_news {
     enum mn_news_kind kind;
     uint64_t job;
-    const char *text; /* of a note */
+    const char *text; /* of a note, or why the job failed */
 };
 
 /* Starts zeroed. */

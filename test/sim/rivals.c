@@ -8,7 +8,8 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "scheduler/amount.h"
+#include "scheduler/core_parts.h"
+#include "scheduler/packing.h"
 #include "sim/world.h"
 
 enum { FIRST_SERIAL = 1 << 30, MEGABYTE = 1 << 20, LOOK_MS = 50 };
@@ -168,6 +169,11 @@ void observe_record(struct world *world, uint64_t job, struct stored_record stor
         world_fail(world, "job %" PRIu64 " was given less than its minimum", job);
     mn_message_free(*latest);
     *latest = record;
+    struct mn_rooms rooms = mn_rooms_empty(&world->machines[0].daemon->scheduler->roster);
+    if (job > 1)
+        rival_of(world, record->spec)->was_a_worker_away =
+            rooms.count < world->setup.worker_machines;
+    free(rooms.items);
 }
 
 bool have_rivals_ended(const struct world *world) {
@@ -188,6 +194,9 @@ void check_rivals(struct world *world) {
     for (const struct rival *rival = world->rivals;
          rival < world->rivals + world->setup.rival_count; rival++) {
         const Mn__JobStatus *status = rival->record ? rival->record->status : NULL;
+        /* More memory is given only as far as the workers of the moment have it. */
+        if (status && rival->was_a_worker_away && strstr(status->reason, "no more to give"))
+            continue;
         if (!status || status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
             world_fail(world, "a rival did not succeed: %s",
                        status ? status->reason : "never submitted");

@@ -112,6 +112,7 @@ struct rival {
     enum { SOUND, FLAKY, GREEDY } flaw; /* the others fail their first attempt */
 
     Mn__JobRecord *record;                             /* the latest that was stored */
+    bool was_a_worker_away;                            /* when that was stored */
     uint32_t finished_ranks[2][MAX_RIVAL_WORKERS + 1]; /* a bit each, by step and by their number */
 };
 
