@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
 """Grows trees with LightGBM's data-parallel learner. Each task has its own rows.
 
 monsoon submit --framework lightgbm --workers 2 --files train_lightgbm.py \\

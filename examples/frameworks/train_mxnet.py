@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
 """Fits a line on MXNet's own parameter servers. In a server or scheduler, the import serves.
 
 monsoon submit --framework mxnet --workers 2 --files train_mxnet.py -- python train_mxnet.py

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
 """Fits a line with DistributedDataParallel. Each task has its own part of the data.
 
 monsoon submit --framework pytorch --workers 2 --files train_pytorch.py -- python train_pytorch.py

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
 """Fits a line with TensorFlow: by all-reduce, or on parameter servers if the job has any.
 
 monsoon submit --framework tensorflow --workers 2 --files train_tensorflow.py \\
@@ -19,7 +20,7 @@ with strategy.scope():
     weights = tf.Variable(tf.zeros([4, 1]), aggregation=tf.VariableAggregation.MEAN)
 
 
-def descend():
+def descend() -> None:
     inputs = tf.random.normal([64, 4])
     errors = inputs @ weights - inputs @ tf.constant([[1.0], [-2.0], [3.0], [-4.0]])
     weights.assign_sub(0.1 * tf.transpose(inputs) @ errors / 64)

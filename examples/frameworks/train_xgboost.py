@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
 """Grows trees with XGBoost. Each task has its own rows, and monsoon runs the tracker.
 
 monsoon submit --framework xgboost --workers 2 --files train_xgboost.py -- python train_xgboost.py
