@@ -172,8 +172,8 @@ bool mn_flag_is(const char *word, const char *name) {
 
 int mn_flags_skip(int argc, char **argv, int at) {
     /* Those of a job that take no value. */
-    static const char *const switches[] = {"wait",        "follow", "json", "shuffle",
-                                           "plain-async", "help",   "h"};
+    static const char *const switches[] = {"wait",        "follow",    "json", "shuffle",
+                                           "plain-async", "then-test", "help", "h"};
     bool takes_value = argv[at][0] == '-' && !strchr(argv[at], '=') && at + 1 < argc &&
                        strncmp(argv[at + 1], "--", 2) != 0;
     for (size_t i = 0; i < MN_COUNT(switches); i++)

@@ -13,7 +13,7 @@ enum { TEST_BATCHES = 50 /* as `caffe test` */ };
 const char *const mn_inference_kind_names[] = {"test", "features", NULL};
 static const char *const part_names[] = {"all", "share", "join", NULL};
 
-static int split_blobs(struct mn_inference_flags *flags, struct mn_error *err) {
+int mn_inference_flags_split_blobs(struct mn_inference_flags *flags, struct mn_error *err) {
     char *rest = flags->blob_text = mn_copy_text(flags->blob_list);
     for (const char *name; (name = strsep(&rest, ","));) {
         bool is_new = *name;
@@ -49,7 +49,8 @@ int mn_inference_flags_parse(enum mn_inference_kind kind, const struct mn_usage 
         {"threads", "T", "For each process (default: the cores, shared out)",
          .integer = &flags->threads, .max = 1024},
         {"part", .choice = &flags->part, .choices = part_names},
-        {"as-task", .present = &flags->is_task},
+        {"trained-model", .present = &flags->uses_trained_model},
+        {"default-threads", .integer = &flags->default_threads, .max = INT32_MAX},
         {"relay-fd", .integer = &flags->relay_fd, .max = INT32_MAX},
         {"first-batch", .integer = &flags->first_batch, .max = INT64_MAX},
         {0},
@@ -78,7 +79,7 @@ int mn_inference_flags_parse(enum mn_inference_kind kind, const struct mn_usage 
            kind == MN_TEST ? sizeof of_test : sizeof of_features);
     MN_TRY(mn_flags_parse_shared(usage, (struct mn_shared_flags){all, &flags->words}, argc, argv,
                                  err));
-    return kind == MN_FEATURES ? split_blobs(flags, err) : MN_OK;
+    return kind == MN_FEATURES ? mn_inference_flags_split_blobs(flags, err) : MN_OK;
 }
 
 void mn_inference_flags_release(struct mn_inference_flags *flags) {
@@ -108,7 +109,8 @@ static int read_test_net(struct mn_inference_flags *flags, struct mn_inference_c
 
 int mn_inference_flags_read(struct mn_inference_flags *flags, struct mn_inference_config *config,
                             struct mn_error *err) {
-    int64_t threads = flags->threads ? flags->threads : mn_core_count() / flags->workers;
+    int64_t threads = flags->threads ? flags->threads : MN_MIN(flags->default_threads, 1024);
+    if (!threads) threads = mn_core_count() / flags->workers;
     *config =
         (struct mn_inference_config){.weights_paths = flags->weights_paths,
                                      .device = {.kind = (enum mn_device_kind)flags->device,

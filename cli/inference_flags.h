@@ -27,8 +27,8 @@ struct mn_inference_flags {
 
     /* For the processes that we start ourselves. */
     int part;
-    bool is_task; /* of a job on a cluster */
-    int64_t relay_fd, first_batch;
+    bool uses_trained_model; /* of the job that this is a step of */
+    int64_t default_threads, relay_fd, first_batch;
 
     struct mn_words words; /* that gave the above */
     char *blob_text;
@@ -41,6 +41,9 @@ struct mn_inference_flags {
 int mn_inference_flags_parse(enum mn_inference_kind kind, const struct mn_usage *usage, int argc,
                              char **argv, struct mn_inference_flags *flags, struct mn_error *err);
 void mn_inference_flags_release(struct mn_inference_flags *flags);
+
+/* Fills `blobs` from `blob_list`, as parsing does. */
+int mn_inference_flags_split_blobs(struct mn_inference_flags *flags, struct mn_error *err);
 
 /* Reads the net. `*config` borrows from `flags`. */
 int mn_inference_flags_read(struct mn_inference_flags *flags, struct mn_inference_config *config,

@@ -17,7 +17,9 @@
 #include "storage/parcel.h"
 #include "storage/store.h"
 #include "storage/url.h"
+#include "worker/caffe/net_files.h"
 #include "worker/inference/relay.h"
+#include "worker/task/view.h"
 
 struct run {
     struct mn_inference_flags flags;
@@ -40,20 +42,34 @@ static uint32_t number_from_environment(const char *name, int64_t least) {
     return (uint32_t)MN_MIN(MN_MAX(number, least), MN_MAX_WORKERS);
 }
 
-static char *share_path(const struct run *run, size_t rank) {
+static const char *handoff_folder(void) {
     const char *folder = getenv("MONSOON_HANDOFF");
-    return mn_format("%s/%s-share-%zu", folder ? folder : ".",
-                     mn_inference_kind_names[run->flags.kind], rank);
+    return folder ? folder : ".";
+}
+
+static char *share_path(const struct run *run, size_t rank) {
+    return mn_format("%s/%s-share-%zu", handoff_folder(), mn_inference_kind_names[run->flags.kind],
+                     rank);
 }
 
 static void show_progress(struct run *run, const Mn__BatchResult *result) {
     uint64_t percent = 100 * (result->batch + 1) / result->batch_count;
-    if (run->flags.is_task && percent > run->percent_reported)
+    if (mn_task_is_entered() && percent > run->percent_reported)
         mn_log("report:progress:%.2f", (double)percent / 100);
     run->percent_reported = percent;
-    if (run->flags.is_task || run->flags.part != MN_PART_ALL) return;
+    if (mn_task_is_entered() || run->flags.part != MN_PART_ALL) return;
     if (!run->progress) run->progress = mn_progress_new("batch", 0, result->batch_count);
     mn_progress_update(run->progress, result->batch + 1);
+}
+
+static int open_net(struct run *run, bool is_quiet, struct mn_error *err) {
+    MN_TRY(mn_inference_flags_read(&run->flags, &run->config, err));
+    run->config.is_quiet = is_quiet;
+    if (mn_task_is_entered()) {
+        run->config.sink_folder = run->flags.output_folder;
+        MN_TRY(mn_net_check_reach(run->config.spec, err));
+    }
+    return mn_inference_open(&run->config, &run->inference, err);
 }
 
 /* How many of `workers` have a share of the batches. */
@@ -64,10 +80,7 @@ static uint32_t count_shares(const struct run *run, uint32_t workers) {
 }
 
 static int write_share(struct run *run, uint32_t rank, FILE *stream, struct mn_error *err) {
-    MN_TRY(mn_inference_flags_read(&run->flags, &run->config, err));
-    run->config.is_quiet = rank > 0 || run->flags.first_batch > 0;
-    if (run->flags.is_task) run->config.sink_folder = run->flags.output_folder;
-    MN_TRY(mn_inference_open(&run->config, &run->inference, err));
+    MN_TRY(open_net(run, rank > 0 || run->flags.first_batch > 0, err));
     uint32_t shares = count_shares(run, number_from_environment("MONSOON_WORKERS", 1));
     for (uint64_t batch = MN_MAX(rank, (uint64_t)run->flags.first_batch);
          rank < shares && batch < mn_inference_batch_count(run->inference); batch += shares) {
@@ -138,9 +151,7 @@ static int collect(struct run *run, struct mn_error *err) {
 }
 
 static int start_computing(struct run *run, struct mn_error *err) {
-    MN_TRY(mn_inference_flags_read(&run->flags, &run->config, err));
-    if (run->flags.is_task) run->config.sink_folder = run->flags.output_folder;
-    MN_TRY(mn_inference_open(&run->config, &run->inference, err));
+    MN_TRY(open_net(run, false, err));
     MN_TRY(mn_inference_check_weights(run->inference, err));
     uint32_t shares = count_shares(run, (uint32_t)run->flags.workers);
     if (shares > 1) return mn_inference_team_start(&run->flags, shares, &run->team, err);
@@ -184,6 +195,10 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
                          char **argv, struct mn_error *err) {
     struct run run = {0};
     int code = mn_inference_flags_parse(kind, usage, argc, argv, &run.flags, err);
+    const char *task_output = mn_task_enter();
+    char *trained_model = mn_format("%s/model.caffemodel", handoff_folder());
+    if (task_output) run.flags.output_folder = task_output;
+    if (run.flags.uses_trained_model) run.flags.weights_paths = trained_model;
     if (code == MN_OK)
         code = run.flags.part == MN_PART_SHARE ? run_share(&run, err) : run_and_collect(&run, err);
     if (run.collector) run.collector->free(run.collector);
@@ -194,5 +209,6 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
     mn_inference_team_free(run.team);
     mn_inference_free(run.inference);
     mn_inference_flags_release(&run.flags);
+    free(trained_model);
     return code;
 }

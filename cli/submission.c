@@ -20,6 +20,8 @@ static const struct {
     mn_job_kind *submit;
 } kinds[] = {
     {"train", "trainer", mn_submit_training},
+    {"test", "test", mn_submit_test},
+    {"features", "features", mn_submit_features},
 };
 
 mn_job_kind *mn_job_kind_find(const char *name, const char *task) {

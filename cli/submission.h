@@ -28,6 +28,8 @@ struct mn_submission {
 typedef int mn_job_kind(struct mn_submission *submission, int argc, char **argv,
                         struct mn_error *err);
 mn_job_kind mn_submit_training;
+mn_job_kind mn_submit_test;
+mn_job_kind mn_submit_features;
 mn_job_kind mn_submit_command;
 
 /* The kind that `submit NAME` means, or else the one whose tasks run our own command `task`. Either

@@ -6,10 +6,11 @@
 int mn_command_submit(int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {
         .command = "submit",
-        .synopsis = "[FLAGS] ([train] --solver FILE [FLAGS] | -- COMMAND...)",
+        .synopsis = "[FLAGS] ([train] FLAGS | test FLAGS | features FLAGS | -- COMMAND...)",
         .about = "Queues a job on a standing cluster, and prints its id. --workers and --servers "
                  "also take "
-                 "MIN:MAX.\nFor the flags of a command, see `monsoon submit --help --`.",
+                 "MIN:MAX.\nFor the other kinds, see `monsoon submit test --help`, `features "
+                 "--help` and `--help --`.",
         .example = "monsoon submit --cluster cluster.json --solver solver.prototxt --workers 2:8 "
                    "--servers 2\n"
                    "  monsoon submit --workers 4 --gpus 1 --framework pytorch --files train.py -- "

@@ -80,6 +80,7 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
     training->overrides = flags->overrides.items;
     training->override_count = flags->overrides.count;
     training->default_seed = (uint64_t)seed;
+    flags->threads = threads;
     training->is_sync = is_sync;
     training->codec = (enum monsoon_codec)codec;
     training->device = (struct mn_device_config){

@@ -11,6 +11,8 @@ struct mn_train_flags {
     Mn__JobSpec job;       /* all but its name, user, command and folder */
     struct mn_words words; /* that gave these flags */
 
+    int64_t threads; /* as given, or 0 */
+
     struct mn_words overrides;
     char max_iter_override[32];
 };

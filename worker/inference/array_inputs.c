@@ -6,10 +6,12 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/redact.h"
 #include "worker/data/npy.h"
 
 struct mn_array_input {
-    const char *path;
+    const char *location;
+    char *path; /* for messages: without credentials */
     struct mn_npy *array;
     size_t row_size;
     int64_t batch_rows;
@@ -44,7 +46,7 @@ static int open_input(struct mn_array_input *input, const char *name, const stru
     const struct mn_shape *declared = mn_net_input_shape(net, name);
     if (!declared)
         return mn_fail(err, MN_EINVAL, "%s has no Input blob \"%s\"", mn_net_path(net), name);
-    MN_TRY(mn_npy_open(input->path, &input->array, err));
+    MN_TRY(mn_npy_open(input->location, &input->array, err));
     const struct mn_shape *shape = mn_npy_shape(input->array);
     struct mn_shape row = mn_shape_row(shape), declared_row = mn_shape_row(declared);
     if (!shape->rank || !declared->rank || !shape->dims[0] || !mn_shape_equal(&row, &declared_row))
@@ -67,7 +69,8 @@ int mn_array_inputs_open(struct mn_array_inputs *inputs, const char *const *word
         const char *name = mn_format("%.*s", (int)(equals - words[i]), words[i]);
         bool is_repeated = has_name(inputs, name);
         inputs->names[inputs->count++] = name;
-        inputs->items[i].path = equals + 1;
+        inputs->items[i].location = equals + 1;
+        inputs->items[i].path = mn_redact(equals + 1);
         if (is_repeated) return mn_fail(err, MN_EUSAGE, "--input %s is given twice", name);
         MN_TRY(open_input(&inputs->items[i], name, net, err));
         MN_TRY(check_row_counts(&inputs->items[0], &inputs->items[i], err));
@@ -81,6 +84,7 @@ void mn_array_inputs_release(struct mn_array_inputs *inputs) {
     for (size_t i = 0; i < inputs->count; i++) {
         mn_npy_free(inputs->items[i].array);
         free(inputs->items[i].batch);
+        free(inputs->items[i].path);
         free((char *)inputs->names[i]);
     }
     free(inputs->items);
