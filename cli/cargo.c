@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -108,9 +109,11 @@ static int ship_input(struct mn_cargo *cargo, const char *path, Mn__Provision *p
 
 static int add_provision(struct mn_cargo *cargo, Mn__Provision__Kind kind, const char *text,
                          struct mn_error *err) {
+    if (strcmp(text, ".") == 0 || strcmp(text, "./") == 0) text = ".#.";
     size_t length = strlen(text);
     bool is_archive = kind == MN__PROVISION__KIND__ARCHIVE;
-    bool is_in_place = is_archive && length > 2 && strcmp(text + length - 2, "#.") == 0;
+    bool is_in_place =
+        kind != MN__PROVISION__KIND__INPUT && length > 2 && strcmp(text + length - 2, "#.") == 0;
     struct mn_input input;
     MN_TRY(mn_input_parse(
         lend(cargo, mn_format("%.*s%s", (int)length - is_in_place, text, is_in_place ? "_" : "")),
@@ -118,6 +121,9 @@ static int add_provision(struct mn_cargo *cargo, Mn__Provision__Kind kind, const
     Mn__Provision provision = {MN_MESSAGE(provision), kind, (char *)lend(cargo, input.location),
                                .name = (char *)lend(cargo, input.name)};
     if (is_in_place) provision.name = ".";
+    struct stat info;
+    if (is_in_place && !is_archive && (stat(input.location, &info) != 0 || !S_ISDIR(info.st_mode)))
+        return mn_fail(err, MN_EUSAGE, "#. can follow only an archive or a folder on this machine");
     if (mn_url_is_remote(input.location)) return keep_provision(cargo, &provision, err);
 
     const char *path = lend(cargo, mn_url_local_path(input.location));

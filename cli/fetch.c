@@ -100,19 +100,29 @@ static char *choose_folder(const struct mn_fetch *fetch, const char *jobs_own) {
     return mn_format("job-%" PRIu64, fetch->job);
 }
 
-static void show(const struct mn_fetch *fetch, const Mn__KeptFile *file, const char *path,
-                 json_t *all) {
+static json_t *describe(const Mn__KeptFile *file, const char *path) {
     json_t *entry =
         json_pack("{so sI}", "name", mn_json_text(file->name), "bytes", (json_int_t)file->bytes);
     if (file->location) json_object_set_new(entry, "location", mn_json_text(file->location));
-    if (!fetch->only_lists) json_object_set_new(entry, "path", mn_json_text(path));
-    json_array_append_new(all, entry);
-    if (fetch->as_json || fetch->is_quiet) return;
-    if (fetch->only_lists)
-        mn_print_line("%12" PRIu64 "  %s", file->bytes,
-                      file->location ? file->location : file->name);
-    else
-        mn_print_line("%s", path);
+    if (path) json_object_set_new(entry, "path", mn_json_text(path));
+    return entry;
+}
+
+static void show(const struct mn_fetch *fetch, json_t *all, const char *folder) {
+    size_t count = json_array_size(all);
+    if (fetch->is_quiet && count)
+        mn_log("Fetched %zu file%s to %s", count, count == 1 ? "" : "s", folder);
+    if (fetch->as_json) mn_print_json(json_incref(all));
+    for (size_t i = 0; !fetch->is_quiet && !fetch->as_json && i < count; i++) {
+        const char *name = NULL, *location = NULL, *path = NULL;
+        json_int_t bytes = 0;
+        json_unpack(json_array_get(all, i), "{ss sI s?s s?s}", "name", &name, "bytes", &bytes,
+                    "location", &location, "path", &path);
+        if (path)
+            mn_print_line("%s", path);
+        else
+            mn_print_line("%12lld  %s", bytes, location ? location : name);
+    }
 }
 
 static int check_names(const struct mn_fetch *fetch, const struct mn_vault_listing *listing,
@@ -135,22 +145,27 @@ static int bring_all(struct mn_vault_line *line, const struct mn_fetch *fetch,
     int result =
         listing->count && !fetch->only_lists ? mn_make_writable_folder(folder, err) : MN_OK;
     bool can_go_on = result == MN_OK;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < listing->count; i++)
+        if (is_wanted(fetch, listing->files[i]->name)) bytes += listing->files[i]->bytes;
+    struct mn_transfer transfer;
+    mn_transfer_begin(&transfer, line, "MB fetched", bytes);
     for (size_t i = 0; can_go_on && i < listing->count; i++) {
         const Mn__KeptFile *file = listing->files[i];
         if (!is_wanted(fetch, file->name)) continue;
         char *path = mn_format("%s/%s", folder, file->name);
         struct mn_error failure;
         int code = fetch->only_lists ? MN_OK : bring(line, fetch->job, file, path, &failure);
-        if (code == MN_OK) show(fetch, file, path, all);
-        if (code != MN_OK && result != MN_OK) mn_log("%s", err->text);
+        if (code == MN_OK)
+            json_array_append_new(all, describe(file, fetch->only_lists ? NULL : path));
+        if (code == MN_OK) mn_transfer_count_file(&transfer, file->bytes);
+        if (code != MN_OK && result != MN_OK) mn_progress_log(transfer.progress, "%s", err->text);
         if (code != MN_OK) *err = failure, result = code;
         can_go_on = code != MN_ETIMEOUT;
         free(path);
     }
-    size_t count = json_array_size(all);
-    if (fetch->is_quiet && count)
-        mn_log("Fetched %zu file%s to %s", count, count == 1 ? "" : "s", folder);
-    if (fetch->as_json) mn_print_json(json_incref(all));
+    mn_transfer_end(&transfer);
+    show(fetch, all, folder);
     json_decref(all);
     free(folder);
     return result;

@@ -11,7 +11,6 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/progress.h"
 
 enum {
     /* The list is part of the job's record, and of each order to start a task. */
@@ -142,13 +141,16 @@ static int send_item(const struct mn_shipment_item *item, bool needs_digest,
 int mn_shipment_send(struct mn_shipment *shipment, struct mn_vault_line *line,
                      struct mn_error *err) {
     int64_t start_ms = mn_now_ms();
-    struct mn_progress *progress = mn_progress_new("sending file", 0, shipment->count);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < shipment->count; i++) bytes += shipment->items[i].file->bytes;
+    struct mn_transfer transfer;
+    mn_transfer_begin(&transfer, line, "MB sent", bytes);
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < shipment->count; i++) {
         code = send_item(&shipment->items[i], true, line, err);
-        mn_progress_update(progress, i + 1);
+        if (code == MN_OK) mn_transfer_count_file(&transfer, shipment->items[i].file->bytes);
     }
-    mn_progress_free(progress);
+    mn_transfer_end(&transfer);
     bool took_long = mn_now_ms() > start_ms + OFFER_AGAIN_MS;
     for (size_t i = 0; code == MN_OK && took_long && i < shipment->count; i++)
         code = send_item(&shipment->items[i], false, line, err);

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-enum { PATIENCE_S = 30 };
+enum { PATIENCE_S = 30, MEGABYTE = 1000000 };
 
 int mn_dial_vault(const char *cluster_path, int64_t patience_ms, struct mn_vault_line **line,
                   struct mn_error *err) {
@@ -24,4 +24,25 @@ int64_t mn_vault_patience_ms(const struct mn_remote *remote) {
 char *mn_log_line_text(const struct mn_log_line *line) {
     if (line->rank < 0) return mn_format("%s", line->text);
     return mn_format("[%" PRId64 "] %s", line->rank, line->text);
+}
+
+static void show_transfer(void *context, uint64_t offset) {
+    struct mn_transfer *transfer = context;
+    mn_progress_update(transfer->progress, (transfer->done_bytes + offset) / MEGABYTE);
+}
+
+void mn_transfer_begin(struct mn_transfer *transfer, struct mn_vault_line *line, const char *label,
+                       uint64_t total_bytes) {
+    *transfer = (struct mn_transfer){line, mn_progress_new(label, 0, total_bytes / MEGABYTE), 0};
+    mn_vault_watch(line, show_transfer, transfer);
+}
+
+void mn_transfer_count_file(struct mn_transfer *transfer, uint64_t bytes) {
+    transfer->done_bytes += bytes;
+    show_transfer(transfer, 0);
+}
+
+void mn_transfer_end(struct mn_transfer *transfer) {
+    mn_vault_watch(transfer->line, NULL, NULL);
+    mn_progress_free(transfer->progress);
 }

@@ -1,6 +1,7 @@
 /* What the commands that use the scheduler's vault share. */
 #pragma once
 
+#include "cli/progress.h"
 #include "cli/remote.h"
 #include "client/vault.h"
 
@@ -13,3 +14,14 @@ int64_t mn_vault_patience_ms(const struct mn_remote *remote);
 
 /* A line of a job's log as people see it, after its task's rank. Free it. */
 char *mn_log_line_text(const struct mn_log_line *line);
+
+/* Shows the progress of several files' transfer over a line, if it takes a while. */
+struct mn_transfer {
+    struct mn_vault_line *line;
+    struct mn_progress *progress;
+    uint64_t done_bytes;
+};
+void mn_transfer_begin(struct mn_transfer *transfer, struct mn_vault_line *line, const char *label,
+                       uint64_t total_bytes);
+void mn_transfer_count_file(struct mn_transfer *transfer, uint64_t bytes);
+void mn_transfer_end(struct mn_transfer *transfer);

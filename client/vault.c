@@ -25,6 +25,8 @@ struct mn_vault_line {
     struct mn_address_text address;
     int64_t patience_ms;
     uint64_t latest_serial;
+    void (*moved)(void *context, uint64_t offset);
+    void *context;
 };
 
 int mn_vault_dial(const struct mn_cluster *cluster, int64_t patience_ms, struct mn_vault_line **out,
@@ -33,13 +35,19 @@ int mn_vault_dial(const struct mn_cluster *cluster, int64_t patience_ms, struct 
     MN_TRY(mn_channel_new(cluster, &channel, err));
     *out = mn_alloc(1, sizeof **out);
     **out = (struct mn_vault_line){channel, mn_address_text(&cluster->scheduler_address),
-                                   patience_ms, 0};
+                                   .patience_ms = patience_ms};
     return MN_OK;
 }
 
 void mn_vault_hang_up(struct mn_vault_line *line) {
     if (line) mn_channel_free(line->channel);
     free(line);
+}
+
+void mn_vault_watch(struct mn_vault_line *line, void (*moved)(void *context, uint64_t offset),
+                    void *context) {
+    line->moved = moved;
+    line->context = context;
 }
 
 static int await_response(struct mn_vault_line *line, uint64_t serial, int64_t deadline_ms,
@@ -124,6 +132,7 @@ static int send_file(struct mn_vault_line *line, uint64_t job, struct upload *up
         MN_TRY(mn_vault_ask(line, MN_VAULT_REQUEST(job, PUT, put, put), &response, err));
         if (response->is_kept) return MN_OK;
         put->offset += put->data.len;
+        if (line->moved) line->moved(line->context, put->offset);
         if (response->received == put->offset && (asks_first || put->data.len > 0)) continue;
         /* The scheduler has restarted, and its part of the file went with it. */
         put->offset = 0;
@@ -166,6 +175,7 @@ int mn_vault_read(struct mn_vault_line *line, struct mn_vault_download *download
     *chunk = response->data;
     mn_digester_add(&download->digester, chunk->data, chunk->len);
     download->offset += chunk->len;
+    if (line->moved) line->moved(line->context, download->offset);
     if (chunk->len > 0 && download->offset < download->bytes) return MN_OK;
     struct mn_digest digest = mn_digester_result(&download->digester);
     download->is_done = mn_digest_is(&digest, kept->digest);
@@ -255,6 +265,7 @@ int mn_vault_read_log(struct mn_vault_line *line, struct mn_log_reader *reader,
         visit_piece(response->pieces[i], visit, context);
     reader->cursor = response->cursor;
     reader->is_at_end = response->is_at_end;
+    reader->is_ending = response->is_ending;
     reader->is_complete = response->is_complete;
     return MN_OK;
 }

@@ -14,6 +14,10 @@ int mn_vault_dial(const struct mn_cluster *cluster, int64_t patience_ms, struct 
                   struct mn_error *err);
 void mn_vault_hang_up(struct mn_vault_line *line);
 
+/* Has `moved` called after each chunk of a file, with that chunk's end; NULL turns it off. */
+void mn_vault_watch(struct mn_vault_line *line, void (*moved)(void *context, uint64_t offset),
+                    void *context);
+
 /* One exchange. The response lasts until the next call on this line. */
 int mn_vault_ask(struct mn_vault_line *line, Mn__VaultRequest *request,
                  const Mn__VaultResponse **response, struct mn_error *err);
@@ -69,6 +73,7 @@ struct mn_log_reader {
     uint64_t job, cursor, tail_bytes;
     bool is_at_end;   /* for now */
     bool is_complete; /* and for good */
+    bool is_ending;   /* the job has ended, so it will be within a few seconds */
 };
 
 struct mn_log_line {

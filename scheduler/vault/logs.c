@@ -269,6 +269,7 @@ int mn_logs_read(struct mn_logs *logs, uint64_t job, bool has_ended, const Mn__R
     if (fd >= 0) close(fd);
     response->is_at_end = is_file_done && file >= span.last;
     response->is_complete = response->is_at_end && has_ended && !has_speakers(find_log(logs, job));
+    response->has_is_ending = response->is_ending = has_ended && !response->is_complete;
     response->cursor =
         is_file_done && file < span.last ? cursor_at(file + 1, 0) : cursor_at(file, offset);
     return MN_OK;

@@ -131,6 +131,7 @@ static void act_on_news(struct mn_vault *vault, const struct errand *errand) {
     case MN_NEWS_QUEUED: mn_shelves_hold(vault->shelves, errand->job, errand->cargo); break;
     case MN_NEWS_NOTE: write_note(vault, errand); break;
     case MN_NEWS_ENDED:
+        if (errand->text) write_note(vault, errand);
         mn_shelves_end_job(vault->shelves, errand->job);
         mn_logs_end_job(vault->logs, errand->job);
         break;
@@ -206,6 +207,8 @@ void mn_vault_hear(struct mn_vault *vault, const struct mn_news *news) {
             : NULL;
     if (news->kind == MN_NEWS_NOTE && !spec) return;
     if (news->kind == MN_NEWS_NOTE) errand.text = mn_copy_text(news->text);
+    if (news->kind == MN_NEWS_ENDED && news->text)
+        errand.text = mn_format("Failed: %s", news->text);
     if (news->kind == MN_NEWS_QUEUED && spec && spec->cargo)
         errand.cargo = mn_message_copy(spec->cargo);
     enqueue(vault, errand);

@@ -65,6 +65,15 @@ def test_a_commands_files_go_there_and_its_outputs_come_back(cluster, monsoon):
     assert {file["name"]: file["bytes"] for file in listed} == {k: len(v) for k, v in made.items()}
 
 
+def test_a_whole_folder_can_become_the_tasks(cluster, monsoon):
+    cluster.start(servers=0)
+    monsoon.write("project/lib/kept", "as it was")
+    monsoon.write("project/changed", "before")
+    run = succeed(cluster, "cat lib/kept >> changed", "--files=project#.")
+    assert fetched(cluster, run) == {"changed": b"beforeas it was"}
+    assert (monsoon.folder / "project/changed").read_text() == "before"
+
+
 def test_output_names_a_folder_or_a_destination(cluster, monsoon):
     cluster.start(servers=0)
     text = 'echo scratch > scratch; echo kept > "$MONSOON_OUTPUT/model"'

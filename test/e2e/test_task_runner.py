@@ -58,7 +58,7 @@ def test_no_process_outlives_its_task(cluster):
     await_line(cluster, run, "ready")
     assert all(map(is_alive, pids))
     cluster.run("cancel", run.id)
-    assert "[0] goodbye" in cluster.run("logs", run.id, "--follow", status=1).stdout
+    assert "[0] goodbye" in run.log()
     await_clearing(cluster, pids)
 
     _, pids = start_brood(cluster)
@@ -90,7 +90,9 @@ def test_a_failure_names_its_cause_and_spares_the_next_job(cluster):
         (["--files=plain.txt", "--", "./plain.txt"], "Permission denied"),
         (["--", "sh", "-c", "echo the cause >&2; echo >&2; echo noise; exit 3"], "the cause"),
     ]:
-        assert cause in reason(Submitted(cluster, cluster.run("submit", *words).stdout))
+        run = Submitted(cluster, cluster.run("submit", *words).stdout)
+        assert cause in reason(run)
+        assert f"Failed: {reason(run)}" in run.log()
     succeed(cluster, "true")
 
 

@@ -153,8 +153,7 @@ int mn_provide(const Mn__TaskOrder *order, const char *folder, struct mn_vault_l
     for (size_t i = 0; i < cargo->n_provisions; i++) {
         const Mn__Provision *provision = cargo->provisions[i];
         bool is_archive = provision->kind == MN__PROVISION__KIND__ARCHIVE;
-        if (!mn_is_inner_path(provision->name) &&
-            !(is_archive && strcmp(provision->name, ".") == 0))
+        if (!mn_is_inner_path(provision->name) && strcmp(provision->name, ".") != 0)
             return mn_fail(err, MN_EINVAL, "\"%s\" would lie outside the task's folder",
                            provision->name);
         if (is_archive) MN_TRY(mn_make_writable_folder(provision->name, err));
