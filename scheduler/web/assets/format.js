@@ -4,6 +4,8 @@ const known = (write) => (value, ...rest) => (value == null ? "–" : write(valu
 
 export const count = known((value) => Math.round(value).toLocaleString("en-US"));
 export const percent = known((value) => `${Math.round(100 * value)}%`);
+// Not 100% until it is all done.
+export const progress = known((value) => percent(value < 1 ? Math.min(value, 0.99) : 1));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const number = known((value, digits = 4) => {

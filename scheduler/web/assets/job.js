@@ -1,5 +1,5 @@
 // One job: its charts, tasks, files and log, and the two things that can be done to it.
-import { get, post } from "./api.js";
+import { get, now, post } from "./api.js";
 import { chartGrid, summarise } from "./charts.js";
 import { badge, bar, card, h, render, table, tile } from "./dom.js";
 import * as format from "./format.js";
@@ -20,6 +20,11 @@ function timeLeft(job, points) {
   return ((last.time_ms - first.time_ms) / (last.iteration - first.iteration)) * (job.max_iteration - job.iteration);
 }
 
+function freshness(point) {
+  if (!point) return "no step yet";
+  return now() - point.time_ms < 2 * RECENT_MS ? "in the last seconds" : `as of ${format.moment(point.time_ms)}`;
+}
+
 function trainingTiles(job, course) {
   const recent = recentPoints(course);
   const test = course.tests.at(-1);
@@ -32,7 +37,7 @@ function trainingTiles(job, course) {
     tile("Iteration", format.count(job.iteration), `of ${format.count(job.max_iteration)}`),
     tile("Loss", format.number(job.loss, 3), `learning rate ${format.number(recent.at(-1)?.learning_rate, 3)}`),
     tile(`Test ${score ?? "score"}`, format.number(test?.scores[score]), test ? `at iteration ${format.count(test.iteration)}` : "no test yet"),
-    tile("Samples a second", format.count(speed), isRunning ? "in the last seconds" : "on average"),
+    tile("Samples a second", format.count(speed), isRunning ? freshness(recent.at(-1)) : "on average"),
     tile("Ran for", format.duration(runTime(job)), left == null ? startOf(job) : `${format.duration(left)} to go`),
   ];
 }
@@ -40,7 +45,7 @@ function trainingTiles(job, course) {
 const startOf = (job) => (job.started_ms == null ? "not started" : `from ${format.moment(job.started_ms)}`);
 
 const commandTiles = (job) => [
-  tile("Progress", format.percent(job.progress), job.progress == null ? "none reported" : "as reported"),
+  tile("Progress", format.progress(job.progress), job.progress == null ? "none reported" : "as reported"),
   tile("Ran for", format.duration(runTime(job)), startOf(job)),
   tile("Attempt", job.attempt || "–", `of ${job.attempts}`),
 ];
@@ -85,7 +90,7 @@ function stepCard(job, course) {
 const TASK_COLUMNS = [
   ["Task", (task) => [`${task.rank} `, h("span.muted", task.role)]],
   ["Host", (task) => task.host],
-  ["State", (task) => [badge(task.state), task.progress != null && ` ${format.percent(task.progress)}`]],
+  ["State", (task) => [badge(task.state), task.progress != null && ` ${format.progress(task.progress)}`]],
   ["Started", (task) => format.moment(task.started_ms), "number"],
   ["Ran for", (task) => format.duration(runTime(task)), "number"],
 ];
@@ -100,6 +105,8 @@ function taskCard(job) {
   return card("Tasks", table(columns, tasks, "None has started."));
 }
 
+const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
 function detailCard(job) {
   const needs = [
     job.gpus && format.plural(job.gpus, "GPU"),
@@ -108,7 +115,7 @@ function detailCard(job) {
   ].filter(Boolean);
   const shards = job.shards.map((shard) => `${format.plural(shard.chunks, "chunk")} on ${shard.host}`);
   const rows = [
-    ["Command", job.command && h("code", job.command.map((word) => [h("span", word), " "]))],
+    ["Command", job.command && h("code", job.command.map((word) => [h("span", quoted(word)), " "]))],
     ["Framework", job.framework],
     ["Each task has", needs.join(", ")],
     ["Shards", shards.join(", ")],
@@ -202,7 +209,7 @@ export function jobPage(id, refreshNow) {
       log.refresh(job),
     ]);
     if (!top.isConnected) return;
-    const share = job.state === "running" && job.progress != null ? format.percent(job.progress) : job.state;
+    const share = job.state === "running" && job.progress != null ? format.progress(job.progress) : job.state;
     document.title = `${share} · ${job.name} · monsoon`;
     render(
       top,

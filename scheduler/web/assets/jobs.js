@@ -14,7 +14,7 @@ export const runTime = (run) => (run.started_ms == null ? null : (run.ended_ms ?
 function progress(job) {
   if (job.reason && job.state !== "cancelled") return h(".cut.muted", { title: job.reason }, job.reason);
   if (job.progress == null) return "";
-  return h(".progress", bar(job.progress, job.state), format.percent(Math.floor(100 * job.progress) / 100));
+  return h(".progress", bar(job.progress, job.state), format.progress(job.progress));
 }
 
 const COLUMNS = [
