@@ -31,7 +31,8 @@ static int make_private(const char *root, char **path, struct mn_error *err) {
     if (code == MN_OK) return MN_OK;
     free(*path);
     *path = NULL;
-    return mn_error_prefix(err, "no cache for remote data (MONSOON_CACHE names its folder)");
+    mn_error_prefix(err, "no cache for remote data (MONSOON_CACHE names its folder)");
+    return code;
 }
 
 int mn_cache_folder_find(char **path, struct mn_error *err) {
