@@ -33,7 +33,7 @@ class Cluster:
         self.file = folder / "scheduler" / "cluster.json"
 
     def run(self, command: str, *arguments: str) -> str:
-        words = [str(self.monsoon), command, f"--cluster={self.file}", f"--timeout={PATIENCE_S}"]
+        words = [str(self.monsoon), command, f"--cluster={self.file}"]
         result = subprocess.run(
             [*words, *arguments], cwd=self.folder, capture_output=True, text=True, check=False
         )

@@ -8,7 +8,7 @@
 #include "cli/job_status.h"
 #include "cli/remote.h"
 
-enum { TABLE_ROWS = 50, JSON_ROWS = 1000, STATES = MN__JOB_STATUS__STATE__CANCELLED + 1 };
+enum { TABLE_ROWS = 50, JSON_ROWS = 500, STATES = MN__JOB_STATUS__STATE__CANCELLED + 1 };
 
 struct listing {
     struct mn_remote remote;
@@ -109,7 +109,7 @@ int mn_command_jobs(int argc, char **argv, struct mn_error *err) {
          .text = &listing.states},
         {"queue", "Q", "Only this queue's", .text = &listing.queue},
         {"name", "TEXT", "Only those with this in their name", .text = &listing.name},
-        {"limit", "N", "The newest N (default 50, or 1000 as JSON)", .integer = &listing.limit,
+        {"limit", "N", "The newest N (default 50, or 500 as JSON)", .integer = &listing.limit,
          .min = 1, .max = INT32_MAX},
         {"before", "ID", "Only those older than this job", .integer = &listing.before, .min = 1,
          .max = INT64_MAX},

@@ -66,6 +66,8 @@ void mn_scheduler_enrol(struct mn_scheduler *scheduler, struct mn_job *job) {
     }
     job->queue = mn_registry_queue(&scheduler->registry, job->spec->queue);
     job->queue->job_count++;
+    job->spec_bytes = mn__job_spec__get_packed_size(job->spec);
+    scheduler->open_spec_bytes += job->spec_bytes;
     mn_planner_add(&scheduler->planner, job);
     mn_scheduler_activate(scheduler, job);
 }
@@ -111,6 +113,7 @@ struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id
 
 static void retire(struct mn_scheduler *scheduler, struct mn_job *job) {
     job->queue->job_count--;
+    scheduler->open_spec_bytes -= job->spec_bytes;
     mn_planner_remove(&scheduler->planner, job);
     mn_history_retire(&scheduler->history, job);
     mn_registry_drop_idle_queues(&scheduler->registry);
@@ -311,7 +314,7 @@ void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_
                          (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
         if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
     }
-    bool is_busy = planner->job_count > 0 || has_more_to_forget;
+    bool is_busy = scheduler->active_count > 0 || has_more_to_forget;
     scheduler->next_tick_ms =
         is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
 }

@@ -15,6 +15,7 @@ struct mn_scheduler {
     struct mn_planner planner;
     struct mn_job **active; /* those that run, or have yet to be stored */
     size_t active_count;
+    size_t open_spec_bytes; /* of the jobs that have not ended */
     struct mn_job *visitor; /* the ended job that was last read back */
     int64_t next_tick_ms, next_probe_ms;
     int64_t listening_since_ms;

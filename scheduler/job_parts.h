@@ -56,6 +56,7 @@ struct mn_job {
 
     /* Until it ends. */
     struct mn_queue *queue;
+    size_t spec_bytes;
     bool is_active; /* in the scheduler's list of those */
     bool can_fit;   /* as judged when the roster's supply was this: */
     uint64_t judged_supply;

@@ -5,7 +5,12 @@
 #include "scheduler/core_parts.h"
 #include "scheduler/job_parts.h"
 
-enum { NOTES_PER_STATUS = 256, MAX_OPEN_JOBS = 20000, MAX_SPEC_BYTES = 4 << 20 };
+enum {
+    NOTES_PER_STATUS = 256,
+    MAX_OPEN_JOBS = 20000,
+    MAX_SPEC_BYTES = 4 << 20,
+    MAX_OPEN_BYTES = 256 << 20
+};
 
 struct call {
     struct mn_scheduler *scheduler;
@@ -71,8 +76,10 @@ static int submit(const struct call *call, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL,
                        "a job's command and list of files take %d MB at most; ship an archive",
                        MAX_SPEC_BYTES >> 20);
-    if (scheduler->planner.job_count >= MAX_OPEN_JOBS)
-        return mn_fail(err, MN_EINVAL, "the queues are full, with %d jobs", MAX_OPEN_JOBS);
+    if (scheduler->planner.job_count >= MAX_OPEN_JOBS ||
+        scheduler->open_spec_bytes >= MAX_OPEN_BYTES)
+        return mn_fail(err, MN_EINVAL, "the queues are full, with %zu jobs",
+                       scheduler->planner.job_count);
     id = mn_history_last_id(&scheduler->history) + 1;
     struct mn_job *job = mn_job_new(id, &spec, call->context);
     job->submitter = call->event->from;

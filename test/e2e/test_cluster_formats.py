@@ -23,10 +23,14 @@ CHECKPOINT = 89
 def stored(cluster):
     """The sample, moved to a port that is free here. Returns the path of jobs.mdb."""
     shutil.copytree(SAMPLE, cluster.job.folder, dirs_exist_ok=True)
+    move_to_a_free_port(cluster)
+    return cluster.file.with_name("jobs.mdb")
+
+
+def move_to_a_free_port(cluster):
     with socket.create_server(("127.0.0.1", 0)) as free:
         for path in cluster.file.parent.glob("*.json"):
             edit_json(path, scheduler=f"127.0.0.1:{free.getsockname()[1]}")
-    return cluster.file.with_name("jobs.mdb")
 
 
 def edit_json(path, **fields):
@@ -50,6 +54,22 @@ def test_the_sample_resumes(cluster):
     run.finish()
     assert "cannot be restored" not in run.log()
     assert cluster.submit_tally().id == 3
+
+
+def test_the_sample_of_people_and_queues_opens(cluster, monsoon):
+    """Job 1 was forgotten, job 2 failed twice, and job 3 was left in the queue."""
+    shutil.copytree(SAMPLE.with_name("team-1"), cluster.file.parent)
+    move_to_a_free_port(cluster)
+    cluster.start(servers=0, workers=0)
+    ada = f"--cluster={cluster.file.with_name('ada.json')}"
+    failed = json.loads(monsoon.run("status", 2, ada, "--json").stdout)
+    assert (failed["user"], failed["attempt"], failed["command"]) == ("ada", 2, ["false"])
+    assert [task["state"] for task in failed["tasks"]] == ["failed", "failed"]
+    assert [person["state"] for person in cluster.ask("credentials")] == ["valid", "revoked"]
+    assert cluster.ask("queues")[1].items() >= {"name": "lab", "share": 3, "queued": 1}.items()
+    cluster.add_worker(3)
+    Submitted(cluster, 3).wait()
+    assert [task["role"] for task in Submitted(cluster, 3).tasks()] == ["worker", "worker", "ps"]
 
 
 @pytest.mark.usefixtures("stored")

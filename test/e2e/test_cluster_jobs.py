@@ -119,6 +119,19 @@ def test_attempts_retry_with_more_memory(cluster):
     assert status["memory_bytes"] == 80 << 20
 
 
+def test_a_retry_keeps_the_weights(cluster):
+    """The tally's last cut checks that each ticket was applied once, over both attempts."""
+    cluster.start()
+    task = f"{PROGRAM} bench task --step-ms=5"
+    script = f"""[ "$MONSOON_ATTEMPT" = 2 ] && exec {task}
+        {task} & {HOLD}; exit 1"""
+    run = cluster.submit_script(script, "--attempts=2")
+    run.advance()
+    cluster.monsoon.write("go", "")
+    run.advance(attempt=2)
+    assert run.finish()["redone_iterations"] == 0
+
+
 def test_a_framework_is_a_gang_that_ends_with_its_workers(cluster, monsoon):
     cluster.start(servers=0, workers=3, slots=2)
     script = f"""[ "$TF_ROLE" = ps ] && exec sleep 600
