@@ -167,24 +167,24 @@ def test_nothing_is_given_or_done_without_the_token_or_for_another_site(cluster)
 
 
 def test_people_see_the_cluster_but_read_and_act_on_their_own_jobs_only(cluster, site):
-    ada_file, bob_file = admit(cluster, "ada"), admit(cluster, "bob")
-    ada, bob = Site(cluster.monsoon, ada_file), Site(cluster.monsoon, bob_file)
+    owner_file, other_file = admit(cluster, "analyst"), admit(cluster, "tester")
+    owner, other = Site(cluster.monsoon, owner_file), Site(cluster.monsoon, other_file)
     script = "print('private', flush=True); import signal; signal.pause()"
-    path = "jobs/" + submit_command(cluster, "--", sys.executable, "-c", script, file=ada_file)
-    ada.until(f"{path}/log", lambda it: "private" in [line["text"] for line in it["lines"]], "it")
-    assert [it.api("me")["user"] for it in (ada, bob, site)] == ["ada", "bob", None]
-    assert [it.api(path)["is_yours"] for it in (ada, bob, site)] == [True, False, True]
-    assert len(bob.api("nodes")) == 3
+    path = "jobs/" + submit_command(cluster, "--", sys.executable, "-c", script, file=owner_file)
+    owner.until(f"{path}/log", lambda it: "private" in [line["text"] for line in it["lines"]], "it")
+    assert [it.api("me")["user"] for it in (owner, other, site)] == ["analyst", "tester", None]
+    assert [it.api(path)["is_yours"] for it in (owner, other, site)] == [True, False, True]
+    assert len(other.api("nodes")) == 3
     for part in ("log", "files", "files/a"):
-        assert "ada" in bob.api(f"{path}/{part}", status=403)["error"]
+        assert "analyst" in other.api(f"{path}/{part}", status=403)["error"]
     for act in ("save", "cancel", "links/a"):
-        bob.api(f"{path}/{act}", "POST", status=403)
-    assert ada.api(path)["state"] == "running"
-    assert ada.api(f"{path}/cancel", "POST")["state"] == "cancelled"
+        other.api(f"{path}/{act}", "POST", status=403)
+    assert owner.api(path)["state"] == "running"
+    assert owner.api(f"{path}/cancel", "POST")["state"] == "cancelled"
 
-    cluster.run("credentials", "revoke", "ada")
-    assert "revoked" in ada.api("jobs", status=401)["error"]
-    bob.api("jobs")
+    cluster.run("credentials", "revoke", "analyst")
+    assert "revoked" in owner.api("jobs", status=401)["error"]
+    other.api("jobs")
 
 
 def test_a_stalled_download_holds_up_nobody_and_goes_on_afterwards(cluster, site):

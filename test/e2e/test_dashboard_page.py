@@ -94,26 +94,26 @@ def test_the_history_is_paged_and_filtered_and_an_outage_is_shown(cluster, brows
 
 
 def test_a_person_signs_in_and_can_act_on_their_own_job_alone(cluster, browser):
-    ada_file = admit(cluster, "ada")
-    ada = Site(cluster.monsoon, ada_file)
+    analyst_file = admit(cluster, "analyst")
+    analyst = Site(cluster.monsoon, analyst_file)
     script = "import signal, sys; print(sys.argv[1], flush=True); signal.pause()"
     command = ["--", sys.executable, "-c", script, AWKWARD_NAME]
-    hers, other = (
-        submit_command(cluster, *command, file=ada_file),
+    own, other = (
+        submit_command(cluster, *command, file=analyst_file),
         submit_command(cluster, *command),
     )
 
-    browser.open(f"{ada.url}#/jobs/{hers}")
+    browser.open(f"{analyst.url}#/jobs/{own}")
     browser.type("Token", "0123\n")
     browser.until_shown("not of this cluster")
-    browser.type("Token", f"{ada.link}\n")
+    browser.type("Token", f"{analyst.link}\n")
     log = browser.until("document.querySelector('.log')?.innerText.match(/<img.*/)")
     assert log == [AWKWARD_NAME]
     assert browser.evaluate(INJECTED) == 0
     browser.until("document.getElementById('cancel')?.disabled === false")
 
-    browser.open(f"{ada.url}#/jobs/{other}")
+    browser.open(f"{analyst.url}#/jobs/{other}")
     browser.until_shown("and the operator can read it")
     browser.until("document.getElementById('cancel')?.disabled")
-    cluster.run("credentials", "revoke", "ada")
+    cluster.run("credentials", "revoke", "analyst")
     browser.until_shown("revoked")
