@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 from harness import ROOT
@@ -87,6 +89,18 @@ def test_xgboost_gets_a_tracker_from_the_jobs_own_python(cluster):
     assert re.fullmatch(r"127\.0\.0\.1:\d+", trackers[0])
 
 
+def has_run_in_isolation(request):
+    """These frameworks listen on every interface, so the test runs again where there is only lo."""
+    if os.environ.get("MONSOON_TEST_ISOLATED"):
+        return False
+    script = 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; MONSOON_TEST_ISOLATED=1 exec "$@"'
+    namespace = ["unshare", "--user", "--map-root-user", "--net", "sh", "-ec", script, "sh"]
+    test = f"{request.path}::{request.node.name}"
+    folder = f"--basetemp={request.getfixturevalue('tmp_path') / 'inner'}"
+    subprocess.run([*namespace, sys.executable, "-m", "pytest", "-q", folder, test], check=True)
+    return True
+
+
 def run_example(cluster, framework):
     """Returns the log, with the outputs in "fetched"."""
     cluster.start(servers=0, workers=2)
@@ -98,7 +112,9 @@ def run_example(cluster, framework):
 
 
 @pytest.mark.slow
-def test_pytorch_learns_what_no_task_could_alone(cluster):
+def test_pytorch_learns_what_no_task_could_alone(cluster, request):
+    if has_run_in_isolation(request):
+        return
     log = run_example(cluster, "pytorch")
     weights = json.loads((cluster.job.folder / "fetched/weights.json").read_text())
     assert weights == pytest.approx([1, -2, 3, -4], abs=1e-3)
@@ -106,7 +122,9 @@ def test_pytorch_learns_what_no_task_could_alone(cluster):
 
 
 @pytest.mark.slow
-def test_lightgbm_grows_trees_on_both_tasks_rows(cluster):
+def test_lightgbm_grows_trees_on_both_tasks_rows(cluster, request):
+    if has_run_in_isolation(request):
+        return
     found = re.findall(r"saw (\d+) rows; accuracy (\S+)", run_example(cluster, "lightgbm"))
     assert [rows for rows, _ in found] == ["2000", "2000"]
     assert all(float(accuracy) > 0.9 for _, accuracy in found)
