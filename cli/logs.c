@@ -39,7 +39,8 @@ static int print_log(const struct mn_remote *remote, struct mn_vault_line *line,
         int code = mn_vault_read_log(line, &reader, print_line, view, err);
         if (code != MN_OK && (code != MN_ETIMEOUT || !view->follows)) return code;
         if (fflush(stdout) != 0) return mn_fail_errno(err, "cannot write to standard output");
-        if (view->follows ? reader.is_complete : reader.is_at_end && !reader.is_ending) return MN_OK;
+        if (view->follows ? reader.is_complete : reader.is_at_end && !reader.is_ending)
+            return MN_OK;
         if (mn_now_ms() >= remote->deadline_ms)
             return mn_fail(err, MN_ETIMEOUT, "timed out waiting for job %" PRIu64 ", which goes on",
                            job);
