@@ -180,13 +180,33 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
     free(orders.discards);
 }
 
+/* A spec can list thousands of files, and many of those would not fit in a frame. The rest follow
+ * once the worker has reported these tasks. Free the result after sending. */
+static Mn__TaskOrder *ration_specs(Mn__WorkerOrders *orders) {
+    Mn__TaskOrder *bare = mn_alloc(orders->n_tasks, sizeof *bare);
+    size_t bytes = 0;
+    for (size_t i = 0; i < orders->n_tasks; i++) {
+        if (!orders->tasks[i]->spec) continue;
+        if (bytes < MN_MAX_FRAME_BYTES / 4) {
+            bytes += mn__job_spec__get_packed_size(orders->tasks[i]->spec);
+            continue;
+        }
+        bare[i] = *orders->tasks[i];
+        bare[i].spec = NULL;
+        orders->tasks[i] = &bare[i];
+    }
+    return bare;
+}
+
 static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *worker,
                          struct mn_outbox *outbox) {
     Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), ++scheduler->serial,
                                .is_draining = worker->is_draining};
     for (size_t i = 0; i < scheduler->active_count && orders.n_tasks < worker->load; i++)
         mn_job_order_worker(scheduler->active[i], worker, &orders);
+    Mn__TaskOrder *bare = ration_specs(&orders);
     mn_outbox_send(outbox, worker->record.id, MN_ENVELOPE(WORKER_ORDERS, worker_orders, &orders));
+    free(bare);
     free(orders.tasks);
 }
 

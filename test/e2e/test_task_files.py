@@ -8,11 +8,16 @@ import shutil
 import socket
 import tarfile
 
+import pytest
 from cluster import Submitted
 from tasks import contents, fetched, reason, said, succeed
 from training import NET, SOLVER
 
 ARCHIVED = {"lib/inner.txt": b"from the archive\n"}
+HDF5_OUTPUT = """layer {
+  name: "seen" type: "HDF5Output" bottom: "data" bottom: "label" include { phase: TEST }
+  hdf5_output_param { file_name: "seen.h5" }
+}"""
 
 
 def write_archive(path, members):
@@ -156,13 +161,15 @@ def test_training_needs_no_shared_disk(cluster, monsoon):
 
 def test_data_may_exist_only_on_the_workers(cluster, monsoon):
     cluster.start(workers=0)
-    monsoon.write("nets/net.prototxt", NET.replace("train_lmdb", "later"))
+    monsoon.write("nets/net.prototxt", NET.replace("train_lmdb", "later") + HDF5_OUTPUT)
     flags = ["--solver=solver.prototxt", "--set=net=nets/net.prototxt"]
     run = submit(cluster, *flags, f"--output={monsoon.folder}/direct")
     (monsoon.folder / "train_lmdb").rename(monsoon.folder / "nets/later")
     cluster.add_worker()
     run.wait()
-    assert {"small_iter_40.caffemodel", "summary.json"} <= set(contents(monsoon.folder / "direct"))
+    assert {"small_iter_40.caffemodel", "summary.json", "seen.h5"} <= set(
+        contents(monsoon.folder / "direct")
+    )
 
     shutil.rmtree(monsoon.folder / "nets/later")
     cause = reason(submit(cluster, *flags))
@@ -170,6 +177,7 @@ def test_data_may_exist_only_on_the_workers(cluster, monsoon):
         assert part in cause
 
 
+@pytest.mark.slow
 def test_events_grow_and_an_announced_snapshot_outlasts_its_worker(cluster, monsoon):
     cluster.start()
     run = submit(
@@ -192,6 +200,7 @@ def test_events_grow_and_an_announced_snapshot_outlasts_its_worker(cluster, mons
     assert len(fetched(cluster, run, "--only=small_iter_300.*")) == 2
 
 
+@pytest.mark.slow
 def test_a_transfer_outlasts_the_scheduler_and_damage_is_found(cluster, monsoon):
     cluster.start(servers=0)
     data = os.urandom(24 << 20)

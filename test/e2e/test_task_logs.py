@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 
+import pytest
 import wire
 from harness import ROOT
 from tasks import await_line, contents, fetched, reason, said, succeed
@@ -61,6 +62,7 @@ def test_lines_are_plain_text_without_credentials(cluster):
     assert not any(secret in kept for secret in [b"swor", b"-9000", b"hunter2", b"2nd line"])
 
 
+@pytest.mark.slow
 def test_a_long_log_keeps_its_start_and_its_end(cluster):
     cluster.start("--log-limit=1M", servers=0)
     run = succeed(cluster, "seq 500000")

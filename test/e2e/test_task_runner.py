@@ -48,6 +48,14 @@ def test_each_task_has_a_private_folder_its_arguments_and_its_variables(cluster)
     assert not task_folders(cluster.workers[0])
 
 
+@pytest.mark.slow
+def test_a_job_with_a_long_description_starts_on_many_slots(cluster):
+    """Twelve copies of it are more than one message can hold."""
+    cluster.start(servers=0, slots=12)
+    succeed(cluster, "true", "--workers=12", *(f"--env=V{i}={'x' * 100_000}" for i in range(8)))
+    assert "lost" not in cluster.scheduler.log()
+
+
 def test_no_process_outlives_its_task(cluster):
     cluster.start(servers=0)
     run, pids = start_brood(cluster, ending="")

@@ -122,6 +122,15 @@ void mn_porter_take_stock(struct mn_porter *porter) {
                                                    spec->is_builtin,
                                                    is_whole_folder ? spec->cargo : NULL,
                                                    order->attempt});
+    if (writes_in_place(porter))
+        porter->strays =
+            mn_outputs_new(&(struct mn_outputs_config){porter->work_folder,
+                                                       {order->job, MN__SHELF__OUTPUTS},
+                                                       "",
+                                                       porter->destination,
+                                                       .is_builtin = true,
+                                                       .cargo = spec->cargo,
+                                                       .attempt = order->attempt});
     if (spec->is_builtin)
         porter->handoff =
             mn_outputs_new(&(struct mn_outputs_config){porter->handoff_folder,
@@ -135,6 +144,7 @@ int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn
     size_t count = 0;
     if (porter->handoff)
         MN_TRY(mn_outputs_deliver(porter->handoff, porter->line, what, &count, err));
+    if (porter->strays) MN_TRY(mn_outputs_deliver(porter->strays, porter->line, what, &count, err));
     MN_TRY(mn_outputs_deliver(porter->outputs, porter->line, what, &count, err));
     if (count > 0 && porter->destination && !porter->order->spec->is_builtin)
         mn_courier_say(porter->courier, "wrote %zu file%s to %s", count, count == 1 ? "" : "s",

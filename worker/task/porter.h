@@ -24,6 +24,7 @@ struct mn_porter {
     char *output_folder, *handoff_folder, *temporary_folder;
     char prefix[24];
     struct mn_outputs *outputs, *handoff;
+    struct mn_outputs *strays; /* what a net writes in its working directory, if that is apart */
 };
 
 /* Enters the working directory and sets the task's variables. Call it before starting a thread. */
