@@ -43,7 +43,7 @@ def test_lines_are_plain_text_without_credentials(cluster):
     cluster.start(servers=0)
     text = r"""
         printf '\033[1;31mred\033[0m\ttab\a\r\n1%%\r2%%\r3%%\r100%%\n'
-        echo "key $API_TOKEN"; echo https://ann:hunter2@127.0.0.1/x
+        echo "key $API_TOKEN"; echo https://analyst:hunter2@127.0.0.1/x
         printf '%16380s%s\n' x "$API_TOKEN"; echo "$PRIVATE_KEY"
         echo "bad $API_TOKEN" >&2; exit 1"""
     run = cluster.submit_script(
@@ -107,16 +107,16 @@ def test_the_first_formats_open_and_newer_ones_are_named(cluster):
 
 def test_only_the_owner_and_the_operator_read_a_job(cluster, monsoon):
     cluster.start(servers=0)
-    for name in ["ann", "bob"]:
+    for name in ["analyst", "vision-team"]:
         cluster.run("credentials", "issue", name, f"--output={name}.json")
     monsoon.write("sent", "mine")
-    flags = ["--cluster=ann.json", "--files=sent", "--wait"]
+    flags = ["--cluster=analyst.json", "--files=sent", "--wait"]
     monsoon.run("submit", *flags, "--", "sh", "-c", "cat sent | tee copy")
-    assert "[0] mine" in monsoon.run("logs", 1, "--cluster=ann.json").stdout
+    assert "[0] mine" in monsoon.run("logs", 1, "--cluster=analyst.json").stdout
     assert "[0] mine" in cluster.run("logs", 1).stdout
-    assert monsoon.run("fetch", 1, "--cluster=ann.json").stdout == "job-1/copy\n"
+    assert monsoon.run("fetch", 1, "--cluster=analyst.json").stdout == "job-1/copy\n"
     for command in ["logs", "fetch"]:
-        assert "belongs to ann" in monsoon.fails(command, 1, "--cluster=bob.json")
+        assert "belongs to analyst" in monsoon.fails(command, 1, "--cluster=vision-team.json")
 
 
 def test_a_forgotten_job_takes_its_files_along(cluster, monsoon):
