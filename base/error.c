@@ -11,7 +11,7 @@ static void compose(struct mn_error *err, const char *tail, const char *format, 
     char text[sizeof err->text];
     vsnprintf(text, sizeof text, format, args);
     size_t used = strlen(text);
-    if (tail) snprintf(text + used, sizeof text - used, ": %s", tail);
+    if (*tail) snprintf(text + used, sizeof text - used, ": %s", tail);
     mn_make_printable(text);
     memcpy(err->text, text, strlen(text) + 1);
 }
@@ -19,7 +19,7 @@ static void compose(struct mn_error *err, const char *tail, const char *format, 
 void mn_error_set(struct mn_error *err, int code, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    compose(err, NULL, format, args);
+    compose(err, "", format, args);
     va_end(args);
     err->code = code;
 }

@@ -39,7 +39,7 @@ static int look_up(const struct mn_address *address, struct sockaddr_storage *nu
     if (code != 0)
         return mn_fail(err, MN_EIO, "cannot resolve %s: %s", address->host, gai_strerror(code));
     const struct addrinfo *best = found;
-    for (const struct addrinfo *each = found; each; each = each->ai_next)
+    for (const struct addrinfo *each = found->ai_next; each; each = each->ai_next)
         if (each->ai_family == AF_INET && best->ai_family != AF_INET) best = each;
     memcpy(number, best->ai_addr, best->ai_addrlen);
     *number_bytes = best->ai_addrlen;

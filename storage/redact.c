@@ -18,12 +18,14 @@ static bool is_name_character(char c) {
     return isalnum((unsigned char)c) || c == '_' || c == '-' || c == '.';
 }
 
-/* In whole words, between which any punctuation matches '_'. */
+/* In whole words, between which any punctuation matches '_'. A capital may start the first. */
 static bool ends_with_words(const char *name, size_t bytes, const char *words) {
     size_t length = strlen(words);
-    if (length > bytes || (length < bytes && isalnum((unsigned char)name[bytes - length - 1])))
-        return false;
+    if (length > bytes) return false;
     name += bytes - length;
+    if (length < bytes && isalnum((unsigned char)name[-1]) &&
+        !(islower((unsigned char)name[-1]) && isupper((unsigned char)name[0])))
+        return false;
     for (size_t i = 0; i < length; i++)
         if ((isalnum((unsigned char)name[i]) ? tolower((unsigned char)name[i]) : '_') != words[i])
             return false;
@@ -32,9 +34,12 @@ static bool ends_with_words(const char *name, size_t bytes, const char *words) {
 
 static bool is_secret_name(const char *name, size_t bytes) {
     static const char *const endings[] = {
-        "token",      "secret",        "password",    "passwd",     "passphrase", "pgpassword",
-        "credential", "signature",     "delegation",  "apikey",     "api_key",    "access_key",
-        "secret_key", "access_key_id", "private_key", "account_key"};
+        "token",      "secret",        "password",    "passwd",      "passphrase",  "pgpassword",
+        "credential", "signature",     "delegation",  "apikey",      "api_key",     "access_key",
+        "secret_key", "access_key_id", "private_key", "account_key", "credentials", "pass",
+        "auth",       "pat",           "mysql_pwd"};
+    /* A flag's "key" is usually a column or a field, and a variable's usually a secret. */
+    if (bytes > 4 && strncmp(name + bytes - 4, "_KEY", 4) == 0) return true;
     for (size_t i = 0; i < MN_COUNT(endings); i++)
         if (ends_with_words(name, bytes, endings[i])) return true;
     return false;
@@ -79,6 +84,8 @@ static size_t measure_secret(const char *text, const char *next, bool is_in_url,
     size_t bytes = (size_t)(next - 1 - name);
     if (next[-1] == '=' && is_in_url && name > text && strchr("?&;", name[-1]))
         return is_secret_parameter(name, bytes) ? strcspn(next, URL_ENDS "&#'") : 0;
+    if (next[-1] == ' ' && bytes == 6 && strncmp(name, "Bearer", bytes) == 0)
+        return strcspn(next, URL_ENDS "'");
     if (!has_names || !is_secret_name(name, bytes)) return 0;
     if (next[-1] == ' ') return *name == '-' && *next != '-' ? measure_value(next, false) : 0;
     return is_in_url ? 0 : measure_value(next, name == text);

@@ -77,14 +77,25 @@ static void test_credentials_are_hidden(void **state) {
         {"AWS_SECRET_ACCESS_KEY=a b", "AWS_SECRET_ACCESS_KEY=***"},
         {"run HF_TOKEN='a b' --api-key c --db.password=d e",
          "run HF_TOKEN=*** --api-key *** --db.password=*** e"},
+        {"a OPENAI_KEY=b DB_PASS=c MYSQL_PWD=d X_CREDENTIALS=e --apiToken f",
+         "a OPENAI_KEY=*** DB_PASS=*** MYSQL_PWD=*** X_CREDENTIALS=*** --apiToken ***"},
+        {"curl -H 'Authorization: Bearer a.b' c", "curl -H 'Authorization: Bearer ***' c"},
         {"URL=http://a@h", "URL=http://***@h"}};
     for (size_t i = 0; i < MN_COUNT(cases); i++) {
         assert_made(mn_redact(cases[i][0]), cases[i][1]);
         assert_made(mn_redact(cases[i][1]), cases[i][1]);
     }
-    static const char *const harmless[] = {
-        "--max-tokens=5",   "TOKEN_FILE=/a", "the token is",      "http://h:80/a@b?v=1",
-        "s3://b/token=1/a", "://",           "--token --verbose", "http://[::1]/a@b"};
+    static const char *const harmless[] = {"--max-tokens=5",
+                                           "PWD=/a",
+                                           "--sort_key=a",
+                                           "BYPASS=1",
+                                           "TOKEN_FILE=/a",
+                                           "the token is",
+                                           "http://h:80/a@b?v=1",
+                                           "s3://b/token=1/a",
+                                           "://",
+                                           "--token --verbose",
+                                           "http://[::1]/a@b"};
     for (size_t i = 0; i < MN_COUNT(harmless); i++)
         assert_made(mn_redact(harmless[i]), harmless[i]);
 }
