@@ -40,7 +40,7 @@ void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *valu
  * for a chunk until it is released. */
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull);
-void mn_exchange_release(struct mn_exchange *exchange, uint32_t chunk);
+void mn_exchange_release(struct mn_exchange *exchange, uint32_t index);
 
 struct mn_exchange_state {
     uint32_t unacknowledged; /* chunks of the push or store */
