@@ -100,7 +100,7 @@ int mn_command_credentials(int argc, char **argv, struct mn_error *err) {
         "[list | issue NAME [--output FILE] | revoke NAME] [FLAGS]",
         "For the operator. A credential is a cluster file with which one person can submit "
         "jobs and manage\nthose, but not run a node.",
-        "monsoon credentials issue ada --cluster cluster.json",
+        "monsoon credentials issue analyst --cluster cluster.json",
         flags,
         &words};
     int code = mn_flags_parse(&usage, argc, argv, err);

@@ -120,7 +120,7 @@ int mn_command_jobs(int argc, char **argv, struct mn_error *err) {
         "jobs",
         "[FLAGS]",
         "Lists a cluster's latest jobs, with the newest last.",
-        "monsoon jobs --cluster cluster.json --user ada --state queued,running",
+        "monsoon jobs --cluster cluster.json --user analyst --state queued,running",
         flags,
         NULL};
     int code = mn_flags_parse(&usage, argc, argv, err);

@@ -61,9 +61,9 @@ def test_the_sample_of_people_and_queues_opens(cluster, monsoon):
     shutil.copytree(SAMPLE.with_name("team-1"), cluster.file.parent)
     move_to_a_free_port(cluster)
     cluster.start(servers=0, workers=0)
-    ada = f"--cluster={cluster.file.with_name('ada.json')}"
-    failed = json.loads(monsoon.run("status", 2, ada, "--json").stdout)
-    assert (failed["user"], failed["attempt"], failed["command"]) == ("ada", 2, ["false"])
+    analyst = f"--cluster={cluster.file.with_name('analyst.json')}"
+    failed = json.loads(monsoon.run("status", 2, analyst, "--json").stdout)
+    assert (failed["user"], failed["attempt"], failed["command"]) == ("analyst", 2, ["false"])
     assert [task["state"] for task in failed["tasks"]] == ["failed", "failed"]
     assert [person["state"] for person in cluster.ask("credentials")] == ["valid", "revoked"]
     assert cluster.ask("queues")[1].items() >= {"name": "lab", "share": 3, "queued": 1}.items()

@@ -20,44 +20,44 @@ def issue(cluster, name):
 
 def test_people_manage_their_own_jobs_and_nothing_else(cluster, monsoon):
     cluster.start(servers=0, slots=2)
-    ada, bob = (f"--cluster={issue(cluster, name)}" for name in ("ada", "bob"))
-    assert (monsoon.folder / "ada.json").stat().st_mode & 0o77 == 0
-    monsoon.run("submit", ada, *HOLD)
-    monsoon.run("submit", bob, *HOLD)
-    assert [job["id"] for job in cluster.ask("jobs", "--user=bob")] == ["2"]
+    analyst, intern = (f"--cluster={issue(cluster, name)}" for name in ("analyst", "intern"))
+    assert (monsoon.folder / "analyst.json").stat().st_mode & 0o77 == 0
+    monsoon.run("submit", analyst, *HOLD)
+    monsoon.run("submit", intern, *HOLD)
+    assert [job["id"] for job in cluster.ask("jobs", "--user=intern")] == ["2"]
     for command in ("cancel", "save", "resubmit", "logs", "fetch"):
-        assert "ada" in monsoon.fails(command, 1, bob)
-    seen = json.loads(monsoon.run("status", 1, bob, "--json").stdout)
-    assert (seen["user"], seen["state"], seen["command"]) == ("ada", "running", None)
+        assert "analyst" in monsoon.fails(command, 1, intern)
+    seen = json.loads(monsoon.run("status", 1, intern, "--json").stdout)
+    assert (seen["user"], seen["state"], seen["command"]) == ("analyst", "running", None)
 
     for command in (
         ["drain", cluster.node(cluster.workers[0])["id"]],
         ["credentials"],
-        ["credentials", "issue", "eve"],
-        ["credentials", "revoke", "ada"],
+        ["credentials", "issue", "guest"],
+        ["credentials", "revoke", "analyst"],
         ["queues", "set", "mine", "--share=9"],
     ):
-        assert "only the operator" in monsoon.fails(*command, bob)
-    assert not (monsoon.folder / "eve.json").exists()
-    assert "cannot run a worker" in monsoon.fails("worker", bob)
-    monsoon.run("save", 1, ada)
-    monsoon.run("cancel", 1, ada)
+        assert "only the operator" in monsoon.fails(*command, intern)
+    assert not (monsoon.folder / "guest.json").exists()
+    assert "cannot run a worker" in monsoon.fails("worker", intern)
+    monsoon.run("save", 1, analyst)
+    monsoon.run("cancel", 1, analyst)
     cluster.run("cancel", 2)
 
 
 @pytest.mark.parametrize("trust", [[], ["--trusted-network"]], ids=["curve", "token"])
 def test_a_credential_cannot_pose_as_anyone(cluster, trust):
     cluster.start(*trust)
-    path = issue(cluster, "ada")
+    path = issue(cluster, "analyst")
     assert "tensor_token" not in json.loads(path.read_text())
     worker, server = cluster.node(cluster.workers[0]), cluster.node(cluster.servers[0])
     with Peer(path, routing_id=bytes.fromhex(worker["id"])[::-1]) as peer:
         assert "cannot act as a node" in peer.refusal(WORKER_REPORT)
         assert "cannot act as a node" in peer.refusal(TASK_REPORT)
         spec = {1: "x", 2: "true", 3: False, 4: "", 5: 1, 6: 1, 7: False, 9: False, 10: False}
-        spec |= {11: 1, 12: 0, 13: 1, 14: 0, 15: "bob"}
-        peer.request({wire.SUBMIT: spec, wire.ON_BEHALF_OF: "bob"})
-        assert cluster.ask("wait", 1)["user"] == "ada"
+        spec |= {11: 1, 12: 0, 13: 1, 14: 0, 15: "intern"}
+        peer.request({wire.SUBMIT: spec, wire.ON_BEHALF_OF: "intern"})
+        assert cluster.ask("wait", 1)["user"] == "analyst"
         assert not peer.socket.poll(0), "it was sent the worker's orders"
 
     keys = {name: json.loads(path.read_text())[name] for name in ("public_key", "secret_key")}
@@ -69,20 +69,20 @@ def test_a_credential_cannot_pose_as_anyone(cluster, trust):
 
 def test_a_revocation_reaches_open_connections_and_outlasts_a_restart(cluster, monsoon):
     cluster.start(servers=0, workers=0)
-    ada, bob = issue(cluster, "ada"), issue(cluster, "bob")
-    again = cluster.run("credentials", "issue", "ada", "--output=second.json", status=1)
+    analyst, intern = issue(cluster, "analyst"), issue(cluster, "intern")
+    again = cluster.run("credentials", "issue", "analyst", "--output=second.json", status=1)
     assert "revoke it first" in again.stderr
-    with Peer(ada) as peer:
+    with Peer(analyst) as peer:
         assert wire.RESPONSE in peer.exchange(LIST_NODES)
-        cluster.run("credentials", "revoke", "ada")
+        cluster.run("credentials", "revoke", "analyst")
         assert "revoked" in peer.refusal(LIST_NODES)
     cluster.scheduler.restart()
     people = {person["name"]: person["state"] for person in cluster.ask("credentials")}
-    assert people == {"ada": "revoked", "bob": "valid"}
-    monsoon.run("jobs", f"--cluster={bob}")
-    cluster.run("credentials", "issue", "ada", "--output=second.json")
+    assert people == {"analyst": "revoked", "intern": "valid"}
+    monsoon.run("jobs", f"--cluster={intern}")
+    cluster.run("credentials", "issue", "analyst", "--output=second.json")
     monsoon.run("jobs", "--cluster=second.json")
-    assert "revoked" in monsoon.fails("jobs", f"--cluster={ada}", "--timeout=1")
+    assert "revoked" in monsoon.fails("jobs", f"--cluster={analyst}", "--timeout=1")
 
 
 def test_a_tasks_cluster_file_is_not_a_members(cluster, monsoon):
