@@ -1,6 +1,7 @@
 #include "cli/flags.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,6 +70,14 @@ static bool set_integer(const struct mn_flag *flag, const char *value) {
            *flag->least <= *flag->integer;
 }
 
+static bool set_rounded_up(const struct mn_flag *flag, const char *value) {
+    char *end;
+    double number = ceil(strtod(value, &end));
+    if (value[strspn(value, "0123456789.")] || *end || number < (double)flag->min || number > (double)flag->max) return false;
+    *flag->integer = (int64_t)number;
+    return true;
+}
+
 static int set_value(const struct mn_flag *flag, const char *value, struct mn_error *err) {
     if (flag->choice) return set_choice(flag, value, err);
     if (flag->text) *flag->text = value;
@@ -76,6 +85,10 @@ static int set_value(const struct mn_flag *flag, const char *value, struct mn_er
     if (flag->size && !mn_parse_size(value, flag->size))
         return mn_fail(err, MN_EUSAGE, "--%s takes a size such as 512M or 4G, not \"%s\"",
                        flag->name, value);
+    if (flag->rounds_up && set_rounded_up(flag, value)) return MN_OK;
+    if (flag->least && strchr(value, ':') && !set_integer(flag, value))
+        return mn_fail(err, MN_EUSAGE, "--%s takes MIN:MAX from %" PRId64 " to %" PRId64 ", with MIN at most MAX, not \"%s\"",
+                       flag->name, flag->min, flag->max, value);
     if (flag->integer && !set_integer(flag, value))
         return mn_fail(err, MN_EUSAGE,
                        "--%s takes a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"",

@@ -27,6 +27,7 @@ struct mn_flag {
     struct mn_words *repeated;
     int64_t *integer; /* within [min, max] */
     int64_t *least;   /* with `integer`: it also takes LEAST:MOST, and sets both */
+    bool rounds_up;   /* with `integer`: it also takes a decimal fraction */
     int64_t min, max;
     size_t *size; /* bytes, such as 512M */
     int *choice;  /* an index into `choices`, which ends with NULL */

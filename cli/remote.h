@@ -19,8 +19,8 @@ struct mn_remote {
 #define MN_REMOTE_FLAGS(remote)                                                                    \
     {"cluster", "FILE", "The scheduler's cluster.json (or MONSOON_CLUSTER)",                       \
      .text = &(remote).cluster_path},                                                              \
-    {"timeout", "SECONDS", "Give up waiting after this long; a job goes on",                       \
-     .integer = &(remote).timeout_s, .min = 1, .max = INT32_MAX}
+    {"timeout", "SECONDS", "Give up waiting after this long; it never ends a job",                    \
+     .integer = &(remote).timeout_s, .rounds_up = true, .min = 1, .max = INT32_MAX}
 #define MN_JSON_FLAG(remote) {"json", NULL, "Print JSON", .present = &(remote).as_json}
 /* clang-format on */
 

@@ -11,6 +11,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "cli/follow.h"
+#include "scheduler/amount.h"
 #include "storage/redact.h"
 
 enum { MAX_PRIORITY = 1000000, MAX_ATTEMPTS = 100, LEAST_MEMORY_BYTES = 1 << 20 };
@@ -56,6 +57,7 @@ int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSpe
         {"env", "NAME[=VALUE]", "A variable for the tasks; may be repeated",
          .repeated = &submission.variables},
         MN_CARGO_FLAGS(submission.cargo_flags),
+        {"json", .present = &submission.remote.as_json}, /* an id alone is JSON already */
         {"wait", NULL, "Exit when the job ends, with 0 only if it succeeded",
          .present = &submission.waits},
         {"follow", NULL, "Likewise, showing its log and progress", .present = &submission.follows},
@@ -88,6 +90,8 @@ int mn_submission_open(struct mn_submission *submission, const char *output, boo
     if (submission->memory_bytes && submission->memory_bytes < LEAST_MEMORY_BYTES)
         return mn_fail(err, MN_EUSAGE, "--memory %zu is in bytes; give a unit, as in 512M or 4G",
                        submission->memory_bytes);
+    if (submission->memory_bytes > MN_MAX_MEMORY_BYTES)
+        return mn_fail(err, MN_EUSAGE, "--memory is 64T at most");
     MN_TRY(mn_remote_open(&submission->remote, err));
     MN_TRY(mn_cargo_new(submission->earlier ? submission->earlier->cargo : NULL, &submission->cargo,
                         err));
@@ -161,7 +165,11 @@ static int queue_job(struct mn_submission *submission, Mn__JobSpec *spec, struct
                                                                  : MN_LOG_NOWHERE,
                                       .cluster_path = remote->cluster_path,
                                       .fetch_folder = mn_cargo_home_folder(submission->cargo)};
-    return submission->waits || submission->follows ? mn_follow_job(&follow, err) : MN_OK;
+    if (!submission->waits && !submission->follows) return MN_OK;
+    MN_TRY(mn_follow_job(&follow, err));
+    if (spec->is_builtin && !follow.fetch_folder && !spec->cargo->output)
+        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings its outputs", follow.job, follow.job);
+    return MN_OK;
 }
 
 int mn_submission_send(struct mn_submission *submission, Mn__JobSpec spec, struct mn_error *err) {

@@ -22,6 +22,7 @@ static void sort_inputs(struct mn_words *arrays, struct mn_words *data) {
 static int submit(struct mn_submission *submission, struct mn_inference_flags *flags,
                   struct mn_job_steps *steps, struct mn_error *err) {
     sort_inputs(&flags->inputs, &submission->cargo_flags.inputs);
+    submission->follows |= submission->waits && flags->kind == MN_TEST; /* the log has the scores */
     MN_TRY(mn_submission_open(submission, flags->output_folder, true, err));
     MN_TRY(mn_inference_job_add(flags, mn_submission_needs(submission).cores, submission->cargo,
                                 steps, err));

@@ -1,4 +1,3 @@
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -29,10 +28,7 @@ int mn_submit_training(struct mn_submission *submission, int argc, char **argv,
     if (code == MN_OK)
         code = mn_submission_open(submission, flags.training.output_folder, true, err);
 
-    char threads[48];
     uint32_t cores = mn_submission_needs(submission).cores;
-    snprintf(threads, sizeof threads, "--default-threads=%" PRIu32, cores);
-    if (cores || submission->earlier) mn_words_add(&flags.words, threads);
     if (code == MN_OK)
         code = mn_follow_ups_add(&ups, &flags, cores, submission->cargo, &steps, err);
     if (code == MN_OK) code = mn_train_job_pack(&flags, submission->cargo, &job, err);

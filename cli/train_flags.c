@@ -17,7 +17,7 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
     *flags = (struct mn_train_flags){0};
     struct mn_training_options *training = &flags->training;
     int64_t max_iter = -1, workers = 1, servers = 1, replicas = 1, staleness = -1, threads = 0,
-            seed = 0, default_threads = 0;
+            seed = 0;
     int64_t least_workers = 1, least_servers = 0, checkpoint_s = 60;
     int is_sync = 0, is_tcp = 0, codec = 0, device = 0, precision = 0;
     bool is_plain = false;
@@ -25,7 +25,7 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
         {"solver", "FILE", "A Caffe solver", .required = true, .text = &training->solver_path},
         {"weights", "FILE", "A .caffemodel to fine-tune", .text = &training->weights_paths},
         {"snapshot", "FILE", "A .solverstate to resume from", .text = &training->snapshot_path},
-        {"output", "DIR", "For snapshots and summary.json (default: snapshot_prefix's)",
+        {"output", "DIR", "For snapshots and summary.json (default: snapshot_prefix's; for a submitted job, `fetch`)",
          .text = &training->output_folder},
         {"max-iter", "K", "Replaces the solver's max_iter", .integer = &max_iter, .max = INT32_MAX},
         {"set", "FIELD=VALUE", "Replaces any field of the solver; may be repeated",
@@ -55,7 +55,6 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
         {"transport", NULL, "auto uses shared memory on one host", .choice = &is_tcp,
          .choices = transports},
         {"codec", NULL, "How gradients travel (default f32)", .choice = &codec, .choices = codecs},
-        {"default-threads", .integer = &default_threads, .max = INT32_MAX},
         {"default-seed", .integer = &seed, .max = INT64_MAX},
         {0},
     };
@@ -76,7 +75,6 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
                  max_iter);
         mn_words_add(&flags->overrides, flags->max_iter_override);
     }
-    if (!threads) threads = MN_MIN(default_threads, 1024);
     training->overrides = flags->overrides.items;
     training->override_count = flags->overrides.count;
     training->default_seed = (uint64_t)seed;

@@ -1,3 +1,6 @@
+#include <inttypes.h>
+
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/follow.h"
 #include "cli/remote.h"
@@ -18,6 +21,8 @@ int mn_command_wait(int argc, char **argv, struct mn_error *err) {
     follow.deadline_ms = remote.deadline_ms;
     follow.prints_json = remote.as_json;
     if (code == MN_OK) code = mn_follow_job(&follow, err);
+    if (code == MN_OK && !remote.as_json)
+        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings any outputs", follow.job, follow.job);
     mn_control_close(remote.control);
     return code;
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <zmq.h>
 
@@ -81,7 +82,9 @@ uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster) {
 int mn_cluster_locate(const char *flag, char **path, struct mn_error *err) {
     const char *named = flag ? flag : getenv("MONSOON_CLUSTER");
     if (named && *named) {
-        *path = mn_copy_text(named);
+        struct stat status;
+        bool is_folder = stat(named, &status) == 0 && S_ISDIR(status.st_mode);
+        *path = mn_format("%s%s", named, is_folder ? "/cluster.json" : "");
         return MN_OK;
     }
     const char *config = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");

@@ -37,7 +37,7 @@ int mn_cluster_for_person(const struct mn_cluster *cluster, struct mn_cluster *o
 uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster);
 
 /* Picks the path from the flag (which may be NULL), MONSOON_CLUSTER, or monsoon/cluster.json in
- * the XDG configuration folder. Free it. */
+ * the XDG configuration folder. A folder stands for its cluster.json. Free it. */
 int mn_cluster_locate(const char *flag, char **path, struct mn_error *err);
 
 int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *err);

@@ -43,7 +43,7 @@ struct mn_amount_text mn_amount_text(struct mn_amount amount, struct mn_amount s
         const char *comma = used ? ", " : "";
         bool is_large = value >= 1 << 30;
         if (i == MN_MEMORY)
-            snprintf(out.text + used, sizeof out.text - used, "%s%.4g %s of memory", comma,
+            snprintf(out.text + used, sizeof out.text - used, "%s%.5g %s of memory", comma,
                      (double)value / (1 << (is_large ? 30 : 20)), is_large ? "GiB" : "MiB");
         else
             used += (size_t)snprintf(out.text + used, sizeof out.text - used, "%s%" PRId64 " %s%s",

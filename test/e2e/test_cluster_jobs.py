@@ -15,7 +15,7 @@ def test_a_command_gets_its_arguments_and_variables_as_given(cluster, monsoon):
     cluster.start(servers=0, slots=2)
     words = ["", "a b", "--wait", "--", "$HOME", "*", "é\n'\""]
     script = 'printf "%s\\0" "$A" "$B" "$MONSOON_WORKERS" "$@" > "$0/$MONSOON_RANK"'
-    flags = ["--workers=1:5", "--env", "A=x=y", "--env=B", "--wait"]
+    flags = ["--workers=1:5", "--env", "A=x=y", "--env=B", "--wait", "--timeout=179.5"]
     command = ["sh", "-c", script, monsoon.folder, *words]
     cluster.run("submit", *flags, "--", *command, env=os.environ | {"B": "mine"})
     for rank in "01":
@@ -29,7 +29,8 @@ def test_a_command_gets_its_arguments_and_variables_as_given(cluster, monsoon):
 
     for flags, complaint in [
         (["--"], "give a command"),
-        (["true"], "put -- before it"),
+        (["true"], "put -- before a program"),
+        (["--workers=3:2", "--", "true"], "MIN at most MAX"),
         (["--env=1A=b", "--", "true"], "cannot name a variable"),
         (["--memory=512", "--", "true"], "give a unit"),
         (["--role=ps=1", "--", "true"], "needs --framework"),
