@@ -73,7 +73,9 @@ static bool set_integer(const struct mn_flag *flag, const char *value) {
 static bool set_rounded_up(const struct mn_flag *flag, const char *value) {
     char *end;
     double number = ceil(strtod(value, &end));
-    if (value[strspn(value, "0123456789.")] || *end || number < (double)flag->min || number > (double)flag->max) return false;
+    if (value[strspn(value, "0123456789.")] || *end || number < (double)flag->min ||
+        number > (double)flag->max)
+        return false;
     *flag->integer = (int64_t)number;
     return true;
 }
@@ -87,7 +89,9 @@ static int set_value(const struct mn_flag *flag, const char *value, struct mn_er
                        flag->name, value);
     if (flag->rounds_up && set_rounded_up(flag, value)) return MN_OK;
     if (flag->least && strchr(value, ':') && !set_integer(flag, value))
-        return mn_fail(err, MN_EUSAGE, "--%s takes MIN:MAX from %" PRId64 " to %" PRId64 ", with MIN at most MAX, not \"%s\"",
+        return mn_fail(err, MN_EUSAGE,
+                       "--%s takes MIN:MAX from %" PRId64 " to %" PRId64
+                       ", with MIN at most MAX, not \"%s\"",
                        flag->name, flag->min, flag->max, value);
     if (flag->integer && !set_integer(flag, value))
         return mn_fail(err, MN_EUSAGE,

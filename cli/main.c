@@ -70,7 +70,9 @@ static int run(int argc, char **argv, struct mn_error *err) {
         if (strcmp(command->name, name) == 0) return command->run(argc - 2, argv + 2, err);
         if (command->about) mn_suggestion_offer(&suggestion, command->name);
     }
-    if (*name == '-') return mn_fail(err, MN_EUSAGE, "flags such as %s go after the command; see `monsoon --help`", name);
+    if (*name == '-')
+        return mn_fail(err, MN_EUSAGE,
+                       "flags such as %s go after the command; see `monsoon --help`", name);
     if (suggestion.best)
         return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; did you mean %s?", name,
                        suggestion.best);

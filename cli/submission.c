@@ -168,7 +168,8 @@ static int queue_job(struct mn_submission *submission, Mn__JobSpec *spec, struct
     if (!submission->waits && !submission->follows) return MN_OK;
     MN_TRY(mn_follow_job(&follow, err));
     if (spec->is_builtin && !follow.fetch_folder && !spec->cargo->output)
-        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings its outputs", follow.job, follow.job);
+        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings its outputs",
+               follow.job, follow.job);
     return MN_OK;
 }
 

@@ -22,8 +22,10 @@ int mn_command_submit(int argc, char **argv, struct mn_error *err) {
 
     mn_job_kind *kind = mn_job_kind_find(argv[at], NULL);
     if (!kind)
-        return mn_fail(err, MN_EUSAGE,
-                       "unexpected argument \"%s\"; give --solver FILE to train, or put -- before a program", argv[at]);
+        return mn_fail(
+            err, MN_EUSAGE,
+            "unexpected argument \"%s\"; give --solver FILE to train, or put -- before a program",
+            argv[at]);
     memmove(argv + 1, argv, (size_t)at * sizeof *argv);
     return mn_submission_run(kind, usage, NULL, argc - 1, argv + 1, err);
 }

@@ -22,7 +22,8 @@ int mn_command_wait(int argc, char **argv, struct mn_error *err) {
     follow.prints_json = remote.as_json;
     if (code == MN_OK) code = mn_follow_job(&follow, err);
     if (code == MN_OK && !remote.as_json)
-        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings any outputs", follow.job, follow.job);
+        mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings any outputs",
+               follow.job, follow.job);
     mn_control_close(remote.control);
     return code;
 }

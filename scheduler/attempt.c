@@ -58,13 +58,27 @@ static void retry_with_more_memory(struct mn_job *job, size_t kind, const char *
     }
 }
 
+static bool is_service(const struct mn_job *job, uint32_t rank) {
+    size_t kind = mn_seats_kind(job, rank);
+    return kind ? job->current.roles[kind - 1]->is_service : job->current.are_workers_services;
+}
+
 /* A task that dies on a healthy worker, again and again, has a fault of its own. */
 static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool is_suspicious,
                       const struct mn_job_context *context) {
     mn_seats_vacate(job, rank,
                     is_suspicious ? MN__TASK_STATUS__STATE__FAILED : MN__TASK_STATUS__STATE__LOST,
                     how, context);
+    /* Only our own tasks deliver their outputs before they finish the last cut. */
+    if (job->milestones.is_finished && !job->current.is_builtin && !is_service(job, rank)) {
+        mn_job_fail(job, context,
+                    "after the training and before its outputs were safe, task %" PRIu32 " %s",
+                    rank, how);
+        return;
+    }
     if (job->milestones.is_finished) return;
+    if (job->saves_done < job->saves_asked && !job->current.is_builtin)
+        mn_job_note(job, context, "The save under way may lack the outputs of task %" PRIu32, rank);
     char cause[MN_REASON_BYTES];
     job->deaths_since_progress += is_suspicious;
     if (job->current.framework && ++job->restarts > MAX_RESTARTS) {
@@ -173,11 +187,6 @@ void mn_job_order_worker(struct mn_job *job, const struct mn_node *worker,
     }
 }
 
-static bool is_service(const struct mn_job *job, uint32_t rank) {
-    size_t kind = mn_seats_kind(job, rank);
-    return kind ? job->current.roles[kind - 1]->is_service : job->current.are_workers_services;
-}
-
 static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_context *context) {
     bool is_done = job->milestones.is_finished;
     /* A user's program may have more to do once its training is over. */
@@ -197,8 +206,8 @@ static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_conte
 
 /* A save is a cut if the job has a model, and then each task delivers its outputs. */
 static void supervise_saves(struct mn_job *job) {
-    bool needs_cut =
-        job->layout ? !job->milestones.is_finished : job->current.is_builtin && !job->step;
+    bool awaits_model = job->current.is_builtin && !job->step && job->spec->min_servers > 0;
+    bool needs_cut = job->layout ? !job->milestones.is_finished : awaits_model;
     if (job->saves_ordered < job->saves_asked && needs_cut && job->ledger)
         mn_ledger_request_save(job->ledger, job->saves_asked);
     if (job->saves_ordered < job->saves_asked && !needs_cut)

@@ -68,9 +68,13 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     record.seats = mn_alloc(record.n_seats, sizeof *record.seats);
     for (size_t rank = 0; rank < record.n_seats; rank++) {
         const struct mn_seat *seat = &job->seats[rank];
-        seats[rank] = (Mn__SeatRecord){MN_MESSAGE(seat_record), seat->order.task,
+        seats[rank] = (Mn__SeatRecord){MN_MESSAGE(seat_record),
+                                       seat->order.task,
                                        seat->worker ? &seat->worker->record : NULL,
-                                       seat->has_exited, job->addresses[rank]};
+                                       seat->has_exited,
+                                       job->addresses[rank],
+                                       .has_is_unheard = true,
+                                       .is_unheard = !seat->heard_ms};
         record.seats[rank] = &seats[rank];
     }
     if (job->map) describe_map(job, &record);
@@ -121,7 +125,7 @@ static void recall_seats(struct mn_job *job, const Mn__JobRecord *record,
         job->addresses[rank] = mn_copy_text(seat->address);
         job->address_count += seat->address != NULL;
         /* Otherwise a task that froze meanwhile would keep its seat for ever. */
-        if (seat->worker && record->map && rank < job->worker_ranks)
+        if (seat->worker && record->map && !seat->is_unheard && rank < job->worker_ranks)
             job->seats[rank].heard_ms = context->now_ms;
     }
 }

@@ -133,6 +133,12 @@ def test_a_retry_keeps_the_weights(cluster):
     assert run.finish()["redone_iterations"] == 0
 
 
+def test_a_command_that_dies_after_its_training_has_not_succeeded(cluster):
+    cluster.start()
+    run = cluster.submit_script(f"{PROGRAM} bench task --iterations=3; kill -9 $$")
+    assert "before its outputs were safe" in run.wait(1)["reason"]
+
+
 def test_a_framework_is_a_gang_that_ends_with_its_workers(cluster, monsoon):
     cluster.start(servers=0, workers=3, slots=2)
     script = f"""[ "$TF_ROLE" = ps ] && exec sleep 600
