@@ -1,5 +1,6 @@
 #include "cli/cargo.h"
 
+#include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
@@ -98,7 +99,10 @@ static int keep_provision(struct mn_cargo *cargo, const Mn__Provision *provision
 /* An input that is not here, or is too much to send, may still be on the workers. */
 static int ship_input(struct mn_cargo *cargo, const char *path, Mn__Provision *provision,
                       struct mn_error *err) {
-    if (access(path, F_OK) != 0) return MN_OK;
+    if (access(path, F_OK) != 0) {
+        mn_log("%s is not on this machine, so the workers will look for it", provision->location);
+        return MN_OK;
+    }
     int code = mn_shipment_add(&cargo->shipment, path, MN_SHIP_DATA, err);
     provision->is_shipped = code == MN_OK;
     if (code != MN_ENOMEM) return code;
@@ -195,6 +199,9 @@ static int set_output(struct mn_cargo *cargo, const char *output, bool is_builti
     bool is_direct = mn_url_is_remote(output) || output[0] == '/';
     if (mark && !is_direct)
         return mn_fail(err, MN_EUSAGE, "#NAME can follow only a URL or an absolute path");
+    struct stat info;
+    if (!is_direct && (stat(output, &info) == 0 ? !S_ISDIR(info.st_mode) : errno == ENOTDIR))
+        return mn_fail(err, MN_EINVAL, "%s cannot be a folder, since a file is in the way", output);
     if (!is_direct) folder = output;
     replace(&message->output, is_direct ? mn_copy_text(output) : NULL);
     replace(&message->output_folder, folder ? inner_folder(folder) : NULL);

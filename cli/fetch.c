@@ -26,7 +26,7 @@ static bool is_wanted(const struct mn_fetch *fetch, const char *name) {
     return fetch->names.count == 0;
 }
 
-static bool is_here_already(const Mn__KeptFile *file, const char *path) {
+static bool has_contents(const Mn__KeptFile *file, const char *path) {
     struct stat info;
     if (stat(path, &info) != 0 || !S_ISREG(info.st_mode) || (uint64_t)info.st_size != file->bytes)
         return false;
@@ -44,6 +44,12 @@ static int copy_from_location(const Mn__KeptFile *file, const char *path, struct
     int code = mn_store_find(file->location, &object, NULL, err);
     if (code == MN_OK) code = mn_output_open(&output, path, file->is_executable ? 0777 : 0666, err);
     if (code == MN_OK) code = mn_store_read(&object, 0, fileno(output.stream), err);
+    if (code == MN_OK && !strstr(file->name, "tfevents") &&
+        !has_contents(file, output.temporary_path))
+        code = mn_fail(err, MN_EINVAL,
+                       "%s is not the file that the job wrote there; it has been replaced, or the "
+                       "worker has another disk",
+                       file->location);
     if (code == MN_OK) code = mn_output_commit(&output, err);
     mn_output_discard(&output);
     mn_object_release(&object);
@@ -86,8 +92,8 @@ static int bring(struct mn_vault_line *line, uint64_t job, const Mn__KeptFile *f
     if (!mn_is_inner_path(file->name))
         return mn_fail(err, MN_EINVAL, "\"%s\" would lie outside the folder", file->name);
     MN_TRY(mn_make_folder_of(path, err));
+    if (has_contents(file, path)) return MN_OK;
     if (file->location) return copy_from_location(file, path, err);
-    if (is_here_already(file, path)) return MN_OK;
     struct mn_vault_place place = {job, MN__SHELF__OUTPUTS};
     if (strstr(mn_path_name(path), "tfevents")) return grow(line, place, file, path, err);
     return mn_vault_get(line, place, file, path, err);

@@ -158,6 +158,26 @@ static int fetch(const struct mn_follow_config *config, struct mn_error *err) {
         err, "job %" PRIu64 " succeeded, but its outputs still need `monsoon fetch`", config->job);
 }
 
+/* Only the job's owner is told; it has succeeded whatever happens here. */
+static void warn_of_strayed_outputs(const struct mn_follow_config *config) {
+    struct mn_vault_line *line;
+    struct mn_vault_listing listing;
+    struct mn_error ignored;
+    if (mn_dial_vault(config->cluster_path, COMPLAINT_MS, &line, &ignored) != MN_OK) return;
+    mn_vault_list(line, (struct mn_vault_place){config->job, MN__SHELF__OUTPUTS}, &listing,
+                  &ignored);
+    size_t count = 0;
+    for (size_t i = 0; listing.has_destination && i < listing.count; i++)
+        count += !listing.files[i]->location;
+    if (count)
+        mn_progress_log(NULL,
+                        "%zu file%s could not be written to --output, as the job's log says; use "
+                        "`monsoon fetch %" PRIu64 "`",
+                        count, count == 1 ? "" : "s", config->job);
+    mn_vault_listing_release(&listing);
+    mn_vault_hang_up(line);
+}
+
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
     bool shows_log = config->log != MN_LOG_NOWHERE;
     struct follower follower = {
@@ -174,5 +194,6 @@ int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
     int code = follow(&follower, err);
     if (follower.progress) mn_progress_free(follower.progress);
     mn_vault_hang_up(follower.vault);
+    if (code == MN_OK && !config->local && !config->fetch_folder) warn_of_strayed_outputs(config);
     return code == MN_OK && config->fetch_folder ? fetch(config, err) : code;
 }

@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -14,18 +15,20 @@ enum { PAUSE_US = 50000, COMPLAINT_MS = 3000 };
 struct view {
     bool follows, as_json;
     int64_t rank; /* -1 for all */
+    size_t count;
 };
 
 static void print_line(void *context, const struct mn_log_line *line) {
-    const struct view *view = context;
+    struct view *view = context;
     if (view->rank >= 0 && line->rank != view->rank) return;
     if (view->as_json) {
         json_t *entry = json_pack("{sf so so}", "time", (double)line->time_ms / 1000, "task",
                                   line->rank < 0 ? json_null() : json_integer(line->rank), "text",
                                   mn_json_text(line->text));
+        if (!view->follows) fputs(view->count++ ? ",\n  " : "[\n  ", stdout);
         json_dumpf(entry, stdout, JSON_REAL_PRECISION(13));
         json_decref(entry);
-        putchar('\n');
+        if (view->follows) putchar('\n');
         return;
     }
     char *text = view->rank < 0 ? mn_log_line_text(line) : NULL;
@@ -58,7 +61,8 @@ int mn_command_logs(int argc, char **argv, struct mn_error *err) {
          .present = &view.follows},
         {"task", "RANK", "Only that task's lines, with nothing before them", .integer = &view.rank,
          .max = INT32_MAX},
-        {"json", NULL, "Print each line as a JSON object", .present = &view.as_json},
+        {"json", NULL, "Print a JSON list of the lines; with --follow, one object a line",
+         .present = &view.as_json},
         {0}};
     const struct mn_usage usage = {
         "logs",
@@ -69,13 +73,16 @@ int mn_command_logs(int argc, char **argv, struct mn_error *err) {
         NULL};
     struct mn_follow_config follow = {.log = MN_LOG_NOWHERE};
     struct mn_vault_line *line = NULL;
+    signal(SIGPIPE, SIG_DFL); /* `logs | head` is no failure to report */
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &follow.job, err);
     if (code == MN_OK)
         code =
             mn_dial_vault(remote.cluster_path,
                           view.follows ? COMPLAINT_MS : mn_vault_patience_ms(&remote), &line, err);
     if (code == MN_OK) code = print_log(&remote, line, &view, follow.job, err);
+    if (code == MN_OK && view.as_json && !view.follows) puts(view.count ? "\n]" : "[]");
     follow.control = remote.control;
+    follow.cluster_path = remote.cluster_path;
     follow.deadline_ms = remote.deadline_ms;
     if (code == MN_OK && view.follows) code = mn_follow_job(&follow, err);
     mn_vault_hang_up(line);

@@ -18,6 +18,7 @@ int mn_command_wait(int argc, char **argv, struct mn_error *err) {
     struct mn_follow_config follow = {.log = MN_LOG_NOWHERE};
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &follow.job, err);
     follow.control = remote.control;
+    follow.cluster_path = remote.cluster_path;
     follow.deadline_ms = remote.deadline_ms;
     follow.prints_json = remote.as_json;
     if (code == MN_OK) code = mn_follow_job(&follow, err);

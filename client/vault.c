@@ -224,6 +224,7 @@ int mn_vault_list(struct mn_vault_line *line, struct mn_vault_place place,
         for (size_t i = 0; i < response->n_files; i++)
             MN_APPEND(listing->files, listing->count, mn_message_copy(response->files[i]));
         if (!listing->output_folder) listing->output_folder = mn_copy_text(response->output_folder);
+        listing->has_destination = response->has_destination;
         list.after = mn_copy_text(response->next_page);
     } while (list.after);
     if (listing->count)

@@ -60,7 +60,8 @@ int mn_vault_read(struct mn_vault_line *line, struct mn_vault_download *download
 struct mn_vault_listing {
     Mn__KeptFile **files; /* sorted by name */
     size_t count;
-    char *output_folder; /* of the job's Cargo, or NULL */
+    char *output_folder;  /* of the job's Cargo, or NULL */
+    bool has_destination; /* so a file with no location did not get there */
 };
 
 /* Release the listing after a failure too. */

@@ -91,8 +91,11 @@ int mn_vault_check_room(const struct mn_vault_disk *disk, uint64_t bytes, struct
     uint64_t room = (uint64_t)info.f_bavail * info.f_frsize;
     uint64_t reserve = MN_MIN(RESERVE_BYTES, (uint64_t)info.f_blocks * info.f_frsize / 8);
     if (room >= reserve && room - reserve >= bytes) return MN_OK;
-    return mn_fail(err, MN_EIO, "the scheduler's disk has no room for %" PRIu64 " bytes more in %s",
-                   bytes, disk->folder);
+    return mn_fail(
+        err, MN_EIO,
+        "the scheduler's disk has no room for %" PRIu64
+        " bytes more in %s; remove the folders of ended jobs under jobs/ there, or lower --history",
+        bytes, disk->folder);
 }
 
 char *mn_vault_job_path(const struct mn_vault_disk *disk, uint64_t job, const char *name) {

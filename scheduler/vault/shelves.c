@@ -122,13 +122,14 @@ static struct upload *find_upload(struct mn_shelves *shelves, uint64_t sender) {
     return &shelves->uploads[shelves->upload_count - 1];
 }
 
-/* A shipped file is the same whoever sends it. An attempt that was given up may still be running,
+/* A shipped file is the same whoever sends it. A task that was given up may still be running,
  * and must not spoil what a later one made. */
 static bool needs_no_change(const char *path, const Mn__Put *put) {
     Mn__KeptFile *entry = NULL;
     struct mn_error ignored;
     bool is_there = load_entry(path, &entry, &ignored) == MN_OK &&
-                    (put->shelf == MN__SHELF__SHIPPED || entry->attempt > put->file->attempt);
+                    (put->shelf == MN__SHELF__SHIPPED || entry->attempt > put->file->attempt ||
+                     entry->task > put->file->task);
     if (is_there) utimensat(AT_FDCWD, path, NULL, 0);
     mn_message_free(entry);
     return is_there;
@@ -281,6 +282,22 @@ int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *li
     free(found);
     free(folder);
     return code;
+}
+
+void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt) {
+    char *folder = shelf_path(shelves, job, MN__SHELF__OUTPUTS);
+    DIR *listing = opendir(folder);
+    for (const struct dirent *found; listing && (found = readdir(listing));) {
+        char *path = mn_format("%s/%s", folder, found->d_name);
+        Mn__KeptFile *entry = NULL;
+        if (is_stored_file(found) && load_entry(path, &entry, &(struct mn_error){0}) == MN_OK &&
+            entry->attempt < attempt)
+            unlink(path);
+        mn_message_free(entry);
+        free(path);
+    }
+    if (listing) closedir(listing);
+    free(folder);
 }
 
 void mn_shelves_hold(struct mn_shelves *shelves, uint64_t job, const Mn__Cargo *cargo) {

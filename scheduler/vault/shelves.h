@@ -22,6 +22,8 @@ int mn_shelves_get(struct mn_shelves *shelves, uint64_t job, const Mn__Get *get,
 int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *list,
                     Mn__VaultResponse *response, struct mn_error *err);
 
+void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt);
+
 /* `cargo` may be NULL. */
 void mn_shelves_hold(struct mn_shelves *shelves, uint64_t job, const Mn__Cargo *cargo);
 void mn_shelves_end_job(struct mn_shelves *shelves, uint64_t job);

@@ -25,7 +25,7 @@ struct errand {
     struct errand *next;
     size_t bytes;
     uint64_t job;
-    bool has_ended;
+    bool has_ended, has_destination;
 
     Mn__VaultRequest *request;
     uint64_t sender;
@@ -79,7 +79,11 @@ static int serve(struct mn_vault *vault, const struct errand *errand, Mn__VaultR
         return mn_shelves_get(vault->shelves, errand->job, request->get, response, err);
     case MN__VAULT_REQUEST__BODY_LIST:
         response->output_folder = errand->text;
+        response->has_has_destination = response->has_destination = errand->has_destination;
         return mn_shelves_list(vault->shelves, errand->job, request->list, response, err);
+    case MN__VAULT_REQUEST__BODY_DISCARD_BEFORE:
+        mn_shelves_discard_before(vault->shelves, errand->job, request->discard_before);
+        return MN_OK;
     case MN__VAULT_REQUEST__BODY_APPEND:
         return mn_logs_append(vault->logs, errand->job, errand->has_ended, request->append, err);
     case MN__VAULT_REQUEST__BODY_READ_LOG:
@@ -225,8 +229,10 @@ static int admit(struct mn_vault *vault, const struct mn_event *event, struct er
     bool is_get = request->body_case == MN__VAULT_REQUEST__BODY_GET;
     if (is_put && request->put->shelf == MN__SHELF__SHIPPED) return MN_OK;
     bool is_shipped = is_get && request->get->shelf == MN__SHELF__SHIPPED;
-    if (!is_member &&
-        (is_put || is_shipped || request->body_case == MN__VAULT_REQUEST__BODY_APPEND))
+    bool only_reads = (is_get && !is_shipped) ||
+                      request->body_case == MN__VAULT_REQUEST__BODY_LIST ||
+                      request->body_case == MN__VAULT_REQUEST__BODY_READ_LOG;
+    if (!is_member && !only_reads)
         return mn_fail(err, MN_EINVAL, "only a worker may do that with a job's files");
     if (is_shipped) return MN_OK;
 
@@ -238,6 +244,7 @@ static int admit(struct mn_vault *vault, const struct mn_event *event, struct er
                        "job %" PRIu64 " belongs to %s; only they and the operator can read its "
                        "log and outputs",
                        request->job, spec->user);
+    errand->has_destination = spec->cargo && spec->cargo->output;
     if (spec->cargo) errand->text = mn_copy_text(spec->cargo->output_folder);
     return MN_OK;
 }

@@ -10,7 +10,7 @@ import tarfile
 
 import pytest
 from cluster import Submitted
-from tasks import contents, fetched, reason, said, succeed
+from tasks import await_line, contents, fetched, reason, said, succeed
 from training import NET, SOLVER
 
 ARCHIVED = {"lib/inner.txt": b"from the archive\n"}
@@ -97,6 +97,24 @@ def test_output_names_a_folder_or_a_destination(cluster, monsoon):
     spoil = f"rmdir {monsoon.folder}/gone; touch {monsoon.folder}/gone made"
     run = cluster.submit_script(spoil, f"--output={monsoon.folder}/gone")
     assert "cannot save the output made" in reason(run)
+    assert fetched(cluster, run) == {"made": b""}
+
+    monsoon.write("direct/model", "lost\n")
+    assert "not the file that the job wrote" in cluster.run("fetch", 2, "new", status=1).stderr
+    assert "use `monsoon fetch 3`" in cluster.run("wait", 3).stderr
+    cluster.submit_script("echo astray > model", "--output=elsewhere", "--wait")
+    assert contents(monsoon.folder / "elsewhere") == {"model": b"astray\n"}
+
+
+def test_a_stopped_task_delivers_and_a_later_attempt_replaces_all(cluster):
+    cluster.start(servers=0)
+    run = cluster.submit_script("echo half > state; echo ready; sleep 600")
+    await_line(cluster, run, "ready")
+    cluster.run("cancel", run.id)
+    assert cluster.until(lambda: fetched(cluster, run), "its outputs") == {"state": b"half\n"}
+
+    run = succeed(cluster, ": > of-$MONSOON_ATTEMPT; test $MONSOON_ATTEMPT = 2", "--attempts=2")
+    assert fetched(cluster, run) == {"of-2": b""}
 
 
 def test_mistakes_are_found_before_a_job_is_queued(cluster, monsoon):
@@ -113,6 +131,7 @@ def test_mistakes_are_found_before_a_job_is_queued(cluster, monsoon):
         (["--files=images#../up", "--", "true"], 1, "../up"),
         (["--files=images#/root", "--", "true"], 1, "/root"),
         (["--files=images#a,labels#a", "--", "true"], 2, 'two things would be called "a"'),
+        (["--output=images", "--", "true"], 1, "a file is in the way"),
         (["--archives=train_lmdb", "--", "true"], 1, "is a folder"),
         (["--output=/tmp/x#..", "--", "true"], 2, "not a folder inside"),
         ([*train, "--set=net=type.prototxt"], 1, "RELu"),

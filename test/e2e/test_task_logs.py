@@ -1,6 +1,5 @@
 """A job's log, and the rest of what the vault keeps: for whom, for how long, and in what form."""
 
-import json
 import os
 import shutil
 import struct
@@ -34,7 +33,7 @@ def test_the_log_merges_the_tasks_and_outlasts_the_scheduler(cluster, monsoon):
     flags = ["--follow", "--attempts=2"]
     shown = cluster.run("submit", *flags, "--", "sh", "-c", "echo hello; exit 4", status=1)
     assert (shown.stdout, shown.stderr.count("[0] hello\n")) == ("2\n", 2)
-    entries = [json.loads(line) for line in cluster.run("logs", 2, "--json").stdout.splitlines()]
+    entries = cluster.ask("logs", 2)
     assert [entry["task"] for entry in entries][:3] == [0, None, 0]
     assert "status 4" in entries[1]["text"]
 
@@ -84,6 +83,15 @@ def test_the_vault_takes_no_name_that_leaves_a_folder(cluster):
             answer = wire.decode(peer.exchange(wire.PREFIX + request)[VAULT_RESPONSE])
             assert b"cannot be the name" in answer[FAILURE]
     assert fetched(cluster, run) == {}
+
+
+def test_a_replaced_task_cannot_overwrite_its_replacement(cluster):
+    cluster.start(servers=0)
+    run = succeed(cluster, "echo new > result")
+    late = {1: OUTPUTS, 2: 1, 3: {1: "result", 2: 0, 4: "/somewhere", 6: 1, 8: 1}, 4: 0}
+    with wire.Peer(cluster.file) as peer:
+        peer.exchange(wire.PREFIX + wire.encode({VAULT_REQUEST: {1: 1, 2: run.id, PUT: late}}))
+    assert fetched(cluster, run) == {"result": b"new\n"}
 
 
 def test_the_first_formats_open_and_newer_ones_are_named(cluster):

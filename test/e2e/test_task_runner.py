@@ -156,4 +156,7 @@ def test_tasks_can_run_as_a_user_who_cannot_read_the_cluster_file(cluster):
         run = succeed(cluster, f"id -u > who; id -G >> who; ! test -r {cluster.file}")
         nobody = pwd.getpwnam("nobody")
         assert fetched(cluster, run) == {"who": f"{nobody.pw_uid}\n{nobody.pw_gid}\n".encode()}
+        text = 'echo "$OPENSSL_CONF $API_TOKEN $AWS_REGION"'
+        flags = ["--env=OPENSSL_CONF=own", "--env=API_TOKEN=swordfish", "--env=AWS_REGION=here"]
+        assert said(cluster, succeed(cluster, text, *flags)) == ["own *** here"]
         cluster.until(lambda: not list(state.iterdir()), "the task's folder to go")

@@ -76,6 +76,12 @@ static void explain_missing(const char *program, struct mn_error *err) {
     mn_error_set(err, MN_EIO, "cannot start %s: %s", program, cause);
 }
 
+static bool is_named(const char *variable, const char *const *others, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(others[i], variable, strcspn(variable, "=") + 1) == 0) return true;
+    return false;
+}
+
 static int launch(const struct mn_porter *porter, const struct mn_framework_setup *setup,
                   const int theirs[4], pid_t *pid, struct mn_error *err) {
     bool is_builtin = porter->order->spec->is_builtin;
@@ -90,6 +96,9 @@ static int launch(const struct mn_porter *porter, const struct mn_framework_setu
         MN_APPEND(variables, variable_count, *variable);
     for (const char *const *variable = mn_staging_variables(porter->staging); *variable; variable++)
         MN_APPEND(variables, variable_count, *variable);
+    for (size_t i = 0; i < porter->withheld_count; i++)
+        if (!is_named(porter->withheld[i], variables, variable_count))
+            MN_APPEND(variables, variable_count, porter->withheld[i]);
     MN_APPEND(variables, variable_count, NULL);
 
     struct mn_process_spec process = {is_builtin ? NULL : arguments[0],

@@ -108,8 +108,10 @@ struct mn_outputs *mn_outputs_new(const struct mn_outputs_config *config) {
     return outputs;
 }
 
+/* With `refusal`, the vault stands in for a destination that fails. */
 static int send_file(const struct mn_outputs_config *config, struct mn_vault_line *line,
-                     const char *path, Mn__KeptFile kept, struct mn_error *err) {
+                     const char *path, Mn__KeptFile kept, struct mn_error *refusal,
+                     struct mn_error *err) {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat info;
     int code = MN_OK;
@@ -120,10 +122,21 @@ static int send_file(const struct mn_outputs_config *config, struct mn_vault_lin
         kept.bytes = (uint64_t)info.st_size;
         kept.has_is_executable = kept.is_executable = (info.st_mode & S_IXUSR) != 0;
     }
-    if (code == MN_OK && config->destination) {
+    struct mn_digest digest;
+    if (code == MN_OK && config->destination &&
+        (config->is_in_place || !refusal || !refusal->code)) {
         char *location = mn_url_join(config->destination, kept.name);
         if (!config->is_in_place) code = mn_store_upload(path, location, err);
-        kept.location = mn_redact(location);
+        if (code == MN_OK) {
+            kept.location = mn_redact(location);
+            kept.has_digest = mn_digest_of_file(fd, &digest, &kept.bytes);
+            kept.digest = (ProtobufCBinaryData){MN_DIGEST_BYTES, digest.bytes};
+        } else if (refusal) {
+            *refusal = *err;
+            refusal->code = code;
+            mn_error_prefix(refusal, "cannot save the output %s", kept.name);
+            code = MN_OK;
+        }
         free(location);
     }
     if (code == MN_OK) code = mn_vault_put(line, config->place, &kept, fd, err);
@@ -138,12 +151,13 @@ static bool is_snapshot(const char *name) {
 }
 
 static int deliver_file(struct mn_outputs *outputs, struct mn_vault_line *line,
-                        const struct file *file, struct mn_error *err) {
+                        const struct file *file, struct mn_error *refusal, struct mn_error *err) {
     const struct mn_outputs_config *config = &outputs->config;
     char *path = mn_format("%s/%s", config->folder, file->name);
     Mn__KeptFile kept = {MN_MESSAGE(kept_file), mn_format("%s%s", config->prefix, file->name),
-                         .has_attempt = true, .attempt = config->attempt};
-    int code = send_file(config, line, path, kept, err);
+                         .has_attempt = true,   .attempt = config->attempt,
+                         .has_task = true,      .task = config->task};
+    int code = send_file(config, line, path, kept, refusal, err);
     if (code == MN_OK) remember(outputs, file);
     if (code != MN_OK) mn_error_prefix(err, "cannot save the output %s", file->name);
     /* A long job's snapshots would fill the worker's disk. */
@@ -155,7 +169,7 @@ static int deliver_file(struct mn_outputs *outputs, struct mn_vault_line *line,
 }
 
 int mn_outputs_deliver(struct mn_outputs *outputs, struct mn_vault_line *line,
-                       enum mn_delivery what, size_t *count, struct mn_error *err) {
+                       enum mn_delivery what, struct mn_receipt *receipt, struct mn_error *err) {
     int code = scan(outputs, "", 0, err);
     if (code == MN_OK && outputs->changed_count > MAX_FILES)
         code = mn_fail(err, MN_EINVAL,
@@ -167,8 +181,9 @@ int mn_outputs_deliver(struct mn_outputs *outputs, struct mn_vault_line *line,
         qsort(outputs->changed, outputs->changed_count, sizeof *outputs->changed, compare_names);
     for (size_t i = 0; code == MN_OK && i < outputs->changed_count; i++) {
         if (what == MN_DELIVER_EVENTS && !strstr(outputs->changed[i].name, "tfevents")) continue;
-        code = deliver_file(outputs, line, &outputs->changed[i], err);
-        *count += code == MN_OK;
+        code = deliver_file(outputs, line, &outputs->changed[i],
+                            what == MN_DELIVER_EVENTS ? NULL : &receipt->refusal, err);
+        receipt->count += code == MN_OK;
         if (code == MN_EWITHDRAWN && what != MN_DELIVER_ALL) code = MN_OK;
     }
     forget_changes(outputs);

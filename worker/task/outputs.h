@@ -13,6 +13,7 @@ struct mn_outputs_config {
     bool is_builtin;         /* so unfinished files can be told, and sent snapshots can go */
     const Mn__Cargo *cargo;  /* whose inputs lie in `folder`; may be NULL */
     uint32_t attempt;
+    uint64_t task; /* if no other task makes the same names, but for one that replaces it */
 };
 
 struct mn_outputs;
@@ -26,6 +27,12 @@ enum mn_delivery {
     MN_DELIVER_ALL,
 };
 
-/* Sends what is new or changed since the last call, and adds their number to `*count`. */
+/* Starts zeroed, for each delivery. */
+struct mn_receipt {
+    size_t count;
+    struct mn_error refusal; /* by the destination; the vault then took that file and the rest */
+};
+
+/* Sends what is new or changed since the last call. */
 int mn_outputs_deliver(struct mn_outputs *outputs, struct mn_vault_line *line,
-                       enum mn_delivery what, size_t *count, struct mn_error *err);
+                       enum mn_delivery what, struct mn_receipt *receipt, struct mn_error *err);

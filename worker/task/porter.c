@@ -1,5 +1,6 @@
 #include "worker/task/porter.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,8 +10,10 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "storage/cache_folder.h"
+#include "storage/redact.h"
 #include "storage/store.h"
 #include "storage/url.h"
 #include "worker/task/provisions.h"
@@ -24,7 +27,23 @@ static int make_room(const struct mn_porter *porter, const char *name, char **pa
     return mkdir(*path, 0700) == 0 ? MN_OK : mn_fail_errno(err, "cannot create %s", *path);
 }
 
-static int set_variables(const struct mn_porter *porter, struct mn_error *err) {
+/* This process holds the members' key, and libraries that it loads later run code that variables
+ * such as OPENSSL_CONF name. So where tasks are not trusted, it takes only what it needs. */
+static bool is_harmless(const char *name) {
+    static const char *const patterns[] = {
+        "MONSOON_*", "AWS_*", "HADOOP_USER_NAME", "SSL_CERT_FILE", "KRB5CCNAME",          "*_proxy",
+        "*_PROXY",   "PATH",  "GLOO_*",           "PET_*",         "CUDA_VISIBLE_DEVICES"};
+    for (size_t i = 0; i < MN_COUNT(patterns); i++)
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
+    /* A secret's value must be here to be hidden in the log. */
+    char *probe = mn_format("%s=value", name), *shown = mn_redact(probe);
+    bool is_secret = strcmp(probe, shown) != 0;
+    free(probe);
+    free(shown);
+    return is_secret;
+}
+
+static int set_variables(struct mn_porter *porter, struct mn_error *err) {
     const Mn__JobSpec *spec = porter->order->spec;
     char *cluster_path = mn_format("%s/cluster.json", porter->briefing->folder);
     char **variables = mn_task_variables(porter->order, porter->briefing, cluster_path);
@@ -42,7 +61,11 @@ static int set_variables(const struct mn_porter *porter, struct mn_error *err) {
     for (size_t i = 0; variables[i]; i++) {
         char *value = strchr(variables[i], '=');
         *value = '\0';
-        setenv(variables[i], value + 1, 1);
+        if (!porter->briefing->user || is_harmless(variables[i]))
+            setenv(variables[i], value + 1, 1);
+        else
+            MN_APPEND(porter->withheld, porter->withheld_count,
+                      mn_format("%s=%s", variables[i], value + 1));
     }
     mn_task_variables_free(variables);
     setenv("PWD", porter->work_folder, 1);
@@ -111,26 +134,22 @@ void mn_porter_take_stock(struct mn_porter *porter) {
     /* A command's tasks may well all write the same names. */
     if (!spec->is_builtin && order->rank > 0)
         snprintf(porter->prefix, sizeof porter->prefix, "task-%" PRIu32 "/", order->rank);
-    bool is_whole_folder =
-        spec->is_builtin ? !writes_in_place(porter) : !spec->cargo->output_folder;
-    porter->outputs =
-        mn_outputs_new(&(struct mn_outputs_config){porter->output_folder,
-                                                   {order->job, MN__SHELF__OUTPUTS},
-                                                   porter->prefix,
-                                                   porter->destination,
-                                                   writes_in_place(porter),
-                                                   spec->is_builtin,
-                                                   is_whole_folder ? spec->cargo : NULL,
-                                                   order->attempt});
-    if (writes_in_place(porter))
-        porter->strays =
-            mn_outputs_new(&(struct mn_outputs_config){porter->work_folder,
-                                                       {order->job, MN__SHELF__OUTPUTS},
-                                                       "",
-                                                       porter->destination,
-                                                       .is_builtin = true,
-                                                       .cargo = spec->cargo,
-                                                       .attempt = order->attempt});
+    struct mn_outputs_config whole = {porter->work_folder,
+                                      {order->job, MN__SHELF__OUTPUTS},
+                                      porter->prefix,
+                                      porter->destination,
+                                      .is_builtin = spec->is_builtin,
+                                      .cargo = spec->cargo,
+                                      .attempt = order->attempt,
+                                      .task = spec->is_builtin ? 0 : order->task};
+    struct mn_outputs_config apart = whole;
+    apart.folder = porter->output_folder;
+    apart.is_in_place = writes_in_place(porter);
+    apart.cargo = NULL;
+    bool is_apart = spec->is_builtin ? apart.is_in_place : spec->cargo->output_folder != NULL;
+    porter->outputs = mn_outputs_new(is_apart ? &apart : &whole);
+    if (is_apart && (spec->is_builtin || !spec->cargo->output))
+        porter->strays = mn_outputs_new(&whole);
     if (spec->is_builtin)
         porter->handoff =
             mn_outputs_new(&(struct mn_outputs_config){porter->handoff_folder,
@@ -140,14 +159,45 @@ void mn_porter_take_stock(struct mn_porter *porter) {
                                                        .attempt = order->attempt});
 }
 
-int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err) {
-    size_t count = 0;
-    if (porter->handoff)
-        MN_TRY(mn_outputs_deliver(porter->handoff, porter->line, what, &count, err));
-    if (porter->strays) MN_TRY(mn_outputs_deliver(porter->strays, porter->line, what, &count, err));
-    MN_TRY(mn_outputs_deliver(porter->outputs, porter->line, what, &count, err));
-    if (count > 0 && porter->destination && !porter->order->spec->is_builtin)
-        mn_courier_say(porter->courier, "wrote %zu file%s to %s", count, count == 1 ? "" : "s",
-                       porter->destination);
+static int deliver_strays(struct mn_porter *porter, enum mn_delivery what,
+                          struct mn_receipt *receipt, struct mn_error *err) {
+    bool is_builtin = porter->order->spec->is_builtin;
+    if (!porter->strays || (!is_builtin && (porter->has_outputs || what != MN_DELIVER_ALL)))
+        return MN_OK;
+    MN_TRY(mn_outputs_deliver(porter->strays, porter->line, what, receipt, err));
+    if (!is_builtin && receipt->count > 0)
+        mn_courier_say(porter->courier,
+                       "%s is empty, so the task's other new files are its outputs",
+                       porter->order->spec->cargo->output_folder);
     return MN_OK;
+}
+
+int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err) {
+    bool is_builtin = porter->order->spec->is_builtin;
+    struct mn_receipt receipt = {0};
+    if (porter->handoff)
+        MN_TRY(mn_outputs_deliver(porter->handoff, porter->line, what, &receipt, err));
+    MN_TRY(mn_outputs_deliver(porter->outputs, porter->line, what, &receipt, err));
+    porter->has_outputs |= receipt.count > 0;
+    MN_TRY(deliver_strays(porter, what, &receipt, err));
+    /* A store's bad hour must not end a long job. */
+    if (receipt.refusal.code && !is_builtin && what == MN_DELIVER_ALL)
+        return mn_fail(err, MN_EIO, "%s; the cluster keeps the outputs for `monsoon fetch`",
+                       receipt.refusal.text);
+    if (receipt.refusal.code)
+        mn_courier_say(porter->courier, "%s; the cluster keeps it for `monsoon fetch`",
+                       receipt.refusal.text);
+    else if (receipt.count > 0 && porter->destination && !is_builtin)
+        mn_courier_say(porter->courier, "wrote %zu file%s to %s", receipt.count,
+                       receipt.count == 1 ? "" : "s", porter->destination);
+    return MN_OK;
+}
+
+/* An earlier attempt may have had more tasks, or left files half written. */
+int mn_porter_conclude(struct mn_porter *porter, struct mn_error *err) {
+    const Mn__TaskOrder *order = porter->order;
+    if (order->spec->is_builtin || order->attempt < 2 || order->rank > 0) return MN_OK;
+    return mn_vault_ask(
+        porter->line, MN_VAULT_REQUEST(order->job, DISCARD_BEFORE, discard_before, order->attempt),
+        &(const Mn__VaultResponse *){NULL}, err);
 }

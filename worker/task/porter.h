@@ -18,13 +18,16 @@ struct mn_porter {
 
     char *work_folder;
     struct mn_staging *staging;
+    char **withheld; /* NAME=VALUE that are for the task alone */
+    size_t withheld_count;
     const char *destination; /* of the outputs, unless the vault keeps them */
 
     struct mn_vault_line *line;
     char *output_folder, *handoff_folder, *temporary_folder;
     char prefix[24];
     struct mn_outputs *outputs, *handoff;
-    struct mn_outputs *strays; /* what a net writes in its working directory, if that is apart */
+    struct mn_outputs *strays; /* in the working directory, if that is apart */
+    bool has_outputs;
 };
 
 /* Enters the working directory and sets the task's variables. Call it before starting a thread. */
@@ -39,3 +42,6 @@ char *mn_porter_output_variable(const struct mn_porter *porter);
 void mn_porter_take_stock(struct mn_porter *porter);
 
 int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err);
+
+/* For a task that has succeeded, after its last delivery. */
+int mn_porter_conclude(struct mn_porter *porter, struct mn_error *err);

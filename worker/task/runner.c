@@ -27,9 +27,10 @@
 #include "worker/task/tree.h"
 
 enum {
-    GRACE_MS = 1000,      /* from SIGTERM to SIGKILL */
-    UNKILLABLE_MS = 8000, /* after which we leave a process to the kernel */
-    LAST_WORDS_MS = 1500, /* for the log of a task that is stopped */
+    GRACE_MS = 1000,         /* from SIGTERM to SIGKILL */
+    UNKILLABLE_MS = 8000,    /* after which we leave a process to the kernel */
+    LAST_WORDS_MS = 1500,    /* for the log of a task that is stopped */
+    LAST_OUTPUTS_MS = 10000, /* and for its outputs */
     KILL_MS = 10,
     MEMORY_MS = 50,
     EVENTS_MS = 3000,
@@ -43,6 +44,7 @@ struct chore {
     enum { NO_CHORE, PROVIDE, DELIVER, STREAM } kind;
     enum mn_delivery what;
     bool is_for_task; /* which waits for the outcome */
+    bool concludes;   /* a task that has succeeded */
     uint32_t saves;
     struct runner *runner;
     int64_t started_ms;
@@ -67,7 +69,7 @@ struct runner {
     struct mn_address_text address;
     bool has_news, is_stopping, task_waits;
     int status;
-    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, leave_ms;
+    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, stopped_ms, leave_ms;
 };
 
 static bool is_due(struct runner *runner, int64_t time_ms) {
@@ -92,6 +94,7 @@ static void fail(struct runner *runner, const struct mn_error *err) {
 static void stop(struct runner *runner) {
     if (runner->is_stopping) return;
     runner->is_stopping = true;
+    runner->stopped_ms = mn_now_ms();
     end_tree(runner, true);
 }
 
@@ -103,14 +106,21 @@ static void *do_chore(void *argument) {
                 : chore->kind == DELIVER
                     ? mn_porter_deliver(&runner->porter, chore->what, err)
                     : mn_staging_stream(runner->porter.staging, runner->command.input, err);
+    if (err->code == MN_OK && chore->concludes)
+        err->code = mn_porter_conclude(&runner->porter, err);
     atomic_store(&chore->is_done, true);
     eventfd_write(runner->wake_fd, 1);
     return NULL;
 }
 
 static void begin(struct runner *runner, struct chore *chore, int kind, enum mn_delivery what) {
-    *chore = (struct chore){kind, what, .saves = runner->latest->saves, .runner = runner,
-                            .started_ms = mn_now_ms()};
+    *chore = (struct chore){kind,
+                            what,
+                            .saves = runner->latest->saves,
+                            .runner = runner,
+                            .started_ms = mn_now_ms(),
+                            .concludes = what == MN_DELIVER_ALL && runner->status == 0 &&
+                                         !runner->is_stopping};
     if (pthread_create(&chore->thread, NULL, do_chore, chore) == 0) return;
     chore->kind = NO_CHORE;
     fail(runner, &(struct mn_error){MN_EIO, "cannot start a thread for the task"});
@@ -263,7 +273,11 @@ static bool advance(struct runner *runner) {
             mn_tree_signal(SIGKILL);
         is_due(runner, mn_now_ms() + KILL_MS);
     }
-    if (runner->stage == DELIVERING && runner->is_stopping) runner->stage = LEAVING;
+    /* The vault knows a replaced task's files from its replacement's. A destination does not. */
+    if (runner->stage == DELIVERING && runner->is_stopping &&
+        (runner->order->spec->is_builtin || runner->porter.destination ||
+         is_due(runner, runner->stopped_ms + LAST_OUTPUTS_MS)))
+        runner->stage = LEAVING;
     if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE)
         begin(runner, &runner->chore, DELIVER, MN_DELIVER_ALL);
     if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE) runner->stage = LEAVING;
