@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/memory.h"
 #include "base/text.h"
@@ -48,7 +49,7 @@ static int find_flag(const struct mn_usage *usage, const char *name, const struc
 
 static int set_choice(const struct mn_flag *flag, const char *value, struct mn_error *err) {
     for (int i = 0; flag->choices[i]; i++) {
-        if (strcmp(flag->choices[i], value) != 0) continue;
+        if (strcasecmp(flag->choices[i], value) != 0) continue;
         *flag->choice = i;
         return MN_OK;
     }

@@ -17,6 +17,9 @@ int mn_command_submit(int argc, char **argv, struct mn_error *err) {
                    "python train.py"};
     int at = mn_flags_find_argument(argc, argv);
     if (at == argc) return mn_submission_run(mn_submit_training, usage, NULL, argc, argv, err);
+    for (int i = 0; i < at && strcmp(argv[at], "--") == 0; i = mn_flags_skip(argc, argv, i))
+        if (mn_flag_is(argv[i], "solver"))
+            return mn_fail(err, MN_EUSAGE, "give --solver or a command after --, not both");
     if (strcmp(argv[at], "--") == 0)
         return mn_submission_run(mn_submit_command, usage, NULL, argc, argv, err);
 

@@ -204,7 +204,8 @@ static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_conte
                     job->iteration);
 }
 
-/* A save is a cut if the job has a model, and then each task delivers its outputs. */
+/* A save is a cut and a checkpoint if the job has a model, and then each task delivers its outputs.
+ */
 static void supervise_saves(struct mn_job *job) {
     bool awaits_model = job->current.is_builtin && !job->step && job->spec->min_servers > 0;
     bool needs_cut = job->layout ? !job->milestones.is_finished : awaits_model;
@@ -214,7 +215,11 @@ static void supervise_saves(struct mn_job *job) {
         mn_job_order_saves(job, job->saves_asked);
     for (uint32_t rank = 0; rank < job->seat_count; rank++)
         if (job->seats[rank].worker && job->seats[rank].saves < job->saves_ordered) return;
-    job->saves_done = job->saves_ordered;
+    uint64_t iteration;
+    bool is_checkpointing =
+        !job->milestones.is_finished &&
+        (job->checkpoints.draft || (job->ledger && mn_ledger_held_copy(job->ledger, &iteration)));
+    if (!is_checkpointing) job->saves_done = job->saves_ordered;
 }
 
 void mn_job_order_saves(struct mn_job *job, uint32_t saves) {

@@ -194,13 +194,16 @@ void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *c
 
     uint64_t latest = newest ? newest->iteration : job->first_iteration;
     uint64_t iteration;
-    if (checkpoints->draft)
+    if (checkpoints->draft) {
         settle_draft(job, context);
-    else if (mn_ledger_held_copy(job->ledger, &iteration))
+    } else if (mn_ledger_held_copy(job->ledger, &iteration)) {
         begin_draft(job, iteration, context);
-    else if (context->now_ms >= checkpoints->due_ms && job->iteration > latest &&
-             pick_keeper(context->roster, job->map->members[0].server, NULL))
+    } else if ((checkpoints->is_wanted || context->now_ms >= checkpoints->due_ms) &&
+               job->iteration > latest &&
+               pick_keeper(context->roster, job->map->members[0].server, NULL)) {
         mn_ledger_request_copy(job->ledger);
+        checkpoints->is_wanted = false;
+    }
 }
 
 void mn_checkpoints_order_server(struct mn_job *job, const struct mn_node *server,

@@ -189,7 +189,7 @@ int mn_job_save(struct mn_job *job, uint64_t sender, uint64_t serial, struct mn_
     job->saver = sender;
     job->save_serial = serial;
     job->saves_asked++;
-    job->is_dirty = true;
+    job->checkpoints.is_wanted = job->is_dirty = true;
     return MN_OK;
 }
 

@@ -27,6 +27,7 @@ struct mn_checkpoints {
     size_t kept_count;
     struct mn_checkpoint_draft *draft; /* the one being written */
     int64_t due_ms;
+    bool is_wanted;           /* by a save, whether it is due or not */
     uint64_t damaged_digest;  /* of the latest restore that failed */
     uint64_t checked_version; /* of the roster, when the latest one's copies were counted */
 };

@@ -38,6 +38,15 @@ def test_everything_is_killed_at_once(cluster, servers_after):
     run.finish_as_if_undisturbed(flags)
 
 
+def test_a_rollback_loses_nothing_that_was_saved(cluster):
+    cluster.start()
+    run = cluster.submit("--checkpoint-interval=3600")
+    run.advance()
+    saved = cluster.ask("save", run.id)["saved_iteration"]
+    cluster.servers[0].restart()
+    assert cluster.until(run.rollbacks, "a rollback")[0][0] == saved > 0
+
+
 def test_a_rollback_says_what_it_redid(cluster):
     cluster.start()
     run = cluster.submit_tally(checkpoint_ms=500)

@@ -165,7 +165,7 @@ def test_a_framework_is_a_gang_that_ends_with_its_workers(cluster, monsoon):
 
 def test_save_and_resubmit_need_no_original_files(cluster, job):
     cluster.start(slots=2)
-    run = cluster.submit("--workers=2", "--consistency=sync", "--name=first")
+    run = cluster.submit("--workers=2", "--consistency=SYNC", "--name=first")
     run.advance()
     saved = cluster.ask("save", run.id)["saved_iteration"]
     (model,) = (job.folder / "out").glob(f"*_iter_{saved}.caffemodel")
@@ -189,7 +189,7 @@ def test_the_history_keeps_no_credential(cluster, monsoon):
     assert "hunter2" not in json.dumps(cluster.ask("status", 1))
     assert "--password=***" in cluster.run("resubmit", 1, status=2).stderr
     assert "API_TOKEN=***" in cluster.run("resubmit", 1, *command, status=2).stderr
-    cluster.run("resubmit", 1, "--env=API_TOKEN=other", "--wait", *command)
+    cluster.run("resubmit", 1, "--env=API_TOKEN=other", "--json", "--wait", *command)
     assert (monsoon.folder / "seen").read_text() == "sesame hunter2 ***\nother hunter2 ***\n"
     cluster.scheduler.restart()
     cluster.await_nodes()
