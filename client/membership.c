@@ -14,7 +14,8 @@ bool mn_membership_report(struct mn_membership *membership, int64_t now_ms, Mn__
     } else if (now_ms >= membership->next_complaint_ms) {
         mn_outbox_log(outbox,
                       "waiting for the scheduler at %s (%" PRId64 " s); it is down, out of "
-                      "reach, or has other keys than this cluster file",
+                      "reach, or has other keys than this cluster file (restart this node if that "
+                      "has changed)",
                       membership->scheduler_address, (now_ms - membership->silent_since_ms) / 1000);
         membership->next_complaint_ms = now_ms + COMPLAINT_MS;
         membership->is_heard = false;

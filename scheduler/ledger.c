@@ -180,6 +180,7 @@ void mn_ledger_cut_copied(struct mn_ledger *ledger, uint64_t iteration) {
         ledger->next_cut = cut_after(ledger->model, ledger->milestones, iteration);
     else
         return;
+    if (ledger->wanted_save > ledger->dealt_save) return; /* the copy to keep is that save's */
     if (ledger->wants_copy) ledger->held_copy = iteration;
     ledger->wants_copy = false;
 }

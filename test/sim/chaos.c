@@ -124,6 +124,9 @@ void run_chaos(struct world *world) {
             return;
         int64_t until_ms = strike(world, &task_kills, drained);
         calm_ms = MN_MAX(calm_ms, until_ms);
+        if (world_draw(world, 4) == 0)
+            ask_scheduler(world, (Mn__Request){MN_MESSAGE(request),
+                                               .body_case = MN__REQUEST__BODY_SAVE, .save = 1});
         world->wants_stop |= world_draw(world, 50) == 0;
     }
     if (!world_run_until(world, MN_MAX(calm_ms, world->now_ms + 500))) return;
