@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "cli/flags.h"
+#include "cli/subcommand.h"
 
 static const struct {
     const char *name;
@@ -17,12 +18,13 @@ static const struct {
 
 int mn_command_bench(int argc, char **argv, struct mn_error *err) {
     const char *name = argc ? argv[0] : "", *bare = name + strspn(name, "-");
-    for (size_t i = 0; i < MN_COUNT(benchmarks); i++)
-        if (strcmp(benchmarks[i].name, name) == 0)
-            return benchmarks[i].run(argc - 1, argv + 1, err);
+    for (int at = 0; at < argc && (at == 0 || argv[0][0] == '-'); at++)
+        for (size_t i = 0; i < MN_COUNT(benchmarks); i++)
+            if (strcmp(benchmarks[i].name, argv[at]) == 0)
+                return mn_run_subcommand(benchmarks[i].run, at, argc, argv, err);
     if (strcmp(bare, "help") != 0 && strcmp(bare, "h") != 0)
         return mn_fail(err, MN_EUSAGE,
-                       "bench needs a benchmark's name first; see `monsoon bench --help`");
+                       "bench needs a benchmark's name; see `monsoon bench --help`");
     puts("Usage: monsoon bench NAME [FLAGS]\n");
     for (size_t i = 0; i < MN_COUNT(benchmarks); i++)
         if (benchmarks[i].about) printf("  %-8s%s\n", benchmarks[i].name, benchmarks[i].about);

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "cli/interrupt.h"
+#include "cli/subcommand.h"
 
 enum { LEAST_KEY_DIGITS = 8, KEY_BYTES = 512 };
 
@@ -31,11 +32,11 @@ static void print_kinds(void) {
 
 int mn_command_convert(int argc, char **argv, struct mn_error *err) {
     struct mn_suggestion suggestion = {.word = argc ? argv[0] : ""};
-    for (size_t i = 0; i < MN_COUNT(kinds); i++) {
-        if (strcmp(kinds[i].name, suggestion.word) == 0)
-            return kinds[i].run(argc - 1, argv + 1, err);
-        mn_suggestion_offer(&suggestion, kinds[i].name);
-    }
+    for (int at = 0; at < argc && (at == 0 || argv[0][0] == '-'); at++)
+        for (size_t i = 0; i < MN_COUNT(kinds); i++)
+            if (strcmp(kinds[i].name, argv[at]) == 0)
+                return mn_run_subcommand(kinds[i].run, at, argc, argv, err);
+    for (size_t i = 0; i < MN_COUNT(kinds); i++) mn_suggestion_offer(&suggestion, kinds[i].name);
     const char *bare = suggestion.word + strspn(suggestion.word, "-");
     if (strcmp(bare, "help") == 0 || strcmp(bare, "h") == 0) {
         print_kinds();
@@ -44,7 +45,7 @@ int mn_command_convert(int argc, char **argv, struct mn_error *err) {
     if (suggestion.best)
         return mn_fail(err, MN_EUSAGE, "cannot convert \"%s\"; did you mean %s?", suggestion.word,
                        suggestion.best);
-    return mn_fail(err, MN_EUSAGE, "convert needs a kind first: idx, cifar, images or mean");
+    return mn_fail(err, MN_EUSAGE, "convert needs a kind: idx, cifar, images or mean");
 }
 
 int mn_convert_run(struct mn_usage usage, int argc, char **argv, size_t least, size_t most,

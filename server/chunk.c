@@ -218,9 +218,8 @@ const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iterat
 
 bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
     const struct mn_chunk_values *values = &chunk->values;
-    if (values->version != iteration || chunk->awaits_total_norm ||
-        mn_chunk_copied_plane(chunk, iteration, 0))
-        return false;
+    bool is_copied = chunk->has_copy && chunk->copy_version == iteration;
+    if (values->version != iteration || chunk->awaits_total_norm || is_copied) return false;
     memcpy(chunk->copy, values->weights, values->count * sizeof(float));
     for (size_t plane = 1; plane < mn_layout_planes(chunk->rules->layout); plane++)
         mn_update_read_state(chunk->rules, values, plane - 1, chunk->copy + plane * values->count);

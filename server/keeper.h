@@ -19,7 +19,7 @@ void mn_keeper_receive(struct mn_keeper *keeper, const struct mn_event *event);
 struct mn_disk_request *mn_keeper_next_request(struct mn_keeper *keeper);
 
 /* Takes the request back, and frees it. */
-void mn_keeper_request_done(struct mn_keeper *keeper, struct mn_disk_request *request,
+void mn_keeper_request_done(struct mn_keeper *keeper, struct mn_disk_request *done,
                             struct mn_outbox *outbox);
 
 /* Returns whether a part has been finished, or has failed, since the last call. */

@@ -120,8 +120,10 @@ static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct m
 static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
     struct mn_held_chunk *held = &shard->chunks[chunk];
     int place = place_in(shard, map, chunk);
-    if (place == NOT_HELD) drop_chunk(held);
-    free(held->requests);
+    if (place == NOT_HELD)
+        drop_chunk(held);
+    else
+        free(held->requests);
     held->requests =
         place == PRIMARY ? mn_alloc(shard->policy->workers, sizeof *held->requests) : NULL;
     uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;

@@ -15,7 +15,7 @@ import termios
 import lmdb
 import numpy as np
 import pytest
-from harness import CASES, FASHION, PROGRAM, wait_until
+from harness import CASES, FASHION, PROGRAM, ROOT, wait_until
 
 IMAGES = CASES / "data" / "images"
 PIXELS = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3) * 8
@@ -206,3 +206,14 @@ def test_wrong_usage(monsoon):
     assert "did you mean images?" in monsoon.fails("convert", "image", status=2)
     assert "takes IMAGES LABELS OUT" in monsoon.fails("convert", "idx", "a", "b", status=2)
     assert "HEIGHTxWIDTH" in monsoon.fails("convert", "images", "a", "b", "--resize=0", status=2)
+
+
+def test_flags_may_come_before_the_kind(monsoon):
+    (monsoon.folder / "photos" / "one").mkdir(parents=True)
+    (monsoon.folder / "photos/one/a.png").write_bytes(
+        (ROOT / "test/files/palette.png").read_bytes()
+    )
+    monsoon.run("convert", "--resize", 8, "--gray", "images", "photos", "before")
+    monsoon.run("convert", "images", "photos", "after", "--resize", 8, "--gray")
+    before, after = (monsoon.folder / name / "data.mdb" for name in ("before", "after"))
+    assert before.read_bytes() == after.read_bytes()

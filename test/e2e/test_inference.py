@@ -81,3 +81,9 @@ def test_describe_draws_a_graph_in_which_names_stay_text(monsoon):
     texts = [node.text for node in ElementTree.fromstring(svg.stdout).findall(".//{*}text")]
     assert name in texts
     assert texts.count(" 4x3") == 4
+
+
+def test_a_test_of_a_deploy_net_says_that_it_reads_zeros(monsoon):
+    net = monsoon.write("deploy.prototxt", DEPLOY)
+    assert "inputs are all zeros" in monsoon.run("test", "--model", net).stderr
+    assert "zeros" not in monsoon.run("test", *TRAINED).stderr

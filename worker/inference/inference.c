@@ -147,6 +147,9 @@ static int open_device(struct mn_inference *inference, struct mn_error *err) {
     MN_TRY(mn_device_open(config, &inference->device, err));
     MN_TRY(load_weights(inference, err));
     if (inference->config.is_quiet) return MN_OK;
+    if (mn_array_inputs_expect_all(&inference->inputs, inference->net, &(struct mn_error){0}))
+        mn_log(
+            "Warning: the net's inputs are all zeros, as in Caffe; `features --input` feeds them");
     const char *why = mn_device_why_no_gpu(inference->device);
     mn_log("computing on %s%s%s", mn_device_description(inference->device), why ? "; " : "",
            why ? why : "");
@@ -168,7 +171,8 @@ static int add_blob(Mn__BatchResult *result, const struct mn_blob_info *info,
     *blob = (Mn__BlobValues){MN_MESSAGE(blob_values), (char *)info->name, (size_t)info->shape.rank,
                              mn_copy_bytes(info->shape.dims, sizeof info->shape.dims)};
     MN_APPEND(result->blobs, result->n_blobs, blob);
-    blob->values.data = calloc(mn_shape_count(&info->shape), sizeof(float));
+    blob->values.len = mn_shape_count(&info->shape) * sizeof(float);
+    blob->values.data = malloc(blob->values.len);
     if (blob->values.data) return MN_OK;
     return mn_fail(err, MN_ENOMEM, "out of memory for blob \"%s\"", info->name);
 }
