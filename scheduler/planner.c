@@ -211,7 +211,8 @@ static void repair(struct plan *plan, struct mn_job *job) {
     uint32_t missing = mn_seats_shortfall(job);
     while (missing > 0 && add_task(plan, job, MN_CLAIM_MINIMUM)) missing--;
     if (missing == 0) return;
-    if (!mn_job_is_elastic(job) || mn_seats_taken(job) == 0)
+    /* What it lacks of its servers is the graver news. */
+    if (!mn_job_is_elastic(job) || (mn_seats_taken(job) == 0 && !*job->reason))
         snprintf(job->reason, sizeof job->reason, "waiting for a worker");
     keep_room(plan, job, &(struct mn_demands){{{mn_seats_size(job, 0), missing}}, 1});
 }
