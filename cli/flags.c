@@ -40,6 +40,11 @@ static int find_flag(const struct mn_usage *usage, const char *name, const struc
         if (strcmp((*out)->name, name) == 0) return MN_OK;
         if ((*out)->help) mn_suggestion_offer(&suggestion, (*out)->name);
     }
+    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
+        if (strcmp(name, "gpu") == 0 && strcmp(flag->name, "device") == 0)
+            return mn_fail(err, MN_EUSAGE,
+                           "unknown flag --gpu; give --device gpu, and choose GPUs with "
+                           "CUDA_VISIBLE_DEVICES (or submit's --gpus)");
     if (suggestion.best)
         return mn_fail(err, MN_EUSAGE, "unknown flag --%s; did you mean --%s?", name,
                        suggestion.best);
@@ -128,6 +133,15 @@ static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *
     return set_value(flag, value, err);
 }
 
+static int fail_unexpected(const struct mn_usage *usage, const char *word, struct mn_error *err) {
+    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
+        if (flag->required && !*flag->text)
+            return mn_fail(err, MN_EUSAGE, "unexpected argument \"%s\"; did you mean --%s %s?",
+                           word, flag->name, word);
+    return mn_fail(err, MN_EUSAGE, "unexpected argument \"%s\"; see `monsoon %s --help`", word,
+                   usage->command);
+}
+
 /* The first `shared_count` of the usage's flags are the shared ones. */
 static int parse_words(const struct mn_usage *usage, size_t shared_count,
                        struct mn_words *shared_words, int argc, char **argv, struct mn_error *err) {
@@ -145,8 +159,7 @@ static int parse_words(const struct mn_usage *usage, size_t shared_count,
         } else if (usage->positional) {
             mn_words_add(usage->positional, word);
         } else {
-            return mn_fail(err, MN_EUSAGE, "unexpected argument \"%s\"; see `monsoon %s --help`",
-                           word, usage->command);
+            return fail_unexpected(usage, word, err);
         }
     }
     for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)

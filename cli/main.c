@@ -57,6 +57,12 @@ static int run(int argc, char **argv, struct mn_error *err) {
         return mn_fail(err, MN_EUSAGE, "no command given");
     }
     const char *name = argv[1], *bare = name + strspn(name, "-");
+    if (strcmp(bare, "help") == 0 && argc > 2 && argv[2][0] != '-' &&
+        strcmp(argv[2], "help") != 0) {
+        memmove(argv + 1, argv + 2, (size_t)(argc - 2) * sizeof *argv);
+        argv[argc - 1] = "--help";
+        return run(argc, argv, err);
+    }
     if (strcmp(bare, "help") == 0 || strcmp(name, "-h") == 0) {
         print_commands(stdout);
         return MN_OK;

@@ -241,6 +241,13 @@ const Mn__Chart *mn_charts_next_changed(struct mn_charts *charts, int64_t now_ms
     return NULL;
 }
 
+void mn_charts_end(struct mn_charts *charts, uint64_t job) {
+    struct course *course = find(charts, job);
+    if (!course) return;
+    course->heard_ms = INT64_MIN;
+    charts->next_look_ms = INT64_MIN;
+}
+
 void mn_charts_forget(struct mn_charts *charts, uint64_t job) {
     for (size_t i = charts->count; i-- > 0;)
         if (charts->courses[i]->job == job) drop(charts, i);

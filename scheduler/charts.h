@@ -42,4 +42,7 @@ void mn_charts_recall(struct mn_charts *charts, uint64_t job, Mn__Chart *stored)
 const Mn__Chart *mn_charts_next_changed(struct mn_charts *charts, int64_t now_ms, uint64_t *job,
                                         bool *is_final);
 
+/* Its chart leaves memory once it has been given out. */
+void mn_charts_end(struct mn_charts *charts, uint64_t job);
+
 void mn_charts_forget(struct mn_charts *charts, uint64_t job);

@@ -148,6 +148,7 @@ void mn_dashboard_tend(struct mn_dashboard *dashboard, int64_t now_ms) {
 }
 
 void mn_dashboard_hear(struct mn_dashboard *dashboard, const struct mn_news *news) {
+    if (news->kind == MN_NEWS_ENDED) mn_charts_end(dashboard->charts, news->job);
     if (news->kind != MN_NEWS_FORGOTTEN) return;
     mn_charts_forget(dashboard->charts, news->job);
     mn_chart_store_forget(dashboard->store, news->job);

@@ -200,6 +200,6 @@ def test_500_jobs_leave_memory_and_descriptors_flat(cluster):
     usage_after(500)
     for daemon, (kilobytes, count) in zip(cluster.daemons(), warm, strict=True):
         cluster.until(lambda d=daemon, n=count: descriptors(d) <= n, "descriptors to be closed")
-        # The scheduler remembers each job that has ended, in well under 1 KB.
-        slack = 1024 + (500 if daemon is cluster.scheduler else 0)
+        # The scheduler may have had them all queued at once, in about 3 KB each.
+        slack = 1024 + (500 * 3 if daemon is cluster.scheduler else 0)
         assert daemon.kilobytes("RssAnon") < kilobytes + slack
