@@ -72,12 +72,28 @@ void mn_scheduler_enrol(struct mn_scheduler *scheduler, struct mn_job *job) {
     mn_scheduler_activate(scheduler, job);
 }
 
+static int recall_secrets(const struct mn_scheduler_config *config, Mn__JobRecord *record,
+                          struct mn_error *err) {
+    const uint8_t *packed;
+    size_t bytes;
+    MN_TRY(config->read_secrets(config->reader_context, record->status->id, &packed, &bytes, err));
+    Mn__JobSpec *spec = mn__job_spec__unpack(NULL, bytes, packed);
+    if (!spec) return mn_fail(err, MN_EINVAL, "its secrets cannot be read");
+    mn_message_free(record->spec);
+    record->spec = spec;
+    return MN_OK;
+}
+
 static int read_job(struct mn_scheduler *scheduler, uint64_t id, const uint8_t *packed,
                     size_t bytes, struct mn_job **job, struct mn_error *err) {
     struct mn_job_context context = context_at(scheduler, scheduler->config.start_ms, NULL);
     Mn__JobRecord *record = mn__job_record__unpack(NULL, bytes, packed);
-    int code = record && record->status->id == id ? mn_job_recall(record, &context, job, err)
-                                                  : mn_fail(err, MN_EINVAL, "it cannot be read");
+    int code = MN_OK;
+    if (!record || record->status->id != id)
+        code = mn_fail(err, MN_EINVAL, "it cannot be read");
+    else if (record->is_redacted)
+        code = recall_secrets(&scheduler->config, record, err);
+    if (code == MN_OK) code = mn_job_recall(record, &context, job, err);
     mn_message_free(record);
     return code;
 }
@@ -123,8 +139,10 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
     *key = MN_REGISTRY_KEY;
     uint8_t *record = mn_registry_take_record(&scheduler->registry, bytes);
     for (size_t i = 0; !record && i < scheduler->active_count; i++) {
-        *key = scheduler->active[i]->id;
-        record = mn_job_take_record(scheduler->active[i], bytes);
+        struct mn_job *job = scheduler->active[i];
+        record = mn_job_take_secrets(job, bytes);
+        *key = record ? MN_SECRETS_KEY | job->id : job->id;
+        if (!record) record = mn_job_take_record(job, bytes);
     }
     if (record) return record;
 

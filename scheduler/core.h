@@ -13,6 +13,12 @@ enum { MN_KEPT_JOBS = 10000, MN_PATIENCE_S = 3600 }; /* by default */
 /* The key of the Registry among the jobs' records. */
 #define MN_REGISTRY_KEY UINT64_MAX
 
+/* Marks the key of an open job's whole JobSpec, if it has credentials. Its record has none. */
+#define MN_SECRETS_KEY (UINT64_C(1) << 62)
+
+typedef int mn_secrets_reader(void *context, uint64_t job, const uint8_t **spec, size_t *bytes,
+                              struct mn_error *err);
+
 /* The stored record of a job, borrowed until the next is stored; or NULL. */
 typedef const uint8_t *mn_record_reader(void *context, uint64_t job, size_t *bytes);
 
@@ -30,6 +36,7 @@ struct mn_scheduler_config {
     size_t kept_jobs;    /* that have ended; likewise */
     /* A job that has ended leaves memory, and is read back when someone asks about it. */
     mn_record_reader *read_record;
+    mn_secrets_reader *read_secrets;
     void *reader_context;
 
     /* For people to see. Each may be NULL. */
@@ -54,7 +61,8 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes);
 
 /* What the latest step has done, in order; false when there is no more. The text lasts until the
- * next step, which drops whatever was not read. The shell deletes a forgotten job's record. */
+ * next step, which drops whatever was not read. The shell deletes an ended job's secrets, and a
+ * forgotten job's record. */
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news);
 
 /* NULL if there is no such job. It lasts until the next call or step. */

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "proto/channel.h"
 #include "scheduler/core.h"
+#include "scheduler/secrets.h"
 #include "scheduler/store.h"
 #include "scheduler/vault/vault.h"
 
@@ -21,6 +22,7 @@ struct state {
     char *own_path, *members_path;
     struct mn_cluster cluster;
     struct mn_store *store;
+    struct mn_secrets *secrets;
 };
 
 static int open_state(const struct mn_scheduler_options *options, struct state *state,
@@ -66,15 +68,25 @@ static int recall(void *scheduler, uint64_t key, const uint8_t *record, size_t b
     return mn_scheduler_recall(scheduler, key, record, bytes, err);
 }
 
-static const uint8_t *read_record(void *store, uint64_t job, size_t *bytes) {
-    return mn_store_get(store, job, bytes);
+static const uint8_t *read_record(void *state, uint64_t job, size_t *bytes) {
+    return mn_store_get(((struct state *)state)->store, job, bytes);
+}
+
+static int read_secrets(void *state, uint64_t job, const uint8_t **spec, size_t *bytes,
+                        struct mn_error *err) {
+    return mn_secrets_get(((struct state *)state)->secrets, job, spec, bytes, err);
+}
+
+static bool is_open(void *scheduler, uint64_t job) {
+    bool has_ended;
+    return mn_scheduler_find_spec(scheduler, job, &has_ended) && !has_ended;
 }
 
 static const char *find_person(void *scheduler, const char *public_key) {
     return mn_scheduler_key_holder(scheduler, public_key);
 }
 
-static int store_changes(struct mn_scheduler *scheduler, struct mn_store *store,
+static int store_changes(struct mn_scheduler *scheduler, const struct state *state,
                          struct mn_error *err) {
     uint64_t key;
     size_t bytes;
@@ -82,7 +94,9 @@ static int store_changes(struct mn_scheduler *scheduler, struct mn_store *store,
     for (uint8_t *record;
          code == MN_OK && (record = mn_scheduler_next_record(scheduler, &key, &bytes));
          free(record))
-        code = mn_store_put(store, key, record, bytes, err);
+        code = key != MN_REGISTRY_KEY && (key & MN_SECRETS_KEY)
+                   ? mn_secrets_put(state->secrets, key - MN_SECRETS_KEY, record, bytes, err)
+                   : mn_store_put(state->store, key, record, bytes, err);
     return code;
 }
 
@@ -106,7 +120,8 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
                                          .patience_ms = 1000 * options->patience_s,
                                          .kept_jobs = (size_t)options->kept_jobs,
                                          .read_record = read_record,
-                                         .reader_context = state->store};
+                                         .read_secrets = read_secrets,
+                                         .reader_context = state};
     MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
     struct mn_dashboard *dashboard;
     MN_TRY(mn_dashboard_open(
@@ -116,6 +131,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
     mn_channel_admit_people(channel, find_person, scheduler);
     int code = mn_store_read_all(state->store, recall, scheduler, err);
+    if (code == MN_OK) mn_secrets_sweep(state->secrets, is_open, scheduler);
     struct mn_vault *vault = NULL;
     struct mn_vault_config keeping = {options->state_folder, !options->is_temporary,
                                       options->log_limit_bytes, signals};
@@ -134,8 +150,9 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
         if (mn_vault_take(vault, &event, &outbox))
             event = (struct mn_event){.now_ms = event.now_ms};
         mn_scheduler_step(scheduler, &event, &outbox);
-        code = store_changes(scheduler, state->store, err);
+        code = store_changes(scheduler, state, err);
         for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);) {
+            if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(state->secrets, news.job);
             if (news.kind == MN_NEWS_FORGOTTEN)
                 code = mn_store_put(state->store, news.job, NULL, 0, err);
             mn_vault_hear(vault, &news);
@@ -155,6 +172,7 @@ int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error
     int signals;
     MN_TRY(mn_signals_open(false, &signals, err));
     struct state state = {.lock_fd = -1,
+                          .secrets = mn_secrets_new(options->state_folder),
                           .own_path = mn_format("%s/scheduler.json", options->state_folder),
                           .members_path = mn_format("%s/cluster.json", options->state_folder)};
     struct mn_channel *channel = NULL;
@@ -166,6 +184,7 @@ int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error
     if (code == MN_OK) code = serve(options, &state, channel, signals, err);
 
     mn_store_close(state.store);
+    mn_secrets_free(state.secrets);
     mn_channel_free(channel);
     if (state.lock_fd >= 0) close(state.lock_fd);
     free(state.own_path);

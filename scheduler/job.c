@@ -67,6 +67,7 @@ void mn_job_free(struct mn_job *job) {
     free(job->tasks);
     free(job->needs);
     mn_message_free(job->spec);
+    mn_message_free(job->redacted_spec);
     free(job);
 }
 
@@ -107,6 +108,8 @@ void mn_job_end(struct mn_job *job, Mn__JobStatus__State state,
     job->ended_ms = mn_job_time_ms(context);
     release_resources(job, context);
     mn_job_redact_spec(job->spec);
+    mn_message_free(job->redacted_spec);
+    job->redacted_spec = NULL;
     mn_job_enter_step(job, job->step);
 }
 

@@ -37,6 +37,9 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
 /* The packed record, for the caller to free; or NULL if nothing that must last has changed. */
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes);
 
+/* Call it before that. Once, for an open job with credentials, it gives the packed spec. */
+uint8_t *mn_job_take_secrets(struct mn_job *job, size_t *bytes);
+
 Mn__JobStatus__State mn_job_state(const struct mn_job *job);
 
 /* Whether its progress is still being learnt after a restart. */

@@ -58,8 +58,10 @@ struct mn_job {
     /* Until it ends. */
     struct mn_queue *queue;
     size_t spec_bytes;
-    bool is_active; /* in the scheduler's list of those */
-    bool can_fit;   /* as judged when the roster's supply was this: */
+    bool were_secrets_sought;
+    Mn__JobSpec *redacted_spec; /* while it is open, if it has any */
+    bool is_active;             /* in the scheduler's list of those */
+    bool can_fit;               /* as judged when the roster's supply was this: */
     uint64_t judged_supply;
     uint64_t behind; /* the job that its reason names, while it is far down the queue */
 

@@ -35,6 +35,21 @@ static char **describe_notes(const struct mn_job *job, Mn__JobDetail *detail) {
     return lines;
 }
 
+uint8_t *mn_job_take_secrets(struct mn_job *job, size_t *bytes) {
+    if (job->were_secrets_sought || job->state > MN__JOB_STATUS__STATE__RUNNING) return NULL;
+    job->were_secrets_sought = true;
+    Mn__JobSpec *redacted = mn_message_copy(job->spec);
+    mn_job_redact_spec(redacted);
+    if (mn_message_equal(redacted, job->spec)) {
+        mn_message_free(redacted);
+        return NULL;
+    }
+    job->redacted_spec = redacted;
+    uint8_t *packed = mn_resize(NULL, mn__job_spec__get_packed_size(job->spec), 1);
+    *bytes = mn__job_spec__pack(job->spec, packed);
+    return packed;
+}
+
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     if (!job->is_dirty) return NULL;
     job->is_dirty = false;
@@ -47,7 +62,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     for (size_t kind = 0; kind <= job->spec->n_roles; kind++)
         memory_bytes[kind] = job->needs[kind].memory_bytes;
     Mn__JobRecord record = {MN_MESSAGE(job_record),
-                            job->spec,
+                            job->redacted_spec ? job->redacted_spec : job->spec,
                             &status,
                             job->submitter,
                             job->request_serial,
@@ -63,7 +78,9 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .saves_ordered = job->saves_ordered,
                             .has_restarts = true,
                             .restarts = job->restarts,
-                            .detail = &detail};
+                            .detail = &detail,
+                            .has_is_redacted = true,
+                            .is_redacted = job->redacted_spec != NULL};
     Mn__SeatRecord *seats = mn_alloc(record.n_seats, sizeof *seats);
     record.seats = mn_alloc(record.n_seats, sizeof *record.seats);
     for (size_t rank = 0; rank < record.n_seats; rank++) {

@@ -72,6 +72,26 @@ def test_the_sample_of_people_and_queues_opens(cluster, monsoon):
     assert [task["role"] for task in Submitted(cluster, 3).tasks()] == ["worker", "worker", "ps"]
 
 
+def test_a_queued_jobs_credentials_are_stored_until_it_ends(cluster, monsoon):
+    shutil.copytree(SAMPLE.with_name("secrets-1"), cluster.file.parent)
+    move_to_a_free_port(cluster)
+    secrets = cluster.file.with_name("secrets")
+    sample = (secrets / "job-1").read_bytes()
+    for contents, complaint in [
+        (sample[:8] + b"\2" + sample[9:], "job-1 has format version 2"),
+        (sample.replace(b"sesame", b"sesamE"), "job-1 is damaged"),
+    ]:
+        (secrets / "job-1").write_bytes(contents)
+        assert complaint in monsoon.fails("scheduler", "--state=scheduler")
+    (secrets / "job-1").write_bytes(sample)
+    (secrets / "job-7").write_bytes(sample)
+    cluster.start(servers=0)
+    Submitted(cluster, 1).wait()
+    assert "6 letters" in Submitted(cluster, 1).log()
+    assert not any(secrets.iterdir())
+    assert b"sesame" not in cluster.file.with_name("jobs.mdb").read_bytes()
+
+
 @pytest.mark.usefixtures("stored")
 def test_a_newer_part_is_named(cluster):
     (part,) = cluster.job.folder.glob("server0/*/job-*")

@@ -191,9 +191,9 @@ def test_the_history_keeps_no_credential(cluster, monsoon):
     assert "API_TOKEN=***" in cluster.run("resubmit", 1, *command, status=2).stderr
     cluster.run("resubmit", 1, "--env=API_TOKEN=other", "--json", "--wait", *command)
     assert (monsoon.folder / "seen").read_text() == "sesame hunter2 ***\nother hunter2 ***\n"
-    cluster.scheduler.restart()
-    cluster.await_nodes()
-    stored = cluster.file.with_name("jobs.mdb").read_bytes()
+    stored = b"".join(
+        path.read_bytes() for path in cluster.file.parent.rglob("*") if path.is_file()
+    )
     assert b"hunter2" not in stored
     assert b"sesame" not in stored
 
