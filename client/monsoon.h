@@ -10,8 +10,9 @@
  *         if (work.kind == MONSOON_LOAD) initialise(monsoon_weights(session, w));
  *         if (work.kind == MONSOON_CUT) save(monsoon_weights(session, w));
  *         if (work.kind == MONSOON_TICKET) {
- *             differentiate(work.ticket, monsoon_weights(session, w), monsoon_gradient(session,
- * w)); monsoon_push(session, w, &(struct monsoon_step){.rate = 0.1f, .gradient_scale = 1});
+ *             float *gradient = monsoon_gradient(session, w);
+ *             differentiate(work.ticket, monsoon_weights(session, w), gradient);
+ *             monsoon_push(session, w, &(struct monsoon_step){.rate = 0.1f, .gradient_scale = 1});
  *         }
  *         monsoon_finish(session, NULL);
  *     }
