@@ -204,7 +204,7 @@ static void enqueue(struct mn_vault *vault, struct errand described) {
 }
 
 void mn_vault_hear(struct mn_vault *vault, const struct mn_news *news) {
-    struct errand errand = {.job = news->job, .news = {news->kind}};
+    struct errand errand = {.job = news->job, .news = {.kind = news->kind}};
     const Mn__JobSpec *spec =
         news->kind == MN_NEWS_QUEUED || news->kind == MN_NEWS_NOTE
             ? mn_scheduler_find_spec(vault->scheduler, news->job, &errand.has_ended)

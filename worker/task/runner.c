@@ -305,12 +305,12 @@ static void await_events(struct runner *runner) {
         runner->stage <= KILLING && is_due(runner, mn_courier_ready_ms(runner->porter.courier));
     struct pollfd fds[] = {
         [WORKER] = {runner->is_stopping ? -1 : MN_WORKER_FD,
-                    POLLIN | (runner->has_news ? POLLOUT : 0)},
-        [SIGNALS] = {runner->signals, POLLIN},
-        [WAKE] = {runner->wake_fd, POLLIN},
-        [OUTPUT] = {listens ? command->output : -1, POLLIN},
-        [ERRORS] = {listens ? command->errors : -1, POLLIN},
-        [DELIVERY] = {runner->stage == RUNNING ? command->delivery : -1, POLLIN}};
+                    .events = POLLIN | (runner->has_news ? POLLOUT : 0)},
+        [SIGNALS] = {runner->signals, .events = POLLIN},
+        [WAKE] = {runner->wake_fd, .events = POLLIN},
+        [OUTPUT] = {listens ? command->output : -1, .events = POLLIN},
+        [ERRORS] = {listens ? command->errors : -1, .events = POLLIN},
+        [DELIVERY] = {runner->stage == RUNNING ? command->delivery : -1, .events = POLLIN}};
     poll(fds, MN_COUNT(fds), (int)MN_MIN(MN_MAX(runner->wake_ms - mn_now_ms(), 0), INT32_MAX));
     if (fds[WAKE].revents) eventfd_read(runner->wake_fd, &(eventfd_t){0});
     if (fds[WORKER].revents) hear_worker(runner);
