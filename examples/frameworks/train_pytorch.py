@@ -5,6 +5,7 @@ monsoon submit --framework pytorch --workers 2 --files train_pytorch.py -- pytho
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -33,4 +34,9 @@ weights = model.module.weight.flatten().tolist()
 print(f"task {rank} of {size}: {weights}")
 if rank == 0:
     Path("weights.json").write_text(json.dumps(weights))
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
+
+# Gloo's threads outlive the group, and now and then abort the process while Python shuts down.
+sys.stdout.flush()
+os._exit(0)
