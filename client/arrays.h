@@ -16,8 +16,8 @@ struct mn_arrays {
 int mn_arrays_init(struct mn_arrays *arrays, const struct mn_layout *layout, struct mn_error *err);
 void mn_arrays_release(struct mn_arrays *arrays);
 
-/* The flat range of a plane (see Pull in wire.proto). Makes the state on first use; NULL if there
- * is no memory for it. */
+/* The flat range of a plane (see Pull in transfer.proto). Makes the state on first use; NULL if
+ * there is no memory for it. */
 float *mn_arrays_plane(struct mn_arrays *arrays, uint32_t plane, struct mn_error *err);
 void mn_arrays_drop_state(struct mn_arrays *arrays);
 

@@ -19,14 +19,24 @@ static const uint64_t max_values = UINT64_C(1) << 35;
 static const uint64_t max_iterations = UINT64_C(1) << 48;
 
 size_t monsoon_state_count(enum monsoon_method method) {
-    return method == MONSOON_CAFFE_ADADELTA || method == MONSOON_CAFFE_ADAM ? 2 : 1;
+    switch (method) {
+    case MONSOON_SGD: return 0;
+    case MONSOON_CAFFE_ADADELTA:
+    case MONSOON_CAFFE_ADAM:
+    case MONSOON_ADAGRAD:
+    case MONSOON_FTRL: return 2;
+    case MONSOON_FULL_RMSPROP:
+    case MONSOON_ADAM: return 3;
+    case MONSOON_AMSGRAD: return 4;
+    default: return 1;
+    }
 }
 
 static int check_model(const Mn__Model *model, struct mn_error *err) {
     if (model->n_tensors == 0 || model->n_tensors > MN_MAX_TENSORS)
         return mn_fail(err, MN_EINVAL, "a model has from 1 to %d tensors, not %zu", MN_MAX_TENSORS,
                        model->n_tensors);
-    if (model->method > MONSOON_CAFFE_ADAM || model->codec > MONSOON_INT8)
+    if (model->method > MONSOON_AMSGRAD || model->codec > MONSOON_INT8)
         return mn_fail(err, MN_EINVAL, "unknown optimizer or codec");
     if (model->first_iteration > model->end_iteration || model->end_iteration > max_iterations)
         return mn_fail(err, MN_EINVAL, "cannot run from iteration %" PRIu64 " to %" PRIu64,
@@ -39,7 +49,7 @@ static int check_model(const Mn__Model *model, struct mn_error *err) {
         if (tensor->count == 0 || tensor->count > max_values - total)
             return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 128 GiB",
                            tensor->name);
-        if (tensor->rule > MONSOON_RUNNING || !isfinite(tensor->rate_scale) ||
+        if (tensor->rule > MONSOON_SHARED || !isfinite(tensor->rate_scale) ||
             !isfinite(tensor->decay_scale) || !isfinite(tensor->keep))
             return mn_fail(err, MN_EINVAL,
                            "tensor %s has an unknown rule or a factor that is "

@@ -67,6 +67,7 @@ enum monsoon_rule {
     MONSOON_LEARNED, /* by the optimizer */
     MONSOON_FROZEN,  /* not at all; its gradient is ignored */
     MONSOON_RUNNING, /* to `keep * value + pushed`, once a ticket: for running statistics */
+    MONSOON_SHARED,  /* to what is pushed; in sync mode, to the mean of the round's pushes */
 };
 
 struct monsoon_tensor {
@@ -83,17 +84,36 @@ struct monsoon_tensor {
 MONSOON_API int monsoon_declare(struct monsoon_session *session,
                                 const struct monsoon_tensor *declaration, size_t *tensor);
 
-/* Optimizers, with Caffe's arithmetic. */
 enum monsoon_method {
+    /* With Caffe's arithmetic, for tensors. Their numbers are the step's own. */
     MONSOON_CAFFE_SGD,
     MONSOON_CAFFE_NESTEROV,
     MONSOON_CAFFE_ADAGRAD,
     MONSOON_CAFFE_RMSPROP,
     MONSOON_CAFFE_ADADELTA,
     MONSOON_CAFFE_ADAM,
+    /* With PyTorch's arithmetic. Their numbers come from a group. Beside each are a tensor's arrays
+     * of state, by PyTorch's names; `step` has the tensor's count of updates in every value. */
+    MONSOON_SGD,          /* none; for tables too */
+    MONSOON_MOMENTUM_SGD, /* momentum_buffer */
+    MONSOON_ADAGRAD,      /* sum, step; for tables too */
+    MONSOON_RMSPROP,      /* square_avg */
+    MONSOON_FULL_RMSPROP, /* square_avg, momentum_buffer, grad_avg: if centered or with momentum */
+    MONSOON_ADAM,         /* exp_avg, exp_avg_sq, step; AdamW too; for tables too */
+    MONSOON_AMSGRAD,      /* exp_avg, exp_avg_sq, max_exp_avg_sq, step */
+    /* For tables alone. */
+    MONSOON_ROW_ADAGRAD, /* one sum for a whole row */
+    MONSOON_FTRL,
 };
 
-/* The arrays of state that a method keeps for each tensor: 1 or 2. */
+/* How a table's rows begin. The seed and the id alone fix the values. */
+enum monsoon_initializer {
+    MONSOON_CONSTANT, /* the scale itself */
+    MONSOON_UNIFORM,  /* between minus and plus the scale */
+    MONSOON_NORMAL,   /* with the scale as standard deviation */
+};
+
+/* The arrays of state that a method keeps for each tensor: from 0 to 4. */
 MONSOON_API size_t monsoon_state_count(enum monsoon_method method);
 
 /* How the gradients of learned tensors travel. Weights are float32 throughout. */

@@ -13,7 +13,7 @@ foreach(schema ${schemas})
   add_custom_command(OUTPUT ${stem}.c ${stem}.h
     COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --proto_path=${PROTOBUF_C_INCLUDEDIR}
             --c_out=${generated_root} ${schema}
-    DEPENDS ${schema})
+    DEPENDS ${schemas})
   list(APPEND generated ${stem}.c ${stem}.h)
 endforeach()
 

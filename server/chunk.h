@@ -18,8 +18,8 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
                  struct mn_chunk **out, struct mn_error *err);
 void mn_chunk_free(struct mn_chunk *chunk);
 
-/* Sets a plane (see Pull in wire.proto). Once a ticket has arrived it is too late, and this is a
- * repeat from a task that was given up. */
+/* Sets a plane (see Pull in transfer.proto). Once a ticket has arrived it is too late, and this is
+ * a repeat from a task that was given up. */
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply);
 

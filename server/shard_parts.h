@@ -17,7 +17,7 @@ struct mn_request {
 struct mn_held_chunk {
     struct mn_chunk *chunk;      /* NULL if only other servers have it */
     struct mn_request *requests; /* one for each rank, where we are the primary */
-    uint64_t tenure, position;   /* where we are a follower; see Change in wire.proto */
+    uint64_t tenure, position;   /* where we are a follower; see Change in shards.proto */
 };
 
 struct mn_rank {
