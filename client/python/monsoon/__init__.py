@@ -1,0 +1,5 @@
+"""Train on monsoon's parameter servers."""
+
+from .errors import MonsoonError
+
+__all__ = ["MonsoonError"]
