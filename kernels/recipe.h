@@ -10,6 +10,11 @@ static inline float mn_recipe_momentum(uint32_t workers, float solvers_momentum)
     return solvers_momentum > least ? solvers_momentum : least;
 }
 
+/* With this on the rate, a steady gradient moves the weights as far as under the solver's own. */
+static inline double mn_recipe_rate_scale(float momentum, float solvers_momentum) {
+    return momentum > solvers_momentum ? (1.0 - momentum) / (1.0 - solvers_momentum) : 1;
+}
+
 /* AdaDelta tunes its steps to the longest that one worker can take. */
 static inline float mn_recipe_adadelta_rate_scale(uint32_t workers) {
     return workers > 2 ? 2.0f / (float)workers : 1;

@@ -16,7 +16,8 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
     /* AdaGrad, RMSProp and Adam bound their own steps. */
     if (model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV ||
-        model->method == MONSOON_CAFFE_ADADELTA)
+        model->method == MONSOON_CAFFE_ADADELTA || model->method == MONSOON_SGD ||
+        model->method == MONSOON_MOMENTUM_SGD)
         policy.spike_limit = spike_limit;
     return policy;
 }

@@ -14,9 +14,7 @@ struct mn_chunk {
     size_t piece_count;
     double *squared_norms; /* scratch, one for each piece */
 
-    bool has_begun;
-    uint64_t taken_below;
-    uint64_t taken[MN_TICKET_WINDOW / 64]; /* a ring over the tickets from taken_below up */
+    struct mn_tickets tickets;
 
     float *copy; /* every plane, as of the latest cut */
     bool has_copy;
@@ -25,19 +23,25 @@ struct mn_chunk {
     /* Sync only. */
     float *previous_weights;
     float *round_gradients; /* one for each ticket of the round; the first becomes their sum */
-    Mn__Step round_step;
+    /* For each of those, whether each piece has come, and last whether the ticket is not void. They
+     * are floats so as to reach a follower with the other arrays. */
+    float *round_marks;
+    Mn__Step *round_step;
     bool awaits_total_norm;
     double round_squared_norm; /* of the round that is waiting, or else the last one closed */
 };
 
-static uint64_t tickets_per_iteration(const struct mn_job_rules *rules) {
-    return rules->policy->is_sync ? rules->policy->workers : 1;
+static uint32_t count_pieces(const struct mn_layout *layout, uint32_t index) {
+    uint32_t pieces = 0;
+    for (struct mn_piece piece; mn_layout_piece(layout, index, pieces, &piece);) pieces++;
+    return pieces;
 }
 
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
-    size_t arrays = 1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout);
-    if (rules->policy->is_sync) arrays += 1 + rules->policy->workers;
-    return arrays * mn_layout_chunk_values(rules->layout, index);
+    size_t count = mn_layout_chunk_values(rules->layout, index), workers = rules->policy->workers;
+    size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
+    if (!rules->policy->is_sync) return values;
+    return values + (1 + workers) * count + workers * (count_pieces(rules->layout, index) + 1);
 }
 
 int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
@@ -46,12 +50,11 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         mn_pages_new(mn_chunk_storage_values(rules, index) * sizeof(float), "a chunk", err);
     if (!storage) return MN_ENOMEM;
     size_t count = mn_layout_chunk_values(rules->layout, index);
-    uint32_t pieces = 0;
-    for (struct mn_piece piece; mn_layout_piece(rules->layout, index, pieces, &piece);) pieces++;
+    uint32_t pieces = count_pieces(rules->layout, index);
 
     struct mn_chunk *chunk = *out = mn_alloc(1, sizeof *chunk);
     chunk->piece_count = pieces;
-    mn__step__init(&chunk->round_step);
+    chunk->round_step = mn_message_copy(&(Mn__Step){MN_MESSAGE(step)});
     chunk->rules = rules;
     chunk->values = (struct mn_chunk_values){
         .chunk = index,
@@ -63,11 +66,12 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
     };
     chunk->squared_norms = mn_alloc(pieces, sizeof *chunk->squared_norms);
-    chunk->taken_below = chunk->values.version * tickets_per_iteration(rules);
+    chunk->tickets = mn_tickets_from(rules, iteration);
     chunk->copy = chunk->values.state + mn_update_state_arrays(rules) * count;
     if (rules->policy->is_sync) {
         chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->round_gradients = chunk->previous_weights + count;
+        chunk->round_marks = chunk->round_gradients + rules->policy->workers * count;
     }
     return MN_OK;
 }
@@ -78,14 +82,15 @@ void mn_chunk_free(struct mn_chunk *chunk) {
                   mn_chunk_storage_values(chunk->rules, chunk->values.chunk) * sizeof(float));
     free(chunk->values.norms);
     free(chunk->squared_norms);
+    mn_message_free(chunk->round_step);
     free(chunk);
 }
 
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply) {
-    if (chunk->has_begun) {
+    if (chunk->tickets.has_begun) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    } else if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, values,
+    } else if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, NULL, values,
                                   chunk->squared_norms, &reply->bad_tensor)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
         reply->has_bad_tensor = true;
@@ -98,103 +103,120 @@ void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
     }
 }
 
-static bool has_taken(const struct mn_chunk *chunk, uint64_t ticket) {
-    return ticket < chunk->taken_below ||
-           chunk->taken[ticket % MN_TICKET_WINDOW / 64] >> (ticket % 64) & 1;
-}
-
-static void flip(struct mn_chunk *chunk, uint64_t ticket) {
-    chunk->taken[ticket % MN_TICKET_WINDOW / 64] ^= UINT64_C(1) << (ticket % 64);
-}
-
-static void take(struct mn_chunk *chunk, uint64_t ticket) {
-    chunk->has_begun = true;
-    flip(chunk, ticket);
-    while (has_taken(chunk, chunk->taken_below)) flip(chunk, chunk->taken_below++);
-}
-
 bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket) {
-    uint64_t iteration = ticket / tickets_per_iteration(chunk->rules);
-    if (iteration >= chunk->rules->layout->model->end_iteration) return false;
-    if (chunk->rules->policy->is_sync) return iteration <= chunk->values.version;
-    return ticket < chunk->taken_below + MN_TICKET_WINDOW;
+    return mn_tickets_expect(&chunk->tickets, chunk->rules, chunk->values.version, ticket);
+}
+
+static float *marks_of(const struct mn_chunk *chunk, size_t place) {
+    return chunk->round_marks + place * (chunk->piece_count + 1);
+}
+
+/* Of the round's first `places` tickets, how many have set mark number `index`. */
+static size_t count_marks(const struct mn_chunk *chunk, size_t index, size_t places) {
+    size_t count = 0;
+    for (size_t place = 0; place < places; place++) count += marks_of(chunk, place)[index] != 0;
+    return count;
 }
 
 static void close_round(struct mn_chunk *chunk, float clip_scale) {
-    struct mn_chunk_values *values = &chunk->values;
-    struct mn_gradient sum = {chunk->round_gradients,
-                              .scale = clip_scale / (float)chunk->rules->policy->workers};
-    mn_update_learned(chunk->rules, values, &chunk->round_step, &sum);
-    values->version++;
+    size_t workers = chunk->rules->policy->workers;
+    size_t tickets = count_marks(chunk, chunk->piece_count, workers);
+    for (size_t i = 0; i < chunk->piece_count; i++)
+        chunk->squared_norms[i] = count_marks(chunk, i, workers) ? 0 : MN_ABSENT;
+    struct mn_gradient sum = {chunk->round_gradients, chunk->squared_norms,
+                              .scale = clip_scale / (float)MN_MAX(tickets, 1)};
+    mn_update_learned(chunk->rules, &chunk->values, chunk->round_step, &sum);
+    memset(chunk->round_marks, 0, workers * (chunk->piece_count + 1) * sizeof(float));
+    chunk->values.version++;
     chunk->awaits_total_norm = false;
 }
 
-/* Running pieces change here, ahead of the close. Until then pulls get the previous weights. */
+/* Returns whether there is a sum. */
+static bool sum_piece(struct mn_chunk *chunk, uint32_t index, const struct mn_piece *piece) {
+    bool is_learned = piece->tensor->rule == MONSOON_LEARNED;
+    float *sum = chunk->round_gradients + piece->offset;
+    size_t earlier = 0;
+    for (size_t place = 0; place < chunk->rules->policy->workers; place++) {
+        if (marks_of(chunk, place)[index] == 0) continue;
+        const float *gradient = chunk->round_gradients + place * chunk->values.count;
+        if (!is_learned)
+            mn_update_unlearned(piece, &chunk->values, gradient, earlier);
+        else if (earlier > 0)
+            mn_blend(piece->count, 1, sum, 1, gradient + piece->offset);
+        else if (place > 0)
+            memcpy(sum, gradient + piece->offset, piece->count * sizeof *sum);
+        earlier++;
+    }
+    return is_learned && earlier > 0;
+}
+
+/* Pieces that are not learned change here, ahead of the close. Until then pulls get the previous
+ * weights. */
 static void sum_round(struct mn_chunk *chunk) {
-    const struct mn_layout *layout = chunk->rules->layout;
     struct mn_chunk_values *values = &chunk->values;
-    size_t count = values->count;
-    memcpy(chunk->previous_weights, values->weights, count * sizeof(float));
-    for (size_t i = 0; i < chunk->rules->policy->workers; i++) {
-        const float *gradient = chunk->round_gradients + i * count;
-        mn_update_running(layout, values, gradient);
-        if (i > 0) mn_blend(count, 1, chunk->round_gradients, 1, gradient);
-    }
-    chunk->awaits_total_norm = chunk->round_step.clip_norm > 0;
-    if (!chunk->awaits_total_norm) {
-        close_round(chunk, 1);
-        return;
-    }
+    memcpy(chunk->previous_weights, values->weights, values->count * sizeof(float));
+    chunk->awaits_total_norm = chunk->round_step->clip_norm > 0;
     chunk->round_squared_norm = 0;
     struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, values->chunk, i, &piece); i++)
-        if (piece.tensor->rule == MONSOON_LEARNED)
+    for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
+        if (sum_piece(chunk, i, &piece) && chunk->awaits_total_norm)
             chunk->round_squared_norm +=
                 mn_squared_norm(piece.count, chunk->round_gradients + piece.offset);
+    if (!chunk->awaits_total_norm) close_round(chunk, 1);
 }
 
-/* Without the unknown fields, which belong to the message that it came in. */
 static void keep_step(struct mn_chunk *chunk, const Mn__Step *step) {
-    chunk->round_step = *step;
-    chunk->round_step.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__step__descriptor);
+    mn_message_free(chunk->round_step);
+    chunk->round_step = mn_message_copy(step);
 }
 
+/* A round of voids alone leaves the step as it was, and so clips if the other chunks do. */
 static void add_to_round(struct mn_chunk *chunk, const struct mn_push *push) {
     uint64_t workers = chunk->rules->policy->workers, place = push->ticket % workers;
     size_t count = chunk->values.count;
-    if (push->gradient)
+    float *marks = marks_of(chunk, place);
+    if (push->gradient) {
         memcpy(chunk->round_gradients + place * count, push->gradient, count * sizeof(float));
-    if (place == 0) keep_step(chunk, push->step);
-    if (chunk->taken_below == (chunk->values.version + 1) * workers) sum_round(chunk);
+        for (size_t i = 0; i < chunk->piece_count; i++) marks[i] = chunk->squared_norms[i] >= 0;
+    }
+    if (!push->step->is_void) {
+        if (count_marks(chunk, chunk->piece_count, place) == 0) keep_step(chunk, push->step);
+        marks[chunk->piece_count] = 1;
+    }
+    if (chunk->tickets.taken_below == (chunk->values.version + 1) * workers) sum_round(chunk);
 }
 
 static void apply_on_arrival(struct mn_chunk *chunk, const struct mn_push *push) {
+    struct mn_chunk_values *values = &chunk->values;
     if (push->gradient) {
         struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1, push->rank};
-        mn_update_learned(chunk->rules, &chunk->values, push->step, &gradient);
-        mn_update_running(chunk->rules->layout, &chunk->values, push->gradient);
+        mn_update_learned(chunk->rules, values, push->step, &gradient);
+        struct mn_piece piece;
+        for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
+            if (chunk->squared_norms[i] >= 0)
+                mn_update_unlearned(&piece, values, push->gradient, 0);
     }
-    chunk->values.version++;
+    values->version++;
 }
 
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
     const Mn__Policy *policy = chunk->rules->policy;
     uint64_t version = chunk->values.version;
     uint64_t staleness = version - MN_MIN(push->pulled_version, version);
-    if (has_taken(chunk, push->ticket)) {
+    if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     } else if (push->gradient && !policy->is_sync && staleness > policy->staleness_bound) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
     } else if (push->gradient &&
-               !mn_update_measure(chunk->rules->layout, chunk->values.chunk, push->gradient,
-                                  chunk->squared_norms, &reply->bad_tensor)) {
+               !mn_update_measure(chunk->rules->layout, chunk->values.chunk, push->step,
+                                  push->gradient, chunk->squared_norms, &reply->bad_tensor)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
         reply->has_bad_tensor = true;
     } else {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
         reply->has_staleness = push->gradient != NULL;
         reply->staleness = staleness;
-        take(chunk, push->ticket);
+        mn_tickets_take(&chunk->tickets, push->ticket);
         if (policy->is_sync)
             add_to_round(chunk, push);
         else
@@ -204,7 +226,7 @@ void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__Chunk
 
 bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm) {
     if (!chunk->awaits_total_norm || iteration != chunk->values.version + 1) return false;
-    double norm = sqrt(total_squared_norm), limit = chunk->round_step.clip_norm;
+    double norm = sqrt(total_squared_norm), limit = chunk->round_step->clip_norm;
     close_round(chunk, norm > limit ? (float)(limit / norm) : 1);
     return true;
 }
@@ -242,7 +264,7 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull,
     /* A closed chunk still gives its norm, since the task that closed it may have died before it
      * reached the others. */
     reply->has_squared_norm =
-        chunk->round_step.clip_norm > 0 && pull->iteration == version + chunk->awaits_total_norm;
+        chunk->round_step->clip_norm > 0 && pull->iteration == version + chunk->awaits_total_norm;
     reply->squared_norm = chunk->round_squared_norm;
     if (pull->iteration > version) return NULL;
 
@@ -258,43 +280,33 @@ uint64_t mn_chunk_progress(const struct mn_chunk *chunk) {
 }
 
 void mn_chunk_survey_tickets(const struct mn_chunk *chunk, Mn__TicketRange *range) {
-    uint64_t end = chunk->taken_below + MN_TICKET_WINDOW;
-    while (end > chunk->taken_below && !has_taken(chunk, end - 1)) end--;
-    range->all_taken_below = MN_MIN(range->all_taken_below, chunk->taken_below);
-    range->none_taken_from = MN_MAX(range->none_taken_from, end);
+    mn_tickets_survey(&chunk->tickets, range);
 }
 
 enum { FLOATS_PER_HISTORY = sizeof(struct mn_norm_history) / sizeof(float) };
 
 Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
-    return (Mn__ChunkImage){MN_MESSAGE(chunk_image),
+    Mn__ChunkImage image = {MN_MESSAGE(chunk_image),
                             .version = chunk->values.version,
                             .first_version = chunk->values.first_version,
-                            .has_begun = chunk->has_begun,
-                            .taken_below = chunk->taken_below,
-                            .n_taken = MN_COUNT(chunk->taken),
-                            .taken = chunk->taken,
                             .has_copy_version = chunk->has_copy,
                             .copy_version = chunk->copy_version,
-                            .round_step = &chunk->round_step,
+                            .round_step = chunk->round_step,
                             .awaits_total_norm = chunk->awaits_total_norm,
                             .round_squared_norm = chunk->round_squared_norm,
                             .n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY,
                             .norm_histories = (float *)chunk->values.norms};
+    mn_tickets_write_image(&chunk->tickets, &image);
+    return image;
 }
 
 bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
-    uint64_t end_ticket =
-        chunk->rules->layout->model->end_iteration * tickets_per_iteration(chunk->rules);
-    if (image->n_taken != MN_COUNT(chunk->taken) || image->taken_below > end_ticket ||
-        image->n_norm_histories != chunk->piece_count * FLOATS_PER_HISTORY ||
-        (image->awaits_total_norm && !chunk->rules->policy->is_sync))
+    if (image->n_norm_histories != chunk->piece_count * FLOATS_PER_HISTORY ||
+        (image->awaits_total_norm && !chunk->rules->policy->is_sync) ||
+        !mn_tickets_read_image(&chunk->tickets, chunk->rules, image))
         return false;
     chunk->values.version = image->version;
     chunk->values.first_version = image->first_version;
-    chunk->has_begun = image->has_begun;
-    chunk->taken_below = image->taken_below;
-    memcpy(chunk->taken, image->taken, sizeof chunk->taken);
     chunk->has_copy = image->has_copy_version;
     chunk->copy_version = image->copy_version;
     keep_step(chunk, image->round_step);

@@ -3,7 +3,8 @@
  * - It takes each ticket exactly once, and never one that is not finite.
  * - Async: a ticket is applied on arrival, unless it is staler than the bound.
  * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
- *   round before are kept for a replacement that still has to compute one of them. */
+ *   round before are kept for a replacement that still has to compute one of them. The
+ *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone. */
 #pragma once
 
 #include "server/update.h"
@@ -28,7 +29,7 @@ struct mn_push {
     uint64_t pulled_version;
     uint32_t rank;
     const Mn__Step *step;
-    const float *gradient; /* NULL for a frozen chunk */
+    const float *gradient; /* NULL for a frozen chunk or a void */
 };
 
 /* Whether a task that follows the protocol could send this ticket now. */

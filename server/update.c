@@ -1,20 +1,23 @@
 #include "server/update.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "client/monsoon.h"
 #include "kernels/optimizer.h"
-#include "kernels/recipe.h"
+#include "server/update_parts.h"
 
 /* docs/asynchrony.md has the measurements behind these. */
 static const float norm_memory_updates = 100;
 static const float harmless_distance = 0.01f; /* for one gradient to move a piece, in all */
 
-static bool is_adaptive(const struct mn_job_rules *rules) {
-    uint32_t method = rules->layout->model->method;
-    return method != MONSOON_CAFFE_SGD && method != MONSOON_CAFFE_NESTEROV;
+static uint32_t method_of(const struct mn_job_rules *rules) {
+    return rules->layout->model->method;
+}
+
+static bool has_groups(const struct mn_job_rules *rules) {
+    return method_of(rules) >= MONSOON_SGD;
 }
 
 static size_t slot_arrays(const struct mn_job_rules *rules) {
@@ -23,8 +26,8 @@ static size_t slot_arrays(const struct mn_job_rules *rules) {
 
 /* SGD's only state is its momentum, which the workers' own then replace. */
 static size_t shared_arrays(const struct mn_job_rules *rules) {
-    if (rules->policy->slot_momentum && !is_adaptive(rules)) return 0;
-    return monsoon_state_count(rules->layout->model->method);
+    if (rules->policy->slot_momentum && !mn_method_is_adaptive(method_of(rules))) return 0;
+    return monsoon_state_count(method_of(rules));
 }
 
 size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
@@ -36,6 +39,10 @@ static size_t copies(const struct mn_job_rules *rules) {
     return shared_arrays(rules) ? 1 : slot_arrays(rules);
 }
 
+static bool counts_updates(const struct mn_job_rules *rules, size_t index) {
+    return mn_method_counts_updates(method_of(rules)) && index + 1 == shared_arrays(rules);
+}
+
 void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
                           size_t index, float *out) {
     size_t count = values->count;
@@ -44,6 +51,10 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
         float share = 1.0f / (float)(i + 1);
         mn_blend(count, 1 - share, out, share, values->state + (index + i) * count);
     }
+    if (!counts_updates(rules, index)) return;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++)
+        for (size_t at = 1; at < piece.count; at++) out[piece.offset + at] = out[piece.offset];
 }
 
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
@@ -52,12 +63,69 @@ void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_val
         memcpy(values->state + (index + i) * values->count, in, values->count * sizeof *in);
 }
 
-bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const float *gradient,
-                       double *squared_norms, uint32_t *bad_tensor) {
+static bool are_finite(const double *numbers, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!isfinite((float)numbers[i])) return false;
+    return true;
+}
+
+/* Adam divides by 1 - momentum, and by 1 - square_decay. */
+static bool suits_method(uint32_t method, double momentum, double square_decay) {
+    if (method == MONSOON_CAFFE_ADAM) return fabs(momentum) < 1 && fabs(square_decay) <= 1;
+    return (method != MONSOON_ADAM && method != MONSOON_AMSGRAD) ||
+           (fabs(momentum) < 1 && square_decay >= 0 && square_decay < 1);
+}
+
+static bool has_group(const Mn__Step *step, uint32_t index, uint32_t method) {
+    if (index >= step->n_groups) return false;
+    const Mn__Group *group = step->groups[index];
+    const double numbers[] = {group->rate,      group->momentum,  group->square_decay,
+                              group->epsilon,   group->l2_decay,  group->l1_decay,
+                              group->dampening, group->rate_decay};
+    return are_finite(numbers, MN_COUNT(numbers)) && group->rate_decay >= 0 &&
+           suits_method(method, group->momentum, group->square_decay);
+}
+
+bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step) {
+    if (step->is_void) return true;
+    const Mn__Model *model = rules->layout->model;
+    const double numbers[] = {step->rate,           step->momentum, step->square_decay,
+                              step->epsilon,        step->l2_decay, step->l1_decay,
+                              step->gradient_scale, step->clip_norm};
+    if (!are_finite(numbers, MN_COUNT(numbers))) return false;
+    for (size_t i = 1; i < step->n_skipped; i++)
+        if (step->skipped[i - 1] >= step->skipped[i]) return false;
+    for (size_t i = 0; i < model->n_tables; i++)
+        if (!has_group(step, model->tables[i]->group, model->tables[i]->method)) return false;
+    if (!has_groups(rules)) return suits_method(model->method, step->momentum, step->square_decay);
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const Mn__Tensor *tensor = model->tensors[i];
+        if (tensor->rule == MONSOON_LEARNED && !has_group(step, tensor->group, model->method))
+            return false;
+    }
+    return true;
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return (*(const uint32_t *)a > *(const uint32_t *)b) -
+           (*(const uint32_t *)a < *(const uint32_t *)b);
+}
+
+static bool skips(const Mn__Step *step, uint32_t tensor) {
+    return step && step->n_skipped &&
+           bsearch(&tensor, step->skipped, step->n_skipped, sizeof tensor, compare_tensors);
+}
+
+bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn__Step *step,
+                       const float *gradient, double *squared_norms, uint32_t *bad_tensor) {
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
-        bool ignored = piece.tensor->rule == MONSOON_FROZEN;
-        squared_norms[i] = ignored ? 0 : mn_squared_norm(piece.count, gradient + piece.offset);
+        if (piece.tensor->rule == MONSOON_FROZEN || skips(step, piece.tensor_index))
+            squared_norms[i] = MN_ABSENT;
+        else if (piece.tensor->rule == MONSOON_SHARED) /* a mask may well hold infinities */
+            squared_norms[i] = 0;
+        else
+            squared_norms[i] = mn_squared_norm(piece.count, gradient + piece.offset);
         if (isfinite(squared_norms[i])) continue;
         *bad_tensor = piece.tensor_index;
         return false;
@@ -79,92 +147,69 @@ static float hold_spike(struct mn_norm_history *history, float norm, float limit
     return held / norm;
 }
 
-static enum mn_optimizer optimizer_for(const struct mn_job_rules *rules) {
-    switch ((enum monsoon_method)rules->layout->model->method) {
-    case MONSOON_CAFFE_SGD:
-        return rules->policy->slot_momentum ? MN_OPTIMIZER_NESTEROV : MN_OPTIMIZER_SGD;
-    case MONSOON_CAFFE_NESTEROV: return MN_OPTIMIZER_NESTEROV;
-    case MONSOON_CAFFE_ADAGRAD: return MN_OPTIMIZER_ADAGRAD;
-    case MONSOON_CAFFE_RMSPROP: return MN_OPTIMIZER_RMSPROP;
-    case MONSOON_CAFFE_ADADELTA: return MN_OPTIMIZER_ADADELTA;
-    default: return MN_OPTIMIZER_ADAM;
-    }
-}
-
-static float solvers_momentum(const struct mn_job_rules *rules, const Mn__Step *step) {
-    bool has_one = !is_adaptive(rules) || rules->layout->model->method == MONSOON_CAFFE_ADAM;
-    return has_one ? step->momentum : 0;
-}
-
-/* What the pieces of a chunk have in common. */
-static struct mn_update update_for(const struct mn_job_rules *rules, const Mn__Step *step,
-                                   const struct mn_chunk_values *values) {
-    const Mn__Policy *policy = rules->policy;
-    struct mn_update update = {.optimizer = optimizer_for(rules),
-                               .momentum = step->momentum,
-                               .square_decay = step->square_decay,
-                               .epsilon = step->epsilon};
-    double rate = step->rate;
+static double warmth(const Mn__Policy *policy, const struct mn_chunk_values *values) {
     uint64_t updates = values->version - values->first_version + 1;
-    if (updates < policy->warm_up_updates)
-        rate *= (double)updates / (double)policy->warm_up_updates;
-    if (update.optimizer == MN_OPTIMIZER_ADAM) {
-        double t = (double)values->version + 1;
-        double first_bias = policy->slot_momentum ? 1 : 1 - pow(step->momentum, t);
-        rate *= sqrt(1 - pow(step->square_decay, t)) / first_bias;
-    }
-    float momentum = mn_recipe_momentum(policy->workers, solvers_momentum(rules, step));
-    if (policy->slot_momentum && is_adaptive(rules)) {
-        update.velocity_momentum = momentum;
-        if (update.optimizer == MN_OPTIMIZER_ADADELTA)
-            rate *= mn_recipe_adadelta_rate_scale(policy->workers);
-    } else if (policy->slot_momentum && momentum > step->momentum) {
-        /* A steady gradient moves the weights as far as it would under the solver's momentum. */
-        update.momentum = momentum;
-        rate *= (1.0 - momentum) / (1.0 - step->momentum);
-    }
-    update.rate = (float)rate;
-    return update;
+    return updates < policy->warm_up_updates ? (double)updates / (double)policy->warm_up_updates
+                                             : 1;
+}
+
+static void limit_spike(struct mn_piece_update *update, struct mn_norm_history *history,
+                        double squared_norm) {
+    struct mn_pace pace = has_groups(update->rules) ? mn_torch_pace(update) : mn_caffe_pace(update);
+    float norm = fabsf(update->gradient_scale) * (float)sqrt(squared_norm);
+    /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
+    float reach = (float)fabs(pace.rate / (1 - pace.momentum));
+    update->gradient_scale *=
+        hold_spike(history, norm, update->rules->policy->spike_limit, harmless_distance / reach);
 }
 
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    const struct mn_update common = update_for(rules, step, values);
     size_t shared = shared_arrays(rules);
     float *own =
         policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
-    float *first = shared ? values->state : own;
-    float *second = shared == 2 ? values->state + values->count : NULL;
 
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
-        if (piece.tensor->rule != MONSOON_LEARNED) continue;
-        struct mn_update update = common;
-        update.rate *= piece.tensor->rate_scale;
-        update.gradient_scale = step->gradient_scale * gradient->scale;
-        update.l2_decay = step->l2_decay * piece.tensor->decay_scale;
-        update.l1_decay = step->l1_decay * piece.tensor->decay_scale;
-        update.velocity = shared && own ? own + piece.offset : NULL;
-        if (policy->spike_limit > 0) {
-            float norm = fabsf(update.gradient_scale) * (float)sqrt(gradient->squared_norms[i]);
-            /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
-            float reach =
-                fabsf(step->rate * piece.tensor->rate_scale / (1 - solvers_momentum(rules, step)));
-            update.gradient_scale *=
-                hold_spike(&values->norms[i], norm, policy->spike_limit, harmless_distance / reach);
-        }
-        mn_optimizer_step(&update, piece.count, gradient->values + piece.offset,
-                          values->weights + piece.offset, first + piece.offset,
-                          second ? second + piece.offset : NULL);
+        if (piece.tensor->rule != MONSOON_LEARNED || gradient->squared_norms[i] < 0) continue;
+        struct mn_piece_update update = {
+            .rules = rules,
+            .step = step,
+            .tensor = piece.tensor,
+            .count = piece.count,
+            .gradient = gradient->values + piece.offset,
+            .weights = values->weights + piece.offset,
+            .state = shared ? values->state + piece.offset : NULL,
+            .state_stride = values->count,
+            .own = own ? own + piece.offset : NULL,
+            .version = values->version,
+            .rate_scale = warmth(policy, values),
+            .gradient_scale = step->gradient_scale * gradient->scale,
+        };
+        if (policy->spike_limit > 0)
+            limit_spike(&update, &values->norms[i], gradient->squared_norms[i]);
+        if (has_groups(rules))
+            mn_update_as_torch(&update);
+        else
+            mn_update_as_caffe(&update);
     }
 }
 
-void mn_update_running(const struct mn_layout *layout, struct mn_chunk_values *values,
-                       const float *contribution) {
-    struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, values->chunk, i, &piece); i++)
-        if (piece.tensor->rule == MONSOON_RUNNING)
-            mn_blend(piece.count, piece.tensor->keep, values->weights + piece.offset, 1,
-                     contribution + piece.offset);
+/* Where the contributions are equal, the mean is exactly that value. */
+static void join_mean(size_t count, float *mean, const float *values, size_t earlier) {
+    for (size_t i = 0; i < count; i++)
+        if (isfinite(values[i] - mean[i])) mean[i] += (values[i] - mean[i]) / (float)(earlier + 1);
+}
+
+void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
+                         const float *contribution, size_t earlier) {
+    float *held = values->weights + piece->offset;
+    contribution += piece->offset;
+    if (piece->tensor->rule == MONSOON_RUNNING)
+        mn_blend(piece->count, piece->tensor->keep, held, 1, contribution);
+    else if (piece->tensor->rule == MONSOON_SHARED && earlier == 0)
+        memcpy(held, contribution, piece->count * sizeof *held);
+    else if (piece->tensor->rule == MONSOON_SHARED)
+        join_mean(piece->count, held, contribution, earlier);
 }

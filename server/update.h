@@ -2,13 +2,7 @@
  * training stable. Which pushes get this far is the chunk's business. */
 #pragma once
 
-#include "client/layout.h"
-
-/* What all chunks of a job share. */
-struct mn_job_rules {
-    const struct mn_layout *layout;
-    const Mn__Policy *policy;
-};
+#include "server/tickets.h"
 
 /* The running mean of one piece's gradient norm. */
 struct mn_norm_history {
@@ -36,13 +30,19 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                            size_t index, const float *in);
 
-/* Fills in each piece's squared norm. Returns false, and the tensor, if one is not finite. */
-bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const float *gradient,
-                       double *squared_norms, uint32_t *bad_tensor);
+/* Whether the step has numbers for every tensor and table, and none that would wreck the weights.
+ */
+bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step);
+
+/* Fills in each piece's squared norm, or MN_ABSENT where `step` (which may be NULL) skips it.
+ * Returns false, and the tensor, if one is not finite. */
+bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn__Step *step,
+                       const float *gradient, double *squared_norms, uint32_t *bad_tensor);
+enum { MN_ABSENT = -1 };
 
 struct mn_gradient {
     const float *values;
-    const double *squared_norms; /* needed only under a spike limit */
+    const double *squared_norms; /* without a spike limit, only MN_ABSENT matters */
     float scale;                 /* on top of the step's */
     uint32_t rank;
 };
@@ -51,6 +51,7 @@ struct mn_gradient {
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient);
 
-/* Folds one ticket's contribution into the running pieces. */
-void mn_update_running(const struct mn_layout *layout, struct mn_chunk_values *values,
-                       const float *contribution);
+/* Folds one ticket's contribution into a piece, if it is running or shared. `earlier` counts the
+ * contributions to it before this one in the round. */
+void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
+                         const float *contribution, size_t earlier);

@@ -62,7 +62,7 @@ static float push_pair(struct rig *rig, uint32_t rank, float first, float second
     float gradient[COUNT] = {[0] = first, [PIECE] = second};
     double squared_norms[2];
     uint32_t bad_tensor;
-    assert_true(mn_update_measure(rig->layout, 0, gradient, squared_norms, &bad_tensor));
+    assert_true(mn_update_measure(rig->layout, 0, NULL, gradient, squared_norms, &bad_tensor));
     rig->weights[0] = rig->weights[PIECE] = 0;
     mn_update_learned(&rig->rules, &rig->values, &rig->step,
                       &(struct mn_gradient){gradient, squared_norms, 1, rank});
@@ -191,7 +191,7 @@ static void test_a_value_that_is_not_finite_names_its_tensor(void **state) {
     struct rig *rig = open_rig(MONSOON_CAFFE_SGD, 1, false);
     float gradient[COUNT] = {[COUNT - 1] = NAN};
     uint32_t bad_tensor = 0;
-    assert_false(mn_update_measure(rig->layout, 0, gradient, (double[2]){0}, &bad_tensor));
+    assert_false(mn_update_measure(rig->layout, 0, NULL, gradient, (double[2]){0}, &bad_tensor));
     assert_int_equal(bad_tensor, 1);
     close_rig(rig);
 }
