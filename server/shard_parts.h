@@ -4,6 +4,7 @@
 #include "server/chunk.h"
 #include "server/forwarder.h"
 #include "server/gather.h"
+#include "server/row_chunk.h"
 #include "server/shard.h"
 
 /* The latest request of one rank for one chunk. */
@@ -16,6 +17,7 @@ struct mn_request {
 
 struct mn_held_chunk {
     struct mn_chunk *chunk;      /* NULL if only other servers have it */
+    struct mn_row_chunk *rows;   /* in its place, for a row chunk */
     struct mn_request *requests; /* one for each rank, where we are the primary */
     uint64_t tenure, position;   /* where we are a follower; see Change in shards.proto */
 };
@@ -48,6 +50,15 @@ const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void 
 
 /* Whether a step's numbers keep the weights finite. */
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);
+
+/* A primary's changes to a row chunk, which these pass on to its followers. The first two fail on
+ * what no correct task would send. If memory runs out, the outcome stays NOTHING and the job fails.
+ */
+int mn_shard_push_rows(struct mn_shard *shard, uint32_t chunk, const struct mn_row_push *push,
+                       Mn__ChunkReply *reply, struct mn_error *err);
+int mn_shard_store_rows(struct mn_shard *shard, uint32_t chunk, const void *payload, size_t bytes,
+                        Mn__ChunkReply *reply, struct mn_error *err);
+void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iteration);
 
 int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                     struct mn_error *err);
