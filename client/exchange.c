@@ -43,7 +43,7 @@ struct mn_exchange {
     uint32_t plane;
     float *values;
     uint64_t ticket;
-    Mn__Step step;
+    Mn__Step *step;
     Mn__Pull pull;
     uint32_t norm_count;
 };
@@ -51,7 +51,7 @@ struct mn_exchange {
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
     struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->config = *config;
-    exchange->chunks = mn_alloc(config->layout->chunk_count, sizeof *exchange->chunks);
+    exchange->chunks = mn_alloc(config->layout->dense_chunk_count, sizeof *exchange->chunks);
     return exchange;
 }
 
@@ -65,6 +65,7 @@ static void forget_map(struct mn_exchange *exchange) {
 void mn_exchange_free(struct mn_exchange *exchange) {
     if (!exchange) return;
     forget_map(exchange);
+    mn_message_free(exchange->step);
     free(exchange->chunks);
     free(exchange);
 }
@@ -105,7 +106,7 @@ static bool has_lost_a_sharer(const struct mn_exchange *exchange, const Mn__Shar
 
 int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, bool *was_renewed,
                       struct mn_error *err) {
-    uint32_t count = exchange->config.layout->chunk_count;
+    uint32_t count = exchange->config.layout->dense_chunk_count;
     MN_TRY(mn_layout_check_map(exchange->config.layout, map, err));
     if (has_lost_a_sharer(exchange, map)) {
         MN_TRY(mn_window_renew(exchange->config.window, err));
@@ -135,7 +136,7 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
 }
 
 static void begin(struct mn_exchange *exchange, bool is_store, bool is_push, const Mn__Pull *pull) {
-    uint32_t count = exchange->config.layout->chunk_count;
+    uint32_t count = exchange->config.layout->dense_chunk_count;
     exchange->is_store = is_store;
     exchange->is_push = is_push;
     exchange->is_pull = pull != NULL;
@@ -176,7 +177,8 @@ void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__S
     exchange->values = exchange->config.window->weights;
     exchange->plane = 0;
     exchange->ticket = ticket;
-    exchange->step = *step;
+    mn_message_free(exchange->step);
+    exchange->step = mn_message_copy(step);
     begin(exchange, false, true, pull);
 }
 
@@ -205,7 +207,8 @@ static size_t outgoing(const struct mn_exchange *exchange, const Mn__Transfer *t
         return mn_layout_chunk_values(layout, index) * sizeof(float);
     }
     *values = (char *)exchange->config.window->gradients + mn_layout_encoded_offset(layout, index);
-    return transfer->push && !transfer->is_shared ? mn_layout_push_bytes(layout, index) : 0;
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
+    return is_inline ? mn_layout_push_bytes(layout, index) : 0;
 }
 
 /* Sends the chunks at the head of the server's queue that can share a message. */
@@ -214,7 +217,7 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
     uint32_t indexes[MN_BATCH_CHUNKS];
     uint64_t versions[MN_BATCH_CHUNKS];
     bool gives = exchange->chunks[server->queue[server->head]].needs_acknowledgement;
-    Mn__Push push = {MN_MESSAGE(push), exchange->ticket, &exchange->step, 0, versions};
+    Mn__Push push = {MN_MESSAGE(push), exchange->ticket, exchange->step, 0, versions};
     Mn__Transfer transfer = {MN_MESSAGE(transfer),
                              .sender = &exchange->config.sender,
                              .request = ++exchange->latest_request,
@@ -252,7 +255,7 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
 }
 
 static void requeue_awaited(struct mn_exchange *exchange, const struct server *server) {
-    for (uint32_t index = 0; index < exchange->config.layout->chunk_count; index++)
+    for (uint32_t index = 0; index < exchange->config.layout->dense_chunk_count; index++)
         if (exchange->chunks[index].request && (!server || owner_of(exchange, index) == server))
             mn_exchange_release(exchange, index);
 }
@@ -311,8 +314,8 @@ static int take_acknowledgement(struct mn_exchange *exchange, const Mn__ChunkRep
 /* With every chunk's norm in, the pulls that still wait are sent again with the total. It is summed
  * in chunk order, so that every task sends the same bits. */
 static void share_total_norm(struct mn_exchange *exchange) {
-    uint32_t count = exchange->config.layout->chunk_count;
-    if (exchange->norm_count < count || exchange->pull.has_total_squared_norm) return;
+    uint32_t count = exchange->config.layout->dense_chunk_count;
+    if (count == 0 || exchange->norm_count < count || exchange->pull.has_total_squared_norm) return;
     exchange->pull.has_total_squared_norm = true;
     for (uint32_t index = 0; index < count; index++)
         exchange->pull.total_squared_norm += exchange->chunks[index].squared_norm;
@@ -352,7 +355,7 @@ static int take_reply(struct mn_exchange *exchange, struct server *server,
     for (size_t i = 0; i < reply->n_chunks; i++) {
         const Mn__ChunkReply *entry = reply->chunks[i];
         bool is_inline = entry->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE;
-        bool is_known = entry->chunk < layout->chunk_count && entry->request != 0;
+        bool is_known = entry->chunk < layout->dense_chunk_count && entry->request != 0;
         size_t count = is_known && is_inline ? mn_layout_chunk_values(layout, entry->chunk) : 0;
         if (!is_known || (offset + count) * sizeof(float) > event->payload_bytes)
             return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
@@ -377,6 +380,7 @@ int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *eve
     switch (event->message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER_REPLY: return take_reply(exchange, server, event, err);
     case MN__ENVELOPE__BODY_ATTACHED:
+        if (event->message->attached->is_for_rows) return MN_OK;
         if (event->message->attached->generation != exchange->map->generation) return MN_OK;
         if (!server->is_attached) server->is_shared = event->message->attached->is_shared;
         server->is_attached = true;

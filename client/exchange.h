@@ -1,7 +1,7 @@
 /* Moves a task's chunks to and from the servers: batching, a bound on the bytes in flight, and
  * sending again after silence. No I/O.
  *
- * There is one operation at a time, over all chunks. Only the answer to a chunk's latest request
+ * There is one operation at a time, over all dense chunks. Only the answer to a chunk's latest request
  * counts, and a server serves requests in rising order; so when an operation is complete, no
  * server will touch the task's memory again until the next. */
 #pragma once
@@ -37,7 +37,7 @@ void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float 
 void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values);
 
 /* `pull` (which may be NULL) goes with the push, and fills the window's weights. Nothing is sent
- * for a chunk until it is released. */
+ * for a chunk until it is released. The step is copied; a void one sends no values. */
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull);
 void mn_exchange_release(struct mn_exchange *exchange, uint32_t index);

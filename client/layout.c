@@ -1,7 +1,5 @@
 #include "client/layout.h"
 
-#include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -13,10 +11,6 @@ enum {
     WANTED_CHUNKS = 64,
     MAX_CHUNK_VALUES = MN_BATCH_BYTES / sizeof(float),
 };
-
-/* 128 GiB, whose shard map still fits a frame. */
-static const uint64_t max_values = UINT64_C(1) << 35;
-static const uint64_t max_iterations = UINT64_C(1) << 48;
 
 size_t monsoon_state_count(enum monsoon_method method) {
     switch (method) {
@@ -32,36 +26,8 @@ size_t monsoon_state_count(enum monsoon_method method) {
     }
 }
 
-static int check_model(const Mn__Model *model, struct mn_error *err) {
-    if (model->n_tensors == 0 || model->n_tensors > MN_MAX_TENSORS)
-        return mn_fail(err, MN_EINVAL, "a model has from 1 to %d tensors, not %zu", MN_MAX_TENSORS,
-                       model->n_tensors);
-    if (model->method > MONSOON_AMSGRAD || model->codec > MONSOON_INT8)
-        return mn_fail(err, MN_EINVAL, "unknown optimizer or codec");
-    if (model->first_iteration > model->end_iteration || model->end_iteration > max_iterations)
-        return mn_fail(err, MN_EINVAL, "cannot run from iteration %" PRIu64 " to %" PRIu64,
-                       model->first_iteration, model->end_iteration);
-    if (model->n_cut_periods > MN_MAX_CUT_PERIODS)
-        return mn_fail(err, MN_EINVAL, "more than %d cut periods", MN_MAX_CUT_PERIODS);
-    uint64_t total = 0;
-    for (size_t i = 0; i < model->n_tensors; i++) {
-        const Mn__Tensor *tensor = model->tensors[i];
-        if (tensor->count == 0 || tensor->count > max_values - total)
-            return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 128 GiB",
-                           tensor->name);
-        if (tensor->rule > MONSOON_SHARED || !isfinite(tensor->rate_scale) ||
-            !isfinite(tensor->decay_scale) || !isfinite(tensor->keep))
-            return mn_fail(err, MN_EINVAL,
-                           "tensor %s has an unknown rule or a factor that is "
-                           "not finite",
-                           tensor->name);
-        total += tensor->count;
-    }
-    return MN_OK;
-}
-
 int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err) {
-    MN_TRY(check_model(model, err));
+    MN_TRY(mn_declaration_check(model, err));
     struct mn_layout *layout = *out = mn_alloc(1, sizeof *layout);
     layout->model = mn_message_copy(model);
     layout->offsets = mn_alloc(model->n_tensors, sizeof *layout->offsets);
@@ -75,13 +41,15 @@ int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_erro
     }
     size_t share =
         mn_round_up(layout->count, (size_t)WANTED_CHUNKS * ALIGNMENT_VALUES) / WANTED_CHUNKS;
-    layout->chunk_values = MN_MIN(share, MAX_CHUNK_VALUES);
-    layout->chunk_count = (uint32_t)((layout->count - 1) / layout->chunk_values + 1);
+    layout->chunk_values = MN_MAX(MN_MIN(share, MAX_CHUNK_VALUES), ALIGNMENT_VALUES);
+    layout->dense_chunk_count =
+        (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);
+    layout->chunk_count = layout->dense_chunk_count + (model->n_tables ? MN_ROW_CHUNKS : 0);
 
     layout->first_tensors = mn_alloc(layout->chunk_count, sizeof *layout->first_tensors);
     layout->frozen_chunks = mn_alloc(layout->chunk_count, sizeof *layout->frozen_chunks);
     uint32_t tensor = 0;
-    for (uint32_t chunk = 0; chunk < layout->chunk_count; chunk++) {
+    for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++) {
         while (tensor + 1 < model->n_tensors &&
                layout->offsets[tensor + 1] <= mn_layout_chunk_offset(layout, chunk))
             tensor++;
@@ -105,6 +73,7 @@ void mn_layout_free(struct mn_layout *layout) {
 }
 
 size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk) {
+    if (mn_layout_is_row_chunk(layout, chunk)) return 0;
     return MN_MIN(layout->chunk_values, layout->count - mn_layout_chunk_offset(layout, chunk));
 }
 
@@ -112,12 +81,14 @@ enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor) {
     static const enum mn_codec codecs[] = {[MONSOON_F32] = MN_CODEC_F32,
                                            [MONSOON_BF16] = MN_CODEC_BF16,
                                            [MONSOON_INT8] = MN_CODEC_INT8};
-    bool exact = layout->model->tensors[tensor]->rule == MONSOON_RUNNING;
+    uint32_t rule = layout->model->tensors[tensor]->rule;
+    bool exact = rule == MONSOON_RUNNING || rule == MONSOON_SHARED;
     return exact ? MN_CODEC_F32 : codecs[layout->model->codec];
 }
 
 size_t mn_layout_encoded_offset(const struct mn_layout *layout, uint32_t chunk) {
-    if (chunk == layout->chunk_count) return layout->encoded_offsets[layout->model->n_tensors];
+    if (chunk >= layout->dense_chunk_count)
+        return layout->encoded_offsets[layout->model->n_tensors];
     uint32_t tensor = layout->first_tensors[chunk];
     size_t before = mn_layout_chunk_offset(layout, chunk) - layout->offsets[tensor];
     return layout->encoded_offsets[tensor] +
@@ -131,6 +102,7 @@ size_t mn_layout_push_bytes(const struct mn_layout *layout, uint32_t chunk) {
 
 bool mn_layout_piece(const struct mn_layout *layout, uint32_t chunk, uint32_t index,
                      struct mn_piece *piece) {
+    if (mn_layout_is_row_chunk(layout, chunk)) return false;
     uint32_t tensor = layout->first_tensors[chunk] + index;
     size_t start = mn_layout_chunk_offset(layout, chunk), end = start + layout->chunk_values;
     if (tensor >= layout->model->n_tensors || layout->offsets[tensor] >= end) return false;
@@ -143,20 +115,7 @@ bool mn_layout_piece(const struct mn_layout *layout, uint32_t chunk, uint32_t in
 
 int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
                          struct mn_error *err) {
-    const Mn__Model *known = layout->model;
-    if (mn_message_equal(known, model)) return MN_OK;
-    for (size_t i = 0; i < MN_MIN(known->n_tensors, model->n_tensors); i++) {
-        const Mn__Tensor *a = known->tensors[i], *b = model->tensors[i];
-        if (mn_message_equal(a, b)) continue;
-        return mn_fail(err, MN_EINVAL,
-                       "tasks declare tensor %zu differently: %s with %" PRIu64
-                       " values, and %s with %" PRIu64 " (or with another rule or factor)",
-                       i, a->name, a->count, b->name, b->count);
-    }
-    if (known->n_tensors != model->n_tensors)
-        return mn_fail(err, MN_EINVAL, "tasks declare different models: %zu tensors, and %zu",
-                       known->n_tensors, model->n_tensors);
-    return mn_fail(err, MN_EINVAL, "tasks declare different optimizers, codecs or iterations");
+    return mn_declaration_compare(layout->model, model, err);
 }
 
 int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,

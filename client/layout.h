@@ -1,12 +1,13 @@
 /* Where a model's tensors lie in its flat range, and how that range is cut into chunks. Tasks,
  * servers and the scheduler each derive it from the same declaration; the number of servers plays
- * no part. */
+ * no part.
+ *
+ * A model with tables has row chunks too, numbered after the dense ones. Each holds one hash slice
+ * of all the tables, and no part of the flat range: it has no values and no pieces. */
 #pragma once
 
+#include "client/declaration.h"
 #include "kernels/codec.h"
-#include "proto/message.h"
-
-enum { MN_MAX_TENSORS = 65536, MN_MAX_CUT_PERIODS = 16 };
 
 struct mn_layout {
     Mn__Model *model;
@@ -14,7 +15,8 @@ struct mn_layout {
     size_t *encoded_offsets; /* of each tensor's gradient as it travels, in bytes */
     size_t count;            /* of values in the range, padding included */
     size_t chunk_values;
-    uint32_t chunk_count;
+    uint32_t chunk_count; /* of both kinds */
+    uint32_t dense_chunk_count;
     uint32_t *first_tensors; /* the first that reaches into each chunk */
     bool *frozen_chunks;     /* nothing in it ever changes */
 };
@@ -31,6 +33,10 @@ static inline size_t mn_layout_chunk_offset(const struct mn_layout *layout, uint
     return chunk * layout->chunk_values;
 }
 
+static inline bool mn_layout_is_row_chunk(const struct mn_layout *layout, uint32_t chunk) {
+    return chunk >= layout->dense_chunk_count;
+}
+
 size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk);
 
 /* Fails unless the map names a server for each chunk, and no server twice for one. */
@@ -42,7 +48,7 @@ uint32_t mn_layout_planes(const struct mn_layout *layout);
 
 enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor);
 
-/* Where the chunk's encoded gradient starts, in bytes; `chunk_count` gives the end of the last. */
+/* Where the chunk's encoded gradient starts, in bytes; past the dense ones, the end. */
 size_t mn_layout_encoded_offset(const struct mn_layout *layout, uint32_t chunk);
 
 /* The size of the gradient that a push of this chunk carries: 0 if the chunk is frozen. */

@@ -59,7 +59,8 @@ static size_t incoming_bytes(const struct mn_shard *shard, const Mn__Transfer *t
                              uint32_t index) {
     if (transfer->has_store_plane)
         return mn_layout_chunk_values(shard->layout, index) * sizeof(float);
-    return transfer->push && !transfer->is_shared ? mn_layout_push_bytes(shard->layout, index) : 0;
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
+    return is_inline ? mn_layout_push_bytes(shard->layout, index) : 0;
 }
 
 static int check_transfer(const struct mn_shard *shard, const struct mn_event *event,
@@ -84,7 +85,7 @@ static int check_transfer(const struct mn_shard *shard, const struct mn_event *e
     size_t bytes = 0;
     for (size_t i = 0; i < transfer->n_chunks; i++) {
         uint32_t index = transfer->chunks[i];
-        if (index >= shard->layout->chunk_count || !shard->chunks[index].requests)
+        if (index >= shard->layout->dense_chunk_count || !shard->chunks[index].requests)
             return mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " is not led by this server", index);
         if (push && !mn_chunk_expects(shard->chunks[index].chunk, push->ticket))
             return mn_fail(err, MN_EINVAL, "ticket %" PRIu64 " is too early", push->ticket);
@@ -157,15 +158,17 @@ static void take_values(struct mn_shard *shard, const Mn__Transfer *transfer, si
         if (transfer->is_shared)
             incoming = (const char *)shard->ranks[rank].window->gradients +
                        mn_layout_encoded_offset(shard->layout, index);
+        bool is_void = transfer->push->step->is_void;
         struct mn_push push = {transfer->push->ticket, transfer->push->pulled_versions[place], rank,
-                               transfer->push->step, mn_shard_decode(shard, index, incoming)};
+                               transfer->push->step,
+                               is_void ? NULL : mn_shard_decode(shard, index, incoming)};
         mn_chunk_push(chunk, &push, entry);
         change.kind = MN__CHANGE__KIND__PUSH;
         change.number = push.ticket;
         change.step = transfer->push->step;
         change.has_rank = true;
         change.rank = rank;
-        change.payload_bytes = (uint32_t)mn_layout_push_bytes(shard->layout, index);
+        change.payload_bytes = is_void ? 0 : (uint32_t)mn_layout_push_bytes(shard->layout, index);
     } else {
         mn_chunk_store(chunk, transfer->store_plane, (const float *)incoming, entry);
         change.kind = MN__CHANGE__KIND__STORE;
