@@ -13,6 +13,8 @@ enum mn_code {
     MN_ETIMEOUT,   /* a deadline passed; the call can be repeated */
     MN_ECLUSTER,   /* the job or the cluster is gone */
     MN_EWITHDRAWN, /* the work at hand no longer counts */
+    MN_EMISMATCH,  /* tasks have declared different models */
+    MN_ELOST,      /* the scheduler has been silent for too long */
     MN_EDEVICE,    /* a compute library or device failed */
     MN_EUSAGE,     /* a wrong command line */
 };

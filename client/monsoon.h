@@ -1,31 +1,40 @@
-/* libmonsoon: how a task trains a model that monsoon's servers hold.
+/* libmonsoon: how a program trains a model that monsoon's servers hold.
  *
- * A task is one of the processes that a job starts. It connects, declares the model's tensors, and
- * then does whatever work it is handed:
+ * A task is one of the processes that `monsoon run` or `monsoon submit` starts. It connects,
+ * declares the model's tensors and tables, and then does whatever work it is handed:
  *
  *     monsoon_connect(&session);
- *     monsoon_declare(session, &(struct monsoon_tensor){"w", .count = n, .rate_scale = 1}, &w);
- *     monsoon_start(session, &(struct monsoon_plan){.end_iteration = 1000});
- *     while (monsoon_next(session, &work, 60000) == MONSOON_OK && work.kind != MONSOON_END) {
- *         if (work.kind == MONSOON_LOAD) initialise(monsoon_weights(session, w));
- *         if (work.kind == MONSOON_CUT) save(monsoon_weights(session, w));
- *         if (work.kind == MONSOON_TICKET) {
- *             float *gradient = monsoon_gradient(session, w);
- *             differentiate(work.ticket, monsoon_weights(session, w), gradient);
- *             monsoon_push(session, w, &(struct monsoon_step){.rate = 0.1f, .gradient_scale = 1});
+ *     monsoon_declare(session, &(struct monsoon_tensor){.name = "w", .count = n}, &w);
+ *     monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_SGD, .end_iteration = 1000});
+ *     struct monsoon_step step = {.groups = &(struct monsoon_group){.rate = 0.1}, .group_count =
+ * 1}; while (monsoon_next(session, &work, MONSOON_FOREVER) == MONSOON_OK) { if (work.kind ==
+ * MONSOON_END) break; if (work.kind == MONSOON_LOAD) initialise(monsoon_weights(session, w)); if
+ * (work.kind == MONSOON_CUT) save(monsoon_weights(session, w)); if (work.kind == MONSOON_TICKET) {
+ *             differentiate(work.ticket, monsoon_weights(session, w), monsoon_gradient(session,
+ * w)); monsoon_push_pull(session, w, &step);
  *         }
  *         monsoon_finish(session, NULL);
  *     }
  *     monsoon_close(session);
  *
+ * There are two kinds of job.
+ * - The ticket fixes the data, as above. Any work may be handed out again, here or to another task,
+ *   and the servers count each ticket once. Keep nothing between pieces of work that matters to the
+ *   result: then a task may die at any moment, and every batch is still learned exactly once.
+ * - Each task has its own data (see struct monsoon_plan), and tickets only number the pushes. In
+ *   sync mode a round has one ticket for each rank, and is the mean of those that took part; it
+ *   waits for a rank that is busy elsewhere, but not for one that has left, has died or is at a
+ *   barrier. In async mode nobody waits for anybody. A failure loses the pushes under way.
+ *
  * Caveats:
- * - Any work may be handed out again, here or to another task, and the servers count each ticket
- *   once. Let the ticket alone decide which samples are read, and keep nothing between pieces of
- *   work that matters to the result: then a task may die at any moment.
  * - Use a session from one thread at a time, and not across fork. It has a thread of its own for
  *   heartbeats, so a long computation is not taken for a death.
  * - The library never prints or exits. A call returns a code, and monsoon_error gives the cause.
- *   After MONSOON_ETIMEOUT, make the same call again to go on waiting.
+ * - Only calls with a timeout wait. After MONSOON_ETIMEOUT, make the same call again to go on
+ *   waiting. A timeout of 0 only polls.
+ * - Zero a struct before filling it in. Later versions will give meanings to the `reserved` fields,
+ *   with 0 for today's behaviour, so that built programs keep working.
+ * - Pointers are borrowed for the call alone, unless it says otherwise.
  */
 #ifndef MONSOON_H
 #define MONSOON_H
@@ -40,27 +49,74 @@ extern "C" {
 
 #define MONSOON_API __attribute__((visibility("default")))
 
+#define MONSOON_FOREVER (-1) /* as a timeout */
+
+/* Sessions */
+
+/* ECLUSTER, EMISMATCH and ELOST end the session: later calls fail alike, and the arrays stay
+ * readable until it is closed. So may ENOMEM, if it strikes in the middle of a change. */
 enum monsoon_code {
     MONSOON_OK = 0,
     MONSOON_EINVAL,     /* a wrong argument, or a call out of order */
-    MONSOON_ENOMEM,     /* the model does not fit */
+    MONSOON_ENOMEM,     /* this process has run out of memory */
     MONSOON_EIO,        /* the system refused */
     MONSOON_ETIMEOUT,   /* monsoon_error says what is still awaited */
     MONSOON_ECLUSTER,   /* the job has failed, or this task is no longer part of it */
-    MONSOON_EWITHDRAWN, /* the work at hand no longer counts: go on to monsoon_next */
+    MONSOON_EWITHDRAWN, /* the work at hand no longer counts: finish it, and go on to the next */
+    MONSOON_EMISMATCH,  /* tasks have declared different models, so the job has failed */
+    /* The scheduler has been silent for 60 seconds, or as many as $MONSOON_PATIENCE says. */
+    MONSOON_ELOST,
 };
 
 struct monsoon_session;
 
-/* Joins the job named by the environment that a worker gives its tasks. Does not wait. `*out` is
- * set even on failure, for monsoon_error, and must be closed. */
+/* Of the library that is loaded, such as "1.2.3". */
+MONSOON_API const char *monsoon_version(void);
+
+/* Whether the environment names a job, as it does for a task. */
+MONSOON_API bool monsoon_has_job(void);
+
+/* Joins that job. A task has one session in its life. `*out` is set even on failure, for
+ * monsoon_error, and must be closed. */
 MONSOON_API int monsoon_connect(struct monsoon_session **out);
 
-/* Delivers pending notes and results, waiting two seconds at most. Accepts NULL. */
+/* Instead of that, starts a private cluster on this host, with a job whose only task is this
+ * process. The cluster ends with the session or the process. `program` is the monsoon command; NULL
+ * looks beside the library, then in $PATH. This takes a moment. Any number may be open at once. */
+MONSOON_API int monsoon_embed(const char *program, struct monsoon_session **out);
+
+/* Leaves, waiting two seconds at most, and frees the session and its arrays. Accepts NULL. */
 MONSOON_API void monsoon_close(struct monsoon_session *session);
 
 /* One line on the last failure. Valid until the next call. */
 MONSOON_API const char *monsoon_error(const struct monsoon_session *session);
+
+struct monsoon_job {
+    /* Known from the start. A task's replacement has its rank. */
+    uint32_t rank, workers;
+    bool is_sync;
+    /* The rest is zero until monsoon_next has returned work. */
+    uint32_t servers;
+    uint32_t local_servers; /* those that share this task's memory */
+    uint64_t staleness_bound;
+    /* What the servers do to keep asynchronous training stable; zeros where they do not. */
+    bool momentum_per_worker;
+    uint64_t warm_up_iterations;
+    float spike_limit; /* a gradient's norm is held to this multiple of its running mean */
+    bool has_checkpoint;
+    uint64_t checkpoint_iteration; /* of the latest that the servers have written */
+    uint64_t reserved[4];
+};
+
+MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);
+
+/* Adds a line to the job's log. */
+MONSOON_API int monsoon_note(struct monsoon_session *session, const char *line);
+
+/* Fails the whole job, with this reason. Close the session next. */
+MONSOON_API int monsoon_abort(struct monsoon_session *session, const char *reason);
+
+/* Declaring the model. Every task must declare the same, in the same order. */
 
 /* How the servers change a tensor. */
 enum monsoon_rule {
@@ -74,13 +130,16 @@ struct monsoon_tensor {
     const char *name; /* for messages */
     uint64_t count;   /* of float32 values */
     enum monsoon_rule rule;
-    float rate_scale;  /* multiplies the step's rate */
-    float decay_scale; /* multiplies the step's decays */
+    float rate_scale;  /* Caffe's methods: multiplies the step's rate */
+    float decay_scale; /* Caffe's methods: multiplies the step's decays */
     float keep;
+    uint32_t group;        /* PyTorch's methods: which of a step's groups has its numbers */
+    const uint64_t *shape; /* optional; only compared between tasks */
+    size_t dimension_count;
+    uint64_t reserved[4];
 };
 
-/* Tensors are numbered from 0 as they are declared; `tensor` may be NULL. Every task must declare
- * the same tensors and plan, or the job fails. */
+/* Tensors are numbered from 0 as they are declared; `tensor` may be NULL. */
 MONSOON_API int monsoon_declare(struct monsoon_session *session,
                                 const struct monsoon_tensor *declaration, size_t *tensor);
 
@@ -106,6 +165,9 @@ enum monsoon_method {
     MONSOON_FTRL,
 };
 
+/* The arrays of state that a method keeps for each tensor: from 0 to 4. */
+MONSOON_API size_t monsoon_state_count(enum monsoon_method method);
+
 /* How a table's rows begin. The seed and the id alone fix the values. */
 enum monsoon_initializer {
     MONSOON_CONSTANT, /* the scale itself */
@@ -113,8 +175,25 @@ enum monsoon_initializer {
     MONSOON_NORMAL,   /* with the scale as standard deviation */
 };
 
-/* The arrays of state that a method keeps for each tensor: from 0 to 4. */
-MONSOON_API size_t monsoon_state_count(enum monsoon_method method);
+/* Rows of float32 values under any 64-bit ids. A row takes memory on a server from its first push;
+ * until then, pulls give its initial values. Only the rows that are named ever travel. */
+struct monsoon_table {
+    const char *name;
+    uint32_t width; /* values in a row */
+    enum monsoon_method method;
+    uint32_t group; /* which of a step's groups has its numbers */
+    enum monsoon_initializer initializer;
+    float initial_scale;
+    uint64_t seed;
+    float initial_state;        /* Adagrad's first sum, or FTRL's first n */
+    uint32_t admit_count;       /* tickets that must push an id before it gets a row; 0 is 1 */
+    uint64_t expiry_iterations; /* a row goes after so many without an update; 0 for never */
+    uint64_t reserved[4];
+};
+
+/* Tables are numbered from 0 too, apart from tensors; `table` may be NULL. */
+MONSOON_API int monsoon_declare_table(struct monsoon_session *session,
+                                      const struct monsoon_table *declaration, size_t *table);
 
 /* How the gradients of learned tensors travel. Weights are float32 throughout. */
 enum monsoon_codec {
@@ -125,11 +204,14 @@ enum monsoon_codec {
     MONSOON_INT8,
 };
 
+/* As an end_iteration: the job goes on until its last task has exited. */
+#define MONSOON_OPEN_END UINT64_MAX
+
 struct monsoon_plan {
-    enum monsoon_method method;
+    enum monsoon_method method; /* for the tensors */
     enum monsoon_codec codec;
     uint64_t first_iteration; /* above 0 to resume */
-    uint64_t end_iteration;
+    uint64_t end_iteration;   /* with own data, 0 is an open end too */
     /* There is a cut at each multiple of each period (0 means none), and one at the end. */
     const uint64_t *cut_periods;
     size_t cut_period_count;
@@ -137,23 +219,29 @@ struct monsoon_plan {
     /* If not NULL, one of the job's tasks keeps a TensorBoard event file here, of all their results
      * and scores. A failure to write it is noted in the job's log, and the job goes on. */
     const char *events_folder;
+    bool has_own_data; /* see the top of this file */
+    uint64_t reserved[4];
 };
 
-/* Ends the declarations and makes the arrays below. Does not wait. */
+/* Ends the declarations and makes the arrays below. */
 MONSOON_API int monsoon_start(struct monsoon_session *session, const struct monsoon_plan *plan);
 
 /* A tensor's arrays, or NULL before monsoon_start. They are 64-byte aligned, start as zeros and
  * stay in place until monsoon_close. Servers on this host use them directly, so touch them only
- * between monsoon_next and monsoon_finish, and not after the tensor's monsoon_push. Write the
- * weights only in a MONSOON_LOAD. */
+ * between monsoon_next and monsoon_finish and before the tensor's push, or after the end. Write the
+ * weights only in a MONSOON_LOAD, or for monsoon_store. */
 MONSOON_API float *monsoon_weights(struct monsoon_session *session, size_t tensor);
 MONSOON_API float *monsoon_gradient(struct monsoon_session *session, size_t tensor);
 
+/* Work */
+
 enum monsoon_work_kind {
-    MONSOON_LOAD,   /* write the first weights, and the optimizer's state if resuming */
+    /* Write the first weights, and the optimizer's state if resuming. Rank 0 gets this, if it is
+     * alive. It comes again, to any task, if servers are lost before the first checkpoint. */
+    MONSOON_LOAD,
     MONSOON_TICKET, /* compute a gradient of the weights, and push it */
     MONSOON_CUT,    /* test or save the weights: they hold exactly the tickets before `iteration` */
-    MONSOON_END,    /* the job is done */
+    MONSOON_END,    /* the job is done; monsoon_pull brings its final weights */
 };
 
 struct monsoon_totals {
@@ -170,89 +258,208 @@ struct monsoon_work {
     uint64_t iteration;
     /* In async mode, the iteration. In sync mode, iteration * workers plus a place in the round. */
     uint64_t ticket;
-    bool has_upcoming_ticket; /* a hint, for reading ahead */
+    bool has_upcoming_ticket; /* a hint, for reading ahead; monsoon_upcoming gives more */
     uint64_t upcoming_ticket;
-    bool is_last_cut;             /* before end_iteration if the job was told to stop */
-    bool is_save_requested;       /* `monsoon save` asked for this cut: write a snapshot */
+    bool is_last_cut;       /* before end_iteration if the job was told to stop */
+    bool is_save_requested; /* monsoon_save or `monsoon save` asked for it: write a snapshot */
     struct monsoon_totals totals; /* the job's so far; for a cut */
     /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
      * to a device that has pinned them, and must do so again. */
     bool were_arrays_renewed;
+    uint64_t reserved[4];
 };
 
 /* Waits until the servers have taken the previous work, there is more, and its weights are here. */
 MONSOON_API int monsoon_next(struct monsoon_session *session, struct monsoon_work *work,
                              int timeout_ms);
 
-struct monsoon_step {
-    float rate;
-    float momentum;     /* SGD, Nesterov, Adam */
-    float square_decay; /* of the running squares: RMSProp, AdaDelta, Adam */
-    float epsilon;
-    float l2_decay, l1_decay;
-    /* If above 0, the whole gradient (in sync mode, the round's sum) is first cut to this norm. */
-    float clip_norm;
-    float gradient_scale; /* comes next; sync mode also divides by the number of workers */
-};
-
-/* Says that a tensor's gradient is complete and its weights may be replaced. Does not wait: the
- * transfer overlaps the rest of the computation. Give a ticket's pushes the same step. A gradient
- * with NaN or infinity is never applied; it fails the job. */
-MONSOON_API int monsoon_push(struct monsoon_session *session, size_t tensor,
-                             const struct monsoon_step *step);
-
-/* For a device that encodes gradients itself: it writes whole blocks of 64 values (zeros past the
- * tensor's end) to this 4-byte aligned array, and pushes with this call. In async mode it must
- * also clip them itself. A running tensor is always plain float32. */
-MONSOON_API void *monsoon_encoded_gradient(struct monsoon_session *session, size_t tensor);
-MONSOON_API int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
-                                     const struct monsoon_step *step);
+/* Gives the tickets that this task holds beyond the work at hand, in the order that it will get
+ * them, and asks to be leased `capacity` of them (60 at most) from now on. There are fewer just
+ * after asking, and before a cut. It is a forecast: a dead task's tickets come in between, and a
+ * slow task's go to others. */
+MONSOON_API int monsoon_upcoming(struct monsoon_session *session, uint64_t *tickets,
+                                 size_t capacity, size_t *count);
 
 struct monsoon_result {
     uint64_t samples;
     float loss;
     /* Of the time since monsoon_next, the part spent waiting for samples. The dashboard shows the
-     * rest as computation, and the time within monsoon_push and monsoon_next as the network's. */
+     * rest as computation, and the time within pushes and waits as the network's. */
     double data_seconds;
+    uint64_t reserved[4];
 };
+
+/* Ends the work at hand. For a ticket, every tensor that is not frozen must have been pushed or
+ * skipped. `result`, for a ticket's statistics, may be NULL. */
+MONSOON_API int monsoon_finish(struct monsoon_session *session,
+                               const struct monsoon_result *result);
+
+/* Ends a ticket with no gradient, instead of any push and of monsoon_finish. The ticket is done,
+ * changes nothing, and counts in no round's mean. */
+MONSOON_API int monsoon_pass(struct monsoon_session *session);
+
+/* Pushing and pulling */
+
+/* The numbers of PyTorch's methods and of tables, for some of the tensors and tables. */
+struct monsoon_group {
+    double rate;         /* lr; FTRL's alpha */
+    double momentum;     /* SGD's and RMSprop's; Adam's first beta */
+    double square_decay; /* RMSprop's alpha; Adam's second beta */
+    double epsilon;      /* eps; FTRL's beta */
+    double l2_decay;     /* weight_decay; FTRL's L2 */
+    double l1_decay;     /* FTRL's L1 */
+    double dampening;
+    double rate_decay; /* Adagrad's lr_decay */
+    bool is_nesterov;
+    bool decouples_decay; /* as in AdamW */
+    bool is_centered;
+    bool maximizes;
+    uint64_t reserved[4];
+};
+
+/* How a ticket's gradient is applied. The step of a ticket's first push counts for all of them. */
+struct monsoon_step {
+    /* For Caffe's methods. */
+    float rate;
+    float momentum;     /* SGD, Nesterov, Adam */
+    float square_decay; /* of the running squares: RMSProp, AdaDelta, Adam */
+    float epsilon;
+    float l2_decay, l1_decay;
+    /* If above 0, the tensors' gradient (in sync mode, the round's sum) is first cut to this norm.
+     */
+    float clip_norm;
+    float gradient_scale; /* comes next; 0 is 1. Sync mode also divides by the round's tickets. */
+    /* For PyTorch's methods, and for tables. */
+    const struct monsoon_group *groups;
+    size_t group_count;
+    uint64_t reserved[4];
+};
+
+/* Says that a tensor's gradient is complete. The transfer overlaps the rest of the computation. A
+ * gradient with NaN or infinity is never applied; it fails the job.
+ *
+ * With monsoon_push_pull, fresh weights come back in the same round trip, and may replace the
+ * tensor's at any moment. With monsoon_push they stay readable, and monsoon_next has to fetch new
+ * ones. Use one of the two throughout a ticket. */
+MONSOON_API int monsoon_push(struct monsoon_session *session, size_t tensor,
+                             const struct monsoon_step *step);
+MONSOON_API int monsoon_push_pull(struct monsoon_session *session, size_t tensor,
+                                  const struct monsoon_step *step);
+
+/* Says instead that the tensor has no gradient in this ticket. It and its state stay as they are,
+ * unless another ticket of the round has one: then this counts as zeros in the mean. */
+MONSOON_API int monsoon_skip(struct monsoon_session *session, size_t tensor);
+
+/* For a device that encodes gradients itself: it writes whole blocks of 64 values (zeros past the
+ * tensor's end) to this 4-byte aligned array, and pushes and pulls with this call. In async mode it
+ * must also clip them itself. A running or shared tensor is always plain float32. */
+MONSOON_API void *monsoon_encoded_gradient(struct monsoon_session *session, size_t tensor);
+MONSOON_API int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
+                                     const struct monsoon_step *step);
+
+/* Begins to fetch all the tensors' weights again: in a ticket before its first push, after the end,
+ * or after leaving. In sync mode a ticket's weights are those of its round, so they do not change.
+ * Leave them alone until the request has been waited for. */
+MONSOON_API int monsoon_pull(struct monsoon_session *session, uint64_t *request);
+
+/* Begins to fill `values[count, width]` with the rows of these ids, which may repeat. `values` must
+ * last until the request has been waited for, or the session closed. Any number may be in flight,
+ * at any time after monsoon_next has first returned work. They see all the tickets that this task
+ * has finished; in a cut, or in a ticket in sync mode, exactly the iterations before it. */
+MONSOON_API int monsoon_pull_rows(struct monsoon_session *session, size_t table,
+                                  const uint64_t *ids, size_t count, float *values,
+                                  uint64_t *request);
+
+/* Adds `gradients[count, width]` to the ticket. Those of a repeated id are summed, within a call
+ * and over calls; they travel when the ticket is finished. A table may get no push at all. */
+MONSOON_API int monsoon_push_rows(struct monsoon_session *session, size_t table,
+                                  const uint64_t *ids, size_t count, const float *gradients,
+                                  const struct monsoon_step *step);
+
+/* Both at once: `values` get the rows as they are after this ticket (in sync mode, its round). So
+ * wait for the request only after monsoon_finish. `values` may be `gradients`. */
+MONSOON_API int monsoon_push_pull_rows(struct monsoon_session *session, size_t table,
+                                       const uint64_t *ids, size_t count, const float *gradients,
+                                       const struct monsoon_step *step, float *values,
+                                       uint64_t *request);
+
+#define MONSOON_EVERYTHING 0 /* all requests, and the servers' receipt of finished work */
+
+/* Waits until a request is complete, and then forgets it. Where a request is handed out, NULL may
+ * be given for it instead, by a caller that waits for everything. Only in a cut can the result be
+ * MONSOON_EWITHDRAWN: other pulls ride out a rollback, and bring what the servers then have. */
+MONSOON_API int monsoon_wait(struct monsoon_session *session, uint64_t request, int timeout_ms);
+
+/* Working together */
+
+/* Waits until every other live task has come to its barrier of the same number, or has left. With
+ * own data, all that they pushed before it has then been applied. A replacement passes at once the
+ * barriers that the job has passed, and is not waited for until it has caught up.
+ *
+ * A ticket at hand, with nothing pushed yet, is given back: call monsoon_next afterwards. */
+MONSOON_API int monsoon_barrier(struct monsoon_session *session, int timeout_ms);
+
+/* Waits until this task's pushes have been taken, and tells the others not to wait for it again. A
+ * ticket at hand is given back, as at a barrier. monsoon_next then gives MONSOON_END, and the model
+ * can still be read. Exiting with status 0 is leaving too; being killed is not. */
+MONSOON_API int monsoon_leave(struct monsoon_session *session, int timeout_ms);
+
+/* Saving and loading */
+
+/* Asks for a cut as soon as may be, as `monsoon save` does. The servers write a checkpoint of it
+ * (see struct monsoon_job), and some task gets it as work, with `is_save_requested`. */
+MONSOON_API int monsoon_save(struct monsoon_session *session);
 
 /* In a cut, for the dashboard and TensorBoard: a test's result (32 at most are kept), and where the
  * model was saved. They count once the cut is finished. */
 MONSOON_API int monsoon_score(struct monsoon_session *session, const char *name, float value);
 MONSOON_API int monsoon_saved(struct monsoon_session *session, const char *path);
 
-/* Ends the current work without waiting. For a ticket, every tensor that is not frozen must have
- * been pushed. `result`, for a ticket's statistics, may be NULL. */
-MONSOON_API int monsoon_finish(struct monsoon_session *session,
-                               const struct monsoon_result *result);
-
-/* One array of a tensor's optimizer state, until the next monsoon_next: to write in a MONSOON_LOAD,
- * or to read in a MONSOON_CUT after monsoon_pull_state. NULL at other times, or out of memory.
- * Where the servers keep a momentum for each worker, this is their mean. */
+/* One array of a tensor's optimizer state, until the next monsoon_next: to read after
+ * monsoon_pull_state, or to write in a MONSOON_LOAD or for monsoon_store. It is zeros until then.
+ * Where the servers keep a momentum for each worker, this is their mean. NULL on failure. */
 MONSOON_API float *monsoon_state(struct monsoon_session *session, size_t tensor, size_t index);
 
-/* Returns MONSOON_EWITHDRAWN if the job has rolled back, or another task has done the cut. */
+/* This call, monsoon_read_rows and monsoon_export_table read the model in a cut, which gives
+ * MONSOON_EWITHDRAWN if the job rolls back or another task does the cut. They also work wherever
+ * monsoon_pull does; but there, what other tasks push meanwhile may show in part. */
 MONSOON_API int monsoon_pull_state(struct monsoon_session *session, int timeout_ms);
 
-struct monsoon_job {
-    uint32_t rank, workers, servers;
-    uint32_t local_servers; /* those that share this task's memory */
-    bool is_sync;
-    uint64_t staleness_bound;
-    /* What the servers do to keep asynchronous training stable; zeros where they do not. */
-    bool momentum_per_worker;
-    uint64_t warm_up_iterations;
-    float spike_limit; /* a gradient's norm is held to this multiple of its running mean */
+/* In a ticket before its first push: gives the servers the weights in the arrays, and the state if
+ * monsoon_state has been called in this ticket. Unless it `overwrites`, servers that have begun to
+ * train ignore it, so that a replacement which starts from the top does no harm. The arrays then
+ * hold what the servers have. */
+MONSOON_API int monsoon_store(struct monsoon_session *session, bool overwrites, int timeout_ms);
+
+/* The floats of a table's row: its width, or with the optimizer's state, which follows the weights:
+ * Adagrad's sums, row-wise Adagrad's one sum, Adam's exp_avg and exp_avg_sq, or FTRL's z and n.
+ * 0 if there is no such table. */
+MONSOON_API size_t monsoon_row_size(struct monsoon_session *session, size_t table, bool with_state);
+
+/* Sets rows to `values[count, monsoon_row_size]`, in a MONSOON_LOAD or wherever monsoon_store may
+ * be called. Servers that have begun to train ignore it. */
+MONSOON_API int monsoon_store_rows(struct monsoon_session *session, size_t table,
+                                   const uint64_t *ids, size_t count, const float *values,
+                                   bool with_state, int timeout_ms);
+
+struct monsoon_rows {
+    size_t count;
+    const uint64_t *ids;
+    const float *values; /* [count, monsoon_row_size] */
+    uint64_t reserved[4];
 };
 
-/* Known once monsoon_next has returned work. */
-MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);
+/* Gives the next page of a table's rows, in no order, until the next call. A page of no rows is the
+ * last. Reading begins again after that, with other arguments, and with new work. */
+MONSOON_API int monsoon_read_rows(struct monsoon_session *session, size_t table, bool with_state,
+                                  struct monsoon_rows *page, int timeout_ms);
 
-/* Adds a line to the job's log. */
-MONSOON_API int monsoon_note(struct monsoon_session *session, const char *line);
-
-/* Fails the whole job, with this reason. Close the session next. */
-MONSOON_API int monsoon_abort(struct monsoon_session *session, const char *reason);
+/* Writes or reads a whole table as PREFIX.ids.npy (uint64[n]), PREFIX.values.npy (float32[n,
+ * width]) and perhaps PREFIX.state.npy, a page at a time. Importing is as monsoon_store_rows. */
+MONSOON_API int monsoon_export_table(struct monsoon_session *session, size_t table,
+                                     const char *prefix, bool with_state, int timeout_ms);
+MONSOON_API int monsoon_import_table(struct monsoon_session *session, size_t table,
+                                     const char *prefix, int timeout_ms);
 
 #ifdef __cplusplus
 }

@@ -281,6 +281,11 @@ int monsoon_push(struct monsoon_session *session, size_t tensor, const struct mo
     return push(session, tensor, false, step);
 }
 
+int monsoon_push_pull(struct monsoon_session *session, size_t tensor,
+                      const struct monsoon_step *step) {
+    return push(session, tensor, false, step);
+}
+
 int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
                          const struct monsoon_step *step) {
     return push(session, tensor, true, step);

@@ -232,6 +232,12 @@ void mn_ledger_release_copy(struct mn_ledger *ledger) {
     ledger->held_copy = NO_ITERATION;
 }
 
+uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger) {
+    uint64_t oldest = MN_MIN(ledger->held_copy, ledger->milestones->next_cut);
+    oldest = MN_MIN(oldest, mn_ledger_iteration(ledger));
+    return ledger->has_chore ? MN_MIN(oldest, ledger->chore.number) : oldest;
+}
+
 void mn_ledger_stop(struct mn_ledger *ledger) {
     Mn__Milestones *milestones = ledger->milestones;
     milestones->end_iteration = MN_MIN(milestones->end_iteration, first_unleased_iteration(ledger));

@@ -44,6 +44,9 @@ void mn_ledger_request_copy(struct mn_ledger *ledger);
 bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration);
 void mn_ledger_release_copy(struct mn_ledger *ledger);
 
+/* No copy of a cut below this iteration will be read again. */
+uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger);
+
 /* Asks for a cut that the application sees, as soon as may be; its Work has this `save`. A number
  * that was asked for before is ignored. */
 void mn_ledger_request_save(struct mn_ledger *ledger, uint32_t number);

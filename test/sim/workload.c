@@ -96,8 +96,8 @@ static int do_ticket(struct world *world, struct process *task, struct mn_error 
     struct mn_arrays *arrays = mn_task_arrays(task->task);
     struct monsoon_step step = {.rate = 1, .gradient_scale = 1};
     if (!problem->is_plain)
-        step = (struct monsoon_step){0.01f, 0.9f, 0.99f, 1e-8f, 0.01f, 0, problem->clips ? 2000 : 0,
-                                     1};
+        step = (struct monsoon_step){
+            .rate = 0.01f, 0.9f, 0.99f, 1e-8f, 0.01f, 0, problem->clips ? 2000 : 0, 1};
     if (task->has_pushed_first) {
         MN_TRY(mn_task_push(task->task, LEARNED, false, &step, err));
         return mn_task_finish(task->task, &(struct monsoon_result){.samples = 1}, err);

@@ -54,7 +54,7 @@ static int declare(struct mn_trainer *trainer, struct mn_error *err) {
         const struct mn_param *param = &training->params->params[i];
         char *name = mn_format("layer \"%s\", blob %zu", param->layer, param->index);
         struct monsoon_tensor tensor = {
-            name,
+            .name = name,
             mn_shape_count(&param->shape),
             rule_for(training, param),
             param->lr_mult,
