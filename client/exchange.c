@@ -7,13 +7,6 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
-enum {
-    /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
-     * even the slowest link's round trip. */
-    RESEND_MS = 1000,
-    MAX_RESEND_MS = 32000,
-};
-
 struct chunk {
     uint64_t request; /* 0 unless an answer is awaited */
     uint64_t version; /* of the weights held */
@@ -39,7 +32,7 @@ struct mn_exchange {
     uint64_t latest_request;
 
     struct mn_exchange_state state;
-    bool is_store, is_push, is_pull;
+    bool is_store, overwrites, is_push, is_pull;
     uint32_t plane;
     float *values;
     uint64_t ticket;
@@ -123,7 +116,7 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
         server->is_attached = !map->allow_shared_memory || server->capacity == 0;
         server->queue = mn_alloc(server->capacity, sizeof *server->queue);
         server->resend_at_ms = MN_NEVER;
-        server->patience_ms = RESEND_MS;
+        server->patience_ms = MN_RESEND_MS;
     }
     for (uint32_t index = 0; index < count; index++) {
         struct chunk *chunk = &exchange->chunks[index];
@@ -166,7 +159,9 @@ void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float 
     begin(exchange, false, false, pull);
 }
 
-void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values) {
+void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values,
+                       bool overwrites) {
+    exchange->overwrites = overwrites;
     exchange->values = values;
     exchange->plane = plane;
     begin(exchange, true, false, NULL);
@@ -177,25 +172,31 @@ void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__S
     exchange->values = exchange->config.window->weights;
     exchange->plane = 0;
     exchange->ticket = ticket;
+    mn_exchange_restep(exchange, step);
+    begin(exchange, false, true, pull);
+}
+
+void mn_exchange_restep(struct mn_exchange *exchange, const Mn__Step *step) {
     mn_message_free(exchange->step);
     exchange->step = mn_message_copy(step);
-    begin(exchange, false, true, pull);
 }
 
 const struct mn_exchange_state *mn_exchange_state(const struct mn_exchange *exchange) {
     return &exchange->state;
 }
 
-static void send_attach(struct mn_exchange *exchange, const struct server *server,
-                        struct mn_outbox *outbox) {
-    const struct mn_window *window = exchange->config.window;
+void mn_offer_window(const struct mn_exchange_config *config, const struct mn_window *window,
+                     const Mn__ServerAddress *server, struct mn_outbox *outbox) {
+    Mn__Sender sender = config->sender;
+    bool is_for_rows = window != config->window;
     Mn__Attach attach = {MN_MESSAGE(attach),
-                         &exchange->config.sender,
-                         exchange->config.pid,
+                         &sender,
+                         config->pid,
                          (uint32_t)window->fd,
-                         {MN_WINDOW_TOKEN_BYTES, window->token}};
-    mn_outbox_send_to_server(outbox, server->address, MN_ENVELOPE(ATTACH, attach, &attach), NULL,
-                             0);
+                         {MN_WINDOW_TOKEN_BYTES, window->token},
+                         .has_is_for_rows = is_for_rows,
+                         .is_for_rows = is_for_rows};
+    mn_outbox_send_to_server(outbox, server, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0);
 }
 
 /* The values that go with a chunk in the payload frame. */
@@ -226,6 +227,8 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
                                  server->is_shared && !exchange->is_store && exchange->plane == 0,
                              .has_store_plane = exchange->is_store,
                              .store_plane = exchange->plane,
+                             .has_overwrites = exchange->is_store,
+                             .overwrites = exchange->overwrites,
                              .push = exchange->is_push && gives ? &push : NULL,
                              .pull = exchange->is_pull ? &exchange->pull : NULL};
     size_t chunk_bytes =
@@ -266,11 +269,11 @@ void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_o
         if (server->is_attached && server->awaited == 0) server->resend_at_ms = MN_NEVER;
         if (now_ms >= server->resend_at_ms) {
             requeue_awaited(exchange, server);
-            server->patience_ms = MN_MIN(2 * server->patience_ms, MAX_RESEND_MS);
+            server->patience_ms = MN_MIN(2 * server->patience_ms, MN_MAX_RESEND_MS);
             server->resend_at_ms = MN_NEVER;
         }
         if (!server->is_attached && server->resend_at_ms == MN_NEVER)
-            send_attach(exchange, server, outbox);
+            mn_offer_window(&exchange->config, exchange->config.window, server->address, outbox);
         while (server->is_attached && server->queued &&
                server->in_flight_bytes < MN_IN_FLIGHT_BYTES)
             send_batch(exchange, server, outbox);
@@ -360,7 +363,7 @@ static int take_reply(struct mn_exchange *exchange, struct server *server,
         if (!is_known || (offset + count) * sizeof(float) > event->payload_bytes)
             return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
         if (entry->request == exchange->chunks[entry->chunk].request) {
-            server->patience_ms = RESEND_MS;
+            server->patience_ms = MN_RESEND_MS;
             server->resend_at_ms = MN_NEVER;
             MN_TRY(take_entry(exchange, entry, is_inline ? event->payload + offset : NULL, err));
         }

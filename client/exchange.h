@@ -1,13 +1,20 @@
 /* Moves a task's chunks to and from the servers: batching, a bound on the bytes in flight, and
  * sending again after silence. No I/O.
  *
- * There is one operation at a time, over all dense chunks. Only the answer to a chunk's latest request
- * counts, and a server serves requests in rising order; so when an operation is complete, no
- * server will touch the task's memory again until the next. */
+ * There is one operation at a time, over all dense chunks. Only the answer to a chunk's latest
+ * request counts, and a server serves requests in rising order; so when an operation is complete,
+ * no server will touch the task's memory again until the next. */
 #pragma once
 
 #include "client/layout.h"
 #include "proto/window.h"
+
+enum {
+    /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
+     * even the slowest link's round trip. */
+    MN_RESEND_MS = 1000,
+    MN_MAX_RESEND_MS = 32000,
+};
 
 struct mn_exchange;
 
@@ -18,6 +25,10 @@ struct mn_exchange_config {
     struct mn_window *window;
     uint32_t pid;
 };
+
+/* Sends an Attach. A window other than the config's is for rows. */
+void mn_offer_window(const struct mn_exchange_config *config, const struct mn_window *window,
+                     const Mn__ServerAddress *server, struct mn_outbox *outbox);
 
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config);
 void mn_exchange_free(struct mn_exchange *exchange);
@@ -34,13 +45,17 @@ void mn_exchange_abandon(struct mn_exchange *exchange);
 /* Each of the next three begins an operation. A pull may be broken off by any of them; a store or
  * a push must have been acknowledged first. `values` is a whole flat range. */
 void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float *values);
-void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values);
+void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values,
+                       bool overwrites);
 
 /* `pull` (which may be NULL) goes with the push, and fills the window's weights. Nothing is sent
  * for a chunk until it is released. The step is copied; a void one sends no values. */
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull);
 void mn_exchange_release(struct mn_exchange *exchange, uint32_t index);
+
+/* Replaces the step of the push. The new one must be right for the chunks released so far too. */
+void mn_exchange_restep(struct mn_exchange *exchange, const Mn__Step *step);
 
 struct mn_exchange_state {
     uint32_t unacknowledged; /* chunks of the push or store */

@@ -60,10 +60,10 @@ int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, s
                  const uint64_t *ids, float *values, struct mn_row_pull **out,
                  struct mn_error *err);
 
-/* In a cut, begins to fetch the next rows (perhaps none) of one of the MN_ROW_CHUNKS slices of a
+/* Begins to fetch the next rows (perhaps none) of one of the MN_ROW_CHUNKS slices of a
  * table. The cursor is 0 at first, and comes back as 0 after the last rows. */
 struct mn_row_scan {
-    uint64_t cut;
+    uint64_t cut; /* or UINT64_MAX, for the rows as they are */
     uint32_t table, slice;
     bool with_state;
     uint64_t cursor;

@@ -202,7 +202,7 @@ static void conclude_if_acknowledged(struct mn_task *task) {
         task->plane < monsoon_state_count(task->layout->model->method)) {
         task->plane++;
         mn_exchange_store(task->exchange, task->plane,
-                          mn_arrays_plane(&task->arrays, task->plane, NULL));
+                          mn_arrays_plane(&task->arrays, task->plane, NULL), false);
         return;
     }
     if (task->work.kind == MN__WORK__KIND__TICKET)
@@ -453,7 +453,7 @@ int mn_task_finish(struct mn_task *task, const struct monsoon_result *result,
     if (task->work.kind == MN__WORK__KIND__TICKET) {
         MN_TRY(close_push(task, err));
     } else if (task->work.kind == MN__WORK__KIND__LOAD) {
-        mn_exchange_store(task->exchange, 0, task->arrays.window->weights);
+        mn_exchange_store(task->exchange, 0, task->arrays.window->weights, false);
     } else if (mn_exchange_state(task->exchange)->undelivered > 0) {
         return mn_fail(err, MN_EINVAL, "monsoon_pull_state has not completed");
     }

@@ -88,10 +88,16 @@ void mn_chunk_free(struct mn_chunk *chunk) {
 
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply) {
-    if (chunk->tickets.has_begun) {
+    if (chunk->tickets.has_begun)
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    } else if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, NULL, values,
-                                  chunk->squared_norms, &reply->bad_tensor)) {
+    else
+        mn_chunk_overwrite(chunk, plane, values, reply);
+}
+
+void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                        Mn__ChunkReply *reply) {
+    if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, NULL, values,
+                           chunk->squared_norms, &reply->bad_tensor)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
         reply->has_bad_tensor = true;
     } else {
@@ -256,10 +262,15 @@ static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration)
     return iteration + 1 == summed ? chunk->previous_weights : NULL;
 }
 
-const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull,
+const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, float *scratch,
                            Mn__ChunkReply *reply) {
     uint64_t version = reply->version = chunk->values.version;
-    if (!chunk->rules->policy->is_sync && !pull->is_cut) return chunk->values.weights;
+    bool wants_latest = !chunk->rules->policy->is_sync || pull->iteration == UINT64_MAX;
+    if (!pull->is_cut && pull->plane > 0 && (wants_latest || pull->iteration <= version)) {
+        mn_update_read_state(chunk->rules, &chunk->values, pull->plane - 1, scratch);
+        return scratch;
+    }
+    if (!pull->is_cut && wants_latest) return chunk->values.weights;
 
     /* A closed chunk still gives its norm, since the task that closed it may have died before it
      * reached the others. */

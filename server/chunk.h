@@ -24,6 +24,10 @@ void mn_chunk_free(struct mn_chunk *chunk);
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply);
 
+/* Sets it even so. */
+void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                        Mn__ChunkReply *reply);
+
 struct mn_push {
     uint64_t ticket;
     uint64_t pulled_version;
@@ -49,8 +53,8 @@ const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iterat
                                    uint32_t plane);
 
 /* Returns the values asked for, valid until the chunk next changes; or NULL with the reply's
- * delivery saying whether they are still to come. */
-const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull,
+ * delivery saying whether they are still to come. State outside a cut is put in `scratch`. */
+const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, float *scratch,
                            Mn__ChunkReply *reply);
 
 /* Changes whenever a pull that had to wait might get a different answer. */

@@ -34,7 +34,7 @@ static bool apply(struct mn_shard *shard, const Mn__Change *change, const void *
     case MN__CHANGE__KIND__STORE:
         if (change->number < mn_layout_planes(shard->layout) &&
             count == mn_layout_chunk_values(shard->layout, change->chunk))
-            mn_chunk_store(chunk, (uint32_t)change->number, payload, &reply);
+            mn_chunk_overwrite(chunk, (uint32_t)change->number, payload, &reply);
         return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     case MN__CHANGE__KIND__PUSH: return apply_push(shard, change, payload);
     case MN__CHANGE__KIND__CLIP:

@@ -8,7 +8,8 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "server/shard_parts.h"
+#include "client/row_lanes.h"
+#include "server/service_parts.h"
 
 /* A reply under construction. */
 struct batch {
@@ -20,14 +21,22 @@ struct batch {
     size_t payload_bytes;
 };
 
-static int check_sender(const struct mn_shard *shard, const Mn__Sender *sender,
-                        struct mn_error *err) {
+int mn_shard_check_sender(const struct mn_shard *shard, const Mn__Sender *sender,
+                          struct mn_error *err) {
     if (sender->rank < shard->policy->workers) return MN_OK;
     return mn_fail(err, MN_EINVAL, "the job has no rank %" PRIu32, sender->rank);
 }
 
-/* NULL for a task that has been replaced. */
-static struct mn_rank *greet(struct mn_shard *shard, const Mn__Sender *sender, uint64_t peer) {
+int mn_shard_check_step(const struct mn_shard *shard, uint64_t ticket, const Mn__Step *step,
+                        struct mn_error *err) {
+    if (mn_shard_accepts_step(shard, step)) return MN_OK;
+    return mn_fail(err, MN_EINVAL,
+                   "ticket %" PRIu64 " lacks a group, or has a rate, momentum or decay that "
+                   "would make the weights infinite",
+                   ticket);
+}
+
+struct mn_rank *mn_shard_greet(struct mn_shard *shard, const Mn__Sender *sender, uint64_t peer) {
     struct mn_rank *rank = &shard->ranks[sender->rank];
     if (sender->task < rank->task) return NULL;
     if (sender->task > rank->task) {
@@ -41,16 +50,18 @@ static struct mn_rank *greet(struct mn_shard *shard, const Mn__Sender *sender, u
 int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                     struct mn_error *err) {
     const Mn__Attach *attach = event->message->attach;
-    MN_TRY(check_sender(shard, attach->sender, err));
+    MN_TRY(mn_shard_check_sender(shard, attach->sender, err));
     if (attach->token.len != MN_WINDOW_TOKEN_BYTES)
         return mn_fail(err, MN_EINVAL, "a token of the wrong size");
-    struct mn_rank *rank = greet(shard, attach->sender, event->from);
+    struct mn_rank *rank = mn_shard_greet(shard, attach->sender, event->from);
     if (!rank) return MN_OK;
     mn_window_opener *open_window = shard->config.open_window;
-    if (!rank->window && open_window)
-        rank->window =
-            open_window(attach->pid, attach->descriptor, attach->token.data, shard->layout->count);
-    Mn__Attached attached = {MN_MESSAGE(attached), shard->generation, rank->window != NULL};
+    struct mn_window **window = attach->is_for_rows ? &rank->row_window : &rank->window;
+    if (!*window && open_window)
+        *window = open_window(attach->pid, attach->descriptor, attach->token.data,
+                              attach->is_for_rows ? MN_ROW_WINDOW_VALUES : shard->layout->count);
+    Mn__Attached attached = {MN_MESSAGE(attached), shard->generation, *window != NULL,
+                             attach->has_is_for_rows, attach->is_for_rows};
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
     return MN_OK;
 }
@@ -68,19 +79,15 @@ static int check_transfer(const struct mn_shard *shard, const struct mn_event *e
     const Mn__Transfer *transfer = event->message->transfer;
     const Mn__Push *push = transfer->push;
     const Mn__Pull *pull = transfer->pull;
-    MN_TRY(check_sender(shard, transfer->sender, err));
+    MN_TRY(mn_shard_check_sender(shard, transfer->sender, err));
     if (transfer->n_chunks > MN_BATCH_CHUNKS ||
         (push && push->n_pulled_versions != transfer->n_chunks))
         return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or versions");
     size_t states = mn_layout_planes(shard->layout) - 1;
     if ((transfer->has_store_plane && (transfer->store_plane > states || push)) ||
-        (pull && pull->plane > (pull->is_cut && !transfer->is_shared ? states : 0)))
+        (pull && pull->plane > (transfer->is_shared ? 0 : states)))
         return mn_fail(err, MN_EINVAL, "a transfer of a plane that cannot be moved that way");
-    if (push && !mn_shard_accepts_step(shard, push->step))
-        return mn_fail(err, MN_EINVAL,
-                       "ticket %" PRIu64 " has a rate, momentum or decay that "
-                       "would make the weights infinite",
-                       push->ticket);
+    if (push) MN_TRY(mn_shard_check_step(shard, push->ticket, push->step, err));
 
     size_t bytes = 0;
     for (size_t i = 0; i < transfer->n_chunks; i++) {
@@ -132,7 +139,7 @@ static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__Chu
     Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, index, .number = pull.iteration};
     if (pull.is_cut && mn_chunk_copy(shard->chunks[index].chunk, pull.iteration))
         mn_forwarder_record(shard->forwarder, copy, NULL);
-    const float *values = mn_chunk_pull(shard->chunks[index].chunk, &pull, entry);
+    const float *values = mn_chunk_pull(shard->chunks[index].chunk, &pull, shard->decoded, entry);
     request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
     if (!values) return;
 
@@ -170,7 +177,10 @@ static void take_values(struct mn_shard *shard, const Mn__Transfer *transfer, si
         change.rank = rank;
         change.payload_bytes = is_void ? 0 : (uint32_t)mn_layout_push_bytes(shard->layout, index);
     } else {
-        mn_chunk_store(chunk, transfer->store_plane, (const float *)incoming, entry);
+        if (transfer->overwrites)
+            mn_chunk_overwrite(chunk, transfer->store_plane, (const float *)incoming, entry);
+        else
+            mn_chunk_store(chunk, transfer->store_plane, (const float *)incoming, entry);
         change.kind = MN__CHANGE__KIND__STORE;
         change.number = transfer->store_plane;
         change.payload_bytes = (uint32_t)incoming_bytes(shard, transfer, index);
@@ -235,7 +245,7 @@ int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
                       struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__Transfer *transfer = event->message->transfer;
     MN_TRY(check_transfer(shard, event, err));
-    if (!greet(shard, transfer->sender, event->from)) return MN_OK;
+    if (!mn_shard_greet(shard, transfer->sender, event->from)) return MN_OK;
 
     size_t first_reply = outbox->letter_count;
     struct batch batch = {.outbox = outbox, .peer = event->from};

@@ -24,7 +24,8 @@ struct mn_held_chunk {
 
 struct mn_rank {
     uint64_t task, peer;
-    struct mn_window *window;
+    struct mn_window *window, *row_window;
+    struct mn_served_lane *lanes; /* NULL until it has sent rows */
 };
 
 struct mn_shard {
@@ -64,5 +65,8 @@ int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct
                     struct mn_error *err);
 int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
                       struct mn_outbox *outbox, struct mn_error *err);
+int mn_shard_transfer_rows(struct mn_shard *shard, const struct mn_event *event,
+                           struct mn_outbox *outbox, struct mn_error *err);
+void mn_rank_forget_rows(struct mn_rank *rank);
 int mn_shard_follow(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                     struct mn_error *err);
