@@ -87,7 +87,8 @@ def module_for(layer: Message, x: Any) -> Any:
 class Net:
     def __init__(self, path: Path, device: str, memory_format: Any) -> None:
         source, *layers = training_layers(path)
-        if source["data_param"]:
+        self.reads_fashion = bool(source["data_param"])
+        if self.reads_fashion:
             shape = [number(source["data_param"][0], "batch_size"), *FASHION_IMAGE]
         else:
             shape = [int(dim) for dim in source["dummy_data_param"][0]["shape"][0]["dim"]]
@@ -108,12 +109,21 @@ class Net:
             self.steps.append((module, layer["bottom"], layer["top"][0]))
             with torch.no_grad():
                 blobs[layer["top"][0]] = module(*(blobs[name] for name in layer["bottom"]))
+        self.last_readers = {name: at for at, step in enumerate(self.steps) for name in step[1]}
+
+    def scores(self) -> Any:
+        """Keeps only the blobs that a later layer reads, as a net written by hand would."""
+        blobs = dict(self.inputs)
+        for at, (module, bottoms, top) in enumerate(self.steps[:-1]):
+            result = module(*[blobs[name] for name in bottoms])
+            for name in bottoms:
+                if self.last_readers[name] == at:
+                    del blobs[name]
+            blobs[top] = result
+        return result
 
     def loss(self) -> Any:
-        blobs = dict(self.inputs)
-        for module, bottoms, top in self.steps:
-            blobs[top] = module(*[blobs[name] for name in bottoms])
-        return blobs["loss"]
+        return self.steps[-1][0](self.scores(), self.inputs["label"])
 
 
 def samples_per_second(net: Net, args: argparse.Namespace) -> float:

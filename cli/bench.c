@@ -12,6 +12,8 @@ static const struct {
     mn_command *run;
     const char *about; /* NULL hides it */
 } benchmarks[] = {
+    {"train", mn_bench_train, "How fast a net trains, and what limits it"},
+    {"time", mn_bench_time, "Each layer's forward and backward time"},
     {"faults", mn_bench_faults, "What a killed, frozen or slow process costs a job"},
     {"task", mn_bench_task, NULL},
 };

@@ -115,11 +115,21 @@ static void deliver(const struct mn_executable *executable, const struct mn_op *
     if (step->on_gradient) step->on_gradient(step->context, op->param);
 }
 
-/* The thread's own time, so that a busy machine does not distort a profile. */
-static double thread_seconds(void) {
+static double now_seconds(void) {
     struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static void call_kernel(const struct mn_executable *executable, size_t index,
+                        struct mn_call *call) {
+    call->op = &executable->program->ops[index];
+    call->state = executable->kernels[index].state;
+    for (int role = 0; role < MN_ROLE_COUNT; role++) {
+        call->in[role] = address(executable, &call->op->in[role]);
+        call->out[role] = address(executable, &call->op->out[role]);
+    }
+    executable->kernels[index].run(call);
 }
 
 int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
@@ -129,21 +139,18 @@ int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
     struct mn_call call = {
         .batch = step->batch, .workspace = executable->workspace, .fault = fault, .err = err};
     err->code = MN_OK;
+    double start = step->op_seconds ? now_seconds() : 0;
     for (size_t i = 0; i < program->op_count && !fault->op; i++) {
         const struct mn_op *op = &program->ops[i];
-        if (op->kind == MN_OP_GRADIENT_READY) {
+        if (op->kind == MN_OP_GRADIENT_READY)
             deliver(executable, op, step);
-            continue;
+        else
+            call_kernel(executable, i, &call);
+        if (step->op_seconds) {
+            double end = now_seconds();
+            step->op_seconds[i] += end - start;
+            start = end;
         }
-        call.op = op;
-        call.state = executable->kernels[i].state;
-        for (int role = 0; role < MN_ROLE_COUNT; role++) {
-            call.in[role] = address(executable, &op->in[role]);
-            call.out[role] = address(executable, &op->out[role]);
-        }
-        double start = step->op_seconds ? thread_seconds() : 0;
-        executable->kernels[i].run(&call);
-        if (step->op_seconds) step->op_seconds[i] += thread_seconds() - start;
         if (err->code != MN_OK)
             return mn_error_prefix(err, "layer \"%s\"", program->layer_names[op->layer]);
     }

@@ -65,6 +65,11 @@ static bool absorb_operand(struct mn_op *norm, int function, const struct mn_ten
     return true;
 }
 
+static void remove_fused(struct mn_graph *graph, struct mn_op *map, const struct mn_op *host) {
+    map->kind = MN_OP_REMOVED;
+    if (!graph->is_backward && map->layer != host->layer) graph->hosts[map->layer] = host->layer;
+}
+
 static bool absorb_reader(struct mn_graph *graph, struct usage *usage, size_t index) {
     struct mn_op *op = &graph->program.ops[index];
     struct mn_tensor *y = &op->out[MN_Y];
@@ -86,7 +91,7 @@ static bool absorb_reader(struct mn_graph *graph, struct usage *usage, size_t in
         return false;
     y->buffer = result->buffer;
     usage[y->buffer].writer = index;
-    map->kind = MN_OP_REMOVED;
+    remove_fused(graph, map, op);
     return true;
 }
 
@@ -141,7 +146,7 @@ void mn_fuse_maps(struct mn_graph *graph) {
          * have been dealt with. */
         struct mn_op *reader = &graph->program.ops[result->reader];
         if (mn_has_expression(reader) && inline_into(graph, usage, i, reader))
-            map->kind = MN_OP_REMOVED;
+            remove_fused(graph, map, reader);
         mn_free_terms(graph);
     }
     free(usage);

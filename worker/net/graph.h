@@ -23,6 +23,7 @@ struct mn_graph {
     size_t layer; /* these two are stamped on new ops */
     bool is_backward;
     struct mn_term *terms; /* all of them, for freeing */
+    size_t *hosts;         /* for each layer, the one whose op has taken over some of its work */
     uint64_t lowering;     /* numbers the walks over terms */
     struct mn_error error;
 };

@@ -16,6 +16,7 @@ void mn_net_free(struct mn_net *net) {
     for (size_t i = 0; i < net->description->n_layer; i++) free(net->top_shapes[i]);
     mn_sinks_free(net->sinks);
     mn_params_clear(&net->params);
+    free(net->graph.hosts);
     mn_graph_clear(&net->graph);
     free(net->top_shapes);
     free(net->layer_names);
@@ -53,6 +54,21 @@ const struct mn_shape *mn_net_top_shapes(const struct mn_net *net, size_t layer)
 
 const struct mn_program *mn_net_program(const struct mn_net *net) {
     return &net->graph.program;
+}
+
+static bool has_forward_op(const struct mn_program *program, size_t layer) {
+    for (size_t i = 0; i < program->op_count; i++)
+        if (program->ops[i].layer == layer && !program->ops[i].is_backward) return true;
+    return false;
+}
+
+size_t mn_net_fused_into(const struct mn_net *net, size_t layer) {
+    size_t host = net->graph.hosts[layer];
+    for (size_t i = 0; i < net->description->n_layer; i++) {
+        if (net->graph.hosts[host] == host || has_forward_op(&net->graph.program, host)) break;
+        host = net->graph.hosts[host];
+    }
+    return host;
 }
 
 static size_t output_bytes(const struct mn_buffer *buffer) {

@@ -131,5 +131,8 @@ void mn_net_set_input(struct mn_net *net, const char *name, const float *values)
 /* The shapes of a layer's tops. Layers are numbered as the parameter table's owners. */
 const struct mn_shape *mn_net_top_shapes(const struct mn_net *net, size_t layer);
 
+/* The layer whose ops do some or all of this one's work, or else `layer`. */
+size_t mn_net_fused_into(const struct mn_net *net, size_t layer);
+
 /* What the back end runs; see kernels/backend.h. */
 const struct mn_program *mn_net_program(const struct mn_net *net);

@@ -196,6 +196,8 @@ static int plan(struct mn_net *net, struct mn_error *err) {
     mn_graph_init(&net->graph);
     net->graph.program.layer_names = net->layer_names = mn_alloc(count, sizeof *net->layer_names);
     net->top_shapes = mn_alloc(count, sizeof *net->top_shapes);
+    net->graph.hosts = mn_alloc(count, sizeof *net->graph.hosts);
+    for (size_t i = 0; i < count; i++) net->graph.hosts[i] = i;
     net->params.owners = mn_alloc(count, sizeof *net->params.owners);
     net->params.table = (struct mn_param_table){
         .net_name = net->description->name ? net->description->name : "",
