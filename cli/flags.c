@@ -21,8 +21,11 @@ static void describe_value(const struct mn_flag *flag, char *text, size_t size) 
         used += (size_t)snprintf(text + used, size - used, "%s%s", i ? "|" : "", flag->choices[i]);
 }
 
+/* cli/help_page.c reads this back: two spaces at least come before a flag's help. */
 static void print_help(const struct mn_usage *usage) {
-    printf("Usage: monsoon %s %s\n\n%s\n\n", usage->command, usage->synopsis, usage->about);
+    printf("Usage: monsoon %s%s%s\n\n%s\n", usage->command, *usage->synopsis ? " " : "",
+           usage->synopsis, usage->about);
+    if (usage->flags && usage->flags->name) putchar('\n');
     for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++) {
         if (!flag->help) continue;
         char value[96];

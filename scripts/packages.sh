@@ -2,7 +2,7 @@
 # The Debian 12 packages that monsoon needs, and how to install them.
 
 build_packages=(
-    gcc libc6-dev binutils cmake ninja-build pkg-config
+    gcc libc6-dev binutils cmake ninja-build pkg-config patchelf
     libzmq3-dev libsodium-dev libjansson-dev libxxhash-dev
     libprotobuf-c-dev protobuf-c-compiler
     libprotobuf-dev # for descriptor.proto
@@ -16,6 +16,7 @@ test_packages=(
     libomp-dev # clang-tidy cannot read GCC's omp.h
 )
 slow_test_packages=(chromium chromium-driver)
+slow_test_packages+=(bubblewrap git systemd mandoc zsh fish) # for the packages and the manual
 
 missing_packages() {
     local package
