@@ -238,6 +238,17 @@ static void set_transfer(CURL *handle, struct exchange *exchange, long timeout_s
     SET(SEEKDATA, exchange);
 }
 
+/* The libcurl in a tarball or wheel was built for Debian, whose list of authorities other systems
+ * keep elsewhere. NULL leaves the choice to libcurl. */
+static const char *find_system_authorities(void) {
+    static const char *const others[] = {"/etc/pki/tls/certs/ca-bundle.crt",
+                                         "/etc/ssl/ca-bundle.pem"};
+    if (access("/etc/ssl/certs/ca-certificates.crt", F_OK) == 0) return NULL;
+    for (size_t i = 0; i < MN_COUNT(others); i++)
+        if (access(others[i], R_OK) == 0) return others[i];
+    return NULL;
+}
+
 static void set_trust(CURL *handle, const struct mn_http_request *request) {
     bool is_secure = mn_url_split(request->url).scheme == MN_SCHEME_HTTPS;
 #if CURL_AT_LEAST_VERSION(7, 85, 0)
@@ -247,6 +258,7 @@ static void set_trust(CURL *handle, const struct mn_http_request *request) {
 #endif
     const char *authorities = request->authority_file;
     if (!authorities) authorities = mn_setting("SSL_CERT_FILE");
+    if (!authorities) authorities = find_system_authorities();
     if (authorities) SET(CAINFO, authorities);
     if (request->is_web) {
         /* After some redirects libcurl would go on with a GET, and lose the upload. */
