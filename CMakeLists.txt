@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(monsoon VERSION 0.1.0 LANGUAGES C)
+# The one place for the version: the program, the library and every package take it from here.
+project(monsoon VERSION 0.1.0 LANGUAGES NONE
+  DESCRIPTION "Parameter-server training for Caffe nets, PyTorch models and sparse tables")
 
 option(MONSOON_WERROR "Treat warnings as errors" OFF)
 option(MONSOON_TESTS "Build the unit tests (needs cmocka)" OFF)
@@ -8,6 +10,9 @@ set(MONSOON_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+include(cmake/Dependencies.cmake)
+include(GNUInstallDirs)
+
 # Assertions guard invariants and stay on in every build.
 set(CMAKE_C_FLAGS_RELEASE "-O2 -g1")
 set(CMAKE_C_STANDARD 11)
@@ -30,7 +35,6 @@ if(MONSOON_SANITIZE)
   add_link_options(-fsanitize=${MONSOON_SANITIZE})
 endif()
 
-find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
@@ -39,6 +43,15 @@ include(cmake/Modules.cmake)
 foreach(folder base proto storage kernels client server scheduler worker cli)
   add_subdirectory(${folder})
 endforeach()
+
+# The way from the installed program to the CUDA module.
+file(RELATIVE_PATH program_to_modules ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/monsoon)
+set_property(SOURCE kernels/cuda_loader.c TARGET_DIRECTORY mn_kernels APPEND PROPERTY
+  COMPILE_DEFINITIONS MN_MODULE_FOLDER="${program_to_modules}")
+
+if(TARGET monsoon_library)
+  include(cmake/Install.cmake)
+endif()
 
 if(MONSOON_TESTS)
   enable_testing()

@@ -1,4 +1,5 @@
 /* monsoon doctor: what this host can compute on, and with which libraries. */
+#include <dlfcn.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,9 +18,10 @@ static void print_row(const char *title, const char *text) {
 /* A library's version is in the name of the file that it was loaded from. */
 static int print_library(struct dl_phdr_info *loaded, size_t size, void *unused) {
     static const char *const stems[] = {
-        "libzmq",    "libsodium",  "libprotobuf-c", "liblmdb",        "libdnnl",
-        "libgomp",   "libjpeg",    "libpng",        "libjansson",     "libcuda.",
-        "libcudart", "libcublas.", "libcudnn.",     "libmonsoon_cuda"};
+        "libzmq",     "libsodium",  "libprotobuf-c", "liblmdb",         "libdnnl",
+        "libgomp",    "libjpeg",    "libpng",        "libjansson",      "libcuda.",
+        "libcudart",  "libcublas.", "libcudnn.",     "libmonsoon_cuda", "libcurl",
+        "libarchive", "libhdf5",    "libmicrohttpd"};
     (void)size, (void)unused;
     for (size_t i = 0; i < MN_COUNT(stems); i++) {
         if (strncmp(mn_path_name(loaded->dlpi_name), stems[i], strlen(stems[i])) != 0) continue;
@@ -28,6 +30,16 @@ static int print_library(struct dl_phdr_info *loaded, size_t size, void *unused)
         free(path);
     }
     return 0;
+}
+
+/* Jobs load these only when they need them, which is late to learn that one is missing. */
+static int load_libraries(struct mn_error *err) {
+    static const char *const names[] = {MN_LOADED_LIBRARIES};
+    int code = MN_OK;
+    for (size_t i = 0; i < MN_COUNT(names); i++)
+        if (!dlopen(names[i], RTLD_NOW | RTLD_LOCAL))
+            code = mn_fail(err, MN_EIO, "%s does not load: %s", names[i], dlerror());
+    return code;
 }
 
 static void print_gpus(const struct mn_cuda_module *module, int count) {
@@ -88,7 +100,8 @@ int mn_command_doctor(int argc, char **argv, struct mn_error *err) {
     MN_TRY(print_device("--device cpu", MN_DEVICE_CPU, err));
     print_cuda();
     MN_TRY(print_device("--device auto", MN_DEVICE_AUTO, err));
+    int code = load_libraries(err);
     puts("Libraries");
     dl_iterate_phdr(print_library, NULL);
-    return MN_OK;
+    return code;
 }

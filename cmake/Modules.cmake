@@ -19,13 +19,17 @@ endfunction()
 # monsoon_loads(TARGET PREFIX)
 #
 # Prepares TARGET to load, at first use, the library that pkg-config found as PREFIX: it gets the
-# headers, and in MN_<PREFIX>_LIBRARY the name that a linker would have recorded.
+# headers, and in MN_<PREFIX>_LIBRARY the name that a linker would have recorded. Packages
+# learn of it from the global property MONSOON_LOADED_LIBRARIES.
 function(monsoon_loads target prefix)
   list(GET ${prefix}_LINK_LIBRARIES 0 library)
   execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${library} OUTPUT_VARIABLE headers
     COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX REPLACE ".*SONAME +([^\n]+).*" "\\1" soname "${headers}")
   target_compile_definitions(${target} PRIVATE MN_${prefix}_LIBRARY="${soname}")
+  file(REAL_PATH ${library} library)
+  get_filename_component(folder ${library} DIRECTORY)
+  set_property(GLOBAL APPEND PROPERTY MONSOON_LOADED_LIBRARIES ${folder}/${soname})
   target_include_directories(${target} SYSTEM PRIVATE ${${prefix}_INCLUDE_DIRS})
   target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
 endfunction()

@@ -40,12 +40,17 @@ int mn_cuda_find_gpus(struct mn_cuda_driver *out, struct mn_error *err) {
     return out->gpu_count > 0 ? MN_OK : fail_without_gpu(err);
 }
 
+/* Beside the program, as in a build folder, or else where an installation has it. */
 static char *module_path(void) {
     const char *chosen = getenv("MONSOON_CUDA_MODULE");
     if (chosen && *chosen) return mn_copy_text(chosen);
     char *program = realpath("/proc/self/exe", NULL);
     char *folder = mn_path_folder(program ? program : ".");
     char *path = mn_format("%s/libmonsoon_cuda.so", folder);
+    if (access(path, F_OK) != 0) {
+        free(path);
+        path = mn_path_absolute(MN_MODULE_FOLDER "/libmonsoon_cuda.so", folder);
+    }
     free(folder);
     free(program);
     return path;
@@ -54,7 +59,8 @@ static char *module_path(void) {
 static int load(const char *path, const struct mn_cuda_module **out, struct mn_error *err) {
     if (access(path, F_OK) != 0)
         return mn_fail(err, MN_EDEVICE,
-                       "no CUDA module at %s; build with the CUDA toolkit and cuDNN installed",
+                       "no CUDA module at %s; build monsoon with the CUDA 13 toolkit and cuDNN 9 "
+                       "installed, or give --device cpu",
                        path);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return mn_fail(err, MN_EDEVICE, "the CUDA module does not load: %s", dlerror());

@@ -1,0 +1,102 @@
+# Makes an installed tree carry its libraries, for the tarball and the wheel.
+#
+# The loader keeps one library of each soname in a process, so a copy that kept its name could stand
+# in for PyTorch's or pyzmq's, or they for it. Each copy therefore gets a name of its own. Those that
+# the program loads by name keep it, since they are never in another program's process.
+include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
+
+# glibc and the compiler's runtime stay the host's: a process can have only one of each, and CUDA's
+# libraries and Python's modules may need newer ones than ours.
+set(host_libraries "^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|anl|stdc\\+\\+|gcc_s))\\.so")
+
+function(monsoon_patch)
+  execute_process(COMMAND ${patchelf} ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+# Points FILE at the copies in FOLDER. The caller has each one's name in new_name_<soname>.
+function(monsoon_relink file folder)
+  monsoon_needed("${file}" names)
+  set(replacements)
+  foreach(name ${names})
+    if(new_name_${name} AND NOT new_name_${name} STREQUAL name)
+      list(APPEND replacements --replace-needed ${name} ${new_name_${name}})
+    endif()
+  endforeach()
+  if(replacements)
+    monsoon_patch(${replacements} "${file}")
+  endif()
+  get_filename_component(origin "${file}" DIRECTORY)
+  file(RELATIVE_PATH way "${origin}" "${folder}")
+  # An RPATH, unlike a RUNPATH, goes before LD_LIBRARY_PATH, which clusters fill with other builds.
+  monsoon_patch(--remove-rpath "${file}")
+  monsoon_patch(--force-rpath --set-rpath "$ORIGIN/${way}" "${file}")
+endfunction()
+
+# Writes into FOLDER the licences of the libraries at PATHS, and a list of where their sources are.
+function(monsoon_copy_licences folder paths)
+  set(list "# Library, Debian package (its licence is the file of that name), source package, version\n")
+  set(unknown)
+  file(MAKE_DIRECTORY "${folder}/common-licenses")
+  foreach(path ${paths})
+    get_filename_component(name "${path}" NAME)
+    monsoon_package_of("${path}" facts)
+    list(POP_FRONT facts package version source source_version)
+    if(NOT EXISTS "/usr/share/doc/${package}/copyright")
+      list(APPEND unknown ${name})
+      string(APPEND list "${new_name_${name}} unknown\n")
+      continue()
+    endif()
+    string(APPEND list "${new_name_${name}} ${package} ${source} ${source_version}\n")
+    file(READ /usr/share/doc/${package}/copyright text)
+    file(WRITE "${folder}/${package}" "${text}")
+    # Debian's files refer to these for the full texts.
+    string(REGEX MATCHALL "/usr/share/common-licenses/[-A-Za-z0-9.]*[A-Za-z0-9]" texts "${text}")
+    foreach(common ${texts})
+      get_filename_component(title ${common} NAME)
+      if(EXISTS ${common})
+        file(COPY_FILE ${common} "${folder}/common-licenses/${title}")
+      endif()
+    endforeach()
+  endforeach()
+  file(WRITE "${folder}/libraries.txt" "${list}")
+  if(unknown)
+    list(JOIN unknown ", " unknown)
+    message(WARNING "Before you pass this package on, add to it the licences of ${unknown}. "
+      "Only those of Debian's packages are found.")
+  endif()
+endfunction()
+
+function(monsoon_bundle prefix)
+  find_program(patchelf patchelf)
+  if(NOT patchelf)
+    message(FATAL_ERROR "Carrying the libraries takes patchelf: sudo apt-get install patchelf")
+  endif()
+  set(folder "${prefix}/${module_folder}")
+  file(MAKE_DIRECTORY "${folder}")
+
+  monsoon_all_libraries(paths)
+  set(carried)
+  set(copies)
+  foreach(path ${paths})
+    get_filename_component(name "${path}" NAME)
+    if(name MATCHES "${host_libraries}")
+      continue()
+    endif()
+    set(new_name ${name})
+    list(FIND loaded_libraries "${path}" index)
+    if(index EQUAL -1)
+      string(REGEX REPLACE "\\.so(\\.|$)" "-monsoon.so\\1" new_name ${name})
+    endif()
+    set(new_name_${name} ${new_name})
+    file(COPY_FILE "${path}" "${folder}/${new_name}")
+    file(CHMOD "${folder}/${new_name}" PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
+    monsoon_patch(--set-soname ${new_name} "${folder}/${new_name}")
+    list(APPEND carried "${path}")
+    list(APPEND copies "${folder}/${new_name}")
+  endforeach()
+
+  foreach(file "${prefix}/${program}" "${prefix}/${library}" ${copies})
+    monsoon_relink("${file}" "${folder}")
+  endforeach()
+  monsoon_copy_licences("${prefix}/${licence_folder}" "${carried}")
+endfunction()

@@ -1,0 +1,20 @@
+# monsoon_write_units(FOLDER PREFIX)
+#
+# Puts the systemd units in the tree under FOLDER. They run the program under PREFIX, or, if that is
+# empty, the one on systemd's PATH.
+function(monsoon_write_units folder prefix)
+  file(GLOB units "${source_folder}/deploy/systemd/*.service")
+  foreach(unit ${units})
+    file(READ "${unit}" text)
+    if(prefix)
+      string(REPLACE % %% path "${prefix}/${program}")
+      string(REPLACE "/usr/bin/env monsoon" "\"${path}\"" text "${text}")
+    endif()
+    get_filename_component(name "${unit}" NAME)
+    set(written "${folder}/lib/systemd/system/${name}")
+    file(WRITE "${written}" "${text}")
+    file(CHMOD "${written}" PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
+    list(APPEND CMAKE_INSTALL_MANIFEST_FILES "${prefix}/lib/systemd/system/${name}")
+  endforeach()
+  set(CMAKE_INSTALL_MANIFEST_FILES "${CMAKE_INSTALL_MANIFEST_FILES}" PARENT_SCOPE)
+endfunction()
