@@ -3,6 +3,7 @@
  * it adds. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct mn_row_pool;
@@ -21,5 +22,6 @@ size_t mn_row_pool_bytes(const struct mn_row_pool *pool);
 void *mn_row_pool_take(struct mn_row_pool *pool, size_t bytes);
 void mn_row_pool_give(struct mn_row_pool *pool, void *block, size_t bytes);
 
-/* Lets the system have the pages of some blocks that were given back: a millisecond's work. */
-void mn_row_pool_trim(struct mn_row_pool *pool);
+/* Lets the system have the pages of some blocks that were given back: a millisecond's work.
+ * Returns whether there are more. */
+bool mn_row_pool_trim(struct mn_row_pool *pool);
