@@ -189,6 +189,9 @@ void mn_checkpoints_abandon_draft(struct mn_job *job);
 void mn_checkpoints_forget(struct mn_job *job, uint64_t id);
 void mn_checkpoints_release(struct mn_job *job);
 
+/* That were written for it, and for those that it builds on. */
+size_t mn_checkpoint_files(const Mn__Checkpoint *checkpoint);
+
 /* How to restore it, to be freed with mn_message_free; or NULL if a part is on no live server. */
 Mn__Restore *mn_checkpoint_locate(const struct mn_job *job, Mn__Checkpoint *checkpoint,
                                   const struct mn_roster *roster);

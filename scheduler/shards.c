@@ -48,9 +48,10 @@ static struct mn_placement_goal choose_goal(const struct mn_job *job,
                                             const struct mn_roster *roster) {
     struct mn_placement_goal goal = {.replicas = job->spec->replicas,
                                      .generation = next_generation(job)};
-    uint32_t chunks = job->layout->chunk_count;
-    mn_placement_choose_servers(roster, job->map ? job->map->holders : NULL, chunks,
-                                MN_MIN(job->spec->servers, chunks * goal.replicas), &goal);
+    uint32_t chunks = job->layout->chunk_count, dense = job->layout->dense_chunk_count;
+    mn_placement_choose_servers(
+        roster, job->map ? job->map->holders : NULL, chunks,
+        MN_MIN(job->spec->servers, MN_MAX(dense, chunks - dense) * goal.replicas), &goal);
     return goal;
 }
 
@@ -73,7 +74,7 @@ static bool choose_restore(struct mn_job *job, const struct mn_job_context *cont
         if (!*restore && !is_patient) continue;
         if (!*restore || digest_of(*restore) != checkpoints->damaged_digest) break;
         /* These files are damaged, but a sound copy may be on a server that has yet to return. */
-        bool has_other_files = (*restore)->n_sources < checkpoints->kept[i]->files;
+        bool has_other_files = (*restore)->n_sources < mn_checkpoint_files(checkpoints->kept[i]);
         mn_message_free(*restore);
         *restore = NULL;
         if (has_other_files && is_patient) break;
@@ -85,6 +86,23 @@ static bool choose_restore(struct mn_job *job, const struct mn_job_context *cont
              "iteration %" PRIu64,
              checkpoints->kept[checkpoints->kept_count - 1]->iteration);
     return false;
+}
+
+/* Dense chunks and row chunks differ in size, so each kind is balanced by itself. */
+static bool improve(const struct mn_layout *layout, struct mn_holder *holders,
+                    const struct mn_placement_goal *goal) {
+    uint32_t dense = layout->dense_chunk_count;
+    bool has_changed = mn_placement_improve(holders, dense, goal);
+    return mn_placement_improve(holders + (size_t)dense * MN_PLACES, layout->chunk_count - dense,
+                                goal) ||
+           has_changed;
+}
+
+static void deal(const struct mn_layout *layout, struct mn_holder *holders,
+                 const struct mn_placement_goal *goal) {
+    uint32_t dense = layout->dense_chunk_count;
+    mn_placement_deal(holders, dense, goal);
+    mn_placement_deal(holders + (size_t)dense * MN_PLACES, layout->chunk_count - dense, goal);
 }
 
 static void begin_era(struct mn_job *job, const struct mn_job_context *context) {
@@ -110,7 +128,7 @@ static void begin_era(struct mn_job *job, const struct mn_job_context *context) 
 
     struct mn_holder *holders =
         mn_alloc((size_t)job->layout->chunk_count * MN_PLACES, sizeof *holders);
-    mn_placement_deal(holders, job->layout->chunk_count, &goal);
+    deal(job->layout, holders, &goal);
     free(goal.servers);
     mn_shards_publish(job, holders, goal.generation, 0, 0);
     mn_message_free(job->shard_spec.restore);
@@ -145,7 +163,7 @@ static void move_towards_balance(struct mn_job *job, const struct mn_job_context
         return;
     struct mn_placement_goal goal = choose_goal(job, context->roster);
     struct mn_holder *holders = copy_holders(job);
-    if (!publish_if(job, mn_placement_improve(holders, job->layout->chunk_count, &goal), holders))
+    if (!publish_if(job, improve(job->layout, holders, &goal), holders))
         job->balanced_version = context->roster->version;
     free(goal.servers);
 }
@@ -233,8 +251,10 @@ void mn_job_hear_server(struct mn_job *job, const struct mn_node *server,
     for (size_t i = 0; member && i < server->report->n_shards; i++) {
         const Mn__ShardState *state = server->report->shards[i];
         if (state->job != job->id || state->generation != job->map->message.generation) continue;
-        if (state->refusal)
-            hear_refusal(job, server, state->refusal, context);
+        if (state->failure)
+            mn_job_fail(job, context, "%s: %s", server->name, state->failure);
+        else if (state->refusal || state->overflow)
+            hear_refusal(job, server, state->refusal ? state->refusal : state->overflow, context);
         else if (state->damage)
             hear_damage(job, state->damage, context);
         else
@@ -254,6 +274,9 @@ void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
                                      job->map->message.generation,
                                      member->has_adopted ? NULL : &job->shard_spec,
                                      .is_active = mn_shard_map_is_ready(job->map),
-                                     .wants_tickets = !job->ledger};
+                                     .wants_tickets = !job->ledger,
+                                     .has_cuts_released_below = job->ledger != NULL,
+                                     .cuts_released_below =
+                                         job->ledger ? mn_ledger_oldest_copy(job->ledger) : 0};
     MN_APPEND(orders->shards, orders->n_shards, &member->order);
 }

@@ -59,12 +59,16 @@ static struct holding *find(const struct mn_server *server, uint64_t job) {
     return NULL;
 }
 
+static size_t bytes_left_for(const struct mn_server *server, uint64_t job) {
+    size_t bytes = server->config.memory_bytes;
+    for (size_t i = 0; i < server->holding_count; i++)
+        if (server->holdings[i]->state.job != job && server->holdings[i]->shard)
+            bytes -= MN_MIN(bytes, mn_shard_bytes(server->holdings[i]->shard));
+    return bytes;
+}
+
 static int adopt(struct mn_server *server, struct holding *holding, const Mn__ShardSpec *spec,
                  struct mn_error *err) {
-    size_t available_bytes = server->config.memory_bytes;
-    for (size_t i = 0; i < server->holding_count; i++)
-        if (server->holdings[i] != holding && server->holdings[i]->shard)
-            available_bytes -= MN_MIN(available_bytes, mn_shard_bytes(server->holdings[i]->shard));
     if (holding->shard && mn_shard_era(holding->shard) != spec->map->era) {
         mn_shard_free(holding->shard);
         holding->shard = NULL;
@@ -72,7 +76,8 @@ static int adopt(struct mn_server *server, struct holding *holding, const Mn__Sh
     struct mn_shard_config config = {holding->state.job, server->config.node,
                                      server->config.open_window};
     if (!holding->shard) MN_TRY(mn_shard_new(&config, spec, &holding->shard, err));
-    return mn_shard_adopt(holding->shard, spec->map, available_bytes, err);
+    return mn_shard_adopt(holding->shard, spec->map, bytes_left_for(server, holding->state.job),
+                          err);
 }
 
 static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *order,
@@ -100,7 +105,9 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
     }
     if (order->generation != holding->state.generation || holding->state.refusal) return;
     holding->wants_tickets = order->wants_tickets;
-    if (order->is_active && holding->shard) mn_shard_activate(holding->shard);
+    if (!holding->shard) return;
+    if (order->is_active) mn_shard_activate(holding->shard);
+    mn_shard_release_cuts(holding->shard, order->cuts_released_below);
 }
 
 static void obey(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox) {
@@ -134,8 +141,8 @@ static void answer_fetch(struct mn_server *server, const struct mn_event *event,
     }
     const struct mn_shard *shard = fetch->has_era ? shard_of(server, fetch->key->job) : NULL;
     size_t bytes = 0;
-    const float *values = shard ? mn_shard_copied_plane(shard, fetch, &bytes) : NULL;
-    mn_send_fetched(outbox, event->from, fetch, values ? mn_copy_bytes(values, bytes) : NULL, bytes,
+    void *data = shard ? mn_shard_fetch(shard, fetch, &bytes) : NULL;
+    mn_send_fetched(outbox, event->from, fetch, data, bytes,
                     "a server no longer has the copy of a chunk");
 }
 
@@ -160,7 +167,9 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
     default: return mn_fail(err, MN_EINVAL, "this is a server, and that message is not for one");
     }
     struct mn_shard *shard = shard_of(server, job);
-    return shard ? mn_shard_receive(shard, event, outbox, err) : MN_OK;
+    if (!shard) return MN_OK;
+    mn_shard_limit(shard, bytes_left_for(server, job));
+    return mn_shard_receive(shard, event, outbox, err);
 }
 
 /* Returns whether the scheduler should hear of the state at once. */
@@ -172,7 +181,8 @@ static bool refresh(struct holding *holding) {
         mn_shard_survey_tickets(holding->shard, &holding->tickets))
         state->tickets = &holding->tickets;
     return state->is_ready != before.is_ready || state->is_synced != before.is_synced ||
-           state->tickets != before.tickets || state->damage != before.damage;
+           state->tickets != before.tickets || state->damage != before.damage ||
+           state->failure != before.failure || state->overflow != before.overflow;
 }
 
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {

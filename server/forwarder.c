@@ -28,10 +28,13 @@ struct follower {
     struct link *link; /* NULL if there is none */
     uint64_t tenure;
     uint64_t position; /* of the latest change; 0 until the chunk has been sent */
+    bool is_filling;   /* a row chunk's pages have been sent up to the cursor */
+    struct mn_row_cursor cursor;
 };
 
 struct led_chunk {
     struct mn_chunk *chunk;
+    struct mn_row_chunk *rows;
     struct follower followers[FOLLOWERS];
 };
 
@@ -141,20 +144,20 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
 }
 
 void mn_forwarder_assign(struct mn_forwarder *forwarder, const Mn__ShardMap *map, uint32_t chunk,
-                         struct mn_chunk *led) {
+                         struct mn_chunk *led, struct mn_row_chunk *led_rows) {
     const struct led_chunk before = forwarder->chunks[chunk];
     struct led_chunk *after = &forwarder->chunks[chunk];
-    *after = (struct led_chunk){.chunk = led};
-    for (size_t i = 0; led && i < FOLLOWERS; i++) {
+    *after = (struct led_chunk){.chunk = led, .rows = led_rows};
+    for (size_t i = 0; (led || led_rows) && i < FOLLOWERS; i++) {
         size_t place = (size_t)chunk * MN_PLACES + 1 + i;
         if (!map->holders[place]) continue;
         struct follower *follower = &after->followers[i];
         *follower = (struct follower){link_to(forwarder, map->servers[map->holders[place] - 1]),
-                                      map->tenures[place], 0};
+                                      .tenure = map->tenures[place]};
         for (size_t j = 0; j < FOLLOWERS; j++)
             if (before.followers[j].link == follower->link &&
                 before.followers[j].tenure == follower->tenure)
-                follower->position = before.followers[j].position;
+                *follower = before.followers[j];
     }
 }
 
@@ -177,7 +180,56 @@ void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, cons
         if (followers[i].position > 0) enqueue(forwarder, &followers[i], change, payload);
 }
 
-static void fill(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
+static void enqueue_in_pieces(struct mn_forwarder *forwarder, struct follower *follower,
+                              Mn__Change change, const char *payload, size_t bytes) {
+    Mn__Change piece = {MN_MESSAGE(change), MN__CHANGE__KIND__PIECE, change.chunk,
+                        .payload_bytes = MN_BATCH_BYTES};
+    for (; bytes > MN_BATCH_BYTES; bytes -= MN_BATCH_BYTES, payload += MN_BATCH_BYTES)
+        enqueue(forwarder, follower, piece, payload);
+    change.payload_bytes = (uint32_t)bytes;
+    enqueue(forwarder, follower, change, payload);
+}
+
+bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk) {
+    for (size_t i = 0; i < FOLLOWERS; i++)
+        if (forwarder->chunks[chunk].followers[i].is_filling) return true;
+    return false;
+}
+
+void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change) {
+    Mn__Change page = {MN_MESSAGE(change), MN__CHANGE__KIND__PAGE, .chunk = change->change.chunk};
+    for (size_t i = 0; i < FOLLOWERS; i++) {
+        struct follower *follower = &forwarder->chunks[page.chunk].followers[i];
+        if (follower->is_filling)
+            enqueue_in_pieces(forwarder, follower, page, change->journal, change->journal_bytes);
+        else if (follower->position > 0)
+            enqueue_in_pieces(forwarder, follower, change->change, change->payload, change->bytes);
+    }
+}
+
+/* Sends the next page, and after the last the image. Both of these return the bytes sent. */
+static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
+    struct mn_row_chunk *chunk = forwarder->chunks[index].rows;
+    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__EMPTY, .chunk = index};
+    if (follower->position == 0) enqueue(forwarder, follower, change, NULL);
+    void *payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
+    size_t bytes = mn_row_chunk_fill_page(chunk, &follower->cursor, payload), image_bytes = 0;
+    change.kind = MN__CHANGE__KIND__PAGE;
+    enqueue_in_pieces(forwarder, follower, change, payload, bytes);
+    free(payload);
+    follower->is_filling = follower->cursor.store != MN_NO_MORE_PAGES;
+    if (follower->is_filling) return MN_BATCH_BYTES; /* a page with few rows took as long to make */
+
+    Mn__ChunkImage image;
+    payload = mn_row_chunk_image(chunk, &image, &image_bytes);
+    change.kind = MN__CHANGE__KIND__IMAGE;
+    change.image = &image;
+    enqueue_in_pieces(forwarder, follower, change, payload, image_bytes);
+    free(payload);
+    return bytes + image_bytes;
+}
+
+static size_t fill(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
     struct mn_chunk *chunk = forwarder->chunks[index].chunk;
     Mn__ChunkImage image = mn_chunk_image(chunk);
     enqueue(forwarder, follower,
@@ -190,7 +242,7 @@ static void fill(struct mn_forwarder *forwarder, uint32_t index, struct follower
                                 (uint32_t)MN_MIN((count - at) * sizeof(float), MN_BATCH_BYTES)};
         enqueue(forwarder, follower, slice, mn_chunk_storage(chunk) + at);
     }
-    forwarder->latest_fill_serial = forwarder->latest_serial;
+    return count * sizeof(float);
 }
 
 static uint64_t first_unconfirmed(const struct mn_forwarder *forwarder) {
@@ -210,10 +262,13 @@ static void fill_some(struct mn_forwarder *forwarder) {
     for (size_t bytes = 0;
          bytes < MN_IN_FLIGHT_BYTES && forwarder->filled_below < follower_count(forwarder);) {
         uint32_t index = (uint32_t)(forwarder->filled_below / FOLLOWERS);
-        struct follower *follower = follower_at(forwarder, forwarder->filled_below++);
-        if (!follower->link || follower->position > 0) continue;
-        fill(forwarder, index, follower);
-        bytes += mn_chunk_storage_values(forwarder->rules, index) * sizeof(float);
+        struct follower *follower = follower_at(forwarder, forwarder->filled_below);
+        if (follower->link && (follower->position == 0 || follower->is_filling)) {
+            bytes += forwarder->chunks[index].rows ? fill_rows(forwarder, index, follower)
+                                                   : fill(forwarder, index, follower);
+            forwarder->latest_fill_serial = forwarder->latest_serial;
+        }
+        forwarder->filled_below += !follower->is_filling;
     }
 }
 

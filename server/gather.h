@@ -1,6 +1,6 @@
-/* Collects every plane of some chunks from other servers (or this one), a few at a time: from the
- * copies of a cut to write a checkpoint, or from their disks to restore one. A source that is
- * silent, or says that it cannot help, is passed over for the next. No I/O. */
+/* Collects all of some chunks from other servers (or this one), a few planes or pages at a time:
+ * from the copies of a cut to write a checkpoint, or from their disks to restore one. A source that
+ * is silent, or says that it cannot help, is passed over for the next. No I/O. */
 #pragma once
 
 #include "proto/message.h"
@@ -8,19 +8,27 @@
 struct mn_gather;
 
 struct mn_gather_config {
-    uint64_t job, checkpoint, iteration;
-    uint64_t era; /* 0: from the disk */
+    uint64_t job;
+    uint64_t checkpoint; /* that of the sources which name none */
+    uint64_t era;        /* 0: from the disk */
     uint32_t planes;
-    Mn__PartSource *const *sources; /* these outlive the gather */
+    const uint64_t *rows_since;     /* from a cut: only the rows that have changed since, or NULL */
+    Mn__PartSource *const *sources; /* these, and that, outlive the gather */
     size_t source_count;
+};
+
+struct mn_wanted_chunk {
+    uint64_t checkpoint, iteration;
+    uint32_t chunk, part;
+    bool has_rows; /* it comes in pages; from the disk, some may come twice */
 };
 
 struct mn_gather *mn_gather_new(const struct mn_gather_config *config);
 void mn_gather_free(struct mn_gather *gather);
-void mn_gather_want(struct mn_gather *gather, uint32_t chunk, uint32_t part);
+void mn_gather_want(struct mn_gather *gather, struct mn_wanted_chunk wanted);
 
-/* Takes a Fetched message. `*is_wanted` says that its payload is a plane that was still missing.
- * Fails when no source can give one. */
+/* Takes a Fetched message. `*is_wanted` says that its payload is a plane or a page that was still
+ * missing. Fails when no source can give one. */
 int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bool *is_wanted,
                       struct mn_error *err);
 

@@ -32,7 +32,7 @@ static struct mn_part_name name_of(const Mn__PartKey *key) {
 static struct part *add_part(struct mn_keeper *keeper, struct mn_part_name name) {
     struct part *part = mn_alloc(1, sizeof *part);
     part->key = (Mn__PartKey){MN_MESSAGE(part_key), name.job, name.checkpoint, name.part};
-    part->state = (Mn__PartState){MN_MESSAGE(part_state), &part->key, NULL};
+    part->state = (Mn__PartState){MN_MESSAGE(part_state), .key = &part->key};
     return MN_APPEND(keeper->parts, keeper->part_count, part);
 }
 
@@ -79,14 +79,21 @@ static struct mn_disk_request *request(struct mn_keeper *keeper, enum mn_disk_ve
     return made;
 }
 
+static bool has_rows(const Mn__PartOrder *order, uint32_t chunk) {
+    return order->has_first_row_chunk && chunk >= order->first_row_chunk;
+}
+
 static void begin_part(struct mn_keeper *keeper, const Mn__PartOrder *order) {
     struct part *part = add_part(keeper, name_of(order->key));
     part->order = mn_message_copy(order);
-    part->gather = mn_gather_new(
-        &(struct mn_gather_config){order->key->job, order->key->checkpoint, order->iteration,
-                                   order->era, order->planes, &part->order->source, 1});
+    part->state.has_row_bytes = order->has_first_row_chunk;
+    part->gather = mn_gather_new(&(struct mn_gather_config){
+        order->key->job, order->key->checkpoint, order->era, order->planes,
+        order->has_rows_since ? &part->order->rows_since : NULL, &part->order->source, 1});
     for (size_t i = 0; i < order->n_chunks; i++)
-        mn_gather_want(part->gather, order->chunks[i], order->key->part);
+        mn_gather_want(part->gather, (struct mn_wanted_chunk){
+                                         order->key->checkpoint, order->iteration, order->chunks[i],
+                                         order->key->part, has_rows(order, order->chunks[i])});
 }
 
 static bool is_unwanted(const struct part *part, const Mn__ServerOrders *orders) {
@@ -132,6 +139,7 @@ static void take_plane(struct mn_keeper *keeper, const struct mn_event *event) {
         append->data = mn_copy_bytes(event->payload, event->payload_bytes);
         append->bytes = event->payload_bytes;
         part->appends++;
+        if (has_rows(part->order, fetch->chunk)) part->state.row_bytes += event->payload_bytes;
     }
 }
 

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "proto/message.h"
 
-enum { MAX_ENTRIES = 1 << 20 };
+enum { MAX_ENTRIES = 1 << 22 };
 static const char magic[4] = {'M', 'N', 'C', 'P'};
 
 /* These lie on the disk as they lie here: only little-endian hosts are supported. */

@@ -1,6 +1,7 @@
 /* One part of a checkpoint on the disk. All numbers are little-endian.
  *
  *     planes   float32 values, one plane of one chunk after another, in any order
+ *              (a row chunk's planes are the pages of row_pages.h)
  *     index    for each plane: chunk u32, plane u32, offset u64, bytes u64, XXH3-64 of them u64
  *     footer   job u64, checkpoint u64, iteration u64, part u32, planes in the index u32,
  *              XXH3-64 of the index and those five fields u64, version u32, "MNCP"

@@ -12,7 +12,11 @@ struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct m
                                       uint64_t iteration) {
     const Mn__Model *model = rules->layout->model;
     struct mn_row_chunk *chunk = mn_alloc(1, sizeof *chunk);
-    *chunk = (struct mn_row_chunk){rules, model, pool, iteration, mn_tickets_from(rules, iteration),
+    *chunk = (struct mn_row_chunk){rules,
+                                   model,
+                                   pool,
+                                   iteration,
+                                   mn_tickets_from(rules, iteration),
                                    .shelf_count = 2 * (uint32_t)model->n_tables + 1};
     chunk->stores = mn_alloc(2 * (size_t)chunk->shelf_count, sizeof *chunk->stores);
     for (uint32_t shelf = 0; shelf < chunk->shelf_count; shelf++) {

@@ -160,8 +160,8 @@ MN_EVERY_WIDTH static void update(const struct mn_row_step *step, const float *r
             float d = u.gradient_scale * g[i], squares = b[i] + d * d, root = sqrtf(squares);
             a[i] += d - (root - sqrtf(b[i])) / u.rate * w[i];
             b[i] = squares;
-            float move = ratio(copysignf(u.l1_decay, a[i]) - a[i],
-                               (u.epsilon + root) / u.rate + u.l2_decay);
+            float move =
+                ratio(copysignf(u.l1_decay, a[i]) - a[i], (u.epsilon + root) / u.rate + u.l2_decay);
             w[i] = fabsf(a[i]) > u.l1_decay ? move : 0;
         }
     }

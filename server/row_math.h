@@ -15,7 +15,7 @@ struct mn_row_step {
     uint32_t method, width;
     float gradient_scale, rate, epsilon;
     float l2_decay, l1_decay;
-    float keep;                        /* of the weights, under decoupled decay */
+    float keep;                       /* of the weights, under decoupled decay */
     float mean_weight, square_weight; /* of the new gradient in Adam's averages */
 };
 

@@ -161,10 +161,10 @@ static struct mn_row_bytes *image_part(struct mn_row_chunk *chunk, size_t index)
 
 void *mn_row_chunk_image(struct mn_row_chunk *chunk, Mn__ChunkImage *image, size_t *bytes) {
     static const Mn__Step no_step = MN__STEP__INIT;
-    *image = (Mn__ChunkImage){MN_MESSAGE(chunk_image), .version = chunk->version,
-                              .has_copy_version = chunk->has_cut,
-                              .copy_version = chunk->cut_version,
-                              .round_step = chunk->step ? chunk->step : (Mn__Step *)&no_step};
+    *image =
+        (Mn__ChunkImage){MN_MESSAGE(chunk_image), .version = chunk->version,
+                         .has_copy_version = chunk->has_cut, .copy_version = chunk->cut_version,
+                         .round_step = chunk->step ? chunk->step : (Mn__Step *)&no_step};
     mn_tickets_write_image(&chunk->tickets, image);
     const uint64_t numbers[] = {chunk->contributors, chunk->step_place};
     const struct mn_row_bytes *part;
@@ -187,8 +187,8 @@ int mn_row_chunk_set_image(struct mn_row_chunk *chunk, const Mn__ChunkImage *ima
         !mn_tickets_read_image(&chunk->tickets, chunk->rules, image))
         return mn_fail(err, MN_EINVAL, "an image that does not fit its row chunk");
     memcpy(numbers, payload, sizeof numbers);
-    if (numbers[0] && (image->round_step->is_void ||
-                       !mn_update_accepts_step(chunk->rules, image->round_step)))
+    if (numbers[0] &&
+        (image->round_step->is_void || !mn_update_accepts_step(chunk->rules, image->round_step)))
         return mn_fail(err, MN_EINVAL, "an image with a step that does not fit the model");
 
     const char *at = (const char *)payload + sizeof numbers, *end = (const char *)payload + bytes;

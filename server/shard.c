@@ -1,6 +1,5 @@
 #include "server/shard.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,14 +9,21 @@
 #include "client/monsoon.h"
 #include "server/shard_parts.h"
 
-enum { NOT_HELD = -1, PRIMARY = 0 };
+enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
+
+static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoint) {
+    bool has_all_parts = checkpoint->n_parts == layout->chunk_count;
+    for (size_t i = 0; i < checkpoint->n_bases; i++)
+        has_all_parts &= checkpoint->bases[i]->n_parts == layout->chunk_count;
+    return has_all_parts && checkpoint->iteration >= layout->model->first_iteration &&
+           checkpoint->iteration <= layout->model->end_iteration;
+}
 
 static int check_spec(const struct mn_shard *shard, const Mn__ShardSpec *spec,
                       struct mn_error *err) {
     MN_TRY(mn_layout_check_map(shard->layout, spec->map, err));
     const Mn__Checkpoint *checkpoint = spec->restore ? spec->restore->checkpoint : NULL;
-    if (checkpoint && (checkpoint->n_parts != shard->layout->chunk_count ||
-                       checkpoint->iteration > spec->model->end_iteration))
+    if (checkpoint && !fits(shard->layout, checkpoint))
         return mn_fail(err, MN_EINVAL, "the checkpoint does not fit the model");
     return MN_OK;
 }
@@ -42,12 +48,20 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
     shard->decoded = mn_alloc(shard->layout->chunk_values, sizeof *shard->decoded);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules);
+    shard->pool = mn_row_pool_new();
+    shard->trim_at_ms = MN_NEVER;
     *out = shard;
     return MN_OK;
 }
 
+static bool is_held(const struct mn_held_chunk *held) {
+    return held->chunk || held->rows;
+}
+
 static void drop_chunk(struct mn_held_chunk *held) {
     mn_chunk_free(held->chunk);
+    mn_row_chunk_free(held->rows);
+    free(held->pieces);
     free(held->requests);
     *held = (struct mn_held_chunk){0};
 }
@@ -73,7 +87,10 @@ void mn_shard_free(struct mn_shard *shard) {
         drop_chunk(&shard->chunks[i]);
     close_windows(shard);
     end_restore(shard);
+    mn_row_pool_free(shard->pool);
     free(shard->damage);
+    free(shard->failure);
+    free(shard->overflow);
     free(shard->chunks);
     free(shard->ranks);
     free(shard->decoded);
@@ -92,7 +109,7 @@ static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint3
 
 static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
     size_t arrays = 0, weights = 0, copies = 1;
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++) {
         int place = place_in(shard, map, chunk);
         if (place == NOT_HELD) continue;
         arrays += mn_chunk_storage_values(&shard->rules, chunk) * sizeof(float);
@@ -110,10 +127,14 @@ static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map
 
 /* A chunk that is made here in vain is dropped by the next map that is adopted. */
 static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct mn_error *err) {
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        if (place_in(shard, map, chunk) != NOT_HELD && !shard->chunks[chunk].chunk)
-            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration,
-                                &shard->chunks[chunk].chunk, err));
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        struct mn_held_chunk *held = &shard->chunks[chunk];
+        if (place_in(shard, map, chunk) == NOT_HELD || is_held(held)) continue;
+        if (mn_layout_is_row_chunk(shard->layout, chunk))
+            held->rows = mn_row_chunk_new(&shard->rules, shard->pool, shard->first_iteration);
+        else
+            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->chunk, err));
+    }
     return MN_OK;
 }
 
@@ -127,23 +148,31 @@ static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t
     held->requests =
         place == PRIMARY ? mn_alloc(shard->policy->workers, sizeof *held->requests) : NULL;
     uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
-    if (tenure != held->tenure) held->position = 0;
+    if (tenure != held->tenure) held->position = held->piece_bytes = 0;
     held->tenure = tenure;
-    mn_forwarder_assign(shard->forwarder, map, chunk, place == PRIMARY ? held->chunk : NULL);
+    mn_forwarder_assign(shard->forwarder, map, chunk, place == PRIMARY ? held->chunk : NULL,
+                        place == PRIMARY ? held->rows : NULL);
 }
 
 static void begin_restore(struct mn_shard *shard) {
     const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
     struct mn_gather_config config = {.job = shard->config.job,
                                       .checkpoint = checkpoint->id,
-                                      .iteration = checkpoint->iteration,
                                       .planes = mn_layout_planes(shard->layout),
                                       .sources = shard->restore->sources,
                                       .source_count = shard->restore->n_sources};
     shard->gather = mn_gather_new(&config);
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        if (shard->chunks[chunk].requests)
-            mn_gather_want(shard->gather, chunk, checkpoint->parts[chunk]);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        if (!shard->chunks[chunk].requests) continue;
+        bool has_rows = mn_layout_is_row_chunk(shard->layout, chunk);
+        /* The latest first, so that fewer rows are written twice. */
+        for (size_t back = 0; back <= (has_rows ? checkpoint->n_bases : 0); back++) {
+            const Mn__Checkpoint *link =
+                back ? checkpoint->bases[checkpoint->n_bases - back] : checkpoint;
+            mn_gather_want(shard->gather, (struct mn_wanted_chunk){link->id, link->iteration, chunk,
+                                                                   link->parts[chunk], has_rows});
+        }
+    }
     if (mn_gather_is_done(shard->gather)) end_restore(shard);
 }
 
@@ -154,17 +183,20 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     /* A failover promotes chunks that are here already, and must not be refused. */
     bool grows = false;
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        grows |= place_in(shard, map, chunk) != NOT_HELD && !shard->chunks[chunk].chunk;
-    if (grows && bytes > available_bytes)
+        grows |= place_in(shard, map, chunk) != NOT_HELD && !is_held(&shard->chunks[chunk]);
+    size_t total_bytes = bytes + mn_row_pool_bytes(shard->pool);
+    if (grows && total_bytes > available_bytes)
         return mn_fail(err, MN_ENOMEM,
                        "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
                        "are free; use more servers, or give them more memory",
-                       (double)bytes / 1e6, (double)available_bytes / 1e6);
+                       (double)total_bytes / 1e6, (double)available_bytes / 1e6);
     MN_TRY(make_chunks(shard, map, err));
 
     /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
     shard->generation = map->generation;
     shard->bytes = bytes;
+    free(shard->overflow);
+    shard->overflow = NULL;
     close_windows(shard);
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
         take_place(shard, map, chunk);
@@ -174,7 +206,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
 }
 
 size_t mn_shard_bytes(const struct mn_shard *shard) {
-    return shard->bytes;
+    return shard->bytes + mn_row_pool_bytes(shard->pool);
 }
 
 uint64_t mn_shard_era(const struct mn_shard *shard) {
@@ -189,24 +221,30 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->is_ready = !shard->restore;
     state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
     state->damage = shard->damage;
+    state->failure = shard->failure;
+    state->overflow = shard->overflow;
 }
 
 bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range) {
     if (shard->restore || !mn_forwarder_is_drained(shard->forwarder)) return false;
     *range = (Mn__TicketRange){MN_MESSAGE(ticket_range), UINT64_MAX, 0};
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        if (shard->chunks[chunk].requests)
-            mn_chunk_survey_tickets(shard->chunks[chunk].chunk, range);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        const struct mn_held_chunk *held = &shard->chunks[chunk];
+        if (held->requests && held->chunk) mn_chunk_survey_tickets(held->chunk, range);
+        if (held->requests && held->rows) mn_row_chunk_survey_tickets(held->rows, range);
+    }
     return true;
 }
 
-const float *mn_shard_copied_plane(const struct mn_shard *shard, const Mn__Fetch *fetch,
-                                   size_t *bytes) {
+void *mn_shard_fetch(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes) {
     if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
         !shard->chunks[fetch->chunk].requests)
         return NULL;
+    if (shard->chunks[fetch->chunk].rows) return mn_shard_fetch_page(shard, fetch, bytes);
     *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
-    return mn_chunk_copied_plane(shard->chunks[fetch->chunk].chunk, fetch->iteration, fetch->plane);
+    const float *values =
+        mn_chunk_copied_plane(shard->chunks[fetch->chunk].chunk, fetch->iteration, fetch->plane);
+    return values ? mn_copy_bytes(values, *bytes) : NULL;
 }
 
 const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void *encoded) {
@@ -224,22 +262,11 @@ const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void 
 }
 
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step) {
-    bool corrects_bias = shard->layout->model->method == MONSOON_CAFFE_ADAM;
-    if (corrects_bias && (fabsf(step->momentum) >= 1 || fabsf(step->square_decay) > 1))
-        return false;
-    return isfinite((double)step->rate + step->momentum + step->square_decay + step->epsilon +
-                    step->l2_decay + step->l1_decay + step->gradient_scale + step->clip_norm);
+    return mn_update_accepts_step(&shard->rules, step);
 }
 
-static void take_restored(struct mn_shard *shard, const struct mn_event *event) {
-    if (!shard->gather || shard->damage) return;
-    struct mn_error err;
-    bool is_wanted = false;
+static void restore_plane(struct mn_shard *shard, const struct mn_event *event) {
     const Mn__Fetch *fetch = event->message->fetched->fetch;
-    if (mn_gather_receive(shard->gather, event, &is_wanted, &err) != MN_OK)
-        shard->damage = mn_copy_text(err.text);
-    if (!is_wanted) return;
-
     struct mn_chunk *chunk = shard->chunks[fetch->chunk].chunk;
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     if (chunk &&
@@ -248,7 +275,24 @@ static void take_restored(struct mn_shard *shard, const struct mn_event *event) 
     if (reply.outcome != MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
         shard->damage =
             mn_format("chunk %u has the wrong size, or values that are not finite", fetch->chunk);
-    else if (mn_gather_is_done(shard->gather))
+}
+
+static void take_restored(struct mn_shard *shard, const struct mn_event *event) {
+    if (!shard->gather || shard->damage) return;
+    struct mn_error err;
+    bool is_wanted = false;
+    int code = mn_gather_receive(shard->gather, event, &is_wanted, &err);
+    struct mn_row_chunk *rows =
+        is_wanted ? shard->chunks[event->message->fetched->fetch->chunk].rows : NULL;
+    if (rows)
+        code = mn_row_chunk_load_page(rows, event->payload, event->payload_bytes, &err);
+    else if (is_wanted)
+        restore_plane(shard, event);
+    if (code == MN_ENOMEM)
+        mn_shard_fail(shard, err.text);
+    else if (code != MN_OK)
+        shard->damage = mn_copy_text(err.text);
+    else if (!shard->damage && mn_gather_is_done(shard->gather))
         end_restore(shard);
 }
 
@@ -260,6 +304,7 @@ static bool is_current(const struct mn_shard *shard, const Mn__Sender *sender) {
 int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                      struct mn_error *err) {
     const Mn__Envelope *message = event->message;
+    if (shard->failure) return MN_OK;
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_ATTACH:
         return is_current(shard, message->attach->sender)
@@ -277,12 +322,17 @@ int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struc
 }
 
 void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox) {
+    if (shard->failure) return;
+    if (shard->trim_at_ms == MN_NEVER || now_ms >= shard->trim_at_ms)
+        shard->trim_at_ms = mn_row_pool_trim(shard->pool) ? now_ms + TRIM_PAUSE_MS : MN_NEVER;
     if (shard->gather && !shard->damage) mn_gather_flush(shard->gather, now_ms, outbox);
     mn_forwarder_flush(shard->forwarder, now_ms, outbox);
 }
 
 int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
+    if (shard->failure) return MN_NEVER;
     int64_t gather_ms =
         shard->gather && !shard->damage ? mn_gather_deadline_ms(shard->gather) : MN_NEVER;
-    return MN_MIN(gather_ms, mn_forwarder_deadline_ms(shard->forwarder));
+    int64_t forwarder_ms = mn_forwarder_deadline_ms(shard->forwarder);
+    return MN_MIN(MN_MIN(gather_ms, forwarder_ms), shard->trim_at_ms);
 }

@@ -25,22 +25,29 @@ void mn_shard_free(struct mn_shard *shard);
 int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
                    struct mn_error *err);
 
-/* What admission set aside: the arrays, and the most that can be waiting in queues. */
+/* What admission set aside (the arrays, and the most that can be waiting in queues), and what the
+ * tables' rows have taken since. */
 size_t mn_shard_bytes(const struct mn_shard *shard);
 uint64_t mn_shard_era(const struct mn_shard *shard);
+
+/* The job fails if its rows would take the shard past this. */
+void mn_shard_limit(struct mn_shard *shard, size_t available_bytes);
+
+/* Frees the rows that were set aside for cuts of earlier iterations. */
+void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below);
 
 /* Every server has adopted this generation, so followers will take what they are sent. */
 void mn_shard_activate(struct mn_shard *shard);
 
-/* Sets `is_ready`, `is_synced` and `damage`, which borrows from the shard. */
+/* Sets `is_ready` and `is_synced`; and `damage`, `failure` and `overflow`, which borrow from the
+ * shard. */
 void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
 
 /* Returns false while a follower might still lack some of the tickets. */
 bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range);
 
-/* One plane of the copy that a cut left, or NULL. */
-const float *mn_shard_copied_plane(const struct mn_shard *shard, const Mn__Fetch *fetch,
-                                   size_t *bytes);
+/* One plane or page of the copy that a cut left, or NULL. Free it. */
+void *mn_shard_fetch(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes);
 
 /* Takes a task's or another server's message for this job. Fails on one that no correct peer would
  * send. */

@@ -4,7 +4,7 @@
 #include "server/chunk.h"
 #include "server/forwarder.h"
 #include "server/gather.h"
-#include "server/row_chunk.h"
+#include "server/row_pages.h"
 #include "server/shard.h"
 
 /* The latest request of one rank for one chunk. */
@@ -20,6 +20,8 @@ struct mn_held_chunk {
     struct mn_row_chunk *rows;   /* in its place, for a row chunk */
     struct mn_request *requests; /* one for each rank, where we are the primary */
     uint64_t tenure, position;   /* where we are a follower; see Change in shards.proto */
+    char *pieces;                /* of the next change's payload */
+    size_t piece_bytes;
 };
 
 struct mn_rank {
@@ -44,6 +46,11 @@ struct mn_shard {
     Mn__Restore *restore; /* until every primary has its values */
     struct mn_gather *gather;
     char *damage;
+
+    struct mn_row_pool *pool;
+    int64_t trim_at_ms;
+    char *failure;  /* its rows ran out of room, and it does no more */
+    char *overflow; /* likewise those of a new follower, until the next generation */
 };
 
 /* A pushed gradient as floats, valid until the next call; NULL for a frozen chunk. */
@@ -60,6 +67,9 @@ int mn_shard_push_rows(struct mn_shard *shard, uint32_t chunk, const struct mn_r
 int mn_shard_store_rows(struct mn_shard *shard, uint32_t chunk, const void *payload, size_t bytes,
                         Mn__ChunkReply *reply, struct mn_error *err);
 void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iteration);
+
+void mn_shard_fail(struct mn_shard *shard, const char *reason);
+void *mn_shard_fetch_page(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes);
 
 int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                     struct mn_error *err);
