@@ -152,6 +152,7 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
     uint64_t job;
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER: job = message->transfer->sender->job; break;
+    case MN__ENVELOPE__BODY_ROW_TRANSFER: job = message->row_transfer->sender->job; break;
     case MN__ENVELOPE__BODY_ATTACH: job = message->attach->sender->job; break;
     case MN__ENVELOPE__BODY_FORWARD: job = message->forward->job; break;
     case MN__ENVELOPE__BODY_CONFIRM: job = message->confirm->job; break;

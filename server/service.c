@@ -41,6 +41,7 @@ struct mn_rank *mn_shard_greet(struct mn_shard *shard, const Mn__Sender *sender,
     if (sender->task < rank->task) return NULL;
     if (sender->task > rank->task) {
         mn_window_free(rank->window);
+        mn_rank_forget_rows(rank);
         *rank = (struct mn_rank){.task = sender->task};
     }
     rank->peer = peer;

@@ -70,6 +70,7 @@ static void close_windows(struct mn_shard *shard) {
     for (uint32_t rank = 0; shard->ranks && rank < shard->policy->workers; rank++) {
         mn_window_free(shard->ranks[rank].window);
         shard->ranks[rank].window = NULL;
+        mn_rank_forget_rows(&shard->ranks[rank]);
     }
 }
 
@@ -313,6 +314,10 @@ int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struc
     case MN__ENVELOPE__BODY_TRANSFER:
         return is_current(shard, message->transfer->sender)
                    ? mn_shard_transfer(shard, event, outbox, err)
+                   : MN_OK;
+    case MN__ENVELOPE__BODY_ROW_TRANSFER:
+        return is_current(shard, message->row_transfer->sender)
+                   ? mn_shard_transfer_rows(shard, event, outbox, err)
                    : MN_OK;
     case MN__ENVELOPE__BODY_FORWARD: return mn_shard_follow(shard, event, outbox, err);
     case MN__ENVELOPE__BODY_CONFIRM: mn_forwarder_confirm(shard->forwarder, event); return MN_OK;
