@@ -203,7 +203,8 @@ static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *s
 
 int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
                        Mn__ChunkReply *reply, struct mn_error *err) {
-    if (chunk->tickets.has_begun) {
+    /* A chunk that was restored has been trained too. */
+    if (chunk->tickets.has_begun || chunk->version > chunk->model->first_iteration) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
         return MN_OK;
     }

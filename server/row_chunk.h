@@ -57,14 +57,11 @@ bool mn_row_chunk_has(const struct mn_row_chunk *chunk, const Mn__Pull *pull,
 void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t table,
                        const mn_row_id *ids, size_t count, float *values);
 
-/* The same for a cut, with each row's state after its weights. */
-void mn_row_chunk_pull_with_state(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t table,
-                                  const mn_row_id *ids, size_t count, float *values);
-
-/* For a cut that the chunk has: writes one segment with the table's next rows (perhaps none), of
- * MN_BATCH_BYTES at most, and returns its size. `*cursor` is 0 at first, and again after the last
- * rows. The order and the cursors hold on every replica, so a scan goes on through a failover. */
-size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+/* For a cut that it has, or else as it is: writes one segment with the table's next rows (perhaps
+ * none), of MN_BATCH_BYTES at most, and returns its size. `*cursor` is 0 at first, and again after
+ * the last rows. The order and the cursors hold on every replica, so a scan goes on through a
+ * failover. */
+size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment);
 
 /* Changes whenever a pull that had to wait might get a different answer. */

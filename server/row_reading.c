@@ -44,39 +44,36 @@ static void restore_previous(const struct mn_row_chunk *chunk, uint32_t table, c
     }
 }
 
-static void read_rows(const struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t index,
-                      const mn_row_id *ids, size_t count, size_t row_values, float *values) {
-    const Mn__Table *table = chunk->model->tables[index];
-    uint64_t oldest = mn_oldest_stamp(chunk, index, iteration_of(chunk, pull));
-    struct mn_row *rows[MN_ROWS_AT_ONCE];
-    for (size_t i = 0; i < count; i++, values += row_values) {
-        if (i % MN_ROWS_AT_ONCE == 0)
-            mn_row_store_find_many(&chunk->stores[index], ids + i,
-                                   MN_MIN(count - i, MN_ROWS_AT_ONCE), row_values, rows);
-        const struct mn_row *row = rows[i % MN_ROWS_AT_ONCE];
-        if (pull->is_cut) row = mn_row_chunk_at_cut(chunk, index, row);
-        if (row && mn_row_stamp(row) >= oldest) {
-            memcpy(values, row->values, row_values * sizeof(float));
-            continue;
-        }
-        mn_row_initialize(table, ids[i], values);
-        if (row_values > table->width) mn_row_initialize_state(table, values);
-    }
+/* What a row was at the cut, or else the row itself; NULL if it is absent or has expired. */
+static const struct mn_row *visible(const struct mn_row_chunk *chunk, bool is_cut, uint32_t table,
+                                    uint64_t oldest_stamp, const struct mn_row *row) {
+    if (is_cut) return mn_row_chunk_at_cut(chunk, table, row);
+    return row && mn_row_stamp(row) >= oldest_stamp ? row : NULL;
 }
 
 void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t table,
                        const mn_row_id *ids, size_t count, float *values) {
-    read_rows(chunk, pull, table, ids, count, chunk->model->tables[table]->width, values);
-    if (!pull->is_cut && iteration_of(chunk, pull) < chunk->version)
+    const Mn__Table *declared = chunk->model->tables[table];
+    size_t width = declared->width;
+    uint64_t iteration = iteration_of(chunk, pull),
+             oldest = mn_oldest_stamp(chunk, table, iteration);
+    struct mn_row *rows[MN_ROWS_AT_ONCE];
+    for (size_t i = 0; i < count; i++) {
+        if (i % MN_ROWS_AT_ONCE == 0)
+            mn_row_store_find_many(&chunk->stores[table], ids + i,
+                                   MN_MIN(count - i, MN_ROWS_AT_ONCE), width, rows);
+        const struct mn_row *row =
+            visible(chunk, pull->is_cut, table, oldest, rows[i % MN_ROWS_AT_ONCE]);
+        if (row)
+            memcpy(values + i * width, row->values, width * sizeof(float));
+        else
+            mn_row_initialize(declared, ids[i], values + i * width);
+    }
+    if (!pull->is_cut && iteration < chunk->version)
         restore_previous(chunk, table, ids, count, values);
 }
 
-void mn_row_chunk_pull_with_state(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t table,
-                                  const mn_row_id *ids, size_t count, float *values) {
-    read_rows(chunk, pull, table, ids, count, chunk->stores[table].row_values, values);
-}
-
-size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment) {
     const struct mn_row_store *store = &chunk->stores[table];
     uint32_t values = with_state ? store->row_values : chunk->model->tables[table]->width;
@@ -84,10 +81,11 @@ size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, uint32_t table, bool with_s
         (MN_BATCH_BYTES - MN_SEGMENT_HEAD_BYTES) / (sizeof(uint64_t) + values * sizeof(float));
     struct mn_row *found[SCANNED_ROWS];
     const struct mn_row *rows[SCANNED_ROWS];
+    uint64_t oldest = mn_oldest_stamp(chunk, table, chunk->version);
     uint32_t count = 0;
     for (size_t i = 0, end = mn_row_store_scan(store, cursor, MN_MIN(room, SCANNED_ROWS), found);
          i < end; i++)
-        if ((rows[count] = mn_row_chunk_at_cut(chunk, table, found[i]))) count++;
+        if ((rows[count] = visible(chunk, is_cut, table, oldest, found[i]))) count++;
 
     struct mn_segment out = mn_segment_begin(segment, table, count, values);
     for (size_t i = 0; i < count; i++) {

@@ -133,8 +133,8 @@ static void scan(struct call *call) {
     call->reply.cursor = pull->cursor;
     call->frame.payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
     call->frame.payload_bytes =
-        mn_row_chunk_scan(call->shard->chunks[pull->chunks[0]].rows, pull->table, pull->with_state,
-                          &call->reply.cursor, call->frame.payload);
+        mn_row_chunk_scan(call->shard->chunks[pull->chunks[0]].rows, pull->moment->is_cut,
+                          pull->table, pull->with_state, &call->reply.cursor, call->frame.payload);
 }
 
 static void read_rows(struct call *call) {
