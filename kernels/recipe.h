@@ -2,11 +2,17 @@
  * apply them, and tasks report them. docs/asynchrony.md has the measurements. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
-/* A worker's momentum must outlast the others' updates between two of its own. */
+static inline bool mn_recipe_damps(uint32_t workers) {
+    return workers > 4;
+}
+
+/* A worker's momentum must outlast the others' updates between two of its own. Past 0.9 it
+ * would swing for longer than that gains, and damping takes over. */
 static inline float mn_recipe_momentum(uint32_t workers, float solvers_momentum) {
-    float least = (float)(1 - 0.8 / workers);
+    float least = (float)(1 - 0.8 / (workers < 8 ? workers : 8));
     return solvers_momentum > least ? solvers_momentum : least;
 }
 

@@ -1,6 +1,7 @@
 #include "scheduler/policy.h"
 
 #include "client/monsoon.h"
+#include "kernels/recipe.h"
 
 enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
 static const float spike_limit = 1.5f;
@@ -13,6 +14,7 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
                                  : (uint64_t)STALENESS_PER_WORKER * spec->workers;
     if (spec->workers == 1 || spec->is_plain_async) return policy;
     policy.slot_momentum = true;
+    policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
     /* AdaGrad, RMSProp and Adam bound their own steps. */
     if (model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV ||

@@ -40,7 +40,7 @@ static uint32_t count_pieces(const struct mn_layout *layout, uint32_t index) {
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
     size_t count = mn_layout_chunk_values(rules->layout, index), workers = rules->policy->workers;
     size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
-    if (!rules->policy->is_sync) return values;
+    if (!rules->policy->is_sync) return values + mn_update_damping_values(rules, index);
     return values + (1 + workers) * count + workers * (count_pieces(rules->layout, index) + 1);
 }
 
@@ -72,6 +72,8 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->round_gradients = chunk->previous_weights + count;
         chunk->round_marks = chunk->round_gradients + rules->policy->workers * count;
+    } else {
+        chunk->values.damping = chunk->copy + mn_layout_planes(rules->layout) * count;
     }
     return MN_OK;
 }

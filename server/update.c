@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "kernels/damping.h"
 #include "kernels/optimizer.h"
 #include "server/update_parts.h"
 
@@ -32,6 +33,22 @@ static size_t shared_arrays(const struct mn_job_rules *rules) {
 
 size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
     return shared_arrays(rules) + slot_arrays(rules);
+}
+
+/* A row has the weights into one unit. A piece without two such rows counts as one row. */
+static size_t row_length(const struct mn_piece *piece) {
+    const Mn__Tensor *tensor = piece->tensor;
+    size_t length = tensor->n_shape > 1 && tensor->shape[0] ? tensor->count / tensor->shape[0] : 0;
+    return length > 1 && length <= piece->count / 2 ? length : piece->count;
+}
+
+size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk) {
+    if (!rules->policy->damps) return 0;
+    size_t count = mn_layout_chunk_values(rules->layout, chunk);
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, chunk, i, &piece); i++)
+        if (piece.tensor->rule == MONSOON_LEARNED) count += mn_damping_values(row_length(&piece));
+    return count;
 }
 
 /* How many arrays, from number `index` on, stand for the solver's state `index`. */
@@ -163,16 +180,36 @@ static void limit_spike(struct mn_piece_update *update, struct mn_norm_history *
         hold_spike(history, norm, update->rules->policy->spike_limit, harmless_distance / reach);
 }
 
+static void damp(struct mn_piece_update *update, const struct mn_chunk_values *values,
+                 const struct mn_piece *piece, float *memory) {
+    const struct mn_layout *layout = update->rules->layout;
+    size_t length = row_length(piece), first = mn_layout_chunk_offset(layout, values->chunk) +
+                                               piece->offset - layout->offsets[piece->tensor_index];
+    /* No direction moves more slowly than under sync mode's average. */
+    struct mn_damping damping = {.count = piece->count,
+                                 .row_length = length,
+                                 .first_column = length < piece->count ? first % length : 0,
+                                 .weight = update->gradient_scale * update->gradient_scale,
+                                 .least_kept = 1 / (float)update->rules->policy->workers,
+                                 .memory = memory};
+    mn_damp(&damping, update->gradient, values->damping);
+    update->gradient = values->damping;
+}
+
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
     size_t shared = shared_arrays(rules);
     float *own =
         policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
+    size_t damping_end = values->count;
 
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
-        if (piece.tensor->rule != MONSOON_LEARNED || gradient->squared_norms[i] < 0) continue;
+        if (piece.tensor->rule != MONSOON_LEARNED) continue;
+        size_t damping_start = damping_end;
+        if (policy->damps) damping_end += mn_damping_values(row_length(&piece));
+        if (gradient->squared_norms[i] < 0) continue;
         struct mn_piece_update update = {
             .rules = rules,
             .step = step,
@@ -189,6 +226,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
         };
         if (policy->spike_limit > 0)
             limit_spike(&update, &values->norms[i], gradient->squared_norms[i]);
+        if (policy->damps) damp(&update, values, &piece, values->damping + damping_start);
         if (has_groups(rules))
             mn_update_as_torch(&update);
         else

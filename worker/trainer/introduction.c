@@ -22,9 +22,10 @@ static void describe_recipe(struct mn_trainer *trainer) {
                  job->spike_limit);
     mn_trainer_note(trainer,
                     "Async, staleness up to %" PRIu64 ": momentum %.4g per worker, %srate warm-up "
-                    "over %" PRIu64 " iterations%s (--plain-async turns these off)",
+                    "over %" PRIu64 " iterations%s%s (--plain-async turns these off)",
                     job->staleness_bound, mn_recipe_momentum(job->workers, momentum), scaling,
-                    job->warm_up_iterations, clipping);
+                    job->warm_up_iterations, clipping,
+                    mn_recipe_damps(job->workers) ? ", strongest directions damped" : "");
 }
 
 static void describe_consistency(struct mn_trainer *trainer) {

@@ -55,11 +55,13 @@ static int declare(struct mn_trainer *trainer, struct mn_error *err) {
         char *name = mn_format("layer \"%s\", blob %zu", param->layer, param->index);
         struct monsoon_tensor tensor = {
             .name = name,
-            mn_shape_count(&param->shape),
-            rule_for(training, param),
-            param->lr_mult,
-            param->decay_mult,
-            param->is_statistic ? powf(param->keep, (float)settings->iter_size) : 0};
+            .count = mn_shape_count(&param->shape),
+            .rule = rule_for(training, param),
+            .rate_scale = param->lr_mult,
+            .decay_scale = param->decay_mult,
+            .keep = param->is_statistic ? powf(param->keep, (float)settings->iter_size) : 0,
+            .shape = (const uint64_t *)param->shape.dims,
+            .dimension_count = (size_t)param->shape.rank};
         int code = monsoon_declare(trainer->session, &tensor, NULL);
         free(name);
         MN_TRY(mn_trainer_check(trainer, code, err));
