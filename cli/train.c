@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "cli/commands.h"
 #include "cli/follow.h"
+#include "cli/trace.h"
 #include "cli/train_job.h"
 #include "worker/trainer/summary.h"
 
@@ -39,7 +40,10 @@ static int run(const struct mn_train_flags *flags, Mn__JobSpec *spec, struct mn_
 }
 
 int mn_command_train(int argc, char **argv, struct mn_error *err) {
+    struct mn_job_trace trace = {0};
+    const struct mn_flag own[] = {MN_TRACE_FLAG(trace.path), {0}};
     const struct mn_usage usage = {.command = "train",
+                                   .flags = own,
                                    .synopsis = "--solver FILE [FLAGS]",
                                    .about = "Trains a Caffe net on a cluster of its own on this "
                                             "machine. Ctrl-C writes a snapshot and stops.",
@@ -49,7 +53,9 @@ int mn_command_train(int argc, char **argv, struct mn_error *err) {
     struct mn_train_job job = {0};
     int code = mn_train_flags_parse(&usage, argc, argv, &flags, err);
     if (code == MN_OK) code = mn_train_job_prepare(&flags, &job, err);
+    if (code == MN_OK) code = mn_job_trace_begin(&trace, &job.spec, err);
     if (code == MN_OK) code = run(&flags, &job.spec, err);
+    code = mn_job_trace_end(&trace, code, err);
     if (code == MN_OK) code = mn_summary_print(job.summary_path, stdout, err);
     mn_train_job_release(&job);
     mn_train_flags_release(&flags);

@@ -126,6 +126,7 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
                   iteration > (uint64_t)training->origin.iteration);
     bool tests =
         !was_stopped && (work->is_last_cut || falls_on(iteration, settings->test_interval));
+    if (mn_recorder_is_benchmark(trainer->recorder)) saves = tests = false;
     MN_TRY(check_weights(trainer, iteration, err));
 
     char *model_path =

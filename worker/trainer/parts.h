@@ -1,6 +1,7 @@
 /* What the trainer's files share. */
 #pragma once
 
+#include "worker/trainer/recorder.h"
 #include "worker/trainer/training.h"
 
 struct mn_trainer {
@@ -12,6 +13,7 @@ struct mn_trainer {
     /* For each parameter, where the device itself delivers its gradient encoded, or NULL. */
     void **encoded;
     bool device_clips;
+    struct mn_recorder *recorder; /* may be NULL */
 
     float *recent_losses; /* a ring of average_loss, for the display */
     size_t loss_capacity, loss_count;

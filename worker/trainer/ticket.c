@@ -74,7 +74,7 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
         if (!is_last || work->has_upcoming_ticket)
             mn_net_prefetch(net, is_last ? work->upcoming_ticket * passes : pass.batch + 1);
         float loss;
-        MN_TRY(mn_net_run(net, &pass, &loss, err));
+        MN_TRY(mn_recorder_run(trainer->recorder, net, &pass, &loss, err));
         result.loss += loss / (float)passes;
     }
     result.data_seconds = (double)(mn_net_data_wait_us(net) - earlier_wait_us) / 1e6;

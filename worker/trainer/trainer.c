@@ -124,6 +124,7 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
 }
 
 static void release_nets(struct mn_trainer *trainer) {
+    mn_recorder_free(trainer->recorder);
     mn_training_free(trainer->training);
     if (trainer->device) mn_device_close(trainer->device);
     free(trainer->weights);
@@ -169,6 +170,9 @@ static int load(struct mn_trainer *trainer, struct mn_error *err) {
 /* They come after the last cut, when the job is done and a failure can no longer be its own. */
 static int send_last_events(struct mn_trainer *trainer) {
     struct mn_error err;
+    if (mn_recorder_write(trainer->recorder, trainer->device, trainer->training->output_folder,
+                          &err) != MN_OK)
+        mn_log("This task's record was lost: %s", err.text);
     if (trainer->training->parcel && mn_training_deliver(trainer->training, &err) != MN_OK)
         mn_log("TensorBoard's last events were not sent: %s", err.text);
     return MN_OK;
@@ -177,9 +181,11 @@ static int send_last_events(struct mn_trainer *trainer) {
 static int work_until_end(struct mn_trainer *trainer, struct mn_error *err) {
     for (;;) {
         struct monsoon_work work;
+        mn_recorder_wait(trainer->recorder);
         int code = monsoon_next(trainer->session, &work, MN_TRAINER_WAIT_MS);
         if (code == MONSOON_ETIMEOUT) continue;
         MN_TRY(mn_trainer_check(trainer, code, err));
+        mn_recorder_begin(trainer->recorder, &work);
         if (work.kind == MONSOON_END) return send_last_events(trainer);
         if (trainer->job.workers == 0)
             MN_TRY(mn_trainer_check(trainer, monsoon_job(trainer->session, &trainer->job), err));
@@ -201,7 +207,7 @@ static void die_of_device_fault(struct mn_trainer *trainer, const struct mn_erro
 
 int mn_trainer_run(const struct mn_training_options *options, bool *was_reported,
                    struct mn_error *err) {
-    struct mn_trainer trainer = {0};
+    struct mn_trainer trainer = {.recorder = mn_recorder_new()};
     int code = monsoon_connect(&trainer.session);
     code = mn_trainer_check(&trainer, code, err);
     if (code == MN_OK) code = mn_training_open(options, &trainer.training, err);
