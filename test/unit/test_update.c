@@ -40,7 +40,8 @@ static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool i
         .count = COUNT,
         .weights = rig->weights,
         .state = mn_alloc(mn_update_state_arrays(&rig->rules) * COUNT, sizeof(float)),
-        .norms = rig->norms};
+        .norms = rig->norms,
+        .damping = mn_alloc(mn_update_damping_values(&rig->rules, 0), sizeof(float))};
     return rig;
 }
 
@@ -53,6 +54,7 @@ static struct rig *open_warm_rig(enum monsoon_method method, uint32_t workers) {
 static void close_rig(struct rig *rig) {
     mn_layout_free(rig->layout);
     free(rig->values.state);
+    free(rig->values.damping);
     free(rig);
 }
 
@@ -121,12 +123,12 @@ static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
 
 static void test_more_workers_raise_the_momentum_but_not_the_pace(void **state) {
     (void)state;
-    const float momenta[] = {0, 0.9f};
+    const float momenta[] = {0, 0.5f, 0.9f};
     for (size_t i = 0; i < MN_COUNT(momenta); i++) {
         struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 16);
         rig->step.momentum = momenta[i];
         double pace = 0.1 / (1 - momenta[i]);
-        assert_near(push(rig, 0, 1), pace * 0.05 * 1.95);
+        assert_near(push(rig, 0, 1), pace * 0.1 * 1.9);
         for (int update = 0; update < 400; update++) push(rig, 0, 1);
         assert_near(push(rig, 0, 1), pace);
         close_rig(rig);
