@@ -11,6 +11,7 @@ mn_command mn_command_convert;
 mn_command mn_command_test;
 mn_command mn_command_features;
 mn_command mn_command_describe;
+mn_command mn_command_outline;
 mn_command mn_command_doctor;
 mn_command mn_command_completion;
 mn_command mn_command_complete;

@@ -42,6 +42,7 @@ static const struct command {
     {"complete", mn_command_complete, NULL},
     {"trainer", mn_command_trainer, NULL},
     {"runner", mn_command_runner, NULL},
+    {"outline", mn_command_outline, NULL},
     {0},
 };
 

@@ -17,6 +17,7 @@ test_packages=(
 )
 slow_test_packages=(chromium chromium-driver)
 slow_test_packages+=(bubblewrap git systemd mandoc zsh fish) # for the packages and the manual
+slow_test_packages+=(default-jre-headless) # for Spark
 
 missing_packages() {
     local package

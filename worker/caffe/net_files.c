@@ -31,12 +31,24 @@ const char *mn_layer_data_source(const Caffe__LayerParameter *layer) {
 const char *mn_layer_side_file(const Caffe__LayerParameter *layer) {
     if (layer->infogain_loss_param && layer->n_bottom < 3)
         return layer->infogain_loss_param->source;
-    return layer->transform_param && mn_layer_data_source(layer) ? layer->transform_param->mean_file
-                                                                 : NULL;
+    if (!mn_layer_data_source(layer)) return NULL;
+    const Caffe__CoSDataParameter *columns = layer->cos_data_param;
+    for (size_t i = 0; columns && i < columns->n_top; i++)
+        if (columns->top[i]->transform_param) return columns->top[i]->transform_param->mean_file;
+    return layer->transform_param ? layer->transform_param->mean_file : NULL;
+}
+
+char *mn_staged_path(const char *written) {
+    static const char prefix[] = "$MONSOON_STAGED/";
+    const char *folder = getenv("MONSOON_STAGED");
+    if (!folder || strncmp(written, prefix, strlen(prefix)) != 0) return NULL;
+    return mn_format("%s/%s", folder, written + strlen(prefix));
 }
 
 char *mn_net_file_path(const struct mn_net_spec *net, const char *written) {
     if (mn_url_is_remote(written)) return NULL;
+    char *staged = mn_staged_path(written);
+    if (staged) return staged;
     char *local = mn_url_local_path(written);
     char *path = mn_path_resolve(local, mn_net_spec_path(net));
     free(local);
@@ -96,17 +108,26 @@ static int check_bottom(const Caffe__NetParameter *net, size_t index, const char
                    bottom, suggestion.best);
 }
 
-int mn_net_check_outline(const struct mn_net_spec *net, struct mn_error *err) {
+int mn_net_check_layers(const struct mn_net_spec *net, struct mn_error *err) {
     const Caffe__NetParameter *layers = mn_net_spec_net(net);
     for (size_t i = 0; i < layers->n_layer; i++) {
         const Caffe__LayerParameter *layer = layers->layer[i];
-        const char *source = mn_layer_data_source(layer);
         const struct mn_layer_type *type;
         int code = mn_find_layer_type(layer->type, &type, err);
-        if (code == MN_OK && source && mn_url_is_remote(source)) code = mn_url_check(source, err);
         for (size_t j = 0; code == MN_OK && j < layer->n_bottom; j++)
             code = check_bottom(layers, i, layer->bottom[j], err);
         if (code != MN_OK) return mn_net_spec_blame(net, layer, err);
+    }
+    return MN_OK;
+}
+
+int mn_net_check_outline(const struct mn_net_spec *net, struct mn_error *err) {
+    MN_TRY(mn_net_check_layers(net, err));
+    const Caffe__NetParameter *layers = mn_net_spec_net(net);
+    for (size_t i = 0; i < layers->n_layer; i++) {
+        const char *source = mn_layer_data_source(layers->layer[i]);
+        if (source && mn_url_is_remote(source) && mn_url_check(source, err) != MN_OK)
+            return mn_net_spec_blame(net, layers->layer[i], err);
     }
     return MN_OK;
 }

@@ -236,11 +236,21 @@ static void derive_keys(struct mn_feed *feed, const struct mn_feed_config *confi
         feed->window_key = mn_random_key(feed->window_key, (uint8_t)*c);
 }
 
+/* CaffeOnSpark's other classes name Parquet folders and SequenceFiles. */
+static int explain_source_class(const Caffe__LayerParameter *layer, struct mn_error *err) {
+    const char *name = layer->source_class;
+    if (!name || strcmp(name, "com.yahoo.ml.caffe.LMDB") == 0) return err->code;
+    return mn_error_prefix(
+        err, "only monsoon.spark reads a source_class of %s; here the source must be an LMDB",
+        name);
+}
+
 static int open_source(struct mn_feed *feed, const struct mn_source_request *request,
                        struct mn_error *err) {
     const Caffe__LayerParameter *layer = feed->layer;
     if (!layer->n_top) return mn_fail(err, MN_EINVAL, "a %s layer needs a top", layer->type);
-    MN_TRY(feed->type->open(feed->source, request, err));
+    if (feed->type->open(feed->source, request, err) != MN_OK)
+        return feed->source->path ? explain_source_class(layer, err) : err->code;
     if (!feed->source->batch_size) return mn_fail(err, MN_EINVAL, "batch_size must be 1 or more");
 
     return mn_guard_run(plan_tops, &(struct job){.feed = feed, .net_path = request->net_path},

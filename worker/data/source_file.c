@@ -7,9 +7,12 @@
 #include "storage/cache.h"
 #include "storage/url.h"
 #include "worker/caffe/blob.h"
+#include "worker/caffe/net_files.h"
 
 char *mn_source_resolve(const char *written, const char *named_in) {
     if (mn_url_is_remote(written)) return mn_copy_text(written);
+    char *staged = mn_staged_path(written);
+    if (staged) return staged;
     char *local = mn_url_local_path(written), *path = mn_path_resolve(local, named_in);
     free(local);
     return path;
