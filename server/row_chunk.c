@@ -160,7 +160,7 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
         chunk->contributors++;
         /* The last to come is used where it lies. */
         char *data = is_last ? (char *)push->payload : malloc(push->bytes + 1);
-        if (!data) return false;
+        if (!data && !is_last) return false;
         if (!is_last && push->bytes) memcpy(data, push->payload, push->bytes);
         chunk->round[place] = (struct mn_row_bytes){data, push->bytes};
     }
