@@ -129,6 +129,13 @@ int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err
     return MN_EIO;
 }
 
+void mn_refresh_folder_of(const char *path) {
+    char *folder = mn_path_folder(path);
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0) close(fd);
+    free(folder);
+}
+
 int mn_lock_folder(const char *path, int *fd, struct mn_error *err) {
     enum { TRIES = 200, PAUSE_US = 10000 };
     MN_TRY(mn_make_writable_folder(path, err));

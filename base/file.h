@@ -30,6 +30,9 @@ void mn_output_discard(struct mn_output *output); /* accepts a zeroed or committ
 /* Makes a rename durable. Some file systems cannot sync a folder, which is no reason to fail. */
 void mn_sync_folder_of(const char *path);
 
+/* Has a network file system forget what it knows of the names beside `path`. */
+void mn_refresh_folder_of(const char *path);
+
 /* Creates the folder and its parents, and checks that a file can be made in it. */
 int mn_make_writable_folder(const char *path, struct mn_error *err);
 

@@ -57,7 +57,7 @@ static _Noreturn void become_child(const struct mn_process_spec *spec, const cha
     if (getppid() != parent) _exit(1);
     signal(SIGPIPE, SIG_DFL);
     signal(SIGXFSZ, SIG_DFL);
-    signal(SIGTERM, SIG_DFL);
+    signal(SIGTERM, spec->ignores_sigterm ? SIG_IGN : SIG_DFL);
     signal(SIGTTOU, SIG_IGN); /* it writes to the terminal from outside the foreground group */
     sigset_t none;
     sigemptyset(&none);

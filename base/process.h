@@ -14,6 +14,7 @@ struct mn_process_spec {
     int orphan_signal;            /* what the child gets when the calling thread ends */
     const int *descriptors;       /* become the child's 0, 1, 2 and so on; -1 for the usual */
     size_t descriptor_count;      /* MN_MAX_DESCRIPTORS at most */
+    bool ignores_sigterm;
 };
 enum { MN_MAX_DESCRIPTORS = 8 };
 

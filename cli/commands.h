@@ -33,6 +33,7 @@ mn_command mn_command_save;
 mn_command mn_command_jobs;
 mn_command mn_command_queues;
 mn_command mn_command_credentials;
+mn_command mn_command_keys;
 mn_command mn_command_nodes;
 mn_command mn_command_dashboard;
 mn_command mn_command_drain;

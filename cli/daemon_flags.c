@@ -1,6 +1,7 @@
 #include "cli/daemon_flags.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -18,20 +19,32 @@ static void await_file(const char *path) {
     }
 }
 
-int mn_node_open(const char *role, const struct mn_node_flags *flags, struct mn_cluster *cluster,
-                 char **path, struct mn_error *err) {
+static void leave(int number) {
+    (void)number;
+    _exit(0);
+}
+
+int mn_node_open(const char *role, const struct mn_node_flags *flags, struct mn_attendant **out,
+                 struct mn_error *err) {
+    static struct mn_attendant attendant;
+    static struct mn_http *health;
+    *out = &attendant;
+    attendant.ignores_sigterm = flags->ignores_sigterm;
+    /* Until the shell reads signals. A container's first process gets none that it does not handle.
+     */
+    if (!flags->ignores_sigterm) signal(SIGTERM, leave);
     mn_log_set_name(role);
     if (flags->state_folder) MN_TRY(mn_make_writable_folder(flags->state_folder, err));
+    if (flags->http) MN_TRY(mn_health_start(flags->http, &attendant, &health, err));
     char *named;
     MN_TRY(mn_cluster_locate(flags->cluster_path, &named, err));
     await_file(named);
-    int code = mn_cluster_read(named, cluster, err);
-    if (code == MN_OK && cluster->rights != MN_RIGHTS_MEMBER)
+    int code = mn_cluster_read(named, &attendant.cluster, err);
+    if (code == MN_OK && attendant.cluster.rights != MN_RIGHTS_MEMBER)
         code =
             mn_fail(err, MN_EINVAL,
                     "%s cannot run a %s; that takes the scheduler's own cluster.json", named, role);
-    *path = code == MN_OK ? realpath(named, NULL) : NULL;
-    if (code == MN_OK && !*path) code = mn_fail_errno(err, "cannot find %s", named);
+    attendant.scheduler = mn_address_text(&attendant.cluster.scheduler_address);
     free(named);
     return code;
 }

@@ -33,6 +33,7 @@ static const struct command {
     {"jobs", mn_command_jobs, "List a cluster's jobs"},
     {"queues", mn_command_queues, "List or set up a cluster's queues"},
     {"credentials", mn_command_credentials, "Issue, list or revoke people's credentials"},
+    {"keys", mn_command_keys, "Make a cluster's keys ahead of time"},
     {"nodes", mn_command_nodes, "List a cluster's processes"},
     {"dashboard", mn_command_dashboard, "Print a link to a cluster's dashboard"},
     {"drain", mn_command_drain, "Move all work off a server or worker"},

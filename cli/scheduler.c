@@ -12,6 +12,8 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     const struct mn_flag flags[] = {
         {"state", "DIR", "Where it keeps its keys and writes cluster.json", .required = true,
          .text = &options.state_folder},
+        {"keys", "FILE", "Use this scheduler.json, from `monsoon keys`",
+         .text = &options.keys_path},
         {"listen", "HOST:PORT", "Default: as last time, or loopback and any port",
          .text = &options.listen},
         {"advertise", "HOST", "The name by which the other hosts reach this one",
@@ -31,6 +33,7 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
         {"log-limit", "SIZE", "Of each job's log, whose middle is then dropped (default 16M)",
          .size = &options.log_limit_bytes},
         {"quiet", NULL, "Log errors only", .present = &options.quiet},
+        {"ignore-sigterm", .present = &options.ignores_sigterm},
         {"temporary-for", .integer = &owner, .min = 1, .max = INT32_MAX},
         {0},
     };

@@ -1,4 +1,3 @@
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -6,16 +5,18 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/daemon_flags.h"
+#include "cli/farewell.h"
 #include "server/daemon.h"
 
 enum { LOOK_US = 250000, COMPLAINT_MS = 3000 };
 
 /* At boot, the network or the scheduler's name may come later than we do. */
-static void await_route(const struct mn_address *scheduler) {
+static void await_route(struct mn_cluster *cluster) {
     struct mn_address here;
     struct mn_error err;
-    for (int64_t complaint_ms = 0; mn_address_facing(scheduler, &here, &err) != MN_OK;
-         usleep(LOOK_US)) {
+    for (int64_t complaint_ms = 0;
+         mn_address_facing(&cluster->scheduler_address, &here, &err) != MN_OK; usleep(LOOK_US)) {
+        mn_cluster_follow(cluster);
         if (mn_now_ms() < complaint_ms) continue;
         mn_log("waiting for the network: %s", err.text);
         complaint_ms = mn_now_ms() + COMPLAINT_MS;
@@ -24,8 +25,8 @@ static void await_route(const struct mn_address *scheduler) {
 
 int mn_command_server(int argc, char **argv, struct mn_error *err) {
     struct mn_node_flags node = {0};
-    struct mn_cluster cluster;
-    struct mn_server_options options = {.cluster = &cluster};
+    struct mn_server_options options = {0};
+    int64_t drain_s = 0;
     const char *memory = NULL;
     const struct mn_flag flags[] = {
         MN_NODE_FLAGS(node),
@@ -35,6 +36,8 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
          .text = &options.advertise},
         {"memory", "SIZE", "The most to use for shards, such as 8G (default: all)",
          .text = &memory},
+        {"drain-timeout", "SECONDS", "On SIGTERM, drain for this long at most (default 0)",
+         .integer = &drain_s, .max = INT32_MAX},
         {0},
     };
     const struct mn_usage usage = {
@@ -48,10 +51,11 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     if (memory && !mn_parse_size(memory, &options.memory_bytes))
         return mn_fail(err, MN_EUSAGE, "--memory takes a size such as 512M or 8G, not \"%s\"",
                        memory);
-    char *path;
-    MN_TRY(mn_node_open("server", &node, &cluster, &path, err));
-    free(path);
-    if (!options.listen || !options.advertise) await_route(&cluster.scheduler_address);
+    MN_TRY(mn_node_open("server", &node, &options.attendant, err));
+    options.attendant->farewell = drain_s ? mn_server_farewell : NULL;
+    options.attendant->farewell_ms = 1000 * drain_s;
+    options.cluster = &options.attendant->cluster;
+    if (!options.listen || !options.advertise) await_route(&options.attendant->cluster);
     options.quiet = node.quiet;
     options.state_folder = node.state_folder;
     return mn_server_run(&options, err);

@@ -74,20 +74,18 @@ int mn_command_worker(int argc, char **argv, struct mn_error *err) {
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     uid_t user = 0;
     if (user_name) MN_TRY(find_user(user_name, &user, err));
-    struct mn_cluster cluster;
-    char *path;
-    MN_TRY(mn_node_open("worker", &node, &cluster, &path, err));
+    struct mn_attendant *attendant;
+    MN_TRY(mn_node_open("worker", &node, &attendant, err));
     struct mn_worker_options options = {
-        &cluster,
-        path,
+        &attendant->cluster,
+        attendant->cluster.path,
         (uint32_t)slots,
+        .attendant = attendant,
         .quiet = node.quiet,
         .state_folder = node.state_folder,
         .task_user = user,
         .capacity = mn_resources((uint32_t)(gpus < 0 ? mn_host_gpus() : gpus), (uint32_t)cores,
                                  memory_bytes ? memory_bytes : mn_host_memory_bytes())};
-    int code = user ? check_user(&options, user_name, err) : MN_OK;
-    if (code == MN_OK) code = mn_worker_run(&options, err);
-    free(path);
-    return code;
+    if (user) MN_TRY(check_user(&options, user_name, err));
+    return mn_worker_run(&options, err);
 }

@@ -237,6 +237,7 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
 }
 
 static void redial(struct mn_channel *channel, struct link *link, const char *address) {
+    if (!address) mn_cluster_follow(&channel->cluster);
     dial(channel, link, address);
     if (++link->vain_dials % COMPLAINT_DIALS != FIRST_COMPLAINT_DIAL || !address) return;
     free(channel->complaint);

@@ -153,7 +153,27 @@ int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *e
                        problem.line, problem.column);
     int code = read_fields(root, out, err);
     json_decref(root);
-    return code == MN_OK ? MN_OK : mn_error_prefix(err, "%s", path);
+    if (code != MN_OK) return mn_error_prefix(err, "%s", path);
+    /* Links stay unresolved: Kubernetes renews a Secret by pointing one elsewhere. */
+    char *here = *path == '/' ? NULL : getcwd(NULL, 0);
+    snprintf(out->path, sizeof out->path, "%s%s%s", here ? here : "", here ? "/" : "", path);
+    free(here);
+    return MN_OK;
+}
+
+bool mn_cluster_follow(struct mn_cluster *cluster) {
+    struct stat status;
+    struct mn_cluster latest;
+    struct mn_error ignored;
+    if (!*cluster->path) return false;
+    mn_refresh_folder_of(cluster->path);
+    if (stat(cluster->path, &status) != 0 || !S_ISREG(status.st_mode) ||
+        mn_cluster_read(cluster->path, &latest, &ignored) != MN_OK ||
+        strcmp(latest.scheduler.public_key, cluster->scheduler.public_key) != 0)
+        return false;
+    struct mn_address before = cluster->scheduler_address, now = latest.scheduler_address;
+    cluster->scheduler_address = now;
+    return now.port != before.port || strcmp(now.host, before.host) != 0;
 }
 
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err) {

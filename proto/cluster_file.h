@@ -2,6 +2,8 @@
  * member; tasks and people have files with keys that allow less. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/error.h"
 #include "proto/address.h"
 #include "proto/message.h"
@@ -20,6 +22,7 @@ struct mn_cluster {
     char tensor_token[41];
     enum mn_rights rights;
     struct mn_key_pair own; /* what the holder dials with: a member's is `member` */
+    char path[PATH_MAX];    /* absolute, if it was read from a file */
 };
 
 int mn_cluster_make_keys(struct mn_cluster *cluster, struct mn_error *err);
@@ -41,6 +44,10 @@ uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster);
 int mn_cluster_locate(const char *flag, char **path, struct mn_error *err);
 
 int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *err);
+
+/* Takes the scheduler's address from the file again, if that still has the same scheduler's key.
+ * Returns whether the address has changed. */
+bool mn_cluster_follow(struct mn_cluster *cluster);
 
 /* Mode 0600. Leaves out the scheduler's secret if it is empty. */
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err);

@@ -35,6 +35,13 @@ void mn_letter_release(struct mn_letter *letter) {
 
 struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
                                  const Mn__Envelope *envelope) {
+    /* Servers need not check: every process has been through the scheduler first. */
+    Mn__Envelope signed_envelope;
+    if (to == MN_SCHEDULER || envelope->body_case == MN__ENVELOPE__BODY_REFUSAL) {
+        signed_envelope = *envelope;
+        signed_envelope.release = MN_VERSION;
+        envelope = &signed_envelope;
+    }
     size_t bytes = PREFIX_BYTES + mn__envelope__get_packed_size(envelope);
     uint8_t *header = mn_resize(NULL, bytes, 1);
     memcpy(header, (uint8_t[]){'M', 'N', MN_WIRE_VERSION & 255, MN_WIRE_VERSION >> 8},
@@ -83,6 +90,7 @@ void mn_outbox_release(struct mn_outbox *outbox) {
 struct mn_decoder {
     char *arena;
     size_t used_bytes;
+    char mismatch[200];
 };
 
 struct mn_decoder *mn_decoder_new(void) {
@@ -108,20 +116,39 @@ static void arena_keep(void *context, void *block) {
     (void)context, (void)block;
 }
 
+/* Releases differ in more than messages: in a task's flags, and in the last bits of arithmetic. */
+static int check_release(struct mn_decoder *decoder, Mn__Envelope *envelope, int version,
+                         struct mn_error *err) {
+    const char *release = envelope->release;
+    if (version == MN_WIRE_VERSION && (!release || strcmp(release, MN_VERSION) == 0)) return MN_OK;
+    snprintf(decoder->mismatch, sizeof decoder->mismatch,
+             "the cluster runs monsoon %.32s (protocol %d), but this is monsoon %s (protocol %d); "
+             "install the same version everywhere",
+             release ? release : "of another version", version, MN_VERSION, MN_WIRE_VERSION);
+    if (envelope->body_case != MN__ENVELOPE__BODY_REFUSAL)
+        return mn_fail(err, MN_EINVAL, "monsoon %.32s met monsoon %s", release ? release : "?",
+                       MN_VERSION);
+    envelope->refusal->reason = decoder->mismatch;
+    envelope->refusal->is_mismatch = true;
+    return MN_OK;
+}
+
 int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_bytes,
               const Mn__Envelope **out, struct mn_error *err) {
     if (header_bytes < PREFIX_BYTES || memcmp(header, "MN", 2) != 0)
         return mn_fail(err, MN_EINVAL, "not a monsoon message");
     int version = header[2] | header[3] << 8;
-    if (version != MN_WIRE_VERSION)
+    if (version != MN_WIRE_VERSION && !mn_header_is_refusal(header, header_bytes))
         return mn_fail(err, MN_EINVAL, "a message of protocol version %d met version %d", version,
                        MN_WIRE_VERSION);
     decoder->used_bytes = 0;
     ProtobufCAllocator allocator = {arena_take, arena_keep, decoder};
-    *out = mn__envelope__unpack(&allocator, header_bytes - PREFIX_BYTES, header + PREFIX_BYTES);
-    if (!*out || (*out)->body_case == MN__ENVELOPE__BODY__NOT_SET)
+    Mn__Envelope *envelope =
+        mn__envelope__unpack(&allocator, header_bytes - PREFIX_BYTES, header + PREFIX_BYTES);
+    *out = envelope;
+    if (!envelope || envelope->body_case == MN__ENVELOPE__BODY__NOT_SET)
         return mn_fail(err, MN_EINVAL, "a malformed message of %zu bytes", header_bytes);
-    return MN_OK;
+    return check_release(decoder, envelope, version, err);
 }
 
 bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes) {

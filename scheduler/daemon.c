@@ -1,5 +1,6 @@
 #include "scheduler/daemon.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -21,39 +22,52 @@ struct state {
     int lock_fd;
     char *own_path, *members_path;
     struct mn_cluster cluster;
+    struct mn_address named_address; /* as the keys have it */
     struct mn_store *store;
     struct mn_secrets *secrets;
 };
+
+static int open_keys(const struct mn_scheduler_options *options, struct state *state,
+                     struct mn_error *err) {
+    struct mn_cluster *cluster = &state->cluster;
+    const char *path = options->keys_path ? options->keys_path : state->own_path;
+    *cluster = (struct mn_cluster){.scheduler_address = {"127.0.0.1", 0}};
+    MN_TRY(options->keys_path || access(path, F_OK) == 0 ? mn_cluster_read(path, cluster, err)
+                                                         : mn_cluster_make_keys(cluster, err));
+    cluster->path[0] = '\0'; /* we say where we are, not the file */
+    if (!*cluster->scheduler.secret_key)
+        return mn_fail(err, MN_EINVAL, "%s lacks the scheduler's secret key%s", path,
+                       options->keys_path ? "; give the scheduler.json of `monsoon keys`" : "");
+    bool lacks_token = options->trusts_network && !*cluster->tensor_token;
+    if (options->keys_path && lacks_token)
+        return mn_fail(err, MN_EINVAL, "%s was not made by `monsoon keys --trusted-network`", path);
+    if (!options->keys_path && !options->trusts_network) cluster->tensor_token[0] = '\0';
+    return lacks_token ? mn_cluster_make_token(cluster, err) : MN_OK;
+}
 
 static int open_state(const struct mn_scheduler_options *options, struct state *state,
                       struct mn_error *err) {
     MN_TRY(mn_lock_folder(options->state_folder, &state->lock_fd, err));
     MN_TRY(mn_store_open(options->state_folder, !options->is_temporary, &state->store, err));
-
-    struct mn_cluster *cluster = &state->cluster;
-    *cluster = (struct mn_cluster){.scheduler_address = {"127.0.0.1", 0}};
-    MN_TRY(access(state->own_path, F_OK) == 0 ? mn_cluster_read(state->own_path, cluster, err)
-                                              : mn_cluster_make_keys(cluster, err));
-    if (!*cluster->scheduler.secret_key)
-        return mn_fail(err, MN_EINVAL, "%s lacks the scheduler's secret key", state->own_path);
-    if (!options->trusts_network) cluster->tensor_token[0] = '\0';
-    if (options->trusts_network && !*cluster->tensor_token)
-        MN_TRY(mn_cluster_make_token(cluster, err));
+    MN_TRY(open_keys(options, state, err));
+    struct mn_address *address = &state->cluster.scheduler_address;
+    state->named_address = *address;
     if (!options->listen) return MN_OK;
-    int earlier_port = cluster->scheduler_address.port;
-    MN_TRY(mn_address_parse(options->listen, &cluster->scheduler_address, err));
-    if (cluster->scheduler_address.port == 0) cluster->scheduler_address.port = earlier_port;
+    MN_TRY(mn_address_parse(options->listen, address, err));
+    if (address->port == 0) address->port = state->named_address.port;
     return MN_OK;
 }
 
 static int publish(const struct mn_scheduler_options *options, const struct state *state,
                    struct mn_error *err) {
-    MN_TRY(mn_cluster_write(state->own_path, &state->cluster, err));
+    if (!options->keys_path) MN_TRY(mn_cluster_write(state->own_path, &state->cluster, err));
     struct mn_cluster members = state->cluster;
     struct mn_address *address = &members.scheduler_address;
     members.scheduler.secret_key[0] = '\0';
     if (options->advertise)
         snprintf(address->host, sizeof address->host, "%s", options->advertise);
+    else if (options->keys_path)
+        *address = state->named_address;
     else if (mn_address_is_any(address))
         mn_address_of_this_host(address);
     MN_TRY(mn_cluster_write(state->members_path, &members, err));
@@ -144,7 +158,8 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     while (code == MN_OK) {
         if (mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler),
                                mn_vault_descriptor(vault), &event)) {
-            if (mn_signals_next(signals)) break;
+            int number = mn_signals_next(signals);
+            if (number && !(number == SIGTERM && options->ignores_sigterm)) break;
             mn_vault_collect(vault, &outbox);
         }
         if (mn_vault_take(vault, &event, &outbox))

@@ -11,6 +11,7 @@ enum { MN_NODE_TIMEOUT_S = 3 /* by default */ };
 
 struct mn_scheduler_options {
     const char *state_folder;
+    const char *keys_path; /* from `monsoon keys`; NULL: its own, in the state folder */
     const char *listen;    /* NULL: as last time, or else loopback and any port */
     const char *advertise; /* NULL: where it listens, or this host's name if that is everywhere */
     struct mn_dashboard_options dashboard;
@@ -19,7 +20,7 @@ struct mn_scheduler_options {
     size_t log_limit_bytes;        /* for each job; likewise */
     bool trusts_network;           /* tensors travel in the clear */
     bool is_temporary;             /* the state need not outlast the machine */
-    bool quiet;
+    bool quiet, ignores_sigterm;
 };
 
 /* Runs until SIGTERM or SIGINT. */

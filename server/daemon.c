@@ -77,7 +77,9 @@ static int open_shell(struct shell *shell, struct mn_error *err) {
     return listen_and_advertise(shell->options, shell->channel, &shell->address, err);
 }
 
-static void loop(struct shell *shell, struct mn_server *server) {
+static int loop(struct shell *shell, struct mn_server *server, struct mn_error *err) {
+    struct mn_attendant *attendant = shell->options->attendant;
+    int code = MN_OK;
     bool logs = !shell->options->quiet;
     struct mn_outbox outbox = {0};
     for (;;) {
@@ -85,7 +87,10 @@ static void loop(struct shell *shell, struct mn_server *server) {
         struct mn_disk_request *request;
         bool is_woken = mn_channel_receive(shell->channel, mn_server_deadline_ms(server),
                                            shell->wake_fd, &event);
-        if (is_woken && mn_signals_next(shell->signals)) break;
+        if (is_woken &&
+            mn_attendant_should_stop(attendant, shell->signals, mn_channel_id(shell->channel)))
+            break;
+        if ((code = mn_attendant_observe(attendant, &event, err)) != MN_OK) break;
         while (is_woken && shell->store && (request = mn_part_store_collect(shell->store)))
             mn_server_disk_request_done(server, request, &outbox);
         mn_gauge_update(shell->gauge, event.now_ms);
@@ -100,19 +105,19 @@ static void loop(struct shell *shell, struct mn_server *server) {
     mn_server_leave(server, mn_now_ms(), &outbox);
     mn_channel_send(shell->channel, &outbox, logs);
     mn_outbox_release(&outbox);
+    return code;
 }
 
-static void serve(struct shell *shell) {
+static int serve(struct shell *shell, struct mn_error *err) {
     const struct mn_server_options *options = shell->options;
     struct mn_address here;
     mn_address_of_this_host(&here);
     struct mn_address_text advertised = mn_address_text(&shell->address);
-    struct mn_address_text scheduler = mn_address_text(&options->cluster->scheduler_address);
     size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
-                       .scheduler_address = scheduler.text,
+                       .scheduler_address = options->attendant->scheduler.text,
                        .usage = mn_gauge_usage(shell->gauge)},
         .node = mn_channel_id(shell->channel),
         .address = advertised.text,
@@ -126,14 +131,15 @@ static void serve(struct shell *shell) {
         mn_log("listening on %s%s", advertised.text,
                shell->store ? "" : "; with no --state, it keeps no checkpoints");
     mn_flush_subnormals();
-    loop(shell, server);
+    int code = loop(shell, server, err);
     mn_server_free(server);
+    return code;
 }
 
 int mn_server_run(const struct mn_server_options *options, struct mn_error *err) {
     struct shell shell = {options, .signals = -1, .lock_fd = -1, .wake_fd = -1};
     int code = open_shell(&shell, err);
-    if (code == MN_OK) serve(&shell);
+    if (code == MN_OK) code = serve(&shell, err);
     mn_channel_free(shell.channel);
     mn_part_store_close(shell.store);
     mn_gauge_free(shell.gauge);

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "proto/cluster_file.h"
+#include "client/attendant.h"
 
 struct mn_server_options {
     const struct mn_cluster *cluster;
@@ -12,7 +12,8 @@ struct mn_server_options {
     const char *advertise;    /* NULL: where it listens */
     size_t memory_bytes;      /* 0: all that the host has */
     bool quiet;
+    struct mn_attendant *attendant;
 };
 
-/* Runs until SIGTERM or SIGINT. */
+/* Runs until the attendant says to stop. */
 int mn_server_run(const struct mn_server_options *options, struct mn_error *err);

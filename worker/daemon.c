@@ -1,6 +1,5 @@
 #include "worker/daemon.h"
 
-#include <signal.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -9,21 +8,16 @@
 #include "proto/channel.h"
 #include "worker/task/slots.h"
 
-static bool is_told_to_stop(int signals) {
-    bool is_stopping = false;
-    for (int number; (number = mn_signals_next(signals));) is_stopping |= number != SIGCHLD;
-    return is_stopping;
-}
-
 static int serve(const struct mn_worker_options *options, struct mn_channel *channel, int signals,
                  struct mn_error *err) {
     struct mn_address here;
     mn_address_of_this_host(&here);
-    struct mn_address_text scheduler = mn_address_text(&options->cluster->scheduler_address);
-    struct mn_worker_config config = {
-        {.host = here.host, .pid = (uint32_t)getpid(), .scheduler_address = scheduler.text},
-        options->slots,
-        options->capacity};
+    struct mn_attendant *attendant = options->attendant;
+    struct mn_worker_config config = {{.host = here.host,
+                                       .pid = (uint32_t)getpid(),
+                                       .scheduler_address = attendant->scheduler.text},
+                                      options->slots,
+                                      options->capacity};
     struct mn_gauge *gauge = mn_gauge_new(true);
     config.membership.usage = mn_gauge_usage(gauge);
     struct mn_worker *worker = mn_worker_new(&config);
@@ -35,9 +29,10 @@ static int serve(const struct mn_worker_options *options, struct mn_channel *cha
         struct mn_event event;
         if (mn_channel_receive(channel, mn_worker_deadline_ms(worker), mn_slots_descriptor(slots),
                                &event)) {
-            if (is_told_to_stop(signals)) break;
+            if (mn_attendant_should_stop(attendant, signals, mn_channel_id(channel))) break;
             mn_slots_listen(slots);
         }
+        if ((code = mn_attendant_observe(attendant, &event, err)) != MN_OK) break;
         mn_gauge_update(gauge, event.now_ms);
         mn_worker_step(worker, &event, &outbox);
         mn_channel_send(channel, &outbox, !options->quiet);

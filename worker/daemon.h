@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "proto/cluster_file.h"
+#include "client/attendant.h"
 
 struct mn_worker_options {
     const struct mn_cluster *cluster;
@@ -14,7 +14,8 @@ struct mn_worker_options {
     Mn__Resources capacity;
     const char *state_folder; /* for the tasks' folders; NULL means $TMPDIR */
     uid_t task_user;          /* that they run as; 0 for our own */
+    struct mn_attendant *attendant;
 };
 
-/* Runs until SIGTERM or SIGINT. No task outlives it. */
+/* Runs until the attendant says to stop. No task outlives it. */
 int mn_worker_run(const struct mn_worker_options *options, struct mn_error *err);

@@ -18,7 +18,18 @@ struct route {
     bool is_open; /* it needs no token */
 };
 
+/* A scheduler that answers is both healthy and ready. */
+static int answer_probe(struct mn_visit *visit) {
+    Mn__JobQuery query = {MN_MESSAGE(job_query), .has_before = true, .before = 1};
+    const Mn__Response *response;
+    MN_TRY(mn_visit_ask(visit, MN_REQUEST(LIST_JOBS, list_jobs, &query), 503, &response));
+    visit->reply = (struct mn_http_reply){200, "text/plain", 3, .constant = "ok\n"};
+    return MN_OK;
+}
+
 static const struct route routes[] = {
+    {"GET", "/healthz", answer_probe, true},
+    {"GET", "/readyz", answer_probe, true},
     {"GET", "/metrics", mn_api_metrics, false},
     {"GET", "/api/v1/me", mn_api_me, false},
     {"GET", "/api/v1/nodes", mn_api_nodes, false},

@@ -35,6 +35,7 @@ enum {
     MEMORY_MS = 50,
     EVENTS_MS = 3000,
     RETRY_MS = 5000,
+    FOLLOW_MS = 2000,
     REST_FACTOR = 20, /* what is done again and again takes a twentieth of the time at most */
 };
 
@@ -55,6 +56,7 @@ struct chore {
 
 struct runner {
     struct mn_briefing briefing;
+    struct mn_cluster followed;    /* a copy, since other threads read the briefing's */
     Mn__TaskOrder *order, *latest; /* the latter has no spec */
     int wake_fd, signals, port_holder;
     char **worker_environment;
@@ -69,7 +71,7 @@ struct runner {
     struct mn_address_text address;
     bool has_news, is_stopping, task_waits;
     int status;
-    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, stopped_ms, leave_ms;
+    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, stopped_ms, leave_ms, follow_ms;
 };
 
 static bool is_due(struct runner *runner, int64_t time_ms) {
@@ -209,6 +211,17 @@ static void watch_memory(struct runner *runner) {
                    (double)bytes / (1 << 20), (double)limit_bytes / (1 << 20));
 }
 
+/* The task reads its own file again when the scheduler is silent. */
+static void follow_scheduler(struct runner *runner) {
+    if (!is_due(runner, runner->follow_ms)) return;
+    runner->follow_ms = mn_now_ms() + FOLLOW_MS;
+    is_due(runner, runner->follow_ms);
+    struct mn_error err;
+    if (mn_cluster_follow(&runner->followed) &&
+        mn_porter_write_cluster_file(&runner->followed, runner->briefing.folder, &err) != MN_OK)
+        mn_courier_say(runner->porter.courier, "%s", err.text);
+}
+
 static void deliver_if_wanted(struct runner *runner) {
     if (runner->chore.kind != NO_CHORE) return;
     if (runner->task_waits) {
@@ -265,6 +278,7 @@ static bool advance(struct runner *runner) {
     bool is_any_left = mn_tree_reap(&runner->command.pid, &runner->status);
     if (runner->stage == RUNNING && runner->command.pid == 0) end_tree(runner, true);
     if (runner->stage == RUNNING) watch_memory(runner);
+    if (runner->stage == RUNNING) follow_scheduler(runner);
     if (runner->stage == RUNNING) deliver_if_wanted(runner);
     if (runner->stage == KILLING) {
         if (!is_any_left || is_due(runner, runner->kill_ms + UNKILLABLE_MS))
@@ -372,6 +386,7 @@ static int set_up(struct runner *runner, struct mn_error *err) {
     runner->output.context = runner->errors.context = &runner->porter;
     runner->command = (struct mn_command){0, -1, -1, -1, -1};
     runner->port_holder = -1;
+    runner->followed = runner->briefing.cluster;
     runner->leave_ms = MN_NEVER;
     if (!runner->order->spec->cargo)
         runner->order->spec->cargo = mn_message_copy(&(Mn__Cargo){MN_MESSAGE(cargo)});

@@ -124,11 +124,13 @@ static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *ord
     arguments[0] = "monsoon";
     for (size_t i = 0; i < spec->n_command; i++) arguments[i + 1] = spec->command[i];
     char **variables = mn_task_variables(order, briefing, slots->options->cluster_path);
-    struct mn_process_spec process = {.program = spec->is_builtin ? NULL : spec->command[0],
-                                      .arguments = spec->is_builtin ? arguments : arguments + 1,
-                                      .variables = (const char *const *)variables,
-                                      .folder = *spec->folder ? spec->folder : NULL,
-                                      .orphan_signal = SIGKILL};
+    struct mn_process_spec process = {
+        .program = spec->is_builtin ? NULL : spec->command[0],
+        .arguments = spec->is_builtin ? arguments : arguments + 1,
+        .variables = (const char *const *)variables,
+        .folder = *spec->folder ? spec->folder : NULL,
+        .orphan_signal = SIGKILL,
+        .ignores_sigterm = spec->is_builtin && slots->options->attendant->ignores_sigterm};
     int code = mn_process_start(&process, &slots->items[briefing->slot].pid, err);
     mn_task_variables_free(variables);
     free(arguments);
