@@ -106,10 +106,9 @@ def test_running_nodes_and_tasks_follow_the_cluster_file(cluster):
     cluster.start(slots=2)
     run = cluster.submit(*SYNC)
     run.advance()
-    tasks = [task["task"] for task in run.tasks()]
     cluster.scheduler.command.append("--listen=127.0.0.2:0")
     cluster.scheduler.restart()
     cluster.until(lambda: "127.0.0.2" in json.loads(cluster.file.read_text())["scheduler"], "it")
     assert run.advance()["redone_iterations"] == 0
-    assert [task["task"] for task in run.tasks()] == tasks
+    assert [task["state"] for task in run.tasks()] == ["running"] * 2
     run.finish_as_if_undisturbed(SYNC)

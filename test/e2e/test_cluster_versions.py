@@ -7,18 +7,15 @@ import pytest
 import wire
 import zmq
 from harness import PROGRAM
+from releases import write_other_release
+from training import is_alive
 
 
 @pytest.fixture
 def versions(monsoon):
-    """Ours and another, which the program `other` in the test's folder has in its place."""
-    ours = monsoon.run("--version").stdout.split()[1]
-    theirs = ours[:-1] + ("8" if ours.endswith("9") else "9")
-    other = monsoon.folder / "other"
-    other.write_bytes(PROGRAM.read_bytes().replace(f"{ours}\0".encode(), f"{theirs}\0".encode()))
-    other.chmod(0o700)
-    yield ours, theirs
-    other.unlink()
+    """Ours, and that of the program `other` in the test's folder."""
+    yield write_other_release(monsoon.folder / "other")
+    (monsoon.folder / "other").unlink()
 
 
 def refused(command, folder):
@@ -51,12 +48,13 @@ def test_nodes_stop_with_their_tasks_when_the_scheduler_is_upgraded(cluster, ver
     (runner,) = cluster.until(cluster.workers[0].children, "the task")
     cluster.scheduler.command[0] = cluster.job.folder / "other"
     cluster.scheduler.restart()
-    for node in (cluster.servers.pop(), cluster.workers.pop()):
+    for nodes in (cluster.servers, cluster.workers):
+        node = nodes[0]
         assert node.process.wait(120) == 1
         assert node.log().count("runs monsoon") == 1
         assert f"runs monsoon {versions[1]}" in node.log().splitlines()[-1]
-    with pytest.raises(FileNotFoundError):
-        open(f"/proc/{runner}/stat").close()
+        nodes.clear()
+    assert not is_alive(runner)
 
 
 @pytest.mark.parametrize("role", ["server", "worker", "nodes"])

@@ -66,6 +66,7 @@ char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_briefing *b
     if (*briefing->gpus) set(&all, mn_format("CUDA_VISIBLE_DEVICES=%s", briefing->gpus));
     set(&all, mn_format("MONSOON_CLUSTER=%s", cluster_path));
     set(&all, mn_format("MONSOON_JOB=%" PRIu64, order->job));
+    set(&all, mn_format("MONSOON_CONSISTENCY=%s", spec->is_sync ? "sync" : "async"));
     set(&all, mn_format("MONSOON_TASK=%" PRIu64, order->task));
     set(&all, mn_format("MONSOON_ATTEMPT=%" PRIu32, MN_MAX(order->attempt, 1)));
     set(&all, mn_format("MONSOON_RANK=%" PRIu32, order->rank));
