@@ -51,7 +51,7 @@ def test_nodes_stop_with_their_tasks_when_the_scheduler_is_upgraded(cluster, ver
     for nodes in (cluster.servers, cluster.workers):
         node = nodes[0]
         assert node.process.wait(120) == 1
-        assert node.log().count("runs monsoon") == 1
+        assert node.log().count("\nmonsoon: ") == 1
         assert f"runs monsoon {versions[1]}" in node.log().splitlines()[-1]
         nodes.clear()
     assert not is_alive(runner)
