@@ -10,18 +10,11 @@
 #include "cli/train_job.h"
 #include "worker/trainer/summary.h"
 
-static int run(const struct mn_train_flags *flags, Mn__JobSpec *spec, struct mn_error *err) {
-    /* An OpenMP thread that spins between steps takes the core that a server needs just then. */
-    bool is_crowded = (int)spec->workers * flags->training.device.threads > mn_core_count();
-    const char *spin[] = {is_crowded ? "GOMP_SPINCOUNT=100" : "GOMP_SPINCOUNT=10000", NULL};
-    bool is_users_choice = getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY");
+static int run(Mn__JobSpec *spec, struct mn_error *err) {
     /* On one machine a death closes a connection, so silence only ever means a busy machine or a
      * stopped process, and the timeout can be generous. */
-    struct mn_local_cluster_config cluster = {.servers = spec->servers,
-                                              .workers = 1,
-                                              .slots = spec->workers,
-                                              .timeout_s = 10,
-                                              .variables = is_users_choice ? NULL : spin};
+    struct mn_local_cluster_config cluster = {
+        .servers = spec->servers, .workers = 1, .slots = spec->workers, .timeout_s = 10};
     spec->min_servers = spec->servers;
     spec->min_workers = spec->workers;
 
@@ -54,7 +47,7 @@ int mn_command_train(int argc, char **argv, struct mn_error *err) {
     int code = mn_train_flags_parse(&usage, argc, argv, &flags, err);
     if (code == MN_OK) code = mn_train_job_prepare(&flags, &job, err);
     if (code == MN_OK) code = mn_job_trace_begin(&trace, &job.spec, err);
-    if (code == MN_OK) code = run(&flags, &job.spec, err);
+    if (code == MN_OK) code = run(&job.spec, err);
     code = mn_job_trace_end(&trace, code, err);
     if (code == MN_OK) code = mn_summary_print(job.summary_path, stdout, err);
     mn_train_job_release(&job);

@@ -14,11 +14,11 @@ function(monsoon_simd isa title lanes)
   file(GLOB sources CONFIGURE_DEPENDS cpu/simd/*.c)
   add_library(mn_simd_${isa} OBJECT ${sources})
   target_include_directories(mn_simd_${isa} PRIVATE ${PROJECT_BINARY_DIR}/include/kernels)
-  target_link_libraries(mn_simd_${isa} PRIVATE mn_base OpenMP::OpenMP_C)
+  target_link_libraries(mn_simd_${isa} PRIVATE mn_base)
   target_compile_definitions(mn_simd_${isa} PRIVATE
     MN_ISA=${isa} MN_ISA_NAME="${title}" MN_LANES=${lanes})
   target_compile_options(mn_simd_${isa} PRIVATE
-    -ffp-contract=fast -fno-math-errno -fno-trapping-math -fno-signed-zeros ${ARGN})
+    -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -fno-signed-zeros ${ARGN})
   if(NOT MONSOON_SANITIZE)
     target_compile_options(mn_simd_${isa} PRIVATE -O3)
   endif()

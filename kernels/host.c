@@ -6,7 +6,6 @@
 #include "base/memory.h"
 
 struct mn_executable {
-    const struct mn_device *device;
     const struct mn_program *program;
     struct mn_kernel *kernels;
     /* The arena, then state, then a spare for each gradient. Only a step that accumulates touches
@@ -54,7 +53,6 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
                  mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err) {
     struct mn_executable *executable = mn_alloc(1, sizeof *executable);
-    executable->device = device;
     executable->program = program;
     executable->kernels = mn_alloc(program->op_count, sizeof *executable->kernels);
     executable->places = mn_alloc(program->buffer_count, sizeof *executable->places);
@@ -78,10 +76,6 @@ void mn_host_unload(struct mn_executable *executable) {
     free(executable->places);
     free(executable->addresses);
     free(executable);
-}
-
-const struct mn_device *mn_host_device(const struct mn_executable *executable) {
-    return executable->device;
 }
 
 static void bind_buffers(struct mn_executable *executable, const struct mn_step *step) {
@@ -125,6 +119,8 @@ static void call_kernel(const struct mn_executable *executable, size_t index,
                         struct mn_call *call) {
     call->op = &executable->program->ops[index];
     call->state = executable->kernels[index].state;
+    call->team = executable->kernels[index].team;
+    call->threads = executable->kernels[index].threads;
     for (int role = 0; role < MN_ROLE_COUNT; role++) {
         call->in[role] = address(executable, &call->op->in[role]);
         call->out[role] = address(executable, &call->op->out[role]);

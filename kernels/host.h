@@ -4,14 +4,18 @@
 
 #include "kernels/backend.h"
 
+struct mn_team;
+
 /* An op with its operands' addresses, offsets included; NULL where absent. */
 struct mn_call {
     const struct mn_op *op;
     const float *in[MN_ROLE_COUNT];
     float *out[MN_ROLE_COUNT];
     uint64_t batch;
-    void *state;     /* the kernel's */
-    void *workspace; /* page-aligned, and shared by all kernels */
+    void *state;          /* the kernel's */
+    void *workspace;      /* page-aligned, and shared by all kernels */
+    struct mn_team *team; /* these two are the kernel's */
+    int threads;
     struct mn_fault *fault;
     struct mn_error *err; /* a kernel whose library fails sets this */
 };
@@ -23,6 +27,8 @@ struct mn_kernel {
     void *state;
     void (*release)(void *state); /* optional; called even if choosing the kernel failed */
     size_t workspace_bytes;
+    struct mn_team *team; /* optional; see cpu/team.h */
+    int threads;
 };
 
 typedef int mn_kernel_chooser(struct mn_device *device, const struct mn_op *op,
@@ -31,6 +37,5 @@ typedef int mn_kernel_chooser(struct mn_device *device, const struct mn_op *op,
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
                  mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err);
 void mn_host_unload(struct mn_executable *executable);
-const struct mn_device *mn_host_device(const struct mn_executable *executable);
 int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
                 struct mn_fault *fault, struct mn_error *err);

@@ -1,11 +1,11 @@
 #include <dnnl_debug.h>
 #include <omp.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/process.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/reference/reference.h"
 
@@ -25,15 +25,9 @@ static const struct mn_simd *best_simd(void) {
     return &mn_simd_baseline;
 }
 
-static int usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores)
-                                                           : omp_get_num_procs();
-}
-
 static void close_cpu(struct mn_device *device) {
     struct mn_cpu *cpu = (struct mn_cpu *)device;
-    if (cpu->stream) dnnl_stream_destroy(cpu->stream);
+    mn_team_free(cpu->team);
     if (cpu->engine) dnnl_engine_destroy(cpu->engine);
     free(cpu);
 }
@@ -42,7 +36,8 @@ static int open_cpu(const struct mn_device_config *config, struct mn_device **ou
                     struct mn_error *err) {
     struct mn_cpu *cpu = mn_alloc(1, sizeof *cpu);
     cpu->device.backend = &mn_cpu_backend;
-    cpu->threads = config->threads > 0 ? config->threads : usable_cores();
+    cpu->threads = config->threads > 0 ? config->threads : mn_core_count();
+    cpu->team = mn_team_new(cpu->threads);
     cpu->simd = best_simd();
     const dnnl_version_t *version = dnnl_version();
     snprintf(cpu->device.description, sizeof cpu->device.description,
@@ -50,18 +45,15 @@ static int open_cpu(const struct mn_device_config *config, struct mn_device **ou
              version->patch, cpu->simd->name, cpu->threads, cpu->threads == 1 ? "" : "s");
     dnnl_status_t status = dnnl_engine_create(&cpu->engine, dnnl_cpu, 0);
     if (status == dnnl_success)
-        status = dnnl_stream_create(&cpu->stream, cpu->engine, dnnl_stream_default_flags);
-    if (status == dnnl_success)
         *out = &cpu->device;
     else
         close_cpu(&cpu->device);
     return mn_dnnl_check(status, "start", err);
 }
 
-static int choose(struct mn_device *device, const struct mn_op *op, struct mn_kernel *kernel,
-                  struct mn_error *err) {
-    const struct mn_cpu *cpu = (struct mn_cpu *)device;
-    if (cpu->simd->choose(op, kernel)) return MN_OK;
+static int find_kernel(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
+                       struct mn_error *err) {
+    if (cpu->simd->choose(op, cpu->threads, kernel)) return MN_OK;
     switch (op->kind) {
     case MN_OP_GEMM: kernel->run = mn_dnnl_gemm; break;
     case MN_OP_POOL: kernel->run = mn_reference_pool; break; /* stochastic */
@@ -69,26 +61,35 @@ static int choose(struct mn_device *device, const struct mn_op *op, struct mn_ke
     case MN_OP_GATHER: kernel->run = mn_reference_gather; break;
     case MN_OP_SCATTER: kernel->run = mn_reference_scatter; break;
     case MN_OP_CHECK: kernel->run = mn_reference_check; break;
-    default: return mn_dnnl_convolution(cpu, op, kernel, err);
+    default: return mn_split_convolution(cpu, op, kernel, err);
     }
     return MN_OK;
 }
 
-/* OpenMP's settings belong to the calling thread, on which another device may be open too. */
-static void claim_threads(const struct mn_device *device) {
+static int choose(struct mn_device *device, const struct mn_op *op, struct mn_kernel *kernel,
+                  struct mn_error *err) {
+    const struct mn_cpu *cpu = (struct mn_cpu *)device;
+    int code = find_kernel(cpu, op, kernel, err);
+    kernel->team = cpu->team;
+    kernel->threads = cpu->threads;
+    return code;
+}
+
+/* It runs inside the team's shares. OpenMP's settings belong to the calling thread. */
+static void confine_onednn(void) {
     omp_set_dynamic(0);
-    omp_set_num_threads(((const struct mn_cpu *)device)->threads);
+    omp_set_num_threads(1);
 }
 
 static int load(struct mn_device *device, const struct mn_program *program,
                 struct mn_executable **out, struct mn_error *err) {
-    claim_threads(device);
+    confine_onednn();
     return mn_host_load(device, program, choose, out, err);
 }
 
 static int run(struct mn_executable *executable, const struct mn_step *step, struct mn_fault *fault,
                struct mn_error *err) {
-    claim_threads(mn_host_device(executable));
+    confine_onednn();
     return mn_host_run(executable, step, fault, err);
 }
 

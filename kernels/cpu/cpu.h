@@ -1,6 +1,6 @@
 /* The CPU back end: oneDNN for matrix products and convolutions, our own SIMD code for the rest.
  * The choice of a kernel follows from shape, processor and thread count, never from timing, and
- * work is divided among threads in a fixed way, so every run gives the same bits. */
+ * work is cut into shares in a fixed way, so every run gives the same bits. */
 #pragma once
 
 #include <dnnl.h>
@@ -12,12 +12,15 @@ struct mn_cpu {
     int threads;
     const struct mn_simd *simd;
     dnnl_engine_t engine;
-    dnnl_stream_t stream;
+    struct mn_team *team;
 };
 
 int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err);
 
-/* For any of the three convolution ops. */
+/* Both are for any of the three convolution ops. The first divides the work among threads; the
+ * second uses as many of OpenMP's as are set at the time. */
+int mn_split_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
+                         struct mn_error *err);
 int mn_dnnl_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
                         struct mn_error *err);
 

@@ -89,6 +89,7 @@ static void release(void *state) {
         if (c->memories[i]) dnnl_memory_destroy(c->memories[i]);
     if (c->primitive) dnnl_primitive_destroy(c->primitive);
     if (c->reorder) dnnl_primitive_destroy(c->reorder);
+    if (c->stream) dnnl_stream_destroy(c->stream);
     free(c);
 }
 
@@ -139,6 +140,7 @@ static size_t padded_bytes(mn_dnnl_layout layout) {
 static int prepare(const struct mn_cpu *cpu, const struct mn_op *op, struct draft *draft,
                    struct mn_kernel *kernel, struct mn_error *err) {
     struct convolution *c = kernel->state;
+    TRY(dnnl_stream_create(&c->stream, cpu->engine, dnnl_stream_default_flags));
     state_problem(op, draft);
     MN_TRY(describe(cpu, op, draft, err));
     bool writes_weights = op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT;
@@ -168,7 +170,6 @@ static int prepare(const struct mn_cpu *cpu, const struct mn_op *op, struct draf
 int mn_dnnl_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
                         struct mn_error *err) {
     struct convolution *c = mn_alloc(1, sizeof *c);
-    c->stream = cpu->stream;
     *kernel = (struct mn_kernel){.run = run, .state = c, .release = release};
     struct draft draft = {0};
     int code = prepare(cpu, op, &draft, kernel, err);

@@ -9,7 +9,7 @@ enum {
     CENTRE_SAMPLES = 16,
 };
 
-/* A thread's part of the workspace. */
+/* The workspace has one of these for each share, but all shares use the first's last four lines. */
 struct scratch {
     int64_t rows, channels, width; /* `width` is a line's length: whole rows */
     double *totals;                /* two for each channel */
@@ -21,19 +21,31 @@ static int64_t width_of(const struct mn_op *op) {
     return channels * MN_MAX(LINE / channels, 1);
 }
 
-static size_t bytes_per_thread(const struct mn_op *op) {
+static size_t bytes_per_share(const struct mn_op *op) {
     return mn_round_up(width_of(op), 16) * (2 * sizeof(double) + 6 * sizeof(float));
 }
 
-static struct scratch scratch_of(const struct mn_call *call, int thread) {
+static int share_count(const struct mn_op *op, int threads) {
+    const struct mn_shape *shape = &op->in[MN_X].shape;
+    return (int)MN_MIN(mn_shares_for(threads, (int64_t)mn_shape_count(shape)), shape->dims[0]);
+}
+
+static struct scratch scratch_of(const struct mn_call *call, int share) {
     const int64_t *dims = call->op->in[MN_X].shape.dims;
     struct scratch s = {.rows = dims[0], .channels = dims[1], .width = width_of(call->op)};
     size_t line = mn_round_up(s.width, 16);
-    s.totals = (double *)((char *)call->workspace + thread * bytes_per_thread(call->op));
-    float **lines[] = {&s.first_sums, &s.second_sums, &s.centre, &s.gain, &s.slope, &s.shift};
-    for (size_t i = 0; i < MN_COUNT(lines); i++)
-        *lines[i] = (float *)(s.totals + 2 * line) + i * line;
+    s.totals = (double *)((char *)call->workspace + share * bytes_per_share(call->op));
+    s.first_sums = (float *)(s.totals + 2 * line);
+    s.second_sums = s.first_sums + line;
+    float **common[] = {&s.centre, &s.gain, &s.slope, &s.shift};
+    for (size_t i = 0; i < MN_COUNT(common); i++)
+        *common[i] = (float *)((double *)call->workspace + 2 * line) + (2 + i) * line;
     return s;
+}
+
+static void divide_rows(const struct mn_call *call, mn_share_function *run) {
+    mn_team_divide(call->team, call->op->in[MN_X].shape.dims[0],
+                   share_count(call->op, call->threads), run, call);
 }
 
 static void repeat(const struct scratch *s, float *line) {
@@ -61,35 +73,31 @@ static void add_line(const struct mn_call *call, const struct scratch *s, int64_
         ADD_ALL(dy[i])
 }
 
-static void add_share(const struct mn_call *call, const struct scratch *s, struct mn_share share) {
-    memset(s->totals, 0, 2 * s->channels * sizeof *s->totals);
-    repeat(s, s->centre);
-    for (int64_t at = share.first; at < share.end;) {
-        memset(s->first_sums, 0, s->width * sizeof(float));
-        memset(s->second_sums, 0, s->width * sizeof(float));
-        for (int line = 0; line < LINES_PER_FLUSH && at < share.end; line++, at += s->width)
-            add_line(call, s, at, MN_MIN(s->width, share.end - at));
-        for (int64_t row = 0; row < s->width; row += s->channels)
-            for (int64_t c = 0; c < s->channels; c++) {
-                s->totals[c] += s->first_sums[row + c];
-                s->totals[s->channels + c] += s->second_sums[row + c];
+static void add_share(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    struct scratch s = scratch_of(call, share.index);
+    memset(s.totals, 0, 2 * s.channels * sizeof *s.totals);
+    for (int64_t at = share.first * s.channels, end = share.end * s.channels; at < end;) {
+        memset(s.first_sums, 0, s.width * sizeof(float));
+        memset(s.second_sums, 0, s.width * sizeof(float));
+        for (int line = 0; line < LINES_PER_FLUSH && at < end; line++, at += s.width)
+            add_line(call, &s, at, MN_MIN(s.width, end - at));
+        for (int64_t row = 0; row < s.width; row += s.channels)
+            for (int64_t c = 0; c < s.channels; c++) {
+                s.totals[c] += s.first_sums[row + c];
+                s.totals[s.channels + c] += s.second_sums[row + c];
             }
     }
-#pragma omp barrier
 }
 
-/* Every thread adds up all threads' totals, in the same order. */
-static double total(const struct mn_call *call, int64_t index) {
-    double sum = 0;
-    size_t stride = bytes_per_thread(call->op) / sizeof(double);
-    for (int thread = 0; thread < omp_get_num_threads(); thread++)
-        sum += ((const double *)call->workspace)[thread * stride + index];
-    return sum;
-}
-
-static struct mn_share own_elements(const struct scratch *s) {
-    struct mn_share rows = mn_own_share(s->rows);
-    return (struct mn_share){rows.first * s->channels, rows.end * s->channels};
+/* Leaves the sums over all rows in the first share's totals. */
+static void add_all(const struct mn_call *call, const struct scratch *first) {
+    repeat(first, first->centre);
+    divide_rows(call, add_share);
+    for (int share = 1; share < share_count(call->op, call->threads); share++) {
+        const double *totals = scratch_of(call, share).totals;
+        for (int64_t i = 0; i < 2 * first->channels; i++) first->totals[i] += totals[i];
+    }
 }
 
 static double gain_of(const struct mn_call *call, int64_t c, double variance) {
@@ -109,9 +117,16 @@ static void normalize_line(const struct mn_call *call, const struct scratch *s, 
     }
 }
 
+static void normalize_share(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    struct scratch s = scratch_of(call, share.index);
+    for (int64_t at = share.first * s.channels, end = share.end * s.channels; at < end;
+         at += s.width)
+        normalize_line(call, &s, at, MN_MIN(s.width, end - at));
+}
+
 static void forward(const struct mn_call *call) {
-    struct scratch s = scratch_of(call, omp_get_thread_num());
-    struct mn_share share = own_elements(&s);
+    struct scratch s = scratch_of(call, 0);
     /* Sums about a rough mean, so that the variance does not vanish in a subtraction. */
     int64_t samples = MN_MIN(s.rows, CENTRE_SAMPLES);
     memset(s.centre, 0, s.channels * sizeof(float));
@@ -119,21 +134,19 @@ static void forward(const struct mn_call *call) {
         const float *row = call->in[MN_X] + (i * s.rows / samples) * s.channels;
         for (int64_t c = 0; c < s.channels; c++) s.centre[c] += row[c] / (float)samples;
     }
-    add_share(call, &s, share);
+    add_all(call, &s);
     for (int64_t c = 0; c < s.channels; c++) {
-        double offset = total(call, c) / (double)s.rows;
-        double variance = total(call, s.channels + c) / (double)s.rows - offset * offset;
+        double offset = s.totals[c] / (double)s.rows;
+        double variance = s.totals[s.channels + c] / (double)s.rows - offset * offset;
         if (variance < 0) variance = 0;
         s.centre[c] = (float)(s.centre[c] + offset);
         s.gain[c] = (float)gain_of(call, c, variance);
         s.shift[c] = call->in[MN_BIAS] ? call->in[MN_BIAS][c] : 0;
-        if (omp_get_thread_num() != 0) continue;
         call->out[MN_MEAN][c] = s.centre[c];
         call->out[MN_VARIANCE][c] = (float)variance;
     }
     repeat(&s, s.centre), repeat(&s, s.gain), repeat(&s, s.shift);
-    for (int64_t at = share.first; at < share.end; at += s.width)
-        normalize_line(call, &s, at, MN_MIN(s.width, share.end - at));
+    divide_rows(call, normalize_share);
 }
 
 static void gradient_line(const struct mn_call *call, const struct scratch *s, int64_t first,
@@ -155,34 +168,35 @@ static void gradient_line(const struct mn_call *call, const struct scratch *s, i
         dx[i] = passed[i] * gain[i] + (x[i] - centre[i]) * slope[i] + shift[i];
 }
 
+static void gradient_share(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    struct scratch s = scratch_of(call, share.index);
+    for (int64_t at = share.first * s.channels, end = share.end * s.channels; at < end;
+         at += s.width)
+        gradient_line(call, &s, at, MN_MIN(s.width, end - at));
+}
+
 static void backward(const struct mn_call *call) {
-    struct scratch s = scratch_of(call, omp_get_thread_num());
-    struct mn_share share = own_elements(&s);
+    struct scratch s = scratch_of(call, 0);
     memcpy(s.centre, call->in[MN_MEAN], s.channels * sizeof(float));
-    add_share(call, &s, share);
+    add_all(call, &s);
     for (int64_t c = 0; c < s.channels; c++) {
         double variance = call->in[MN_VARIANCE][c], gain = gain_of(call, c, variance);
         double deviation = sqrt(variance + call->op->epsilon);
-        double dbias = total(call, c), dw = total(call, s.channels + c) / deviation;
+        double dbias = s.totals[c], dw = s.totals[s.channels + c] / deviation;
         s.gain[c] = (float)gain;
         s.slope[c] = (float)(-gain * dw / deviation / (double)s.rows);
         s.shift[c] = (float)(-gain * dbias / (double)s.rows);
-        if (omp_get_thread_num() != 0) continue;
         if (call->out[MN_W]) call->out[MN_W][c] = (float)dw;
         if (call->out[MN_BIAS]) call->out[MN_BIAS][c] = (float)dbias;
     }
     repeat(&s, s.gain), repeat(&s, s.slope), repeat(&s, s.shift);
-    for (int64_t at = share.first; at < share.end; at += s.width)
-        gradient_line(call, &s, at, MN_MIN(s.width, share.end - at));
+    divide_rows(call, gradient_share);
 }
 
-static void run(const struct mn_call *call) {
-#pragma omp parallel if (mn_shape_count(&call->op->in[MN_X].shape) >= MN_PARALLEL_ELEMENTS)
-    (call->op->kind == MN_OP_BATCH_NORM ? forward : backward)(call);
-}
-
-bool MN_FOR_ISA(mn_choose_batch_norm)(const struct mn_op *op, struct mn_kernel *kernel) {
-    kernel->run = run;
-    kernel->workspace_bytes = omp_get_max_threads() * bytes_per_thread(op);
+bool MN_FOR_ISA(mn_choose_batch_norm)(const struct mn_op *op, int threads,
+                                      struct mn_kernel *kernel) {
+    kernel->run = op->kind == MN_OP_BATCH_NORM ? forward : backward;
+    kernel->workspace_bytes = share_count(op, threads) * bytes_per_share(op);
     return true;
 }

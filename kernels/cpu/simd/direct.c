@@ -1,6 +1,6 @@
 /* Two-dimensional convolution and its weight gradient as products with the image's patches, which
  * are read in place: one table gives each output pixel's corner, another each tap's offset from it.
- * Threads take whole samples. */
+ * A share is some whole samples. */
 #include <stdlib.h>
 
 #include "kernels/cpu/simd/product.h"
@@ -12,16 +12,24 @@ enum {
     MOST_WEIGHT_BYTES = 64 << 20, /* over all threads' copies */
 };
 
-/* The offsets are in floats, from the start of a thread's part of the workspace. */
+/* The offsets are in floats, from the start of a part of the workspace. Going forward each thread
+ * has a part, and all use the first one's weights. For the gradient each share has one. */
 struct plan {
     int64_t samples, inputs, height, width; /* of X */
     int64_t padded_width, padded_floats;    /* 0 floats if there is no padding */
     int64_t pixels, taps;                   /* of Y; of a kernel, over its group's inputs */
     int64_t outputs, group_outputs, row_floats, group_floats;
     int threads;
-    int64_t weights, image, panels, sums, thread_floats;
+    int64_t weights, image, panels, sums, part_floats;
     int32_t *pixel_offsets, *tap_offsets;
 };
+
+static float *begin_part(const struct mn_call *call, int part) {
+    const struct plan *plan = call->state;
+    float *own = (float *)call->workspace + part * plan->part_floats;
+    memset(own + plan->image, 0, plan->padded_floats * sizeof *own);
+    return own;
+}
 
 /* Returns the sample with its padding. `own` has been cleared there. */
 static const float *read_sample(const struct mn_call *call, float *own, int64_t sample) {
@@ -36,19 +44,17 @@ static const float *read_sample(const struct mn_call *call, float *own, int64_t 
     return own + plan->image;
 }
 
-static void forward(const struct mn_call *call, float *own) {
+static void convolve_samples(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     const struct plan *plan = call->state;
     int groups = call->op->window.groups;
-    for (int group = 0; group < groups; group++)
-        mn_pack_panels(own + plan->weights + group * plan->group_floats,
-                       call->in[MN_W] + group * plan->group_outputs * plan->taps, plan->taps,
-                       plan->group_outputs, 1, plan->taps);
+    const float *weights = (const float *)call->workspace + plan->weights;
+    float *own = begin_part(call, share.thread);
     struct mn_block block = {.n = plan->group_outputs,
                              .k = plan->taps,
                              .steps = plan->tap_offsets,
                              .c_stride = plan->outputs,
                              .relu = call->op->relu};
-    struct mn_share share = mn_own_share(plan->samples);
     for (int64_t sample = share.first; sample < share.end; sample++) {
         const float *x = read_sample(call, own, sample);
         for (int64_t pixel = 0; pixel < plan->pixels; pixel += BLOCK_PIXELS)
@@ -57,12 +63,21 @@ static void forward(const struct mn_call *call, float *own) {
                 block.m = MN_MIN(BLOCK_PIXELS, plan->pixels - pixel);
                 block.a = x + group * plan->inputs / groups;
                 block.rows = plan->pixel_offsets + pixel;
-                block.b = own + plan->weights + group * plan->group_floats;
+                block.b = weights + group * plan->group_floats;
                 block.c = call->out[MN_Y] + (sample * plan->pixels + pixel) * plan->outputs + first;
                 block.bias = call->in[MN_BIAS] ? call->in[MN_BIAS] + first : NULL;
                 mn_multiply_block(&block);
             }
     }
+}
+
+static void forward(const struct mn_call *call) {
+    const struct plan *plan = call->state;
+    for (int group = 0; group < call->op->window.groups; group++)
+        mn_pack_panels((float *)call->workspace + plan->weights + group * plan->group_floats,
+                       call->in[MN_W] + group * plan->group_outputs * plan->taps, plan->taps,
+                       plan->group_outputs, 1, plan->taps);
+    mn_divide_pass(call, &call->op->out[MN_Y], plan->samples, convolve_samples);
 }
 
 /* Adds each column's sum, for a matrix in panels. */
@@ -89,27 +104,29 @@ static int64_t place_of_tap(const struct mn_op *op, const struct plan *plan, int
     return small % area * ((int32_t)plan->taps / area) + small / area;
 }
 
-static void gather_gradients(const struct mn_call *call) {
+static void gather_taps(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     const struct plan *plan = call->state;
-    const float *first_thread = call->workspace;
-    int threads = omp_get_num_threads();
-    struct mn_share taps = mn_own_share(plan->taps), outputs = mn_own_share(plan->group_outputs);
+    const float *first_part = call->workspace;
     for (int group = 0; group < call->op->window.groups; group++) {
         int64_t first = group * plan->group_outputs;
-        for (int64_t tap = taps.first; tap < taps.end; tap++) {
-            const float *sums = first_thread + plan->weights + group * plan->group_floats +
+        for (int64_t tap = share.first; tap < share.end; tap++) {
+            const float *sums = first_part + plan->weights + group * plan->group_floats +
                                 place_of_tap(call->op, plan, tap) * plan->row_floats;
             for (int64_t i = 0; i < plan->group_outputs; i++)
                 call->out[MN_W][(first + i) * plan->taps + tap] =
-                    mn_team_total(sums + i, plan->thread_floats, threads);
+                    mn_total_of_shares(sums + i, plan->part_floats, plan->threads);
         }
-        const float *sums = first_thread + plan->sums + group * plan->row_floats;
-        for (int64_t i = outputs.first; call->out[MN_BIAS] && i < outputs.end; i++)
-            call->out[MN_BIAS][first + i] = mn_team_total(sums + i, plan->thread_floats, threads);
+        const float *sums = first_part + plan->sums + group * plan->row_floats;
+        for (int64_t i = 0; call->out[MN_BIAS] && share.index == 0 && i < plan->group_outputs; i++)
+            call->out[MN_BIAS][first + i] =
+                mn_total_of_shares(sums + i, plan->part_floats, plan->threads);
     }
 }
 
-static void weight_gradient(const struct mn_call *call, float *own) {
+static void correlate_samples(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    float *own = begin_part(call, share.index);
     const struct plan *plan = call->state;
     int groups = call->op->window.groups;
     memset(own + plan->weights, 0, groups * plan->group_floats * sizeof *own);
@@ -120,7 +137,6 @@ static void weight_gradient(const struct mn_call *call, float *own) {
                              .b = own + plan->panels,
                              .c_stride = plan->row_floats,
                              .accumulate = true};
-    struct mn_share share = mn_own_share(plan->samples);
     for (int64_t sample = share.first; sample < share.end; sample++) {
         const float *x = read_sample(call, own, sample);
         for (int64_t pixel = 0; pixel < plan->pixels; pixel += BLOCK_PIXELS)
@@ -140,18 +156,12 @@ static void weight_gradient(const struct mn_call *call, float *own) {
                                 block.n);
             }
     }
-#pragma omp barrier
-    gather_gradients(call);
 }
 
-static void run(const struct mn_call *call) {
+static void weight_gradient(const struct mn_call *call) {
     const struct plan *plan = call->state;
-#pragma omp parallel num_threads(plan->threads)
-    {
-        float *own = (float *)call->workspace + omp_get_thread_num() * plan->thread_floats;
-        memset(own + plan->image, 0, plan->padded_floats * sizeof *own);
-        (call->op->kind == MN_OP_CONVOLUTION ? forward : weight_gradient)(call, own);
-    }
+    mn_team_divide(call->team, plan->samples, plan->threads, correlate_samples, call);
+    mn_divide_pass(call, &call->op->out[MN_W], plan->taps, gather_taps);
 }
 
 static void release(void *state) {
@@ -178,7 +188,7 @@ static void make_tables(const struct mn_op *op, struct plan *plan) {
     }
 }
 
-bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, struct mn_kernel *kernel) {
+bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
     struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
     if (shapes.x->rank != 4 || op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT) return false;
     const int64_t *x = shapes.x->dims;
@@ -192,7 +202,7 @@ bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, struct mn_kernel *kern
                         .pixels = (int64_t)mn_shape_span(shapes.y, 2, 4),
                         .taps = (int64_t)mn_shape_span(shapes.w, 1, 4),
                         .outputs = shapes.y->dims[1],
-                        .threads = omp_get_max_threads()};
+                        .threads = threads};
     double padded_floats =
         (double)(x[2] + 2 * (int64_t)pad[0]) * (double)plan.padded_width * (double)x[1];
     plan.group_outputs = plan.outputs / groups;
@@ -206,12 +216,14 @@ bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, struct mn_kernel *kern
     /* Every block of pixels passes over all the weights, which must therefore stay in cache. */
     if (plan.group_floats > MOST_GROUP_FLOATS) return false;
     if (pad[0] || pad[1]) plan.padded_floats = (int64_t)padded_floats;
-    plan.weights = mn_reserve(&plan.thread_floats, groups * plan.group_floats);
-    plan.image = mn_reserve(&plan.thread_floats, plan.padded_floats);
-    plan.panels = mn_reserve(&plan.thread_floats, BLOCK_PIXELS * plan.row_floats);
-    plan.sums = mn_reserve(&plan.thread_floats, groups * plan.row_floats);
+    plan.weights = mn_reserve(&plan.part_floats, groups * plan.group_floats);
+    plan.image = mn_reserve(&plan.part_floats, plan.padded_floats);
+    plan.panels = mn_reserve(&plan.part_floats, BLOCK_PIXELS * plan.row_floats);
+    plan.sums = mn_reserve(&plan.part_floats, groups * plan.row_floats);
     make_tables(op, &plan);
-    *kernel = (struct mn_kernel){run, memcpy(mn_alloc(1, sizeof plan), &plan, sizeof plan), release,
-                                 plan.threads * plan.thread_floats * sizeof(float)};
+    *kernel =
+        (struct mn_kernel){op->kind == MN_OP_CONVOLUTION ? forward : weight_gradient,
+                           mn_copy_bytes(&plan, sizeof plan), release,
+                           .workspace_bytes = plan.threads * plan.part_floats * sizeof(float)};
     return true;
 }

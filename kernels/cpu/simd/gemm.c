@@ -13,9 +13,9 @@ enum {
     STRIP_ROWS = 12,
 };
 
+/* The workspace holds X's blocks, and then the transposed Y. */
 struct plan {
     int64_t m, n, k, width; /* `width` is m in whole vectors */
-    int64_t thread_floats;  /* X's block, then the thread's part of the transposed Y */
     int32_t rows[STRIP_ROWS], steps[DEPTH];
 };
 
@@ -36,38 +36,47 @@ static void write_result(const struct mn_call *call, struct mn_share columns, co
     }
 }
 
-static void run_thread(const struct mn_call *call) {
+static void pack_blocks(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     const struct plan *plan = call->state;
-    const int64_t *x_strides = call->op->in[MN_X].strides, w_stride = call->op->in[MN_W].strides[1];
-    float *packed = (float *)call->workspace + omp_get_thread_num() * plan->thread_floats;
-    float *result = packed + DEPTH * plan->width;
-    struct mn_share columns = mn_own_share(plan->n);
-    struct mn_block block = {.n = plan->width,
-                             .rows = plan->rows,
-                             .steps = plan->steps,
-                             .b = packed,
-                             .c_stride = plan->width};
+    const int64_t *strides = call->op->in[MN_X].strides;
+    for (int64_t p = share.first * DEPTH; p < share.end * DEPTH; p += DEPTH)
+        mn_pack_panels((float *)call->workspace + p * plan->width, call->in[MN_X] + p * strides[1],
+                       MN_MIN(DEPTH, plan->k - p), plan->m, strides[1], strides[0]);
+}
+
+static void multiply_strips(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    const struct plan *plan = call->state;
+    int64_t w_stride = call->op->in[MN_W].strides[1];
+    struct mn_share columns = {.first = share.first * STRIP_ROWS,
+                               .end = MN_MIN(share.end * STRIP_ROWS, plan->n)};
+    float *packed = call->workspace, *result = packed + plan->k * plan->width;
+    struct mn_block block = {
+        .n = plan->width, .rows = plan->rows, .steps = plan->steps, .c_stride = plan->width};
     for (int64_t p = 0; p < plan->k; p += DEPTH) {
         block.k = MN_MIN(DEPTH, plan->k - p);
+        block.b = packed + p * plan->width;
         block.accumulate = p > 0;
-        mn_pack_panels(packed, call->in[MN_X] + p * x_strides[1], block.k, plan->m, x_strides[1],
-                       x_strides[0]);
         for (int64_t j = columns.first; j < columns.end; j += STRIP_ROWS) {
             block.m = MN_MIN(STRIP_ROWS, columns.end - j);
             block.a = call->in[MN_W] + j * w_stride + p;
-            block.c = result + (j - columns.first) * plan->width;
+            block.c = result + j * plan->width;
             mn_multiply_block(&block);
         }
     }
-    write_result(call, columns, result);
+    write_result(call, columns, result + columns.first * plan->width);
 }
 
 static void run(const struct mn_call *call) {
-#pragma omp parallel
-    run_thread(call);
+    const struct plan *plan = call->state;
+    mn_divide_pass(call, &call->op->in[MN_X], (plan->k + DEPTH - 1) / DEPTH, pack_blocks);
+    mn_divide_pass(call, &call->op->in[MN_W], (plan->n + STRIP_ROWS - 1) / STRIP_ROWS,
+                   multiply_strips);
 }
 
-bool MN_FOR_ISA(mn_choose_gemm)(const struct mn_op *op, struct mn_kernel *kernel) {
+bool MN_FOR_ISA(mn_choose_gemm)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
+    (void)threads;
     const struct mn_tensor *x = &op->in[MN_X], *w = &op->in[MN_W];
     int64_t m = x->shape.dims[0], k = x->shape.dims[1], n = w->shape.dims[1];
     if (m < LEAST_BATCH || m > MOST_BATCH || n < STRIP_ROWS || n * k < LEAST_WEIGHTS ||
@@ -75,12 +84,9 @@ bool MN_FOR_ISA(mn_choose_gemm)(const struct mn_op *op, struct mn_kernel *kernel
         return false;
     struct plan *plan = mn_alloc(1, sizeof *plan);
     *plan = (struct plan){m, n, k, .width = mn_whole_vectors(m)};
-    /* Room for all of Y, should OpenMP grant fewer threads than it said. Untouched pages are free.
-     */
-    mn_reserve(&plan->thread_floats, (DEPTH + n) * plan->width);
     for (int i = 0; i < STRIP_ROWS; i++) plan->rows[i] = (int32_t)(i * w->strides[1]);
     for (int p = 0; p < DEPTH; p++) plan->steps[p] = p;
     *kernel = (struct mn_kernel){run, plan, free,
-                                 omp_get_max_threads() * plan->thread_floats * sizeof(float)};
+                                 .workspace_bytes = (k + n) * plan->width * sizeof(float)};
     return true;
 }

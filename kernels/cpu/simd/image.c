@@ -21,11 +21,11 @@ static void read_piece(const struct mn_call *call, int64_t record, int64_t c, in
     for (int i = 0; i < count; i++) values[i] *= op->image.scale;
 }
 
-static void run(const struct mn_call *call) {
+static void cut_lines(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     const struct mn_shape *shape = &call->op->out[MN_Y].shape;
     int64_t channels = shape->dims[1], height = shape->dims[2], width = shape->dims[3];
-#pragma omp parallel for if (mn_shape_count(shape) >= MN_PARALLEL_ELEMENTS)
-    for (int64_t line = 0; line < shape->dims[0] * height; line++) {
+    for (int64_t line = share.first; line < share.end; line++) {
         int64_t record = line / height;
         const int32_t *window = (const int32_t *)call->in[MN_INDEX] + 3 * record;
         int64_t step = window[2] ? -channels : channels;
@@ -41,8 +41,13 @@ static void run(const struct mn_call *call) {
     }
 }
 
-bool MN_FOR_ISA(mn_choose_image)(const struct mn_op *op, struct mn_kernel *kernel) {
-    (void)op;
+static void run(const struct mn_call *call) {
+    const struct mn_tensor *y = &call->op->out[MN_Y];
+    mn_divide_pass(call, y, y->shape.dims[0] * y->shape.dims[2], cut_lines);
+}
+
+bool MN_FOR_ISA(mn_choose_image)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
+    (void)op, (void)threads;
     kernel->run = run;
     return true;
 }

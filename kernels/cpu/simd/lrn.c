@@ -15,10 +15,9 @@ static size_t floats_per_thread(const struct mn_op *op) {
     return mn_round_up(3 * op->in[MN_X].shape.dims[1] + 2 * reach_of(op), 32);
 }
 
-static struct rows own_rows(const struct mn_call *call) {
+static struct rows own_rows(const struct mn_call *call, int thread) {
     size_t size = floats_per_thread(call->op);
-    float *start =
-        memset((float *)call->workspace + omp_get_thread_num() * size, 0, size * sizeof *start);
+    float *start = memset((float *)call->workspace + thread * size, 0, size * sizeof *start);
     struct rows rows = {.channels = call->op->in[MN_X].shape.dims[1], .reach = reach_of(call->op)};
     rows.sums = start;
     rows.factors = rows.sums + rows.channels;
@@ -60,28 +59,29 @@ static void finish_gradient(const struct mn_call *call, const struct rows *rows,
         dx[c] = dy[c] * rows->factors[c] - scale * x[c] * rows->sums[c];
 }
 
-static void run(const struct mn_call *call) {
-    const struct mn_shape *shape = &call->op->in[MN_X].shape;
-#pragma omp parallel if (mn_shape_count(shape) >= MN_PARALLEL_ELEMENTS)
-    {
-        struct rows rows = own_rows(call);
-        struct mn_share share = mn_own_share(shape->dims[0]);
-        for (int64_t row = share.first; row < share.end; row++) {
-            int64_t first = row * rows.channels;
-            const float *x = call->in[MN_X] + first;
-            find_factors(&rows, call->op->lrn, x);
-            if (call->op->kind == MN_OP_LRN_GRADIENT) {
-                finish_gradient(call, &rows, first);
-                continue;
-            }
-            float *restrict y = call->out[MN_Y] + first;
-            for (int64_t c = 0; c < rows.channels; c++) y[c] = x[c] * rows.factors[c];
+static void run_share(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    struct rows rows = own_rows(call, share.thread);
+    for (int64_t row = share.first; row < share.end; row++) {
+        int64_t first = row * rows.channels;
+        const float *x = call->in[MN_X] + first;
+        find_factors(&rows, call->op->lrn, x);
+        if (call->op->kind == MN_OP_LRN_GRADIENT) {
+            finish_gradient(call, &rows, first);
+            continue;
         }
+        float *restrict y = call->out[MN_Y] + first;
+        for (int64_t c = 0; c < rows.channels; c++) y[c] = x[c] * rows.factors[c];
     }
 }
 
-bool MN_FOR_ISA(mn_choose_lrn)(const struct mn_op *op, struct mn_kernel *kernel) {
+static void run(const struct mn_call *call) {
+    const struct mn_tensor *x = &call->op->in[MN_X];
+    mn_divide_pass(call, x, x->shape.dims[0], run_share);
+}
+
+bool MN_FOR_ISA(mn_choose_lrn)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
     kernel->run = run;
-    kernel->workspace_bytes = omp_get_max_threads() * floats_per_thread(op) * sizeof(float);
+    kernel->workspace_bytes = threads * floats_per_thread(op) * sizeof(float);
     return true;
 }

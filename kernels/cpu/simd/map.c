@@ -182,30 +182,30 @@ static void clear(float *y, const struct mn_tensor *view, int axis) {
         for (int64_t i = 0; i < count; i++) y[i * stride] = 0;
 }
 
+/* Threads must not add to the same element, so they divide a sum only along a first axis that is
+ * kept. */
+static int64_t part_count(const struct mn_op *op, const struct tiling *tiling) {
+    const struct mn_tensor *y = &op->out[MN_Y];
+    if (op->kind == MN_OP_MAP) return tiling->count;
+    return !y->strides[0] ? 1 : y->shape.rank > 2 ? y->shape.dims[0] : tiling->down;
+}
+
+static void run_parts(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
+    struct tiling tiling = tiling_of(&call->op->out[MN_Y].shape);
+    int64_t tiles_per_part = tiling.count / part_count(call->op, &tiling);
+    run_tiles(call, &tiling, share.first * tiles_per_part, share.end * tiles_per_part);
+}
+
 static void run(const struct mn_call *call) {
     const struct mn_tensor *y = &call->op->out[MN_Y];
     struct tiling tiling = tiling_of(&y->shape);
-    /* Threads must not add to the same element, so they divide a sum only along a first axis that
-     * is kept. */
-    int64_t parts = tiling.count;
-    if (call->op->kind == MN_OP_SUM) {
-        if (!call->op->accumulate) clear(call->out[MN_Y], y, 0);
-        parts = !y->strides[0] ? 1 : y->shape.rank > 2 ? y->shape.dims[0] : tiling.down;
-    }
-    int64_t tiles_per_part = tiling.count / parts;
-    if (parts == 1 || mn_shape_count(&y->shape) < MN_PARALLEL_ELEMENTS) {
-        run_tiles(call, &tiling, 0, tiling.count);
-        return;
-    }
-#pragma omp parallel
-    {
-        struct mn_share share = mn_own_share(parts);
-        run_tiles(call, &tiling, share.first * tiles_per_part, share.end * tiles_per_part);
-    }
+    if (call->op->kind == MN_OP_SUM && !call->op->accumulate) clear(call->out[MN_Y], y, 0);
+    mn_divide_pass(call, y, part_count(call->op, &tiling), run_parts);
 }
 
-bool MN_FOR_ISA(mn_choose_map)(const struct mn_op *op, struct mn_kernel *kernel) {
-    (void)op;
+bool MN_FOR_ISA(mn_choose_map)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
+    (void)op, (void)threads;
     kernel->run = run;
     return true;
 }

@@ -6,19 +6,13 @@
 #include "kernels/pool_patch.h"
 
 struct geometry {
-    int64_t samples, channels;
+    int64_t channels;
     int height, width, rows, columns; /* of X, and of Y */
-    bool is_parallel;
 };
 
 static struct geometry geometry_of(const struct mn_shape *x, const struct mn_shape *y) {
-    return (struct geometry){x->dims[0],
-                             x->dims[1],
-                             (int)x->dims[2],
-                             (int)x->dims[3],
-                             (int)y->dims[2],
-                             (int)y->dims[3],
-                             mn_shape_count(x) >= MN_PARALLEL_ELEMENTS};
+    return (struct geometry){x->dims[1], (int)x->dims[2], (int)x->dims[3], (int)y->dims[2],
+                             (int)y->dims[3]};
 }
 
 /* `lanes` is MN_LANES, or the number of channels if that is less. */
@@ -46,11 +40,11 @@ MN_INLINE void pool_row(const struct mn_call *call, struct geometry g, int64_t l
     }
 }
 
-static void pool(const struct mn_call *call) {
+static void pool_lines(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     struct geometry g = geometry_of(&call->op->in[MN_X].shape, &call->op->out[MN_Y].shape);
     bool is_max = call->op->pooling == MN_POOL_MAX;
-#pragma omp parallel for if (g.is_parallel)
-    for (int64_t line = 0; line < g.samples * g.rows; line++) {
+    for (int64_t line = share.first; line < share.end; line++) {
         if (g.channels < MN_LANES)
             pool_row(call, g, line, g.channels, is_max);
         else if (is_max)
@@ -105,13 +99,13 @@ static void fill_windows(const struct mn_window *window, struct geometry g, cons
             }
 }
 
-static void pool_gradient(const struct mn_call *call) {
+static void spread_samples(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     struct geometry g = geometry_of(&call->op->out[MN_X].shape, &call->op->in[MN_DY].shape);
     int64_t x_size = g.channels * g.height * g.width, y_size = g.channels * g.rows * g.columns;
     bool is_tiled = call->op->pooling != MN_POOL_AVERAGE && g.channels >= MN_LANES &&
                     windows_tile_input(&call->op->window, g);
-#pragma omp parallel for if (g.is_parallel)
-    for (int64_t sample = 0; sample < g.samples; sample++) {
+    for (int64_t sample = share.first; sample < share.end; sample++) {
         const float *dy = call->in[MN_DY] + sample * y_size;
         float *dx = call->out[MN_X] + sample * x_size;
         if (is_tiled) {
@@ -126,7 +120,18 @@ static void pool_gradient(const struct mn_call *call) {
     }
 }
 
-bool MN_FOR_ISA(mn_choose_pool)(const struct mn_op *op, struct mn_kernel *kernel) {
+static void pool(const struct mn_call *call) {
+    const int64_t *y = call->op->out[MN_Y].shape.dims;
+    mn_divide_pass(call, &call->op->in[MN_X], y[0] * y[2], pool_lines);
+}
+
+static void pool_gradient(const struct mn_call *call) {
+    const struct mn_tensor *x = &call->op->out[MN_X];
+    mn_divide_pass(call, x, x->shape.dims[0], spread_samples);
+}
+
+bool MN_FOR_ISA(mn_choose_pool)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
+    (void)threads;
     kernel->run = op->kind == MN_OP_POOL ? pool : pool_gradient;
     return op->kind != MN_OP_POOL || op->pooling != MN_POOL_STOCHASTIC;
 }

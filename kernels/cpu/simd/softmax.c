@@ -30,11 +30,11 @@ static void down_columns(const float *x, float *restrict y, int64_t classes, int
         for (int64_t i = 0; i < count; i++) y[at + i] /= totals[i];
 }
 
-static void run(const struct mn_call *call) {
+static void run_share(const void *context, struct mn_share share) {
+    const struct mn_call *call = context;
     const struct mn_shape *shape = &call->op->in[MN_X].shape;
     int64_t classes = shape->dims[1], inner = shape->dims[2];
-#pragma omp parallel for if (mn_shape_count(shape) >= MN_PARALLEL_ELEMENTS)
-    for (int64_t outer = 0; outer < shape->dims[0]; outer++) {
+    for (int64_t outer = share.first; outer < share.end; outer++) {
         const float *x = call->in[MN_X] + outer * classes * inner;
         float *y = call->out[MN_Y] + outer * classes * inner;
         if (inner == 1) along_row(x, y, classes);
@@ -43,8 +43,13 @@ static void run(const struct mn_call *call) {
     }
 }
 
-bool MN_FOR_ISA(mn_choose_softmax)(const struct mn_op *op, struct mn_kernel *kernel) {
-    (void)op;
+static void run(const struct mn_call *call) {
+    const struct mn_tensor *x = &call->op->in[MN_X];
+    mn_divide_pass(call, x, x->shape.dims[0], run_share);
+}
+
+bool MN_FOR_ISA(mn_choose_softmax)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
+    (void)op, (void)threads;
     kernel->run = run;
     return true;
 }

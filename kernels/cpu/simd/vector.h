@@ -1,7 +1,6 @@
 /* The widest vector of the instruction set being compiled, and names that tell the builds apart. */
 #pragma once
 
-#include <omp.h>
 #include <string.h>
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -19,9 +18,6 @@
 /* A loop of at most 8 turns, unrolled so that the arrays it indexes can live in registers. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared */
 #define MN_EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-
-/* Below this many elements, waking the other threads costs more than it saves. */
-enum { MN_PARALLEL_ELEMENTS = 1 << 15 };
 
 typedef float mn_vector __attribute__((vector_size(MN_LANES * sizeof(float))));
 typedef int32_t mn_mask __attribute__((vector_size(MN_LANES * sizeof(float))));
@@ -99,24 +95,21 @@ MN_INLINE mn_vector mn_relu(mn_vector x) {
     return mn_blend(x < mn_splat(0), mn_splat(0), x);
 }
 
-/* The sum of one value from each thread of the team, in the order of the threads. */
-static inline float mn_team_total(const float *first, int64_t stride, int threads) {
+/* The sum of one value from each share, in their order. */
+static inline float mn_total_of_shares(const float *first, int64_t stride, int shares) {
     float total = *first;
-    for (int thread = 1; thread < threads; thread++) total += first[thread * stride];
+    for (int share = 1; share < shares; share++) total += first[share * stride];
     return total;
 }
 
-/* The calling thread's part of `count` items. */
-struct mn_share {
-    int64_t first, end;
-};
-
-static inline struct mn_share mn_own_share(int64_t count) {
-    int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    return (struct mn_share){count * thread / threads, count * (thread + 1) / threads};
+/* For a light pass over a tensor, in `count` items. `run` gets the call as its context. */
+static inline void mn_divide_pass(const struct mn_call *call, const struct mn_tensor *tensor,
+                                  int64_t count, mn_share_function *run) {
+    int shares = mn_shares_for(call->threads, (int64_t)mn_shape_count(&tensor->shape));
+    mn_team_divide(call->team, count, shares, run, call);
 }
 
-typedef bool mn_simd_chooser(const struct mn_op *op, struct mn_kernel *kernel);
+typedef bool mn_simd_chooser(const struct mn_op *op, int threads, struct mn_kernel *kernel);
 mn_simd_chooser MN_FOR_ISA(mn_choose_map), MN_FOR_ISA(mn_choose_pool), MN_FOR_ISA(mn_choose_lrn),
     MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image),
     MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct), MN_FOR_ISA(mn_choose_gemm);

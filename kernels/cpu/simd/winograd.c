@@ -12,21 +12,22 @@ enum {
 };
 
 /* The workspace holds W's planes and then each thread's parts; offsets are in floats. For the
- * weight gradient, every thread has its own copy of W's planes instead. */
+ * weight gradient, those parts belong to shares, and each has its own copy of W's planes instead.
+ */
 struct plan {
     struct mn_winograd geometry;
     const struct mn_winograd_transforms *transforms;
-    int planes, threads;
+    int planes, shares;
     bool is_large; /* W's planes do not fit the second-level cache */
     int64_t samples, tiles, block_tiles, taps;
-    int64_t shared_floats, thread_floats;
+    int64_t shared_floats, part_floats;
     int64_t own_weights, x_planes, y_planes, lines, line_floats, sums;
     /* For products whose left matrix is X's or Y's planes: counting by 1, and by its tile stride.
      */
     int32_t *by_channel, *by_tile;
 };
 
-/* One thread's view of one group. */
+/* One share's view of one group. */
 struct task {
     const struct mn_call *call;
     const struct plan *plan;
@@ -111,14 +112,52 @@ static struct mn_kernel_matrix inputs_by_outputs(const struct task *task) {
     return (struct mn_kernel_matrix){inputs, task->w.y.channels, taps, inputs * taps};
 }
 
-static void forward(const struct task *task) {
+struct group {
+    const struct mn_call *call;
+    int index;
+};
+
+static struct task task_of(const struct group *group, int part) {
+    const struct mn_call *call = group->call;
+    const struct plan *plan = call->state;
+    float *own = (float *)call->workspace + plan->shared_floats + part * plan->part_floats;
+    struct task task = {call,
+                        plan,
+                        plan->geometry,
+                        .weights = plan->shared_floats ? call->workspace : own + plan->own_weights,
+                        .x_planes = own + plan->x_planes,
+                        .y_planes = own + plan->y_planes,
+                        .sums = own + plan->sums,
+                        .x_first = group->index * plan->geometry.x.channels,
+                        .y_first = group->index * plan->geometry.y.channels};
+    task.w_first = task.y_first * task.w.x.channels * plan->taps;
+    task.w.zeros = own + plan->lines;
+    task.w.discard = task.w.zeros + plan->line_floats;
+    return task;
+}
+
+/* For a share that reads or writes images. */
+static struct task begin_task(const struct group *group, int part) {
+    struct task task = task_of(group, part);
+    memset(task.w.zeros, 0, 2 * task.plan->line_floats * sizeof(float));
+    return task;
+}
+
+static void transform_weights(const void *group, struct mn_share rows) {
+    struct task task = task_of(group, 0);
+    struct mn_kernel_matrix m = inputs_by_outputs(&task);
+    if (task.call->op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT)
+        m = (struct mn_kernel_matrix){m.n, m.k, m.n_stride, m.k_stride};
+    task.plan->transforms->read_w(&task.w, m, rows, task.call->in[MN_W] + task.w_first,
+                                  task.weights);
+}
+
+static void forward(const void *group, struct mn_share share) {
+    const struct task own = begin_task(group, share.thread), *task = &own;
     const struct mn_call *call = task->call;
     const struct mn_winograd_transforms *transforms = task->plan->transforms;
     const struct mn_winograd *w = &task->w;
     const float *bias = call->in[MN_BIAS] ? call->in[MN_BIAS] + task->y_first : NULL;
-    transforms->read_w(w, inputs_by_outputs(task), call->in[MN_W] + task->w_first, task->weights);
-#pragma omp barrier
-    struct mn_share share = mn_own_share(task->plan->tiles);
     for (struct mn_tile_range block = {share.first, 0};
          next_block(task->plan, &block, share.end);) {
         transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
@@ -129,17 +168,13 @@ static void forward(const struct task *task) {
     }
 }
 
-/* Patches overlap, so threads take whole samples. Each is cleared just before it is first added to.
+/* Patches overlap, so a share is whole samples. Each is cleared just before it is first added to.
  */
-static void data_gradient(const struct task *task) {
+static void data_gradient(const void *group, struct mn_share share) {
+    const struct task own = begin_task(group, share.thread), *task = &own;
     const struct mn_call *call = task->call;
     const struct mn_winograd_transforms *transforms = task->plan->transforms;
     const struct mn_winograd *w = &task->w;
-    struct mn_kernel_matrix m = inputs_by_outputs(task);
-    transforms->read_w(w, (struct mn_kernel_matrix){m.n, m.k, m.n_stride, m.k_stride},
-                       call->in[MN_W] + task->w_first, task->weights);
-#pragma omp barrier
-    struct mn_share share = mn_own_share(task->plan->samples);
     int64_t tiles = (int64_t)w->down * w->across,
             size = w->x.pixel_stride * w->x.height * w->x.width;
     int64_t cleared = call->op->accumulate || task->x_first ? share.end : share.first;
@@ -153,7 +188,8 @@ static void data_gradient(const struct task *task) {
     }
 }
 
-static void weight_gradient(const struct task *task) {
+static void weight_gradient(const void *group, struct mn_share share) {
+    const struct task own = begin_task(group, share.index), *task = &own;
     const struct mn_call *call = task->call;
     const struct plan *plan = task->plan;
     const struct mn_winograd *w = &task->w;
@@ -167,7 +203,9 @@ static void weight_gradient(const struct task *task) {
                                .c = task->weights,
                                .c_stride = w->y.tile_stride};
     float *sums = call->out[MN_BIAS] ? memset(task->sums, 0, w->y.channels * sizeof *sums) : NULL;
-    struct mn_share share = mn_own_share(plan->tiles);
+    /* The padding of Y's planes is multiplied too, and leftovers there might be slow denormals. */
+    if (w->y.channels % MN_LANES)
+        memset(task->y_planes, 0, plan->planes * w->y.plane_stride * sizeof(float));
     for (struct mn_tile_range block = {share.first, 0}; next_block(plan, &block, share.end);) {
         plan->transforms->read_x(w, block, call->in[MN_X] + task->x_first, task->x_planes);
         plan->transforms->read_y(w, block, call->in[MN_DY] + task->y_first, task->y_planes, sums);
@@ -176,48 +214,36 @@ static void weight_gradient(const struct task *task) {
                         w->weight_plane_stride);
         product.accumulate = true;
     }
-#pragma omp barrier
-    const float *first_thread = call->workspace;
-    plan->transforms->write_w(w, inputs_by_outputs(task), first_thread + plan->own_weights,
-                              omp_get_num_threads(), plan->thread_floats,
-                              call->out[MN_W] + task->w_first);
-    struct mn_share channels = mn_own_share(sums ? w->y.channels : 0);
-    for (int64_t c = channels.first; c < channels.end; c++)
-        call->out[MN_BIAS][task->y_first + c] = mn_team_total(
-            first_thread + plan->sums + c, plan->thread_floats, omp_get_num_threads());
 }
 
-static void run_thread(const struct mn_call *call) {
-    const struct plan *plan = call->state;
-    enum mn_op_kind kind = call->op->kind;
-    float *own =
-        (float *)call->workspace + plan->shared_floats + omp_get_thread_num() * plan->thread_floats;
-    struct task task = {call,
-                        plan,
-                        plan->geometry,
-                        .weights = plan->shared_floats ? call->workspace : own + plan->own_weights,
-                        .x_planes = own + plan->x_planes,
-                        .y_planes = own + plan->y_planes,
-                        .sums = own + plan->sums};
-    task.w.zeros = memset(own + plan->lines, 0, 2 * plan->line_floats * sizeof(float));
-    task.w.discard = task.w.zeros + plan->line_floats;
-    /* The padding of Y's planes is multiplied too, and leftovers there might be slow denormals. */
-    if (kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT && task.w.y.channels % MN_LANES)
-        memset(task.y_planes, 0, plan->planes * task.w.y.plane_stride * sizeof(float));
-    for (int group = 0; group < call->op->window.groups; group++) {
-        task.x_first = group * task.w.x.channels;
-        task.y_first = group * task.w.y.channels;
-        task.w_first = task.y_first * task.w.x.channels * plan->taps;
-        if (kind == MN_OP_CONVOLUTION) forward(&task);
-        if (kind == MN_OP_CONVOLUTION_DATA_GRADIENT) data_gradient(&task);
-        if (kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT) weight_gradient(&task);
-#pragma omp barrier
-    }
+static void gather_gradients(const void *group, struct mn_share rows) {
+    struct task first = task_of(group, 0);
+    const struct plan *plan = first.plan;
+    float *bias = rows.index == 0 ? first.call->out[MN_BIAS] : NULL;
+    plan->transforms->write_w(&first.w, inputs_by_outputs(&first), rows, first.weights,
+                              plan->shares, plan->part_floats,
+                              first.call->out[MN_W] + first.w_first);
+    for (int64_t c = 0; bias && c < first.w.y.channels; c++)
+        bias[first.y_first + c] =
+            mn_total_of_shares(first.sums + c, plan->part_floats, plan->shares);
 }
 
 static void run(const struct mn_call *call) {
-#pragma omp parallel num_threads(((const struct plan *)call->state)->threads)
-    run_thread(call);
+    const struct plan *plan = call->state;
+    const struct mn_winograd *w = &plan->geometry;
+    int weight_shares = mn_shares_for(call->threads, plan->planes * w->weight_plane_stride);
+    for (struct group group = {call, 0}; group.index < call->op->window.groups; group.index++) {
+        if (call->op->kind == MN_OP_CONVOLUTION) {
+            mn_team_divide(call->team, w->x.channels, weight_shares, transform_weights, &group);
+            mn_team_divide(call->team, plan->tiles, plan->shares, forward, &group);
+        } else if (call->op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT) {
+            mn_team_divide(call->team, w->y.channels, weight_shares, transform_weights, &group);
+            mn_team_divide(call->team, plan->samples, plan->shares, data_gradient, &group);
+        } else {
+            mn_team_divide(call->team, plan->tiles, plan->shares, weight_gradient, &group);
+            mn_team_divide(call->team, w->x.channels, weight_shares, gather_gradients, &group);
+        }
+    }
 }
 
 static void release(void *state) {
@@ -265,9 +291,22 @@ static bool measure(const struct mn_op *op, struct plan *plan) {
            plan->planes * w->weight_plane_stride <= MOST_WEIGHT_BYTES / (int64_t)sizeof(float);
 }
 
+/* More shares even out the threads' work, but each ends in a partial block, and for the weight
+ * gradient has a copy of W's planes. */
+static int share_count(const struct mn_op *op, int threads, const struct plan *plan) {
+    int64_t weight_bytes =
+        plan->planes * plan->geometry.weight_plane_stride * (int64_t)sizeof(float);
+    int64_t shares = threads;
+    if (op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT)
+        shares = MN_MIN(shares, MOST_WEIGHT_BYTES / weight_bytes);
+    else if (threads > 1)
+        shares *= MN_MIN(1 + plan->tiles / (3 * plan->block_tiles * threads), MN_SHARES_PER_THREAD);
+    return (int)MN_MIN(shares, plan->tiles);
+}
+
 /* A block fits the second-level cache, unless W's planes do not: every block reads all of those, so
  * it then grows with them. Blocks are multiples of the rows of the product's tiles. */
-static void lay_out(const struct mn_op *op, struct plan *plan) {
+static void lay_out(const struct mn_op *op, int threads, struct plan *plan) {
     struct mn_winograd *w = &plan->geometry;
     bool writes_weights = op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT;
     int64_t weight_floats = plan->planes * w->weight_plane_stride;
@@ -276,21 +315,18 @@ static void lay_out(const struct mn_op *op, struct plan *plan) {
     int64_t block_floats =
         MN_MAX(BLOCK_BYTES / (int64_t)sizeof(float), weight_floats * (writes_weights ? 2 : 1));
     plan->block_tiles = MN_MIN((block_floats / tile_floats + 11) / 12 * 12, MOST_BLOCK_TILES);
-    plan->threads = (int)MN_MIN(omp_get_max_threads(), plan->tiles);
-    if (writes_weights)
-        plan->threads =
-            (int)MN_MIN(plan->threads, MOST_WEIGHT_BYTES / (int64_t)sizeof(float) / weight_floats);
+    plan->shares = share_count(op, threads, plan);
     plan->block_tiles =
-        MN_MIN(MN_MAX(plan->block_tiles, 12), (plan->tiles + plan->threads - 1) / plan->threads);
+        MN_MIN(MN_MAX(plan->block_tiles, 12), (plan->tiles + plan->shares - 1) / plan->shares);
     w->x.plane_stride = mn_spread_stride(plan->block_tiles * w->x.tile_stride);
     w->y.plane_stride = mn_spread_stride(plan->block_tiles * w->y.tile_stride);
     plan->line_floats = MN_MAX(w->x.width * w->x.pixel_stride, w->y.width * w->y.pixel_stride);
     plan->own_weights =
-        mn_reserve(writes_weights ? &plan->thread_floats : &plan->shared_floats, weight_floats);
-    plan->x_planes = mn_reserve(&plan->thread_floats, plan->planes * w->x.plane_stride);
-    plan->y_planes = mn_reserve(&plan->thread_floats, plan->planes * w->y.plane_stride);
-    plan->lines = mn_reserve(&plan->thread_floats, 2 * plan->line_floats);
-    plan->sums = mn_reserve(&plan->thread_floats, w->y.channels);
+        mn_reserve(writes_weights ? &plan->part_floats : &plan->shared_floats, weight_floats);
+    plan->x_planes = mn_reserve(&plan->part_floats, plan->planes * w->x.plane_stride);
+    plan->y_planes = mn_reserve(&plan->part_floats, plan->planes * w->y.plane_stride);
+    plan->lines = mn_reserve(&plan->part_floats, 2 * plan->line_floats);
+    plan->sums = mn_reserve(&plan->part_floats, w->y.channels);
 }
 
 static int32_t *multiples(int64_t count, int64_t stride) {
@@ -299,16 +335,17 @@ static int32_t *multiples(int64_t count, int64_t stride) {
     return table;
 }
 
-bool MN_FOR_ISA(mn_choose_winograd)(const struct mn_op *op, struct mn_kernel *kernel) {
+bool MN_FOR_ISA(mn_choose_winograd)(const struct mn_op *op, int threads, struct mn_kernel *kernel) {
     struct plan plan = {0};
     if (!measure(op, &plan)) return false;
-    lay_out(op, &plan);
+    lay_out(op, threads, &plan);
     const struct mn_winograd_side *left =
         op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT ? &plan.geometry.y : &plan.geometry.x;
     plan.by_channel = multiples(left->channels, 1);
     plan.by_tile = multiples(plan.block_tiles, left->tile_stride);
-    *kernel = (struct mn_kernel){run, memcpy(mn_alloc(1, sizeof plan), &plan, sizeof plan), release,
-                                 (plan.shared_floats + plan.threads * plan.thread_floats) *
-                                     sizeof(float)};
+    int parts = op->kind == MN_OP_CONVOLUTION_WEIGHT_GRADIENT ? plan.shares : threads;
+    size_t floats = plan.shared_floats + parts * plan.part_floats;
+    *kernel = (struct mn_kernel){run, mn_copy_bytes(&plan, sizeof plan), release,
+                                 .workspace_bytes = floats * sizeof(float)};
     return true;
 }

@@ -41,8 +41,8 @@ struct mn_kernel_matrix {
     int64_t k, n, k_stride, n_stride;
 };
 
-/* Images are given from their group's first channel. The last two divide their work among the
- * threads of the team. */
+/* Images are given from their group's first channel. The last two do a share of the matrix's
+ * rows. */
 struct mn_winograd_transforms {
     int size;
     void (*read_x)(const struct mn_winograd *w, struct mn_tile_range tiles, const float *x,
@@ -56,11 +56,12 @@ struct mn_winograd_transforms {
                     const float *bias, float *y);
     /* The planes are in panels. */
     void (*read_w)(const struct mn_winograd *w, struct mn_kernel_matrix matrix,
-                   const float *weights, float *planes);
+                   struct mn_share rows, const float *weights, float *planes);
     /* The planes have rows of y.tile_stride, and are summed over `copies` that lie `copy_stride`
      * apart. */
     void (*write_w)(const struct mn_winograd *w, struct mn_kernel_matrix matrix,
-                    const float *planes, int copies, int64_t copy_stride, float *weights);
+                    struct mn_share rows, const float *planes, int copies, int64_t copy_stride,
+                    float *weights);
 };
 
 extern const struct mn_winograd_transforms mn_winograd_six, mn_winograd_eight;

@@ -196,10 +196,10 @@ MN_INLINE void read_kernels(const struct mn_points *points, float scales[][MN_MO
 }
 
 MN_INLINE void read_weights(const struct mn_points *points, const struct mn_winograd *w,
-                            struct mn_kernel_matrix matrix, const float *weights, float *planes) {
+                            struct mn_kernel_matrix matrix, struct mn_share share,
+                            const float *weights, float *planes) {
     float scales[MN_MOST_POINTS][MN_MOST_POINTS];
     find_scales(points, scales);
-    struct mn_share share = mn_own_share(matrix.k);
     for (int64_t column = 0, width; column < matrix.n; column += width) {
         width = mn_panel_width(matrix.n - column);
         for (int64_t p = share.first; p < share.end; p++)
@@ -212,12 +212,11 @@ MN_INLINE void read_weights(const struct mn_points *points, const struct mn_wino
 }
 
 MN_INLINE void write_weights(const struct mn_points *points, const struct mn_winograd *w,
-                             struct mn_kernel_matrix matrix, const float *planes, int copies,
-                             int64_t copy_stride, float *weights) {
+                             struct mn_kernel_matrix matrix, struct mn_share share,
+                             const float *planes, int copies, int64_t copy_stride, float *weights) {
     const int side = points->size - MN_TILE_SIDE + 1;
     float scales[MN_MOST_POINTS][MN_MOST_POINTS];
     find_scales(points, scales);
-    struct mn_share share = mn_own_share(matrix.k);
     for (int64_t p = share.first; p < share.end; p++)
         for (int64_t column = 0; column < matrix.n; column += MN_LANES) {
             line rows[MN_MOST_POINTS], in, out[MN_MOST_POINTS];
@@ -262,13 +261,13 @@ MN_INLINE void write_weights(const struct mn_points *points, const struct mn_win
         write_tiles(points, MN_TILE_SIDE, w, w->y, tiles, planes, bias, y);                        \
     }                                                                                              \
     static void read_w_##size(const struct mn_winograd *w, struct mn_kernel_matrix matrix,         \
-                              const float *weights, float *planes) {                               \
-        read_weights(points, w, matrix, weights, planes);                                          \
+                              struct mn_share share, const float *weights, float *planes) {        \
+        read_weights(points, w, matrix, share, weights, planes);                                   \
     }                                                                                              \
     static void write_w_##size(const struct mn_winograd *w, struct mn_kernel_matrix matrix,        \
-                               const float *planes, int copies, int64_t copy_stride,               \
-                               float *weights) {                                                   \
-        write_weights(points, w, matrix, planes, copies, copy_stride, weights);                    \
+                               struct mn_share share, const float *planes, int copies,             \
+                               int64_t copy_stride, float *weights) {                              \
+        write_weights(points, w, matrix, share, planes, copies, copy_stride, weights);             \
     }                                                                                              \
     const struct mn_winograd_transforms name = {size,          read_x_##size,  add_to_x_##size,    \
                                                 read_y_##size, write_y_##size, read_w_##size,      \
