@@ -52,8 +52,10 @@ static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn
             : mn_format("--state=%s/server-%zu", local->folder, daemon - first_server(local));
     char timeout[48];
     snprintf(timeout, sizeof timeout, "--node-timeout=%" PRId64, local->config.timeout_s);
-    const char *scheduler[] = {"monsoon", "scheduler",   "--quiet", own_flag,
-                               "--state", local->folder, timeout,   NULL};
+    const char *scheduler[] = {
+        "monsoon", "scheduler",   "--quiet", own_flag,
+        "--state", local->folder, timeout,   local->config.is_trusted ? "--trusted-network" : NULL,
+        NULL};
     const char *node[] = {"monsoon",   role_of(local, daemon), "--quiet", own_flag,
                           "--cluster", local->cluster_path,    NULL};
     /* The tasks' temporary files then go with the cluster's, however it ends. */

@@ -15,6 +15,7 @@ struct mn_local_cluster_config {
     uint32_t slots;               /* of each worker */
     int64_t timeout_s;            /* the silence after which a process is dead */
     const char *const *variables; /* for the tasks; see mn_process_spec */
+    bool is_trusted;              /* tensors are not encrypted */
 };
 
 int mn_local_cluster_start(const struct mn_local_cluster_config *config,

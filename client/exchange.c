@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "client/monsoon.h"
 
 struct chunk {
     uint64_t request; /* 0 unless an answer is awaited */
@@ -18,8 +19,8 @@ struct chunk {
 struct server {
     const Mn__ServerAddress *address;
     bool is_attached, is_shared;
-    uint32_t *queue; /* a ring, with room for all of its chunks */
-    size_t capacity, head, queued;
+    uint32_t *queue; /* a heap, with room for all of its chunks */
+    size_t capacity, queued;
     size_t awaited, in_flight_bytes;
     int64_t resend_at_ms, patience_ms;
 };
@@ -78,12 +79,33 @@ static void stop_awaiting(struct mn_exchange *exchange, uint32_t index) {
     exchange->chunks[index].request = 0;
 }
 
+/* The lowest chunk goes first: the next step needs the first layers first, and the backward pass
+ * releases them last. */
+static void enqueue(struct server *server, uint32_t index) {
+    size_t at = server->queued++;
+    for (; at > 0 && server->queue[(at - 1) / 2] > index; at = (at - 1) / 2)
+        server->queue[at] = server->queue[(at - 1) / 2];
+    server->queue[at] = index;
+}
+
+static void dequeue(struct server *server) {
+    uint32_t *queue = server->queue, last = queue[--server->queued];
+    size_t at = 0;
+    for (size_t child = 1; child < server->queued; child = 2 * at + 1) {
+        child += child + 1 < server->queued && queue[child + 1] < queue[child];
+        if (last < queue[child]) break;
+        queue[at] = queue[child];
+        at = child;
+    }
+    queue[at] = last;
+}
+
 void mn_exchange_release(struct mn_exchange *exchange, uint32_t index) {
     struct server *server = owner_of(exchange, index);
     if (exchange->chunks[index].is_queued) return;
     stop_awaiting(exchange, index);
     exchange->chunks[index].is_queued = true;
-    server->queue[(server->head + server->queued++) % server->capacity] = index;
+    enqueue(server, index);
 }
 
 /* A server in the new map has adopted it, and serves nothing older. Of any other we cannot know. */
@@ -212,12 +234,39 @@ static size_t outgoing(const struct mn_exchange *exchange, const Mn__Transfer *t
     return is_inline ? mn_layout_push_bytes(layout, index) : 0;
 }
 
+/* Neighbouring chunks are sent from where they lie. They stay unchanged until their latest request
+ * is answered, and by then the server would ignore any earlier one. */
+static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
+                           bool may_lend, struct mn_letter *letter) {
+    const void *values[MN_BATCH_CHUNKS];
+    size_t sizes[MN_BATCH_CHUNKS];
+    for (size_t i = 0; i < transfer->n_chunks; i++) {
+        sizes[i] = outgoing(exchange, transfer, transfer->chunks[i], &values[i]);
+        may_lend &= values[i] == (const char *)values[0] + letter->payload_bytes;
+        letter->payload_bytes += sizes[i];
+    }
+    if (letter->payload_bytes == 0) return;
+    letter->is_lent = may_lend;
+    letter->payload = may_lend ? (void *)values[0] : mn_resize(NULL, letter->payload_bytes, 1);
+    for (size_t i = 0, at = 0; !may_lend && i < transfer->n_chunks; at += sizes[i++])
+        memcpy((char *)letter->payload + at, values[i], sizes[i]);
+}
+
+/* Weights that only serve to compute the next gradient can bear rounding. That is not so in sync
+ * mode, where every task must see the same bits, nor with PyTorch's methods, whose users save the
+ * task's own copy. */
+static bool takes_encoded(const struct mn_exchange *exchange) {
+    const Mn__Model *model = exchange->config.layout->model;
+    return exchange->is_push && exchange->is_pull && !exchange->map->policy->is_sync &&
+           model->codec != MONSOON_F32 && model->method <= MONSOON_CAFFE_ADAM;
+}
+
 /* Sends the chunks at the head of the server's queue that can share a message. */
 static void send_batch(struct mn_exchange *exchange, struct server *server,
                        struct mn_outbox *outbox) {
     uint32_t indexes[MN_BATCH_CHUNKS];
     uint64_t versions[MN_BATCH_CHUNKS];
-    bool gives = exchange->chunks[server->queue[server->head]].needs_acknowledgement;
+    bool gives = exchange->chunks[server->queue[0]].needs_acknowledgement;
     Mn__Push push = {MN_MESSAGE(push), exchange->ticket, exchange->step, 0, versions};
     Mn__Transfer transfer = {MN_MESSAGE(transfer),
                              .sender = &exchange->config.sender,
@@ -231,30 +280,28 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
                              .overwrites = exchange->overwrites,
                              .push = exchange->is_push && gives ? &push : NULL,
                              .pull = exchange->is_pull ? &exchange->pull : NULL};
+    transfer.has_takes_encoded = transfer.takes_encoded = takes_encoded(exchange);
     size_t chunk_bytes =
         transfer.is_shared ? 0 : exchange->config.layout->chunk_values * sizeof(float);
-    size_t limit = MN_MIN(server->queued, MN_BATCH_CHUNKS), payload_bytes = 0;
+    size_t limit = MN_MIN(server->queued, MN_BATCH_CHUNKS);
     if (chunk_bytes) limit = MN_MIN(limit, MN_BATCH_BYTES / chunk_bytes);
-    char *payload = gives && chunk_bytes ? mn_resize(NULL, limit, chunk_bytes) : NULL;
 
     for (; transfer.n_chunks < limit; transfer.n_chunks++) {
-        uint32_t index = indexes[transfer.n_chunks] = server->queue[server->head];
+        uint32_t index = indexes[transfer.n_chunks] = server->queue[0];
         struct chunk *chunk = &exchange->chunks[index];
         if (chunk->needs_acknowledgement != gives) break;
-        server->head = (server->head + 1) % server->capacity;
-        server->queued--;
+        dequeue(server);
         server->awaited++;
         server->in_flight_bytes += chunk->in_flight_bytes = chunk_bytes;
         chunk->is_queued = false;
         chunk->request = transfer.request;
         versions[push.n_pulled_versions++] = chunk->version;
-        const void *values;
-        size_t bytes = outgoing(exchange, &transfer, index, &values);
-        if (payload) memcpy(payload + payload_bytes, values, bytes);
-        payload_bytes += bytes;
     }
-    mn_outbox_send_to_server(outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer),
-                             payload, payload_bytes);
+    struct mn_letter *letter = mn_outbox_send_to_server(
+        outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer), NULL, 0);
+    letter->is_near = transfer.is_shared;
+    /* The optimizer's state, which a store may carry, is freed soon after. */
+    attach_payload(exchange, &transfer, outbox->takes_loans && exchange->is_push, letter);
 }
 
 static void requeue_awaited(struct mn_exchange *exchange, const struct server *server) {
@@ -325,8 +372,8 @@ static void share_total_norm(struct mn_exchange *exchange) {
     requeue_awaited(exchange, NULL);
 }
 
-static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
-                      const float *values, struct mn_error *err) {
+static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply, const void *values,
+                      struct mn_error *err) {
     const struct mn_layout *layout = exchange->config.layout;
     struct chunk *chunk = &exchange->chunks[reply->chunk];
     leave_window(exchange, reply->chunk);
@@ -338,9 +385,11 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
         exchange->norm_count++;
     }
     if (chunk->needs_values && reply->delivery != MN__CHUNK_REPLY__DELIVERY__PENDING) {
-        if (values)
-            memcpy(exchange->values + mn_layout_chunk_offset(layout, reply->chunk), values,
-                   mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
+        float *place = exchange->values + mn_layout_chunk_offset(layout, reply->chunk);
+        if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__ENCODED)
+            mn_layout_decode(layout, reply->chunk, values, place);
+        else if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE)
+            memcpy(place, values, mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
         chunk->version = reply->version;
         chunk->needs_values = false;
         exchange->state.undelivered--;
@@ -350,6 +399,13 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
     return MN_OK;
 }
 
+static size_t delivered_bytes(const struct mn_layout *layout, const Mn__ChunkReply *reply) {
+    if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__ENCODED)
+        return mn_layout_push_bytes(layout, reply->chunk);
+    bool is_inline = reply->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE;
+    return is_inline ? mn_layout_chunk_values(layout, reply->chunk) * sizeof(float) : 0;
+}
+
 static int take_reply(struct mn_exchange *exchange, struct server *server,
                       const struct mn_event *event, struct mn_error *err) {
     const Mn__TransferReply *reply = event->message->transfer_reply;
@@ -357,17 +413,17 @@ static int take_reply(struct mn_exchange *exchange, struct server *server,
     size_t offset = 0;
     for (size_t i = 0; i < reply->n_chunks; i++) {
         const Mn__ChunkReply *entry = reply->chunks[i];
-        bool is_inline = entry->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE;
         bool is_known = entry->chunk < layout->dense_chunk_count && entry->request != 0;
-        size_t count = is_known && is_inline ? mn_layout_chunk_values(layout, entry->chunk) : 0;
-        if (!is_known || (offset + count) * sizeof(float) > event->payload_bytes)
+        size_t bytes = is_known ? delivered_bytes(layout, entry) : 0;
+        if (!is_known || offset + bytes > event->payload_bytes)
             return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
         if (entry->request == exchange->chunks[entry->chunk].request) {
             server->patience_ms = MN_RESEND_MS;
             server->resend_at_ms = MN_NEVER;
-            MN_TRY(take_entry(exchange, entry, is_inline ? event->payload + offset : NULL, err));
+            MN_TRY(take_entry(exchange, entry, bytes ? (const char *)event->payload + offset : "",
+                              err));
         }
-        offset += count;
+        offset += bytes;
     }
     share_total_norm(exchange);
     return MN_OK;

@@ -113,6 +113,32 @@ bool mn_layout_piece(const struct mn_layout *layout, uint32_t chunk, uint32_t in
     return true;
 }
 
+const float *mn_layout_decode(const struct mn_layout *layout, uint32_t chunk, const void *encoded,
+                              float *room) {
+    if (layout->frozen_chunks[chunk]) return NULL;
+    if (layout->model->codec == MONSOON_F32) return encoded;
+    const char *next = encoded;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
+        if (piece.tensor->rule != MONSOON_FROZEN)
+            mn_codec_decode(codec, piece.count, next, room + piece.offset);
+        next += mn_codec_bytes(codec, piece.count);
+    }
+    return room;
+}
+
+void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const float *values,
+                      void *encoded) {
+    char *next = encoded;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
+        mn_codec_encode(codec, piece.count, values + piece.offset, NULL, next);
+        next += mn_codec_bytes(codec, piece.count);
+    }
+}
+
 int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
                          struct mn_error *err) {
     return mn_declaration_compare(layout->model, model, err);

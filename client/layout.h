@@ -54,6 +54,13 @@ size_t mn_layout_encoded_offset(const struct mn_layout *layout, uint32_t chunk);
 /* The size of the gradient that a push of this chunk carries: 0 if the chunk is frozen. */
 size_t mn_layout_push_bytes(const struct mn_layout *layout, uint32_t chunk);
 
+/* A chunk's values as floats, which may be `encoded` itself; NULL if the chunk is frozen. Otherwise
+ * they are put in `room`, but for those of frozen tensors. */
+const float *mn_layout_decode(const struct mn_layout *layout, uint32_t chunk, const void *encoded,
+                              float *room);
+void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const float *values,
+                      void *encoded);
+
 /* The part of one tensor that lies in one chunk. */
 struct mn_piece {
     const Mn__Tensor *tensor;

@@ -163,7 +163,8 @@ void mn_rows_send(struct mn_rows *rows, struct mn_row_server *server, struct mn_
                                .pull = transfer.pull};
     mn_outbox_send_to_server(outbox, server->address,
                              MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), payload.payload,
-                             payload.payload_bytes);
+                             payload.payload_bytes)
+        ->is_near = lane->is_shared;
 }
 
 /* Gives a free lane the server's next slices that can share a message. */
@@ -228,6 +229,7 @@ static void flush_server(struct mn_rows *rows, struct mn_row_server *server,
     mn_rows_flush_pulls(rows, server, outbox);
     struct mn_lane *lane = &server->lanes[MN_MOMENT_LANE];
     if (server->owes_moment && !lane->request) {
+        lane->is_shared = server->is_shared;
         Mn__RowPull pull = {MN_MESSAGE(row_pull), &rows->moment};
         mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, (struct mn_letter){0},
                      outbox);

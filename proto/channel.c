@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "proto/shortcuts.h"
 
 enum {
     QUEUE_MESSAGES = 16384,
@@ -24,6 +25,9 @@ enum {
     FIRST_COMPLAINT_DIAL = 2,
     COMPLAINT_DIALS = 10,
 };
+
+/* What is polled after the links. */
+enum { LISTENER, GATE, SHORTCUTS, WAKE, OTHER_ITEMS };
 
 struct link {
     uint64_t peer;
@@ -45,7 +49,8 @@ struct mn_channel {
     void *context, *listener, *gate;
     struct link *links;
     size_t link_count;
-    zmq_pollitem_t *items; /* the links, then the listener, the gate and the wake descriptor */
+    zmq_pollitem_t *items;
+    struct mn_shortcuts *shortcuts;
     size_t turn;
     bool is_scheduler;
     uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
@@ -80,7 +85,7 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     struct mn_channel *channel = mn_alloc(1, sizeof *channel);
     channel->cluster = *cluster;
     channel->decoder = mn_decoder_new();
-    channel->items = mn_alloc(3, sizeof *channel->items);
+    channel->items = mn_alloc(OTHER_ITEMS, sizeof *channel->items);
     zmq_msg_init(&channel->payload);
     channel->context = zmq_ctx_new();
     if (!channel->context || getrandom(&channel->id, sizeof channel->id, 0) < 0) {
@@ -91,6 +96,7 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
+    channel->shortcuts = mn_shortcuts_new(channel->id, channel->routing_mask);
     *out = channel;
     return MN_OK;
 }
@@ -107,6 +113,7 @@ void mn_channel_free(struct mn_channel *channel) {
     if (channel->gate) zmq_close(channel->gate);
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
+    mn_shortcuts_free(channel->shortcuts);
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
     free(channel->items);
@@ -152,6 +159,7 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
         zmq_getsockopt(channel->listener, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
         return mn_fail_errno(err, "cannot listen on %s", mn_address_text(address).text);
     address->port = (int)strtol(strrchr(endpoint, ':') + 1, NULL, 10);
+    if (!channel->is_scheduler) mn_shortcuts_listen(channel->shortcuts);
     return MN_OK;
 }
 
@@ -259,7 +267,8 @@ static void *socket_for(struct mn_channel *channel, const struct mn_letter *lett
     while (i < channel->link_count && channel->links[i].peer != letter->to) i++;
     if (i == channel->link_count) {
         channel->links = mn_resize(channel->links, ++channel->link_count, sizeof *channel->links);
-        channel->items = mn_resize(channel->items, channel->link_count + 3, sizeof *channel->items);
+        channel->items =
+            mn_resize(channel->items, channel->link_count + OTHER_ITEMS, sizeof *channel->items);
         channel->links[i] = (struct link){.peer = letter->to};
         dial(channel, &channel->links[i], letter->address);
     }
@@ -287,6 +296,7 @@ static void free_payload(void *payload, void *hint) {
 }
 
 static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
+    if (mn_shortcuts_send(channel->shortcuts, letter)) return;
     void *socket = socket_for(channel, letter);
     if (!socket) return;
     uint64_t routing_id = letter->to ^ channel->routing_mask;
@@ -300,7 +310,8 @@ static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
     if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
         return;
     zmq_msg_t frame;
-    if (zmq_msg_init_data(&frame, letter->payload, letter->payload_bytes, free_payload, NULL) != 0)
+    if (zmq_msg_init_data(&frame, letter->payload, letter->payload_bytes,
+                          letter->is_lent ? NULL : free_payload, NULL) != 0)
         abort();
     letter->payload = NULL;
     if (zmq_msg_send(&frame, socket, ZMQ_DONTWAIT) < 0) zmq_msg_close(&frame);
@@ -358,6 +369,28 @@ static void read_message(struct mn_channel *channel, void *socket, struct mn_eve
     zmq_msg_close(&header);
 }
 
+static void note_answer(struct link *link) {
+    link->unanswered_since_ms = MN_NEVER;
+    link->vain_dials = 0;
+}
+
+/* Both ends have met the usual way first, so a header that cannot be read is simply dropped. */
+static bool read_shortcut(struct mn_channel *channel, struct mn_event *event) {
+    struct mn_near_header header;
+    struct mn_error ignored;
+    if (!mn_shortcuts_receive(channel->shortcuts, &header)) return false;
+    event->from = header.from;
+    event->rights = MN_RIGHTS_TASK;
+    if (mn_decode(channel->decoder, header.bytes, header.size, &event->message, &ignored) != MN_OK)
+        event->message = NULL;
+    for (struct link *link = channel->links; link < channel->links + channel->link_count; link++) {
+        if (link->peer != header.from) continue;
+        note_answer(link);
+        link->used_ms = event->now_ms;
+    }
+    return true;
+}
+
 static zmq_pollitem_t poll_item(void *socket, int fd) {
     return (zmq_pollitem_t){.socket = socket, .fd = fd, .events = ZMQ_POLLIN};
 }
@@ -371,12 +404,16 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
                               .is_unreachable = true};
         return false;
     }
+    *event = (struct mn_event){.now_ms = now_ms};
+    if (read_shortcut(channel, event)) return false;
     close_unused_links(channel, now_ms);
-    size_t links = channel->link_count, listener = links, gate = links + 1, wake = links + 2;
+    size_t links = channel->link_count, listener = links + LISTENER, gate = links + GATE,
+           wake = links + WAKE;
     zmq_pollitem_t *items = channel->items;
     for (size_t i = 0; i < links; i++) items[i] = poll_item(channel->links[i].socket, -1);
     items[listener] = poll_item(channel->listener, -1);
     items[gate] = poll_item(channel->gate, -1);
+    items[links + SHORTCUTS] = poll_item(NULL, mn_shortcuts_fd(channel->shortcuts));
     items[wake] = poll_item(NULL, wake_fd);
 
     int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - now_ms, 0);
@@ -385,16 +422,17 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
     if (ready <= 0) return false;
 
     if (items[gate].revents) check_credentials(channel);
+    if (items[links + SHORTCUTS].revents) mn_shortcuts_survey(channel->shortcuts);
     for (size_t tried = 0; tried <= links; tried++) {
         size_t i = channel->turn++ % (links + 1);
         if (!items[i].revents) continue;
         if (i != listener) {
             event->from = channel->links[i].peer;
-            channel->links[i].unanswered_since_ms = MN_NEVER;
-            channel->links[i].vain_dials = 0;
+            note_answer(&channel->links[i]);
         }
         read_message(channel, items[i].socket, event);
-        break;
+        return items[wake].revents != 0;
     }
+    read_shortcut(channel, event);
     return items[wake].revents != 0;
 }

@@ -2,6 +2,8 @@
  * under CURVE, and a listener admits only the keys of members and tasks, and the scheduler those of
  * people; but on a trusted network, links to servers are in the clear, and admitted by a token.
  *
+ * Small letters between a task and a server on its host go through shortcuts.h instead.
+ *
  * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */
 #pragma once

@@ -30,7 +30,7 @@ void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter) {
 void mn_letter_release(struct mn_letter *letter) {
     free(letter->address);
     free(letter->header);
-    free(letter->payload);
+    if (!letter->is_lent) free(letter->payload);
 }
 
 struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
@@ -51,12 +51,15 @@ struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
     return &outbox->letters[outbox->letter_count - 1];
 }
 
-void mn_outbox_send_to_server(struct mn_outbox *outbox, const Mn__ServerAddress *server,
-                              const Mn__Envelope *envelope, void *payload, size_t payload_bytes) {
+struct mn_letter *mn_outbox_send_to_server(struct mn_outbox *outbox,
+                                           const Mn__ServerAddress *server,
+                                           const Mn__Envelope *envelope, void *payload,
+                                           size_t payload_bytes) {
     struct mn_letter *letter = mn_outbox_send(outbox, server->node, envelope);
     letter->address = mn_copy_text(server->address);
     letter->payload = payload;
     letter->payload_bytes = payload_bytes;
+    return letter;
 }
 
 void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason) {

@@ -15,7 +15,7 @@ enum {
     MN_WIRE_VERSION = 1,
     MN_MAX_FRAME_BYTES = 8 << 20,
     MN_BATCH_BYTES = 512 << 10, /* the most values that one payload carries */
-    MN_BATCH_CHUNKS = 32,       /* and the most chunks that one message names */
+    MN_BATCH_CHUNKS = 64,       /* and the most chunks that one message names */
     MN_MAX_WORKERS = 1024,
     MN_MAX_SERVERS = 1024,
     MN_MAX_GPUS = 64, /* on one worker */
@@ -69,6 +69,8 @@ struct mn_letter {
     size_t header_bytes;
     void *payload;
     size_t payload_bytes;
+    bool is_lent; /* the payload is not the letter's; see `takes_loans` */
+    bool is_near; /* to a server that shares memory with us */
 };
 
 /* Starts zeroed. The shell empties it after each step. */
@@ -77,14 +79,19 @@ struct mn_outbox {
     size_t letter_count, letter_capacity;
     char **log_lines;
     size_t log_line_count;
+    /* Set by a shell that closes its channel before it frees the core, whose arrays may then be
+     * sent from where they lie. */
+    bool takes_loans;
 };
 
 /* Returns the letter, so that the caller can give it a payload from malloc. */
 struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
                                  const Mn__Envelope *envelope);
 /* To a server, which is dialled if need be. Takes over the payload, which may be NULL. */
-void mn_outbox_send_to_server(struct mn_outbox *outbox, const Mn__ServerAddress *server,
-                              const Mn__Envelope *envelope, void *payload, size_t payload_bytes);
+struct mn_letter *mn_outbox_send_to_server(struct mn_outbox *outbox,
+                                           const Mn__ServerAddress *server,
+                                           const Mn__Envelope *envelope, void *payload,
+                                           size_t payload_bytes);
 
 /* Takes over a letter from another outbox. */
 void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter);

@@ -74,7 +74,7 @@ static int adopt(struct mn_server *server, struct holding *holding, const Mn__Sh
         holding->shard = NULL;
     }
     struct mn_shard_config config = {holding->state.job, server->config.node,
-                                     server->config.open_window};
+                                     server->config.open_window, server->config.helpers};
     if (!holding->shard) MN_TRY(mn_shard_new(&config, spec, &holding->shard, err));
     return mn_shard_adopt(holding->shard, spec->map, bytes_left_for(server, holding->state.job),
                           err);

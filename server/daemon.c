@@ -114,6 +114,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     mn_address_of_this_host(&here);
     struct mn_address_text advertised = mn_address_text(&shell->address);
     size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    struct mn_helpers *helpers = mn_helpers_new();
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
@@ -123,6 +124,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
         .address = advertised.text,
         .memory_bytes = options->memory_bytes ? options->memory_bytes : host_bytes,
         .open_window = mn_window_open,
+        .helpers = helpers,
         .has_disk = shell->store != NULL,
         .found_parts = shell->found_parts,
         .found_part_count = shell->found_part_count,
@@ -133,6 +135,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     mn_flush_subnormals();
     int code = loop(shell, server, err);
     mn_server_free(server);
+    mn_helpers_free(helpers);
     return code;
 }
 

@@ -16,8 +16,9 @@ static bool apply_push(struct mn_shard *shard, const Mn__Change *change, const v
         !mn_chunk_expects(chunk, change->number))
         return false;
     /* The primary has judged its staleness. */
-    struct mn_push push = {change->number, UINT64_MAX, change->rank, change->step,
-                           is_void ? NULL : mn_shard_decode(shard, change->chunk, payload)};
+    struct mn_push push = {
+        change->number, UINT64_MAX, change->rank, change->step,
+        is_void ? NULL : mn_layout_decode(shard->layout, change->chunk, payload, shard->decoded)};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     mn_chunk_push(chunk, &push, &reply);
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;

@@ -95,7 +95,7 @@ static int check_pull(const struct call *call, size_t payload_bytes, struct mn_e
     bool has_buffer = transfer->lane >= MN_PUSH_LANES && transfer->lane < MN_MOMENT_LANE;
     if (count > mn_lane_rows(model->tables[pull->table]->width) ||
         payload_bytes != (transfer->is_shared ? 0 : count * sizeof(uint64_t)) ||
-        (transfer->is_shared && !has_buffer))
+        (transfer->is_shared && pull->n_chunks && !has_buffer))
         return mn_fail(err, MN_EINVAL, "a pull of %zu rows that does not fit its lane", count);
     if (pull->has_cursor && pull->n_chunks != 1)
         return mn_fail(err, MN_EINVAL, "a scan must be of one chunk");

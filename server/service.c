@@ -123,12 +123,13 @@ static void flush(struct batch *batch) {
     batch->count = batch->payload_bytes = 0;
 }
 
-static void add_inline(struct batch *batch, const float *values, size_t bytes, size_t chunk_bytes) {
+/* Room for the next chunk's values. */
+static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_bytes) {
     if (batch->payload_bytes + bytes > MN_BATCH_BYTES) flush(batch);
     if (!batch->payload)
         batch->payload = mn_resize(NULL, MN_MIN(chunk_bytes * MN_BATCH_CHUNKS, MN_BATCH_BYTES), 1);
-    memcpy(batch->payload + batch->payload_bytes, values, bytes);
     batch->payload_bytes += bytes;
+    return batch->payload + batch->payload_bytes - bytes;
 }
 
 /* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
@@ -144,84 +145,136 @@ static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__Chu
     request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
     if (!values) return;
 
-    size_t bytes = mn_layout_chunk_values(shard->layout, index) * sizeof(float);
+    const struct mn_layout *layout = shard->layout;
+    size_t bytes = mn_layout_chunk_values(layout, index) * sizeof(float);
+    size_t chunk_bytes = layout->chunk_values * sizeof(float);
     entry->delivery = MN__CHUNK_REPLY__DELIVERY__IN_PLACE;
-    if (request->follows_push && shard->layout->frozen_chunks[index]) return;
+    if (request->follows_push && layout->frozen_chunks[index]) return;
     if (request->is_shared) {
-        memcpy(shard->ranks[rank].window->weights + mn_layout_chunk_offset(shard->layout, index),
-               values, bytes);
+        memcpy(shard->ranks[rank].window->weights + mn_layout_chunk_offset(layout, index), values,
+               bytes);
+    } else if (request->takes_encoded) {
+        entry->delivery = MN__CHUNK_REPLY__DELIVERY__ENCODED;
+        mn_layout_encode(layout, index, values,
+                         extend_payload(batch, mn_layout_push_bytes(layout, index), chunk_bytes));
     } else {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__INLINE;
-        add_inline(batch, values, bytes, shard->layout->chunk_values * sizeof(float));
+        memcpy(extend_payload(batch, bytes, chunk_bytes), values, bytes);
     }
 }
 
-/* Takes a store or a push, and passes it on to the followers if it changed the chunk. */
-static void take_values(struct mn_shard *shard, const Mn__Transfer *transfer, size_t place,
-                        const char *incoming, Mn__ChunkReply *entry) {
-    uint32_t index = transfer->chunks[place], rank = transfer->sender->rank;
-    struct mn_chunk *chunk = shard->chunks[index].chunk;
-    Mn__Change change = {MN_MESSAGE(change), .chunk = index};
-    if (transfer->push) {
-        if (transfer->is_shared)
-            incoming = (const char *)shard->ranks[rank].window->gradients +
-                       mn_layout_encoded_offset(shard->layout, index);
-        bool is_void = transfer->push->step->is_void;
-        struct mn_push push = {transfer->push->ticket, transfer->push->pulled_versions[place], rank,
-                               transfer->push->step,
-                               is_void ? NULL : mn_shard_decode(shard, index, incoming)};
-        mn_chunk_push(chunk, &push, entry);
-        change.kind = MN__CHANGE__KIND__PUSH;
-        change.number = push.ticket;
-        change.step = transfer->push->step;
-        change.has_rank = true;
-        change.rank = rank;
-        change.payload_bytes = is_void ? 0 : (uint32_t)mn_layout_push_bytes(shard->layout, index);
-    } else {
-        if (transfer->overwrites)
-            mn_chunk_overwrite(chunk, transfer->store_plane, (const float *)incoming, entry);
-        else
-            mn_chunk_store(chunk, transfer->store_plane, (const float *)incoming, entry);
-        change.kind = MN__CHANGE__KIND__STORE;
-        change.number = transfer->store_plane;
-        change.payload_bytes = (uint32_t)incoming_bytes(shard, transfer, index);
-    }
-    if (entry->outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
-        mn_forwarder_record(shard->forwarder, change, incoming);
-}
+/* What a transfer asks of one chunk, if that is news. */
+struct part {
+    const char *incoming;
+    uint64_t pulled_version, earlier_progress;
+    Mn__ChunkReply entry;
+    bool is_served;
+};
 
-/* Does all that the transfer asks of its chunk number `place`, whose values are at `incoming`. */
-static void handle_chunk(struct mn_shard *shard, const Mn__Transfer *transfer, size_t place,
-                         const char *incoming, struct batch *batch) {
+struct parts {
+    struct mn_shard *shard;
+    const Mn__Transfer *transfer;
+    struct part items[MN_BATCH_CHUNKS];
+    size_t count;
+};
+
+static void open_parts(struct parts *parts, const char *payload) {
+    struct mn_shard *shard = parts->shard;
+    const Mn__Transfer *transfer = parts->transfer;
     const Mn__Sender *sender = transfer->sender;
     const Mn__Pull *pull = transfer->pull;
-    uint32_t index = transfer->chunks[place];
-    struct mn_chunk *chunk = shard->chunks[index].chunk;
-    struct mn_request *request = &shard->chunks[index].requests[sender->rank];
-    if (request->task == sender->task && request->number >= transfer->request) return;
-    *request =
-        (struct mn_request){sender->task, transfer->request, .is_shared = transfer->is_shared};
-
-    Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply), .chunk = index, .request = transfer->request};
-    if (transfer->has_store_plane || transfer->push)
-        take_values(shard, transfer, place, incoming, &entry);
-    if (pull) {
-        Mn__Change change = {MN_MESSAGE(change),
-                             MN__CHANGE__KIND__CLIP,
-                             index,
-                             .number = pull->iteration,
-                             .has_total_squared_norm = true,
-                             .total_squared_norm = pull->total_squared_norm};
-        if (pull->has_total_squared_norm &&
-            mn_chunk_clip(chunk, pull->iteration, pull->total_squared_norm))
-            mn_forwarder_record(shard->forwarder, change, NULL);
-        request->iteration = pull->iteration;
-        request->plane = pull->plane;
-        request->is_cut = pull->is_cut;
-        request->follows_push = transfer->push != NULL;
-        serve(shard, index, sender->rank, &entry, batch);
+    parts->count = 0;
+    for (size_t i = 0, offset = 0; i < transfer->n_chunks; i++) {
+        uint32_t index = transfer->chunks[i];
+        const char *incoming = payload ? payload + offset : NULL;
+        offset += incoming_bytes(shard, transfer, index);
+        struct mn_request *request = &shard->chunks[index].requests[sender->rank];
+        if (request->task == sender->task && request->number >= transfer->request) continue;
+        *request = (struct mn_request){sender->task,
+                                       transfer->request,
+                                       .iteration = pull ? pull->iteration : 0,
+                                       .plane = pull ? pull->plane : 0,
+                                       .is_cut = pull && pull->is_cut,
+                                       .is_shared = transfer->is_shared,
+                                       .follows_push = transfer->push != NULL,
+                                       .takes_encoded = transfer->takes_encoded};
+        if (transfer->push && transfer->is_shared)
+            incoming = (const char *)shard->ranks[sender->rank].window->gradients +
+                       mn_layout_encoded_offset(shard->layout, index);
+        parts->items[parts->count++] =
+            (struct part){incoming, transfer->push ? transfer->push->pulled_versions[i] : 0,
+                          mn_chunk_progress(shard->chunks[index].chunk),
+                          .entry = {MN_MESSAGE(chunk_reply), index, transfer->request}};
     }
-    batch->entries[batch->count++] = entry;
+}
+
+static void store(struct mn_shard *shard, const Mn__Transfer *transfer, struct part *part) {
+    struct mn_chunk *chunk = shard->chunks[part->entry.chunk].chunk;
+    const float *values = (const float *)part->incoming;
+    bool is_restored = shard->first_iteration > shard->layout->model->first_iteration;
+    if (transfer->overwrites)
+        mn_chunk_overwrite(chunk, transfer->store_plane, values, &part->entry);
+    else if (is_restored)
+        part->entry.outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    else
+        mn_chunk_store(chunk, transfer->store_plane, values, &part->entry);
+}
+
+/* All that touches only the part's own chunk, and so can be done on any thread. Weights go to
+ * shared memory here, while they are still in the cache. */
+static void compute_part(void *context, size_t item, float *scratch) {
+    struct parts *parts = context;
+    struct part *part = &parts->items[item];
+    struct mn_shard *shard = parts->shard;
+    const Mn__Transfer *transfer = parts->transfer;
+    uint32_t index = part->entry.chunk, rank = transfer->sender->rank;
+    if (transfer->has_store_plane) store(shard, transfer, part);
+    if (transfer->push) {
+        struct mn_push push = {transfer->push->ticket, part->pulled_version, rank,
+                               transfer->push->step, .gradient = NULL};
+        if (!push.step->is_void)
+            push.gradient = mn_layout_decode(shard->layout, index, part->incoming, scratch);
+        mn_chunk_push(shard->chunks[index].chunk, &push, &part->entry);
+    }
+    const Mn__Pull *pull = transfer->pull;
+    part->is_served = pull && transfer->is_shared && !pull->is_cut && !pull->has_total_squared_norm;
+    if (part->is_served) serve(shard, index, rank, &part->entry, NULL);
+}
+
+/* Passes a store or a push on to the followers. */
+static void forward_values(struct mn_shard *shard, const Mn__Transfer *transfer,
+                           const struct part *part) {
+    uint32_t index = part->entry.chunk;
+    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__STORE, index,
+                         .number = transfer->store_plane,
+                         .payload_bytes = (uint32_t)incoming_bytes(shard, transfer, index)};
+    if (transfer->push) {
+        change.kind = MN__CHANGE__KIND__PUSH;
+        change.number = transfer->push->ticket;
+        change.step = transfer->push->step;
+        change.has_rank = true;
+        change.rank = transfer->sender->rank;
+        change.payload_bytes =
+            change.step->is_void ? 0 : (uint32_t)mn_layout_push_bytes(shard->layout, index);
+    }
+    mn_forwarder_record(shard->forwarder, change, part->incoming);
+}
+
+static void finish_part(struct mn_shard *shard, const Mn__Transfer *transfer, struct part *part,
+                        struct batch *batch) {
+    const Mn__Pull *pull = transfer->pull;
+    uint32_t index = part->entry.chunk;
+    if (part->entry.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+        forward_values(shard, transfer, part);
+    if (pull && pull->has_total_squared_norm &&
+        mn_chunk_clip(shard->chunks[index].chunk, pull->iteration, pull->total_squared_norm))
+        mn_forwarder_record(shard->forwarder,
+                            (Mn__Change){MN_MESSAGE(change), MN__CHANGE__KIND__CLIP, index,
+                                         .number = pull->iteration, .has_total_squared_norm = true,
+                                         .total_squared_norm = pull->total_squared_norm},
+                            NULL);
+    if (pull && !part->is_served) serve(shard, index, transfer->sender->rank, &part->entry, batch);
+    batch->entries[batch->count++] = part->entry;
 }
 
 /* Answers the other ranks' pulls that waited for these chunks. */
@@ -248,18 +301,22 @@ int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
     MN_TRY(check_transfer(shard, event, err));
     if (!mn_shard_greet(shard, transfer->sender, event->from)) return MN_OK;
 
+    struct parts parts;
+    parts.shard = shard;
+    parts.transfer = transfer;
+    open_parts(&parts, (const char *)event->payload);
+    size_t bytes = parts.count * shard->layout->chunk_values * sizeof(float);
+    mn_helpers_run(shard->config.helpers,
+                   &(struct mn_errand){compute_part, &parts, parts.count, bytes, shard->decoded});
+
     size_t first_reply = outbox->letter_count;
     struct batch batch = {.outbox = outbox, .peer = event->from};
     uint32_t advanced[MN_BATCH_CHUNKS];
-    size_t advanced_count = 0, offset = 0;
-    for (size_t i = 0; i < transfer->n_chunks; i++) {
-        uint32_t index = transfer->chunks[i];
-        uint64_t progress = mn_chunk_progress(shard->chunks[index].chunk);
-        const char *incoming = event->payload ? (const char *)event->payload + offset : NULL;
-        handle_chunk(shard, transfer, i, incoming, &batch);
-        offset += incoming_bytes(shard, transfer, index);
-        if (mn_chunk_progress(shard->chunks[index].chunk) != progress)
-            advanced[advanced_count++] = index;
+    size_t advanced_count = 0;
+    for (struct part *part = parts.items; part < parts.items + parts.count; part++) {
+        finish_part(shard, transfer, part, &batch);
+        if (mn_chunk_progress(shard->chunks[part->entry.chunk].chunk) != part->earlier_progress)
+            advanced[advanced_count++] = part->entry.chunk;
     }
     flush(&batch);
     /* In async mode no pull waits: a cut is leased only when its tickets are all in. */

@@ -248,20 +248,6 @@ void *mn_shard_fetch(const struct mn_shard *shard, const Mn__Fetch *fetch, size_
     return values ? mn_copy_bytes(values, *bytes) : NULL;
 }
 
-const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void *encoded) {
-    const struct mn_layout *layout = shard->layout;
-    if (layout->frozen_chunks[chunk]) return NULL;
-    if (layout->model->codec == MONSOON_F32) return encoded;
-    const char *next = encoded;
-    struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
-        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
-        mn_codec_decode(codec, piece.count, next, shard->decoded + piece.offset);
-        next += mn_codec_bytes(codec, piece.count);
-    }
-    return shard->decoded;
-}
-
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step) {
     return mn_update_accepts_step(&shard->rules, step);
 }

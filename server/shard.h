@@ -3,6 +3,7 @@
 
 #include "proto/message.h"
 #include "proto/window.h"
+#include "server/helpers.h"
 
 struct mn_shard;
 
@@ -13,6 +14,7 @@ struct mn_shard_config {
     uint64_t job;
     uint64_t node;                 /* this server */
     mn_window_opener *open_window; /* NULL: no shared memory */
+    struct mn_helpers *helpers;    /* may be NULL */
 };
 
 /* It holds nothing until it adopts a map. */

@@ -12,7 +12,7 @@ struct mn_request {
     uint64_t task, number;
     uint64_t iteration;
     uint32_t plane;
-    bool is_cut, is_shared, follows_push, is_waiting;
+    bool is_cut, is_shared, follows_push, takes_encoded, is_waiting;
 };
 
 struct mn_held_chunk {
@@ -52,9 +52,6 @@ struct mn_shard {
     char *failure;  /* its rows ran out of room, and it does no more */
     char *overflow; /* likewise those of a new follower, until the next generation */
 };
-
-/* A pushed gradient as floats, valid until the next call; NULL for a frozen chunk. */
-const float *mn_shard_decode(struct mn_shard *shard, uint32_t chunk, const void *encoded);
 
 /* Whether a step's numbers keep the weights finite. */
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);

@@ -102,7 +102,7 @@ void world_send(struct world *world, struct process *from) {
                  (struct mn_letter){
                      letter->to, NULL, mn_copy_bytes(letter->header, letter->header_bytes),
                      letter->header_bytes, mn_copy_bytes(letter->payload, letter->payload_bytes),
-                     letter->payload_bytes});
+                     .payload_bytes = letter->payload_bytes});
         post(world, from, to, *letter);
         *letter = (struct mn_letter){0};
     }
