@@ -8,22 +8,37 @@
 struct mn_executable {
     const struct mn_program *program;
     struct mn_kernel *kernels;
-    /* The arena, then state, then a spare for each gradient. Only a step that accumulates touches
-     * the spares, so they cost nothing otherwise. */
+    /* State, and a spare for each gradient. Only a step that accumulates touches the spares, so
+     * they cost nothing otherwise. */
     char *memory;
     size_t memory_bytes;
-    size_t *places;   /* in `memory`, for each buffer */
-    char **addresses; /* of each buffer in the current step */
-    void *workspace;
-    size_t workspace_bytes;
+    size_t *places;                      /* in `memory`, for each buffer */
+    char **addresses;                    /* of each buffer in the current step */
+    const struct mn_host_device *device; /* its scratch has the arena, and then the workspace */
+    size_t workspace_at;
 };
+
+enum { PAGE_BYTES = 4096 };
+
+void mn_host_device_clear(struct mn_host_device *device) {
+    mn_pages_free(device->scratch, device->scratch_bytes);
+}
+
+static int reserve_scratch(struct mn_host_device *device, size_t bytes, struct mn_error *err) {
+    if (device->scratch && bytes <= device->scratch_bytes) return MN_OK;
+    char *larger = mn_pages_new(bytes, "the net's blobs", err);
+    if (!larger) return MN_ENOMEM;
+    mn_host_device_clear(device);
+    device->scratch = larger;
+    device->scratch_bytes = bytes;
+    return MN_OK;
+}
 
 static void place_buffers(struct mn_executable *executable) {
     const struct mn_program *program = executable->program;
-    size_t end = program->arena_bytes;
+    size_t end = 0;
     for (size_t i = 1; i < program->buffer_count; i++) {
         const struct mn_buffer *buffer = &program->buffers[i];
-        executable->places[i] = buffer->arena_offset;
         if (buffer->kind != MN_BUFFER_STATE && buffer->kind != MN_BUFFER_GRADIENT) continue;
         executable->places[i] = end;
         end += mn_round_up(buffer->bytes, MN_ARENA_ALIGNMENT);
@@ -35,8 +50,9 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
                    mn_kernel_chooser *choose, struct mn_error *err) {
     const struct mn_program *program = executable->program;
     place_buffers(executable);
-    executable->memory = mn_pages_new(executable->memory_bytes, "the net's blobs", err);
+    executable->memory = mn_pages_new(executable->memory_bytes, "the net's state", err);
     if (!executable->memory) return MN_ENOMEM;
+    size_t workspace_bytes = 0;
     for (size_t i = 0; i < program->op_count; i++) {
         const struct mn_op *op = &program->ops[i];
         struct mn_kernel *kernel = &executable->kernels[i];
@@ -44,15 +60,17 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
         if (choose(device, op, kernel, err) != MN_OK)
             return mn_error_prefix(err, "layer \"%s\": %s", program->layer_names[op->layer],
                                    mn_op_name(op->kind));
-        executable->workspace_bytes = MN_MAX(executable->workspace_bytes, kernel->workspace_bytes);
+        workspace_bytes = MN_MAX(workspace_bytes, kernel->workspace_bytes);
     }
-    executable->workspace = mn_pages_new(executable->workspace_bytes, "the net's kernels", err);
-    return executable->workspace ? MN_OK : MN_ENOMEM;
+    executable->workspace_at = mn_round_up(program->arena_bytes, PAGE_BYTES);
+    return reserve_scratch((struct mn_host_device *)device,
+                           executable->workspace_at + workspace_bytes, err);
 }
 
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
                  mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err) {
     struct mn_executable *executable = mn_alloc(1, sizeof *executable);
+    executable->device = (struct mn_host_device *)device;
     executable->program = program;
     executable->kernels = mn_alloc(program->op_count, sizeof *executable->kernels);
     executable->places = mn_alloc(program->buffer_count, sizeof *executable->places);
@@ -71,7 +89,6 @@ void mn_host_unload(struct mn_executable *executable) {
         if (executable->kernels[i].release)
             executable->kernels[i].release(executable->kernels[i].state);
     mn_pages_free(executable->memory, executable->memory_bytes);
-    mn_pages_free(executable->workspace, executable->workspace_bytes);
     free(executable->kernels);
     free(executable->places);
     free(executable->addresses);
@@ -83,6 +100,8 @@ static void bind_buffers(struct mn_executable *executable, const struct mn_step 
         const struct mn_buffer *buffer = &executable->program->buffers[i];
         if (buffer->kind == MN_BUFFER_INPUT)
             executable->addresses[i] = (char *)step->inputs[buffer->index];
+        else if (buffer->kind == MN_BUFFER_SCRATCH)
+            executable->addresses[i] = executable->device->scratch + buffer->arena_offset;
         else if (!buffer->host || (buffer->kind == MN_BUFFER_GRADIENT && step->accumulate))
             executable->addresses[i] = executable->memory + executable->places[i];
         else
@@ -132,8 +151,10 @@ int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
                 struct mn_fault *fault, struct mn_error *err) {
     const struct mn_program *program = executable->program;
     bind_buffers(executable, step);
-    struct mn_call call = {
-        .batch = step->batch, .workspace = executable->workspace, .fault = fault, .err = err};
+    struct mn_call call = {.batch = step->batch,
+                           .workspace = executable->device->scratch + executable->workspace_at,
+                           .fault = fault,
+                           .err = err};
     err->code = MN_OK;
     double start = step->op_seconds ? now_seconds() : 0;
     for (size_t i = 0; i < program->op_count && !fault->op; i++) {

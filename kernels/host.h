@@ -31,6 +31,15 @@ struct mn_kernel {
     int threads;
 };
 
+/* The start of such a back end's device. Only one program runs at a time, so all share one block
+ * for their arenas and workspaces. */
+struct mn_host_device {
+    struct mn_device device;
+    char *scratch;
+    size_t scratch_bytes;
+};
+void mn_host_device_clear(struct mn_host_device *device);
+
 typedef int mn_kernel_chooser(struct mn_device *device, const struct mn_op *op,
                               struct mn_kernel *kernel, struct mn_error *err);
 

@@ -29,25 +29,26 @@ static void close_cpu(struct mn_device *device) {
     struct mn_cpu *cpu = (struct mn_cpu *)device;
     mn_team_free(cpu->team);
     if (cpu->engine) dnnl_engine_destroy(cpu->engine);
+    mn_host_device_clear(&cpu->host);
     free(cpu);
 }
 
 static int open_cpu(const struct mn_device_config *config, struct mn_device **out,
                     struct mn_error *err) {
     struct mn_cpu *cpu = mn_alloc(1, sizeof *cpu);
-    cpu->device.backend = &mn_cpu_backend;
+    cpu->host.device.backend = &mn_cpu_backend;
     cpu->threads = config->threads > 0 ? config->threads : mn_core_count();
     cpu->team = mn_team_new(cpu->threads);
     cpu->simd = best_simd();
     const dnnl_version_t *version = dnnl_version();
-    snprintf(cpu->device.description, sizeof cpu->device.description,
+    snprintf(cpu->host.device.description, sizeof cpu->host.device.description,
              "CPU (oneDNN %d.%d.%d, %s, %d thread%s)", version->major, version->minor,
              version->patch, cpu->simd->name, cpu->threads, cpu->threads == 1 ? "" : "s");
     dnnl_status_t status = dnnl_engine_create(&cpu->engine, dnnl_cpu, 0);
     if (status == dnnl_success)
-        *out = &cpu->device;
+        *out = &cpu->host.device;
     else
-        close_cpu(&cpu->device);
+        close_cpu(&cpu->host.device);
     return mn_dnnl_check(status, "start", err);
 }
 

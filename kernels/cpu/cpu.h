@@ -8,7 +8,7 @@
 #include "kernels/cpu/simd/simd.h"
 
 struct mn_cpu {
-    struct mn_device device;
+    struct mn_host_device host;
     int threads;
     const struct mn_simd *simd;
     dnnl_engine_t engine;

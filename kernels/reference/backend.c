@@ -34,12 +34,13 @@ static int choose(struct mn_device *device, const struct mn_op *op, struct mn_ke
 static int open_reference(const struct mn_device_config *config, struct mn_device **out,
                           struct mn_error *err) {
     (void)config, (void)err;
-    *out = mn_alloc(1, sizeof **out);
+    *out = mn_alloc(1, sizeof(struct mn_host_device));
     **out = (struct mn_device){.backend = &mn_reference_backend, .description = "reference loops"};
     return MN_OK;
 }
 
 static void close_reference(struct mn_device *device) {
+    mn_host_device_clear((struct mn_host_device *)device);
     free(device);
 }
 

@@ -143,6 +143,20 @@ static void test_pooling(void **state) {
     }
 }
 
+#define RECTIFIED_AND_POOLED                                                                       \
+    VARIABLE("x", "2,3,9,9")                                                                       \
+    LAYER("c", "Convolution", "bottom: 'x' convolution_param { num_output: 18 kernel_size: 3 }")   \
+    IN_PLACE("c", "ReLU", "")                                                                      \
+    LAYER("y", "Pooling", "bottom: 'c' pooling_param { pool: %s kernel_size: 2 stride: 1 }")       \
+    OBJECTIVE("y")
+
+static void test_a_relu_before_a_pool(void **state) {
+    (void)state;
+    compare(RECTIFIED_AND_POOLED, "MAX");
+    compare(RECTIFIED_AND_POOLED, "AVE");
+    compare(RECTIFIED_AND_POOLED OBJECTIVE("c"), "MAX");
+}
+
 static void test_normalization(void **state) {
     (void)state;
     static const char *const shapes[] = {"3,1,5,7", "2,19,31,33", "5,300,3,2", "4,16,30,30"};
@@ -263,6 +277,7 @@ int main(void) {
         cmocka_unit_test(test_a_blank_background_convolves_to_exact_zeros),
         cmocka_unit_test(test_matrix_products),
         cmocka_unit_test(test_pooling),
+        cmocka_unit_test(test_a_relu_before_a_pool),
         cmocka_unit_test(test_normalization),
         cmocka_unit_test(test_maps_and_sums),
         cmocka_unit_test(test_batch_norm_keeps_a_small_variance_beside_a_large_mean),

@@ -13,6 +13,9 @@ struct flow {
     bool is_wanted;  /* the buffer depends on a learned parameter */
     bool is_reached; /* its gradient has been written */
     uint32_t gradient;
+    bool is_rectified; /* by the `relu` of the convolution that writes it */
+    bool is_masked;    /* its gradient has passed that ReLU already */
+    size_t readers;    /* through which a gradient can reach it */
 };
 
 struct backward {
@@ -84,13 +87,18 @@ static void emit_gradients(struct backward *b, struct mn_op *op, enum mn_role re
         if (later[role].buffer) contribute(b, later[role], mn_read(b->graph, op->out[role]));
 }
 
-static struct mn_tensor before_relu(struct backward *b, const struct mn_op *op,
-                                    struct mn_tensor dy) {
-    if (!op->relu) return dy;
-    struct mn_term *is_open = mn_with_number(MN_GREATER, mn_read(b->graph, op->out[MN_Y]), 0);
+static struct mn_tensor where_positive(struct backward *b, struct mn_tensor y,
+                                       struct mn_tensor dy) {
+    struct mn_term *is_open = mn_with_number(MN_GREATER, mn_read(b->graph, y), 0);
     struct mn_tensor masked = mn_new_buffer(b->graph, MN_BUFFER_SCRATCH, dy);
     mn_store(masked, mn_select(is_open, mn_read(b->graph, dy), mn_number(b->graph, 0)));
     return masked;
+}
+
+static struct mn_tensor before_relu(struct backward *b, const struct mn_op *op,
+                                    struct mn_tensor dy) {
+    if (!op->relu || b->flows[op->out[MN_Y].buffer].is_masked) return dy;
+    return where_positive(b, op->out[MN_Y], dy);
 }
 
 static void reverse_expression(struct backward *b, const struct mn_op *op, struct mn_tensor dy) {
@@ -152,6 +160,18 @@ static void reverse_paired(struct backward *b, const struct mn_op *op, struct mn
     emit_gradients(b, &pair, MN_ROLE_COUNT);
 }
 
+/* A maximum is positive just where the ReLU before it was open, so the mask can go on the small
+ * side of the pool, and the large blob need not be kept. */
+static void reverse_pool(struct backward *b, const struct mn_op *op, struct mn_tensor dy) {
+    struct flow *input = &b->flows[op->in[MN_X].buffer];
+    if (op->pooling == MN_POOL_MAX && input->is_rectified && input->readers == 1 &&
+        wants(b, &op->in[MN_X])) {
+        input->is_masked = true;
+        dy = where_positive(b, op->out[MN_Y], dy);
+    }
+    reverse_paired(b, op, dy, MN_OP_POOL_GRADIENT);
+}
+
 static const struct mn_tensor *result_of(const struct mn_op *op) {
     return &op->out[op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT ? MN_X : MN_Y];
 }
@@ -165,7 +185,7 @@ static void reverse(struct backward *b, const struct mn_op *op) {
     case MN_OP_CONVOLUTION: reverse_convolution(b, op, dy); break;
     case MN_OP_CONVOLUTION_DATA_GRADIENT: reverse_deconvolution(b, op, dy); break;
     case MN_OP_SOFTMAX: reverse_softmax(b, op, dy); break;
-    case MN_OP_POOL: reverse_paired(b, op, dy, MN_OP_POOL_GRADIENT); break;
+    case MN_OP_POOL: reverse_pool(b, op, dy); break;
     case MN_OP_LRN: reverse_paired(b, op, dy, MN_OP_LRN_GRADIENT); break;
     case MN_OP_BATCH_NORM: reverse_paired(b, op, dy, MN_OP_BATCH_NORM_GRADIENT); break;
     case MN_OP_GATHER: reverse_paired(b, op, dy, MN_OP_SCATTER); break;
@@ -184,6 +204,9 @@ void mn_add_backward(struct mn_graph *graph, struct mn_tensor loss,
         const struct mn_op *op = &graph->program.ops[i];
         for (int role = 0; role < MN_ROLE_COUNT && result_of(op)->buffer; role++)
             b.flows[result_of(op)->buffer].is_wanted |= wants(&b, &op->in[role]);
+        for (int role = 0; role < MN_ROLE_COUNT; role++)
+            b.flows[op->in[role].buffer].readers += !op->in[role].detached;
+        b.flows[result_of(op)->buffer].is_rectified = op->kind == MN_OP_CONVOLUTION && op->relu;
     }
     graph->is_backward = true;
     contribute(&b, loss, mn_number(graph, 1));
