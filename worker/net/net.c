@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -121,6 +123,22 @@ int mn_net_load(struct mn_net *net, struct mn_error *err) {
     if (net->device->backend->load(net->device, &net->graph.program, &net->executable, err))
         return mn_error_prefix(err, "%s", mn_net_spec_path(net->spec));
     return MN_OK;
+}
+
+void mn_net_release_gradients(struct mn_net *net) {
+    enum { LEAST_BYTES = 4 << 20 };
+    if (mn_device_is_gpu(net->device)) return; /* it has pinned them */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    for (size_t i = 1; i < net->graph.program.buffer_count; i++) {
+        const struct mn_buffer *buffer = &net->graph.program.buffers[i];
+        if (buffer->kind != MN_BUFFER_GRADIENT || !buffer->host || buffer->bytes < LEAST_BYTES)
+            continue;
+        size_t skipped = mn_round_up((uintptr_t)buffer->host, page) - (uintptr_t)buffer->host;
+        char *start = (char *)buffer->host + skipped;
+        size_t bytes = (buffer->bytes - skipped) / page * page;
+        /* The first is for shared memory, and the second for private. */
+        if (madvise(start, bytes, MADV_REMOVE) != 0) madvise(start, bytes, MADV_DONTNEED);
+    }
 }
 
 static int take_batch(struct mn_net *net, uint64_t batch, struct mn_error *err) {

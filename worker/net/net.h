@@ -80,6 +80,10 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
 void mn_net_unload(struct mn_net *net);
 int mn_net_load(struct mn_net *net, struct mn_error *err);
 
+/* Gives the system back the pages of large gradients, whose values are lost. The next pass takes
+ * them again. */
+void mn_net_release_gradients(struct mn_net *net);
+
 /* Before mn_net_prepare, and only for a device whose back end `encodes`: the gradient of parameter
  * i goes to encoded[i] instead, unless that is NULL. */
 void mn_net_encode_gradients(struct mn_net *net, struct mn_encoding encoding, void *const *encoded);
