@@ -19,12 +19,15 @@ struct part {
     Mn__PartKey key;
     Mn__PartSource source;
     struct mn_node *keepers[KEEPERS];
+    Mn__Saving saving;
+    uint64_t awaited_keepers[KEEPERS];
 };
 
 struct mn_checkpoint_draft {
     Mn__Checkpoint manifest;
     struct part *parts; /* one for each member of the map; those with no chunks are unused */
     size_t part_count;
+    bool has_cut_alone; /* no task will read it again */
 };
 
 /* Of its chain, oldest first: the checkpoint itself is number `n_bases`. */
@@ -234,6 +237,19 @@ static void settle_draft(struct mn_job *job, const struct mn_job_context *contex
     mn_checkpoints_abandon_draft(job);
 }
 
+static bool gets_cut_alone(const struct mn_job *job) {
+    const struct mn_checkpoint_draft *draft = job->checkpoints.draft;
+    return draft && !draft->has_cut_alone && job->layout->model->n_tables > 0 &&
+           mn_ledger_oldest_copy(job->ledger) > draft->manifest.iteration;
+}
+
+bool mn_checkpoints_are_pressing(const struct mn_job *job) {
+    uint64_t iteration;
+    if (!job->ledger || job->layout->model->n_tables == 0) return false;
+    return job->checkpoints.draft ? gets_cut_alone(job)
+                                  : mn_ledger_held_copy(job->ledger, &iteration);
+}
+
 void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *context) {
     struct mn_checkpoints *checkpoints = &job->checkpoints;
     if (!job->ledger || job->spec->checkpoint_period_ms == 0) return;
@@ -248,6 +264,12 @@ void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *c
         has_lost_copies(job, newest, context->roster))
         checkpoints->due_ms = context->now_ms;
     checkpoints->checked_version = context->roster->version;
+
+    if (gets_cut_alone(job)) {
+        checkpoints->draft->has_cut_alone = true;
+        for (size_t i = 0; i < job->map->message.n_servers; i++)
+            job->map->members[i].server->needs_orders = true;
+    }
 
     uint64_t latest = newest ? newest->iteration : job->first_iteration;
     uint64_t iteration;
@@ -269,6 +291,27 @@ void mn_checkpoints_order_server(struct mn_job *job, const struct mn_node *serve
     for (size_t i = 0; draft && i < draft->part_count; i++)
         if (draft->parts[i].keepers[0] == server || draft->parts[i].keepers[1] == server)
             MN_APPEND(orders->parts, orders->n_parts, &draft->parts[i].order);
+}
+
+void mn_checkpoints_order_member(struct mn_job *job, struct mn_member *member) {
+    if (!job->ledger || job->layout->model->n_tables == 0) return;
+    struct mn_checkpoint_draft *draft = job->checkpoints.draft;
+    bool is_alone = draft && draft->has_cut_alone;
+    uint64_t held, oldest = mn_ledger_oldest_copy(job->ledger);
+    if (!is_alone && mn_ledger_held_copy(job->ledger, &held)) oldest = MN_MIN(oldest, held);
+    member->order.has_cuts_released_below = true;
+    member->order.cuts_released_below = oldest;
+    if (!is_alone) return;
+
+    struct part *part = &draft->parts[member - job->map->members];
+    part->saving = (Mn__Saving){MN_MESSAGE(saving),        draft->manifest.id,
+                                draft->manifest.iteration, part->order.has_rows_since,
+                                part->order.rows_since,    .keepers = part->awaited_keepers};
+    for (int i = 0; i < KEEPERS; i++)
+        if (part->keepers[i] && !part->keepers[i]->is_dead &&
+            !reported_part(part->keepers[i], &part->key))
+            part->awaited_keepers[part->saving.n_keepers++] = part->keepers[i]->record.id;
+    member->order.saving = &part->saving;
 }
 
 size_t mn_checkpoint_files(const Mn__Checkpoint *checkpoint) {

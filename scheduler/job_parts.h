@@ -185,6 +185,12 @@ void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t g
 void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *context);
 void mn_checkpoints_order_server(struct mn_job *job, const struct mn_node *server,
                                  Mn__ServerOrders *orders);
+
+/* Adds to its order which cuts' rows it can let go. */
+void mn_checkpoints_order_member(struct mn_job *job, struct mn_member *member);
+
+/* Whether servers are setting rows aside that supervising it now would spare them. */
+bool mn_checkpoints_are_pressing(const struct mn_job *job);
 void mn_checkpoints_abandon_draft(struct mn_job *job);
 void mn_checkpoints_forget(struct mn_job *job, uint64_t id);
 void mn_checkpoints_release(struct mn_job *job);

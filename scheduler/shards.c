@@ -274,9 +274,7 @@ void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
                                      job->map->message.generation,
                                      member->has_adopted ? NULL : &job->shard_spec,
                                      .is_active = mn_shard_map_is_ready(job->map),
-                                     .wants_tickets = !job->ledger,
-                                     .has_cuts_released_below = job->ledger != NULL,
-                                     .cuts_released_below =
-                                         job->ledger ? mn_ledger_oldest_copy(job->ledger) : 0};
+                                     .wants_tickets = !job->ledger};
+    mn_checkpoints_order_member(job, member);
     MN_APPEND(orders->shards, orders->n_shards, &member->order);
 }

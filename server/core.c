@@ -107,7 +107,7 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
     holding->wants_tickets = order->wants_tickets;
     if (!holding->shard) return;
     if (order->is_active) mn_shard_activate(holding->shard);
-    mn_shard_release_cuts(holding->shard, order->cuts_released_below);
+    mn_shard_release_cuts(holding->shard, order->cuts_released_below, order->saving);
 }
 
 static void obey(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox) {
@@ -139,9 +139,9 @@ static void answer_fetch(struct mn_server *server, const struct mn_event *event,
         mn_keeper_receive(server->keeper, event);
         return;
     }
-    const struct mn_shard *shard = fetch->has_era ? shard_of(server, fetch->key->job) : NULL;
+    struct mn_shard *shard = fetch->has_era ? shard_of(server, fetch->key->job) : NULL;
     size_t bytes = 0;
-    void *data = shard ? mn_shard_fetch(shard, fetch, &bytes) : NULL;
+    void *data = shard ? mn_shard_fetch(shard, event->from, fetch, &bytes) : NULL;
     mn_send_fetched(outbox, event->from, fetch, data, bytes,
                     "a server no longer has the copy of a chunk");
 }

@@ -52,7 +52,7 @@ struct mn_forwarder {
     struct waiting_reply *replies;
     size_t reply_count;
     uint64_t latest_serial, latest_fill_serial;
-    bool is_active;
+    bool is_active, is_paused;
     size_t filled_below; /* over chunks times followers */
 };
 
@@ -281,8 +281,12 @@ bool mn_forwarder_is_synced(const struct mn_forwarder *forwarder) {
            first_unconfirmed(forwarder) > forwarder->latest_fill_serial;
 }
 
+void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused) {
+    forwarder->is_paused = is_paused;
+}
+
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first) {
-    if (mn_forwarder_is_drained(forwarder)) return;
+    if (mn_forwarder_is_drained(forwarder) && !forwarder->is_paused) return;
     for (size_t i = first; i < outbox->letter_count; i++)
         MN_APPEND(forwarder->replies, forwarder->reply_count,
                   (struct waiting_reply){forwarder->latest_serial, outbox->letters[i]});
@@ -349,7 +353,7 @@ static void release_replies(struct mn_forwarder *forwarder, struct mn_outbox *ou
 }
 
 void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct mn_outbox *outbox) {
-    release_replies(forwarder, outbox);
+    if (!forwarder->is_paused) release_replies(forwarder, outbox);
     fill_some(forwarder);
     for (size_t i = 0; i < forwarder->link_count; i++) {
         struct link *link = forwarder->links[i];

@@ -39,6 +39,9 @@ void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_ro
 /* Moves the letters of `outbox` from number `first` on into waiting, if they must wait. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first);
 
+/* Meanwhile they all wait. */
+void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused);
+
 void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event *event);
 void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct mn_outbox *outbox);
 int64_t mn_forwarder_deadline_ms(const struct mn_forwarder *forwarder);

@@ -8,7 +8,7 @@
 
 enum { AT_ONCE = 8, RESEND_MS = 1000, MAX_SOURCES = 64, PATIENT_TRIES = 10 };
 
-/* One plane of a dense chunk, or all the pages of a row chunk in turn. */
+/* One plane of a dense chunk, or the next page of a row chunk. */
 struct slot {
     bool is_busy;
     struct mn_wanted_chunk wanted;
@@ -26,10 +26,14 @@ struct slot {
 
 struct mn_gather {
     struct mn_gather_config config;
-    struct mn_wanted_chunk *chunks;
+    struct mn_wanted_chunk *chunks; /* the dense ones */
     size_t chunk_count;
     size_t next_chunk;
     uint32_t next_plane;
+    /* A ring of the row chunks that wait for their turn. They take turns page by page, and before
+     * dense chunks, since each has a backlog at the source until it is done. */
+    struct slot *turns;
+    size_t row_chunk_count, first_turn, turn_count;
     struct slot slots[AT_ONCE];
 };
 
@@ -40,18 +44,24 @@ struct mn_gather *mn_gather_new(const struct mn_gather_config *config) {
 }
 
 void mn_gather_free(struct mn_gather *gather) {
-    if (gather) free(gather->chunks);
+    if (!gather) return;
+    free(gather->chunks);
+    free(gather->turns);
     free(gather);
 }
 
 void mn_gather_want(struct mn_gather *gather, struct mn_wanted_chunk wanted) {
-    MN_APPEND(gather->chunks, gather->chunk_count, wanted);
+    if (wanted.has_rows)
+        MN_APPEND(gather->turns, gather->row_chunk_count, (struct slot){true, .wanted = wanted});
+    else
+        MN_APPEND(gather->chunks, gather->chunk_count, wanted);
+    gather->turn_count = gather->row_chunk_count;
 }
 
 bool mn_gather_is_done(const struct mn_gather *gather) {
     for (size_t i = 0; i < AT_ONCE; i++)
         if (gather->slots[i].is_busy) return false;
-    return gather->next_chunk == gather->chunk_count;
+    return gather->next_chunk == gather->chunk_count && gather->turn_count == 0;
 }
 
 static size_t sources_of(const struct mn_gather *gather, const struct mn_wanted_chunk *wanted,
@@ -82,13 +92,16 @@ static void begin_pages_again(struct slot *slot) {
     slot->page_source = 0;
 }
 
-static int take_page(struct slot *slot, const struct mn_event *event, struct mn_error *err) {
+static int take_page(struct mn_gather *gather, struct slot *slot, const struct mn_event *event,
+                     struct mn_error *err) {
     MN_TRY(mn_row_page_next(event->payload, event->payload_bytes, &slot->cursor, err));
-    slot->is_busy = slot->cursor.store != MN_NO_MORE_PAGES;
     slot->plane++;
     slot->page_source = event->from;
     slot->tries = 0;
     slot->resend_at_ms = 0;
+    if (slot->cursor.store != MN_NO_MORE_PAGES)
+        gather->turns[(gather->first_turn + gather->turn_count++) % gather->row_chunk_count] =
+            *slot;
     return MN_OK;
 }
 
@@ -99,10 +112,8 @@ int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bo
     *is_wanted = false;
     if (!slot) return MN_OK;
     if (!fetched->failure) {
-        if (slot->wanted.has_rows)
-            MN_TRY(take_page(slot, event, err));
-        else
-            slot->is_busy = false;
+        if (slot->wanted.has_rows) MN_TRY(take_page(gather, slot, event, err));
+        slot->is_busy = false;
         *is_wanted = true;
         return MN_OK;
     }
@@ -137,7 +148,9 @@ static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_out
                        .has_store = wanted->has_rows,
                        .store = slot->cursor.store,
                        .has_position = wanted->has_rows,
-                       .position = slot->cursor.position};
+                       .position = slot->cursor.position,
+                       .has_backlog = wanted->has_rows,
+                       .backlog = slot->cursor.backlog};
     for (size_t tried = 0; tried < count; tried++) {
         size_t i = slot->turn++ % count;
         if (slot->refused >> i & 1 || (slot->page_source && slot->page_source != sources[i]->node))
@@ -148,17 +161,24 @@ static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_out
 }
 
 static void take_next(struct mn_gather *gather, struct slot *slot) {
+    if (gather->turn_count > 0) {
+        *slot = gather->turns[gather->first_turn];
+        gather->first_turn = (gather->first_turn + 1) % gather->row_chunk_count;
+        gather->turn_count--;
+        return;
+    }
+    if (gather->next_chunk == gather->chunk_count) return;
     /* It starts with the source that answered last time. */
     *slot = (struct slot){true, gather->chunks[gather->next_chunk], gather->next_plane++,
                           .turn = slot->turn ? slot->turn - 1 : 0};
-    if (!slot->wanted.has_rows && gather->next_plane < gather->config.planes) return;
+    if (gather->next_plane < gather->config.planes) return;
     gather->next_chunk++;
     gather->next_plane = 0;
 }
 
 void mn_gather_flush(struct mn_gather *gather, int64_t now_ms, struct mn_outbox *outbox) {
     for (struct slot *slot = gather->slots; slot < gather->slots + AT_ONCE; slot++) {
-        if (!slot->is_busy && gather->next_chunk < gather->chunk_count) take_next(gather, slot);
+        if (!slot->is_busy) take_next(gather, slot);
         if (!slot->is_busy || now_ms < slot->resend_at_ms) continue;
         slot->resend_at_ms = now_ms + RESEND_MS;
         ask(gather, slot, outbox);

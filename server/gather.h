@@ -20,11 +20,13 @@ struct mn_gather_config {
 struct mn_wanted_chunk {
     uint64_t checkpoint, iteration;
     uint32_t chunk, part;
-    bool has_rows; /* it comes in pages; from the disk, some may come twice */
+    bool has_rows; /* it comes in pages; some rows may come twice */
 };
 
 struct mn_gather *mn_gather_new(const struct mn_gather_config *config);
 void mn_gather_free(struct mn_gather *gather);
+
+/* Only before the first flush. */
 void mn_gather_want(struct mn_gather *gather, struct mn_wanted_chunk wanted);
 
 /* Takes a Fetched message. `*is_wanted` says that its payload is a plane or a page that was still

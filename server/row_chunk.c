@@ -46,6 +46,7 @@ void mn_row_chunk_free(struct mn_row_chunk *chunk) {
     free(chunk->stores);
     free(chunk->round);
     free(chunk->previous.data);
+    free(chunk->backlog.data);
     free(chunk->journal);
     free(chunk);
 }
@@ -62,17 +63,33 @@ static void note_change(struct mn_row_chunk *chunk, uint32_t store, const struct
         MN_APPEND(chunk->journal, chunk->journal_count, (struct mn_changed_row){store, row});
 }
 
+bool mn_row_bytes_reserve(struct mn_row_bytes *bytes, size_t *room, size_t more) {
+    size_t end = bytes->count + more;
+    if (end <= *room) return true;
+    char *data = realloc(bytes->data, end + end / 4);
+    if (!data) return false;
+    bytes->data = data;
+    *room = end + end / 4;
+    return true;
+}
+
+static bool set_aside(struct mn_row_chunk *chunk, uint32_t shelf, const struct mn_row *row) {
+    if (chunk->is_saving_alone) return mn_row_chunk_add_to_backlog(chunk, shelf, row);
+    struct mn_row_store *aside = &chunk->stores[chunk->shelf_count + shelf];
+    struct mn_row *old = mn_row_store_add(aside, row->id);
+    if (!old) return false;
+    mn_row_set_stamp(old, mn_row_stamp(row));
+    memcpy(old->values, row->values, aside->row_values * sizeof(float));
+    note_change(chunk, chunk->shelf_count + shelf, old);
+    return true;
+}
+
 struct mn_row *mn_row_chunk_open(struct mn_row_chunk *chunk, uint32_t shelf, uint64_t id,
                                  struct mn_row *row, uint64_t iteration) {
     if (row && chunk->has_cut && iteration > chunk->cut_version &&
-        mn_row_stamp(row) <= mn_stamp_of(chunk, chunk->cut_version)) {
-        struct mn_row_store *aside = &chunk->stores[chunk->shelf_count + shelf];
-        struct mn_row *old = mn_row_store_add(aside, id);
-        if (!old) return NULL;
-        mn_row_set_stamp(old, mn_row_stamp(row));
-        memcpy(old->values, row->values, aside->row_values * sizeof(float));
-        note_change(chunk, chunk->shelf_count + shelf, old);
-    }
+        mn_row_stamp(row) <= mn_stamp_of(chunk, chunk->cut_version) &&
+        !set_aside(chunk, shelf, row))
+        return NULL;
     if (!row) row = mn_row_store_add(&chunk->stores[shelf], id);
     if (!row) return NULL;
     mn_row_set_stamp(row, mn_stamp_of(chunk, iteration));
@@ -219,7 +236,10 @@ int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t b
 void mn_row_chunk_end_cut(struct mn_row_chunk *chunk) {
     for (uint32_t shelf = 0; shelf < chunk->shelf_count; shelf++)
         mn_row_store_clear(&chunk->stores[chunk->shelf_count + shelf]);
-    chunk->has_cut = false;
+    free(chunk->backlog.data);
+    chunk->backlog = (struct mn_row_bytes){0};
+    chunk->backlog_room = 0;
+    chunk->has_cut = chunk->is_saving_alone = false;
 }
 
 bool mn_row_chunk_copy(struct mn_row_chunk *chunk, uint64_t iteration) {
@@ -237,7 +257,7 @@ bool mn_row_chunk_copy(struct mn_row_chunk *chunk, uint64_t iteration) {
 }
 
 bool mn_row_chunk_release(struct mn_row_chunk *chunk, uint64_t below) {
-    if (!chunk->has_cut || chunk->cut_version >= below) return false;
+    if (!chunk->has_cut || chunk->is_saving_alone || chunk->cut_version >= below) return false;
     mn_row_chunk_end_cut(chunk);
     return true;
 }

@@ -42,7 +42,7 @@ int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t b
                        Mn__ChunkReply *reply, struct mn_error *err);
 
 /* Begins a cut, if the chunk stands at that iteration and has not yet; or ends one that is of an
- * iteration below. Both return whether they did anything. */
+ * iteration below, unless a checkpoint has it to itself. Both return whether they did anything. */
 bool mn_row_chunk_copy(struct mn_row_chunk *chunk, uint64_t iteration);
 bool mn_row_chunk_release(struct mn_row_chunk *chunk, uint64_t below);
 

@@ -9,7 +9,7 @@
  * it. When an expired row's memory is reused changes no result. */
 #pragma once
 
-#include "server/row_chunk.h"
+#include "server/row_pages.h"
 #include "server/row_store.h"
 
 struct mn_row_bytes {
@@ -34,6 +34,14 @@ struct mn_row_chunk {
     uint32_t shelf_count;
     bool has_cut;
     uint64_t cut_version;
+
+    /* Once the cut is kept for a checkpoint alone, nothing more is set aside. Records that change
+     * go to the backlog, as segments of a page, if the checkpoint still lacks them. */
+    bool is_saving_alone;
+    uint64_t first_saved_stamp;
+    struct mn_row_cursor saved; /* by every keeper; its `backlog` is where ours begins */
+    struct mn_row_bytes backlog;
+    size_t backlog_room;
 
     /* Sync only. */
     struct mn_row_bytes *round; /* each place's payload */
@@ -80,6 +88,14 @@ int mn_row_chunk_check_gradients(const struct mn_row_chunk *chunk, const void *p
 void mn_row_chunk_end_cut(struct mn_row_chunk *chunk);
 void mn_row_chunk_end_round(struct mn_row_chunk *chunk);
 int mn_row_chunk_no_room(const struct mn_row_chunk *chunk, struct mn_error *err);
+
+/* Makes room for `more` bytes after those that are there, or returns false. */
+bool mn_row_bytes_reserve(struct mn_row_bytes *bytes, size_t *room, size_t more);
+
+/* row_pages.c */
+/* For a record of the cut that is about to change. Returns false if there is no room. */
+bool mn_row_chunk_add_to_backlog(struct mn_row_chunk *chunk, uint32_t shelf,
+                                 const struct mn_row *row);
 
 /* row_update.c */
 /* Applies one iteration: the payloads' sum, in their order, times `scale`. Returns false if there

@@ -6,14 +6,21 @@
 #include "base/memory.h"
 #include "server/row_chunk_parts.h"
 
-enum { STAMP_VALUES = 2, SEGMENT_ROWS = 1024, SEGMENTS_IN_PAGE = 16 };
+enum {
+    STAMP_VALUES = 2,
+    SEGMENT_ROWS = 1024,
+    SEGMENTS_IN_PAGE = 8,
+    /* A keeper takes the chunks in turn, so small pages bring it back soon to each one's backlog.
+     */
+    SAVED_PAGE_BYTES = 96 << 10,
+};
 
 struct head {
     uint32_t version, store;
-    uint64_t position;
+    uint64_t position, backlog;
 };
 
-_Static_assert(sizeof(struct head) == 16, "no padding");
+_Static_assert(sizeof(struct head) == 24, "no padding");
 
 int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
                      struct mn_error *err) {
@@ -24,12 +31,12 @@ int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
         return mn_fail(err, MN_EINVAL,
                        "a page of rows has format version %u, but this monsoon reads version %d",
                        head.version, MN_ROW_PAGE_VERSION);
-    *next = (struct mn_row_cursor){head.store, head.position};
+    *next = (struct mn_row_cursor){head.store, head.position, head.backlog};
     return MN_OK;
 }
 
 static void write_head(void *page, struct mn_row_cursor next) {
-    memcpy(page, &(struct head){MN_ROW_PAGE_VERSION, next.store, next.position},
+    memcpy(page, &(struct head){MN_ROW_PAGE_VERSION, next.store, next.position, next.backlog},
            sizeof(struct head));
 }
 
@@ -46,19 +53,22 @@ static size_t write_segment(const struct mn_row_chunk *chunk, uint32_t store,
     return mn_segment_bytes(count, segment.row_values);
 }
 
-/* Of the cut's records, those with `first_stamp` or more; or else all that the stores have. */
-static size_t write_page(const struct mn_row_chunk *chunk, bool is_cut, uint64_t first_stamp,
-                         struct mn_row_cursor *cursor, char *page) {
+/* Goes on with a page that has `bytes` so far, up to about `wanted_bytes`: with the cut's records
+ * that have `first_stamp` or more, or else with all that the stores have. */
+static size_t scan_into(const struct mn_row_chunk *chunk, bool is_cut, uint64_t first_stamp,
+                        struct mn_row_cursor *cursor, char *page, size_t bytes,
+                        size_t wanted_bytes) {
     uint32_t store_count = is_cut ? chunk->shelf_count : 2 * chunk->shelf_count;
-    size_t bytes = sizeof(struct head);
-    for (size_t scans = 0; cursor->store < store_count && scans < SEGMENTS_IN_PAGE;) {
+    for (size_t scans = 0;
+         cursor->store < store_count && scans < SEGMENTS_IN_PAGE && bytes < wanted_bytes;) {
         const struct mn_row_store *store = &chunk->stores[cursor->store];
         size_t room = MN_BATCH_BYTES - MN_MIN(bytes + MN_SEGMENT_HEAD_BYTES, MN_BATCH_BYTES);
-        size_t limit = MN_MIN(room / store->row_bytes, SEGMENT_ROWS);
+        size_t limit = MN_MIN(room, wanted_bytes + store->row_bytes) / store->row_bytes;
         if (limit == 0) break;
         struct mn_row *found[SEGMENT_ROWS];
         const struct mn_row *rows[SEGMENT_ROWS];
-        size_t found_count = mn_row_store_scan(store, &cursor->position, limit, found);
+        size_t found_count =
+            mn_row_store_scan(store, &cursor->position, MN_MIN(limit, SEGMENT_ROWS), found);
         uint32_t count = 0;
         for (size_t i = 0; i < found_count; i++) {
             rows[count] = is_cut ? mn_row_chunk_at_cut(chunk, cursor->store, found[i]) : found[i];
@@ -68,19 +78,91 @@ static size_t write_page(const struct mn_row_chunk *chunk, bool is_cut, uint64_t
         scans += store->count > 0;
         cursor->store += cursor->position == 0;
     }
-    if (cursor->store >= store_count) *cursor = (struct mn_row_cursor){MN_NO_MORE_PAGES, 0};
-    write_head(page, *cursor);
     return bytes;
-}
-
-size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, const uint64_t *since,
-                              struct mn_row_cursor cursor, void *page) {
-    return write_page(chunk, true, since ? mn_stamp_of(chunk, *since) + 1 : 0, &cursor, page);
 }
 
 size_t mn_row_chunk_fill_page(const struct mn_row_chunk *chunk, struct mn_row_cursor *cursor,
                               void *page) {
-    return write_page(chunk, false, 0, cursor, page);
+    size_t bytes = scan_into(chunk, false, 0, cursor, page, sizeof(struct head), MN_BATCH_BYTES);
+    if (cursor->store == 2 * chunk->shelf_count) cursor->store = MN_NO_MORE_PAGES;
+    write_head(page, *cursor);
+    return bytes;
+}
+
+static uint64_t first_stamp_after(const struct mn_row_chunk *chunk, const uint64_t *since) {
+    return since && *since >= chunk->model->first_iteration ? mn_stamp_of(chunk, *since) + 1 : 0;
+}
+
+bool mn_row_chunk_is_saved_by(const struct mn_row_chunk *chunk, struct mn_row_cursor cursor) {
+    return cursor.store >= chunk->shelf_count;
+}
+
+size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, uint64_t iteration,
+                              const uint64_t *since, struct mn_row_cursor cursor, void *page) {
+    if (mn_row_chunk_is_saved_by(chunk, cursor)) {
+        write_head(page, (struct mn_row_cursor){.store = MN_NO_MORE_PAGES});
+        return sizeof(struct head);
+    }
+    const struct mn_row_bytes *backlog = &chunk->backlog;
+    size_t start = cursor.backlog - (chunk->is_saving_alone ? chunk->saved.backlog : 0),
+           end = start;
+    if (!chunk->has_cut || chunk->cut_version != iteration || start > backlog->count) return 0;
+
+    struct mn_segment segment;
+    for (size_t next = start; mn_segment_next(backlog->data, backlog->count, &next, &segment) &&
+                              sizeof(struct head) + next - start <= MN_BATCH_BYTES;)
+        end = next;
+    if (end > start) memcpy((char *)page + sizeof(struct head), backlog->data + start, end - start);
+    cursor.backlog += end - start;
+    size_t bytes = sizeof(struct head) + end - start;
+    /* The scan skips the rows that have changed, so it may not pass one that is left behind. */
+    if (end == backlog->count)
+        bytes = scan_into(chunk, true, first_stamp_after(chunk, since), &cursor, page, bytes,
+                          bytes + SAVED_PAGE_BYTES);
+    write_head(page, cursor);
+    return bytes;
+}
+
+void mn_row_chunk_save_alone(struct mn_row_chunk *chunk, uint64_t iteration,
+                             const uint64_t *since) {
+    if (!chunk->has_cut || chunk->cut_version != iteration || chunk->is_saving_alone) return;
+    chunk->is_saving_alone = true;
+    chunk->first_saved_stamp = first_stamp_after(chunk, since);
+    chunk->saved = (struct mn_row_cursor){0};
+}
+
+void mn_row_chunk_stop_saving(struct mn_row_chunk *chunk) {
+    if (chunk->is_saving_alone) mn_row_chunk_end_cut(chunk);
+}
+
+bool mn_row_chunk_add_to_backlog(struct mn_row_chunk *chunk, uint32_t shelf,
+                                 const struct mn_row *row) {
+    struct mn_row_cursor place = {shelf, .position = mn_row_position(row->id)};
+    if (mn_row_stamp(row) < chunk->first_saved_stamp ||
+        mn_row_cursor_is_before(place, chunk->saved))
+        return true;
+    struct mn_row_bytes *backlog = &chunk->backlog;
+    if (!mn_row_bytes_reserve(backlog, &chunk->backlog_room,
+                              MN_SEGMENT_HEAD_BYTES + chunk->stores[shelf].row_bytes))
+        return false;
+    backlog->count += write_segment(chunk, shelf, &row, 1, backlog->data + backlog->count);
+    return true;
+}
+
+bool mn_row_chunk_saved_up_to(struct mn_row_chunk *chunk, struct mn_row_cursor cursor) {
+    struct mn_row_bytes *backlog = &chunk->backlog;
+    if (!chunk->is_saving_alone || cursor.backlog < chunk->saved.backlog) return false;
+    size_t taken = MN_MIN(cursor.backlog - chunk->saved.backlog, backlog->count);
+    cursor.backlog = chunk->saved.backlog + taken;
+    chunk->saved = cursor;
+    backlog->count -= taken;
+    if (taken) memmove(backlog->data, backlog->data + taken, backlog->count);
+    if (mn_row_chunk_is_saved_by(chunk, cursor)) mn_row_chunk_end_cut(chunk);
+    return taken > 0;
+}
+
+size_t mn_row_chunk_backlog_bytes(const struct mn_row_chunk *chunk) {
+    return chunk->backlog.count;
 }
 
 static int load_segment(struct mn_row_chunk *chunk, const struct mn_segment *segment,
@@ -140,7 +222,7 @@ void *mn_row_chunk_end_journal(struct mn_row_chunk *chunk, size_t *bytes) {
     for (size_t i = 0; i < chunk->journal_count; i++)
         room += MN_SEGMENT_HEAD_BYTES + chunk->stores[journal[i].store].row_bytes;
     char *page = mn_resize(NULL, room, 1);
-    write_head(page, (struct mn_row_cursor){MN_NO_MORE_PAGES, 0});
+    write_head(page, (struct mn_row_cursor){.store = MN_NO_MORE_PAGES});
     *bytes = sizeof(struct head);
     for (size_t i = 0; i < chunk->journal_count; i++)
         *bytes += write_segment(chunk, journal[i].store, &journal[i].row, 1, page + *bytes);
@@ -161,10 +243,10 @@ static struct mn_row_bytes *image_part(struct mn_row_chunk *chunk, size_t index)
 
 void *mn_row_chunk_image(struct mn_row_chunk *chunk, Mn__ChunkImage *image, size_t *bytes) {
     static const Mn__Step no_step = MN__STEP__INIT;
-    *image =
-        (Mn__ChunkImage){MN_MESSAGE(chunk_image), .version = chunk->version,
-                         .has_copy_version = chunk->has_cut, .copy_version = chunk->cut_version,
-                         .round_step = chunk->step ? chunk->step : (Mn__Step *)&no_step};
+    *image = (Mn__ChunkImage){MN_MESSAGE(chunk_image), .version = chunk->version,
+                              .has_copy_version = chunk->has_cut && !chunk->is_saving_alone,
+                              .copy_version = chunk->cut_version,
+                              .round_step = chunk->step ? chunk->step : (Mn__Step *)&no_step};
     mn_tickets_write_image(&chunk->tickets, image);
     const uint64_t numbers[] = {chunk->contributors, chunk->step_place};
     const struct mn_row_bytes *part;

@@ -1,7 +1,7 @@
 /* A row chunk's records in pages, for checkpoints and for new followers. All numbers are
  * little-endian. A page is
  *
- *     head      version u32, and where the next page begins: store u32, position u64
+ *     head      version u32, and where the next page begins: store u32, position u64, backlog u64
  *     segments  as in client/row_format.h, with a store's number in place of a table's, and each
  *               record's stamp (u64) before its values
  *
@@ -20,17 +20,33 @@ enum { MN_ROW_PAGE_VERSION = 1 };
 struct mn_row_cursor {
     uint32_t store;
     uint64_t position;
+    uint64_t backlog; /* the bytes of it that earlier pages had: see saving.h */
 };
+
+static inline bool mn_row_cursor_is_before(struct mn_row_cursor a, struct mn_row_cursor b) {
+    return a.store < b.store || (a.store == b.store && a.position < b.position);
+}
 
 /* Where the next page begins. Fails unless this is a page of our version. */
 int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
                      struct mn_error *err);
 
-/* For a cut that the chunk has: writes a page of the records that have changed after iteration
- * `*since`, or of all if that is NULL, and returns its size. A page has MN_BATCH_BYTES at most, and
- * takes about a millisecond, however few records it finds. */
-size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, const uint64_t *since,
-                              struct mn_row_cursor cursor, void *page);
+/* Writes a page of the cut's records that have changed after iteration `*since`, or of all if that
+ * is NULL, and returns its size; or 0 if the chunk has no such cut. A page has MN_BATCH_BYTES at
+ * most, and takes under a millisecond, however few records it finds. A record may come twice. */
+size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, uint64_t iteration,
+                              const uint64_t *since, struct mn_row_cursor cursor, void *page);
+
+/* The last page is empty, so whoever asks for it has all the records. */
+bool mn_row_chunk_is_saved_by(const struct mn_row_chunk *chunk, struct mn_row_cursor cursor);
+
+/* From now on the cut, if it is of that iteration, is good only for such pages; until the stop. */
+void mn_row_chunk_save_alone(struct mn_row_chunk *chunk, uint64_t iteration, const uint64_t *since);
+void mn_row_chunk_stop_saving(struct mn_row_chunk *chunk);
+
+/* No page before this will be asked for again. Returns whether that shortens the backlog. */
+bool mn_row_chunk_saved_up_to(struct mn_row_chunk *chunk, struct mn_row_cursor cursor);
+size_t mn_row_chunk_backlog_bytes(const struct mn_row_chunk *chunk);
 
 /* Takes in a page. The pages of a chain of checkpoints may come in any order, since the record with
  * the latest stamp is kept. MN_ENOMEM leaves the chunk fit only to be freed. */

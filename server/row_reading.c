@@ -18,9 +18,10 @@ bool mn_row_chunk_has(const struct mn_row_chunk *chunk, const Mn__Pull *pull,
     uint64_t iteration = iteration_of(chunk, pull);
     reply->version = MN_MIN(iteration, chunk->version);
     if (iteration > chunk->version) return false;
-    bool has = pull->is_cut ? chunk->has_cut && chunk->cut_version == iteration
-                            : iteration == chunk->version ||
-                                  (iteration + 1 == chunk->version && chunk->tickets.has_begun);
+    bool has = pull->is_cut
+                   ? chunk->has_cut && !chunk->is_saving_alone && chunk->cut_version == iteration
+                   : iteration == chunk->version ||
+                         (iteration + 1 == chunk->version && chunk->tickets.has_begun);
     if (!has) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     return has;
 }

@@ -207,6 +207,10 @@ static uint64_t reversed(uint64_t bits) {
     return (bits & UINT64_C(0x5555555555555555)) << 1 | (bits >> 1 & UINT64_C(0x5555555555555555));
 }
 
+uint64_t mn_row_position(uint64_t id) {
+    return reversed(mn_row_hash(id));
+}
+
 /* Gives the bucket at `*position`, and moves that to the start of the next, or to 0. */
 static const uint32_t *pass_bucket(const struct mn_row_store *store, uint64_t *position) {
     uint32_t index = index_for(store, reversed(*position)), half = store->bucket_mask / 2 + 1;
@@ -222,7 +226,7 @@ static struct mn_row *first_from(const struct mn_row_store *store, uint32_t link
     uint64_t from = *position;
     while (link) {
         struct mn_row *row = row_at(store, link);
-        uint64_t at = reversed(mn_row_hash(row->id));
+        uint64_t at = mn_row_position(row->id);
         if (at >= from && (!first || at < *position)) {
             first = row;
             *position = at;

@@ -60,6 +60,9 @@ struct mn_row *mn_row_store_add(struct mn_row_store *store, uint64_t id);
 /* Looks at the next `count` rows in turn, and frees those with a stamp below `stamp`. */
 void mn_row_store_sweep(struct mn_row_store *store, size_t count, uint64_t stamp);
 
+/* A row's place in a scan. */
+uint64_t mn_row_position(uint64_t id);
+
 /* Gives up to `limit` rows, in an order that depends only on their ids. `*cursor` is 0 at first,
  * and again at the end. A row that is there throughout is given once, however the store changes. */
 size_t mn_row_store_scan(const struct mn_row_store *store, uint64_t *cursor, size_t limit,

@@ -118,17 +118,12 @@ static bool keep_previous(struct mn_row_chunk *chunk, uint32_t table, const stru
     *weights = NULL;
     if (!chunk->rules->policy->is_sync) return true;
     uint32_t width = chunk->model->tables[table]->width;
-    size_t end = chunk->previous.count + mn_segment_bytes(sums->count, width);
-    if (end > chunk->previous_room) {
-        char *data = realloc(chunk->previous.data, end + end / 4);
-        if (!data) return false;
-        chunk->previous.data = data;
-        chunk->previous_room = end + end / 4;
-    }
+    size_t bytes = mn_segment_bytes(sums->count, width);
+    if (!mn_row_bytes_reserve(&chunk->previous, &chunk->previous_room, bytes)) return false;
     struct mn_segment segment = mn_segment_begin(chunk->previous.data + chunk->previous.count,
                                                  table, (uint32_t)sums->count, width);
     memcpy(segment.ids, sums->ids, sums->count * sizeof *sums->ids);
-    chunk->previous.count = end;
+    chunk->previous.count += bytes;
     *weights = segment.values;
     return true;
 }

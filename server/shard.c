@@ -9,7 +9,7 @@
 #include "client/monsoon.h"
 #include "server/shard_parts.h"
 
-enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
+enum { NOT_HELD = -1, PRIMARY = 0 };
 
 static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoint) {
     bool has_all_parts = checkpoint->n_parts == layout->chunk_count;
@@ -49,7 +49,8 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->decoded = mn_alloc(shard->layout->chunk_values, sizeof *shard->decoded);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules);
     shard->pool = mn_row_pool_new();
-    shard->trim_at_ms = MN_NEVER;
+    shard->saving = mn_saving_new();
+    shard->trim_at_ms = shard->tend_at_ms = MN_NEVER;
     *out = shard;
     return MN_OK;
 }
@@ -88,6 +89,7 @@ void mn_shard_free(struct mn_shard *shard) {
         drop_chunk(&shard->chunks[i]);
     close_windows(shard);
     end_restore(shard);
+    mn_saving_free(shard->saving);
     mn_row_pool_free(shard->pool);
     free(shard->damage);
     free(shard->failure);
@@ -166,10 +168,9 @@ static void begin_restore(struct mn_shard *shard) {
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
         if (!shard->chunks[chunk].requests) continue;
         bool has_rows = mn_layout_is_row_chunk(shard->layout, chunk);
-        /* The latest first, so that fewer rows are written twice. */
-        for (size_t back = 0; back <= (has_rows ? checkpoint->n_bases : 0); back++) {
+        for (size_t i = has_rows ? 0 : checkpoint->n_bases; i <= checkpoint->n_bases; i++) {
             const Mn__Checkpoint *link =
-                back ? checkpoint->bases[checkpoint->n_bases - back] : checkpoint;
+                i < checkpoint->n_bases ? checkpoint->bases[i] : checkpoint;
             mn_gather_want(shard->gather, (struct mn_wanted_chunk){link->id, link->iteration, chunk,
                                                                    link->parts[chunk], has_rows});
         }
@@ -198,6 +199,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     shard->bytes = bytes;
     free(shard->overflow);
     shard->overflow = NULL;
+    mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
     close_windows(shard);
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
         take_place(shard, map, chunk);
@@ -237,11 +239,12 @@ bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *rang
     return true;
 }
 
-void *mn_shard_fetch(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes) {
+void *mn_shard_fetch(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
+                     size_t *bytes) {
     if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
         !shard->chunks[fetch->chunk].requests)
         return NULL;
-    if (shard->chunks[fetch->chunk].rows) return mn_shard_fetch_page(shard, fetch, bytes);
+    if (shard->chunks[fetch->chunk].rows) return mn_shard_fetch_page(shard, keeper, fetch, bytes);
     *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
     const float *values =
         mn_chunk_copied_plane(shard->chunks[fetch->chunk].chunk, fetch->iteration, fetch->plane);
@@ -314,8 +317,7 @@ int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struc
 
 void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox) {
     if (shard->failure) return;
-    if (shard->trim_at_ms == MN_NEVER || now_ms >= shard->trim_at_ms)
-        shard->trim_at_ms = mn_row_pool_trim(shard->pool) ? now_ms + TRIM_PAUSE_MS : MN_NEVER;
+    mn_shard_tend_rows(shard, now_ms);
     if (shard->gather && !shard->damage) mn_gather_flush(shard->gather, now_ms, outbox);
     mn_forwarder_flush(shard->forwarder, now_ms, outbox);
 }
@@ -325,5 +327,5 @@ int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
     int64_t gather_ms =
         shard->gather && !shard->damage ? mn_gather_deadline_ms(shard->gather) : MN_NEVER;
     int64_t forwarder_ms = mn_forwarder_deadline_ms(shard->forwarder);
-    return MN_MIN(MN_MIN(gather_ms, forwarder_ms), shard->trim_at_ms);
+    return MN_MIN(MN_MIN(gather_ms, forwarder_ms), shard->tend_at_ms);
 }

@@ -35,8 +35,9 @@ uint64_t mn_shard_era(const struct mn_shard *shard);
 /* The job fails if its rows would take the shard past this. */
 void mn_shard_limit(struct mn_shard *shard, size_t available_bytes);
 
-/* Frees the rows that were set aside for cuts of earlier iterations. */
-void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below);
+/* Frees the rows that were set aside for cuts of earlier iterations, but for what `saving` (which
+ * may be NULL) still needs. */
+void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Saving *saving);
 
 /* Every server has adopted this generation, so followers will take what they are sent. */
 void mn_shard_activate(struct mn_shard *shard);
@@ -49,7 +50,8 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
 bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range);
 
 /* One plane or page of the copy that a cut left, or NULL. Free it. */
-void *mn_shard_fetch(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes);
+void *mn_shard_fetch(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
+                     size_t *bytes);
 
 /* Takes a task's or another server's message for this job. Fails on one that no correct peer would
  * send. */

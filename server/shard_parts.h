@@ -4,7 +4,7 @@
 #include "server/chunk.h"
 #include "server/forwarder.h"
 #include "server/gather.h"
-#include "server/row_pages.h"
+#include "server/saving.h"
 #include "server/shard.h"
 
 /* The latest request of one rank for one chunk. */
@@ -48,7 +48,8 @@ struct mn_shard {
     char *damage;
 
     struct mn_row_pool *pool;
-    int64_t trim_at_ms;
+    struct mn_saving *saving;
+    int64_t trim_at_ms, tend_at_ms;
     char *failure;  /* its rows ran out of room, and it does no more */
     char *overflow; /* likewise those of a new follower, until the next generation */
 };
@@ -66,7 +67,9 @@ int mn_shard_store_rows(struct mn_shard *shard, uint32_t chunk, const void *payl
 void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iteration);
 
 void mn_shard_fail(struct mn_shard *shard, const char *reason);
-void *mn_shard_fetch_page(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes);
+void mn_shard_tend_rows(struct mn_shard *shard, int64_t now_ms);
+void *mn_shard_fetch_page(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
+                          size_t *bytes);
 
 int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                     struct mn_error *err);

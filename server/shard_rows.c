@@ -2,9 +2,12 @@
  * to checkpoints. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "server/shard_parts.h"
+
+enum { TRIM_PAUSE_MS = 2 };
 
 void mn_shard_fail(struct mn_shard *shard, const char *reason) {
     if (!shard->failure) shard->failure = mn_copy_text(reason);
@@ -53,7 +56,21 @@ void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iterati
         mn_forwarder_record(shard->forwarder, copy, NULL);
 }
 
-void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below) {
+struct led_rows {
+    struct mn_row_chunk *chunks[MN_ROW_CHUNKS];
+};
+
+static struct led_rows led_rows_of(const struct mn_shard *shard) {
+    struct led_rows led = {0};
+    uint32_t first = shard->layout->dense_chunk_count;
+    for (uint32_t i = first; i < shard->layout->chunk_count; i++)
+        if (shard->chunks[i].requests) led.chunks[i - first] = shard->chunks[i].rows;
+    return led;
+}
+
+void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Saving *saving) {
+    struct led_rows led = led_rows_of(shard);
+    mn_saving_obey(shard->saving, led.chunks, saving);
     for (uint32_t i = shard->layout->dense_chunk_count; i < shard->layout->chunk_count; i++)
         if (shard->chunks[i].rows) mn_row_chunk_release(shard->chunks[i].rows, below);
 }
@@ -62,15 +79,21 @@ void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
     mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
 }
 
-void *mn_shard_fetch_page(const struct mn_shard *shard, const Mn__Fetch *fetch, size_t *bytes) {
-    const struct mn_row_chunk *chunk = shard->chunks[fetch->chunk].rows;
-    Mn__Pull pull = {MN_MESSAGE(pull), fetch->iteration, .is_cut = true};
-    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-    if (shard->failure || !mn_row_chunk_has(chunk, &pull, &reply) ||
-        (fetch->has_rows_since && fetch->rows_since < shard->layout->model->first_iteration))
-        return NULL;
-    void *page = mn_resize(NULL, MN_BATCH_BYTES, 1);
-    *bytes = mn_row_chunk_save_page(chunk, fetch->has_rows_since ? &fetch->rows_since : NULL,
-                                    (struct mn_row_cursor){fetch->store, fetch->position}, page);
-    return page;
+void *mn_shard_fetch_page(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
+                          size_t *bytes) {
+    struct led_rows led = led_rows_of(shard);
+    if (shard->failure) return NULL;
+    return mn_saving_fetch(shard->saving, led.chunks,
+                           fetch->chunk - shard->layout->dense_chunk_count, keeper, fetch, bytes);
+}
+
+void mn_shard_tend_rows(struct mn_shard *shard, int64_t now_ms) {
+    if (shard->layout->model->n_tables == 0) return;
+    struct led_rows led = led_rows_of(shard);
+    int64_t pause_until_ms =
+        mn_saving_pause_until_ms(shard->saving, led.chunks, mn_row_pool_bytes(shard->pool), now_ms);
+    mn_forwarder_pause_replies(shard->forwarder, pause_until_ms > 0);
+    if (shard->trim_at_ms == MN_NEVER || now_ms >= shard->trim_at_ms)
+        shard->trim_at_ms = mn_row_pool_trim(shard->pool) ? now_ms + TRIM_PAUSE_MS : MN_NEVER;
+    shard->tend_at_ms = MN_MIN(shard->trim_at_ms, pause_until_ms ? pause_until_ms : MN_NEVER);
 }
