@@ -11,7 +11,7 @@ build_packages=(
 )
 demo_packages=(dataset-fashion-mnist)
 test_packages=(
-    g++ libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables graphviz openssl
+    g++ ccache libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables graphviz openssl
     clang-format clang-tidy shellcheck
     libomp-dev # clang-tidy cannot read GCC's omp.h
 )
