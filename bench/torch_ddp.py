@@ -4,7 +4,7 @@
 The peer gets its best settings: channels-last, the fused optimizer, gradients that are views of
 DDP's buckets, no broadcast of buffers, and all of Fashion-MNIST in memory. With --seconds it times
 steps; with --accuracy it trains on the schedule of the example solver until the test set reaches
-that. Start-up and tests are not counted.
+that, and the tests count. Start-up never does.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from fashion import DATASET
 from torch_peer import FASHION_IMAGE, Net, nn, torch
 
 distributed = importlib.import_module("torch.distributed")
-WARM_UP_STEPS = 3
 TEST_BATCH_SIZE = 100
 
 
@@ -82,15 +81,20 @@ class Rank:
         return float(seconds)
 
     def speed(self) -> dict[str, float]:
-        self.seconds_for(WARM_UP_STEPS - 1)
-        steps = max(WARM_UP_STEPS, int(self.args.seconds / self.seconds_for(1)))
+        self.seconds_for(2)  # DDP rebuilds its buckets in the second
+        steps, seconds = 0, 0.0
+        while not steps or seconds < self.args.seconds:
+            more = max(steps // 2, 2)
+            steps, seconds = steps + more, seconds + self.seconds_for(more)
         samples = steps * self.args.ranks * self.net.batch_size
-        return {"samples_per_second": samples / self.seconds_for(steps)}
+        return {"samples_per_second": samples / seconds}
 
     def accuracy(self, images: Any, labels: Any) -> float:
         """Each rank scores its share."""
         right = torch.zeros(())
-        batches = list(zip(images.split(TEST_BATCH_SIZE), labels.split(TEST_BATCH_SIZE), strict=True))
+        batches = list(
+            zip(images.split(TEST_BATCH_SIZE), labels.split(TEST_BATCH_SIZE), strict=True)
+        )
         with torch.no_grad():
             for some_images, some_labels in batches[self.rank :: self.args.ranks]:
                 self.net.inputs = {"data": as_input(some_images), "label": some_labels}
@@ -99,14 +103,16 @@ class Rank:
         return float(right) / len(labels)
 
     def time_to_accuracy(self) -> dict[str, float]:
-        args, seconds, test_set = self.args, 0.0, read_fashion("t10k")
+        args, test_set = self.args, read_fashion("t10k")
         steps = args.batches // args.ranks
         decay = torch.optim.lr_scheduler.PolynomialLR(self.optimizer, steps)
         self.optimizer.register_step_post_hook(lambda *_: decay.step())
+        distributed.barrier()
+        start = time.perf_counter()
         while self.steps_done < steps:
-            seconds += self.seconds_for(args.test_interval // args.ranks)
+            self.seconds_for(args.test_interval // args.ranks)
             if (accuracy := self.accuracy(*test_set)) >= args.accuracy:
-                batches = self.steps_done * args.ranks
+                batches, seconds = self.steps_done * args.ranks, time.perf_counter() - start
                 return {"seconds": seconds, "batches": batches, "accuracy": accuracy}
         raise SystemExit(f"the accuracy did not reach {args.accuracy}")
 
@@ -131,11 +137,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="of each rank")
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rate", type=float, default=1e-3)
+    parser.add_argument("--rate", type=float, default=1e-4)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--accuracy", type=float)
     parser.add_argument("--batches", type=int, default=4000, help="over which the rate falls to 0")
-    parser.add_argument("--test-interval", type=int, default=200, help="in batches")
+    parser.add_argument("--test-interval", type=int, default=400, help="in batches")
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
