@@ -4,15 +4,28 @@
 #include <string.h>
 #include <sys/mman.h>
 
+static _Thread_local jmp_buf *memory_trap;
+
+jmp_buf *mn_set_memory_trap(jmp_buf *trap) {
+    jmp_buf *before = memory_trap;
+    memory_trap = trap;
+    return before;
+}
+
+void mn_out_of_memory(void) {
+    if (memory_trap) longjmp(*memory_trap, 1);
+    abort();
+}
+
 void *mn_alloc(size_t count, size_t item_bytes) {
     void *items = calloc(count ? count : 1, item_bytes);
-    if (!items) abort();
+    if (!items) mn_out_of_memory();
     return items;
 }
 
 void *mn_resize(void *items, size_t count, size_t item_bytes) {
     items = reallocarray(items, count ? count : 1, item_bytes);
-    if (!items) abort();
+    if (!items) mn_out_of_memory();
     return items;
 }
 

@@ -3,6 +3,7 @@
  * follows from a model, a batch or a peer's message uses mn_pages_new or a checked malloc. */
 #pragma once
 
+#include <setjmp.h>
 #include <stddef.h>
 
 #include "base/error.h"
@@ -10,6 +11,11 @@
 #define MN_COUNT(array) (sizeof(array) / sizeof *(array))
 #define MN_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MN_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* While a thread has a trap, those calls jump to it instead. Returns the one before; NULL is none.
+ */
+jmp_buf *mn_set_memory_trap(jmp_buf *trap);
+_Noreturn void mn_out_of_memory(void);
 
 /* Zeroed. Release with free. */
 void *mn_alloc(size_t count, size_t item_bytes) __attribute__((returns_nonnull, malloc));

@@ -15,7 +15,7 @@ char *mn_format(const char *format, ...) {
     char *text;
     va_list args;
     va_start(args, format);
-    if (vasprintf(&text, format, args) < 0) abort();
+    if (vasprintf(&text, format, args) < 0) mn_out_of_memory();
     va_end(args);
     return text;
 }

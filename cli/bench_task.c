@@ -50,7 +50,7 @@ static int step(struct monsoon_session *session, const struct options *options, 
     mark(monsoon_gradient(session, 0), (size_t)options->values, ticket);
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME,
                     &(struct timespec){end_us / 1000000, end_us % 1000000 * 1000}, NULL);
-    return monsoon_push(session, 0, &(struct monsoon_step){.rate = 1, .gradient_scale = 1});
+    return monsoon_push_pull(session, 0, &(struct monsoon_step){.rate = 1, .gradient_scale = 1});
 }
 
 static int perform(struct monsoon_session *session, const struct options *options,

@@ -27,6 +27,8 @@ mn_command mn_command_status;
 mn_command mn_command_wait;
 mn_command mn_command_logs;
 mn_command mn_command_fetch;
+mn_command mn_command_run;
+mn_command mn_command_stand_in;
 mn_command mn_command_runner;
 mn_command mn_command_cancel;
 mn_command mn_command_save;

@@ -14,6 +14,7 @@ static const struct command {
     const char *about; /* NULL hides the command */
 } commands[] = {
     {"train", mn_command_train, "Train a Caffe net on a local cluster"},
+    {"run", mn_command_run, "Run a program of your own on a local cluster"},
     {"test", mn_command_test, "Score a model on a net's test data"},
     {"features", mn_command_features, "Write a net's blobs as arrays"},
     {"describe", mn_command_describe, "List a net's layers, shapes and costs"},
@@ -42,6 +43,7 @@ static const struct command {
     {"manual", mn_command_manual, "Print the manual page"},
     {"complete", mn_command_complete, NULL},
     {"trainer", mn_command_trainer, NULL},
+    {"stand-in", mn_command_stand_in, NULL},
     {"runner", mn_command_runner, NULL},
     {"outline", mn_command_outline, NULL},
     {0},

@@ -134,7 +134,7 @@ struct monsoon_tensor {
     float decay_scale; /* Caffe's methods: multiplies the step's decays */
     float keep;
     uint32_t group;        /* PyTorch's methods: which of a step's groups has its numbers */
-    const uint64_t *shape; /* optional; only compared between tasks */
+    const uint64_t *shape; /* optional; tasks must agree, and it shows servers a matrix's rows */
     size_t dimension_count;
     uint64_t reserved[4];
 };
@@ -195,7 +195,8 @@ struct monsoon_table {
 MONSOON_API int monsoon_declare_table(struct monsoon_session *session,
                                       const struct monsoon_table *declaration, size_t *table);
 
-/* How the gradients of learned tensors travel. Weights are float32 throughout. */
+/* How the gradients of learned tensors travel. The servers keep float32 weights. With Caffe's
+ * methods in async mode, those that answer a push over TCP travel likewise. */
 enum monsoon_codec {
     MONSOON_F32,
     MONSOON_BF16,

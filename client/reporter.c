@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 
 enum { MAX_UNTAKEN_NEWS = 4096 /* stretches, or tests; the rest comes again */ };
 
@@ -27,13 +28,14 @@ void mn_reporter_release(struct mn_reporter *reporter) {
     forget_facts(reporter, UINT64_MAX);
     free(reporter->report.facts);
     free(reporter->leases);
+    free(reporter->hindrance);
     mn_message_free(reporter->chart_news);
 }
 
-static void drop_lease(struct mn_reporter *reporter, const Mn__Work *finished) {
+static void drop_leases(struct mn_reporter *reporter, const Mn__Fact *fact) {
     size_t kept = 0;
-    for (size_t i = 0; i < reporter->lease_count; i++)
-        if (!finished || !mn_work_equal(&reporter->leases[i], finished))
+    for (size_t i = 0; i < reporter->lease_count && !fact->gives_back; i++)
+        if (!fact->finished || !mn_work_equal(&reporter->leases[i], fact->finished))
             reporter->leases[kept++] = reporter->leases[i];
     reporter->lease_count = kept;
 }
@@ -47,7 +49,7 @@ void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact) {
     fact.serial = ++reporter->latest_fact;
     report->facts = mn_resize(report->facts, report->n_facts + 1, sizeof *report->facts);
     report->facts[report->n_facts++] = mn_message_copy(&fact);
-    drop_lease(reporter, fact.finished);
+    drop_leases(reporter, &fact);
     mn_reporter_hurry(reporter);
 }
 
@@ -96,6 +98,17 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     if (orders->sequence <= reporter->orders_sequence) return false;
     reporter->orders_sequence = orders->sequence;
     reporter->is_job_finished = orders->is_finished;
+    reporter->is_recalled = orders->is_recalled;
+    reporter->is_patient = orders->is_patient;
+    reporter->is_known_to_have_left = orders->has_left;
+    reporter->has_checkpoint = orders->has_checkpoint;
+    reporter->checkpoint = orders->checkpoint;
+    reporter->unanswered_beats = 0;
+    reporter->report.passed_barriers =
+        MN_MAX(reporter->report.passed_barriers, orders->passed_barriers);
+    free(reporter->hindrance);
+    reporter->hindrance = NULL;
+    if (orders->hindrance) reporter->hindrance = mn_copy_text(orders->hindrance);
     if (orders->totals) reporter->totals = *orders->totals;
     if (orders->chart_news && reporter->report.chart_cursor)
         keep_chart_news(reporter, orders->chart_news);
@@ -105,17 +118,26 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->lease_count = orders->n_leases;
     for (size_t i = 0; i < orders->n_leases; i++) {
         const Mn__Work *lease = orders->leases[i];
-        reporter->leases[i] =
-            (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number, lease->has_save, lease->save};
+        reporter->leases[i] = (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number,
+                                         lease->has_save,  lease->save, .is_void = lease->is_void};
     }
     for (size_t i = 0; i < reporter->report.n_facts; i++)
-        drop_lease(reporter, reporter->report.facts[i]->finished);
+        drop_leases(reporter, reporter->report.facts[i]);
     return true;
 }
 
 void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_outbox *outbox) {
     if (now_ms < reporter->next_report_ms) return;
     reporter->next_report_ms = now_ms + MN_HEARTBEAT_MS;
-    reporter->report.sequence++;
-    mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(TASK_REPORT, task_report, &reporter->report));
+    if (now_ms >= reporter->next_beat_ms) {
+        reporter->unanswered_beats++;
+        reporter->next_beat_ms = reporter->next_report_ms;
+    }
+    Mn__TaskReport *report = &reporter->report;
+    report->sequence++;
+    report->has_look_ahead = report->look_ahead > 0;
+    report->has_reached_barriers = report->reached_barriers > 0;
+    report->has_passed_barriers = report->passed_barriers > 0;
+    report->has_has_left = report->has_left;
+    mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(TASK_REPORT, task_report, report));
 }

@@ -9,10 +9,16 @@ struct mn_reporter {
     Mn__TaskReport report;
     uint64_t latest_fact, orders_sequence;
     int64_t next_report_ms;
-    Mn__Work *leases; /* most urgent first, and none that a fact says is finished */
+    Mn__Work *leases; /* most urgent first, and none that a fact has finished or given back */
     size_t lease_count;
     Mn__Totals totals;
-    bool is_job_finished;
+    bool is_job_finished, is_recalled, is_patient, is_known_to_have_left, has_checkpoint;
+    uint64_t checkpoint;
+    char *hindrance; /* may be NULL */
+    /* Silence is counted in heartbeats, so that time for which we were stopped is not part of it.
+     */
+    uint64_t unanswered_beats;
+    int64_t next_beat_ms;
     Mn__ChartCursor chart_cursor;
     Mn__ChartNews *chart_news; /* up to the cursor; for the owner to take */
 };

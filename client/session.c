@@ -1,42 +1,23 @@
-/* monsoon.h: the shell around a task's core.
+/* A session's life, its lock and its waits.
  *
  * A calling thread drives the sockets itself, under the lock, so that a push or a reply costs no
  * hop between threads. The keeper thread gets the lock only between calls, while the application
  * computes, and then sends the heartbeats. */
-#include "client/monsoon.h"
+#include "client/session.h"
 
-#include <pthread.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "client/event_file.h"
-#include "client/task.h"
-#include "proto/channel.h"
 
-_Static_assert((int)MONSOON_EWITHDRAWN == (int)MN_EWITHDRAWN,
-               "the public codes are the internal ones");
+_Static_assert((int)MONSOON_ELOST == (int)MN_ELOST, "the public codes are the internal ones");
 
-enum { KEEPER_IDLE_MS = 100, KEEPER_BUSY_MS = 1, CLOSE_MS = 2000 };
-
-struct monsoon_session {
-    struct mn_error error;
-    struct mn_task *task; /* NULL if connecting failed */
-    struct mn_channel *channel;
-    struct mn_outbox outbox;
-    Mn__Model model;              /* as declared so far */
-    struct mn_event_file *events; /* may be NULL */
-    int64_t work_began_us;
-    int64_t waited_us, pushing_us; /* before the work at hand, and within it */
-
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    pthread_t keeper;
-    bool has_keeper, is_closing;
-};
+enum { KEEPER_IDLE_MS = 100, KEEPER_BUSY_MS = 1, CLOSE_MS = 2000, PATIENCE_S = 60 };
 
 static void advance(struct monsoon_session *session, const struct mn_event *event) {
     mn_task_step(session->task, event, &session->outbox);
@@ -59,18 +40,109 @@ static bool pump(struct monsoon_session *session, int64_t deadline_ms) {
     return event.message != NULL;
 }
 
-static void *keep_alive(void *context) {
-    struct monsoon_session *session = context;
-    pthread_mutex_lock(&session->lock);
-    while (!session->is_closing) {
-        while (pump(session, 0)) continue;
+void mn_session_catch_up(struct monsoon_session *session) {
+    while (pump(session, 0)) continue;
+}
+
+static void keep_alive(struct monsoon_session *session) {
+    jmp_buf trap;
+    if (setjmp(trap)) {
+        session->is_broken = true;
+        return;
+    }
+    mn_set_memory_trap(&trap);
+    while (!session->is_closing && !session->is_broken) {
+        mn_session_catch_up(session);
         int64_t at_ms = mn_now_ms() + 1 +
                         (mn_task_is_backed_up(session->task) ? KEEPER_BUSY_MS : KEEPER_IDLE_MS);
         struct timespec at = {at_ms / 1000, at_ms % 1000 * 1000000};
         pthread_cond_clockwait(&session->wake, &session->lock, CLOCK_MONOTONIC, &at);
     }
+    mn_set_memory_trap(NULL);
+}
+
+static void *run_keeper(void *context) {
+    struct monsoon_session *session = context;
+    pthread_mutex_lock(&session->lock);
+    keep_alive(session);
     pthread_mutex_unlock(&session->lock);
     return NULL;
+}
+
+static int fail_for_memory(struct monsoon_session *session) {
+    return mn_fail(&session->error, MN_ENOMEM, "out of memory; the session cannot go on");
+}
+
+int mn_session_enter(struct monsoon_session *session) {
+    if (!session) return MN_EINVAL;
+    if (!session->has_keeper) return session->error.code; /* which says why it never connected */
+    if (getpid() != session->pid)
+        return mn_fail(&session->error, MN_EINVAL, "a session cannot be used after fork");
+    pthread_mutex_lock(&session->lock);
+    if (session->is_broken) return mn_session_break(session);
+    mn_set_memory_trap(&session->trap);
+    return MN_OK;
+}
+
+int mn_session_break(struct monsoon_session *session) {
+    session->is_broken = true;
+    mn_set_memory_trap(NULL);
+    pthread_mutex_unlock(&session->lock);
+    return fail_for_memory(session);
+}
+
+int mn_session_leave(struct monsoon_session *session, int code) {
+    send_now(session);
+    if (mn_task_is_backed_up(session->task)) pthread_cond_signal(&session->wake);
+    mn_set_memory_trap(NULL);
+    pthread_mutex_unlock(&session->lock);
+    return code;
+}
+
+int mn_session_refuse_null(struct monsoon_session *session, const char *what) {
+    return mn_session_leave(session, mn_fail(&session->error, MN_EINVAL, "%s is NULL", what));
+}
+
+static int check_scheduler(struct monsoon_session *session) {
+    int64_t silence_ms = mn_task_silence_ms(session->task);
+    if (silence_ms > 0 && session->embedding && mn_embedding_has_ended(session->embedding))
+        mn_error_set(&session->error, MN_ELOST,
+                     "the cluster is lost: the embedded monsoon has ended");
+    else if (silence_ms >= session->patience_ms)
+        mn_error_set(&session->error, MN_ELOST,
+                     "the cluster is lost: the scheduler at %s has not answered for %" PRId64 " s",
+                     session->scheduler.text, silence_ms / 1000);
+    else
+        return MN_OK;
+    mn_task_give_up(session->task, &session->error);
+    return MN_ELOST;
+}
+
+int mn_session_await(struct monsoon_session *session, mn_attempt *attempt, void *arguments,
+                     int timeout_ms) {
+    int64_t start_us = mn_now_us(), since_us = start_us;
+    int64_t deadline_ms = timeout_ms < 0 ? MN_NEVER : start_us / 1000 + timeout_ms;
+    bool is_on_network = mn_task_awaits_servers(session->task);
+    mn_session_catch_up(session);
+    int code;
+    for (;;) {
+        code = attempt(session, arguments);
+        int64_t now_us = mn_now_us();
+        if (is_on_network) session->waited_us += now_us - since_us;
+        since_us = now_us;
+        if (code != MN_ETIMEOUT || now_us / 1000 >= deadline_ms) break;
+        MN_TRY(check_scheduler(session));
+        is_on_network = mn_task_awaits_servers(session->task);
+        /* What is sent may itself be the end of the wait, as when a model has no tensors. */
+        uint64_t conclusions = mn_task_conclusions(session->task);
+        send_now(session);
+        if (conclusions == mn_task_conclusions(session->task)) pump(session, deadline_ms);
+    }
+    session->busy_us += since_us - start_us;
+    if (code != MN_ETIMEOUT) return code;
+    MN_TRY(check_scheduler(session));
+    mn_task_explain_wait(session->task, &session->error);
+    return code;
 }
 
 static int read_variable(const char *name, int64_t *value, struct mn_error *err) {
@@ -80,256 +152,143 @@ static int read_variable(const char *name, int64_t *value, struct mn_error *err)
                    "%s is not set: this process was not started by a monsoon worker", name);
 }
 
-static int open_session(struct monsoon_session *session, struct mn_error *err) {
-    int64_t job, task, rank;
+static int read_environment(struct mn_task_config *config, struct mn_cluster *cluster,
+                            struct mn_error *err) {
+    int64_t job, task, rank, workers;
     MN_TRY(read_variable("MONSOON_JOB", &job, err));
     MN_TRY(read_variable("MONSOON_TASK", &task, err));
     MN_TRY(read_variable("MONSOON_RANK", &rank, err));
-    const char *path = getenv("MONSOON_CLUSTER");
+    MN_TRY(read_variable("MONSOON_WORKERS", &workers, err));
+    const char *path = getenv("MONSOON_CLUSTER"), *consistency = getenv("MONSOON_CONSISTENCY");
     if (!path) return mn_fail(err, MN_EINVAL, "MONSOON_CLUSTER is not set");
+    *config = (struct mn_task_config){.job = (uint64_t)job,
+                                      .task = (uint64_t)task,
+                                      .rank = (uint32_t)rank,
+                                      .workers = (uint32_t)workers,
+                                      .is_sync = consistency && strcmp(consistency, "sync") == 0};
+    return mn_cluster_read(path, cluster, err);
+}
+
+static int read_patience(int64_t *patience_ms, struct mn_error *err) {
+    const char *text = getenv("MONSOON_PATIENCE");
+    int64_t seconds = PATIENCE_S;
+    if (text && *text && (!mn_parse_integer(text, &seconds) || seconds < 1))
+        return mn_fail(err, MN_EINVAL, "MONSOON_PATIENCE takes whole seconds from 1, not \"%s\"",
+                       text);
+    *patience_ms = 1000 * MN_MIN(seconds, INT32_MAX);
+    return MN_OK;
+}
+
+static int open_session(struct monsoon_session *session, bool embeds, const char *program,
+                        struct mn_error *err) {
+    struct mn_task_config config = {.workers = 1};
     struct mn_cluster cluster;
-    MN_TRY(mn_cluster_read(path, &cluster, err));
+    MN_TRY(read_patience(&session->patience_ms, err));
+    MN_TRY(embeds ? mn_embedding_start(program, &session->embedding, &config, &cluster, err)
+                  : read_environment(&config, &cluster, err));
+    session->scheduler = mn_address_text(&cluster.scheduler_address);
     MN_TRY(mn_channel_new(&cluster, &session->channel, err));
-    session->task = mn_task_new(&(struct mn_task_config){(uint64_t)job, (uint64_t)task,
-                                                         (uint32_t)rank, (uint32_t)getpid()});
+    config.pid = (uint32_t)session->pid;
+    config.session = mn_channel_id(session->channel);
+    session->task = mn_task_new(&config);
 
     /* Signals are the application's: they should not land on our thread. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    session->has_keeper = pthread_create(&session->keeper, NULL, keep_alive, session) == 0;
+    session->has_keeper = pthread_create(&session->keeper, NULL, run_keeper, session) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return session->has_keeper ? MN_OK : mn_fail(err, MN_EIO, "cannot start a thread");
 }
 
-int monsoon_connect(struct monsoon_session **out) {
-    struct monsoon_session *session = *out = mn_alloc(1, sizeof *session);
+static int open_in_trap(struct monsoon_session *session, bool embeds, const char *program) {
+    if (setjmp(session->trap)) return fail_for_memory(session);
+    mn_set_memory_trap(&session->trap);
+    return open_session(session, embeds, program, &session->error);
+}
+
+static int begin(struct monsoon_session **out, bool embeds, const char *program) {
+    if (!out) return MN_EINVAL;
+    struct monsoon_session *session = *out = calloc(1, sizeof *session);
+    if (!session) return MN_ENOMEM;
+    session->pid = getpid();
+    session->outbox.takes_loans = true;
     mn__model__init(&session->model);
     pthread_mutex_init(&session->lock, NULL);
     pthread_cond_init(&session->wake, NULL);
-    return open_session(session, &session->error);
+    int code = open_in_trap(session, embeds, program);
+    mn_set_memory_trap(NULL);
+    return code;
 }
 
-/* Called without the lock, so that heartbeats do not wait for a slow disk. Takes over the news. */
-static void write_events(struct monsoon_session *session, Mn__ChartNews *news) {
-    struct mn_error err;
-    if (news && mn_event_file_write(session->events, news, &err) != MN_OK) {
-        mn_error_prefix(&err, "TensorBoard's events are not being kept");
-        monsoon_note(session, err.text);
+const char *monsoon_version(void) {
+    return MN_VERSION;
+}
+
+bool monsoon_has_job(void) {
+    return getenv("MONSOON_JOB") && getenv("MONSOON_TASK");
+}
+
+int monsoon_connect(struct monsoon_session **out) {
+    return begin(out, false, NULL);
+}
+
+int monsoon_embed(const char *program, struct monsoon_session **out) {
+    return begin(out, true, program);
+}
+
+/* Leaves in good order if half the time is enough for that, and otherwise abruptly. */
+static int say_goodbye(struct monsoon_session *session) {
+    MN_ENTER(session);
+    mn_task_forget_requests(session->task);
+    int64_t deadline_ms = mn_now_ms() + CLOSE_MS / 2;
+    struct mn_error ignored;
+    while (mn_task_leave(session->task, &ignored) == MN_ETIMEOUT && mn_now_ms() < deadline_ms) {
+        send_now(session);
+        pump(session, deadline_ms);
     }
-    mn_message_free(news);
+    mn_task_walk_out(session->task);
+    deadline_ms += CLOSE_MS / 2;
+    while (!mn_task_has_reported(session->task) && mn_now_ms() < deadline_ms)
+        pump(session, deadline_ms);
+    return mn_session_leave(session, MN_OK);
+}
+
+static void release_model(struct monsoon_session *session) {
+    mn_session_end_transfer(session);
+    mn_event_file_free(session->events);
+    mn_task_free(session->task);
+    mn_outbox_release(&session->outbox);
+    Mn__Model *model = &session->model;
+    for (size_t i = 0; i < model->n_tensors; i++) mn_message_free(model->tensors[i]);
+    for (size_t i = 0; i < model->n_tables; i++) mn_message_free(model->tables[i]);
+    free(model->tensors);
+    free(model->tables);
+    free(session->page_ids);
 }
 
 void monsoon_close(struct monsoon_session *session) {
-    if (!session) return;
+    /* After fork, all of it is still the parent's. */
+    if (!session || getpid() != session->pid) return;
     if (session->has_keeper) {
+        if (!session->embedding) say_goodbye(session);
         pthread_mutex_lock(&session->lock);
-        int64_t deadline_ms = mn_now_ms() + CLOSE_MS;
-        while (!mn_task_has_reported(session->task) && mn_now_ms() < deadline_ms)
-            pump(session, deadline_ms);
         session->is_closing = true;
         pthread_cond_signal(&session->wake);
         pthread_mutex_unlock(&session->lock);
         pthread_join(session->keeper, NULL);
     }
-    mn_event_file_free(session->events);
     mn_channel_free(session->channel);
-    mn_task_free(session->task);
-    mn_outbox_release(&session->outbox);
-    for (size_t i = 0; i < session->model.n_tensors; i++)
-        mn_message_free(session->model.tensors[i]);
-    free(session->model.tensors);
+    mn_embedding_stop(session->embedding);
+    if (!session->is_broken)
+        release_model(session);
+    else if (mn_task_arrays(session->task))
+        mn_arrays_release(mn_task_arrays(session->task));
     pthread_mutex_destroy(&session->lock);
     pthread_cond_destroy(&session->wake);
     free(session);
 }
 
 const char *monsoon_error(const struct monsoon_session *session) {
-    return session->error.text;
-}
-
-/* A session that never connected keeps the error that says why. */
-static int enter(struct monsoon_session *session) {
-    if (!session->has_keeper) return session->error.code;
-    pthread_mutex_lock(&session->lock);
-    return MN_OK;
-}
-
-static int leave(struct monsoon_session *session, int code) {
-    send_now(session);
-    if (mn_task_is_backed_up(session->task)) pthread_cond_signal(&session->wake);
-    pthread_mutex_unlock(&session->lock);
-    return code;
-}
-
-int monsoon_declare(struct monsoon_session *session, const struct monsoon_tensor *declaration,
-                    size_t *tensor) {
-    MN_TRY(enter(session));
-    if (mn_task_arrays(session->task))
-        return leave(session,
-                     mn_fail(&session->error, MN_EINVAL, "monsoon_declare after monsoon_start"));
-    Mn__Tensor message = {MN_MESSAGE(tensor), (char *)declaration->name, declaration->count,
-                          declaration->rule,  declaration->rate_scale,   declaration->decay_scale,
-                          declaration->keep};
-    Mn__Model *model = &session->model;
-    if (tensor) *tensor = model->n_tensors;
-    model->tensors = mn_resize(model->tensors, model->n_tensors + 1, sizeof *model->tensors);
-    model->tensors[model->n_tensors++] = mn_message_copy(&message);
-    return leave(session, MN_OK);
-}
-
-int monsoon_start(struct monsoon_session *session, const struct monsoon_plan *plan) {
-    MN_TRY(enter(session));
-    Mn__Model model = session->model;
-    model.method = plan->method;
-    model.codec = plan->codec;
-    model.first_iteration = plan->first_iteration;
-    model.end_iteration = plan->end_iteration;
-    model.n_cut_periods = plan->cut_period_count;
-    model.cut_periods = (uint64_t *)plan->cut_periods;
-    model.cut_at_start = plan->cut_at_start;
-    int code = mn_task_start(session->task, &model, &session->error);
-    if (code == MN_OK && plan->events_folder) {
-        session->events = mn_event_file_new(plan->events_folder);
-        mn_task_follow_chart(session->task);
-    }
-    return leave(session, code);
-}
-
-/* The arrays never move once they are made, so finding them needs no lock. */
-static const struct mn_arrays *arrays_with(struct monsoon_session *session, size_t tensor) {
-    const struct mn_arrays *arrays = session->task ? mn_task_arrays(session->task) : NULL;
-    if (arrays && tensor < session->model.n_tensors) return arrays;
-    if (session->task)
-        mn_error_set(&session->error, MN_EINVAL, "no tensor %zu has been declared and started",
-                     tensor);
-    return NULL;
-}
-
-float *monsoon_weights(struct monsoon_session *session, size_t tensor) {
-    const struct mn_arrays *arrays = arrays_with(session, tensor);
-    return arrays ? arrays->window->weights + arrays->layout->offsets[tensor] : NULL;
-}
-
-float *monsoon_gradient(struct monsoon_session *session, size_t tensor) {
-    const struct mn_arrays *arrays = arrays_with(session, tensor);
-    return arrays ? arrays->gradients + arrays->layout->offsets[tensor] : NULL;
-}
-
-void *monsoon_encoded_gradient(struct monsoon_session *session, size_t tensor) {
-    const struct mn_arrays *arrays = arrays_with(session, tensor);
-    return arrays ? mn_arrays_encoded_gradient(arrays, tensor) : NULL;
-}
-
-float *monsoon_state(struct monsoon_session *session, size_t tensor, size_t index) {
-    const struct mn_arrays *arrays = arrays_with(session, tensor);
-    if (!arrays || enter(session) != MN_OK) return NULL;
-    float *plane = mn_task_state(session->task, index, &session->error);
-    leave(session, MN_OK);
-    return plane ? plane + arrays->layout->offsets[tensor] : NULL;
-}
-
-/* Waits for the next work, or with `work` NULL, for the optimizer's state. */
-static int await(struct monsoon_session *session, struct monsoon_work *work, int timeout_ms) {
-    int64_t since_us = mn_now_us(), deadline_ms = since_us / 1000 + timeout_ms;
-    bool is_on_network = mn_task_awaits_servers(session->task);
-    while (pump(session, 0)) continue;
-    for (;;) {
-        int code = work ? mn_task_next(session->task, work, &session->error)
-                        : mn_task_pull_state(session->task, &session->error);
-        int64_t now_us = mn_now_us();
-        if (is_on_network) session->waited_us += now_us - since_us;
-        since_us = now_us;
-        if (code != MN_ETIMEOUT) return code;
-        if (now_us / 1000 >= deadline_ms) break;
-        is_on_network = mn_task_awaits_servers(session->task);
-        send_now(session);
-        pump(session, deadline_ms);
-    }
-    mn_task_explain_wait(session->task, &session->error);
-    return MN_ETIMEOUT;
-}
-
-int monsoon_next(struct monsoon_session *session, struct monsoon_work *work, int timeout_ms) {
-    if (!work)
-        return mn_fail(&session->error, MN_EINVAL, "monsoon_next needs a place for the work");
-    MN_TRY(enter(session));
-    int code = await(session, work, timeout_ms);
-    Mn__ChartNews *news = mn_task_take_chart_news(session->task);
-    leave(session, code);
-    write_events(session, news);
-    if (code == MN_OK) session->work_began_us = mn_now_us();
-    return code;
-}
-
-int monsoon_pull_state(struct monsoon_session *session, int timeout_ms) {
-    MN_TRY(enter(session));
-    return leave(session, await(session, NULL, timeout_ms));
-}
-
-static int push(struct monsoon_session *session, size_t tensor, bool is_encoded,
-                const struct monsoon_step *step) {
-    int64_t start_us = mn_now_us();
-    MN_TRY(enter(session));
-    int code =
-        leave(session, mn_task_push(session->task, tensor, is_encoded, step, &session->error));
-    session->pushing_us += mn_now_us() - start_us;
-    return code;
-}
-
-int monsoon_push(struct monsoon_session *session, size_t tensor, const struct monsoon_step *step) {
-    return push(session, tensor, false, step);
-}
-
-int monsoon_push_pull(struct monsoon_session *session, size_t tensor,
-                      const struct monsoon_step *step) {
-    return push(session, tensor, false, step);
-}
-
-int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
-                         const struct monsoon_step *step) {
-    return push(session, tensor, true, step);
-}
-
-static void time_work(struct monsoon_session *session, double data_seconds) {
-    int64_t own_us = MN_MAX(mn_now_us() - session->work_began_us - session->pushing_us, 0);
-    int64_t data_us = data_seconds > 0 ? (int64_t)MN_MIN(data_seconds * 1e6, (double)own_us) : 0;
-    mn_task_time(session->task,
-                 &(Mn__StepTimes){MN_MESSAGE(step_times), (uint64_t)data_us,
-                                  (uint64_t)(own_us - data_us),
-                                  (uint64_t)(session->waited_us + session->pushing_us)});
-    session->waited_us = session->pushing_us = 0;
-}
-
-int monsoon_finish(struct monsoon_session *session, const struct monsoon_result *result) {
-    MN_TRY(enter(session));
-    time_work(session, result ? result->data_seconds : 0);
-    return leave(session, mn_task_finish(session->task, result, &session->error));
-}
-
-int monsoon_score(struct monsoon_session *session, const char *name, float value) {
-    MN_TRY(enter(session));
-    return leave(session, mn_task_score(session->task, name, value, &session->error));
-}
-
-int monsoon_saved(struct monsoon_session *session, const char *path) {
-    MN_TRY(enter(session));
-    return leave(session, mn_task_saved(session->task, path, &session->error));
-}
-
-int monsoon_job(struct monsoon_session *session, struct monsoon_job *job) {
-    MN_TRY(enter(session));
-    return leave(session, mn_task_job(session->task, job, &session->error));
-}
-
-int monsoon_note(struct monsoon_session *session, const char *line) {
-    MN_TRY(enter(session));
-    mn_task_note(session->task, line);
-    return leave(session, MN_OK);
-}
-
-int monsoon_abort(struct monsoon_session *session, const char *reason) {
-    MN_TRY(enter(session));
-    mn_task_abort(session->task, reason);
-    return leave(session, MN_OK);
+    return session ? session->error.text : "there is no session: it is NULL, or memory ran out";
 }

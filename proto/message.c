@@ -71,7 +71,7 @@ void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) {
     char *line;
     va_list args;
     va_start(args, format);
-    if (vasprintf(&line, format, args) < 0) abort();
+    if (vasprintf(&line, format, args) < 0) mn_out_of_memory();
     va_end(args);
     outbox->log_lines = mn_resize(outbox->log_lines, outbox->log_line_count + 1, sizeof line);
     outbox->log_lines[outbox->log_line_count++] = line;
@@ -170,7 +170,7 @@ void *mn_message_copy(const void *message) {
     size_t bytes;
     uint8_t *packed = pack(original, &bytes);
     void *copy = protobuf_c_message_unpack(original->descriptor, NULL, bytes, packed);
-    if (!copy) abort();
+    if (!copy) mn_out_of_memory();
     free(packed);
     return copy;
 }

@@ -1,16 +1,19 @@
 /* What workers say of a job's tasks, and what follows when one ends: a replacement, another
  * attempt, the next step, or the end of the job. */
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "client/plan.h"
 #include "scheduler/job_parts.h"
 
 enum {
-    EXIT_GRACE_MS = 10000, /* for our own tasks to exit once all the work is done */
-    MAX_RESTARTS = 10,     /* of a framework's tasks, after the loss of a worker */
+    EXIT_GRACE_MS = 10000,    /* for our own tasks to exit once all the work is done */
+    MAX_RESTARTS = 10,        /* of a framework's tasks, after the loss of a worker */
+    MISMATCH_GRACE_MS = 3000, /* for a user's tasks to report that error and exit */
     MEMORY_GRAIN_BYTES = 1 << 20,
 };
 
@@ -63,14 +66,20 @@ static bool is_service(const struct mn_job *job, uint32_t rank) {
     return kind ? job->current.roles[kind - 1]->is_service : job->current.are_workers_services;
 }
 
+static bool ends_with_its_tasks(const struct mn_job *job) {
+    return job->layout->model->has_own_data || job->layout->model->end_iteration == MN_OPEN_END;
+}
+
 /* A task that dies on a healthy worker, again and again, has a fault of its own. */
 static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool is_suspicious,
                       const struct mn_job_context *context) {
+    bool is_through = job->milestones.is_finished ||
+                      (job->seats[rank].has_left && job->layout && ends_with_its_tasks(job));
     mn_seats_vacate(job, rank,
                     is_suspicious ? MN__TASK_STATUS__STATE__FAILED : MN__TASK_STATUS__STATE__LOST,
                     how, context);
     /* Only our own tasks deliver their outputs before they finish the last cut. */
-    if (job->milestones.is_finished && !job->current.is_builtin && !is_service(job, rank)) {
+    if (is_through && !job->current.is_builtin && !is_service(job, rank)) {
         mn_job_fail(job, context,
                     "after the training and before its outputs were safe, task %" PRIu32 " %s",
                     rank, how);
@@ -115,6 +124,12 @@ static void describe_end(const struct mn_job *job, size_t kind, const Mn__TaskEn
         snprintf(how + used, size - (size_t)used, ": %s", end->last_words);
 }
 
+/* Where there is no end to reach, a program that trains and then crashes would be run for ever. */
+static bool is_own_fault(const struct mn_job *job, const Mn__TaskEnd *end) {
+    bool was_killed = end->signal == SIGKILL || end->signal == SIGTERM || end->signal == SIGHUP;
+    return end->signal == SIGINT || (!was_killed && ends_with_its_tasks(job));
+}
+
 static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
                      const struct mn_job_context *context) {
     const struct mn_seat *seat = &job->seats[rank];
@@ -129,11 +144,17 @@ static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
     }
     char how[MN_REASON_BYTES * 3 / 4], cause[MN_REASON_BYTES];
     describe_end(job, kind, end, how, sizeof how);
+    if (job->mismatch) {
+        mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__FAILED, how, context);
+        job->seats[rank].has_exited = true;
+        return;
+    }
     /* Only for these is it known that a task can be run twice. */
-    if (!has_failed && (is_builtin || mn_job_is_elastic(job))) {
+    if (!has_failed && (is_builtin || (mn_job_is_elastic(job) && !is_own_fault(job, end)))) {
         lose_task(job, rank, how, true, context);
         return;
     }
+    job->exit_status = end->signal ? 128 + end->signal : end->exit_status;
     bool is_plain = kind == 0 && job->step == 0;
     snprintf(cause, sizeof cause, "task %" PRIu32 "%s%s%s of %s %s", rank, is_plain ? "" : " (",
              is_plain ? "" : seat->status->role, is_plain ? "" : ")", seat->worker->name, how);
@@ -197,7 +218,7 @@ static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_conte
             if (!is_service(job, rank) &&
                 (job->seats[rank].worker || !(is_done || job->seats[rank].has_exited)))
                 return;
-    if (is_done || !job->layout)
+    if (is_done || !job->layout || ends_with_its_tasks(job))
         mn_job_advance(job, context);
     else
         mn_job_fail(job, context, "every task exited at iteration %" PRIu64 ", with work left",
@@ -229,8 +250,19 @@ void mn_job_order_saves(struct mn_job *job, uint32_t saves) {
         if (job->seats[rank].worker) job->seats[rank].worker->needs_orders = true;
 }
 
+static void fail_for_mismatch(struct mn_job *job, const struct mn_job_context *context) {
+    if (mn_seats_taken(job) > 0 && context->now_ms < job->mismatch_ms + MISMATCH_GRACE_MS) return;
+    char cause[MN_REASON_BYTES];
+    snprintf(cause, sizeof cause, "%s", job->mismatch);
+    mn_attempt_fail(job, cause, context);
+}
+
 void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
                           const struct mn_job_context *context) {
+    if (job->mismatch) {
+        fail_for_mismatch(job, context);
+        return;
+    }
     bool may_be_silent = job->milestones.is_finished && !job->current.is_builtin;
     for (uint32_t rank = 0; rank < job->seat_count; rank++) {
         const struct mn_seat *seat = &job->seats[rank];
@@ -239,7 +271,8 @@ void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
             lose_task(job, rank, "was lost with its worker", false, context);
         else if (seat->worker->is_draining)
             lose_task(job, rank, "left a draining worker", false, context);
-        else if (seat->heard_ms && seat->heard_ms < heard_since_ms && !may_be_silent)
+        else if (seat->heard_ms && seat->heard_ms < heard_since_ms && !may_be_silent &&
+                 !seat->has_left)
             lose_task(job, rank, "fell silent", false, context);
     }
     if (job->seats) supervise_saves(job);

@@ -282,7 +282,7 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
         mn_job_hear_task(job, event->from, report, context);
     else
         mn_job_dismiss(event->from, "the scheduler does not know this job", context);
-    return job && (report->model || !job->seats);
+    return job && (report->model || !job->seats || mn_checkpoints_are_pressing(job));
 }
 
 static bool may_send(enum mn_rights rights, Mn__Envelope__BodyCase body) {

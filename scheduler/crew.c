@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 #include "client/totals.h"
 #include "scheduler/job_parts.h"
 
@@ -19,9 +20,20 @@ static struct mn_chart_moment moment_of(const struct mn_job *job,
 
 static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_context *context) {
     const struct mn_seat *seat = &job->seats[rank];
-    Mn__TaskOrders orders = {MN_MESSAGE(task_orders), .sequence = ++*context->serial,
+    Mn__TaskOrders orders = {MN_MESSAGE(task_orders),
+                             .sequence = ++*context->serial,
                              .acknowledged_fact = seat->latest_fact,
-                             .is_finished = job->milestones.is_finished};
+                             .is_finished = job->milestones.is_finished,
+                             .has_passed_barriers = job->passed_barriers > 0,
+                             .passed_barriers = job->passed_barriers,
+                             .has_has_left = seat->has_left,
+                             .has_left = seat->has_left,
+                             .has_is_patient = true,
+                             .is_patient = job->current.is_builtin,
+                             .hindrance = *job->reason ? job->reason : NULL};
+    orders.has_checkpoint = job->checkpoints.kept_count > 0;
+    if (orders.has_checkpoint)
+        orders.checkpoint = job->checkpoints.kept[job->checkpoints.kept_count - 1]->iteration;
     uint32_t scribe = 0;
     while (!job->seats[scribe].peer) scribe++;
     if (rank == scribe)
@@ -33,6 +45,7 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
         if (seat->known_generation != job->map->message.generation &&
             mn_shard_map_is_ready(job->map))
             orders.map = &job->map->message;
+        orders.has_is_recalled = orders.is_recalled = mn_ledger_is_recalled(job->ledger, rank);
         leases = mn_ledger_read_leases(job->ledger, rank, &orders.n_leases);
         orders.leases = mn_alloc(orders.n_leases, sizeof *orders.leases);
         for (size_t i = 0; i < orders.n_leases; i++) orders.leases[i] = &leases[i];
@@ -44,7 +57,44 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
     free(leases);
 }
 
+/* A barrier waits for tasks that are still starting, but not for a replacement that is behind. */
+static bool pass_barrier(struct mn_job *job) {
+    bool is_reached = false;
+    for (uint32_t rank = 0; rank < job->worker_ranks; rank++) {
+        const struct mn_seat *seat = &job->seats[rank];
+        if (seat->reached_barriers > job->passed_barriers)
+            is_reached = true;
+        else if (seat->worker && !seat->has_left &&
+                 (!seat->peer || seat->reached_barriers == job->passed_barriers))
+            return false;
+    }
+    job->passed_barriers += is_reached;
+    return is_reached;
+}
+
+/* The first round waits for every task. Later ones go on without a replacement that is starting. */
+static enum mn_presence presence_of(const struct mn_job *job, const struct mn_seat *seat) {
+    if (!seat->worker || seat->has_left) return MN_ABSENT;
+    if (seat->reached_barriers > job->passed_barriers) return MN_AT_BARRIER;
+    bool is_from_before_restart = seat->heard_ms && !seat->peer;
+    return seat->is_ready || is_from_before_restart || job->iteration == job->first_iteration
+               ? MN_PRESENT
+               : MN_ABSENT;
+}
+
+static void tell_of_mismatch(const struct mn_job *job, uint64_t peer,
+                             const struct mn_job_context *context) {
+    Mn__TaskOrders orders = {MN_MESSAGE(task_orders), .sequence = ++*context->serial,
+                             .dismissal = job->mismatch, .has_do_models_differ = true,
+                             .do_models_differ = true};
+    mn_outbox_send(context->outbox, peer, MN_ENVELOPE(TASK_ORDERS, task_orders, &orders));
+}
+
 void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *context) {
+    if (job->mismatch) return;
+    if (pass_barrier(job)) also = MN_EVERY_RANK;
+    for (uint32_t rank = 0; job->ledger && rank < job->worker_ranks; rank++)
+        mn_ledger_set_presence(job->ledger, rank, presence_of(job, &job->seats[rank]));
     if (job->ledger) mn_ledger_deal(job->ledger, context->now_ms);
     for (uint32_t rank = 0; rank < job->worker_ranks; rank++) {
         bool has_news = job->ledger && mn_ledger_has_news(job->ledger, rank);
@@ -55,6 +105,7 @@ void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *c
 
 static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fact,
                           const struct mn_job_context *context) {
+    if (fact->gives_back) mn_ledger_give_back(job->ledger, rank);
     if (fact->has_copied_cut) mn_ledger_cut_copied(job->ledger, fact->copied_cut);
     bool is_news =
         fact->finished && mn_ledger_finish(job->ledger, rank, fact->finished, context->now_ms);
@@ -82,8 +133,13 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
 static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *report,
                   const struct mn_job_context *context, struct mn_error *err) {
     struct mn_seat *seat = &job->seats[rank];
-    if (report->model) MN_TRY(mn_job_accept_model(job, report->model, err));
+    bool is_compared = job->layout != NULL;
+    if (report->model && mn_job_accept_model(job, report->model, err) != MN_OK)
+        return err->code = is_compared ? MN_EMISMATCH : err->code;
     seat->known_generation = report->generation;
+    seat->is_ready = report->is_ready;
+    seat->reached_barriers = report->reached_barriers;
+    job->passed_barriers = MN_MAX(job->passed_barriers, report->passed_barriers);
     /* Work from an earlier term may have been rolled back, and was leased by another ledger. */
     bool is_in_term = job->ledger && report->generation >= job->map->message.term;
     if (job->ledger)
@@ -96,10 +152,17 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
         if (fact->failure) return mn_fail(err, MN_EINVAL, "%s", fact->failure);
         if (fact->note) mn_notes_add(&job->notes, fact->note);
         if (fact->note) mn_bulletin_add(context->bulletin, MN_NEWS_NOTE, job->id, fact->note);
+        if (fact->asks_for_save) MN_TRY(mn_job_save(job, report->task, fact->serial, err));
         if (is_in_term) learn_of_work(job, rank, fact, context);
     }
-    if (is_in_term && report->is_ready)
+    if (report->has_left && !seat->has_left) {
+        seat->has_left = job->is_dirty = true;
+        if (job->ledger) mn_ledger_vacate(job->ledger, rank);
+    }
+    if (is_in_term && report->is_ready && !seat->has_left) {
         mn_ledger_ready(job->ledger, rank, report->is_idle, context->now_ms);
+        mn_ledger_look_ahead(job->ledger, report->look_ahead);
+    }
     return MN_OK;
 }
 
@@ -118,7 +181,17 @@ void mn_job_hear_task(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
         return;
     }
     struct mn_seat *seat = &job->seats[rank];
+    if (job->mismatch) {
+        tell_of_mismatch(job, peer, context);
+        return;
+    }
+    if (seat->peer && seat->session != report->session) {
+        mn_job_dismiss(peer, "this task has connected before, and a task has only one session",
+                       context);
+        return;
+    }
     if (report->sequence <= seat->report_sequence) return;
+    seat->session = report->session;
     seat->report_sequence = report->sequence;
     seat->peer = peer;
     seat->heard_ms = context->now_ms;
@@ -128,6 +201,11 @@ void mn_job_hear_task(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
     if (absorb(job, (uint32_t)rank, report, context, &err) == MN_OK) {
         mn_crew_inform(job, job->milestones.is_finished && !was_finished ? MN_EVERY_RANK : rank,
                        context);
+    } else if (err.code == MN_EMISMATCH && !job->current.is_builtin) {
+        job->mismatch = mn_copy_text(err.text);
+        job->mismatch_ms = context->now_ms;
+        for (uint32_t other = 0; other < job->worker_ranks; other++)
+            if (job->seats[other].peer) tell_of_mismatch(job, job->seats[other].peer, context);
     } else {
         mn_seats_vacate(job, (uint32_t)rank, MN__TASK_STATUS__STATE__FAILED, err.text, context);
         mn_attempt_fail(job, err.text, context);

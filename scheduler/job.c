@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "client/plan.h"
 #include "scheduler/job_parts.h"
 #include "scheduler/policy.h"
 
@@ -152,7 +153,7 @@ int mn_job_accept_model(struct mn_job *job, const Mn__Model *model, struct mn_er
     job->milestones =
         (Mn__Milestones){MN_MESSAGE(milestones), .end_iteration = model->end_iteration};
     job->iteration = job->first_iteration = model->first_iteration;
-    job->end_iteration = model->end_iteration;
+    job->end_iteration = model->end_iteration == MN_OPEN_END ? 0 : model->end_iteration;
     job->is_dirty = true;
     return MN_OK;
 }
@@ -161,7 +162,8 @@ void mn_job_open_ledger(struct mn_job *job, const Mn__TicketRange *tickets) {
     mn_ledger_free(job->ledger);
     job->ledger = mn_ledger_new(
         &(struct mn_ledger_config){job->layout->model, &job->policy, &job->milestones, *tickets,
-                                   job->milestones.is_loaded ? 1 : mn_seats_taken(job)});
+                                   job->milestones.is_loaded ? 1 : mn_seats_taken(job),
+                                   !job->current.is_builtin && job->totals.tickets == 0});
     if (job->was_stopped) mn_ledger_stop(job->ledger);
     job->iteration = mn_ledger_iteration(job->ledger);
     job->earlier_elapsed_ms = job->totals.elapsed_ms;

@@ -20,6 +20,8 @@ struct mn_seat {
     uint64_t peer;  /* 0 until the task reports */
     int64_t heard_ms;
     uint64_t report_sequence, latest_fact, known_generation;
+    uint64_t session, reached_barriers;
+    bool is_ready, has_left;
 };
 
 struct mn_checkpoints {
@@ -73,6 +75,11 @@ struct mn_job {
     bool has_yielded;
     uint32_t deaths_since_progress, restarts;
     int64_t finished_ms;
+    uint32_t exit_status; /* of the latest task that failed */
+    uint64_t passed_barriers;
+    char
+        *mismatch; /* how its tasks' models differ, while they have a moment to say so themselves */
+    int64_t mismatch_ms;
 
     /* Once a task has declared the model. */
     struct mn_layout *layout;

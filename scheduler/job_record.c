@@ -91,7 +91,9 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                                        seat->has_exited,
                                        job->addresses[rank],
                                        .has_is_unheard = true,
-                                       .is_unheard = !seat->heard_ms};
+                                       .is_unheard = !seat->heard_ms,
+                                       .has_has_left = seat->has_left,
+                                       .has_left = seat->has_left};
         record.seats[rank] = &seats[rank];
     }
     if (job->map) describe_map(job, &record);
@@ -139,6 +141,7 @@ static void recall_seats(struct mn_job *job, const Mn__JobRecord *record,
                           mn_roster_recall(context->roster, seat->worker, context->now_ms),
                           seat->task, context);
         job->seats[rank].has_exited = seat->has_exited;
+        job->seats[rank].has_left = seat->has_left;
         job->addresses[rank] = mn_copy_text(seat->address);
         job->address_count += seat->address != NULL;
         /* Otherwise a task that froze meanwhile would keep its seat for ever. */

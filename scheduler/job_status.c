@@ -51,6 +51,7 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
         .has_min_workers = true, .min_workers = spec->min_workers,
         .has_max_workers = true, .max_workers = spec->workers,
         .framework = spec->framework,
+        .has_exit_status = job->exit_status > 0, .exit_status = job->exit_status,
         .has_saves_asked = true, .saves_asked = job->saves_asked,
         .has_saves_done = true, .saves_done = job->saves_done,
         .has_saved_iteration = job->has_saved_iteration, .saved_iteration = job->saved_iteration,

@@ -3,7 +3,12 @@
  * - Nothing is leased before the first weights are loaded.
  * - No ticket from a cut up is leased until all below it are done and the servers hold its copy.
  * - A ticket has one holder at most, but counts as done whoever finishes it. Chunks ignore the
- *   repeats, so taking a lease away needs no agreement from its holder. */
+ *   repeats, so taking a lease away needs no agreement from its holder.
+ *
+ * Where ranks have their own data, no ticket can be done twice over, so:
+ * - A live rank loses a ticket only by giving it back, which it is asked to when others need it.
+ * - A ticket that may have been pushed in part is leased again as void, for the holder to pass.
+ * - In sync mode a round's place p is for rank p alone, and is void while that rank is absent. */
 #pragma once
 
 #include "proto/message.h"
@@ -20,8 +25,9 @@ struct mn_ledger_config {
     const Mn__Model *model;
     const Mn__Policy *policy;
     Mn__Milestones *milestones;
-    Mn__TicketRange tickets; /* those between its two marks are leased again */
-    uint32_t awaited_ranks;  /* the first ticket waits a while for so many to be ready */
+    Mn__TicketRange tickets;  /* those between its two marks are leased again */
+    uint32_t awaited_ranks;   /* the first ticket waits a while for so many to be ready */
+    bool loads_on_first_rank; /* unless it is absent */
 };
 
 struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config);
@@ -32,6 +38,19 @@ void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int6
 
 /* The rank's task is gone; what it held goes to the others. */
 void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank);
+
+/* Every rank is present at first, which means that it is waited for if it is not ready. */
+enum mn_presence { MN_PRESENT, MN_AT_BARRIER, MN_ABSENT };
+void mn_ledger_set_presence(struct mn_ledger *ledger, uint32_t rank, enum mn_presence presence);
+
+/* The rank has begun none of its leases, and wants none until it is idle. */
+void mn_ledger_give_back(struct mn_ledger *ledger, uint32_t rank);
+
+/* Whether others are waiting for what the rank holds. */
+bool mn_ledger_is_recalled(const struct mn_ledger *ledger, uint32_t rank);
+
+/* Has each rank hold at least so many tickets beyond the one that it runs. */
+void mn_ledger_look_ahead(struct mn_ledger *ledger, uint32_t tickets);
 
 /* Returns whether this was news. */
 bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *work,
@@ -44,7 +63,7 @@ void mn_ledger_request_copy(struct mn_ledger *ledger);
 bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration);
 void mn_ledger_release_copy(struct mn_ledger *ledger);
 
-/* No copy of a cut below this iteration will be read again. */
+/* No task will read a cut below this iteration again. */
 uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger);
 
 /* Asks for a cut that the application sees, as soon as may be; its Work has this `save`. A number

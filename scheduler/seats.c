@@ -176,6 +176,9 @@ void mn_seats_release(struct mn_job *job, const struct mn_job_context *context) 
     free(job->addresses);
     job->seats = NULL, job->addresses = NULL;
     job->seat_count = job->worker_ranks = job->address_count = 0;
+    job->passed_barriers = 0;
+    free(job->mismatch);
+    job->mismatch = NULL;
     job->is_dirty = true;
 }
 

@@ -143,8 +143,8 @@ static int64_t step_worker(struct world *world, struct process *process,
         task->slot = action.slot;
         check_processes(world, process);
         if (task->role == PROGRAM) continue;
-        task->task = mn_task_new(&(struct mn_task_config){action.order->job, action.order->task,
-                                                          action.order->rank, (uint32_t)getpid()});
+        task->task = mn_task_new(&(struct mn_task_config){
+            .job = action.order->job, action.order->task, action.order->rank, (uint32_t)getpid()});
         declare_model(world, task);
     }
     return mn_worker_deadline_ms(process->worker);

@@ -24,8 +24,11 @@ static void start(struct job *job, bool is_sync, uint64_t cut_period) {
                         {MN_MESSAGE(milestones), .end_iteration = 1000},
                         .now_ms = 1};
     mn_milestones_rewind(&job->milestones, &job->model, 0, true);
-    job->ledger = mn_ledger_new(&(struct mn_ledger_config){
-        &job->model, &job->policy, &job->milestones, {MN_MESSAGE(ticket_range)}, 2});
+    job->ledger = mn_ledger_new(&(struct mn_ledger_config){&job->model,
+                                                           &job->policy,
+                                                           &job->milestones,
+                                                           {MN_MESSAGE(ticket_range)},
+                                                           .awaited_ranks = 2});
     mn_ledger_ready(job->ledger, 0, true, job->now_ms);
     mn_ledger_ready(job->ledger, 1, true, job->now_ms);
     mn_ledger_deal(job->ledger, job->now_ms);

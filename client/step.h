@@ -1,0 +1,10 @@
+/* A caller's step, as it travels. */
+#pragma once
+
+#include "client/monsoon.h"
+#include "proto/message.h"
+
+/* Fails, naming the number or group, if the model cannot be updated by it. Release the result with
+ * mn_message_free. */
+int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
+                    struct mn_error *err);
