@@ -61,6 +61,16 @@ const struct mn_remote *mn_bench_site_remote(const struct mn_bench_site *site) {
     return &site->remote;
 }
 
+struct mn_local_cluster *mn_bench_site_local(const struct mn_bench_site *site) {
+    return site->local;
+}
+
+int mn_bench_site_pause(struct mn_bench_site *site, int pause_ms, struct mn_error *err) {
+    poll(&(struct pollfd){site->signals, POLLIN, 0}, 1, pause_ms);
+    if (mn_signals_next(site->signals)) return mn_fail(err, MN_ECLUSTER, "interrupted");
+    return site->local ? mn_local_cluster_tend(site->local, NULL, err) : MN_OK;
+}
+
 static int list_nodes(struct mn_bench_site *site, const Mn__NodeList **nodes,
                       struct mn_error *err) {
     const Mn__Response *response;
@@ -97,8 +107,6 @@ int mn_bench_site_submit(struct mn_bench_site *site, Mn__JobSpec *spec, struct m
 
 static int ask(struct mn_bench_site *site, Mn__Request *request, const Mn__JobStatus **out,
                struct mn_error *err) {
-    if (mn_signals_next(site->signals)) return mn_fail(err, MN_ECLUSTER, "interrupted");
-    if (site->local) MN_TRY(mn_local_cluster_tend(site->local, NULL, err));
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(&site->remote, request, &response, err));
     const Mn__JobStatus *status = *out = response->job;
@@ -115,7 +123,7 @@ static int ask(struct mn_bench_site *site, Mn__Request *request, const Mn__JobSt
 
 int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, const Mn__JobStatus **status,
                        struct mn_error *err) {
-    poll(&(struct pollfd){site->signals, POLLIN, 0}, 1, pause_ms);
+    MN_TRY(mn_bench_site_pause(site, pause_ms, err));
     Mn__Watch watch = {MN_MESSAGE(watch), site->job, 0};
     return ask(site, MN_REQUEST(WATCH, watch, &watch), status, err);
 }

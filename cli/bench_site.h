@@ -16,6 +16,12 @@ void mn_bench_site_close(struct mn_bench_site *site);
 /* For shipping a cargo. */
 const struct mn_remote *mn_bench_site_remote(const struct mn_bench_site *site);
 
+/* NULL on the user's cluster. */
+struct mn_local_cluster *mn_bench_site_local(const struct mn_bench_site *site);
+
+/* Asks the scheduler nothing, and starts again the local daemons that were killed. */
+int mn_bench_site_pause(struct mn_bench_site *site, int pause_ms, struct mn_error *err);
+
 /* Fails if the cluster has too few slots or servers for the job ever to start. */
 int mn_bench_site_submit(struct mn_bench_site *site, Mn__JobSpec *spec, struct mn_error *err);
 

@@ -1,11 +1,13 @@
 /* A synthetic task: a step sleeps, and its gradient is a tally mark for its ticket. Under plain SGD
  * the weights then count the tickets applied, and the last cut checks every one of them. */
 #include <inttypes.h>
+#include <signal.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/clock.h"
 #include "cli/bench.h"
+#include "cli/bench_task.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
 
@@ -15,7 +17,8 @@ enum { FIRST_PRIME = 1021, SECOND_PRIME = 1019, RUN = FIRST_PRIME + SECOND_PRIME
 enum { WAIT_MS = 60000 };
 
 struct options {
-    int64_t values, iterations, step_ms, last_rank_step_ms;
+    int64_t values, iterations, step_ms, last_rank_step_ms, last_rank_steps;
+    int64_t steps_done;
 };
 
 static void mark(float *gradient, size_t count, uint64_t ticket) {
@@ -41,19 +44,24 @@ static int check_tally(struct monsoon_session *session, size_t count, uint64_t t
     return MONSOON_OK;
 }
 
-static int step(struct monsoon_session *session, const struct options *options, uint64_t ticket) {
+static int step(struct monsoon_session *session, struct options *options, uint64_t ticket) {
     struct monsoon_job job;
     MN_TRY(monsoon_job(session, &job));
     bool is_odd_one = options->last_rank_step_ms && job.rank + 1 == job.workers;
+    bool is_mortal = options->last_rank_steps && job.rank + 1 == job.workers;
+    if (is_mortal && options->steps_done++ == 0) MN_TRY(monsoon_note(session, MN_FIRST_STEP_NOTE));
+    bool dies = is_mortal && options->steps_done == options->last_rank_steps;
+    if (dies) MN_TRY(monsoon_note(session, MN_LAST_STEP_NOTE));
     int64_t end_us =
         mn_now_us() + 1000 * (is_odd_one ? options->last_rank_step_ms : options->step_ms);
     mark(monsoon_gradient(session, 0), (size_t)options->values, ticket);
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME,
                     &(struct timespec){end_us / 1000000, end_us % 1000000 * 1000}, NULL);
+    if (dies) raise(SIGKILL);
     return monsoon_push_pull(session, 0, &(struct monsoon_step){.rate = 1, .gradient_scale = 1});
 }
 
-static int perform(struct monsoon_session *session, const struct options *options,
+static int perform(struct monsoon_session *session, struct options *options,
                    const struct monsoon_work *work) {
     size_t count = (size_t)options->values;
     if (work->kind == MONSOON_LOAD) memset(monsoon_weights(session, 0), 0, count * sizeof(float));
@@ -62,7 +70,7 @@ static int perform(struct monsoon_session *session, const struct options *option
     return monsoon_finish(session, &(struct monsoon_result){.samples = 1});
 }
 
-static int run(struct monsoon_session *session, const struct options *options) {
+static int run(struct monsoon_session *session, struct options *options) {
     struct monsoon_tensor tally = {"tally", (uint64_t)options->values, .rate_scale = 1};
     MN_TRY(monsoon_declare(session, &tally, NULL));
     MN_TRY(monsoon_start(session,
@@ -86,6 +94,8 @@ int mn_bench_task(int argc, char **argv, struct mn_error *err) {
         {"step-ms", "MS", "The time of a step", .integer = &options.step_ms, .max = INT32_MAX},
         {"last-rank-step-ms", "MS", "Another time for the last rank",
          .integer = &options.last_rank_step_ms, .max = INT32_MAX},
+        {"last-rank-steps", "K", "The last rank kills itself after so many",
+         .integer = &options.last_rank_steps, .max = INT32_MAX},
         {0},
     };
     const struct mn_usage usage = {
