@@ -12,9 +12,12 @@ static const struct {
     mn_command *run;
     const char *about; /* NULL hides it */
 } benchmarks[] = {
+    {"wire", mn_bench_wire, "How fast the servers take and return a dense model"},
+    {"sparse", mn_bench_sparse, "The same for rows of a table"},
     {"train", mn_bench_train, "How fast a net trains, and what limits it"},
     {"time", mn_bench_time, "Each layer's forward and backward time"},
     {"faults", mn_bench_faults, "What a killed, frozen or slow process costs a job"},
+    {"rounds", mn_bench_rounds_task, NULL},
     {"task", mn_bench_task, NULL},
 };
 

@@ -1,0 +1,226 @@
+#!/usr/bin/env python3
+"""Measures push-pull beside ps-lite, and what encryption, a replica and size cost.
+
+Point it at a copy of ps-lite that you have built, with its `include` folder and its `libps.a`. It
+compiles ps_lite.cpp against that, finds ps-lite's fastest settings for each work, and then runs
+the two programs in turn.
+"""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fashion
+
+SECONDS = 0.6
+WIDTH, TABLE_ROWS = 64, 1_000_000
+TRUSTED_TCP = ("--transport=tcp", "--trusted-network")
+
+Row = dict[str, Any]
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    size: int  # in bytes, or in rows if sparse
+    pieces: tuple[int, ...]  # into which ps-lite's round may be cut
+    one_host_target: float
+    tcp_target: float | None
+    is_sparse: bool = False
+
+    @property
+    def is_latency(self) -> bool:
+        return self.tcp_target is None
+
+    def flags(self) -> list[str]:
+        if self.is_sparse:
+            return ["sparse", f"--rows={self.size}", f"--width={WIDTH}"]
+        return ["wire", f"--bytes={self.size}"]
+
+    def figure(self, figures: Figures) -> float:
+        return figures["p50_us" if self.is_latency else "gb_per_second"]
+
+
+SMALL = Work("Round trip of 1 KB", 1024, (1,), 0.7, None)
+LENET = Work("Push-pull of 1.7 MB", 1_724_320, (1, 2, 4, 8), 2.5, 1.1)
+LARGE = Work("Push-pull of 100 MB", 100_000_000, (25, 100, 400), 2.5, 1.25)
+SPARSE = Work("10,000 sparse rows", 10_000, (1, 2, 4, 8), 2, 1.3, is_sparse=True)
+WORKS = (SMALL, LENET, LARGE, SPARSE)
+
+
+@dataclass(frozen=True)
+class Settings:
+    pieces: int
+    is_local: bool  # Unix sockets in place of TCP
+
+
+def compile_driver(ps_lite: Path, folder: Path) -> Path:
+    library = next(ps_lite.glob("**/libps.a"), None)
+    if not library:
+        raise SystemExit(f"{ps_lite} has no libps.a: build ps-lite first")
+    driver, own_dependencies = folder / "ps_lite", ps_lite / "deps"
+    command = [os.environ.get("CXX", "c++"), "-std=c++14", "-O3", "-march=native", "-pthread"]
+    command += ["-isystem", str(ps_lite / "include"), f"-L{own_dependencies}/lib"]
+    command += [f"-Wl,-rpath,{own_dependencies}/lib", str(Path(__file__).with_suffix(".cpp"))]
+    subprocess.run([*command, library, "-lzmq", "-lprotobuf-lite", "-o", driver], check=True)
+    return driver
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def run_peer(driver: Path, work: Work, settings: Settings, seconds: float = SECONDS) -> Figures:
+    command = [str(driver), str(work.size), str(settings.pieces), str(seconds)]
+    if work.is_sparse:
+        command += [str(WIDTH), str(TABLE_ROWS // work.size)]
+    shared = os.environ | {
+        "DMLC_NUM_WORKER": "1",
+        "DMLC_NUM_SERVER": "1",
+        "DMLC_INTERFACE": "lo",
+        "DMLC_NODE_HOST": "127.0.0.1",
+        "DMLC_PS_ROOT_URI": "127.0.0.1",
+        "DMLC_PS_ROOT_PORT": str(free_port()),
+        "DMLC_LOCAL": str(int(settings.is_local)),
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=2000000000"
+        ":glibc.malloc.mmap_threshold=33554432",  # huge pages, and buffers that stay mapped
+    }
+    roles = ("scheduler", "server")
+    daemons = [subprocess.Popen(command, env=shared | {"DMLC_ROLE": role}) for role in roles]
+    try:
+        output = subprocess.check_output(command, env=shared | {"DMLC_ROLE": "worker"}, timeout=120)
+        for daemon in daemons:
+            daemon.wait(10)
+    finally:
+        for daemon in daemons:
+            daemon.kill()
+            daemon.wait()
+    figures: Figures = json.loads(output)
+    return figures
+
+
+def fastest_settings(driver: Path, work: Work) -> tuple[Settings, Settings]:
+    """Of all, and of those over TCP."""
+    rates = {
+        settings: run_peer(driver, work, settings, SECONDS / 2)["rounds_per_second"]
+        for settings in (Settings(n, is_local) for n in work.pieces for is_local in (False, True))
+    }
+    ranked = sorted(rates, key=lambda settings: -rates[settings])
+    return ranked[0], next(settings for settings in ranked if not settings.is_local)
+
+
+def run_ours(monsoon: Path, flags: Sequence[str], seconds: float = SECONDS) -> Figures:
+    command = [str(monsoon), "bench", *flags, f"--seconds={seconds}", "--repeats=1", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise SystemExit(result.stderr.strip())
+    figures: Figures = json.loads(result.stdout)
+    return figures
+
+
+def new_row(work: str, against: str, unit: str, target: float | None) -> Row:
+    row = {"work": work, "against": against, "unit": unit, "target": target}
+    return row | {"lower_is_better": unit != "GB/s", "ours": [], "peer": []}
+
+
+def beside_ps_lite(monsoon: Path, driver: Path, work: Work, repeats: int) -> list[Row]:
+    unit = "µs" if work.is_latency else "GB/s"
+    best, best_over_tcp = fastest_settings(driver, work)
+    near = new_row(f"{work.name}, one host", "ps-lite", unit, work.one_host_target)
+    far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit, work.tcp_target)
+    for _ in range(repeats):
+        for row, flags, settings in ((near, (), best), (far, TRUSTED_TCP, best_over_tcp)):
+            row["ours"].append(work.figure(run_ours(monsoon, [*work.flags(), *flags])))
+            row["peer"].append(work.figure(run_peer(driver, work, settings)))
+            row["peer_settings"] = vars(settings)
+    return [near, far]
+
+
+def beside_itself(monsoon: Path, repeats: int) -> list[Row]:
+    """In these rows the peer is monsoon too."""
+    pair, crowd = ["--workers=2", "--servers=2"], ["--workers=32", "--servers=8"]
+    replicated = ["--servers=2", *TRUSTED_TCP]
+    cases = [
+        ("32 workers and 8 servers, 1.7 MB", "2 and 2", 0.8, LENET, crowd, pair),
+        ("Encrypted TCP, 1.7 MB", "trusted TCP", None, LENET, ["--transport=tcp"], TRUSTED_TCP),
+        (
+            "Encrypted TCP, 10,000 rows",
+            "trusted TCP",
+            None,
+            SPARSE,
+            ["--transport=tcp"],
+            TRUSTED_TCP,
+        ),
+        (
+            "Two replicas, trusted TCP, 1.7 MB",
+            "one",
+            None,
+            LENET,
+            [*replicated, "--replicas=2"],
+            replicated,
+        ),
+        (
+            "Two replicas, one host, 1.7 MB",
+            "one",
+            None,
+            LENET,
+            ["--servers=2", "--replicas=2"],
+            ["--servers=2"],
+        ),
+    ]
+    rows = []
+    for name, against, target, work, ours, peer in cases:
+        rows.append(new_row(name, against, "GB/s", target))
+        for _ in range(repeats):
+            for side, flags in (("ours", ours), ("peer", peer)):
+                rows[-1][side].append(work.figure(run_ours(monsoon, [*work.flags(), *flags])))
+    time = new_row("A round of 1,000 MB", "100 MB", "ms", 10)
+    memory = new_row("Its server's peak memory", "100 MB", "MB", 10)
+    for _ in range(repeats):
+        for side, size in (("ours", 10 * LARGE.size), ("peer", LARGE.size)):
+            figures = run_ours(monsoon, ["wire", f"--bytes={size}"])
+            time[side].append(figures["p50_us"] / 1000)
+            memory[side].append(figures["server_peak_bytes"] / 1e6)
+    return [*rows, time, memory]
+
+
+def measure(monsoon: Path, ps_lite: Path, repeats: int) -> list[Row]:
+    """Each row has the samples of both sides; its `target` is for the ratio of their medians."""
+    with tempfile.TemporaryDirectory() as folder:
+        driver = compile_driver(ps_lite, Path(folder))
+        rows = [row for work in WORKS for row in beside_ps_lite(monsoon, driver, work, repeats)]
+    return rows + beside_itself(monsoon, repeats)
+
+
+def show(rows: Sequence[Row]) -> None:
+    for row in rows:
+        ours, peer = statistics.median(row["ours"]), statistics.median(row["peer"])
+        target = f" (target {row['target']})" if row["target"] else ""
+        print(
+            f"{row['work']}: {ours:.4g} {row['unit']}; {row['against']}: {peer:.4g};"
+            f" ratio {ours / peer:.2f}{target}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ps_lite", type=fashion.absolute)
+    parser.add_argument("--repeats", type=int, default=5)
+    fashion.add_program_argument(parser)
+    arguments = parser.parse_args()
+    show(measure(arguments.monsoon, arguments.ps_lite, arguments.repeats))
+
+
+if __name__ == "__main__":
+    main()
