@@ -8,6 +8,9 @@
 
 enum { MAX_UNTAKEN_NEWS = 4096 /* stretches, or tests; the rest comes again */ };
 
+/* A report and its answer cost as much as a push of a megabyte. */
+enum { SPARE_LEASES = 4, REPORT_GAP_MS = 50, QUICK_TICKETS = 16, QUICK_MS = 160 };
+
 bool mn_work_equal(const Mn__Work *a, const Mn__Work *b) {
     return a->kind == b->kind && a->number == b->number;
 }
@@ -51,6 +54,22 @@ void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact) {
     report->facts[report->n_facts++] = mn_message_copy(&fact);
     drop_leases(reporter, &fact);
     mn_reporter_hurry(reporter);
+}
+
+void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
+                             uint32_t quick_look_ahead) {
+    int64_t due_ms = reporter->next_report_ms, latest_ms = reporter->latest_report_ms;
+    mn_reporter_tell(reporter, fact);
+    if (reporter->lease_count >= MN_MAX(SPARE_LEASES, reporter->granted_count / 2) ||
+        (reporter->lease_count >= SPARE_LEASES && reporter->is_unanswered))
+        reporter->next_report_ms = MN_MIN(due_ms, latest_ms + REPORT_GAP_MS);
+
+    if (latest_ms > reporter->quick_since_ms + QUICK_MS) {
+        reporter->quick_since_ms = latest_ms;
+        reporter->quick_tickets = 0;
+    }
+    if (++reporter->quick_tickets == QUICK_TICKETS)
+        reporter->report.look_ahead = MN_MAX(reporter->report.look_ahead, quick_look_ahead);
 }
 
 void mn_reporter_void_work(struct mn_reporter *reporter) {
@@ -115,7 +134,8 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     forget_facts(reporter, orders->acknowledged_fact);
 
     reporter->leases = mn_resize(reporter->leases, orders->n_leases, sizeof *reporter->leases);
-    reporter->lease_count = orders->n_leases;
+    reporter->lease_count = reporter->granted_count = orders->n_leases;
+    reporter->is_unanswered = false;
     for (size_t i = 0; i < orders->n_leases; i++) {
         const Mn__Work *lease = orders->leases[i];
         reporter->leases[i] = (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number,
@@ -128,6 +148,8 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
 
 void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_outbox *outbox) {
     if (now_ms < reporter->next_report_ms) return;
+    reporter->latest_report_ms = now_ms;
+    reporter->is_unanswered = true;
     reporter->next_report_ms = now_ms + MN_HEARTBEAT_MS;
     if (now_ms >= reporter->next_beat_ms) {
         reporter->unanswered_beats++;

@@ -11,6 +11,10 @@ struct mn_reporter {
     int64_t next_report_ms;
     Mn__Work *leases; /* most urgent first, and none that a fact has finished or given back */
     size_t lease_count;
+    size_t granted_count; /* by the latest orders */
+    int64_t latest_report_ms, quick_since_ms;
+    uint32_t quick_tickets;
+    bool is_unanswered; /* no orders have come since the latest report */
     Mn__Totals totals;
     bool is_job_finished, is_recalled, is_patient, is_known_to_have_left, has_checkpoint;
     uint64_t checkpoint;
@@ -27,6 +31,11 @@ void mn_reporter_release(struct mn_reporter *reporter);
 
 /* Numbers and copies the fact, and makes a report due. */
 void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact);
+
+/* The same for a finished ticket in async mode. While the task has leases to spare, several of
+ * these share a report. A task that proves quick asks to hold `quick_look_ahead` tickets. */
+void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
+                             uint32_t quick_look_ahead);
 void mn_reporter_hurry(struct mn_reporter *reporter);
 
 void mn_reporter_follow_chart(struct mn_reporter *reporter);

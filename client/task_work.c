@@ -20,6 +20,12 @@ static bool is_real_ticket(const Mn__Work *lease) {
     return lease->kind == MN__WORK__KIND__TICKET && !lease->is_void;
 }
 
+/* Only where tickets are mere numbers, and all tasks' together stay well within the window. */
+static uint32_t quick_look_ahead(const struct mn_task *task) {
+    if (!task->layout->model->has_own_data) return 0;
+    return MN_MIN(MN_MAX_LOOK_AHEAD, MN_TICKET_WINDOW / 8 / task->map->policy->workers);
+}
+
 static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state *state) {
     struct mn_task_push *push = &task->push;
     Mn__Totals totals = state->totals;
@@ -40,7 +46,10 @@ static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state
                                 ? (float)push->step->groups[0]->rate
                                 : push->step->rate;
     }
-    mn_reporter_tell(&task->reporter, fact);
+    if (mn_task_is_sync(task))
+        mn_reporter_tell(&task->reporter, fact);
+    else
+        mn_reporter_tell_ticket(&task->reporter, fact, quick_look_ahead(task));
     task->phase = MN_SEEKING;
     /* Its batch will not come again, and some chunks may have taken it. */
     if (state->was_too_stale && task->layout->model->has_own_data) mn_task_send_void(task);
