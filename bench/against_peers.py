@@ -8,7 +8,6 @@ Run it on a quiet machine. A part whose peer is not given is left as it was.
 """
 
 import argparse
-import importlib
 import os
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from pathlib import Path
 import fashion
 import own_costs
 import peer_report
+import ps_lite
 import training_peers
 from peer_report import Row
 from training_peers import NETS, Setup
@@ -33,20 +33,19 @@ AVX2_VARIABLES = {
 }
 
 
-def measure_wire(setup: Setup) -> list[Row]:
-    rows: list[Row] = importlib.import_module("ps_lite").measure(
-        setup.monsoon, setup.ps_lite, setup.repeats
-    )
-    return rows
-
-
 # For each part: how to measure it, and the peers of which it needs one.
 PARTS: dict[str, tuple[Callable[[Setup], list[Row]], tuple[str, ...]]] = {
     **{net: (partial(training_peers.speed, net), ("torch_python", "caffe")) for net in NETS},
     "accuracy": (training_peers.time_to_accuracy, ("torch_python",)),
     "memory": (training_peers.memory, ("torch_python",)),
     "torch_client": (training_peers.torch_client, ("torch_python",)),
-    "wire": (measure_wire, ("ps_lite",)),
+    "wire": (
+        partial(ps_lite.beside_ps_lite, (ps_lite.SMALL, ps_lite.LENET, ps_lite.LARGE)),
+        ("ps_lite",),
+    ),
+    "sparse": (partial(ps_lite.beside_ps_lite, (ps_lite.SPARSE,)), ("ps_lite",)),
+    "wire_scale": (ps_lite.scale, ()),
+    "wire_safety": (ps_lite.safety, ()),
     **{f"overhead_{net}": (partial(own_costs.overhead, net), ()) for net in NETS},
     "growth": (own_costs.growth, ()),
     "rest": (own_costs.start_and_rest, ()),

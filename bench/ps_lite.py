@@ -1,30 +1,24 @@
-#!/usr/bin/env python3
-"""Measures push-pull beside ps-lite, and what encryption, a replica and size cost.
+"""Push-pull beside ps-lite, and what many workers, encryption, a replica and size cost.
 
-Point it at a copy of ps-lite that you have built, with its `include` folder and its `libps.a`. It
-compiles ps_lite.cpp against that, finds ps-lite's fastest settings for each work, and then runs
-the two programs in turn.
+ps-lite is a copy that the user has built, with its `include` folder and its `libps.a`. ps_lite.cpp
+is compiled against that, and each work first gets a search for ps-lite's fastest settings.
 """
 
-import argparse
 import json
 import os
 import socket
-import statistics
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import fashion
+from peer_report import Row
+from training_peers import Setup
 
 SECONDS = 0.6
 WIDTH, TABLE_ROWS = 64, 1_000_000
 TRUSTED_TCP = ("--transport=tcp", "--trusted-network")
 
-Row = dict[str, Any]
 Figures = dict[str, float]
 
 
@@ -54,7 +48,6 @@ SMALL = Work("Round trip of 1 KB", 1024, (1,), 0.7, None)
 LENET = Work("Push-pull of 1.7 MB", 1_724_320, (1, 2, 4, 8), 2.5, 1.1)
 LARGE = Work("Push-pull of 100 MB", 100_000_000, (25, 100, 400), 2.5, 1.25)
 SPARSE = Work("10,000 sparse rows", 10_000, (1, 2, 4, 8), 2, 1.3, is_sparse=True)
-WORKS = (SMALL, LENET, LARGE, SPARSE)
 
 
 @dataclass(frozen=True)
@@ -68,6 +61,8 @@ def compile_driver(ps_lite: Path, folder: Path) -> Path:
     if not library:
         raise SystemExit(f"{ps_lite} has no libps.a: build ps-lite first")
     driver, own_dependencies = folder / "ps_lite", ps_lite / "deps"
+    if driver.exists():
+        return driver
     command = [os.environ.get("CXX", "c++"), "-std=c++14", "-O3", "-march=native", "-pthread"]
     command += ["-isystem", str(ps_lite / "include"), f"-L{own_dependencies}/lib"]
     command += [f"-Wl,-rpath,{own_dependencies}/lib", str(Path(__file__).with_suffix(".cpp"))]
@@ -129,98 +124,68 @@ def run_ours(monsoon: Path, flags: Sequence[str], seconds: float = SECONDS) -> F
     return figures
 
 
-def new_row(work: str, against: str, unit: str, target: float | None) -> Row:
-    row = {"work": work, "against": against, "unit": unit, "target": target}
-    return row | {"lower_is_better": unit != "GB/s", "ours": [], "peer": []}
+def new_row(work: str, against: str, unit: str, target: float | None = None) -> Row:
+    return Row(
+        work=work,
+        against=against,
+        unit=unit,
+        target=target,
+        lower_is_better=unit != "GB/s",
+        ours=[],
+        peer=[],
+    )
 
 
-def beside_ps_lite(monsoon: Path, driver: Path, work: Work, repeats: int) -> list[Row]:
-    unit = "µs" if work.is_latency else "GB/s"
-    best, best_over_tcp = fastest_settings(driver, work)
-    near = new_row(f"{work.name}, one host", "ps-lite", unit, work.one_host_target)
-    far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit, work.tcp_target)
-    for _ in range(repeats):
-        for row, flags, settings in ((near, (), best), (far, TRUSTED_TCP, best_over_tcp)):
-            row["ours"].append(work.figure(run_ours(monsoon, [*work.flags(), *flags])))
-            row["peer"].append(work.figure(run_peer(driver, work, settings)))
-            row["peer_settings"] = vars(settings)
-    return [near, far]
+def beside_ps_lite(works: Sequence[Work], setup: Setup) -> list[Row]:
+    assert setup.ps_lite
+    driver, rows = compile_driver(setup.ps_lite, setup.folder), []
+    for work in works:
+        unit = "µs" if work.is_latency else "GB/s"
+        best, best_over_tcp = fastest_settings(driver, work)
+        near = new_row(f"{work.name}, one host", "ps-lite", unit, work.one_host_target)
+        far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit, work.tcp_target)
+        for _ in range(setup.repeats):
+            for row, flags, settings in ((near, (), best), (far, TRUSTED_TCP, best_over_tcp)):
+                row["ours"].append(work.figure(run_ours(setup.monsoon, [*work.flags(), *flags])))
+                row["peer"].append(work.figure(run_peer(driver, work, settings)))
+        rows += [near, far]
+    return rows
 
 
-def beside_itself(monsoon: Path, repeats: int) -> list[Row]:
-    """In these rows the peer is monsoon too."""
-    pair, crowd = ["--workers=2", "--servers=2"], ["--workers=32", "--servers=8"]
-    replicated = ["--servers=2", *TRUSTED_TCP]
-    cases = [
-        ("32 workers and 8 servers, 1.7 MB", "2 and 2", 0.8, LENET, crowd, pair),
-        ("Encrypted TCP, 1.7 MB", "trusted TCP", None, LENET, ["--transport=tcp"], TRUSTED_TCP),
-        (
-            "Encrypted TCP, 10,000 rows",
-            "trusted TCP",
-            None,
-            SPARSE,
-            ["--transport=tcp"],
-            TRUSTED_TCP,
-        ),
-        (
-            "Two replicas, trusted TCP, 1.7 MB",
-            "one",
-            None,
-            LENET,
-            [*replicated, "--replicas=2"],
-            replicated,
-        ),
-        (
-            "Two replicas, one host, 1.7 MB",
-            "one",
-            None,
-            LENET,
-            ["--servers=2", "--replicas=2"],
-            ["--servers=2"],
-        ),
-    ]
-    rows = []
-    for name, against, target, work, ours, peer in cases:
-        rows.append(new_row(name, against, "GB/s", target))
-        for _ in range(repeats):
-            for side, flags in (("ours", ours), ("peer", peer)):
-                rows[-1][side].append(work.figure(run_ours(monsoon, [*work.flags(), *flags])))
+def beside_itself(
+    setup: Setup, row: Row, work: Work, ours: Sequence[str], other: Sequence[str]
+) -> Row:
+    for _ in range(setup.repeats):
+        for samples, flags in ((row["ours"], ours), (row["peer"], other)):
+            samples.append(work.figure(run_ours(setup.monsoon, [*work.flags(), *flags])))
+    return row
+
+
+def scale(setup: Setup) -> list[Row]:
+    row = new_row("32 workers and 8 servers, 1.7 MB", "2 and 2", "GB/s", 0.8)
+    beside_itself(
+        setup, row, LENET, ["--workers=32", "--servers=8"], ["--workers=2", "--servers=2"]
+    )
     time = new_row("A round of 1,000 MB", "100 MB", "ms", 10)
     memory = new_row("Its server's peak memory", "100 MB", "MB", 10)
-    for _ in range(repeats):
-        for side, size in (("ours", 10 * LARGE.size), ("peer", LARGE.size)):
-            figures = run_ours(monsoon, ["wire", f"--bytes={size}"])
-            time[side].append(figures["p50_us"] / 1000)
-            memory[side].append(figures["server_peak_bytes"] / 1e6)
-    return [*rows, time, memory]
+    for _ in range(setup.repeats):
+        for size, times, peaks in (
+            (10 * LARGE.size, time["ours"], memory["ours"]),
+            (LARGE.size, time["peer"], memory["peer"]),
+        ):
+            figures = run_ours(setup.monsoon, ["wire", f"--bytes={size}"])
+            times.append(figures["p50_us"] / 1000)
+            peaks.append(figures["server_peak_bytes"] / 1e6)
+    return [row, time, memory]
 
 
-def measure(monsoon: Path, ps_lite: Path, repeats: int) -> list[Row]:
-    """Each row has the samples of both sides; its `target` is for the ratio of their medians."""
-    with tempfile.TemporaryDirectory() as folder:
-        driver = compile_driver(ps_lite, Path(folder))
-        rows = [row for work in WORKS for row in beside_ps_lite(monsoon, driver, work, repeats)]
-    return rows + beside_itself(monsoon, repeats)
-
-
-def show(rows: Sequence[Row]) -> None:
-    for row in rows:
-        ours, peer = statistics.median(row["ours"]), statistics.median(row["peer"])
-        target = f" (target {row['target']})" if row["target"] else ""
-        print(
-            f"{row['work']}: {ours:.4g} {row['unit']}; {row['against']}: {peer:.4g};"
-            f" ratio {ours / peer:.2f}{target}"
-        )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ps_lite", type=fashion.absolute)
-    parser.add_argument("--repeats", type=int, default=5)
-    fashion.add_program_argument(parser)
-    arguments = parser.parse_args()
-    show(measure(arguments.monsoon, arguments.ps_lite, arguments.repeats))
-
-
-if __name__ == "__main__":
-    main()
+def safety(setup: Setup) -> list[Row]:
+    rows = []
+    for work in (LENET, SPARSE):
+        row = new_row(f"{work.name}, encrypted TCP", "trusted TCP", "GB/s")
+        rows.append(beside_itself(setup, row, work, ["--transport=tcp"], TRUSTED_TCP))
+    for name, path in (("one host", ()), ("trusted TCP", TRUSTED_TCP)):
+        row = new_row(f"{LENET.name}, two replicas, {name}", "one replica", "GB/s")
+        flags = ["--servers=2", *path]
+        rows.append(beside_itself(setup, row, LENET, [*flags, "--replicas=2"], flags))
+    return rows
