@@ -102,9 +102,9 @@ static struct mn_lane *find_lane(struct mn_row_server *server, const struct mn_r
     return latest;
 }
 
-static bool wants_from(const struct mn_row_pull *pull, const struct mn_row_server *server) {
+static bool wants_from(const struct mn_row_pull *pull, uint64_t slices) {
     for (size_t i = pull->unsent_count; i-- > 0;)
-        if (server->slices >> pull->unsent[i].slice & 1) return true;
+        if (slices >> pull->unsent[i].slice & 1) return true;
     return false;
 }
 
@@ -136,8 +136,8 @@ static struct mn_shared_pull shared_part(const struct mn_rows *rows,
 }
 
 static void send_pull(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
-                      struct mn_row_pull *pull, struct mn_outbox *outbox) {
-    size_t bytes = fill_lane(lane, pull, server->slices) * sizeof(uint64_t);
+                      struct mn_row_pull *pull, uint64_t slices, struct mn_outbox *outbox) {
+    size_t bytes = fill_lane(lane, pull, slices) * sizeof(uint64_t);
     lane->is_shared = server->is_shared && !pull->is_scan;
     struct mn_letter frame = {0};
     if (!lane->is_shared)
@@ -168,11 +168,10 @@ void mn_rows_flush_pulls(struct mn_rows *rows, struct mn_row_server *server,
                          struct mn_outbox *outbox) {
     for (size_t i = 0; i < rows->pull_count; i++) {
         struct mn_row_pull *pull = rows->pulls[i];
-        bool would_overtake =
-            pull->earlier_batch == rows->batch_number && rows->unacknowledged & server->slices;
-        if (pull->is_obsolete || would_overtake) continue;
-        for (struct mn_lane *lane; wants_from(pull, server) && (lane = find_lane(server, pull));)
-            send_pull(rows, server, lane, pull, outbox);
+        uint64_t slices = pull->is_obsolete ? 0 : server->slices;
+        if (pull->earlier_batch == rows->batch_number) slices &= ~rows->unacknowledged;
+        for (struct mn_lane *lane; wants_from(pull, slices) && (lane = find_lane(server, pull));)
+            send_pull(rows, server, lane, pull, slices, outbox);
     }
 }
 

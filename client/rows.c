@@ -7,9 +7,6 @@
 #include "base/memory.h"
 #include "client/row_parts.h"
 
-/* Enough to be worth a message, and little enough for the server to stay responsive. */
-enum { SHARED_BATCH_BYTES = 4 << 20 };
-
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->config = *config;
@@ -175,8 +172,8 @@ static void fill_lane(struct mn_rows *rows, const struct mn_row_server *server,
         uint32_t slice = mn_take_slice(&left);
         const struct mn_row_payload *payload = &rows->batch.payloads[slice];
         bool is_shared = server->is_shared && !payload->spilled;
-        size_t most = is_shared ? SHARED_BATCH_BYTES : MN_BATCH_BYTES;
-        if (lane->slices && (is_shared != lane->is_shared || lane->bytes + payload->bytes > most))
+        if (lane->slices &&
+            (is_shared != lane->is_shared || lane->bytes + payload->bytes > MN_BATCH_BYTES))
             break;
         lane->is_shared = is_shared;
         lane->slices |= UINT64_C(1) << slice;

@@ -80,9 +80,17 @@ static void *open_socket(struct mn_channel *channel, int type, const struct mn_a
     return socket;
 }
 
+/* Each frame is a block from malloc. glibc keeps free memory up to twice the largest block that it
+ * has seen freed; with less than the frames in flight, each would be faulted in afresh. */
+static void keep_frames_mapped(void) {
+    void *volatile block = malloc((size_t)2 * MN_MAX_FRAME_BYTES);
+    free(block);
+}
+
 int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
                    struct mn_error *err) {
     struct mn_channel *channel = mn_alloc(1, sizeof *channel);
+    keep_frames_mapped();
     channel->cluster = *cluster;
     channel->decoder = mn_decoder_new();
     channel->items = mn_alloc(OTHER_ITEMS, sizeof *channel->items);
