@@ -104,7 +104,10 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
-    channel->shortcuts = mn_shortcuts_new(channel->id, channel->routing_mask);
+    struct mn_cluster tasks =
+        cluster->rights == MN_RIGHTS_MEMBER ? mn_cluster_for_tasks(cluster) : *cluster;
+    channel->shortcuts = mn_shortcuts_new((struct mn_shortcuts_config){
+        channel->id, channel->routing_mask, mn_cluster_secret_number(&tasks)});
     *out = channel;
     return MN_OK;
 }

@@ -17,17 +17,17 @@
 enum { MOST_HEADER_BYTES = 32768, MOST_READY = 64, RETRY_MS = 5000 };
 
 struct line {
-    uint64_t peer; /* 0 until a caller has said who it is */
-    int fd;        /* -1 after a vain call */
-    int64_t called_ms;
+    uint64_t peer;     /* 0 until a caller has said who it is */
+    int fd;            /* -1 after a vain call */
+    int64_t called_ms; /* 0 if the peer has called us */
 };
 
 struct hello {
-    uint64_t id, secret;
+    uint64_t routing_id, secret;
 };
 
 struct mn_shortcuts {
-    struct hello own;
+    struct mn_shortcuts_config own;
     int epoll, listener;
     struct line *lines;
     size_t line_count;
@@ -36,9 +36,9 @@ struct mn_shortcuts {
     uint8_t header[MOST_HEADER_BYTES];
 };
 
-struct mn_shortcuts *mn_shortcuts_new(uint64_t own_id, uint64_t secret) {
+struct mn_shortcuts *mn_shortcuts_new(struct mn_shortcuts_config config) {
     struct mn_shortcuts *shortcuts = mn_alloc(1, sizeof *shortcuts);
-    shortcuts->own = (struct hello){own_id, secret};
+    shortcuts->own = config;
     shortcuts->epoll = shortcuts->listener = -1;
     return shortcuts;
 }
@@ -100,10 +100,10 @@ void mn_shortcuts_listen(struct mn_shortcuts *shortcuts) {
 static struct line *call(struct mn_shortcuts *shortcuts, uint64_t server) {
     struct sockaddr_un name;
     socklen_t size = name_for(server, &name);
+    struct hello hello = {shortcuts->own.id ^ shortcuts->own.routing_mask, shortcuts->own.secret};
     int fd = open_socket();
     if (fd >= 0 && !(connect(fd, (struct sockaddr *)&name, size) == 0 && is_same_user(fd) &&
-                     send(fd, &shortcuts->own, sizeof shortcuts->own, MSG_NOSIGNAL) > 0 &&
-                     watch(shortcuts, fd))) {
+                     send(fd, &hello, sizeof hello, MSG_NOSIGNAL) > 0 && watch(shortcuts, fd))) {
         close(fd);
         fd = -1;
     }
@@ -155,8 +155,8 @@ static void answer_call(struct mn_shortcuts *shortcuts) {
 static bool take_hello(struct mn_shortcuts *shortcuts, struct line *line, size_t size) {
     struct hello hello;
     memcpy(&hello, shortcuts->header, sizeof hello);
-    line->peer = hello.id;
-    return size == sizeof hello && hello.id > MN_SCHEDULER &&
+    line->peer = hello.routing_id ^ shortcuts->own.routing_mask;
+    return size == sizeof hello && line->peer > MN_SCHEDULER &&
            sodium_memcmp(&hello.secret, &shortcuts->own.secret, sizeof hello.secret) == 0;
 }
 
@@ -168,7 +168,12 @@ static bool read_line(struct mn_shortcuts *shortcuts, struct line *line,
         *header = (struct mn_near_header){line->peer, shortcuts->header, (size_t)size};
         return true;
     }
-    if (size <= 0 || !take_hello(shortcuts, line, (size_t)size)) hang_up(shortcuts, line);
+    if (size > 0 && take_hello(shortcuts, line, (size_t)size)) return false;
+    /* What a server has dropped is sent again the usual way, in case it would drop that too. */
+    struct line vain = {line->peer, -1, mn_now_ms()};
+    bool is_ours = line->called_ms != 0;
+    hang_up(shortcuts, line);
+    if (is_ours) MN_APPEND(shortcuts->lines, shortcuts->line_count, vain);
     return false;
 }
 

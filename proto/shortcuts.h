@@ -8,8 +8,12 @@
 
 struct mn_shortcuts;
 
-/* `secret` is known only within the cluster. */
-struct mn_shortcuts *mn_shortcuts_new(uint64_t own_id, uint64_t secret);
+/* A peer gets the id that it has on the usual way, where both ends apply their `routing_mask`.
+ * `secret` is known to all members and tasks of the cluster. */
+struct mn_shortcuts_config {
+    uint64_t id, routing_mask, secret;
+};
+struct mn_shortcuts *mn_shortcuts_new(struct mn_shortcuts_config config);
 void mn_shortcuts_free(struct mn_shortcuts *shortcuts);
 
 /* For a server. If the system refuses, there are just no shortcuts. */
