@@ -34,6 +34,8 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
          .repeated = &flags->overrides},
         {"shuffle", NULL, "Read the records in a new order each epoch",
          .present = &training->shuffle},
+        {"table", "LAYER", "Keep an Embed layer's weights in a sparse table; may be repeated",
+         .repeated = &flags->tables},
         {"workers", "N", "Tasks that compute gradients (default 1)", .integer = &workers,
          .least = &least_workers, .min = 1, .max = MN_MAX_WORKERS},
         {"servers", "M", "Servers that hold the weights (default 1)", .integer = &servers,
@@ -79,6 +81,8 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
     }
     training->overrides = flags->overrides.items;
     training->override_count = flags->overrides.count;
+    training->tables = flags->tables.items;
+    training->table_count = flags->tables.count;
     training->default_seed = (uint64_t)seed;
     flags->threads = threads;
     training->is_sync = is_sync;
@@ -107,5 +111,6 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
 
 void mn_train_flags_release(struct mn_train_flags *flags) {
     free(flags->overrides.items);
+    free(flags->tables.items);
     free(flags->words.items);
 }

@@ -13,7 +13,7 @@ struct mn_train_flags {
 
     int64_t threads; /* as given, or 0 */
 
-    struct mn_words overrides;
+    struct mn_words tables, overrides;
     char max_iter_override[32];
 };
 

@@ -1,11 +1,9 @@
 /* Embed and BatchReindex: rows picked by a blob of indexes. */
 #include "worker/layers/common.h"
 
-static struct mn_tensor pick_rows(struct mn_layer *layer, struct mn_tensor rows,
-                                  struct mn_tensor indexes) {
+static void check_indexes(struct mn_layer *layer, struct mn_tensor rows, struct mn_tensor indexes) {
     mn_layer_check_indexes(layer, indexes,
                            (struct mn_index_range){.limit = rows.shape.dims[0], .noun = "index"});
-    return mn_gather(layer->graph, rows, indexes);
 }
 
 static int plan_embed(struct mn_layer *layer, struct mn_error *err) {
@@ -19,7 +17,11 @@ static int plan_embed(struct mn_layer *layer, struct mn_error *err) {
     MN_TRY(mn_check_size(&shape, err));
     MN_TRY(mn_layer_param(layer, MN_SHAPE(settings->input_dim, settings->num_output),
                           settings->weight_filler, 0, &table, err));
-    struct mn_tensor y = pick_rows(layer, table, layer->bottoms[0]);
+    check_indexes(layer, table, layer->bottoms[0]);
+    int64_t count = (int64_t)mn_shape_count(&layer->bottoms[0].shape);
+    struct mn_tensor y = mn_layer_has_table(layer)
+                             ? mn_layer_look_up(layer, MN_SHAPE(count, settings->num_output))
+                             : mn_gather(graph, table, layer->bottoms[0]);
     if (settings->bias_term) {
         MN_TRY(mn_layer_param(layer, MN_SHAPE(settings->num_output), settings->bias_filler, 0,
                               &bias, err));
@@ -36,7 +38,9 @@ static int plan_batch_reindex(struct mn_layer *layer, struct mn_error *err) {
     shape.dims[0] = layer->bottoms[1].shape.dims[0];
     MN_TRY(mn_check_size(&shape, err));
     struct mn_tensor samples = mn_as_rows(layer->graph, layer->bottoms[0], 1);
-    layer->tops[0] = mn_reshape(layer->graph, pick_rows(layer, samples, layer->bottoms[1]), shape);
+    check_indexes(layer, samples, layer->bottoms[1]);
+    layer->tops[0] =
+        mn_reshape(layer->graph, mn_gather(layer->graph, samples, layer->bottoms[1]), shape);
     return MN_OK;
 }
 

@@ -53,6 +53,11 @@ int mn_layer_statistic(struct mn_layer *layer, struct mn_shape shape, struct mn_
 void mn_layer_update_statistic(struct mn_layer *layer, struct mn_tensor statistic, float keep,
                                struct mn_term *term);
 
+/* For an Embed layer that has declared its weights: whether they are a table, and if so, the rows
+ * that its bottom names, as [indexes, width]. */
+bool mn_layer_has_table(const struct mn_layer *layer);
+struct mn_tensor mn_layer_look_up(struct mn_layer *layer, struct mn_shape shape);
+
 /* Makes a value outside the range an error, which names the record if a feed read it. */
 void mn_layer_check_indexes(struct mn_layer *layer, struct mn_tensor indexes,
                             struct mn_index_range range);

@@ -17,6 +17,7 @@ void mn_net_free(struct mn_net *net) {
     for (size_t i = 0; i < net->source_count; i++) mn_feed_free(net->sources[i].feed);
     for (size_t i = 0; i < net->description->n_layer; i++) free(net->top_shapes[i]);
     mn_sinks_free(net->sinks);
+    mn_lookups_free(net->lookups);
     mn_params_clear(&net->params);
     free(net->graph.hosts);
     mn_graph_clear(&net->graph);
@@ -111,7 +112,8 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
         if (!net->inputs[net->named_inputs[i].input])
             net->inputs[net->named_inputs[i].input] = next;
     net->device = device;
-    return mn_net_load(net, err);
+    MN_TRY(mn_net_load(net, err));
+    return mn_lookups_prepare(net, device, err);
 }
 
 void mn_net_unload(struct mn_net *net) {
@@ -173,6 +175,7 @@ static const void *const *take_upcoming_after_pushes(void *context, uint64_t *ba
 }
 
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err) {
+    MN_TRY(mn_lookups_fetch(net, pass->batch, err));
     MN_TRY(take_batch(net, pass->batch, err));
     struct mn_step step = {
         .batch = pass->batch,
@@ -186,8 +189,9 @@ int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, stru
         .same_weights = pass->same_weights,
         .upcoming_context = net,
     };
-    /* What the user will put in an Input blob cannot be known ahead. */
-    if (net->has_upcoming && net->upcoming_batch != pass->batch && net->named_input_count == 0)
+    /* What the user will put in an Input blob, or the servers in a table, cannot be known ahead. */
+    if (net->has_upcoming && net->upcoming_batch != pass->batch && net->named_input_count == 0 &&
+        !net->lookups)
         step.take_upcoming = pass->on_gradient ? take_upcoming_after_pushes : take_upcoming;
     net->has_upcoming = false;
     struct mn_fault fault = {0};

@@ -26,6 +26,9 @@ struct mn_net_config {
     int64_t input_rows;
     const char *const *resized_inputs;
     size_t resized_input_count;
+    /* Embed layers whose weights are tables (see lookups.h). Their arrays are never touched. */
+    const char *const *tables;
+    size_t table_count;
     const char *sink_folder; /* if set, takes the files of HDF5Output layers, by their names */
     bool unfused;            /* keep each layer's ops apart, to test the fusions */
 };

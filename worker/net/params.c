@@ -12,6 +12,17 @@ static struct mn_param_owner *owner_of(const struct mn_layer *layer) {
     return &layer->net->params.owners[layer->graph->layer];
 }
 
+static bool is_embedding(const struct mn_layer *layer) {
+    return owner_of(layer)->blob_count == 0 && strcmp(layer->spec->type, "Embed") == 0;
+}
+
+static bool is_named_table(const struct mn_layer *layer) {
+    const struct mn_net_config *config = &layer->net->config;
+    for (size_t i = 0; is_embedding(layer) && i < config->table_count; i++)
+        if (strcmp(config->tables[i], layer->spec->name) == 0) return true;
+    return false;
+}
+
 static size_t add_param(struct mn_layer *layer, struct mn_shape shape, const char *shared_name) {
     struct mn_params *params = &layer->net->params;
     size_t index = params->table.param_count++, count = index + 1;
@@ -23,7 +34,9 @@ static size_t add_param(struct mn_layer *layer, struct mn_shape shape, const cha
                                              .shape = shape,
                                              .lr_mult = 1,
                                              .decay_mult = 1,
-                                             .keep = 1};
+                                             .keep = 1,
+                                             .is_table = is_named_table(layer)};
+    if (params->items[index].is_table) shape = MN_SHAPE(1); /* no op uses these buffers */
     params->origins[index] = (struct mn_param_origin){.shared_name = shared_name};
     struct mn_param_buffers *buffers = &params->buffers[index];
     buffers->weights = mn_new_buffer(layer->graph, MN_BUFFER_WEIGHTS, mn_tensor_row_major(&shape));
@@ -90,6 +103,12 @@ int mn_layer_param(struct mn_layer *layer, struct mn_shape shape,
     MN_TRY(mn_filler_resolve(filler, fallback, &shape, &resolved, err));
     if (find_shared(params, name, &index)) {
         MN_TRY(check_sharing(spec, &params->items[index], &shape, err));
+        const struct mn_param *shared = &params->items[index];
+        if (shared->is_table && !(is_embedding(layer) && mn_shape_equal(&shape, &shared->shape)))
+            return mn_fail(err, MN_EINVAL,
+                           "cannot share \"%s\": it is a table, which only Embed layers of the "
+                           "same size can read",
+                           name);
     } else {
         index = add_param(layer, shape, name);
         params->origins[index].filler = resolved;

@@ -56,6 +56,7 @@ struct mn_net {
     struct mn_source *sources;
     size_t source_count;
     struct mn_sink *sinks;
+    struct mn_lookups *lookups; /* NULL without tables */
     struct mn_named_input *named_inputs;
     size_t named_input_count;
     size_t batch_size;
@@ -87,6 +88,21 @@ int mn_sources_take(struct mn_net *net, uint64_t batch, struct mn_error *err);
 /* Appends the last pass to the file of each HDF5Output layer. */
 int mn_sinks_write(struct mn_net *net, struct mn_error *err);
 void mn_sinks_free(struct mn_sink *sinks);
+
+/* Plans the index net of `net`: the marked layers, and a copy of the bottom of each lookup. */
+int mn_net_plan_indexes(const struct mn_net *net, const struct mn_net_config *config,
+                        const bool *is_needed, struct mn_net **out, struct mn_error *err);
+bool mn_lookups_include(const struct mn_net *net, size_t layer);
+void mn_lookups_keep_indexes(const struct mn_net *net, struct mn_net *index_net, size_t layer,
+                             struct mn_tensor indexes);
+struct mn_param_buffers mn_lookups_buffers(const struct mn_net *net, size_t index);
+
+/* These do nothing for a net without lookups. */
+int mn_lookups_plan(struct mn_net *net, struct mn_error *err);
+int mn_lookups_prepare(struct mn_net *net, struct mn_device *device, struct mn_error *err);
+int mn_lookups_fetch(struct mn_net *net, uint64_t batch, struct mn_error *err);
+struct mn_net *mn_lookups_index_net(const struct mn_net *net);
+void mn_lookups_free(struct mn_lookups *lookups);
 
 static inline int mn_net_blame(const struct mn_net *net, size_t layer, struct mn_error *err) {
     mn_net_spec_blame(net->spec, net->description->layer[layer], err);

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/layers/layers.h"
+#include "worker/net/lookups.h"
 #include "worker/net/parts.h"
 
 /* Keeps the layers' draws apart from the fillers' and the feeds'. */
@@ -166,6 +167,18 @@ static int keep_blobs(struct mn_net *net, struct mn_error *err) {
     return MN_OK;
 }
 
+/* The rows of a lookup are learned as a parameter is. */
+static void add_backward(struct mn_net *net) {
+    size_t param_count = net->params.table.param_count,
+           count = param_count + mn_net_lookup_count(net);
+    struct mn_param_buffers *buffers = mn_alloc(count, sizeof *buffers);
+    for (size_t i = 0; i < count; i++)
+        buffers[i] =
+            i < param_count ? net->params.buffers[i] : mn_lookups_buffers(net, i - param_count);
+    mn_add_backward(&net->graph, net->loss, buffers, count);
+    free(buffers);
+}
+
 static int compile(struct mn_net *net, struct mn_error *err) {
     struct mn_graph *graph = &net->graph;
     struct mn_params *params = &net->params;
@@ -181,7 +194,7 @@ static int compile(struct mn_net *net, struct mn_error *err) {
     for (size_t i = 0; i < param_count; i++)
         params->buffers[i].is_learned =
             params->items[i].lr_mult != 0 || net->description->force_backward;
-    if (net->config.backward) mn_add_backward(graph, net->loss, params->buffers, param_count);
+    if (net->config.backward) add_backward(net);
     mn_prune(graph);
     if (!net->config.unfused) mn_fuse_maps(graph);
     if (net->config.backward) mn_mark_gradients(graph, params->buffers, param_count);
@@ -191,7 +204,11 @@ static int compile(struct mn_net *net, struct mn_error *err) {
     return graph_status(graph, err);
 }
 
-static int plan(struct mn_net *net, struct mn_error *err) {
+static struct mn_net *begin(const struct mn_net_spec *spec, const struct mn_net_config *config) {
+    struct mn_net *net = mn_alloc(1, sizeof *net);
+    net->spec = spec;
+    net->description = mn_net_spec_net(spec);
+    net->config = *config;
     size_t count = net->description->n_layer;
     mn_graph_init(&net->graph);
     net->graph.program.layer_names = net->layer_names = mn_alloc(count, sizeof *net->layer_names);
@@ -205,23 +222,38 @@ static int plan(struct mn_net *net, struct mn_error *err) {
         .owners = net->params.owners,
     };
     net->loss = mn_new_buffer(&net->graph, MN_BUFFER_OUTPUT, MN_NO_TENSOR);
-    for (size_t i = 0; i < count; i++)
-        if (plan_layer(net, i, err) != MN_OK) return mn_net_blame(net, i, err);
-    int code = compile(net, err);
-    if (code != MN_OK) mn_error_prefix(err, "%s", mn_net_spec_path(net->spec));
-    return code;
+    return net;
 }
 
-int mn_net_plan(const struct mn_net_spec *spec, const struct mn_net_config *config,
-                struct mn_net **out, struct mn_error *err) {
-    struct mn_net *net = mn_alloc(1, sizeof *net);
-    net->spec = spec;
-    net->description = mn_net_spec_net(spec);
-    net->config = *config;
-    int code = plan(net, err);
+static int finish(struct mn_net *net, int code, struct mn_net **out, struct mn_error *err) {
+    if (code == MN_OK && (code = compile(net, err)) != MN_OK)
+        mn_error_prefix(err, "%s", mn_net_spec_path(net->spec));
+    if (code == MN_OK) code = mn_lookups_plan(net, err);
     if (code == MN_OK)
         *out = net;
     else
         mn_net_free(net);
     return code;
+}
+
+int mn_net_plan(const struct mn_net_spec *spec, const struct mn_net_config *config,
+                struct mn_net **out, struct mn_error *err) {
+    struct mn_net *net = begin(spec, config);
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < net->description->n_layer; i++)
+        if (plan_layer(net, i, err) != MN_OK) code = mn_net_blame(net, i, err);
+    return finish(net, code, out, err);
+}
+
+int mn_net_plan_indexes(const struct mn_net *net, const struct mn_net_config *config,
+                        const bool *is_needed, struct mn_net **out, struct mn_error *err) {
+    struct mn_net *part = begin(net->spec, config);
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < net->description->n_layer; i++) {
+        if (is_needed[i] && plan_layer(part, i, err) != MN_OK) code = mn_net_blame(part, i, err);
+        if (!mn_lookups_include(net, i)) continue;
+        const struct mn_blob *indexes = find_blob(part, net->description->layer[i]->bottom[0]);
+        mn_lookups_keep_indexes(net, part, i, indexes->tensor);
+    }
+    return finish(part, code, out, err);
 }

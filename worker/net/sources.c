@@ -120,6 +120,7 @@ int mn_net_check_data(struct mn_net *net, struct mn_error *err) {
 void mn_net_prefetch(struct mn_net *net, uint64_t batch) {
     net->upcoming_batch = batch;
     net->has_upcoming = true;
+    if (net->lookups) mn_net_prefetch(mn_lookups_index_net(net), batch);
     for (size_t i = 0; i < net->source_count; i++) mn_feed_prefetch(net->sources[i].feed, batch);
 }
 

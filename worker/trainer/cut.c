@@ -7,8 +7,9 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/caffe/model_file.h"
-#include "worker/trainer/parts.h"
+#include "worker/task/view.h"
 #include "worker/trainer/summary.h"
+#include "worker/trainer/whole_model.h"
 
 enum { SHOWN_VALUES = 10 };
 
@@ -17,6 +18,7 @@ static int check_weights(const struct mn_trainer *trainer, uint64_t iteration,
                          struct mn_error *err) {
     const struct mn_param_table *table = trainer->training->params;
     for (size_t i = 0; i < table->param_count; i++) {
+        if (table->params[i].is_table) continue;
         size_t count = mn_shape_count(&table->params[i].shape), finite = 0;
         for (size_t j = 0; j < count; j++) finite += isfinite(trainer->weights[i][j]) != 0;
         if (finite < count)
@@ -28,26 +30,41 @@ static int check_weights(const struct mn_trainer *trainer, uint64_t iteration,
     return MN_OK;
 }
 
+static int write_snapshot(const struct mn_training *training, const struct mn_whole_model *model,
+                          const struct mn_solver_state *state, const char *state_path,
+                          struct mn_error *err) {
+    /* The model goes first, so that no state file names a model that is missing. */
+    MN_TRY(mn_model_save(state->model_path, training->params, model->weights, err));
+    return mn_solver_state_save(state_path, training->params, monsoon_state_count(training->method),
+                                model->history, state, err);
+}
+
+/* Leaves the last weights for the job's later steps, if it has any. */
+static int hand_off(struct mn_trainer *trainer, struct mn_error *err) {
+    if (!mn_task_handoff_folder()) return MN_OK;
+    char *path = mn_format("%s/model.caffemodel", mn_task_handoff_folder());
+    struct mn_whole_model model;
+    int code = mn_whole_model_open(trainer, false, &model, err);
+    if (code == MN_OK) code = mn_whole_model_read_tables(trainer, &model, err);
+    if (code == MN_OK) code = mn_model_save(path, trainer->training->params, model.weights, err);
+    mn_whole_model_release(trainer, &model);
+    free(path);
+    return code;
+}
+
 static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *model_path,
                          const char *state_path, struct mn_error *err) {
     const struct mn_training *training = trainer->training;
-    int code;
-    while ((code = monsoon_pull_state(trainer->session, MN_TRAINER_WAIT_MS)) == MONSOON_ETIMEOUT)
-        continue;
-    MN_TRY(mn_trainer_check(trainer, code, err));
-
-    /* The model goes first, so that no state file names a model that is missing. */
-    MN_TRY(mn_model_save(model_path, training->params, trainer->weights, err));
+    MN_TRY(mn_trainer_check(trainer, monsoon_pull_state(trainer->session, MONSOON_FOREVER), err));
     struct mn_solver_state state = {
         (int64_t)iteration,
         mn_schedule_current_step(training->settings, training->origin, (int64_t)iteration),
         model_path};
-    float **history;
-    code = mn_trainer_history(trainer, &history, err);
-    if (code == MN_OK)
-        code = mn_solver_state_save(state_path, training->params,
-                                    monsoon_state_count(training->method), history, &state, err);
-    free(history);
+    struct mn_whole_model model;
+    int code = mn_whole_model_open(trainer, true, &model, err);
+    if (code == MN_OK) code = mn_whole_model_read_tables(trainer, &model, err);
+    if (code == MN_OK) code = write_snapshot(training, &model, &state, state_path, err);
+    mn_whole_model_release(trainer, &model);
     if (code == MN_OK) code = mn_training_deliver(trainer->training, err);
     char *shown = mn_training_show_output(training, model_path);
     if (code == MN_OK) mn_trainer_note(trainer, "Snapshot %s", shown);
@@ -146,8 +163,7 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     int code = saves ? save_snapshot(trainer, iteration, model_path, state_path, err) : MN_OK;
     if (code == MN_OK && tests) code = run_tests(trainer, iteration, results, err);
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
-    if (code == MN_OK && work->is_last_cut)
-        code = mn_training_hand_off(training, trainer->weights, err);
+    if (code == MN_OK && work->is_last_cut) code = hand_off(trainer, err);
     if (code == MN_OK && work->is_last_cut) code = mn_training_deliver(trainer->training, err);
     if (code == MN_OK)
         code = mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);

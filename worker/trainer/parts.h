@@ -13,6 +13,7 @@ struct mn_trainer {
     /* For each parameter, where the device itself delivers its gradient encoded, or NULL. */
     void **encoded;
     bool device_clips;
+    struct monsoon_group *groups; /* one for each table */
     struct mn_recorder *recorder; /* may be NULL */
 
     float *recent_losses; /* a ring of average_loss, for the display */
@@ -26,9 +27,6 @@ enum { MN_TRAINER_WAIT_MS = 30000 };
 /* Passes on the code of a client call, with the session's error if it failed. */
 int mn_trainer_check(const struct mn_trainer *trainer, int code, struct mn_error *err);
 void mn_trainer_note(struct mn_trainer *trainer, const char *format, ...) MN_PRINTF(2, 3);
-
-/* The optimizer's state, indexed as a .solverstate's history. Free the array. */
-int mn_trainer_history(struct mn_trainer *trainer, float ***history, struct mn_error *err);
 
 /* Says what the job runs on, and what is done to keep it stable. */
 void mn_trainer_introduce(struct mn_trainer *trainer);

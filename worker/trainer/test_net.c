@@ -16,7 +16,9 @@ struct mn_test_net {
 };
 
 static int share_layer(struct mn_test_net *test_net, const struct mn_param_owner *layer,
-                       const struct mn_param_owner *trained, struct mn_error *err) {
+                       const struct mn_param_owner *trained, const struct mn_param *trained_params,
+                       struct mn_error *err) {
+    const struct mn_param *own_params = mn_net_params(test_net->net)->params;
     if (layer->blob_count != trained->blob_count)
         return mn_fail(err, MN_EINVAL, "has %zu blobs in the TEST net and %zu in the TRAIN net",
                        layer->blob_count, trained->blob_count);
@@ -25,6 +27,9 @@ static int share_layer(struct mn_test_net *test_net, const struct mn_param_owner
             return mn_fail(err, MN_EINVAL, "blob %zu is %s in the TEST net and %s in the TRAIN net",
                            i, mn_shape_text(&layer->shapes[i]).text,
                            mn_shape_text(&trained->shapes[i]).text);
+        if (own_params[layer->params[i]].is_table != trained_params[trained->params[i]].is_table)
+            return mn_fail(err, MN_EINVAL,
+                           "blob %zu is a table in only one of the TRAIN and TEST nets", i);
         test_net->trained_params[layer->params[i]] = trained->params[i];
     }
     return MN_OK;
@@ -41,7 +46,7 @@ static int share_layers(struct mn_test_net *test_net, const struct mn_net_spec *
             const struct mn_param_owner *other = &trained->owners[j];
             if (other->blob_count == 0 || strcmp(layer->layer->name, other->layer->name) != 0)
                 continue;
-            if (share_layer(test_net, layer, other, err) != MN_OK)
+            if (share_layer(test_net, layer, other, trained->params, err) != MN_OK)
                 return mn_net_spec_blame(spec, layer->layer, err);
             break;
         }
@@ -53,7 +58,15 @@ int mn_test_net_plan(const struct mn_net_spec *spec, uint64_t seed,
                      const struct mn_param_table *trained, struct mn_test_net **out,
                      struct mn_error *err) {
     struct mn_test_net *test_net = mn_alloc(1, sizeof *test_net);
-    int code = mn_net_plan(spec, &(struct mn_net_config){.seed = seed}, &test_net->net, err);
+    const char **tables = mn_alloc(trained->owner_count, sizeof *tables);
+    struct mn_net_config config = {.seed = seed, .tables = tables};
+    for (size_t i = 0; i < trained->owner_count; i++) {
+        const struct mn_param_owner *owner = &trained->owners[i];
+        if (owner->blob_count && trained->params[owner->params[0]].is_table)
+            tables[config.table_count++] = owner->layer->name;
+    }
+    int code = mn_net_plan(spec, &config, &test_net->net, err);
+    free(tables);
     if (code == MN_OK) code = share_layers(test_net, spec, trained, err);
     if (code != MN_OK) mn_test_net_free(test_net);
     *out = code == MN_OK ? test_net : NULL;
@@ -70,6 +83,10 @@ void mn_test_net_free(struct mn_test_net *test_net) {
 
 struct mn_net *mn_test_net_net(const struct mn_test_net *test_net) {
     return test_net->net;
+}
+
+size_t mn_test_net_trained_param(const struct mn_test_net *test_net, size_t param) {
+    return test_net->trained_params[param];
 }
 
 int mn_test_net_check_data(struct mn_test_net *test_net, struct mn_error *err) {

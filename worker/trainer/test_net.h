@@ -12,6 +12,9 @@ int mn_test_net_plan(const struct mn_net_spec *spec, uint64_t seed,
 void mn_test_net_free(struct mn_test_net *test_net);
 
 struct mn_net *mn_test_net_net(const struct mn_test_net *test_net);
+/* Which of the training net's parameters one of its tables is. */
+size_t mn_test_net_trained_param(const struct mn_test_net *test_net, size_t param);
+
 int mn_test_net_check_data(struct mn_test_net *test_net, struct mn_error *err);
 
 /* `trained_weights` is indexed as the training net's parameters. `weights_paths` may be NULL. */

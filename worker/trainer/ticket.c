@@ -1,10 +1,11 @@
 /* One ticket: iter_size passes, the last of which pushes each gradient as it is ready. */
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "worker/trainer/parts.h"
+#include "worker/trainer/tables.h"
 
 struct pusher {
     const struct mn_trainer *trainer;
@@ -30,8 +31,8 @@ static float square_decay_of(const struct mn_training *training) {
 static struct monsoon_step step_at(const struct mn_training *training, uint64_t iteration) {
     const Caffe__SolverParameter *settings = training->settings;
     bool is_l1 = strcmp(settings->regularization_type, "L1") == 0;
-    /* Caffe clips a limit of 0 to nothing, where the library reads 0 as no limit. */
-    float scale = settings->clip_gradients == 0 ? 0 : 1.0f / (float)settings->iter_size;
+    /* Caffe clips a limit of 0 to nothing, where the library reads 0 as no limit and no scale. */
+    float scale = settings->clip_gradients == 0 ? FLT_MIN : 1.0f / (float)settings->iter_size;
     return (struct monsoon_step){
         .rate = mn_schedule_rate(settings, training->origin, (int64_t)iteration),
         .momentum = settings->momentum,
@@ -62,6 +63,7 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
     uint64_t passes = (uint64_t)trainer->training->settings->iter_size;
     struct pusher pusher = {trainer, step_at(trainer->training, work->iteration), MONSOON_OK};
     if (trainer->device_clips) pusher.step.clip_norm = 0;
+    mn_tables_add_groups(trainer, &pusher.step);
     struct monsoon_result result = {.samples = passes * mn_net_batch_size(net)};
     int64_t earlier_wait_us = mn_net_data_wait_us(net);
     for (uint64_t i = 0; i < passes; i++) {
@@ -75,6 +77,7 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
             mn_net_prefetch(net, is_last ? work->upcoming_ticket * passes : pass.batch + 1);
         float loss;
         MN_TRY(mn_recorder_run(trainer->recorder, net, &pass, &loss, err));
+        if (isfinite(loss)) MN_TRY(mn_tables_push(trainer, &pusher.step, err));
         result.loss += loss / (float)passes;
     }
     result.data_seconds = (double)(mn_net_data_wait_us(net) - earlier_wait_us) / 1e6;

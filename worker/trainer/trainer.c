@@ -10,7 +10,8 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "worker/caffe/model_file.h"
-#include "worker/trainer/parts.h"
+#include "worker/trainer/tables.h"
+#include "worker/trainer/whole_model.h"
 
 int mn_trainer_check(const struct mn_trainer *trainer, int code, struct mn_error *err) {
     if (code != MONSOON_OK) mn_error_set(err, code, "%s", monsoon_error(trainer->session));
@@ -26,18 +27,9 @@ void mn_trainer_note(struct mn_trainer *trainer, const char *format, ...) {
     monsoon_note(trainer->session, line);
 }
 
-int mn_trainer_history(struct mn_trainer *trainer, float ***history, struct mn_error *err) {
-    size_t count = trainer->training->params->param_count;
-    size_t total = monsoon_state_count(trainer->training->method) * count;
-    *history = mn_alloc(total, sizeof **history);
-    for (size_t i = 0; i < total; i++)
-        if (!((*history)[i] = monsoon_state(trainer->session, i % count, i / count)))
-            return mn_trainer_check(trainer, MONSOON_ENOMEM, err);
-    return MN_OK;
-}
-
 static enum monsoon_rule rule_for(const struct mn_training *training,
                                   const struct mn_param *param) {
+    if (param->is_table) return MONSOON_FROZEN;
     if (param->is_statistic) return MONSOON_RUNNING;
     if (param->lr_mult != 0) return MONSOON_LEARNED;
     /* Caffe's adaptive solvers keep a history of a frozen blob's decay, which a snapshot shows. */
@@ -62,10 +54,13 @@ static int declare(struct mn_trainer *trainer, struct mn_error *err) {
             .keep = param->is_statistic ? powf(param->keep, (float)settings->iter_size) : 0,
             .shape = (const uint64_t *)param->shape.dims,
             .dimension_count = (size_t)param->shape.rank};
+        /* One value stands in for a table, so that tensors are numbered as parameters. */
+        if (param->is_table) tensor.count = 1, tensor.dimension_count = 0;
         int code = monsoon_declare(trainer->session, &tensor, NULL);
         free(name);
         MN_TRY(mn_trainer_check(trainer, code, err));
     }
+    MN_TRY(mn_tables_declare(trainer, err));
     uint64_t first = (uint64_t)training->origin.iteration;
     uint64_t test_interval = training->test_net_count ? (uint64_t)settings->test_interval : 0;
     uint64_t periods[] = {test_interval, (uint64_t)settings->snapshot};
@@ -117,6 +112,7 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     if (trainer->device->backend->encodes) leave_encoding_to_device(trainer);
     int code = mn_net_prepare(training->net, trainer->device, trainer->weights, gradients, err);
     free(gradients);
+    mn_tables_connect(trainer);
     for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
         code = mn_test_net_prepare(training->test_nets[i], trainer->device, trainer->weights,
                                    training->options->weights_paths, err);
@@ -129,6 +125,7 @@ static void release_nets(struct mn_trainer *trainer) {
     if (trainer->device) mn_device_close(trainer->device);
     free(trainer->weights);
     free(trainer->encoded);
+    free(trainer->groups);
     free(trainer->recent_losses);
 }
 
@@ -143,27 +140,31 @@ static int pin_again(const struct mn_training *training, struct mn_error *err) {
     return MN_OK;
 }
 
-static int load_history(struct mn_trainer *trainer, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
-    float **history;
+static int read_first_model(const struct mn_training *training, const struct mn_whole_model *model,
+                            struct mn_error *err) {
+    mn_net_fill(training->net, model->weights);
+    if (training->first_weights_paths)
+        MN_TRY(mn_model_load(training->first_weights_paths, training->params, model->weights, NULL,
+                             err));
+    if (!model->history) return MN_OK;
     struct mn_solver_state state = {0};
-    int code = mn_trainer_history(trainer, &history, err);
-    if (code == MN_OK)
-        code = mn_solver_state_load(training->options->snapshot_path, training->params,
-                                    monsoon_state_count(training->method), history, &state, err);
+    int code =
+        mn_solver_state_load(training->options->snapshot_path, training->params,
+                             monsoon_state_count(training->method), model->history, &state, err);
     free(state.model_path);
-    free(history);
     return code;
 }
 
 static int load(struct mn_trainer *trainer, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
     mn_trainer_introduce(trainer);
-    mn_net_fill(training->net, trainer->weights);
-    if (training->first_weights_paths)
-        MN_TRY(mn_model_load(training->first_weights_paths, training->params, trainer->weights,
-                             NULL, err));
-    if (training->options->snapshot_path) MN_TRY(load_history(trainer, err));
+    mn_tables_introduce(trainer);
+    struct mn_whole_model model;
+    bool resumes = trainer->training->options->snapshot_path != NULL;
+    int code = mn_whole_model_open(trainer, resumes, &model, err);
+    if (code == MN_OK) code = read_first_model(trainer->training, &model, err);
+    if (code == MN_OK) code = mn_whole_model_store_tables(trainer, &model, err);
+    mn_whole_model_release(trainer, &model);
+    if (code != MN_OK && code != MN_EWITHDRAWN) return code;
     return mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
 }
 

@@ -14,6 +14,7 @@
 #include "worker/caffe/model_file.h"
 #include "worker/caffe/net_files.h"
 #include "worker/task/view.h"
+#include "worker/trainer/tables.h"
 
 static enum monsoon_method method_of(const struct mn_solver_spec *solver) {
     switch (mn_solver_spec_method(solver)) {
@@ -60,13 +61,18 @@ static int check_reach(const struct mn_solver_spec *solver, struct mn_error *err
 
 static int plan_nets(struct mn_training *training, struct mn_error *err) {
     const struct mn_net_spec *spec = mn_solver_spec_train_net(training->solver);
-    struct mn_net_config config = {
-        .seed = training->seed, .shuffle = training->options->shuffle, .backward = true};
+    struct mn_net_config config = {.seed = training->seed,
+                                   .shuffle = training->options->shuffle,
+                                   .backward = true,
+                                   .tables = training->options->tables,
+                                   .table_count = training->options->table_count};
     MN_TRY(mn_net_plan(spec, &config, &training->net, err));
     training->params = mn_net_params(training->net);
     if (training->params->param_count == 0)
         return mn_fail(err, MN_EINVAL, "%s: no layer of the TRAIN net has weights to learn",
                        mn_net_spec_path(spec));
+
+    MN_TRY(mn_tables_check(training, err));
 
     size_t count = mn_solver_spec_test_net_count(training->solver);
     training->test_nets = mn_alloc(count, sizeof *training->test_nets);
@@ -162,15 +168,6 @@ int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
 
 char *mn_training_show_output(const struct mn_training *training, const char *path) {
     return training->parcel && path ? mn_parcel_show(training->parcel, path) : mn_copy_text(path);
-}
-
-int mn_training_hand_off(const struct mn_training *training, float *const *weights,
-                         struct mn_error *err) {
-    if (!mn_task_handoff_folder()) return MN_OK;
-    char *path = mn_format("%s/model.caffemodel", mn_task_handoff_folder());
-    int code = mn_model_save(path, training->params, weights, err);
-    free(path);
-    return code;
 }
 
 char *mn_training_summary_path(const struct mn_training *training) {

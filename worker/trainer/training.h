@@ -15,6 +15,8 @@ struct mn_training_options {
     const char *weights_paths, *snapshot_path; /* one at most */
     const char *output_folder;                 /* NULL: that of snapshot_prefix */
     uint64_t default_seed;                     /* if the solver has no random_seed */
+    const char *const *tables;                 /* names of Embed layers */
+    size_t table_count;
     bool shuffle, is_sync;
     enum monsoon_codec codec;
     struct mn_device_config device;
@@ -53,10 +55,6 @@ int mn_training_deliver(struct mn_training *training, struct mn_error *err);
 
 /* Where a file in the output folder, or NULL, ends up, for people to read. Free it. */
 char *mn_training_show_output(const struct mn_training *training, const char *path);
-
-/* Leaves the last weights for the job's later steps, if it has any. */
-int mn_training_hand_off(const struct mn_training *training, float *const *weights,
-                         struct mn_error *err);
 
 /* The path of summary.json. Free it. */
 char *mn_training_summary_path(const struct mn_training *training);
