@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Train on Fashion-MNIST for each number of workers and each seed, and print the medians.
 
+Every run reads the same number of batches: with --sync, N workers do 1 / N of the iterations.
 Flags after `--` go to `monsoon train`:
 
     bench/convergence.py --workers 1,8 --seeds 3 -- --set type=Adam --set base_lr=0.001
@@ -25,6 +26,8 @@ class Run:
 def run_once(args: argparse.Namespace, folder: Path, workers: int, seed: int) -> Run | None:
     """None if the run diverged. Any other failure ends the benchmark."""
     flags = [f"--solver={args.solver}", f"--workers={workers}", f"--servers={args.servers}"]
+    flags += ["--threads=1", f"--max-iter={args.batches // workers if args.sync else args.batches}"]
+    flags += ["--consistency=sync"] if args.sync else []
     label = f"workers {workers}, seed {seed}"
     try:
         summary = fashion.train(
@@ -66,9 +69,13 @@ def main() -> None:
     )
     fashion.add_program_argument(parser)
     parser.add_argument("--solver", type=fashion.absolute, default=fashion.LENET_SOLVER)
-    parser.add_argument("--workers", type=worker_counts, default=[1, 4, 8], metavar="N,N...")
+    parser.add_argument(
+        "--workers", type=worker_counts, default=[1, 4, 8, 16, 32], metavar="N,N..."
+    )
+    parser.add_argument("--sync", action="store_true")
+    parser.add_argument("--batches", type=int, default=4000)
     parser.add_argument("--servers", type=int, default=2)
-    parser.add_argument("--seeds", type=int, default=5, help="runs seeds 1 to SEEDS")
+    parser.add_argument("--seeds", type=int, default=3, help="runs seeds 1 to SEEDS")
     parser.add_argument("train_flags", nargs="*")
     args = parser.parse_args()
     if args.seeds < 1:
