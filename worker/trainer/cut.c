@@ -55,6 +55,7 @@ static int hand_off(struct mn_trainer *trainer, struct mn_error *err) {
 static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *model_path,
                          const char *state_path, struct mn_error *err) {
     const struct mn_training *training = trainer->training;
+    mn_net_release_gradients(training->net); /* to make room for the state */
     MN_TRY(mn_trainer_check(trainer, monsoon_pull_state(trainer->session, MONSOON_FOREVER), err));
     struct mn_solver_state state = {
         (int64_t)iteration,
