@@ -31,6 +31,12 @@ layer { name: "loss" type: "EuclideanLoss" bottom: "guess" bottom: "draw" top: "
 TABLE = "--table=first"
 # With these, a row that a batch lacks stays as it is in a dense Embed too.
 PLAIN = ["--set=momentum=0", "--set=weight_decay=0", "--set=base_lr=0.05"]
+SETTINGS = {
+    "SGD": ["--set=base_lr=0.05", "--set=weight_decay=0.01"],
+    "AdaGrad": ["--set=momentum=0", "--set=base_lr=0.2"],
+    "RMSProp": ["--set=momentum=0"],
+    "Adam": [],
+}
 
 
 @pytest.fixture
@@ -63,14 +69,14 @@ def test_a_table_learns_what_dense_weights_do(job, flags):
     assert_same_models(job, "sparse", "dense")
 
 
-@pytest.mark.parametrize("solver", ["SGD", "AdaGrad", "RMSProp", "Adam"])
+@pytest.mark.parametrize("solver", SETTINGS)
 def test_a_table_learns_and_resumes_with_its_history(job, solver):
-    flags = [TABLE, f"--set=type={solver}", "--max-iter=200", "--set=snapshot=100"]
-    flags += {"AdaGrad": ["--set=momentum=0", "--set=base_lr=0.1"], "RMSProp": PLAIN[:1]}.get(
-        solver, []
-    )
+    flags = [f"--set=type={solver}", "--max-iter=400", "--set=snapshot=100", *SETTINGS[solver]]
+    job.train(*flags, output="dense")
+    flags.append(TABLE)
     job.train(*flags, output="whole")
-    assert job.summary("whole")["test"]["loss"] < 0.04  # The mean alone would give 1 / 12.
+    losses = {name: job.summary(name)["test"]["loss"] for name in ("dense", "whole")}
+    assert max(losses.values()) < 0.02, losses  # The mean alone would give 1 / 12.
     job.train(*flags, "--snapshot=whole/small_iter_100.solverstate", output="resumed")
     assert_same_models(job, "resumed", "whole")
 

@@ -19,7 +19,7 @@ static void push_gradient(void *context, size_t param) {
     if (pusher->code != MONSOON_OK) return;
     pusher->code = trainer->encoded[param]
                        ? monsoon_push_encoded(trainer->session, param, &pusher->step)
-                       : monsoon_push(trainer->session, param, &pusher->step);
+                       : monsoon_push_pull(trainer->session, param, &pusher->step);
 }
 
 static float square_decay_of(const struct mn_training *training) {
