@@ -366,3 +366,12 @@ def test_the_bundle_rehearses(tmp_path):
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     passed = {each["check"] for each in results if each["status"] == "ok"}
     assert passed >= {"device", "test_gpu_ops", "LeNet", "lenet in f32"}
+
+
+@needs_standin
+def test_bench_time_checks_and_times_each_layer(job, gpu):
+    flags = ["--model=net.prototxt", "--device=gpu", "--iterations=2", "--json"]
+    report = json.loads(job.monsoon.run("bench", "time", *flags, env=gpu.env()).stdout)
+    assert "CPU" not in report["device"] and report["verified_against"] == "plain loops"
+    conv = next(layer for layer in report["layers"] if layer["name"] == "conv")
+    assert conv["forward_ms"] > 0 and conv["backward_ms"] > 0

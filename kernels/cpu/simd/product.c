@@ -1,7 +1,8 @@
 #include "kernels/cpu/simd/product.h"
 
-/* With 12 sums, three vectors of b and one of a, all 16 of AVX2's registers are in use. */
-enum { MOST_ROWS = 6, MOST_VECTORS = 3 };
+/* With 12 sums, three vectors of b and one of a, all 16 of AVX2's registers are in use. AVX-512
+ * has room for twice the rows, which halves the reads of b. */
+enum { MOST_ROWS = 8, HAS_32_REGISTERS = MN_LANES == 16, MOST_VECTORS = 3 };
 
 struct panel {
     const float *b;
@@ -66,8 +67,10 @@ MN_INLINE void multiply_tile(const struct mn_block *block, const struct panel *p
 MN_INLINE void multiply_panel(const struct mn_block *block, const struct panel *panel,
                               int vectors) {
     int64_t row = 0, m = block->m;
+    for (; HAS_32_REGISTERS && m - row >= 8 && m - row != 12; row += 8)
+        multiply_tile(block, panel, row, 8, vectors);
     /* Two tiles of four rows keep the processor busier than one of six and one of two. */
-    for (; vectors < 3 && m - row >= 6 && m - row != 8; row += 6)
+    for (; (HAS_32_REGISTERS || vectors < 3) && m - row >= 6 && m - row != 8; row += 6)
         multiply_tile(block, panel, row, 6, vectors);
     for (; m - row >= 4; row += 4) multiply_tile(block, panel, row, 4, vectors);
     if (m - row == 3) multiply_tile(block, panel, row, 3, vectors);
