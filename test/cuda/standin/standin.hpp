@@ -1,7 +1,7 @@
 /* A host stand-in for the NVIDIA driver, the CUDA runtime, cuBLAS, and cuDNN's execution calls.
  * With its folder on LD_LIBRARY_PATH, the real CUDA module runs with no GPU. It is as strict as
- * CUDA's rules allow, so that a mistake gives a wrong answer or a crash. docs/gpu.md lists its
- * settings. For one thread. */
+ * CUDA's rules allow, so that a mistake gives a wrong answer or a crash. docs/gpu-checks.md lists
+ * its settings. For one thread. */
 #pragma once
 
 #include <cuda_runtime_api.h>
