@@ -49,9 +49,7 @@ file(RELATIVE_PATH program_to_modules ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTA
 set_property(SOURCE kernels/cuda_loader.c TARGET_DIRECTORY mn_kernels APPEND PROPERTY
   COMPILE_DEFINITIONS MN_MODULE_FOLDER="${program_to_modules}")
 
-if(TARGET monsoon_library)
-  include(cmake/Install.cmake)
-endif()
+include(cmake/Install.cmake)
 
 if(MONSOON_TESTS)
   enable_testing()
