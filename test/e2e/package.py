@@ -8,9 +8,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+from cluster import Submitted
 from harness import BUILD, ROOT, wait_until
 
 SOURCE = ROOT / "client" / "python"
+SCRIPTS = Path(__file__).parent / "python"
 os.environ["MONSOON_BUILD"] = str(BUILD)
 sys.path.insert(0, str(SOURCE))
 
@@ -19,12 +21,14 @@ import monsoon as ps  # noqa: E402
 __all__ = ["ps"]
 
 
+def _added(folder):
+    paths = os.pathsep.join(map(str, [SOURCE, SCRIPTS]))
+    return {"PYTHONPATH": paths, "HERE": str(folder), "OMP_NUM_THREADS": "1"}
+
+
 def environment(folder):
-    temporary = folder / "tmp"
-    temporary.mkdir(exist_ok=True)
-    paths = os.pathsep.join(map(str, [SOURCE, Path(__file__).parent / "python"]))
-    added = {"PYTHONPATH": paths, "TMPDIR": temporary, "HERE": folder, "OMP_NUM_THREADS": 1}
-    return {**os.environ, **{name: str(value) for name, value in added.items()}}
+    (folder / "tmp").mkdir(exist_ok=True)
+    return {**os.environ, **_added(folder), "TMPDIR": str(folder / "tmp")}
 
 
 def processes_of(folder):
@@ -59,3 +63,30 @@ def running(folder, script, python=sys.executable):
             yield process
         finally:
             process.kill()
+
+
+def torch_python():
+    return os.environ.get("MONSOON_TEST_PYTHON", sys.executable)
+
+
+def run_checks(folder, script, *names, python=sys.executable):
+    """Runs a script of test/e2e/python as a user would, with no job around it."""
+    command = [python, SCRIPTS / script, *names]
+    subprocess.run(command, cwd=folder, env=environment(folder), timeout=600, check=True)
+    assert_nothing_is_left(folder)
+
+
+def run_job(monsoon, flags, script, name, python=sys.executable, status=0):
+    """Runs one function of such a script in each task of a local job."""
+    command = ["run", *flags.split(), "--", python, SCRIPTS / script, name]
+    result = monsoon.run(*command, env=environment(monsoon.folder), status=status, timeout=600)
+    assert_nothing_is_left(monsoon.folder)
+    return result
+
+
+def submit(cluster, flags, script, name, python=sys.executable):
+    """Likewise on a standing cluster."""
+    given = {**_added(cluster.job.folder), "MONSOON_BUILD": BUILD}
+    variables = [f"--env={name}={value}" for name, value in given.items()]
+    command = [*flags.split(), *variables, "--", python, SCRIPTS / script, name]
+    return Submitted(cluster, cluster.run("submit", *command).stdout)

@@ -19,3 +19,7 @@ class ClusterError(MonsoonError):
 
 class WaitTimeoutError(MonsoonError, TimeoutError):
     """A wait reached its deadline. What it waited for goes on."""
+
+
+class MismatchError(ClusterError):
+    """The job's tasks have declared different models, so it has failed."""

@@ -1,0 +1,191 @@
+"""monsoon.h for ctypes. Structs and enums have the header's names, which a test compares."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from ctypes import c_uint32 as u32
+from ctypes import c_uint64 as u64
+from typing import Any
+
+from . import _paths
+from .errors import MonsoonError
+
+Code = enum.IntEnum(
+    "Code", "OK EINVAL ENOMEM EIO ETIMEOUT ECLUSTER EWITHDRAWN EMISMATCH ELOST", start=0
+)
+Rule = enum.IntEnum("Rule", "LEARNED FROZEN RUNNING SHARED", start=0)
+Method = enum.IntEnum(
+    "Method",
+    "SGD MOMENTUM_SGD ADAGRAD RMSPROP FULL_RMSPROP ADAM AMSGRAD ROW_ADAGRAD FTRL",
+    start=6,  # after Caffe's
+)
+Initializer = enum.IntEnum("Initializer", "CONSTANT UNIFORM NORMAL", start=0)
+Codec = enum.IntEnum("Codec", "F32 BF16 INT8", start=0)
+WorkKind = enum.IntEnum("WorkKind", "LOAD TICKET CUT END", start=0)
+
+_RESERVED = ("reserved", u64 * 4)
+
+
+def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Job(ctypes.Structure):
+    _fields_ = (
+        *_all(u32, "rank workers"),
+        ("is_sync", c_bool),
+        *_all(u32, "servers local_servers"),
+        ("staleness_bound", u64),
+        ("momentum_per_worker", c_bool),
+        ("warm_up_iterations", u64),
+        ("spike_limit", c_float),
+        ("has_checkpoint", c_bool),
+        ("checkpoint_iteration", u64),
+        _RESERVED,
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("count", u64),
+        ("rule", c_int),
+        *_all(c_float, "rate_scale decay_scale keep"),
+        ("group", u32),
+        ("shape", POINTER(u64)),
+        ("dimension_count", c_size_t),
+        _RESERVED,
+    )
+
+
+class Table(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("width", u32),
+        ("method", c_int),
+        ("group", u32),
+        ("initializer", c_int),
+        ("initial_scale", c_float),
+        ("seed", u64),
+        ("initial_state", c_float),
+        ("admit_count", u32),
+        ("expiry_iterations", u64),
+        _RESERVED,
+    )
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (
+        *_all(c_int, "method codec"),
+        *_all(u64, "first_iteration end_iteration"),
+        ("cut_periods", POINTER(u64)),
+        ("cut_period_count", c_size_t),
+        ("cut_at_start", c_bool),
+        ("events_folder", c_char_p),
+        ("has_own_data", c_bool),
+        _RESERVED,
+    )
+
+
+class Totals(ctypes.Structure):
+    _fields_ = (
+        *_all(u64, "tickets samples refused_tickets"),
+        *_all(c_double, "seconds mean_staleness"),
+        ("max_staleness", u64),
+    )
+
+
+class Work(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int),
+        *_all(u64, "iteration ticket"),
+        ("has_upcoming_ticket", c_bool),
+        ("upcoming_ticket", u64),
+        *_all(c_bool, "is_last_cut is_save_requested"),
+        ("totals", Totals),
+        ("were_arrays_renewed", c_bool),
+        _RESERVED,
+    )
+
+
+class Result(ctypes.Structure):
+    _fields_ = (("samples", u64), ("loss", c_float), ("data_seconds", c_double), _RESERVED)
+
+
+class Group(ctypes.Structure):
+    _fields_ = (
+        *_all(c_double, "rate momentum square_decay epsilon l2_decay l1_decay"),
+        *_all(c_double, "dampening rate_decay"),
+        *_all(c_bool, "is_nesterov decouples_decay is_centered maximizes"),
+        _RESERVED,
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *_all(c_float, "rate momentum square_decay epsilon l2_decay l1_decay"),
+        *_all(c_float, "clip_norm gradient_scale"),
+        ("groups", POINTER(Group)),
+        ("group_count", c_size_t),
+        _RESERVED,
+    )
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (("count", c_size_t), *_all(c_void_p, "ids values"), _RESERVED)
+
+
+_SESSION = c_void_p
+# Each function's result and then its arguments, by its name without `monsoon_`.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "has_job": (c_bool,),
+    "connect": (c_int, POINTER(_SESSION)),
+    "embed": (c_int, c_char_p, POINTER(_SESSION)),
+    "close": (None, _SESSION),
+    "error": (c_char_p, _SESSION),
+    "job": (c_int, _SESSION, POINTER(Job)),
+    "abort": (c_int, _SESSION, c_char_p),
+    "declare": (c_int, _SESSION, POINTER(Tensor), POINTER(c_size_t)),
+    "declare_table": (c_int, _SESSION, POINTER(Table), POINTER(c_size_t)),
+    "state_count": (c_size_t, c_int),
+    "start": (c_int, _SESSION, POINTER(Plan)),
+    "weights": (c_void_p, _SESSION, c_size_t),
+    "gradient": (c_void_p, _SESSION, c_size_t),
+    "next": (c_int, _SESSION, POINTER(Work), c_int),
+    "upcoming": (c_int, _SESSION, POINTER(u64), c_size_t, POINTER(c_size_t)),
+    "finish": (c_int, _SESSION, POINTER(Result)),
+    "pass": (c_int, _SESSION),
+    "push_pull": (c_int, _SESSION, c_size_t, POINTER(Step)),
+    "skip": (c_int, _SESSION, c_size_t),
+    "pull": (c_int, _SESSION, POINTER(u64)),
+    "pull_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(u64)),
+    "push_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(Step)),
+    "wait": (c_int, _SESSION, u64, c_int),
+    "barrier": (c_int, _SESSION, c_int),
+    "leave": (c_int, _SESSION, c_int),
+    "state": (c_void_p, _SESSION, c_size_t, c_size_t),
+    "pull_state": (c_int, _SESSION, c_int),
+    "store": (c_int, _SESSION, c_bool, c_int),
+    "row_size": (c_size_t, _SESSION, c_size_t, c_bool),
+    "store_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, c_bool, c_int),
+    "read_rows": (c_int, _SESSION, c_size_t, c_bool, POINTER(Rows), c_int),
+    "export_table": (c_int, _SESSION, c_size_t, c_char_p, c_bool, c_int),
+    "import_table": (c_int, _SESSION, c_size_t, c_char_p, c_int),
+}
+
+
+@functools.cache
+def load() -> dict[str, Any]:
+    """The functions above. ctypes releases the GIL during each call."""
+    path, functions = _paths.library(), {}
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in FUNCTIONS.items():
+            function = functions[name] = library[f"monsoon_{name}"]
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise MonsoonError(f"cannot use {path}: {error}") from None
+    return functions

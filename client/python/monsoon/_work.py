@@ -1,0 +1,146 @@
+"""Keeps a ticket at hand, so that a script need know nothing of the library's other work.
+
+Ctrl-C may cut any wait short. Each stage is recorded before its wait, and `settle` takes up
+whatever was left, so that a notebook can go on training afterwards.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from . import _library
+from ._handle import Handle
+from ._library import WorkKind
+from .errors import UsageError
+
+
+class Work:
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.is_started = self.has_left = False
+        self.pushable: list[int] = []  # the tensors that each ticket must push or skip
+        self.load: Callable[[], None] | None = None
+        self.ticket: int | None = None
+        self.iteration = 0
+        self.scan: object = None  # stands for a reading of rows that is under way
+        # For the ticket at hand: the tensors that have a gradient, those sent, and rows to send.
+        self.ready: set[int] = set()
+        self.sent: set[int] = set()
+        self.rows: list[tuple[int, NDArray[Any], NDArray[Any]]] = []
+        self._waits: list[tuple[Any, ...]] = []
+        self._work = _library.Work()
+        self._is_due = True
+
+    def need_start(self) -> None:
+        if not self.is_started:
+            raise UsageError("the session has not been started")
+
+    def need_ticket(self) -> None:
+        self.settle()
+        if self.ticket is None:
+            cause = "the session is closed" if self.has_left else "the job has ended"
+            raise UsageError(f"no more steps can be taken: {cause}")
+
+    def can_store(self) -> bool:
+        """A task that comes after the job's end has nothing to set up."""
+        self.settle()
+        if self.has_left:
+            raise UsageError("nothing can be stored: the session is closed")
+        return self.ticket is not None
+
+    def wait(self, *call: object) -> None:
+        """For a call that has to be seen through before any other."""
+        self._waits.append(call)
+        self._finish_waits()
+
+    def _finish_waits(self) -> None:
+        while self._waits:
+            try:
+                self.handle.wait(*self._waits[0])
+            except UsageError:
+                self._waits.clear()
+                raise
+            del self._waits[0]
+
+    def settle(self) -> None:
+        """Returns with a ticket and its weights, or after the end with the final weights."""
+        self.need_start()
+        if self.has_left:
+            return
+        self._finish_waits()
+        while self._is_due:
+            self.handle.wait("next", self._work)
+            kind = self._work.kind
+            if kind == WorkKind.LOAD and self.load:
+                self.load()
+            if kind in (WorkKind.LOAD, WorkKind.CUT):
+                self.handle.call("finish", None)
+                continue
+            self._is_due = False
+            self.iteration = max(self._work.iteration, self.iteration * (kind == WorkKind.END))
+            if kind == WorkKind.TICKET:
+                self.ticket = self._work.ticket
+            else:
+                self.pull()
+
+    def pull(self) -> None:
+        request = ctypes.c_uint64()
+        self.handle.call("pull", request)
+        self.wait("wait", request.value)
+
+    def send(self, tensor: int, step: _library.Step) -> None:
+        self.handle.call("push_pull", tensor, step)
+        self.sent.add(tensor)
+
+    def finish(self, step: _library.Step, result: _library.Result | None) -> None:
+        call = self.handle.call
+        try:
+            for table, ids, rows in self.rows:
+                call("push_rows", table, ids.ctypes.data, ids.size, rows.ctypes.data, step)
+            for tensor in self.pushable:
+                if tensor in self.sent:
+                    continue
+                if tensor in self.ready:
+                    self.send(tensor, step)
+                else:
+                    call("skip", tensor)
+            call("finish", result)
+        except KeyboardInterrupt:
+            # Half a ticket cannot be taken back. The library refuses to skip what has been sent.
+            for tensor in self.pushable:
+                self.handle.attempt("skip", tensor)
+            self.handle.attempt("finish", None)
+            self.release()
+            raise
+        except UsageError:
+            self.rows.clear()
+            raise
+        self.release()
+
+    def release(self) -> None:
+        """The ticket is no longer at hand."""
+        self._is_due, self.ticket, self.scan = True, None, None
+        self.ready.clear()
+        self.sent.clear()
+        self.rows.clear()
+        self.handle.forget_abandoned()
+
+    def barrier(self) -> None:
+        if self.is_started:
+            self.settle()
+        if self.sent:
+            raise UsageError("a barrier cannot come between a push and its step")
+        self.release()
+        self.wait("barrier")
+        if self.is_started:
+            self.settle()
+
+    def leave(self) -> None:
+        if not self.has_left:
+            self.has_left, self.ticket = True, None
+            self._waits.clear()
+            self.handle.wait("leave")

@@ -1,0 +1,347 @@
+"""Training on the servers from NumPy."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import dataclasses
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _library
+from ._handle import Handle, choice, has_job
+from ._work import Work
+from .arrays import Floats, Table, Tensor, as_floats
+from .errors import MonsoonError, UsageError
+
+Method = Literal["sgd", "momentum_sgd", "adagrad", "rmsprop", "full_rmsprop", "adam", "amsgrad"]
+TableMethod = Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"]
+Initializer = Literal["constant", "uniform", "normal"]
+Codec = Literal["f32", "bf16", "int8"]
+
+# Each method's arrays of state, by PyTorch's names.
+STATE_NAMES: Mapping[str, tuple[str, ...]] = {
+    "sgd": (),
+    "momentum_sgd": ("momentum_buffer",),
+    "adagrad": ("sum", "step"),
+    "rmsprop": ("square_avg",),
+    "full_rmsprop": ("square_avg", "momentum_buffer", "grad_avg"),
+    "adam": ("exp_avg", "exp_avg_sq", "step"),
+    "amsgrad": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"),
+}
+
+
+def rank() -> int:
+    """This task's number, from 0. A replacement has that of the task it replaces."""
+    return int(os.environ.get("MONSOON_RANK", 0))
+
+
+def workers() -> int:
+    """How many tasks the job has when it has all that it asked for."""
+    return int(os.environ.get("MONSOON_WORKERS", 1))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Group:
+    """One step's numbers for some tensors and tables. A method ignores those that it lacks."""
+
+    rate: float  # PyTorch's lr; FTRL's alpha
+    momentum: float = 0.9  # Adam's first beta too
+    square_decay: float = 0.999  # RMSprop's alpha; Adam's second beta
+    epsilon: float = 1e-8  # FTRL's beta
+    l2_decay: float = 0.0  # weight_decay
+    l1_decay: float = 0.0  # FTRL's
+    dampening: float = 0.0
+    rate_decay: float = 0.0  # Adagrad's lr_decay
+    is_nesterov: bool = False
+    decouples_decay: bool = False  # as in AdamW
+    is_centered: bool = False
+    maximizes: bool = False
+
+
+_numbers = operator.attrgetter(*(field.name for field in dataclasses.fields(Group)))
+
+
+def _whole(what: str, value: int, bits: int = 64) -> int:
+    """ctypes would wrap a number that does not fit."""
+    if not isinstance(value, (int, np.integer)) or not 0 <= value < 2**bits:
+        raise UsageError(f"{what} must be a whole number from 0 to 2**{bits} - 1, not {value!r}")
+    return int(value)
+
+
+class Session:
+    """A task's line to the servers. Outside a job, or if `embedded`, it has a private cluster.
+
+    Declare the tensors and tables, `start`, and then for each batch push gradients and `step`.
+    A wait that takes over `timeout` seconds raises WaitTimeoutError.
+
+    The arrays stay valid for as long as anything refers to them, even after `close`, and a private
+    cluster lasts as long.
+    """
+
+    def __init__(self, *, embedded: bool = False, timeout: float | None = None) -> None:
+        self._is_task = has_job() and not embedded
+        self._handle = Handle(not self._is_task, timeout)
+        self._work = Work(self._handle)
+        self._tensors: list[Tensor] = []
+        self._initial: list[Floats] = []
+        self._group_count = 0
+        self._state_names: tuple[str, ...] = ()
+        job = self._job()
+        self.rank: int = job.rank
+        self.workers: int = job.workers
+        self.is_sync: bool = job.is_sync
+        _open.add(self)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+
+    def _job(self) -> _library.Job:
+        job = _library.Job()
+        self._handle.call("job", job)
+        return job
+
+    def _group(self, group: int) -> int:
+        self._group_count = max(self._group_count, _whole("a group", group, 16) + 1)
+        return group
+
+    def tensor(
+        self,
+        name: str,
+        initial: ArrayLike,
+        *,
+        rule: Literal["learned", "frozen", "shared"] = "learned",
+        group: int = 0,
+    ) -> Tensor:
+        """Declares a tensor. Rank 0's `initial` values count, as they are when it starts."""
+        values = as_floats(f'tensor "{name}"', initial)
+        if values.size == 0:
+            raise UsageError(f'tensor "{name}" has no values')
+        declaration = _library.Tensor(
+            name=name.encode(),
+            count=values.size,
+            rule=choice(_library.Rule, rule),
+            group=self._group(group) if rule == "learned" else 0,
+            shape=(ctypes.c_uint64 * values.ndim)(*values.shape),
+            dimension_count=values.ndim,
+        )
+        index = ctypes.c_size_t()
+        self._handle.call("declare", declaration, index)
+        if rule != "frozen":
+            self._work.pushable.append(index.value)
+        self._tensors.append(Tensor(self._work, index.value, name, values.shape))
+        self._initial.append(values)
+        return self._tensors[-1]
+
+    def table(
+        self,
+        name: str,
+        width: int,
+        *,
+        method: TableMethod = "sgd",
+        group: int = 0,
+        initializer: Initializer = "constant",
+        initial_scale: float = 0.0,
+        seed: int = 0,
+        initial_state: float = 0.0,
+        admit_count: int = 1,
+        expiry_iterations: int = 0,
+    ) -> Table:
+        """Declares a table. The options are those of `struct monsoon_table`."""
+        declaration = _library.Table(
+            name=name.encode(),
+            width=_whole("a table's width", width, 32),
+            method=choice(_library.Method, method),
+            group=self._group(group),
+            initializer=choice(_library.Initializer, initializer),
+            initial_scale=initial_scale,
+            seed=_whole("a seed", seed),
+            initial_state=initial_state,
+            admit_count=_whole("admit_count", admit_count, 32),
+            expiry_iterations=_whole("expiry_iterations", expiry_iterations),
+        )
+        index = ctypes.c_size_t()
+        self._handle.call("declare_table", declaration, index)
+        return Table(self._work, index.value, name, width)
+
+    def start(
+        self,
+        method: Method = "sgd",
+        *,
+        iterations: int | None = None,
+        codec: Codec = "f32",
+        initial_state: float = 0.0,
+    ) -> None:
+        """Ends the declarations, and waits for rank 0's weights, or if late, the current ones.
+
+        Without `iterations`, each task has its own data and stops when it likes. With them, the
+        ticket must decide which batch is read: each is then learned once, whichever tasks die.
+        `initial_state` is Adagrad's first sum.
+        """
+        plan = _library.Plan(
+            method=choice(_library.Method, method),
+            codec=choice(_library.Codec, codec),
+            end_iteration=_whole("iterations", iterations or 0),
+            has_own_data=iterations is None,
+        )
+        self._handle.call("start", plan)
+        self._state_names = STATE_NAMES[method]
+        handle, initial, self._initial = self._handle, self._initial, []
+        shapes = [tensor.shape for tensor in self._tensors]
+
+        # A later call is for a rollback with no checkpoint. The arrays then have something better
+        # than the first weights: the latest that this task has seen.
+        def load() -> None:
+            for index, values in enumerate(initial):
+                handle.view(handle.attempt("weights", index), values.shape)[...] = values
+            for index, shape in enumerate(shapes if method == "adagrad" and initial_state else []):
+                handle.view(handle.attempt("state", index, 0), shape).fill(initial_state)
+
+        self._work.load, self._work.is_started = load, True
+        self._work.settle()
+        initial.clear()
+
+    @property
+    def ticket(self) -> int | None:
+        """The number of the next step, or None after the end. In sync mode it is
+        `iteration * workers` plus a place in the round; in async mode, the iteration."""
+        self._work.settle()
+        return self._work.ticket
+
+    @property
+    def iteration(self) -> int:
+        """The job's, over all its tasks."""
+        self._work.settle()
+        return self._work.iteration
+
+    def tickets(self) -> Iterator[int]:
+        """Yields the ticket at hand until the job ends. Step, or skip, once for each."""
+        while (ticket := self.ticket) is not None:
+            yield ticket
+
+    def upcoming(self, count: int) -> list[int]:
+        """A forecast of up to `count` tickets after the one at hand, for reading ahead."""
+        if self.ticket is None:
+            return []
+        tickets, known = (ctypes.c_uint64 * min(count, 60))(), ctypes.c_size_t()
+        self._handle.call("upcoming", tickets, len(tickets), known)
+        return list(tickets[: known.value])
+
+    def step(self, *groups: Group, loss: float | None = None, samples: int = 0) -> None:
+        """Has the servers apply what was pushed, and waits for fresh weights.
+
+        Give a Group for each `group` that was declared. A tensor with no push stays as it is.
+        `loss` and `samples` are for the dashboard.
+        """
+        self._finish(self._describe(groups), loss, samples)
+        self._work.settle()
+
+    def _describe(self, groups: Sequence[Group]) -> _library.Step:
+        if len(groups) < self._group_count or not all(type(each) is Group for each in groups):
+            raise UsageError(f"a step needs {self._group_count} Group(s), and got {groups!r}")
+        numbers = (_library.Group * len(groups))(*(_library.Group(*_numbers(g)) for g in groups))
+        return _library.Step(groups=numbers, group_count=len(groups))
+
+    def _finish(self, step: _library.Step, loss: float | None, samples: int) -> None:
+        self._work.need_ticket()
+        has_result = loss is not None or samples > 0
+        self._work.finish(step, _library.Result(samples, loss or 0) if has_result else None)
+
+    def skip(self) -> None:
+        """Ends the ticket with no gradient. It changes nothing, and counts in no round's mean."""
+        self._work.need_ticket()
+        self._handle.call("pass")
+        self._work.release()
+        self._work.settle()
+
+    def pull(self) -> None:
+        """Fetches the weights again. In async mode they then show what others have done since."""
+        self._work.settle()
+        self._work.pull()
+
+    def state(self) -> list[dict[str, Floats]]:
+        """A copy of each tensor's optimizer state, by PyTorch's names. `step` is one number."""
+        self._work.settle()
+        if self._state_names:
+            self._work.wait("pull_state")
+
+        def read(tensor: Tensor, index: int, name: str) -> Floats:
+            values = tensor._array("state", index)
+            return np.array(values.flat[0] if name == "step" else values)
+
+        return [
+            {name: read(tensor, index, name) for index, name in enumerate(self._state_names)}
+            for tensor in self._tensors
+        ]
+
+    def store(
+        self, state: Sequence[Mapping[str, ArrayLike]] | None = None, *, overwrite: bool = False
+    ) -> None:
+        """Gives the servers what has been written to the tensors' weights, and perhaps a `state`.
+
+        Unless told to `overwrite`, servers that have begun to train ignore it, so that a
+        replacement which runs the script from the top undoes nothing.
+        """
+        if state is not None and len(state) != len(self._tensors):
+            raise UsageError(f"the state is for {len(state)} tensors, not {len(self._tensors)}")
+        if not self._work.can_store():
+            return
+        arrays = []
+        for tensor, given in zip(self._tensors, state or ()):
+            if unknown := set(given) - set(self._state_names):
+                raise UsageError(f"the method has no state named {unknown.pop()!r}")
+            for index, name in enumerate(self._state_names):
+                what, shape = f'{name} of "{tensor.name}"', () if name == "step" else tensor.shape
+                values = as_floats(what, given[name], shape) if name in given else 0
+                arrays.append((tensor, index, values))
+        for tensor, index, values in arrays:
+            tensor._array("state", index)[...] = values
+        self._work.wait("store", overwrite)
+
+    def barrier(self) -> None:
+        """Waits for every other live task to come here too, or leave. The weights then show all
+        their steps. Gradients that were pushed for the next step are dropped."""
+        self._work.barrier()
+
+    def close(self) -> None:
+        """Leaves the job, so that nobody waits for this task. The model can still be read."""
+        self._work.leave()
+
+
+_open: weakref.WeakSet[Session] = weakref.WeakSet()
+# For the layers above, which may have more to send.
+_before_exit: list[Callable[[], None]] = []
+
+
+def _report(error: BaseException) -> None:
+    """Fails the job's attempt, with the exception as its reason."""
+    reason = f"task {rank()} raised {type(error).__name__}: {error}".partition("\n")[0]
+    for session in list(_open):
+        if session._is_task and isinstance(error, Exception):
+            with contextlib.suppress(MonsoonError, OSError, ValueError):
+                sys.stdout.flush()  # the job's tasks are stopped at once
+                session._handle.call("abort", reason.encode(errors="replace"))
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    if error := getattr(sys, "last_value", None):
+        return _report(error)
+    for finish in _before_exit:
+        finish()
+    for session in list(_open):
+        if not session._handle.is_inherited:
+            with contextlib.suppress(MonsoonError):
+                session.close()

@@ -1,0 +1,54 @@
+"""For the scripts beside this one, which run where pytest may not be installed."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+import traceback
+from pathlib import Path
+
+HERE = Path(os.environ["HERE"])
+
+
+def main(functions):
+    """Runs the function that the command line names, or else each one named check_*."""
+    if len(sys.argv) > 1:
+        return functions[sys.argv[1]]()
+    failed = []
+    for name in [name for name in functions if name.startswith("check_")]:
+        try:
+            functions[name]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+@contextlib.contextmanager
+def raises(kind, pattern):
+    try:
+        yield
+    except kind as error:
+        assert re.search(pattern, str(error)), f"{error!r} does not match {pattern!r}"
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
+
+
+def signal_that(name):
+    (HERE / name).touch()
+
+
+def wait_for(name):
+    deadline = time.monotonic() + 180
+    while not (HERE / name).exists():
+        assert time.monotonic() < deadline, f"timed out waiting for {name}"
+        time.sleep(0.01)
+
+
+def is_first_time(name):
+    try:
+        (HERE / name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,26 @@
+"""monsoon.torch. Importing PyTorch takes seconds, so each process checks several things."""
+
+import pytest
+from package import run_checks, run_job, torch_python
+
+pytestmark = pytest.mark.slow
+SYNC = "--workers 2 --servers 2 --consistency sync"
+
+
+def test_plain_python_trains_as_torch_optim_does(tmp_path):
+    run_checks(tmp_path, "torch_alone.py", python=torch_python())
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adagrad", "rmsprop", "local_steps"])
+def test_two_sync_workers_match_one_process(monsoon, name):
+    run_job(monsoon, SYNC, "torch_tasks.py", name, torch_python())
+
+
+def test_each_batch_counts_once_through_a_kill(monsoon):
+    run_job(monsoon, SYNC, "torch_tasks.py", "sampled", torch_python())
+    assert (monsoon.folder / "killed").exists()
+    assert (monsoon.folder / "counted").exists()
+
+
+def test_a_replacement_goes_on_from_the_current_weights(monsoon):
+    run_job(monsoon, "--workers 1", "torch_tasks.py", "replaced", torch_python())
