@@ -65,7 +65,8 @@ struct phase {
     size_t count;
 };
 
-/* Takes 1 from every value of the rows with these numbers, and times it up to the acknowledgement. */
+/* Takes 1 from every value of the rows with these numbers, and times it up to the acknowledgement.
+ */
 static int push(struct run *run, struct phase *phase, uint16_t *pushes) {
     for (size_t i = 0; i < BATCH; i++) {
         pushes[run->ids[i]]++;
@@ -134,7 +135,8 @@ static int check_rows(struct run *run, uint64_t rows, const uint16_t *pushes) {
         MN_TRY(monsoon_wait(run->session, MONSOON_EVERYTHING, MONSOON_FOREVER));
         size_t wrong = 0;
         for (size_t i = 0; i < BATCH; i++)
-            for (size_t j = 0; j < WIDTH; j++) wrong += run->rows[i][j] != -(float)pushes[first + i];
+            for (size_t j = 0; j < WIDTH; j++)
+                wrong += run->rows[i][j] != -(float)pushes[first + i];
         if (wrong) return monsoon_abort(run->session, "a row has the wrong values") + 1;
     }
     printf("{\"exact_rows\": %" PRIu64 "}\n", rows);
@@ -173,7 +175,8 @@ static int check_tensor(struct run *run, size_t count, const char *when) {
 
 static int run_tensor(struct run *run, size_t count) {
     struct monsoon_session *session = run->session;
-    MN_TRY(monsoon_declare(session, &(struct monsoon_tensor){.name = "large", .count = count}, NULL));
+    MN_TRY(
+        monsoon_declare(session, &(struct monsoon_tensor){.name = "large", .count = count}, NULL));
     MN_TRY(monsoon_start(session, &(struct monsoon_plan){MONSOON_SGD, .end_iteration = 1000000}));
     MN_TRY(next_ticket(run));
     float *gradient = monsoon_gradient(session, 0);

@@ -29,6 +29,7 @@ struct setup draw_setup(uint64_t seed) {
     setup.has_tight_staleness = !problem->is_sync && DRAW(4) == 0;
     setup.step_ms = 20 + DRAW(150);
     setup.rival_count = DRAW(2) ? 1 + DRAW(MAX_RIVALS) : 0;
+    problem->has_table = DRAW(6) == 0;
 #undef DRAW
     return setup;
 }

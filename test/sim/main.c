@@ -26,8 +26,9 @@ static bool finish(struct world *world, const char *what, uint64_t seed) {
 
 /* From a run on one server with no faults, made once for each sync problem. */
 static struct history *undisturbed(const struct problem *problem) {
-    static struct history histories[4][2][MONSOON_CAFFE_ADAM + 1];
-    struct history *history = &histories[problem->workers][problem->clips][problem->method];
+    static struct history histories[4][2][2][MONSOON_CAFFE_ADAM + 1];
+    struct history *history =
+        &histories[problem->workers][problem->clips][problem->has_table][problem->method];
     if (!problem->is_sync || history->is_complete) return history;
     struct setup setup = {
         *problem,    .servers = 1, .replicas = 1, .worker_machines = 1, .slots = problem->workers,

@@ -83,8 +83,9 @@ int check_table(struct world *world, struct process *task, struct mn_error *err)
         work->is_read = page.count == 0;
     }
     uint64_t iteration = task->work.iteration, *known = &world->history->rows[iteration];
-    if (!world->history->is_complete && !*known) *known = work->digest;
-    uint64_t expected = world->setup.problem.is_sync ? *known : digest_of_sums(iteration);
+    bool is_sync = world->setup.problem.is_sync;
+    if (is_sync && !world->history->is_complete && !*known) *known = work->digest;
+    uint64_t expected = is_sync ? *known : digest_of_sums(iteration);
     if (expected && work->digest != expected)
         world_fail(world, "the cut of iteration %" PRIu64 " has the wrong rows", iteration);
     return MN_OK;

@@ -23,6 +23,7 @@ void declare_model(struct world *world, struct process *task) {
         &(Mn__Tensor){MN_MESSAGE(tensor), "running", problem->running_values, MONSOON_RUNNING, 0, 0,
                       problem->is_sync ? 0.5f : 1},
         &(Mn__Tensor){MN_MESSAGE(tensor), "frozen", FROZEN_VALUES, MONSOON_FROZEN, 0, 0, 0}};
+    Mn__Table table = table_of(problem);
     Mn__Model model = {MN_MESSAGE(model),
                        TENSORS,
                        tensors,
@@ -31,7 +32,9 @@ void declare_model(struct world *world, struct process *task) {
                        problem->iterations,
                        1,
                        (uint64_t[]){problem->cut_period},
-                       .cut_at_start = problem->clips};
+                       .cut_at_start = problem->clips,
+                       .n_tables = problem->has_table,
+                       .tables = (Mn__Table *[]){&table}};
     struct mn_error err;
     if (mn_task_start(task->task, &model, &err) != MN_OK) world_fail(world, "%s", err.text);
 }
@@ -72,6 +75,7 @@ static void check_sums(struct world *world, struct process *task, size_t tensor,
 static int do_cut(struct world *world, struct process *task, struct mn_error *err) {
     const struct problem *problem = &world->setup.problem;
     const struct monsoon_work *work = &task->work;
+    if (problem->has_table) MN_TRY(check_table(world, task, err));
     MN_TRY(mn_task_pull_state(task->task, err));
     const struct mn_arrays *arrays = mn_task_arrays(task->task);
     check_sync_weights(world, task);
@@ -98,10 +102,13 @@ static int do_ticket(struct world *world, struct process *task, struct mn_error 
     if (!problem->is_plain)
         step = (struct monsoon_step){
             .rate = 0.01f, 0.9f, 0.99f, 1e-8f, 0.01f, 0, problem->clips ? 2000 : 0, 1};
+    step.groups = &(struct monsoon_group){problem->is_sync ? 0.01 : 1, 0.9, 0.99, .epsilon = 1e-8};
+    step.group_count = problem->has_table;
     if (task->has_pushed_first) {
         MN_TRY(mn_task_push(task->task, LEARNED, false, &step, err));
         return mn_task_finish(task->task, &(struct monsoon_result){.samples = 1}, err);
     }
+    if (problem->has_table) MN_TRY(push_to_table(world, task, &step, err));
     check_sync_weights(world, task);
     for (size_t i = 0; i < arrays->layout->count; i++)
         arrays->gradients[i] = share_of(task->work.ticket, i) +
@@ -113,7 +120,8 @@ static int do_ticket(struct world *world, struct process *task, struct mn_error 
     return MN_ETIMEOUT;
 }
 
-static int do_load(struct process *task, struct mn_error *err) {
+static int do_load(struct world *world, struct process *task, struct mn_error *err) {
+    if (world->setup.problem.has_table) MN_TRY(load_table(task, err));
     struct mn_arrays *arrays = mn_task_arrays(task->task);
     for (size_t i = 0; i < arrays->layout->count; i++) arrays->window->weights[i] = FIRST_WEIGHT;
     float *state = mn_task_state(task->task, 0, err);
@@ -128,11 +136,12 @@ static int advance(struct world *world, struct process *task, struct mn_error *e
         task->busy_until_ms =
             world->now_ms + 1 + (int64_t)world_draw(world, (uint64_t)world->setup.step_ms);
         task->has_pushed_first = false;
+        task->table_work = (struct table_work){0};
         if (task->work.kind == MONSOON_END) end_task(world, task, 0, 0);
         return MN_ETIMEOUT;
     }
     if (task->busy_until_ms > world->now_ms) return MN_ETIMEOUT;
-    int code = task->work.kind == MONSOON_LOAD     ? do_load(task, err)
+    int code = task->work.kind == MONSOON_LOAD     ? do_load(world, task, err)
                : task->work.kind == MONSOON_TICKET ? do_ticket(world, task, err)
                                                    : do_cut(world, task, err);
     if (code != MN_OK && code != MN_EWITHDRAWN) return code;

@@ -39,6 +39,15 @@ struct machine {
     struct stored_record records[2 + MAX_RIVALS]; /* by job */
 };
 
+enum { TABLE_WIDTH = 2, TABLE_BATCH = 12 };
+
+/* How far a task has come with the table, in the work at hand. */
+struct table_work {
+    uint64_t request, digest;
+    float rows[TABLE_BATCH * TABLE_WIDTH];
+    bool is_read;
+};
+
 struct process {
     uint64_t id;
     enum role role;
@@ -60,6 +69,7 @@ struct process {
     struct monsoon_work work;
     int64_t busy_until_ms; /* MN_NEVER without work */
     bool has_pushed_first, was_over_memory;
+    struct table_work table_work;
 };
 
 enum happening { LETTER, TIMER, UNREACHABLE, DISK_DONE, TASK_ENDED, RESTART };
@@ -83,13 +93,14 @@ struct problem {
     enum monsoon_method method;
     uint64_t iterations, cut_period;
     size_t running_values;
+    bool has_table;
 };
 
 enum { MAX_ITERATIONS = 64 };
 
 /* Hashes from an undisturbed sync run, for each iteration. */
 struct history {
-    uint64_t weights[MAX_ITERATIONS + 1], state[MAX_ITERATIONS + 1];
+    uint64_t weights[MAX_ITERATIONS + 1], state[MAX_ITERATIONS + 1], rows[MAX_ITERATIONS + 1];
     bool is_complete;
 };
 
@@ -187,6 +198,13 @@ void declare_model(struct world *world, struct process *task);
 /* Does what the application would do now. Returns whether it did anything. */
 bool run_application(struct world *world, struct process *task);
 void check_outcome(struct world *world);
+
+/* table.c. Repeat each of the last three until it gives something other than MN_ETIMEOUT. */
+Mn__Table table_of(const struct problem *problem);
+int load_table(struct process *task, struct mn_error *err);
+int push_to_table(struct world *world, struct process *task, const struct monsoon_step *step,
+                  struct mn_error *err);
+int check_table(struct world *world, struct process *task, struct mn_error *err);
 
 /* rivals.c */
 Mn__Resources worker_capacity(void);

@@ -54,8 +54,15 @@ static int do_work(const struct task *task, const struct monsoon_work *work) {
 static int train(struct task *task, uint64_t iterations) {
     struct monsoon_table table = {.name = "words", .width = WIDTH, .method = MONSOON_SGD};
     if (task->is_adam)
-        table = (struct monsoon_table){"words",  WIDTH,     MONSOON_ADAM,     0, MONSOON_NORMAL,
-                                       0.1f,     .seed = 3, .admit_count = 2, .expiry_iterations = 40};
+        table = (struct monsoon_table){"words",
+                                       WIDTH,
+                                       MONSOON_ADAM,
+                                       0,
+                                       MONSOON_NORMAL,
+                                       0.1f,
+                                       .seed = 3,
+                                       .admit_count = 2,
+                                       .expiry_iterations = 40};
     MN_TRY(monsoon_connect(&task->session));
     MN_TRY(monsoon_declare_table(task->session, &table, NULL));
     MN_TRY(monsoon_start(task->session, &(struct monsoon_plan){.end_iteration = iterations}));
@@ -86,7 +93,8 @@ int main(int count, char **arguments) {
                         .first_ids = mn_format("%s/first.ids.npy", arguments[1]),
                         .output = arguments[2]};
     if (code == MN_OK) code = train(&task, strtoull(arguments[3], NULL, 10));
-    if (code != MN_OK) fprintf(stderr, "%s\n", task.session ? monsoon_error(task.session) : err.text);
+    if (code != MN_OK)
+        fprintf(stderr, "%s\n", task.session ? monsoon_error(task.session) : err.text);
     monsoon_close(task.session);
     free(task.ids);
     free(task.rows);
