@@ -168,7 +168,8 @@ static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segmen
     const Mn__Table *table = chunk->model->tables[index];
     struct mn_row *counter = open_zeroed(chunk, chunk->shelf_count - 1, index);
     if (!counter) return false;
-    uint64_t count = ++*(mn_row_id *)counter->values;
+    /* A job that resumes takes the table to have had a gradient in every earlier iteration. */
+    uint64_t count = chunk->model->first_iteration + ++*(mn_row_id *)counter->values;
     struct mn_row_step row_step =
         mn_row_step_of(table, step->groups[table->group], scale * step->gradient_scale, count);
 

@@ -143,6 +143,20 @@ def test_a_rollback_restores_a_chain_of_checkpoints(cluster):
     cluster.until(lambda: not server.checkpoints(), "the ended job's to go")
 
 
+def test_a_checkpoint_has_the_rows_that_changed_while_it_was_written(cluster):
+    cluster.start(servers=2)
+    table = Table(cluster, "sums", spread_ids(200003), batch=1000)
+    table.start_with(table.ids)
+    run = table.submit("--servers=2", "--checkpoint-interval=3600")
+    saved = save(run)
+    for server in cluster.servers:
+        server.stop()
+    cluster.servers[0].start()
+    assert cluster.until(run.rollbacks, "a rollback")[0][0] == saved
+    run.advance()
+    table.check_sums(run.finish()["iteration"])
+
+
 def test_a_chain_ends_when_its_changes_outweigh_its_start(cluster):
     cluster.start()
     (server,) = cluster.servers

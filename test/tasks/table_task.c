@@ -46,7 +46,7 @@ static int do_work(const struct task *task, const struct monsoon_work *work) {
     if (work->kind == MONSOON_TICKET) return do_ticket(task, work->ticket);
     if (work->kind == MONSOON_LOAD && access(task->first_ids, F_OK) == 0)
         return monsoon_import_table(task->session, 0, task->first, MONSOON_FOREVER);
-    if (work->kind == MONSOON_CUT && (work->is_last_cut || work->is_save_requested))
+    if (work->kind == MONSOON_CUT && work->is_last_cut)
         return monsoon_export_table(task->session, 0, task->output, true, MONSOON_FOREVER);
     return MONSOON_OK;
 }
