@@ -1,10 +1,15 @@
 /* The commands, one file each. `argv` holds the words after the command's name. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/error.h"
 
 /* A failure that someone else has been told of, and will print. */
 enum { MN_FAILURE_SHOWN = -2 };
+
+/* Likewise, with this exit status. */
+#define MN_EXIT_WITH(status) (-1000 - (status))
 
 typedef int mn_command(int argc, char **argv, struct mn_error *err);
 mn_command mn_command_convert;
@@ -36,7 +41,11 @@ mn_command mn_command_jobs;
 mn_command mn_command_queues;
 mn_command mn_command_credentials;
 mn_command mn_command_keys;
+mn_command mn_command_slurm;
 mn_command mn_command_nodes;
 mn_command mn_command_dashboard;
 mn_command mn_command_drain;
 mn_command mn_command_bench;
+
+/* Whether srun has started several copies of this command, which should then be one job. */
+bool mn_slurm_takes_over(const char *command);

@@ -20,6 +20,7 @@ static const struct command {
     {"describe", mn_command_describe, "List a net's layers, shapes and costs"},
     {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
     {"doctor", mn_command_doctor, "Report this host's devices, versions and libraries"},
+    {"slurm", mn_command_slurm, "Run a job on a Slurm allocation"},
     {"scheduler", mn_command_scheduler, "Run a cluster's scheduler"},
     {"server", mn_command_server, "Run a parameter server"},
     {"worker", mn_command_worker, "Run a worker"},
@@ -78,6 +79,7 @@ static int run(int argc, char **argv, struct mn_error *err) {
         puts("monsoon " MN_VERSION);
         return MN_OK;
     }
+    if (mn_slurm_takes_over(name)) return mn_command_slurm(argc - 1, argv + 1, err);
     struct mn_suggestion suggestion = {.word = name};
     for (const struct command *command = commands; command->name; command++) {
         if (strcmp(command->name, name) == 0) return command->run(argc - 2, argv + 2, err);
@@ -104,6 +106,7 @@ int main(int argc, char **argv) {
         code = mn_fail_errno(&err, "cannot write to standard output");
     if (code == MN_OK) return 0;
     if (code == MN_FAILURE_SHOWN) return 1;
+    if (code < MN_EXIT_WITH(0)) return MN_EXIT_WITH(0) - code;
     mn_log_set_name(NULL);
     mn_log("monsoon: %s", err.text);
     return code == MN_EUSAGE ? 2 : 1;

@@ -7,6 +7,7 @@
 #include "base/process.h"
 
 enum { STUCK_MS = 30000, UNHEARD_MS = 6 * MN_HEARTBEAT_MS, LOOK_MS = 1000 };
+enum { SIGTERM_LAG_NS = 900000000 };
 
 static void *take_leave(void *context) {
     struct mn_attendant *attendant = context;
@@ -18,7 +19,9 @@ static void *take_leave(void *context) {
 
 bool mn_attendant_should_stop(struct mn_attendant *attendant, int signals, uint64_t node) {
     for (int number; (number = mn_signals_next(signals));) {
-        if (number == SIGCHLD || (number == SIGTERM && attendant->ignores_sigterm)) continue;
+        bool is_ignored = number == SIGTERM && attendant->ignores_sigterm;
+        attendant->has_ignored_sigterm |= is_ignored;
+        if (number == SIGCHLD || is_ignored) continue;
         bool was_stopping = atomic_exchange(&attendant->is_stopping, true);
         if (number != SIGTERM || !attendant->farewell) return true;
         /* Kubernetes and systemd may repeat a SIGTERM, and mean no more by it. */
@@ -29,6 +32,16 @@ bool mn_attendant_should_stop(struct mn_attendant *attendant, int signals, uint6
         pthread_detach(attendant->thread);
     }
     return false;
+}
+
+bool mn_attendant_has_ignored_sigterm(struct mn_attendant *attendant) {
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGTERM);
+    if (attendant->ignores_sigterm && !attendant->has_ignored_sigterm)
+        attendant->has_ignored_sigterm =
+            sigtimedwait(&set, NULL, &(struct timespec){.tv_nsec = SIGTERM_LAG_NS}) == SIGTERM;
+    return attendant->has_ignored_sigterm;
 }
 
 int mn_attendant_observe(struct mn_attendant *attendant, const struct mn_event *event,

@@ -16,6 +16,7 @@ struct mn_attendant {
     int64_t farewell_ms;
     bool ignores_sigterm; /* Slurm sends that to every process, when there is yet work to do */
 
+    bool has_ignored_sigterm;
     struct mn_address_text scheduler; /* for messages */
     int64_t next_look_ms;
     struct mn_cluster parting_cluster;
@@ -29,6 +30,10 @@ struct mn_attendant {
 
 /* Reads the pending signals, from mn_signals_open. `node` is the channel's id. */
 bool mn_attendant_should_stop(struct mn_attendant *attendant, int signals, uint64_t node);
+
+/* Whether a SIGTERM has been ignored. Slurm may signal our children first, so this waits a moment
+ * for one. */
+bool mn_attendant_has_ignored_sigterm(struct mn_attendant *attendant);
 
 /* Call with every event. Fails if the scheduler is of another version. */
 int mn_attendant_observe(struct mn_attendant *attendant, const struct mn_event *event,

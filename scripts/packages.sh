@@ -18,6 +18,7 @@ test_packages=(
 slow_test_packages=(chromium chromium-driver)
 slow_test_packages+=(bubblewrap git systemd mandoc zsh fish) # for the packages and the manual
 slow_test_packages+=(default-jre-headless) # for Spark
+slow_test_packages+=(libmunge2 libhwloc15 libnuma1) # for Slurm, which is only unpacked
 
 missing_packages() {
     local package

@@ -40,10 +40,10 @@ class Monsoon:
         return path
 
 
-def wait_until(condition, what, timeout=30):
+def wait_until(condition, what, timeout=30, pause=0.01):
     """Returns the first true value of condition()."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value

@@ -285,6 +285,10 @@ void mn_slots_listen(struct mn_slots *slots) {
             Mn__TaskEnd own = {MN_MESSAGE(task_end),
                                .exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
                                .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
+            /* The task has had that signal too. A failure would cost its job the checkpoints. */
+            if ((own.exit_status || own.signal == SIGTERM) &&
+                mn_attendant_has_ignored_sigterm(slots->options->attendant))
+                own = (Mn__TaskEnd){MN_MESSAGE(task_end), .signal = SIGTERM};
             if (slots->items[i].folder && WIFEXITED(status))
                 own.failure = "the task's runner failed; the worker's log says why";
             vacate(slots, i, slots->items[i].end ? slots->items[i].end : &own);

@@ -1,0 +1,233 @@
+/* The job's leader. It may be killed and started again at any moment, on any rank, so all that it
+ * knows comes from the command line, the meeting and the scheduler. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "cli/job_status.h"
+#include "cli/progress.h"
+#include "cli/slurm/job.h"
+#include "cli/slurm/parts.h"
+#include "client/control.h"
+#include "worker/trainer/summary.h"
+
+enum { LOOK_US = 50000, COMPLAINT_MS = 10000, SAVE_MS = 600000 };
+
+struct leader {
+    const struct mn_meeting *meeting;
+    struct mn_slurm_job job;
+    struct mn_control *control;
+    const Mn__Response *response;
+    Mn__Watch watch;
+    struct mn_progress *progress;
+    int64_t complaint_ms;
+};
+
+static bool is_stopping(const struct leader *leader) {
+    return mn_meeting_has(mn_meeting_path(leader->meeting, "stop"));
+}
+
+/* The scheduler is our own rank's, which starts it again if need be. */
+static int ask(struct leader *leader, Mn__Request *request, struct mn_error *err) {
+    return mn_control_ask(leader->control, request,
+                          mn_now_ms() + mn_meeting_patience_ms(leader->meeting), -1,
+                          &leader->response, err);
+}
+
+static int dial(struct leader *leader, const char *address, struct mn_error *err) {
+    const char *path = leader->meeting->cluster_path;
+    for (int64_t deadline_ms = mn_now_ms() + mn_meeting_patience_ms(leader->meeting);
+         access(path, F_OK) != 0 && mn_now_ms() < deadline_ms;)
+        usleep(LOOK_US / 10);
+    struct mn_cluster cluster;
+    MN_TRY(mn_cluster_read(path, &cluster, err));
+    /* The file may still be an earlier run's, with the same keys. Once we are answered it is not.
+     */
+    cluster.path[0] = '\0';
+    MN_TRY(mn_address_parse(address, &cluster.scheduler_address, err));
+    MN_TRY(mn_control_open(&cluster, &leader->control, err));
+    return ask(leader, MN_REQUEST(LIST_NODES, list_nodes, true), err);
+}
+
+static uint32_t count_arrivals(const struct mn_meeting *meeting) {
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < meeting->allocation.ranks; rank++)
+        count += access(mn_meeting_path(meeting, "rank-%" PRIu32, rank).text, F_OK) == 0;
+    return count;
+}
+
+static int explain_absence(const struct leader *leader, uint32_t workers, struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    uint32_t ranks = meeting->allocation.ranks, arrivals = count_arrivals(meeting);
+    if (arrivals + 1 < ranks || (arrivals == 1 && ranks > 1))
+        return mn_fail(err, MN_ECLUSTER,
+                       "only %" PRIu32 " of %" PRIu32 " ranks have come to %s; all must run the "
+                       "same command and share that disk (see --state). For a job of its own on "
+                       "each rank, set MONSOON_SLURM=off",
+                       arrivals, ranks, meeting->state);
+    if (workers + 1 < ranks)
+        return mn_fail(err, MN_ECLUSTER,
+                       "only %" PRIu32 " of %" PRIu32 " ranks reach the scheduler; see --interface",
+                       workers, ranks);
+    mn_log("A rank is missing; starting without it");
+    return MN_OK;
+}
+
+/* The job may start with a single worker, so that it can also go on with one. */
+static int await_nodes(struct leader *leader, struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    int64_t deadline_ms = mn_now_ms() + mn_meeting_patience_ms(meeting);
+    for (; !is_stopping(leader); usleep(LOOK_US / 2)) {
+        MN_TRY(ask(leader, MN_REQUEST(LIST_NODES, list_nodes, true), err));
+        uint32_t workers = 0, servers = 0;
+        for (size_t i = 0; i < leader->response->nodes->n_nodes; i++) {
+            const Mn__NodeStatus *node = leader->response->nodes->nodes[i];
+            if (node->state != MN__NODE_STATUS__STATE__ALIVE) continue;
+            workers += node->role == MN__NODE_STATUS__ROLE__WORKER;
+            servers += node->role == MN__NODE_STATUS__ROLE__SERVER;
+        }
+        if (workers >= meeting->allocation.ranks && servers >= leader->job.spec.servers) break;
+        if (mn_now_ms() < deadline_ms) continue;
+        mn_meeting_mark(mn_meeting_path(meeting, "met"));
+        return explain_absence(leader, workers, err);
+    }
+    return MN_OK;
+}
+
+static int submit(struct leader *leader, struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    MN_TRY(await_nodes(leader, err));
+    if (is_stopping(leader)) return MN_OK;
+    Mn__JobSpec *spec = &leader->job.spec;
+    MN_TRY(mn_meeting_note_job(meeting, err));
+    MN_TRY(ask(leader, MN_REQUEST(SUBMIT, submit, spec), err));
+    leader->watch.job = leader->response->job->id;
+    mn_log("Workers: %" PRIu32 ", servers: %" PRIu32 ", nodes: %" PRIu32 "; the cluster file is %s",
+           spec->workers, spec->servers, meeting->allocation.nodes, meeting->cluster_path);
+    return MN_OK;
+}
+
+static int find_or_submit(struct leader *leader, struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    bool is_first = !mn_meeting_has(mn_meeting_path(meeting, "met"));
+    Mn__JobQuery query = {MN_MESSAGE(job_query), .has_limit = true, .limit = 1};
+    MN_TRY(ask(leader, MN_REQUEST(LIST_JOBS, list_jobs, &query), err));
+    const Mn__JobList *list = leader->response->jobs;
+    const Mn__JobStatus *job = list->n_jobs ? list->jobs[0] : NULL;
+    /* A plain command fails by the very signal that pre-empts it, and can only start again. */
+    if (!job || (is_first && job->state > MN__JOB_STATUS__STATE__SUCCEEDED)) {
+        MN_TRY(submit(leader, err));
+    } else {
+        leader->watch.job = job->id;
+        leader->watch.notes_seen = job->note_count; /* an earlier leader has shown those */
+        if (is_first && job->has_checkpoint)
+            mn_log("Resuming at iteration %" PRIu64 " from %s", job->checkpoint, meeting->state);
+        if (!is_first) mn_log("Going on at iteration %" PRIu64 ", with %" PRIu64 " redone so far", job->iteration, job->redone_iterations);
+    }
+    mn_meeting_mark(mn_meeting_path(meeting, "met"));
+    return MN_OK;
+}
+
+static int look(struct leader *leader, const Mn__JobStatus **out, struct mn_error *err) {
+    usleep(LOOK_US);
+    MN_TRY(ask(leader, MN_REQUEST(WATCH, watch, &leader->watch), err));
+    const Mn__JobStatus *job = *out = leader->response->job;
+    for (size_t i = 0; i < job->n_notes; i++)
+        mn_progress_log(leader->progress, "%s", job->notes[i]);
+    leader->watch.notes_seen = job->note_count;
+    bool is_waiting = *job->reason && !mn_job_has_ended(job),
+         is_due = mn_now_ms() >= leader->complaint_ms;
+    if (is_waiting && is_due)
+        mn_progress_log(leader->progress, "The job is held up: %s", job->reason);
+    if (!is_waiting || is_due) leader->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    if (job->totals->elapsed_ms == 0 || !leader->job.spec.is_builtin) return MN_OK;
+    if (!leader->progress)
+        leader->progress = mn_progress_new("iteration", job->iteration, job->end_iteration);
+    mn_progress_status(leader->progress, "loss %.4g  %.0f samples/s", job->loss,
+                       mn_job_samples_per_second(job));
+    mn_progress_update(leader->progress, job->iteration);
+    return MN_OK;
+}
+
+static int save(struct leader *leader, const Mn__JobStatus **job, struct mn_error *err) {
+    if ((*job)->state != MN__JOB_STATUS__STATE__RUNNING) return MN_OK;
+    mn_progress_log(leader->progress, "Told to stop; taking a checkpoint");
+    /* It fails if the job has ended meanwhile. */
+    bool is_asked = ask(leader, MN_REQUEST(SAVE, save, leader->watch.job), err) == MN_OK;
+    uint32_t ours = is_asked ? leader->response->job->saves_asked : 0;
+    int64_t deadline_ms = mn_now_ms() + SAVE_MS;
+    do MN_TRY(look(leader, job, err));
+    while ((*job)->saves_done < ours && !mn_job_has_ended(*job) && mn_now_ms() < deadline_ms);
+    return MN_OK;
+}
+
+static void end_early(const struct mn_meeting *meeting, const Mn__JobStatus *job) {
+    char *line = job && job->has_checkpoint
+                     ? mn_format("stopped with a checkpoint of iteration %" PRIu64
+                                 "; the same command resumes from %s",
+                                 job->checkpoint, meeting->state)
+                     : mn_format("stopped with no checkpoint; the same command starts again");
+    mn_meeting_end(meeting, (struct mn_verdict){MN_EXIT_PREEMPTED, job && job->has_checkpoint},
+                   line);
+    free(line);
+}
+
+static int follow(struct leader *leader, struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    const Mn__JobStatus *job;
+    do MN_TRY(look(leader, &job, err));
+    while (mn_job_has_ended(job) ? job->n_notes > 0 : !is_stopping(leader));
+    MN_TRY(save(leader, &job, err));
+    if (leader->progress) mn_progress_free(leader->progress);
+    leader->progress = NULL;
+
+    if (job->state == MN__JOB_STATUS__STATE__SUCCEEDED) {
+        const char *summary_path = leader->job.training.summary_path;
+        if (summary_path) MN_TRY(mn_summary_print(summary_path, stdout, err));
+        fflush(stdout);
+        mn_meeting_end(meeting, (struct mn_verdict){0}, NULL);
+        return MN_OK;
+    }
+    /* The signal that has ended a command may be just about to reach the ranks. */
+    if (!leader->job.spec.is_builtin && mn_job_has_ended(job)) usleep(4 * LOOK_US);
+    if (is_stopping(leader) && mn_job_has_ended(job)) mn_log("The job has failed: %s", job->reason);
+    if (is_stopping(leader))
+        end_early(meeting, job);
+    else
+        mn_meeting_end(meeting, (struct mn_verdict){.status = (int)MN_MAX(job->exit_status, 1)},
+                       job->reason);
+    return MN_OK;
+}
+
+static int lead(struct leader *leader, const struct mn_usage *usage, const char *address,
+                struct mn_error *err) {
+    const struct mn_meeting *meeting = leader->meeting;
+    MN_TRY(mn_slurm_job_parse(meeting, usage, &leader->job, err));
+    MN_TRY(mn_slurm_job_prepare(&meeting->allocation, &leader->job, err));
+    MN_TRY(dial(leader, address, err));
+    MN_TRY(mn_meeting_write_plan(meeting, leader->job.spec.servers, err));
+    MN_TRY(find_or_submit(leader, err));
+    if (leader->watch.job) return follow(leader, err);
+    end_early(meeting, NULL);
+    return MN_OK;
+}
+
+void mn_slurm_lead(const struct mn_meeting *meeting, const struct mn_usage *usage,
+                   const char *address) {
+    struct leader leader = {meeting, .watch = {MN_MESSAGE(watch), .job = 0},
+                            .complaint_ms = mn_now_ms() + COMPLAINT_MS};
+    struct mn_error err;
+    int code = lead(&leader, usage, address, &err);
+    fflush(stdout);
+    if (code == MN_HELP_SHOWN)
+        mn_meeting_end(meeting, (struct mn_verdict){0}, NULL);
+    else if (code != MN_OK)
+        mn_meeting_fail(meeting, &err);
+    if (leader.progress) mn_progress_free(leader.progress);
+    mn_control_close(leader.control);
+    mn_slurm_job_release(&leader.job);
+}

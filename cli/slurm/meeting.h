@@ -1,0 +1,70 @@
+/* The folder, on a disk that all nodes share, through which a step's ranks meet.
+ *
+ *   STATE/scheduler, STATE/server-N   the daemons' --state, which outlasts a requeue
+ *   STATE/submitted                   there is a job in them
+ *   STATE/run-*                       one for each srun, so that nothing stale is ever read:
+ *     rank-R, left-R                  that rank has come, and has stopped its daemons
+ *     plan                            the scheduler is up; the release, and how many servers
+ *     met                             no more ranks are awaited
+ *     post-P, claim-*                 see post.h
+ *     stop                            a signal has come
+ *     ending, verdict                 who has the last word, and the exit status
+ */
+#pragma once
+
+#include "cli/slurm/allocation.h"
+
+enum { MN_EXIT_PREEMPTED = 75 /* EX_TEMPFAIL */ };
+
+struct mn_meeting {
+    struct mn_allocation allocation;
+    int argc; /* the words after `slurm` */
+    char **argv;
+    const char *interface;
+    int64_t timeout_s;
+    char *state, *run, *cluster_path;
+};
+
+struct mn_verdict {
+    int status;
+    bool keeps_state;
+};
+
+/* Names the folders. `parent` may be NULL. Does not touch the disk. */
+int mn_meeting_locate(struct mn_meeting *meeting, const char *parent, struct mn_error *err);
+void mn_meeting_release(struct mn_meeting *meeting);
+
+/* How long ranks wait for one another to start. */
+int64_t mn_meeting_patience_ms(const struct mn_meeting *meeting);
+
+/* The path of a file of this run. */
+struct mn_meeting_path {
+    char text[4096];
+};
+struct mn_meeting_path mn_meeting_path(const struct mn_meeting *meeting, const char *format, ...)
+    MN_PRINTF(2, 3);
+
+/* Makes an empty file, and returns whether this call was the one to make it. */
+bool mn_meeting_mark(struct mn_meeting_path path);
+bool mn_meeting_has(struct mn_meeting_path path);
+
+/* Whether there is a job to resume. */
+bool mn_meeting_has_job(const struct mn_meeting *meeting);
+int mn_meeting_note_job(const struct mn_meeting *meeting, struct mn_error *err);
+
+int mn_meeting_write_plan(const struct mn_meeting *meeting, uint32_t servers, struct mn_error *err);
+
+/* `*servers` stays as it is until there is a plan. Fails if that is another release's. */
+int mn_meeting_read_plan(const struct mn_meeting *meeting, uint32_t *servers, struct mn_error *err);
+
+/* Ends the run, saying `last_words` (which may be NULL), unless another has ended it already. */
+void mn_meeting_end(const struct mn_meeting *meeting, struct mn_verdict verdict,
+                    const char *last_words);
+
+/* Likewise for an error that says nothing about the job, which can therefore be resumed. */
+void mn_meeting_fail(const struct mn_meeting *meeting, const struct mn_error *err);
+
+bool mn_meeting_read_verdict(const struct mn_meeting *meeting, struct mn_verdict *out);
+
+/* Once nobody is left. */
+void mn_meeting_clear(const struct mn_meeting *meeting, struct mn_verdict verdict);

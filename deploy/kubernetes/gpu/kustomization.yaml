@@ -1,0 +1,7 @@
+# The base, with one NVIDIA GPU for each worker. Needs NVIDIA's device plugin.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+patches:
+  - path: worker.yaml
