@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -138,6 +139,7 @@ class Inspector:
     def await_status(self, fitting, condition, job=1):
         def look():
             assert not fitting.done(), fitting.result()
+            time.sleep(0.02)  # each look starts a process
             status = self.ask("status", str(job))
             return status and condition(status) and status
 

@@ -132,6 +132,7 @@ class _Run:
         return self._scheduler.run(
             "submit",
             f"--solver={self._solver_path.name}",
+            f"--name={request.solver.settings['snapshot_prefix']}",
             f"--workers=1:{self._crew.size}",
             f"--servers={replicas}:{self._crew.size}",
             f"--replicas={replicas}",
