@@ -47,5 +47,6 @@ mn_command mn_command_dashboard;
 mn_command mn_command_drain;
 mn_command mn_command_bench;
 
-/* Whether srun has started several copies of this command, which should then be one job. */
-bool mn_slurm_takes_over(const char *command);
+/* Whether srun has started several copies of this command, which should then be one job.
+ * `argv` begins with the command's name. */
+bool mn_slurm_takes_over(int argc, char **argv);

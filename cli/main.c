@@ -79,7 +79,7 @@ static int run(int argc, char **argv, struct mn_error *err) {
         puts("monsoon " MN_VERSION);
         return MN_OK;
     }
-    if (mn_slurm_takes_over(name)) return mn_command_slurm(argc - 1, argv + 1, err);
+    if (mn_slurm_takes_over(argc - 1, argv + 1)) return mn_command_slurm(argc - 1, argv + 1, err);
     struct mn_suggestion suggestion = {.word = name};
     for (const struct command *command = commands; command->name; command++) {
         if (strcmp(command->name, name) == 0) return command->run(argc - 2, argv + 2, err);

@@ -11,10 +11,12 @@
 
 enum { NODE_TIMEOUT_S = 10 /* above the 5 s in which a node dials again */, DEFER_US = 1000000 };
 
-bool mn_slurm_takes_over(const char *command) {
+bool mn_slurm_takes_over(int argc, char **argv) {
     const char *choice = getenv("MONSOON_SLURM");
     struct mn_allocation allocation;
-    return (strcmp(command, "train") == 0 || strcmp(command, "run") == 0) &&
+    /* With no command, `run` is the private cluster of an application that embeds us. */
+    bool runs_command = strcmp(argv[0], "run") == 0 && mn_flags_find_argument(argc - 1, argv + 1) < argc - 1;
+    return (strcmp(argv[0], "train") == 0 || runs_command) &&
            !(choice && strcmp(choice, "off") == 0) && !getenv("MONSOON_TASK") &&
            mn_allocation_read(&allocation, &(struct mn_error){0}) == MN_OK && allocation.ranks > 1;
 }
@@ -83,9 +85,10 @@ int mn_command_slurm(int argc, char **argv, struct mn_error *err) {
     if (code == MN_OK && is_step && lead_address) mn_slurm_lead(&meeting, &usage, lead_address);
     if (code == MN_OK && is_step && !lead_address) code = mn_slurm_serve(&meeting, &status, err);
     mn_meeting_release(&meeting);
-    /* Rank 0 explains what went wrong before the ranks could meet. Slurm may kill it as soon as
+    /* Rank 0 explains what went wrong before the ranks could meet, or rank 1 that rank 0 is missing. Slurm may kill it as soon as
      * another has failed. */
-    if (code != MN_OK && meeting.allocation.rank > 0) {
+    uint32_t speaker = code == MN_ETIMEOUT ? 1 : 0;
+    if (code != MN_OK && meeting.allocation.rank > speaker) {
         usleep(DEFER_US);
         return MN_EXIT_WITH(code == MN_EUSAGE ? 2 : 1);
     }

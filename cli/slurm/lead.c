@@ -209,7 +209,8 @@ static int lead(struct leader *leader, const struct mn_usage *usage, const char 
     MN_TRY(mn_slurm_job_parse(meeting, usage, &leader->job, err));
     MN_TRY(mn_slurm_job_prepare(&meeting->allocation, &leader->job, err));
     MN_TRY(dial(leader, address, err));
-    MN_TRY(mn_meeting_write_plan(meeting, leader->job.spec.servers, err));
+    uint32_t servers = mn_meeting_count_servers(meeting);
+    MN_TRY(mn_meeting_write_plan(meeting, MN_MAX(servers, leader->job.spec.servers), err));
     MN_TRY(find_or_submit(leader, err));
     if (leader->watch.job) return follow(leader, err);
     end_early(meeting, NULL);

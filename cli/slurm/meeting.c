@@ -1,5 +1,6 @@
 #include "cli/slurm/meeting.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -91,6 +92,15 @@ bool mn_meeting_has_job(const struct mn_meeting *meeting) {
 
 int mn_meeting_note_job(const struct mn_meeting *meeting, struct mn_error *err) {
     return mn_file_write(job_mark(meeting).text, "", 0, 0600, err);
+}
+
+uint32_t mn_meeting_count_servers(const struct mn_meeting *meeting) {
+    uint32_t count = 0;
+    DIR *listing = opendir(meeting->state);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        count += strncmp(entry->d_name, "server-", strlen("server-")) == 0;
+    if (listing) closedir(listing);
+    return count;
 }
 
 int mn_meeting_write_plan(const struct mn_meeting *meeting, uint32_t servers,

@@ -52,6 +52,9 @@ bool mn_meeting_has(struct mn_meeting_path path);
 bool mn_meeting_has_job(const struct mn_meeting *meeting);
 int mn_meeting_note_job(const struct mn_meeting *meeting, struct mn_error *err);
 
+/* How many servers have left a folder, any of which may hold a part of a checkpoint. */
+uint32_t mn_meeting_count_servers(const struct mn_meeting *meeting);
+
 int mn_meeting_write_plan(const struct mn_meeting *meeting, uint32_t servers, struct mn_error *err);
 
 /* `*servers` stays as it is until there is a plan. Fails if that is another release's. */

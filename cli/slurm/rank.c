@@ -18,6 +18,7 @@
 #include "base/text.h"
 #include "cli/slurm/parts.h"
 #include "cli/slurm/post.h"
+#include "proto/message.h"
 
 enum { STOP_MS = 5000, LOOK_US = 5000, SHORT_LIFE_MS = 5000, MAX_SHORT_LIVES = 10 };
 enum { WORKER, LEAD, SCHEDULER, FIRST_SERVER };
@@ -189,7 +190,7 @@ static int tend_post(struct rank *rank, uint32_t index, struct mn_error *err) {
 static int read_plan(struct rank *rank, struct mn_error *err) {
     MN_TRY(mn_meeting_read_plan(rank->meeting, &rank->servers, err));
     uint64_t ranks = rank->meeting->allocation.ranks;
-    rank->servers = (uint32_t)MN_MIN(rank->servers, ranks);
+    rank->servers = MN_MIN(rank->servers, MN_MAX_SERVERS);
     for (uint32_t i = 0; i < rank->servers; i++)
         rank->posts[1 + i] =
             mn_post_start(1 + i, (uint32_t)(ranks - 1 - i * ranks / rank->servers));
@@ -265,7 +266,7 @@ static int arrive(const struct rank *rank, bool *is_stopping, struct mn_error *e
         if (access(meeting->run, F_OK) == 0) break;
         *is_stopping |= mn_slurm_await_signal(rank->signals, tick_ms(meeting));
         if (mn_now_ms() > deadline_ms)
-            code = mn_fail(err, MN_ETIMEOUT, "rank 0 has not made %s", meeting->run);
+            code = mn_fail(err, MN_ETIMEOUT, "rank 0 has not come to %s", meeting->run);
     }
     return code;
 }
@@ -278,8 +279,8 @@ int mn_slurm_serve(const struct mn_meeting *meeting, int *status, struct mn_erro
     MN_TRY(arrive(&rank, &is_stopping, err));
     uint32_t number = meeting->allocation.rank;
     int presence = mn_post_lock(mn_meeting_path(meeting, "rank-%" PRIu32, number));
-    rank.posts = mn_alloc(1 + meeting->allocation.ranks, sizeof *rank.posts);
-    rank.children = mn_alloc(FIRST_SERVER + meeting->allocation.ranks, sizeof *rank.children);
+    rank.posts = mn_alloc(1 + MN_MAX_SERVERS, sizeof *rank.posts);
+    rank.children = mn_alloc(FIRST_SERVER + MN_MAX_SERVERS, sizeof *rank.children);
     rank.posts[0] = mn_post_start(0, 0);
 
     struct mn_verdict verdict = await_verdict(&rank, is_stopping);

@@ -156,8 +156,7 @@ def test_ranks_that_cannot_meet(slurm, job):
 
     sweep = f"monsoon {train} --output=out$SLURM_PROCID"
     log = slurm.run("srun", "-n3", "sh", "-c", f"{sweep} --node-timeout=2", status=1).stderr
-    error = only_error(log)
-    assert "only 1 of 3 ranks" in error and "MONSOON_SLURM=off" in error
+    assert re.search("only 1 of 3 ranks have come .* set MONSOON_SLURM=off", log)
     slurm.run("srun", "-n2", "sh", "-c", f"MONSOON_SLURM=off {sweep}")
     assert job.model("out0").exists() and job.model("out1").exists()
 
@@ -223,7 +222,7 @@ def test_a_time_limit_and_a_preemption_resume_from_their_checkpoints(slurm, job)
 
 
 @slow
-def test_a_command_resumes_in_another_allocation_after_sigterm(slurm, job):
+def test_a_command_resumes_in_a_smaller_allocation_after_sigterm(slurm, job):
     """The task succeeds only if each ticket was applied once. Its wrapper exits with an error."""
     task = "monsoon bench task --values=40000 --step-ms=20 --iterations=600"
     script = f"trap 'exit 143' TERM; {task} & wait $!"
@@ -242,5 +241,13 @@ def test_a_command_resumes_in_another_allocation_after_sigterm(slurm, job):
     assert first.returncode == 75, log
     saved = int(re.search(r"checkpoint of iteration (\d+)", only_error(log))[1])
     assert 10 < saved < 600
-    assert f"Resuming at iteration {saved} " in slurm.run(*command).stderr
+    smaller = slurm.run("srun", "-n1", PROGRAM, "slurm", *flags)
+    assert f"Resuming at iteration {saved} " in smaller.stderr
     assert not any((job.folder / "kept").iterdir())
+
+
+def test_an_embedded_cluster_is_its_own_ranks(monsoon):
+    step = {"JOB_ID": 1, "STEP_ID": 0, "PROCID": 1, "STEP_NUM_TASKS": 2}
+    environment = os.environ | {f"SLURM_{name}": str(value) for name, value in step.items()}
+    line = monsoon.fails("run", "--embedded=0", status=2, env=environment)
+    assert "--embedded takes" in line
