@@ -7,6 +7,9 @@
 #include "base/memory.h"
 #include "client/row_parts.h"
 
+/* Enough for a server's threads to share, and little enough that a pull finds the rows cached. */
+enum { SHARED_BATCH_BYTES = 3 * MN_BATCH_BYTES };
+
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->config = *config;
@@ -96,15 +99,22 @@ void mn_rows_discard(struct mn_rows *rows) {
     if (!rows->unacknowledged) mn_row_batch_empty(&rows->batch);
 }
 
+static bool is_void(const struct mn_rows *rows) {
+    return rows->step && rows->step->is_void;
+}
+
+static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {
+    return is_void(rows) ? 0 : rows->batch.payloads[slice].bytes;
+}
+
 static void send_batch(struct mn_rows *rows, uint64_t term, uint64_t slices) {
     if (!rows->map || term != rows->map->term) slices = 0;
     rows->batch_number++;
     rows->unsent = rows->unacknowledged = slices;
-    mn_rows_discard(rows);
+    if (!is_void(rows)) mn_rows_discard(rows);
 }
 
 void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn__Step *step) {
-    if (step->is_void) mn_row_batch_empty(&rows->batch);
     Mn__Step for_tables = *step;
     for_tables.n_skipped = 0;
     mn_message_free(rows->step);
@@ -170,14 +180,15 @@ static void fill_lane(struct mn_rows *rows, const struct mn_row_server *server,
     lane->bytes = lane->sent_bytes = 0;
     for (uint64_t left = rows->unsent & server->slices; left;) {
         uint32_t slice = mn_take_slice(&left);
-        const struct mn_row_payload *payload = &rows->batch.payloads[slice];
-        bool is_shared = server->is_shared && !payload->spilled;
+        size_t bytes = bytes_to_send(rows, slice);
+        bool is_shared = server->is_shared && !rows->batch.payloads[slice].spilled;
         if (lane->slices &&
-            (is_shared != lane->is_shared || lane->bytes + payload->bytes > MN_BATCH_BYTES))
+            (is_shared != lane->is_shared ||
+             lane->bytes + bytes > (is_shared ? SHARED_BATCH_BYTES : MN_BATCH_BYTES)))
             break;
         lane->is_shared = is_shared;
         lane->slices |= UINT64_C(1) << slice;
-        lane->bytes += payload->bytes;
+        lane->bytes += bytes;
     }
     rows->unsent &= ~lane->slices;
 }
@@ -196,7 +207,7 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
     for (uint64_t left = lane->slices; left; count++) {
         uint32_t slice = mn_take_slice(&left);
         chunks[count] = rows->config.layout->dense_chunk_count + slice;
-        sizes[count] = rows->batch.payloads[slice].bytes;
+        sizes[count] = bytes_to_send(rows, slice);
         size_t bytes = MN_MIN(sizes[count], room - filled);
         if (frame)
             memcpy(frame + filled, mn_row_batch_payload(&rows->batch, slice) + lane->sent_bytes,
@@ -282,7 +293,7 @@ static void take_acknowledgement(struct mn_rows *rows, struct mn_lane *lane) {
     if (!lane->is_shared && lane->sent_bytes < lane->bytes) return;
     rows->unacknowledged &= ~lane->slices;
     lane->slices = 0;
-    mn_rows_discard(rows);
+    if (!is_void(rows)) mn_rows_discard(rows);
 }
 
 static int take_reply(struct mn_rows *rows, struct mn_row_server *server,

@@ -1,6 +1,7 @@
 #include "proto/channel.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,9 +30,17 @@ enum {
 /* What is polled after the links. */
 enum { LISTENER, GATE, SHORTCUTS, WAKE, OTHER_ITEMS };
 
+/* Asking a socket whether it has a message costs a system call. The answer can change only when the
+ * socket is used or its descriptor is readable, so the others are not asked. */
+struct watched {
+    void *socket; /* may be NULL */
+    int fd;
+    bool is_stirred;
+};
+
 struct link {
     uint64_t peer;
-    void *socket;
+    struct watched watched;
     int64_t dialled_ms, used_ms;
     int64_t unanswered_since_ms; /* on this socket */
     unsigned vain_dials;         /* since the last answer */
@@ -46,10 +55,11 @@ struct mn_channel {
     char task_key[41]; /* a listener's */
     mn_person_finder *find_person;
     void *people;
-    void *context, *listener, *gate;
+    void *context;
+    struct watched listener, gate;
     struct link *links;
     size_t link_count;
-    zmq_pollitem_t *items;
+    struct pollfd *items;
     struct mn_shortcuts *shortcuts;
     size_t turn;
     bool is_scheduler;
@@ -69,15 +79,18 @@ static void set_key(void *socket, int option, const char *key) {
     zmq_setsockopt(socket, option, key, strlen(key) + 1);
 }
 
-static void *open_socket(struct mn_channel *channel, int type, const struct mn_address *address) {
+static struct watched open_socket(struct mn_channel *channel, int type,
+                                  const struct mn_address *address) {
     void *socket = zmq_socket(channel->context, type);
-    if (!socket) return NULL;
+    struct watched watched = {socket, -1, true};
+    if (!socket) return watched;
+    zmq_getsockopt(socket, ZMQ_FD, &watched.fd, &(size_t){sizeof watched.fd});
     int64_t frame_bytes = MN_MAX_FRAME_BYTES;
     zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes);
     set_option(socket, ZMQ_LINGER, 0);
     set_option(socket, ZMQ_SNDHWM, QUEUE_MESSAGES);
     set_option(socket, ZMQ_IPV6, address && strchr(address->host, ':'));
-    return socket;
+    return watched;
 }
 
 /* Each frame is a block from malloc. glibc keeps free memory up to twice the largest block that it
@@ -115,13 +128,13 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
 void mn_channel_free(struct mn_channel *channel) {
     if (!channel) return;
     for (size_t i = 0; i < channel->link_count; i++) {
-        if (!channel->links[i].socket) continue;
+        if (!channel->links[i].watched.socket) continue;
         if (channel->links[i].peer == MN_SCHEDULER)
-            set_option(channel->links[i].socket, ZMQ_LINGER, LAST_WORDS_MS);
-        zmq_close(channel->links[i].socket);
+            set_option(channel->links[i].watched.socket, ZMQ_LINGER, LAST_WORDS_MS);
+        zmq_close(channel->links[i].watched.socket);
     }
-    if (channel->listener) zmq_close(channel->listener);
-    if (channel->gate) zmq_close(channel->gate);
+    if (channel->listener.socket) zmq_close(channel->listener.socket);
+    if (channel->gate.socket) zmq_close(channel->gate.socket);
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
     mn_shortcuts_free(channel->shortcuts);
@@ -143,31 +156,32 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     MN_TRY(mn_address_resolve(address, err));
     /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
     channel->gate = open_socket(channel, ZMQ_REP, NULL);
-    if (!channel->gate || zmq_bind(channel->gate, "inproc://zeromq.zap.01") != 0)
+    if (!channel->gate.socket || zmq_bind(channel->gate.socket, "inproc://zeromq.zap.01") != 0)
         return mn_fail_errno(err, "cannot set up authentication");
     channel->listener = open_socket(channel, ZMQ_ROUTER, address);
-    if (!channel->listener) return mn_fail_errno(err, "cannot open a socket");
-    set_option(channel->listener, ZMQ_ROUTER_MANDATORY, 1);
-    set_option(channel->listener, ZMQ_ROUTER_HANDOVER, 1);
-    set_option(channel->listener, ZMQ_BACKLOG, MN_MAX_WORKERS);
+    if (!channel->listener.socket) return mn_fail_errno(err, "cannot open a socket");
+    set_option(channel->listener.socket, ZMQ_ROUTER_MANDATORY, 1);
+    set_option(channel->listener.socket, ZMQ_ROUTER_HANDOVER, 1);
+    set_option(channel->listener.socket, ZMQ_BACKLOG, MN_MAX_WORKERS);
     const struct mn_cluster *cluster = &channel->cluster;
     struct mn_cluster tasks = mn_cluster_for_tasks(cluster);
     memcpy(channel->task_key, tasks.own.public_key, sizeof channel->task_key);
     channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
-    if (!channel->is_scheduler) set_option(channel->listener, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
+    if (!channel->is_scheduler)
+        set_option(channel->listener.socket, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
     if (!channel->is_scheduler && *cluster->tensor_token) {
-        set_option(channel->listener, ZMQ_PLAIN_SERVER, 1);
+        set_option(channel->listener.socket, ZMQ_PLAIN_SERVER, 1);
     } else {
-        set_option(channel->listener, ZMQ_CURVE_SERVER, 1);
-        set_key(channel->listener, ZMQ_CURVE_SECRETKEY,
+        set_option(channel->listener.socket, ZMQ_CURVE_SERVER, 1);
+        set_key(channel->listener.socket, ZMQ_CURVE_SECRETKEY,
                 channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
     }
 
     char endpoint[320];
     size_t endpoint_bytes = sizeof endpoint;
     snprintf(endpoint, sizeof endpoint, "tcp://%s", mn_address_text(address).text);
-    if (zmq_bind(channel->listener, endpoint) != 0 ||
-        zmq_getsockopt(channel->listener, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
+    if (zmq_bind(channel->listener.socket, endpoint) != 0 ||
+        zmq_getsockopt(channel->listener.socket, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
         return mn_fail_errno(err, "cannot listen on %s", mn_address_text(address).text);
     address->port = (int)strtol(strrchr(endpoint, ':') + 1, NULL, 10);
     if (!channel->is_scheduler) mn_shortcuts_listen(channel->shortcuts);
@@ -205,9 +219,10 @@ static void check_credentials(struct mn_channel *channel) {
     enum { SERIAL = 1, MECHANISM = 5, KEY = 6, PASSWORD = 7 };
     struct zap_frame frames[ZAP_FRAMES + 1] = {0};
     for (int i = 0, more = 1; more; i = MN_MIN(i + 1, ZAP_FRAMES)) {
-        frames[i].size = zmq_recv(channel->gate, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
+        frames[i].size =
+            zmq_recv(channel->gate.socket, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
         if (frames[i].size < 0) return;
-        zmq_getsockopt(channel->gate, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
+        zmq_getsockopt(channel->gate.socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
     }
     const char *token = channel->cluster.tensor_token;
     char key[41] = "";
@@ -217,18 +232,18 @@ static void check_credentials(struct mn_channel *channel) {
         frame_is(&frames[PASSWORD], token, strlen(token)))
         memcpy(key, channel->task_key, sizeof key);
     bool admitted = identify(channel, key, &(struct mn_event){0});
-    zmq_send(channel->gate, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate, frames[SERIAL].bytes,
+    zmq_send(channel->gate.socket, "1.0", 3, ZMQ_SNDMORE);
+    zmq_send(channel->gate.socket, frames[SERIAL].bytes,
              (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
-    zmq_send(channel->gate, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate, "", 0, ZMQ_SNDMORE);
-    zmq_send(channel->gate, key, strlen(key), ZMQ_SNDMORE);
-    zmq_send(channel->gate, "", 0, 0);
+    zmq_send(channel->gate.socket, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(channel->gate.socket, "", 0, ZMQ_SNDMORE);
+    zmq_send(channel->gate.socket, key, strlen(key), ZMQ_SNDMORE);
+    zmq_send(channel->gate.socket, "", 0, 0);
 }
 
 /* Leaves the link without a socket if the address is of no use just now. */
 static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
-    if (link->socket) zmq_close(link->socket);
+    if (link->watched.socket) zmq_close(link->watched.socket);
     *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER,
                           .vain_dials = link->vain_dials};
     const struct mn_cluster *cluster = &channel->cluster;
@@ -236,22 +251,22 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     struct mn_error ignored;
     if (address_text && mn_address_parse(address_text, &address, &ignored) != MN_OK) return;
     if (mn_address_resolve(&address, &ignored) != MN_OK) return;
-    link->socket = open_socket(channel, ZMQ_DEALER, &address);
-    if (!link->socket) return;
+    link->watched = open_socket(channel, ZMQ_DEALER, &address);
+    if (!link->watched.socket) return;
     uint64_t routing_id = channel->id ^ channel->routing_mask;
-    zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
+    zmq_setsockopt(link->watched.socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
     if (address_text && *cluster->tensor_token) {
-        zmq_setsockopt(link->socket, ZMQ_PLAIN_USERNAME, "member", strlen("member"));
-        zmq_setsockopt(link->socket, ZMQ_PLAIN_PASSWORD, cluster->tensor_token,
+        zmq_setsockopt(link->watched.socket, ZMQ_PLAIN_USERNAME, "member", strlen("member"));
+        zmq_setsockopt(link->watched.socket, ZMQ_PLAIN_PASSWORD, cluster->tensor_token,
                        strlen(cluster->tensor_token));
     } else {
-        set_key(link->socket, ZMQ_CURVE_SERVERKEY,
+        set_key(link->watched.socket, ZMQ_CURVE_SERVERKEY,
                 address_text ? cluster->member.public_key : cluster->scheduler.public_key);
-        set_key(link->socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
-        set_key(link->socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
+        set_key(link->watched.socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
+        set_key(link->watched.socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
     }
     char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
-    zmq_connect(link->socket, endpoint);
+    zmq_connect(link->watched.socket, endpoint);
     free(endpoint);
 }
 
@@ -272,8 +287,8 @@ char *mn_channel_take_complaint(struct mn_channel *channel) {
     return complaint;
 }
 
-static void *socket_for(struct mn_channel *channel, const struct mn_letter *letter) {
-    if (!letter->address && letter->to != MN_SCHEDULER) return channel->listener;
+static struct watched *socket_for(struct mn_channel *channel, const struct mn_letter *letter) {
+    if (!letter->address && letter->to != MN_SCHEDULER) return &channel->listener;
     size_t i = 0;
     while (i < channel->link_count && channel->links[i].peer != letter->to) i++;
     if (i == channel->link_count) {
@@ -285,18 +300,18 @@ static void *socket_for(struct mn_channel *channel, const struct mn_letter *lett
     }
     struct link *link = &channel->links[i];
     int64_t now_ms = mn_now_ms();
-    int64_t silent_since_ms = link->socket ? link->unanswered_since_ms : link->dialled_ms;
+    int64_t silent_since_ms = link->watched.socket ? link->unanswered_since_ms : link->dialled_ms;
     if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, letter->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
-    return link->socket;
+    return &link->watched;
 }
 
 static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
     for (size_t i = channel->link_count; i-- > 0;) {
         struct link *link = &channel->links[i];
         if (link->used_ms > now_ms - UNUSED_MS) continue;
-        if (link->socket) zmq_close(link->socket);
+        if (link->watched.socket) zmq_close(link->watched.socket);
         *link = channel->links[--channel->link_count];
     }
 }
@@ -308,10 +323,12 @@ static void free_payload(void *payload, void *hint) {
 
 static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
     if (mn_shortcuts_send(channel->shortcuts, letter)) return;
-    void *socket = socket_for(channel, letter);
+    struct watched *watched = socket_for(channel, letter);
+    void *socket = watched->socket;
     if (!socket) return;
+    watched->is_stirred = true;
     uint64_t routing_id = letter->to ^ channel->routing_mask;
-    if (socket == channel->listener &&
+    if (socket == channel->listener.socket &&
         zmq_send(socket, &routing_id, sizeof routing_id, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
         if (errno == EHOSTUNREACH && channel->is_scheduler)
             MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
@@ -346,7 +363,7 @@ static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
 
 /* Reads all frames of one message: [sender's id, on the listener,] header [, payload]. */
 static void read_message(struct mn_channel *channel, void *socket, struct mn_event *event) {
-    bool listening = socket == channel->listener;
+    bool listening = socket == channel->listener.socket;
     int id_bytes = sizeof event->from;
     if (listening) id_bytes = zmq_recv(socket, &event->from, sizeof event->from, ZMQ_DONTWAIT);
     if (listening) event->from ^= channel->routing_mask;
@@ -402,48 +419,81 @@ static bool read_shortcut(struct mn_channel *channel, struct mn_event *event) {
     return true;
 }
 
-static zmq_pollitem_t poll_item(void *socket, int fd) {
-    return (zmq_pollitem_t){.socket = socket, .fd = fd, .events = ZMQ_POLLIN};
+/* Number `link_count` is the listener, and the next the gate. */
+static struct watched *watched_at(struct mn_channel *channel, size_t index) {
+    if (index < channel->link_count) return &channel->links[index].watched;
+    return index == channel->link_count ? &channel->listener : &channel->gate;
+}
+
+static bool has_message(struct watched *watched) {
+    int events = 0;
+    if (watched->socket && watched->is_stirred &&
+        zmq_getsockopt(watched->socket, ZMQ_EVENTS, &events, &(size_t){sizeof events}) != 0)
+        return false; /* a signal: ask again */
+    return watched->is_stirred = events & ZMQ_POLLIN;
+}
+
+/* Returns false at the deadline, and on a signal. */
+static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_fd) {
+    struct pollfd *items = channel->items, *others = items + channel->link_count;
+    size_t sockets = channel->link_count + SHORTCUTS;
+    others[SHORTCUTS] = (struct pollfd){mn_shortcuts_fd(channel->shortcuts), POLLIN, 0};
+    others[WAKE] = (struct pollfd){wake_fd, POLLIN, 0};
+    for (;;) {
+        bool is_ready = false;
+        for (size_t i = 0; i < sockets; i++) {
+            struct watched *watched = watched_at(channel, i);
+            is_ready = is_ready || has_message(watched);
+            items[i] = (struct pollfd){watched->socket ? watched->fd : -1, POLLIN, 0};
+        }
+        int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - mn_now_ms(), 0);
+        int count = poll(items, channel->link_count + OTHER_ITEMS,
+                         is_ready ? 0 : (int)MN_MIN(wait_ms, INT32_MAX));
+        if (count < 0 || (count == 0 && !is_ready)) return false;
+        for (size_t i = 0; i < sockets; i++) {
+            struct watched *watched = watched_at(channel, i);
+            watched->is_stirred |= items[i].revents != 0;
+            is_ready = is_ready || has_message(watched);
+        }
+        if (is_ready || others[SHORTCUTS].revents || others[WAKE].revents) return true;
+        if (wait_ms == 0) return false;
+    }
+}
+
+/* Each socket gets its turn. */
+static bool read_socket(struct mn_channel *channel, struct mn_event *event) {
+    size_t links = channel->link_count;
+    for (size_t tried = 0; tried <= links; tried++) {
+        size_t i = channel->turn++ % (links + 1);
+        if (!has_message(watched_at(channel, i))) continue;
+        if (i < links) {
+            event->from = channel->links[i].peer;
+            note_answer(&channel->links[i]);
+        }
+        read_message(channel, watched_at(channel, i)->socket, event);
+        return true;
+    }
+    return false;
 }
 
 bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
                         struct mn_event *event) {
-    int64_t now_ms = mn_now_ms();
+    *event = (struct mn_event){.now_ms = mn_now_ms()};
     if (channel->unreachable_count > 0) {
-        *event =
-            (struct mn_event){now_ms, .from = channel->unreachable[--channel->unreachable_count],
-                              .is_unreachable = true};
+        event->from = channel->unreachable[--channel->unreachable_count];
+        event->is_unreachable = true;
         return false;
     }
-    *event = (struct mn_event){.now_ms = now_ms};
     if (read_shortcut(channel, event)) return false;
-    close_unused_links(channel, now_ms);
-    size_t links = channel->link_count, listener = links + LISTENER, gate = links + GATE,
-           wake = links + WAKE;
-    zmq_pollitem_t *items = channel->items;
-    for (size_t i = 0; i < links; i++) items[i] = poll_item(channel->links[i].socket, -1);
-    items[listener] = poll_item(channel->listener, -1);
-    items[gate] = poll_item(channel->gate, -1);
-    items[links + SHORTCUTS] = poll_item(NULL, mn_shortcuts_fd(channel->shortcuts));
-    items[wake] = poll_item(NULL, wake_fd);
+    close_unused_links(channel, event->now_ms);
+    bool is_any_ready = await_any(channel, deadline_ms, wake_fd);
+    event->now_ms = mn_now_ms();
+    if (!is_any_ready) return false;
 
-    int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - now_ms, 0);
-    int ready = zmq_poll(items, (int)wake + 1, (long)MN_MIN(wait_ms, INT32_MAX));
-    *event = (struct mn_event){.now_ms = mn_now_ms()};
-    if (ready <= 0) return false;
-
-    if (items[gate].revents) check_credentials(channel);
-    if (items[links + SHORTCUTS].revents) mn_shortcuts_survey(channel->shortcuts);
-    for (size_t tried = 0; tried <= links; tried++) {
-        size_t i = channel->turn++ % (links + 1);
-        if (!items[i].revents) continue;
-        if (i != listener) {
-            event->from = channel->links[i].peer;
-            note_answer(&channel->links[i]);
-        }
-        read_message(channel, items[i].socket, event);
-        return items[wake].revents != 0;
-    }
-    read_shortcut(channel, event);
-    return items[wake].revents != 0;
+    const struct pollfd *others = channel->items + channel->link_count;
+    bool is_woken = others[WAKE].revents != 0;
+    if (others[SHORTCUTS].revents) mn_shortcuts_survey(channel->shortcuts);
+    if (has_message(&channel->gate)) check_credentials(channel);
+    if (!read_socket(channel, event)) read_shortcut(channel, event);
+    return is_woken;
 }

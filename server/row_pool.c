@@ -1,5 +1,6 @@
 #include "server/row_pool.h"
 
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -28,15 +29,18 @@ struct spares {
 };
 
 struct mn_row_pool {
+    pthread_mutex_t lock;
     struct region *regions;
     size_t region_count, used_bytes; /* of the last */
     struct spares *spares;
     size_t size_count;
-    size_t bytes, limit_bytes;
+    _Atomic size_t bytes;
+    size_t limit_bytes;
 };
 
 struct mn_row_pool *mn_row_pool_new(void) {
     struct mn_row_pool *pool = mn_alloc(1, sizeof *pool);
+    pthread_mutex_init(&pool->lock, NULL);
     pool->limit_bytes = SIZE_MAX;
     return pool;
 }
@@ -48,6 +52,7 @@ void mn_row_pool_free(struct mn_row_pool *pool) {
     for (size_t i = 0; i < pool->size_count; i++) free(pool->spares[i].blocks);
     free(pool->regions);
     free(pool->spares);
+    pthread_mutex_destroy(&pool->lock);
     free(pool);
 }
 
@@ -86,7 +91,7 @@ static void *cut_block(struct mn_row_pool *pool, size_t bytes) {
     return block;
 }
 
-void *mn_row_pool_take(struct mn_row_pool *pool, size_t bytes) {
+static void *take(struct mn_row_pool *pool, size_t bytes) {
     if (pool->bytes + bytes > pool->limit_bytes) return NULL;
     struct spares *spares = spares_of(pool, bytes);
     void *block = spares->count ? spares->blocks[--spares->count] : cut_block(pool, bytes);
@@ -95,13 +100,22 @@ void *mn_row_pool_take(struct mn_row_pool *pool, size_t bytes) {
     return block;
 }
 
+void *mn_row_pool_take(struct mn_row_pool *pool, size_t bytes) {
+    pthread_mutex_lock(&pool->lock);
+    void *block = take(pool, bytes);
+    pthread_mutex_unlock(&pool->lock);
+    return block;
+}
+
 void mn_row_pool_give(struct mn_row_pool *pool, void *block, size_t bytes) {
+    pthread_mutex_lock(&pool->lock);
     struct spares *spares = spares_of(pool, bytes);
     if (spares->count == 0 || spares->count == mn_room_for(spares->count))
         spares->blocks =
             mn_resize(spares->blocks, mn_room_for(spares->count + 1), sizeof *spares->blocks);
     spares->blocks[spares->count++] = block;
     pool->bytes -= bytes;
+    pthread_mutex_unlock(&pool->lock);
 }
 
 bool mn_row_pool_trim(struct mn_row_pool *pool) {

@@ -18,7 +18,7 @@ size_t mn_row_pool_limit(const struct mn_row_pool *pool);
 /* Of the blocks that are out. */
 size_t mn_row_pool_bytes(const struct mn_row_pool *pool);
 
-/* Not zeroed. NULL past the limit, or if the system has no more. */
+/* Not zeroed. NULL past the limit, or if the system has no more. Any thread may take and give. */
 void *mn_row_pool_take(struct mn_row_pool *pool, size_t bytes);
 void mn_row_pool_give(struct mn_row_pool *pool, void *block, size_t bytes);
 

@@ -64,6 +64,9 @@ static int check_push(const struct call *call, size_t payload_bytes, size_t *tot
                       struct mn_error *err) {
     const Mn__RowPush *push = call->transfer->push;
     MN_TRY(check_chunks(call, push->chunks, push->n_chunks, push->n_sizes, err));
+    for (size_t i = 1; i < push->n_chunks; i++)
+        if (push->chunks[i - 1] >= push->chunks[i])
+            return mn_fail(err, MN_EINVAL, "a push of rows whose chunks are not in rising order");
     if (push->step) MN_TRY(mn_shard_check_step(call->shard, push->ticket, push->step, err));
     bool is_shared = call->transfer->is_shared, fits = true;
     *total_bytes = 0;
@@ -191,7 +194,8 @@ static void wake_waiters(struct mn_shard *shard, uint64_t slices, struct mn_outb
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
     struct mn_shard *shard = call->shard;
     const Mn__RowPush *message = call->transfer->push;
-    bool has_advanced = false;
+    struct mn_row_parcel parcels[MN_ROW_CHUNKS];
+    uint64_t progress[MN_ROW_CHUNKS];
     for (size_t i = 0, offset = 0; i < message->n_chunks; offset += message->sizes[i++]) {
         uint32_t chunk = message->chunks[i];
         struct mn_row_push push = {message->ticket, message->step, "", message->sizes[i]};
@@ -200,18 +204,20 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
                 mn_shared_push(call->rank->row_window, chunk - shard->layout->dense_chunk_count);
         else if (push.bytes)
             push.payload = call->payload + offset;
-        uint64_t progress = mn_row_chunk_progress(shard->chunks[chunk].rows);
-        Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply)};
-        MN_TRY(push.step
-                   ? mn_shard_push_rows(shard, chunk, &push, &entry, err)
-                   : mn_shard_store_rows(shard, chunk, push.payload, push.bytes, &entry, err));
+        parcels[i] = (struct mn_row_parcel){chunk, push, .reply = {MN_MESSAGE(chunk_reply)}};
+        progress[i] = mn_row_chunk_progress(shard->chunks[chunk].rows);
+    }
+    MN_TRY(
+        mn_shard_deliver_rows(&(struct mn_row_delivery){shard, message->n_chunks, parcels}, err));
+    bool has_advanced = false;
+    for (size_t i = 0; i < message->n_chunks; i++) {
+        const Mn__ChunkReply *entry = &parcels[i].reply;
         /* Memory has run out, and the scheduler will say so. */
-        if (entry.outcome == MN__CHUNK_REPLY__OUTCOME__NOTHING) return MN_OK;
-        has_advanced |= mn_row_chunk_progress(shard->chunks[chunk].rows) != progress;
-        if (entry.outcome != MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) continue;
+        if (entry->outcome == MN__CHUNK_REPLY__OUTCOME__NOTHING) return MN_OK;
+        has_advanced |= mn_row_chunk_progress(shard->chunks[parcels[i].chunk].rows) != progress[i];
+        if (entry->outcome != MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) continue;
         call->reply.has_bad_table = true;
-        call->reply.bad_table = entry.bad_tensor;
-        break;
+        call->reply.bad_table = entry->bad_tensor;
     }
     /* Whoever closes a round need not ask whether it is closed. */
     bool closes_round = has_advanced && shard->policy->is_sync;

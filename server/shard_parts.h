@@ -57,13 +57,27 @@ struct mn_shard {
 /* Whether a step's numbers keep the weights finite. */
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);
 
-/* A primary's changes to a row chunk, which these pass on to its followers. The first two fail on
- * what no correct task would send. If memory runs out, the outcome stays NOTHING and the job fails.
- */
-int mn_shard_push_rows(struct mn_shard *shard, uint32_t chunk, const struct mn_row_push *push,
-                       Mn__ChunkReply *reply, struct mn_error *err);
-int mn_shard_store_rows(struct mn_shard *shard, uint32_t chunk, const void *payload, size_t bytes,
-                        Mn__ChunkReply *reply, struct mn_error *err);
+/* A byte of scattered rows takes as long as so many of a dense chunk. */
+enum { MN_ROW_EFFORT = 8 };
+
+/* A push, or with no step a store, to different row chunks. */
+struct mn_row_delivery {
+    struct mn_shard *shard;
+    size_t count;
+    struct mn_row_parcel {
+        uint32_t chunk;
+        struct mn_row_push push;
+        Mn__ChunkReply reply;
+        /* These start zeroed, and last only for the call. */
+        char *failure;
+        void *journal;
+        size_t journal_bytes;
+    } * parcels;
+};
+
+/* A primary's changes to row chunks, which these pass on to its followers. The first fails on what
+ * no correct task would send. If memory runs out, an outcome stays NOTHING and the job fails. */
+int mn_shard_deliver_rows(struct mn_row_delivery *delivery, struct mn_error *err);
 void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iteration);
 
 void mn_shard_fail(struct mn_shard *shard, const char *reason);

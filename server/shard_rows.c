@@ -13,40 +13,55 @@ void mn_shard_fail(struct mn_shard *shard, const char *reason) {
     if (!shard->failure) shard->failure = mn_copy_text(reason);
 }
 
-/* `push` is NULL for a store. */
-static void change_rows(struct mn_shard *shard, uint32_t index, const struct mn_row_push *push,
-                        const void *payload, size_t bytes, Mn__ChunkReply *reply) {
-    if (shard->failure) return;
-    struct mn_row_chunk *chunk = shard->chunks[index].rows;
-    struct mn_row_change change = {
-        {MN_MESSAGE(change), push ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE, index,
-         .number = push ? push->ticket : 0, .step = push ? (Mn__Step *)push->step : NULL},
-        .payload = payload,
-        .bytes = bytes};
-    bool is_filling = mn_forwarder_is_filling(shard->forwarder, index);
+/* Touches only the item's own chunk, and the pool. */
+static void change_rows(void *context, size_t item, float *scratch) {
+    (void)scratch;
+    struct mn_row_delivery *delivery = context;
+    struct mn_row_parcel *parcel = &delivery->parcels[item];
+    struct mn_shard *shard = delivery->shard;
+    struct mn_row_chunk *chunk = shard->chunks[parcel->chunk].rows;
+    const struct mn_row_push *push = &parcel->push;
+    bool is_filling = mn_forwarder_is_filling(shard->forwarder, parcel->chunk);
     if (is_filling) mn_row_chunk_begin_journal(chunk);
     struct mn_error err;
-    if ((push ? mn_row_chunk_push(chunk, push, reply, &err)
-              : mn_row_chunk_store(chunk, payload, bytes, reply, &err)) != MN_OK)
-        mn_shard_fail(shard, err.text);
-    void *journal = is_filling ? mn_row_chunk_end_journal(chunk, &change.journal_bytes) : NULL;
-    change.journal = journal;
-    if (reply->outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+    if ((push->step ? mn_row_chunk_push(chunk, push, &parcel->reply, &err)
+                    : mn_row_chunk_store(chunk, push->payload, push->bytes, &parcel->reply,
+                                         &err)) != MN_OK)
+        parcel->failure = mn_copy_text(err.text);
+    if (is_filling) parcel->journal = mn_row_chunk_end_journal(chunk, &parcel->journal_bytes);
+}
+
+static void pass_on(struct mn_shard *shard, const struct mn_row_parcel *parcel) {
+    const struct mn_row_push *push = &parcel->push;
+    struct mn_row_change change = {
+        {MN_MESSAGE(change), push->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
+         parcel->chunk, .number = push->ticket, .step = (Mn__Step *)push->step},
+        .payload = push->payload,
+        .bytes = push->bytes,
+        .journal = parcel->journal,
+        .journal_bytes = parcel->journal_bytes};
+    if (parcel->failure) mn_shard_fail(shard, parcel->failure);
+    if (parcel->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
         mn_forwarder_record_rows(shard->forwarder, &change);
-    free(journal);
+    free(parcel->failure);
+    free(parcel->journal);
 }
 
-int mn_shard_push_rows(struct mn_shard *shard, uint32_t chunk, const struct mn_row_push *push,
-                       Mn__ChunkReply *reply, struct mn_error *err) {
-    MN_TRY(mn_row_chunk_check_push(shard->chunks[chunk].rows, push, err));
-    change_rows(shard, chunk, push, push->payload, push->bytes, reply);
-    return MN_OK;
-}
-
-int mn_shard_store_rows(struct mn_shard *shard, uint32_t chunk, const void *payload, size_t bytes,
-                        Mn__ChunkReply *reply, struct mn_error *err) {
-    MN_TRY(mn_row_chunk_check_store(shard->chunks[chunk].rows, payload, bytes, err));
-    change_rows(shard, chunk, NULL, payload, bytes, reply);
+int mn_shard_deliver_rows(struct mn_row_delivery *delivery, struct mn_error *err) {
+    struct mn_shard *shard = delivery->shard;
+    size_t bytes = 0;
+    for (size_t i = 0; i < delivery->count; i++) {
+        const struct mn_row_push *push = &delivery->parcels[i].push;
+        const struct mn_row_chunk *chunk = shard->chunks[delivery->parcels[i].chunk].rows;
+        MN_TRY(push->step ? mn_row_chunk_check_push(chunk, push, err)
+                          : mn_row_chunk_check_store(chunk, push->payload, push->bytes, err));
+        bytes += push->bytes;
+    }
+    if (shard->failure) return MN_OK;
+    mn_helpers_run(
+        shard->config.helpers,
+        &(struct mn_errand){change_rows, delivery, delivery->count, MN_ROW_EFFORT * bytes, NULL});
+    for (size_t i = 0; i < delivery->count; i++) pass_on(shard, &delivery->parcels[i]);
     return MN_OK;
 }
 

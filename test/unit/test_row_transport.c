@@ -330,6 +330,18 @@ static void test_a_new_term_voids_pulls_and_pushes(void **state) {
     close_rig(rig);
 }
 
+static void test_a_void_ticket_keeps_the_rows_for_the_next(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(1, false, true, 0);
+    add_random(rig, 0, 0, 5000, 1);
+    mn_rows_push(rig->tasks[0], 1, 0,
+                 &(Mn__Step){MN_MESSAGE(step), .has_is_void = true, .is_void = true});
+    AWAIT(rig, mn_rows_is_acknowledged(rig->tasks[0]));
+    mn_rows_push(rig->tasks[0], 1, 1, plain_step());
+    check_reading(rig, begin_reading(rig, 0, 0, 100, 0));
+    close_rig(rig);
+}
+
 static void test_a_gradient_that_is_not_finite_names_its_table(void **state) {
     (void)state;
     struct rig *rig = open_rig(1, false, true, 0);
@@ -348,6 +360,7 @@ int main(void) {
         cmocka_unit_test(test_a_large_push_to_one_chunk_goes_in_frames),
         cmocka_unit_test(test_pulls_for_the_next_round_wait_and_do_not_block_this_one),
         cmocka_unit_test(test_a_new_term_voids_pulls_and_pushes),
+        cmocka_unit_test(test_a_void_ticket_keeps_the_rows_for_the_next),
         cmocka_unit_test(test_a_gradient_that_is_not_finite_names_its_table),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
