@@ -20,6 +20,7 @@ import fashion
 import own_costs
 import peer_report
 import ps_lite
+import slow_link
 import training_peers
 from peer_report import Row
 from training_peers import NETS, Setup
@@ -46,6 +47,7 @@ PARTS: dict[str, tuple[Callable[[Setup], list[Row]], tuple[str, ...]]] = {
     "sparse": (partial(ps_lite.beside_ps_lite, (ps_lite.SPARSE,)), ("ps_lite",)),
     "wire_scale": (ps_lite.scale, ()),
     "wire_safety": (ps_lite.safety, ()),
+    "slow_link": (slow_link.gains, ()),
     **{f"overhead_{net}": (partial(own_costs.overhead, net), ()) for net in NETS},
     "growth": (own_costs.growth, ()),
     "rest": (own_costs.start_and_rest, ()),

@@ -9,7 +9,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from peer_report import Row
@@ -47,6 +47,7 @@ class Work:
 SMALL = Work("Round trip of 1 KB", 1024, (1,), 0.7, None)
 LENET = Work("Push-pull of 1.7 MB", 1_724_320, (1, 2, 4, 8), 2.5, 1.1)
 LARGE = Work("Push-pull of 100 MB", 100_000_000, (25, 100, 400), 2.5, 1.25)
+UNCACHED = replace(LARGE, name="Push-pull of 17 MB", size=10 * LENET.size)
 SPARSE = Work("10,000 sparse rows", 10_000, (1, 2, 4, 8), 2, 1.3, is_sparse=True)
 
 
@@ -162,10 +163,11 @@ def beside_itself(
 
 
 def scale(setup: Setup) -> list[Row]:
-    row = new_row("32 workers and 8 servers, 1.7 MB", "2 and 2", "GB/s", 0.8)
-    beside_itself(
-        setup, row, LENET, ["--workers=32", "--servers=8"], ["--workers=2", "--servers=2"]
-    )
+    rows = []
+    crowd, pair = ["--workers=32", "--servers=8"], ["--workers=2", "--servers=2"]
+    for work in (LENET, UNCACHED):
+        row = new_row(f"{work.name}, 32 workers and 8 servers", "2 and 2", "GB/s", 0.8)
+        rows.append(beside_itself(setup, row, work, crowd, pair))
     time = new_row("A round of 1,000 MB", "100 MB", "ms", 10)
     memory = new_row("Its server's peak memory", "100 MB", "MB", 10)
     for _ in range(setup.repeats):
@@ -176,7 +178,7 @@ def scale(setup: Setup) -> list[Row]:
             figures = run_ours(setup.monsoon, ["wire", f"--bytes={size}"])
             times.append(figures["p50_us"] / 1000)
             peaks.append(figures["server_peak_bytes"] / 1e6)
-    return [row, time, memory]
+    return [*rows, time, memory]
 
 
 def safety(setup: Setup) -> list[Row]:

@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import fashion
+from peer_report import Row
+from training_peers import Setup
 
 CODECS = ("f32", "bf16", "int8")
 NEAR, FAR = "10.77.0.1", "10.77.0.2"
@@ -103,10 +105,29 @@ def measure(arguments: argparse.Namespace, folder: Path) -> None:
                     flags += [f"--max-iter={arguments.iterations}", "--set=test_iter=1"]
                     summary = train(arguments.monsoon, folder, file, flags)
                     samples[codec].append(summary["samples_per_second"])
+    if arguments.json:
+        print(json.dumps(samples))
+        return
     unit = "% right" if arguments.accuracy else " samples a second"
     for codec, values in samples.items():
         median = statistics.median(values)
         print(f"{codec}: {median:.2f}{unit} ({min(values):.2f} to {max(values):.2f})")
+
+
+def gains(setup: Setup) -> list[Row]:
+    """For against_peers.py, which stays outside the namespaces."""
+    flags = [f"--monsoon={setup.monsoon}", f"--repeats={setup.repeats}", "--json"]
+    samples = json.loads(subprocess.check_output([sys.executable, __file__, *flags]))
+    return [
+        Row(
+            work=f"LeNet, --codec {codec}",
+            unit="samples/s",
+            ours=samples[codec],
+            against="f32",
+            peer=samples["f32"],
+        )
+        for codec in CODECS[1:]
+    ]
 
 
 def main() -> None:
@@ -116,6 +137,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="each has a seed of its own")
     parser.add_argument("--codecs", nargs="+", choices=CODECS, default=CODECS)
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--json", action="store_true")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     fashion.add_program_argument(parser)
     arguments = parser.parse_args()
