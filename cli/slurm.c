@@ -15,7 +15,8 @@ bool mn_slurm_takes_over(int argc, char **argv) {
     const char *choice = getenv("MONSOON_SLURM");
     struct mn_allocation allocation;
     /* With no command, `run` is the private cluster of an application that embeds us. */
-    bool runs_command = strcmp(argv[0], "run") == 0 && mn_flags_find_argument(argc - 1, argv + 1) < argc - 1;
+    bool runs_command =
+        strcmp(argv[0], "run") == 0 && mn_flags_find_argument(argc - 1, argv + 1) < argc - 1;
     return (strcmp(argv[0], "train") == 0 || runs_command) &&
            !(choice && strcmp(choice, "off") == 0) && !getenv("MONSOON_TASK") &&
            mn_allocation_read(&allocation, &(struct mn_error){0}) == MN_OK && allocation.ranks > 1;
@@ -85,8 +86,8 @@ int mn_command_slurm(int argc, char **argv, struct mn_error *err) {
     if (code == MN_OK && is_step && lead_address) mn_slurm_lead(&meeting, &usage, lead_address);
     if (code == MN_OK && is_step && !lead_address) code = mn_slurm_serve(&meeting, &status, err);
     mn_meeting_release(&meeting);
-    /* Rank 0 explains what went wrong before the ranks could meet, or rank 1 that rank 0 is missing. Slurm may kill it as soon as
-     * another has failed. */
+    /* Rank 0 explains what went wrong before the ranks could meet, or rank 1 that rank 0 is
+     * missing. Slurm may kill it as soon as another has failed. */
     uint32_t speaker = code == MN_ETIMEOUT ? 1 : 0;
     if (code != MN_OK && meeting.allocation.rank > speaker) {
         usleep(DEFER_US);

@@ -126,7 +126,9 @@ static int find_or_submit(struct leader *leader, struct mn_error *err) {
         leader->watch.notes_seen = job->note_count; /* an earlier leader has shown those */
         if (is_first && job->has_checkpoint)
             mn_log("Resuming at iteration %" PRIu64 " from %s", job->checkpoint, meeting->state);
-        if (!is_first) mn_log("Going on at iteration %" PRIu64 ", with %" PRIu64 " redone so far", job->iteration, job->redone_iterations);
+        if (!is_first)
+            mn_log("Going on at iteration %" PRIu64 ", with %" PRIu64 " redone so far",
+                   job->iteration, job->redone_iterations);
     }
     mn_meeting_mark(mn_meeting_path(meeting, "met"));
     return MN_OK;
