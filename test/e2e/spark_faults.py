@@ -1,6 +1,7 @@
 """Part of test_spark.py: lost executors, and jobs that are stopped."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -11,7 +12,7 @@ from harness import wait_until
 from spark_cluster import EXECUTORS, GPUS, parent_of, read_process
 from spark_formats import entries
 from spark_training import assert_same_weights
-from training import FOREVER, read_model
+from training import FOREVER, RECORDS, read_model
 
 
 def is_under_way(status):
@@ -64,6 +65,18 @@ def test_ctrl_c_leaves_nothing(spark, estimator, inspector, background):
     assert inspector.programs("scheduler") == []
 
 
+def test_every_row_is_held_by_two_tasks(spark, estimator, inspector, background):
+    fitting = background(estimator(workers=4, shares=2, maxIter=FOREVER).fit)
+    inspector.await_status(fitting, lambda status: status["workers"] == 4)
+    held = [entries(path) for path in inspector.staged() if path.name == "staged-0"]
+    assert len(inspector.programs("server")) == EXECUTORS
+    spark.sparkContext.cancelAllJobs()
+    assert [len(share) for share in held] == [RECORDS // 2] * 4
+    rows = [value for _, value in entries("train_lmdb")]
+    assert sorted(value for share in held for _, value in share) == sorted(rows * 2)
+    assert "cancelled" in str(fitting.exception(120))
+
+
 def test_a_lost_share_is_waited_for(spark, unsourced, inspector, background):
     """Each task has the rows of one label and nobody else has, so a lost one pauses the job."""
     rows = spark.range(0, 64, 1, 2).selectExpr(
@@ -85,18 +98,20 @@ def test_a_lost_share_is_waited_for(spark, unsourced, inspector, background):
 def test_with_every_server_lost_it_goes_back_to_a_snapshot(
     spark, job, estimator, inspector, background, capsys
 ):
-    lone = estimator(workers=1, maxIter=FOREVER, overrides={"snapshot": 1000}, output="kept")
+    lone = estimator(workers=1, maxIter=FOREVER, overrides={"snapshot": 2000}, output="kept")
     fitting = background(lone.setFlags(["--threads=1", "--checkpoint-interval=1"]).fit)
-    inspector.await_status(fitting, lambda now: now["saved_iteration"] and now["checkpoint"])
+    first = job.folder / "kept/small_iter_2000.solverstate"
+    inspector.await_status(fitting, lambda now: now["checkpoint"] and first.exists())
     (worker,) = inspector.programs("worker")
     os.kill(parent_of(worker), signal.SIGKILL)
-    later = inspector.await_status(fitting, lambda now: now["saved_iteration"], job=2)
-    name = f"small_iter_{later['saved_iteration']}.caffemodel"
-    wait_until((job.folder / "kept" / name).exists, "the snapshot to be delivered")
+    inspector.await_status(fitting, lambda now: now["iteration"], job=2)
+    resumed = re.search(r"was lost; going back to small_iter_(\d+)", capsys.readouterr().err)
+    later = int(resumed[1]) + 2000
+    name = f"small_iter_{later}.caffemodel"
+    wait_until((job.folder / "kept" / name).exists, "the next snapshot", 120)
     spark.sparkContext.cancelAllJobs()
     assert "cancelled" in str(fitting.exception(120))
-    assert "was lost; going back to small_iter_" in capsys.readouterr().err
-    job.train(f"--max-iter={later['saved_iteration']}")
+    job.train(f"--max-iter={later}")
     np.testing.assert_equal(*(read_model(job.folder / side / name) for side in ("kept", "out")))
 
 

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from spark_nets import BODY, memory_data
+from spark_nets import BODY, UNSOURCED, memory_data
 
 PIXELS = "unhex(repeat('10', 36))"
 

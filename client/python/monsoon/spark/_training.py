@@ -76,7 +76,8 @@ class _Outputs:
     def deliver(self, job: str, has_ended: bool) -> None:
         if not self._output:
             return
-        for name in self._list(job):
+        # By name a model comes before its state, so a state is never there alone.
+        for name in sorted(self._list(job)):
             if (job, name) not in self._delivered and (has_ended or _SNAPSHOT.fullmatch(name)):
                 file = self.fetch(job, name)
                 (self._output / name).upload(file)
@@ -155,12 +156,10 @@ class _Run:
 
     def watch(self, job: str) -> bool:
         """Returns False if the weights were lost beyond the job's own recovery."""
-        log, saved = self._scheduler.follow(job, self._request.say), None
+        log = self._scheduler.follow(job, self._request.say)
         started_s = time.monotonic()
         while (status := self._scheduler.ask("status", job))["state"] in ("queued", "running"):
-            if status["saved_iteration"] != saved:
-                saved = status["saved_iteration"]
-                self.outputs.deliver(job, has_ended=False)
+            self.outputs.deliver(job, has_ended=False)
             if status["reason"].startswith(_WEIGHTS_LOST):
                 self._scheduler.run("cancel", job)
                 break
