@@ -177,7 +177,7 @@ static int run_tensor(struct run *run, size_t count) {
     struct monsoon_session *session = run->session;
     MN_TRY(
         monsoon_declare(session, &(struct monsoon_tensor){.name = "large", .count = count}, NULL));
-    MN_TRY(monsoon_start(session, &(struct monsoon_plan){MONSOON_SGD, .end_iteration = 1000000}));
+    MN_TRY(monsoon_start(session, &(struct monsoon_plan){MONSOON_SGD, .has_own_data = true}));
     MN_TRY(next_ticket(run));
     float *gradient = monsoon_gradient(session, 0);
     for (size_t i = 0; i < count; i++) gradient[i] = gradient_at(i);

@@ -37,11 +37,18 @@ def measure(monsoon: Path, folder: Path, kind: str, size: int, stack: contextlib
     task += [str(server.pid)] if kind == "table" else []
     job = cluster.run("submit", "--servers=1", "--checkpoint-interval=3600", "--", *task)
 
+    shown = ""
+
     def said() -> str:
+        nonlocal shown
         status = cluster.ask("status", job)
         if status["state"] == "failed":
             sys.exit(status["reason"])
-        return cluster.run("logs", job, "--task=0") if status["tasks"] else ""
+        log = cluster.run("logs", job, "--task=0") + "\n" if status["tasks"] else ""
+        if log.strip():
+            print(log.removeprefix(shown), end="", flush=True)
+            shown = log
+        return log
 
     if kind == "tensor":
         wait_until(lambda: "is_saved" in said(), pause_s=0.5)
@@ -50,7 +57,6 @@ def measure(monsoon: Path, folder: Path, kind: str, size: int, stack: contextlib
         start("server", member)
     last_words = "restored" if kind == "tensor" else "exact_rows"
     wait_until(lambda: last_words in said(), pause_s=1)
-    print(said())
 
 
 def main() -> None:
