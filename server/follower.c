@@ -66,8 +66,11 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
         return mn_row_chunk_load_page(chunk, payload, bytes, err);
     if (change->kind == MN__CHANGE__KIND__IMAGE && change->image)
         return mn_row_chunk_set_image(chunk, change->image, payload, bytes, err);
-    if (change->kind == MN__CHANGE__KIND__COPY && mn_row_chunk_copy(chunk, change->number))
+    if (change->kind == MN__CHANGE__KIND__COPY) {
+        /* We may still have this cut, if the primary was told sooner to release it. */
+        mn_row_chunk_copy(chunk, change->number);
         return MN_OK;
+    }
     if (change->kind == MN__CHANGE__KIND__PUSH && !is_filling && change->step) {
         MN_TRY(mn_row_chunk_check_push(chunk, &push, err));
         MN_TRY(mn_row_chunk_push(chunk, &push, &reply, err));

@@ -6,8 +6,8 @@
 
 enum {
     MAX_READERS = 8, /* two keepers, and those of checkpoints that were given up */
-    MIN_BACKLOG_BYTES = 12 << 20,
-    TABLE_BYTES_FOR_BACKLOG_BYTE = 512,
+    MIN_BACKLOG_BYTES = 8 << 20,
+    TABLE_BYTES_FOR_BACKLOG_BYTE = 1024,
     /* A keeper that takes nothing for so long may be dead, and training goes on without it. */
     PATIENCE_MS = 500,
 };
