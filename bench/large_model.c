@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <threads.h>
 #include <time.h>
 
 #include "base/error.h"
@@ -173,6 +174,12 @@ static int check_tensor(struct run *run, size_t count, const char *when) {
     return MONSOON_OK;
 }
 
+static int idle(struct run *run) {
+    thrd_sleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
+    MN_TRY(monsoon_pass(run->session));
+    return next_ticket(run);
+}
+
 static int run_tensor(struct run *run, size_t count) {
     struct monsoon_session *session = run->session;
     MN_TRY(
@@ -188,8 +195,7 @@ static int run_tensor(struct run *run, size_t count) {
 
     MN_TRY(monsoon_save(session));
     for (uint64_t saved = 0; saved == 0;) {
-        MN_TRY(monsoon_pass(session));
-        MN_TRY(next_ticket(run));
+        MN_TRY(idle(run));
         MN_TRY(checkpoint_of(run, &saved));
     }
     puts("{\"is_saved\": true}");
@@ -197,8 +203,7 @@ static int run_tensor(struct run *run, size_t count) {
     /* The server is killed now. A rollback shows as a ticket that was done before. */
     for (uint64_t latest = 0; run->work.ticket > latest;) {
         latest = run->work.ticket;
-        MN_TRY(monsoon_pass(session));
-        MN_TRY(next_ticket(run));
+        MN_TRY(idle(run));
     }
     memset(monsoon_weights(session, 0), 0, count * sizeof(float));
     MN_TRY(monsoon_pull(session, NULL));
