@@ -55,7 +55,7 @@ static int check(struct options *options, struct mn_error *err) {
 static json_t *describe(const struct options *options, const struct mn_rounds_job *job) {
     json_t *row = options->is_sparse ? json_pack("{sI sI sI}", "rows", (json_int_t)job->rows,
                                                  "width", (json_int_t)job->width, "table_rows",
-                                                 (json_int_t)(job->rows * job->batches))
+                                                 (json_int_t)job->rows * job->batches)
                                      : json_pack("{sI ss}", "bytes", (json_int_t)job->values * 4,
                                                  "codec", codecs[job->codec]);
     json_object_update_new(row, json_pack("{si si si ss}", "workers", (int)job->workers, "servers",

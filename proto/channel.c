@@ -1,18 +1,15 @@
 #include "proto/channel.h"
 
 #include <errno.h>
-#include <poll.h>
-#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <zmq.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "proto/shortcuts.h"
+#include "proto/channel_parts.h"
 
 enum {
     QUEUE_MESSAGES = 16384,
@@ -20,55 +17,9 @@ enum {
     /* ZeroMQ never reconnects after some refusals, and a name may have moved: a link that has had
      * no answer for this long is dialled afresh. */
     REDIAL_MS = 5000,
-    /* Nobody says when a server is gone for good, so a link that is not used is closed. */
-    UNUSED_MS = 60000,
     /* The first redial may follow an idle spell after a letter that needed no answer. */
     FIRST_COMPLAINT_DIAL = 2,
     COMPLAINT_DIALS = 10,
-};
-
-/* What is polled after the links. */
-enum { LISTENER, GATE, SHORTCUTS, WAKE, OTHER_ITEMS };
-
-/* Asking a socket whether it has a message costs a system call. The answer can change only when the
- * socket is used or its descriptor is readable, so the others are not asked. */
-struct watched {
-    void *socket; /* may be NULL */
-    int fd;
-    bool is_stirred;
-};
-
-struct link {
-    uint64_t peer;
-    struct watched watched;
-    int64_t dialled_ms, used_ms;
-    int64_t unanswered_since_ms; /* on this socket */
-    unsigned vain_dials;         /* since the last answer */
-};
-
-struct mn_channel {
-    struct mn_cluster cluster;
-    uint64_t id;
-    /* Whoever dials under a peer's routing id takes over its connection, and node ids are no
-     * secret. So a routing id is the id XOR this, which only members know. */
-    uint64_t routing_mask;
-    char task_key[41]; /* a listener's */
-    mn_person_finder *find_person;
-    void *people;
-    void *context;
-    struct watched listener, gate;
-    struct link *links;
-    size_t link_count;
-    struct pollfd *items;
-    struct mn_shortcuts *shortcuts;
-    size_t turn;
-    bool is_scheduler;
-    uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
-    size_t unreachable_count;
-    char *complaint;
-    struct mn_decoder *decoder;
-    zmq_msg_t payload;
-    float *aligned_payload;
 };
 
 static void set_option(void *socket, int option, int value) {
@@ -193,54 +144,6 @@ void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find,
     channel->people = context;
 }
 
-/* Fills in the event's rights. Returns false if the key has none. */
-static bool identify(const struct mn_channel *channel, const char *key, struct mn_event *event) {
-    if (!key) return false;
-    if (strcmp(key, channel->cluster.member.public_key) == 0) return true;
-    event->rights = MN_RIGHTS_TASK;
-    if (strcmp(key, channel->task_key) == 0) return true;
-    event->rights = MN_RIGHTS_PERSON;
-    event->person = channel->find_person ? channel->find_person(channel->people, key) : NULL;
-    return event->person != NULL;
-}
-
-enum { ZAP_FRAMES = 8, ZAP_FRAME_BYTES = 256 };
-struct zap_frame {
-    uint8_t bytes[ZAP_FRAME_BYTES];
-    int size;
-};
-
-static bool frame_is(const struct zap_frame *frame, const void *bytes, size_t size) {
-    return size > 0 && (size_t)frame->size == size && sodium_memcmp(frame->bytes, bytes, size) == 0;
-}
-
-/* Answers one ZAP request (ZeroMQ RFC 27). The peer's key becomes its connection's user id. */
-static void check_credentials(struct mn_channel *channel) {
-    enum { SERIAL = 1, MECHANISM = 5, KEY = 6, PASSWORD = 7 };
-    struct zap_frame frames[ZAP_FRAMES + 1] = {0};
-    for (int i = 0, more = 1; more; i = MN_MIN(i + 1, ZAP_FRAMES)) {
-        frames[i].size =
-            zmq_recv(channel->gate.socket, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
-        if (frames[i].size < 0) return;
-        zmq_getsockopt(channel->gate.socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
-    }
-    const char *token = channel->cluster.tensor_token;
-    char key[41] = "";
-    if (frame_is(&frames[MECHANISM], "CURVE", 5) && frames[KEY].size == 32)
-        zmq_z85_encode(key, frames[KEY].bytes, 32);
-    if (frame_is(&frames[MECHANISM], "PLAIN", 5) &&
-        frame_is(&frames[PASSWORD], token, strlen(token)))
-        memcpy(key, channel->task_key, sizeof key);
-    bool admitted = identify(channel, key, &(struct mn_event){0});
-    zmq_send(channel->gate.socket, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, frames[SERIAL].bytes,
-             (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, "", 0, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, key, strlen(key), ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, "", 0, 0);
-}
-
 /* Leaves the link without a socket if the address is of no use just now. */
 static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
     if (link->watched.socket) zmq_close(link->watched.socket);
@@ -307,15 +210,6 @@ static struct watched *socket_for(struct mn_channel *channel, const struct mn_le
     return &link->watched;
 }
 
-static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
-    for (size_t i = channel->link_count; i-- > 0;) {
-        struct link *link = &channel->links[i];
-        if (link->used_ms > now_ms - UNUSED_MS) continue;
-        if (link->watched.socket) zmq_close(link->watched.socket);
-        *link = channel->links[--channel->link_count];
-    }
-}
-
 static void free_payload(void *payload, void *hint) {
     (void)hint;
     free(payload);
@@ -349,151 +243,4 @@ void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool 
     for (size_t i = 0; i < outbox->letter_count; i++) send_letter(channel, &outbox->letters[i]);
     for (size_t i = 0; log && i < outbox->log_line_count; i++) mn_log("%s", outbox->log_lines[i]);
     mn_outbox_empty(outbox);
-}
-
-static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
-    void *data = zmq_msg_data(&channel->payload);
-    event->payload_bytes = zmq_msg_size(&channel->payload);
-    if ((uintptr_t)data % sizeof(float) != 0) { /* small frames arrive at any address */
-        channel->aligned_payload = mn_resize(channel->aligned_payload, event->payload_bytes, 1);
-        data = memcpy(channel->aligned_payload, data, event->payload_bytes);
-    }
-    event->payload = data;
-}
-
-/* Reads all frames of one message: [sender's id, on the listener,] header [, payload]. */
-static void read_message(struct mn_channel *channel, void *socket, struct mn_event *event) {
-    bool listening = socket == channel->listener.socket;
-    int id_bytes = sizeof event->from;
-    if (listening) id_bytes = zmq_recv(socket, &event->from, sizeof event->from, ZMQ_DONTWAIT);
-    if (listening) event->from ^= channel->routing_mask;
-    zmq_msg_t header;
-    zmq_msg_init(&header);
-    int extra_frames = 0;
-    bool read = id_bytes >= 0 && zmq_msg_recv(&header, socket, ZMQ_DONTWAIT) >= 0;
-    for (bool more = read && zmq_msg_more(&header); more; extra_frames++)
-        more = zmq_msg_recv(&channel->payload, socket, ZMQ_DONTWAIT) >= 0 &&
-               zmq_msg_more(&channel->payload);
-
-    /* A caller cannot speak as the scheduler, or be answered under an id of another size. */
-    if (read && id_bytes == sizeof event->from && !(listening && event->from == MN_SCHEDULER)) {
-        struct mn_error err;
-        const uint8_t *bytes = zmq_msg_data(&header);
-        size_t size = zmq_msg_size(&header);
-        int code = listening && !identify(channel, zmq_msg_gets(&header, "User-Id"), event)
-                       ? mn_fail(&err, MN_EINVAL, "this credential has been revoked")
-                   : extra_frames > 1
-                       ? mn_fail(&err, MN_EINVAL, "a message with too many frames")
-                       : mn_decode(channel->decoder, bytes, size, &event->message, &err);
-        if (code != MN_OK) event->message = NULL;
-        if (code == MN_OK && extra_frames) expose_payload(channel, event);
-        if (code != MN_OK && listening && !mn_header_is_refusal(bytes, size)) {
-            struct mn_outbox outbox = {0};
-            mn_outbox_refuse(&outbox, event->from, err.text);
-            mn_channel_send(channel, &outbox, false);
-            mn_outbox_release(&outbox);
-        }
-    }
-    zmq_msg_close(&header);
-}
-
-static void note_answer(struct link *link) {
-    link->unanswered_since_ms = MN_NEVER;
-    link->vain_dials = 0;
-}
-
-/* Both ends have met the usual way first, so a header that cannot be read is simply dropped. */
-static bool read_shortcut(struct mn_channel *channel, struct mn_event *event) {
-    struct mn_near_header header;
-    struct mn_error ignored;
-    if (!mn_shortcuts_receive(channel->shortcuts, &header)) return false;
-    event->from = header.from;
-    event->rights = MN_RIGHTS_TASK;
-    if (mn_decode(channel->decoder, header.bytes, header.size, &event->message, &ignored) != MN_OK)
-        event->message = NULL;
-    for (struct link *link = channel->links; link < channel->links + channel->link_count; link++) {
-        if (link->peer != header.from) continue;
-        note_answer(link);
-        link->used_ms = event->now_ms;
-    }
-    return true;
-}
-
-/* Number `link_count` is the listener, and the next the gate. */
-static struct watched *watched_at(struct mn_channel *channel, size_t index) {
-    if (index < channel->link_count) return &channel->links[index].watched;
-    return index == channel->link_count ? &channel->listener : &channel->gate;
-}
-
-static bool has_message(struct watched *watched) {
-    int events = 0;
-    if (watched->socket && watched->is_stirred &&
-        zmq_getsockopt(watched->socket, ZMQ_EVENTS, &events, &(size_t){sizeof events}) != 0)
-        return false; /* a signal: ask again */
-    return watched->is_stirred = events & ZMQ_POLLIN;
-}
-
-/* Returns false at the deadline, and on a signal. */
-static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_fd) {
-    struct pollfd *items = channel->items, *others = items + channel->link_count;
-    size_t sockets = channel->link_count + SHORTCUTS;
-    others[SHORTCUTS] = (struct pollfd){mn_shortcuts_fd(channel->shortcuts), POLLIN, 0};
-    others[WAKE] = (struct pollfd){wake_fd, POLLIN, 0};
-    for (;;) {
-        bool is_ready = false;
-        for (size_t i = 0; i < sockets; i++) {
-            struct watched *watched = watched_at(channel, i);
-            is_ready = is_ready || has_message(watched);
-            items[i] = (struct pollfd){watched->socket ? watched->fd : -1, POLLIN, 0};
-        }
-        int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - mn_now_ms(), 0);
-        int count = poll(items, channel->link_count + OTHER_ITEMS,
-                         is_ready ? 0 : (int)MN_MIN(wait_ms, INT32_MAX));
-        if (count < 0 || (count == 0 && !is_ready)) return false;
-        for (size_t i = 0; i < sockets; i++) {
-            struct watched *watched = watched_at(channel, i);
-            watched->is_stirred |= items[i].revents != 0;
-            is_ready = is_ready || has_message(watched);
-        }
-        if (is_ready || others[SHORTCUTS].revents || others[WAKE].revents) return true;
-        if (wait_ms == 0) return false;
-    }
-}
-
-/* Each socket gets its turn. */
-static bool read_socket(struct mn_channel *channel, struct mn_event *event) {
-    size_t links = channel->link_count;
-    for (size_t tried = 0; tried <= links; tried++) {
-        size_t i = channel->turn++ % (links + 1);
-        if (!has_message(watched_at(channel, i))) continue;
-        if (i < links) {
-            event->from = channel->links[i].peer;
-            note_answer(&channel->links[i]);
-        }
-        read_message(channel, watched_at(channel, i)->socket, event);
-        return true;
-    }
-    return false;
-}
-
-bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
-                        struct mn_event *event) {
-    *event = (struct mn_event){.now_ms = mn_now_ms()};
-    if (channel->unreachable_count > 0) {
-        event->from = channel->unreachable[--channel->unreachable_count];
-        event->is_unreachable = true;
-        return false;
-    }
-    if (read_shortcut(channel, event)) return false;
-    close_unused_links(channel, event->now_ms);
-    bool is_any_ready = await_any(channel, deadline_ms, wake_fd);
-    event->now_ms = mn_now_ms();
-    if (!is_any_ready) return false;
-
-    const struct pollfd *others = channel->items + channel->link_count;
-    bool is_woken = others[WAKE].revents != 0;
-    if (others[SHORTCUTS].revents) mn_shortcuts_survey(channel->shortcuts);
-    if (has_message(&channel->gate)) check_credentials(channel);
-    if (!read_socket(channel, event)) read_shortcut(channel, event);
-    return is_woken;
 }
