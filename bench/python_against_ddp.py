@@ -4,7 +4,7 @@
     monsoon run --workers 2 [--consistency sync] -- python bench/python_against_ddp.py
 
 The same two processes, of one thread each, train with one and then the other in turn. A worker at
-half speed sleeps at each step for as long as its forward and backward passes take alone.
+half speed sleeps before each step for as long as its last step kept the processor busy.
 """
 
 import argparse
@@ -25,7 +25,7 @@ EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "torch" / "fashion_
 BATCH = 64
 
 
-def trainer(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Callable[[], None]:
+def trainer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     generator = torch.Generator().manual_seed(monsoon.rank())
     images = torch.rand(BATCH, 1, 28, 28, generator=generator)
     labels = torch.randint(10, (BATCH,), generator=generator)
@@ -35,21 +35,14 @@ def trainer(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> 
         # Smoothed, so that gradients do not shrink to subnormal numbers, which are slow.
         loss = torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1)
         loss.backward()
-        if optimizer:
-            optimizer.step()
+        optimizer.step()
 
     return step
 
 
-def seconds(work: Callable[[], None]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100, help="for each worker, in each turn")
+    parser.add_argument("--steps", type=int, default=40, help="for each worker, in each turn")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--json", action="store_true", help="one object a line")
     arguments = parser.parse_args()
@@ -62,39 +55,41 @@ def main() -> None:
     meeting = Path(".ddp-meeting").absolute()  # the last rank to finish removes it
     torch.distributed.init_process_group("gloo", meeting.as_uri(), rank=rank, world_size=workers)
     peer = torch.nn.parallel.DistributedDataParallel(
-        copy.deepcopy(model), gradient_as_bucket_view=True, broadcast_buffers=False
+        copy.deepcopy(model), gradient_as_bucket_view=True, forward_sync_buffers=False
     )
-    alone = trainer(copy.deepcopy(model), None)
     theirs = trainer(peer, torch.optim.SGD(peer.parameters(), 0.01, 0.9, fused=True))
     optimizer = monsoon.torch.SGD(model.parameters(), 0.01, 0.9)
     ours = trainer(model, optimizer)
 
-    for step in (alone, theirs, ours) * 5:
+    for step in (theirs, ours) * 5:
         step()
     monsoon.torch.barrier()
     if is_sync:
         torch.testing.assert_close([*model.parameters()], [*peer.parameters()], atol=1e-3, rtol=0)
-    step_s = statistics.median(seconds(alone) for _ in range(30))
 
-    def rate(step: Callable[[], None], pause_s: float) -> float:
+    busy_s: dict[object, float] = {}
+
+    def rate(step: Callable[[], None], is_slow: bool) -> float:
         """Samples a second over all workers. Async ones each take as many steps as they can."""
         monsoon.torch.barrier()
         torch.distributed.barrier()
         is_shared, taken = step is ours and not is_sync, torch.zeros(())
         end, began = optimizer.iteration + workers * arguments.steps, time.perf_counter()
         while optimizer.iteration < end if is_shared else taken < arguments.steps:
-            if pause_s:
-                time.sleep(pause_s)
+            if is_slow:
+                time.sleep(busy_s[step])
+            before_s = time.thread_time()
             step()
+            busy_s[step] = time.thread_time() - before_s
             taken += 1
         monsoon.torch.barrier()
         torch.distributed.all_reduce(taken)
         return BATCH * float(taken) / (time.perf_counter() - began)
 
     # A sync job waits for its slowest worker, as DDP does.
-    slow = ("one at half speed", step_s * (rank == 1), None if is_sync else 1.3)
-    for name, pause_s, target in (("equal workers", 0, 0.95), slow):
-        pairs = [(rate(ours, pause_s), rate(theirs, pause_s)) for _ in range(arguments.turns)]
+    slow = ("one at half speed", rank == 1, None if is_sync else 1.3)
+    for name, is_slow, target in (("equal workers", False, 0.95), slow):
+        pairs = [(rate(ours, is_slow), rate(theirs, is_slow)) for _ in range(arguments.turns)]
         ratios = sorted(mine / other for mine, other in pairs)
         mine, other = map(statistics.median, zip(*pairs))
         if rank == 0 and arguments.json:

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -160,6 +161,33 @@ def test_the_embedded_cluster_ends_with_its_script(tmp_path, number):
         os.killpg(process.pid, number)
         assert process.wait() == -number
     assert_nothing_is_left(tmp_path)
+
+
+def test_training_goes_on_after_ctrl_c_as_in_a_notebook(tmp_path):
+    script = """
+        import monsoon
+        session = monsoon.Session()
+        tensors = [session.tensor(f"w{number}", [0]) for number in range(50)]
+        session.start()
+        def step():
+            for tensor in tensors:
+                tensor.push([1])
+            session.step(monsoon.Group(-1))
+        for _ in range(20):
+            try:
+                print("training")
+                while True:
+                    step()
+            except KeyboardInterrupt:
+                before = tensors[-1].weights.item()
+                step()
+                assert tensors[-1].weights == before + 1
+    """
+    with running(tmp_path, script) as process:
+        for count, _ in enumerate(process.stdout):
+            time.sleep(count / 4000)  # to land in different places
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == 0, process.stderr.read()
 
 
 @pytest.mark.parametrize(

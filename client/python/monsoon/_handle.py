@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _library, _paths
+from . import _interrupts, _library, _paths
 from ._library import Code
 from .errors import ClusterError, MismatchError, MonsoonError, UsageError, WaitTimeoutError
 
@@ -97,6 +97,7 @@ class Handle:
             waited = time.monotonic() - began
             if code != Code.ETIMEOUT or (self.timeout is not None and waited >= self.timeout):
                 return self._check(code)
+            _interrupts.deliver()
             if waited > _COMPLAINT_S and not has_complained:
                 warnings.warn(f"monsoon is still waiting: {self._error()}", stacklevel=2)
                 has_complained = True

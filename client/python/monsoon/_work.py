@@ -1,7 +1,7 @@
 """Keeps a ticket at hand, so that a script need know nothing of the library's other work.
 
-Ctrl-C may cut any wait short. Each stage is recorded before its wait, and `settle` takes up
-whatever was left, so that a notebook can go on training afterwards.
+Ctrl-C may cut any wait short, but nothing else. Each stage is recorded before its wait, and
+`settle` takes up whatever was left, so that a notebook can go on training afterwards.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from . import _library
 from ._handle import Handle
+from ._interrupts import guarded
 from ._library import WorkKind
 from .errors import UsageError
 
@@ -25,7 +26,7 @@ class Work:
         self.pushable: list[int] = []  # the tensors that each ticket must push or skip
         self.load: Callable[[], None] | None = None
         self.ticket: int | None = None
-        self.iteration = 0
+        self.iteration = self.end_iteration = 0
         self.scan: object = None  # stands for a reading of rows that is under way
         # For the ticket at hand: the tensors that have a gradient, those sent, and rows to send.
         self.ready: set[int] = set()
@@ -52,6 +53,7 @@ class Work:
             raise UsageError("nothing can be stored: the session is closed")
         return self.ticket is not None
 
+    @guarded
     def wait(self, *call: object) -> None:
         """For a call that has to be seen through before any other."""
         self._waits.append(call)
@@ -69,8 +71,11 @@ class Work:
     def settle(self) -> None:
         """Returns with a ticket and its weights, or after the end with the final weights."""
         self.need_start()
-        if self.has_left:
-            return
+        if (self._is_due or self._waits) and not self.has_left:
+            self._catch_up()
+
+    @guarded
+    def _catch_up(self) -> None:
         self._finish_waits()
         while self._is_due:
             self.handle.wait("next", self._work)
@@ -81,44 +86,42 @@ class Work:
                 self.handle.call("finish", None)
                 continue
             self._is_due = False
-            self.iteration = max(self._work.iteration, self.iteration * (kind == WorkKind.END))
             if kind == WorkKind.TICKET:
-                self.ticket = self._work.ticket
+                self.ticket, self.iteration = self._work.ticket, self._work.iteration
             else:
+                self.iteration = self.end_iteration or self.iteration
                 self.pull()
 
+    @guarded
     def pull(self) -> None:
         request = ctypes.c_uint64()
         self.handle.call("pull", request)
         self.wait("wait", request.value)
 
+    @guarded
     def send(self, tensor: int, step: _library.Step) -> None:
         self.handle.call("push_pull", tensor, step)
         self.sent.add(tensor)
 
+    @guarded
     def finish(self, step: _library.Step, result: _library.Result | None) -> None:
         call = self.handle.call
-        try:
-            for table, ids, rows in self.rows:
-                call("push_rows", table, ids.ctypes.data, ids.size, rows.ctypes.data, step)
-            for tensor in self.pushable:
-                if tensor in self.sent:
-                    continue
-                if tensor in self.ready:
-                    self.send(tensor, step)
-                else:
-                    call("skip", tensor)
-            call("finish", result)
-        except KeyboardInterrupt:
-            # Half a ticket cannot be taken back. The library refuses to skip what has been sent.
-            for tensor in self.pushable:
-                self.handle.attempt("skip", tensor)
-            self.handle.attempt("finish", None)
-            self.release()
-            raise
-        except UsageError:
-            self.rows.clear()
-            raise
+        rows, self.rows = self.rows, []
+        for table, ids, values in rows:
+            call("push_rows", table, ids.ctypes.data, ids.size, values.ctypes.data, step)
+        for tensor in self.pushable:
+            if tensor not in self.ready and tensor not in self.sent:
+                call("skip", tensor)
+            elif tensor not in self.sent:
+                call("push_pull", tensor, step)
+            self.sent.add(tensor)
+        call("finish", result)
+        self.release()
+
+    @guarded
+    def skip(self) -> None:
+        self.need_ticket()
+        self.handle.call("pass")
         self.release()
 
     def release(self) -> None:
@@ -129,6 +132,7 @@ class Work:
         self.rows.clear()
         self.handle.forget_abandoned()
 
+    @guarded
     def barrier(self) -> None:
         if self.is_started:
             self.settle()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _library
 from ._handle import Handle
+from ._interrupts import guarded
 from ._program import PathLike
 from ._work import Work
 from .errors import UsageError, WrongTypeError
@@ -94,6 +95,7 @@ class Pull:
         if self._request is not None:
             self._handle.abandoned.append(self._request)
 
+    @guarded
     def wait(self) -> Floats:
         if self._request is not None:
             self._handle.wait("wait", self._request)
@@ -119,6 +121,7 @@ class Table:
         array = as_floats(f'the {what} for table "{self.name}"', values, (*ids.shape, width))
         return np.ascontiguousarray(array)
 
+    @guarded
     def prefetch(self, ids: ArrayLike) -> Pull:
         """Begins a pull, which sees every step that this task has taken so far."""
         keys = _as_ids(self.name, ids)

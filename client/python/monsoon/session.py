@@ -197,6 +197,7 @@ class Session:
             has_own_data=iterations is None,
         )
         self._handle.call("start", plan)
+        self._work.end_iteration = plan.end_iteration
         self._state_names = STATE_NAMES[method]
         handle, initial, self._initial = self._handle, self._initial, []
         shapes = [tensor.shape for tensor in self._tensors]
@@ -222,7 +223,7 @@ class Session:
 
     @property
     def iteration(self) -> int:
-        """The job's, over all its tasks."""
+        """The job's, over all its tasks. After the end, the number that was planned."""
         self._work.settle()
         return self._work.iteration
 
@@ -261,9 +262,7 @@ class Session:
 
     def skip(self) -> None:
         """Ends the ticket with no gradient. It changes nothing, and counts in no round's mean."""
-        self._work.need_ticket()
-        self._handle.call("pass")
-        self._work.release()
+        self._work.skip()
         self._work.settle()
 
     def pull(self) -> None:

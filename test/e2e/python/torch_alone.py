@@ -274,6 +274,20 @@ def check_tables_match_sparse_modules():
         assert_same(model.values(), twin.values())
 
 
+def check_a_second_optimizer_takes_the_tables():
+    model = Recommender(served)
+    ours = [served.Adam(model.head.parameters()), served.Adagrad(model.users.parameters())]
+    twin = model.ordinary()
+    theirs = [torch.optim.Adam(twin.head.parameters()), torch.optim.Adagrad([twin.users.weight])]
+    for each, optimizers in ((model, ours), (twin, theirs)):
+        for step in range(4):
+            each.zero_grad()
+            each.loss(step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert_same(model.values(), twin.values())
+
+
 def check_a_table_is_clipped_scaled_and_copied():
     model = Recommender(served)
     with torch.no_grad():

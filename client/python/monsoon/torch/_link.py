@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _library
+from .._interrupts import guarded
 from ..errors import UsageError
 from ..session import Codec, Group, Method, TableMethod
 from . import _job, _modules
@@ -77,6 +78,7 @@ class Link:
                 for key in Buffer.keys(module)
             ]
         )
+        self._trained_tables = [each for each in self.tables.values() if each.weight in places]
         self.trained = [each for each in self.parameters.values() if each.is_trained]
 
     def start(self, iterations: int | None) -> None:
@@ -139,8 +141,10 @@ class Link:
         for each in added:
             each.is_trained = True
         self.trained += added
+        self._trained_tables += [x for x in self.tables.values() if x.weight in set(locals_)]
         self._take([each for each in added if not each.was_edited()])
 
+    @guarded
     def send_edits(self) -> None:
         """Gives the servers what the script has written to the model, as by load_state_dict.
 
@@ -189,13 +193,14 @@ class Link:
     def has_pushed_early(self) -> bool:
         return self._early is not None
 
+    @guarded
     def step(self, groups: Sequence[Group], samples: int, loss: float | None = None) -> None:
         self.send_edits()
         sent = self.session._work.sent
         learning = [each for each in self.trained if each.local.grad is not None]
         late = [each for each in learning if each.remote._index not in sent]
         download([(each, each.gradient, each.local.grad) for each in late])
-        for module in self.tables.values():
+        for module in self._trained_tables:
             module.push(self.session)
         self._finish(late, groups, samples, loss)
         for each in learning:
@@ -204,6 +209,7 @@ class Link:
             each.mark()
             each.updates += 1
 
+    @guarded
     def step_by_difference(self, samples: int) -> None:
         download([(each, each.gradient, each.local) for each in self.trained])
         for each in self.trained:
@@ -234,7 +240,7 @@ class Link:
         step, self._early = self._early or session._describe(groups), None
         self._begin()
         session._finish(step, loss, samples)
-        for module in self.tables.values():
+        for module in self._trained_tables:
             module.renew_prefetches()
         session._work.settle()
         self.refresh()

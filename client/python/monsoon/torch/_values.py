@@ -61,8 +61,9 @@ class Shared:
             self.remote = session.tensor(name, initial, group=group)
 
     def bind(self) -> None:
-        self.weights = torch.from_numpy(self.remote.weights)
-        self.gradient = torch.from_numpy(self.remote.gradient)
+        self.weights_array, self.gradient_array = self.remote.weights, self.remote.gradient
+        self.weights = torch.from_numpy(self.weights_array)
+        self.gradient = torch.from_numpy(self.gradient_array)
 
     def staging(self) -> torch.Tensor:
         if self._staging is None:
@@ -73,13 +74,14 @@ class Shared:
 def download(copies: Sequence[tuple[Shared, torch.Tensor, torch.Tensor]]) -> None:
     """Copies to the session's arrays; for each tensor, to one of them from a source."""
     staged = []
-    for shared, array, source in copies:
-        source = source.detach() if source.layout == torch.strided else source.detach().to_dense()
-        if _is_pinned_for(source):
-            shared.staging().copy_(source, non_blocking=True)
-            staged.append((shared, array, source.device))
-        else:
-            array.copy_(source)
+    with torch.no_grad():
+        for shared, array, source in copies:
+            dense = source if source.layout is torch.strided else source.to_dense()
+            if _is_pinned_for(source):
+                shared.staging().copy_(dense, non_blocking=True)
+                staged.append((shared, array, source.device))
+            else:
+                array.copy_(dense)
     for device in {device for _, _, device in staged}:
         _wait_for_device(device)
     for shared, array, _ in staged:
@@ -183,32 +185,30 @@ class Buffers:
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.all = buffers
-        self._seen: dict[Buffer, torch.Tensor] = {}  # the model's values, as float32
+        self._seen: dict[Buffer, bytes] = {}  # the model's values, as float32
 
     def _present(self) -> list[tuple[Buffer, torch.Tensor]]:
         return [(each, local) for each in self.all if (local := each.local) is not None]
 
     def changed(self) -> list[Buffer]:
         """Those that the model has changed since the last look. Fills their gradient arrays."""
-        present = self._present()
+        present, changed = self._present(), []
         download([(each, each.gradient, local) for each, local in present])
-        changed = [
-            each
-            for each, _ in present
-            if each not in self._seen or not torch.equal(each.gradient, self._seen[each])
-        ]
-        self._seen.update((each, each.gradient.clone()) for each in changed)
+        for each, _ in present:
+            if (values := each.gradient_array.tobytes()) != self._seen.get(each):
+                self._seen[each] = values
+                changed.append(each)
         return changed
 
     def refresh(self) -> None:
         copies = []
         for each, local in self._present():
-            if each in self._seen and torch.equal(each.weights, self._seen[each]):
+            if (values := each.weights_array.tobytes()) == self._seen.get(each):
                 continue
-            if local.is_floating_point():
-                self._seen[each] = each.weights.to(local.dtype, copy=True).float()
+            if local.dtype == torch.float32:
                 copies.append((each, local))
             else:  # a mean of counts need not be whole
-                self._seen[each] = each.weights.round()
-                local.data.copy_(self._seen[each])
+                exact = each.weights if local.is_floating_point() else each.weights.round()
+                values = as_array(local.data.copy_(exact)).tobytes()
+            self._seen[each] = values
         upload(copies)
