@@ -1,10 +1,13 @@
 #!/usr/bin/env python3
 """Push, pull, save and restore one large tensor, and check every value at each stage.
 
-It takes three times the tensor's size in memory, and once its size on disk.
+First through a file of the script's own and a new cluster, and then through the server's checkpoint
+and `kill -9`. It takes four times the tensor's size in memory, and once its size on disk.
 """
 
 import argparse
+import os
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -63,13 +66,39 @@ def restore_and_train(path: Path) -> None:
         step(session, tensor, "pushed again", 2)
 
 
+def checkpoint_and_kill(count: int, folder: Path) -> None:
+    os.environ["TMPDIR"] = str(folder)  # where the private cluster keeps its files
+    with monsoon.Session() as session:
+        tensor = session.tensor("large", np.broadcast_to(np.float32(0), count))
+        session.start()
+        step(session, tensor, "pushed and pulled", 1)
+        began = time.monotonic()
+        session.save()
+        while session.checkpoint is None:
+            time.sleep(0.2)
+            session.skip()  # the checkpoint comes after the tickets that are already leased
+        check("checkpointed", tensor.weights, 1, began)
+        began = time.monotonic()
+        nodes = monsoon.Cluster(next(folder.glob("*/cluster.json"))).nodes()
+        os.kill(next(node.pid for node in nodes if node.role == "server"), signal.SIGKILL)
+        tensor.weights.fill(0)
+        session.pull()
+        check("restored from the checkpoint", tensor.weights, 1, began)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=3)
+    parser.add_argument("--only", choices=["file", "checkpoint"])
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        train_and_save(int(arguments.gib * 2**28) + 1, Path(folder, "large.npy"))
-        restore_and_train(Path(folder, "large.npy"))
+    count = int(arguments.gib * 2**28) + 1
+    if arguments.only != "checkpoint":
+        with tempfile.TemporaryDirectory() as folder:
+            train_and_save(count, Path(folder, "large.npy"))
+            restore_and_train(Path(folder, "large.npy"))
+    if arguments.only != "file":
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint_and_kill(count, Path(folder))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from harness import ROOT
 from numpy.testing import assert_allclose, assert_array_equal
-from package import assert_nothing_is_left, ps, run_job, running, submit
+from package import assert_nothing_is_left, ps, run_checks, run_job, running, submit
 
 from monsoon import _library  # isort: skip
 
@@ -203,6 +203,10 @@ def test_training_goes_on_after_ctrl_c_as_in_a_notebook(tmp_path):
 def test_job(monsoon, name, flags):
     run_job(monsoon, flags, TASKS, name)
     assert (monsoon.folder / "killed").exists() == (name == "each_ticket_once")
+
+
+def test_a_tensor_of_many_chunks_is_saved_and_restored_exactly(tmp_path):
+    run_checks(tmp_path, ROOT / "bench" / "python_large_tensor.py", "--gib=0.02")
 
 
 def test_different_models_fail_the_job_by_name(monsoon):

@@ -166,6 +166,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "wait": (c_int, _SESSION, u64, c_int),
     "barrier": (c_int, _SESSION, c_int),
     "leave": (c_int, _SESSION, c_int),
+    "save": (c_int, _SESSION),
     "state": (c_void_p, _SESSION, c_size_t, c_size_t),
     "pull_state": (c_int, _SESSION, c_int),
     "store": (c_int, _SESSION, c_bool, c_int),

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import math
 import operator
 import os
 import sys
@@ -257,8 +258,8 @@ class Session:
 
     def _finish(self, step: _library.Step, loss: float | None, samples: int) -> None:
         self._work.need_ticket()
-        has_result = loss is not None or samples > 0
-        self._work.finish(step, _library.Result(samples, loss or 0) if has_result else None)
+        result = _library.Result(samples, math.nan if loss is None else loss)
+        self._work.finish(step, result if samples or loss is not None else None)
 
     def skip(self) -> None:
         """Ends the ticket with no gradient. It changes nothing, and counts in no round's mean."""
@@ -308,6 +309,17 @@ class Session:
         for tensor, index, values in arrays:
             tensor._array("state", index)[...] = values
         self._work.wait("store", overwrite)
+
+    def save(self) -> None:
+        """Asks the servers for a checkpoint, to go back to if they are lost. They write it within
+        the next few steps."""
+        self._handle.call("save")
+
+    @property
+    def checkpoint(self) -> int | None:
+        """The iteration of the servers' latest checkpoint."""
+        job = self._job()
+        return int(job.checkpoint_iteration) if job.has_checkpoint else None
 
     def barrier(self) -> None:
         """Waits for every other live task to come here too, or leave. The weights then show all

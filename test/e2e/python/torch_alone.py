@@ -155,6 +155,19 @@ def check_two_optimizers_and_then_a_third():
     assert_same(run(served), run(torch.optim))
 
 
+def check_a_new_layer_is_added():
+    def run(package):
+        model = Awkward()
+        optimizer = package.Adam(model.parameters(), lr=0.01)
+        train(model, optimizer, range(3))
+        model.first = nn.Linear(16, 16)
+        optimizer.add_param_group({"params": model.first.parameters(), "lr": 0.02})
+        train(model, optimizer, range(3))
+        return model
+
+    assert_same(run(served), run(torch.optim))
+
+
 def check_other_types_and_sparse_gradients():
     def make():
         torch.manual_seed(0)
@@ -225,8 +238,6 @@ def check_mistakes_are_named():
     with raises(ValueError, "Invalid learning rate"):
         served.Adam(nn.Linear(2, 2).parameters(), lr=-1)
     (model, optimizer), (twin, reference) = pair("Adam")
-    with raises(monsoon.UsageError, "model="):
-        optimizer.add_param_group({"params": [torch.zeros(3, requires_grad=True)]})
     train(twin, reference, [0])
     state = reference.state_dict()
     state["state"][0]["exp_avg"] = torch.zeros(7)

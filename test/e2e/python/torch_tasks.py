@@ -40,6 +40,8 @@ def sgd():
     model, optimizer, twin, reference = match("SGD", one_cycle, lr=0.1, weight_decay=0.01)
     with raises(monsoon.UsageError, "this is the second"):
         served.Adam(nn.Linear(2, 2).parameters())
+    with raises(monsoon.UsageError, "model="):
+        optimizer.add_param_group({"params": [torch.zeros(3, requires_grad=True)]})
 
     # Rank 1's gradient overflows, so the round is rank 0's alone. Then rank 0 has more batches.
     for group in (*optimizer.param_groups, *reference.param_groups):

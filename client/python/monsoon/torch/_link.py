@@ -127,14 +127,10 @@ class Link:
             for each in self.trained:
                 each.watch_closely(True)
 
-    def check_addition(self, local: torch.Tensor) -> None:
+    def lacks(self, local: torch.Tensor) -> bool:
         if error := objection(self._names.get(local, "the new parameter"), local):
             raise error
-        if local.numel() and local not in self.parameters:
-            raise UsageError(
-                "a job cannot get new tensors once it has begun, and this parameter was not in "
-                "the model then. Make it before the optimizer, and name its module in model="
-            )
+        return local not in self.parameters and local.numel() > 0
 
     def add(self, locals_: Sequence[torch.Tensor]) -> None:
         added = [self.parameters[each] for each in locals_ if each in self.parameters]
@@ -194,7 +190,7 @@ class Link:
         return self._early is not None
 
     @guarded
-    def step(self, groups: Sequence[Group], samples: int, loss: float | None = None) -> None:
+    def step(self, groups: Sequence[Group], samples: int, loss: float | None) -> None:
         self.send_edits()
         sent = self.session._work.sent
         learning = [each for each in self.trained if each.local.grad is not None]

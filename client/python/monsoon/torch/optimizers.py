@@ -67,15 +67,19 @@ class Optimizer(torch.optim.Optimizer):
         recipe = Recipe(
             self._served_method, self._table_method, initial_state, codec, local_steps > 1
         )
-        link = Link(self.param_groups, model, recipe)
+        self._model, self._recipe, self._earlier_iterations = model, recipe, 0
+        self._connect()
+        if local_steps == 1:
+            self.state.clear()
+
+    def _connect(self) -> None:
+        link = Link(self.param_groups, self._model, self._recipe)
         link.start(None if self._sampler is None else self._sampler._iterations(link.session))
         self._link = link
         samplers.bind(self._sampler, link)
-        if local_steps == 1:
-            self.state.clear()
         self._hook(link.trained)
         weakref.finalize(self, link.release).atexit = False
-        if local_steps > 1:
+        if self._local_steps > 1:
             _before_exit.append(functools.partial(_flush, weakref.ref(link)))
 
     def _method(self) -> Method:
@@ -91,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def iteration(self) -> int:
         """The steps that the whole job has taken. A replacement can go on from here."""
-        return self._link.session.iteration
+        return self._earlier_iterations + self._link.session.iteration
 
     def _groups(self) -> list[Group]:
         link, by_parameter = self._link, {}
@@ -121,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
             pass  # the batch's ticket has gone to another task, which will learn it
         elif is_finite:
             self._check_early_gradients()
-            link.step(self._groups(), samples)
+            link.step(self._groups(), samples, _as_number(loss))
         else:
             link.skip()
         if sampler is not None:
@@ -211,23 +215,43 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if "_link" not in vars(self):
             return
-        added = self.param_groups[-1]["params"]
+        link, added = self._link, self.param_groups[-1]["params"]
         try:
-            for each in added:
-                self._link.check_addition(each)
+            is_new = [link.lacks(each) for each in added]
+            if any(is_new) and (
+                link.session._is_task or self._sampler is not None or link.tables or self._overlaps
+            ):
+                raise UsageError(
+                    "a job cannot get new tensors once it has begun, and this parameter was not in "
+                    "the model then. Make it before the optimizer, and name its module in model="
+                )
         except UsageError:
             self.param_groups.pop()
             raise
-        self._link.add(added)
-        self._hook([self._link.parameters[each] for each in added if each.numel()])
+        if any(is_new):
+            self._move_to_new_job()
+        else:
+            link.add(added)
+            self._hook([link.parameters[each] for each in added if each.numel()])
+
+    def _move_to_new_job(self) -> None:
+        """Outside a job, a private cluster can be replaced by one that has room for more."""
+        self._update_state()
+        self._earlier_iterations = self.iteration
+        earlier = self._link
+        self._connect()
+        earlier.session.close()
+        if self._local_steps == 1:
+            self._link.loaded_state = self.state
 
     def state_dict(self) -> dict[str, Any]:
         """As the namesake's, which can load it. `self.state` is brought up to date too."""
-        if self._local_steps == 1 and self._link.loaded_state is None:
-            self._fetch_state()
+        self._update_state()
         return dict(super().state_dict())
 
-    def _fetch_state(self) -> None:
+    def _update_state(self) -> None:
+        if self._local_steps > 1 or self._link.loaded_state is not None:
+            return
         link, remote = self._link, self._link.session.state()
         is_adagrad = self._served_method == "adagrad"  # whose state is there from the start
         self.state.clear()
@@ -235,7 +259,7 @@ class Optimizer(torch.optim.Optimizer):
             for local in group["params"]:
                 each = link.parameters.get(local)
                 if each is None:
-                    if is_adagrad:
+                    if is_adagrad and local.numel() == 0:
                         self.state[local] = {
                             "step": torch.tensor(0.0),
                             "sum": torch.zeros_like(local),
@@ -278,9 +302,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is the namesake, with the state as it is now."""
-        self.state_dict()
+        self._update_state()
         rebuild = vars(copyreg)["_reconstructor"]
         return rebuild, (self._namesake, object, None), self.__getstate__()
+
+
+def _as_number(loss: object) -> float | None:
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return float(loss.detach())
+    return loss if isinstance(loss, float) else None
 
 
 def _on_gradient(reference: weakref.ref[Optimizer], local: torch.Tensor) -> None:
