@@ -14,6 +14,7 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
                            struct mn_error *err) {
     int64_t workers = 1, servers = 0, replicas = 1, staleness = -1, checkpoint_s = 60;
     int is_sync = 0, is_tcp = 0;
+    bool is_plain = false;
     const struct mn_flag flags[] = {
         {"workers", "N", "Copies of the command to run (default 1)", .integer = &workers, .min = 1,
          .max = MN_MAX_WORKERS},
@@ -25,6 +26,7 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
          .choice = &is_sync, .choices = consistencies},
         {"staleness", "K", "Refuse a gradient that is more updates late than this",
          .integer = &staleness, .max = INT32_MAX},
+        {"plain-async", NULL, "No momentum per worker, warm-up or clipping", .present = &is_plain},
         {"checkpoint-interval", "SECONDS",
          "Between the servers' checkpoints (default 60; 0 for none)", .integer = &checkpoint_s,
          .max = INT32_MAX},
@@ -38,6 +40,9 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
     if (stray < end && end == argc)
         return mn_fail(err, MN_EUSAGE, "put -- before the command, as in: -- %s", argv[stray]);
     MN_TRY(mn_flags_parse_shared(usage, (struct mn_shared_flags){flags, NULL}, end, argv, err));
+    if (is_sync && (staleness >= 0 || is_plain))
+        return mn_fail(err, MN_EUSAGE, "--%s is for async training, not --consistency sync",
+                       is_plain ? "plain-async" : "staleness");
     if (servers && servers < replicas)
         return mn_fail(err, MN_EUSAGE, "--replicas 2 needs at least two --servers");
     bool has_command = end + 1 < argc && *argv[end + 1];
@@ -52,6 +57,7 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
                           .is_sync = is_sync,
                           .has_staleness_bound = staleness >= 0,
                           .staleness_bound = (uint64_t)staleness,
+                          .is_plain_async = is_plain,
                           .allow_shared_memory = !is_tcp,
                           .min_workers = (uint32_t)workers,
                           .min_servers = (uint32_t)MN_MAX(servers, replicas),

@@ -13,6 +13,7 @@ static const char *const transports[] = {"auto", "tcp", NULL};
 struct options {
     int64_t workers, least_workers, servers, least_servers, replicas, staleness, checkpoint_s;
     int is_sync, is_tcp;
+    bool is_plain;
     const char *output, *framework;
     struct mn_words roles;
 };
@@ -28,6 +29,7 @@ static struct options options_of(const Mn__JobSpec *earlier) {
         .staleness = earlier->has_staleness_bound ? (int64_t)earlier->staleness_bound : -1,
         .checkpoint_s = (int64_t)earlier->checkpoint_period_ms / 1000,
         .is_sync = earlier->is_sync,
+        .is_plain = earlier->is_plain_async,
         .is_tcp = !earlier->allow_shared_memory,
         .framework = earlier->framework};
 }
@@ -49,6 +51,7 @@ static int parse(const struct mn_usage *usage, int argc, char **argv, struct opt
          .min = 1, .max = 2},
         {"consistency", NULL, "Likewise", .choice = &options->is_sync, .choices = consistencies},
         {"staleness", "K", "Likewise", .integer = &options->staleness, .max = INT32_MAX},
+        {"plain-async", NULL, "Likewise", .present = &options->is_plain},
         {"checkpoint-interval", "SECONDS", "Likewise", .integer = &options->checkpoint_s,
          .max = INT32_MAX},
         {"transport", NULL, "Likewise", .choice = &options->is_tcp, .choices = transports},
@@ -103,6 +106,7 @@ static int submit(struct mn_submission *submission, struct options *options, int
                         .is_sync = options->is_sync,
                         .has_staleness_bound = options->staleness >= 0,
                         .staleness_bound = (uint64_t)options->staleness,
+                        .is_plain_async = options->is_plain,
                         .allow_shared_memory = !options->is_tcp,
                         .min_workers = (uint32_t)options->least_workers,
                         .checkpoint_period_ms = 1000 * (uint64_t)options->checkpoint_s};

@@ -73,7 +73,7 @@ static bool is_loading(const struct mn_ledger *ledger) {
 
 static bool awaits_first_rank(const struct mn_ledger *ledger) {
     return is_loading(ledger) && ledger->loads_on_first_rank &&
-           ledger->seats[0].presence != MN_ABSENT;
+           ledger->seats[0].presence == MN_PRESENT;
 }
 
 static int choose_for_chore(const struct mn_ledger *ledger) {

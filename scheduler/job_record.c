@@ -179,6 +179,7 @@ static void recall_attempt(struct mn_job *job, const Mn__JobRecord *record) {
     job->ended_ms = status->ended_ms;
     job->attempt = MN_MAX(status->attempt, 1);
     job->restarts = record->restarts;
+    job->exit_status = status->exit_status;
     job->saves_asked = status->saves_asked;
     job->saves_ordered = record->saves_ordered;
     job->saves_done = status->saves_done;

@@ -27,7 +27,7 @@ struct mn_ledger_config {
     Mn__Milestones *milestones;
     Mn__TicketRange tickets;  /* those between its two marks are leased again */
     uint32_t awaited_ranks;   /* the first ticket waits a while for so many to be ready */
-    bool loads_on_first_rank; /* unless it is absent */
+    bool loads_on_first_rank; /* while it is present */
 };
 
 struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config);

@@ -25,6 +25,7 @@ endforeach()
 
 add_subdirectory(cuda)
 add_subdirectory(fuzz)
+add_subdirectory(library)
 add_subdirectory(threads)
 add_subdirectory(sim)
 add_subdirectory(tasks)

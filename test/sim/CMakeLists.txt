@@ -6,12 +6,14 @@ target_link_libraries(mn_simulator PUBLIC mn_cli)
 add_executable(simulator)
 target_link_libraries(simulator PRIVATE mn_simulator)
 add_test(NAME simulator COMMAND simulator --seeds 1000)
+add_test(NAME simulator_own_data COMMAND simulator --own-data --seeds 500)
 if(MONSOON_SANITIZE)
   return()
 endif()
 add_test(NAME simulator_large COMMAND simulator --large)
 
-# plant_bug(NAME FILE GOOD BAD): a simulator in which FILE has BAD for GOOD must find a failing seed.
+# plant_bug(NAME FILE GOOD BAD [FLAG]): a simulator in which FILE has BAD for GOOD must find a
+# failing seed.
 function(plant_bug name file good bad)
   set(source ${PROJECT_SOURCE_DIR}/${file})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
@@ -25,7 +27,7 @@ function(plant_bug name file good bad)
   add_executable(simulator_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
   set_target_properties(simulator_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(simulator_${name} PRIVATE mn_simulator)
-  add_test(NAME simulator_${name} COMMAND simulator_${name} --seeds 10000)
+  add_test(NAME simulator_${name} COMMAND simulator_${name} --seeds 10000 ${ARGN})
   set_tests_properties(simulator_${name} PROPERTIES PASS_REGULAR_EXPRESSION "^seed [0-9]+ failed")
 endfunction()
 
@@ -37,5 +39,7 @@ plant_bug(old_leases_count scheduler/crew.c
   "report->generation >= job->map->message.term" "report->generation > 0")
 plant_bug(no_fresh_window client/exchange.c
   "if (!is_harmless) return true" "if (!is_harmless) return false")
+plant_bug(reuse_of_begun_tickets scheduler/ledger.c
+  "unseat(ledger, rank, true)" "unseat(ledger, rank, false)" --own-data)
 plant_bug(no_reservations scheduler/planner.c
   "-1, room->worker->reserved" "0, room->worker->reserved")

@@ -11,7 +11,7 @@
 enum { PROGRESS_MS = 120000 };
 
 struct tally {
-    uint64_t rolled_back, ended_early;
+    uint64_t rolled_back, ended_early, exact;
 };
 
 static bool finish(struct world *world, const char *what, uint64_t seed) {
@@ -29,7 +29,7 @@ static struct history *undisturbed(const struct problem *problem) {
     static struct history histories[4][2][2][MONSOON_CAFFE_ADAM + 1];
     struct history *history =
         &histories[problem->workers][problem->clips][problem->has_table][problem->method];
-    if (!problem->is_sync || history->is_complete) return history;
+    if (!problem->is_sync || problem->has_own_data || history->is_complete) return history;
     struct setup setup = {
         *problem,    .servers = 1, .replicas = 1, .worker_machines = 1, .slots = problem->workers,
         .step_ms = 1};
@@ -40,8 +40,9 @@ static struct history *undisturbed(const struct problem *problem) {
     return history->is_complete ? history : NULL;
 }
 
-static bool run_seed(uint64_t seed, bool traces, struct tally *tally) {
+static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally *tally) {
     struct setup setup = draw_setup(seed);
+    if (has_own_data) give_own_data(&setup);
     const struct problem *problem = &setup.problem;
     struct history *history = undisturbed(problem);
     if (!history) return false;
@@ -52,7 +53,10 @@ static bool run_seed(uint64_t seed, bool traces, struct tally *tally) {
     run_chaos(world);
     bool has_passed = finish(world, "seed", seed);
     tally->rolled_back += has_passed && world->status->redone_iterations > 0;
-    tally->ended_early += has_passed && world->status->iteration < problem->iterations;
+    tally->ended_early +=
+        has_passed &&
+        (has_own_data ? world->wants_stop : world->status->iteration < problem->iterations);
+    tally->exact += world->own.was_exact;
     world_free(world);
     return has_passed;
 }
@@ -91,13 +95,14 @@ static bool run_large(void) {
 
 int main(int argc, char **argv) {
     int64_t first = 1, count = 1;
-    bool traces = false, is_large = false, goes_on = false;
+    bool traces = false, is_large = false, goes_on = false, has_own_data = false;
     const struct mn_flag flags[] = {
         {"seed", "S", "The first seed (default 1)", .integer = &first, .max = INT64_MAX / 2},
         {"seeds", "N", "How many to run (default 1)", .integer = &count, .min = 1,
          .max = INT64_MAX / 2},
         {"trace", NULL, "Print the faults and the daemons' logs", .present = &traces},
         {"keep-going", NULL, "Do not stop at the first failure", .present = &goes_on},
+        {"own-data", NULL, "Run jobs whose tasks have their own data", .present = &has_own_data},
         {"large", NULL, "Run 1,000 workers on 100 servers instead", .present = &is_large},
         {0},
     };
@@ -116,9 +121,10 @@ int main(int argc, char **argv) {
     struct tally tally = {0};
     int64_t passed = 0, failed = 0;
     for (int64_t seed = first; seed < first + count && (goes_on || !failed); seed++)
-        ++*(run_seed((uint64_t)seed, traces, &tally) ? &passed : &failed);
+        ++*(run_seed((uint64_t)seed, has_own_data, traces, &tally) ? &passed : &failed);
     printf("%" PRId64 " seeds passed (%" PRIu64 " with a rollback, %" PRIu64
            " stopped early), %" PRId64 " did not\n",
            passed, tally.rolled_back, tally.ended_early, failed);
+    if (has_own_data) printf("%" PRIu64 " were checked to the last push\n", tally.exact);
     return failed != 0;
 }

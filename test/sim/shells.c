@@ -145,7 +145,7 @@ static int64_t step_worker(struct world *world, struct process *process,
         if (task->role == PROGRAM) continue;
         task->task = mn_task_new(&(struct mn_task_config){
             .job = action.order->job, action.order->task, action.order->rank, (uint32_t)getpid()});
-        declare_model(world, task);
+        (world->setup.problem.has_own_data ? declare_own_model : declare_model)(world, task);
     }
     return mn_worker_deadline_ms(process->worker);
 }
@@ -154,7 +154,8 @@ static int64_t step_task(struct world *world, struct process *process,
                          const struct mn_event *event) {
     mn_task_step(process->task, event, &world->outbox);
     for (bool has_acted = true; has_acted;) {
-        has_acted = run_application(world, process);
+        has_acted =
+            (world->setup.problem.has_own_data ? run_script : run_application)(world, process);
         if (process->is_dead) return MN_NEVER;
         mn_task_step(process->task, &(struct mn_event){.now_ms = world->now_ms}, &world->outbox);
     }
@@ -175,16 +176,17 @@ static void submit(struct world *world) {
                         .name = "simulated",
                         .n_command = 1,
                         .command = (char *[]){"task"},
-                        .is_builtin = true,
+                        .is_builtin = !setup->problem.has_own_data,
                         .workers = setup->problem.workers,
-                        .min_workers = 1,
+                        .min_workers = setup->problem.has_own_data ? setup->problem.workers : 1,
                         .servers = setup->servers,
                         .min_servers = setup->servers,
                         .replicas = setup->replicas,
                         .is_sync = setup->problem.is_sync,
                         .is_plain_async = setup->problem.is_plain,
-                        .has_staleness_bound = setup->has_tight_staleness,
-                        .staleness_bound = 1,
+                        .has_staleness_bound =
+                            setup->has_tight_staleness || setup->problem.has_own_data,
+                        .staleness_bound = setup->has_tight_staleness ? 1 : UINT32_MAX,
                         .allow_shared_memory = setup->shares_memory,
                         .checkpoint_period_ms = setup->checkpoint_period_ms};
     ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 1,

@@ -168,6 +168,10 @@ void check_outcome(struct world *world) {
         return;
     }
     if (status->state == MN__JOB_STATUS__STATE__CANCELLED && world->wants_stop) return;
+    if (problem->has_own_data) {
+        check_scripts(world);
+        return;
+    }
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
     if (!world->is_last_cut_done ||

@@ -8,6 +8,7 @@
 #include "client/task.h"
 #include "scheduler/core.h"
 #include "server/core.h"
+#include "sim/own_data.h"
 #include "worker/core.h"
 
 enum role { SCHEDULER, SERVER, WORKER, TASK, PERSON, PROGRAM /* a rival's task */ };
@@ -66,6 +67,7 @@ struct process {
     /* A task's. */
     struct process *parent;
     uint32_t slot;
+    struct script script;
     struct monsoon_work work;
     int64_t busy_until_ms; /* MN_NEVER without work */
     bool has_pushed_first, was_over_memory;
@@ -89,7 +91,7 @@ struct scheduled {
 /* What is trained. A sync run's result follows from this alone. */
 struct problem {
     uint32_t workers;
-    bool is_sync, is_plain, clips;
+    bool is_sync, is_plain, clips, has_own_data;
     enum monsoon_method method;
     uint64_t iterations, cut_period;
     size_t running_values;
@@ -153,6 +155,8 @@ struct world {
     bool wants_stop;
     bool is_cut_done[MAX_ITERATIONS + 1], is_last_cut_done;
     uint64_t last_cut;
+
+    struct own_data own;
 
     struct rival rivals[MAX_RIVALS];
     Mn__JobRecord *training_record; /* if there are rivals */

@@ -1,0 +1,251 @@
+/* Each rank trains on its own number of batches for two epochs, with a barrier after each and long
+ * pauses here and there. It then leaves, waits for the others, and reads the model.
+ *
+ * A rank pushes only to values and a row of its own, so the model counts each rank's pushes. None
+ * may ever count twice. In async mode, only a new term may cost a rank a confirmed push; in sync
+ * mode, an undisturbed job must end with exactly the means of its rounds. */
+#include "sim/own_data.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "client/plan.h"
+#include "client/task_parts.h"
+#include "proto/state.pb-c.h"
+#include "sim/world.h"
+
+enum { EPOCHS = 2, VALUES = 192, SHARE = 6 /* which any number of ranks divides */ };
+
+static const uint64_t ids[OWN_RANKS] = {0, 1, 2};
+
+void give_own_data(struct setup *setup) {
+    struct problem *problem = &setup->problem;
+    problem->has_own_data = problem->is_plain = true;
+    setup->slots = problem->workers;
+    setup->rival_count = 0;
+}
+
+static uint32_t batches_of(uint32_t rank) {
+    return 4 + rank * 5 % 7;
+}
+
+static bool has_table(const struct world *world) {
+    return world->seed % 4 == 0;
+}
+
+void declare_own_model(struct world *world, struct process *task) {
+    Mn__Tensor *tensors[] = {
+        &(Mn__Tensor){MN_MESSAGE(tensor), "first", VALUES / 3, .rule = MONSOON_LEARNED},
+        &(Mn__Tensor){MN_MESSAGE(tensor), "second", 2 * VALUES / 3, .rule = MONSOON_LEARNED}};
+    Mn__Table *table = &(Mn__Table){MN_MESSAGE(table), "rows", 1, .method = MONSOON_SGD};
+    Mn__Model model = {MN_MESSAGE(model),
+                       .n_tensors = 2,
+                       .tensors = tensors,
+                       .method = MONSOON_SGD,
+                       .end_iteration = MN_OPEN_END,
+                       .n_tables = has_table(world),
+                       .tables = &table,
+                       .has_has_own_data = true,
+                       .has_own_data = true};
+    struct mn_error err;
+    if (mn_task_start(task->task, &model, &err) != MN_OK) world_fail(world, "%s", err.text);
+    world->own.tasks++;
+    for (uint32_t rank = 0; rank < OWN_RANKS; rank++)
+        world->own.did_one_start_late |= world->own.begun[rank] > 0;
+}
+
+static void observe_map(struct own_data *own, const Mn__ShardMap *map) {
+    if (!map || map->term <= own->latest_term) return;
+    own->terms++;
+    own->latest_term = map->term;
+    if (!own->first_era) own->first_era = map->era;
+    if (map->era != own->latest_era) memset(own->round_weights, 0, sizeof own->round_weights);
+    own->latest_era = map->era;
+}
+
+static bool is_undisturbed(const struct world *world) {
+    const struct own_data *own = &world->own;
+    for (size_t i = MN_SCHEDULER + 1; i < world->process_count; i++) {
+        const struct process *task = world->processes[i];
+        if (task->role == TASK && task->is_dead && task->script.stage != READING) return false;
+    }
+    return own->terms <= 1 && own->tasks == world->setup.problem.workers &&
+           !own->did_one_start_late;
+}
+
+static void check_round(struct world *world, struct process *task) {
+    uint64_t hash = XXH3_64bits(task->task->arrays.window->weights, VALUES * sizeof(float));
+    uint64_t *known = &world->own.round_weights[task->work.iteration % OWN_ROUNDS];
+    if (!world->setup.problem.is_sync || task->task->map->era != world->own.latest_era) return;
+    if (*known && *known != hash)
+        world_fail(world, "tasks saw different weights in round %" PRIu64, task->work.iteration);
+    *known = hash;
+}
+
+static float sum_of_means(uint32_t rank, uint32_t workers) {
+    uint32_t sum = 0;
+    for (uint32_t batch = 0; batch < batches_of(rank); batch++) {
+        uint32_t present = 1;
+        for (uint32_t other = 0; other < workers; other++)
+            present += other != rank && batch < batches_of(other);
+        sum += SHARE / present;
+    }
+    return (float)(EPOCHS * sum);
+}
+
+static void check_count(struct world *world, const struct script *script, uint32_t rank,
+                        float value) {
+    struct own_data *own = &world->own;
+    const struct setup *setup = &world->setup;
+    float least = 0, most = (float)(SHARE * own->begun[rank]);
+    if (setup->problem.is_sync && is_undisturbed(world) && rank < setup->problem.workers)
+        least = most = sum_of_means(rank, setup->problem.workers);
+    if (!setup->problem.is_sync && !setup->has_tight_staleness && own->first_era == own->latest_era)
+        least = SHARE * ((float)script->least[rank] - (float)(own->terms - 1));
+    own->was_exact |= least == most && most > 0;
+    if (!(value >= least && value <= most))
+        world_fail(world, "the pushes of rank %u add up to %g, and not to between %g and %g", rank,
+                   value, least, most);
+}
+
+static void check_model(struct world *world, struct process *task) {
+    for (uint32_t i = 0; i < VALUES; i++)
+        check_count(world, &task->script, i % OWN_RANKS, task->task->arrays.window->weights[i]);
+    for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
+        check_count(world, &task->script, rank, task->script.rows[rank]);
+    world->own.was_read = true;
+}
+
+static void stay_busy(struct world *world, struct process *task) {
+    bool evaluates = world_draw(world, 12) == 0;
+    uint64_t most_ms = evaluates ? 2 * TIMEOUT_MS : (uint64_t)world->setup.step_ms;
+    task->busy_until_ms = world->now_ms + 1 + (int64_t)world_draw(world, most_ms);
+}
+
+static void confirm_push(struct world *world, struct process *task) {
+    /* A task that has been given up, and does not know it yet, pushes tickets that are void. */
+    Mn__JobRecord *record = mn__job_record__unpack(NULL, world->machines[0].records[1].bytes,
+                                                   world->machines[0].records[1].data);
+    const struct mn_task_config *config = &task->task->config;
+    if (config->rank < record->n_seats && record->seats[config->rank]->task == config->task)
+        world->own.confirmed[config->rank] += task->script.has_unconfirmed_push;
+    mn_message_free(record);
+    task->script.has_unconfirmed_push = false;
+}
+
+static void end_batch(struct world *world, struct process *task) {
+    struct script *script = &task->script;
+    uint32_t rank = task->task->config.rank;
+    script->stage = script->batch < batches_of(rank) ? FETCHING : MEETING;
+    /* Some come to the barrier with a ticket in hand, and some straight from their last push. */
+    if ((world->seed + rank) % 2) script->stage = FETCHING;
+    if (world_draw(world, 8) == 0) stay_busy(world, task);
+}
+
+static int fetch(struct world *world, struct process *task, struct mn_error *err) {
+    struct script *script = &task->script;
+    MN_TRY(mn_task_next(task->task, &task->work, err));
+    if (task->work.kind == MONSOON_END) {
+        script->stage = LEAVING;
+        return MN_OK;
+    }
+    if (task->work.kind == MONSOON_LOAD)
+        memset(task->task->arrays.window->weights, 0, VALUES * sizeof(float));
+    if (task->work.kind != MONSOON_TICKET) return mn_task_finish(task->task, NULL, err);
+    confirm_push(world, task);
+    check_round(world, task);
+    script->stage = script->batch < batches_of(task->task->config.rank) ? COMPUTING : MEETING;
+    stay_busy(world, task);
+    return MN_OK;
+}
+
+/* The two tensors are pushed some time apart, so that a fault can fall between them. */
+static int push(struct world *world, struct process *task, struct mn_error *err) {
+    struct script *script = &task->script;
+    uint32_t rank = task->task->config.rank;
+    struct monsoon_step step = {.groups = &(struct monsoon_group){.rate = 1}, .group_count = 1};
+    enum mn_push_kind kind = script->batch % 3 ? MN_PUSH_AND_PULL : MN_PUSH_ALONE;
+    if (script->stage == COMPUTING) {
+        for (uint32_t i = 0; i < VALUES; i++)
+            task->task->arrays.gradients[i] = i % OWN_RANKS == rank ? -SHARE : 0;
+        world->own.begun[rank]++;
+        script->stage = PUSHING;
+        task->busy_until_ms = world->now_ms + 1 + (int64_t)world_draw(world, 20);
+        return mn_task_push(task->task, 1, kind, &step, err);
+    }
+    MN_TRY(mn_task_push(task->task, 0, kind, &step, err));
+    if (has_table(world))
+        MN_TRY(mn_task_push_rows(task->task, (struct mn_task_ids){0, &ids[rank], 1},
+                                 &(float){-SHARE}, &step, err));
+    script->batch++;
+    script->has_unconfirmed_push = true;
+    end_batch(world, task);
+    return mn_task_finish(task->task, NULL, err);
+}
+
+static int meet(struct world *world, struct process *task, struct mn_error *err) {
+    struct script *script = &task->script;
+    uint32_t *arrivals = world->own.arrivals, rank = task->task->config.rank;
+    arrivals[rank] = MN_MAX(arrivals[rank], script->epoch + 1);
+    MN_TRY(mn_task_barrier(task->task, err));
+    confirm_push(world, task);
+    for (uint32_t other = 0; other < world->setup.problem.workers; other++)
+        if (is_undisturbed(world) && !world->wants_stop && arrivals[other] <= script->epoch)
+            world_fail(world, "rank %u passed a barrier before rank %u came to it", rank, other);
+    script->batch = 0;
+    script->stage = ++script->epoch < EPOCHS ? FETCHING : LEAVING;
+    return MN_OK;
+}
+
+static int advance(struct world *world, struct process *task, struct mn_error *err) {
+    struct script *script = &task->script;
+    switch (script->stage) {
+    case FETCHING: return fetch(world, task, err);
+    case COMPUTING:
+    case PUSHING: return push(world, task, err);
+    case MEETING: return meet(world, task, err);
+    case LEAVING:
+        MN_TRY(mn_task_leave(task->task, err));
+        script->stage = PARTING;
+        return MN_OK;
+    case PARTING:
+        MN_TRY(mn_task_barrier(task->task, err));
+        if (world->wants_stop) break;
+        memcpy(script->least, world->own.confirmed, sizeof script->least);
+        script->stage = READING;
+        if (has_table(world))
+            MN_TRY(mn_task_pull_rows(task->task, (struct mn_task_ids){0, ids, OWN_RANKS}, false,
+                                     script->rows, NULL, err));
+        return mn_task_pull(task->task, NULL, err);
+    case READING:
+        MN_TRY(mn_task_wait(task->task, MONSOON_EVERYTHING, err));
+        check_model(world, task);
+    }
+    end_task(world, task, 0, 0);
+    return MN_ETIMEOUT;
+}
+
+bool run_script(struct world *world, struct process *task) {
+    observe_map(&world->own, task->task->map);
+    observe_map(&world->own, task->task->next_map);
+    if (task->busy_until_ms != MN_NEVER && task->busy_until_ms > world->now_ms) return false;
+    struct mn_error err;
+    int code = advance(world, task, &err);
+    if (code == MN_OK || code == MN_ETIMEOUT) return code == MN_OK;
+    if (code != MN_ECLUSTER || !(strstr(err.text, "given up") || strstr(err.text, "were safe")))
+        world_fail(world, "a task on %s failed: %s", task->machine->name, err.text);
+    end_task(world, task, 1, 0);
+    return false;
+}
+
+void check_scripts(struct world *world) {
+    const Mn__JobStatus *status = world->status;
+    /* What a task does after it has left cannot be done again by another. */
+    if (strstr(status->reason, "before its outputs were safe")) return;
+    if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
+        world_fail(world, "the job failed: %s", status->reason);
+    if (!world->own.was_read && !world->wants_stop) world_fail(world, "nobody read the model");
+}

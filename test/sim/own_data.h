@@ -1,0 +1,36 @@
+/* A job whose tasks have their own data, as a PyTorch script does. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { OWN_RANKS = 3, OWN_ROUNDS = 512 };
+
+struct world;
+struct process;
+struct setup;
+
+/* One task's place in its script. */
+struct script {
+    enum { FETCHING, COMPUTING, PUSHING, MEETING, LEAVING, PARTING, READING } stage;
+    uint32_t epoch, batch;
+    bool has_unconfirmed_push;
+    uint64_t least[OWN_RANKS]; /* pushes that were confirmed when it began to read */
+    float rows[OWN_RANKS];
+};
+
+/* What all the job's tasks have done and seen. */
+struct own_data {
+    uint64_t begun[OWN_RANKS], confirmed[OWN_RANKS]; /* pushes */
+    uint64_t tasks, terms, latest_term, first_era, latest_era;
+    uint64_t round_weights[OWN_ROUNDS]; /* hashes, in the latest era */
+    uint32_t arrivals[OWN_RANKS];       /* the most barriers that a task of the rank has come to */
+    bool was_read, was_exact, did_one_start_late;
+};
+
+void give_own_data(struct setup *setup);
+void declare_own_model(struct world *world, struct process *task);
+
+/* As run_application and check_outcome. */
+bool run_script(struct world *world, struct process *task);
+void check_scripts(struct world *world);
