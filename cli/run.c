@@ -176,6 +176,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
     mn_words_add(&command, program);
     mn_words_add(&command, "stand-in");
     for (size_t i = 0; i < run.spec.n_command; i++) mn_words_add(&command, run.spec.command[i]);
+    /* Even an empty cargo gives a task a runner, which ends every process that it has started. */
+    Mn__Cargo cargo = MN__CARGO__INIT;
+    run.spec.cargo = &cargo;
     run.spec.n_command = command.count;
     run.spec.command = (char **)command.items;
 

@@ -242,7 +242,7 @@ static void take_descriptors(const char *list, uint32_t rank) {
 }
 
 static int restore_environment(struct mn_error *err) {
-    static const char *const folders[] = {"MONSOON_FOLDER", "MONSOON_ORIGIN", "MONSOON_OUTPUT"};
+    static const char *const folders[] = {"MONSOON_ORIGIN", "MONSOON_OUTPUT"};
     const char *folder = getenv(KEPT "FOLDER");
     if (!folder || chdir(folder) != 0)
         return mn_fail_errno(err, "cannot enter the caller's folder");

@@ -181,7 +181,7 @@ def test_logistic_regression_gives_the_same_bits_through_kills(tmp_path):
         def has_begun():
             for file in run.temporary.glob("*/cluster.json"):
                 jobs = json.loads(output_of(PROGRAM, "jobs", "--json", f"--cluster={file}"))
-                return jobs and jobs[0]["iteration"] > 0 and jobs[0]["copies"] == 2
+                return jobs and jobs[0]["iteration"] > 0 and jobs[0]["replicas"] == 2
             return False
 
         run.until(has_begun, "training")

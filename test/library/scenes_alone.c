@@ -93,9 +93,9 @@ void skips(void) {
     for (size_t tensor = 0; tensor < 2; tensor++) OK(monsoon_push(session, tensor, &step));
     CHECK(all_are(monsoon_weights(session, 0), 100));
     OK(monsoon_finish(session, NULL));
-    monsoon_gradient(session, 1)[0] = NAN;
     for (int skips_first = 0; skips_first < 2; skips_first++) {
         CHECK(next_ticket());
+        monsoon_gradient(session, 1)[0] = NAN;
         if (skips_first) OK(monsoon_skip(session, 1));
         OK(monsoon_push_pull(session, 0, &step));
         if (!skips_first) OK(monsoon_skip(session, 1));

@@ -245,6 +245,8 @@ void check_scripts(struct world *world) {
     const Mn__JobStatus *status = world->status;
     /* What a task does after it has left cannot be done again by another. */
     if (strstr(status->reason, "before its outputs were safe")) return;
+    /* Until a model is declared, nothing shows that the command can be run twice. */
+    if (world->own.terms == 0 && strstr(status->reason, "was killed")) return;
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
     if (!world->own.was_read && !world->wants_stop) world_fail(world, "nobody read the model");
