@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -30,7 +31,8 @@ static const char *find_program(char path[PATH_MAX]) {
     for (size_t i = 0; slash && i < MN_COUNT(places); i++) {
         snprintf(path, PATH_MAX, "%.*s/%s", (int)(slash - library.dli_fname), library.dli_fname,
                  places[i]);
-        if (access(path, X_OK) == 0) return path;
+        struct stat file;
+        if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && access(path, X_OK) == 0) return path;
     }
     return "monsoon";
 }

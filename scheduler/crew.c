@@ -106,6 +106,9 @@ void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *c
 static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fact,
                           const struct mn_job_context *context) {
     if (fact->gives_back) mn_ledger_give_back(job->ledger, rank);
+    /* A save's checkpoint is to be of the save's own cut, however quickly that came. */
+    if (fact->has_copied_cut && job->checkpoints.is_wanted && !job->milestones.is_finished)
+        mn_checkpoints_supervise(job, context);
     if (fact->has_copied_cut) mn_ledger_cut_copied(job->ledger, fact->copied_cut);
     bool is_news =
         fact->finished && mn_ledger_finish(job->ledger, rank, fact->finished, context->now_ms);
