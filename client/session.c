@@ -103,7 +103,7 @@ int mn_session_refuse_null(struct monsoon_session *session, const char *what) {
     return mn_session_leave(session, mn_fail(&session->error, MN_EINVAL, "%s is NULL", what));
 }
 
-static int check_scheduler(struct monsoon_session *session) {
+static int check_cluster(struct monsoon_session *session) {
     int64_t silence_ms = mn_task_silence_ms(session->task);
     if (silence_ms > 0 && session->embedding && mn_embedding_has_ended(session->embedding))
         mn_error_set(&session->error, MN_ELOST,
@@ -112,6 +112,8 @@ static int check_scheduler(struct monsoon_session *session) {
         mn_error_set(&session->error, MN_ELOST,
                      "the cluster is lost: the scheduler at %s has not answered for %" PRId64 " s",
                      session->scheduler.text, silence_ms / 1000);
+    else if (mn_task_final_loss(session->task))
+        mn_error_set(&session->error, MN_ELOST, "%s", mn_task_final_loss(session->task));
     else
         return MN_OK;
     mn_task_give_up(session->task, &session->error);
@@ -131,7 +133,7 @@ int mn_session_await(struct monsoon_session *session, mn_attempt *attempt, void 
         if (is_on_network) session->waited_us += now_us - since_us;
         since_us = now_us;
         if (code != MN_ETIMEOUT || now_us / 1000 >= deadline_ms) break;
-        MN_TRY(check_scheduler(session));
+        MN_TRY(check_cluster(session));
         is_on_network = mn_task_awaits_servers(session->task);
         /* What is sent may itself be the end of the wait, as when a model has no tensors. */
         uint64_t conclusions = mn_task_conclusions(session->task);
@@ -140,7 +142,7 @@ int mn_session_await(struct monsoon_session *session, mn_attempt *attempt, void 
     }
     session->busy_us += since_us - start_us;
     if (code != MN_ETIMEOUT) return code;
-    MN_TRY(check_scheduler(session));
+    MN_TRY(check_cluster(session));
     mn_task_explain_wait(session->task, &session->error);
     return code;
 }

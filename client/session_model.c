@@ -3,6 +3,7 @@
 #include "client/declaration.h"
 #include "client/plan.h"
 #include "client/session.h"
+#include "client/step.h"
 
 static int check_declaring(struct monsoon_session *session, const char *name) {
     if (mn_task_arrays(session->task))
@@ -12,6 +13,7 @@ static int check_declaring(struct monsoon_session *session, const char *name) {
 
 static int declare_tensor(struct monsoon_session *session, const struct monsoon_tensor *given,
                           size_t *tensor) {
+    MN_TRY(mn_check_reserved(given->reserved, "tensor", &session->error));
     MN_TRY(check_declaring(session, given->name));
     if (given->dimension_count > (given->shape ? MN_MAX_DIMENSIONS : 0))
         return mn_fail(&session->error, MN_EINVAL,
@@ -43,6 +45,7 @@ int monsoon_declare(struct monsoon_session *session, const struct monsoon_tensor
 
 static int declare_table(struct monsoon_session *session, const struct monsoon_table *given,
                          size_t *table) {
+    MN_TRY(mn_check_reserved(given->reserved, "table", &session->error));
     MN_TRY(check_declaring(session, given->name));
     Mn__Table message = {MN_MESSAGE(table),
                          .name = (char *)given->name,
@@ -70,6 +73,7 @@ int monsoon_declare_table(struct monsoon_session *session, const struct monsoon_
 }
 
 static int start(struct monsoon_session *session, const struct monsoon_plan *plan) {
+    MN_TRY(mn_check_reserved(plan->reserved, "plan", &session->error));
     if (plan->cut_period_count > (plan->cut_periods ? MN_MAX_CUT_PERIODS : 0))
         return mn_fail(&session->error, MN_EINVAL, "the cut periods are NULL, or more than %d",
                        MN_MAX_CUT_PERIODS);

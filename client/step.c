@@ -7,6 +7,11 @@
 #include "base/memory.h"
 #include "client/declaration.h"
 
+int mn_check_reserved(const uint64_t reserved[4], const char *name, struct mn_error *err) {
+    if ((reserved[0] | reserved[1] | reserved[2] | reserved[3]) == 0) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "a struct monsoon_%s was not zeroed, or needs a later libmonsoon than " MN_VERSION, name);
+}
+
 static bool are_finite(const double *numbers, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (!isfinite(numbers[i])) return false;
@@ -28,6 +33,7 @@ static int check_user(const struct monsoon_step *step, const char *name, uint32_
 
 static int check(const struct monsoon_step *step, const Mn__Model *model, struct mn_error *err) {
     if (!step) return mn_fail(err, MN_EINVAL, "a push needs a step");
+    MN_TRY(mn_check_reserved(step->reserved, "step", err));
     if (step->group_count > MN_MAX_GROUPS || (step->group_count && !step->groups))
         return mn_fail(err, MN_EINVAL, "a step's groups are NULL, or more than %d", MN_MAX_GROUPS);
     const double own[] = {step->rate,     step->momentum, step->square_decay, step->epsilon,
@@ -36,6 +42,7 @@ static int check(const struct monsoon_step *step, const Mn__Model *model, struct
         return mn_fail(err, MN_EINVAL, "the step holds NaN or infinity");
     for (size_t i = 0; i < step->group_count; i++) {
         const struct monsoon_group *group = &step->groups[i];
+        MN_TRY(mn_check_reserved(group->reserved, "group", err));
         const double numbers[] = {group->rate,      group->momentum,  group->square_decay,
                                   group->epsilon,   group->l2_decay,  group->l1_decay,
                                   group->dampening, group->rate_decay};

@@ -4,6 +4,9 @@
 #include "client/monsoon.h"
 #include "proto/message.h"
 
+/* Fails unless a public struct's reserved fields are zeros. */
+int mn_check_reserved(const uint64_t reserved[4], const char *name, struct mn_error *err);
+
 /* Fails, naming the number or group, if the model cannot be updated by it. Release the result with
  * mn_message_free. */
 int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,

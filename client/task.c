@@ -212,6 +212,11 @@ bool mn_task_has_reported(const struct mn_task *task) {
                                    reporter->is_known_to_have_left == reporter->report.has_left));
 }
 
+const char *mn_task_final_loss(const struct mn_task *task) {
+    bool is_reading = task->errand.kind != MN_NO_ERRAND || task->request_count > 0 || task->is_scanning;
+    return task->reporter.is_job_finished && is_reading ? task->reporter.hindrance : NULL;
+}
+
 int64_t mn_task_silence_ms(const struct mn_task *task) {
     uint64_t beats = task->reporter.is_patient ? 0 : task->reporter.unanswered_beats;
     return (int64_t)(beats - (beats > 0)) * MN_HEARTBEAT_MS;

@@ -36,6 +36,9 @@ bool mn_task_is_backed_up(const struct mn_task *task);
 /* Whether the scheduler has acknowledged all that the task has to say, or will hear no more. */
 bool mn_task_has_reported(const struct mn_task *task);
 
+/* NULL, or why the model can no longer be read now that the job has finished. */
+const char *mn_task_final_loss(const struct mn_task *task);
+
 /* For how long the scheduler has not answered; always 0 in a job that is to wait for it. */
 int64_t mn_task_silence_ms(const struct mn_task *task);
 

@@ -170,6 +170,14 @@ void mn_job_open_ledger(struct mn_job *job, const Mn__TicketRange *tickets) {
     job->is_dirty = true;
 }
 
+/* A user's tasks may still read it. Replicas take over, but nothing is trained again. */
+static void keep_final_model(struct mn_job *job, const struct mn_job_context *context) {
+    if (!job->must_roll_back && mn_placement_copies(job->map->holders, job->layout->chunk_count) > 0)
+        mn_shards_supervise(job, context);
+    else
+        snprintf(job->reason, sizeof job->reason, "a server was lost with part of the final model");
+}
+
 void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context) {
     if (!mn_job_is_running(job)) return;
@@ -181,6 +189,8 @@ void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
     if (job->layout && !job->milestones.is_finished) {
         mn_shards_supervise(job, context);
         mn_checkpoints_supervise(job, context);
+    } else if (job->map && !job->current.is_builtin) {
+        keep_final_model(job, context);
     }
     if (mn_job_is_running(job)) mn_crew_inform(job, MN_NO_RANK, context);
 }

@@ -30,6 +30,13 @@ def output_of(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def status_of(run):
+    for file in run.temporary.glob("*/cluster.json"):
+        for job in json.loads(output_of(PROGRAM, "jobs", "--json", f"--cluster={file}")):
+            return job
+    return {}
+
+
 def test_it_exports_exactly_what_the_header_declares():
     header = (ROOT / "client" / "monsoon.h").read_text()
     declared = re.findall(r"^MONSOON_API [^(]*?(\w+)\(", header, re.MULTILINE)
@@ -87,6 +94,29 @@ def test_own_data_outlasts_a_server(tmp_path, replicas, note):
         (tmp_path / "enough").touch()
         run.wait()
         assert note in run.err
+
+
+def test_a_tensor_is_saved_and_restored_exactly(tmp_path):
+    """MEBIBYTES=3072 in the environment makes it a large one."""
+    with stage(tmp_path, "is_restored", "--checkpoint-interval=3600") as run:
+        run.await_file("saved")
+        os.kill(*run.processes("server"), signal.SIGKILL)
+        (tmp_path / "killed").touch()
+        run.wait()
+        assert "rolling back" in run.err
+
+
+@pytest.mark.parametrize(
+    ("replicas", "outcome"), [(1, "a server was lost with part of the final model"), (2, "read")]
+)
+def test_reading_after_the_end_never_hangs(tmp_path, replicas, outcome):
+    with stage(tmp_path, "reads_after_the_end", f"--replicas={replicas}") as run:
+        run.until(lambda: status_of(run).get("replicas") == replicas, "the replicas")
+        (tmp_path / "begin").touch()
+        run.await_file("ended")
+        os.kill(run.processes("server")[0], signal.SIGKILL)
+        (tmp_path / "killed").touch()
+        assert run.wait().splitlines()[0] == outcome
 
 
 def test_models_that_differ_are_an_error_in_every_task(tmp_path):
@@ -177,14 +207,8 @@ def test_logistic_regression_gives_the_same_bits_through_kills(tmp_path):
     with Run(tmp_path, *command, *example) as run:
         calm = run.wait(), logistic_weights(tmp_path)
     with Run(tmp_path, *command, "--servers=2", "--replicas=2", *example) as run:
-
-        def has_begun():
-            for file in run.temporary.glob("*/cluster.json"):
-                jobs = json.loads(output_of(PROGRAM, "jobs", "--json", f"--cluster={file}"))
-                return jobs and jobs[0]["iteration"] > 0 and jobs[0]["replicas"] == 2
-            return False
-
-        run.until(has_begun, "training")
+        run.until(lambda: status_of(run).get("replicas") == 2, "the replicas")
+        run.until(lambda: status_of(run)["iteration"] > 0, "training")
         tasks = run.processes(str(PROGRAMS / "logistic"))
         os.kill(tasks[0], signal.SIGKILL)
         os.kill(run.processes("server")[0], signal.SIGKILL)

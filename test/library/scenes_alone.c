@@ -1,7 +1,7 @@
 /* Scenes for one task. */
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
 #include "scenes.h"
 
@@ -30,6 +30,7 @@ static void mistakes_before_work(void) {
     REFUSED(monsoon_start(session, &(struct monsoon_plan){0}), "needs a tensor or a table");
     declare();
     REFUSED(monsoon_start(session, NULL), "NULL");
+    REFUSED(monsoon_start(session, &(struct monsoon_plan){.reserved = {0, 1}}), "not zeroed");
     REFUSED(monsoon_start(session, &(struct monsoon_plan){.cut_period_count = 1}), "NULL");
     REFUSED(monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_FTRL}), "tables alone");
     OK(monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_SGD, .end_iteration = 1}));
@@ -248,6 +249,59 @@ void embeds_twice(void) {
         }
     }
     monsoon_close(sessions[0]);
+}
+
+/* The test kills a server in between. Prints what becomes of the second reading. */
+void reads_after_the_end(void) {
+    declare();
+    OK(monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_SGD, .end_iteration = 3}));
+    await("begin");
+    while (next_ticket()) add(1);
+    announce("ended");
+    await("killed");
+    OK(monsoon_pull(session, NULL));
+    int code = monsoon_wait(session, MONSOON_EVERYTHING, FOREVER);
+    CHECK(code == MONSOON_ELOST || (all_are(monsoon_weights(session, 0), 103) && row_seven() == 3));
+    puts(code == MONSOON_OK ? "read" : monsoon_error(session));
+}
+
+/* Whole numbers that repeat in no chunk, so that a misplaced one shows. */
+static float pattern(size_t index) {
+    return (float)(index % 999983);
+}
+
+static bool holds(const float *weights, size_t count, float times) {
+    for (size_t i = 0; i < count; i++)
+        if (weights[i] != times * pattern(i)) return false;
+    return true;
+}
+
+/* A tensor of $MEBIBYTES is pushed to, saved, and pushed to again. Its server is then killed, which
+ * must undo the second push alone. */
+void is_restored(void) {
+    const char *size = getenv("MEBIBYTES");
+    size_t count = (size ? strtoull(size, NULL, 10) : 1) << 18;
+    OK(monsoon_declare(session, &(struct monsoon_tensor){.name = "w", .count = count}, NULL));
+    OK(monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_SGD, .has_own_data = true}));
+    float *weights = monsoon_weights(session, 0), *gradient = monsoon_gradient(session, 0);
+    OK(monsoon_next(session, &work, FOREVER));
+    for (size_t i = 0; i < count; i++) gradient[i] = -(weights[i] = pattern(i));
+    OK(monsoon_finish(session, NULL));
+    for (int pushes = 1; pushes <= 2; pushes++) {
+        CHECK(next_ticket());
+        OK(monsoon_push_pull(session, 0, &unit_step));
+        OK(monsoon_finish(session, NULL));
+        CHECK(next_ticket() && holds(weights, count, (float)(1 + pushes)));
+        if (pushes == 1) OK(monsoon_save(session));
+        do {
+            OK(monsoon_pass(session));
+            OK(monsoon_job(session, &job));
+        } while (!job.has_checkpoint && next_ticket());
+    }
+    announce("saved");
+    await("killed");
+    while (next_ticket() && !work.were_arrays_renewed) OK(monsoon_pass(session));
+    CHECK(holds(weights, count, 2));
 }
 
 /* Says why it cannot go on. */

@@ -66,13 +66,19 @@ static void observe_map(struct own_data *own, const Mn__ShardMap *map) {
     own->latest_era = map->era;
 }
 
+static Mn__JobRecord *stored_record(const struct world *world) {
+    const struct stored_record *stored = &world->machines[0].records[1];
+    return mn__job_record__unpack(NULL, stored->bytes, stored->data);
+}
+
 static bool is_undisturbed(const struct world *world) {
     const struct own_data *own = &world->own;
-    for (size_t i = MN_SCHEDULER + 1; i < world->process_count; i++) {
-        const struct process *task = world->processes[i];
-        if (task->role == TASK && task->is_dead && task->script.stage != READING) return false;
-    }
-    return own->terms <= 1 && own->tasks == world->setup.problem.workers &&
+    Mn__JobRecord *record = stored_record(world);
+    bool is_one_lost = false;
+    for (size_t i = 0; i < record->detail->n_tasks; i++)
+        is_one_lost |= record->detail->tasks[i]->state > MN__TASK_STATUS__STATE__SUCCEEDED;
+    mn_message_free(record);
+    return !is_one_lost && own->terms <= 1 && own->tasks == world->setup.problem.workers &&
            !own->did_one_start_late;
 }
 
@@ -96,12 +102,12 @@ static float sum_of_means(uint32_t rank, uint32_t workers) {
     return (float)(EPOCHS * sum);
 }
 
-static void check_count(struct world *world, const struct script *script, uint32_t rank,
+static void check_count(struct world *world, const struct script *script, bool is_calm, uint32_t rank,
                         float value) {
     struct own_data *own = &world->own;
     const struct setup *setup = &world->setup;
     float least = 0, most = (float)(SHARE * own->begun[rank]);
-    if (setup->problem.is_sync && is_undisturbed(world) && rank < setup->problem.workers)
+    if (setup->problem.is_sync && is_calm && rank < setup->problem.workers)
         least = most = sum_of_means(rank, setup->problem.workers);
     if (!setup->problem.is_sync && !setup->has_tight_staleness && own->first_era == own->latest_era)
         least = SHARE * ((float)script->least[rank] - (float)(own->terms - 1));
@@ -112,10 +118,11 @@ static void check_count(struct world *world, const struct script *script, uint32
 }
 
 static void check_model(struct world *world, struct process *task) {
+    bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
-        check_count(world, &task->script, i % OWN_RANKS, task->task->arrays.window->weights[i]);
+        check_count(world, &task->script, is_calm, i % OWN_RANKS, task->task->arrays.window->weights[i]);
     for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
-        check_count(world, &task->script, rank, task->script.rows[rank]);
+        check_count(world, &task->script, is_calm, rank, task->script.rows[rank]);
     world->own.was_read = true;
 }
 
@@ -127,8 +134,7 @@ static void stay_busy(struct world *world, struct process *task) {
 
 static void confirm_push(struct world *world, struct process *task) {
     /* A task that has been given up, and does not know it yet, pushes tickets that are void. */
-    Mn__JobRecord *record = mn__job_record__unpack(NULL, world->machines[0].records[1].bytes,
-                                                   world->machines[0].records[1].data);
+    Mn__JobRecord *record = stored_record(world);
     const struct mn_task_config *config = &task->task->config;
     if (config->rank < record->n_seats && record->seats[config->rank]->task == config->task)
         world->own.confirmed[config->rank] += task->script.has_unconfirmed_push;
@@ -193,7 +199,7 @@ static int meet(struct world *world, struct process *task, struct mn_error *err)
     MN_TRY(mn_task_barrier(task->task, err));
     confirm_push(world, task);
     for (uint32_t other = 0; other < world->setup.problem.workers; other++)
-        if (is_undisturbed(world) && !world->wants_stop && arrivals[other] <= script->epoch)
+        if (arrivals[other] <= script->epoch && !world->wants_stop && is_undisturbed(world))
             world_fail(world, "rank %u passed a barrier before rank %u came to it", rank, other);
     script->batch = 0;
     script->stage = ++script->epoch < EPOCHS ? FETCHING : LEAVING;
