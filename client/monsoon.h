@@ -284,7 +284,7 @@ MONSOON_API int monsoon_upcoming(struct monsoon_session *session, uint64_t *tick
 
 struct monsoon_result {
     uint64_t samples;
-    float loss;
+    float loss; /* NaN if unknown */
     /* Of the time since monsoon_next, the part spent waiting for samples. The dashboard shows the
      * rest as computation, and the time within pushes and waits as the network's. */
     double data_seconds;

@@ -9,7 +9,9 @@
 
 int mn_check_reserved(const uint64_t reserved[4], const char *name, struct mn_error *err) {
     if ((reserved[0] | reserved[1] | reserved[2] | reserved[3]) == 0) return MN_OK;
-    return mn_fail(err, MN_EINVAL, "a struct monsoon_%s was not zeroed, or needs a later libmonsoon than " MN_VERSION, name);
+    return mn_fail(
+        err, MN_EINVAL,
+        "a struct monsoon_%s was not zeroed, or needs a later libmonsoon than " MN_VERSION, name);
 }
 
 static bool are_finite(const double *numbers, size_t count) {

@@ -213,7 +213,8 @@ bool mn_task_has_reported(const struct mn_task *task) {
 }
 
 const char *mn_task_final_loss(const struct mn_task *task) {
-    bool is_reading = task->errand.kind != MN_NO_ERRAND || task->request_count > 0 || task->is_scanning;
+    bool is_reading =
+        task->errand.kind != MN_NO_ERRAND || task->request_count > 0 || task->is_scanning;
     return task->reporter.is_job_finished && is_reading ? task->reporter.hindrance : NULL;
 }
 

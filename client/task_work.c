@@ -1,4 +1,5 @@
 /* A task's leases: beginning them, concluding them, and giving them back. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -37,7 +38,7 @@ static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state
     if (!state->was_too_stale && !task->work.is_void) {
         totals.tickets = 1;
         totals.samples = push->result.samples;
-        fact.has_loss = push->has_result;
+        fact.has_loss = push->has_result && !isnan(push->result.loss);
         fact.loss = push->result.loss;
         fact.readings = &readings;
         readings.has_rate = push->step != NULL;

@@ -172,7 +172,8 @@ void mn_job_open_ledger(struct mn_job *job, const Mn__TicketRange *tickets) {
 
 /* A user's tasks may still read it. Replicas take over, but nothing is trained again. */
 static void keep_final_model(struct mn_job *job, const struct mn_job_context *context) {
-    if (!job->must_roll_back && mn_placement_copies(job->map->holders, job->layout->chunk_count) > 0)
+    if (!job->must_roll_back &&
+        mn_placement_copies(job->map->holders, job->layout->chunk_count) > 0)
         mn_shards_supervise(job, context);
     else
         snprintf(job->reason, sizeof job->reason, "a server was lost with part of the final model");

@@ -213,7 +213,7 @@ void mn_ledger_release_copy(struct mn_ledger *ledger) {
 }
 
 uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger) {
-    uint64_t oldest = MN_MIN(ledger->milestones->next_cut, mn_ledger_iteration(ledger));
+    uint64_t oldest = MN_MIN(ledger->milestones->next_cut, first_unleased_iteration(ledger));
     return ledger->has_chore ? MN_MIN(oldest, ledger->chore.number) : oldest;
 }
 

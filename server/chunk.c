@@ -90,7 +90,9 @@ void mn_chunk_free(struct mn_chunk *chunk) {
 
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply) {
-    if (chunk->tickets.has_begun)
+    /* A chunk that was restored has been trained too. */
+    if (chunk->tickets.has_begun ||
+        chunk->values.version > chunk->rules->layout->model->first_iteration)
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     else
         mn_chunk_overwrite(chunk, plane, values, reply);

@@ -261,7 +261,7 @@ static void restore_plane(struct mn_shard *shard, const struct mn_event *event) 
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     if (chunk &&
         event->payload_bytes == mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float))
-        mn_chunk_store(chunk, fetch->plane, event->payload, &reply);
+        mn_chunk_overwrite(chunk, fetch->plane, event->payload, &reply);
     if (reply.outcome != MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
         shard->damage =
             mn_format("chunk %u has the wrong size, or values that are not finite", fetch->chunk);

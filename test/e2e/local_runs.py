@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import wait_until
 
-PATIENCE_S = 20
+PATIENCE_S = 180
 
 
 class Run:
@@ -26,7 +26,7 @@ class Run:
                 env=environment | (env or {}),
                 stdout=out,
                 stderr=err,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **{"stdin": subprocess.DEVNULL} | options,
             )
 

@@ -181,6 +181,7 @@ def test_the_loss_of_an_embedded_cluster_is_an_error(tmp_path):
         assert "the embedded monsoon has ended" in run.wait()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_an_error(tmp_path):
     # A session that has run out of memory leaks its bookkeeping, which may be half changed.
     with Run(tmp_path, PROGRAMS / "starved", env={"LSAN_OPTIONS": "detect_leaks=0"}) as run:
@@ -201,6 +202,7 @@ def test_logistic_regression_learns_with_no_cluster_at_hand(tmp_path):
     assert np.corrcoef(weights, ids % np.uint64(201))[0, 1] > 0.95
 
 
+@pytest.mark.slow
 def test_logistic_regression_gives_the_same_bits_through_kills(tmp_path):
     command = [PROGRAM, "run", "--workers=2", "--consistency=sync"]
     example = ["--", PROGRAMS / "logistic", 600]

@@ -39,9 +39,12 @@ def test_lines_stay_whole_and_on_their_stream(tmp_path):
 
 def test_the_first_task_reads_the_input(tmp_path):
     (tmp_path / "in").write_text("some text\n")
-    with (tmp_path / "in").open() as text:
-        with shell(tmp_path, 'sed "s/^/$MONSOON_RANK /"', "--workers=2", stdin=text) as run:
-            assert run.wait() == "0 some text\n"
+    script = 'sed "s/^/$MONSOON_RANK /"'
+    with (
+        (tmp_path / "in").open() as text,
+        shell(tmp_path, script, "--workers=2", stdin=text) as run,
+    ):
+        assert run.wait() == "0 some text\n"
 
 
 def test_a_failure_is_passed_on_and_ends_the_others(tmp_path):
@@ -82,6 +85,8 @@ def test_mistakes_are_named(monsoon):
     monsoon.write("train.py", "")
     assert "give a command" in monsoon.fails("run", "--workers=2", status=2)
     assert "put -- before" in monsoon.fails("run", "python", "train.py", status=2)
-    assert "two --servers" in monsoon.fails("run", "--replicas=2", "--servers=1", "--", "true", status=2)
+    assert "two --servers" in monsoon.fails(
+        "run", "--replicas=2", "--servers=1", "--", "true", status=2
+    )
     assert "command not found" in monsoon.fails("run", "--", "no-such-program")
     assert "name its interpreter" in monsoon.fails("run", "--", "train.py")

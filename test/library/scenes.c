@@ -92,10 +92,11 @@ int main(int argc, char **argv) {
         const char *name;
         scene *play;
     } scenes[] = {
-        SCENE(mistakes), SCENE(skips),        SCENE(stores),          SCENE(rows),
-        SCENE(saves),    SCENE(looks_ahead),  SCENE(embeds_twice),    SCENE(trains_for_ever),
-        SCENE(uneven),   SCENE(pauses),       SCENE(outlives_a_rank), SCENE(rolls_back),
-        SCENE(differs),  SCENE(closes_early), SCENE(crashes), SCENE(reads_after_the_end), SCENE(is_restored),         SCENE(is_too_stale)};
+        SCENE(mistakes),    SCENE(skips),        SCENE(stores),          SCENE(rows),
+        SCENE(saves),       SCENE(looks_ahead),  SCENE(embeds_twice),    SCENE(trains_for_ever),
+        SCENE(uneven),      SCENE(pauses),       SCENE(outlives_a_rank), SCENE(rolls_back),
+        SCENE(differs),     SCENE(closes_early), SCENE(crashes),         SCENE(reads_after_the_end),
+        SCENE(is_restored), SCENE(is_too_stale)};
     for (size_t i = 0; argc == 2 && i < sizeof scenes / sizeof *scenes; i++) {
         if (strcmp(scenes[i].name, argv[1]) != 0) continue;
         OK(monsoon_has_job() ? monsoon_connect(&session) : monsoon_embed(NULL, &session));

@@ -301,6 +301,9 @@ void is_restored(void) {
     announce("saved");
     await("killed");
     while (next_ticket() && !work.were_arrays_renewed) OK(monsoon_pass(session));
+    /* The state of a job that has trained is safe from a replacement that starts from the top. */
+    weights[0] = 1;
+    OK(monsoon_store(session, false, FOREVER));
     CHECK(holds(weights, count, 2));
 }
 

@@ -102,8 +102,8 @@ static float sum_of_means(uint32_t rank, uint32_t workers) {
     return (float)(EPOCHS * sum);
 }
 
-static void check_count(struct world *world, const struct script *script, bool is_calm, uint32_t rank,
-                        float value) {
+static void check_count(struct world *world, const struct script *script, bool is_calm,
+                        uint32_t rank, float value) {
     struct own_data *own = &world->own;
     const struct setup *setup = &world->setup;
     float least = 0, most = (float)(SHARE * own->begun[rank]);
@@ -120,7 +120,8 @@ static void check_count(struct world *world, const struct script *script, bool i
 static void check_model(struct world *world, struct process *task) {
     bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
-        check_count(world, &task->script, is_calm, i % OWN_RANKS, task->task->arrays.window->weights[i]);
+        check_count(world, &task->script, is_calm, i % OWN_RANKS,
+                    task->task->arrays.window->weights[i]);
     for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
         check_count(world, &task->script, is_calm, rank, task->script.rows[rank]);
     world->own.was_read = true;
