@@ -167,7 +167,11 @@ static float gradient_at(size_t index) {
 static int check_tensor(struct run *run, size_t count, const char *when) {
     const float *weights = monsoon_weights(run->session, 0);
     size_t wrong = 0;
-    for (size_t i = 0; i < count; i++) wrong += weights[i] != -gradient_at(i);
+    for (size_t i = 0; i < count; i++)
+        if (weights[i] != -gradient_at(i) && wrong++ == 0)
+            fprintf(stderr, "value %zu is %g, not %g\n", i, weights[i], -gradient_at(i));
+    if (wrong)
+        fprintf(stderr, "%zu values are wrong at ticket %" PRIu64 "\n", wrong, run->work.ticket);
     if (wrong) return monsoon_abort(run->session, "the tensor has wrong values") + 1;
     printf("{\"exact_values\": %zu, \"when\": \"%s\"}\n", count, when);
     fflush(stdout);

@@ -5,7 +5,7 @@
                                   while it grows and through two checkpoints
     bench/large_model.py tensor   3 GiB pushed, pulled, saved, and restored after kill -9
 
-The table needs 6 GB of memory and 12 of disk; the tensor 13 and 4.
+The table needs 6 GB of memory and 12 of disk; the tensor 13 (19 with shared memory) and 4.
 """
 
 import argparse
@@ -19,7 +19,9 @@ import fashion
 from job_service import Cluster, wait_until
 
 
-def measure(monsoon: Path, folder: Path, kind: str, size: int, stack: contextlib.ExitStack) -> None:
+def measure(options: argparse.Namespace, folder: Path, stack: contextlib.ExitStack) -> None:
+    monsoon, kind = options.monsoon, options.kind
+    size = options.size or {"table": 20_000_000, "tensor": 3 * 2**28}[kind]
     cluster = Cluster(monsoon, folder)
 
     def start(role: str, *flags: str) -> subprocess.Popen[bytes]:
@@ -28,14 +30,16 @@ def measure(monsoon: Path, folder: Path, kind: str, size: int, stack: contextlib
         stack.callback(daemon.terminate)
         return daemon
 
-    start("scheduler")
+    # After the loss of a server, a task copies its shared arrays and is silent meanwhile.
+    start("scheduler", "--node-timeout=300")
     wait_until(cluster.file.exists)
     member = f"--cluster={cluster.file}"
     server = start("server", member)
     start("worker", member, "--slots=1")
     task = [str(monsoon.with_name("large_model")), kind, str(size)]
     task += [str(server.pid)] if kind == "table" else []
-    job = cluster.run("submit", "--servers=1", "--checkpoint-interval=3600", "--", *task)
+    flags = ["--servers=1", "--checkpoint-interval=3600", f"--transport={options.transport}"]
+    job = cluster.run("submit", *flags, "--", *task)
 
     shown = ""
 
@@ -43,7 +47,7 @@ def measure(monsoon: Path, folder: Path, kind: str, size: int, stack: contextlib
         nonlocal shown
         status = cluster.ask("status", job)
         if status["state"] == "failed":
-            sys.exit(status["reason"])
+            sys.exit(f"{cluster.run('logs', job)}\n{cluster.run('logs', job, '--task=0')}")
         log = cluster.run("logs", job, "--task=0") + "\n" if status["tasks"] else ""
         if log.strip():
             print(log.removeprefix(shown), end="", flush=True)
@@ -65,12 +69,12 @@ def main() -> None:
     )
     parser.add_argument("kind", choices=["table", "tensor"])
     parser.add_argument("--size", type=int, help="rows of the table, or values of the tensor")
+    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
     fashion.add_program_argument(parser)
     options = parser.parse_args()
-    size = options.size or {"table": 20_000_000, "tensor": 3 * 2**28}[options.kind]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        measure(options.monsoon, folder, options.kind, size, stack)
+        measure(options, folder, stack)
 
 
 if __name__ == "__main__":

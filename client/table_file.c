@@ -24,8 +24,10 @@ enum {
 };
 
 static char *path_of(const char *prefix, enum array array) {
-    static const char *const names[] = {"ids", "values", "state"};
-    return mn_format("%s.%s.npy", prefix, names[array]);
+    return mn_format("%s.%s.npy", prefix,
+                     array == IDS      ? "ids"
+                     : array == VALUES ? "values"
+                                       : "state");
 }
 
 static uint32_t columns_of(const Mn__Table *table, enum array array) {

@@ -168,6 +168,7 @@ MN_EVERY_WIDTH static void update(const struct mn_row_step *step, const float *r
 }
 
 void mn_row_update(const struct mn_row_step *step, const float *gradient, float *row) {
+    size_t width = step->width;
     bool has_two = step->method == MONSOON_ADAM || step->method == MONSOON_FTRL;
-    update(step, gradient, row, row + step->width, has_two ? row + (size_t)2 * step->width : NULL);
+    update(step, gradient, row, row + width, row + width + has_two * width);
 }

@@ -70,6 +70,7 @@ class Table:
             assert self.exported(array).tobytes() == self.exported(array, "calm").tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_pushes_larger_than_a_message_reach_one_chunk_and_its_replica(cluster, transport):
     cluster.start(servers=2)
@@ -143,6 +144,7 @@ def test_a_rollback_restores_a_chain_of_checkpoints(cluster):
     cluster.until(lambda: not server.checkpoints(), "the ended job's to go")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_the_rows_that_changed_while_it_was_written(cluster):
     cluster.start(servers=2)
     table = Table(cluster, "sums", spread_ids(200003), batch=1000)
@@ -157,6 +159,7 @@ def test_a_checkpoint_has_the_rows_that_changed_while_it_was_written(cluster):
     table.check_sums(run.finish()["iteration"])
 
 
+@pytest.mark.slow
 def test_a_chain_ends_when_its_changes_outweigh_its_start(cluster):
     cluster.start()
     (server,) = cluster.servers
