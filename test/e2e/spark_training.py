@@ -163,10 +163,9 @@ def test_an_lstm_learns_captions_through_cos_data(spark, ms, monsoon):
     padded = "transform(input_sentence, (x, i) -> if(target_sentence[i] < 0, -1, x)) as padded"
     estimator = ms.CaffeEstimator(solver="solver.prototxt", blobs=["best"], consistency="sync")
     estimator.setParams(workers=2, device="cpu", flags=["--threads=1"])
-    model = estimator.fit(
-        rows.selectExpr("*", padded), {estimator.columns: {"input_sentence": "padded"}}
-    )
-    spoken = ms.decode_captions(model.transform(rows), vocabulary, "best").collect()
+    as_theirs = rows.selectExpr("*", padded)
+    model = estimator.fit(as_theirs, {estimator.columns: {"input_sentence": "padded"}})
+    spoken = ms.decode_captions(model.transform(as_theirs), vocabulary, "best").collect()
     assert {(row.file, row.decoded) for row in spoken} == {
         ("red.jpg", "a red bus stops"),
         ("blue.jpg", "two blue boats , one sail"),
