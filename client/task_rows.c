@@ -35,10 +35,12 @@ static Mn__Pull moment_of_rows(const struct mn_task *task) {
 static int begin_pull(struct mn_task *task, struct mn_row_request *request, Mn__Pull moment,
                       struct mn_error *err) {
     if (request->pull) mn_rows_end_pull(task->rows, request->pull);
-    request->pull = NULL;
+    struct mn_row_pull *pull = NULL;
+    int code = mn_rows_pull(task->rows, &moment, request->table, request->count, request->ids,
+                            request->values, &pull, err);
+    request->pull = pull;
     request->moment = moment;
-    return mn_rows_pull(task->rows, &moment, request->table, request->count, request->ids,
-                        request->values, &request->pull, err);
+    return code;
 }
 
 /* Whether its round cannot close, because we hold one of the tickets. */

@@ -18,6 +18,7 @@ static bool fails(const void *caller) {
 }
 
 /* The library's bookkeeping grows through this call. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 MONSOON_API void *reallocarray(void *items, size_t count, size_t item_bytes) {
     if (!fails(__builtin_return_address(0))) return realloc(items, count * item_bytes);
     errno = ENOMEM;
