@@ -9,9 +9,10 @@ static const float spike_limit = 1.5f;
 Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     Mn__Policy policy = {MN_MESSAGE(policy), .workers = spec->workers, .is_sync = spec->is_sync};
     if (spec->is_sync) return policy;
-    policy.staleness_bound = spec->has_staleness_bound
-                                 ? spec->staleness_bound
-                                 : (uint64_t)STALENESS_PER_WORKER * spec->workers;
+    /* A task's own batch cannot be done again, so a bound would keep a slow one from teaching. */
+    uint64_t usual_bound =
+        model->has_own_data ? UINT64_MAX : (uint64_t)STALENESS_PER_WORKER * spec->workers;
+    policy.staleness_bound = spec->has_staleness_bound ? spec->staleness_bound : usual_bound;
     if (spec->workers == 1 || spec->is_plain_async) return policy;
     policy.slot_momentum = true;
     policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);

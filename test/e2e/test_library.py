@@ -72,7 +72,7 @@ def test_uneven_batches_add_up_exactly_and_start_from_rank_0(tmp_path, mode):
 
 
 def test_a_paused_rank_holds_nobody_back_and_loses_nothing(tmp_path):
-    play(tmp_path, "pauses", "--plain-async", "--staleness=1000000000", workers=2)
+    play(tmp_path, "pauses", "--plain-async", workers=2)
 
 
 def test_a_gradient_that_is_too_stale_is_dropped(tmp_path):
