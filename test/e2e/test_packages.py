@@ -23,21 +23,19 @@ from roots import (
 
 pytestmark = pytest.mark.slow
 
-CLIENT = """
-#include <monsoon.h>
-#include <stdio.h>
-int main(void) {
-    struct monsoon_session *session;
-    if (monsoon_connect(&session) != MONSOON_OK) puts(monsoon_error(session));
-    monsoon_close(session);
-}
+# The library must find the program by itself, with none on the PATH.
+EMBEDDING = """
+import ctypes, monsoon._paths, numpy
+library, session = ctypes.CDLL(monsoon._paths.library()), ctypes.c_void_p()
+assert library.monsoon_embed(None, ctypes.byref(session)) == 0
+library.monsoon_close(session)
 """
 CLIENT_PROJECT = """
 cmake_minimum_required(VERSION 3.16)
-project(client C)
+project(logistic C)
 find_package(monsoon {version} REQUIRED)
-add_executable(client client.c)
-target_link_libraries(client monsoon::monsoon)
+add_executable(logistic logistic.c)
+target_link_libraries(logistic monsoon::monsoon m)
 """
 
 
@@ -85,6 +83,24 @@ def check_carries_everything(folder, prefix):
     return root
 
 
+def check_builds_c_programs(folder, prefix):
+    """The installed example, through pkg-config and through the CMake package."""
+    root = host_without_checkout(folder)
+    shutil.copy(prefix / "share/doc/monsoon/examples/logistic/logistic.c", folder)
+    by_pkg_config = f"""
+        export PKG_CONFIG_PATH={prefix}/lib/pkgconfig
+        pkg-config --exact-version={version()} monsoon
+        cc logistic.c $(pkg-config --cflags --libs monsoon) -lm -Wl,-rpath,{prefix}/lib -o logistic
+    """
+    root.run("sh", "-ec", by_pkg_config)
+    (folder / "CMakeLists.txt").write_text(CLIENT_PROJECT.format(version=version()))
+    root.run("cmake", "-GNinja", "-B", "built", f"-DCMAKE_PREFIX_PATH={prefix}")
+    root.run("cmake", "--build", "built")
+    for client in ("logistic", "built/logistic"):
+        result = root.run(prefix / "bin/monsoon", "run", "--", folder / client, 200)
+        assert float(re.search(r"accuracy (\S+)", result.stdout)[1]) > 0.8
+
+
 def check_units(folder):
     units = sorted(folder.glob("*.service"))
     assert [unit.stem for unit in units] == [
@@ -109,18 +125,7 @@ def test_an_installation_trains_and_builds_c_programs_after_a_move(tmp_path):
     train_lenet(root, program, prefix / "share/doc/monsoon/examples")
     assert (prefix / "share/man/man1/monsoon.1").read_text() == run(PROGRAM, "manual").stdout
 
-    (tmp_path / "client.c").write_text(CLIENT)
-    (tmp_path / "CMakeLists.txt").write_text(CLIENT_PROJECT.format(version=version()))
-    by_pkg_config = f"""
-        export PKG_CONFIG_PATH={prefix}/lib/pkgconfig
-        pkg-config --exact-version={version()} monsoon
-        cc -std=c11 -pedantic -Wall -Werror client.c $(pkg-config --cflags --libs monsoon) -o client
-        LD_LIBRARY_PATH={prefix}/lib ./client
-    """
-    assert "MONSOON_" in root.run("sh", "-ec", by_pkg_config).stdout
-    root.run("cmake", "-GNinja", "-B", "built", f"-DCMAKE_PREFIX_PATH={prefix}")
-    root.run("cmake", "--build", "built")
-    assert "MONSOON_" in root.run("built/client").stdout
+    check_builds_c_programs(tmp_path, prefix)
 
     module = prefix / "lib/monsoon/libmonsoon_cuda.so"
     assert module.exists() == (BUILD / module.name).exists()
@@ -159,7 +164,8 @@ def test_the_tarball_carries_its_libraries(tmp_path):
     (tmp_path / "linked").symlink_to(prefix / "bin/monsoon")
     train_lenet(root, "./linked", prefix / "share/doc/monsoon/examples")
     check_units(prefix / "lib/systemd/system")
-    shutil.rmtree(prefix)
+    check_builds_c_programs(tmp_path, prefix.rename(unpacked))
+    shutil.rmtree(unpacked)
 
 
 def make_repository(folder):
@@ -207,7 +213,7 @@ def test_pip_installs_from_a_git_url(tmp_path):
     check_carries_everything(tmp_path, package / "_native")
     root = host_without_checkout(tmp_path)
     train_lenet(root, venv / "bin/monsoon", examples)
-    root.run(venv / "bin/python", "-c", "import monsoon, numpy")
+    root.run(venv / "bin/python", "-c", EMBEDDING)
     check_shares_a_process(package)
     shutil.rmtree(venv)
 
