@@ -2,7 +2,7 @@
 """Push, pull, save and restore one large tensor, and check every value at each stage.
 
 First through a file of the script's own and a new cluster, and then through the server's checkpoint
-and `kill -9`. It takes four times the tensor's size in memory, and once its size on disk.
+and `kill -9`. It takes six times the tensor's size in memory, and once its size on disk.
 """
 
 import argparse
