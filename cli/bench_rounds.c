@@ -129,7 +129,7 @@ static int report(const struct options *options, json_t *rows, struct mn_error *
         {"Workers", "workers", .digits = 0},
         {"Servers", "servers", .digits = 0},
         {"GB/s", "gb_per_second", .digits = 3},
-        {"Rounds/s", "rounds_per_second", .digits = 0},
+        {"Rounds/s", "rounds_per_second", .digits = 1},
         {"p50 us", "p50_us", .digits = 0},
         {"p99 us", "p99_us", .digits = 0},
         {"Workers' cores", "worker_cores", .digits = 2},
