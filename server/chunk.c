@@ -277,9 +277,9 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
     if (!pull->is_cut && wants_latest) return chunk->values.weights;
 
     /* A closed chunk still gives its norm, since the task that closed it may have died before it
-     * reached the others. */
-    reply->has_squared_norm =
-        chunk->round_step->clip_norm > 0 && pull->iteration == version + chunk->awaits_total_norm;
+     * reached the others. So does one that did not clip: a ticket that was void here may have
+     * reached others, which now wait for every chunk's norm. */
+    reply->has_squared_norm = pull->iteration == version + chunk->awaits_total_norm;
     reply->squared_norm = chunk->round_squared_norm;
     if (pull->iteration > version) return NULL;
 

@@ -99,6 +99,20 @@ static void test_a_round_is_the_mean_of_the_tickets_that_are_not_void(void **sta
     close_rig(rig);
 }
 
+/* A task died after its clipped push had reached other chunks, which wait for the total norm. */
+static void test_a_chunk_that_got_only_voids_gives_a_norm(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(MONSOON_SGD, 1, true);
+    Mn__Pull pull = {MN_MESSAGE(pull), .iteration = 1};
+    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
+    assert_null(mn_chunk_pull(rig->chunk, &pull, NULL, &reply));
+    assert_false(reply.has_squared_norm);
+    push_void(rig, 0);
+    assert_non_null(mn_chunk_pull(rig->chunk, &pull, NULL, &reply));
+    assert_true(reply.has_squared_norm && reply.squared_norm == 0);
+    close_rig(rig);
+}
+
 static void test_the_lowest_ticket_that_is_not_void_brings_the_numbers(void **state) {
     (void)state;
     const uint64_t orders[][2] = {{1, 2}, {2, 1}};
@@ -203,6 +217,7 @@ static void test_a_step_that_lacks_a_group_or_would_divide_by_zero_is_refused(vo
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_round_is_the_mean_of_the_tickets_that_are_not_void),
+        cmocka_unit_test(test_a_chunk_that_got_only_voids_gives_a_norm),
         cmocka_unit_test(test_the_lowest_ticket_that_is_not_void_brings_the_numbers),
         cmocka_unit_test(test_a_skip_counts_as_zeros_unless_all_skip),
         cmocka_unit_test(test_adam_counts_each_tensors_own_updates),
