@@ -47,11 +47,17 @@ static void find_servers(struct mn_rows *rows) {
     }
 }
 
+static bool is_void(const struct mn_rows *rows) {
+    return rows->step && rows->step->is_void;
+}
+
+/* Rows that are not sent yet may go under a later ticket, and a store needs no ticket. */
 static void forget_term(struct mn_rows *rows) {
     for (size_t i = 0; i < rows->pull_count; i++) rows->pulls[i]->is_obsolete = true;
-    mn_row_batch_empty(&rows->batch);
-    rows->unacknowledged = 0;
     rows->has_moment = false;
+    if (!rows->step || !rows->unacknowledged) return;
+    rows->unacknowledged = 0;
+    if (!is_void(rows)) mn_rows_discard(rows);
 }
 
 int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err) {
@@ -97,10 +103,6 @@ int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64
 
 void mn_rows_discard(struct mn_rows *rows) {
     if (!rows->unacknowledged) mn_row_batch_empty(&rows->batch);
-}
-
-static bool is_void(const struct mn_rows *rows) {
-    return rows->step && rows->step->is_void;
 }
 
 static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {

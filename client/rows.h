@@ -13,7 +13,8 @@ struct mn_rows *mn_rows_new(const struct mn_exchange_config *config);
 void mn_rows_free(struct mn_rows *rows);
 
 /* Give it each newer map on arrival, even in the middle of work: a pull may be waiting for a server
- * that is gone. A new term forgets the push under way, and makes every pull obsolete. */
+ * that is gone. A new term forgets the push under way, and makes every pull obsolete. A store goes
+ * on, and rows that have only been added stay. */
 int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err);
 
 /* Copies `gradients[count, width]` for the next push, summing those of a repeated id, within this

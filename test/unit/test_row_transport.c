@@ -330,6 +330,34 @@ static void test_a_new_term_voids_pulls_and_pushes(void **state) {
     close_rig(rig);
 }
 
+static void test_a_new_term_keeps_a_store_and_rows_that_are_not_sent(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(1, false, true, 0);
+    struct mn_rows *task = rig->tasks[0];
+    uint64_t ids[IDS];
+    for (size_t i = 0; i < IDS; i++) {
+        ids[i] = id_of(i);
+        rig->expected[0][i * widths[0]] = (float)i + 1;
+    }
+    assert_ok(mn_rows_set(task, 0, IDS, ids, rig->expected[0], false, &rig->err), &rig->err);
+    mn_rows_store(task, 1);
+    rig->map->term = 2;
+    adopt(rig);
+    AWAIT(rig, mn_rows_is_acknowledged(task));
+    check_reading(rig, begin_reading(rig, 0, 0, 100, 0));
+
+    add_random(rig, 0, 0, 5000, 0);
+    mn_rows_push(task, 2, 0, plain_step());
+    rig->map->term = 3;
+    adopt(rig);
+    add_random(rig, 0, 0, 5000, 1);
+    rig->map->term = 4;
+    adopt(rig);
+    mn_rows_push(task, 4, 0, plain_step());
+    check_reading(rig, begin_reading(rig, 0, 0, 100, 0));
+    close_rig(rig);
+}
+
 static void test_a_void_ticket_keeps_the_rows_for_the_next(void **state) {
     (void)state;
     struct rig *rig = open_rig(1, false, true, 0);
@@ -360,6 +388,7 @@ int main(void) {
         cmocka_unit_test(test_a_large_push_to_one_chunk_goes_in_frames),
         cmocka_unit_test(test_pulls_for_the_next_round_wait_and_do_not_block_this_one),
         cmocka_unit_test(test_a_new_term_voids_pulls_and_pushes),
+        cmocka_unit_test(test_a_new_term_keeps_a_store_and_rows_that_are_not_sent),
         cmocka_unit_test(test_a_void_ticket_keeps_the_rows_for_the_next),
         cmocka_unit_test(test_a_gradient_that_is_not_finite_names_its_table),
     };
