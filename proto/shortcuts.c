@@ -119,7 +119,7 @@ static struct line *line_to(const struct mn_shortcuts *shortcuts, uint64_t peer)
 
 bool mn_shortcuts_send(struct mn_shortcuts *shortcuts, const struct mn_letter *letter) {
     /* What is asked the usual way may get an answer with values, which needs that link. */
-    bool may_go = letter->address ? letter->is_near : shortcuts->listener >= 0;
+    bool may_go = !letter->address || letter->is_near;
     if (!may_go || letter->payload_bytes || letter->header_bytes > MOST_HEADER_BYTES) return false;
     struct line *line = line_to(shortcuts, letter->to);
     if (line && line->fd < 0 && mn_now_ms() > line->called_ms + RETRY_MS) {

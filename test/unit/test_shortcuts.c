@@ -1,4 +1,5 @@
 /* Unix sockets between a task and a server. On one host a send is there at once. */
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "proto/shortcuts.h"
@@ -70,10 +71,39 @@ static void test_a_caller_with_another_secret_is_left_to_the_usual_way(void **st
     mn_shortcuts_free(server);
 }
 
+static void test_a_server_out_of_descriptors_still_answers_earlier_callers(void **state) {
+    (void)state;
+    struct mn_shortcuts *server = open_server();
+    struct mn_shortcuts *early =
+        mn_shortcuts_new((struct mn_shortcuts_config){TASK, TASK_MASK, SECRET});
+    struct mn_shortcuts *late =
+        mn_shortcuts_new((struct mn_shortcuts_config){TASK + 1, TASK_MASK, SECRET});
+    struct mn_letter letter = request();
+    struct mn_near_header header;
+    assert_true(mn_shortcuts_send(early, &letter));
+    assert_true(receive(server, &header));
+    struct mn_letter answer = {header.from, .header = (uint8_t *)"answer", .header_bytes = 6};
+
+    assert_true(mn_shortcuts_send(late, &letter));
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}), 0);
+    bool hears_late = receive(server, &header);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_false(hears_late);
+
+    assert_true(mn_shortcuts_send(server, &answer));
+    assert_true(receive(early, &header));
+    mn_shortcuts_free(late);
+    mn_shortcuts_free(early);
+    mn_shortcuts_free(server);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_task_is_heard_under_its_usual_id_and_answered),
         cmocka_unit_test(test_a_caller_with_another_secret_is_left_to_the_usual_way),
+        cmocka_unit_test(test_a_server_out_of_descriptors_still_answers_earlier_callers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
