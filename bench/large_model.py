@@ -30,8 +30,7 @@ def measure(options: argparse.Namespace, folder: Path, stack: contextlib.ExitSta
         stack.callback(daemon.terminate)
         return daemon
 
-    # After the loss of a server, a task copies its shared arrays and is silent meanwhile.
-    start("scheduler", "--node-timeout=300")
+    start("scheduler")
     wait_until(cluster.file.exists)
     member = f"--cluster={cluster.file}"
     server = start("server", member)

@@ -1,4 +1,5 @@
 /* monsoon.h: declaring the model, and finding its arrays. */
+#include "base/clock.h"
 #include "base/memory.h"
 #include "client/declaration.h"
 #include "client/plan.h"
@@ -72,6 +73,14 @@ int monsoon_declare_table(struct monsoon_session *session, const struct monsoon_
     return mn_session_leave(session, declare_table(session, declaration, table));
 }
 
+static void beat(void *context) {
+    struct monsoon_session *session = context;
+    struct mn_outbox outbox = {0};
+    mn_task_beat(session->task, mn_now_ms(), &outbox);
+    mn_channel_send(session->channel, &outbox, false);
+    mn_outbox_release(&outbox);
+}
+
 static int start(struct monsoon_session *session, const struct monsoon_plan *plan) {
     MN_TRY(mn_check_reserved(plan->reserved, "plan", &session->error));
     if (plan->cut_period_count > (plan->cut_periods ? MN_MAX_CUT_PERIODS : 0))
@@ -89,6 +98,9 @@ static int start(struct monsoon_session *session, const struct monsoon_plan *pla
     model.cut_at_start = plan->cut_at_start;
     model.has_has_own_data = model.has_own_data = plan->has_own_data;
     MN_TRY(mn_task_start(session->task, &model, &session->error));
+    struct mn_window *window = mn_task_arrays(session->task)->window;
+    window->pulse = beat;
+    window->pulse_context = session;
     if (plan->events_folder) {
         session->events = mn_event_file_new(plan->events_folder);
         mn_task_follow_chart(session->task);

@@ -183,7 +183,11 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
                    (task->is_asking || task->wants_ticket);
     if (is_idle && !reporter->report.is_idle) mn_reporter_hurry(reporter);
     reporter->report.is_idle = is_idle;
-    if (!task->is_dismissed) mn_reporter_flush(reporter, event->now_ms, outbox);
+    mn_task_beat(task, event->now_ms, outbox);
+}
+
+void mn_task_beat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox) {
+    if (!task->is_dismissed) mn_reporter_flush(&task->reporter, now_ms, outbox);
 }
 
 int64_t mn_task_deadline_ms(const struct mn_task *task) {

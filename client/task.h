@@ -30,6 +30,9 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
 /* Rises whenever a step ends some work or errand. */
 uint64_t mn_task_conclusions(const struct mn_task *task);
 
+/* Sends only a report, if one is due. It may be called from within any of the others. */
+void mn_task_beat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox);
+
 /* Whether transfers would go faster if answers were handled promptly. */
 bool mn_task_is_backed_up(const struct mn_task *task);
 

@@ -15,7 +15,7 @@
 #define WINDOW_NAME "monsoon-window"
 
 /* The token's page, the gradients, then the weights. */
-enum { PAGE_BYTES = 4096 };
+enum { PAGE_BYTES = 4096, PULSE_BYTES = 16 << 20 };
 
 static size_t area_bytes(size_t count) {
     return mn_round_up(count * sizeof(float), PAGE_BYTES);
@@ -70,8 +70,10 @@ int mn_window_renew(struct mn_window *window, struct mn_error *err) {
     size_t bytes = total_bytes(window->count);
     int fd = make_memory(window->count);
     ssize_t written = fd >= 0;
-    for (size_t at = PAGE_BYTES; written > 0 && at < bytes; at += (size_t)written)
-        written = pwrite(fd, window->token + at, bytes - at, (off_t)at);
+    for (size_t at = PAGE_BYTES; written > 0 && at < bytes; at += (size_t)written) {
+        if (at > PAGE_BYTES && window->pulse) window->pulse(window->pulse_context);
+        written = pwrite(fd, window->token + at, MN_MIN(bytes - at, PULSE_BYTES), (off_t)at);
+    }
     if (written <= 0 || mmap(window->token, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
                              fd, 0) == MAP_FAILED)
         return fail_to_map(fd, window->count, err);

@@ -16,6 +16,9 @@ struct mn_window {
     size_t count;     /* of each */
     int fd;           /* in the task; -1 elsewhere */
     uint8_t *token;
+    /* If set, called now and then during a renewal, which takes seconds for a large model. */
+    void (*pulse)(void *context);
+    void *pulse_context;
 };
 
 int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);
