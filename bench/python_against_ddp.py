@@ -42,7 +42,8 @@ def trainer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callabl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="for each worker, in each turn")
+    parser.add_argument("--steps", type=int, default=40, help="for each worker, in a sync turn")
+    parser.add_argument("--seconds", type=float, default=0.7, help="of an async turn")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--json", action="store_true", help="one object a line")
     arguments = parser.parse_args()
@@ -70,12 +71,13 @@ def main() -> None:
     busy_s: dict[object, float] = {}
 
     def rate(step: Callable[[], None], is_slow: bool) -> float:
-        """Samples a second over all workers. Async ones each take as many steps as they can."""
+        """Samples a second over all workers. Async ones step freely for a set time."""
         monsoon.torch.barrier()
         torch.distributed.barrier()
         is_shared, taken = step is ours and not is_sync, torch.zeros(())
-        end, began = optimizer.iteration + workers * arguments.steps, time.perf_counter()
-        while optimizer.iteration < end if is_shared else taken < arguments.steps:
+        began = time.perf_counter()
+        end = began + arguments.seconds
+        while time.perf_counter() < end if is_shared else taken < arguments.steps:
             if is_slow:
                 time.sleep(busy_s[step])
             before_s = time.thread_time()

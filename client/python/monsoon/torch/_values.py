@@ -121,11 +121,12 @@ class Parameter(Shared):
         # Parameters that are views of one another, as in a flattened LSTM, must stay so.
         self.is_in_place &= local.untyped_storage().nbytes() == local.nbytes
         if self.is_in_place:
-            local.data = self.weights
+            # The stride of an axis of size 1 is what marks a one-channel filter as channels-last.
+            local.data = self.weights.as_strided(local.shape, local.stride())
 
     def move_out(self) -> None:
         if self.local.data_ptr() == self.weights.data_ptr():
-            self.local.data = self.weights.clone()
+            self.local.data = self.weights.clone().as_strided(self.shape, self.local.stride())
             self.mark()
         self.is_in_place = False
 
