@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "cli/bench_step.h"
+#include "cli/bench/step.h"
 #include "cli/flags.h"
 
 static size_t parameter_count(const struct mn_net *net) {

@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_report.h"
+#include "cli/bench/report.h"
 #include "worker/trainer/recorder.h"
 
 enum { NAME, CATEGORY, DETAIL, START, DURATION };

@@ -1,4 +1,4 @@
-#include "cli/bench_limit.h"
+#include "cli/bench/limit.h"
 #include "support/nets.h"
 
 static void expect(struct mn_job_profile profile, enum mn_limit limit, int servers) {

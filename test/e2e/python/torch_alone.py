@@ -114,6 +114,16 @@ def check_an_ordinary_loop_with_every_habit():
     assert_same(run(served), run(torch.optim))
 
 
+def check_a_one_channel_filter_stays_channels_last():
+    layer = nn.Conv2d(1, 4, 3).to(memory_format=torch.channels_last)
+    strides = layer.weight.stride()
+    optimizer = monsoon.torch.SGD(layer.parameters())
+    assert layer.weight.stride() == strides
+    assert layer(torch.randn(2, 1, 5, 5)).is_contiguous(memory_format=torch.channels_last)
+    optimizer.close()
+    assert layer.weight.stride() == strides
+
+
 def check_copies_are_ordinary_and_outlive_the_optimizer():
     def make():
         torch.manual_seed(0)

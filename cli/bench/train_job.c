@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_train.h"
+#include "cli/bench/train.h"
 #include "cli/fetch.h"
 #include "cli/trace.h"
 #include "worker/trainer/recorder.h"

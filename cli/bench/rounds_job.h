@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "cli/bench_site.h"
+#include "cli/bench/site.h"
 
 struct mn_rounds_job {
     int64_t values;               /* of a dense tensor; or 0, and: */

@@ -5,9 +5,9 @@
 
 #include "base/memory.h"
 #include "base/process.h"
-#include "cli/bench_limit.h"
-#include "cli/bench_report.h"
-#include "cli/bench_train.h"
+#include "cli/bench/limit.h"
+#include "cli/bench/report.h"
+#include "cli/bench/train.h"
 #include "worker/trainer/recorder.h"
 
 /* What is measured once a run; the row has the median of each. */

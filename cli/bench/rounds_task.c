@@ -10,8 +10,8 @@
 #include "base/text.h"
 #include "base/usage.h"
 #include "cli/bench.h"
-#include "cli/bench_report.h"
-#include "cli/bench_rounds.h"
+#include "cli/bench/report.h"
+#include "cli/bench/rounds.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
 

@@ -1,4 +1,4 @@
-#include "cli/bench_site.h"
+#include "cli/bench/site.h"
 
 #include <inttypes.h>
 #include <poll.h>

@@ -1,5 +1,5 @@
 /* `bench wire` and `bench sparse`: how fast the servers take pushes and answer pulls. */
-#include "cli/bench_rounds.h"
+#include "cli/bench/rounds.h"
 
 #include <inttypes.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include "base/memory.h"
 #include "base/process.h"
 #include "cli/bench.h"
-#include "cli/bench_report.h"
-#include "cli/bench_rounds_job.h"
+#include "cli/bench/report.h"
+#include "cli/bench/rounds_job.h"
 #include "cli/flags.h"
 #include "cli/job_status.h"
 #include "client/row_format.h"

@@ -1,5 +1,5 @@
 /* Times real training jobs of several shapes, and says what limits each. */
-#include "cli/bench_train.h"
+#include "cli/bench/train.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "cli/bench.h"
-#include "cli/bench_report.h"
+#include "cli/bench/report.h"
 #include "cli/trace.h"
 #include "storage/url.h"
 

@@ -1,4 +1,4 @@
-/* The plots of bench_report.h, as SVG. */
+/* The plots of report.h, as SVG. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_report.h"
+#include "cli/bench/report.h"
 
 enum { WIDTH = 760, HEIGHT = 400, LEFT = 90, RIGHT = 590, TOP = 44, BOTTOM = 344 };
 enum { BAR_LEFT = 190, BAR_PITCH = 20, LEGEND_PITCH = 18, MOST_NAME_BYTES = 26 };

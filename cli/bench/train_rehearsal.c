@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_step.h"
-#include "cli/bench_train.h"
+#include "cli/bench/step.h"
+#include "cli/bench/train.h"
 #include "kernels/optimizer.h"
 #include "worker/caffe/net_files.h"
 #include "worker/trainer/recorder.h"

@@ -1,4 +1,4 @@
-#include "cli/bench_limit.h"
+#include "cli/bench/limit.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* What the files of `monsoon bench train` share. */
 #pragma once
 
-#include "cli/bench_site.h"
+#include "cli/bench/site.h"
 #include "cli/train_job.h"
 
 struct mn_train_bench {

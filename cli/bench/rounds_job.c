@@ -1,4 +1,4 @@
-#include "cli/bench_rounds_job.h"
+#include "cli/bench/rounds_job.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -9,8 +9,8 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_report.h"
-#include "cli/bench_rounds.h"
+#include "cli/bench/report.h"
+#include "cli/bench/rounds.h"
 #include "cli/job_status.h"
 
 enum { START_PAUSE_MS = 20, TIMING_PAUSE_MS = 200 };

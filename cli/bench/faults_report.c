@@ -1,11 +1,11 @@
-#include "cli/bench_faults_report.h"
+#include "cli/bench/faults_report.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "cli/bench_report.h"
+#include "cli/bench/report.h"
 #include "cli/remote.h"
 
 static json_t *list_outages(const json_t *figures) {

@@ -15,10 +15,10 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "cli/bench.h"
-#include "cli/bench_faults_report.h"
-#include "cli/bench_report.h"
-#include "cli/bench_site.h"
-#include "cli/bench_task.h"
+#include "cli/bench/faults_report.h"
+#include "cli/bench/report.h"
+#include "cli/bench/site.h"
+#include "cli/bench/task.h"
 #include "scheduler/daemon.h"
 
 enum {

@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 #include "cli/bench.h"
-#include "cli/bench_task.h"
+#include "cli/bench/task.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
 
