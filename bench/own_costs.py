@@ -33,7 +33,7 @@ def overhead(net: str, setup: Setup) -> list[Row]:
             alone = setup.bench("time", path_of(net), flags[0], f"--iterations={steps}")
             row["ours"].append(1000 * facts.batch_size / rate)
             row["peer"].append(1000 * facts.batch_size / alone["samples_per_second"])
-        rows.append(row | {"target": 1.1 if threads == 1 else None, "lower_is_better": True})
+        rows.append(row | {"target": 1.1, "lower_is_better": True})
     return rows
 
 
