@@ -151,6 +151,43 @@ def check_copies_are_ordinary_and_outlive_the_optimizer():
     kept_until_exit = views, pair()
 
 
+def check_weights_clamped_through_data_at_every_step():
+    for options in ({}, {"overlap": True}, {"local_steps": 2}):
+        both = pair(ours=options, lr=0.1, momentum=0.9)
+        for model, optimizer in both:
+            for step in range(10):
+                train(model, optimizer, [step])
+                model.first.weight.data.clamp_(-0.1, 0.1)
+        assert_same(both[0][0], both[1][0])
+
+
+def check_rows_seen_before_the_optimizer_stay():
+    model, ids = nn.Sequential(served.Embedding(None, 4), nn.Linear(4, 1)), torch.tensor([-1, 3, 9])
+    before = model(ids)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        before.sum().backward()
+    assert "need a monsoon.torch optimizer" in str(caught[0].message)
+    served.SGD(model.parameters())
+    assert torch.equal(model(ids), before)
+
+
+def check_a_penalty_on_all_parameters_passes_a_table_by():
+    table, ids = served.Embedding(9, 4), torch.tensor([1, 2, 2, 5])
+    optimizer = served.SGD(table.parameters(), lr=1)
+    before = table(ids).detach()
+    for uses in (1, 2, 0):
+        optimizer.zero_grad()
+        for _ in range(uses):
+            (table(ids).sum() + table.weight.square().sum()).backward()
+        table.weight.abs().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(table(ids), before - 3 * torch.tensor([[1.0], [2], [2], [1]]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(reloaded(table)(ids), table(ids))
+
+
 def check_two_optimizers_and_then_a_third():
     def run(package):
         model = Awkward()

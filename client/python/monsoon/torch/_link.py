@@ -16,6 +16,10 @@ from . import _job, _modules
 from ._values import Buffer, Buffers, Parameter, as_array, download, objection, upload
 from .embedding import TableModule
 
+# Finding a write through `.data` costs a pass over the weights. A script that clamps or masks them
+# that way does so at every step, so the search ends if so many steps have shown none.
+_WATCHED_STEPS = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -38,6 +42,7 @@ class Link:
     ) -> None:
         self._recipe = recipe
         self.has_stepped = False
+        self._steps, self._has_quiet_edits = 0, False
         self.loaded_state: Mapping[torch.Tensor, Mapping[str, Any]] | None = None
         self._early: _library.Step | None = None
         places = {each: place for place, group in enumerate(groups) for each in group["params"]}
@@ -118,12 +123,18 @@ class Link:
         upload([(each, each.local) for each in parameters if not each.is_in_place])
         for each in parameters:
             each.mark()
-            each.watch_closely(not self.has_stepped)
+            each.watch_closely(self._is_watched)
+
+    @property
+    def _is_watched(self) -> bool:
+        if self._recipe.is_local:  # any write then travels with the difference
+            return not self.has_stepped
+        return self._steps <= _WATCHED_STEPS or self._has_quiet_edits
 
     def refresh(self) -> None:
         """After the servers have written new weights."""
         upload([(each, each.local) for each in self.trained if not each.is_in_place])
-        if not self.has_stepped:
+        if self._is_watched:
             for each in self.trained:
                 each.watch_closely(True)
 
@@ -151,12 +162,15 @@ class Link:
             return
         watched = self.trained if self.has_stepped else self.parameters.values()
         edited = [each for each in watched if each.was_edited()]
+        if self.has_stepped and any(each.is_marked for each in edited):
+            self._has_quiet_edits = True
         if not edited and self.loaded_state is None:
             return
         download([(each, each.weights, each.local) for each in edited])
         buffers = self._buffers.changed()
         for buffer in buffers:
             buffer.weights.copy_(buffer.gradient)
+        self._look_away()
         self.session.store(self._state_to_store(), overwrite=self.has_stepped)
         self.loaded_state = None
         self._take(edited)
@@ -221,8 +235,13 @@ class Link:
 
     def _begin(self) -> None:
         if not self.has_stepped:
+            self._look_away()
             self.has_stepped = True
-            for each in self.parameters.values():
+
+    def _look_away(self) -> None:
+        """Before the servers write, so that after Ctrl-C their weights are not taken for edits."""
+        if self._is_watched:
+            for each in self.trained:
                 each.watch_closely(False)
 
     def _finish(
@@ -235,6 +254,8 @@ class Link:
         )
         step, self._early = self._early or session._describe(groups), None
         self._begin()
+        self._look_away()
+        self._steps += 1
         session._finish(step, loss, samples)
         for module in self._trained_tables:
             module.renew_prefetches()
@@ -245,14 +266,16 @@ class Link:
     def skip(self) -> None:
         """Gives the ticket no gradient. Changes to the buffers go with the next one."""
         self.send_edits()
+        self._look_away()
         self.session.skip()
-        if not self._recipe.is_local:
+        if not (self._recipe.is_local and self.has_stepped):
             self.refresh()
 
     def barrier(self) -> None:
         if self._recipe.is_local and self.has_stepped and self.session.ticket is not None:
             self.flush()
         self.send_edits()
+        self._look_away()
         self.session.barrier()
         if not self.session._work.has_left:
             self._buffers.changed()

@@ -133,6 +133,11 @@ class Parameter(Shared):
     def mark(self) -> None:
         self._mark = (self.local._version, self.local.data_ptr())
 
+    @property
+    def is_marked(self) -> bool:
+        """Whether PyTorch knows of no change since."""
+        return (self.local._version, self.local.data_ptr()) == self._mark
+
     def _sum_bits(self) -> int:
         return int(self.local.detach().float().view(torch.int32).sum(dtype=torch.int32))
 
@@ -141,7 +146,7 @@ class Parameter(Shared):
         self._checksum = self._sum_bits() if is_watched else None
 
     def was_edited(self) -> bool:
-        if (self.local._version, self.local.data_ptr()) == self._mark:
+        if self.is_marked:
             return self._checksum is not None and self._checksum != self._sum_bits()
         if self.local.shape != self.shape:
             raise UsageError(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import warnings
+import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -47,6 +49,21 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, gradients: torch.Tensor) -> tuple[None, ...]:
         context.module._accumulate(context.ids, gradients.detach())
         return (None,) * 4
+
+
+def _set_gradient_aside(reference: weakref.ref[TableModule], gradient: torch.Tensor | None) -> None:
+    """A penalty on all the parameters gives `weight` a gradient of no rows, which autograd could
+    not add to that of the touched rows."""
+    module = reference()
+    if module is not None and gradient is not None:
+        module._aside, module.weight.grad = module.weight.grad, None
+
+
+def _put_gradient_back(reference: weakref.ref[TableModule], _: torch.Tensor) -> None:
+    module = reference()
+    if module is not None and module._aside is not None:
+        module._set_gradient(module._aside)
+        module._aside = None
 
 
 class TableModule(torch.nn.Module):
@@ -100,6 +117,8 @@ class TableModule(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(0, embedding_dim, device=device, dtype=dtype))
         self._first_version: int | None = self.weight._version
         self._loaded: Rows | None = None  # for the next table
+        self._hooked: int | None = None  # the id of the weight that has the hooks above
+        self._aside: torch.Tensor | None = None
         self.__dict__.update(self._unattached())
 
     def _unattached(self) -> dict[str, Any]:
@@ -107,6 +126,7 @@ class TableModule(torch.nn.Module):
             "_session": None,
             "_table": None,
             "_is_private": False,
+            "_keeps_seen_rows": False,
             "_ids": None,
             "_pushed": None,
             "_awaits_step": False,
@@ -117,6 +137,7 @@ class TableModule(torch.nn.Module):
     _session: Session | None
     _table: Table | None
     _is_private: bool  # the table serves a model that has no optimizer
+    _keeps_seen_rows: bool  # its seed is not the one that an optimizer will give it
     _ids: torch.Tensor | None  # of the rows of `weight.grad`
     _pushed: NDArray[np.int64] | None
     _awaits_step: bool
@@ -201,6 +222,8 @@ class TableModule(torch.nn.Module):
             )
         self._pushed, self._has_stepped = None, True
         if gradients is not None and ids is not None and self._table is not None:
+            if len(gradients) != len(ids):  # only a penalty has reached the weight
+                return
             if gradients._version and not gradients.any():  # zero_grad(set_to_none=False)
                 return
             self._pushed = ids.numpy()
@@ -229,8 +252,9 @@ class TableModule(torch.nn.Module):
             session = Session(embedded=True)
             table = self.declare(session, "", 0, "sgd", 0)
             session.start()
+            is_fresh = self.seed is None and (self._loaded is None or not len(self._loaded[0]))
             self.attach(session, table)
-            self._is_private = True
+            self._is_private, self._keeps_seen_rows = True, is_fresh
             return table
         return self._table
 
@@ -275,6 +299,8 @@ class TableModule(torch.nn.Module):
         values = wanted.pull.wait() if wanted.pull else self.table.pull(wanted.ids.numpy())
         for is_stale, patch in wanted.patches:
             values[is_stale] = patch.wait()
+        if self._keeps_seen_rows:
+            self.table.store(wanted.ids.numpy(), values)
         padding = None
         if self.padding_idx is not None:
             for padding in np.flatnonzero(wanted.ids.numpy() == self.padding_idx).tolist():
@@ -283,9 +309,30 @@ class TableModule(torch.nn.Module):
         if torch.is_grad_enabled() and self.weight.requires_grad:
             rows = _Lookup.apply(self.weight, self, wanted.ids, rows)
             self._awaits_step = True
+            self._hook_weight()
         return rows, wanted.places.to(rows.device), padding
 
+    def _hook_weight(self) -> None:
+        if self._hooked != id(self.weight):
+            self._hooked, weight, module = id(self.weight), self.weight, weakref.ref(self)
+            for register, hook in (
+                (weight.register_hook, _set_gradient_aside),
+                (weight.register_post_accumulate_grad_hook, _put_gradient_back),
+            ):
+                register(torch.utils.hooks.unserializable_hook(functools.partial(hook, module)))
+
+    def _set_gradient(self, gradients: torch.Tensor) -> None:
+        # A gradient's shape is checked only when it is assigned.
+        self.weight.grad = torch.empty_like(self.weight)
+        self.weight.grad.data = gradients.contiguous()
+
     def _accumulate(self, ids: torch.Tensor, gradients: torch.Tensor) -> None:
+        if self._is_private:
+            warnings.warn(
+                f"the rows of {self} will not learn from this gradient: they need a monsoon.torch "
+                "optimizer, made before the backward pass",
+                stacklevel=1,
+            )
         if self.padding_idx is not None:
             is_real = ids != self.padding_idx
             ids, gradients = ids[is_real], gradients[is_real]
@@ -295,9 +342,7 @@ class TableModule(torch.nn.Module):
             both = torch.cat([earlier, gradients])
             gradients = both.new_zeros(len(ids), self.embedding_dim)
             gradients.index_add_(0, places.to(both.device), both)
-        # A gradient's shape is checked only when it is assigned.
-        self.weight.grad = torch.empty_like(self.weight)
-        self.weight.grad.data = gradients.contiguous()
+        self._set_gradient(gradients)
         self._ids = ids
 
     # Copies.
@@ -310,7 +355,8 @@ class TableModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         rows = self._rows() if self.rows_in_state_dict else None
-        return {**vars(self), **self._unattached(), "_loaded": rows, "_first_version": None}
+        own = {"_loaded": rows, "_first_version": None, "_hooked": None}
+        return {**vars(self), **self._unattached(), **own}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
         if self.rows_in_state_dict:
