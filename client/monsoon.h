@@ -264,7 +264,9 @@ struct monsoon_work {
     uint64_t upcoming_ticket;
     bool is_last_cut;       /* before end_iteration if the job was told to stop */
     bool is_save_requested; /* monsoon_save or `monsoon save` asked for it: write a snapshot */
-    struct monsoon_totals totals; /* the job's so far; for a cut */
+    /* The job's so far: for a cut, and with own data for a ticket, where they lag a little. Tasks
+     * are leased numbers ahead, so with own data in async mode only these count the pushes. */
+    struct monsoon_totals totals;
     /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
      * to a device that has pinned them, and must do so again. */
     bool were_arrays_renewed;

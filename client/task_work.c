@@ -158,9 +158,19 @@ void mn_task_serve(struct mn_task *task) {
     serve(task, false);
 }
 
+static struct monsoon_totals job_totals(const struct mn_task *task) {
+    const Mn__Totals *totals = &task->reporter.totals;
+    return (struct monsoon_totals){totals->tickets,
+                                   totals->samples,
+                                   totals->refused_tickets,
+                                   (double)totals->elapsed_ms / 1000,
+                                   (double)totals->staleness_sum /
+                                       (double)MN_MAX(totals->updates, 1),
+                                   totals->staleness_max};
+}
+
 static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     const struct mn_reporter *reporter = &task->reporter;
-    const Mn__Totals *totals = &reporter->totals;
     task->work = reporter->leases[0];
     task->phase = MN_WORKING;
     task->is_withdrawn = task->is_asking = false;
@@ -173,18 +183,13 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
         work->kind = MONSOON_TICKET;
         work->ticket = work->upcoming_ticket = task->work.number;
         work->has_upcoming_ticket = mn_task_upcoming(task, &work->upcoming_ticket, 1) > 0;
+        if (task->layout->model->has_own_data) work->totals = job_totals(task);
         task->push.has_times = false;
     } else if (mn_work_is_cut(&task->work)) {
         work->kind = MONSOON_CUT;
         work->is_last_cut = task->work.kind == MN__WORK__KIND__LAST_CUT;
         work->is_save_requested = task->work.has_save;
-        work->totals = (struct monsoon_totals){totals->tickets,
-                                               totals->samples,
-                                               totals->refused_tickets,
-                                               (double)totals->elapsed_ms / 1000,
-                                               (double)totals->staleness_sum /
-                                                   (double)MN_MAX(totals->updates, 1),
-                                               totals->staleness_max};
+        work->totals = job_totals(task);
         mn_reporter_tell(&task->reporter, (Mn__Fact){MN_MESSAGE(fact), .has_copied_cut = true,
                                                      .copied_cut = task->work.number});
     }

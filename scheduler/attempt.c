@@ -12,7 +12,7 @@
 
 enum {
     EXIT_GRACE_MS = 10000,    /* for our own tasks to exit once all the work is done */
-    MAX_RESTARTS = 10,        /* of a framework's tasks, after the loss of a worker */
+    MAX_RESTARTS = 10,        /* of a framework's tasks, or for each task with its own data */
     MISMATCH_GRACE_MS = 3000, /* for a user's tasks to report that error and exit */
     MEMORY_GRAIN_BYTES = 1 << 20,
 };
@@ -96,6 +96,13 @@ static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool i
     } else if (job->current.framework) {
         mn_job_note(job, context, "Task %" PRIu32 " %s; all tasks start again", rank, how);
         mn_seats_release(job, context);
+    } else if (is_suspicious && job->layout && job->layout->model->has_own_data &&
+               ++job->restarts > MAX_RESTARTS * job->current.workers) {
+        /* Each replacement trains from the top, so progress does not show that it will ever end. */
+        snprintf(cause, sizeof cause,
+                 "its tasks were killed %" PRIu32 " times, perhaps for lack of memory; the last %s",
+                 job->restarts, how);
+        mn_attempt_fail(job, cause, context);
     } else if (job->deaths_since_progress > 2 * job->current.workers + 3) {
         snprintf(cause, sizeof cause, "tasks keep dying with no progress between; the last %s",
                  how);

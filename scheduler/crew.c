@@ -49,7 +49,8 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
         leases = mn_ledger_read_leases(job->ledger, rank, &orders.n_leases);
         orders.leases = mn_alloc(orders.n_leases, sizeof *orders.leases);
         for (size_t i = 0; i < orders.n_leases; i++) orders.leases[i] = &leases[i];
-        if (orders.n_leases && leases[0].kind != MN__WORK__KIND__TICKET)
+        if (job->layout->model->has_own_data ||
+            (orders.n_leases && leases[0].kind != MN__WORK__KIND__TICKET))
             orders.totals = &job->totals;
     }
     mn_outbox_send(context->outbox, seat->peer, MN_ENVELOPE(TASK_ORDERS, task_orders, &orders));

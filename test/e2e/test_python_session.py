@@ -194,6 +194,7 @@ def test_training_goes_on_after_ctrl_c_as_in_a_notebook(tmp_path):
     ("name", "flags"),
     [
         ("uneven", "--workers 3 --consistency sync"),
+        ("counts_pushes", "--workers 3"),
         ("sparse", "--workers 2 --servers 3 --consistency sync"),
         ("each_ticket_once", "--workers 2 --servers 2 --consistency sync"),
         ("late_joiner", "--workers 2"),
@@ -218,6 +219,11 @@ def test_different_models_fail_the_job_by_name(monsoon):
 def test_an_exception_fails_the_job_with_its_cause(monsoon):
     log = run_job(monsoon, "--workers 2 --consistency sync", TASKS, "failing", status=1).stderr
     assert "the labels are missing" in log.splitlines()[-1]
+
+
+def test_a_task_that_is_always_killed_is_not_run_for_ever(monsoon):
+    log = run_job(monsoon, "--workers 1", TASKS, "always_killed", status=1).stderr
+    assert "killed 11 times" in log.splitlines()[-1]
 
 
 def test_a_lost_cluster_raises(cluster):

@@ -27,6 +27,8 @@ class Work:
         self.load: Callable[[], None] | None = None
         self.ticket: int | None = None
         self.iteration = self.end_iteration = 0
+        # Async tasks with their own data hold numbers far ahead, which say little of the progress.
+        self.counts_pushes = False
         self.scan: object = None  # stands for a reading of rows that is under way
         # For the ticket at hand: the tensors that have a gradient, those sent, and rows to send.
         self.ready: set[int] = set()
@@ -87,7 +89,9 @@ class Work:
                 continue
             self._is_due = False
             if kind == WorkKind.TICKET:
-                self.ticket, self.iteration = self._work.ticket, self._work.iteration
+                self.ticket = self._work.ticket
+                pushes = max(self.iteration, self._work.totals.tickets)
+                self.iteration = pushes if self.counts_pushes else self._work.iteration
             else:
                 self.iteration = self.end_iteration or self.iteration
                 self.pull()
@@ -116,6 +120,7 @@ class Work:
                 call("push_pull", tensor, step)
             self.sent.add(tensor)
         call("finish", result)
+        self.iteration += self.counts_pushes
         self.release()
 
     @guarded

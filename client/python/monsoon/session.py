@@ -199,6 +199,7 @@ class Session:
         )
         self._handle.call("start", plan)
         self._work.end_iteration = plan.end_iteration
+        self._work.counts_pushes = plan.has_own_data and not self.is_sync and self.workers > 1
         self._state_names = STATE_NAMES[method]
         handle, initial, self._initial = self._handle, self._initial, []
         shapes = [tensor.shape for tensor in self._tensors]
@@ -218,7 +219,7 @@ class Session:
     @property
     def ticket(self) -> int | None:
         """The number of the next step, or None after the end. In sync mode it is
-        `iteration * workers` plus a place in the round; in async mode, the iteration."""
+        `iteration * workers` plus a place in the round; in async mode, unique in the job."""
         self._work.settle()
         return self._work.ticket
 

@@ -33,6 +33,25 @@ def uneven():
         assert_array_equal(tensor.weights, 9)
 
 
+def counts_pushes():
+    """Quick async tasks are leased many numbers ahead, and those are not steps."""
+    session, tensor = counter()
+    for step in range(100):
+        before = session.iteration
+        count(session, tensor)
+        assert before < session.iteration <= 100 * (session.workers - 1) + step + 1
+    session.barrier()
+    assert session.iteration == 100 * session.workers
+
+
+def always_killed():
+    session, tensor = counter()
+    for _ in range(20):
+        count(session, tensor)
+    session.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def sparse():
     """Against a local table, in sync mode. One id is on one shard, however many there are."""
     session = monsoon.Session()
