@@ -6,12 +6,16 @@
  *     monsoon_connect(&session);
  *     monsoon_declare(session, &(struct monsoon_tensor){.name = "w", .count = n}, &w);
  *     monsoon_start(session, &(struct monsoon_plan){.method = MONSOON_SGD, .end_iteration = 1000});
- *     struct monsoon_step step = {.groups = &(struct monsoon_group){.rate = 0.1}, .group_count =
- * 1}; while (monsoon_next(session, &work, MONSOON_FOREVER) == MONSOON_OK) { if (work.kind ==
- * MONSOON_END) break; if (work.kind == MONSOON_LOAD) initialise(monsoon_weights(session, w)); if
- * (work.kind == MONSOON_CUT) save(monsoon_weights(session, w)); if (work.kind == MONSOON_TICKET) {
- *             differentiate(work.ticket, monsoon_weights(session, w), monsoon_gradient(session,
- * w)); monsoon_push_pull(session, w, &step);
+ *     struct monsoon_group group = {.rate = 0.1};
+ *     struct monsoon_step step = {.groups = &group, .group_count = 1};
+ *     while (monsoon_next(session, &work, MONSOON_FOREVER) == MONSOON_OK) {
+ *         float *weights = monsoon_weights(session, w);
+ *         if (work.kind == MONSOON_END) break;
+ *         if (work.kind == MONSOON_LOAD) initialise(weights);
+ *         if (work.kind == MONSOON_CUT) save(weights);
+ *         if (work.kind == MONSOON_TICKET) {
+ *             differentiate(work.ticket, weights, monsoon_gradient(session, w));
+ *             monsoon_push_pull(session, w, &step);
  *         }
  *         monsoon_finish(session, NULL);
  *     }
