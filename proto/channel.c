@@ -45,8 +45,11 @@ static struct watched open_socket(struct mn_channel *channel, int type,
 }
 
 /* Each frame is a block from malloc. glibc keeps free memory up to twice the largest block that it
- * has seen freed; with less than the frames in flight, each would be faulted in afresh. */
-static void keep_frames_mapped(void) {
+ * has seen freed; with less than the frames in flight, each would be faulted in afresh. A
+ * process that only ever sees small frames is spared the hoard. */
+void mn_channel_keep_frames_mapped(struct mn_channel *channel, size_t payload_bytes) {
+    if (channel->keeps_frames_mapped || payload_bytes < MN_BATCH_BYTES / 2) return;
+    channel->keeps_frames_mapped = true;
     void *volatile block = malloc((size_t)2 * MN_MAX_FRAME_BYTES);
     free(block);
 }
@@ -54,7 +57,6 @@ static void keep_frames_mapped(void) {
 int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
                    struct mn_error *err) {
     struct mn_channel *channel = mn_alloc(1, sizeof *channel);
-    keep_frames_mapped();
     channel->cluster = *cluster;
     channel->decoder = mn_decoder_new();
     channel->items = mn_alloc(OTHER_ITEMS, sizeof *channel->items);
@@ -228,6 +230,7 @@ static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
             MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
         return;
     }
+    mn_channel_keep_frames_mapped(channel, letter->payload_bytes);
     int more = letter->payload_bytes ? ZMQ_SNDMORE : 0;
     if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
         return;

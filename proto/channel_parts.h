@@ -49,4 +49,7 @@ struct mn_channel {
     struct mn_decoder *decoder;
     zmq_msg_t payload;
     float *aligned_payload;
+    bool keeps_frames_mapped;
 };
+
+void mn_channel_keep_frames_mapped(struct mn_channel *channel, size_t payload_bytes);

@@ -69,6 +69,7 @@ static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
 static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
     void *data = zmq_msg_data(&channel->payload);
     event->payload_bytes = zmq_msg_size(&channel->payload);
+    mn_channel_keep_frames_mapped(channel, event->payload_bytes);
     if ((uintptr_t)data % sizeof(float) != 0) { /* small frames arrive at any address */
         channel->aligned_payload = mn_resize(channel->aligned_payload, event->payload_bytes, 1);
         data = memcpy(channel->aligned_payload, data, event->payload_bytes);

@@ -23,8 +23,8 @@ enum {
     MN_TICKET_WINDOW = 4096, /* no ticket is leased this far past an unfinished one */
     MN_HEARTBEAT_MS = 500,
     MN_PLACES = 3, /* for each chunk in a shard map: two replicas, and one on the move */
-    MN_IN_FLIGHT_BYTES = 8 * MN_BATCH_BYTES, /* of payloads, from one sender to one server */
-    MN_QUEUED_MESSAGES = 8, /* that a server reads ahead from one peer; TCP holds back the rest */
+    MN_IN_FLIGHT_BYTES = 4 * MN_BATCH_BYTES, /* of payloads, from one sender to one server */
+    MN_QUEUED_MESSAGES = 4, /* that a server reads ahead from one peer; TCP holds back the rest */
 };
 
 /* Every process draws a random id. The scheduler's is fixed. */
