@@ -42,6 +42,9 @@ void mn_timeline_add(struct mn_timeline *timeline, struct mn_span span) {
 
 void mn_timeline_add_ops(struct mn_timeline *timeline, const struct mn_net *net, double start_us,
                          double data_us, const double *op_seconds) {
+    /* The wait is counted in whole microseconds. Rounded up, it would push the last op past the
+     * end of its step. */
+    data_us = data_us > 2 ? data_us - 2 : 0;
     if (data_us > 0)
         mn_timeline_add(timeline, (struct mn_span){"data", "data", NULL, start_us, data_us});
     start_us += data_us;
