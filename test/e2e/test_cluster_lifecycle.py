@@ -110,5 +110,6 @@ def test_running_nodes_and_tasks_follow_the_cluster_file(cluster):
     cluster.scheduler.restart()
     cluster.until(lambda: "127.0.0.2" in json.loads(cluster.file.read_text())["scheduler"], "it")
     assert run.advance()["redone_iterations"] == 0
-    assert [task["state"] for task in run.tasks()] == ["running"] * 2
+    # The tasks may find the scheduler before their worker does.
+    cluster.until(lambda: [task["state"] for task in run.tasks()] == ["running"] * 2, "the worker")
     run.finish_as_if_undisturbed(SYNC)

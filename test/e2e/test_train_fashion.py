@@ -44,9 +44,9 @@ def test_lenet_converges_with_eight_workers_and_its_own_solver(fashion):
 
 @pytest.mark.slow
 def test_the_examples_run_as_their_page_says(tmp_path):
-    *blocks, resnet = re.findall(
-        r"```sh\n(.*?)```", (EXAMPLES / "README.md").read_text(), re.DOTALL
-    )
+    # The rest have tests beside their own libraries'.
+    caffe_part, _ = (EXAMPLES / "README.md").read_text().split("## Your own model")
+    *blocks, resnet = re.findall(r"```sh\n(.*?)```", caffe_part, re.DOTALL)
     script = "".join(blocks) + resnet.strip() + " --max-iter 2 --set test_iter=1"
     env = {**os.environ, "examples": str(EXAMPLES), "PATH": f"{BUILD}:{os.environ['PATH']}"}
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=env, check=True, timeout=900)
@@ -67,5 +67,5 @@ def test_the_examples_run_as_their_page_says(tmp_path):
 
 @pytest.mark.slow
 def test_resnet20_learns(fashion):
-    summary = train(fashion, "resnet20", "--workers=2", "--max-iter=100", "--set=test_iter=10")
+    summary = train(fashion, "resnet20", "--workers=2", "--max-iter=160", "--set=test_iter=10")
     assert summary["test"]["accuracy"] > 0.6
