@@ -190,7 +190,7 @@ void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
     if (job->layout && !job->milestones.is_finished) {
         mn_shards_supervise(job, context);
         mn_checkpoints_supervise(job, context);
-    } else if (job->map && !job->current.is_builtin) {
+    } else if (job->layout && job->map && !job->current.is_builtin) {
         keep_final_model(job, context);
     }
     if (mn_job_is_running(job)) mn_crew_inform(job, MN_NO_RANK, context);
