@@ -283,7 +283,8 @@ int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange) {
 
 bool mn_exchange_is_backed_up(const struct mn_exchange *exchange) {
     for (size_t i = 0; i < exchange->map->n_servers; i++)
-        if (exchange->servers[i].queued) return true;
+        if (exchange->servers[i].queued || exchange->servers[i].in_flight_bytes > MN_UNREAD_BYTES)
+            return true;
     return false;
 }
 

@@ -14,6 +14,7 @@ enum {
      * even the slowest link's round trip. */
     MN_RESEND_MS = 1000,
     MN_MAX_RESEND_MS = 32000,
+    MN_UNREAD_BYTES = 32 << 10, /* any socket holds this much */
 };
 
 struct mn_exchange;
@@ -74,7 +75,7 @@ int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *eve
 void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox);
 int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange);
 
-/* Whether chunks are waiting for answers to make room for them. */
+/* Whether answers have to be read soon: to make room for other chunks, or for themselves. */
 bool mn_exchange_is_backed_up(const struct mn_exchange *exchange);
 
 /* The address of a server whose answer is awaited, or NULL. */

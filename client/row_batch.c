@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "client/row_ids.h"
 #include "kernels/optimizer.h"
 
 enum { PREFETCH_ROWS = 8, CACHE_LINE_VALUES = 16, PREFETCH_VALUES = 128 };
@@ -88,6 +87,20 @@ static size_t find_segment(const struct mn_row_batch *batch, uint32_t slice, uin
            segment->table != table)
         continue;
     return offset - mn_segment_bytes(segment->count, segment->row_values);
+}
+
+bool mn_row_batch_has_ids(const struct mn_row_batch *batch, uint32_t table,
+                          const struct mn_row_ids *sorted) {
+    bool is_same = batch->has_gradient[table];
+    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS && is_same; slice++) {
+        struct mn_segment segment = {0};
+        find_segment(batch, slice, table, &segment);
+        uint32_t start = sorted->starts[slice], count = sorted->starts[slice + 1] - start;
+        is_same = segment.count == count &&
+                  (count == 0 ||
+                   memcmp(segment.ids, sorted->ids + start, count * sizeof *sorted->ids) == 0);
+    }
+    return is_same;
 }
 
 static void remove_table(struct mn_row_batch *batch, uint32_t table) {

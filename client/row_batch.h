@@ -2,6 +2,7 @@
  * into the shared window, but for those of a chunk that has outgrown its place there. */
 #pragma once
 
+#include "client/row_ids.h"
 #include "client/row_lanes.h"
 
 /* Starts zeroed, and needs a window before any rows. */
@@ -31,5 +32,9 @@ int mn_row_batch_add(struct mn_row_batch *batch, const struct mn_row_list *gradi
                      struct mn_error *err);
 int mn_row_batch_set(struct mn_row_batch *batch, const struct mn_row_list *values,
                      struct mn_error *err);
+
+/* Whether the table's gradients are for just these ids, in this order. */
+bool mn_row_batch_has_ids(const struct mn_row_batch *batch, uint32_t table,
+                          const struct mn_row_ids *sorted);
 
 char *mn_row_batch_payload(const struct mn_row_batch *batch, uint32_t slice);

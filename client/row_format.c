@@ -55,3 +55,10 @@ bool mn_segment_next(const void *payload, size_t bytes, size_t *offset,
     *offset += mn_segment_bytes(head[1], head[2]);
     return true;
 }
+
+size_t mn_payload_values(const void *payload, size_t bytes) {
+    size_t offset = 0, values = 0;
+    for (struct mn_segment segment; mn_segment_next(payload, bytes, &offset, &segment);)
+        values += (size_t)segment.count * segment.row_values;
+    return values;
+}

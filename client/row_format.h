@@ -52,6 +52,9 @@ static inline size_t mn_segment_bytes(size_t count, size_t row_values) {
 /* Writes a segment's head at `at`, and says where its ids and values belong. */
 struct mn_segment mn_segment_begin(void *at, uint32_t table, uint32_t count, uint32_t row_values);
 
+/* The floats of all the segments' rows. */
+size_t mn_payload_values(const void *payload, size_t bytes);
+
 /* Reads the segment at `*offset` and moves past it. Returns false if no whole one is there: the
  * payload was well formed if `*offset` is then `bytes`. */
 bool mn_segment_next(const void *payload, size_t bytes, size_t *offset, struct mn_segment *segment);

@@ -16,6 +16,7 @@ enum {
     /* Of one row chunk's push; a larger one travels in frames. The odd pages keep the chunks from
      * competing for the same places in a cache. */
     MN_SHARED_PUSH_BYTES = (4 << 20) + 17 * 4096 + 64,
+    MN_RETURN_BYTES = MN_BATCH_BYTES + 17 * 4096 + 64, /* likewise, of a push that returns rows */
 };
 
 #define MN_ROW_WINDOW_VALUES                                                                       \
@@ -39,6 +40,16 @@ static inline struct mn_shared_pull mn_shared_pull(const struct mn_window *windo
     return (struct mn_shared_pull){ids + place * MN_LANE_IDS,
                                    window->weights + place * (MN_BATCH_BYTES / sizeof(float))};
 }
+
+/* After the pulls' values. */
+static inline float *mn_shared_return(const struct mn_window *window, uint32_t slice) {
+    size_t pulls_bytes = (size_t)MN_ROW_CHUNKS * MN_PULL_LANES * MN_BATCH_BYTES;
+    return window->weights + (pulls_bytes + (size_t)slice * MN_RETURN_BYTES) / sizeof(float);
+}
+
+_Static_assert(MN_ROW_WINDOW_VALUES * sizeof(float) / MN_ROW_CHUNKS >=
+                   MN_PULL_LANES * MN_BATCH_BYTES + MN_RETURN_BYTES,
+               "the returned rows fit");
 
 static inline size_t mn_lane_rows(uint32_t width) {
     size_t rows = MN_BATCH_BYTES / sizeof(float) / width;

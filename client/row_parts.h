@@ -15,6 +15,7 @@ struct mn_row_pull {
     uint32_t table, width;
     uint64_t earlier_batch; /* the push that it must not overtake */
     struct mn_row_ids sorted;
+    bool rides_push; /* that push has the same ids, so its replies can bring the rows */
     float *values;
     struct mn_id_run *unsent;
     size_t unsent_count, missing_runs;
@@ -30,8 +31,11 @@ struct mn_lane {
     uint64_t request; /* 0 if the lane is free */
     bool is_shared;
 
+    size_t bytes; /* of a push, or of a pull's answer */
+
     uint64_t slices; /* of a push */
-    size_t bytes, sent_bytes;
+    size_t sent_bytes;
+    bool returns_rows;
 
     struct mn_row_pull *pull;
     struct mn_id_run runs[MN_ROW_CHUNKS];
@@ -77,6 +81,11 @@ void mn_rows_vacate(struct mn_lane *lane);
 void mn_rows_flush_pulls(struct mn_rows *rows, struct mn_row_server *server,
                          struct mn_outbox *outbox);
 
-/* Returns false if the reply is malformed. */
+/* Whether every row of the push under way is wanted back. */
+bool mn_rows_has_riders(const struct mn_rows *rows);
+
+/* Both return false if the reply is malformed. */
+bool mn_rows_take_returned(struct mn_rows *rows, const struct mn_lane *lane,
+                           const struct mn_event *event);
 bool mn_rows_take_pulled(struct mn_rows *rows, const struct mn_row_server *server,
                          struct mn_lane *lane, const struct mn_event *event);

@@ -18,6 +18,29 @@ static void want(struct mn_row_pull *pull, struct mn_id_run run) {
     MN_APPEND(pull->unsent, pull->unsent_count, run);
 }
 
+/* In sync mode the rows are due only when the round has closed. */
+static bool can_ride(const struct mn_rows *rows, const struct mn_row_pull *pull) {
+    return rows->unacknowledged && rows->step && !rows->step->is_void && !pull->moment.is_cut &&
+           !rows->map->policy->is_sync &&
+           mn_row_batch_has_ids(&rows->batch, pull->table, &pull->sorted);
+}
+
+static struct mn_row_pull *rider_for(const struct mn_rows *rows, uint32_t table) {
+    for (size_t i = 0; i < rows->pull_count; i++) {
+        struct mn_row_pull *pull = rows->pulls[i];
+        if (pull->rides_push && pull->table == table && pull->earlier_batch == rows->batch_number &&
+            !pull->is_obsolete)
+            return pull;
+    }
+    return NULL;
+}
+
+bool mn_rows_has_riders(const struct mn_rows *rows) {
+    for (uint32_t table = 0; table < rows->config.layout->model->n_tables; table++)
+        if (rows->batch.has_gradient[table] && !rider_for(rows, table)) return false;
+    return rows->step && !rows->step->is_void;
+}
+
 int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, size_t count,
                  const uint64_t *ids, float *values, struct mn_row_pull **out,
                  struct mn_error *err) {
@@ -36,6 +59,7 @@ int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, s
         if (start < end) want(pull, (struct mn_id_run){slice, start, end - start});
     }
     pull->missing_runs = pull->unsent_count;
+    pull->rides_push = can_ride(rows, pull);
     return MN_OK;
 }
 
@@ -137,7 +161,8 @@ static struct mn_shared_pull shared_part(const struct mn_rows *rows,
 
 static void send_pull(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
                       struct mn_row_pull *pull, uint64_t slices, struct mn_outbox *outbox) {
-    size_t bytes = fill_lane(lane, pull, slices) * sizeof(uint64_t);
+    size_t count = fill_lane(lane, pull, slices), bytes = count * sizeof(uint64_t);
+    lane->bytes = count * pull->width * sizeof(float);
     lane->is_shared = server->is_shared && !pull->is_scan;
     struct mn_letter frame = {0};
     if (!lane->is_shared)
@@ -189,6 +214,40 @@ static void deliver(const struct mn_row_pull *pull, struct mn_id_run run, const 
     }
 }
 
+/* Until a slice's push is acknowledged, its one run has not been sent. */
+static void deliver_slice(struct mn_row_pull *pull, uint32_t slice, const float *values) {
+    for (size_t i = pull->unsent_count; i-- > 0;) {
+        if (pull->unsent[i].slice != slice) continue;
+        deliver(pull, pull->unsent[i], values);
+        pull->unsent[i] = pull->unsent[--pull->unsent_count];
+        pull->missing_runs--;
+        return;
+    }
+}
+
+bool mn_rows_take_returned(struct mn_rows *rows, const struct mn_lane *lane,
+                           const struct mn_event *event) {
+    size_t taken = 0;
+    for (uint64_t left = lane->slices; left;) {
+        uint32_t slice = mn_take_slice(&left);
+        const char *pushed = mn_row_batch_payload(&rows->batch, slice);
+        size_t offset = 0, bytes = rows->batch.payloads[slice].bytes;
+        size_t count = mn_payload_values(pushed, bytes);
+        if (!lane->is_shared && (taken + count) * sizeof(float) > event->payload_bytes)
+            return false;
+        if (count == 0) continue;
+        const float *values =
+            lane->is_shared ? mn_shared_return(rows->batch.window, slice) : event->payload + taken;
+        taken += count;
+        for (struct mn_segment segment; mn_segment_next(pushed, bytes, &offset, &segment);) {
+            struct mn_row_pull *rider = rider_for(rows, segment.table);
+            if (rider) deliver_slice(rider, slice, values);
+            values += (size_t)segment.count * segment.row_values;
+        }
+    }
+    return true;
+}
+
 static bool take_scanned(struct mn_row_pull *pull, const Mn__Model *model,
                          const struct mn_event *event) {
     struct mn_segment segment;
@@ -211,10 +270,7 @@ bool mn_rows_take_pulled(struct mn_rows *rows, const struct mn_row_server *serve
     } else if (pull->is_scan) {
         if (!take_scanned(pull, rows->config.layout->model, event)) return false;
     } else {
-        size_t count = 0;
-        for (size_t i = 0; i < lane->run_count; i++) count += lane->runs[i].count;
-        if (event->payload_bytes != (lane->is_shared ? 0 : count * pull->width * sizeof(float)))
-            return false;
+        if (event->payload_bytes != (lane->is_shared ? 0 : lane->bytes)) return false;
         const float *values =
             lane->is_shared ? shared_part(rows, server, lane).values : event->payload;
         for (size_t i = 0; i < lane->run_count; i++) {

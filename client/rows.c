@@ -206,10 +206,12 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
     uint64_t sizes[MN_ROW_CHUNKS];
     size_t count = 0, room = frame_bytes(lane), filled = 0;
     char *frame = room ? mn_resize(NULL, room, 1) : NULL;
+    lane->returns_rows = lane->bytes > 0 && mn_rows_has_riders(rows);
     for (uint64_t left = lane->slices; left; count++) {
         uint32_t slice = mn_take_slice(&left);
         chunks[count] = rows->config.layout->dense_chunk_count + slice;
         sizes[count] = bytes_to_send(rows, slice);
+        lane->returns_rows &= sizes[count] <= MN_BATCH_BYTES;
         size_t bytes = MN_MIN(sizes[count], room - filled);
         if (frame)
             memcpy(frame + filled, mn_row_batch_payload(&rows->batch, slice) + lane->sent_bytes,
@@ -225,7 +227,9 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
                         .n_sizes = count,
                         .sizes = sizes,
                         .has_sent_bytes = lane->sent_bytes > 0,
-                        .sent_bytes = lane->sent_bytes};
+                        .sent_bytes = lane->sent_bytes,
+                        .has_returns_rows = lane->returns_rows,
+                        .returns_rows = lane->returns_rows};
     mn_rows_send(rows, server, lane, (Mn__RowTransfer){.push = &push},
                  (struct mn_letter){.payload = frame, .payload_bytes = room}, outbox);
 }
@@ -307,16 +311,19 @@ static int take_reply(struct mn_rows *rows, struct mn_row_server *server,
     server->patience_ms = MN_RESEND_MS;
     server->resend_at_ms = MN_NEVER;
     server->reached = MN_MAX(server->reached, reply->reached);
+    bool is_sound = true;
     if (lane->slices) {
         if (reply->has_bad_table) return fail_not_finite(rows, reply->bad_table, err);
+        is_sound = !lane->returns_rows || mn_rows_take_returned(rows, lane, event);
         take_acknowledgement(rows, lane);
     } else if (!lane->pull) {
         server->owes_moment = false;
         rows->is_moment_obsolete |= reply->is_obsolete != 0;
-    } else if (!mn_rows_take_pulled(rows, server, lane, event)) {
-        return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
+    } else {
+        is_sound = mn_rows_take_pulled(rows, server, lane, event);
     }
-    return MN_OK;
+    if (is_sound) return MN_OK;
+    return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
 }
 
 int mn_rows_receive(struct mn_rows *rows, const struct mn_event *event, struct mn_error *err) {
@@ -348,8 +355,8 @@ bool mn_rows_is_backed_up(const struct mn_rows *rows) {
         is_backed_up |= rows->pulls[i]->unsent_count > 0 && !rows->pulls[i]->is_obsolete;
     for (size_t i = 0; i < rows->server_count; i++)
         for (const struct mn_lane *lane = rows->servers[i].lanes;
-             lane < rows->servers[i].lanes + MN_PUSH_LANES; lane++)
-            is_backed_up |= lane->slices && !lane->is_shared && lane->bytes > MN_BATCH_BYTES;
+             lane < rows->servers[i].lanes + MN_MOMENT_LANE; lane++)
+            is_backed_up |= lane->request && !lane->is_shared && lane->bytes > MN_UNREAD_BYTES;
     return is_backed_up;
 }
 

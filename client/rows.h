@@ -56,7 +56,8 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
 /* Begins to fill `values[count, width]`, which must last until the pull is ended; the ids are
  * copied. `moment` is as for a dense pull, and in sync mode may be a round that is still to come,
  * or have UINT64_MAX as its iteration for whatever is there now.
- * A pull sees every push that was begun before it. It needs no map yet. */
+ * A pull sees every push that was begun before it. It needs no map yet. In async mode, a pull of
+ * the very ids of a push that has yet to be flushed takes no trip of its own. */
 struct mn_row_pull;
 int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, size_t count,
                  const uint64_t *ids, float *values, struct mn_row_pull **out,

@@ -2,7 +2,7 @@
  *
  * A calling thread drives the sockets itself, under the lock, so that a push or a reply costs no
  * hop between threads. The keeper thread gets the lock only between calls, while the application
- * computes, and then sends the heartbeats. */
+ * computes, and then sends the heartbeats and keeps tensors moving. */
 #include "client/session.h"
 
 #include <inttypes.h>
@@ -44,6 +44,10 @@ void mn_session_catch_up(struct monsoon_session *session) {
     while (pump(session, 0)) continue;
 }
 
+static bool is_backed_up(const struct monsoon_session *session) {
+    return mn_task_is_backed_up(session->task) || mn_channel_is_backed_up(session->channel);
+}
+
 static void keep_alive(struct monsoon_session *session) {
     jmp_buf trap;
     if (setjmp(trap)) {
@@ -53,8 +57,11 @@ static void keep_alive(struct monsoon_session *session) {
     mn_set_memory_trap(&trap);
     while (!session->is_closing && !session->is_broken) {
         mn_session_catch_up(session);
-        int64_t at_ms = mn_now_ms() + 1 +
-                        (mn_task_is_backed_up(session->task) ? KEEPER_BUSY_MS : KEEPER_IDLE_MS);
+        /* Staying up after a backlog spares the next call the cost of waking us. */
+        session->is_keeper_idle = !session->was_backed_up && !is_backed_up(session);
+        session->was_backed_up = false;
+        int64_t at_ms =
+            mn_now_ms() + 1 + (session->is_keeper_idle ? KEEPER_IDLE_MS : KEEPER_BUSY_MS);
         struct timespec at = {at_ms / 1000, at_ms % 1000 * 1000000};
         pthread_cond_clockwait(&session->wake, &session->lock, CLOCK_MONOTONIC, &at);
     }
@@ -93,7 +100,8 @@ int mn_session_break(struct monsoon_session *session) {
 
 int mn_session_leave(struct monsoon_session *session, int code) {
     send_now(session);
-    if (mn_task_is_backed_up(session->task)) pthread_cond_signal(&session->wake);
+    session->was_backed_up |= is_backed_up(session);
+    if (session->was_backed_up && session->is_keeper_idle) pthread_cond_signal(&session->wake);
     mn_set_memory_trap(NULL);
     pthread_mutex_unlock(&session->lock);
     return code;

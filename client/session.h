@@ -40,7 +40,7 @@ struct monsoon_session {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     pthread_t keeper;
-    bool has_keeper, is_closing;
+    bool has_keeper, is_keeper_idle, was_backed_up, is_closing;
     /* Memory ran out in the middle of a change, so the task cannot be trusted even to be freed. */
     bool is_broken;
     jmp_buf trap; /* of whoever has the lock */

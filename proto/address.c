@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -30,8 +29,8 @@ struct mn_address_text mn_address_text(const struct mn_address *address) {
     return out;
 }
 
-static int look_up(const struct mn_address *address, struct sockaddr_storage *number,
-                   socklen_t *number_bytes, struct mn_error *err) {
+int mn_address_look_up(const struct mn_address *address, struct mn_socket_name *name,
+                       struct mn_error *err) {
     char port[16];
     snprintf(port, sizeof port, "%d", address->port);
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
@@ -41,24 +40,23 @@ static int look_up(const struct mn_address *address, struct sockaddr_storage *nu
     const struct addrinfo *best = found;
     for (const struct addrinfo *each = found->ai_next; each; each = each->ai_next)
         if (each->ai_family == AF_INET && best->ai_family != AF_INET) best = each;
-    memcpy(number, best->ai_addr, best->ai_addrlen);
-    *number_bytes = best->ai_addrlen;
+    memcpy(&name->storage, best->ai_addr, best->ai_addrlen);
+    name->size = best->ai_addrlen;
     freeaddrinfo(found);
     return MN_OK;
 }
 
-static int set_host(struct mn_address *address, const struct sockaddr_storage *number,
-                    socklen_t number_bytes, struct mn_error *err) {
-    int code = getnameinfo((const struct sockaddr *)number, number_bytes, address->host,
+static int set_host(struct mn_address *address, const struct mn_socket_name *name,
+                    struct mn_error *err) {
+    int code = getnameinfo((const struct sockaddr *)&name->storage, name->size, address->host,
                            sizeof address->host, NULL, 0, NI_NUMERICHOST);
     return code ? mn_fail(err, MN_EIO, "cannot print an address: %s", gai_strerror(code)) : MN_OK;
 }
 
 int mn_address_resolve(struct mn_address *address, struct mn_error *err) {
-    struct sockaddr_storage number;
-    socklen_t number_bytes;
-    MN_TRY(look_up(address, &number, &number_bytes, err));
-    return set_host(address, &number, number_bytes, err);
+    struct mn_socket_name name;
+    MN_TRY(mn_address_look_up(address, &name, err));
+    return set_host(address, &name, err);
 }
 
 bool mn_address_is_any(const struct mn_address *address) {
@@ -67,14 +65,13 @@ bool mn_address_is_any(const struct mn_address *address) {
 
 int mn_address_facing(const struct mn_address *remote, struct mn_address *local,
                       struct mn_error *err) {
-    struct sockaddr_storage far, near;
-    socklen_t far_bytes, near_bytes = sizeof near;
-    MN_TRY(look_up(remote, &far, &far_bytes, err));
-    int fd = socket(far.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool routed = fd >= 0 && connect(fd, (struct sockaddr *)&far, far_bytes) == 0 &&
-                  getsockname(fd, (struct sockaddr *)&near, &near_bytes) == 0;
-    int code = routed ? set_host(local, &near, near_bytes, err)
-                      : mn_fail_errno(err, "no route to %s", remote->host);
+    struct mn_socket_name far, near = {.size = sizeof near.storage};
+    MN_TRY(mn_address_look_up(remote, &far, err));
+    int fd = socket(far.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool routed = fd >= 0 && connect(fd, (struct sockaddr *)&far.storage, far.size) == 0 &&
+                  getsockname(fd, (struct sockaddr *)&near.storage, &near.size) == 0;
+    int code =
+        routed ? set_host(local, &near, err) : mn_fail_errno(err, "no route to %s", remote->host);
     if (fd >= 0) close(fd);
     return code;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <sys/socket.h>
 
 #include "base/error.h"
 
@@ -18,7 +19,14 @@ struct mn_address_text {
 int mn_address_parse(const char *text, struct mn_address *out, struct mn_error *err);
 struct mn_address_text mn_address_text(const struct mn_address *address);
 
-/* Replaces the host with its number, IPv4 if it has one. */
+struct mn_socket_name {
+    struct sockaddr_storage storage;
+    socklen_t size;
+};
+
+/* Both prefer IPv4. The second replaces the host with its number. */
+int mn_address_look_up(const struct mn_address *address, struct mn_socket_name *name,
+                       struct mn_error *err);
 int mn_address_resolve(struct mn_address *address, struct mn_error *err);
 
 /* Whether a resolved address means every interface. */

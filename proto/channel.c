@@ -12,7 +12,6 @@
 #include "proto/channel_parts.h"
 
 enum {
-    QUEUE_MESSAGES = 16384,
     LAST_WORDS_MS = 50,
     /* ZeroMQ never reconnects after some refusals, and a name may have moved: a link that has had
      * no answer for this long is dialled afresh. */
@@ -39,7 +38,7 @@ static struct watched open_socket(struct mn_channel *channel, int type,
     int64_t frame_bytes = MN_MAX_FRAME_BYTES;
     zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes);
     set_option(socket, ZMQ_LINGER, 0);
-    set_option(socket, ZMQ_SNDHWM, QUEUE_MESSAGES);
+    set_option(socket, ZMQ_SNDHWM, MN_UNSENT_MESSAGES);
     set_option(socket, ZMQ_IPV6, address && strchr(address->host, ':'));
     return watched;
 }
@@ -72,8 +71,9 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
     struct mn_cluster tasks =
         cluster->rights == MN_RIGHTS_MEMBER ? mn_cluster_for_tasks(cluster) : *cluster;
-    channel->shortcuts = mn_shortcuts_new((struct mn_shortcuts_config){
-        channel->id, channel->routing_mask, mn_cluster_secret_number(&tasks)});
+    channel->switchboard = mn_switchboard_new((struct mn_switchboard_config){
+        channel->id, channel->routing_mask, mn_cluster_secret_number(&tasks),
+        channel->cluster.tensor_token});
     *out = channel;
     return MN_OK;
 }
@@ -90,7 +90,8 @@ void mn_channel_free(struct mn_channel *channel) {
     if (channel->gate.socket) zmq_close(channel->gate.socket);
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
-    mn_shortcuts_free(channel->shortcuts);
+    mn_switchboard_free(channel->switchboard);
+    mn_frames_release(&channel->frames);
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
     free(channel->items);
@@ -107,6 +108,12 @@ uint64_t mn_channel_id(const struct mn_channel *channel) {
 int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, enum mn_listener role,
                       struct mn_error *err) {
     MN_TRY(mn_address_resolve(address, err));
+    const struct mn_cluster *cluster = &channel->cluster;
+    channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
+    if (!channel->is_scheduler) mn_switchboard_listen_near(channel->switchboard);
+    if (!channel->is_scheduler && *cluster->tensor_token)
+        return mn_switchboard_listen_far(channel->switchboard, address, err);
+
     /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
     channel->gate = open_socket(channel, ZMQ_REP, NULL);
     if (!channel->gate.socket || zmq_bind(channel->gate.socket, "inproc://zeromq.zap.01") != 0)
@@ -116,19 +123,13 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     set_option(channel->listener.socket, ZMQ_ROUTER_MANDATORY, 1);
     set_option(channel->listener.socket, ZMQ_ROUTER_HANDOVER, 1);
     set_option(channel->listener.socket, ZMQ_BACKLOG, MN_MAX_WORKERS);
-    const struct mn_cluster *cluster = &channel->cluster;
     struct mn_cluster tasks = mn_cluster_for_tasks(cluster);
     memcpy(channel->task_key, tasks.own.public_key, sizeof channel->task_key);
-    channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
     if (!channel->is_scheduler)
         set_option(channel->listener.socket, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
-    if (!channel->is_scheduler && *cluster->tensor_token) {
-        set_option(channel->listener.socket, ZMQ_PLAIN_SERVER, 1);
-    } else {
-        set_option(channel->listener.socket, ZMQ_CURVE_SERVER, 1);
-        set_key(channel->listener.socket, ZMQ_CURVE_SECRETKEY,
-                channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
-    }
+    set_option(channel->listener.socket, ZMQ_CURVE_SERVER, 1);
+    set_key(channel->listener.socket, ZMQ_CURVE_SECRETKEY,
+            channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
 
     char endpoint[320];
     size_t endpoint_bytes = sizeof endpoint;
@@ -137,7 +138,6 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
         zmq_getsockopt(channel->listener.socket, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
         return mn_fail_errno(err, "cannot listen on %s", mn_address_text(address).text);
     address->port = (int)strtol(strrchr(endpoint, ':') + 1, NULL, 10);
-    if (!channel->is_scheduler) mn_shortcuts_listen(channel->shortcuts);
     return MN_OK;
 }
 
@@ -146,9 +146,14 @@ void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find,
     channel->people = context;
 }
 
-/* Leaves the link without a socket if the address is of no use just now. */
-static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
+void mn_channel_close_link(struct mn_channel *channel, struct link *link) {
     if (link->watched.socket) zmq_close(link->watched.socket);
+    if (*link->far.host) mn_switchboard_hang_up_far(channel->switchboard, link->peer);
+}
+
+/* Leaves the link without a socket or a host if the address is of no use just now. */
+static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
+    mn_channel_close_link(channel, link);
     *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER,
                           .vain_dials = link->vain_dials};
     const struct mn_cluster *cluster = &channel->cluster;
@@ -156,20 +161,18 @@ static void dial(struct mn_channel *channel, struct link *link, const char *addr
     struct mn_error ignored;
     if (address_text && mn_address_parse(address_text, &address, &ignored) != MN_OK) return;
     if (mn_address_resolve(&address, &ignored) != MN_OK) return;
+    if (address_text && *cluster->tensor_token) {
+        link->far = address;
+        return;
+    }
     link->watched = open_socket(channel, ZMQ_DEALER, &address);
     if (!link->watched.socket) return;
     uint64_t routing_id = channel->id ^ channel->routing_mask;
     zmq_setsockopt(link->watched.socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
-    if (address_text && *cluster->tensor_token) {
-        zmq_setsockopt(link->watched.socket, ZMQ_PLAIN_USERNAME, "member", strlen("member"));
-        zmq_setsockopt(link->watched.socket, ZMQ_PLAIN_PASSWORD, cluster->tensor_token,
-                       strlen(cluster->tensor_token));
-    } else {
-        set_key(link->watched.socket, ZMQ_CURVE_SERVERKEY,
-                address_text ? cluster->member.public_key : cluster->scheduler.public_key);
-        set_key(link->watched.socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
-        set_key(link->watched.socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
-    }
+    set_key(link->watched.socket, ZMQ_CURVE_SERVERKEY,
+            address_text ? cluster->member.public_key : cluster->scheduler.public_key);
+    set_key(link->watched.socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
+    set_key(link->watched.socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
     char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
     zmq_connect(link->watched.socket, endpoint);
     free(endpoint);
@@ -192,8 +195,7 @@ char *mn_channel_take_complaint(struct mn_channel *channel) {
     return complaint;
 }
 
-static struct watched *socket_for(struct mn_channel *channel, const struct mn_letter *letter) {
-    if (!letter->address && letter->to != MN_SCHEDULER) return &channel->listener;
+static struct link *link_for(struct mn_channel *channel, const struct mn_letter *letter) {
     size_t i = 0;
     while (i < channel->link_count && channel->links[i].peer != letter->to) i++;
     if (i == channel->link_count) {
@@ -205,11 +207,12 @@ static struct watched *socket_for(struct mn_channel *channel, const struct mn_le
     }
     struct link *link = &channel->links[i];
     int64_t now_ms = mn_now_ms();
-    int64_t silent_since_ms = link->watched.socket ? link->unanswered_since_ms : link->dialled_ms;
+    bool is_dialled = link->watched.socket || *link->far.host;
+    int64_t silent_since_ms = is_dialled ? link->unanswered_since_ms : link->dialled_ms;
     if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, letter->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
-    return &link->watched;
+    return link;
 }
 
 static void free_payload(void *payload, void *hint) {
@@ -218,8 +221,14 @@ static void free_payload(void *payload, void *hint) {
 }
 
 static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
-    if (mn_shortcuts_send(channel->shortcuts, letter)) return;
-    struct watched *watched = socket_for(channel, letter);
+    mn_channel_keep_frames_mapped(channel, letter->payload_bytes);
+    if (mn_switchboard_send(channel->switchboard, letter)) return;
+    struct watched *watched = &channel->listener;
+    if (letter->address || letter->to == MN_SCHEDULER) {
+        struct link *link = link_for(channel, letter);
+        if (*link->far.host) mn_switchboard_send_far(channel->switchboard, &link->far, letter);
+        watched = &link->watched;
+    }
     void *socket = watched->socket;
     if (!socket) return;
     watched->is_stirred = true;
@@ -230,7 +239,6 @@ static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
             MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
         return;
     }
-    mn_channel_keep_frames_mapped(channel, letter->payload_bytes);
     int more = letter->payload_bytes ? ZMQ_SNDMORE : 0;
     if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
         return;
@@ -246,4 +254,8 @@ void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool 
     for (size_t i = 0; i < outbox->letter_count; i++) send_letter(channel, &outbox->letters[i]);
     for (size_t i = 0; log && i < outbox->log_line_count; i++) mn_log("%s", outbox->log_lines[i]);
     mn_outbox_empty(outbox);
+}
+
+bool mn_channel_is_backed_up(const struct mn_channel *channel) {
+    return mn_switchboard_is_backed_up(channel->switchboard);
 }

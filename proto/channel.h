@@ -2,7 +2,8 @@
  * under CURVE, and a listener admits only the keys of members and tasks, and the scheduler those of
  * people; but on a trusted network, links to servers are in the clear, and admitted by a token.
  *
- * Small letters between a task and a server on its host go through shortcuts.h instead.
+ * libzmq carries what is encrypted. Those links, and letters to a server on this host, go through
+ * switchboard.h instead.
  *
  * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */
@@ -33,6 +34,9 @@ void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find,
 
 /* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);
+
+/* Whether letters wait for room in a socket. They move on only during mn_channel_receive. */
+bool mn_channel_is_backed_up(const struct mn_channel *channel);
 
 /* NULL, or a line about a server that has long left our letters unanswered. Free it. The scheduler
  * may still hear that server, so nobody else would say why a job stands still. */

@@ -5,10 +5,10 @@
 #include <zmq.h>
 
 #include "proto/channel.h"
-#include "proto/shortcuts.h"
+#include "proto/switchboard.h"
 
 /* What is polled after the links. */
-enum { LISTENER, GATE, SHORTCUTS, WAKE, OTHER_ITEMS };
+enum { LISTENER, GATE, SWITCHBOARD, WAKE, OTHER_ITEMS };
 
 /* Asking a socket whether it has a message costs a system call. The answer can change only when the
  * socket is used or its descriptor is readable, so the others are not asked. */
@@ -21,6 +21,7 @@ struct watched {
 struct link {
     uint64_t peer;
     struct watched watched;
+    struct mn_address far; /* instead, for a far line; no host until it is resolved */
     int64_t dialled_ms, used_ms;
     int64_t unanswered_since_ms; /* on this socket */
     unsigned vain_dials;         /* since the last answer */
@@ -40,7 +41,7 @@ struct mn_channel {
     struct link *links;
     size_t link_count;
     struct pollfd *items;
-    struct mn_shortcuts *shortcuts;
+    struct mn_switchboard *switchboard;
     size_t turn;
     bool is_scheduler;
     uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
@@ -48,8 +49,10 @@ struct mn_channel {
     char *complaint;
     struct mn_decoder *decoder;
     zmq_msg_t payload;
+    struct mn_frames frames; /* instead, of a message from a line */
     float *aligned_payload;
     bool keeps_frames_mapped;
 };
 
+void mn_channel_close_link(struct mn_channel *channel, struct link *link);
 void mn_channel_keep_frames_mapped(struct mn_channel *channel, size_t payload_bytes);

@@ -32,7 +32,7 @@ static bool frame_is(const struct zap_frame *frame, const void *bytes, size_t si
 
 /* Answers one ZAP request (ZeroMQ RFC 27). The peer's key becomes its connection's user id. */
 static void check_credentials(struct mn_channel *channel) {
-    enum { SERIAL = 1, MECHANISM = 5, KEY = 6, PASSWORD = 7 };
+    enum { SERIAL = 1, MECHANISM = 5, KEY = 6 };
     struct zap_frame frames[ZAP_FRAMES + 1] = {0};
     for (int i = 0, more = 1; more; i = MN_MIN(i + 1, ZAP_FRAMES)) {
         frames[i].size =
@@ -40,13 +40,9 @@ static void check_credentials(struct mn_channel *channel) {
         if (frames[i].size < 0) return;
         zmq_getsockopt(channel->gate.socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
     }
-    const char *token = channel->cluster.tensor_token;
     char key[41] = "";
     if (frame_is(&frames[MECHANISM], "CURVE", 5) && frames[KEY].size == 32)
         zmq_z85_encode(key, frames[KEY].bytes, 32);
-    if (frame_is(&frames[MECHANISM], "PLAIN", 5) &&
-        frame_is(&frames[PASSWORD], token, strlen(token)))
-        memcpy(key, channel->task_key, sizeof key);
     bool admitted = identify(channel, key, &(struct mn_event){0});
     zmq_send(channel->gate.socket, "1.0", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate.socket, frames[SERIAL].bytes,
@@ -61,7 +57,7 @@ static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
     for (size_t i = channel->link_count; i-- > 0;) {
         struct link *link = &channel->links[i];
         if (link->used_ms > now_ms - UNUSED_MS) continue;
-        if (link->watched.socket) zmq_close(link->watched.socket);
+        mn_channel_close_link(channel, link);
         *link = channel->links[--channel->link_count];
     }
 }
@@ -77,6 +73,24 @@ static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
     event->payload = data;
 }
 
+static int decode(struct mn_channel *channel, const struct mn_frames *frames,
+                  struct mn_event *event, struct mn_error *err) {
+    const Mn__Envelope *message;
+    if (frames->count > 2) return mn_fail(err, MN_EINVAL, "a message with too many frames");
+    MN_TRY(mn_decode(channel->decoder, frames->header, frames->header_bytes, &message, err));
+    event->message = message;
+    return MN_OK;
+}
+
+static void refuse(struct mn_channel *channel, uint64_t caller, const struct mn_frames *frames,
+                   const char *reason) {
+    if (mn_header_is_refusal(frames->header, frames->header_bytes)) return;
+    struct mn_outbox outbox = {0};
+    mn_outbox_refuse(&outbox, caller, reason);
+    mn_channel_send(channel, &outbox, false);
+    mn_outbox_release(&outbox);
+}
+
 /* Reads all frames of one message: [sender's id, on the listener,] header [, payload]. */
 static void read_message(struct mn_channel *channel, void *socket, struct mn_event *event) {
     bool listening = socket == channel->listener.socket;
@@ -85,7 +99,7 @@ static void read_message(struct mn_channel *channel, void *socket, struct mn_eve
     if (listening) event->from ^= channel->routing_mask;
     zmq_msg_t header;
     zmq_msg_init(&header);
-    int extra_frames = 0;
+    size_t extra_frames = 0;
     bool read = id_bytes >= 0 && zmq_msg_recv(&header, socket, ZMQ_DONTWAIT) >= 0;
     for (bool more = read && zmq_msg_more(&header); more; extra_frames++)
         more = zmq_msg_recv(&channel->payload, socket, ZMQ_DONTWAIT) >= 0 &&
@@ -94,21 +108,13 @@ static void read_message(struct mn_channel *channel, void *socket, struct mn_eve
     /* A caller cannot speak as the scheduler, or be answered under an id of another size. */
     if (read && id_bytes == sizeof event->from && !(listening && event->from == MN_SCHEDULER)) {
         struct mn_error err;
-        const uint8_t *bytes = zmq_msg_data(&header);
-        size_t size = zmq_msg_size(&header);
+        struct mn_frames frames = {zmq_msg_data(&header), .header_bytes = zmq_msg_size(&header),
+                                   .count = 1 + extra_frames};
         int code = listening && !identify(channel, zmq_msg_gets(&header, "User-Id"), event)
                        ? mn_fail(&err, MN_EINVAL, "this credential has been revoked")
-                   : extra_frames > 1
-                       ? mn_fail(&err, MN_EINVAL, "a message with too many frames")
-                       : mn_decode(channel->decoder, bytes, size, &event->message, &err);
-        if (code != MN_OK) event->message = NULL;
+                       : decode(channel, &frames, event, &err);
         if (code == MN_OK && extra_frames) expose_payload(channel, event);
-        if (code != MN_OK && listening && !mn_header_is_refusal(bytes, size)) {
-            struct mn_outbox outbox = {0};
-            mn_outbox_refuse(&outbox, event->from, err.text);
-            mn_channel_send(channel, &outbox, false);
-            mn_outbox_release(&outbox);
-        }
+        if (code != MN_OK && listening) refuse(channel, event->from, &frames, err.text);
     }
     zmq_msg_close(&header);
 }
@@ -118,19 +124,24 @@ static void note_answer(struct link *link) {
     link->vain_dials = 0;
 }
 
-/* Both ends have met the usual way first, so a header that cannot be read is simply dropped. */
-static bool read_shortcut(struct mn_channel *channel, struct mn_event *event) {
-    struct mn_near_header header;
-    struct mn_error ignored;
-    if (!mn_shortcuts_receive(channel->shortcuts, &header)) return false;
-    event->from = header.from;
+static bool read_line(struct mn_channel *channel, struct mn_event *event) {
+    struct mn_arrival arrival;
+    if (!mn_switchboard_receive(channel->switchboard, &arrival)) return false;
+    channel->frames = arrival.frames;
+    event->from = arrival.from;
     event->rights = MN_RIGHTS_TASK;
-    if (mn_decode(channel->decoder, header.bytes, header.size, &event->message, &ignored) != MN_OK)
-        event->message = NULL;
-    for (struct link *link = channel->links; link < channel->links + channel->link_count; link++) {
-        if (link->peer != header.from) continue;
-        note_answer(link);
-        link->used_ms = event->now_ms;
+    struct mn_error err;
+    if (decode(channel, &arrival.frames, event, &err) == MN_OK) {
+        event->payload = arrival.frames.payload;
+        event->payload_bytes = arrival.frames.payload_bytes;
+        mn_channel_keep_frames_mapped(channel, event->payload_bytes);
+    } else if (arrival.is_from_caller) {
+        refuse(channel, arrival.from, &arrival.frames, err.text);
+    }
+    for (size_t i = 0; i < channel->link_count && !arrival.is_from_caller; i++) {
+        if (channel->links[i].peer != arrival.from) continue;
+        note_answer(&channel->links[i]);
+        channel->links[i].used_ms = event->now_ms;
     }
     return true;
 }
@@ -152,11 +163,11 @@ static bool has_message(struct watched *watched) {
 /* Returns false at the deadline, and on a signal. */
 static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_fd) {
     struct pollfd *items = channel->items, *others = items + channel->link_count;
-    size_t sockets = channel->link_count + SHORTCUTS;
-    others[SHORTCUTS] = (struct pollfd){mn_shortcuts_fd(channel->shortcuts), POLLIN, 0};
+    size_t sockets = channel->link_count + SWITCHBOARD;
+    others[SWITCHBOARD] = (struct pollfd){mn_switchboard_fd(channel->switchboard), POLLIN, 0};
     others[WAKE] = (struct pollfd){wake_fd, POLLIN, 0};
     for (;;) {
-        bool is_ready = false;
+        bool is_ready = mn_switchboard_is_stirred(channel->switchboard);
         for (size_t i = 0; i < sockets; i++) {
             struct watched *watched = watched_at(channel, i);
             is_ready = is_ready || has_message(watched);
@@ -171,7 +182,7 @@ static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_
             watched->is_stirred |= items[i].revents != 0;
             is_ready = is_ready || has_message(watched);
         }
-        if (is_ready || others[SHORTCUTS].revents || others[WAKE].revents) return true;
+        if (is_ready || others[SWITCHBOARD].revents || others[WAKE].revents) return true;
         if (wait_ms == 0) return false;
     }
 }
@@ -195,21 +206,24 @@ static bool read_socket(struct mn_channel *channel, struct mn_event *event) {
 bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
                         struct mn_event *event) {
     *event = (struct mn_event){.now_ms = mn_now_ms()};
+    mn_frames_release(&channel->frames);
     if (channel->unreachable_count > 0) {
         event->from = channel->unreachable[--channel->unreachable_count];
         event->is_unreachable = true;
         return false;
     }
-    if (read_shortcut(channel, event)) return false;
+    if (read_line(channel, event)) return false;
     close_unused_links(channel, event->now_ms);
+    mn_switchboard_tidy(channel->switchboard, event->now_ms);
     bool is_any_ready = await_any(channel, deadline_ms, wake_fd);
     event->now_ms = mn_now_ms();
     if (!is_any_ready) return false;
 
     const struct pollfd *others = channel->items + channel->link_count;
     bool is_woken = others[WAKE].revents != 0;
-    if (others[SHORTCUTS].revents) mn_shortcuts_survey(channel->shortcuts);
+    if (others[SWITCHBOARD].revents || mn_switchboard_is_stirred(channel->switchboard))
+        mn_switchboard_survey(channel->switchboard);
     if (has_message(&channel->gate)) check_credentials(channel);
-    if (!read_socket(channel, event)) read_shortcut(channel, event);
+    if (!read_socket(channel, event)) read_line(channel, event);
     return is_woken;
 }

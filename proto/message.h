@@ -24,6 +24,7 @@ enum {
     MN_HEARTBEAT_MS = 500,
     MN_PLACES = 3, /* for each chunk in a shard map: two replicas, and one on the move */
     MN_IN_FLIGHT_BYTES = 4 * MN_BATCH_BYTES, /* of payloads, from one sender to one server */
+    MN_UNSENT_MESSAGES = 16384,              /* to one peer; any more are dropped */
     MN_QUEUED_MESSAGES = 4, /* that a server reads ahead from one peer; TCP holds back the rest */
 };
 
@@ -70,7 +71,7 @@ struct mn_letter {
     void *payload;
     size_t payload_bytes;
     bool is_lent; /* the payload is not the letter's; see `takes_loans` */
-    bool is_near; /* to a server that shares memory with us */
+    bool is_near; /* to a server that may be on this host */
 };
 
 /* Starts zeroed. The shell empties it after each step. */

@@ -52,7 +52,7 @@ struct mn_forwarder {
     struct waiting_reply *replies;
     size_t reply_count;
     uint64_t latest_serial, latest_fill_serial;
-    bool is_active, is_paused;
+    bool is_active, is_paused, may_be_near;
     size_t filled_below; /* over chunks times followers */
 };
 
@@ -145,6 +145,7 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
 
 void mn_forwarder_assign(struct mn_forwarder *forwarder, const Mn__ShardMap *map, uint32_t chunk,
                          struct mn_chunk *led, struct mn_row_chunk *led_rows) {
+    forwarder->may_be_near = map->allow_shared_memory;
     const struct led_chunk before = forwarder->chunks[chunk];
     struct led_chunk *after = &forwarder->chunks[chunk];
     *after = (struct led_chunk){.chunk = led, .rows = led_rows};
@@ -338,7 +339,8 @@ static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
         memcpy(payload + at, entries[i].payload, changes[i]->payload_bytes);
     link->sent_bytes += bytes;
     mn_outbox_send_to_server(outbox, &link->server, MN_ENVELOPE(FORWARD, forward, &forward),
-                             payload, bytes);
+                             payload, bytes)
+        ->is_near = forwarder->may_be_near;
 }
 
 static void release_replies(struct mn_forwarder *forwarder, struct mn_outbox *outbox) {

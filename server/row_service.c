@@ -68,13 +68,17 @@ static int check_push(const struct call *call, size_t payload_bytes, size_t *tot
         if (push->chunks[i - 1] >= push->chunks[i])
             return mn_fail(err, MN_EINVAL, "a push of rows whose chunks are not in rising order");
     if (push->step) MN_TRY(mn_shard_check_step(call->shard, push->ticket, push->step, err));
+    if (push->returns_rows && !push->step)
+        return mn_fail(err, MN_EINVAL, "a store returns no rows");
     bool is_shared = call->transfer->is_shared, fits = true;
     *total_bytes = 0;
     for (size_t i = 0; i < push->n_sizes && fits; i++) {
         fits = push->sizes[i] <= (is_shared ? MN_SHARED_PUSH_BYTES : UINT64_C(1) << 48) &&
                push->sizes[i] % sizeof(float) == 0;
+        fits &= !push->returns_rows || push->sizes[i] <= MN_BATCH_BYTES;
         *total_bytes += is_shared ? 0 : push->sizes[i];
     }
+    fits &= !push->returns_rows || *total_bytes <= MN_BATCH_BYTES;
     if (!fits || push->sent_bytes > *total_bytes ||
         payload_bytes != MN_MIN(*total_bytes - push->sent_bytes, MN_BATCH_BYTES))
         return mn_fail(err, MN_EINVAL, "a push of rows whose sizes do not fit its payload");
@@ -113,6 +117,7 @@ static void answer(struct call *call, struct mn_outbox *outbox) {
         mn_outbox_send(outbox, call->rank->peer, MN_ENVELOPE(ROW_REPLY, row_reply, &call->reply));
     letter->payload = call->frame.payload;
     letter->payload_bytes = call->frame.payload_bytes;
+    call->frame.payload = NULL;
 }
 
 enum readiness { READY, PENDING, OBSOLETE };
@@ -191,6 +196,21 @@ static void wake_waiters(struct mn_shard *shard, uint64_t slices, struct mn_outb
         }
 }
 
+static void make_room_for_returns(struct call *call, struct mn_row_parcel *parcels) {
+    size_t count = call->transfer->push->n_chunks, starts[MN_ROW_CHUNKS + 1] = {0};
+    bool is_shared = call->transfer->is_shared;
+    for (size_t i = 0; i < count && !is_shared; i++)
+        starts[i + 1] =
+            starts[i] + mn_payload_values(parcels[i].push.payload, parcels[i].push.bytes);
+    call->frame.payload_bytes = starts[count] * sizeof(float);
+    if (!is_shared) call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
+    for (size_t i = 0; i < count; i++)
+        parcels[i].returned =
+            is_shared ? mn_shared_return(call->rank->row_window,
+                                         parcels[i].chunk - call->shard->layout->dense_chunk_count)
+                      : (float *)call->frame.payload + starts[i];
+}
+
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
     struct mn_shard *shard = call->shard;
     const Mn__RowPush *message = call->transfer->push;
@@ -207,6 +227,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         parcels[i] = (struct mn_row_parcel){chunk, push, .reply = {MN_MESSAGE(chunk_reply)}};
         progress[i] = mn_row_chunk_progress(shard->chunks[chunk].rows);
     }
+    if (message->returns_rows) make_room_for_returns(call, parcels);
     MN_TRY(
         mn_shard_deliver_rows(&(struct mn_row_delivery){shard, message->n_chunks, parcels}, err));
     bool has_advanced = false;
@@ -287,5 +308,6 @@ int mn_shard_transfer_rows(struct mn_shard *shard, const struct mn_event *event,
     size_t first_reply = outbox->letter_count;
     int code = serve(&call, event->payload_bytes, total_bytes, outbox, err);
     mn_forwarder_hold(shard->forwarder, outbox, first_reply);
+    free(call.frame.payload); /* if there was no answer */
     return code;
 }

@@ -68,6 +68,7 @@ struct mn_row_delivery {
         uint32_t chunk;
         struct mn_row_push push;
         Mn__ChunkReply reply;
+        float *returned; /* NULL, or room for the rows that the push names */
         /* These start zeroed, and last only for the call. */
         char *failure;
         void *journal;

@@ -254,6 +254,68 @@ static void test_only_distinct_rows_travel_in_one_message_a_server(void **state)
     close_rig(rig);
 }
 
+/* Pushes random rows of both tables, and then asks for the same ones. */
+static void push_and_read_back(struct rig *rig, uint64_t ticket, size_t count,
+                               struct reading readings[TABLES]) {
+    uint64_t *ids[TABLES];
+    for (uint32_t table = 0; table < TABLES; table++) {
+        size_t width = widths[table];
+        struct reading *reading = &readings[table];
+        *reading = (struct reading){0, count, table, mn_alloc(count, sizeof(size_t)),
+                                    .values = mn_alloc(count * width, sizeof(float))};
+        ids[table] = mn_alloc(count, sizeof **ids);
+        for (size_t i = 0; i < count; i++) {
+            size_t number = reading->numbers[i] = draw(rig, IDS), start = draw(rig, 100);
+            ids[table][i] = id_of(number);
+            for (size_t j = 0; j < width; j++)
+                rig->expected[table][number * width + j] -= reading->values[i * width + j] =
+                    (float)(start + j);
+        }
+        assert_ok(mn_rows_add(rig->tasks[0], table, count, ids[table], reading->values, &rig->err),
+                  &rig->err);
+    }
+    mn_rows_push(rig->tasks[0], 1, ticket, plain_step());
+    for (uint32_t table = 0; table < TABLES; table++) {
+        assert_ok(mn_rows_pull(rig->tasks[0], &(Mn__Pull){MN_MESSAGE(pull)}, table, count,
+                               ids[table], readings[table].values, &readings[table].pull,
+                               &rig->err),
+                  &rig->err);
+        free(ids[table]);
+    }
+}
+
+static void test_the_rows_of_a_push_come_back_with_its_reply(void **state) {
+    (void)state;
+    for (int is_shared = 0; is_shared < 2; is_shared++) {
+        struct rig *rig = open_rig(1, false, is_shared, 0);
+        struct reading readings[TABLES];
+        push_and_read_back(rig, 0, 200, readings);
+        for (size_t i = 0; i < TABLES; i++) check_reading(rig, readings[i]);
+        size_t attachments = is_shared ? TASKS * SERVERS : 0;
+        assert_int_equal(rig->letter_count, 2 * (attachments + SERVERS));
+        close_rig(rig);
+    }
+}
+
+static void test_rows_come_back_through_faults_though_other_pulls_end(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < 6; seed++) {
+        struct rig *rig = open_rig(seed, false, seed % 2, 10);
+        for (uint64_t ticket = 0; ticket < 8; ticket++) {
+            struct reading readings[TABLES];
+            push_and_read_back(rig, ticket, draw(rig, 3) * draw(rig, 500), readings);
+            for (size_t ticks = draw(rig, 20); ticks > 0; ticks--) assert_ok(tick(rig), &rig->err);
+            size_t dropped = draw(rig, (uint64_t)2 * TABLES);
+            if (dropped < TABLES) end_reading(rig, readings[dropped]);
+            if (draw(rig, 3) == 0) adopt(rig);
+            for (size_t i = 0; i < TABLES; i++)
+                if (i != dropped) check_reading(rig, readings[i]);
+            AWAIT(rig, mn_rows_is_acknowledged(rig->tasks[0]));
+        }
+        close_rig(rig);
+    }
+}
+
 /* 1,200 wide rows outgrow both a frame and a chunk's place in shared memory. */
 static void test_a_large_push_to_one_chunk_goes_in_frames(void **state) {
     (void)state;
@@ -385,6 +447,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_pulls_see_earlier_pushes_through_faults_and_new_maps),
         cmocka_unit_test(test_only_distinct_rows_travel_in_one_message_a_server),
+        cmocka_unit_test(test_the_rows_of_a_push_come_back_with_its_reply),
+        cmocka_unit_test(test_rows_come_back_through_faults_though_other_pulls_end),
         cmocka_unit_test(test_a_large_push_to_one_chunk_goes_in_frames),
         cmocka_unit_test(test_pulls_for_the_next_round_wait_and_do_not_block_this_one),
         cmocka_unit_test(test_a_new_term_voids_pulls_and_pushes),

@@ -1,0 +1,56 @@
+/* A process's lines (see line.h): those to and from servers that need no encryption, and so are
+ * spared libzmq's I/O thread, with four hand-overs for each round trip.
+ *
+ * A near line is a Unix socket with no name in any file system. Each end checks that the other runs
+ * as the same user, and the caller proves that it is of the cluster. A far line is TCP on a trusted
+ * network, admitted by the token. A line that breaks loses its letters. */
+#pragma once
+
+#include "proto/address.h"
+#include "proto/line.h"
+
+struct mn_switchboard;
+
+/* A caller gets the id that it has with libzmq, where both ends apply their `routing_mask`.
+ * `secret` is known to all members and tasks of the cluster. */
+struct mn_switchboard_config {
+    uint64_t id, routing_mask, secret;
+    const char *token; /* outlives the switchboard */
+};
+struct mn_switchboard *mn_switchboard_new(struct mn_switchboard_config config);
+void mn_switchboard_free(struct mn_switchboard *board);
+
+/* For a server. If the system refuses the first, there are just no near lines. The second fills in
+ * the port that was taken. */
+void mn_switchboard_listen_near(struct mn_switchboard *board);
+int mn_switchboard_listen_far(struct mn_switchboard *board, struct mn_address *address,
+                              struct mn_error *err);
+
+/* Takes an answer to a caller that has a line, or a letter to a server that has a near line. One
+ * that `is_near` makes that line if it can. Returns whether the letter was taken. */
+bool mn_switchboard_send(struct mn_switchboard *board, struct mn_letter *letter);
+
+/* Calls the server at a resolved address, unless it has a far line. */
+void mn_switchboard_send_far(struct mn_switchboard *board, const struct mn_address *address,
+                             struct mn_letter *letter);
+void mn_switchboard_hang_up_far(struct mn_switchboard *board, uint64_t server);
+
+/* Whether letters wait for room. Only a survey moves them on. */
+bool mn_switchboard_is_backed_up(const struct mn_switchboard *board);
+
+/* Survey when the descriptor (which may be -1) is readable, and at once while it is stirred. */
+int mn_switchboard_fd(const struct mn_switchboard *board);
+bool mn_switchboard_is_stirred(const struct mn_switchboard *board);
+void mn_switchboard_survey(struct mn_switchboard *board);
+
+/* Call it now and then: it drops callers that have not been admitted in time. */
+void mn_switchboard_tidy(struct mn_switchboard *board, int64_t now_ms);
+
+struct mn_arrival {
+    uint64_t from;
+    bool is_from_caller;
+    struct mn_frames frames; /* the receiver's */
+};
+
+/* Gives one message at most from each line that the survey found ready, and then returns false. */
+bool mn_switchboard_receive(struct mn_switchboard *board, struct mn_arrival *arrival);

@@ -1,0 +1,264 @@
+/* Lines between a task and a server, through Unix sockets and TCP on loopback. */
+#include <poll.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "proto/switchboard.h"
+#include "proto/zmtp.h"
+#include "support/unit.h"
+
+enum { TASK = 0x1280, TASK_MASK = 0x5500, SERVER_MASK = 0x770000, SECRET = 42 };
+enum { HEARD_AS = TASK ^ TASK_MASK ^ SERVER_MASK, PATIENCE_MS = 60000 };
+
+struct pair {
+    struct mn_switchboard *server, *task;
+    struct mn_address address;
+    bool is_near;
+};
+
+static uint64_t server_id(void) {
+    return (uint64_t)getpid() << 8;
+}
+
+static struct mn_switchboard *new_task(uint64_t id, uint64_t secret, const char *token) {
+    return mn_switchboard_new((struct mn_switchboard_config){id, TASK_MASK, secret, token});
+}
+
+static struct pair open_pair(bool is_near) {
+    struct pair pair = {mn_switchboard_new((struct mn_switchboard_config){server_id(), SERVER_MASK,
+                                                                          SECRET, "token"}),
+                        new_task(TASK, SECRET, "token"),
+                        {"127.0.0.1", 0},
+                        is_near};
+    struct mn_error err;
+    mn_switchboard_listen_near(pair.server);
+    assert_int_equal(mn_switchboard_listen_far(pair.server, &pair.address, &err), MN_OK);
+    return pair;
+}
+
+static void close_pair(struct pair pair) {
+    mn_switchboard_free(pair.task);
+    mn_switchboard_free(pair.server);
+}
+
+static struct mn_letter letter_to(uint64_t peer, size_t header_bytes, size_t payload_bytes) {
+    struct mn_letter letter = {peer,
+                               NULL,
+                               mn_alloc(header_bytes, 1),
+                               header_bytes,
+                               mn_alloc(payload_bytes, 1),
+                               .payload_bytes = payload_bytes};
+    for (size_t i = 0; i < header_bytes; i++) letter.header[i] = (uint8_t)(i % 251);
+    for (size_t i = 0; i < payload_bytes; i++) ((uint8_t *)letter.payload)[i] = (uint8_t)(i % 241);
+    return letter;
+}
+
+/* Returns whether the letter was taken. */
+static bool ask(struct pair pair, size_t header_bytes, size_t payload_bytes) {
+    struct mn_letter letter = letter_to(server_id(), header_bytes, payload_bytes);
+    letter.address = mn_alloc(1, 1);
+    letter.is_near = pair.is_near;
+    bool is_taken = mn_switchboard_send(pair.task, &letter);
+    if (!pair.is_near) mn_switchboard_send_far(pair.task, &pair.address, &letter);
+    mn_letter_release(&letter);
+    return is_taken || !pair.is_near;
+}
+
+static bool answer(struct pair pair, size_t header_bytes, size_t payload_bytes) {
+    struct mn_letter letter = letter_to(HEARD_AS, header_bytes, payload_bytes);
+    bool is_taken = mn_switchboard_send(pair.server, &letter);
+    mn_letter_release(&letter);
+    return is_taken;
+}
+
+static void await_either(struct pair pair) {
+    struct pollfd items[] = {{mn_switchboard_fd(pair.server), POLLIN, 0},
+                             {mn_switchboard_fd(pair.task), POLLIN, 0}};
+    if (!mn_switchboard_is_stirred(pair.server) && !mn_switchboard_is_stirred(pair.task))
+        assert_true(poll(items, 2, PATIENCE_MS) > 0);
+    mn_switchboard_survey(pair.server);
+    mn_switchboard_survey(pair.task);
+}
+
+static void expect(struct pair pair, const struct mn_switchboard *receiver, size_t header_bytes,
+                   size_t payload_bytes) {
+    bool is_server = receiver == pair.server;
+    struct mn_arrival arrival;
+    while (!mn_switchboard_receive(is_server ? pair.server : pair.task, &arrival)) {
+        assert_false(mn_switchboard_receive(is_server ? pair.task : pair.server, &arrival));
+        await_either(pair);
+    }
+    struct mn_letter sent = letter_to(0, header_bytes, payload_bytes);
+    assert_int_equal(arrival.from, is_server ? HEARD_AS : server_id());
+    assert_int_equal(arrival.is_from_caller, is_server);
+    assert_int_equal(arrival.frames.header_bytes, header_bytes);
+    assert_int_equal(arrival.frames.payload_bytes, payload_bytes);
+    assert_int_equal(memcmp(arrival.frames.header, sent.header, header_bytes), 0);
+    assert_true(!payload_bytes || memcmp(arrival.frames.payload, sent.payload, payload_bytes) == 0);
+    mn_frames_release(&arrival.frames);
+    mn_letter_release(&sent);
+}
+
+/* Around the edges of a short frame and of a read, and more than the sockets hold. */
+static void test_letters_of_any_size_arrive_whole_and_in_order(void **state) {
+    (void)state;
+    const size_t sizes[] = {0, 1, 255, 256, 4080, 4096, 70001, MN_MAX_FRAME_BYTES, 3};
+    enum { COUNT = MN_COUNT(sizes) };
+    for (int is_near = 0; is_near < 2; is_near++) {
+        struct pair pair = open_pair(is_near);
+        for (size_t i = 0; i < COUNT; i++) assert_true(ask(pair, sizes[i], sizes[COUNT - 1 - i]));
+        assert_true(mn_switchboard_is_backed_up(pair.task));
+        for (size_t i = 0; i < COUNT; i++)
+            expect(pair, pair.server, sizes[i], sizes[COUNT - 1 - i]);
+        assert_false(mn_switchboard_is_backed_up(pair.task));
+        for (size_t i = 0; i < COUNT; i++) assert_true(answer(pair, 9, sizes[i]));
+        for (size_t i = 0; i < COUNT; i++) expect(pair, pair.task, 9, sizes[i]);
+        close_pair(pair);
+    }
+}
+
+static int connect_to(const struct mn_address *address) {
+    struct mn_socket_name name;
+    struct mn_error err;
+    assert_int_equal(mn_address_look_up(address, &name, &err), MN_OK);
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    assert_int_equal(connect(fd, (struct sockaddr *)&name.storage, name.size), 0);
+    return fd;
+}
+
+static void test_a_handshake_and_a_message_may_come_a_byte_at_a_time(void **state) {
+    (void)state;
+    int fds[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+    struct mn_line *line = mn_line_answer(fds[0], "token");
+    struct mn_zmtp_speech speech = mn_zmtp_call("token", 77);
+    size_t opens_at = speech.size - 1;
+    const uint8_t message[] = {1, 1, 'h', 2, 0, 0, 0, 0, 0, 0, 0, 2, 'p', 'q'};
+    memcpy(speech.bytes + speech.size, message, sizeof message);
+    speech.size += sizeof message;
+    struct mn_frames frames = {0};
+    for (size_t i = 0; i < speech.size; i++) {
+        assert_int_equal(write(fds[1], speech.bytes + i, 1), 1);
+        assert_int_equal(mn_line_read(line, &frames), i == opens_at          ? MN_LINE_OPENED
+                                                      : i + 1 == speech.size ? MN_LINE_MESSAGE
+                                                                             : MN_LINE_QUIET);
+    }
+    assert_int_equal(mn_line_caller(line), 77);
+    assert_memory_equal(frames.payload, "pq", 2);
+    mn_frames_release(&frames);
+    mn_line_free(line);
+    close(fds[1]);
+}
+
+/* Serves until the server has hung up, and fails if it takes a message. */
+static void expect_hang_up(struct pair pair, int fd) {
+    for (ssize_t size = 1; size != 0;) {
+        struct pollfd items[] = {{mn_switchboard_fd(pair.server), POLLIN, 0}, {fd, POLLIN, 0}};
+        assert_true(poll(items, 2, PATIENCE_MS) > 0);
+        mn_switchboard_survey(pair.server);
+        assert_false(mn_switchboard_receive(pair.server, &(struct mn_arrival){0}));
+        if (items[1].revents) size = read(fd, (char[256]){0}, 256) > 0;
+    }
+    close(fd);
+}
+
+static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
+    (void)state;
+    struct pair pair = open_pair(false);
+    struct mn_zmtp_speech early = mn_zmtp_greeting(), boastful = early;
+    boastful.size += mn_zmtp_write_head((struct mn_zmtp_head){1 << 20, .is_command = true},
+                                        boastful.bytes + boastful.size);
+    const struct mn_zmtp_speech speeches[] = {
+        mn_zmtp_call("toke", TASK),
+        mn_zmtp_call("tokens", TASK),
+        mn_zmtp_call("", TASK),
+        mn_zmtp_call("token", MN_SCHEDULER ^ SERVER_MASK),
+        early,
+        boastful,
+        {"GET / HTTP/1.1", MN_ZMTP_GREETING_BYTES},
+    };
+    for (size_t i = 0; i < MN_COUNT(speeches); i++) {
+        struct mn_zmtp_speech speech = speeches[i];
+        memcpy(speech.bytes + speech.size, (uint8_t[]){0, 1, 'h'}, 3);
+        int fd = connect_to(&pair.address);
+        assert_int_equal(write(fd, speech.bytes, speech.size + 3), speech.size + 3);
+        expect_hang_up(pair, fd);
+    }
+    int silent = connect_to(&pair.address);
+    await_either(pair);
+    mn_switchboard_tidy(pair.server, mn_now_ms() + PATIENCE_MS);
+    expect_hang_up(pair, silent);
+    close_pair(pair);
+}
+
+static void test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while(void **state) {
+    (void)state;
+    struct pair pair = open_pair(true);
+    mn_switchboard_free(pair.task);
+    pair.task = new_task(TASK, SECRET + 1, "token");
+    while (ask(pair, 3, 0)) {
+        mn_switchboard_survey(pair.server); /* on one host a send is there at once */
+        assert_false(mn_switchboard_receive(pair.server, &(struct mn_arrival){0}));
+    }
+    mn_switchboard_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
+    assert_true(ask(pair, 3, 0));
+    close_pair(pair);
+}
+
+static void test_answers_go_to_a_callers_newest_line(void **state) {
+    (void)state;
+    struct pair pair = open_pair(false);
+    assert_false(answer(pair, 1, 0));
+    ask(pair, 1, 0);
+    expect(pair, pair.server, 1, 0);
+    struct mn_switchboard *vanished = pair.task;
+    pair.task = new_task(TASK, SECRET, "token");
+    ask(pair, 2, 0);
+    expect(pair, pair.server, 2, 0);
+    assert_true(answer(pair, 3, 4));
+    expect(pair, pair.task, 3, 4);
+
+    mn_switchboard_hang_up_far(pair.task, server_id());
+    ask(pair, 5, 0);
+    expect(pair, pair.server, 5, 0);
+    mn_switchboard_free(vanished);
+    close_pair(pair);
+}
+
+static void test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers(void **state) {
+    (void)state;
+    struct pair early = open_pair(true), late = early;
+    late.task = new_task(TASK, SECRET, "token");
+    assert_true(ask(early, 1, 0));
+    expect(early, early.server, 1, 0);
+
+    assert_true(ask(late, 2, 0));
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}), 0);
+    mn_switchboard_survey(early.server);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_int_equal(poll(&(struct pollfd){mn_switchboard_fd(early.server), POLLIN, 0}, 1, 0), 0);
+    assert_true(answer(early, 3, 0));
+    expect(early, early.task, 3, 0);
+
+    mn_switchboard_tidy(late.server, mn_now_ms());
+    expect(late, late.server, 2, 0);
+    mn_switchboard_free(late.task);
+    close_pair(early);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_letters_of_any_size_arrive_whole_and_in_order),
+        cmocka_unit_test(test_a_handshake_and_a_message_may_come_a_byte_at_a_time),
+        cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
+        cmocka_unit_test(test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while),
+        cmocka_unit_test(test_answers_go_to_a_callers_newest_line),
+        cmocka_unit_test(test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
