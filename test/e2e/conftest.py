@@ -1,9 +1,16 @@
 """Fixtures for tests that run the monsoon program as a user does."""
 
+import signal
+
 import pytest
 from cluster import Cluster
 from harness import Monsoon
 from training import Job
+
+
+def pytest_configure():
+    """Tests send Ctrl-C, which children would ignore if a shell had put us in the background."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

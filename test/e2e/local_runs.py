@@ -1,7 +1,6 @@
 """Programs that start a cluster of their own, and the processes and files that they make."""
 
 import os
-import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -26,7 +25,6 @@ class Run:
                 env=environment | (env or {}),
                 stdout=out,
                 stderr=err,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **{"stdin": subprocess.DEVNULL} | options,
             )
 

@@ -130,8 +130,11 @@ def test_a_killed_worker_changes_nothing(trained):
 def test_no_worker_outlives_the_command(trained, number):
     process, workers = start(trained, "--output=f", "--iterations=1000000000")
     with process:
-        wait_until(lambda: any(trained.folder.glob("f/*score*")), "the first rows")
-        process.send_signal(number)
-        process.communicate(timeout=120)
+        try:
+            wait_until(lambda: any(trained.folder.glob("f/*score*")), "the first rows")
+            process.send_signal(number)
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
     wait_until(lambda: not any(map(is_alive, workers)), "the workers to end")
     assert number == signal.SIGKILL or not files(trained.folder / "f")
