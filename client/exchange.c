@@ -173,34 +173,37 @@ void mn_offer_window(const struct mn_exchange_config *config, const struct mn_wi
 }
 
 /* The values that go with a chunk in the payload frame. */
-static size_t outgoing(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
-                       uint32_t index, const void **values) {
+static struct iovec outgoing(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
+                             uint32_t index) {
     const struct mn_layout *layout = exchange->config.layout;
-    if (transfer->has_store_plane) {
-        *values = exchange->values + mn_layout_chunk_offset(layout, index);
-        return mn_layout_chunk_values(layout, index) * sizeof(float);
-    }
-    *values = (char *)exchange->config.window->gradients + mn_layout_encoded_offset(layout, index);
+    if (transfer->has_store_plane)
+        return (struct iovec){exchange->values + mn_layout_chunk_offset(layout, index),
+                              mn_layout_chunk_values(layout, index) * sizeof(float)};
     bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
-    return is_inline ? mn_layout_push_bytes(layout, index) : 0;
+    return (struct iovec){(char *)exchange->config.window->gradients +
+                              mn_layout_encoded_offset(layout, index),
+                          is_inline ? mn_layout_push_bytes(layout, index) : 0};
 }
 
 /* Neighbouring chunks are sent from where they lie. They stay unchanged until their latest request
  * is answered, and by then the server would ignore any earlier one. */
 static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
-                           bool may_lend, struct mn_letter *letter) {
-    const void *values[MN_BATCH_CHUNKS];
-    size_t sizes[MN_BATCH_CHUNKS];
-    for (size_t i = 0; i < transfer->n_chunks; i++) {
-        sizes[i] = outgoing(exchange, transfer, transfer->chunks[i], &values[i]);
-        may_lend &= values[i] == (const char *)values[0] + letter->payload_bytes;
-        letter->payload_bytes += sizes[i];
+                           struct mn_letter *letter, struct mn_outbox *outbox) {
+    struct iovec spans[MN_BATCH_CHUNKS];
+    size_t bytes = 0;
+    /* The optimizer's state, which a store may carry, is freed soon after. */
+    bool may_lend = outbox->takes_loans && exchange->is_push;
+    for (size_t i = 0; i < transfer->n_chunks; bytes += spans[i++].iov_len) {
+        spans[i] = outgoing(exchange, transfer, transfer->chunks[i]);
+        may_lend &= spans[i].iov_base == (char *)spans[0].iov_base + bytes;
     }
-    if (letter->payload_bytes == 0) return;
-    letter->is_lent = may_lend;
-    letter->payload = may_lend ? (void *)values[0] : mn_resize(NULL, letter->payload_bytes, 1);
-    for (size_t i = 0, at = 0; !may_lend && i < transfer->n_chunks; at += sizes[i++])
-        memcpy((char *)letter->payload + at, values[i], sizes[i]);
+    if (!may_lend || bytes == 0) {
+        mn_outbox_gather(outbox, spans, transfer->n_chunks);
+        return;
+    }
+    letter->is_lent = true;
+    letter->payload = spans[0].iov_base;
+    letter->payload_bytes = bytes;
 }
 
 /* Weights that only serve to compute the next gradient can bear rounding. That is not so in sync
@@ -251,8 +254,7 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
     struct mn_letter *letter = mn_outbox_send_to_server(
         outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer), NULL, 0);
     letter->is_near = transfer.is_shared;
-    /* The optimizer's state, which a store may carry, is freed soon after. */
-    attach_payload(exchange, &transfer, outbox->takes_loans && exchange->is_push, letter);
+    attach_payload(exchange, &transfer, letter, outbox);
 }
 
 void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox) {

@@ -27,6 +27,7 @@ int mn_row_batch_renew(struct mn_row_batch *batch, struct mn_error *err) {
 
 void mn_row_batch_empty(struct mn_row_batch *batch) {
     for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) free(batch->payloads[slice].spilled);
+    mn_row_ids_release(&batch->latest_ids);
     *batch = (struct mn_row_batch){.window = batch->window};
 }
 
@@ -117,17 +118,15 @@ static void remove_table(struct mn_row_batch *batch, uint32_t table) {
 /* Gradients replace any that the table had. */
 static int put(struct mn_row_batch *batch, const struct mn_row_list *list, bool sums,
                struct mn_error *err) {
-    struct mn_row_ids sorted = {0};
-    int code = mn_row_ids_sort(list->count, list->ids, &sorted, err);
-    if (code == MN_OK) code = make_room(batch, &sorted, list->row_values, err);
-    if (code == MN_OK) {
-        if (sums && batch->has_gradient[list->table]) remove_table(batch, list->table);
-        batch->has_gradient[list->table] |= sums;
-        for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
-            append(batch, list, &sorted, slice, sums);
-    }
-    mn_row_ids_release(&sorted);
-    return code;
+    struct mn_row_ids *sorted = &batch->latest_ids;
+    mn_row_ids_release(sorted);
+    MN_TRY(mn_row_ids_sort(list->count, list->ids, sorted, err));
+    MN_TRY(make_room(batch, sorted, list->row_values, err));
+    if (sums && batch->has_gradient[list->table]) remove_table(batch, list->table);
+    batch->has_gradient[list->table] |= sums;
+    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
+        append(batch, list, sorted, slice, sums);
+    return MN_OK;
 }
 
 /* Joins the table's earlier sums and the new rows in one list. */

@@ -13,6 +13,7 @@ struct mn_row_batch {
         char *spilled; /* NULL while it is in the window */
     } payloads[MN_ROW_CHUNKS];
     bool has_gradient[MN_MAX_TABLES];
+    struct mn_row_ids latest_ids; /* for a pull of the same list to take over */
 };
 
 /* Moves to a new window, which cuts off every server that has the old. */

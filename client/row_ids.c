@@ -37,8 +37,10 @@ int mn_row_ids_sort(size_t count, const uint64_t *ids, struct mn_row_ids *out,
     out->ids = malloc((count + 1) * (sizeof *out->ids + 2 * sizeof(uint32_t)));
     if (!last_places || !out->ids) {
         free(last_places);
+        mn_row_ids_release(out);
         return mn_fail(err, MN_ENOMEM, "out of memory: sorting %zu ids", count);
     }
+    out->place_count = (uint32_t)count;
     out->first_places = (uint32_t *)(out->ids + count);
     out->next_places = out->first_places + count;
     uint8_t *slices = (uint8_t *)(last_places + slots);
@@ -58,6 +60,15 @@ int mn_row_ids_sort(size_t count, const uint64_t *ids, struct mn_row_ids *out,
     }
     free(last_places);
     return MN_OK;
+}
+
+bool mn_row_ids_are_of(const struct mn_row_ids *sorted, size_t count, const uint64_t *ids) {
+    if (!sorted->ids || sorted->place_count != count) return false;
+    for (uint32_t i = 0; i < sorted->starts[MN_ROW_CHUNKS]; i++)
+        for (uint32_t place = sorted->first_places[i]; place != MN_NO_PLACE;
+             place = sorted->next_places[place])
+            if (ids[place] != sorted->ids[i]) return false;
+    return true;
 }
 
 void mn_row_ids_release(struct mn_row_ids *sorted) {

@@ -71,9 +71,9 @@ struct mn_rows {
     bool has_moment, is_moment_obsolete;
 };
 
-/* Numbers the transfer, and sends it down the lane. Takes over the payload. */
+/* Numbers the transfer, and sends it down the lane. */
 void mn_rows_send(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
-                  Mn__RowTransfer transfer, struct mn_letter payload, struct mn_outbox *outbox);
+                  Mn__RowTransfer transfer, struct mn_outbox *outbox);
 
 /* Puts a lane's runs back among those that its pull has yet to send. */
 void mn_rows_vacate(struct mn_lane *lane);

@@ -47,9 +47,11 @@ int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, s
     const Mn__Model *model = rows->config.layout->model;
     if (table >= model->n_tables) return mn_fail(err, MN_EINVAL, "no table %u", table);
     struct mn_row_ids sorted = {0};
-    if (mn_row_ids_sort(count, ids, &sorted, err) != MN_OK) {
-        mn_row_ids_release(&sorted);
-        return err->code;
+    if (mn_row_ids_are_of(&rows->batch.latest_ids, count, ids)) {
+        sorted = rows->batch.latest_ids;
+        rows->batch.latest_ids = (struct mn_row_ids){0};
+    } else {
+        MN_TRY(mn_row_ids_sort(count, ids, &sorted, err));
     }
     struct mn_row_pull *pull = *out =
         begin(rows, (struct mn_row_pull){*moment, table, model->tables[table]->width,
@@ -161,19 +163,19 @@ static struct mn_shared_pull shared_part(const struct mn_rows *rows,
 
 static void send_pull(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
                       struct mn_row_pull *pull, uint64_t slices, struct mn_outbox *outbox) {
-    size_t count = fill_lane(lane, pull, slices), bytes = count * sizeof(uint64_t);
+    size_t count = fill_lane(lane, pull, slices);
     lane->bytes = count * pull->width * sizeof(float);
     lane->is_shared = server->is_shared && !pull->is_scan;
-    struct mn_letter frame = {0};
-    if (!lane->is_shared)
-        frame = (struct mn_letter){.payload = mn_resize(NULL, bytes, 1), .payload_bytes = bytes};
-    mn_row_id *ids = lane->is_shared ? shared_part(rows, server, lane).ids : frame.payload;
     uint32_t chunks[MN_ROW_CHUNKS], counts[MN_ROW_CHUNKS];
-    for (size_t i = 0; i < lane->run_count; ids += counts[i++]) {
+    struct iovec spans[MN_ROW_CHUNKS];
+    for (size_t i = 0, at = 0; i < lane->run_count; at += counts[i++]) {
         const struct mn_id_run *run = &lane->runs[i];
         chunks[i] = rows->config.layout->dense_chunk_count + run->slice;
         counts[i] = run->count;
-        if (run->count) memcpy(ids, pull->sorted.ids + run->start, run->count * sizeof *ids);
+        spans[i] = (struct iovec){run->count ? pull->sorted.ids + run->start : NULL,
+                                  run->count * sizeof(uint64_t)};
+        if (lane->is_shared && run->count)
+            memcpy(shared_part(rows, server, lane).ids + at, spans[i].iov_base, spans[i].iov_len);
     }
     Mn__RowPull message = {MN_MESSAGE(row_pull),
                            .moment = &pull->moment,
@@ -186,7 +188,8 @@ static void send_pull(struct mn_rows *rows, struct mn_row_server *server, struct
                            .cursor = pull->scan.cursor,
                            .has_with_state = pull->is_scan,
                            .with_state = pull->scan.with_state};
-    mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &message}, frame, outbox);
+    mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &message}, outbox);
+    if (!lane->is_shared) mn_outbox_gather(outbox, spans, lane->run_count);
 }
 
 void mn_rows_flush_pulls(struct mn_rows *rows, struct mn_row_server *server,

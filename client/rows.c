@@ -10,6 +10,8 @@
 /* Enough for a server's threads to share, and little enough that a pull finds the rows cached. */
 enum { SHARED_BATCH_BYTES = 3 * MN_BATCH_BYTES };
 
+_Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a letter has a span for each slice");
+
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->config = *config;
@@ -161,7 +163,7 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
 }
 
 void mn_rows_send(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
-                  Mn__RowTransfer transfer, struct mn_letter payload, struct mn_outbox *outbox) {
+                  Mn__RowTransfer transfer, struct mn_outbox *outbox) {
     lane->request = ++rows->latest_request;
     Mn__RowTransfer message = {MN_MESSAGE(row_transfer),
                                .sender = &rows->config.sender,
@@ -171,8 +173,7 @@ void mn_rows_send(struct mn_rows *rows, struct mn_row_server *server, struct mn_
                                .push = transfer.push,
                                .pull = transfer.pull};
     mn_outbox_send_to_server(outbox, server->address,
-                             MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), payload.payload,
-                             payload.payload_bytes)
+                             MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), NULL, 0)
         ->is_near = lane->is_shared;
 }
 
@@ -204,19 +205,17 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
                       struct mn_outbox *outbox) {
     uint32_t chunks[MN_ROW_CHUNKS];
     uint64_t sizes[MN_ROW_CHUNKS];
-    size_t count = 0, room = frame_bytes(lane), filled = 0;
-    char *frame = room ? mn_resize(NULL, room, 1) : NULL;
+    struct iovec spans[MN_ROW_CHUNKS];
+    size_t count = 0, room = frame_bytes(lane);
     lane->returns_rows = lane->bytes > 0 && mn_rows_has_riders(rows);
     for (uint64_t left = lane->slices; left; count++) {
         uint32_t slice = mn_take_slice(&left);
         chunks[count] = rows->config.layout->dense_chunk_count + slice;
         sizes[count] = bytes_to_send(rows, slice);
         lane->returns_rows &= sizes[count] <= MN_BATCH_BYTES;
-        size_t bytes = MN_MIN(sizes[count], room - filled);
-        if (frame)
-            memcpy(frame + filled, mn_row_batch_payload(&rows->batch, slice) + lane->sent_bytes,
-                   bytes);
-        filled += bytes;
+        spans[count] = (struct iovec){mn_row_batch_payload(&rows->batch, slice) + lane->sent_bytes,
+                                      MN_MIN(sizes[count], room)};
+        room -= spans[count].iov_len;
     }
     Mn__RowPush push = {MN_MESSAGE(row_push),
                         .has_ticket = rows->step != NULL,
@@ -230,8 +229,8 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
                         .sent_bytes = lane->sent_bytes,
                         .has_returns_rows = lane->returns_rows,
                         .returns_rows = lane->returns_rows};
-    mn_rows_send(rows, server, lane, (Mn__RowTransfer){.push = &push},
-                 (struct mn_letter){.payload = frame, .payload_bytes = room}, outbox);
+    mn_rows_send(rows, server, lane, (Mn__RowTransfer){.push = &push}, outbox);
+    mn_outbox_gather(outbox, spans, count);
 }
 
 static void flush_server(struct mn_rows *rows, struct mn_row_server *server,
@@ -245,8 +244,7 @@ static void flush_server(struct mn_rows *rows, struct mn_row_server *server,
     if (server->owes_moment && !lane->request) {
         lane->is_shared = server->is_shared;
         Mn__RowPull pull = {MN_MESSAGE(row_pull), &rows->moment};
-        mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, (struct mn_letter){0},
-                     outbox);
+        mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, outbox);
     }
 }
 

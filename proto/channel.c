@@ -231,6 +231,7 @@ static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
     }
     void *socket = watched->socket;
     if (!socket) return;
+    mn_letter_settle(letter, 0);
     watched->is_stirred = true;
     uint64_t routing_id = letter->to ^ channel->routing_mask;
     if (socket == channel->listener.socket &&

@@ -9,7 +9,10 @@
 #include "base/memory.h"
 #include "proto/zmtp.h"
 
-enum { AHEAD_BYTES = 4096 };
+enum {
+    AHEAD_BYTES = 4096,
+    PAYLOAD_PART = 3, /* of what is written: after a head, the header, and a head */
+};
 
 /* What the other side is to say next. */
 enum stage { GREETING, HELLO, INITIATE, WELCOME, READY, MESSAGES };
@@ -18,7 +21,7 @@ struct outgoing {
     struct outgoing *next;
     struct mn_letter letter;
     uint8_t heads[2][MN_ZMTP_HEAD_BYTES];
-    struct iovec unwritten[4];
+    struct iovec unwritten[PAYLOAD_PART + 1];
     size_t first_unwritten, part_count;
 };
 
@@ -108,19 +111,6 @@ static void add_frame(struct outgoing *outgoing, void *bytes, struct mn_zmtp_hea
     outgoing->unwritten[outgoing->part_count++] = (struct iovec){bytes, head.frame_bytes};
 }
 
-void mn_line_queue(struct mn_line *line, struct mn_letter *letter) {
-    if (line->queued >= MN_UNSENT_MESSAGES) return;
-    struct outgoing *outgoing = add_outgoing(line);
-    add_frame(outgoing, letter->header,
-              (struct mn_zmtp_head){letter->header_bytes, .has_more = letter->payload_bytes > 0});
-    if (letter->payload_bytes)
-        add_frame(outgoing, letter->payload,
-                  (struct mn_zmtp_head){.frame_bytes = letter->payload_bytes});
-    outgoing->letter = *letter;
-    outgoing->letter.address = NULL;
-    letter->payload = letter->header = NULL;
-}
-
 /* Returns whether that was all. */
 static bool pass_written(struct outgoing *outgoing, size_t bytes) {
     for (; outgoing->first_unwritten < outgoing->part_count; outgoing->first_unwritten++) {
@@ -132,6 +122,42 @@ static bool pass_written(struct outgoing *outgoing, size_t bytes) {
         bytes -= part->iov_len;
     }
     return true;
+}
+
+/* Writes the frames' heads, the header and the spans. An error will show again at the next write.
+ */
+static void write_spans(struct mn_line *line, struct outgoing *outgoing) {
+    struct mn_letter *letter = &outgoing->letter;
+    struct iovec parts[PAYLOAD_PART + MN_BATCH_CHUNKS],
+        *payload = outgoing->unwritten + PAYLOAD_PART;
+    memcpy(parts, outgoing->unwritten, PAYLOAD_PART * sizeof *parts);
+    memcpy(parts + PAYLOAD_PART, letter->spans, letter->span_count * sizeof *parts);
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = PAYLOAD_PART + letter->span_count};
+    ssize_t written = outgoing == line->first ? sendmsg(line->fd, &message, MSG_NOSIGNAL) : 0;
+    size_t sent_bytes = (size_t)MN_MAX(written, 0), lead_bytes = 0;
+    for (size_t i = 0; i < PAYLOAD_PART; i++) lead_bytes += parts[i].iov_len;
+    if (sent_bytes == lead_bytes + letter->payload_bytes) {
+        drop_first(line);
+        return;
+    }
+    mn_letter_settle(letter, sent_bytes - MN_MIN(sent_bytes, lead_bytes));
+    payload->iov_base = letter->payload;
+    pass_written(outgoing, sent_bytes);
+}
+
+void mn_line_queue(struct mn_line *line, struct mn_letter *letter) {
+    if (line->queued >= MN_UNSENT_MESSAGES) return;
+    struct outgoing *outgoing = add_outgoing(line);
+    add_frame(outgoing, letter->header,
+              (struct mn_zmtp_head){letter->header_bytes, .has_more = letter->payload_bytes > 0});
+    if (letter->payload_bytes)
+        add_frame(outgoing, letter->payload,
+                  (struct mn_zmtp_head){.frame_bytes = letter->payload_bytes});
+    outgoing->letter = *letter;
+    outgoing->letter.address = NULL;
+    letter->payload = letter->header = NULL;
+    letter->spans = NULL;
+    if (outgoing->letter.spans) write_spans(line, outgoing);
 }
 
 bool mn_line_write(struct mn_line *line) {

@@ -30,7 +30,31 @@ void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter) {
 void mn_letter_release(struct mn_letter *letter) {
     free(letter->address);
     free(letter->header);
+    free(letter->spans);
     if (!letter->is_lent) free(letter->payload);
+}
+
+void mn_outbox_gather(struct mn_outbox *outbox, const struct iovec *spans, size_t count) {
+    struct mn_letter *letter = &outbox->letters[outbox->letter_count - 1];
+    for (size_t i = 0; i < count; i++) letter->payload_bytes += spans[i].iov_len;
+    if (letter->payload_bytes == 0) return;
+    letter->spans = mn_copy_bytes(spans, count * sizeof *spans);
+    letter->span_count = count;
+    if (!outbox->takes_loans) mn_letter_settle(letter, 0);
+}
+
+void mn_letter_settle(struct mn_letter *letter, size_t sent_bytes) {
+    if (!letter->spans) return;
+    char *payload = letter->payload = mn_resize(NULL, letter->payload_bytes, 1);
+    for (size_t i = 0, at = 0; i < letter->span_count; at += letter->spans[i++].iov_len) {
+        struct iovec span = letter->spans[i];
+        size_t sent = MN_MIN(sent_bytes - MN_MIN(sent_bytes, at), span.iov_len);
+        if (sent < span.iov_len)
+            memcpy(payload + at + sent, (char *)span.iov_base + sent, span.iov_len - sent);
+    }
+    free(letter->spans);
+    letter->spans = NULL;
+    letter->span_count = 0;
 }
 
 struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/uio.h>
 
 #include "base/error.h"
 #include "proto/wire.pb-c.h"
@@ -72,6 +73,9 @@ struct mn_letter {
     size_t payload_bytes;
     bool is_lent; /* the payload is not the letter's; see `takes_loans` */
     bool is_near; /* to a server that may be on this host */
+    /* In place of `payload`: where its parts lie until the core's next step. */
+    struct iovec *spans;
+    size_t span_count;
 };
 
 /* Starts zeroed. The shell empties it after each step. */
@@ -80,8 +84,8 @@ struct mn_outbox {
     size_t letter_count, letter_capacity;
     char **log_lines;
     size_t log_line_count;
-    /* Set by a shell that closes its channel before it frees the core, whose arrays may then be
-     * sent from where they lie. */
+    /* Set by a shell that sends after every step, and frees a core whose letters are lent only
+     * after the channel. Arrays may then be sent from where they lie. */
     bool takes_loans;
 };
 
@@ -93,6 +97,13 @@ struct mn_letter *mn_outbox_send_to_server(struct mn_outbox *outbox,
                                            const Mn__ServerAddress *server,
                                            const Mn__Envelope *envelope, void *payload,
                                            size_t payload_bytes);
+
+/* Gives the outbox's latest letter a payload of up to MN_BATCH_CHUNKS spans, which stay as they are
+ * for the rest of this step. A line then copies only what its socket does not take at once. */
+void mn_outbox_gather(struct mn_outbox *outbox, const struct iovec *spans, size_t count);
+
+/* Turns any spans into a payload of the letter's own, whose first `sent_bytes` are left unset. */
+void mn_letter_settle(struct mn_letter *letter, size_t sent_bytes);
 
 /* Takes over a letter from another outbox. */
 void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter);

@@ -81,7 +81,7 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
     struct mn_attendant *attendant = shell->options->attendant;
     int code = MN_OK;
     bool logs = !shell->options->quiet;
-    struct mn_outbox outbox = {0};
+    struct mn_outbox outbox = {.takes_loans = true};
     for (;;) {
         struct mn_event event;
         struct mn_disk_request *request;

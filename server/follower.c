@@ -55,7 +55,7 @@ static int misfit(const Mn__Change *change, struct mn_error *err) {
 
 static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, const void *payload,
                          size_t bytes, struct mn_error *err) {
-    struct mn_row_push push = {change->number, change->step, payload, bytes};
+    struct mn_row_push push = {change->number, change->step, payload, .bytes = bytes};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     bool is_filling = mn_row_chunk_is_filling(chunk);
     if (change->kind == MN__CHANGE__KIND__EMPTY) {

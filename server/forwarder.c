@@ -288,9 +288,11 @@ void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused) 
 
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first) {
     if (mn_forwarder_is_drained(forwarder) && !forwarder->is_paused) return;
-    for (size_t i = first; i < outbox->letter_count; i++)
+    for (size_t i = first; i < outbox->letter_count; i++) {
+        mn_letter_settle(&outbox->letters[i], 0);
         MN_APPEND(forwarder->replies, forwarder->reply_count,
                   (struct waiting_reply){forwarder->latest_serial, outbox->letters[i]});
+    }
     outbox->letter_count = first;
 }
 

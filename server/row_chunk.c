@@ -183,25 +183,38 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
     }
     if (!is_last) return true;
     bool has_room = mn_row_chunk_apply(chunk, chunk->round, workers, chunk->step,
-                                       1.0 / MN_MAX(chunk->contributors, 1));
+                                       1.0 / MN_MAX(chunk->contributors, 1), NULL);
     chunk->round[place].data = NULL;
     mn_row_chunk_end_round(chunk);
     return has_room;
 }
 
+static void return_as_they_are(struct mn_row_chunk *chunk, const struct mn_row_push *push) {
+    const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
+    size_t offset = 0, filled = 0;
+    for (struct mn_segment segment;
+         push->returned && mn_segment_next(push->payload, push->bytes, &offset, &segment);) {
+        mn_row_chunk_pull(chunk, &latest, segment.table, segment.ids, segment.count,
+                          push->returned + filled);
+        filled += (size_t)segment.count * segment.row_values;
+    }
+}
+
 int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push,
                       Mn__ChunkReply *reply, struct mn_error *err) {
+    struct mn_row_bytes payload = {(char *)push->payload, push->step->is_void ? 0 : push->bytes};
+    bool is_sync = chunk->rules->policy->is_sync, has_returned = false;
     if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-        return MN_OK;
+    } else if (accept_values(chunk, payload.data, payload.count, reply)) {
+        mn_tickets_take(&chunk->tickets, push->ticket);
+        if (!(is_sync ? add_to_round(chunk, push)
+                      : mn_row_chunk_apply(chunk, &payload, 1, push->step, 1, push->returned)))
+            return mn_row_chunk_no_room(chunk, err);
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+        has_returned = !is_sync && !push->step->is_void;
     }
-    struct mn_row_bytes payload = {(char *)push->payload, push->step->is_void ? 0 : push->bytes};
-    if (!accept_values(chunk, payload.data, payload.count, reply)) return MN_OK;
-    mn_tickets_take(&chunk->tickets, push->ticket);
-    if (!(chunk->rules->policy->is_sync ? add_to_round(chunk, push)
-                                        : mn_row_chunk_apply(chunk, &payload, 1, push->step, 1)))
-        return mn_row_chunk_no_room(chunk, err);
-    reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    if (!has_returned) return_as_they_are(chunk, push);
     return MN_OK;
 }
 

@@ -26,6 +26,7 @@ struct mn_row_push {
     const Mn__Step *step;
     const void *payload;
     size_t bytes;
+    float *returned; /* NULL, or room for the rows that it names, as they are afterwards */
 };
 
 /* Fail on what no correct task would send. The calls that change the chunk rely on them. */

@@ -98,7 +98,7 @@ bool mn_row_chunk_add_to_backlog(struct mn_row_chunk *chunk, uint32_t shelf,
                                  const struct mn_row *row);
 
 /* row_update.c */
-/* Applies one iteration: the payloads' sum, in their order, times `scale`. Returns false if there
- * is no room. */
+/* Applies one iteration: the payloads' sum, in their order, times `scale`. `returned` is NULL, or
+ * room for the new weights of each row in the payloads. Returns false if there is no room. */
 bool mn_row_chunk_apply(struct mn_row_chunk *chunk, const struct mn_row_bytes *payloads,
-                        size_t payload_count, const Mn__Step *step, double scale);
+                        size_t payload_count, const Mn__Step *step, double scale, float *returned);

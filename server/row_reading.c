@@ -58,13 +58,11 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
     size_t width = declared->width;
     uint64_t iteration = iteration_of(chunk, pull),
              oldest = mn_oldest_stamp(chunk, table, iteration);
-    struct mn_row *rows[MN_ROWS_AT_ONCE];
+    struct mn_row_finder finder;
+    mn_row_finder_start(&finder, &chunk->stores[table], ids, count, width);
     for (size_t i = 0; i < count; i++) {
-        if (i % MN_ROWS_AT_ONCE == 0)
-            mn_row_store_find_many(&chunk->stores[table], ids + i,
-                                   MN_MIN(count - i, MN_ROWS_AT_ONCE), width, rows);
         const struct mn_row *row =
-            visible(chunk, pull->is_cut, table, oldest, rows[i % MN_ROWS_AT_ONCE]);
+            visible(chunk, pull->is_cut, table, oldest, mn_row_finder_next(&finder));
         if (row)
             memcpy(values + i * width, row->values, width * sizeof(float));
         else

@@ -205,7 +205,7 @@ static void make_room_for_returns(struct call *call, struct mn_row_parcel *parce
     call->frame.payload_bytes = starts[count] * sizeof(float);
     if (!is_shared) call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     for (size_t i = 0; i < count; i++)
-        parcels[i].returned =
+        parcels[i].push.returned =
             is_shared ? mn_shared_return(call->rank->row_window,
                                          parcels[i].chunk - call->shard->layout->dense_chunk_count)
                       : (float *)call->frame.payload + starts[i];
@@ -218,7 +218,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     uint64_t progress[MN_ROW_CHUNKS];
     for (size_t i = 0, offset = 0; i < message->n_chunks; offset += message->sizes[i++]) {
         uint32_t chunk = message->chunks[i];
-        struct mn_row_push push = {message->ticket, message->step, "", message->sizes[i]};
+        struct mn_row_push push = {message->ticket, message->step, "", .bytes = message->sizes[i]};
         if (call->transfer->is_shared)
             push.payload =
                 mn_shared_push(call->rank->row_window, chunk - shard->layout->dense_chunk_count);

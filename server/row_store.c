@@ -14,6 +14,7 @@ enum {
     FIRST_BUCKETS = 16,
     LINE_BYTES = 64,
     MAX_PREFETCH_BYTES = 1024, /* the processor follows a longer row by itself */
+    ROWS_AHEAD = 6,
     SCANNED_AT_ONCE = 64,
 };
 
@@ -60,7 +61,7 @@ static uint32_t index_for(const struct mn_row_store *store, uint64_t hash) {
     return index < store->bucket_count ? index : index & store->bucket_mask >> 1;
 }
 
-static uint32_t *bucket_for(const struct mn_row_store *store, uint64_t id) {
+static inline uint32_t *bucket_for(const struct mn_row_store *store, uint64_t id) {
     return bucket_at(store, index_for(store, mn_row_hash(id)));
 }
 
@@ -80,8 +81,8 @@ static struct mn_row *prefetch(const struct mn_row_store *store, uint32_t link) 
     return row;
 }
 
-void mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
-                            size_t wanted_values, struct mn_row **rows) {
+static void find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
+                      struct mn_row **rows) {
     if (store->count == 0) {
         for (size_t i = 0; i < count; i++) rows[i] = NULL;
         return;
@@ -95,25 +96,43 @@ void mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *i
         open[open_count] = i;
         open_count += rows[i] != NULL;
     }
-    size_t bytes =
-        MN_MIN(sizeof(struct mn_row) + wanted_values * sizeof(float), MAX_PREFETCH_BYTES);
     /* Each pass goes one row down every chain that is still open. */
     while (open_count > 0) {
         size_t kept = 0;
         for (size_t j = 0; j < open_count; j++) {
-            uint32_t i = open[j];
-            if (rows[i]->id != ids[i]) {
-                rows[i] = prefetch(store, link_of(rows[i]));
-                open[kept] = i;
-                kept += rows[i] != NULL;
-                continue;
-            }
-            for (size_t at = LINE_BYTES; at < bytes; at += LINE_BYTES)
-                __builtin_prefetch((const char *)rows[i] + at);
-            __builtin_prefetch((const char *)rows[i] + bytes - 1);
+            open[kept] = open[j];
+            kept += rows[open[j]]->id != ids[open[j]];
         }
-        open_count = kept;
+        open_count = 0;
+        for (size_t j = 0; j < kept; j++) {
+            uint32_t i = open[open_count] = open[j];
+            rows[i] = prefetch(store, link_of(rows[i]));
+            open_count += rows[i] != NULL;
+        }
     }
+}
+
+void mn_row_finder_start(struct mn_row_finder *finder, const struct mn_row_store *store,
+                         const mn_row_id *ids, size_t count, size_t wanted_values) {
+    finder->store = store;
+    finder->ids = ids;
+    finder->count = count;
+    finder->given = 0;
+    finder->wanted_bytes =
+        MN_MIN(sizeof(struct mn_row) + wanted_values * sizeof(float), MAX_PREFETCH_BYTES);
+}
+
+struct mn_row *mn_row_finder_next(struct mn_row_finder *finder) {
+    size_t place = finder->given % MN_ROWS_AT_ONCE, first = finder->given++ - place;
+    size_t found = MN_MIN(finder->count - first, MN_ROWS_AT_ONCE), bytes = finder->wanted_bytes;
+    if (place == 0) find_many(finder->store, finder->ids + first, found, finder->rows);
+    for (size_t i = place ? place + ROWS_AHEAD : 0; i <= place + ROWS_AHEAD && i < found; i++) {
+        const char *row = (const char *)finder->rows[i];
+        if (!row) continue;
+        for (size_t at = LINE_BYTES; at < bytes; at += LINE_BYTES) __builtin_prefetch(row + at);
+        __builtin_prefetch(row + bytes - 1);
+    }
+    return finder->rows[place];
 }
 
 static bool add_bucket_block(struct mn_row_store *store) {

@@ -11,7 +11,7 @@
 enum {
     MN_ROW_STAMP_BITS = 36,
     MN_ROW_LINK_BITS = 64 - MN_ROW_STAMP_BITS,
-    MN_ROWS_AT_ONCE = 128, /* the most that one look-up takes */
+    MN_ROWS_AT_ONCE = 256, /* the most that one look-up takes */
 };
 
 /* Stamps are below this, which marks a row that is free. */
@@ -48,11 +48,21 @@ struct mn_row_store {
 struct mn_row_store mn_row_store_empty(struct mn_row_pool *pool, uint32_t row_values);
 void mn_row_store_clear(struct mn_row_store *store);
 
-/* NULL for a row that is absent. Many at once wait for the memory side by side, and bring each
- * row's first `wanted_values` into the cache. */
+/* NULL for a row that is absent. */
 struct mn_row *mn_row_store_find(const struct mn_row_store *store, uint64_t id);
-void mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
-                            size_t wanted_values, struct mn_row **rows);
+
+/* Finds the rows of many ids, in turn. It waits for their memory side by side, and has each row's
+ * first `wanted_values` on their way into the cache while earlier rows are worked on. Rows may be
+ * added meanwhile, but none for an id that is yet to come. */
+struct mn_row_finder {
+    const struct mn_row_store *store;
+    const mn_row_id *ids;
+    size_t count, given, wanted_bytes;
+    struct mn_row *rows[MN_ROWS_AT_ONCE];
+};
+void mn_row_finder_start(struct mn_row_finder *finder, const struct mn_row_store *store,
+                         const mn_row_id *ids, size_t count, size_t wanted_values);
+struct mn_row *mn_row_finder_next(struct mn_row_finder *finder);
 
 /* For an absent id. The row has stamp 0, and values that are not set. NULL if there is no room. */
 struct mn_row *mn_row_store_add(struct mn_row_store *store, uint64_t id);

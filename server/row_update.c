@@ -28,6 +28,7 @@ _Static_assert(MN_CANDIDATE_WAYS * sizeof(struct candidate) == MN_CANDIDATE_VALU
 struct ordered_segment {
     struct mn_segment segment;
     size_t order;
+    float *returned; /* NULL, or room for its rows' new weights */
 };
 
 /* One table's gradients, with each id once. */
@@ -129,24 +130,23 @@ static bool keep_previous(struct mn_row_chunk *chunk, uint32_t table, const stru
 }
 
 static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct sums *sums,
-                        const struct mn_row_step *step) {
+                        const struct mn_row_step *step, float *returned) {
     const Mn__Table *table = chunk->model->tables[index];
     struct mn_row_store *store = &chunk->stores[index];
     uint64_t oldest = mn_oldest_stamp(chunk, index, chunk->version);
     float *previous;
     if (!keep_previous(chunk, index, sums, &previous)) return false;
-    struct mn_row *rows[MN_ROWS_AT_ONCE];
+    struct mn_row_finder finder;
+    mn_row_finder_start(&finder, store, sums->ids, sums->count, store->row_values);
     for (size_t i = 0; i < sums->count; i++) {
-        if (i % MN_ROWS_AT_ONCE == 0)
-            mn_row_store_find_many(store, sums->ids + i, MN_MIN(sums->count - i, MN_ROWS_AT_ONCE),
-                                   store->row_values, rows);
         uint64_t id = sums->ids[i];
-        struct mn_row *row = rows[i % MN_ROWS_AT_ONCE];
+        struct mn_row *row = mn_row_finder_next(&finder);
         bool is_new = !row || mn_row_stamp(row) < oldest, is_admitted = true;
         if (is_new && !count_candidate(chunk, index, id, sums->pushes[i], &is_admitted))
             return false;
         if (!is_admitted) {
             if (previous) mn_row_initialize(table, id, previous + i * table->width);
+            if (returned) mn_row_initialize(table, id, returned + i * table->width);
             continue;
         }
         row = mn_row_chunk_open(chunk, index, id, row, chunk->version + 1);
@@ -158,8 +158,20 @@ static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct
         if (previous)
             memcpy(previous + i * table->width, row->values, table->width * sizeof(float));
         mn_row_update(step, sums->gradients[i], row->values);
+        if (returned)
+            memcpy(returned + i * table->width, row->values, table->width * sizeof(float));
     }
     return true;
+}
+
+static void return_rows(struct mn_row_chunk *chunk, const struct ordered_segment *segments,
+                        size_t segment_count) {
+    const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
+    for (size_t i = 0; i < segment_count && segments[i].returned; i++) {
+        const struct mn_segment *segment = &segments[i].segment;
+        mn_row_chunk_pull(chunk, &latest, segment->table, segment->ids, segment->count,
+                          segments[i].returned);
+    }
 }
 
 static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segment *segments,
@@ -176,8 +188,12 @@ static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segmen
     struct mn_row_store *store = &chunk->stores[index];
     size_t rows_before = store->count;
     struct sums sums;
-    bool has_room =
-        sum_by_id(segments, segment_count, &sums) && update_rows(chunk, index, &sums, &row_step);
+    bool has_room = sum_by_id(segments, segment_count, &sums);
+    /* As a task sends them: then each row is returned while it is at hand. */
+    bool are_distinct = segment_count == 1 && sums.count == segments->segment.count;
+    has_room = has_room && update_rows(chunk, index, &sums, &row_step,
+                                       are_distinct ? segments->returned : NULL);
+    if (has_room && !are_distinct) return_rows(chunk, segments, segment_count);
     release_sums(&sums);
     /* A pull may still ask for the iteration that ends here, or for the cut. */
     uint64_t oldest =
@@ -193,13 +209,14 @@ static int compare_segments(const void *first, const void *second) {
 }
 
 bool mn_row_chunk_apply(struct mn_row_chunk *chunk, const struct mn_row_bytes *payloads,
-                        size_t payload_count, const Mn__Step *step, double scale) {
+                        size_t payload_count, const Mn__Step *step, double scale, float *returned) {
     struct ordered_segment *segments = NULL;
     size_t count = 0;
     for (size_t i = 0; i < payload_count; i++) {
         struct mn_segment segment;
         for (size_t at = 0; mn_segment_next(payloads[i].data, payloads[i].count, &at, &segment);) {
-            struct ordered_segment next = {segment, count};
+            struct ordered_segment next = {segment, count, returned};
+            if (returned) returned += (size_t)segment.count * segment.row_values;
             MN_APPEND(segments, count, next);
         }
     }

@@ -17,8 +17,9 @@ struct batch {
     uint64_t peer;
     Mn__ChunkReply entries[MN_BATCH_CHUNKS];
     size_t count;
-    char *payload;
-    size_t payload_bytes;
+    struct iovec spans[MN_BATCH_CHUNKS];
+    size_t span_count, payload_bytes;
+    char *room; /* for values that lie nowhere else, at their place in the payload */
 };
 
 int mn_shard_check_sender(const struct mn_shard *shard, const Mn__Sender *sender,
@@ -117,19 +118,32 @@ static void flush(struct batch *batch) {
     Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), batch->count, entries};
     struct mn_letter *letter = mn_outbox_send(batch->outbox, batch->peer,
                                               MN_ENVELOPE(TRANSFER_REPLY, transfer_reply, &reply));
-    letter->payload = batch->payload;
-    letter->payload_bytes = batch->payload_bytes;
-    batch->payload = NULL;
-    batch->count = batch->payload_bytes = 0;
+    if (batch->room) {
+        for (size_t i = 0, at = 0; i < batch->span_count; at += batch->spans[i++].iov_len)
+            if (batch->spans[i].iov_base != batch->room + at)
+                memcpy(batch->room + at, batch->spans[i].iov_base, batch->spans[i].iov_len);
+        letter->payload = batch->room;
+        letter->payload_bytes = batch->payload_bytes;
+    } else {
+        mn_outbox_gather(batch->outbox, batch->spans, batch->span_count);
+    }
+    batch->room = NULL;
+    batch->count = batch->span_count = batch->payload_bytes = 0;
+}
+
+static struct iovec *add_span(struct batch *batch, const void *values, size_t bytes) {
+    if (batch->payload_bytes + bytes > MN_BATCH_BYTES) flush(batch);
+    batch->payload_bytes += bytes;
+    batch->spans[batch->span_count] = (struct iovec){(void *)values, bytes};
+    return &batch->spans[batch->span_count++];
 }
 
 /* Room for the next chunk's values. */
 static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_bytes) {
-    if (batch->payload_bytes + bytes > MN_BATCH_BYTES) flush(batch);
-    if (!batch->payload)
-        batch->payload = mn_resize(NULL, MN_MIN(chunk_bytes * MN_BATCH_CHUNKS, MN_BATCH_BYTES), 1);
-    batch->payload_bytes += bytes;
-    return batch->payload + batch->payload_bytes - bytes;
+    struct iovec *span = add_span(batch, NULL, bytes);
+    if (!batch->room)
+        batch->room = mn_resize(NULL, MN_MIN(chunk_bytes * MN_BATCH_CHUNKS, MN_BATCH_BYTES), 1);
+    return span->iov_base = batch->room + batch->payload_bytes - bytes;
 }
 
 /* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
@@ -159,7 +173,10 @@ static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__Chu
                          extend_payload(batch, mn_layout_push_bytes(layout, index), chunk_bytes));
     } else {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__INLINE;
-        memcpy(extend_payload(batch, bytes, chunk_bytes), values, bytes);
+        if (values == shard->decoded)
+            memcpy(extend_payload(batch, bytes, chunk_bytes), values, bytes);
+        else
+            add_span(batch, values, bytes);
     }
 }
 

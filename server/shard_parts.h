@@ -58,7 +58,7 @@ struct mn_shard {
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);
 
 /* A byte of scattered rows takes as long as so many of a dense chunk. */
-enum { MN_ROW_EFFORT = 8 };
+enum { MN_ROW_EFFORT = 12 };
 
 /* A push, or with no step a store, to different row chunks. */
 struct mn_row_delivery {
@@ -68,7 +68,6 @@ struct mn_row_delivery {
         uint32_t chunk;
         struct mn_row_push push;
         Mn__ChunkReply reply;
-        float *returned; /* NULL, or room for the rows that the push names */
         /* These start zeroed, and last only for the call. */
         char *failure;
         void *journal;

@@ -13,18 +13,6 @@ void mn_shard_fail(struct mn_shard *shard, const char *reason) {
     if (!shard->failure) shard->failure = mn_copy_text(reason);
 }
 
-/* While the rows are still in this thread's cache. */
-static void return_rows(struct mn_row_chunk *chunk, const struct mn_row_parcel *parcel) {
-    const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
-    size_t offset = 0, filled = 0;
-    for (struct mn_segment segment;
-         mn_segment_next(parcel->push.payload, parcel->push.bytes, &offset, &segment);) {
-        mn_row_chunk_pull(chunk, &latest, segment.table, segment.ids, segment.count,
-                          parcel->returned + filled);
-        filled += (size_t)segment.count * segment.row_values;
-    }
-}
-
 /* Touches only the item's own chunk, and the pool. */
 static void change_rows(void *context, size_t item, float *scratch) {
     (void)scratch;
@@ -41,7 +29,6 @@ static void change_rows(void *context, size_t item, float *scratch) {
                                          &err)) != MN_OK)
         parcel->failure = mn_copy_text(err.text);
     if (is_filling) parcel->journal = mn_row_chunk_end_journal(chunk, &parcel->journal_bytes);
-    if (parcel->returned && !parcel->failure) return_rows(chunk, parcel);
 }
 
 static void pass_on(struct mn_shard *shard, const struct mn_row_parcel *parcel) {

@@ -62,7 +62,7 @@ struct mn_segment mn_test_add_rows(struct mn_test_payload *payload, uint32_t tab
 
 Mn__ChunkReply__Outcome mn_test_push_rows(struct mn_row_chunk *chunk, uint64_t ticket,
                                           const Mn__Step *step, struct mn_test_payload payload) {
-    struct mn_row_push push = {ticket, step, payload.data, payload.bytes};
+    struct mn_row_push push = {ticket, step, payload.data, .bytes = payload.bytes};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     struct mn_error err;
     assert_ok(mn_row_chunk_check_push(chunk, &push, &err), &err);

@@ -268,7 +268,7 @@ static void a_malformed_push_is_refused(void **state) {
         mn_test_add_rows(&payload, cases[i].table, (uint64_t[]){1}, 1, cases[i].width, 0);
         tables->step.n_groups = cases[i].groups;
         struct mn_row_push push = {cases[i].ticket, &tables->step, payload.data,
-                                   payload.bytes - cases[i].missing_bytes};
+                                   .bytes = payload.bytes - cases[i].missing_bytes};
         struct mn_error err;
         assert_int_equal(mn_row_chunk_check_push(tables->chunk, &push, &err), MN_EINVAL);
         mn_test_assert_contains(err.text, cases[i].cause);
@@ -321,7 +321,7 @@ static int push_fresh_ids(struct mn_test_tables *tables, uint64_t first_ticket, 
         for (size_t i = 0; i < FRESH_IDS; i++) ids[i] = ticket * FRESH_IDS + i;
         struct mn_test_payload payload = {0};
         mn_test_add_rows(&payload, 0, ids, FRESH_IDS, 4, 0);
-        struct mn_row_push push = {ticket, &tables->step, payload.data, payload.bytes};
+        struct mn_row_push push = {ticket, &tables->step, payload.data, .bytes = payload.bytes};
         code = mn_row_chunk_push(tables->chunk, &push, &(Mn__ChunkReply){0}, err);
         free(payload.data);
     }
@@ -345,6 +345,38 @@ static void memory_stays_bounded_under_admission_or_expiry(void **state) {
     }
 }
 
+/* With repeated ids, a table in two segments, rows not yet admitted, and tickets that repeat. */
+static void a_push_returns_what_a_pull_would_give(void **state) {
+    (void)state;
+    const uint64_t ids[] = {5, 6, 7, 5};
+    const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
+    for (uint32_t shape = 0; shape < 4; shape++) {
+        Mn__Table table = mn_test_table(4);
+        table.admit_count = 3;
+        struct mn_test_tables *tables = mn_test_tables_new(table, 0);
+        struct mn_test_payload payload = {0};
+        mn_test_add_rows(&payload, 1, ids, 2, 3, 1);
+        mn_test_add_rows(&payload, 0, ids, 3 + shape % 2, 4, 2);
+        if (shape >= 2) mn_test_add_rows(&payload, 0, ids + 1, 1, 4, 3);
+        for (uint64_t turn = 0; turn < 8; turn++) {
+            float returned[32] = {0}, pulled[32] = {0}, *next = pulled;
+            struct mn_row_push push = {turn / 2, &tables->step, payload.data, payload.bytes,
+                                       returned};
+            struct mn_error err;
+            assert_ok(mn_row_chunk_push(tables->chunk, &push, &(Mn__ChunkReply){0}, &err), &err);
+            struct mn_segment segment;
+            for (size_t at = 0; mn_segment_next(payload.data, payload.bytes, &at, &segment);) {
+                mn_row_chunk_pull(tables->chunk, &latest, segment.table, segment.ids, segment.count,
+                                  next);
+                next += (size_t)segment.count * segment.row_values;
+            }
+            assert_memory_equal(returned, pulled, sizeof pulled);
+        }
+        free(payload.data);
+        mn_test_tables_free(tables);
+    }
+}
+
 static void running_out_of_memory_says_what_to_do(void **state) {
     (void)state;
     struct mn_test_tables *tables = mn_test_tables_new(mn_test_table(4), 0);
@@ -364,6 +396,7 @@ int main(void) {
         cmocka_unit_test(a_malformed_push_is_refused),
         cmocka_unit_test(rows_are_stored_only_before_training),
         cmocka_unit_test(memory_stays_bounded_under_admission_or_expiry),
+        cmocka_unit_test(a_push_returns_what_a_pull_would_give),
         cmocka_unit_test(running_out_of_memory_says_what_to_do),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

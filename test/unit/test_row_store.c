@@ -29,15 +29,17 @@ static void every_id_has_its_own_row(void **state) {
     struct mn_row_pool *pool = mn_row_pool_new();
     struct mn_row_store store = mn_row_store_empty(pool, 1);
     add_rows(&store, 0, ROWS);
-    for (uint32_t first = 0; first < 2 * ROWS; first += 100) {
-        mn_row_id ids[100];
-        struct mn_row *rows[100];
-        for (uint32_t i = 0; i < 100; i++) ids[i] = id_at(first + i);
-        mn_row_store_find_many(&store, ids, 100, 1, rows);
-        for (uint32_t i = 0; i < 100; i++)
-            assert_true(first < ROWS ? rows[i] && rows[i]->values[0] == (float)(first + i) &&
-                                           mn_row_stamp(rows[i]) == first + i
-                                     : !rows[i]);
+    enum { RUN = 2 * MN_ROWS_AT_ONCE + 3 };
+    for (uint32_t first = 0; first < 2 * ROWS; first += RUN) {
+        mn_row_id ids[RUN];
+        for (uint32_t i = 0; i < RUN; i++) ids[i] = id_at(first + i);
+        struct mn_row_finder finder;
+        mn_row_finder_start(&finder, &store, ids, RUN, 1);
+        for (uint32_t i = first; i < first + RUN; i++) {
+            const struct mn_row *row = mn_row_finder_next(&finder);
+            assert_true(i < ROWS ? row && row->values[0] == (float)i && mn_row_stamp(row) == i
+                                 : !row);
+        }
     }
     mn_row_store_clear(&store);
     mn_row_pool_free(pool);

@@ -1,5 +1,6 @@
 /* Lines between a task and a server, through Unix sockets and TCP on loopback. */
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -116,6 +117,34 @@ static void test_letters_of_any_size_arrive_whole_and_in_order(void **state) {
         assert_false(mn_switchboard_is_backed_up(pair.task));
         for (size_t i = 0; i < COUNT; i++) assert_true(answer(pair, 9, sizes[i]));
         for (size_t i = 0; i < COUNT; i++) expect(pair, pair.task, 9, sizes[i]);
+        close_pair(pair);
+    }
+}
+
+/* The first letters go at once, then one in part, and the rest wait. */
+static void test_spans_may_change_as_soon_as_they_are_sent(void **state) {
+    (void)state;
+    enum { LETTERS = 40, BYTES = 500001, CUT = 70003 };
+    for (int is_near = 0; is_near < 2; is_near++) {
+        struct pair pair = open_pair(is_near);
+        assert_true(ask(pair, 1, 0));
+        expect(pair, pair.server, 1, 0);
+        for (size_t i = 0; i < LETTERS; i++) {
+            struct mn_letter letter = letter_to(HEARD_AS, 9, 0), whole = letter_to(0, 0, BYTES - i);
+            free(letter.payload);
+            letter.payload = NULL;
+            char *bytes = whole.payload;
+            struct mn_outbox outbox = {.takes_loans = true};
+            mn_outbox_add(&outbox, &letter);
+            mn_outbox_gather(
+                &outbox, (struct iovec[]){{bytes, CUT}, {0}, {bytes + CUT, BYTES - i - CUT}}, 3);
+            assert_true(mn_switchboard_send(pair.server, outbox.letters));
+            mn_outbox_release(&outbox);
+            explicit_bzero(bytes, BYTES - i);
+            mn_letter_release(&whole);
+        }
+        assert_true(mn_switchboard_is_backed_up(pair.server));
+        for (size_t i = 0; i < LETTERS; i++) expect(pair, pair.task, 9, BYTES - i);
         close_pair(pair);
     }
 }
@@ -254,6 +283,7 @@ static void test_a_server_out_of_descriptors_answers_earlier_callers_and_recover
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_letters_of_any_size_arrive_whole_and_in_order),
+        cmocka_unit_test(test_spans_may_change_as_soon_as_they_are_sent),
         cmocka_unit_test(test_a_handshake_and_a_message_may_come_a_byte_at_a_time),
         cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
         cmocka_unit_test(test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while),
