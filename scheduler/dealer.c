@@ -143,10 +143,18 @@ static uint64_t horizon(const struct mn_ledger *ledger) {
     return MN_MIN(end, barrier(ledger));
 }
 
+/* Tickets are then mere numbers: no data waits for one. */
+static bool any_will_do(const struct mn_ledger *ledger) {
+    return ledger->model->has_own_data && !ledger->is_sync;
+}
+
 static void deal_tickets(struct mn_ledger *ledger, int64_t now_ms) {
     for (uint64_t ticket = ledger->done_below; ledger->orphan_count > 0; ticket++) {
         if (*holder_of(ledger, ticket) != NOBODY) continue;
-        if (!lease_ticket(ledger, ticket, SIZE_MAX, now_ms)) return;
+        /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
+        bool can_wait = any_will_do(ledger) && !ledger->is_spoiled[ticket % MN_TICKET_WINDOW];
+        if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
+        ledger->seats[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
         ledger->orphan_count--;
     }
     uint64_t end = horizon(ledger);
@@ -195,13 +203,13 @@ static void deal_places(struct mn_ledger *ledger, int64_t now_ms) {
  * do, the other ranks or the count of iterations. */
 static void recall(struct mn_ledger *ledger, int64_t now_ms) {
     bool is_any_hungry = find_hungry(ledger) != NOBODY && !awaits_first_rank(ledger);
-    bool any_will_do = ledger->model->has_own_data && !ledger->is_sync;
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
         struct seat *seat = &ledger->seats[rank];
         bool is_recalled = is_any_hungry && ledger->chore_holder == (int)rank;
-        if (any_will_do && seat->ticket_count > 0)
+        if (any_will_do(ledger) && seat->ticket_count > 0)
             is_recalled = is_any_hungry ||
-                          ledger->never_leased_from - seat->tickets[0] > MN_TICKET_WINDOW / 2 ||
+                          ledger->never_leased_from - MN_MAX(seat->tickets[0], seat->adopted_at) >
+                              MN_TICKET_WINDOW / 2 ||
                           (ledger->last_ticket_ms > seat->busy_since_ms &&
                            busy_ms(ledger, seat, now_ms) > STRAGGLER_MIN_MS);
         seat->has_news |= is_recalled && !seat->is_recalled;

@@ -16,6 +16,8 @@ _Static_assert(LEASE_DEPTH *MN_MAX_WORKERS <= MN_TICKET_WINDOW, "the window must
 
 struct seat {
     enum mn_presence presence;
+    /* The newest ticket when it last took an orphan, whose age is not this rank's fault. */
+    uint64_t adopted_at;
     bool is_ready, is_idle, is_benched, is_recalled, has_news;
     uint64_t *tickets; /* ascending */
     size_t ticket_count;

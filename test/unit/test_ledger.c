@@ -16,14 +16,7 @@ struct job {
     int64_t now_ms;
 };
 
-static void start(struct job *job, bool is_sync, uint64_t cut_period) {
-    *job = (struct job){cut_period,
-                        {MN_MESSAGE(model), .end_iteration = 1000, .n_cut_periods = 1,
-                         .cut_periods = &job->cut_period},
-                        {MN_MESSAGE(policy), .workers = 2, .is_sync = is_sync},
-                        {MN_MESSAGE(milestones), .end_iteration = 1000},
-                        .now_ms = 1};
-    mn_milestones_rewind(&job->milestones, &job->model, 0, true);
+static void open_ledger(struct job *job) {
     job->ledger = mn_ledger_new(&(struct mn_ledger_config){&job->model,
                                                            &job->policy,
                                                            &job->milestones,
@@ -32,6 +25,17 @@ static void start(struct job *job, bool is_sync, uint64_t cut_period) {
     mn_ledger_ready(job->ledger, 0, true, job->now_ms);
     mn_ledger_ready(job->ledger, 1, true, job->now_ms);
     mn_ledger_deal(job->ledger, job->now_ms);
+}
+
+static void start(struct job *job, bool is_sync, uint64_t cut_period) {
+    *job = (struct job){cut_period,
+                        {MN_MESSAGE(model), .end_iteration = 1000, .n_cut_periods = 1,
+                         .cut_periods = &job->cut_period},
+                        {MN_MESSAGE(policy), .workers = 2, .is_sync = is_sync},
+                        {MN_MESSAGE(milestones), .end_iteration = 1000},
+                        .now_ms = 1};
+    mn_milestones_rewind(&job->milestones, &job->model, 0, true);
+    open_ledger(job);
 }
 
 static Mn__Work first_lease(struct job *job, uint32_t rank) {
@@ -112,8 +116,39 @@ static void test_tickets_resume_once_a_cut_is_copied(void **state) {
     mn_ledger_free(job.ledger);
 }
 
+static size_t lease_count(struct job *job, uint32_t rank) {
+    size_t count;
+    free(mn_ledger_read_leases(job->ledger, rank, &count));
+    return count;
+}
+
+/* Otherwise many ranks pass the same old tickets round, and hardly train. */
+static void test_old_tickets_are_neither_hoarded_nor_recalled_again(void **state) {
+    (void)state;
+    struct job job;
+    start(&job, false, 0);
+    job.model.has_own_data = true;
+    job.milestones.end_iteration = job.milestones.next_cut = job.model.end_iteration = UINT32_MAX;
+    mn_ledger_free(job.ledger);
+    open_ledger(&job);
+    uint64_t oldest = first_lease(&job, 1).number;
+    size_t usual = lease_count(&job, 0);
+    for (int i = 0; i < MN_TICKET_WINDOW / 2; i++) finish_first(&job, 0);
+    assert_true(mn_ledger_is_recalled(job.ledger, 1));
+    mn_ledger_give_back(job.ledger, 1);
+    pass(&job, 1);
+    assert_int_equal(lease_count(&job, 0), usual);
+    finish_first(&job, 0);
+    assert_int_equal(first_lease(&job, 0).number, oldest);
+    assert_false(mn_ledger_is_recalled(job.ledger, 0));
+    for (size_t i = 0; i < usual; i++) finish_first(&job, 0);
+    assert_true(mn_ledger_iteration(job.ledger) > MN_TICKET_WINDOW / 2);
+    mn_ledger_free(job.ledger);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_old_tickets_are_neither_hoarded_nor_recalled_again),
         cmocka_unit_test(test_a_straggler_holds_up_a_round_for_one_timeout),
         cmocka_unit_test(test_a_straggler_holds_up_a_cut_for_one_timeout),
         cmocka_unit_test(test_tickets_resume_once_a_cut_is_copied),
