@@ -14,13 +14,15 @@
 #include "base/memory.h"
 
 enum { MOST_READY = 64, TIDY_MS = 1000, NEAR_RETRY_MS = 5000, ADMISSION_MS = 30000 };
+/* A frozen server may never read again, and nobody says when it has been given up. */
+enum { STALLED_MS = 30000 };
 
 /* A line, or a listener, or the memory of a vain call. */
 struct jack {
     int fd;
     struct mn_line *line;
     uint64_t peer; /* 0 until a caller has said who it is */
-    int64_t since_ms;
+    int64_t since_ms, wrote_ms;
     bool is_near, is_answered, is_ready, awaits_room;
 };
 
@@ -115,6 +117,7 @@ static bool write_out(struct mn_switchboard *board, struct jack *jack) {
         hang_up(board, jack);
         return false;
     }
+    if (mn_line_has_unwritten(jack->line)) jack->wrote_ms = mn_now_ms();
     if (jack->awaits_room == mn_line_has_unwritten(jack->line)) return true;
     jack->awaits_room = !jack->awaits_room;
     board->backed_up_count += jack->awaits_room ? 1 : (size_t)-1;
@@ -304,9 +307,11 @@ void mn_switchboard_tidy(struct mn_switchboard *board, int64_t now_ms) {
     if (board->is_deaf) set_deaf(board, false);
     for (size_t i = board->jack_count; i-- > 0;) {
         struct jack *jack = board->jacks[i];
+        bool is_stalled = jack->is_near && !jack->is_answered && jack->awaits_room &&
+                          now_ms > jack->wrote_ms + STALLED_MS;
         if (!jack->line && now_ms > jack->since_ms + NEAR_RETRY_MS)
             forget(board, jack);
-        else if (!jack->peer && now_ms > jack->since_ms + ADMISSION_MS)
+        else if (is_stalled || (!jack->peer && now_ms > jack->since_ms + ADMISSION_MS))
             hang_up(board, jack);
     }
 }

@@ -149,6 +149,17 @@ static void test_spans_may_change_as_soon_as_they_are_sent(void **state) {
     }
 }
 
+static void test_a_backlog_for_a_frozen_server_is_dropped(void **state) {
+    (void)state;
+    struct pair pair = open_pair(true);
+    for (int i = 0; i < 4; i++) assert_true(ask(pair, 1, MN_MAX_FRAME_BYTES));
+    mn_switchboard_tidy(pair.task, mn_now_ms());
+    assert_true(mn_switchboard_is_backed_up(pair.task));
+    mn_switchboard_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
+    assert_false(mn_switchboard_is_backed_up(pair.task));
+    close_pair(pair);
+}
+
 static int connect_to(const struct mn_address *address) {
     struct mn_socket_name name;
     struct mn_error err;
@@ -284,6 +295,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_letters_of_any_size_arrive_whole_and_in_order),
         cmocka_unit_test(test_spans_may_change_as_soon_as_they_are_sent),
+        cmocka_unit_test(test_a_backlog_for_a_frozen_server_is_dropped),
         cmocka_unit_test(test_a_handshake_and_a_message_may_come_a_byte_at_a_time),
         cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
         cmocka_unit_test(test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while),
