@@ -344,6 +344,7 @@ static bool read_in(struct mn_switchboard *board, struct jack *jack, struct mn_a
 bool mn_switchboard_receive(struct mn_switchboard *board, struct mn_arrival *arrival) {
     while (board->surveyed_count > 0) {
         struct jack *jack = board->ready[0];
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a jack leaves the list before it is freed */
         leave_ready(board, jack);
         if (read_in(board, jack, arrival)) return true;
     }

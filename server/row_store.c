@@ -88,7 +88,7 @@ static void find_many(const struct mn_row_store *store, const mn_row_id *ids, si
         return;
     }
     const uint32_t *buckets[MN_ROWS_AT_ONCE];
-    uint32_t open[MN_ROWS_AT_ONCE] = {0};
+    uint32_t open[MN_ROWS_AT_ONCE] = {0}, links[MN_ROWS_AT_ONCE];
     size_t open_count = 0;
     for (size_t i = 0; i < count; i++) __builtin_prefetch(buckets[i] = bucket_for(store, ids[i]));
     for (uint32_t i = 0; i < count; i++) {
@@ -100,13 +100,16 @@ static void find_many(const struct mn_row_store *store, const mn_row_id *ids, si
     while (open_count > 0) {
         size_t kept = 0;
         for (size_t j = 0; j < open_count; j++) {
-            open[kept] = open[j];
-            kept += rows[open[j]]->id != ids[open[j]];
+            uint32_t i = open[kept] = open[j];
+            /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an open chain has a row */
+            struct mn_row head = *rows[i];
+            links[kept] = link_of(&head);
+            kept += head.id != ids[i];
         }
         open_count = 0;
         for (size_t j = 0; j < kept; j++) {
             uint32_t i = open[open_count] = open[j];
-            rows[i] = prefetch(store, link_of(rows[i]));
+            rows[i] = prefetch(store, links[j]);
             open_count += rows[i] != NULL;
         }
     }
