@@ -40,6 +40,7 @@ struct mn_job {
     Mn__JobStatus__State state;
     char reason[MN_REASON_BYTES]; /* why it failed, or what it waits for */
     struct mn_notes notes;
+    uint64_t recalled_note_count;
     uint64_t iteration, first_iteration, end_iteration, redone_iterations;
     Mn__Totals totals;
     bool has_loss, was_stopped;

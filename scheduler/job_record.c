@@ -222,6 +222,7 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
     job->loss = status->loss;
     job->notes.first = job->notes.count = status->note_count - note_count;
     for (size_t i = 0; i < note_count; i++) mn_notes_add(&job->notes, notes[i]);
+    job->recalled_note_count = job->notes.count;
     *out = job;
     return MN_OK;
 }

@@ -40,6 +40,8 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
         .workers = mn_seats_taken(job),
         .redone_iterations = job->redone_iterations,
         .note_count = job->notes.count,
+        .has_recalled_note_count = job->recalled_note_count > 0,
+        .recalled_note_count = job->recalled_note_count,
         .has_checkpoint = checkpoints->kept_count > 0,
         .queue = spec->queue ? spec->queue : MN_DEFAULT_QUEUE,
         .has_priority = true, .priority = spec->priority,

@@ -123,7 +123,8 @@ static int find_or_submit(struct leader *leader, struct mn_error *err) {
         MN_TRY(submit(leader, err));
     } else {
         leader->watch.job = job->id;
-        leader->watch.notes_seen = job->note_count; /* an earlier leader has shown those */
+        /* An earlier leader has shown those. The job may have gone on before we were answered. */
+        leader->watch.notes_seen = job->recalled_note_count;
         if (is_first && job->has_checkpoint)
             mn_log("Resuming at iteration %" PRIu64 " from %s", job->checkpoint, meeting->state);
         if (!is_first)

@@ -216,6 +216,9 @@ def test_a_time_limit_and_a_preemption_resume_from_their_checkpoints(slurm, job)
         known = len(batch.iterations())
         assert int(batch.until_said(r"Resuming at iteration (\d+)", times)) == saved
         batch.advance()
+        assert batch.until_said(r"rolling back to the checkpoint of iteration (\d+)", times) == str(
+            saved
+        )
         assert saved <= batch.iterations()[known] <= saved + 100
     assert slurm.job(batch.id)["Restarts"] == "2"
     batch.finish_as_if_undisturbed()
