@@ -88,7 +88,7 @@ static void find_many(const struct mn_row_store *store, const mn_row_id *ids, si
         return;
     }
     const uint32_t *buckets[MN_ROWS_AT_ONCE];
-    uint32_t open[MN_ROWS_AT_ONCE] = {0}, links[MN_ROWS_AT_ONCE];
+    uint32_t open[MN_ROWS_AT_ONCE] = {0}, links[MN_ROWS_AT_ONCE] = {0};
     size_t open_count = 0;
     for (size_t i = 0; i < count; i++) __builtin_prefetch(buckets[i] = bucket_for(store, ids[i]));
     for (uint32_t i = 0; i < count; i++) {
