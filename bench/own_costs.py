@@ -16,7 +16,7 @@ from peer_report import Row
 from training_peers import NETS, RANKS, Setup, path_of
 
 GROWTH = 10
-SMALL_DATA_RECORDS = 6000
+SMALL_DATA_RECORDS = 5952  # whole batches, so that the steps too grow tenfold
 SETTLE_S, REST_S = 2, 5
 
 
