@@ -115,9 +115,9 @@ static void test_a_blank_background_convolves_to_exact_zeros(void **state) {
 
 static void test_matrix_products(void **state) {
     (void)state;
-    static const int sizes[][3] = {{1, 1, 1},     {1, 37, 19},     {7, 1, 33},
-                                   {13, 29, 1},   {33, 700, 51},   {64, 130, 300},
-                                   {300, 17, 10}, {21, 1030, 259}, {64, 300, 900}};
+    static const int sizes[][3] = {{1, 1, 1},      {1, 37, 19},    {7, 1, 33},    {13, 29, 1},
+                                   {33, 700, 51},  {64, 130, 300}, {300, 17, 10}, {21, 1030, 259},
+                                   {64, 300, 900}, {9, 1171, 1181}};
     for (size_t i = 0; i < 2 * MN_COUNT(sizes); i++)
         compare(
             ALONE("%d,%d", "InnerProduct", "inner_product_param { num_output: %d transpose: %d }")

@@ -17,7 +17,9 @@ static bool choose(const struct mn_op *op, int threads, struct mn_kernel *kernel
     case MN_OP_CONVOLUTION_WEIGHT_GRADIENT:
         return MN_FOR_ISA(mn_choose_winograd)(op, threads, kernel) ||
                MN_FOR_ISA(mn_choose_direct)(op, threads, kernel);
-    case MN_OP_GEMM: return MN_FOR_ISA(mn_choose_gemm)(op, threads, kernel);
+    case MN_OP_GEMM:
+        return MN_FOR_ISA(mn_choose_gemm)(op, threads, kernel) ||
+               MN_FOR_ISA(mn_choose_gemm_by_rows)(op, threads, kernel);
     default: return false;
     }
 }

@@ -112,4 +112,5 @@ static inline void mn_divide_pass(const struct mn_call *call, const struct mn_te
 typedef bool mn_simd_chooser(const struct mn_op *op, int threads, struct mn_kernel *kernel);
 mn_simd_chooser MN_FOR_ISA(mn_choose_map), MN_FOR_ISA(mn_choose_pool), MN_FOR_ISA(mn_choose_lrn),
     MN_FOR_ISA(mn_choose_batch_norm), MN_FOR_ISA(mn_choose_softmax), MN_FOR_ISA(mn_choose_image),
-    MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct), MN_FOR_ISA(mn_choose_gemm);
+    MN_FOR_ISA(mn_choose_winograd), MN_FOR_ISA(mn_choose_direct), MN_FOR_ISA(mn_choose_gemm),
+    MN_FOR_ISA(mn_choose_gemm_by_rows);
