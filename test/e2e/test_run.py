@@ -74,7 +74,9 @@ def test_ctrl_c_again_kills_tasks_that_ignore_it(tmp_path):
 
 @pytest.mark.parametrize(("number", "status"), [(2, 130), (15, 143), (9, -9)])
 def test_nothing_outlives_it(tmp_path, number, status):
-    with shell(tmp_path, "setsid sleep 600 & touch $MONSOON_RANK; sleep 600", "--workers=2") as run:
+    # With exec, because dash loses a Ctrl-C that comes while it starts a child.
+    script = "setsid sleep 600 & touch $MONSOON_RANK; exec sleep 600"
+    with shell(tmp_path, script, "--workers=2") as run:
         run.await_file("0")
         run.await_file("1")
         run.process.send_signal(number)
