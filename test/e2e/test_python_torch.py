@@ -24,3 +24,9 @@ def test_each_batch_counts_once_through_a_kill(monsoon):
 
 def test_a_replacement_goes_on_from_the_current_weights(monsoon):
     run_job(monsoon, "--workers 1", "torch_tasks.py", "replaced", torch_python())
+
+
+def test_a_failure_to_pin_is_in_the_log_once(monsoon):
+    result = run_job(monsoon, "--workers 1", "torch_tasks.py", "unpinned", torch_python())
+    assert result.stderr.count("cannot pin memory") == 1
+    assert "no room" in result.stderr

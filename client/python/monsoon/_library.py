@@ -147,6 +147,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "close": (None, _SESSION),
     "error": (c_char_p, _SESSION),
     "job": (c_int, _SESSION, POINTER(Job)),
+    "note": (c_int, _SESSION, c_char_p),
     "abort": (c_int, _SESSION, c_char_p),
     "declare": (c_int, _SESSION, POINTER(Tensor), POINTER(c_size_t)),
     "declare_table": (c_int, _SESSION, POINTER(Table), POINTER(c_size_t)),

@@ -311,6 +311,10 @@ class Session:
             tensor._array("state", index)[...] = values
         self._work.wait("store", overwrite)
 
+    def note(self, line: str) -> None:
+        """Adds a line to the job's log."""
+        self._handle.call("note", line.encode(errors="replace"))
+
     def save(self) -> None:
         """Asks the servers for a checkpoint, to go back to if they are lost. They write it within
         the next few steps."""

@@ -252,6 +252,35 @@ def check_the_path_for_cuda_tensors():
     assert_same(both[0][0], both[1][0])
 
 
+def check_the_default_type_and_device_change_nothing():
+    for dtype, device in ((torch.bfloat16, "cpu"), (torch.float32, "meta")):
+        model = nn.ModuleList([nn.Linear(1, 1, bias=False), served.Embedding(3, 1)])
+        nn.init.constant_(model[0].weight, 1.001)
+        rows = {"weight": torch.ones(3, 1)}
+        torch.set_default_dtype(dtype)
+        try:
+            with (
+                torch.device(device),
+                mock.patch.multiple(
+                    served._values, _is_pinned_for=torch.is_tensor, _wait_for_device=mock.Mock()
+                ),
+            ):
+                model[1].load_state_dict(rows)
+                optimizer = served.Adagrad(model.parameters(), 1e-4, initial_accumulator_value=0.1)
+                for _ in range(301):
+                    model[0].weight.grad = torch.ones_like(model[0].weight)
+                    optimizer.step()
+                state = optimizer.state_dict()["state"][0]
+                optimizer.load_state_dict(optimizer.state_dict())
+                optimizer.step()
+                saved = model.state_dict()
+        finally:
+            torch.set_default_dtype(torch.float32)
+        moved = sum(1e-4 / (0.1 + step) ** 0.5 for step in range(1, 303))
+        assert abs(saved["0.weight"].item() - (1.001 - moved)) < 1e-5
+        assert state["step"].item() == 301 and saved["1.seed"].is_cpu
+
+
 def check_overlap_and_local_steps():
     for option in ({"overlap": True}, {"local_steps": 3}):
         both = pair("Adam", ours=option, lr=0.01)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest import mock
 
 import monsoon
 import monsoon.torch as served
@@ -136,6 +137,21 @@ def sampled():
     if optimizer.iteration == 21 * epochs:
         assert_same(counts.detach(), expected, 0)
         signal_that("counted")
+
+
+def unpinned():
+    layer = nn.Linear(2, 2)
+    with (
+        mock.patch.multiple(
+            served._values, _is_pinned_for=torch.is_tensor, _wait_for_device=mock.Mock()
+        ),
+        mock.patch.object(torch.Tensor, "pin_memory", side_effect=RuntimeError("no room")),
+    ):
+        optimizer = served.SGD(layer.parameters(), lr=1)
+        before = layer.bias.detach().clone()
+        layer.bias.sum().backward()
+        optimizer.step()
+    assert_same(layer.bias.detach(), before - 1)
 
 
 def replaced():

@@ -185,9 +185,9 @@ class Link:
             given = self.loaded_state.get(local, {})
             each.updates = int(given.get("step", bool(given)))
             if self._recipe.initial_state and not given:
-                given = {"sum": torch.full(each.shape, self._recipe.initial_state)}
+                given = {"sum": torch.full_like(each.weights, self._recipe.initial_state)}
             present = [name for name in names if given.get(name) is not None]
-            state.append({name: as_array(torch.as_tensor(given[name])) for name in present})
+            state.append({name: as_array(given[name]) for name in present})
         return state + [{}] * len(self._buffers.all)
 
     def push_early(self, each: Parameter, groups: Sequence[Group] | None) -> None:

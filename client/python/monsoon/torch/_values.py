@@ -6,8 +6,10 @@ Everything else is copied at each step, in row-major order whatever its own layo
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ..arrays import Floats
@@ -15,6 +17,7 @@ from ..errors import UsageError, WrongTypeError
 from ..session import Session
 
 _CONVERTED = (torch.float32, torch.float16, torch.bfloat16)
+_unpinned: weakref.WeakSet[Session] = weakref.WeakSet()  # those whose log says so
 
 
 def objection(name: str, parameter: torch.Tensor) -> UsageError | None:
@@ -32,7 +35,9 @@ def objection(name: str, parameter: torch.Tensor) -> UsageError | None:
     return None
 
 
-def as_array(values: torch.Tensor) -> Floats:
+def as_array(values: torch.Tensor | float) -> Floats:
+    if not isinstance(values, torch.Tensor):
+        return np.array(values, np.float32)
     array: Floats = values.detach().to("cpu", torch.float32).numpy()
     return array
 
@@ -45,6 +50,22 @@ def _wait_for_device(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
+def _pinned(session: Session, shape: torch.Size) -> torch.Tensor:
+    """float32 in the host's memory, whatever the script has made PyTorch's defaults."""
+    plain = torch.empty(shape, dtype=torch.float32, device="cpu")
+    try:
+        return plain.pin_memory()
+    except RuntimeError as error:
+        if session not in _unpinned:
+            _unpinned.add(session)
+            cause = str(error).partition("\n")[0]
+            session.note(
+                f"Task {session.rank} cannot pin memory, so its copies to and from the GPU are "
+                f"slower: {cause}"
+            )
+        return plain
+
+
 class Shared:
     """One tensor on the servers. `weights` and `gradient` are there once it is bound."""
 
@@ -52,7 +73,7 @@ class Shared:
     gradient: torch.Tensor
 
     def __init__(self, session: Session, name: str, local: torch.Tensor, group: int | None) -> None:
-        self.name, self.shape = name, local.shape
+        self.name, self.shape, self._session = name, local.shape, session
         self._staging: torch.Tensor | None = None
         initial = as_array(local)
         if group is None:
@@ -67,7 +88,7 @@ class Shared:
 
     def staging(self) -> torch.Tensor:
         if self._staging is None:
-            self._staging = torch.empty(self.shape, pin_memory=torch.cuda.is_available())
+            self._staging = _pinned(self._session, self.shape)
         return self._staging
 
 

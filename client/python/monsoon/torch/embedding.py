@@ -363,7 +363,9 @@ class TableModule(torch.nn.Module):
             ids, values = self._rows()
             destination[prefix + "weight"] = torch.from_numpy(values)
             destination[prefix + "ids"] = torch.from_numpy(ids.view(np.int64))
-        destination[prefix + "seed"] = torch.tensor(-1 if self.seed is None else self.seed)
+        destination[prefix + "seed"] = torch.tensor(
+            -1 if self.seed is None else self.seed, device="cpu"
+        )
 
     def _load_from_state_dict(
         self,
@@ -384,7 +386,7 @@ class TableModule(torch.nn.Module):
         if values is None:
             missing += [prefix + "weight"] * self.rows_in_state_dict
             return
-        ids = state.get(prefix + "ids", torch.arange(len(values)))
+        ids = state.get(prefix + "ids", torch.arange(len(values), device="cpu"))
         if values.shape != (len(ids), self.embedding_dim):
             errors.append(
                 f"{prefix}weight has the shape {tuple(values.shape)}, not "

@@ -261,7 +261,7 @@ class Optimizer(torch.optim.Optimizer):
                 if each is None:
                     if is_adagrad and local.numel() == 0:
                         self.state[local] = {
-                            "step": torch.tensor(0.0),
+                            "step": _count(0),
                             "sum": torch.zeros_like(local),
                         }
                     continue
@@ -271,7 +271,7 @@ class Optimizer(torch.optim.Optimizer):
                 steps = float(arrays.get("step", max(each.updates, 1)))
                 for name in self._kept(group):
                     self.state[local][name] = (
-                        torch.tensor(steps)
+                        _count(steps)
                         if name == "step"
                         else torch.from_numpy(arrays[name]).to(local.device, local.dtype)
                     )
@@ -305,6 +305,10 @@ class Optimizer(torch.optim.Optimizer):
         self._update_state()
         rebuild = vars(copyreg)["_reconstructor"]
         return rebuild, (self._namesake, object, None), self.__getstate__()
+
+
+def _count(steps: float) -> torch.Tensor:
+    return torch.tensor(steps, dtype=torch.float32, device="cpu")
 
 
 def _as_number(loss: object) -> float | None:
