@@ -1,12 +1,14 @@
 /* Times one net's training step on the GPU, with no servers, after checking it against the CPU.
- * Prints JSON. */
+ * Prints JSON, with a profile. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/memory.h"
 #include "cli/bench/step.h"
 #include "cli/flags.h"
+#include "worker/net/parts.h"
 
 static size_t parameter_count(const struct mn_net *net) {
     const struct mn_param_table *table = mn_net_params(net);
@@ -40,6 +42,19 @@ static int time_steps(struct mn_net *net, struct mn_pass pass, int64_t duration_
     return MN_OK;
 }
 
+/* One step with its ops timed one by one, so that each figure includes the gap of a launch. */
+static int time_ops(struct mn_net *net, double kind_seconds[MN_OP_KIND_COUNT],
+                    struct mn_error *err) {
+    const struct mn_program *program = mn_net_program(net);
+    double *seconds = mn_alloc(program->op_count, sizeof *seconds);
+    struct mn_pass pass = {.is_partial = true, .same_weights = true, .op_seconds = seconds};
+    float loss;
+    int code = mn_net_run(net, &pass, &loss, err);
+    for (size_t i = 0; i < program->op_count; i++) kind_seconds[program->ops[i].kind] += seconds[i];
+    free(seconds);
+    return code;
+}
+
 static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct mn_error *err) {
     struct mn_step_check check;
     MN_TRY(mn_bench_step_verify(gpu, &check, err));
@@ -48,10 +63,22 @@ static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct 
                       &whole, err));
     MN_TRY(time_steps(gpu->net, (struct mn_pass){.is_partial = true, .same_weights = true},
                       duration_ms, &resident, err));
+    double kind_seconds[MN_OP_KIND_COUNT] = {0}, conversion_seconds;
+    MN_TRY(time_ops(gpu->net, kind_seconds, err));
+    MN_TRY(gpu->device->backend->time_conversions(gpu->net->executable, &conversion_seconds, err));
     printf("{\"batch_size\": %zu, \"parameters\": %zu, \"gradient_error\": %.3g, "
-           "\"launch_us\": %.1f, \"with_transfers\": %.6g, \"compute_only\": %.6g}\n",
+           "\"launch_us\": %.1f, \"with_transfers\": %.6g, \"compute_only\": %.6g, "
+           "\"conversions_ms\": %.4g, \"ops_ms\": {",
            mn_net_batch_size(gpu->net), parameter_count(gpu->net), check.gradient_error,
-           whole.launch_us, whole.samples_per_second, resident.samples_per_second);
+           whole.launch_us, whole.samples_per_second, resident.samples_per_second,
+           1000 * conversion_seconds);
+    const char *separator = "";
+    for (int kind = 0; kind < MN_OP_KIND_COUNT; kind++) {
+        if (kind_seconds[kind] == 0) continue;
+        printf("%s\"%s\": %.4g", separator, mn_op_name(kind), 1000 * kind_seconds[kind]);
+        separator = ", ";
+    }
+    puts("}}");
     return MN_OK;
 }
 

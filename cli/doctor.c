@@ -75,6 +75,9 @@ static void print_cuda(void) {
            found.runtime / 1000, found.runtime % 1000 / 10, found.cublas / 10000,
            found.cublas / 100 % 100, found.cublas % 100, found.cudnn / 10000,
            found.cudnn / 100 % 100, found.cudnn % 100);
+    struct mn_error no_pinning;
+    if (has_gpu)
+        print_row("Pinning", module->try_pinning(&no_pinning) == MN_OK ? "works" : no_pinning.text);
 }
 
 static int print_device(const char *title, enum mn_device_kind kind, struct mn_error *err) {

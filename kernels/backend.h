@@ -112,6 +112,12 @@ struct mn_backend {
      * zeroed `*fault`, and the caller words the message. */
     int (*run)(struct mn_executable *executable, const struct mn_step *step, struct mn_fault *fault,
                struct mn_error *err);
+
+    /* Optional, for profiles. Times by themselves the kernels that take a step's convolutions to a
+     * library's type and layout and back. Call it between steps: it spoils what ops have written.
+     */
+    int (*time_conversions)(struct mn_executable *executable, double *seconds,
+                            struct mn_error *err);
 };
 
 extern const struct mn_backend mn_cpu_backend;

@@ -19,7 +19,8 @@ struct mn_gpu_info {
 /* Changes with the version, and with most changes to the structs that cross into the module. */
 #define MN_CUDA_MODULE_LAYOUT                                                                      \
     (sizeof(struct mn_op) << 48 | sizeof(struct mn_buffer) << 36 |                                 \
-     sizeof(struct mn_program) << 24 | sizeof(struct mn_step) << 12 | sizeof(struct mn_device))
+     sizeof(struct mn_program) << 24 | sizeof(struct mn_step) << 12 |                              \
+     (sizeof(struct mn_device) + sizeof(struct mn_backend) + sizeof(struct mn_cuda_module)))
 
 /* The module's one export, named mn_cuda_module. */
 struct mn_cuda_module {
@@ -28,6 +29,8 @@ struct mn_cuda_module {
     const struct mn_backend *backend;
     struct mn_cuda_versions (*versions)(void);
     int (*describe)(int gpu, struct mn_gpu_info *out, struct mn_error *err);
+    /* Whether the first GPU pins the kind of memory that a task shares with its servers. */
+    int (*try_pinning)(struct mn_error *err);
 };
 
 struct mn_cuda_driver {

@@ -1,11 +1,13 @@
 /* Loading places the buffers, prepares each op, runs one step to warm the libraries up, and then
- * records the step, transfers included, as one CUDA graph. Running it is one launch. */
+ * records the step, transfers included, as one CUDA graph. Running it is one launch. If the
+ * recording fails, each step queues its calls anew. */
 #include "kernels/cuda/executable.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "kernels/cuda/downloads.h"
 #include "kernels/cuda/ops/ops.h"
@@ -17,8 +19,8 @@ struct mn_executable {
     struct mn_uploads *uploads;
     struct mn_downloads *downloads;
     struct mn_step_values *values; /* pinned; the graph starts by copying them to the device */
-    cudaGraphExec_t graph;
-    double *op_seconds; /* while a step is being profiled */
+    cudaGraphExec_t graph;         /* NULL if the step could not be recorded */
+    double *op_seconds;            /* while a step is being profiled */
 };
 
 static const struct mn_op_handler handlers[MN_OP_KIND_COUNT] = {
@@ -155,6 +157,18 @@ static bool warm_up(struct mn_executable *executable) {
     return !mn_gpu_failed(gpu);
 }
 
+/* A capture runs nothing, and ending it frees its streams, so its failure leaves the GPU as it was.
+ * Warming up again shows that: an error that was not the capture's own comes back, and is final. */
+static void record_step(struct mn_executable *executable) {
+    struct mn_gpu *gpu = executable->placement.gpu;
+    struct mn_error failure;
+    executable->graph = mn_gpu_capture(gpu, queue_step, executable);
+    if (mn_gpu_take_error(gpu, &failure) == MN_OK || !warm_up(executable)) return;
+    if (!gpu->has_reported_no_graph)
+        mn_log("%s; the step runs without a CUDA graph, which is slower", failure.text);
+    gpu->has_reported_no_graph = true;
+}
+
 static void prepare(struct mn_executable *executable) {
     struct mn_placement *placement = &executable->placement;
     if (!place_buffers(placement) || !reach_host_arrays(placement)) return;
@@ -162,7 +176,7 @@ static void prepare(struct mn_executable *executable) {
     executable->downloads = mn_downloads_new(placement);
     executable->uploads = mn_uploads_new(placement);
     if (mn_memory_check(&placement->memory) && prepare_ops(executable) && warm_up(executable))
-        executable->graph = mn_gpu_capture(placement->gpu, queue_step, executable);
+        record_step(executable);
 }
 
 int mn_cuda_load(struct mn_device *device, const struct mn_program *program,
@@ -212,7 +226,7 @@ int mn_cuda_run(struct mn_executable *executable, const struct mn_step *step,
         .batch = step->batch, .accumulate = step->accumulate, .is_partial = step->is_partial};
     mn_uploads_begin_step(executable->uploads, step, executable->values);
     executable->op_seconds = step->op_seconds;
-    if (step->op_seconds)
+    if (step->op_seconds || !executable->graph)
         queue_step(executable);
     else
         MN_CUDA(gpu, cudaGraphLaunch(executable->graph, gpu->compute));
@@ -228,5 +242,19 @@ int mn_cuda_run(struct mn_executable *executable, const struct mn_step *step,
         fault->op = &placement->program->ops[(word >> 32) - 1];
         memcpy(&fault->value, &bits, sizeof bits);
     }
+    return mn_gpu_take_error(gpu, err);
+}
+
+static void queue_conversions(void *context) {
+    const struct mn_executable *executable = context;
+    for (size_t i = 0; i < executable->placement.program->op_count; i++)
+        if (handlers[executable->ops[i].op->kind].queue == mn_queue_convolution)
+            mn_queue_conversions(&executable->ops[i]);
+}
+
+int mn_cuda_time_conversions(struct mn_executable *executable, double *seconds,
+                             struct mn_error *err) {
+    struct mn_gpu *gpu = executable->placement.gpu;
+    *seconds = mn_gpu_time_as_graph(gpu, queue_conversions, executable);
     return mn_gpu_take_error(gpu, err);
 }

@@ -11,6 +11,7 @@ enum {
     CUBLAS_WORKSPACE_BYTES = 32 << 20, /* what cuBLAS's manual advises from Hopper on */
     OLDEST_CAPABILITY = 75,
     TENSOR_FLOAT_CAPABILITY = 80,
+    TIMED_LAUNCHES = 2,
 };
 
 static bool fail(struct mn_gpu *gpu, const char *call, const char *cause, const char *detail) {
@@ -149,7 +150,9 @@ cudaGraphExec_t mn_gpu_capture(struct mn_gpu *gpu, void (*queue)(void *context),
         MN_CUDA(gpu, cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority)))
         MN_CUDA(gpu, cudaGraphUpload(replay, gpu->compute));
     if (graph) cudaGraphDestroy(graph);
-    return replay;
+    if (!mn_gpu_failed(gpu)) return replay;
+    if (replay) cudaGraphExecDestroy(replay);
+    return NULL;
 }
 
 void mn_gpu_start_clock(struct mn_gpu *gpu) {
@@ -162,4 +165,16 @@ double mn_gpu_elapsed_seconds(struct mn_gpu *gpu) {
     if (MN_CUDA(gpu, cudaEventSynchronize(gpu->stopped)))
         MN_CUDA(gpu, cudaEventElapsedTime(&elapsed_ms, gpu->started, gpu->stopped));
     return elapsed_ms / 1e3;
+}
+
+double mn_gpu_time_as_graph(struct mn_gpu *gpu, void (*queue)(void *context), void *context) {
+    double best = INFINITY;
+    cudaGraphExec_t graph = mn_gpu_capture(gpu, queue, context);
+    for (int i = 0; graph && i < TIMED_LAUNCHES; i++) {
+        mn_gpu_start_clock(gpu);
+        MN_CUDA(gpu, cudaGraphLaunch(graph, gpu->compute));
+        best = fmin(best, mn_gpu_elapsed_seconds(gpu));
+    }
+    if (graph) cudaGraphExecDestroy(graph);
+    return best;
 }

@@ -24,6 +24,7 @@ struct mn_gpu {
     cublasHandle_t cublas;
     void *cublas_workspace;
     struct mn_pinned_span *spans; /* host memory that executables have pinned, and may share */
+    bool has_reported_staging, has_reported_no_graph; /* each is logged once */
     struct mn_error error;
 };
 
@@ -70,3 +71,6 @@ cudaGraphExec_t mn_gpu_capture(struct mn_gpu *gpu, void (*queue)(void *context),
 /* Times the work that is queued on the compute stream between the two calls, and waits for it. */
 void mn_gpu_start_clock(struct mn_gpu *gpu);
 double mn_gpu_elapsed_seconds(struct mn_gpu *gpu);
+
+/* The seconds of the quickest of a few launches. INFINITY if the work cannot be captured. */
+double mn_gpu_time_as_graph(struct mn_gpu *gpu, void (*queue)(void *context), void *context);

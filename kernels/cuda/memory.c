@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 
 enum {
@@ -142,10 +143,21 @@ static bool join_span(struct mn_memory *memory, struct mn_host_array *array) {
     return false;
 }
 
+int mn_memory_register(void *start, size_t bytes, struct mn_error *err) {
+    cudaError_t status = cudaHostRegister(start, bytes, cudaHostRegisterMapped);
+    if (status == cudaSuccess) return MN_OK;
+    cudaGetLastError();
+    return mn_fail(err, MN_EDEVICE,
+                   "cannot pin memory (%s), so each step makes two more copies of the model",
+                   cudaGetErrorString(status));
+}
+
 static void pin_span(struct mn_gpu *gpu, char *start, char *end) {
     void *mapped = NULL;
-    if (cudaHostRegister(start, (size_t)(end - start), cudaHostRegisterMapped) != cudaSuccess) {
-        cudaGetLastError();
+    struct mn_error refusal;
+    if (mn_memory_register(start, (size_t)(end - start), &refusal) != MN_OK) {
+        if (!gpu->has_reported_staging) mn_log("GPU %d: %s", gpu->number, refusal.text);
+        gpu->has_reported_staging = true;
         return;
     }
     MN_CUDA(gpu, cudaHostGetDevicePointer(&mapped, start, 0));

@@ -38,7 +38,10 @@ struct mn_host_array {
     bool is_staged; /* `mapped` is a pinned copy, and the host must move the bytes */
 };
 
-/* Pins the arrays where they lie, and stages those that the driver will not pin. */
+/* Pins a range until cudaHostUnregister. A refusal does not fail the GPU. */
+int mn_memory_register(void *start, size_t bytes, struct mn_error *err);
+
+/* Pins the arrays where they lie. Stages those that the driver will not pin, and logs that. */
 void mn_memory_pin(struct mn_memory *memory, struct mn_host_array *arrays, size_t count);
 void mn_memory_stage(struct mn_memory *memory, struct mn_host_array *array);
 

@@ -1,10 +1,13 @@
 /* What the program sees of the module. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "kernels/cuda/executable.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/cuda/memory.h"
 #include "kernels/cuda_loader.h"
 
 static const struct mn_backend backend;
@@ -33,6 +36,7 @@ static const struct mn_backend backend = {
     .load = mn_cuda_load,
     .unload = mn_cuda_unload,
     .run = mn_cuda_run,
+    .time_conversions = mn_cuda_time_conversions,
 };
 
 static struct mn_cuda_versions versions(void) {
@@ -58,10 +62,28 @@ static int describe(int gpu, struct mn_gpu_info *out, struct mn_error *err) {
     return MN_OK;
 }
 
+/* A driver may refuse the pages of a memory file, and pin any others. */
+static int try_pinning(struct mn_error *err) {
+    enum { BYTES = 4 << 20 };
+    cudaError_t status = cudaSetDevice(0);
+    if (status != cudaSuccess) return mn_fail(err, MN_EDEVICE, "%s", cudaGetErrorString(status));
+    int fd = memfd_create("monsoon-pinning", MFD_CLOEXEC);
+    void *pages = fd >= 0 && ftruncate(fd, BYTES) == 0
+                      ? mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+                      : MAP_FAILED;
+    int code = pages == MAP_FAILED ? mn_fail_errno(err, "cannot map shared memory")
+                                   : mn_memory_register(pages, BYTES, err);
+    if (code == MN_OK) cudaHostUnregister(pages);
+    if (pages != MAP_FAILED) munmap(pages, BYTES);
+    if (fd >= 0) close(fd);
+    return code;
+}
+
 __attribute__((visibility("default"))) const struct mn_cuda_module mn_cuda_module = {
     .version = MN_VERSION,
     .layout = MN_CUDA_MODULE_LAYOUT,
     .backend = &backend,
     .versions = versions,
     .describe = describe,
+    .try_pinning = try_pinning,
 };

@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-enum { NONE = -1, TIMED_REPEATS = 2, TIMED_LAUNCHES = 2, LARGEST_RECORD_BYTES = 1 << 14 };
+enum { NONE = -1, TIMED_REPEATS = 2, LARGEST_RECORD_BYTES = 1 << 14 };
 
 /* A record is a file: the choice on the first line, then the key, whose hash names the file. */
 struct record {
@@ -89,14 +89,7 @@ static void queue_repeats(void *context) {
 /* As a graph, which is how it will run: for a small op, the library's own time on the host would
  * otherwise drown the kernel's. */
 static double time_selected(struct mn_gpu *gpu, struct mn_contest contest) {
-    double best = INFINITY;
-    cudaGraphExec_t graph = mn_gpu_capture(gpu, queue_repeats, &contest);
-    for (int i = 0; graph && i < TIMED_LAUNCHES; i++) {
-        mn_gpu_start_clock(gpu);
-        MN_CUDA(gpu, cudaGraphLaunch(graph, gpu->compute));
-        best = fmin(best, mn_gpu_elapsed_seconds(gpu));
-    }
-    if (graph) cudaGraphExecDestroy(graph);
+    double best = mn_gpu_time_as_graph(gpu, queue_repeats, &contest);
     return survived(gpu) ? best : INFINITY;
 }
 

@@ -34,21 +34,28 @@ foreach(name test_gpu_ops test_gpu_step test_gpu_plans gpu_step)
   add_dependencies(${name} monsoon_cuda cuda_standin)
 endforeach()
 
-# standin_test(PROGRAM VARIANT [SETTING=value...])
+# standin_test(PROGRAM VARIANT [SETTING=value...]). A failed capture fails the test, unless the
+# variant's name begins with no_.
 function(standin_test program variant)
   add_test(NAME ${program}_${variant} COMMAND ${program})
   set(settings LD_LIBRARY_PATH=${standin_folder} MONSOON_CUDA_MODULE=$<TARGET_FILE:monsoon_cuda>
     MONSOON_TEST_GPU=1 XDG_CACHE_HOME=/dev/null ${ARGN})
   set_tests_properties(${program}_${variant} PROPERTIES TIMEOUT 300 ENVIRONMENT "${settings}")
+  if(NOT variant MATCHES "^no_")
+    set_tests_properties(${program}_${variant} PROPERTIES
+      FAIL_REGULAR_EXPRESSION "without a CUDA graph")
+  endif()
 endfunction()
 
 standin_test(test_gpu_ops lazy)
 standin_test(test_gpu_step lazy)
 standin_test(test_gpu_step unpinned STANDIN_REFUSE=pinning)
+standin_test(test_gpu_step no_capture STANDIN_REFUSE=capture)
 if(MONSOON_SANITIZE)
   return() # the rest would show a sanitizer little more of the module
 endif()
 standin_test(test_gpu_step eager STANDIN_SCHEDULE=eager)
+standin_test(test_gpu_step no_graphs STANDIN_REFUSE=graphs STANDIN_SCHEDULE=eager)
 standin_test(test_gpu_ops unfused STANDIN_SCHEDULE=eager STANDIN_GPUS=a100
   STANDIN_REFUSE=fusion,normalization)
 standin_test(test_gpu_ops own_kernels STANDIN_REFUSE=convolution,normalization)

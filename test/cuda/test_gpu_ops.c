@@ -9,6 +9,9 @@
 
 #define EXACT 0
 #define ROUNDING 2e-5
+/* A few units in the last place of 10 and 7 bits. */
+#define TF32_ROUNDING 2e-3
+#define BF16_ROUNDING 1.6e-2
 
 static struct mn_device *gpu; /* float32, and deterministic */
 
@@ -231,16 +234,44 @@ static void test_timed_plans(void **state) {
     mn_device_close(device);
 }
 
-/* The tolerances are a few units in the last place of 10 and 7 bits. */
 static void test_lower_precisions(void **state) {
     (void)state;
     for (int precision = MN_PRECISION_TF32; precision <= MN_PRECISION_BF16; precision++) {
         struct mn_device *device = open_gpu(precision, true);
-        double tolerance = precision == MN_PRECISION_TF32 ? 2e-3 : 1.6e-2;
+        double tolerance = precision == MN_PRECISION_TF32 ? TF32_ROUNDING : BF16_ROUNDING;
         check_convolutions(device, tolerance, 5);
         check_products(device, tolerance);
         mn_device_close(device);
     }
+}
+
+/* A ReLU that made 0 of NaN would hide a net's divergence. The NaN is a whole channel's, since an
+ * engine may spread one in the image to its neighbours. */
+static void check_nan_through_relu(struct mn_device *device, double tolerance, bool has_bias) {
+    enum { INPUTS = 16, OUTPUTS = 32, FILTER = INPUTS * 3 * 3, CHANNEL = 5 };
+    struct program *program = program_new();
+    struct mn_op op = {MN_OP_CONVOLUTION, .relu = true,
+                       .window = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1}};
+    op.in[MN_X] = given(program, mn_tensor_channels_last(&SHAPE(2, INPUTS, 9, 9)));
+    op.in[MN_W] = given(program, mn_tensor_row_major(&SHAPE(OUTPUTS, INPUTS, 3, 3)));
+    if (has_bias) op.in[MN_BIAS] = given(program, mn_tensor_row_major(&SHAPE(OUTPUTS)));
+    op.out[MN_Y] = result(program, mn_tensor_channels_last(&SHAPE(2, OUTPUTS, 9, 9)));
+    for (int i = 0; i < FILTER; i++)
+        values_of(program, ON_GPU, op.in[MN_W])[CHANNEL * FILTER + i] = NAN;
+    add_op(program, op);
+    program_check(program, device, "convolution of NaN", tolerance);
+}
+
+static void test_nan_survives_a_relu(void **state) {
+    (void)state;
+    static const double tolerances[] = {ROUNDING, TF32_ROUNDING, BF16_ROUNDING};
+    for (int precision = MN_PRECISION_F32; precision <= MN_PRECISION_BF16; precision++)
+        for (int is_timed = 0; is_timed < 2; is_timed++) {
+            struct mn_device *device = open_gpu(precision, !is_timed);
+            check_nan_through_relu(device, tolerances[precision], true);
+            check_nan_through_relu(device, tolerances[precision], false);
+            mn_device_close(device);
+        }
 }
 
 static void test_pooling(void **state) {
@@ -400,6 +431,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_convolutions),
         cmocka_unit_test(test_timed_plans),
         cmocka_unit_test(test_lower_precisions),
+        cmocka_unit_test(test_nan_survives_a_relu),
         cmocka_unit_test(test_pooling),
         cmocka_unit_test(test_lrn),
         cmocka_unit_test(test_batch_norm),

@@ -75,7 +75,7 @@ static struct usage load(const struct mn_net_spec *spec, enum mn_precision preci
     return read_usage(precision);
 }
 
-static void check(const char *name, size_t layers, size_t layers_with_bias) {
+static void check(const char *name, size_t layers, size_t fused_layers) {
     struct mn_net_spec *spec = read_example(name);
     for (int precision = MN_PRECISION_F32; precision <= MN_PRECISION_BF16; precision++) {
         struct usage usage = load(spec, precision);
@@ -87,7 +87,7 @@ static void check(const char *name, size_t layers, size_t layers_with_bias) {
         /* cuDNN may rank a float32 engine above those for TF32. */
         assert_in_range(usage.in_precision, precision == MN_PRECISION_TF32 ? 1 : usage.executions,
                         usage.executions);
-        assert_int_equal(usage.fused, precision == MN_PRECISION_BF16 ? 0 : layers_with_bias);
+        assert_int_equal(usage.fused, precision == MN_PRECISION_BF16 ? 0 : fused_layers);
     }
     mn_net_spec_free(spec);
 }
@@ -96,7 +96,7 @@ static void test_example_nets(void **state) {
     (void)state;
     check("lenet", 2, 2);
     check("resnet20", 21, 0);
-    check("alexnet", 5, 5);
+    check("alexnet", 5, 0); /* each has a ReLU, which is fused only by timing */
     check("resnet50", 53, 0);
 }
 

@@ -17,6 +17,8 @@ from training import read_model
 
 STANDIN = BUILD / "standin"
 MODULE = BUILD / "libmonsoon_cuda.so"
+NO_GRAPH = "the step runs without a CUDA graph"
+NO_PINNING = "cannot pin memory (operation not supported), so each step makes two more copies"
 needs_standin = pytest.mark.skipif(not STANDIN.exists(), reason="built without the CUDA toolkit")
 
 
@@ -142,6 +144,37 @@ def test_doctor(monsoon, gpu):
     assert re.search(r"CUDA 13\.\d+, cuBLAS 13\.\d+\.\d+, cuDNN 9\.\d+\.\d+", report)
     assert re.search(r"--device auto +GPU 0", report)
     assert "libzmq" in report and str(MODULE) in report
+    assert re.search(r"Pinning +works", report)
+    assert NO_PINNING in monsoon.run("doctor", env=gpu.env(STANDIN_REFUSE="pinning")).stdout
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    ("refused", "notice"), [("pinning", NO_PINNING), ("capture", NO_GRAPH), ("graphs", NO_GRAPH)]
+)
+def test_a_slower_way_is_logged_once_and_gives_the_same_model(job, gpu, refused, notice):
+    assert notice not in train(job, gpu, "--consistency=sync", output="usual")
+    assert train(job, gpu, "--consistency=sync", STANDIN_REFUSE=refused).count(notice) == 1
+    assert job.model().read_bytes() == job.model("usual").read_bytes()
+
+
+@needs_standin
+def test_engines_are_chosen_when_none_can_be_timed_as_a_graph(job, gpu):
+    job.train(output="cpu")
+    log = train(job, gpu, STANDIN_REFUSE="graphs")
+    assert NO_GRAPH in log and "slow kernel" not in log
+    assert largest_difference(job, "cpu", "out") < 1e-5
+
+
+@needs_standin
+@pytest.mark.parametrize("precision", ["f32", "tf32", "bf16"])
+def test_divergence_before_a_fused_relu_is_reported_as_on_the_cpu(job, gpu, precision):
+    """The convolution is frozen, so the NaN can reach a gradient only through its ReLU."""
+    job.monsoon.write("net.prototxt", (ROOT / "bench/gpu_check/diverging.prototxt").read_text())
+    job.monsoon.write("solver.prototxt", 'net: "net.prototxt" lr_policy: "fixed" max_iter: 3')
+    assert "NaN" in job.fails("--set=base_lr=0.1")[-1]
+    log = train(job, gpu, "--set=base_lr=0.1", f"--precision={precision}", status=1)
+    assert "NaN" in log.splitlines()[-1]
 
 
 @needs_standin
@@ -350,7 +383,10 @@ def test_the_standin_catches_a_planted_bug(gpu, bug, schedule, program, sign):
 
     assert run(MODULE).returncode == 0
     result = run(BUILD / "planted" / f"{bug}.so")
-    assert result.returncode != 0
+    if bug in ("stream_not_joined", "allocation_in_capture"):  # these spoil only the graph
+        assert result.returncode == 0 and NO_GRAPH in result.stderr
+    else:
+        assert result.returncode != 0
     assert sign in result.stdout + result.stderr
     assert "--device gpu:" not in result.stdout + result.stderr  # so the copy did load
 

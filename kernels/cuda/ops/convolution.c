@@ -214,20 +214,37 @@ static void queue_epilogue(const struct convolution *c) {
     MN_LAUNCH(c->bound->gpu, c->bound->gpu->compute, epilogue, mn_threads(args.count), args);
 }
 
+static void stage_operands(const struct convolution *c) {
+    for (size_t i = 0; i < MN_COUNT(factors); i++) {
+        enum mn_role role = factors[i];
+        bool is_ready = role == MN_W && c->filter && !c->fills_filter;
+        if (is_staged(c, role) && role != c->result && !is_ready) queue_conversion(c, role);
+    }
+}
+
+static void finish_result(const struct convolution *c) {
+    if (is_staged(c, c->result) && (c->result == MN_W || c->form == PLANAR))
+        queue_conversion(c, c->result);
+    if (c->result != MN_W && c->form != FUSED) queue_epilogue(c);
+}
+
 static void queue_with_cudnn(void *context) {
     const struct convolution *c = context;
     void *addresses[MN_CONVOLUTION_ROLES] = {[MN_BIAS] = c->addresses[MN_BIAS]};
     for (size_t i = 0; i < MN_COUNT(factors); i++) {
         enum mn_role role = factors[i];
         addresses[role] = is_staged(c, role) ? staged_address(c, role) : c->addresses[role];
-        bool is_ready = role == MN_W && c->filter && !c->fills_filter;
-        if (is_staged(c, role) && role != c->result && !is_ready) queue_conversion(c, role);
     }
+    stage_operands(c);
     mn_engines_queue(c->engines[c->form], addresses,
                      c->bound->placement->memory.workspace + c->staged_bytes);
-    if (is_staged(c, c->result) && (c->result == MN_W || c->form == PLANAR))
-        queue_conversion(c, c->result);
-    if (c->result != MN_W && c->form != FUSED) queue_epilogue(c);
+    finish_result(c);
+}
+
+void mn_queue_conversions(const struct mn_bound_op *bound) {
+    const struct convolution *c = bound->state;
+    stage_operands(c);
+    if (is_staged(c, c->result)) finish_result(c);
 }
 
 static void queue_directly(const struct convolution *c) {
@@ -286,7 +303,11 @@ void mn_prepare_convolution(struct mn_bound_op *bound) {
         c->engines[PLAIN] = find_engines(c, PLAIN);
     }
     /* In bfloat16, the kernel that widens the result does the rest for nothing. */
-    if (has_epilogue(c) && !c->is_bf16) c->engines[FUSED] = find_engines(c, FUSED);
+    bool may_fuse = has_epilogue(c) && !c->is_bf16;
+    /* The engines whose ReLU keeps NaN are low in cuDNN's ranking, and use no tensor cores. So one
+     * is taken only if timing shows it to be the fastest. */
+    if (bound->op->relu && bound->gpu->config.deterministic) may_fuse = false;
+    if (may_fuse) c->engines[FUSED] = find_engines(c, FUSED);
     if (bound->gpu->config.precision == MN_PRECISION_F32 && tap_count(c) > 1)
         c->engines[PLANAR] = find_engines(c, PLANAR);
     share_filter(c);

@@ -209,13 +209,17 @@ static bool is_suitable(struct mn_engines *engines, descriptor engine) {
     cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
     int64_t count = get(engines, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                         CUDNN_TYPE_NUMERICAL_NOTE, MN_COUNT(notes), notes);
-    bool is_transform = false;
+    bool is_transform = false, keeps_nan = false;
     for (int64_t i = 0; i < MN_MIN(count, (int64_t)MN_COUNT(notes)); i++) {
         if (!allows(&engines->gpu->config, notes[i])) return false;
         is_transform |=
             notes[i] == CUDNN_NUMERICAL_NOTE_WINOGRAD || notes[i] == CUDNN_NUMERICAL_NOTE_FFT;
+        keeps_nan |= notes[i] == CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP;
     }
     if (engines->problem.is_planar && !is_transform) return false;
+    /* Without that promise a ReLU may make 0 of NaN, whatever its descriptor asks, and a net that
+     * has diverged would go on with a finite loss. */
+    if (engines->problem.relu && !keeps_nan) return false;
     cudnnBackendBehaviorNote_t habits[CUDNN_BEHAVIOR_NOTE_TYPE_COUNT];
     count = get(engines, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
                 MN_COUNT(habits), habits);

@@ -17,7 +17,8 @@ struct mn_bound_op {
 };
 
 /* Preparing may allocate, and run the op on its buffers. Queuing may be captured, so it must
- * neither allocate nor wait. It runs only while loading and profiling. */
+ * neither allocate nor wait. It runs while loading and profiling, and in each step that has no
+ * graph. */
 typedef void mn_op_preparer(struct mn_bound_op *bound);
 typedef void mn_op_queuer(const struct mn_bound_op *bound);
 
@@ -32,6 +33,7 @@ mn_op_preparer mn_prepare_sum, mn_prepare_convolution, mn_prepare_lrn, mn_prepar
 mn_op_queuer mn_queue_map, mn_queue_sum, mn_queue_gemm, mn_queue_convolution, mn_queue_pool,
     mn_queue_lrn, mn_queue_batch_norm, mn_queue_softmax, mn_queue_top_k, mn_queue_gather,
     mn_queue_scatter, mn_queue_check, mn_queue_image;
+mn_op_queuer mn_queue_conversions; /* of a convolution, without the product itself */
 void mn_release_convolution(void *state);
 void mn_release_normalization(void *state);
 

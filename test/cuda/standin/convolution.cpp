@@ -110,7 +110,8 @@ void convolution::run() const {
         float value = alpha * values[direction][number];
         if (beta != 0) value += beta * get(result, position);
         if (bias) value += get(*bias, channel * bias->strides[1]);
-        put(result, position, relu && value < 0 ? 0 : value);
+        bool is_cut = keeps_nan ? value < 0 : !(value > 0);
+        put(result, position, relu && is_cut ? 0 : value);
     });
 }
 

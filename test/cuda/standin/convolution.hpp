@@ -21,7 +21,7 @@ struct convolution {
     float alpha, beta;
     bool is_tf32;
     std::optional<tensor> bias;
-    bool relu;
+    bool relu, keeps_nan; /* in the ReLU */
 
     void run() const;
 };

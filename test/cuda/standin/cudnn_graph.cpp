@@ -154,7 +154,7 @@ convolution read_graph(descriptor graph, descriptor pack) {
 
 struct engine_facts {
     int64_t id = 0;
-    bool uses_tensor_cores = false, is_deterministic = true;
+    bool uses_tensor_cores = false, is_deterministic = true, keeps_nan = false;
 
     explicit engine_facts(descriptor configuration) {
         descriptor engine;
@@ -170,6 +170,7 @@ struct engine_facts {
             die("cuDNN does not describe a plan's engine");
         uses_tensor_cores = std::count(all, all + count, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
         is_deterministic = !std::count(all, all + count, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+        keeps_nan = std::count(all, all + count, CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP);
         REAL(cudnnBackendDestroyDescriptor)(engine);
     }
 };
@@ -238,6 +239,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
         read_graph(one<descriptor>(configuration, CUDNN_ATTR_ENGINE_OPERATION_GRAPH), pack);
     engine_facts engine(configuration);
     c.is_tf32 = engine.uses_tensor_cores && !c.x.is_bf16;
+    c.keeps_nan = engine.keeps_nan;
     trace(std::string("cudnnBackendExecute") + (c.bias || c.relu ? " fused" : "") +
           (c.x.is_bf16 ? " bf16"
            : c.is_tf32 ? " tf32"

@@ -151,6 +151,7 @@ cudaError_t cudaGetLastError() {
 const char *cudaGetErrorString(cudaError_t status) {
     switch (status) {
     case cudaErrorInvalidValue: return "invalid argument";
+    case cudaErrorNotSupported: return "operation not supported";
     case cudaErrorInsufficientDriver: return "the driver is older than the runtime";
     case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
     case cudaErrorStreamCaptureUnsupported: return "not permitted during a capture";

@@ -153,6 +153,8 @@ static cudaError_t add_step(cudaStream_t stream, step next) {
     next.rank = stream->own->rank;
     if (next.kind == step::WORK || next.kind == step::EXTERNAL_RECORD)
         capture.members[stream][stream]++;
+    if (capture.members.size() > 1 && refuses("capture")) /* once a second stream has joined */
+        return spoil(cudaErrorStreamCaptureUnsupported);
     capture.graph.steps.push_back(std::move(next));
     return capture.is_spoilt ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
 }
@@ -284,6 +286,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *out) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long) {
+    if (refuses("graphs")) return cudaErrorNotSupported;
     size_t nodes = 0;
     for (const step &next : graph->steps) nodes += next.kind == step::WORK;
     trace("cudaGraphInstantiate " + std::to_string(nodes));
