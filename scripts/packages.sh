@@ -3,7 +3,7 @@
 
 build_packages=(
     gcc libc6-dev binutils cmake ninja-build pkg-config patchelf
-    libzmq3-dev libsodium-dev libjansson-dev libxxhash-dev
+    libzmq3-dev libsodium-dev libssl-dev libjansson-dev libxxhash-dev
     libprotobuf-c-dev protobuf-c-compiler
     libprotobuf-dev # for descriptor.proto
     libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev zlib1g-dev

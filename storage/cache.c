@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -33,17 +33,18 @@ struct entry {
     const struct mn_object *object;
     char *root, *folder;
     const char *name;
-    int fd;
+    int lock, fd; /* the file of locks, and the folder while its lock is held */
 };
 
 /* A file with no version is trusted by the process that fetched it, and by no other. */
 static char *name_entry(const char *root, const struct mn_object *object) {
-    static _Atomic int64_t first_use_us;
-    int64_t never = 0;
-    atomic_compare_exchange_strong(&first_use_us, &never, mn_now_us());
+    static _Atomic int64_t process_mark; /* a process id alone repeats, and more so among hosts */
+    int64_t none = 0, drawn = mn_now_us();
+    if (!process_mark && getrandom(&drawn, sizeof drawn, 0) < 0) drawn = mn_now_us();
+    atomic_compare_exchange_strong(&process_mark, &none, drawn);
     char *identity = object->version ? mn_format("%s\n%s", object->location, object->version)
                                      : mn_format("%s\n\n%d %" PRId64, object->location,
-                                                 (int)getpid(), (int64_t)first_use_us);
+                                                 (int)getpid(), (int64_t)process_mark);
     XXH128_hash_t key = XXH3_128bits(identity, strlen(identity));
     free(identity);
     char size[24] = "unknown";
@@ -90,47 +91,62 @@ static int download(const struct entry *entry, struct mn_error *err) {
     return code;
 }
 
-/* The folder may have been evicted between its opening and its locking. */
-static bool try_lock(const struct entry *entry, int kind) {
-    struct stat locked, named;
-    return flock(entry->fd, kind | LOCK_NB) == 0 && fstat(entry->fd, &locked) == 0 &&
-           stat(entry->folder, &named) == 0 && locked.st_ino == named.st_ino;
+/* A lock that another holds is no failure. */
+static int try_lock(const struct entry *entry, short kind, bool *is_locked, struct mn_error *err) {
+    *is_locked = mn_cache_folder_lock(entry->lock, mn_path_name(entry->folder), kind);
+    if (*is_locked || errno == EAGAIN) return MN_OK;
+    return mn_fail_errno(err,
+                         "set MONSOON_CACHE to a folder on a local disk, since files cannot be "
+                         "locked in %s",
+                         entry->root);
 }
 
-/* Leaves `entry->fd` open. Nobody blocks on a lock: a writer who waited would wait for as long as
- * another's finished file was in use. */
-static int try_to_hold(struct entry *entry, bool *is_held, struct mn_error *err) {
+/* The folder is opened only under the lock, when nobody can remove it. Opening it also makes NFS
+ * forget what it knew of the names there before another host wrote them. */
+static int open_entry(struct entry *entry, struct mn_error *err) {
+    mn_refresh_folder_of(entry->folder);
     if (mkdir(entry->folder, 0700) != 0 && errno != EEXIST)
         return mn_fail_errno(err, "cannot write in the cache %s", entry->root);
     entry->fd = open(entry->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (entry->fd < 0)
-        return errno == ENOENT ? MN_OK : mn_fail_errno(err, "cannot open %s", entry->folder);
-    if (!try_lock(entry, LOCK_SH)) return MN_OK;
+    return entry->fd >= 0 ? MN_OK : mn_fail_errno(err, "cannot open %s", entry->folder);
+}
+
+/* Nobody blocks on a lock: a writer who waited would wait for as long as another's finished file
+ * was in use. The shared lock is kept until it becomes exclusive, so nobody writes in between. */
+static int try_to_hold(struct entry *entry, bool *is_held, struct mn_error *err) {
+    MN_TRY(try_lock(entry, F_RDLCK, is_held, err));
+    if (!*is_held) return MN_OK;
+    MN_TRY(open_entry(entry, err));
     if (!is_whole(entry)) {
-        if (!try_lock(entry, LOCK_EX)) return MN_OK;
-        if (!is_whole(entry)) MN_TRY(download(entry, err));
-        if (!try_lock(entry, LOCK_SH)) return MN_OK;
+        MN_TRY(try_lock(entry, F_WRLCK, is_held, err));
+        if (!*is_held) return try_lock(entry, F_UNLCK, &(bool){false}, err);
+        MN_TRY(download(entry, err));
+        MN_TRY(try_lock(entry, F_RDLCK, is_held, err));
     }
     futimens(entry->fd, NULL);
-    *is_held = true;
     return MN_OK;
+}
+
+static off_t measure_partial(const struct entry *entry) {
+    char *path = mn_format("%s/" PARTIAL, entry->folder);
+    struct stat info;
+    off_t bytes = stat(path, &info) == 0 ? info.st_size : 0;
+    free(path);
+    return bytes;
 }
 
 static int hold(struct entry *entry, struct mn_error *err) {
     int64_t deadline_ms = mn_now_ms() + PATIENCE_MS;
     off_t seen_bytes = 0;
     for (unsigned pause_us = 500;; pause_us = MN_MIN(2 * pause_us, (unsigned)LONGEST_PAUSE_US)) {
-        bool is_held = false;
-        MN_TRY(try_to_hold(entry, &is_held, err));
-        if (is_held) return MN_OK;
-        struct stat info;
-        if (entry->fd >= 0 && fstatat(entry->fd, PARTIAL, &info, 0) == 0 &&
-            info.st_size != seen_bytes) {
-            seen_bytes = info.st_size;
-            deadline_ms = mn_now_ms() + PATIENCE_MS;
-        }
+        bool is_held;
+        int code = try_to_hold(entry, &is_held, err);
         if (entry->fd >= 0) close(entry->fd);
         entry->fd = -1;
+        if (code != MN_OK || is_held) return code;
+        off_t bytes = measure_partial(entry);
+        if (bytes != seen_bytes) deadline_ms = mn_now_ms() + PATIENCE_MS;
+        seen_bytes = bytes;
         if (mn_now_ms() > deadline_ms)
             return mn_fail(err, MN_EIO, "another process has stalled while fetching %s into %s",
                            entry->name, entry->folder);
@@ -144,14 +160,16 @@ int mn_cache_get(const struct mn_object *object, struct mn_cached *cached, struc
         cached->path = mn_url_local_path(object->location);
         return MN_OK;
     }
-    struct entry entry = {.object = object, .name = mn_path_name(object->name), .fd = -1};
+    struct entry entry = {
+        .object = object, .name = mn_path_name(object->name), .lock = -1, .fd = -1};
     if (!mn_is_inner_path(entry.name) || strcmp(entry.name, PARTIAL) == 0 ||
         strlen(entry.name) > NAME_MAX)
         entry.name = "file";
     MN_TRY(mn_cache_folder_find(&entry.root, err));
     entry.folder = name_entry(entry.root, object);
-    int code = hold(&entry, err);
-    *cached = (struct mn_cached){mn_format("%s/%s", entry.folder, entry.name), entry.fd};
+    int code = mn_cache_folder_open_locks(entry.root, &entry.lock, err);
+    if (code == MN_OK) code = hold(&entry, err);
+    *cached = (struct mn_cached){mn_format("%s/%s", entry.folder, entry.name), entry.lock};
     if (code != MN_OK) mn_cached_release(cached);
     free(entry.folder);
     free(entry.root);

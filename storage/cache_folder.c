@@ -1,6 +1,7 @@
 #include "storage/cache_folder.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -64,6 +65,23 @@ void mn_cache_folder_fix(void) {
     free(path);
 }
 
+int mn_cache_folder_open_locks(const char *path, int *fd, struct mn_error *err) {
+    char *locks = mn_format("%s/.locks", path);
+    *fd = open(locks, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    int code = *fd >= 0 ? MN_OK : mn_fail_errno(err, "cannot write in the cache %s", path);
+    free(locks);
+    return code;
+}
+
+bool mn_cache_folder_lock(int fd, const char *name, short kind) {
+    char digits[16]; /* 60 bits of the key, which any offset can hold */
+    snprintf(digits, sizeof digits, "%s", name);
+    struct flock range = {.l_type = kind, .l_start = strtoll(digits, NULL, 16), .l_len = 1};
+    if (fcntl(fd, F_OFD_SETLK, &range) == 0) return true;
+    if (errno == EACCES) errno = EAGAIN;
+    return false;
+}
+
 /* With its folder, in whole blocks. */
 static uint64_t weight_of(uint64_t bytes) {
     return mn_round_up(bytes, BLOCK_BYTES) + BLOCK_BYTES;
@@ -107,10 +125,11 @@ static int compare_use(const void *a, const void *b) {
 }
 
 static bool evict(const char *root, const struct entry *entry) {
+    int fd;
+    if (mn_cache_folder_open_locks(root, &fd, &(struct mn_error){0}) != MN_OK) return false;
     char *path = mn_format("%s/%s", root, entry->name);
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool is_gone = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && mn_remove_tree(path);
-    if (fd >= 0) close(fd);
+    bool is_gone = mn_cache_folder_lock(fd, entry->name, F_WRLCK) && mn_remove_tree(path);
+    close(fd);
     free(path);
     return is_gone;
 }

@@ -42,6 +42,10 @@ extern const struct mn_store_driver mn_store_local, mn_store_web, mn_store_s3, m
 /* Takes `name` and `version`, which may be NULL. */
 void mn_listing_add(struct mn_listing *listing, char *name, char *version, uint64_t bytes);
 void mn_listing_cut(struct mn_listing *listing, size_t count);
+void mn_listing_sort(struct mn_listing *listing); /* and keeps each name once */
+
+/* As mn_store_list, but the folder may hold no files. */
+int mn_store_list_any(const char *location, struct mn_listing *listing, struct mn_error *err);
 
 /* do code = call(); while (mn_retry(&retry, &code, err)); */
 struct mn_retry {
@@ -51,3 +55,6 @@ struct mn_retry {
 
 /* Pauses and returns true if another try is due; otherwise makes a passing failure final. */
 bool mn_retry(struct mn_retry *retry, int *code, struct mn_error *err);
+
+/* The next mn_retry of this thread pauses at least until then. */
+void mn_retry_not_before(int64_t time_ms);

@@ -11,6 +11,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "storage/settings.h"
@@ -19,6 +20,8 @@
 enum {
     DEFAULT_TIMEOUT_S = 30,
     LONGEST_CONNECT_S = 10,
+    LONGEST_ANSWER_S = 3600, /* of one that is no file's contents, however it trickles */
+    LONGEST_RETRY_AFTER_S = 300,
     MOST_REDIRECTS = 10,
     LARGEST_REPLY_BYTES = 256 << 20, /* an old NameNode lists a folder in one */
     BUFFER_BYTES = 256 << 10,
@@ -69,13 +72,15 @@ struct exchange {
     int code; /* of a callback that stopped the transfer */
     bool has_body_begun;
     uint64_t sent_bytes, unwanted_bytes;
+    int64_t timeout_s, moved_ms; /* the latter is when `moved_bytes` last changed */
+    curl_off_t moved_bytes;
     char why[CURL_ERROR_SIZE];
 };
 
 void mn_http_reply_release(struct mn_http_reply *reply) {
-    char *texts[] = {reply->etag,     reply->last_modified, reply->date,
-                     reply->location, reply->type,          reply->length,
-                     reply->range,    reply->region,        reply->body};
+    char *texts[] = {reply->etag,        reply->last_modified, reply->date,  reply->location,
+                     reply->type,        reply->length,        reply->range, reply->region,
+                     reply->retry_after, reply->body,          reply->url};
     for (size_t i = 0; i < MN_COUNT(texts); i++) free(texts[i]);
     *reply = (struct mn_http_reply){0};
 }
@@ -92,10 +97,15 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *context) {
     const struct {
         const char *name;
         char **value;
-    } kept[] = {{"ETag:", &reply->etag},           {"Last-Modified:", &reply->last_modified},
-                {"Date:", &reply->date},           {"Location:", &reply->location},
-                {"Content-Type:", &reply->type},   {"Content-Length:", &reply->length},
-                {"Content-Range:", &reply->range}, {"x-amz-bucket-region:", &reply->region}};
+    } kept[] = {{"ETag:", &reply->etag},
+                {"Last-Modified:", &reply->last_modified},
+                {"Date:", &reply->date},
+                {"Location:", &reply->location},
+                {"Content-Type:", &reply->type},
+                {"Content-Length:", &reply->length},
+                {"Content-Range:", &reply->range},
+                {"x-amz-bucket-region:", &reply->region},
+                {"Retry-After:", &reply->retry_after}};
     for (size_t i = 0; i < MN_COUNT(kept); i++) {
         size_t length = strlen(kept[i].name);
         if (*kept[i].value || strncasecmp(line, kept[i].name, length) != 0) continue;
@@ -196,6 +206,20 @@ static size_t on_room(char *room, size_t one, size_t bytes, void *context) {
     return (size_t)got;
 }
 
+/* Any byte is a sign of life. S3 sends only a blank every few seconds while it joins an upload's
+ * parts, which is less than the lowest speed that libcurl can be told to accept. */
+static int on_progress(void *context, curl_off_t receiving, curl_off_t received, curl_off_t sending,
+                       curl_off_t sent) {
+    (void)receiving, (void)sending;
+    struct exchange *exchange = context;
+    if (received + sent != exchange->moved_bytes) exchange->moved_ms = mn_now_ms();
+    exchange->moved_bytes = received + sent;
+    if (mn_now_ms() - exchange->moved_ms <= exchange->timeout_s * 1000) return 0;
+    exchange->code = mn_fail(exchange->err, MN_ETIMEOUT, "the server was silent for %" PRId64 " s",
+                             exchange->timeout_s);
+    return 1;
+}
+
 static int on_rewind(void *context, curl_off_t offset, int origin) {
     if (origin != SEEK_SET) return CURL_SEEKFUNC_CANTSEEK;
     ((struct exchange *)context)->sent_bytes = (uint64_t)offset;
@@ -211,16 +235,20 @@ static int on_socket(void *context, curl_socket_t fd, curlsocktype purpose) {
 
 #define SET(option, value) curl.easy_setopt(handle, CURLOPT_##option, value)
 
-static void set_transfer(CURL *handle, struct exchange *exchange, long timeout_s) {
+static void set_transfer(CURL *handle, struct exchange *exchange) {
     const struct mn_http_request *request = exchange->request;
     SET(URL, request->url);
     SET(PATH_AS_IS, request->is_web ? 0L : 1L);
     SET(USERAGENT, "monsoon/" MN_VERSION);
     SET(NOSIGNAL, 1L);
     SET(ERRORBUFFER, exchange->why);
-    SET(CONNECTTIMEOUT, MN_MIN(timeout_s, (long)LONGEST_CONNECT_S));
-    SET(LOW_SPEED_LIMIT, 1L);
-    SET(LOW_SPEED_TIME, timeout_s);
+    SET(CONNECTTIMEOUT, (long)MN_MIN(exchange->timeout_s, LONGEST_CONNECT_S));
+    if (!request->sink && (!request->body || request->body->text))
+        SET(TIMEOUT, (long)MN_MAX(exchange->timeout_s, LONGEST_ANSWER_S));
+    SET(TCP_KEEPALIVE, 1L);
+    SET(NOPROGRESS, 0L);
+    SET(XFERINFOFUNCTION, on_progress);
+    SET(XFERINFODATA, exchange);
     SET(BUFFERSIZE, (long)BUFFER_BYTES);
     SET(SOCKOPTFUNCTION, on_socket);
     SET(HEADERFUNCTION, on_header);
@@ -323,21 +351,32 @@ int mn_http_exchange(const struct mn_http_request *request, struct mn_http_reply
     mn_http_reply_release(reply);
     MN_TRY(mn_setting_integer("MONSOON_STORE_TIMEOUT", 1, 86400, &timeout_s, err));
     MN_TRY(take_handle(&handle, err));
-    struct exchange exchange = {.request = request, .reply = reply, .err = err};
+    struct exchange exchange = {.request = request,
+                                .reply = reply,
+                                .err = err,
+                                .timeout_s = timeout_s,
+                                .moved_ms = mn_now_ms()};
     struct curl_slist *headers = list_headers(request);
     SET(HTTPHEADER, headers);
-    set_transfer(handle, &exchange, (long)timeout_s);
+    set_transfer(handle, &exchange);
     set_trust(handle, request);
     int code = judge_transfer(&exchange, curl.easy_perform(handle));
     const char *last_url = NULL;
-    if (curl.easy_getinfo(handle, CURLINFO_EFFECTIVE_URL, &last_url) == CURLE_OK && last_url) {
-        struct mn_url url = mn_url_split(last_url);
-        reply->ends_at_folder = url.query == url.path || url.query[-1] == '/';
-    }
+    curl.easy_getinfo(handle, CURLINFO_EFFECTIVE_URL, &last_url);
+    reply->url = mn_copy_text(last_url ? last_url : request->url);
     curl.easy_reset(handle);
     curl.slist_free_all(headers);
     if (!reply->body) reply->body = mn_copy_text("");
     return code;
+}
+
+/* Retry-After is a number of seconds, or a date by the server's clock. */
+static int64_t read_retry_after_s(const struct mn_http_reply *reply) {
+    int64_t seconds;
+    if (!reply->retry_after) return 0;
+    if (mn_parse_integer(reply->retry_after, &seconds)) return MN_MAX(seconds, 0);
+    time_t now = reply->date ? curl.getdate(reply->date, NULL) : -1;
+    return MN_MAX(curl.getdate(reply->retry_after, NULL) - (now < 0 ? time(NULL) : now), 0);
 }
 
 static const char *explain_status(long status) {
@@ -360,5 +399,11 @@ int mn_http_judge(const struct mn_http_reply *reply, const char *detail, struct 
     int code = may_pass ? MN_ETIMEOUT : MN_EIO;
     if (status == 404 || status == 410) code = MN_STORE_MISSING;
     if (status == 403) code = MN_STORE_DENIED;
-    return mn_fail(err, code, "%s (HTTP %ld)", detail ? detail : explain_status(status), status);
+    mn_error_set(err, code, "%s (HTTP %ld)", detail ? detail : explain_status(status), status);
+    int64_t pause_s = may_pass ? read_retry_after_s(reply) : 0;
+    if (pause_s > LONGEST_RETRY_AFTER_S)
+        return mn_fail(err, MN_EIO, "%s, and asks to be left alone for %" PRId64 " s", err->text,
+                       pause_s);
+    if (pause_s) mn_retry_not_before(mn_now_ms() + pause_s * 1000);
+    return code;
 }

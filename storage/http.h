@@ -22,10 +22,10 @@ struct mn_http_request {
 /* The headers are those of the last answer, and NULL if it had none. */
 struct mn_http_reply {
     long status;
-    char *etag, *last_modified, *date, *location, *type, *length, *range, *region;
+    char *etag, *last_modified, *date, *location, *type, *length, *range, *region, *retry_after;
     char *body; /* ends with a NUL; never NULL after a success */
     size_t body_bytes;
-    bool ends_at_folder; /* the URL that answered ends with a slash */
+    char *url; /* the one that answered, after any redirects */
 };
 
 /* Succeeds whatever the status. A failure that may pass is MN_ETIMEOUT. The reply must be zeroed or
@@ -35,7 +35,7 @@ int mn_http_exchange(const struct mn_http_request *request, struct mn_http_reply
 void mn_http_reply_release(struct mn_http_reply *reply);
 
 /* MN_OK for a status of success; otherwise MN_STORE_MISSING, MN_STORE_DENIED, MN_ETIMEOUT or
- * MN_EIO. `detail` is the server's explanation, or NULL. */
+ * MN_EIO. `detail` is the server's explanation, or NULL. A Retry-After delays the next try. */
 int mn_http_judge(const struct mn_http_reply *reply, const char *detail, struct mn_error *err);
 
 /* The size of the whole object that the reply is about, or MN_UNKNOWN_BYTES. */

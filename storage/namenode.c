@@ -9,51 +9,25 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/hdfs_address.h"
 #include "storage/http.h"
 #include "storage/redact.h"
 #include "storage/settings.h"
 #include "storage/url_parts.h"
 
-enum { MOST_NODES = 8, LARGEST_TOKEN_BYTES = 64 << 10, PLAIN_PORT = 9870, SECURE_PORT = 9871 };
+enum { LARGEST_TOKEN_BYTES = 64 << 10, MOST_DATANODES = 3 /* as a block has replicas */ };
 
 /* Only a hint of where to begin, so clusters can share it. */
 static atomic_size_t last_active;
 
 struct session {
     const struct mn_namenode_call *call;
-    bool is_secure;
-    char *origins[MOST_NODES];
-    size_t node_count;
-    char *token; /* or NULL */
+    struct mn_hdfs_address address;
+    char *token;    /* or NULL */
+    char *datanode; /* HOST:PORT of the last redirect to another server, or NULL */
+    char *excluded; /* the parameter that lists the DataNodes that have failed, or NULL */
     struct mn_http_reply reply;
 };
-
-static int find_nodes(struct session *session, struct mn_error *err) {
-    struct mn_url url = mn_url_split(session->call->location);
-    if (url.scheme == MN_SCHEME_HDFS) {
-        const char *address = mn_setting("MONSOON_WEBHDFS");
-        if (address) url = mn_url_split(address);
-        if (url.scheme != MN_SCHEME_WEBHDFS && url.scheme != MN_SCHEME_SWEBHDFS &&
-            url.scheme != MN_SCHEME_HTTP && url.scheme != MN_SCHEME_HTTPS)
-            return mn_fail(err, MN_EINVAL,
-                           "HDFS is reached through WebHDFS; set MONSOON_WEBHDFS to the "
-                           "NameNode's web address, such as webhdfs://HOST:9870");
-    }
-    session->is_secure = url.scheme == MN_SCHEME_SWEBHDFS || url.scheme == MN_SCHEME_HTTPS;
-    const char *scheme = session->is_secure ? "https" : "http";
-    char *list = mn_url_authority(&url), *rest;
-    for (char *node = strtok_r(list, ",", &rest); node && session->node_count < MOST_NODES;
-         node = strtok_r(NULL, ",", &rest)) {
-        const char *colon = strrchr(node, ':');
-        session->origins[session->node_count++] =
-            colon && !strpbrk(colon, "]@")
-                ? mn_format("%s://%s", scheme, node)
-                : mn_format("%s://%s:%d", scheme, node,
-                            session->is_secure ? SECURE_PORT : PLAIN_PORT);
-    }
-    free(list);
-    return session->node_count ? MN_OK : mn_fail(err, MN_EINVAL, "no NameNode is named");
-}
 
 /* The value of a parameter in the location's own query, or NULL. */
 static const char *find_parameter(const char *location, const char *name) {
@@ -113,7 +87,8 @@ static int send_to_namenode(struct session *session, const char *origin, bool ne
     struct mn_url parts = mn_url_split(call->location);
     char *plain = mn_url_plain_path(&parts), *path = mn_url_escape(*plain ? plain : "/", "/");
     char *caller = name_caller(session, negotiates);
-    char *url = mn_format("%s/webhdfs/v1%s?op=%s%s%s%s", origin, path, call->operation, caller,
+    char *url = mn_format("%s%s/webhdfs/v1%s?op=%s%s%s%s%s", origin, session->address.path, path,
+                          call->operation, caller, session->excluded ? session->excluded : "",
                           *parts.query ? "&" : "", parts.query + (*parts.query != '\0'));
     bool is_put = strcmp(call->method, "PUT") == 0;
     int code = send_to(session, url, is_put ? &(struct mn_upload){0} : NULL, negotiates, err);
@@ -124,18 +99,25 @@ static int send_to_namenode(struct session *session, const char *origin, bool ne
     return code;
 }
 
-/* A DataNode finds a token in the redirect. HttpFS redirects to itself, and asks again who we are.
- */
+/* A DataNode finds a token in the redirect. HttpFS and gateways redirect to themselves, and ask
+ * again who we are. */
 static int follow_redirect(struct session *session, const char *origin, bool negotiates,
                            struct mn_error *err) {
-    char *url = mn_copy_text(session->reply.location);
-    enum mn_scheme scheme = mn_url_split(url).scheme;
-    bool is_same = strncmp(url, origin, strlen(origin)) == 0 && url[strlen(origin)] == '/';
-    int code = scheme == MN_SCHEME_HTTPS || (scheme == MN_SCHEME_HTTP && !session->is_secure)
-                   ? send_to(session, url, session->call->body, negotiates && is_same, err)
-                   : mn_fail(err, MN_EIO, "the NameNode redirects to an address that is not %s",
-                             session->is_secure ? "https" : "http");
+    struct mn_url from = mn_url_split(origin), to = mn_url_split(session->reply.location);
+    bool is_secure = from.scheme == MN_SCHEME_HTTPS;
+    if (to.scheme != MN_SCHEME_HTTPS && (to.scheme != MN_SCHEME_HTTP || is_secure))
+        return mn_fail(err, MN_EIO, "the NameNode redirects to an address that is not %s",
+                       is_secure ? "https" : "http");
+    char *host = mn_url_authority(&to);
+    const char *user_end = strrchr(from.authority, '@');
+    bool is_same =
+        to.scheme == from.scheme && strcmp(host, user_end ? user_end + 1 : from.authority) == 0;
+    char *url =
+        is_same ? mn_format("%s%s", origin, to.path) : mn_copy_text(session->reply.location);
+    if (!is_same) session->datanode = mn_copy_text(host);
+    int code = send_to(session, url, session->call->body, negotiates && is_same, err);
     free(url);
+    free(host);
     return code;
 }
 
@@ -166,6 +148,8 @@ static int judge(const struct session *session, struct mn_error *err) {
 }
 
 static int ask_node(struct session *session, const char *origin, struct mn_error *err) {
+    free(session->datanode);
+    session->datanode = NULL;
     MN_TRY(send_to_namenode(session, origin, false, err));
     bool negotiates = session->reply.status == 401 && !session->token;
     if (negotiates) MN_TRY(send_to_namenode(session, origin, true, err));
@@ -176,20 +160,51 @@ static int ask_node(struct session *session, const char *origin, struct mn_error
     return judge(session, err);
 }
 
+/* A NameNode goes on naming a dead DataNode for ten minutes, unless it is told not to. Hadoop's
+ * client names the web address; the NameNode knows that one only by its host. */
+static void exclude_datanode(struct session *session) {
+    char *node = mn_url_escape(session->datanode, ""), *before = session->excluded;
+    const char *port = strstr(node, "%3A");
+    session->excluded =
+        mn_format("%s%s%s,%.*s", before ? before : "&excludedatanodes=", before ? "," : "", node,
+                  (int)(port ? (size_t)(port - node) : strlen(node)), node);
+    free(before);
+    free(node);
+}
+
+static int ask_other_datanodes(struct session *session, const char *origin, uint64_t offset,
+                               struct mn_error *err) {
+    const struct mn_sink *sink = session->call->sink;
+    for (int tried = 1; tried < MOST_DATANODES && (!sink || sink->offset == offset); tried++) {
+        exclude_datanode(session);
+        struct mn_error why;
+        int code = ask_node(session, origin, &why);
+        if (code == MN_OK) return MN_OK;
+        if (!session->datanode) break; /* it has no other, and the first failure is the cause */
+        *err = why;
+        if (code != MN_ETIMEOUT) return code;
+    }
+    return MN_ETIMEOUT;
+}
+
 static int ask_any_node(struct session *session, struct mn_error *err) {
-    MN_TRY(find_nodes(session, err));
+    MN_TRY(mn_hdfs_address_find(session->call->location, &session->address, err));
     MN_TRY(find_token(session, err));
     const struct mn_sink *sink = session->call->sink;
     uint64_t offset = sink ? sink->offset : 0;
-    for (size_t first = last_active, i = 0; i < session->node_count; i++) {
-        size_t node = (first + i) % session->node_count;
-        int code = ask_node(session, session->origins[node], err);
+    const struct mn_hdfs_address *address = &session->address;
+    for (size_t first = last_active, i = 0; i < address->node_count; i++) {
+        size_t node = (first + i) % address->node_count;
+        int code = ask_node(session, address->origins[node], err);
+        if (code == MN_ETIMEOUT && session->datanode)
+            code = ask_other_datanodes(session, address->origins[node], offset, err);
         /* Once bytes have come, the offset in the operation is out of date. */
-        if (code == MN_ETIMEOUT && (!sink || sink->offset == offset)) continue;
+        else if (code == MN_ETIMEOUT && (!sink || sink->offset == offset))
+            continue;
         last_active = node;
         return code;
     }
-    if (session->node_count > 1) mn_error_prefix(err, "no NameNode is active");
+    if (address->node_count > 1) mn_error_prefix(err, "no NameNode is active");
     return MN_ETIMEOUT;
 }
 
@@ -197,7 +212,9 @@ int mn_namenode_ask(const struct mn_namenode_call *call, json_t **answer, struct
     struct session session = {.call = call};
     int code = ask_any_node(&session, err);
     if (answer) *answer = code == MN_OK ? json_loads(session.reply.body, 0, NULL) : NULL;
-    for (size_t i = 0; i < session.node_count; i++) free(session.origins[i]);
+    mn_hdfs_address_release(&session.address);
+    free(session.datanode);
+    free(session.excluded);
     free(session.token);
     mn_http_reply_release(&session.reply);
     return code;

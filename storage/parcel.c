@@ -6,8 +6,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "storage/driver.h"
 #include "storage/redact.h"
-#include "storage/store.h"
 #include "storage/url.h"
 
 struct mn_parcel {
@@ -72,7 +72,7 @@ static void rescue(const struct mn_listing *present, struct mn_error *err) {
 
 int mn_parcel_send(struct mn_parcel *parcel, struct mn_error *err) {
     struct mn_listing present;
-    int code = mn_store_list(parcel->folder, &present, err);
+    int code = mn_store_list_any(parcel->folder, &present, err);
     if (code == MN_OK && (code = send_changes(&present, &parcel->sent, parcel->location, err)))
         rescue(&present, err);
     mn_listing_release(code == MN_OK ? &parcel->sent : &present);

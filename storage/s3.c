@@ -1,8 +1,11 @@
 /* s3://BUCKET/KEY. libcurl signs a URL as it is written, so each is built in Amazon's canonical
  * form: all escaped, the parameters sorted, and each with its '='. */
+#include <openssl/evp.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "base/text.h"
@@ -13,7 +16,7 @@
 #include "storage/url_parts.h"
 #include "storage/xml.h"
 
-enum { LEAST_PART_BYTES = 16 << 20, MOST_PARTS = 10000 };
+enum { LEAST_PART_BYTES = 16 << 20, MOST_PARTS = 10000, BLOCK_BYTES = 256 << 10 };
 
 static const char *key_of(const char *location) {
     const char *path = mn_url_split(location).path;
@@ -26,6 +29,8 @@ struct call {
     bool is_on_bucket;
     const struct mn_upload *body;
     struct mn_sink *sink;
+    const char *result; /* an element without which the answer is no success, or NULL */
+    const char *checksum_header;
 };
 
 static char *make_url(const struct mn_s3_account *account, const struct call *call) {
@@ -56,7 +61,7 @@ static int send_call(const struct mn_s3_account *account, const struct call *cal
     struct mn_http_request request = {
         .method = call->method,
         .url = url,
-        .headers = {"x-amz-content-sha256: UNSIGNED-PAYLOAD", token},
+        .headers = {"x-amz-content-sha256: UNSIGNED-PAYLOAD", token, call->checksum_header},
         .body = call->body,
         .sink = call->sink,
         .asks_range = call->sink != NULL,
@@ -72,27 +77,107 @@ static int send_call(const struct mn_s3_account *account, const struct call *cal
     return code;
 }
 
-/* An operation that takes long can answer 200 and then an error. */
-static int judge(const struct mn_s3_account *account, const struct mn_http_reply *reply,
-                 struct mn_error *err) {
+static int digest_upload(const struct mn_upload *upload, EVP_MD_CTX *md5, struct mn_error *err) {
+    char *block = mn_resize(NULL, BLOCK_BYTES, 1);
+    ssize_t got = 1;
+    for (uint64_t done = 0; done < upload->bytes && got > 0; done += (uint64_t)got) {
+        got = pread(upload->fd, block, MN_MIN(BLOCK_BYTES, upload->bytes - done),
+                    (off_t)(upload->offset + done));
+        if (got > 0) EVP_DigestUpdate(md5, block, (size_t)got);
+    }
+    int code = got > 0 ? MN_OK : got ? mn_fail_errno(err, "reading failed") : mn_fail_changed(err);
+    free(block);
+    return code;
+}
+
+/* The store refuses bytes that were damaged on the way, and a bucket with Object Lock takes none
+ * without a checksum. MD5 is the one that every store knows. It guards no secret, so it is asked
+ * for even on a system in FIPS mode. */
+static int make_checksum_header(const struct mn_upload *upload, char **header,
+                                struct mn_error *err) {
+    EVP_MD *method = EVP_MD_fetch(NULL, "MD5", "-fips");
+    EVP_MD_CTX *md5 = EVP_MD_CTX_new();
+    unsigned char digest[EVP_MAX_MD_SIZE], text[2 * EVP_MAX_MD_SIZE];
+    unsigned bytes;
+    int code = method && md5 && EVP_DigestInit_ex(md5, method, NULL)
+                   ? digest_upload(upload, md5, err)
+                   : mn_fail(err, MN_EIO, "OpenSSL offers no MD5 for the upload's checksum");
+    if (code == MN_OK) {
+        EVP_DigestFinal_ex(md5, digest, &bytes);
+        EVP_EncodeBlock(text, digest, (int)bytes);
+        *header = mn_format("Content-MD5: %s", (const char *)text);
+    }
+    EVP_MD_CTX_free(md5);
+    EVP_MD_free(method);
+    return code;
+}
+
+static bool may_pass(const char *error_name) {
+    static const char *const names[] = {"RequestTimeout", "BadDigest", "IncompleteBody",
+                                        "OperationAborted"};
+    for (size_t i = 0; i < MN_COUNT(names); i++)
+        if (strcmp(error_name, names[i]) == 0) return true;
+    return false;
+}
+
+/* An operation that takes long answers 200 at once, and then its result, an error or, if the
+ * connection breaks, neither. */
+static int judge(const struct mn_s3_account *account, const struct call *call,
+                 const struct mn_http_reply *reply, struct mn_error *err) {
     char *name = mn_xml_find(reply->body, "Code"), *message = mn_xml_find(reply->body, "Message");
     char *said = name ? mn_format("%.100s: %.300s", name, message ? message : "") : NULL;
     char *without_id = said ? mn_redact_value(said, account->key_id) : NULL;
     char *detail = said ? mn_redact_value(without_id, account->session_token) : NULL;
     int code = mn_http_judge(reply, detail, err);
-    if (name && (code == MN_OK || strcmp(name, "RequestTimeout") == 0))
-        code = mn_fail(err, MN_ETIMEOUT, "%s", detail);
+    if (name && (code == MN_OK || may_pass(name))) code = mn_fail(err, MN_ETIMEOUT, "%s", detail);
+    char *result = call->result ? mn_xml_find(reply->body, call->result) : NULL;
+    if (code == MN_OK && call->result && !result)
+        code = mn_fail(err, MN_ETIMEOUT, "the server's answer is empty or cut short, with no %s",
+                       call->result);
     if (reply->status == 403 && !account->key_id)
         mn_error_set(err, code, "%s; no AWS_ACCESS_KEY_ID or ~/.aws/credentials was found",
                      err->text);
-    char *texts[] = {name, message, said, without_id, detail};
+    char *texts[] = {name, message, said, without_id, detail, result};
     for (size_t i = 0; i < MN_COUNT(texts); i++) free(texts[i]);
     return code;
 }
 
-static bool is_elsewhere(const struct mn_s3_account *account, const struct mn_http_reply *reply) {
-    return reply->status >= 300 && reply->region && strcmp(reply->region, account->region) != 0 &&
-           !reply->region[strspn(reply->region, "abcdefghijklmnopqrstuvwxyz0123456789-")];
+/* Where buckets have turned out to be, so that each costs this process one detour. */
+static struct home { char *bucket, *region; } * homes;
+static size_t home_count;
+static pthread_mutex_t homes_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void keep(char **field, const char *text) {
+    free(*field);
+    *field = mn_copy_text(text);
+}
+
+/* Notes the bucket's region if `found` is not NULL, and gives the account the one that is known. */
+static void settle_region(struct mn_s3_account *account, const char *location, const char *found) {
+    struct mn_url url = mn_url_split(location);
+    char *bucket = mn_url_authority(&url);
+    pthread_mutex_lock(&homes_lock);
+    size_t i = 0;
+    while (i < home_count && strcmp(homes[i].bucket, bucket) != 0) i++;
+    if (found && i == home_count)
+        MN_APPEND(homes, home_count, (struct home){mn_copy_text(bucket), NULL});
+    if (found) keep(&homes[i].region, found);
+    if (i < home_count) keep(&account->region, homes[i].region);
+    pthread_mutex_unlock(&homes_lock);
+    free(bucket);
+}
+
+static int send_to_region(struct mn_s3_account *account, const struct call *call,
+                          struct mn_http_reply *reply, struct mn_error *err) {
+    settle_region(account, call->location, NULL);
+    MN_TRY(send_call(account, call, reply, err));
+    if (reply->status < 300) return MN_OK;
+    char *region = reply->region ? mn_copy_text(reply->region) : mn_xml_find(reply->body, "Region");
+    bool is_elsewhere = region && *region && strcmp(region, account->region) != 0 &&
+                        !region[strspn(region, MN_ALPHANUMERIC "-")];
+    if (is_elsewhere) settle_region(account, call->location, region);
+    free(region);
+    return is_elsewhere ? send_call(account, call, reply, err) : MN_OK;
 }
 
 /* The account is read anew each time, so that a long job sees renewed keys. `reply` may be NULL. */
@@ -101,13 +186,13 @@ static int ask(struct call call, struct mn_http_reply *reply, struct mn_error *e
     struct mn_s3_account account;
     if (!reply) reply = &unwanted;
     int code = mn_s3_account_load(&account, err);
-    if (code == MN_OK) code = send_call(&account, &call, reply, err);
-    if (code == MN_OK && is_elsewhere(&account, reply)) {
-        free(account.region);
-        account.region = mn_copy_text(reply->region);
-        code = send_call(&account, &call, reply, err);
-    }
-    if (code == MN_OK) code = judge(&account, reply, err);
+    char *checksum_header = NULL;
+    if (code == MN_OK && strcmp(call.method, "PUT") == 0)
+        code = make_checksum_header(call.body, &checksum_header, err);
+    call.checksum_header = checksum_header;
+    if (code == MN_OK) code = send_to_region(&account, &call, reply, err);
+    if (code == MN_OK) code = judge(&account, &call, reply, err);
+    free(checksum_header);
     mn_s3_account_release(&account);
     mn_http_reply_release(&unwanted);
     return code;
@@ -121,6 +206,9 @@ static int find_object(const char *location, struct mn_object *object, struct mn
     if (code == MN_OK) {
         object->bytes = mn_http_object_bytes(&reply);
         object->version = mn_http_version(&reply);
+        /* As s3fs marks a folder. */
+        if (!object->bytes && reply.type && strstr(reply.type, "x-directory"))
+            code = MN_STORE_FOLDER;
     }
     /* The answer to a HEAD has no body, and only a body says which credential is wrong. */
     if (reply.status == 400 || reply.status == 403) {
@@ -141,11 +229,6 @@ struct page {
     char *next_cursor;
     bool is_listing, is_truncated, is_escaped;
 };
-
-static void keep(char **field, const char *text) {
-    free(*field);
-    *field = mn_copy_text(text);
-}
 
 static void read_element(void *context, const char *element, const char *text) {
     struct page *page = context;
@@ -226,12 +309,12 @@ struct multipart {
 
 static int begin_multipart(struct multipart *multipart, struct mn_error *err) {
     struct mn_http_reply reply = {0};
-    struct call call = {"POST", multipart->location, "uploads=", .body = &(struct mn_upload){0}};
+    struct call call = {"POST", multipart->location, "uploads=", .body = &(struct mn_upload){0},
+                        .result = "UploadId"};
     int code = ask(call, &reply, err);
     char *id = code == MN_OK ? mn_xml_find(reply.body, "UploadId") : NULL;
     mn_http_reply_release(&reply);
     if (code != MN_OK) return code;
-    if (!id) return mn_fail(err, MN_EIO, "the server's answer names no upload");
     char *escaped = mn_url_escape(id, "");
     multipart->id_query = mn_format("uploadId=%s", escaped);
     free(escaped);
@@ -282,9 +365,13 @@ static int complete_multipart(const struct multipart *multipart, struct mn_error
     fputs("</CompleteMultipartUpload>", stream);
     fclose(stream);
     struct mn_upload body = {.text = text, .bytes = bytes};
-    int code = ask_patiently(
-        (struct call){"POST", multipart->location, multipart->id_query, .body = &body}, NULL, err);
+    struct call call = {"POST", multipart->location, multipart->id_query, .body = &body,
+                        .result = "CompleteMultipartUploadResult"};
+    int code = ask_patiently(call, NULL, err);
     free(text);
+    /* A try whose answer was lost may have completed the upload, or it may have been aborted. Only
+     * sending it all again is right in both cases. */
+    if (code == MN_STORE_MISSING) code = err->code = MN_ETIMEOUT;
     return code;
 }
 

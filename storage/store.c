@@ -25,7 +25,15 @@ enum {
     LONGEST_NAME_BYTES = 2048,
 };
 
+static _Thread_local int64_t not_before_ms;
+
+void mn_retry_not_before(int64_t time_ms) {
+    not_before_ms = time_ms;
+}
+
 bool mn_retry(struct mn_retry *retry, int *code, struct mn_error *err) {
+    int64_t asked_ms = not_before_ms - mn_now_ms();
+    not_before_ms = 0;
     if (*code != MN_ETIMEOUT) return false;
     int64_t retries = DEFAULT_RETRIES;
     if ((*code = mn_setting_integer("MONSOON_STORE_RETRIES", 0, 1000, &retries, err))) return false;
@@ -35,13 +43,13 @@ bool mn_retry(struct mn_retry *retry, int *code, struct mn_error *err) {
         return false;
     }
     int64_t pause_ms = MN_MIN(FIRST_PAUSE_MS << MN_MIN(retry->failures - 1, 10), LONGEST_PAUSE_MS);
+    /* Spread out, so that the tasks of a job do not all come back together. */
+    pause_ms = MN_MAX(pause_ms - pause_ms / 4, asked_ms) + mn_now_us() % (pause_ms / 4);
     if (pause_ms > NOTICED_PAUSE_MS) {
         char *why = mn_redact_output(err->text);
         mn_log("trying the store again in %d s: %s", (int)(pause_ms / 1000), why);
         free(why);
     }
-    /* Spread out, so that the tasks of a job do not all come back together. */
-    pause_ms -= mn_now_us() % (pause_ms / 4);
     nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
     return true;
 }
@@ -169,47 +177,98 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const struct mn_object *)a)->name, ((const struct mn_object *)b)->name);
 }
 
+void mn_listing_sort(struct mn_listing *listing) {
+    if (!listing->count) return;
+    qsort(listing->objects, listing->count, sizeof *listing->objects, compare_names);
+    size_t kept = 1;
+    for (size_t i = 1; i < listing->count; i++) {
+        if (compare_names(&listing->objects[i], &listing->objects[kept - 1]) == 0)
+            mn_object_release(&listing->objects[i]);
+        else
+            listing->objects[kept++] = listing->objects[i];
+    }
+    listing->count = kept;
+}
+
+static int compare_start(const void *start, const void *object) {
+    return strncmp(start, ((const struct mn_object *)object)->name, strlen(start));
+}
+
+/* Tools for object stores mark a folder with an empty object of its name, or as Hadoop does. The
+ * listing is sorted, so what lies in a folder comes after `object`. */
+static bool marks_folder(const struct mn_object *object, size_t later_count) {
+    static const char hadoop[] = "_$folder$";
+    size_t bytes = strlen(object->name);
+    if (bytes >= strlen(hadoop) && strcmp(object->name + bytes - strlen(hadoop), hadoop) == 0)
+        return true;
+    if (object->bytes) return false;
+    char *start = mn_format("%s/", object->name);
+    bool has_files = bsearch(start, object + 1, later_count, sizeof *object, compare_start);
+    free(start);
+    return has_files;
+}
+
 static int list_tree(const char *root, struct mn_listing *listing, struct mn_error *err) {
+    listing->is_folder = true;
     MN_TRY(list_pages(root, "", listing, err));
     for (size_t i = 0; i < listing->count; i++) {
         const char *name = listing->objects[i].name;
         MN_TRY(check_name(name, err));
         if (names_folder(name)) MN_TRY(list_pages(root, name, listing, err));
     }
+    mn_listing_sort(listing);
     size_t kept = 0;
     for (size_t i = 0; i < listing->count; i++) {
-        struct mn_object object = listing->objects[i];
-        if (names_folder(object.name)) {
-            mn_object_release(&object);
+        struct mn_object *object = &listing->objects[i];
+        if (names_folder(object->name) || marks_folder(object, listing->count - i - 1)) {
+            mn_object_release(object);
             continue;
         }
-        object.location = mn_url_join(root, object.name);
-        listing->objects[kept++] = object;
+        object->location = mn_url_join(root, object->name);
+        listing->objects[kept++] = *object;
     }
     listing->count = kept;
-    if (kept) qsort(listing->objects, kept, sizeof *listing->objects, compare_names);
     return MN_OK;
 }
 
-int mn_store_list(const char *location, struct mn_listing *listing, struct mn_error *err) {
+/* S3 has no folders, only keys that begin alike. The bare name of such a folder may be missing,
+ * denied by a policy that allows the keys, or an empty object that marks it. `found` is what the
+ * bare name gave, which stands if there are no such keys or they may not be listed. */
+static int list_keys_below(const char *location, int found, struct mn_listing *listing,
+                           struct mn_error *err) {
+    struct mn_error listing_err;
+    int code = list_tree(location, listing, &listing_err);
+    if (code == MN_OK) return MN_OK;
+    mn_listing_release(listing);
+    if (found != MN_STORE_MISSING && (code == MN_STORE_MISSING || code == MN_STORE_DENIED))
+        return found;
+    *err = listing_err;
+    return code;
+}
+
+int mn_store_list_any(const char *location, struct mn_listing *listing, struct mn_error *err) {
     *listing = (struct mn_listing){0};
     MN_TRY(mn_url_check(location, err));
     struct mn_object object;
     int code = find(location, &object, err);
-    if (code == MN_OK) {
-        MN_APPEND(listing->objects, listing->count, object);
-        return MN_OK;
-    }
-    mn_object_release(&object);
-    /* S3 has no folders, only keys that begin alike, and may allow those and deny the bare name. */
-    bool is_s3 = driver_of(location) == &mn_store_s3;
-    listing->is_folder = true;
-    if (code == MN_STORE_FOLDER || (is_s3 && code == MN_STORE_MISSING))
+    if (code == MN_STORE_FOLDER)
         code = list_tree(location, listing, err);
-    else if (is_s3 && code == MN_STORE_DENIED &&
-             list_tree(location, listing, &(struct mn_error){0}) == MN_OK)
-        code = MN_OK;
+    else if (driver_of(location) == &mn_store_s3 &&
+             (code == MN_OK ? !object.bytes : code == MN_STORE_MISSING || code == MN_STORE_DENIED))
+        code = list_keys_below(location, code, listing, err);
+    if (code == MN_OK && !listing->is_folder)
+        MN_APPEND(listing->objects, listing->count, object);
+    else
+        mn_object_release(&object);
     return conclude(code, "read", location, err);
+}
+
+int mn_store_list(const char *location, struct mn_listing *listing, struct mn_error *err) {
+    MN_TRY(mn_store_list_any(location, listing, err));
+    if (listing->count) return MN_OK;
+    const char *why = driver_of(location) == &mn_store_web ? "its page links to no files below it"
+                                                           : "it is a folder with no files";
+    return conclude(mn_fail(err, MN_EINVAL, "%s", why), "read", location, err);
 }
 
 static int read_rest(struct mn_sink *sink, struct mn_error *err) {

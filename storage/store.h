@@ -24,7 +24,8 @@ struct mn_listing {
     bool is_folder; /* otherwise the one object is the location itself */
 };
 
-/* A file, or all the files under a folder. Release the listing after a failure too. */
+/* A file, or all the files under a folder, which must have some. Release the listing after a
+ * failure too. */
 int mn_store_list(const char *location, struct mn_listing *listing, struct mn_error *err);
 void mn_listing_release(struct mn_listing *listing);
 

@@ -10,8 +10,6 @@
 #include "storage/redact.h"
 #include "storage/url_parts.h"
 
-#define ALPHANUMERIC "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-
 static enum mn_scheme find_scheme(const char *name, size_t bytes) {
     static const struct {
         const char *name;
@@ -31,7 +29,7 @@ static enum mn_scheme find_scheme(const char *name, size_t bytes) {
 }
 
 struct mn_url mn_url_split(const char *location) {
-    const char *colon = location + strspn(location, ALPHANUMERIC "+.-");
+    const char *colon = location + strspn(location, MN_ALPHANUMERIC "+.-");
     struct mn_url url = {MN_SCHEME_NONE, location, location, location + strlen(location)};
     if (colon == location || *colon != ':') return url;
     enum mn_scheme scheme = find_scheme(location, (size_t)(colon - location));
@@ -63,7 +61,7 @@ char *mn_url_plain_path(const struct mn_url *url) {
 char *mn_url_escape(const char *text, const char *kept) {
     char *escaped = mn_alloc(3 * strlen(text) + 1, 1), *end = escaped;
     for (; *text; text++) {
-        if (strchr(ALPHANUMERIC "-._~", *text) || strchr(kept, *text))
+        if (strchr(MN_ALPHANUMERIC "-._~", *text) || strchr(kept, *text))
             *end++ = *text;
         else
             end += sprintf(end, "%%%02X", (unsigned char)*text);
@@ -101,7 +99,7 @@ static const char *find_flaw(const struct mn_url *url, const char *authority) {
         if (strpbrk(authority, ":@"))
             return "write s3://BUCKET/KEY; the address comes from AWS_ENDPOINT_URL, and the keys "
                    "from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
-        return *authority && !authority[strspn(authority, ALPHANUMERIC "._-")]
+        return *authority && !authority[strspn(authority, MN_ALPHANUMERIC "._-")]
                    ? NULL
                    : "it needs the name of a bucket, as in s3://BUCKET/KEY";
     case MN_SCHEME_HDFS: return *url->path == '/' ? NULL : "it has no path";

@@ -3,6 +3,8 @@
 
 #include "storage/url.h"
 
+#define MN_ALPHANUMERIC "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
 enum mn_scheme {
     MN_SCHEME_NONE,
     MN_SCHEME_FILE,

@@ -29,7 +29,8 @@ static void on_text(void *context, const char *text, int bytes) {
 static void on_end(void *context, const char *element) {
     struct walk *walk = context;
     walk->text[walk->bytes] = '\0';
-    walk->visit(walk->context, element, walk->text);
+    const char *colon = strchr(element, ':');
+    walk->visit(walk->context, colon ? colon + 1 : element, walk->text);
     walk->bytes = 0;
 }
 
@@ -58,6 +59,7 @@ static void keep_first(void *context, const char *element, const char *text) {
 
 char *mn_xml_find(const char *document, const char *element) {
     struct search search = {element, NULL};
-    mn_xml_walk(document, keep_first, &search);
-    return search.text;
+    if (mn_xml_walk(document, keep_first, &search)) return search.text;
+    free(search.text);
+    return NULL;
 }

@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import threading
 import urllib.parse
+from pathlib import PurePosixPath
 
 
 def isolate(monkeypatch, tmp_path):
@@ -69,7 +70,7 @@ class Request(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError, ssl.SSLError):
             self.server.answer(self)
 
-    do_HEAD = do_GET = do_PUT = do_POST = do_DELETE = serve
+    do_HEAD = do_GET = do_PUT = do_POST = do_DELETE = do_PROPFIND = do_MKCOL = serve
 
     def reply(self, status, body=b"", headers=None, cut_at=None):
         self.send_response(status)
@@ -118,6 +119,7 @@ class Web(Server):
         super().__init__(certificate)
         self.files, self.redirects, self.faults = {}, {}, []
         self.validator, self.has_ranges, self.token = "ETag", True, None
+        self.pages = {}  # HTML, by the name of its folder
         self.head_status = None  # with it, a HEAD tells nothing
 
     def downloads(self, name):
@@ -126,6 +128,9 @@ class Web(Server):
         return [headers["Range"] for *_, headers in asked]
 
     def answer(self, request):
+        if request.command in ("PROPFIND", "MKCOL"):
+            request.reply(501)
+            return
         name = request.name[1:]
         fault = self.faults.pop(0) if request.command != "HEAD" and self.faults else None
         fault = fault(request) if callable(fault) else fault
@@ -140,6 +145,8 @@ class Web(Server):
         elif request.command == "PUT":
             self.files[name] = request.body
             request.reply(201)
+        elif name in self.pages:
+            request.reply(200, self.pages[name].encode(), {"Content-Type": "text/html"})
         elif name in self.files:
             self.send_file(request, self.files[name], fault[1] if fault else None)
         else:
@@ -170,3 +177,52 @@ class Web(Server):
         else:
             page = "".join(f'<a href="{link}">x</a>' for link in ["../", "?sort=1", "/", *links])
             request.reply(200, page.encode(), {"Content-Type": "text/html"})
+
+
+class WebDav(Server):
+    """Makes no index pages and no folders unasked. A GET of a folder is answered with `refusal`."""
+
+    def __init__(self, refusal):
+        super().__init__()
+        self.refusal, self.files, self.folders = refusal, {}, {PurePosixPath("/")}
+
+    def describe(self, path):
+        is_folder = path in self.folders
+        href = urllib.parse.quote(str(path)) + "/" * is_folder
+        kind = f"<d:prop><d:resourcetype>{'<d:collection/>' * is_folder}</d:resourcetype></d:prop>"
+        return f"<d:response><d:href>{href}</d:href><d:propstat>{kind}</d:propstat></d:response>"
+
+    def answer(self, request):
+        path, known = PurePosixPath(request.name), self.folders | self.files.keys()
+        if request.command in ("PUT", "MKCOL") and path.parent not in self.folders:
+            request.reply(409)
+        elif request.command == "PUT":
+            self.files[path] = request.body
+            request.reply(201)
+        elif request.command == "MKCOL":
+            self.folders.add(path)
+            request.reply(405 if path in known else 201)
+        elif path not in known:
+            request.reply(404)
+        elif request.command == "PROPFIND":
+            below = [each for each in known if each.parent == path] * int(request.headers["Depth"])
+            listed = "".join(map(self.describe, [path, *below]))
+            request.reply(207, f'<d:multistatus xmlns:d="DAV:">{listed}</d:multistatus>'.encode())
+        elif path in self.files:
+            request.reply(200, self.files[path])
+        else:
+            request.reply(*self.refusal)
+
+
+def submit(cluster, *arguments, status=0):
+    """Waits for the job. Returns its log, or the reason why it failed."""
+    number = cluster.run("submit", *arguments).stdout.strip()
+    cluster.run("wait", number, status=status)
+    return cluster.ask("status", number)["reason"] if status else cluster.run("logs", number).stdout
+
+
+def list_input(cluster, url):
+    """The URLs of an input's files, as a task is given them."""
+    listed = cluster.job.folder / "listed"
+    submit(cluster, f"--input={url}#in", "--input-mode=list", "--", "cp", "in", listed)
+    return listed.read_text().splitlines()

@@ -1,16 +1,29 @@
 """URLs where a file is read: what the transfer and the cache do when a server misbehaves."""
 
 import concurrent.futures
+import email.utils
+import fcntl
 import io
 import os
 import subprocess
 import threading
+import time
+import urllib.parse
 
 import numpy as np
 import pytest
 from harness import CASES, PROGRAM, wait_until
-from stores import Web, isolate, make_certificate, read_tree, refusing_address
-from webhdfs import DataNode, Kerberos, NameNode, realm
+from stores import (
+    Web,
+    WebDav,
+    isolate,
+    list_input,
+    make_certificate,
+    read_tree,
+    refusing_address,
+    submit,
+)
+from webhdfs import DataNode, Gateway, Kerberos, NameNode, realm
 
 NET = """layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 1 dim: 25000 } } }
 layer { name: "y" type: "Power" bottom: "x" top: "y" }"""
@@ -124,12 +137,68 @@ def test_a_failure_names_the_url_and_its_cause_but_no_credential(reader, web, mo
     assert "set MONSOON_WEBHDFS" in reader.fails("hdfs:///a.npy")
 
 
+@pytest.mark.parametrize("is_date", [False, True])
+def test_a_server_that_asks_for_a_pause_is_given_it(reader, web, monkeypatch, is_date):
+    monkeypatch.setenv("MONSOON_STORE_RETRIES", "1")
+    web.files["a.npy"] = array(1)
+    ready_at, answer = [], web.answer
+
+    def answer_when_ready(request):
+        if not ready_at:
+            ready_at.append(int(time.time()) + pause)
+        if time.time() >= ready_at[0]:
+            return answer(request)
+        after = email.utils.formatdate(ready_at[0], usegmt=True) if is_date else pause
+        return request.reply(429, headers={"Retry-After": after})
+
+    web.answer, pause = answer_when_ready, 2
+    reader.expect(f"{web.url}/a.npy", 1)
+    ready_at, pause = [], 86400
+    assert "asks to be left alone" in reader.fails(f"{web.url}/a.npy")
+
+
+def test_an_index_page_gives_every_file_below_it_once(cluster, web):
+    cluster.start(servers=0)
+    links = {
+        "2026-12-01T00:00:00.csv": '<a href="./2026-12-01T00:00:00.csv">',
+        "12:30.csv": '<a href="12:30.csv">',
+        "R&D.csv": '<a href="R&amp;D.csv">',
+        "it's é€.csv": '<a href="it&#39;s &#xE9;&#8364;.csv">',
+        "absolute": '<A class="a>b" HREF = "/in/absolute">',
+        "whole": f"<a\nhref='{web.url}/in/whole'>",
+        "no-scheme": f"<a href=//{web.address}/in/no-scheme>",
+        "round": '<a href="../in/round?download=1#top">',
+        "sub/a": '<a href="sub/a"><a href="sub"><a href="sub/?C=N">',
+        "based/b": '<a href="based/">',
+    }
+    others = ["../", "/", "?C=N", "#top", "mailto:a", "/input/a", "index.php?sort=size", "."]
+    page = "".join([*links.values(), *(f'<a href="{each}">' for each in others)]) * 2
+    page += """<!-- <a href="gone"> --><script>'<a href="gone">'</script><link href="style">"""
+    web.files |= {f"in/{name}": b"1" for name in links}
+    web.pages |= {"in/": page, "in/based/": '<base href="/"><a href="in/based/b">'}
+    expected = [f"{web.url}/in/{urllib.parse.quote(name)}" for name in sorted(links)]
+    assert list_input(cluster, f"{web.url}/in") == expected
+
+    web.pages["in/"] = '<a href="../">'
+    assert "no files" in submit(cluster, f"--input={web.url}/in/", "--", "true", status=1)
+
+
+def test_folders_are_made_and_listed_on_webdav(cluster):
+    cluster.start(servers=0)
+    for refusal in [(405,), (200, b"This is WebDAV.", {"Content-Type": "text/html"})]:
+        with WebDav(refusal) as dav:
+            script = "mkdir sub; echo 1 > 'sub/a b'; : > empty"
+            submit(cluster, f"--output={dav.url}/runs/7", "--", "sh", "-c", script)
+            expected = [f"{dav.url}/runs/7/{name}" for name in ("empty", "sub/a%20b")]
+            assert list_input(cluster, f"{dav.url}/runs") == expected
+
+
 def test_a_silent_server_is_given_up_on(reader, web, monkeypatch):
     monkeypatch.setenv("MONSOON_STORE_RETRIES", "0")
     monkeypatch.setenv("MONSOON_STORE_TIMEOUT", "1")
     web.files["a.npy"] = array(1)
     web.faults = [lambda request: request.rfile.read(1) or 500]
-    assert "too slow" in reader.fails(f"{web.url}/a.npy")
+    assert "silent for 1 s" in reader.fails(f"{web.url}/a.npy")
 
 
 def test_https_needs_a_trusted_certificate_and_stays_secure(reader, web, monkeypatch, tmp_path):
@@ -174,6 +243,18 @@ def test_the_cache_evicts_the_least_recently_used(reader, web, monkeypatch):
     monkeypatch.setenv("MONSOON_CACHE_SIZE", "1K")
     reader.expect(f"{web.url}/1.npy", 1)
     assert reader.cached() == ["1.npy"]
+
+
+def test_the_cache_is_locked_in_the_way_that_nfs_shares(reader, web, monkeypatch, tmp_path):
+    """Another host's lock shows here as one on a range of a regular file."""
+    web.files |= {f"{seed}.npy": array(seed) for seed in range(2)}
+    reader.expect(f"{web.url}/0.npy", 0)
+    [entry] = tmp_path.glob("cache/v1/*-*")
+    monkeypatch.setenv("MONSOON_CACHE_SIZE", "1K")
+    with (tmp_path / "cache/v1/.locks").open("r+") as locks:
+        fcntl.lockf(locks, fcntl.LOCK_SH, 1, int(entry.name[:15], 16))
+        reader.expect(f"{web.url}/1.npy", 1)
+    assert reader.cached() == ["0.npy", "1.npy"]
 
 
 def test_a_file_in_use_is_not_evicted(job, reader, web, monkeypatch):
@@ -222,7 +303,7 @@ def test_webhdfs_passes_over_a_standby_and_a_dead_namenode(reader, monkeypatch):
         refusing_address() as dead,
     ):
         nodes = f"webhdfs://{dead},{first.address},{second.address}"
-        monkeypatch.setenv("MONSOON_WEBHDFS", nodes)
+        monkeypatch.setenv("MONSOON_WEBHDFS", f"cluster={nodes}")
         first.is_standby = True
         data.write("/a=1/x+y.npy", array(1))
         data.cuts = [700]
@@ -237,6 +318,44 @@ def test_webhdfs_passes_over_a_standby_and_a_dead_namenode(reader, monkeypatch):
         assert "Permission denied" in reader.fails(f"{nodes}/private")
         first.is_standby = True
         assert "no NameNode is active" in reader.fails(f"{nodes}/a=1/x+y.npy")
+
+
+def test_an_hdfs_url_reaches_the_cluster_that_it_names_or_none(reader, monkeypatch):
+    with DataNode() as one, NameNode(one) as first, DataNode() as two, NameNode(two) as second:
+        one.write("/a.npy", array(1))
+        two.write("/a.npy", array(2))
+        monkeypatch.setenv("MONSOON_WEBHDFS", f"{first.url} old,nn:9000={second.url}")
+        for host, seed in [("", 1), ("127.0.0.1:8020", 1), ("OLD:8020", 2), ("nn:9000", 2)]:
+            reader.expect(f"hdfs://{host}/a.npy", seed)
+        asked = len(first.requests + second.requests)
+        for host in ("other", "nn:8020"):
+            assert f'no cluster "{host}"' in reader.fails(f"hdfs://{host}/a.npy")
+        assert len(first.requests + second.requests) == asked
+
+
+def test_webhdfs_is_reached_through_a_gateway(reader, monkeypatch):
+    with DataNode() as data, Gateway(data) as gateway:
+        data.url = f"{gateway.url}/gateway/data"
+        for seed, end in enumerate(["", "/", "/webhdfs/v1"]):
+            data.write("/a.npy", array(seed))
+            address = f"http://me:word@{gateway.address}/gateway/default{end}"
+            monkeypatch.setenv("MONSOON_WEBHDFS", address)
+            reader.expect("hdfs:///a.npy", seed)
+
+
+def test_webhdfs_passes_over_dead_datanodes(reader, monkeypatch):
+    monkeypatch.setenv("MONSOON_STORE_RETRIES", "0")
+    with (
+        DataNode() as data,
+        NameNode(data) as node,
+        refusing_address() as one,
+        refusing_address() as two,
+    ):
+        node.dead = [one, two]
+        data.write("/a.npy", array(1))
+        url = f"webhdfs://{node.address}"
+        reader.monsoon.run(*reader.arguments(f"{url}/a.npy", f"{url}/out"))
+        assert data.tree("/out")["y.npy"].endswith(array(1)[128:])
 
 
 def test_webhdfs_takes_a_delegation_token_over_tls(reader, monkeypatch, tmp_path):

@@ -58,6 +58,7 @@ class NameNode(Server):
         self.is_standby, self.is_old = False, False
         self.token, self.kerberos = None, None
         self.users = set()
+        self.dead = []  # addresses of DataNodes that it names first, unless they are excluded
 
     def identify(self, request):
         """Returns the user, or else answers."""
@@ -118,7 +119,9 @@ class NameNode(Server):
 
     def open(self, request, path):
         query = urllib.parse.urlencode(request.query)
-        location = f"{self.data.url}{PREFIX}{urllib.parse.quote(path)}?{query}"
+        excluded = request.query.get("excludedatanodes", "").split(",")
+        nodes = [f"http://{each}" for each in self.dead if each not in excluded] + [self.data.url]
+        location = f"{nodes[0]}{PREFIX}{urllib.parse.quote(path)}?{query}"
         request.reply(307, headers={"Location": location})
 
     create = open
@@ -133,6 +136,19 @@ class NameNode(Server):
 
     def delete(self, request, path):
         send_json(request, {"boolean": self.data.files.pop(path, None) is not None})
+
+
+class Gateway(NameNode):
+    """Stands before a cluster under a path, and wants a password for the data too."""
+
+    def answer(self, request):
+        if request.headers["Authorization"] != f"Basic {base64.b64encode(b'me:word').decode()}":
+            return request.reply(401)
+        if not request.name.startswith("/gateway/"):
+            return request.reply(404)
+        _, _, service, path = request.name.split("/", 3)
+        request.name = f"/{path}"
+        return self.data.answer(request) if service == "data" else super().answer(request)
 
 
 class Buffer(ctypes.Structure):

@@ -1,10 +1,12 @@
-/* A URL, or any text that is redacted, which includes all that a job's tasks print. */
+/* A URL, a folder's index page, or any text that is redacted, which includes all that a job's tasks
+ * print. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
 #include "fuzz.h"
+#include "storage/index_page.h"
 #include "storage/redact.h"
 #include "storage/url.h"
 
@@ -14,6 +16,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     free(mn_redact_output(text));
     free(mn_url_local_path(text));
     free(mn_url_beside(text, "./../../name"));
+    struct mn_listing names = {0};
+    mn_index_add_page(&(struct mn_page_address){"http://h/a", "http://h/b/"}, text, &names);
+    mn_listing_release(&names);
     struct mn_error err;
     if (mn_url_check(text, &err) == MN_OK && mn_url_is_remote(text)) {
         char *joined = mn_url_join(text, "a %41?#"), *name = mn_url_name(joined);
