@@ -69,11 +69,8 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
-    struct mn_cluster tasks =
-        cluster->rights == MN_RIGHTS_MEMBER ? mn_cluster_for_tasks(cluster) : *cluster;
-    channel->switchboard = mn_switchboard_new((struct mn_switchboard_config){
-        channel->id, channel->routing_mask, mn_cluster_secret_number(&tasks),
-        channel->cluster.tensor_token});
+    channel->switchboard = mn_switchboard_new(
+        (struct mn_switchboard_config){channel->id, channel->routing_mask, &channel->cluster});
     *out = channel;
     return MN_OK;
 }
@@ -97,6 +94,7 @@ void mn_channel_free(struct mn_channel *channel) {
     free(channel->items);
     free(channel->unreachable);
     free(channel->complaint);
+    free(channel->job_keys);
     free(channel->links);
     free(channel);
 }
@@ -123,8 +121,6 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     set_option(channel->listener.socket, ZMQ_ROUTER_MANDATORY, 1);
     set_option(channel->listener.socket, ZMQ_ROUTER_HANDOVER, 1);
     set_option(channel->listener.socket, ZMQ_BACKLOG, MN_MAX_WORKERS);
-    struct mn_cluster tasks = mn_cluster_for_tasks(cluster);
-    memcpy(channel->task_key, tasks.own.public_key, sizeof channel->task_key);
     if (!channel->is_scheduler)
         set_option(channel->listener.socket, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
     set_option(channel->listener.socket, ZMQ_CURVE_SERVER, 1);
@@ -144,6 +140,11 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
 void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find, void *context) {
     channel->find_person = find;
     channel->people = context;
+}
+
+void mn_channel_admit_jobs(struct mn_channel *channel, mn_job_lister *list, void *context) {
+    channel->list_job = list;
+    channel->jobs = context;
 }
 
 void mn_channel_close_link(struct mn_channel *channel, struct link *link) {

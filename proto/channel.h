@@ -1,6 +1,6 @@
 /* A process's sockets: an optional listener, and a link to each peer that it dials. Everything is
- * under CURVE, and a listener admits only the keys of members and tasks, and the scheduler those of
- * people; but on a trusted network, links to servers are in the clear, and admitted by a token.
+ * under CURVE, and a listener admits only the keys of members and of the jobs that it serves, and
+ * the scheduler those of people; but on a trusted network, links to servers are in the clear.
  *
  * libzmq carries what is encrypted. Those links, and letters to a server on this host, go through
  * switchboard.h instead.
@@ -31,6 +31,12 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
  * NULL. It is asked about every message, so a revocation reaches open connections. */
 typedef const char *mn_person_finder(void *context, const char *public_key);
 void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find, void *context);
+
+/* Has the listener admit the tasks of the jobs that `list` gives, from index 0 until it returns 0.
+ * It is asked when one connects. An event says which job its sender works for, and the core must
+ * check that the message is of that job. */
+typedef uint64_t mn_job_lister(void *context, size_t index);
+void mn_channel_admit_jobs(struct mn_channel *channel, mn_job_lister *list, void *context);
 
 /* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);

@@ -27,13 +27,21 @@ struct link {
     unsigned vain_dials;         /* since the last answer */
 };
 
+struct job_key {
+    uint64_t job;
+    char public_key[41];
+};
+
 struct mn_channel {
     struct mn_cluster cluster;
     uint64_t id;
     /* Whoever dials under a peer's routing id takes over its connection, and node ids are no
      * secret. So a routing id is the id XOR this, which only members know. */
     uint64_t routing_mask;
-    char task_key[41]; /* a listener's */
+    mn_job_lister *list_job;
+    void *jobs;
+    struct job_key *job_keys; /* as last listed, since each takes 50 us to derive */
+    size_t job_key_count;
     mn_person_finder *find_person;
     void *people;
     void *context;

@@ -1,5 +1,8 @@
 /* A channel's waiting, admitting and reading. */
+#include <inttypes.h>
 #include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -9,15 +12,48 @@
 /* Nobody says when a server is gone for good, so a link that is not used is closed. */
 enum { UNUSED_MS = 60000 };
 
-/* Fills in the event's rights. Returns false if the key has none. */
-static bool identify(const struct mn_channel *channel, const char *key, struct mn_event *event) {
-    if (!key) return false;
-    if (strcmp(key, channel->cluster.member.public_key) == 0) return true;
-    event->rights = MN_RIGHTS_TASK;
-    if (strcmp(key, channel->task_key) == 0) return true;
+/* A connection's user id is its key, or for a task this and the job's id. No key has a space. */
+static const char job_prefix[] = "job ";
+
+/* Fills in the event's rights. Returns false if the user has none. */
+static bool identify(const struct mn_channel *channel, const char *user, struct mn_event *event) {
+    if (!user) return false;
+    if (strcmp(user, channel->cluster.member.public_key) == 0) return true;
+    if (strncmp(user, job_prefix, strlen(job_prefix)) == 0) {
+        event->rights = MN_RIGHTS_TASK;
+        event->job = strtoull(user + strlen(job_prefix), NULL, 10);
+        return true;
+    }
     event->rights = MN_RIGHTS_PERSON;
-    event->person = channel->find_person ? channel->find_person(channel->people, key) : NULL;
+    event->person = channel->find_person ? channel->find_person(channel->people, user) : NULL;
     return event->person != NULL;
+}
+
+static struct job_key key_of_job(const struct mn_channel *channel, uint64_t job, size_t hint) {
+    for (size_t i = 0; i < channel->job_key_count; i++) {
+        const struct job_key *known = &channel->job_keys[(hint + i) % channel->job_key_count];
+        if (known->job == job) return *known;
+    }
+    struct job_key key = {.job = job};
+    struct mn_cluster tasks = mn_cluster_for_job(&channel->cluster, job);
+    memcpy(key.public_key, tasks.own.public_key, sizeof key.public_key);
+    return key;
+}
+
+/* The listed job that has this key, or 0. */
+static uint64_t find_job(struct mn_channel *channel, const char *public_key) {
+    struct job_key *keys = NULL;
+    size_t count = 0;
+    uint64_t found = 0;
+    for (uint64_t job; channel->list_job && (job = channel->list_job(channel->jobs, count));) {
+        struct job_key key = key_of_job(channel, job, count);
+        MN_APPEND(keys, count, key);
+        if (strcmp(key.public_key, public_key) == 0) found = job;
+    }
+    free(channel->job_keys);
+    channel->job_keys = keys;
+    channel->job_key_count = count;
+    return found;
 }
 
 enum { ZAP_FRAMES = 8, ZAP_FRAME_BYTES = 256 };
@@ -30,7 +66,7 @@ static bool frame_is(const struct zap_frame *frame, const void *bytes, size_t si
     return size > 0 && (size_t)frame->size == size && sodium_memcmp(frame->bytes, bytes, size) == 0;
 }
 
-/* Answers one ZAP request (ZeroMQ RFC 27). The peer's key becomes its connection's user id. */
+/* Answers one ZAP request (ZeroMQ RFC 27). */
 static void check_credentials(struct mn_channel *channel) {
     enum { SERIAL = 1, MECHANISM = 5, KEY = 6 };
     struct zap_frame frames[ZAP_FRAMES + 1] = {0};
@@ -44,10 +80,12 @@ static void check_credentials(struct mn_channel *channel) {
     if (frame_is(&frames[MECHANISM], "CURVE", 5) && frames[KEY].size == 32)
         zmq_z85_encode(key, frames[KEY].bytes, 32);
     bool admitted = identify(channel, key, &(struct mn_event){0});
+    uint64_t job = admitted ? 0 : find_job(channel, key);
+    if (job) snprintf(key, sizeof key, "%s%" PRIu64, job_prefix, job);
     zmq_send(channel->gate.socket, "1.0", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate.socket, frames[SERIAL].bytes,
              (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(channel->gate.socket, admitted || job ? "200" : "400", 3, ZMQ_SNDMORE);
     zmq_send(channel->gate.socket, "", 0, ZMQ_SNDMORE);
     zmq_send(channel->gate.socket, key, strlen(key), ZMQ_SNDMORE);
     zmq_send(channel->gate.socket, "", 0, 0);
@@ -129,7 +167,8 @@ static bool read_line(struct mn_channel *channel, struct mn_event *event) {
     if (!mn_switchboard_receive(channel->switchboard, &arrival)) return false;
     channel->frames = arrival.frames;
     event->from = arrival.from;
-    event->rights = MN_RIGHTS_TASK;
+    event->rights = arrival.job ? MN_RIGHTS_TASK : MN_RIGHTS_MEMBER;
+    event->job = arrival.job;
     struct mn_error err;
     if (decode(channel, &arrival.frames, event, &err) == MN_OK) {
         event->payload = arrival.frames.payload;

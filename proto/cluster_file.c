@@ -1,5 +1,6 @@
 #include "proto/cluster_file.h"
 
+#include <assert.h>
 #include <jansson.h>
 #include <sodium.h>
 #include <stdlib.h>
@@ -43,22 +44,26 @@ bool mn_is_key(const char *text) {
     return text && strlen(text) == KEY_LENGTH && zmq_z85_decode(binary, text);
 }
 
-enum secret { TASK_KEY = 1, SECRET_NUMBER };
-
-static void derive(const struct mn_cluster *cluster, enum secret which, uint8_t out[32]) {
+static void derive(const char *key, const char purpose[8], uint64_t number, uint8_t out[32]) {
     uint8_t secret[32] = {0};
-    zmq_z85_decode(secret, cluster->own.secret_key);
-    crypto_kdf_derive_from_key(out, 32, which, "monsoon1", secret);
+    zmq_z85_decode(secret, key);
+    crypto_kdf_derive_from_key(out, 32, number, purpose, secret);
 }
 
-struct mn_cluster mn_cluster_for_tasks(const struct mn_cluster *cluster) {
+struct mn_cluster mn_cluster_for_job(const struct mn_cluster *cluster, uint64_t job) {
+    assert(cluster->rights == MN_RIGHTS_MEMBER);
     struct mn_cluster tasks = *cluster;
-    uint8_t secret[32], public[32];
-    derive(cluster, TASK_KEY, secret);
+    uint8_t secret[32], public[32], token[32];
+    derive(cluster->own.secret_key, "job keys", job, secret);
     crypto_scalarmult_base(public, secret);
     zmq_z85_encode(tasks.own.secret_key, secret, sizeof secret);
     zmq_z85_encode(tasks.own.public_key, public, sizeof public);
+    if (*cluster->tensor_token) {
+        derive(cluster->tensor_token, "jobtoken", job, token);
+        zmq_z85_encode(tasks.tensor_token, token, sizeof token);
+    }
     tasks.rights = MN_RIGHTS_TASK;
+    tasks.job = job;
     sodium_memzero(tasks.scheduler.secret_key, sizeof tasks.scheduler.secret_key);
     sodium_memzero(tasks.member.secret_key, sizeof tasks.member.secret_key);
     return tasks;
@@ -74,7 +79,7 @@ int mn_cluster_for_person(const struct mn_cluster *cluster, struct mn_cluster *o
 uint64_t mn_cluster_secret_number(const struct mn_cluster *cluster) {
     uint8_t bytes[32];
     uint64_t number;
-    derive(cluster, SECRET_NUMBER, bytes);
+    derive(cluster->own.secret_key, "monsoon1", 2, bytes);
     memcpy(&number, bytes, sizeof number);
     return number;
 }
@@ -135,6 +140,7 @@ static int read_fields(const json_t *root, struct mn_cluster *out, struct mn_err
     MN_TRY(read_holder(root, &out->rights, err));
     if (out->rights == MN_RIGHTS_MEMBER) out->member = out->own;
     if (out->rights != MN_RIGHTS_TASK) return MN_OK;
+    out->job = (uint64_t)json_integer_value(json_object_get(root, "job"));
     return copy_key(root, "server_public_key", out->member.public_key, err);
 }
 
@@ -187,6 +193,7 @@ int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct 
         "public_key", cluster->own.public_key, "secret_key", cluster->own.secret_key,
         "tensor_token", *cluster->tensor_token ? cluster->tensor_token : NULL);
     if (!root) return mn_fail(err, MN_EINVAL, "cannot write %s: the address is not UTF-8", path);
+    if (cluster->job) json_object_set_new(root, "job", json_integer((json_int_t)cluster->job));
     struct mn_output output;
     int code = mn_output_open(&output, path, 0600, err);
     if (code == MN_OK) {

@@ -21,6 +21,7 @@ struct mn_cluster {
     /* On a trusted network servers take this in the clear, in place of CURVE. Otherwise empty. */
     char tensor_token[41];
     enum mn_rights rights;
+    uint64_t job;           /* a task's; otherwise 0 */
     struct mn_key_pair own; /* what the holder dials with: a member's is `member` */
     char path[PATH_MAX];    /* absolute, if it was read from a file */
 };
@@ -31,8 +32,9 @@ int mn_cluster_make_token(struct mn_cluster *cluster, struct mn_error *err);
 
 bool mn_is_key(const char *text);
 
-/* From a member's file. The tasks' key follows from the members', so every node knows it. */
-struct mn_cluster mn_cluster_for_tasks(const struct mn_cluster *cluster);
+/* From a member's file. A job's key and token are one-way functions of the members' and of its
+ * id, so every node can make and check them, and they tell nothing of any other. */
+struct mn_cluster mn_cluster_for_job(const struct mn_cluster *cluster, uint64_t job);
 int mn_cluster_for_person(const struct mn_cluster *cluster, struct mn_cluster *out,
                           struct mn_error *err);
 

@@ -23,11 +23,14 @@ struct outgoing {
     uint8_t heads[2][MN_ZMTP_HEAD_BYTES];
     struct iovec unwritten[PAYLOAD_PART + 1];
     size_t first_unwritten, part_count;
+    bool is_handshake;
 };
 
 struct mn_line {
     int fd;
-    const char *password; /* NULL if we have called */
+    const struct mn_cluster *cluster; /* NULL if we have called */
+    uint64_t server, host;
+    struct mn_line_pass pass;
     enum stage stage;
     uint64_t caller;
 
@@ -60,22 +63,27 @@ static void drop_first(struct mn_line *line) {
 
 static void speak(struct mn_line *line, struct mn_zmtp_speech speech) {
     struct outgoing *outgoing = add_outgoing(line);
+    outgoing->is_handshake = true;
     outgoing->letter.header = mn_copy_bytes(speech.bytes, speech.size);
     outgoing->unwritten[outgoing->part_count++] =
         (struct iovec){outgoing->letter.header, speech.size};
 }
 
-struct mn_line *mn_line_call(int fd, const char *password, uint64_t routing_id) {
+struct mn_line *mn_line_call(int fd, struct mn_line_pass pass, uint64_t routing_id) {
     struct mn_line *line = mn_alloc(1, sizeof *line);
     line->fd = fd;
-    speak(line, mn_zmtp_call(password, routing_id));
+    line->pass = pass;
+    speak(line, mn_zmtp_call(&pass, routing_id));
     return line;
 }
 
-struct mn_line *mn_line_answer(int fd, const char *password) {
+struct mn_line *mn_line_answer(int fd, const struct mn_cluster *cluster, uint64_t server,
+                               uint64_t host) {
     struct mn_line *line = mn_alloc(1, sizeof *line);
     line->fd = fd;
-    line->password = password;
+    line->cluster = cluster;
+    line->server = server;
+    line->host = host;
     speak(line, mn_zmtp_greeting());
     return line;
 }
@@ -102,6 +110,14 @@ bool mn_line_is_open(const struct mn_line *line) {
 
 uint64_t mn_line_caller(const struct mn_line *line) {
     return line->caller;
+}
+
+uint64_t mn_line_job(const struct mn_line *line) {
+    return line->pass.job;
+}
+
+bool mn_line_awaits_room(const struct mn_line *line) {
+    return line->first && (line->first->is_handshake || mn_line_is_open(line));
 }
 
 static void add_frame(struct outgoing *outgoing, void *bytes, struct mn_zmtp_head head) {
@@ -133,7 +149,8 @@ static void write_spans(struct mn_line *line, struct outgoing *outgoing) {
     memcpy(parts, outgoing->unwritten, PAYLOAD_PART * sizeof *parts);
     memcpy(parts + PAYLOAD_PART, letter->spans, letter->span_count * sizeof *parts);
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = PAYLOAD_PART + letter->span_count};
-    ssize_t written = outgoing == line->first ? sendmsg(line->fd, &message, MSG_NOSIGNAL) : 0;
+    bool is_next = outgoing == line->first && mn_line_is_open(line);
+    ssize_t written = is_next ? sendmsg(line->fd, &message, MSG_NOSIGNAL) : 0;
     size_t sent_bytes = (size_t)MN_MAX(written, 0), lead_bytes = 0;
     for (size_t i = 0; i < PAYLOAD_PART; i++) lead_bytes += parts[i].iov_len;
     if (sent_bytes == lead_bytes + letter->payload_bytes) {
@@ -161,7 +178,7 @@ void mn_line_queue(struct mn_line *line, struct mn_letter *letter) {
 }
 
 bool mn_line_write(struct mn_line *line) {
-    for (; line->first; drop_first(line)) {
+    for (; mn_line_awaits_room(line); drop_first(line)) {
         struct outgoing *outgoing = line->first;
         struct msghdr parts = {.msg_iov = outgoing->unwritten + outgoing->first_unwritten,
                                .msg_iovlen = outgoing->part_count - outgoing->first_unwritten};
@@ -179,20 +196,22 @@ bool mn_line_has_unwritten(const struct mn_line *line) {
 static enum mn_line_news take_command(struct mn_line *line, const uint8_t *command, size_t size) {
     switch (line->stage) {
     case HELLO:
-        if (!mn_zmtp_is_hello(command, size, line->password)) return MN_LINE_BROKEN;
+        if (!mn_zmtp_is_hello(command, size, &line->pass) ||
+            !mn_line_pass_check(line->cluster, line->server, line->host, &line->pass))
+            return MN_LINE_BROKEN;
         speak(line, mn_zmtp_welcome());
         line->stage = INITIATE;
         return MN_LINE_QUIET;
     case INITIATE:
         if (!mn_zmtp_is_initiate(command, size, &line->caller)) return MN_LINE_BROKEN;
-        speak(line, mn_zmtp_ready());
+        speak(line, mn_zmtp_ready(line->pass.proof));
         line->stage = MESSAGES;
         return MN_LINE_OPENED;
     case WELCOME:
         line->stage = READY;
-        return mn_zmtp_is_named(command, size, "WELCOME") ? MN_LINE_QUIET : MN_LINE_BROKEN;
+        return mn_zmtp_is_welcome(command, size) ? MN_LINE_QUIET : MN_LINE_BROKEN;
     case READY:
-        if (!mn_zmtp_is_named(command, size, "READY")) return MN_LINE_BROKEN;
+        if (!mn_zmtp_is_ready(command, size, line->pass.proof)) return MN_LINE_BROKEN;
         line->stage = MESSAGES;
         return MN_LINE_OPENED;
     default: return MN_LINE_QUIET;
@@ -239,7 +258,7 @@ static enum mn_line_news digest(struct mn_line *line) {
             if (size < MN_ZMTP_GREETING_BYTES) return MN_LINE_QUIET;
             if (!mn_zmtp_is_greeting(bytes)) return MN_LINE_BROKEN;
             line->ahead_start += MN_ZMTP_GREETING_BYTES;
-            line->stage = line->password ? HELLO : WELCOME;
+            line->stage = line->cluster ? HELLO : WELCOME;
         } else if (!line->frame) {
             size_t head_bytes = mn_zmtp_read_head(bytes, size, &line->head);
             if (head_bytes == 0) return MN_LINE_QUIET;

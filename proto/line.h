@@ -3,25 +3,32 @@
  * read into the block that its reader gets. */
 #pragma once
 
+#include "proto/line_pass.h"
 #include "proto/message.h"
 
 struct mn_line;
 
-/* Both take over a socket that does not block. The password outlives the line. */
-struct mn_line *mn_line_call(int fd, const char *password, uint64_t routing_id);
-struct mn_line *mn_line_answer(int fd, const char *password);
+/* Both take over a socket that does not block. For `server` and `host` see line_pass.h. The cluster
+ * outlives the line. */
+struct mn_line *mn_line_call(int fd, struct mn_line_pass pass, uint64_t routing_id);
+struct mn_line *mn_line_answer(int fd, const struct mn_cluster *cluster, uint64_t server,
+                               uint64_t host);
 void mn_line_free(struct mn_line *line);
 
-/* Whether the handshake is over. An answered line then knows who has called. */
+/* Whether the handshake is over. An answered line then knows who has called, and for which
+ * job (0 for a member). */
 bool mn_line_is_open(const struct mn_line *line);
 uint64_t mn_line_caller(const struct mn_line *line);
+uint64_t mn_line_job(const struct mn_line *line);
 
 /* Takes the letter's header and payload, unless too many letters wait already. */
 void mn_line_queue(struct mn_line *line, struct mn_letter *letter);
 
-/* Writes what the socket takes. Returns false if the line is broken. */
+/* Writes what the socket takes, but no letter until the line is open. Returns false if the line is
+ * broken. */
 bool mn_line_write(struct mn_line *line);
 bool mn_line_has_unwritten(const struct mn_line *line);
+bool mn_line_awaits_room(const struct mn_line *line);
 
 /* The blocks are from malloc. */
 struct mn_frames {

@@ -48,9 +48,12 @@ static inline Mn__Resources mn_resources(uint32_t gpus, uint32_t cores, uint64_t
 /* What a peer's key allows. */
 enum mn_rights {
     MN_RIGHTS_MEMBER, /* everything: the nodes and the operator */
-    MN_RIGHTS_TASK,   /* to work for a job */
+    MN_RIGHTS_TASK,   /* to work for one job */
     MN_RIGHTS_PERSON, /* to submit jobs, and to manage those */
 };
+
+#define MN_BEYOND_TASKS_RIGHTS                                                                     \
+    "a task's cluster file does not allow that; it is only for work on its own job"
 
 /* Borrowed for one step of a core. */
 struct mn_event {
@@ -62,6 +65,7 @@ struct mn_event {
     size_t payload_bytes;
     enum mn_rights rights; /* as the sender's key has proved them */
     const char *person;    /* the name, with MN_RIGHTS_PERSON */
+    uint64_t job;          /* with MN_RIGHTS_TASK */
 };
 
 struct mn_letter {

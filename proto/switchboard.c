@@ -23,12 +23,12 @@ struct jack {
     struct mn_line *line;
     uint64_t peer; /* 0 until a caller has said who it is */
     int64_t since_ms, wrote_ms;
-    bool is_near, is_answered, is_ready, awaits_room;
+    bool is_near, is_answered, is_ready, awaits_room, is_backed_up;
 };
 
 struct mn_switchboard {
     struct mn_switchboard_config own;
-    char near_password[17];
+    uint64_t host;
     int epoll;
     struct jack near_listener, far_listener;
     bool is_deaf; /* for want of descriptors, until the next tidying */
@@ -42,10 +42,9 @@ struct mn_switchboard {
 
 struct mn_switchboard *mn_switchboard_new(struct mn_switchboard_config config) {
     struct mn_switchboard *board = mn_alloc(1, sizeof *board);
-    *board =
-        (struct mn_switchboard){config, .epoll = -1, .near_listener = {.fd = -1, .is_near = true},
-                                .far_listener = {.fd = -1}};
-    snprintf(board->near_password, sizeof board->near_password, "%016" PRIx64, config.secret);
+    *board = (struct mn_switchboard){config, mn_line_host(), .epoll = -1,
+                                     .near_listener = {.fd = -1, .is_near = true},
+                                     .far_listener = {.fd = -1}};
     return board;
 }
 
@@ -102,7 +101,7 @@ static void hang_up(struct mn_switchboard *board, struct jack *jack) {
     /* A forked child may hold the socket too, so closing alone would not end the watch. */
     watch(board, EPOLL_CTL_DEL, jack, 0);
     leave_ready(board, jack);
-    board->backed_up_count -= jack->awaits_room;
+    board->backed_up_count -= jack->is_backed_up;
     mn_line_free(jack->line);
     /* What a near server has dropped is sent again over TCP, in case it would drop that too. */
     if (jack->is_near && !jack->is_answered)
@@ -117,10 +116,12 @@ static bool write_out(struct mn_switchboard *board, struct jack *jack) {
         hang_up(board, jack);
         return false;
     }
-    if (mn_line_has_unwritten(jack->line)) jack->wrote_ms = mn_now_ms();
-    if (jack->awaits_room == mn_line_has_unwritten(jack->line)) return true;
+    board->backed_up_count -= jack->is_backed_up;
+    jack->is_backed_up = mn_line_has_unwritten(jack->line);
+    board->backed_up_count += jack->is_backed_up;
+    if (jack->is_backed_up) jack->wrote_ms = mn_now_ms();
+    if (jack->awaits_room == mn_line_awaits_room(jack->line)) return true;
     jack->awaits_room = !jack->awaits_room;
-    board->backed_up_count += jack->awaits_room ? 1 : (size_t)-1;
     watch(board, EPOLL_CTL_MOD, jack, jack->awaits_room ? EPOLLIN | EPOLLOUT : EPOLLIN);
     return true;
 }
@@ -149,17 +150,19 @@ static struct jack *plug_in(struct mn_switchboard *board, struct jack contents) 
         turn_on(jack->fd, IPPROTO_TCP, TCP_NODELAY);
         turn_on(jack->fd, SOL_SOCKET, SO_KEEPALIVE); /* nothing else tells of a vanished host */
     }
-    const char *password = jack->is_near ? board->near_password : board->own.token;
+    const struct mn_switchboard_config *own = &board->own;
+    uint64_t host = jack->is_near ? board->host : 0;
     jack->line = jack->is_answered
-                     ? mn_line_answer(jack->fd, password)
-                     : mn_line_call(jack->fd, password, board->own.id ^ board->own.routing_mask);
+                     ? mn_line_answer(jack->fd, own->cluster, own->id, host)
+                     : mn_line_call(jack->fd, mn_line_pass_for(own->cluster, jack->peer, host),
+                                    own->id ^ own->routing_mask);
     return jack;
 }
 
-static struct mn_socket_name near_name(uint64_t server) {
+static struct mn_socket_name near_name(const struct mn_switchboard *board, uint64_t server) {
     struct mn_socket_name name = {.storage.ss_family = AF_UNIX};
     char *path = ((struct sockaddr_un *)&name.storage)->sun_path;
-    int size = snprintf(path + 1, 32, "monsoon-%016" PRIx64, server);
+    int size = snprintf(path + 1, 32, "monsoon-%016" PRIx64, server ^ board->host);
     name.size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size);
     return name;
 }
@@ -181,7 +184,7 @@ static bool start_listener(struct mn_switchboard *board, struct jack *listener,
 }
 
 void mn_switchboard_listen_near(struct mn_switchboard *board) {
-    struct mn_socket_name name = near_name(board->own.id);
+    struct mn_socket_name name = near_name(board, board->own.id);
     if (start_listener(board, &board->near_listener, &name)) return;
     close_if_open(board->near_listener.fd);
     board->near_listener.fd = -1;
@@ -230,7 +233,7 @@ bool mn_switchboard_send(struct mn_switchboard *board, struct mn_letter *letter)
     if (letter->to <= MN_SCHEDULER) return false;
     struct jack wanted = {.peer = letter->to, .is_near = true, .is_answered = !letter->address};
     struct jack *jack = find(board, wanted);
-    if (!jack && letter->is_near) jack = call(board, letter->to, near_name(letter->to));
+    if (!jack && letter->is_near) jack = call(board, letter->to, near_name(board, letter->to));
     wanted.is_near = false;
     if (!jack && wanted.is_answered) jack = find(board, wanted);
     if (!jack || !jack->line) return false;
@@ -311,7 +314,8 @@ void mn_switchboard_tidy(struct mn_switchboard *board, int64_t now_ms) {
                           now_ms > jack->wrote_ms + STALLED_MS;
         if (!jack->line && now_ms > jack->since_ms + NEAR_RETRY_MS)
             forget(board, jack);
-        else if (is_stalled || (!jack->peer && now_ms > jack->since_ms + ADMISSION_MS))
+        else if (is_stalled || (jack->line && !mn_line_is_open(jack->line) &&
+                                now_ms > jack->since_ms + ADMISSION_MS))
             hang_up(board, jack);
     }
 }
@@ -336,6 +340,7 @@ static bool read_in(struct mn_switchboard *board, struct jack *jack, struct mn_a
     }
     arrival->from = jack->peer;
     arrival->is_from_caller = jack->is_answered;
+    arrival->job = jack->is_answered ? mn_line_job(jack->line) : 0;
     if (news != MN_LINE_QUIET && mn_line_has_read_ahead(jack->line)) join_ready(board, jack);
     if (!jack->awaits_room) write_out(board, jack); /* our side of the handshake */
     return news == MN_LINE_MESSAGE;

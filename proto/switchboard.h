@@ -2,8 +2,8 @@
  * spared libzmq's I/O thread, with four hand-overs for each round trip.
  *
  * A near line is a Unix socket with no name in any file system. Each end checks that the other runs
- * as the same user, and the caller proves that it is of the cluster. A far line is TCP on a trusted
- * network, admitted by the token. A line that breaks loses its letters. */
+ * as the same user. A far line is TCP on a trusted network. On both, each end proves who it is: see
+ * line_pass.h. A line that breaks loses its letters. */
 #pragma once
 
 #include "proto/address.h"
@@ -11,11 +11,10 @@
 
 struct mn_switchboard;
 
-/* A caller gets the id that it has with libzmq, where both ends apply their `routing_mask`.
- * `secret` is known to all members and tasks of the cluster. */
+/* A caller gets the id that it has with libzmq, where both ends apply their `routing_mask`. */
 struct mn_switchboard_config {
-    uint64_t id, routing_mask, secret;
-    const char *token; /* outlives the switchboard */
+    uint64_t id, routing_mask;
+    const struct mn_cluster *cluster; /* outlives the switchboard */
 };
 struct mn_switchboard *mn_switchboard_new(struct mn_switchboard_config config);
 void mn_switchboard_free(struct mn_switchboard *board);
@@ -43,12 +42,13 @@ int mn_switchboard_fd(const struct mn_switchboard *board);
 bool mn_switchboard_is_stirred(const struct mn_switchboard *board);
 void mn_switchboard_survey(struct mn_switchboard *board);
 
-/* Call it now and then: it drops callers that have not been admitted in time. */
+/* Call it now and then: it drops lines that have not opened in time. */
 void mn_switchboard_tidy(struct mn_switchboard *board, int64_t now_ms);
 
 struct mn_arrival {
     uint64_t from;
     bool is_from_caller;
+    uint64_t job;            /* that such a caller works for; 0 for a member */
     struct mn_frames frames; /* the receiver's */
 };
 

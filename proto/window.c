@@ -1,6 +1,7 @@
 #include "proto/window.h"
 
 #include <fcntl.h>
+#include <sodium.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -99,7 +100,7 @@ struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_
     bool genuine = seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &info) == 0 &&
                    (size_t)info.st_size == total_bytes(count) &&
                    pread(fd, found, sizeof found, 0) == sizeof found &&
-                   memcmp(found, token, sizeof found) == 0;
+                   sodium_memcmp(found, token, sizeof found) == 0;
     struct mn_window *window = genuine ? map(fd, count) : NULL;
     close(fd);
     return window;

@@ -1,8 +1,12 @@
 #include "proto/zmtp.h"
 
 #include <assert.h>
+#include <inttypes.h>
 #include <sodium.h>
+#include <stdio.h>
 #include <string.h>
+
+#include "base/text.h"
 
 enum { MORE = 1, LONG = 2, COMMAND = 4 };
 enum { SIGNATURE_END = 9, MAJOR = 10, MECHANISM = 12, MECHANISM_BYTES = 20, AS_SERVER = 32 };
@@ -73,10 +77,12 @@ static struct mn_zmtp_speech greeting(bool is_listener) {
     return speech;
 }
 
-struct mn_zmtp_speech mn_zmtp_call(const char *password, uint64_t routing_id) {
+struct mn_zmtp_speech mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id) {
+    char user[32] = "member";
+    if (pass->job) snprintf(user, sizeof user, "job-%" PRIu64, pass->job);
     struct mn_zmtp_speech hello = command_named("HELLO", NULL);
-    say_text(&hello, SHORT_FIELD, "member");
-    say_text(&hello, SHORT_FIELD, password);
+    say_text(&hello, SHORT_FIELD, user);
+    say_text(&hello, SHORT_FIELD, pass->password);
     struct mn_zmtp_speech initiate = command_named("INITIATE", "DEALER");
     say_text(&initiate, SHORT_FIELD, "Identity");
     say(&initiate, LONG_FIELD, &routing_id, sizeof routing_id);
@@ -91,8 +97,11 @@ struct mn_zmtp_speech mn_zmtp_welcome(void) {
     return followed_by((struct mn_zmtp_speech){0}, command_named("WELCOME", NULL));
 }
 
-struct mn_zmtp_speech mn_zmtp_ready(void) {
-    return followed_by((struct mn_zmtp_speech){0}, command_named("READY", "ROUTER"));
+struct mn_zmtp_speech mn_zmtp_ready(const char *proof) {
+    struct mn_zmtp_speech ready = command_named("READY", "ROUTER");
+    say_text(&ready, SHORT_FIELD, "X-Proof");
+    say_text(&ready, LONG_FIELD, proof);
+    return followed_by((struct mn_zmtp_speech){0}, ready);
 }
 
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]) {
@@ -122,23 +131,50 @@ static bool take_name(struct span *rest, const char *name) {
     return take_field(rest, SHORT_FIELD, &field) && says(field, name);
 }
 
-bool mn_zmtp_is_named(const uint8_t *command, size_t size, const char *name) {
-    return take_name(&(struct span){command, size}, name);
+/* Fills the rest of `text` with zeros. */
+static bool take_text(struct span *rest, char *text, size_t size) {
+    struct span field;
+    if (!take_field(rest, SHORT_FIELD, &field) || field.size >= size) return false;
+    memset(text, 0, size);
+    memcpy(text, field.bytes, field.size);
+    return strlen(text) == field.size;
 }
 
-bool mn_zmtp_is_hello(const uint8_t *command, size_t size, const char *password) {
-    struct span rest = {command, size}, user;
-    return *password && take_name(&rest, "HELLO") && take_field(&rest, SHORT_FIELD, &user) &&
-           take_name(&rest, password);
+static bool find_property(struct span rest, const char *command, const char *property,
+                          struct span *value) {
+    if (!take_name(&rest, command)) return false;
+    for (struct span name;
+         take_field(&rest, SHORT_FIELD, &name) && take_field(&rest, LONG_FIELD, value);)
+        if (says(name, property)) return true;
+    return false;
+}
+
+bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_line_pass *pass) {
+    struct span rest = {command, size};
+    char user[256];
+    int64_t job = 0;
+    if (!take_name(&rest, "HELLO") || !take_text(&rest, user, sizeof user) ||
+        (strncmp(user, "job-", 4) == 0 && (!mn_parse_integer(user + 4, &job) || job < 1)))
+        return false;
+    pass->job = (uint64_t)job;
+    return take_text(&rest, pass->password, sizeof pass->password);
 }
 
 bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id) {
-    struct span rest = {command, size}, name, value;
-    if (!take_name(&rest, "INITIATE")) return false;
-    while (take_field(&rest, SHORT_FIELD, &name) && take_field(&rest, LONG_FIELD, &value)) {
-        if (!says(name, "Identity") || value.size != sizeof *routing_id) continue;
-        memcpy(routing_id, value.bytes, value.size);
-        return true;
-    }
-    return false;
+    struct span value;
+    if (!find_property((struct span){command, size}, "INITIATE", "Identity", &value) ||
+        value.size != sizeof *routing_id)
+        return false;
+    memcpy(routing_id, value.bytes, value.size);
+    return true;
+}
+
+bool mn_zmtp_is_welcome(const uint8_t *command, size_t size) {
+    return take_name(&(struct span){command, size}, "WELCOME");
+}
+
+bool mn_zmtp_is_ready(const uint8_t *command, size_t size, const char *proof) {
+    struct span value;
+    return find_property((struct span){command, size}, "READY", "X-Proof", &value) &&
+           says(value, proof);
 }

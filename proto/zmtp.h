@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "proto/line_pass.h"
+
 enum {
     MN_ZMTP_GREETING_BYTES = 64,
     MN_ZMTP_HEAD_BYTES = 9,       /* at most, before a frame */
@@ -26,16 +28,18 @@ struct mn_zmtp_speech {
     size_t size;
 };
 
-/* All of a caller's side of the handshake, which needs no answer on the way. */
-struct mn_zmtp_speech mn_zmtp_call(const char *password, uint64_t routing_id);
+/* All of a caller's side of the handshake, which needs no answer on the way. Its user name is
+ * "member" or "job-N". */
+struct mn_zmtp_speech mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id);
 
 /* A listener's side: at once, after a right HELLO, and after an INITIATE. */
 struct mn_zmtp_speech mn_zmtp_greeting(void);
 struct mn_zmtp_speech mn_zmtp_welcome(void);
-struct mn_zmtp_speech mn_zmtp_ready(void);
+struct mn_zmtp_speech mn_zmtp_ready(const char *proof);
 
 /* Whether the other side has said what belongs at each point. */
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]);
-bool mn_zmtp_is_hello(const uint8_t *command, size_t size, const char *password);
+bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_line_pass *pass);
 bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id);
-bool mn_zmtp_is_named(const uint8_t *command, size_t size, const char *name);
+bool mn_zmtp_is_welcome(const uint8_t *command, size_t size);
+bool mn_zmtp_is_ready(const uint8_t *command, size_t size, const char *proof);

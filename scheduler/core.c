@@ -157,6 +157,10 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
     return NULL;
 }
 
+uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index) {
+    return index < scheduler->active_count ? scheduler->active[index]->id : 0;
+}
+
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key) {
     return mn_registry_key_holder(&scheduler->registry, public_key);
 }
@@ -285,19 +289,22 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
     return job && (report->model || !job->seats || mn_checkpoints_are_pressing(job));
 }
 
-static bool may_send(enum mn_rights rights, Mn__Envelope__BodyCase body) {
-    if (rights == MN_RIGHTS_TASK) return body == MN__ENVELOPE__BODY_TASK_REPORT;
-    return rights == MN_RIGHTS_MEMBER || body == MN__ENVELOPE__BODY_REQUEST;
+static bool is_allowed(const struct mn_event *event) {
+    Mn__Envelope__BodyCase body = event->message->body_case;
+    if (event->rights == MN_RIGHTS_TASK)
+        return body == MN__ENVELOPE__BODY_TASK_REPORT &&
+               event->message->task_report->job == event->job;
+    return event->rights == MN_RIGHTS_MEMBER || body == MN__ENVELOPE__BODY_REQUEST;
 }
 
 static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
                    const struct mn_job_context *context) {
     const Mn__Envelope *message = event->message;
-    if (!may_send(event->rights, message->body_case)) {
+    if (!is_allowed(event)) {
         if (message->body_case != MN__ENVELOPE__BODY_REFUSAL)
             mn_outbox_refuse(context->outbox, event->from,
                              event->rights == MN_RIGHTS_TASK
-                                 ? "a task's cluster file does not allow that"
+                                 ? MN_BEYOND_TASKS_RIGHTS
                                  : "a person's credential cannot act as a node or a task");
         return false;
     }

@@ -69,5 +69,8 @@ bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended);
 
+/* The jobs that may have tasks, from index 0; then 0. */
+uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index);
+
 /* The name of the person whose credential has this key, or NULL. */
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key);

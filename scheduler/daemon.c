@@ -100,6 +100,10 @@ static const char *find_person(void *scheduler, const char *public_key) {
     return mn_scheduler_key_holder(scheduler, public_key);
 }
 
+static uint64_t list_job(void *scheduler, size_t index) {
+    return mn_scheduler_active_job(scheduler, index);
+}
+
 static int store_changes(struct mn_scheduler *scheduler, const struct state *state,
                          struct mn_error *err) {
     uint64_t key;
@@ -144,6 +148,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
         &config, &dashboard, err));
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
     mn_channel_admit_people(channel, find_person, scheduler);
+    mn_channel_admit_jobs(channel, list_job, scheduler);
     int code = mn_store_read_all(state->store, recall, scheduler, err);
     if (code == MN_OK) mn_secrets_sweep(state->secrets, is_open, scheduler);
     struct mn_vault *vault = NULL;

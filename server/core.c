@@ -44,6 +44,10 @@ void mn_server_free(struct mn_server *server) {
     free(server);
 }
 
+uint64_t mn_server_job(const struct mn_server *server, size_t index) {
+    return index < server->holding_count ? server->holdings[index]->state.job : 0;
+}
+
 int64_t mn_server_deadline_ms(const struct mn_server *server) {
     int64_t deadline_ms =
         MN_MIN(server->config.membership.next_report_ms, mn_keeper_deadline_ms(server->keeper));
@@ -146,14 +150,26 @@ static void answer_fetch(struct mn_server *server, const struct mn_event *event,
                     "a server no longer has the copy of a chunk");
 }
 
+/* NULL unless it is a message that tasks send. */
+static const Mn__Sender *sender_of(const Mn__Envelope *message) {
+    switch (message->body_case) {
+    case MN__ENVELOPE__BODY_TRANSFER: return message->transfer->sender;
+    case MN__ENVELOPE__BODY_ROW_TRANSFER: return message->row_transfer->sender;
+    case MN__ENVELOPE__BODY_ATTACH: return message->attach->sender;
+    default: return NULL;
+    }
+}
+
 static int handle(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox,
                   struct mn_error *err) {
     const Mn__Envelope *message = event->message;
+    const Mn__Sender *sender = sender_of(message);
+    if (event->rights != MN_RIGHTS_MEMBER && !(sender && sender->job == event->job))
+        return message->body_case == MN__ENVELOPE__BODY_REFUSAL
+                   ? MN_OK
+                   : mn_fail(err, MN_EINVAL, MN_BEYOND_TASKS_RIGHTS);
     uint64_t job;
     switch (message->body_case) {
-    case MN__ENVELOPE__BODY_TRANSFER: job = message->transfer->sender->job; break;
-    case MN__ENVELOPE__BODY_ROW_TRANSFER: job = message->row_transfer->sender->job; break;
-    case MN__ENVELOPE__BODY_ATTACH: job = message->attach->sender->job; break;
     case MN__ENVELOPE__BODY_FORWARD: job = message->forward->job; break;
     case MN__ENVELOPE__BODY_CONFIRM: job = message->confirm->job; break;
     case MN__ENVELOPE__BODY_FETCHED:
@@ -165,7 +181,10 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(outbox, "a peer refused a message: %s", message->refusal->reason);
         return MN_OK;
-    default: return mn_fail(err, MN_EINVAL, "this is a server, and that message is not for one");
+    default:
+        if (!sender)
+            return mn_fail(err, MN_EINVAL, "this is a server, and that message is not for one");
+        job = sender->job;
     }
     struct mn_shard *shard = shard_of(server, job);
     if (!shard) return MN_OK;

@@ -77,6 +77,10 @@ static int open_shell(struct shell *shell, struct mn_error *err) {
     return listen_and_advertise(shell->options, shell->channel, &shell->address, err);
 }
 
+static uint64_t list_job(void *server, size_t index) {
+    return mn_server_job(server, index);
+}
+
 static int loop(struct shell *shell, struct mn_server *server, struct mn_error *err) {
     struct mn_attendant *attendant = shell->options->attendant;
     int code = MN_OK;
@@ -132,6 +136,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     if (!options->quiet)
         mn_log("listening on %s%s", advertised.text,
                shell->store ? "" : "; with no --state, it keeps no checkpoints");
+    mn_channel_admit_jobs(shell->channel, list_job, server);
     mn_flush_subnormals();
     int code = loop(shell, server, err);
     mn_server_free(server);

@@ -5,8 +5,10 @@ import json
 import pytest
 import wire
 import zmq
+from harness import PROGRAM
 from wire import PREFIX, Peer, encode
 
+ATTACH, TRANSFER, FORWARD, CONFIRM, FETCH, FETCHED = 20, 22, 24, 25, 26, 27
 HOLD = ["--", "sleep", "600"]
 WORKER_REPORT = PREFIX + encode({12: {1: {1: "host", 2: 1, 3: 1, 4: False, 5: False}, 2: 1}})
 TASK_REPORT = PREFIX + encode({14: {1: 1, 2: 1, 3: 1, 5: 0, 6: False, 7: False}})
@@ -62,9 +64,7 @@ def test_a_credential_cannot_pose_as_anyone(cluster, trust):
 
     keys = {name: json.loads(path.read_text())[name] for name in ("public_key", "secret_key")}
     with Peer(cluster.file, server["address"], "curve", **keys) as peer:
-        peer.socket.send(LIST_NODES)
-        events = peer.events_until(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        assert events[-1] == zmq.EVENT_DISCONNECTED
+        assert is_turned_away(peer)
 
 
 def test_a_revocation_reaches_open_connections_and_outlasts_a_restart(cluster, monsoon):
@@ -85,11 +85,54 @@ def test_a_revocation_reaches_open_connections_and_outlasts_a_restart(cluster, m
     assert "revoked" in monsoon.fails("jobs", f"--cluster={analyst}", "--timeout=1")
 
 
-def test_a_tasks_cluster_file_is_not_a_members(cluster, monsoon):
-    cluster.start(servers=0)
-    cluster.submit_script('cp "$MONSOON_CLUSTER" "$HERE/task.json"').wait()
-    path = monsoon.folder / "task.json"
-    assert json.loads(cluster.file.read_text())["secret_key"] not in path.read_text()
-    assert "does not allow" in monsoon.fails("submit", "--cluster=task.json", "--", "true")
+def is_turned_away(peer):
+    peer.socket.send(LIST_NODES)
+    last = peer.events_until(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)[-1]
+    return last == zmq.EVENT_DISCONNECTED
+
+
+def keys_of_a_running_job(cluster):
+    run = cluster.submit_script(
+        f'cp "$MONSOON_CLUSTER" "$HERE/job-$MONSOON_JOB.json" && '
+        f"exec {PROGRAM} bench task --values=40000 --step-ms=10"
+    )
+    run.advance()
+    return run, cluster.job.folder / f"job-{run.id}.json"
+
+
+@pytest.mark.parametrize("trust", [[], ["--trusted-network"]], ids=["curve", "token"])
+def test_a_tasks_key_reaches_its_own_job_and_nothing_else(cluster, monsoon, trust):
+    cluster.start(*trust, slots=2)
+    (first, others), (second, path) = (keys_of_a_running_job(cluster) for _ in range(2))
+    for secret in ["secret_key", "tensor_token"][: 1 + len(trust)]:
+        values = [json.loads(file.read_text())[secret] for file in (cluster.file, others, path)]
+        assert len(set(values)) == 3
+    assert "does not allow" in monsoon.fails("submit", f"--cluster={path}", "--", "true")
     with Peer(path) as peer:
         assert "does not allow" in peer.refusal(WORKER_REPORT)
+        assert "does not allow" in peer.refusal(TASK_REPORT)
+
+    def sender(job):
+        return {1: job.id, 2: 1, 3: 0, 4: 0}
+
+    def transfer(job):
+        return {TRANSFER: {1: sender(job), 2: 1, 3: 10**6, 4: False, 5: 0}}
+
+    server = cluster.node(cluster.servers[0])["address"]
+    with Peer(path, server) as peer:
+        assert "not led by this server" in peer.refusal(PREFIX + encode(transfer(second)))
+        messages = [transfer(first), {ATTACH: {1: sender(first), 2: 1, 3: 0, 4: bytes(16)}}]
+        for job in (first, second):
+            part = {1: {1: job.id, 2: 1, 3: 0}, 2: 0, 3: 0, 4: 0}
+            messages += [{FORWARD: {1: job.id}}, {CONFIRM: {1: job.id}}]
+            messages += [{FETCH: part}, {FETCHED: {1: part}}]
+        for message in messages:
+            assert "does not allow" in peer.refusal(PREFIX + encode(message)), message
+    for job in (first.id, None) if trust else ():
+        with Peer(path, server, job=job) as peer:
+            assert is_turned_away(peer)
+
+    cluster.run("cancel", second.id)
+    with Peer(path) as peer:
+        assert is_turned_away(peer)
+    first.advance()

@@ -47,7 +47,9 @@ class Peer:
 
     def __init__(self, cluster_file, address=None, mechanism=None, routing_id=None, **changes):
         keys = json.loads(cluster_file.read_text())
-        listeners_key = keys["public_key" if address else "scheduler_public_key"]
+        listeners_key = keys["scheduler_public_key"]
+        if address:
+            listeners_key = keys.get("server_public_key", keys["public_key"])
         keys |= changes
         self.socket = socket = zmq.Context.instance().socket(zmq.DEALER)
         socket.linger = 0
@@ -55,7 +57,7 @@ class Peer:
         socket.routing_id = routing_id or b"\x80" + os.urandom(7)
         mechanism = mechanism or ("plain" if address and "tensor_token" in keys else "curve")
         if mechanism == "plain":
-            socket.plain_username = b"member"
+            socket.plain_username = (f"job-{keys['job']}" if keys.get("job") else "member").encode()
             socket.plain_password = keys["tensor_token"].encode()
         elif mechanism == "curve":
             socket.curve_serverkey = listeners_key.encode()

@@ -1,5 +1,6 @@
 /* Lines between a task and a server, through Unix sockets and TCP on loopback. */
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -11,7 +12,7 @@
 #include "proto/zmtp.h"
 #include "support/unit.h"
 
-enum { TASK = 0x1280, TASK_MASK = 0x5500, SERVER_MASK = 0x770000, SECRET = 42 };
+enum { TASK = 0x1280, TASK_MASK = 0x5500, SERVER_MASK = 0x770000, JOB = 42 };
 enum { HEARD_AS = TASK ^ TASK_MASK ^ SERVER_MASK, PATIENCE_MS = 60000 };
 
 struct pair {
@@ -24,16 +25,34 @@ static uint64_t server_id(void) {
     return (uint64_t)getpid() << 8;
 }
 
-static struct mn_switchboard *new_task(uint64_t id, uint64_t secret, const char *token) {
-    return mn_switchboard_new((struct mn_switchboard_config){id, TASK_MASK, secret, token});
+static struct mn_cluster members, tasks, neighbours;
+
+static int make_keys(void **state) {
+    (void)state;
+    struct mn_error err;
+    MN_TRY(mn_cluster_make_keys(&members, &err));
+    MN_TRY(mn_cluster_make_token(&members, &err));
+    tasks = mn_cluster_for_job(&members, JOB);
+    neighbours = mn_cluster_for_job(&members, JOB + 1);
+    return MN_OK;
+}
+
+static struct mn_switchboard *new_task(const struct mn_cluster *cluster) {
+    return mn_switchboard_new((struct mn_switchboard_config){TASK, TASK_MASK, cluster});
+}
+
+static struct mn_zmtp_speech call_with(uint64_t job, const char *password, uint64_t routing_id) {
+    struct mn_line_pass pass = {.job = job};
+    snprintf(pass.password, sizeof pass.password, "%s", password);
+    return mn_zmtp_call(&pass, routing_id);
 }
 
 static struct pair open_pair(bool is_near) {
-    struct pair pair = {mn_switchboard_new((struct mn_switchboard_config){server_id(), SERVER_MASK,
-                                                                          SECRET, "token"}),
-                        new_task(TASK, SECRET, "token"),
-                        {"127.0.0.1", 0},
-                        is_near};
+    struct pair pair = {
+        mn_switchboard_new((struct mn_switchboard_config){server_id(), SERVER_MASK, &members}),
+        new_task(&tasks),
+        {"127.0.0.1", 0},
+        is_near};
     struct mn_error err;
     mn_switchboard_listen_near(pair.server);
     assert_int_equal(mn_switchboard_listen_far(pair.server, &pair.address, &err), MN_OK);
@@ -95,6 +114,7 @@ static void expect(struct pair pair, const struct mn_switchboard *receiver, size
     struct mn_letter sent = letter_to(0, header_bytes, payload_bytes);
     assert_int_equal(arrival.from, is_server ? HEARD_AS : server_id());
     assert_int_equal(arrival.is_from_caller, is_server);
+    assert_int_equal(arrival.job, is_server ? JOB : 0);
     assert_int_equal(arrival.frames.header_bytes, header_bytes);
     assert_int_equal(arrival.frames.payload_bytes, payload_bytes);
     assert_int_equal(memcmp(arrival.frames.header, sent.header, header_bytes), 0);
@@ -173,8 +193,8 @@ static void test_a_handshake_and_a_message_may_come_a_byte_at_a_time(void **stat
     (void)state;
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-    struct mn_line *line = mn_line_answer(fds[0], "token");
-    struct mn_zmtp_speech speech = mn_zmtp_call("token", 77);
+    struct mn_line *line = mn_line_answer(fds[0], &members, server_id(), 0);
+    struct mn_zmtp_speech speech = call_with(0, members.tensor_token, 77);
     size_t opens_at = speech.size - 1;
     const uint8_t message[] = {1, 1, 'h', 2, 0, 0, 0, 0, 0, 0, 0, 2, 'p', 'q'};
     memcpy(speech.bytes + speech.size, message, sizeof message);
@@ -212,10 +232,15 @@ static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
     boastful.size += mn_zmtp_write_head((struct mn_zmtp_head){1 << 20, .is_command = true},
                                         boastful.bytes + boastful.size);
     const struct mn_zmtp_speech speeches[] = {
-        mn_zmtp_call("toke", TASK),
-        mn_zmtp_call("tokens", TASK),
-        mn_zmtp_call("", TASK),
-        mn_zmtp_call("token", MN_SCHEDULER ^ SERVER_MASK),
+        call_with(0, members.tensor_token + 1, TASK),
+        call_with(0, "", TASK),
+        call_with(0, members.tensor_token, MN_SCHEDULER ^ SERVER_MASK),
+        call_with(0, tasks.tensor_token, TASK),
+        call_with(JOB + 1, tasks.tensor_token, TASK),
+        call_with(0, mn_line_pass_for(&tasks, server_id(), 0).password, TASK),
+        call_with(JOB + 1, mn_line_pass_for(&tasks, server_id(), 0).password, TASK),
+        call_with(JOB, mn_line_pass_for(&tasks, server_id() + 1, 0).password, TASK),
+        call_with(JOB, mn_line_pass_for(&tasks, server_id(), mn_line_host()).password, TASK),
         early,
         boastful,
         {"GET / HTTP/1.1", MN_ZMTP_GREETING_BYTES},
@@ -234,18 +259,45 @@ static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
     close_pair(pair);
 }
 
-static void test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while(void **state) {
+static void test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while(void **state) {
     (void)state;
     struct pair pair = open_pair(true);
     mn_switchboard_free(pair.task);
-    pair.task = new_task(TASK, SECRET + 1, "token");
+    struct mn_cluster mislabelled = neighbours;
+    mislabelled.job = JOB;
+    pair.task = new_task(&mislabelled);
     while (ask(pair, 3, 0)) {
         mn_switchboard_survey(pair.server); /* on one host a send is there at once */
         assert_false(mn_switchboard_receive(pair.server, &(struct mn_arrival){0}));
+        mn_switchboard_survey(pair.task);
+        assert_false(mn_switchboard_receive(pair.task, &(struct mn_arrival){0}));
     }
     mn_switchboard_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
     assert_true(ask(pair, 3, 0));
     close_pair(pair);
+}
+
+static void test_no_letter_goes_to_a_listener_without_the_servers_proof(void **state) {
+    (void)state;
+    int fds[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+    struct mn_line_pass pass = mn_line_pass_for(&tasks, server_id(), 0);
+    struct mn_line *line = mn_line_call(fds[0], pass, TASK);
+    struct mn_letter letter = letter_to(server_id(), 9, 99);
+    mn_line_queue(line, &letter);
+    const struct mn_zmtp_speech answers[] = {
+        mn_zmtp_greeting(), mn_zmtp_welcome(),
+        mn_zmtp_ready(mn_line_pass_for(&neighbours, server_id(), 0).proof)};
+    for (size_t i = 0; i < MN_COUNT(answers); i++) {
+        assert_int_equal(write(fds[1], answers[i].bytes, answers[i].size), answers[i].size);
+        assert_int_equal(mn_line_read(line, &(struct mn_frames){0}),
+                         i + 1 < MN_COUNT(answers) ? MN_LINE_QUIET : MN_LINE_BROKEN);
+        assert_true(mn_line_write(line));
+    }
+    assert_int_equal(read(fds[1], (char[1024]){0}, 1024), mn_zmtp_call(&pass, TASK).size);
+    mn_letter_release(&letter);
+    mn_line_free(line);
+    close(fds[1]);
 }
 
 static void test_answers_go_to_a_callers_newest_line(void **state) {
@@ -255,7 +307,7 @@ static void test_answers_go_to_a_callers_newest_line(void **state) {
     ask(pair, 1, 0);
     expect(pair, pair.server, 1, 0);
     struct mn_switchboard *vanished = pair.task;
-    pair.task = new_task(TASK, SECRET, "token");
+    pair.task = new_task(&tasks);
     ask(pair, 2, 0);
     expect(pair, pair.server, 2, 0);
     assert_true(answer(pair, 3, 4));
@@ -271,7 +323,7 @@ static void test_answers_go_to_a_callers_newest_line(void **state) {
 static void test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers(void **state) {
     (void)state;
     struct pair early = open_pair(true), late = early;
-    late.task = new_task(TASK, SECRET, "token");
+    late.task = new_task(&tasks);
     assert_true(ask(early, 1, 0));
     expect(early, early.server, 1, 0);
 
@@ -298,9 +350,10 @@ int main(void) {
         cmocka_unit_test(test_a_backlog_for_a_frozen_server_is_dropped),
         cmocka_unit_test(test_a_handshake_and_a_message_may_come_a_byte_at_a_time),
         cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
-        cmocka_unit_test(test_a_near_caller_with_another_secret_is_left_to_tcp_for_a_while),
+        cmocka_unit_test(test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while),
+        cmocka_unit_test(test_no_letter_goes_to_a_listener_without_the_servers_proof),
         cmocka_unit_test(test_answers_go_to_a_callers_newest_line),
         cmocka_unit_test(test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, make_keys, NULL);
 }
