@@ -43,10 +43,10 @@ static bool is_harmless(const char *name) {
     return is_secret;
 }
 
-int mn_porter_write_cluster_file(const struct mn_cluster *cluster, const char *folder,
+int mn_porter_write_cluster_file(const struct mn_cluster *cluster, uint64_t job, const char *folder,
                                  struct mn_error *err) {
     char *path = mn_format("%s/cluster.json", folder);
-    struct mn_cluster tasks = mn_cluster_for_tasks(cluster);
+    struct mn_cluster tasks = mn_cluster_for_job(cluster, job);
     int code = mn_cluster_write(path, &tasks, err);
     free(path);
     return code;
@@ -56,8 +56,8 @@ static int set_variables(struct mn_porter *porter, struct mn_error *err) {
     const Mn__JobSpec *spec = porter->order->spec;
     char *cluster_path = mn_format("%s/cluster.json", porter->briefing->folder);
     char **variables = mn_task_variables(porter->order, porter->briefing, cluster_path);
-    int code =
-        mn_porter_write_cluster_file(&porter->briefing->cluster, porter->briefing->folder, err);
+    int code = mn_porter_write_cluster_file(&porter->briefing->cluster, porter->order->job,
+                                            porter->briefing->folder, err);
     free(cluster_path);
     if (strlen(porter->temporary_folder) <= LONGEST_TMPDIR)
         setenv("TMPDIR", porter->temporary_folder, 1);

@@ -47,5 +47,5 @@ int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn
 int mn_porter_conclude(struct mn_porter *porter, struct mn_error *err);
 
 /* The task's own cluster file, made from the worker's. */
-int mn_porter_write_cluster_file(const struct mn_cluster *cluster, const char *folder,
+int mn_porter_write_cluster_file(const struct mn_cluster *cluster, uint64_t job, const char *folder,
                                  struct mn_error *err);

@@ -218,7 +218,8 @@ static void follow_scheduler(struct runner *runner) {
     is_due(runner, runner->follow_ms);
     struct mn_error err;
     if (mn_cluster_follow(&runner->followed) &&
-        mn_porter_write_cluster_file(&runner->followed, runner->briefing.folder, &err) != MN_OK)
+        mn_porter_write_cluster_file(&runner->followed, runner->order->job, runner->briefing.folder,
+                                     &err) != MN_OK)
         mn_courier_say(runner->porter.courier, "%s", err.text);
 }
 
