@@ -51,6 +51,7 @@ int mn_command_worker(int argc, char **argv, struct mn_error *err) {
     int64_t slots = mn_core_count(), cores = mn_core_count(), gpus = -1;
     size_t memory_bytes = 0;
     const char *user_name = NULL;
+    bool is_private = false;
     const struct mn_flag flags[] = {
         MN_NODE_FLAGS(node),
         {"slots", "N", "How many tasks may run here (default: one a core)", .integer = &slots,
@@ -62,6 +63,7 @@ int mn_command_worker(int argc, char **argv, struct mn_error *err) {
         {"memory", "SIZE", "Likewise the memory (default: all)", .size = &memory_bytes},
         {"task-user", "NAME", "Run the tasks as this system user; the worker must be root",
          .text = &user_name},
+        {"private", .present = &is_private},
         {0},
     };
     const struct mn_usage usage = {
@@ -84,6 +86,7 @@ int mn_command_worker(int argc, char **argv, struct mn_error *err) {
         .quiet = node.quiet,
         .state_folder = node.state_folder,
         .task_user = user,
+        .is_private = is_private,
         .capacity = mn_resources((uint32_t)(gpus < 0 ? mn_host_gpus() : gpus), (uint32_t)cores,
                                  memory_bytes ? memory_bytes : mn_host_memory_bytes())};
     if (user) MN_TRY(check_user(&options, user_name, err));

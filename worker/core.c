@@ -177,6 +177,13 @@ const Mn__TaskOrder *mn_worker_order(const struct mn_worker *worker, uint32_t sl
     return task ? task->order : NULL;
 }
 
+uint32_t mn_worker_wanted_tasks(const struct mn_worker *worker) {
+    uint32_t count = 0;
+    for (size_t i = 0; i < worker->task_count; i++)
+        count += worker->tasks[i].is_wanted && worker->tasks[i].stage != ENDED;
+    return count;
+}
+
 void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__TaskState *told) {
     struct task *task = task_on(worker, slot);
     if (!task) return;

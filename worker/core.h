@@ -32,6 +32,9 @@ void mn_worker_task_ended(struct mn_worker *worker, uint32_t slot, const Mn__Tas
 /* The order of the task on a slot, with the latest `addresses` and `saves`; NULL if it is free. */
 const Mn__TaskOrder *mn_worker_order(const struct mn_worker *worker, uint32_t slot);
 
+/* How many tasks run here, or are about to. */
+uint32_t mn_worker_wanted_tasks(const struct mn_worker *worker);
+
 /* Passes on whichever of `progress`, `address` and `saves` are set. */
 void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__TaskState *told);
 

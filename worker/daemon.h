@@ -11,6 +11,7 @@ struct mn_worker_options {
     const char *cluster_path; /* absolute, for the tasks of jobs with no cargo */
     uint32_t slots;
     bool quiet;
+    bool is_private; /* its cluster is one user's, and lasts for one job */
     Mn__Resources capacity;
     const char *state_folder; /* for the tasks' folders; NULL means $TMPDIR */
     uid_t task_user;          /* that they run as; 0 for our own */

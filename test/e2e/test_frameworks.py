@@ -45,7 +45,8 @@ def test_each_framework_gets_its_roles_and_variables(cluster):
     cluster.start(servers=0, slots=6)
 
     tasks = variables(cluster, "pytorch", 2)
-    assert column(tasks, "RANK") == ["0", "1"]
+    for name in ("RANK", "NODE_RANK", "GROUP_RANK"):
+        assert column(tasks, name) == ["0", "1"]
     assert column(tasks, "WORLD_SIZE") == ["2", "2"]
     assert column(tasks, "GLOO_SOCKET_IFNAME") == ["lo", "lo"]
     assert column(tasks, "INIT_METHOD") == [f"tcp://127.0.0.1:{tasks[0]['MASTER_PORT']}"] * 2

@@ -116,12 +116,36 @@ def test_memory_is_counted_over_the_tree_and_shared_pages_once(cluster):
 
 def test_cores_and_gpus_are_handed_out(cluster, monkeypatch):
     cluster.start(servers=0, workers=0)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,5,GPU-c,1")
     cluster.add_worker(2, "--gpus=4", "--cores=6")
     cluster.await_nodes()
     text = "echo $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES"
     run = succeed(cluster, text, "--workers=2", "--gpus=2", "--cores=3")
     assert sorted(said(cluster, run, 0) + said(cluster, run, 1)) == ["3 GPU-a,5", "3 GPU-c,1"]
+
+    text = 'echo "$OMP_NUM_THREADS <${CUDA_VISIBLE_DEVICES-all}>"'
+    run = succeed(cluster, text, "--workers=2", "--env=CUDA_VISIBLE_DEVICES=5")
+    assert said(cluster, run, 0)[-1] == said(cluster, run, 1)[-1] == "3 <>"
+    assert "--gpus reserves some" in run.log()
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares"),
+    [
+        ("7,6,GPU-c", ["7,6,GPU-c"]),
+        ("7,6,GPU-c", ["7", "6", "GPU-c"]),
+        ("0,1,2,3", ["0,1", "2,3"]),
+        ("4,5", ["4", "5", "4", "5", "4"]),
+        ("", ["", ""]),
+    ],
+)
+def test_run_gives_each_task_gpus_of_its_own(monsoon, visible, shares):
+    text = "echo $MONSOON_RANK:$CUDA_VISIBLE_DEVICES:$MONSOON_LOCAL_RANK"
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
+    result = monsoon.run("run", f"--workers={len(shares)}", "--", "sh", "-c", text, env=variables)
+    expected = [f"{rank}:{share}:{0 if share else rank}" for rank, share in enumerate(shares)]
+    assert sorted(result.stdout.split()) == expected
 
 
 def test_progress_moves_and_save_delivers_what_there_is(cluster):

@@ -55,6 +55,7 @@ char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_briefing *b
                                                 "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"};
     const Mn__JobSpec *spec = order->spec;
     struct variables all = {0};
+    if (briefing->threads) set(&all, mn_format("OMP_NUM_THREADS=%" PRIu32, briefing->threads));
     for (size_t i = 0; order->needs && order->needs->cores && i < MN_COUNT(thread_counts); i++)
         set(&all, mn_format("%s=%" PRIu32, thread_counts[i], order->needs->cores));
     if (order->needs && order->needs->memory_bytes)
@@ -63,14 +64,14 @@ char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_briefing *b
     for (size_t i = 0; i < spec->n_variables; i++)
         if (strchr(spec->variables[i], '=')) set(&all, mn_copy_text(spec->variables[i]));
 
-    if (*briefing->gpus) set(&all, mn_format("CUDA_VISIBLE_DEVICES=%s", briefing->gpus));
+    if (briefing->limits_gpus) set(&all, mn_format("CUDA_VISIBLE_DEVICES=%s", briefing->gpus));
     set(&all, mn_format("MONSOON_CLUSTER=%s", cluster_path));
     set(&all, mn_format("MONSOON_JOB=%" PRIu64, order->job));
     set(&all, mn_format("MONSOON_CONSISTENCY=%s", spec->is_sync ? "sync" : "async"));
     set(&all, mn_format("MONSOON_TASK=%" PRIu64, order->task));
     set(&all, mn_format("MONSOON_ATTEMPT=%" PRIu32, MN_MAX(order->attempt, 1)));
     set(&all, mn_format("MONSOON_RANK=%" PRIu32, order->rank));
-    set(&all, mn_format("MONSOON_LOCAL_RANK=%" PRIu32, briefing->slot));
+    set(&all, mn_format("MONSOON_LOCAL_RANK=%" PRIu32, briefing->limits_gpus ? 0 : briefing->slot));
     set(&all,
         mn_format("MONSOON_WORKERS=%" PRIu32, order->has_workers ? order->workers : spec->workers));
     if (spec->n_steps) set(&all, mn_format("MONSOON_STEPS=%zu", spec->n_steps));

@@ -19,7 +19,9 @@ struct mn_briefing {
     char folder[PATH_MAX]; /* absolute, and through no link */
     uid_t user;            /* to become, or 0 */
     uint32_t slot;
-    char gpus[4096]; /* for CUDA_VISIBLE_DEVICES; empty if none are reserved */
+    uint32_t threads; /* for a task that reserves no cores; 0 leaves that to the task */
+    bool limits_gpus;
+    char gpus[4096]; /* the task's CUDA_VISIBLE_DEVICES, if so */
 };
 
 /* Neither blocks. mn_packet_receive gives NULL if there is none; `*is_over` if none can come. */

@@ -82,6 +82,9 @@ static int set_up_pytorch(struct team *team, struct mn_error *err) {
     /* Programs pick their GPU by this number, and a task sees only its own. */
     set(team, mn_format("LOCAL_RANK=0"));
     set(team, mn_format("LOCAL_WORLD_SIZE=1"));
+    /* So each task is a node of its own, and Lightning works out the rank from these. */
+    set(team, mn_format("NODE_RANK=%u", team->index));
+    set(team, mn_format("GROUP_RANK=%u", team->index));
     /* torchrun's defaults, for a task that starts a process on each of its GPUs. */
     const Mn__Resources *needs = team->order->needs;
     set(team, mn_format("PET_MASTER_ADDR=%s", master->host));

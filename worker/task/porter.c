@@ -117,6 +117,9 @@ static bool writes_in_place(const struct mn_porter *porter) {
 int mn_porter_provide(struct mn_porter *porter, struct mn_error *err) {
     const Mn__TaskOrder *order = porter->order;
     MN_TRY(mn_vault_dial(&porter->briefing->cluster, MN_NEVER, &porter->line, err));
+    if (porter->briefing->limits_gpus && !*porter->briefing->gpus && order->rank == 0)
+        mn_courier_say(porter->courier,
+                       "this task sees none of its host's GPUs; --gpus reserves some");
     MN_TRY(choose_destination(porter, err));
     MN_TRY(mn_provide(order, porter->work_folder, porter->line, &porter->staging, err));
     if (order->spec->is_builtin && order->step > 0)

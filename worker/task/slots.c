@@ -20,6 +20,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "worker/task/briefing.h"
+#include "worker/task/gpus.h"
 
 #define FOLDER_STEM "monsoon-task-"
 
@@ -93,28 +94,27 @@ void mn_slots_also_wake_for(struct mn_slots *slots, int fd) {
     epoll_ctl(slots->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
 }
 
-/* A worker that is itself confined to some GPUs hands out those. */
-static void name_gpu(uint32_t index, char *list, size_t room) {
-    const char *own = getenv("CUDA_VISIBLE_DEVICES");
-    for (uint32_t i = 0; own && i < index; i++)
-        own = strchr(own, ',') ? strchr(own, ',') + 1 : NULL;
-    size_t used = strlen(list);
-    if (own && *own)
-        snprintf(list + used, room - used, "%s%.*s", used ? "," : "", (int)strcspn(own, ","), own);
-    else
-        snprintf(list + used, room - used, "%s%u", used ? "," : "", index);
+/* Any GPU that the worker offers may be reserved a moment later, so a task that reserves none sees
+ * none. In a private cluster nothing is reserved, and our own tasks pick by MONSOON_LOCAL_RANK. */
+static void choose_gpus(struct mn_slots *slots, const Mn__TaskOrder *order,
+                        struct mn_briefing *briefing) {
+    const struct mn_worker_options *options = slots->options;
+    uint64_t taken = 0;
+    for (uint32_t i = 0; i < options->slots; i++) taken |= slots->items[i].gpus;
+    /* The core starts no task until there are enough. */
+    uint64_t seen = slots->items[briefing->slot].gpus =
+        mn_gpus_reserve(taken, order->needs ? order->needs->gpus : 0);
+    if (!seen && options->is_private && options->slots > 1 && !order->spec->is_builtin)
+        seen = mn_gpus_deal(options->capacity.gpus, briefing->slot, options->slots);
+    briefing->limits_gpus = seen || (!options->is_private && options->capacity.gpus > 0);
+    mn_gpus_name(seen, briefing->gpus, sizeof briefing->gpus);
 }
 
-/* The core starts no task until there are enough. */
-static void reserve_gpus(struct mn_slots *slots, uint32_t count, struct mn_briefing *briefing) {
-    uint64_t taken = 0;
-    for (uint32_t i = 0; i < slots->options->slots; i++) taken |= slots->items[i].gpus;
-    for (uint32_t index = 0; count > 0 && index < MN_MAX_GPUS; index++) {
-        if (taken >> index & 1) continue;
-        slots->items[briefing->slot].gpus |= UINT64_C(1) << index;
-        name_gpu(index, briefing->gpus, sizeof briefing->gpus);
-        count--;
-    }
+/* Otherwise each command on the host would start a thread for every core. */
+static uint32_t share_cores(const struct mn_slots *slots, const Mn__TaskOrder *order) {
+    uint32_t tasks = mn_worker_wanted_tasks(slots->worker);
+    if (order->spec->is_builtin || tasks < 2 || getenv("OMP_NUM_THREADS")) return 0;
+    return MN_MAX(slots->options->capacity.cores / tasks, 1);
 }
 
 static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *order,
@@ -216,8 +216,9 @@ static void start(struct mn_slots *slots, uint32_t index, const Mn__TaskOrder *o
                                         .saves_told = order->saves,
                                         .knows_addresses = order->n_addresses > 0,
                                         .kill_ms = MN_NEVER};
-    struct mn_briefing briefing = {.user = slots->options->task_user, .slot = index};
-    reserve_gpus(slots, order->needs ? order->needs->gpus : 0, &briefing);
+    struct mn_briefing briefing = {
+        .user = slots->options->task_user, .slot = index, .threads = share_cores(slots, order)};
+    choose_gpus(slots, order, &briefing);
     struct mn_error err;
     int code = order->spec->cargo || briefing.user ? start_runner(slots, order, &briefing, &err)
                                                    : start_directly(slots, order, &briefing, &err);
