@@ -56,8 +56,14 @@ static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn
         "monsoon", "scheduler",   "--quiet", own_flag,
         "--state", local->folder, timeout,   local->config.is_trusted ? "--trusted-network" : NULL,
         NULL};
-    const char *node[] = {"monsoon",   role_of(local, daemon), "--quiet", own_flag,
-                          "--cluster", local->cluster_path,    NULL};
+    const char *node[] = {"monsoon",
+                          role_of(local, daemon),
+                          "--quiet",
+                          own_flag,
+                          "--cluster",
+                          local->cluster_path,
+                          daemon < first_server(local) ? "--private" : NULL,
+                          NULL};
     /* The tasks' temporary files then go with the cluster's, however it ends. */
     char *temporary = mn_format("TMPDIR=%s", local->folder);
     const char **variables = NULL;

@@ -80,6 +80,7 @@ static void release(struct texts *texts) {
 static void describe_worker(const struct mn_allocation *allocation, struct texts *words,
                             struct texts *variables) {
     /* Its one task reserves nothing, and inherits all that the rank has. */
+    add(words, mn_format("--private"));
     add(words, mn_format("--slots=1"));
     add(words, mn_format("--gpus=0"));
     add(words, mn_format("--cores=%" PRIu32, allocation->cores));

@@ -101,7 +101,8 @@ def run_node(parcels: Iterable[Any], invitation: Invitation) -> Iterator[None]:
         with open(descriptor, "wb") as file:
             file.write(invitation.cluster_file)
         scratch.variables |= {"MONSOON_STAGED": str(scratch.folder / "data"), **gpu_variables()}
-        server, worker = _Daemon(scratch, "server"), _Daemon(scratch, "worker", "--slots=1")
+        server = _Daemon(scratch, "server")
+        worker = _Daemon(scratch, "worker", "--slots=1", "--private")
         while orders := _report(line, task=task, executor=executor, is_ready=True):
             server.keep(orders["serve"])
             worker.keep(orders["work"])
