@@ -22,6 +22,11 @@ static void print_node(const Mn__NodeStatus *node) {
     mn_print_line("%016" PRIx64 "  %-9s  %-8s  %-16s  %7" PRIu32 "  %4s  %6s  %s", node->id,
                   mn_node_role_name(node->role), mn_node_state_name(node->state), node->host,
                   node->pid, cpu, memory, use);
+    if (node->state == MN__NODE_STATUS__STATE__DEAD) return;
+    if (node->fault) mn_print_line("  It takes no new work: %s", node->fault);
+    if (node->sole_user)
+        mn_print_line("  It cannot isolate tasks, so it takes only the jobs of %s",
+                      node->sole_user);
 }
 
 static void print_nodes(const Mn__NodeList *nodes, bool as_json) {

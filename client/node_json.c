@@ -12,7 +12,7 @@ const char *mn_node_role_name(Mn__NodeStatus__Role role) {
 }
 
 const char *mn_node_state_name(Mn__NodeStatus__State state) {
-    static const char *const names[] = {"alive", "suspect", "dead", "draining"};
+    static const char *const names[] = {"alive", "suspect", "dead", "draining", "faulty"};
     return (size_t)state < MN_COUNT(names) ? names[state] : "unknown";
 }
 
@@ -73,6 +73,8 @@ static json_t *node_json(const Mn__NodeStatus *node) {
     }
     if (node->capacity) json_object_set_new(object, "capacity", resources_json(node->capacity));
     if (node->reserved) json_object_set_new(object, "reserved", resources_json(node->reserved));
+    if (node->fault) json_object_set_new(object, "fault", mn_json_text(node->fault));
+    if (node->sole_user) json_object_set_new(object, "sole_user", mn_json_text(node->sole_user));
     if (node->dashboard) json_object_set_new(object, "dashboard", mn_json_text(node->dashboard));
     json_object_set_new(object, "usage", node->usage ? usage_json(node->usage) : json_null());
     return object;

@@ -12,12 +12,14 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 
 _Static_assert((int)MONSOON_ELOST == (int)MN_ELOST, "the public codes are the internal ones");
 
-enum { KEEPER_IDLE_MS = 100, KEEPER_BUSY_MS = 1, CLOSE_MS = 2000, PATIENCE_S = 60 };
+enum { KEEPER_IDLE_MS = 100, KEEPER_BUSY_MS = 1, CLOSE_MS = 2000 };
+enum { FIRST_COMPLAINT_MS = 10000 };
 
 static void advance(struct monsoon_session *session, const struct mn_event *event) {
     mn_task_step(session->task, event, &session->outbox);
@@ -111,8 +113,19 @@ int mn_session_refuse_null(struct monsoon_session *session, const char *what) {
     return mn_session_leave(session, mn_fail(&session->error, MN_EINVAL, "%s is NULL", what));
 }
 
+/* A note would reach the job's log only once the wait is over. Each line comes after twice as long.
+ */
+static void explain_silence(struct monsoon_session *session, int64_t silence_ms) {
+    if (silence_ms < session->explained_silence_ms) session->explained_silence_ms = 0;
+    if (silence_ms < MN_MAX(2 * session->explained_silence_ms, FIRST_COMPLAINT_MS)) return;
+    session->explained_silence_ms = silence_ms;
+    mn_log("monsoon: waiting for the scheduler at %s, which has not answered for %" PRId64 " s",
+           session->scheduler.text, silence_ms / 1000);
+}
+
 static int check_cluster(struct monsoon_session *session) {
     int64_t silence_ms = mn_task_silence_ms(session->task);
+    explain_silence(session, silence_ms);
     if (silence_ms > 0 && session->embedding && mn_embedding_has_ended(session->embedding))
         mn_error_set(&session->error, MN_ELOST,
                      "the cluster is lost: the embedded monsoon has ended");
@@ -181,7 +194,7 @@ static int read_environment(struct mn_task_config *config, struct mn_cluster *cl
 
 static int read_patience(int64_t *patience_ms, struct mn_error *err) {
     const char *text = getenv("MONSOON_PATIENCE");
-    int64_t seconds = PATIENCE_S;
+    int64_t seconds = INT32_MAX;
     if (text && *text && (!mn_parse_integer(text, &seconds) || seconds < 1))
         return mn_fail(err, MN_EINVAL, "MONSOON_PATIENCE takes whole seconds from 1, not \"%s\"",
                        text);

@@ -27,7 +27,7 @@ struct monsoon_session {
     struct mn_task *task;           /* NULL if connecting failed */
     struct mn_channel *channel;
     struct mn_outbox outbox;
-    int64_t patience_ms;
+    int64_t patience_ms, explained_silence_ms;
     struct mn_address_text scheduler;
     Mn__Model model;              /* as declared so far */
     struct mn_event_file *events; /* may be NULL */

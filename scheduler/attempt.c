@@ -12,7 +12,7 @@
 
 enum {
     EXIT_GRACE_MS = 10000,    /* for our own tasks to exit once all the work is done */
-    MAX_RESTARTS = 10,        /* of a framework's tasks, or for each task with its own data */
+    MAX_RESTARTS = 10,        /* for each task with its own data */
     MISMATCH_GRACE_MS = 3000, /* for a user's tasks to report that error and exit */
     MEMORY_GRAIN_BYTES = 1 << 20,
 };
@@ -25,7 +25,7 @@ void mn_attempt_fail(struct mn_job *job, const char *cause, const struct mn_job_
         /* The servers keep its weights, so a job that has a model goes on from where it was. */
         mn_seats_release(job, context);
         job->attempt++;
-        job->deaths_since_progress = 0;
+        job->deaths_since_progress = job->losses.streak = 0;
     } else if (job->attempt > 1) {
         mn_job_fail(job, context, "in attempt %" PRIu32 ", %s", job->attempt, cause);
     } else {
@@ -70,9 +70,30 @@ static bool ends_with_its_tasks(const struct mn_job *job) {
     return job->layout->model->has_own_data || job->layout->model->end_iteration == MN_OPEN_END;
 }
 
+static uint64_t last_seen_ms(const struct mn_seat *seat, const struct mn_job_context *context) {
+    return (uint64_t)(context->epoch_ms + seat->worker->heard_ms);
+}
+
+/* Each replacement of a task with its own data trains from the top, so its iterations do not show
+ * that it will ever end. */
+static void review_losses(struct mn_job *job, const struct mn_job_context *context) {
+    bool counts = job->layout && !job->layout->model->has_own_data;
+    mn_losses_see_headway(&job->losses, (struct mn_headway){counts ? job->iteration : 0,
+                                                            job->has_progress ? job->progress : 0});
+    for (uint32_t rank = 0; job->losses.streak && rank < job->seat_count; rank++) {
+        const struct mn_seat *seat = &job->seats[rank];
+        if (seat->worker)
+            mn_losses_see_task(&job->losses, seat->status->started_ms, last_seen_ms(seat, context));
+    }
+}
+
 /* A task that dies on a healthy worker, again and again, has a fault of its own. */
 static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool is_suspicious,
                       const struct mn_job_context *context) {
+    const struct mn_seat *seat = &job->seats[rank];
+    if (!is_suspicious && !seat->worker->is_draining)
+        mn_losses_add(&job->losses, seat->status->started_ms, last_seen_ms(seat, context),
+                      mn_job_time_ms(context));
     bool is_through = job->milestones.is_finished ||
                       (job->seats[rank].has_left && job->layout && ends_with_its_tasks(job));
     mn_seats_vacate(job, rank,
@@ -90,9 +111,13 @@ static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool i
         mn_job_note(job, context, "The save under way may lack the outputs of task %" PRIu32, rank);
     char cause[MN_REASON_BYTES];
     job->deaths_since_progress += is_suspicious;
-    if (job->current.framework && ++job->restarts > MAX_RESTARTS) {
-        mn_job_fail(job, context, "its tasks were lost %d times; the last %s", MAX_RESTARTS + 1,
-                    how);
+    if (job->losses.streak > MN_MAX_LOSSES) {
+        snprintf(
+            cause, sizeof cause,
+            "its tasks were lost %d times in a row at about the same point, so they probably bring "
+            "their workers down, as by using up the memory (set --memory) or the disk; the last %s",
+            MN_MAX_LOSSES + 1, how);
+        mn_attempt_fail(job, cause, context);
     } else if (job->current.framework) {
         mn_job_note(job, context, "Task %" PRIu32 " %s; all tasks start again", rank, how);
         mn_seats_release(job, context);
@@ -116,7 +141,10 @@ static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool i
 static void describe_end(const struct mn_job *job, size_t kind, const Mn__TaskEnd *end, char *how,
                          size_t size) {
     int used;
-    if (end->was_over_memory)
+    if (end->is_host_fault)
+        used = snprintf(how, size, "could not run on its worker: %.800s",
+                        end->failure ? end->failure : "");
+    else if (end->was_over_memory)
         used = snprintf(
             how, size, "went over its limit of %s",
             mn_amount_text(mn_seats_size(job, kind), (struct mn_amount){.of[MN_MEMORY] = 1}).text);
@@ -154,6 +182,10 @@ static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
     if (job->mismatch) {
         mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__FAILED, how, context);
         job->seats[rank].has_exited = true;
+        return;
+    }
+    if (end->is_host_fault) {
+        lose_task(job, rank, how, false, context);
         return;
     }
     /* Only for these is it known that a task can be run twice. */
@@ -270,6 +302,7 @@ void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
         fail_for_mismatch(job, context);
         return;
     }
+    review_losses(job, context);
     bool may_be_silent = job->milestones.is_finished && !job->current.is_builtin;
     for (uint32_t rank = 0; rank < job->seat_count; rank++) {
         const struct mn_seat *seat = &job->seats[rank];

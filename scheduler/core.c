@@ -266,12 +266,12 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
     struct mn_node *node =
         mn_roster_hear(&scheduler->roster, event, report->node, NULL, context->outbox);
     if (!node) return false;
-    bool is_same = node->capacity.of[MN_SLOTS] > 0 && !node->is_dead;
+    bool is_same =
+        !mn_roster_hear_offer(&scheduler->roster, node, report, context->outbox) && !node->is_dead;
     for (size_t i = 0; i < report->n_tasks; i++) {
         const Mn__TaskState *task = report->tasks[i];
         is_same &= !task->end && (!task->address || task->knows_addresses);
     }
-    node->capacity = mn_amount_of(MN_MIN(report->slots, MN_MAX_WORKERS), report->capacity);
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_job_hear_worker(scheduler->active[i], node, report, context);
     if (is_same) send_orders(scheduler, node, context->outbox);

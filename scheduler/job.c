@@ -147,9 +147,8 @@ void mn_job_advance(struct mn_job *job, const struct mn_job_context *context) {
 int mn_job_accept_model(struct mn_job *job, const Mn__Model *model, struct mn_error *err) {
     if (job->layout) return mn_layout_check_same(job->layout, model, err);
     MN_TRY(mn_layout_new(model, &job->layout, err));
-    if (job->seats && mn_job_is_elastic(job))
-        job->seat_count = job->worker_ranks = job->spec->workers;
-    job->policy = mn_policy_choose(job->spec, model);
+    mn_seats_settle(job, job->seats ? job->worker_ranks : job->current.min_workers);
+    job->policy = mn_policy_choose(&job->current, model);
     job->milestones =
         (Mn__Milestones){MN_MESSAGE(milestones), .end_iteration = model->end_iteration};
     job->iteration = job->first_iteration = model->first_iteration;

@@ -4,6 +4,7 @@
 #include "client/layout.h"
 #include "scheduler/job.h"
 #include "scheduler/ledger.h"
+#include "scheduler/losses.h"
 #include "scheduler/notes.h"
 #include "scheduler/packing.h"
 #include "scheduler/shard_map.h"
@@ -75,6 +76,7 @@ struct mn_job {
     uint32_t address_count;
     bool has_yielded;
     uint32_t deaths_since_progress, restarts;
+    struct mn_losses losses; /* of workers */
     int64_t finished_ms;
     uint32_t exit_status; /* of the latest task that failed */
     uint64_t passed_barriers;
@@ -149,6 +151,10 @@ uint32_t mn_seats_taken(const struct mn_job *job);
 uint32_t mn_seats_vacancies(const struct mn_job *job);
 uint32_t mn_seats_shortfall(const struct mn_job *job);
 uint32_t mn_seats_surplus(const struct mn_job *job);
+
+/* For a job that has just got its model, and `workers` tasks for now. It gets seats to grow into,
+ * unless its inputs are divided among those. */
+void mn_seats_settle(struct mn_job *job, uint32_t workers);
 
 void mn_seats_open(struct mn_job *job, uint32_t worker_ranks);
 void mn_seats_fill(struct mn_job *job, uint32_t rank, struct mn_node *worker, uint64_t task,

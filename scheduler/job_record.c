@@ -119,6 +119,7 @@ static int recall_map(struct mn_job *job, const Mn__JobRecord *record,
     /* The policy is the stored one: the servers' arrays are laid out for it. */
     job->policy = *map->policy;
     job->policy.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__policy__descriptor);
+    if (!job->seats) mn_seats_settle(job, job->policy.workers);
     struct mn_holder *holders = mn_alloc(map->n_holders, sizeof *holders);
     for (size_t i = 0; i < map->n_holders; i++)
         if (map->holders[i])

@@ -76,7 +76,10 @@ static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) 
                              (uint32_t)node->capacity.of[MN_SLOTS],
                              node->load,
                              node->chunks,
-                             .usage = node->usage};
+                             .usage = node->usage,
+                             .fault = node->fault,
+                             .sole_user = node->sole_user};
+    if (node->fault) status.state = MN__NODE_STATUS__STATE__FAULTY;
     if (node->is_draining) status.state = MN__NODE_STATUS__STATE__DRAINING;
     if (node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0)
         status.state = MN__NODE_STATUS__STATE__SUSPECT;

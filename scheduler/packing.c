@@ -5,12 +5,13 @@
 
 #include "base/memory.h"
 
-struct mn_rooms mn_rooms_empty(const struct mn_roster *roster) {
+struct mn_rooms mn_rooms_empty(const struct mn_roster *roster, const char *user) {
     struct mn_rooms rooms = {mn_alloc(roster->count, sizeof *rooms.items), 0};
     for (size_t i = 0; i < roster->count; i++) {
         struct mn_node *node = roster->nodes[i];
-        if (!mn_node_is_server(node) && mn_node_is_usable(node))
-            rooms.items[rooms.count++] = (struct mn_room){node, node->capacity};
+        if (!mn_node_is_server(node) && mn_node_is_usable(node) &&
+            (!user || mn_node_serves(node, user)))
+            rooms.items[rooms.count++] = (struct mn_room){node, .left = node->capacity};
     }
     return rooms;
 }
@@ -88,7 +89,7 @@ struct mn_node **mn_rooms_pack(struct mn_rooms *rooms, const struct mn_demands *
 }
 
 bool mn_demands_can_fit(const struct mn_demands *demands, const struct mn_roster *roster) {
-    struct mn_rooms rooms = mn_rooms_empty(roster);
+    struct mn_rooms rooms = mn_rooms_empty(roster, demands->user);
     struct mn_node **workers = mn_rooms_pack(&rooms, demands);
     bool fits = workers != NULL;
     free(workers);

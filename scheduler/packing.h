@@ -15,20 +15,22 @@ enum { MN_MAX_ROLES = 8 };
 struct mn_demands {
     struct mn_demand kinds[1 + MN_MAX_ROLES];
     size_t count;
+    const char *user; /* the job's */
 };
 
 /* The usable workers, and how much of each is to be had. */
 struct mn_room {
     struct mn_node *worker;
     struct mn_amount left;
+    bool is_closed; /* to the job at hand, so nothing is left */
 };
 struct mn_rooms {
     struct mn_room *items;
     size_t count;
 };
 
-/* As if nothing ran. Free `items`. */
-struct mn_rooms mn_rooms_empty(const struct mn_roster *roster);
+/* As if nothing ran, on the workers that serve this user (NULL: on all). Free `items`. */
+struct mn_rooms mn_rooms_empty(const struct mn_roster *roster, const char *user);
 
 int64_t mn_rooms_fit(const struct mn_rooms *rooms, struct mn_amount size);
 

@@ -56,19 +56,61 @@ void mn_planner_remove(struct mn_planner *planner, const struct mn_job *job) {
     memmove(&planner->jobs[at], &planner->jobs[at + 1], (--planner->job_count - at) * sizeof job);
 }
 
-/* What is neither reserved by a task nor kept. */
-static struct mn_rooms *free_rooms(struct plan *plan) {
+static bool is_suspect(const struct mn_job *job) {
+    return job->losses.streak >= MN_SUSPICIOUS_LOSSES;
+}
+
+/* The job on that worker which this one is kept apart from, or NULL. */
+static const struct mn_job *fellow_suspect(const struct plan *plan, const struct mn_job *job,
+                                           const struct mn_node *worker) {
+    for (size_t i = 0; is_suspect(job) && i < plan->running_count; i++) {
+        const struct mn_job *other = plan->running[i];
+        for (uint32_t rank = 0; other != job && is_suspect(other) && rank < other->seat_count;
+             rank++)
+            if (other->seats[rank].worker == worker) return other;
+    }
+    return NULL;
+}
+
+/* Adds to a job's reason why a live worker is closed to it. Returns whether one is. */
+static bool explain_closed_worker(const struct plan *plan, struct mn_job *job) {
+    const struct mn_roster *roster = plan->context->roster;
+    size_t used = strlen(job->reason), size = sizeof job->reason - used;
+    char *rest = job->reason + used;
+    for (size_t i = 0; i < roster->count && !*rest; i++) {
+        const struct mn_node *worker = roster->nodes[i];
+        if (worker->is_dead || worker->is_draining) continue;
+        const struct mn_job *other = fellow_suspect(plan, job, worker);
+        if (!mn_node_serves(worker, job->spec->user))
+            snprintf(rest, size, "; %s cannot isolate tasks, so it takes only the jobs of %s",
+                     worker->name, worker->sole_user);
+        else if (worker->fault)
+            snprintf(rest, size, "; %s takes no tasks: %s", worker->name, worker->fault);
+        else if (other)
+            snprintf(rest, size,
+                     "; it is kept apart from job %" PRIu64
+                     ", since both keep losing their workers",
+                     other->id);
+    }
+    return *rest;
+}
+
+/* What is open to the job, and neither reserved by a task nor kept. */
+static struct mn_rooms *free_rooms(struct plan *plan, const struct mn_job *job) {
     for (size_t i = 0; i < plan->unkept.count; i++) {
         struct mn_room *room = &plan->rooms.items[i];
         *room = plan->unkept.items[i];
         mn_amount_add(&room->left, -1, room->worker->reserved);
+        room->is_closed = !mn_node_serves(room->worker, job->spec->user) ||
+                          fellow_suspect(plan, job, room->worker);
+        if (room->is_closed) room->left = (struct mn_amount){0};
     }
     return &plan->rooms;
 }
 
 static struct mn_node **find_workers(struct plan *plan, struct mn_job *job,
                                      const struct mn_demands *demands, enum mn_claim claim) {
-    struct mn_node **workers = mn_rooms_pack(free_rooms(plan), demands);
+    struct mn_node **workers = mn_rooms_pack(free_rooms(plan, job), demands);
     if (workers) return workers;
     struct mn_shrinking shrinking = {job, claim, plan->running, plan->running_count, plan->whole};
     return mn_shrink_for(&shrinking, &plan->rooms, demands, plan->context);
@@ -78,6 +120,7 @@ static struct mn_node **find_workers(struct plan *plan, struct mn_job *job,
 static void keep_room(struct plan *plan, const struct mn_job *job,
                       const struct mn_demands *demands) {
     for (size_t i = 0; i < plan->unkept.count; i++) {
+        if (!mn_node_serves(plan->unkept.items[i].worker, job->spec->user)) continue;
         struct mn_amount *left = &plan->unkept.items[i].left;
         for (const struct mn_demand *kind = demands->kinds; kind < demands->kinds + demands->count;
              kind++) {
@@ -104,9 +147,9 @@ static const struct mn_demand *scarce_kind(const struct mn_rooms *rooms,
     return NULL;
 }
 
-static void explain_misfit(struct mn_job *job, const struct mn_demands *demands,
-                           const struct mn_roster *roster) {
-    struct mn_rooms rooms = mn_rooms_empty(roster);
+static void explain_misfit(const struct plan *plan, struct mn_job *job,
+                           const struct mn_demands *demands) {
+    struct mn_rooms rooms = mn_rooms_empty(plan->context->roster, demands->user);
     const struct mn_demand *kind = scarce_kind(&rooms, demands);
     struct mn_amount most = {0};
     for (size_t i = 0; i < rooms.count; i++)
@@ -123,10 +166,12 @@ static void explain_misfit(struct mn_job *job, const struct mn_demands *demands,
         snprintf(have, sizeof have, "the most that one has is %s",
                  mn_amount_text(most, kind->size).text);
     if (rooms.count == 0)
-        snprintf(job->reason, sizeof job->reason, "waiting for a worker; the cluster has none");
+        snprintf(job->reason, sizeof job->reason, "waiting for a worker");
     else
         snprintf(job->reason, sizeof job->reason,
                  "it can never fit on the present workers: it needs %s, and %s", needs, have);
+    if (!explain_closed_worker(plan, job) && rooms.count == 0)
+        snprintf(job->reason, sizeof job->reason, "waiting for a worker; the cluster has none");
     free(rooms.items);
 }
 
@@ -141,7 +186,7 @@ static bool could_start(const struct plan *plan, struct mn_job *job) {
     uint32_t servers = mn_roster_usable_servers(roster);
     job->can_fit = mn_demands_can_fit(&demands, roster);
     if (!job->can_fit) {
-        explain_misfit(job, &demands, roster);
+        explain_misfit(plan, job, &demands);
     } else if (is_queued && servers < job->spec->min_servers) {
         snprintf(job->reason, sizeof job->reason,
                  "waiting for servers: it needs %" PRIu32 ", and the cluster has %" PRIu32,
@@ -152,7 +197,7 @@ static bool could_start(const struct plan *plan, struct mn_job *job) {
 }
 
 static void explain_wait(struct plan *plan, struct mn_job *job, const struct mn_demands *demands) {
-    const struct mn_rooms *rooms = free_rooms(plan);
+    const struct mn_rooms *rooms = free_rooms(plan, job);
     const struct mn_demand *kind = scarce_kind(rooms, demands);
     char needs[160] = "its workers and other roles at once", ahead[64] = "";
     if (kind) describe_demand(*kind, needs, sizeof needs);
@@ -161,6 +206,7 @@ static void explain_wait(struct plan *plan, struct mn_job *job, const struct mn_
     snprintf(job->reason, sizeof job->reason,
              "waiting%s for room for %s (%" PRId64 " would fit now)", ahead, needs,
              kind ? mn_rooms_fit(rooms, kind->size) : 0);
+    explain_closed_worker(plan, job);
     job->behind = 0;
 }
 
@@ -182,7 +228,7 @@ static bool try_start(struct plan *plan, struct mn_job *job, enum mn_claim claim
         return false;
     }
     /* A command cannot grow later, so a job takes at once all that it can use. */
-    struct mn_demands extra = {{demands.kinds[0]}, 1};
+    struct mn_demands extra = {{demands.kinds[0]}, .count = 1};
     int64_t fits = mn_rooms_fit(&plan->rooms, extra.kinds[0].size);
     extra.kinds[0].count = (uint32_t)MN_MIN(fits, job->current.workers - job->current.min_workers);
     struct mn_node **more = mn_rooms_pack(&plan->rooms, &extra);
@@ -195,7 +241,7 @@ static bool try_start(struct plan *plan, struct mn_job *job, enum mn_claim claim
 }
 
 static bool add_task(struct plan *plan, struct mn_job *job, enum mn_claim claim) {
-    struct mn_demands one = {{{mn_seats_size(job, 0), 1}}, 1};
+    struct mn_demands one = {{{mn_seats_size(job, 0), 1}}, .count = 1};
     struct mn_node **worker = find_workers(plan, job, &one, claim);
     if (!worker) return false;
     mn_seats_fill_vacancy(job, *worker, plan->context);
@@ -212,9 +258,11 @@ static void repair(struct plan *plan, struct mn_job *job) {
     while (missing > 0 && add_task(plan, job, MN_CLAIM_MINIMUM)) missing--;
     if (missing == 0) return;
     /* What it lacks of its servers is the graver news. */
-    if (!mn_job_is_elastic(job) || (mn_seats_taken(job) == 0 && !*job->reason))
+    if (!mn_job_is_elastic(job) || (mn_seats_taken(job) == 0 && !*job->reason)) {
         snprintf(job->reason, sizeof job->reason, "waiting for a worker");
-    keep_room(plan, job, &(struct mn_demands){{{mn_seats_size(job, 0), missing}}, 1});
+        explain_closed_worker(plan, job);
+    }
+    keep_room(plan, job, &(struct mn_demands){{{mn_seats_size(job, 0), missing}}, .count = 1});
 }
 
 static bool is_queued(const struct mn_job *job) {
@@ -295,8 +343,8 @@ static void account(const struct plan *plan) {
 }
 
 void mn_planner_plan(struct mn_planner *planner, const struct mn_job_context *context) {
-    struct plan plan = {planner, context, mn_rooms_empty(context->roster),
-                        .rooms = mn_rooms_empty(context->roster)};
+    struct plan plan = {planner, context, mn_rooms_empty(context->roster, NULL),
+                        .rooms = mn_rooms_empty(context->roster, NULL)};
     for (size_t i = 0; i < plan.rooms.count; i++)
         mn_amount_add(&plan.whole, 1, plan.rooms.items[i].left);
     for (size_t i = 0; i < planner->job_count; i++)

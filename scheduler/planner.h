@@ -7,7 +7,9 @@
  *
  * Nothing starves. Whatever a job that has to wait could use is kept for it as it comes free, so
  * those behind it get only the rest; and once the oldest job has waited for `patience_ms`, it goes
- * first at every second start, whatever its priority. */
+ * first at every second start, whatever its priority.
+ *
+ * Jobs that keep losing their workers get none in common, which shows whose fault it is. */
 #pragma once
 
 #include "scheduler/job.h"

@@ -14,6 +14,8 @@ static void free_node(struct mn_node *node) {
     free(node->record.host);
     free(node->record.address);
     free(node->name);
+    free(node->fault);
+    free(node->sole_user);
     free(node);
 }
 
@@ -70,6 +72,28 @@ struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *
     node->unreachable_ms = INT64_MIN;
     node->needs_orders = true;
     return node;
+}
+
+/* Returns whether that is a change. Either may be NULL. */
+static bool replace_text(char **text, const char *latest) {
+    if (*text && latest ? strcmp(*text, latest) == 0 : *text == latest) return false;
+    free(*text);
+    *text = mn_copy_text(latest);
+    return true;
+}
+
+bool mn_roster_hear_offer(struct mn_roster *roster, struct mn_node *worker,
+                          const Mn__WorkerReport *report, struct mn_outbox *outbox) {
+    if (report->fault && !worker->fault)
+        mn_outbox_log(outbox, "%s takes no tasks: %s", worker->name, report->fault);
+    if (worker->fault && !report->fault)
+        mn_outbox_log(outbox, "%s takes tasks again", worker->name);
+    bool has_changed = worker->capacity.of[MN_SLOTS] == 0;
+    has_changed |= replace_text(&worker->fault, report->fault);
+    has_changed |= replace_text(&worker->sole_user, report->sole_user);
+    worker->capacity = mn_amount_of(MN_MIN(report->slots, MN_MAX_WORKERS), report->capacity);
+    roster->supply += has_changed;
+    return has_changed;
 }
 
 void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,

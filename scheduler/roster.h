@@ -2,6 +2,8 @@
  * is a new node. */
 #pragma once
 
+#include <string.h>
+
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
 #include "scheduler/amount.h"
@@ -10,6 +12,7 @@ struct mn_node {
     Mn__NodeRecord record;               /* with an address if it is a server */
     char *name;                          /* for messages: "server 4711 on alder" */
     struct mn_amount capacity, reserved; /* a worker's */
+    char *fault, *sole_user;             /* likewise; see WorkerReport */
     Mn__Usage *usage;
     uint32_t load;            /* the tasks or shards that jobs have placed on it */
     uint64_t chunks;          /* in those shards */
@@ -34,7 +37,11 @@ static inline bool mn_node_is_server(const struct mn_node *node) {
 
 /* Whether it can be given more to do. */
 static inline bool mn_node_is_usable(const struct mn_node *node) {
-    return !node->is_dead && !node->is_draining && node->report_sequence > 0;
+    return !node->is_dead && !node->is_draining && !node->fault && node->report_sequence > 0;
+}
+
+static inline bool mn_node_serves(const struct mn_node *worker, const char *user) {
+    return !worker->sole_user || strcmp(worker->sole_user, user) == 0;
 }
 
 void mn_roster_release(struct mn_roster *roster);
@@ -49,6 +56,10 @@ struct mn_node *mn_roster_recall(struct mn_roster *roster, const Mn__NodeRecord 
 struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *event,
                                const Mn__Node *report, const char *address,
                                struct mn_outbox *outbox);
+
+/* Notes what a worker offers. Returns whether that has changed. */
+bool mn_roster_hear_offer(struct mn_roster *roster, struct mn_node *worker,
+                          const Mn__WorkerReport *report, struct mn_outbox *outbox);
 
 /* A connection that is found closed twice running is a death; once, it may be a reconnection. */
 void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,

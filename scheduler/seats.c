@@ -21,7 +21,8 @@ struct mn_amount mn_seats_size(const struct mn_job *job, size_t kind) {
 }
 
 struct mn_demands mn_seats_minimum(const struct mn_job *job) {
-    struct mn_demands demands = {{{mn_seats_size(job, 0), job->current.min_workers}}, 1};
+    struct mn_demands demands = {
+        {{mn_seats_size(job, 0), job->current.min_workers}}, 1, job->spec->user};
     for (size_t i = 0; i < job->current.n_roles; i++)
         demands.kinds[demands.count++] =
             (struct mn_demand){mn_seats_size(job, 1 + i), job->current.roles[i]->count};
@@ -65,6 +66,15 @@ uint32_t mn_seats_surplus(const struct mn_job *job) {
         if (!job->seats[rank].worker) return 0;
     uint32_t taken = mn_seats_taken(job);
     return taken - MN_MIN(taken, job->current.min_workers);
+}
+
+/* A task cannot give up files that it has been dealt, nor take on those of one that has gone. */
+void mn_seats_settle(struct mn_job *job, uint32_t workers) {
+    const char *mode = job->spec->cargo ? job->spec->cargo->input_mode : NULL;
+    if (mode && strcmp(mode, "whole") != 0)
+        job->current.min_workers = job->current.workers = workers;
+    if (job->seats && mn_job_is_elastic(job))
+        job->seat_count = job->worker_ranks = job->current.workers;
 }
 
 void mn_seats_open(struct mn_job *job, uint32_t worker_ranks) {

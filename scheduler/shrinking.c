@@ -41,7 +41,7 @@ static struct mn_room *useful_room(const struct mn_rooms *rooms, const struct mn
     for (size_t i = 0; worker && i < demands->count; i++)
         is_useful |= mn_amount_fits(worker->capacity, demands->kinds[i].size) > 0;
     for (size_t i = 0; is_useful && i < rooms->count; i++)
-        if (rooms->items[i].worker == worker) return &rooms->items[i];
+        if (rooms->items[i].worker == worker && !rooms->items[i].is_closed) return &rooms->items[i];
     return NULL;
 }
 

@@ -139,7 +139,7 @@ static int put_nodes(struct mn_visit *visit, struct sheet *sheet) {
     const Mn__NodeList *list = response->nodes;
     for (int role = 0; role <= MN__NODE_STATUS__ROLE__SCHEDULER; role++) {
         char *labels = with_label("", "role", mn_node_role_name(role));
-        for (int state = 0; state <= MN__NODE_STATUS__STATE__DRAINING; state++) {
+        for (int state = 0; state <= MN__NODE_STATUS__STATE__FAULTY; state++) {
             size_t count = 0;
             for (size_t i = 0; i < list->n_nodes; i++)
                 count += (int)list->nodes[i]->role == role && (int)list->nodes[i]->state == state;

@@ -169,7 +169,7 @@ void observe_record(struct world *world, uint64_t job, struct stored_record stor
         world_fail(world, "job %" PRIu64 " was given less than its minimum", job);
     mn_message_free(*latest);
     *latest = record;
-    struct mn_rooms rooms = mn_rooms_empty(&world->machines[0].daemon->scheduler->roster);
+    struct mn_rooms rooms = mn_rooms_empty(&world->machines[0].daemon->scheduler->roster, NULL);
     if (job > 1)
         rival_of(world, record->spec)->was_a_worker_away =
             rooms.count < world->setup.worker_machines;

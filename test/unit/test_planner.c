@@ -2,6 +2,7 @@
 #include "support/unit.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "client/control.h"
@@ -19,7 +20,7 @@ struct cluster {
 struct wish {
     uint32_t least, most, gpus;
     int32_t priority;
-    char *queue;
+    char *queue, *user;
 };
 
 static struct cluster start(void) {
@@ -48,6 +49,13 @@ static void add_worker(struct cluster *cluster, uint32_t slots, uint32_t gpus) {
          MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
 }
 
+/* Workers count from 0, and that is their process id too. */
+static void report(struct cluster *cluster, uint64_t worker, Mn__WorkerReport report) {
+    report.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__worker_report__descriptor);
+    report.node = &(Mn__Node){MN_MESSAGE(node), "host", (uint32_t)worker, 1 + ++cluster->serial};
+    step(cluster, FIRST_WORKER + worker, MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
+}
+
 static void ask(struct cluster *cluster, Mn__Request *request) {
     request->serial = ++cluster->serial;
     step(cluster, PERSON, MN_ENVELOPE(REQUEST, request, request));
@@ -61,7 +69,7 @@ static uint64_t submit(struct cluster *cluster, struct wish wish) {
                         1,
                         (char *[]){"program"},
                         .folder = "",
-                        .user = "",
+                        .user = wish.user ? wish.user : "",
                         .workers = MN_MAX(wish.most, least),
                         .min_workers = least,
                         .servers = 1,
@@ -81,6 +89,10 @@ static void end(struct cluster *cluster, uint64_t job) {
 static uint32_t tasks_of(struct cluster *cluster, uint64_t job) {
     const struct mn_job *open = mn_history_find(&cluster->scheduler->history, job)->job;
     return open ? mn_job_status(open).workers : 0;
+}
+
+static const struct mn_job *job_of(const struct cluster *cluster, uint64_t job) {
+    return mn_history_find(&cluster->scheduler->history, job)->job;
 }
 
 static uint64_t the_running_job(const struct cluster *cluster) {
@@ -172,12 +184,85 @@ static void test_a_queue_wins_its_share_back_from_an_elastic_job(void **state) {
     mn_scheduler_free(cluster.scheduler);
 }
 
+static void test_a_faulty_worker_gets_nothing_and_costs_its_jobs_nothing(void **state) {
+    (void)state;
+    struct cluster cluster = start();
+    add_worker(&cluster, 4, 0);
+    uint64_t first = submit(&cluster, (struct wish){0});
+    Mn__TaskEnd end = {MN_MESSAGE(task_end), .failure = "its disk is full", .is_host_fault = true};
+    Mn__TaskState task = {MN_MESSAGE(task_state), job_of(&cluster, first)->seats[0].order.task,
+                          &end};
+    report(&cluster, 0,
+           (Mn__WorkerReport){.slots = 4, 1, (Mn__TaskState *[]){&task}, .fault = end.failure});
+    uint64_t second = submit(&cluster, (struct wish){0});
+    for (uint64_t job = first; job <= second; job++)
+        assert_string_equal(
+            job_of(&cluster, job)->reason,
+            "waiting for a worker; worker 0 on host takes no tasks: its disk is full");
+
+    add_worker(&cluster, 1, 0);
+    assert_int_equal(job_of(&cluster, first)->seats[0].worker->record.id, FIRST_WORKER + 1);
+    assert_int_equal(job_of(&cluster, first)->attempt, 1);
+    assert_int_equal(tasks_of(&cluster, second), 0);
+    report(&cluster, 0, (Mn__WorkerReport){.slots = 4});
+    assert_int_equal(tasks_of(&cluster, second), 1);
+    mn_scheduler_free(cluster.scheduler);
+}
+
+static void test_a_worker_with_a_sole_user_takes_no_other(void **state) {
+    (void)state;
+    struct cluster cluster = start();
+    report(&cluster, cluster.workers++, (Mn__WorkerReport){.slots = 3, .sole_user = "operator"});
+    uint64_t own = submit(&cluster, (struct wish){.most = 2, .user = "operator"});
+    uint64_t guest = submit(&cluster, (struct wish){.user = "guest", .priority = 1});
+    assert_non_null(strstr(job_of(&cluster, guest)->reason, "takes only the jobs of operator"));
+
+    /* Once it could fit elsewhere, it still neither shrinks a job there nor has room kept. */
+    add_worker(&cluster, 1, 0);
+    assert_int_equal(tasks_of(&cluster, guest), 1);
+    guest = submit(&cluster, (struct wish){.user = "guest", .priority = 1});
+    assert_non_null(strstr(job_of(&cluster, guest)->reason, "takes only the jobs of operator"));
+    assert_int_equal(tasks_of(&cluster, submit(&cluster, (struct wish){.user = "operator"})), 1);
+    assert_int_equal(tasks_of(&cluster, own), 2);
+    mn_scheduler_free(cluster.scheduler);
+}
+
+static uint32_t streak_after(const uint64_t *lives_s, size_t count) {
+    struct mn_losses losses = {0};
+    uint64_t now_ms = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t started_ms = now_ms;
+        now_ms += 1000 * lives_s[i];
+        for (int rank = 0; rank < 3; rank++) mn_losses_add(&losses, started_ms, now_ms, now_ms);
+    }
+    return losses.streak;
+}
+
+static void test_only_losses_at_about_the_same_point_add_up(void **state) {
+    (void)state;
+    assert_int_equal(streak_after((uint64_t[]){1, 4, 2, 1}, 4), 4);
+    assert_int_equal(streak_after((uint64_t[]){1200, 1100, 1500, 1250}, 4), 4);
+    assert_int_equal(streak_after((uint64_t[]){1200, 300, 5000, 900}, 4), 1);
+    assert_int_equal(streak_after((uint64_t[]){86400, 86400, 86400}, 3), 1);
+
+    struct mn_losses losses = {5, .latest_ms = 1000, 60000, {7, 0.5f}};
+    mn_losses_see_task(&losses, 1000, 100000);
+    mn_losses_see_task(&losses, 0, 900000);
+    mn_losses_see_headway(&losses, (struct mn_headway){7, 0.4f});
+    assert_int_equal(losses.streak, 5);
+    mn_losses_see_task(&losses, 1000, 900000);
+    assert_int_equal(losses.streak, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_stream_of_small_jobs_cannot_starve_a_large_one),
         cmocka_unit_test(test_a_job_passes_those_that_wait_for_something_else),
         cmocka_unit_test(test_a_low_priority_gets_every_second_start_once_it_is_overdue),
         cmocka_unit_test(test_shares_divide_the_time_of_one_slot),
+        cmocka_unit_test(test_a_faulty_worker_gets_nothing_and_costs_its_jobs_nothing),
+        cmocka_unit_test(test_a_worker_with_a_sole_user_takes_no_other),
+        cmocka_unit_test(test_only_losses_at_about_the_same_point_add_up),
         cmocka_unit_test(test_nothing_shrinks_in_vain),
         cmocka_unit_test(test_a_queue_wins_its_share_back_from_an_elastic_job),
     };

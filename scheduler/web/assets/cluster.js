@@ -31,7 +31,7 @@ function groupByHost(nodes) {
 function tiles(nodes, hosts, counts) {
   const workers = nodes.filter((node) => node.role === "worker" && isUp(node));
   const servers = nodes.filter((node) => node.role === "server" && isUp(node));
-  const troubled = nodes.filter((node) => node.state === "dead" || node.state === "suspect").length;
+  const troubled = nodes.filter((node) => ["dead", "suspect", "faulty"].includes(node.state)).length;
   const usages = hosts.map((host) => host.usage).filter(Boolean);
   const gpus = usages.flatMap((usage) => usage.gpus);
   const cores = sum(usages, (usage) => usage.cores);
@@ -46,7 +46,7 @@ function tiles(nodes, hosts, counts) {
     tile(
       "Nodes up",
       `${nodes.filter(isUp).length} / ${nodes.length}`,
-      troubled ? h("span.problem", `${troubled} suspect or dead`) : format.plural(servers.length, "server"),
+      troubled ? h("span.problem", `${troubled} in trouble`) : format.plural(servers.length, "server"),
     ),
     tile(
       "CPU",
@@ -83,11 +83,12 @@ function meters(usage) {
   );
 }
 
-const reservations = ({ tasks, slots, reserved, capacity }) => [
+const reservations = ({ tasks, slots, reserved, capacity, sole_user }) => [
   `${tasks} of ${format.plural(slots, "slot")}`,
   capacity?.gpus && `${reserved.gpus} of ${format.plural(capacity.gpus, "GPU")}`,
   reserved?.cores && format.plural(reserved.cores, "core"),
   reserved?.memory_bytes && format.bytes(reserved.memory_bytes),
+  sole_user && `only for ${sole_user}`,
 ];
 
 function holding(node) {
@@ -98,7 +99,7 @@ function holding(node) {
 
 const NODE_COLUMNS = [
   ["Node", (node) => h("span", { title: `${node.id} ${node.address ?? ""}` }, node.role, h("span.muted", ` ${node.pid}`))],
-  ["State", (node) => badge(node.state)],
+  ["State", (node) => h("span", badge(node.state), isUp(node) && node.fault && h("div.muted", node.fault))],
   ["Holds", holding],
   ["CPU", (node) => format.percent(isUp(node) ? node.usage?.process_cores : null), "number"],
   ["Memory", (node) => format.bytes(isUp(node) ? node.usage?.process_memory_bytes : null), "number"],
