@@ -64,6 +64,7 @@ struct mn_exchange_state {
     bool was_too_stale;      /* some chunk refused the push */
     bool is_obsolete;        /* some chunk no longer has what was pulled */
     Mn__Totals totals;       /* of the push */
+    uint32_t round_tickets;  /* of the pull, if every chunk says the same; otherwise 0 */
 };
 const struct mn_exchange_state *mn_exchange_state(const struct mn_exchange *exchange);
 

@@ -62,7 +62,9 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
             memcpy(place, values, mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
         chunk->version = reply->version;
         chunk->needs_values = false;
-        exchange->state.undelivered--;
+        bool is_first = exchange->state.undelivered-- == layout->dense_chunk_count;
+        bool agrees = is_first || exchange->state.round_tickets == reply->round_tickets;
+        exchange->state.round_tickets = agrees ? reply->round_tickets : 0;
         exchange->state.is_obsolete |= reply->delivery == MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     }
     if (!chunk->needs_values) stop_awaiting(exchange, reply->chunk);

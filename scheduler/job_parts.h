@@ -22,7 +22,7 @@ struct mn_seat {
     int64_t heard_ms;
     uint64_t report_sequence, latest_fact, known_generation;
     uint64_t session, reached_barriers;
-    bool is_ready, has_left;
+    bool is_ready, has_left, awaits_offers;
 };
 
 struct mn_checkpoints {
@@ -80,6 +80,8 @@ struct mn_job {
     int64_t finished_ms;
     uint32_t exit_status; /* of the latest task that failed */
     uint64_t passed_barriers;
+    Mn__Offer **offers; /* for the latest barrier that was passed, and for later ones */
+    size_t offer_count;
     char
         *mismatch; /* how its tasks' models differ, while they have a moment to say so themselves */
     int64_t mismatch_ms;

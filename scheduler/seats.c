@@ -187,6 +187,9 @@ void mn_seats_release(struct mn_job *job, const struct mn_job_context *context) 
     job->seats = NULL, job->addresses = NULL;
     job->seat_count = job->worker_ranks = job->address_count = 0;
     job->passed_barriers = 0;
+    while (job->offer_count) mn_message_free(job->offers[--job->offer_count]);
+    free(job->offers);
+    job->offers = NULL;
     free(job->mismatch);
     job->mismatch = NULL;
     job->is_dirty = true;
