@@ -16,7 +16,7 @@ static int check_tensor(const Mn__Tensor *tensor, uint64_t room, struct mn_error
     if (tensor->count == 0 || tensor->count > room)
         return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 128 GiB",
                        tensor->name);
-    if (tensor->rule > MONSOON_SHARED || !isfinite(tensor->rate_scale) ||
+    if (tensor->rule > MONSOON_SUMMED || !isfinite(tensor->rate_scale) ||
         !isfinite(tensor->decay_scale) || !isfinite(tensor->keep))
         return mn_fail(err, MN_EINVAL,
                        "tensor %s has an unknown rule or a factor that is not finite",
@@ -33,6 +33,19 @@ static int check_tensor(const Mn__Tensor *tensor, uint64_t room, struct mn_error
                        "the shape of tensor %s does not hold its %" PRIu64 " values", tensor->name,
                        tensor->count);
     return MN_OK;
+}
+
+static int check_method(const Mn__Model *model, const Mn__Tensor *tensor, struct mn_error *err) {
+    if (!tensor->has_method ||
+        (model->method >= MONSOON_SGD && tensor->method >= MONSOON_SGD &&
+         tensor->method <= MONSOON_AMSGRAD &&
+         monsoon_state_count(tensor->method) <= monsoon_state_count(model->method) &&
+         (model->method > MONSOON_MOMENTUM_SGD || tensor->method <= MONSOON_MOMENTUM_SGD)))
+        return MN_OK;
+    return mn_fail(err, MN_EINVAL,
+                   "tensor %s has a method of its own, so that and the plan's must be PyTorch's, "
+                   "and the plan's must keep all the state that it needs",
+                   tensor->name);
 }
 
 static int check_table(const Mn__Table *table, struct mn_error *err) {
@@ -62,6 +75,7 @@ int mn_declaration_check(const Mn__Model *model, struct mn_error *err) {
     uint64_t room = max_values;
     for (size_t i = 0; i < model->n_tensors; i++) {
         MN_TRY(check_tensor(model->tensors[i], room, err));
+        MN_TRY(check_method(model, model->tensors[i], err));
         room -= model->tensors[i]->count;
     }
     for (size_t i = 0; i < model->n_tables; i++) {
@@ -98,6 +112,7 @@ static int compare_tensors(size_t index, const Mn__Tensor *a, const Mn__Tensor *
                        a->name, size_of(a).text, b->name, size_of(b).text);
     const char *what = a->rule != b->rule                 ? "rule"
                        : a->group != b->group             ? "group"
+                       : a->method != b->method           ? "optimizer"
                        : a->rate_scale != b->rate_scale   ? "rate scale"
                        : a->decay_scale != b->decay_scale ? "decay scale"
                        : a->keep != b->keep               ? "share to keep"

@@ -82,7 +82,7 @@ enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor) {
                                            [MONSOON_BF16] = MN_CODEC_BF16,
                                            [MONSOON_INT8] = MN_CODEC_INT8};
     uint32_t rule = layout->model->tensors[tensor]->rule;
-    bool exact = rule == MONSOON_RUNNING || rule == MONSOON_SHARED;
+    bool exact = rule == MONSOON_RUNNING || rule == MONSOON_SHARED || rule == MONSOON_COPIED;
     return exact ? MN_CODEC_F32 : codecs[layout->model->codec];
 }
 

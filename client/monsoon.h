@@ -110,7 +110,11 @@ struct monsoon_job {
     float spike_limit; /* a gradient's norm is held to this multiple of its running mean */
     bool has_checkpoint;
     uint64_t checkpoint_iteration; /* of the latest that the servers have written */
-    uint64_t reserved[4];
+    /* As the scheduler last said, which is half a second ago at most. */
+    uint64_t iteration;        /* all before it are done */
+    uint32_t starting_workers; /* ranks whose task has been started, and has not asked for work */
+    uint32_t missing_workers;  /* ranks that have lost their task, or never had one */
+    uint64_t reserved[2];
 };
 
 MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);
@@ -129,6 +133,9 @@ enum monsoon_rule {
     MONSOON_FROZEN,  /* not at all; its gradient is ignored */
     MONSOON_RUNNING, /* to `keep * value + pushed`, once a ticket: for running statistics */
     MONSOON_SHARED,  /* to what is pushed; in sync mode, to the mean of the round's pushes */
+    MONSOON_COPIED,  /* to the very bits that are pushed; in sync mode, by the round's lowest ticket
+                      */
+    MONSOON_SUMMED,  /* to the sum of the round's pushes, finite or not; it uses the codec */
 };
 
 struct monsoon_tensor {
@@ -141,7 +148,11 @@ struct monsoon_tensor {
     uint32_t group;        /* PyTorch's methods: which of a step's groups has its numbers */
     const uint64_t *shape; /* optional; tasks must agree, and it shows servers a matrix's rows */
     size_t dimension_count;
-    uint64_t reserved[4];
+    /* 0, or an enum monsoon_method of PyTorch's to use instead of the plan's. The plan's must be
+     * PyTorch's too, with at least as many arrays of state, and not SGD unless this is. This one
+     * uses the first of the arrays. */
+    uint64_t method;
+    uint64_t reserved[3];
 };
 
 /* Tensors are numbered from 0 as they are declared; `tensor` may be NULL. */
@@ -274,7 +285,10 @@ struct monsoon_work {
     /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
      * to a device that has pinned them, and must do so again. */
     bool were_arrays_renewed;
-    uint64_t reserved[4];
+    /* For a ticket in sync mode: how many gradients the round before it had. It is 0 if that is not
+     * known, or if a failure let some of a gradient in and kept the rest out. */
+    uint64_t round_tickets;
+    uint64_t reserved[3];
 };
 
 /* Waits until the servers have taken the previous work, there is more, and its weights are here. */
@@ -360,7 +374,7 @@ MONSOON_API int monsoon_skip(struct monsoon_session *session, size_t tensor);
 
 /* For a device that encodes gradients itself: it writes whole blocks of 64 values (zeros past the
  * tensor's end) to this 4-byte aligned array, and pushes and pulls with this call. In async mode it
- * must also clip them itself. A running or shared tensor is always plain float32. */
+ * must also clip them itself. A running, shared or copied tensor is always plain float32. */
 MONSOON_API void *monsoon_encoded_gradient(struct monsoon_session *session, size_t tensor);
 MONSOON_API int monsoon_push_encoded(struct monsoon_session *session, size_t tensor,
                                      const struct monsoon_step *step);
@@ -407,6 +421,27 @@ MONSOON_API int monsoon_wait(struct monsoon_session *session, uint64_t request, 
  * A ticket at hand, with nothing pushed yet, is given back: call monsoon_next afterwards. */
 MONSOON_API int monsoon_barrier(struct monsoon_session *session, int timeout_ms);
 
+/* A barrier at which each task leaves some bytes for the others. */
+struct monsoon_gathering {
+    /* From 1, and above that of this task's last barrier. Of the numbers that tasks wait at, the
+     * lowest is passed first, by those tasks alone. monsoon_barrier takes the next number. */
+    uint64_t number;
+    const void *data;
+    size_t size;       /* at most MONSOON_GATHER_BYTES divided by the job's workers */
+    bool keeps_ticket; /* the work at hand goes on afterwards, and the arrays stay as they are */
+    uint64_t reserved[4];
+};
+
+#define MONSOON_GATHER_BYTES (4 << 20)
+
+MONSOON_API int monsoon_gather(struct monsoon_session *session,
+                               const struct monsoon_gathering *gathering, int timeout_ms);
+
+/* What a rank left at the latest barrier, valid until the next; or NULL if it was not there. A task
+ * that came after the job had passed the barrier gets NULL for all ranks, its own too. */
+MONSOON_API const void *monsoon_gathered(struct monsoon_session *session, uint32_t rank,
+                                         size_t *size);
+
 /* Waits until this task's pushes have been taken, and tells the others not to wait for it again. A
  * ticket at hand is given back, as at a barrier. monsoon_next then gives MONSOON_END, and the model
  * can still be read. Exiting with status 0 is leaving too; being killed is not. */
@@ -439,6 +474,12 @@ MONSOON_API int monsoon_pull_state(struct monsoon_session *session, int timeout_
  * train ignore it, so that a replacement which starts from the top does no harm. The arrays then
  * hold what the servers have. */
 MONSOON_API int monsoon_store(struct monsoon_session *session, bool overwrites, int timeout_ms);
+
+/* In a ticket before its first push, in async mode and with no codec: adds these tensors' gradient
+ * arrays to their weights, once and as they are. Unlike a store, it undoes no step that another
+ * task takes meanwhile. `tensors` are in rising order. The weights arrays do not change. */
+MONSOON_API int monsoon_add(struct monsoon_session *session, const size_t *tensors, size_t count,
+                            int timeout_ms);
 
 /* The floats of a table's row: its width, or with the optimizer's state, which follows the weights:
  * Adagrad's sums, row-wise Adagrad's one sum, Adam's exp_avg and exp_avg_sq, or FTRL's z and n.

@@ -29,6 +29,8 @@ static int declare_tensor(struct monsoon_session *session, const struct monsoon_
                           .keep = given->keep,
                           .has_group = given->group > 0,
                           .group = given->group,
+                          .has_method = given->method > 0,
+                          .method = (uint32_t)MN_MIN(given->method, UINT32_MAX),
                           .n_shape = given->dimension_count,
                           .shape = (uint64_t *)given->shape};
     Mn__Tensor *copy = mn_message_copy(&message);

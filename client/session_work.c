@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "client/session.h"
+#include "client/step.h"
 
 static int attempt_next(struct monsoon_session *session, void *work) {
     return mn_task_next(session->task, work, &session->error);
@@ -143,6 +144,24 @@ int monsoon_store(struct monsoon_session *session, bool overwrites, int timeout_
                             mn_session_await(session, attempt_store, &overwrites, timeout_ms));
 }
 
+struct addition {
+    const size_t *tensors;
+    size_t count;
+};
+
+static int attempt_add(struct monsoon_session *session, void *arguments) {
+    const struct addition *addition = arguments;
+    return mn_task_add(session->task, addition->tensors, addition->count, &session->error);
+}
+
+int monsoon_add(struct monsoon_session *session, const size_t *tensors, size_t count,
+                int timeout_ms) {
+    MN_ENTER(session);
+    if (count && !tensors) return mn_session_refuse_null(session, "the list of tensors");
+    struct addition addition = {tensors, count};
+    return mn_session_leave(session, mn_session_await(session, attempt_add, &addition, timeout_ms));
+}
+
 static int attempt_barrier(struct monsoon_session *session, void *nothing) {
     (void)nothing;
     return mn_task_barrier(session->task, &session->error);
@@ -151,6 +170,34 @@ static int attempt_barrier(struct monsoon_session *session, void *nothing) {
 int monsoon_barrier(struct monsoon_session *session, int timeout_ms) {
     MN_ENTER(session);
     return mn_session_leave(session, mn_session_await(session, attempt_barrier, NULL, timeout_ms));
+}
+
+static int attempt_gather(struct monsoon_session *session, void *gathering) {
+    return mn_task_gather(session->task, gathering, &session->error);
+}
+
+int monsoon_gather(struct monsoon_session *session, const struct monsoon_gathering *gathering,
+                   int timeout_ms) {
+    MN_ENTER(session);
+    if (!gathering) return mn_session_refuse_null(session, "the gathering");
+    int code = mn_check_reserved(gathering->reserved, "gathering", &session->error);
+    if (code == MN_OK)
+        code = mn_session_await(session, attempt_gather, (void *)gathering, timeout_ms);
+    return mn_session_leave(session, code);
+}
+
+static int find_offer(struct monsoon_session *session, uint32_t rank,
+                      const ProtobufCBinaryData **offer) {
+    MN_ENTER(session);
+    *offer = mn_task_gathered(session->task, rank);
+    return mn_session_leave(session, MN_OK);
+}
+
+const void *monsoon_gathered(struct monsoon_session *session, uint32_t rank, size_t *size) {
+    const ProtobufCBinaryData *offer = NULL;
+    if (find_offer(session, rank, &offer) != MN_OK || !offer) return NULL;
+    if (size) *size = offer->len;
+    return offer->len ? (const void *)offer->data : "";
 }
 
 static int attempt_leave(struct monsoon_session *session, void *nothing) {

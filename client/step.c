@@ -7,8 +7,9 @@
 #include "base/memory.h"
 #include "client/declaration.h"
 
-int mn_check_reserved(const uint64_t reserved[4], const char *name, struct mn_error *err) {
-    if ((reserved[0] | reserved[1] | reserved[2] | reserved[3]) == 0) return MN_OK;
+int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, struct mn_error *err) {
+    while (count > 0 && reserved[count - 1] == 0) count--;
+    if (count == 0) return MN_OK;
     return mn_fail(
         err, MN_EINVAL,
         "a struct monsoon_%s was not zeroed, or needs a later libmonsoon than " MN_VERSION, name);
@@ -54,7 +55,8 @@ static int check(const struct monsoon_step *step, const Mn__Model *model, struct
     for (size_t i = 0; model->method >= MONSOON_SGD && i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];
         if (tensor->rule == MONSOON_LEARNED)
-            MN_TRY(check_user(step, tensor->name, tensor->group, model->method, err));
+            MN_TRY(check_user(step, tensor->name, tensor->group, mn_tensor_method(model, tensor),
+                              err));
     }
     for (size_t i = 0; i < model->n_tables; i++) {
         const Mn__Table *table = model->tables[i];

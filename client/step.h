@@ -1,11 +1,14 @@
 /* A caller's step, as it travels. */
 #pragma once
 
+#include "base/memory.h"
 #include "client/monsoon.h"
 #include "proto/message.h"
 
 /* Fails unless a public struct's reserved fields are zeros. */
-int mn_check_reserved(const uint64_t reserved[4], const char *name, struct mn_error *err);
+int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, struct mn_error *err);
+#define mn_check_reserved(reserved, name, err)                                                     \
+    mn_check_zeros(reserved, MN_COUNT(reserved), name, err)
 
 /* Fails, naming the number or group, if the model cannot be updated by it. Release the result with
  * mn_message_free. */

@@ -30,6 +30,8 @@ void mn_task_free(struct mn_task *task) {
     mn_layout_free(task->layout);
     mn_reporter_release(&task->reporter);
     mn_task_clear_readings(task);
+    mn_task_keep_offers(task, NULL, 0);
+    mn_message_free(task->reporter.report.offer);
     mn_message_free(task->push.step);
     free(task->push.marks);
     free(task->push.missing_pieces);
@@ -153,6 +155,16 @@ static void hear_scheduler(struct mn_task *task, const Mn__Envelope *message) {
         dismissal = orders->dismissal;
         if (orders->do_models_differ) code = MN_EMISMATCH;
         if (orders->map) keep_map(task, orders->map);
+        task->iteration = orders->iteration;
+        task->starting_workers = orders->starting_workers;
+        task->missing_workers = orders->missing_workers;
+        Mn__Offer **own = &task->reporter.report.offer;
+        if (*own && (*own)->barrier <= orders->passed_barriers) {
+            bool are_ours = orders->n_offers && orders->offers[0]->barrier == (*own)->barrier;
+            mn_task_keep_offers(task, orders->offers, are_ours ? orders->n_offers : 0);
+            mn_message_free(*own);
+            *own = NULL;
+        }
     }
     task->is_dismissed |= dismissal != NULL;
     if (dismissal && !task->failure.code) mn_error_set(&task->failure, code, "%s", dismissal);
@@ -278,5 +290,8 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .warm_up_iterations = policy->warm_up_updates,
                                 .spike_limit = policy->spike_limit,
                                 .has_checkpoint = task->reporter.has_checkpoint,
-                                .checkpoint_iteration = task->reporter.checkpoint};
+                                .checkpoint_iteration = task->reporter.checkpoint,
+                                .iteration = task->iteration,
+                                .starting_workers = task->starting_workers,
+                                .missing_workers = task->missing_workers};
 }

@@ -76,6 +76,9 @@ int mn_task_finish(struct mn_task *task, const struct monsoon_result *result, st
 int mn_task_pass(struct mn_task *task, struct mn_error *err);
 size_t mn_task_upcoming(struct mn_task *task, uint64_t *tickets, size_t capacity);
 int mn_task_barrier(struct mn_task *task, struct mn_error *err);
+int mn_task_gather(struct mn_task *task, const struct monsoon_gathering *gathering,
+                   struct mn_error *err);
+const ProtobufCBinaryData *mn_task_gathered(const struct mn_task *task, uint32_t rank);
 int mn_task_leave(struct mn_task *task, struct mn_error *err);
 int mn_task_save(struct mn_task *task, struct mn_error *err);
 
@@ -93,6 +96,7 @@ enum mn_push_kind { MN_PUSH_AND_PULL, MN_PUSH_ENCODED, MN_PUSH_ALONE };
 int mn_task_push(struct mn_task *task, size_t tensor, enum mn_push_kind kind,
                  const struct monsoon_step *step, struct mn_error *err);
 int mn_task_skip(struct mn_task *task, size_t tensor, struct mn_error *err);
+int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struct mn_error *err);
 
 /* Some ids of a table. */
 struct mn_task_ids {

@@ -67,13 +67,19 @@ struct mn_task {
     bool were_arrays_renewed;
     struct mn_error failure;
     bool is_dismissed;
+    uint64_t iteration; /* these three as in the latest orders */
+    uint32_t starting_workers, missing_workers;
 
     enum mn_task_phase phase;
     Mn__Work work;
-    bool is_withdrawn;  /* the work at hand is no longer ours */
-    bool is_asking;     /* the application is waiting for what a lease would bring */
-    bool wants_ticket;  /* for an unsent push */
-    bool is_at_barrier; /* until the application has been told that it is over */
+    bool is_withdrawn;    /* the work at hand is no longer ours */
+    bool is_asking;       /* the application is waiting for what a lease would bring */
+    bool wants_ticket;    /* for an unsent push */
+    bool is_at_barrier;   /* until the application has been told that it is over */
+    Mn__Offer **gathered; /* at the latest barrier */
+    size_t gathered_count;
+    uint64_t additions;
+    uint64_t adding_in_term; /* while the latest addition is under way; otherwise 0 */
     Mn__Readings readings;
     struct mn_task_push push;
     struct mn_task_errand errand;
@@ -138,6 +144,9 @@ Mn__Pull mn_task_moment(const struct mn_task *task);
 /* task_work.c */
 void mn_task_clear_readings(struct mn_task *task);
 void mn_task_advance_work(struct mn_task *task);
+
+/* Replaces what was gathered. */
+void mn_task_keep_offers(struct mn_task *task, Mn__Offer *const *offers, size_t count);
 
 /* Does the leases that the application never sees, for a call that waits on their effect. */
 void mn_task_serve(struct mn_task *task);

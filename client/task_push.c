@@ -12,6 +12,8 @@ static int begin_push(struct mn_task *task, const char *call, struct mn_error *e
     struct mn_task_push *push = &task->push;
     const struct mn_layout *layout = task->layout;
     if (push->is_begun) return MN_OK;
+    MN_TRY(mn_task_check_call(task, !task->adding_in_term, call, "after monsoon_add has succeeded",
+                              err));
     MN_TRY(mn_task_end_errand(task, call, err));
     mn_message_free(push->step);
     *push = (struct mn_task_push){.is_begun = true,
@@ -157,6 +159,45 @@ int mn_task_skip(struct mn_task *task, size_t tensor, struct mn_error *err) {
     if (task->layout->model->tensors[tensor]->rule == MONSOON_FROZEN) return MN_OK;
     MN_TRY(begin_push(task, "monsoon_skip", err));
     mark(task, tensor, true);
+    return MN_OK;
+}
+
+static int send_addition(struct mn_task *task, const size_t *tensors, size_t count,
+                         struct mn_error *err) {
+    Mn__Step step = {MN_MESSAGE(step), .has_addition = true,
+                     .addition = task->config.task << 32 | task->additions};
+    size_t found = 0;
+    for (uint32_t i = 0; i < task->layout->model->n_tensors; i++) {
+        if (found < count && tensors[found] == i)
+            found++;
+        else
+            MN_APPEND(step.skipped, step.n_skipped, i);
+    }
+    if (found == count) mn_exchange_push(task->exchange, task->work.number, &step, NULL);
+    free(step.skipped);
+    if (found < count)
+        return mn_fail(err, MN_EINVAL, "the tensors to add to must exist, and be in rising order");
+    for (uint32_t chunk = 0; chunk < task->layout->dense_chunk_count; chunk++)
+        mn_exchange_release(task->exchange, chunk);
+    task->adding_in_term = task->map->term;
+    return MN_OK;
+}
+
+int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struct mn_error *err) {
+    bool is_in_place = mn_task_is_in_ticket(task) && !task->push.is_begun &&
+                       !mn_task_is_sync(task) && task->layout->model->codec == MONSOON_F32;
+    MN_TRY(mn_task_check_call(task, is_in_place, "monsoon_add",
+                              "in a ticket before any push, in async mode with no codec", err));
+    if (!task->adding_in_term) {
+        MN_TRY(mn_task_end_errand(task, "monsoon_add", err));
+        task->additions++;
+    }
+    mn_task_adopt_next_map(task);
+    MN_TRY(mn_task_check_health(task, err));
+    /* A new term has abandoned the exchange. Chunks that took the addition know its number. */
+    if (task->adding_in_term != task->map->term) MN_TRY(send_addition(task, tensors, count, err));
+    if (mn_exchange_state(task->exchange)->unacknowledged > 0) return MN_ETIMEOUT;
+    task->adding_in_term = 0;
     return MN_OK;
 }
 

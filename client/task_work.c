@@ -1,4 +1,5 @@
 /* A task's leases: beginning them, concluding them, and giving them back. */
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -184,6 +185,7 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
         work->ticket = work->upcoming_ticket = task->work.number;
         work->has_upcoming_ticket = mn_task_upcoming(task, &work->upcoming_ticket, 1) > 0;
         if (task->layout->model->has_own_data) work->totals = job_totals(task);
+        work->round_tickets = mn_exchange_state(task->exchange)->round_tickets;
         task->push.has_times = false;
     } else if (mn_work_is_cut(&task->work)) {
         work->kind = MONSOON_CUT;
@@ -304,17 +306,56 @@ static int step_aside(struct mn_task *task, const char *call, struct mn_error *e
     return MN_OK;
 }
 
-int mn_task_barrier(struct mn_task *task, struct mn_error *err) {
+void mn_task_keep_offers(struct mn_task *task, Mn__Offer *const *offers, size_t count) {
+    while (task->gathered_count) mn_message_free(task->gathered[--task->gathered_count]);
+    free(task->gathered);
+    task->gathered = NULL;
+    for (size_t i = 0; i < count; i++)
+        MN_APPEND(task->gathered, task->gathered_count, mn_message_copy(offers[i]));
+}
+
+static int reach_barrier(struct mn_task *task, const struct monsoon_gathering *gathering,
+                         struct mn_error *err) {
     Mn__TaskReport *report = &task->reporter.report;
+    uint32_t most = MONSOON_GATHER_BYTES / mn_task_job(task).workers;
+    if (gathering->number <= report->reached_barriers)
+        return mn_fail(err, MN_EINVAL, "a barrier's number must be above that of the last");
+    if (gathering->size > (gathering->data ? most : 0))
+        return mn_fail(err, MN_EINVAL, "the data to gather is NULL, or over %" PRIu32 " bytes",
+                       most);
+    if (!gathering->keeps_ticket) MN_TRY(step_aside(task, "monsoon_barrier", err));
+    task->is_at_barrier = true;
+    report->reached_barriers = gathering->number;
+    mn_task_keep_offers(task, NULL, 0);
+    if (gathering->data && report->passed_barriers < gathering->number)
+        report->offer =
+            mn_message_copy(&(Mn__Offer){MN_MESSAGE(offer),
+                                         gathering->number,
+                                         task->config.rank,
+                                         {gathering->size, (uint8_t *)gathering->data}});
+    mn_reporter_hurry(&task->reporter);
+    return MN_OK;
+}
+
+int mn_task_gather(struct mn_task *task, const struct monsoon_gathering *gathering,
+                   struct mn_error *err) {
+    const Mn__TaskReport *report = &task->reporter.report;
     MN_TRY(mn_task_check_health(task, err));
-    if (!task->is_at_barrier) {
-        MN_TRY(step_aside(task, "monsoon_barrier", err));
-        task->is_at_barrier = true;
-        report->reached_barriers++;
-    }
+    if (!task->is_at_barrier) MN_TRY(reach_barrier(task, gathering, err));
     if (report->passed_barriers < report->reached_barriers) return MN_ETIMEOUT;
     task->is_at_barrier = false;
     return MN_OK;
+}
+
+int mn_task_barrier(struct mn_task *task, struct mn_error *err) {
+    uint64_t number = task->reporter.report.reached_barriers + 1;
+    return mn_task_gather(task, &(struct monsoon_gathering){.number = number}, err);
+}
+
+const ProtobufCBinaryData *mn_task_gathered(const struct mn_task *task, uint32_t rank) {
+    for (size_t i = 0; i < task->gathered_count; i++)
+        if (task->gathered[i]->rank == rank) return &task->gathered[i]->data;
+    return NULL;
 }
 
 int mn_task_leave(struct mn_task *task, struct mn_error *err) {

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "client/monsoon.h"
 #include "client/totals.h"
 #include "scheduler/job_parts.h"
 
@@ -16,6 +17,18 @@ static struct mn_chart_moment moment_of(const struct mn_job *job,
                                         const struct mn_job_context *context) {
     return (struct mn_chart_moment){job->id, job->first_iteration, job->iteration,
                                     job->totals.elapsed_ms, context->now_ms};
+}
+
+static void describe_crew(const struct mn_job *job, Mn__TaskOrders *orders) {
+    for (uint32_t rank = 0; rank < job->worker_ranks; rank++) {
+        const struct mn_seat *seat = &job->seats[rank];
+        orders->starting_workers += seat->worker && !seat->is_ready && !seat->has_left;
+        orders->missing_workers += !seat->worker && !seat->has_exited;
+    }
+    orders->has_starting_workers = orders->starting_workers > 0;
+    orders->has_missing_workers = orders->missing_workers > 0;
+    orders->has_iteration = true;
+    orders->iteration = job->iteration;
 }
 
 static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_context *context) {
@@ -38,6 +51,11 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
     while (!job->seats[scribe].peer) scribe++;
     if (rank == scribe)
         orders.chart_news = mn_charts_news(context->charts, job->id, seat->order.task);
+    describe_crew(job, &orders);
+    for (size_t i = 0; seat->awaits_offers && i < job->offer_count; i++)
+        if (job->offers[i]->barrier == job->passed_barriers &&
+            seat->reached_barriers == job->passed_barriers)
+            MN_APPEND(orders.offers, orders.n_offers, job->offers[i]);
     Mn__Work *leases = NULL;
     /* While the job is recovering no task may push, or the servers' account would be out of date.
      */
@@ -54,23 +72,54 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
             orders.totals = &job->totals;
     }
     mn_outbox_send(context->outbox, seat->peer, MN_ENVELOPE(TASK_ORDERS, task_orders, &orders));
+    free(orders.offers);
     free(orders.leases);
     free(leases);
 }
 
-/* A barrier waits for tasks that are still starting, but not for a replacement that is behind. */
+/* Forgets the offers for barriers below `barrier`, and that of `replaced`'s rank and barrier. */
+static void drop_offers(struct mn_job *job, uint64_t barrier, const Mn__Offer *replaced) {
+    size_t kept = 0;
+    for (size_t i = 0; i < job->offer_count; i++) {
+        Mn__Offer *offer = job->offers[i];
+        if (offer->barrier < barrier ||
+            (replaced && offer->rank == replaced->rank && offer->barrier > job->passed_barriers))
+            mn_message_free(offer);
+        else
+            job->offers[kept++] = offer;
+    }
+    job->offer_count = kept;
+}
+
+static int hear_offer(struct mn_job *job, uint32_t rank, const Mn__Offer *offer,
+                      struct mn_error *err) {
+    struct mn_seat *seat = &job->seats[rank];
+    seat->awaits_offers &= offer != NULL;
+    if (!offer || offer->barrier <= job->passed_barriers) return MN_OK;
+    if (offer->rank != rank || offer->data.len > MONSOON_GATHER_BYTES / job->worker_ranks)
+        return mn_fail(err, MN_EINVAL, "a task brought too much to a barrier, or for another rank");
+    drop_offers(job, 0, offer);
+    MN_APPEND(job->offers, job->offer_count, mn_message_copy(offer));
+    seat->awaits_offers = true;
+    return MN_OK;
+}
+
+/* A barrier waits for tasks that are still starting, but not for a replacement that is behind. So
+ * all who were at one have its offers before the next can be passed. */
 static bool pass_barrier(struct mn_job *job) {
-    bool is_reached = false;
+    uint64_t lowest = UINT64_MAX;
     for (uint32_t rank = 0; rank < job->worker_ranks; rank++) {
         const struct mn_seat *seat = &job->seats[rank];
         if (seat->reached_barriers > job->passed_barriers)
-            is_reached = true;
+            lowest = MN_MIN(lowest, seat->reached_barriers);
         else if (seat->worker && !seat->has_left &&
                  (!seat->peer || seat->reached_barriers == job->passed_barriers))
             return false;
     }
-    job->passed_barriers += is_reached;
-    return is_reached;
+    if (lowest == UINT64_MAX) return false;
+    job->passed_barriers = lowest;
+    drop_offers(job, lowest, NULL);
+    return true;
 }
 
 /* The first round waits for every task. Later ones go on without a replacement that is starting. */
@@ -144,6 +193,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     seat->is_ready = report->is_ready;
     seat->reached_barriers = report->reached_barriers;
     job->passed_barriers = MN_MAX(job->passed_barriers, report->passed_barriers);
+    MN_TRY(hear_offer(job, rank, report->offer, err));
     /* Work from an earlier term may have been rolled back, and was leased by another ledger. */
     bool is_in_term = job->ledger && report->generation >= job->map->message.term;
     if (job->ledger)

@@ -1,6 +1,6 @@
 #include "scheduler/policy.h"
 
-#include "client/monsoon.h"
+#include "client/declaration.h"
 #include "kernels/recipe.h"
 
 enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
@@ -17,10 +17,9 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     policy.slot_momentum = true;
     policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
-    /* AdaGrad, RMSProp and Adam bound their own steps. */
-    if (model->method == MONSOON_CAFFE_SGD || model->method == MONSOON_CAFFE_NESTEROV ||
-        model->method == MONSOON_CAFFE_ADADELTA || model->method == MONSOON_SGD ||
-        model->method == MONSOON_MOMENTUM_SGD)
-        policy.spike_limit = spike_limit;
+    bool needs_limit = mn_method_needs_spike_limit(model->method);
+    for (size_t i = 0; i < model->n_tensors; i++)
+        needs_limit |= mn_method_needs_spike_limit(mn_tensor_method(model, model->tensors[i]));
+    if (needs_limit) policy.spike_limit = spike_limit;
     return policy;
 }

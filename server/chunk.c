@@ -20,12 +20,16 @@ struct mn_chunk {
     bool has_copy;
     uint64_t copy_version;
 
+    /* Async only: the number of each rank's latest addition, in two floats' room. */
+    float *additions;
+
     /* Sync only. */
     float *previous_weights;
     float *round_gradients; /* one for each ticket of the round; the first becomes their sum */
     /* For each of those, whether each piece has come, and last whether the ticket is not void. They
      * are floats so as to reach a follower with the other arrays. */
     float *round_marks;
+    float *round_tickets; /* how many were not void in the last round that was closed */
     Mn__Step *round_step;
     bool awaits_total_norm;
     double round_squared_norm; /* of the round that is waiting, or else the last one closed */
@@ -40,8 +44,9 @@ static uint32_t count_pieces(const struct mn_layout *layout, uint32_t index) {
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
     size_t count = mn_layout_chunk_values(rules->layout, index), workers = rules->policy->workers;
     size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
-    if (!rules->policy->is_sync) return values + mn_update_damping_values(rules, index);
-    return values + (1 + workers) * count + workers * (count_pieces(rules->layout, index) + 1);
+    if (!rules->policy->is_sync)
+        return values + mn_update_damping_values(rules, index) + 2 * workers;
+    return values + (1 + workers) * count + workers * (count_pieces(rules->layout, index) + 1) + 1;
 }
 
 int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
@@ -72,8 +77,10 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->round_gradients = chunk->previous_weights + count;
         chunk->round_marks = chunk->round_gradients + rules->policy->workers * count;
+        chunk->round_tickets = chunk->round_marks + (size_t)rules->policy->workers * (pieces + 1);
     } else {
         chunk->values.damping = chunk->copy + mn_layout_planes(rules->layout) * count;
+        chunk->additions = chunk->values.damping + mn_update_damping_values(rules, index);
     }
     return MN_OK;
 }
@@ -137,6 +144,7 @@ static void close_round(struct mn_chunk *chunk, float clip_scale) {
                               .scale = clip_scale / (float)MN_MAX(tickets, 1)};
     mn_update_learned(chunk->rules, &chunk->values, chunk->round_step, &sum);
     memset(chunk->round_marks, 0, workers * (chunk->piece_count + 1) * sizeof(float));
+    *chunk->round_tickets = (float)tickets;
     chunk->values.version++;
     chunk->awaits_total_norm = false;
 }
@@ -160,11 +168,16 @@ static bool sum_piece(struct mn_chunk *chunk, uint32_t index, const struct mn_pi
     return is_learned && earlier > 0;
 }
 
+static bool is_frozen(const struct mn_chunk *chunk) {
+    return chunk->rules->layout->frozen_chunks[chunk->values.chunk];
+}
+
 /* Pieces that are not learned change here, ahead of the close. Until then pulls get the previous
  * weights. */
 static void sum_round(struct mn_chunk *chunk) {
     struct mn_chunk_values *values = &chunk->values;
-    memcpy(chunk->previous_weights, values->weights, values->count * sizeof(float));
+    if (!is_frozen(chunk))
+        memcpy(chunk->previous_weights, values->weights, values->count * sizeof(float));
     chunk->awaits_total_norm = chunk->round_step->clip_norm > 0;
     chunk->round_squared_norm = 0;
     struct mn_piece piece;
@@ -209,11 +222,33 @@ static void apply_on_arrival(struct mn_chunk *chunk, const struct mn_push *push)
     values->version++;
 }
 
+/* A task has one addition under way at a time, so only its latest can be repeated. */
+static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
+    const struct mn_layout *layout = chunk->rules->layout;
+    void *latest = chunk->additions + 2 * (size_t)push->rank;
+    reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    if (!push->gradient || memcmp(latest, &push->step->addition, sizeof(uint64_t)) == 0) return;
+    reply->has_bad_tensor =
+        !mn_update_measure(layout, chunk->values.chunk, push->step, push->gradient,
+                           chunk->squared_norms, &reply->bad_tensor);
+    reply->outcome = reply->has_bad_tensor ? MN__CHUNK_REPLY__OUTCOME__NOT_FINITE
+                                           : MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    if (reply->has_bad_tensor) return;
+    memcpy(latest, &push->step->addition, sizeof(uint64_t));
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk->values.chunk, i, &piece); i++)
+        if (chunk->squared_norms[i] >= 0)
+            mn_blend(piece.count, 1, chunk->values.weights + piece.offset, 1,
+                     push->gradient + piece.offset);
+}
+
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
     const Mn__Policy *policy = chunk->rules->policy;
     uint64_t version = chunk->values.version;
     uint64_t staleness = version - MN_MIN(push->pulled_version, version);
-    if (mn_tickets_have(&chunk->tickets, push->ticket)) {
+    if (push->step->has_addition && !policy->is_sync) {
+        add(chunk, push, reply);
+    } else if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     } else if (push->gradient && !policy->is_sync && staleness > policy->staleness_bound) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
@@ -263,7 +298,8 @@ bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
 static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration) {
     uint64_t summed = chunk->values.version + chunk->awaits_total_norm;
     if (iteration == summed) return chunk->values.weights;
-    return iteration + 1 == summed ? chunk->previous_weights : NULL;
+    if (iteration + 1 != summed) return NULL;
+    return is_frozen(chunk) ? chunk->values.weights : chunk->previous_weights;
 }
 
 const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, float *scratch,
@@ -287,6 +323,8 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
                                        : read_round(chunk, pull->iteration);
     if (!values) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     reply->version = pull->iteration;
+    reply->has_round_tickets = !pull->is_cut && pull->iteration == version;
+    if (reply->has_round_tickets) reply->round_tickets = (uint32_t)*chunk->round_tickets;
     return values;
 }
 

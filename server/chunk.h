@@ -1,7 +1,8 @@
 /* One chunk of a job's weights, and the rules of consistency that it keeps by itself:
  *
  * - It takes each ticket exactly once, and never one that is not finite.
- * - Async: a ticket is applied on arrival, unless it is staler than the bound.
+ * - Async: a ticket is applied on arrival, unless it is staler than the bound. An addition to the
+ *   weights takes no ticket, and is applied once too.
  * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
  *   round before are kept for a replacement that still has to compute one of them. The
  *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone. */

@@ -26,9 +26,12 @@ static size_t slot_arrays(const struct mn_job_rules *rules) {
 }
 
 /* SGD's only state is its momentum, which the workers' own then replace. */
+static bool has_only_slots(const struct mn_job_rules *rules, uint32_t method) {
+    return rules->policy->slot_momentum && !mn_method_is_adaptive(method);
+}
+
 static size_t shared_arrays(const struct mn_job_rules *rules) {
-    if (rules->policy->slot_momentum && !mn_method_is_adaptive(method_of(rules))) return 0;
-    return monsoon_state_count(method_of(rules));
+    return has_only_slots(rules, method_of(rules)) ? 0 : monsoon_state_count(method_of(rules));
 }
 
 size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
@@ -51,33 +54,44 @@ size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk
     return count;
 }
 
-/* How many arrays, from number `index` on, stand for the solver's state `index`. */
-static size_t copies(const struct mn_job_rules *rules) {
-    return shared_arrays(rules) ? 1 : slot_arrays(rules);
-}
-
-static bool counts_updates(const struct mn_job_rules *rules, size_t index) {
-    return mn_method_counts_updates(method_of(rules)) && index + 1 == shared_arrays(rules);
+/* The arrays that stand for a piece's state `index`: `*count` of them, from the one returned. */
+static float *find_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
+                         const struct mn_piece *piece, size_t index, size_t *count) {
+    bool is_in_slots =
+        index == 0 && has_only_slots(rules, mn_tensor_method(rules->layout->model, piece->tensor));
+    *count = is_in_slots ? slot_arrays(rules) : 1;
+    return values->state + (is_in_slots ? shared_arrays(rules) : index) * values->count +
+           piece->offset;
 }
 
 void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
                           size_t index, float *out) {
-    size_t count = values->count;
-    memcpy(out, values->state + index * count, count * sizeof *out);
-    for (size_t i = 1; i < copies(rules); i++) {
-        float share = 1.0f / (float)(i + 1);
-        mn_blend(count, 1 - share, out, share, values->state + (index + i) * count);
-    }
-    if (!counts_updates(rules, index)) return;
+    memset(out, 0, values->count * sizeof *out);
     struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++)
-        for (size_t at = 1; at < piece.count; at++) out[piece.offset + at] = out[piece.offset];
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
+        size_t arrays;
+        const float *state = find_state(rules, values, &piece, index, &arrays);
+        float *place = out + piece.offset;
+        memcpy(place, state, piece.count * sizeof *out);
+        for (size_t j = 1; j < arrays; j++) {
+            float share = 1.0f / (float)(j + 1);
+            mn_blend(piece.count, 1 - share, place, share, state + j * values->count);
+        }
+        uint32_t method = mn_tensor_method(rules->layout->model, piece.tensor);
+        if (mn_method_counts_updates(method) && index + 1 == monsoon_state_count(method))
+            for (size_t at = 1; at < piece.count; at++) place[at] = place[0];
+    }
 }
 
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                            size_t index, const float *in) {
-    for (size_t i = 0; i < copies(rules); i++)
-        memcpy(values->state + (index + i) * values->count, in, values->count * sizeof *in);
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
+        size_t arrays;
+        float *state = find_state(rules, values, &piece, index, &arrays);
+        for (size_t j = 0; j < arrays; j++)
+            memcpy(state + j * values->count, in + piece.offset, piece.count * sizeof *in);
+    }
 }
 
 static bool are_finite(const double *numbers, size_t count) {
@@ -112,12 +126,14 @@ bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *st
     if (!are_finite(numbers, MN_COUNT(numbers))) return false;
     for (size_t i = 1; i < step->n_skipped; i++)
         if (step->skipped[i - 1] >= step->skipped[i]) return false;
+    if (step->has_addition) return !rules->policy->is_sync;
     for (size_t i = 0; i < model->n_tables; i++)
         if (!has_group(step, model->tables[i]->group, model->tables[i]->method)) return false;
     if (!has_groups(rules)) return suits_method(model->method, step->momentum, step->square_decay);
     for (size_t i = 0; i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];
-        if (tensor->rule == MONSOON_LEARNED && !has_group(step, tensor->group, model->method))
+        if (tensor->rule == MONSOON_LEARNED &&
+            !has_group(step, tensor->group, mn_tensor_method(model, tensor)))
             return false;
     }
     return true;
@@ -139,7 +155,7 @@ bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn_
     for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
         if (piece.tensor->rule == MONSOON_FROZEN || skips(step, piece.tensor_index))
             squared_norms[i] = MN_ABSENT;
-        else if (piece.tensor->rule == MONSOON_SHARED) /* a mask may well hold infinities */
+        else if (piece.tensor->rule >= MONSOON_SHARED) /* a mask may well hold infinities */
             squared_norms[i] = 0;
         else
             squared_norms[i] = mn_squared_norm(piece.count, gradient + piece.offset);
@@ -214,6 +230,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
             .rules = rules,
             .step = step,
             .tensor = piece.tensor,
+            .method = mn_tensor_method(rules->layout->model, piece.tensor),
             .count = piece.count,
             .gradient = gradient->values + piece.offset,
             .weights = values->weights + piece.offset,
@@ -224,7 +241,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
             .rate_scale = warmth(policy, values),
             .gradient_scale = step->gradient_scale * gradient->scale,
         };
-        if (policy->spike_limit > 0)
+        if (policy->spike_limit > 0 && mn_method_needs_spike_limit(update.method))
             limit_spike(&update, &values->norms[i], gradient->squared_norms[i]);
         if (policy->damps) damp(&update, values, &piece, values->damping + damping_start);
         if (has_groups(rules))
@@ -246,8 +263,10 @@ void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *v
     contribution += piece->offset;
     if (piece->tensor->rule == MONSOON_RUNNING)
         mn_blend(piece->count, piece->tensor->keep, held, 1, contribution);
-    else if (piece->tensor->rule == MONSOON_SHARED && earlier == 0)
+    else if (piece->tensor->rule >= MONSOON_SHARED && earlier == 0)
         memcpy(held, contribution, piece->count * sizeof *held);
+    else if (piece->tensor->rule == MONSOON_SUMMED)
+        mn_blend(piece->count, 1, held, 1, contribution);
     else if (piece->tensor->rule == MONSOON_SHARED)
         join_mean(piece->count, held, contribution, earlier);
 }

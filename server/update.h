@@ -55,7 +55,7 @@ struct mn_gradient {
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient);
 
-/* Folds one ticket's contribution into a piece, if it is running or shared. `earlier` counts the
- * contributions to it before this one in the round. */
+/* Folds one ticket's contribution into a piece, if it is neither learned nor frozen. `earlier`
+ * counts the contributions to it before this one in the round. */
 void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
                          const float *contribution, size_t earlier);

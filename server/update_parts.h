@@ -9,6 +9,7 @@ struct mn_piece_update {
     const struct mn_job_rules *rules;
     const Mn__Step *step;
     const Mn__Tensor *tensor;
+    uint32_t method;
     size_t count;
     const float *gradient;
     float *weights;

@@ -14,7 +14,7 @@ static float *state_array(const struct mn_piece_update *piece, size_t index) {
 }
 
 struct mn_pace mn_torch_pace(const struct mn_piece_update *piece) {
-    uint32_t method = piece->rules->layout->model->method;
+    uint32_t method = piece->method;
     bool has_momentum =
         method != MONSOON_SGD && method != MONSOON_ADAGRAD && method != MONSOON_RMSPROP;
     return (struct mn_pace){group_of(piece)->rate, has_momentum ? group_of(piece)->momentum : 0};
@@ -56,7 +56,7 @@ static double prepare_adagrad(const struct mn_piece_update *piece, struct mn_tor
 static double prepare_rmsprop(const struct mn_piece_update *piece, struct mn_torch_update *update) {
     const Mn__Group *group = group_of(piece);
     update->optimizer = MN_TORCH_RMSPROP;
-    if (piece->rules->layout->model->method == MONSOON_RMSPROP) return 1;
+    if (piece->method == MONSOON_RMSPROP) return 1;
     if (group->momentum > 0) update->b = state_array(piece, 1);
     if (group->is_centered) update->c = state_array(piece, 2);
     /* The velocity is a mean of moves, where the momentum that it replaces is a sum. */
@@ -65,7 +65,7 @@ static double prepare_rmsprop(const struct mn_piece_update *piece, struct mn_tor
 
 static double prepare_adam(const struct mn_piece_update *piece, struct mn_torch_update *update) {
     const Mn__Group *group = group_of(piece);
-    bool is_amsgrad = piece->rules->layout->model->method == MONSOON_AMSGRAD;
+    bool is_amsgrad = piece->method == MONSOON_AMSGRAD;
     double updates = ++*state_array(piece, is_amsgrad ? 3 : 2);
     update->optimizer = MN_TORCH_ADAM;
     update->b = state_array(piece, 1);
@@ -76,7 +76,7 @@ static double prepare_adam(const struct mn_piece_update *piece, struct mn_torch_
 }
 
 static double prepare(const struct mn_piece_update *piece, struct mn_torch_update *update) {
-    uint32_t method = piece->rules->layout->model->method;
+    uint32_t method = piece->method;
     if (!mn_method_is_adaptive(method)) return prepare_sgd(piece, update);
     update->a = piece->state;
     update->velocity = piece->own;

@@ -232,3 +232,30 @@ def test_a_lost_cluster_raises(cluster):
     cluster.scheduler.stop()
     cluster.until((cluster.job.folder / "lost").exists, "the exception")
     assert "scheduler" in (cluster.job.folder / "cause").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("gathers", ""), ("sums_and_copies", "--consistency sync"), ("adds", "--plain-async")],
+)
+def test_tasks_exchange_values_beside_their_gradients(monsoon, name, flags):
+    run_job(monsoon, f"--workers 3 --servers 2 --replicas 2 {flags}", "numpy_tasks.py", name)
+
+
+def test_each_tensor_may_have_a_method_of_its_own():
+    def train(plan, *methods):
+        with ps.Session() as session:
+            tensors = [
+                session.tensor(f"t{i}", [1, 2], method=each) for i, each in enumerate(methods)
+            ]
+            session.start(plan)
+            for step in range(3):
+                for tensor in tensors:
+                    tensor.push([step + 1, -1])
+                session.step(ps.Group(rate=0.1))
+            return [(t.weights.copy(), state) for t, state in zip(tensors, session.state())]
+
+    methods = ["sgd", "momentum_sgd", "adagrad", "full_rmsprop", "adam"]
+    np.testing.assert_equal(train("amsgrad", *methods), [train(m, None)[0] for m in methods])
+    with pytest.raises(ps.UsageError, match="all the state"):
+        train("momentum_sgd", "rmsprop")

@@ -16,7 +16,7 @@ from .errors import MonsoonError
 Code = enum.IntEnum(
     "Code", "OK EINVAL ENOMEM EIO ETIMEOUT ECLUSTER EWITHDRAWN EMISMATCH ELOST", start=0
 )
-Rule = enum.IntEnum("Rule", "LEARNED FROZEN RUNNING SHARED", start=0)
+Rule = enum.IntEnum("Rule", "LEARNED FROZEN RUNNING SHARED COPIED SUMMED", start=0)
 Method = enum.IntEnum(
     "Method",
     "SGD MOMENTUM_SGD ADAGRAD RMSPROP FULL_RMSPROP ADAM AMSGRAD ROW_ADAGRAD FTRL",
@@ -26,6 +26,8 @@ Initializer = enum.IntEnum("Initializer", "CONSTANT UNIFORM NORMAL", start=0)
 Codec = enum.IntEnum("Codec", "F32 BF16 INT8", start=0)
 WorkKind = enum.IntEnum("WorkKind", "LOAD TICKET CUT END", start=0)
 
+OPEN_END = 2**64 - 1
+GATHER_BYTES = 4 << 20
 _RESERVED = ("reserved", u64 * 4)
 
 
@@ -43,8 +45,9 @@ class Job(ctypes.Structure):
         ("warm_up_iterations", u64),
         ("spike_limit", c_float),
         ("has_checkpoint", c_bool),
-        ("checkpoint_iteration", u64),
-        _RESERVED,
+        *_all(u64, "checkpoint_iteration iteration"),
+        *_all(u32, "starting_workers missing_workers"),
+        ("reserved", u64 * 2),
     )
 
 
@@ -57,7 +60,8 @@ class Tensor(ctypes.Structure):
         ("group", u32),
         ("shape", POINTER(u64)),
         ("dimension_count", c_size_t),
-        _RESERVED,
+        ("method", u64),
+        ("reserved", u64 * 3),
     )
 
 
@@ -107,7 +111,8 @@ class Work(ctypes.Structure):
         *_all(c_bool, "is_last_cut is_save_requested"),
         ("totals", Totals),
         ("were_arrays_renewed", c_bool),
-        _RESERVED,
+        ("round_tickets", u64),
+        ("reserved", u64 * 3),
     )
 
 
@@ -130,6 +135,16 @@ class Step(ctypes.Structure):
         *_all(c_float, "clip_norm gradient_scale"),
         ("groups", POINTER(Group)),
         ("group_count", c_size_t),
+        _RESERVED,
+    )
+
+
+class Gathering(ctypes.Structure):
+    _fields_ = (
+        ("number", u64),
+        ("data", c_char_p),
+        ("size", c_size_t),
+        ("keeps_ticket", c_bool),
         _RESERVED,
     )
 
@@ -166,11 +181,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "push_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(Step)),
     "wait": (c_int, _SESSION, u64, c_int),
     "barrier": (c_int, _SESSION, c_int),
+    "gather": (c_int, _SESSION, POINTER(Gathering), c_int),
+    "gathered": (c_void_p, _SESSION, u32, POINTER(c_size_t)),
     "leave": (c_int, _SESSION, c_int),
     "save": (c_int, _SESSION),
     "state": (c_void_p, _SESSION, c_size_t, c_size_t),
     "pull_state": (c_int, _SESSION, c_int),
     "store": (c_int, _SESSION, c_bool, c_int),
+    "add": (c_int, _SESSION, POINTER(c_size_t), c_size_t, c_int),
     "row_size": (c_size_t, _SESSION, c_size_t, c_bool),
     "store_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, c_bool, c_int),
     "read_rows": (c_int, _SESSION, c_size_t, c_bool, POINTER(Rows), c_int),

@@ -26,7 +26,7 @@ class Work:
         self.pushable: list[int] = []  # the tensors that each ticket must push or skip
         self.load: Callable[[], None] | None = None
         self.ticket: int | None = None
-        self.iteration = self.end_iteration = 0
+        self.iteration = self.end_iteration = self.barrier_number = 0
         # Async tasks with their own data hold numbers far ahead, which say little of the progress.
         self.counts_pushes = False
         self.scan: object = None  # stands for a reading of rows that is under way
@@ -37,6 +37,10 @@ class Work:
         self._waits: list[tuple[Any, ...]] = []
         self._work = _library.Work()
         self._is_due = True
+
+    @property
+    def round_tickets(self) -> int:
+        return int(self._work.round_tickets)
 
     def need_start(self) -> None:
         if not self.is_started:
@@ -138,13 +142,29 @@ class Work:
         self.handle.forget_abandoned()
 
     @guarded
-    def barrier(self) -> None:
+    def gather(self, data: bytes, number: int | None = None, keeps_ticket: bool = False) -> None:
+        """Waits at a barrier. It leaves no ticket at hand, unless it keeps one."""
+        if self.is_started and self._waits:
+            self.settle()
+        if not keeps_ticket:
+            if self.sent:
+                raise UsageError("a barrier cannot come between a push and its step")
+            self.release()
+        self.barrier_number = number or self.barrier_number + 1
+        self.wait("gather", _library.Gathering(self.barrier_number, data, len(data), keeps_ticket))
+
+    def gathered(self, workers: int) -> dict[int, bytes]:
+        found, size = {}, ctypes.c_size_t()
+        for rank in range(workers):
+            if address := self.handle.attempt("gathered", rank, size):
+                found[rank] = ctypes.string_at(address, size.value)
+        return found
+
+    @guarded
+    def barrier(self, data: bytes = b"") -> None:
         if self.is_started:
             self.settle()
-        if self.sent:
-            raise UsageError("a barrier cannot come between a push and its step")
-        self.release()
-        self.wait("barrier")
+        self.gather(data)
         if self.is_started:
             self.settle()
 

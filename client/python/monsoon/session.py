@@ -26,6 +26,7 @@ from .errors import MonsoonError, UsageError
 Method = Literal["sgd", "momentum_sgd", "adagrad", "rmsprop", "full_rmsprop", "adam", "amsgrad"]
 TableMethod = Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"]
 Initializer = Literal["constant", "uniform", "normal"]
+Rule = Literal["learned", "frozen", "added", "shared", "copied", "summed"]
 Codec = Literal["f32", "bf16", "int8"]
 
 # Each method's arrays of state, by PyTorch's names.
@@ -95,7 +96,8 @@ class Session:
         self._tensors: list[Tensor] = []
         self._initial: list[Floats] = []
         self._group_count = 0
-        self._state_names: tuple[str, ...] = ()
+        self._methods: list[Method | None] = []
+        self._state_names: list[tuple[str, ...]] = []  # for each tensor
         job = self._job()
         self.rank: int = job.rank
         self.workers: int = job.workers
@@ -123,17 +125,24 @@ class Session:
         name: str,
         initial: ArrayLike,
         *,
-        rule: Literal["learned", "frozen", "shared"] = "learned",
+        rule: Rule = "learned",
         group: int = 0,
+        method: Method | None = None,
     ) -> Tensor:
-        """Declares a tensor. Rank 0's `initial` values count, as they are when it starts."""
+        """Declares a tensor. Rank 0's `initial` values count, as they are when it starts.
+
+        The rules are those of `enum monsoon_rule`; under "added", what is pushed is added to the
+        weights. `method` takes the place of that given to `start`, which must keep as much state.
+        """
         values = as_floats(f'tensor "{name}"', initial)
         if values.size == 0:
             raise UsageError(f'tensor "{name}" has no values')
         declaration = _library.Tensor(
             name=name.encode(),
             count=values.size,
-            rule=choice(_library.Rule, rule),
+            rule=choice(_library.Rule, "running" if rule == "added" else rule),
+            keep=float(rule == "added"),
+            method=choice(_library.Method, method) if method else 0,
             group=self._group(group) if rule == "learned" else 0,
             shape=(ctypes.c_uint64 * values.ndim)(*values.shape),
             dimension_count=values.ndim,
@@ -144,6 +153,7 @@ class Session:
             self._work.pushable.append(index.value)
         self._tensors.append(Tensor(self._work, index.value, name, values.shape))
         self._initial.append(values)
+        self._methods.append(method)
         return self._tensors[-1]
 
     def table(
@@ -198,9 +208,10 @@ class Session:
             has_own_data=iterations is None,
         )
         self._handle.call("start", plan)
-        self._work.end_iteration = plan.end_iteration
+        self._work.end_iteration = plan.end_iteration % _library.OPEN_END
         self._work.counts_pushes = plan.has_own_data and not self.is_sync and self.workers > 1
-        self._state_names = STATE_NAMES[method]
+        methods = [each or method for each in self._methods]
+        self._state_names = [STATE_NAMES[each] for each in methods]
         handle, initial, self._initial = self._handle, self._initial, []
         shapes = [tensor.shape for tensor in self._tensors]
 
@@ -209,8 +220,9 @@ class Session:
         def load() -> None:
             for index, values in enumerate(initial):
                 handle.view(handle.attempt("weights", index), values.shape)[...] = values
-            for index, shape in enumerate(shapes if method == "adagrad" and initial_state else []):
-                handle.view(handle.attempt("state", index, 0), shape).fill(initial_state)
+            for index, shape in enumerate(shapes):
+                if methods[index] == "adagrad" and initial_state:
+                    handle.view(handle.attempt("state", index, 0), shape).fill(initial_state)
 
         self._work.load, self._work.is_started = load, True
         self._work.settle()
@@ -275,7 +287,7 @@ class Session:
     def state(self) -> list[dict[str, Floats]]:
         """A copy of each tensor's optimizer state, by PyTorch's names. `step` is one number."""
         self._work.settle()
-        if self._state_names:
+        if any(self._state_names):
             self._work.wait("pull_state")
 
         def read(tensor: Tensor, index: int, name: str) -> Floats:
@@ -283,8 +295,8 @@ class Session:
             return np.array(values.flat[0] if name == "step" else values)
 
         return [
-            {name: read(tensor, index, name) for index, name in enumerate(self._state_names)}
-            for tensor in self._tensors
+            {name: read(tensor, index, name) for index, name in enumerate(names)}
+            for tensor, names in zip(self._tensors, self._state_names)
         ]
 
     def store(
@@ -300,16 +312,26 @@ class Session:
         if not self._work.can_store():
             return
         arrays = []
-        for tensor, given in zip(self._tensors, state or ()):
-            if unknown := set(given) - set(self._state_names):
+        for tensor, names, given in zip(self._tensors, self._state_names, state or ()):
+            if unknown := set(given) - set(names):
                 raise UsageError(f"the method has no state named {unknown.pop()!r}")
-            for index, name in enumerate(self._state_names):
+            for index, name in enumerate(names):
                 what, shape = f'{name} of "{tensor.name}"', () if name == "step" else tensor.shape
                 values = as_floats(what, given[name], shape) if name in given else 0
                 arrays.append((tensor, index, values))
         for tensor, index, values in arrays:
             tensor._array("state", index)[...] = values
         self._work.wait("store", overwrite)
+
+    def add(self, *tensors: Tensor) -> None:
+        """Adds each tensor's `gradient` array to its weights on the servers, as it is.
+
+        Unlike `store`, it undoes no other task's step. It is for async mode with no codec, and the
+        next step or pull shows it.
+        """
+        indexes = sorted(each._index for each in tensors)
+        if self._work.can_store():
+            self._work.wait("add", (ctypes.c_size_t * len(indexes))(*indexes), len(indexes))
 
     def note(self, line: str) -> None:
         """Adds a line to the job's log."""
@@ -330,6 +352,12 @@ class Session:
         """Waits for every other live task to come here too, or leave. The weights then show all
         their steps. Gradients that were pushed for the next step are dropped."""
         self._work.barrier()
+
+    def gather(self, data: bytes) -> dict[int, bytes]:
+        """A barrier that returns each rank's `data`; together they may be 4 MB. A replacement gets
+        nothing from one that the job has passed."""
+        self._work.barrier(data)
+        return self._work.gathered(self.workers)
 
     def close(self) -> None:
         """Leaves the job, so that nobody waits for this task. The model can still be read."""

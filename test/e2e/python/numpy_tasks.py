@@ -5,7 +5,7 @@ import signal
 
 import monsoon
 import numpy as np
-from checks import HERE, is_first_time, main, signal_that, wait_for
+from checks import HERE, is_first_time, main, raises, signal_that, wait_for
 from monsoon import Group
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -42,6 +42,48 @@ def counts_pushes():
         assert before < session.iteration <= 100 * (session.workers - 1) + step + 1
     session.barrier()
     assert session.iteration == 100 * session.workers
+
+
+def gathers():
+    """Rank 2 is killed after two gatherings. Its replacement is late for those two alone."""
+    session, _ = counter()
+    is_replacement = session.rank == 2 and not is_first_time("started")
+    for size in (0, 1 << 20):
+        found = session.gather(bytes([session.rank]) * size)
+        assert found == ({} if is_replacement else {r: bytes([r]) * size for r in range(3)})
+    if session.rank == 2 and not is_replacement:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if is_replacement:
+        signal_that("back")
+    wait_for("back")
+    assert session.gather(b"%d" % session.rank) == {0: b"0", 1: b"1", 2: b"2"}
+    with raises(monsoon.UsageError, "over 1398101 bytes"):
+        session.gather(bytes(2 << 20))
+
+
+def sums_and_copies():
+    session = monsoon.Session()
+    total = session.tensor("total", np.zeros(3, np.float32), rule="summed")
+    first = session.tensor("first", np.zeros(1, np.float32), rule="copied")
+    session.start()
+    total.push(np.array([session.rank + 1, [0, np.inf, 0][session.rank], -1], np.float32))
+    if session.rank:
+        first.push(np.array([0x7F800001 + session.rank], np.uint32).view(np.float32))
+    session.step()
+    assert_array_equal(total.weights, [6, np.inf, -3])
+    assert first.weights.view(np.uint32) == 0x7F800002 and session._work.round_tickets == 3
+
+
+def adds():
+    """Additions amid the others' steps lose none of them."""
+    session, tensor = counter()
+    for step in range(100):
+        count(session, tensor)
+        if step % 10 == 0:
+            tensor.gradient[:] = 1000
+            session.add(tensor)
+    session.barrier()
+    assert_array_equal(tensor.weights, 10100 * session.workers)
 
 
 def always_killed():

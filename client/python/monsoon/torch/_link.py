@@ -11,7 +11,7 @@ import torch
 from .. import _library
 from .._interrupts import guarded
 from ..errors import UsageError
-from ..session import Codec, Group, Method, TableMethod
+from ..session import STATE_NAMES, Codec, Group, Method, TableMethod
 from . import _job, _modules
 from ._values import Buffer, Buffers, Parameter, as_array, download, objection, upload
 from .embedding import TableModule
@@ -180,7 +180,7 @@ class Link:
     def _state_to_store(self) -> list[dict[str, Any]] | None:
         if self.loaded_state is None:
             return None
-        names, state = self.session._state_names, []
+        names, state = STATE_NAMES[self._recipe.method], []
         for local, each in self.parameters.items():
             given = self.loaded_state.get(local, {})
             each.updates = int(given.get("step", bool(given)))
