@@ -9,7 +9,7 @@
 
 #include "base/memory.h"
 
-enum { LONGEST_WORD = 64 };
+enum { LONGEST_WORD = 64, SHORTEST_WITH_TWO_SLIPS = 8 };
 
 char *mn_format(const char *format, ...) {
     char *text;
@@ -36,29 +36,33 @@ bool mn_parse_integer(const char *text, int64_t *out) {
     return errno == 0 && end != text && *end == '\0' && !isspace((unsigned char)*text);
 }
 
-/* Levenshtein distance, ignoring case. */
+static bool is_same_letter(char a, char b) {
+    return tolower((unsigned char)a) == tolower((unsigned char)b);
+}
+
+/* The letters to add, drop, replace or swap with a neighbour, ignoring case. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length) {
-    size_t row[LONGEST_WORD + 1];
-    for (size_t j = 0; j <= b_length; j++) row[j] = j;
+    size_t rows[3][LONGEST_WORD + 1] = {{0}};
+    for (size_t j = 0; j <= b_length; j++) rows[0][j] = j;
     for (size_t i = 1; i <= a_length; i++) {
-        size_t diagonal = row[0];
+        size_t *row = rows[i % 3], *above = rows[(i + 2) % 3], *above_that = rows[(i + 1) % 3];
         row[0] = i;
         for (size_t j = 1; j <= b_length; j++) {
-            bool same = tolower((unsigned char)a[i - 1]) == tolower((unsigned char)b[j - 1]);
-            size_t replaced = diagonal + !same;
-            size_t skipped = MN_MIN(row[j], row[j - 1]) + 1;
-            diagonal = row[j];
-            row[j] = MN_MIN(replaced, skipped);
+            size_t replaced = above[j - 1] + !is_same_letter(a[i - 1], b[j - 1]);
+            row[j] = MN_MIN(replaced, MN_MIN(above[j], row[j - 1]) + 1);
+            if (i > 1 && j > 1 && is_same_letter(a[i - 1], b[j - 2]) &&
+                is_same_letter(a[i - 2], b[j - 1]))
+                row[j] = MN_MIN(row[j], above_that[j - 2] + 1);
         }
     }
-    return row[b_length];
+    return rows[a_length % 3][b_length];
 }
 
 void mn_suggestion_offer(struct mn_suggestion *suggestion, const char *known) {
     size_t length = strlen(suggestion->word), known_length = strlen(known);
     if (length > LONGEST_WORD || known_length > LONGEST_WORD) return;
     size_t distance = edit_distance(suggestion->word, length, known, known_length);
-    if (distance > 1 + length / 4) return;
+    if (distance > (length < SHORTEST_WITH_TWO_SLIPS ? 1 : 2)) return;
     if (suggestion->best && distance >= suggestion->distance) return;
     suggestion->best = known;
     suggestion->distance = distance;

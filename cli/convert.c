@@ -18,7 +18,7 @@ static const struct {
 } kinds[] = {
     {"idx", mn_convert_idx, "IMAGES LABELS OUT", "MNIST-style files to an LMDB"},
     {"cifar", mn_convert_cifar, "FILE... OUT", "CIFAR-10 or CIFAR-100 batches to an LMDB"},
-    {"images", mn_convert_images, "ROOT [LIST] OUT", "PNG and JPEG files to an LMDB"},
+    {"images", mn_convert_images, "ROOT [LIST] OUT", "Image files to an LMDB"},
     {"mean", mn_convert_mean, "DB OUT", "an LMDB's mean image, for mean_file"},
 };
 

@@ -34,8 +34,8 @@ struct conversion {
 
 /* A file that is named like an image counts too, so that a damaged one is an error, not a gap. */
 static bool is_image(const char *path) {
-    static const char *const endings[] = {".png", ".jpg",  ".jpeg", ".bmp", ".gif",
-                                          ".tif", ".tiff", ".pgm",  ".ppm", ".webp"};
+    static const char *const endings[] = {".png", ".jpg", ".jpeg", ".bmp", ".gif",  ".tif", ".tiff",
+                                          ".pgm", ".ppm", ".pbm",  ".pnm", ".webp", ".jp2"};
     const char *ending = strrchr(path, '.');
     for (size_t i = 0; ending && i < MN_COUNT(endings); i++)
         if (strcasecmp(ending, endings[i]) == 0) return true;
@@ -95,9 +95,26 @@ static int scan_folder(struct conversion *conversion, const char *name, int dept
     return code;
 }
 
+static char *path_of(const struct conversion *conversion, const char *listed) {
+    bool is_absolute = listed[0] == '/' && access(listed, F_OK) == 0;
+    return is_absolute ? mn_copy_text(listed) : mn_format("%s/%s", conversion->root, listed);
+}
+
+static int find_file(const void *conversion, const char *listed, bool *exists,
+                     struct mn_error *err) {
+    (void)err;
+    char *path = path_of(conversion, listed);
+    struct stat info;
+    *exists = stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    free(path);
+    return MN_OK;
+}
+
 static int find_images(struct conversion *conversion, struct mn_error *err) {
     if (conversion->list_path)
-        return mn_list_read(conversion->list_path, true, &conversion->list, err);
+        return mn_list_read(conversion->list_path,
+                            &(struct mn_list_rules){true, find_file, conversion}, &conversion->list,
+                            err);
     MN_TRY(scan_folder(conversion, "", 0, err));
     if (conversion->list.count) return MN_OK;
     return mn_fail(err, MN_EINVAL, "%s holds no images in a folder for each class",
@@ -120,10 +137,9 @@ static int load_image(struct conversion *conversion, const char *path, struct mn
 
 static int add_image(struct conversion *conversion, const struct mn_list_entry *entry,
                      struct mn_error *err) {
-    bool is_absolute = entry->path[0] == '/' && access(entry->path, F_OK) == 0;
-    char *path =
-        is_absolute ? mn_copy_text(entry->path) : mn_format("%s/%s", conversion->root, entry->path);
+    char *path = path_of(conversion, entry->path);
     int code = load_image(conversion, path, err);
+    if (code != MN_OK && access(path, F_OK) != 0) mn_list_explain_missing(entry, err);
     free(path);
     if (code != MN_OK && conversion->list_path)
         mn_error_prefix(err, "%s:%u", conversion->list_path, entry->line);
@@ -205,7 +221,7 @@ int mn_convert_images(int argc, char **argv, struct mn_error *err) {
         {"seed", "N", "The seed of that order (default 0)", .integer = &options.seed,
          .max = INT64_MAX},
         {"gray", NULL, "One channel instead of blue, green and red", .present = &options.gray},
-        {"encoded", NULL, "Keep the images as PNG or JPEG", .present = &options.encoded},
+        {"encoded", NULL, "Store image files instead of raw pixels", .present = &options.encoded},
         /* The spelling of Caffe's convert_imageset. */
         {"resize-height", .integer = &options.height, .max = LONGEST_SIDE},
         {"resize-width", .integer = &options.width, .max = LONGEST_SIDE},
@@ -214,10 +230,9 @@ int mn_convert_images(int argc, char **argv, struct mn_error *err) {
     struct mn_usage usage = {
         .command = "convert images",
         .synopsis = "ROOT [LIST] OUT",
-        .about =
-            "Writes PNG and JPEG files as a new Caffe LMDB. Each line of LIST is a path under ROOT "
-            "and a label.\nWithout LIST, each folder in ROOT is a class, and their labels are "
-            "printed.",
+        .about = "Writes image files as a new Caffe LMDB. Each line of LIST is a path under ROOT "
+                 "and a label.\nWithout LIST, each folder in ROOT is a class, and their labels are "
+                 "printed.",
         .example = "monsoon convert images photos train_lmdb --resize 256 --shuffle --encoded",
         .flags = flags,
     };

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/net_choice.h"
 #include "kernels/backend.h"
+#include "worker/data/feed.h"
 #include "worker/net/drawing.h"
 
 struct cost {
@@ -119,7 +120,7 @@ static char *size_text(size_t bytes) {
 }
 
 static char **add_row(struct table *table) {
-    table->rows = mn_resize(table->rows, table->row_count + 1, sizeof *table->rows);
+    table->rows = mn_resize(table->rows, mn_room_for(table->row_count + 1), sizeof *table->rows);
     return memset(table->rows[table->row_count++], 0, sizeof *table->rows);
 }
 
@@ -177,14 +178,48 @@ static void print_table(const struct summary *summary, const char *phase) {
     free(memory);
 }
 
+static const char *find_data_top(const struct mn_net_spec *spec, const char *name, size_t bytes) {
+    const Caffe__NetParameter *net = mn_net_spec_net(spec);
+    for (size_t i = 0; i < net->n_layer; i++)
+        for (size_t j = 0; mn_feed_handles(net->layer[i]->type) && j < net->layer[i]->n_top; j++) {
+            const char *top = net->layer[i]->top[j];
+            if (strlen(top) == bytes && strncmp(top, name, bytes) == 0) return top;
+        }
+    return NULL;
+}
+
+/* With nothing after the equals sign, a record is one number. */
+static int read_shape(const struct mn_net_spec *spec, const char *text, struct mn_record_shape *out,
+                      struct mn_error *err) {
+    const char *next = strrchr(text, '=');
+    if (!next || !(out->blob = find_data_top(spec, text, (size_t)(next - text))))
+        return mn_fail(err, MN_EUSAGE, "--shape %s must begin with a data layer's top and \"=\"",
+                       text);
+    for (next++; *next;) {
+        char *end;
+        int64_t size = strtoll(next, &end, 10);
+        if (size < 1 || size > INT32_MAX || out->shape.rank == MN_MAX_RANK - 1 ||
+            (*end && (!strchr("x,", *end) || !end[1])))
+            return mn_fail(err, MN_EUSAGE,
+                           "--shape takes up to %d sizes, as in data=3x224x224, not %s",
+                           MN_MAX_RANK - 1, text);
+        out->shape.dims[out->shape.rank++] = size;
+        next = end + (*end != '\0');
+    }
+    return MN_OK;
+}
+
 int mn_command_describe(int argc, char **argv, struct mn_error *err) {
     struct mn_net_choice choice = {.phase = CAFFE__PHASE__TRAIN, .level = MN_NO_LEVEL};
     bool as_json = false, as_graph = false;
+    struct mn_words shapes = {0};
     const struct mn_flag flags[] = {
         {"model", "NET", "The net's prototxt file", .required = true, .text = &choice.model},
         MN_NET_RULE_FLAGS(choice),
         {"phase", NULL, "Which of the file's nets (default train)", .choice = &choice.phase,
          .choices = mn_phase_names},
+        {"shape", "BLOB=CxHxW", "One record's shape, in place of the data; may be repeated",
+         .repeated = &shapes},
         {"json", NULL, "Print JSON", .present = &as_json},
         {"graphviz", NULL, "Print a graph for `dot` to draw", .present = &as_graph},
         {0},
@@ -202,7 +237,12 @@ int mn_command_describe(int argc, char **argv, struct mn_error *err) {
     if (code == MN_OK && as_json && as_graph)
         code = mn_fail(err, MN_EUSAGE, "give --json or --graphviz, not both");
     if (code == MN_OK) code = mn_net_choice_read(&choice, &spec, err);
-    struct mn_net_config config = {.backward = choice.phase == CAFFE__PHASE__TRAIN};
+    struct mn_record_shape *records = mn_alloc(shapes.count, sizeof *records);
+    for (size_t i = 0; i < shapes.count && code == MN_OK; i++)
+        code = read_shape(spec, shapes.items[i], &records[i], err);
+    struct mn_net_config config = {.backward = choice.phase == CAFFE__PHASE__TRAIN,
+                                   .may_lack_data = true,
+                                   .record_shapes = {records, shapes.count}};
     if (code == MN_OK) code = mn_net_plan(spec, &config, &net, err);
     if (code == MN_OK && as_graph) mn_net_draw(net, stdout);
     if (code == MN_OK && !as_graph) {
@@ -215,6 +255,8 @@ int mn_command_describe(int argc, char **argv, struct mn_error *err) {
     }
     mn_net_free(net);
     mn_net_spec_free(spec);
+    free(records);
+    free(shapes.items);
     free(choice.stages.items);
     return code;
 }

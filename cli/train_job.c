@@ -74,19 +74,31 @@ static int check_with_data(struct mn_training_options options, char **model_path
                            struct mn_error *err) {
     if (!is_here(options.weights_paths)) options.weights_paths = NULL;
     if (!is_here(options.snapshot_path)) options.snapshot_path = NULL;
+    /* The solver's own weights are among the options by now, if they count and are here. */
+    struct mn_words overrides = {0};
+    for (size_t i = 0; i < options.override_count; i++)
+        mn_words_add(&overrides, options.overrides[i]);
+    mn_words_add(&overrides, "weights=");
+    options.overrides = overrides.items;
+    options.override_count = overrides.count;
     struct mn_training *training;
-    MN_TRY(mn_training_open(&options, &training, err));
-    if (options.snapshot_path) *model_path = mn_copy_text(training->first_weights_paths);
-    int code = check(training, err);
+    int code = mn_training_open(&options, &training, err);
+    if (code == MN_OK && options.snapshot_path)
+        *model_path = mn_copy_text(training->first_weights_paths);
+    if (code == MN_OK) code = check(training, err);
     mn_training_free(training);
+    free(overrides.items);
     return code;
 }
 
-static int pack_nets(const struct mn_training_options *options, struct mn_cargo *cargo,
-                     char **model_path, struct mn_error *err) {
+static int pack_nets(struct mn_training_options *options, struct mn_train_job *job,
+                     struct mn_cargo *cargo, char **model_path, struct mn_error *err) {
     struct mn_solver_spec *solver;
     MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
                                &solver, err));
+    if (!options->weights_paths && !options->snapshot_path &&
+        is_here(mn_solver_spec_weights(solver)))
+        options->weights_paths = job->solver_weights = mn_copy_text(mn_solver_spec_weights(solver));
     size_t count = 1 + mn_solver_spec_test_net_count(solver), at_hand = 0;
     while (at_hand < count && mn_net_is_at_hand(mn_solver_spec_net(solver, at_hand))) at_hand++;
     int code = at_hand == count ? check_with_data(*options, model_path, err) : MN_OK;
@@ -134,13 +146,13 @@ static int pack_file(struct mn_train_job *job, struct mn_cargo *cargo, const cha
 int mn_train_job_pack(struct mn_train_flags *flags, struct mn_cargo *cargo,
                       struct mn_train_job *job, struct mn_error *err) {
     MN_TRY(describe(flags, job, err));
-    const struct mn_training_options *options = &flags->training;
+    struct mn_training_options *options = &flags->training;
     MN_TRY(check_kind(options->weights_paths, MN_FILE_MODEL, err));
     MN_TRY(check_kind(options->snapshot_path, MN_FILE_STATE, err));
     char *model_path = NULL;
     int code = mn_cargo_is_task_path(options->solver_path)
                    ? MN_OK
-                   : pack_nets(options, cargo, &model_path, err);
+                   : pack_nets(options, job, cargo, &model_path, err);
     if (!model_path && is_here(options->snapshot_path))
         model_path = guess_model(options->snapshot_path);
     if (code == MN_OK && model_path)
@@ -154,6 +166,7 @@ int mn_train_job_pack(struct mn_train_flags *flags, struct mn_cargo *cargo,
 
 void mn_train_job_release(struct mn_train_job *job) {
     free(job->summary_path);
+    free(job->solver_weights);
     free(job->command.items);
     free(job->folder);
 }

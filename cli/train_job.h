@@ -10,7 +10,7 @@ struct mn_train_job {
 
     struct mn_words command;
     char seed_flag[32];
-    char *folder;
+    char *folder, *solver_weights;
 };
 
 /* `flags` outlives the job. Release `*job` whatever this returns. */

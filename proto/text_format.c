@@ -23,6 +23,7 @@ struct parser {
     bool is_override;
     struct scope scopes[MN_TEXT_MAX_DEPTH + 1];
     int depth;
+    mn_text_explainer *explain; /* may be NULL */
     struct mn_error *err;
 };
 
@@ -59,6 +60,37 @@ static const char *only_holder_of(const ProtobufCMessageDescriptor *type, const 
     return holder;
 }
 
+/* Reads the scope's text again, since the field may come after the mistake. */
+static bool find_string(const struct scope *scope, const char *field, struct mn_token_text *value) {
+    struct mn_lexer lexer = scope->opening;
+    int depth = 0;
+    do {
+        depth += mn_lexer_at(&lexer, "{") + mn_lexer_at(&lexer, "<");
+        depth -= mn_lexer_at(&lexer, "}") + mn_lexer_at(&lexer, ">");
+        bool is_field = depth == 1 && mn_lexer_at(&lexer, field);
+        mn_lexer_advance(&lexer);
+        if (!is_field || !mn_lexer_at(&lexer, ":")) continue;
+        mn_lexer_advance(&lexer);
+        if (lexer.kind != MN_TOKEN_STRING) return false;
+        lexer.start++;
+        lexer.length -= 2;
+        *value = mn_token_text(&lexer);
+        return true;
+    } while (depth > 0 && lexer.kind != MN_TOKEN_END);
+    return false;
+}
+
+static bool find_in_layer(const struct parser *parser, const char *field,
+                          struct mn_token_text *value) {
+    for (int depth = parser->depth; depth > 0; depth--) {
+        const struct scope *scope = &parser->scopes[depth];
+        const char *name = scope->name ? scope->name : "";
+        bool is_layer = strcmp(name, "layer") == 0 || strcmp(name, "layers") == 0;
+        if (is_layer && find_string(scope, field, value)) return true;
+    }
+    return false;
+}
+
 static int refuse_field(struct parser *parser, const char *name) {
     struct mn_error *err = parser->err;
     const struct scope *scope = &parser->scopes[parser->depth];
@@ -71,6 +103,10 @@ static int refuse_field(struct parser *parser, const char *name) {
                 "%s does not belong in the %s that opens on line %u; is a \"}\" missing?", name,
                 scope_name, scope->opening.line);
 
+    struct mn_token_text layer_type;
+    bool is_in_layer = find_in_layer(parser, "type", &layer_type);
+    if (parser->explain && parser->explain(is_in_layer ? layer_type.text : NULL, name, err))
+        return MN_EINVAL;
     struct mn_suggestion suggestion = {.word = name};
     for (unsigned i = 0; i < type->n_fields; i++)
         mn_suggestion_offer(&suggestion, type->fields[i].name);
@@ -81,7 +117,9 @@ static int refuse_field(struct parser *parser, const char *name) {
     if (holder)
         return mn_fail(err, MN_EINVAL, "unknown field \"%s\"%s%s; it belongs inside %s { }", name,
                        inside, scope_name, holder);
-    return mn_fail(err, MN_EINVAL, "unknown field \"%s\"%s%s", name, inside, scope_name);
+    return mn_fail(err, MN_EINVAL, "unknown field \"%s\"%s%s%s", name, inside, scope_name,
+                   parser->explain ? "; BVLC Caffe has none of that name, so it may be a fork's"
+                                   : "");
 }
 
 /* Leaves the lexer on the name. */
@@ -177,45 +215,21 @@ static int read_field(struct parser *parser) {
     return MN_OK;
 }
 
-/* Reads the scope's text again, since its name may come after the mistake. */
-static bool find_name(const struct scope *scope, struct mn_token_text *name) {
-    struct mn_lexer lexer = scope->opening;
-    int depth = 0;
-    do {
-        depth += mn_lexer_at(&lexer, "{") + mn_lexer_at(&lexer, "<");
-        depth -= mn_lexer_at(&lexer, "}") + mn_lexer_at(&lexer, ">");
-        bool is_name = depth == 1 && mn_lexer_at(&lexer, "name");
-        mn_lexer_advance(&lexer);
-        if (!is_name || !mn_lexer_at(&lexer, ":")) continue;
-        mn_lexer_advance(&lexer);
-        if (lexer.kind != MN_TOKEN_STRING) return false;
-        lexer.start++;
-        lexer.length -= 2;
-        *name = mn_token_text(&lexer);
-        return true;
-    } while (depth > 0 && lexer.kind != MN_TOKEN_END);
-    return false;
-}
-
 static int blame(const struct parser *parser) {
-    for (int depth = parser->depth; depth > 0; depth--) {
-        const struct scope *scope = &parser->scopes[depth];
-        struct mn_token_text name;
-        bool is_layer = strcmp(scope->name, "layer") == 0 || strcmp(scope->name, "layers") == 0;
-        if (!is_layer || !find_name(scope, &name)) continue;
+    struct mn_token_text name;
+    if (find_in_layer(parser, "name", &name))
         mn_error_prefix(parser->err, "layer \"%s\"", name.text);
-        break;
-    }
     return mn_place_blame(here(parser), parser->err);
 }
 
-int mn_text_format_parse(const char *path, const char *text, const ProtobufCMessageDescriptor *type,
-                         struct mn_document **out, struct mn_error *err) {
+static int parse(const char *path, const char *text, const ProtobufCMessageDescriptor *type,
+                 mn_text_explainer *explain, struct mn_document **out, struct mn_error *err) {
     *out = mn_document_new(path, type);
     struct parser parser = {.document = *out,
                             .lexer = mn_lexer_start(text),
                             .source = mn_document_path(*out),
                             .scopes = {{.message = mn_document_root(*out)}},
+                            .explain = explain,
                             .err = err};
     while (parser.lexer.kind != MN_TOKEN_END) {
         if (read_field(&parser) == MN_OK) continue;
@@ -227,14 +241,25 @@ int mn_text_format_parse(const char *path, const char *text, const ProtobufCMess
     return MN_OK;
 }
 
-int mn_text_format_read(const char *path, const ProtobufCMessageDescriptor *type,
-                        struct mn_document **out, struct mn_error *err) {
+int mn_text_format_parse(const char *path, const char *text, const ProtobufCMessageDescriptor *type,
+                         struct mn_document **out, struct mn_error *err) {
+    return parse(path, text, type, NULL, out, err);
+}
+
+int mn_text_format_read_explained(const char *path, const ProtobufCMessageDescriptor *type,
+                                  mn_text_explainer *explain, struct mn_document **out,
+                                  struct mn_error *err) {
     char *text;
     *out = NULL;
     MN_TRY(mn_text_file_read(path, MN_TEXT_LIMIT_BYTES, &text, err));
-    int code = mn_text_format_parse(path, text, type, out, err);
+    int code = parse(path, text, type, explain, out, err);
     free(text);
     return code;
+}
+
+int mn_text_format_read(const char *path, const ProtobufCMessageDescriptor *type,
+                        struct mn_document **out, struct mn_error *err) {
+    return mn_text_format_read_explained(path, type, NULL, out, err);
 }
 
 /* Steps into the message that `field` and an optional [index] name, making it if it is the next. */

@@ -2,12 +2,21 @@
  * `FILE:LINE:COLUMN: layer "NAME": what is wrong`, with the layer where there is one. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "proto/document.h"
 
 enum { MN_TEXT_MAX_DEPTH = 32, MN_TEXT_MAX_TREE_BYTES = 256 << 20 };
 
 int mn_text_format_read(const char *path, const ProtobufCMessageDescriptor *type,
                         struct mn_document **out, struct mn_error *err);
+
+/* May fill `err` with a better account of an unknown field, and returns whether it has.
+ * `layer_type` is that of the layer around the field, or NULL. */
+typedef bool mn_text_explainer(const char *layer_type, const char *field, struct mn_error *err);
+int mn_text_format_read_explained(const char *path, const ProtobufCMessageDescriptor *type,
+                                  mn_text_explainer *explain, struct mn_document **out,
+                                  struct mn_error *err);
 
 /* `text` is UTF-8; `path` names it in errors. */
 int mn_text_format_parse(const char *path, const char *text, const ProtobufCMessageDescriptor *type,

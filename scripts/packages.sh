@@ -6,7 +6,7 @@ build_packages=(
     libzmq3-dev libsodium-dev libssl-dev libjansson-dev libxxhash-dev
     libprotobuf-c-dev protobuf-c-compiler
     libprotobuf-dev # for descriptor.proto
-    libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev zlib1g-dev
+    libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev libfreeimage-dev zlib1g-dev
     libcurl4-openssl-dev libarchive-dev libexpat1-dev libmicrohttpd-dev libjs-chart.js
 )
 demo_packages=(dataset-fashion-mnist)

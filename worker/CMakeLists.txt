@@ -1,5 +1,8 @@
 pkg_check_modules(IMAGES REQUIRED IMPORTED_TARGET GLOBAL libpng libjpeg zlib)
+find_library(FREEIMAGE_LINK_LIBRARIES freeimage REQUIRED) # it has no file for pkg-config
+find_path(FREEIMAGE_INCLUDE_DIRS FreeImage.h REQUIRED)
 pkg_search_module(HDF5 REQUIRED hdf5-serial hdf5)
 
 monsoon_module(worker USES mn_client mn_storage PkgConfig::LMDB PkgConfig::IMAGES)
 monsoon_loads(mn_worker HDF5)
+monsoon_loads(mn_worker FREEIMAGE)

@@ -183,7 +183,7 @@ def test_images_from_a_folder_for_each_class(monsoon):
         ]
     }
     monsoon.write("root/dog/3.jpg", "not found")
-    assert "dog/3.jpg: not a PNG or JPEG" in monsoon.fails("convert", "images", "root", "again")
+    assert "dog/3.jpg: not a PNG, JPEG" in monsoon.fails("convert", "images", "root", "again")
 
 
 def test_images_from_a_list_resized_and_shuffled(monsoon):

@@ -66,15 +66,33 @@ def test_labels_that_the_net_cannot_score_are_found_before_training(job):
 
 @pytest.mark.parametrize("cluster", [[], ["--workers=3"], ["--workers=3", "--consistency=sync"]])
 def test_a_bad_label_deep_in_the_database_stops_the_job(job, cluster):
-    labels = np.arange(6000) % CLASSES
-    labels[4321] = 77
+    labels = np.arange(9000) % CLASSES  # more than are checked before training
+    labels[8321] = 77
     write_database(job.monsoon, "deep_lmdb", labels)
     job.edit("net.prototxt", "train_lmdb", "deep_lmdb")
     lines = job.fails(*cluster, "--max-iter", len(labels) // BATCH)
     assert 'layer "loss"' in lines[-1]
     assert "label 77" in lines[-1]
     assert sum("label 77" in line for line in lines) == 1
-    assert not list(job.folder.glob("out/*"))
+    state = lines[-1].partition("resume with --snapshot ")[2]
+    assert (job.folder / state).is_file()
+    if cluster == ["--workers=3"]:
+        return
+    labels[8321] = 1
+    write_database(job.monsoon, "mended_lmdb", labels)
+    job.edit("net.prototxt", "deep_lmdb", "mended_lmdb")
+    flags = [*cluster, "--max-iter", int(re.search(r"_iter_(\d+)", state)[1]) + 3]
+    resumed = job.trained_bytes(*flags, "--snapshot", state, output="resumed")
+    assert resumed == job.trained_bytes(*flags, output="whole")
+
+
+def test_a_bad_record_in_the_test_set_leaves_a_snapshot(job):
+    write_database(job.monsoon, "deep_lmdb", np.append(np.zeros(8199, int), 77))
+    job.edit("net.prototxt", "test_lmdb", "deep_lmdb")
+    line = job.fails("--set=test_interval=7", f"--set=test_iter={8200 // BATCH + 1}")[-1]
+    assert "label 77" in line
+    assert line.endswith("--snapshot out/small_iter_7.solverstate")
+    assert (job.folder / "out/small_iter_7.caffemodel").is_file()
 
 
 # Root may write anywhere that permissions forbid, but not here.

@@ -266,7 +266,7 @@ static void test_a_listed_file_that_is_wrong_names_its_line(void **state) {
               &err);
     assert_int_equal(mn_feed_check(feed, &err), MN_EINVAL);
     mn_test_assert_contains(err.text, "images.txt:3: ");
-    mn_test_assert_contains(err.text, "not a PNG or JPEG image");
+    mn_test_assert_contains(err.text, "not a PNG, JPEG");
 
     const char *layer = "type: 'HDF5Data' top: 'labels' hdf5_data_param { batch_size: 1 source:";
     mn_test_file("tables.txt", CASES "data/hdf5/0.h5 # the first\n");
@@ -330,7 +330,8 @@ static void test_lists_as_people_write_them(void **state) {
     const char *path =
         mn_test_file("list", "\xef\xbb\xbf# images\r\n\r\n my caf\u00e9 2.png \t 1 \r\n"
                              "\"a b.png\",2\rx #1.png 3.0 # not 4\nz.png\t-1");
-    assert_ok(mn_list_read(path, true, &list, &err), &err);
+    const struct mn_list_rules rules = {.has_labels = true};
+    assert_ok(mn_list_read(path, &rules, &list, &err), &err);
     static const struct mn_list_entry expected[] = {
         {"my caf\u00e9 2.png", 1, 3}, {"a b.png", 2, 4}, {"x #1.png", 3, 5}, {"z.png", -1, 6}};
     assert_int_equal(list.count, MN_COUNT(expected));
@@ -340,7 +341,7 @@ static void test_lists_as_people_write_them(void **state) {
         assert_int_equal(list.entries[i].line, expected[i].line);
     }
     mn_list_release(&list);
-    assert_int_equal(mn_list_read(mn_test_file("list", "input/a 1\nb 1.5"), true, &list, &err),
+    assert_int_equal(mn_list_read(mn_test_file("list", "input/a 1\nb 1.5"), &rules, &list, &err),
                      MN_EINVAL);
     mn_test_assert_contains(err.text, "list:2: expected a path and then a whole number");
     mn_list_release(&list);

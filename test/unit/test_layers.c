@@ -39,6 +39,8 @@ static void test_pooling(void **state) {
         POOLING("1,9,5,5", "kernel_size: 3 stride: 2 pad: 1"),
         POOLING("2,3,6,5", "pool: AVE kernel_size: 3 stride: 2 pad: 1"),
         POOLING("1,2,5,7", "pool: AVE kernel_h: 2 kernel_w: 3 stride_h: 1 stride_w: 3"),
+        POOLING("2,9,6,8", "kernel_size: 3 stride: 2 round_mode: FLOOR"),
+        POOLING("2,3,6,8", "pool: AVE kernel_size: 3 stride: 2 pad: 1 ceil_mode: false"),
         POOLING("2,3,4,5", "pool: AVE global_pooling: true"),
         ALONE("1,2,4,4", "Pooling", "top: 'mask' pooling_param { kernel_size: 2 }"),
         POOLING("1,2,4,4", "pool: STOCHASTIC kernel_size: 2 stride: 2"));
@@ -48,10 +50,22 @@ static void test_element_wise_layers(void **state) {
     CHECK_ALL(
         ALONE("2,3,4", "ReLU", ""),
         ALONE("2,3,2,2", "ReLU", "relu_param { negative_slope: 0.2 }"),
+        ALONE("2,3,4", "Swish", "swish_param { beta: 1.5 }"),
+        ALONE("2,3,4", "Clip", "clip_param { min: -0.3 max: 0.4 }"),
         ALONE("2,3,2,2", "Dropout", "dropout_param { dropout_ratio: 0.3 }"),
         PAIR("2,3,2,2", "2,3,2,2", "Eltwise", "eltwise_param { coeff: [2, -0.5] }"),
         PAIR("2,3,2,2", "2,3,2,2", "Eltwise", "bottom: 'x' eltwise_param { operation: PROD }"),
         PAIR("2,3,2,2", "2,3,2,2", "Eltwise", "eltwise_param { operation: MAX }"));
+}
+
+static void test_layers_of_forks(void **state) {
+    CHECK_ALL(
+        ALONE("2,3,4,5", "Permute", "permute_param { order: [0, 2, 3, 1] }"),
+        ALONE("2,6,2,3", "ShuffleChannel", "shuffle_channel_param { group: 2 }"),
+        ALONE("2,3,2,2", "Normalize", ""),
+        ALONE("2,3,2,2", "Normalize", "norm_param { across_spatial: false channel_shared: false }"),
+        ALONE("2,3,5,4", "ConvolutionDepthwise", "convolution_param { kernel_size: 3 pad: 1 }"),
+        VARIABLE("w", "2,3,2,4") PAIR("2,3,1,1", "2,3,2,4", "Axpy", "bottom: 'w'"));
 }
 
 static void test_scale(void **state) {
@@ -139,6 +153,7 @@ int main(void) {
         cmocka_unit_test(test_inner_product),
         cmocka_unit_test(test_pooling),
         cmocka_unit_test(test_element_wise_layers),
+        cmocka_unit_test(test_layers_of_forks),
         cmocka_unit_test(test_scale),
         cmocka_unit_test(test_normalization),
         cmocka_unit_test(test_concat_and_split),

@@ -9,6 +9,7 @@
 #include "worker/caffe/mapped_file.h"
 
 enum { NUM = 1, CHANNELS, HEIGHT, WIDTH, DATA, SHAPE = 7, DOUBLE_DATA, SHAPE_DIM = 1 };
+enum { NVIDIA_RAW_DATA = 12 };
 enum { LEGACY_RANK = 4, SCAN_BLOCK = 64 };
 
 static bool is_non_finite(const void *floats, size_t index) {
@@ -68,12 +69,14 @@ int mn_blob_parse(struct mn_bytes message, struct mn_blob *blob, struct mn_error
     struct mn_shape legacy = {.rank = LEGACY_RANK};
     size_t floats = 0, doubles = 0;
     struct mn_binary_field field;
-    bool is_sound = true;
+    bool is_sound = true, is_nvidias = false;
     while (is_sound && mn_binary_next(&message, &field)) {
         size_t item_bytes = value_bytes(&field);
         if (item_bytes) {
             *(item_bytes == sizeof(float) ? &floats : &doubles) += field.bytes.size / item_bytes;
             is_sound = field.bytes.size % item_bytes == 0;
+        } else if (field.tag == MN_TAG(NVIDIA_RAW_DATA, BYTES)) {
+            is_nvidias = true;
         } else if (field.tag == MN_TAG(SHAPE, BYTES)) {
             is_sound = parse_shape(field.bytes, &blob->shape);
         } else if (field.tag <= MN_TAG(WIDTH, VARINT) && field.tag % 8 == MN_BINARY_VARINT) {
@@ -87,6 +90,10 @@ int mn_blob_parse(struct mn_bytes message, struct mn_blob *blob, struct mn_error
     blob->is_double = doubles > 0;
     size_t count = blob->is_double ? doubles : floats;
     if (shape_holds(&blob->shape, count)) return MN_OK;
+    if (is_nvidias)
+        return mn_fail(err, MN_EINVAL,
+                       "its values are in the raw_data format of NVIDIA's fork of Caffe; "
+                       "save it there with store_blobs_in_old_format: true");
     return mn_fail(err, MN_EINVAL, "the blob's shape is %s, but it holds %zu values",
                    mn_shape_text(&blob->shape).text, count);
 }

@@ -11,6 +11,7 @@
 #include "proto/text_file.h"
 #include "proto/text_format_value.h"
 #include "worker/caffe/mapped_file.h"
+#include "worker/data/image.h"
 
 enum { TEXT_SAMPLE_BYTES = 64 << 10 };
 
@@ -40,6 +41,7 @@ static const struct {
     [MN_FILE_PARQUET] = {"a Parquet DataFrame", "write its rows to an LMDB first"},
     [MN_FILE_SPARK_OUTPUT] = {"a DataFrame or SequenceFile saved by Spark",
                               "write its rows to an LMDB first"},
+    [MN_FILE_ONNX] = {"an ONNX model", "only Caffe's own formats are read"},
     [MN_FILE_SEQUENCE] = {"a Hadoop SequenceFile", "write its records to an LMDB first"},
 };
 
@@ -57,8 +59,6 @@ static const struct {
     MAGIC(0, "\x93NUMPY", MN_FILE_NPY),
     MAGIC(0, "\0\0\x08\x01", MN_FILE_IDX),
     MAGIC(0, "\0\0\x08\x03", MN_FILE_IDX),
-    MAGIC(0, "\x89PNG", MN_FILE_IMAGE),
-    MAGIC(0, "\xff\xd8\xff", MN_FILE_IMAGE),
     MAGIC(0, "\x1f\x8b", MN_FILE_GZIP),
     MAGIC(0, "PK\x03\x04", MN_FILE_ZIP),
     MAGIC(0, "version https://git-lfs", MN_FILE_LFS_POINTER),
@@ -72,7 +72,7 @@ static const struct {
 /* Caffe's binary files have no magic number, but their top-level fields differ. */
 static enum mn_file_kind binary_kind(struct mn_bytes bytes) {
     enum mn_file_kind kind = MN_FILE_UNKNOWN;
-    bool has_iteration = false;
+    bool has_iteration = false, has_graph = false;
     struct mn_binary_field field;
     while (mn_binary_next(&bytes, &field)) {
         switch (field.tag) {
@@ -80,9 +80,11 @@ static enum mn_file_kind binary_kind(struct mn_bytes bytes) {
         case MN_TAG(2, BYTES): kind = has_iteration ? MN_FILE_STATE : MN_FILE_MODEL; break;
         case MN_TAG(100, BYTES): kind = MN_FILE_MODEL; break;
         case MN_TAG(5, BYTES): kind = MN_FILE_BLOB; break;
+        case MN_TAG(7, BYTES): has_graph = has_iteration; break;
         default: break;
         }
     }
+    if (has_graph && kind != MN_FILE_BLOB) kind = MN_FILE_ONNX;
     return bytes.size ? MN_FILE_UNKNOWN : kind;
 }
 
@@ -113,6 +115,7 @@ enum mn_file_kind mn_file_kind_of_bytes(struct mn_bytes bytes) {
         if (bytes.size >= magics[i].offset + magics[i].size &&
             memcmp(bytes.data + magics[i].offset, magics[i].bytes, magics[i].size) == 0)
             return magics[i].kind;
+    if (mn_image_format(bytes)) return MN_FILE_IMAGE;
     char *text;
     struct mn_error ignored;
     enum mn_file_kind kind = MN_FILE_UNKNOWN;

@@ -28,6 +28,7 @@ enum mn_file_kind {
     MN_FILE_PARQUET,
     MN_FILE_SEQUENCE,
     MN_FILE_SPARK_OUTPUT,
+    MN_FILE_ONNX,
 };
 
 enum mn_file_kind mn_file_kind_of(const char *path);

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "proto/address.h"
 #include "storage/url.h"
+#include "worker/caffe/name_index.h"
 #include "worker/layers/layers.h"
 
 const char *mn_layer_data_source(const Caffe__LayerParameter *layer) {
@@ -85,6 +86,13 @@ static int check_all(const struct mn_net_spec *net, bool takes_urls, struct mn_e
     return MN_OK;
 }
 
+bool mn_layer_is_at_hand(const struct mn_net_spec *net, const Caffe__LayerParameter *layer) {
+    struct mn_error ignored;
+    const char *source = mn_layer_data_source(layer);
+    return source && check_reach(net, source, false, &ignored) == MN_OK &&
+           check_reach(net, mn_layer_side_file(layer), false, &ignored) == MN_OK;
+}
+
 bool mn_net_is_at_hand(const struct mn_net_spec *net) {
     return check_all(net, false, &(struct mn_error){0}) == MN_OK;
 }
@@ -93,14 +101,12 @@ int mn_net_check_reach(const struct mn_net_spec *net, struct mn_error *err) {
     return check_all(net, true, err);
 }
 
-static int check_bottom(const Caffe__NetParameter *net, size_t index, const char *bottom,
-                        struct mn_error *err) {
+static int refuse_bottom(const Caffe__NetParameter *net, size_t index, const char *bottom,
+                         struct mn_error *err) {
     struct mn_suggestion suggestion = {.word = bottom};
     for (size_t i = 0; i < index; i++) {
-        for (size_t top = 0; top < net->layer[i]->n_top; top++) {
-            if (strcmp(net->layer[i]->top[top], bottom) == 0) return MN_OK;
+        for (size_t top = 0; top < net->layer[i]->n_top; top++)
             mn_suggestion_offer(&suggestion, net->layer[i]->top[top]);
-        }
     }
     if (!suggestion.best)
         return mn_fail(err, MN_EINVAL, "no earlier layer makes its bottom \"%s\"", bottom);
@@ -110,15 +116,20 @@ static int check_bottom(const Caffe__NetParameter *net, size_t index, const char
 
 int mn_net_check_layers(const struct mn_net_spec *net, struct mn_error *err) {
     const Caffe__NetParameter *layers = mn_net_spec_net(net);
-    for (size_t i = 0; i < layers->n_layer; i++) {
+    struct mn_name_index tops = {0};
+    int code = MN_OK;
+    for (size_t i = 0, writer; i < layers->n_layer && code == MN_OK; i++) {
         const Caffe__LayerParameter *layer = layers->layer[i];
         const struct mn_layer_type *type;
-        int code = mn_find_layer_type(layer->type, &type, err);
+        code = mn_find_layer_type(layer->type, &type, err);
         for (size_t j = 0; code == MN_OK && j < layer->n_bottom; j++)
-            code = check_bottom(layers, i, layer->bottom[j], err);
-        if (code != MN_OK) return mn_net_spec_blame(net, layer, err);
+            if (!mn_name_index_find(&tops, layer->bottom[j], &writer))
+                code = refuse_bottom(layers, i, layer->bottom[j], err);
+        for (size_t j = 0; j < layer->n_top; j++) mn_name_index_set(&tops, layer->top[j], i);
+        if (code != MN_OK) mn_net_spec_blame(net, layer, err);
     }
-    return MN_OK;
+    mn_name_index_clear(&tops);
+    return code;
 }
 
 int mn_net_check_outline(const struct mn_net_spec *net, struct mn_error *err) {

@@ -27,3 +27,6 @@ int mn_net_check_outline(const struct mn_net_spec *net, struct mn_error *err);
 
 /* For a task: fails if a path cannot be read, naming this host and what to do instead. */
 int mn_net_check_reach(const struct mn_net_spec *net, struct mn_error *err);
+
+/* Whether a data layer names a source, and both that and any mean are local files that exist. */
+bool mn_layer_is_at_hand(const struct mn_net_spec *net, const Caffe__LayerParameter *layer);

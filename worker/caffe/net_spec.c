@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "proto/text_format.h"
 #include "worker/caffe/file_kind.h"
+#include "worker/caffe/forks.h"
 #include "worker/caffe/net_upgrade.h"
 
 struct mn_net_spec {
@@ -111,7 +112,8 @@ int mn_net_spec_read(const char *path, const Caffe__NetState *state, struct mn_n
                      struct mn_error *err) {
     struct mn_document *document;
     *out = NULL;
-    if (mn_text_format_read(path, &caffe__net_parameter__descriptor, &document, err) != MN_OK)
+    if (mn_text_format_read_explained(path, &caffe__net_parameter__descriptor,
+                                      mn_fork_explain_field, &document, err) != MN_OK)
         return mn_file_kind_explain(path, MN_FILE_NET, err);
     int code = mn_net_spec_inline(document, mn_document_root(document), state, out, err);
     if (*out)

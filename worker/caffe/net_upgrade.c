@@ -151,9 +151,26 @@ static void upgrade_batch_norm(Caffe__LayerParameter *layer) {
     }
 }
 
+/* So that a model that we write says it in the way that Caffe reads. */
+static int upgrade_ceil_mode(Caffe__PoolingParameter *pooling, struct mn_error *err) {
+    if (!pooling || !pooling->has_ceil_mode) return MN_OK;
+    Caffe__PoolingParameter__RoundMode mode = pooling->ceil_mode
+                                                  ? CAFFE__POOLING_PARAMETER__ROUND_MODE__CEIL
+                                                  : CAFFE__POOLING_PARAMETER__ROUND_MODE__FLOOR;
+    if (pooling->has_round_mode && pooling->round_mode != mode)
+        return mn_fail(err, MN_EINVAL, "ceil_mode and round_mode disagree; keep one");
+    pooling->round_mode = mode;
+    pooling->has_round_mode = true;
+    pooling->has_ceil_mode = false;
+    return MN_OK;
+}
+
 static int upgrade_inputs(struct mn_document *document, Caffe__NetParameter *net,
                           struct mn_error *err) {
-    if (!net->n_input && !net->n_input_dim && !net->n_input_shape) return MN_OK;
+    if (!net->n_input_dim && !net->n_input_shape) {
+        net->n_input = 0; /* as in Caffe, names without shapes make no blobs */
+        return MN_OK;
+    }
     struct mn_place place =
         mn_place_of(net, net->n_input ? "input" : (net->n_input_dim ? "input_dim" : "input_shape"));
     bool by_dims = net->n_input_dim == 4 * net->n_input && !net->n_input_shape;
@@ -204,6 +221,8 @@ int mn_net_upgrade(struct mn_document *document, Caffe__NetParameter *net, struc
         if (strcmp(layer->type, "Data") == 0) upgrade_transform(document, layer, layer->data_param);
         if (strcmp(layer->type, "ImageData") == 0)
             upgrade_transform(document, layer, layer->image_data_param);
+        if (upgrade_ceil_mode(layer->pooling_param, err) != MN_OK)
+            return mn_layer_blame(layer, layer->name, err);
         if (strcmp(layer->type, "BatchNorm") == 0) upgrade_batch_norm(layer);
     }
     return MN_OK;

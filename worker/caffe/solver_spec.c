@@ -2,11 +2,15 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "proto/text_format.h"
+#include "storage/url.h"
 #include "worker/caffe/file_kind.h"
+#include "worker/caffe/forks.h"
 #include "worker/caffe/solver_check.h"
 
 struct mn_solver_spec {
@@ -15,6 +19,7 @@ struct mn_solver_spec {
     struct mn_net_spec *train_net;
     struct mn_net_spec **test_nets;
     size_t test_net_count;
+    char *weights_paths;
 };
 
 /* One of the ways to name a net: `path` or `net` is set, or neither if `field` is absent. */
@@ -117,15 +122,45 @@ static int open_test_nets(struct mn_solver_spec *spec, struct mn_error *err) {
     return MN_OK;
 }
 
+/* Takes `path`. */
+static void add_weights_path(struct mn_solver_spec *spec, char *path) {
+    char *before = spec->weights_paths;
+    spec->weights_paths = mn_format("%s%s%s", before ? before : "", before ? "," : "", path);
+    free(before);
+    free(path);
+}
+
+/* As in Caffe, an entry may name several files, with commas and blanks between them. */
+static void find_weights(struct mn_solver_spec *spec, const char *entry) {
+    const char *solver_path = mn_document_path(spec->document);
+    char *whole =
+        mn_url_is_remote(entry) ? mn_copy_text(entry) : mn_path_resolve(entry, solver_path);
+    if (mn_url_is_remote(entry) || (*entry && access(whole, F_OK) == 0)) {
+        add_weights_path(spec, whole);
+        return;
+    }
+    free(whole);
+    for (size_t bytes; *(entry += strspn(entry, ", ")); entry += bytes) {
+        for (bytes = strcspn(entry, ","); entry[bytes - 1] == ' ';) bytes--;
+        char *written = mn_format("%.*s", (int)bytes, entry);
+        add_weights_path(spec, mn_url_is_remote(written) ? mn_copy_text(written)
+                                                         : mn_path_resolve(written, solver_path));
+        free(written);
+    }
+}
+
 static int read_solver(struct mn_solver_spec *spec, const char *path, const char *const *overrides,
                        size_t override_count, struct mn_error *err) {
-    if (mn_text_format_read(path, &caffe__solver_parameter__descriptor, &spec->document, err))
+    if (mn_text_format_read_explained(path, &caffe__solver_parameter__descriptor,
+                                      mn_fork_explain_field, &spec->document, err))
         return mn_file_kind_explain(path, MN_FILE_SOLVER, err);
     spec->settings = mn_document_root(spec->document);
     for (size_t i = 0; i < override_count; i++)
         MN_TRY(mn_text_format_override(spec->document, overrides[i], err));
     MN_TRY(open_train_net(spec, err));
     MN_TRY(mn_solver_check(spec->settings, err));
+    for (size_t i = 0; i < spec->settings->n_weights; i++)
+        find_weights(spec, spec->settings->weights[i]);
     return open_test_nets(spec, err);
 }
 
@@ -146,11 +181,16 @@ void mn_solver_spec_free(struct mn_solver_spec *spec) {
     mn_net_spec_free(spec->train_net);
     mn_document_free(spec->document);
     free(spec->test_nets);
+    free(spec->weights_paths);
     free(spec);
 }
 
 const Caffe__SolverParameter *mn_solver_spec_settings(const struct mn_solver_spec *spec) {
     return spec->settings;
+}
+
+const char *mn_solver_spec_weights(const struct mn_solver_spec *spec) {
+    return spec->weights_paths;
 }
 
 Caffe__SolverParameter__SolverType mn_solver_spec_method(const struct mn_solver_spec *spec) {

@@ -16,6 +16,9 @@ void mn_solver_spec_free(struct mn_solver_spec *spec);
 
 const Caffe__SolverParameter *mn_solver_spec_settings(const struct mn_solver_spec *spec);
 
+/* The files of its `weights`, in the form of --weights, or NULL. That flag and --snapshot win. */
+const char *mn_solver_spec_weights(const struct mn_solver_spec *spec);
+
 /* From `type` or the older `solver_type`. */
 Caffe__SolverParameter__SolverType mn_solver_spec_method(const struct mn_solver_spec *spec);
 

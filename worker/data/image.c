@@ -1,5 +1,6 @@
 #include "worker/data/image.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stddef.h>
 #include <string.h>
@@ -31,6 +32,24 @@ int mn_image_prepare(struct mn_image *image, size_t channels, size_t height, siz
     return mn_buffer_reserve(&image->scratch, channels * height * width, err);
 }
 
+/* Zero where it lies outside. */
+static size_t tiff_integer(struct mn_bytes tiff, size_t offset, size_t bytes) {
+    size_t value = 0;
+    for (size_t i = 0; i < bytes && offset + bytes <= tiff.size; i++)
+        value = value << 8 | tiff.data[offset + (tiff.data[0] == 'M' ? i : bytes - 1 - i)];
+    return value;
+}
+
+int mn_tiff_tag(struct mn_bytes tiff, size_t tag) {
+    enum { ENTRY_BYTES = 12 };
+    size_t directory = tiff_integer(tiff, 4, 4), entry_count = tiff_integer(tiff, directory, 2);
+    for (size_t i = 0; i < entry_count; i++) {
+        size_t entry = directory + 2 + i * ENTRY_BYTES;
+        if (tiff_integer(tiff, entry, 2) == tag) return (int)tiff_integer(tiff, entry + 8, 2);
+    }
+    return 0;
+}
+
 /* Splits `scratch` into planes, turning the image upright on the way. */
 static int make_planes(struct mn_image *image, int orientation, struct mn_error *err) {
     size_t channels = image->channels, area = image->height * image->width;
@@ -45,7 +64,7 @@ static int make_planes(struct mn_image *image, int orientation, struct mn_error 
         origin += down * (ptrdiff_t)(image->height - 1);
         down = -down;
     }
-    if (orientation >= 5) {
+    if (orientation >= 5 && orientation <= 8) {
         ptrdiff_t step = across;
         across = down;
         down = step;
@@ -62,30 +81,40 @@ static int make_planes(struct mn_image *image, int orientation, struct mn_error 
     return MN_OK;
 }
 
-static bool starts_with(struct mn_bytes bytes, const char *magic) {
-    return bytes.size >= strlen(magic) && memcmp(bytes.data, magic, strlen(magic)) == 0;
+static bool has_at(struct mn_bytes bytes, size_t offset, const char *magic, size_t size) {
+    return bytes.size >= offset + size && memcmp(bytes.data + offset, magic, size) == 0;
 }
 
-static int refuse_format(struct mn_bytes encoded, struct mn_error *err) {
-    static const char *const others[][2] = {{"BM", "BMP"},  {"GIF8", "GIF"},  {"II*", "TIFF"},
-                                            {"MM", "TIFF"}, {"RIFF", "WebP"}, {"P5", "PGM"},
-                                            {"P6", "PPM"}};
-    for (size_t i = 0; i < MN_COUNT(others); i++)
-        if (starts_with(encoded, others[i][0]))
-            return mn_fail(err, MN_EINVAL, "%s images are not supported; save it as PNG or JPEG",
-                           others[i][1]);
-    return mn_fail(err, MN_EINVAL, encoded.size ? "not a PNG or JPEG image" : "the image is empty");
+#define HAS_AT(bytes, offset, magic) has_at(bytes, offset, magic, sizeof(magic) - 1)
+
+const char *mn_image_format(struct mn_bytes file) {
+    if (HAS_AT(file, 0, "\x89PNG")) return "PNG";
+    if (HAS_AT(file, 0, "\xff\xd8\xff")) return "JPEG";
+    /* The zeros are the top of its header's size, and tell it from text. */
+    if (HAS_AT(file, 0, "BM") && HAS_AT(file, 15, "\0\0\0")) return "BMP";
+    if (HAS_AT(file, 0, "II*\0") || HAS_AT(file, 0, "MM\0*")) return "TIFF";
+    if (HAS_AT(file, 0, "RIFF") && HAS_AT(file, 8, "WEBP")) return "WebP";
+    if (HAS_AT(file, 0, "\0\0\0\x0cjP  ")) return "JPEG 2000";
+    if (file.size > 2 && file.data[0] == 'P' && file.data[1] >= '1' && file.data[1] <= '6' &&
+        isspace(file.data[2]))
+        return "PNM";
+    return NULL;
 }
 
 int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
                     struct mn_error *err) {
     int orientation = 1;
-    if (starts_with(encoded, "\x89PNG"))
+    const char *format = mn_image_format(encoded);
+    if (!format)
+        return mn_fail(err, MN_EINVAL,
+                       encoded.size ? "not a PNG, JPEG, BMP, PNM, TIFF, WebP or JPEG 2000 image"
+                                    : "the image is empty");
+    if (strcmp(format, "PNG") == 0)
         MN_TRY(mn_png_decode(image, encoded, color, err));
-    else if (starts_with(encoded, "\xff\xd8\xff"))
+    else if (strcmp(format, "JPEG") == 0)
         MN_TRY(mn_jpeg_decode(image, encoded, color, &orientation, err));
     else
-        return refuse_format(encoded, err);
+        MN_TRY(mn_other_image_decode(image, encoded, format, color, &orientation, err));
     /* OpenCV heeds the camera's orientation only when it is asked for gray or colour. */
     return make_planes(image, color == MN_COLOR_AS_STORED ? 1 : orientation, err);
 }
@@ -103,7 +132,8 @@ int mn_image_read(struct mn_image *image, const char *path, enum mn_color color,
 
 int mn_image_encode(struct mn_image *image, struct mn_error *err) {
     size_t area = image->height * image->width, channels = image->channels;
-    bool is_png = starts_with(image->encoded, "\x89PNG");
+    const char *format = mn_image_format(image->encoded);
+    bool is_png = !format || strcmp(format, "JPEG") != 0;
     drop_encoded(image);
     MN_TRY(mn_buffer_reserve(&image->scratch, channels * area, err));
     for (size_t c = 0; c < channels; c++)

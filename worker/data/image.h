@@ -1,4 +1,4 @@
-/* PNG and JPEG images, decoded and resized as Caffe does through OpenCV. */
+/* Images, decoded and resized as Caffe does through OpenCV. */
 #pragma once
 
 #include "proto/binary_format.h"
@@ -17,6 +17,9 @@ struct mn_image {
 };
 void mn_image_release(struct mn_image *image);
 
+/* The name of the format that a file starts like, or NULL if it is none that can be decoded. */
+const char *mn_image_format(struct mn_bytes file);
+
 /* An error does not name the image; the caller adds that. */
 int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_color color,
                     struct mn_error *err);
@@ -25,7 +28,7 @@ int mn_image_decode(struct mn_image *image, struct mn_bytes encoded, enum mn_col
 int mn_image_read(struct mn_image *image, const char *path, enum mn_color color,
                   struct mn_error *err);
 
-/* Replaces `encoded` by the pixels, gray or BGR, in the format that it had. */
+/* Replaces `encoded` by the pixels, gray or BGR: as JPEG if it was that, and otherwise as PNG. */
 int mn_image_encode(struct mn_image *image, struct mn_error *err);
 
 /* Bilinear, to the same bytes as OpenCV. */

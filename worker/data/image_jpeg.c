@@ -8,7 +8,7 @@
 
 #include "worker/data/image_codec.h"
 
-enum { EXIF_MARKER = JPEG_APP0 + 1, EXIF_ORIENTATION = 0x112, EXIF_ENTRY_BYTES = 12 };
+enum { EXIF_MARKER = JPEG_APP0 + 1 };
 
 enum { QUALITY = 95 }; /* OpenCV's */
 
@@ -19,6 +19,7 @@ struct codec {
         struct jpeg_compress_struct writer;
     };
     const char *failure; /* what to say before the library's message */
+    bool lacks_end;
     struct jpeg_error_mgr errors;
     jmp_buf failed;
     struct mn_error *err;
@@ -32,20 +33,15 @@ static void on_error(j_common_ptr jpeg) {
     longjmp(codec->failed, 1);
 }
 
-/* libjpeg only warns of missing data, and paints it gray. A few warnings lose no pixel. */
+/* libjpeg only warns of missing data, and paints it gray. A few warnings lose no pixel.
+ * At the end of the file it warns and supplies an end marker; if pixels were still to come, a
+ * second warning follows. */
 static void on_message(j_common_ptr jpeg, int level) {
     int code = jpeg->err->msg_code;
+    ((struct codec *)jpeg->client_data)->lacks_end |= code == JWRN_JPEG_EOF;
     if (level < 0 && code != JWRN_EXTRANEOUS_DATA && code != JWRN_JFIF_MAJOR &&
-        code != JWRN_ADOBE_XFORM && code != JWRN_NOT_SEQUENTIAL)
+        code != JWRN_ADOBE_XFORM && code != JWRN_NOT_SEQUENTIAL && code != JWRN_JPEG_EOF)
         on_error(jpeg);
-}
-
-/* An integer of the TIFF structure inside an EXIF marker; zero where it lies outside. */
-static size_t exif_integer(struct mn_bytes tiff, size_t offset, size_t bytes) {
-    size_t value = 0;
-    for (size_t i = 0; i < bytes && offset + bytes <= tiff.size; i++)
-        value = value << 8 | tiff.data[offset + (tiff.data[0] == 'M' ? i : bytes - 1 - i)];
-    return value;
 }
 
 static void read_orientation(jpeg_saved_marker_ptr marker, int *orientation) {
@@ -53,13 +49,7 @@ static void read_orientation(jpeg_saved_marker_ptr marker, int *orientation) {
     if (marker->data_length < sizeof header || memcmp(marker->data, header, sizeof header) != 0)
         return;
     struct mn_bytes tiff = {marker->data + sizeof header, marker->data_length - sizeof header};
-    size_t directory = exif_integer(tiff, 4, 4), entry_count = exif_integer(tiff, directory, 2);
-    for (size_t i = 0; i < entry_count; i++) {
-        size_t entry = directory + 2 + i * EXIF_ENTRY_BYTES,
-               value = exif_integer(tiff, entry + 8, 2);
-        if (exif_integer(tiff, entry, 2) == EXIF_ORIENTATION && value >= 1 && value <= 8)
-            *orientation = (int)value;
-    }
+    *orientation = mn_tiff_tag(tiff, MN_TIFF_ORIENTATION);
 }
 
 /* In place. Adobe stores the inks inverted. */
@@ -67,13 +57,25 @@ static void convert_inks(struct mn_image *image, bool to_gray) {
     uint8_t *out = image->scratch.data;
     for (size_t i = 0; i < image->height * image->width; i++) {
         const uint8_t *inks = image->scratch.data + 4 * i;
-        int bgr[3];
-        for (int c = 0; c < 3; c++) bgr[c] = inks[3] - ((255 - inks[2 - c]) * inks[3] >> 8);
-        if (to_gray)
-            *out++ = (uint8_t)((bgr[0] * 1868 + bgr[1] * 9617 + bgr[2] * 4899 + 8192) >> 14);
-        for (int c = 0; c < 3 && !to_gray; c++) *out++ = (uint8_t)bgr[c];
+        uint8_t bgr[3];
+        for (int c = 0; c < 3; c++)
+            bgr[c] = (uint8_t)(inks[3] - ((255 - inks[2 - c]) * inks[3] >> 8));
+        if (to_gray) *out++ = mn_gray_of(bgr);
+        for (int c = 0; c < 3 && !to_gray; c++) *out++ = bgr[c];
     }
     image->channels = to_gray ? 1 : 3;
+}
+
+/* A file that is cut between two scans gives no second warning. Arithmetic coding never warns, so
+ * it needs its end marker. */
+static bool has_every_scan(struct jpeg_decompress_struct *jpeg) {
+    if (!((struct codec *)jpeg->client_data)->lacks_end) return true;
+    for (int c = 0; c < jpeg->num_components; c++) {
+        if (!jpeg->comp_info[c].quant_table) return false;
+        for (int i = 0; jpeg->coef_bits && i < DCTSIZE2; i++)
+            if (jpeg->coef_bits[c][i] != 0) return false;
+    }
+    return !jpeg->arith_code;
 }
 
 static int read_image(struct jpeg_decompress_struct *jpeg, struct mn_image *image,
@@ -94,6 +96,8 @@ static int read_image(struct jpeg_decompress_struct *jpeg, struct mn_image *imag
         JSAMPROW row = image->scratch.data + jpeg->output_scanline * image->width * image->channels;
         jpeg_read_scanlines(jpeg, &row, 1);
     }
+    if (!has_every_scan(jpeg))
+        return mn_fail(err, MN_EINVAL, "the JPEG image is damaged: it ends early");
     if (has_inks) convert_inks(image, is_gray);
     return MN_OK;
 }

@@ -1,5 +1,6 @@
-/* A text file with a path on each line, and for images a label after it. Blank lines and comments
- * that start with # are skipped; a path may hold spaces, and may be in quotes. */
+/* A text file with a path on each line, and for images a label after it, as a person types it or a
+ * spreadsheet saves it. Blank lines, comments that start with # and a row of titles are skipped; a
+ * path may hold spaces, and may be in quotes. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,10 +21,18 @@ struct mn_list {
     char *text;   /* holds the paths */
 };
 
-int mn_list_read(const char *path, bool has_labels, struct mn_list *list, struct mn_error *err);
+struct mn_list_rules {
+    bool has_labels; /* on every line, or else on none, and then all are 0 */
+    /* Asked only of what may be a comment or a title instead. May be NULL. */
+    int (*find_file)(const void *context, const char *listed, bool *exists, struct mn_error *err);
+    const void *context;
+};
 
-/* Fills the entries from `list->text`, which it edits; `path` names it in errors. */
-int mn_list_parse(const char *path, bool has_labels, struct mn_list *list, struct mn_error *err);
+int mn_list_read(const char *path, const struct mn_list_rules *rules, struct mn_list *list,
+                 struct mn_error *err);
+
+/* For an entry whose file was not found: replaces the error if its path ends with labels. */
+void mn_list_explain_missing(const struct mn_list_entry *entry, struct mn_error *err);
 
 int mn_list_add(struct mn_list *list, struct mn_list_entry entry, struct mn_error *err);
 void mn_list_release(struct mn_list *list); /* also after a failure */

@@ -28,14 +28,25 @@ int mn_source_locate(struct mn_data_source *source, const struct mn_source_reque
     return mn_url_check(written, err);
 }
 
-int mn_source_read_list(const struct mn_data_source *source, bool has_labels, struct mn_list *list,
-                        struct mn_error *err) {
+int mn_source_read_list(const struct mn_data_source *source, const struct mn_list_rules *rules,
+                        struct mn_list *list, struct mn_error *err) {
     *list = (struct mn_list){0};
     char *path;
     MN_TRY(mn_cache_localize(source->location, &path, NULL, err));
-    int code = mn_list_read(path, has_labels, list, err);
+    int code = mn_list_read(path, rules, list, err);
     free(path);
     return code == MN_OK ? MN_OK : mn_cache_explain(err);
+}
+
+int mn_source_find_listed(char *location, bool *exists, struct mn_error *err) {
+    struct mn_object object;
+    int code = mn_store_find(location, &object, NULL, err);
+    *exists = code == MN_OK;
+    mn_object_release(&object);
+    bool is_remote = mn_url_is_remote(location);
+    free(location);
+    /* A store that fails must not make one task's list shorter than another's. */
+    return is_remote && code == MN_EIO ? code : MN_OK;
 }
 
 int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,

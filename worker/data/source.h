@@ -56,8 +56,11 @@ int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerPa
                              struct mn_error *err);
 
 /* Reads the source as a list. Release the list after a failure too. */
-int mn_source_read_list(const struct mn_data_source *source, bool has_labels, struct mn_list *list,
-                        struct mn_error *err);
+int mn_source_read_list(const struct mn_data_source *source, const struct mn_list_rules *rules,
+                        struct mn_list *list, struct mn_error *err);
+
+/* For the `find_file` of those rules. Frees `location`. */
+int mn_source_find_listed(char *location, bool *exists, struct mn_error *err);
 
 /* A path or URL inside the source's list file: resolved from there, or failing that from the net.
  */

@@ -96,6 +96,17 @@ static int measure_parts(struct table *table, const struct mn_list *list, const 
     return mn_fail(err, MN_EINVAL, "the files listed in %s hold no rows", source->path);
 }
 
+struct listed {
+    const struct mn_data_source *source;
+    const char *net_path;
+};
+
+static int find_file(const void *context, const char *name, bool *exists, struct mn_error *err) {
+    const struct listed *listed = context;
+    return mn_source_find_listed(mn_source_resolve_listed(listed->source, name, listed->net_path),
+                                 exists, err);
+}
+
 static int open_table(struct mn_data_source *source, const struct mn_source_request *request,
                       struct mn_error *err) {
     struct table *table = (struct table *)source;
@@ -111,7 +122,10 @@ static int open_table(struct mn_data_source *source, const struct mn_source_requ
     source->shuffles = param->shuffle;
 
     struct mn_list list;
-    int code = mn_source_read_list(source, false, &list, err);
+    int code = mn_source_read_list(
+        source,
+        &(struct mn_list_rules){false, find_file, &(struct listed){source, request->net_path}},
+        &list, err);
     if (code == MN_OK) code = measure_parts(table, &list, request->net_path, err);
     mn_list_release(&list);
     size_t row_bytes = 1;

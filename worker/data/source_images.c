@@ -18,25 +18,6 @@ struct images {
     float label;
 };
 
-static int open_images(struct mn_data_source *source, const struct mn_source_request *request,
-                       struct mn_error *err) {
-    struct images *images = (struct images *)source;
-    const Caffe__ImageDataParameter *param = images->param = request->layer->image_data_param;
-    MN_TRY(
-        mn_source_locate(source, request, "image_data_param", param ? param->source : NULL, err));
-    if (!param->new_height != !param->new_width)
-        return mn_fail(err, MN_EINVAL, "new_height and new_width must be set together");
-    MN_TRY(mn_source_read_list(source, true, &images->list, err));
-    images->sightings = calloc(images->list.count, sizeof *images->sightings);
-    if (!images->sightings) return mn_fail(err, MN_ENOMEM, "out of memory for a list of files");
-    images->net_path = request->net_path;
-    source->record_count = images->list.count;
-    source->batch_size = param->batch_size;
-    source->rand_skip = param->rand_skip;
-    source->shuffles = param->shuffle;
-    return mn_source_lay_out_images(source, request->layer, err);
-}
-
 /* Caffe joins root_folder and the name as they stand, so that comes before a slash between them. */
 static char *find_image(const struct images *images, const char *name) {
     const char *root = images->param->root_folder ? images->param->root_folder : "";
@@ -52,6 +33,30 @@ static char *find_image(const struct images *images, const char *name) {
     }
 }
 
+static int find_file(const void *images, const char *listed, bool *exists, struct mn_error *err) {
+    return mn_source_find_listed(find_image(images, listed), exists, err);
+}
+
+static int open_images(struct mn_data_source *source, const struct mn_source_request *request,
+                       struct mn_error *err) {
+    struct images *images = (struct images *)source;
+    const Caffe__ImageDataParameter *param = images->param = request->layer->image_data_param;
+    MN_TRY(
+        mn_source_locate(source, request, "image_data_param", param ? param->source : NULL, err));
+    if (!param->new_height != !param->new_width)
+        return mn_fail(err, MN_EINVAL, "new_height and new_width must be set together");
+    images->net_path = request->net_path;
+    MN_TRY(mn_source_read_list(source, &(struct mn_list_rules){true, find_file, images},
+                               &images->list, err));
+    images->sightings = calloc(images->list.count, sizeof *images->sightings);
+    if (!images->sightings) return mn_fail(err, MN_ENOMEM, "out of memory for a list of files");
+    source->record_count = images->list.count;
+    source->batch_size = param->batch_size;
+    source->rand_skip = param->rand_skip;
+    source->shuffles = param->shuffle;
+    return mn_source_lay_out_images(source, request->layer, err);
+}
+
 static int read_image(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,
                       struct mn_error *err) {
     struct images *images = (struct images *)source;
@@ -63,6 +68,8 @@ static int read_image(struct mn_data_source *source, uint64_t index, struct mn_s
     int code = mn_cache_visit(location, &images->sightings[index], &cached, err);
     if (code == MN_OK && (code = mn_image_read(&images->image, cached.path, color, err)) != MN_OK)
         mn_cached_explain(&cached, location, err);
+    if (cached.path ? code != MN_OK && access(cached.path, F_OK) != 0 : code == MN_EINVAL)
+        mn_list_explain_missing(entry, err);
     mn_cached_release(&cached);
     free(location);
     if (code == MN_OK && param->new_height)

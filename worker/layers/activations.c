@@ -40,6 +40,22 @@ static int plan_elu(struct mn_layer *layer, struct mn_error *err) {
     return finish(layer, mn_select(mn_with_number(MN_GREATER, x, 0), x, mn_times(below, alpha)));
 }
 
+static int plan_swish(struct mn_layer *layer, struct mn_error *err) {
+    (void)err;
+    float beta = MN_OR_DEFAULT(layer->spec->swish_param, CAFFE__SWISH_PARAMETER__INIT)->beta;
+    struct mn_term *x = input(layer);
+    return finish(layer, mn_multiply(x, mn_unary(MN_SIGMOID, mn_times(x, beta))));
+}
+
+/* As in Caffe, a value on a bound still gets its gradient. */
+static int plan_clip(struct mn_layer *layer, struct mn_error *err) {
+    const Caffe__ClipParameter *bounds = layer->spec->clip_param;
+    if (!bounds || !bounds->has_min || !bounds->has_max)
+        return mn_fail(err, MN_EINVAL, "clip_param needs both min and max");
+    struct mn_term *capped = mn_with_number(MN_MINIMUM, input(layer), bounds->max);
+    return finish(layer, mn_with_number(MN_MAXIMUM, capped, bounds->min));
+}
+
 static int plan_threshold(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     float threshold = layer->spec->threshold_param ? layer->spec->threshold_param->threshold : 0;
@@ -62,8 +78,10 @@ static int plan_prelu(struct mn_layer *layer, struct mn_error *err) {
 
 MN_ONE_TO_ONE_LAYER(abs_val, "AbsVal");
 MN_ONE_TO_ONE_LAYER(bnll, "BNLL");
+MN_ONE_TO_ONE_LAYER(clip, "Clip");
 MN_ONE_TO_ONE_LAYER(elu, "ELU");
 MN_ONE_TO_ONE_LAYER(prelu, "PReLU");
 MN_ONE_TO_ONE_LAYER(sigmoid, "Sigmoid");
+MN_ONE_TO_ONE_LAYER(swish, "Swish");
 MN_ONE_TO_ONE_LAYER(tanh, "TanH");
 MN_ONE_TO_ONE_LAYER(threshold, "Threshold");

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "worker/caffe/forks.h"
 #include "worker/data/feed.h"
 
 #define ADDRESS(name) &mn_##name##_layer,
@@ -25,19 +26,24 @@ int mn_find_layer_type(const char *name, const struct mn_layer_type **out, struc
     static const char *const feed_names[] = {"Data", "ImageData", "HDF5Data", "MemoryData"};
     *out = &feed_layer;
     if (mn_feed_handles(name)) return MN_OK;
-    struct mn_suggestion suggestion = {.word = name};
     for (size_t i = 0; i < MN_COUNT(types); i++) {
         *out = types[i];
         if (strcmp(types[i]->name, name) == 0) return MN_OK;
-        mn_suggestion_offer(&suggestion, types[i]->name);
     }
+    struct mn_suggestion suggestion = {.word = name};
+    for (size_t i = 0; i < MN_COUNT(types); i++) mn_suggestion_offer(&suggestion, types[i]->name);
     for (size_t i = 0; i < MN_COUNT(feed_names); i++)
         if (mn_feed_handles(feed_names[i])) mn_suggestion_offer(&suggestion, feed_names[i]);
     for (size_t i = 0; i < MN_COUNT(refused); i++)
         if (strcmp(refused[i].name, name) == 0)
             return mn_fail(err, MN_EINVAL, "%s layers are not supported; %s", name,
                            refused[i].way_out);
-    if (!suggestion.best) return mn_fail(err, MN_EINVAL, "unknown layer type \"%s\"", name);
+    if (mn_fork_explain_type(name, err)) return MN_EINVAL;
+    if (!suggestion.best)
+        return mn_fail(
+            err, MN_EINVAL,
+            "unknown layer type \"%s\"; BVLC Caffe has none of that name, so it may be a fork's",
+            name);
     return mn_fail(err, MN_EINVAL, "unknown layer type \"%s\"; did you mean %s?", name,
                    suggestion.best);
 }

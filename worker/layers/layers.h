@@ -8,13 +8,16 @@
     F(abs_val) \
     F(accuracy) \
     F(argmax) \
+    F(axpy) \
     F(batch_norm) \
     F(batch_reindex) \
     F(bias) \
     F(bnll) \
+    F(clip) \
     F(concat) \
     F(contrastive_loss) \
     F(convolution) \
+    F(convolution_depthwise) \
     F(crop) \
     F(deconvolution) \
     F(dropout) \
@@ -37,7 +40,9 @@
     F(lstm_unit) \
     F(multinomial_logistic_loss) \
     F(mvn) \
+    F(normalize) \
     F(parameter) \
+    F(permute) \
     F(pooling) \
     F(power) \
     F(prelu) \
@@ -46,6 +51,7 @@
     F(reshape) \
     F(rnn) \
     F(scale) \
+    F(shuffle_channel) \
     F(sigmoid) \
     F(sigmoid_cross_entropy_loss) \
     F(silence) \
@@ -54,6 +60,7 @@
     F(softmax_with_loss) \
     F(split) \
     F(spp) \
+    F(swish) \
     F(tanh) \
     F(threshold) \
     F(tile)

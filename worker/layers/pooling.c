@@ -51,8 +51,8 @@ static int read_window(const Caffe__PoolingParameter *p, const struct mn_shape *
     return MN_OK;
 }
 
-/* Rounds up, and then drops a last window that would start beyond the input. */
-static int pooled_shape(const struct mn_window *window, const struct mn_shape *x,
+/* Rounds up unless told not to, and then drops a last window that would start beyond the input. */
+static int pooled_shape(const struct mn_window *window, const struct mn_shape *x, bool rounds_down,
                         struct mn_shape *out, struct mn_error *err) {
     *out = *x;
     for (int i = 0; i < 2; i++) {
@@ -60,10 +60,10 @@ static int pooled_shape(const struct mn_window *window, const struct mn_shape *x
         int64_t travel = size + 2 * pad - window->kernel[i];
         if (pad >= window->kernel[i])
             return mn_fail(err, MN_EINVAL, "pad must be smaller than kernel_size");
-        if (travel <= -stride)
+        if (travel <= (rounds_down ? -1 : -stride))
             return mn_fail(err, MN_EINVAL, "a %dx%d kernel is too large for its bottom, %s",
                            window->kernel[0], window->kernel[1], mn_shape_text(x).text);
-        int64_t steps = (travel + stride - 1) / stride;
+        int64_t steps = (rounds_down ? travel : travel + stride - 1) / stride;
         if ((window->pad[0] || window->pad[1]) && steps * stride >= size + pad) steps--;
         out->dims[2 + i] = steps + 1;
     }
@@ -88,7 +88,8 @@ int mn_plan_pooling(struct mn_layer *layer, struct mn_tensor x,
     struct mn_window window = {.dilation = {1, 1, 1}, .groups = 1};
     struct mn_shape shape;
     MN_TRY(read_window(settings, &x.shape, &window, err));
-    MN_TRY(pooled_shape(&window, &x.shape, &shape, err));
+    bool rounds_down = settings->round_mode == CAFFE__POOLING_PARAMETER__ROUND_MODE__FLOOR;
+    MN_TRY(pooled_shape(&window, &x.shape, rounds_down, &shape, err));
     enum mn_pooling method = MN_POOL_STOCHASTIC;
     if (settings->pool == CAFFE__POOLING_PARAMETER__POOL_METHOD__MAX) method = MN_POOL_MAX;
     if (settings->pool == CAFFE__POOLING_PARAMETER__POOL_METHOD__AVE) method = MN_POOL_AVERAGE;

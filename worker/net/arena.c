@@ -5,31 +5,52 @@
 #include "base/memory.h"
 #include "worker/net/passes.h"
 
-struct block {
-    size_t start, end, last_op;
+struct gap {
+    size_t start, end;
 };
 
+/* The gaps are far fewer than the live buffers, which in training are most of the forward pass. */
 struct arena {
-    struct block *live; /* in the order of their addresses */
-    size_t live_count;
+    struct gap *gaps; /* in the order of their addresses, and none touches another or `end` */
+    size_t gap_count;
+    size_t end; /* of the last live buffer */
 };
 
-static size_t place(struct arena *arena, size_t bytes, size_t op, size_t last_op) {
-    size_t kept = 0, end = 0, best = SIZE_MAX, best_gap = SIZE_MAX;
-    for (size_t i = 0; i < arena->live_count; i++) {
-        struct block block = arena->live[i];
-        if (block.last_op < op) continue;
-        size_t gap = block.start - end;
-        if (gap >= bytes && gap < best_gap) best = kept, best_gap = gap;
-        arena->live[kept++] = block;
-        end = block.end;
+static void remove_gap(struct arena *arena, size_t index) {
+    memmove(&arena->gaps[index], &arena->gaps[index + 1],
+            (--arena->gap_count - index) * sizeof *arena->gaps);
+}
+
+static size_t take(struct arena *arena, size_t bytes) {
+    size_t best = 0, best_bytes = SIZE_MAX;
+    for (size_t i = 0; i < arena->gap_count; i++) {
+        size_t gap_bytes = arena->gaps[i].end - arena->gaps[i].start;
+        if (gap_bytes >= bytes && gap_bytes < best_bytes) best = i, best_bytes = gap_bytes;
     }
-    if (best == SIZE_MAX) best = kept;
-    size_t start = best ? arena->live[best - 1].end : 0;
-    memmove(&arena->live[best + 1], &arena->live[best], (kept - best) * sizeof *arena->live);
-    arena->live[best] = (struct block){start, start + bytes, last_op};
-    arena->live_count = kept + 1;
+    size_t *edge = best_bytes == SIZE_MAX ? &arena->end : &arena->gaps[best].start, start = *edge;
+    *edge += bytes;
+    if (best_bytes == bytes) remove_gap(arena, best);
     return start;
+}
+
+static void give_back(struct arena *arena, struct gap gap) {
+    size_t at = arena->gap_count;
+    while (at > 0 && arena->gaps[at - 1].start > gap.start) at--;
+    if (at < arena->gap_count && arena->gaps[at].start == gap.end) {
+        gap.end = arena->gaps[at].end;
+        remove_gap(arena, at);
+    }
+    if (at > 0 && arena->gaps[at - 1].end == gap.start) {
+        gap.start = arena->gaps[--at].start;
+        remove_gap(arena, at);
+    }
+    if (gap.end == arena->end) {
+        arena->end = gap.start;
+        return;
+    }
+    memmove(&arena->gaps[at + 1], &arena->gaps[at],
+            (arena->gap_count++ - at) * sizeof *arena->gaps);
+    arena->gaps[at] = gap;
 }
 
 void mn_place_buffers(struct mn_graph *graph) {
@@ -37,24 +58,33 @@ void mn_place_buffers(struct mn_graph *graph) {
     struct life {
         bool is_used;
         size_t first_op, last_op;
+        struct gap place; /* empty unless it is live */
     } *lives = mn_alloc(program->buffer_count, sizeof *lives);
     for (size_t i = 0; i < program->op_count; i++)
         for (int slot = 0; slot < 2 * MN_ROLE_COUNT; slot++) {
             struct life *life = &lives[mn_operand(&program->ops[i], slot)->buffer];
-            *life = (struct life){true, life->is_used ? life->first_op : i, i};
+            *life = (struct life){true, life->is_used ? life->first_op : i, i, {0}};
         }
-    struct arena arena = {.live = mn_alloc(program->buffer_count + 1, sizeof *arena.live)};
-    for (size_t i = 0; i < program->op_count; i++)
+    struct arena arena = {.gaps = mn_alloc(program->buffer_count + 1, sizeof *arena.gaps)};
+    for (size_t i = 0; i < program->op_count; i++) {
         for (int role = 0; role < MN_ROLE_COUNT; role++) {
             uint32_t id = program->ops[i].out[role].buffer;
             struct mn_buffer *buffer = &program->buffers[id];
             if (!id || buffer->kind != MN_BUFFER_SCRATCH || lives[id].first_op != i) continue;
             size_t bytes = mn_round_up(buffer->bytes, MN_ARENA_ALIGNMENT);
-            buffer->arena_offset = place(&arena, bytes, i, lives[id].last_op);
-            program->arena_bytes = MN_MAX(program->arena_bytes, buffer->arena_offset + bytes);
+            buffer->arena_offset = take(&arena, bytes);
+            lives[id].place = (struct gap){buffer->arena_offset, buffer->arena_offset + bytes};
+            program->arena_bytes = MN_MAX(program->arena_bytes, arena.end);
         }
+        for (int slot = 0; slot < 2 * MN_ROLE_COUNT; slot++) {
+            struct life *life = &lives[mn_operand(&program->ops[i], slot)->buffer];
+            if (life->last_op != i || life->place.start == life->place.end) continue;
+            give_back(&arena, life->place);
+            life->place = (struct gap){0};
+        }
+    }
     for (size_t i = 1; i < program->buffer_count; i++)
         if (!lives[i].is_used) program->buffers[i].bytes = 0;
-    free(arena.live);
+    free(arena.gaps);
     free(lives);
 }

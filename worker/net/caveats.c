@@ -43,11 +43,22 @@ static const Caffe__LayerParameter *only_reader(const Caffe__NetParameter *net, 
     return reader;
 }
 
+void mn_find_flattened(struct mn_net *net) {
+    for (size_t i = 0; i < net->description->n_layer; i++) {
+        const Caffe__LayerParameter *spec = net->description->layer[i];
+        if (is_type(spec, "Flatten") && spec->n_bottom)
+            mn_name_index_set(&net->flattened, spec->bottom[0], i);
+    }
+}
+
 /* Caffe's Flatten passes its gradient back by repointing its bottom at it. A layer that shared the
  * old memory never sees it, and so nothing before that layer learns from this path. */
 void mn_block_gradient_as_caffe(struct mn_layer *layer) {
     struct mn_net *net = layer->net;
-    if (!shares_gradient(layer->spec)) return;
+    size_t flatten;
+    if (!shares_gradient(layer->spec) ||
+        !mn_name_index_find(&net->flattened, layer->spec->top[0], &flatten))
+        return;
     const Caffe__LayerParameter *reader = only_reader(net->description, layer->graph->layer);
     if (!reader || !is_type(reader, "Flatten")) return;
     layer->tops[0] = mn_detach(layer->tops[0]);

@@ -24,6 +24,8 @@ void mn_net_free(struct mn_net *net) {
     free(net->top_shapes);
     free(net->layer_names);
     free(net->blobs);
+    mn_name_index_clear(&net->blob_names);
+    mn_name_index_clear(&net->flattened);
     free(net->sources);
     free(net->named_inputs);
     free(net->inputs);

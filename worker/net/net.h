@@ -11,6 +11,7 @@
 #include "kernels/backend.h"
 #include "worker/caffe/net_spec.h"
 #include "worker/caffe/param.h"
+#include "worker/data/stated_shapes.h"
 
 struct mn_net;
 struct mn_program;
@@ -29,6 +30,10 @@ struct mn_net_config {
     /* Embed layers whose weights are tables (see lookups.h). Their arrays are never touched. */
     const char *const *tables;
     size_t table_count;
+    /* For a plan that will not be run: a data layer does without its data if that is missing, or if
+     * one of its tops has a shape here. */
+    bool may_lack_data;
+    struct mn_record_shapes record_shapes;
     const char *sink_folder; /* if set, takes the files of HDF5Output layers, by their names */
     bool unfused;            /* keep each layer's ops apart, to test the fusions */
 };

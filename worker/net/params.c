@@ -25,7 +25,7 @@ static bool is_named_table(const struct mn_layer *layer) {
 
 static size_t add_param(struct mn_layer *layer, struct mn_shape shape, const char *shared_name) {
     struct mn_params *params = &layer->net->params;
-    size_t index = params->table.param_count++, count = index + 1;
+    size_t index = params->table.param_count++, count = mn_room_for(index + 1);
     params->table.params = params->items = mn_resize(params->items, count, sizeof *params->items);
     params->origins = mn_resize(params->origins, count, sizeof *params->origins);
     params->buffers = mn_resize(params->buffers, count, sizeof *params->buffers);
@@ -37,7 +37,8 @@ static size_t add_param(struct mn_layer *layer, struct mn_shape shape, const cha
                                              .keep = 1,
                                              .is_table = is_named_table(layer)};
     if (params->items[index].is_table) shape = MN_SHAPE(1); /* no op uses these buffers */
-    params->origins[index] = (struct mn_param_origin){.shared_name = shared_name};
+    params->origins[index] = (struct mn_param_origin){0};
+    if (shared_name) mn_name_index_set(&params->shared_names, shared_name, index);
     struct mn_param_buffers *buffers = &params->buffers[index];
     buffers->weights = mn_new_buffer(layer->graph, MN_BUFFER_WEIGHTS, mn_tensor_row_major(&shape));
     buffers->gradient =
@@ -45,14 +46,6 @@ static size_t add_param(struct mn_layer *layer, struct mn_shape shape, const cha
     mn_buffer_of(layer->graph, &buffers->weights)->index = index;
     mn_buffer_of(layer->graph, &buffers->gradient)->index = index;
     return index;
-}
-
-static bool find_shared(const struct mn_params *params, const char *name, size_t *index) {
-    for (*index = 0; name && *index < params->table.param_count; ++*index) {
-        const char *known = params->origins[*index].shared_name;
-        if (known && strcmp(known, name) == 0) return true;
-    }
-    return false;
 }
 
 static int check_sharing(const Caffe__ParamSpec *spec, const struct mn_param *param,
@@ -101,7 +94,7 @@ int mn_layer_param(struct mn_layer *layer, struct mn_shape shape,
     struct mn_filler resolved;
     MN_TRY(mn_check_size(&shape, err));
     MN_TRY(mn_filler_resolve(filler, fallback, &shape, &resolved, err));
-    if (find_shared(params, name, &index)) {
+    if (name && mn_name_index_find(&params->shared_names, name, &index)) {
         MN_TRY(check_sharing(spec, &params->items[index], &shape, err));
         const struct mn_param *shared = &params->items[index];
         if (shared->is_table && !(is_embedding(layer) && mn_shape_equal(&shape, &shared->shape)))
@@ -127,7 +120,7 @@ int mn_layer_param(struct mn_layer *layer, struct mn_shape shape,
     size_t *indexes = mn_resize((void *)owner->params, blob + 1, sizeof *indexes);
     struct mn_shape *shapes = mn_resize((void *)owner->shapes, blob + 1, sizeof *shapes);
     indexes[blob] = index, shapes[blob] = shape;
-    *owner = (struct mn_param_owner){layer->spec, blob + 1, indexes, shapes};
+    *owner = (struct mn_param_owner){owner->layer, blob + 1, indexes, shapes};
     *out = mn_reinterpret(params->buffers[index].weights, shape);
     return MN_OK;
 }
@@ -179,6 +172,7 @@ void mn_params_clear(struct mn_params *params) {
         free((void *)params->owners[i].params);
         free((void *)params->owners[i].shapes);
     }
+    mn_name_index_clear(&params->shared_names);
     free(params->owners);
     free(params->items);
     free(params->origins);

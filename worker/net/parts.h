@@ -1,6 +1,7 @@
 /* The inside of a net, shared by the files that plan and run it. */
 #pragma once
 
+#include "worker/caffe/name_index.h"
 #include "worker/data/feed.h"
 #include "worker/net/filler.h"
 #include "worker/net/layer.h"
@@ -9,7 +10,6 @@
 
 /* What the planner knows of a parameter, beyond its struct mn_param. */
 struct mn_param_origin {
-    const char *shared_name; /* NULL if it has none */
     bool has_lr_mult, has_decay_mult;
     struct mn_filler filler;
     const Caffe__BlobProto *values; /* from the net's file; they replace the filler */
@@ -22,6 +22,7 @@ struct mn_params {
     struct mn_param_buffers *buffers;
     struct mn_param_owner *owners; /* one for each layer */
     struct mn_param_table table;
+    struct mn_name_index shared_names;
 };
 
 /* A data layer. Its tops are the step's inputs from `first_input` on, and the windows follow them.
@@ -53,6 +54,8 @@ struct mn_net {
     struct mn_shape **top_shapes;
     struct mn_blob *blobs;
     size_t blob_count;
+    struct mn_name_index blob_names;
+    struct mn_name_index flattened; /* the last Flatten layer that reads each name */
     struct mn_source *sources;
     size_t source_count;
     struct mn_sink *sinks;
@@ -80,6 +83,7 @@ int mn_params_check_layer(const struct mn_layer *layer, struct mn_error *err);
 void mn_params_clear(struct mn_params *params);
 
 /* Detaches a planned layer's top if Caffe would lose its gradient in a later Flatten. */
+void mn_find_flattened(struct mn_net *net); /* before the first layer */
 void mn_block_gradient_as_caffe(struct mn_layer *layer);
 
 /* Points the step's inputs at a batch of each feed. */

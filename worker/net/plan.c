@@ -1,5 +1,6 @@
 /* From a net's description to its program. A blob's name stands for the tensor that was last given
  * that name, so an in-place layer is like any other. */
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,9 +14,10 @@
 static const uint64_t LAYER_STREAM = 0x6c61796572;
 
 static struct mn_blob *find_blob(const struct mn_net *net, const char *name) {
-    for (size_t i = net->blob_count; i-- > 0;)
-        if (strcmp(net->blobs[i].info.name, name) == 0) return &net->blobs[i];
-    return NULL;
+    size_t index;
+    if (!mn_name_index_find(&net->blob_names, name, &index)) return NULL;
+    assert(net->blobs && index < net->blob_count);
+    return &net->blobs[index];
 }
 
 static int fail_on_blob(const struct mn_net *net, const char *problem, const char *name,
@@ -75,7 +77,9 @@ static int name_tops(struct mn_net *net, const struct mn_layer *layer, struct mn
             return mn_fail(err, MN_EINVAL, "the name of its top \"%s\" is already taken",
                            spec->top[i]);
         if (!blob) {
-            net->blobs = mn_resize(net->blobs, net->blob_count + 1, sizeof *net->blobs);
+            mn_name_index_set(&net->blob_names, spec->top[i], net->blob_count);
+            net->blobs =
+                mn_resize(net->blobs, mn_room_for(net->blob_count + 1), sizeof *net->blobs);
             blob = &net->blobs[net->blob_count++];
         }
         shapes[i] = layer->tops[i].shape;
@@ -215,6 +219,7 @@ static struct mn_net *begin(const struct mn_net_spec *spec, const struct mn_net_
     net->top_shapes = mn_alloc(count, sizeof *net->top_shapes);
     net->graph.hosts = mn_alloc(count, sizeof *net->graph.hosts);
     for (size_t i = 0; i < count; i++) net->graph.hosts[i] = i;
+    mn_find_flattened(net);
     net->params.owners = mn_alloc(count, sizeof *net->params.owners);
     net->params.table = (struct mn_param_table){
         .net_name = net->description->name ? net->description->name : "",

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "worker/caffe/net_files.h"
 #include "worker/net/parts.h"
 
 static struct mn_tensor new_input(struct mn_graph *graph, struct mn_shape shape) {
@@ -25,6 +26,26 @@ static struct mn_tensor cut_images(struct mn_graph *graph, const struct mn_feed_
     return op.out[MN_Y];
 }
 
+static int plan_without_data(struct mn_layer *layer, struct mn_error *err) {
+    for (size_t i = 0; i < layer->top_count; i++) {
+        struct mn_shape shape;
+        MN_TRY(mn_stated_shape(layer->spec, i, layer->net->config.record_shapes, &shape, err));
+        MN_TRY(mn_check_size(&shape, err));
+        layer->tops[i] = new_input(layer->graph, shape);
+    }
+    return MN_OK;
+}
+
+/* For after the feed has failed to open with `err`. Data that is there, but wrong, stays an error.
+ */
+static int do_without_missing_data(struct mn_layer *layer, struct mn_error *err) {
+    if (!layer->net->config.may_lack_data || mn_layer_is_at_hand(layer->net_spec, layer->spec))
+        return err->code;
+    struct mn_error advice;
+    if (plan_without_data(layer, &advice) == MN_OK) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "%s; %s", err->text, advice.text);
+}
+
 int mn_layer_feed(struct mn_layer *layer, struct mn_error *err) {
     struct mn_net *net = layer->net;
     struct mn_graph *graph = layer->graph;
@@ -32,7 +53,11 @@ int mn_layer_feed(struct mn_layer *layer, struct mn_error *err) {
     struct mn_source source = {.layer = graph->layer,
                                .top_count = layer->top_count,
                                .first_input = graph->program.input_count};
-    MN_TRY(mn_feed_open(net->spec, layer->spec, &config, &source.feed, err));
+    for (size_t i = 0; i < layer->top_count; i++)
+        if (mn_record_shapes_find(net->config.record_shapes, layer->spec->top[i]))
+            return plan_without_data(layer, err);
+    if (mn_feed_open(net->spec, layer->spec, &config, &source.feed, err) != MN_OK)
+        return do_without_missing_data(layer, err);
     net->sources = mn_resize(net->sources, net->source_count + 1, sizeof *net->sources);
     net->sources[net->source_count++] = source;
 
