@@ -24,9 +24,44 @@ char *mn_copy_text(const char *text) {
     return text ? mn_format("%s", text) : NULL;
 }
 
+/* A byte that starts no well-formed UTF-8 stands for itself, as it does to a terminal in Latin-1.
+ */
+static size_t read_character(const uint8_t *text, uint32_t *point) {
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    size_t more = (*text >= 0xc0) + (*text >= 0xe0) + (*text >= 0xf0), at = 1;
+    uint32_t value = *text & (0x3fU >> more);
+    for (; at <= more && (text[at] & 0xc0) == 0x80; at++) value = value << 6 | (text[at] & 0x3f);
+    bool is_sound = more && at > more && *text <= 0xf4 && value >= least[more];
+    *point = is_sound ? value : *text;
+    return is_sound ? at : 1;
+}
+
+/* Both sets of control codes, the separators of lines and paragraphs, and the characters that
+ * override the direction of the text after them. */
+static bool is_control(uint32_t point) {
+    return point < 0x20 || (point >= 0x7f && point < 0xa0) ||
+           (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
+}
+
+static void replace_controls(char *text, bool keeps_tabs) {
+    char *end = text;
+    while (*text) {
+        uint32_t point;
+        size_t bytes = read_character((const uint8_t *)text, &point);
+        bool is_kept = !is_control(point) || (keeps_tabs && point == '\t');
+        if (!is_kept) *end++ = '?';
+        for (size_t i = 0; is_kept && i < bytes; i++) *end++ = text[i];
+        text += bytes;
+    }
+    *end = '\0';
+}
+
 void mn_make_printable(char *text) {
-    for (; *text; text++)
-        if ((unsigned char)*text < 0x20 || *text == 0x7f) *text = '?';
+    replace_controls(text, false);
+}
+
+void mn_make_printable_but_tabs(char *text) {
+    replace_controls(text, true);
 }
 
 bool mn_parse_integer(const char *text, int64_t *out) {

@@ -11,8 +11,10 @@
 char *mn_format(const char *format, ...) MN_PRINTF(1, 2) __attribute__((returns_nonnull));
 char *mn_copy_text(const char *text);
 
-/* Replaces control characters with '?', so that a user's text cannot drive a terminal. */
+/* Replaces control characters with '?', so that a user's text cannot drive a terminal or
+ * reorder what it shows. The text may get shorter. */
 void mn_make_printable(char *text);
+void mn_make_printable_but_tabs(char *text);
 
 /* The whole of `text` must be a decimal integer. */
 bool mn_parse_integer(const char *text, int64_t *out);

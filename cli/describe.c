@@ -90,7 +90,7 @@ static void print_json(const struct summary *summary) {
                   "parameters", (json_int_t)summary->total.parameters, "multiply_adds",
                   (json_int_t)summary->total.multiply_adds, "memory_bytes",
                   (json_int_t)summary->memory_bytes, "blobs", blobs, "layers", layers);
-    json_dumpf(result, stdout, JSON_INDENT(2));
+    json_dumpf(result, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     putchar('\n');
     json_decref(result);
 }

@@ -186,3 +186,22 @@ def test_describe_does_without_data_whose_shape_is_stated_or_given(monsoon):
     assert "--shape x=CxHxW" in line
     for wrong in ("y=1x2x3", "x=0", "x=3x", "x", "x=1x1x1x1x1x1x1x1"):
         assert "--shape" in refusal(monsoon, plain, f"--shape={wrong}", status=2)
+
+
+def test_a_name_cannot_drive_the_terminal(monsoon):
+    name = "é\u009b2J\u202e€\u2066\u0085字"
+    monsoon.write("net.prototxt", INPUT.replace('"x"', f'"{name}"'))
+    shown = [
+        monsoon.run("describe", "--model=net.prototxt", *f).stdout for f in ([], ["--graphviz"])
+    ]
+    assert all(
+        "é?2J?€??字" in text for text in [*shown, monsoon.fails("describe", "--model", name)]
+    )
+    as_json = monsoon.run("describe", "--model=net.prototxt", "--json").stdout
+    assert as_json.isascii()
+    assert list(json.loads(as_json)["blobs"]) == [name]
+    # A terminal in Latin-1 obeys the bare byte, which may also hide in an overlong sequence.
+    line = monsoon.fails(
+        "describe", "--model=a\udc9bb\udce0\udc82\udc9bc", errors="surrogateescape"
+    )
+    assert "a?b\udce0??c" in line
