@@ -74,6 +74,34 @@ static int save_snapshot(struct mn_trainer *trainer, uint64_t iteration, char *m
     return code;
 }
 
+static char *snapshot_path(const struct mn_training *training, uint64_t iteration,
+                           const char *kind) {
+    return mn_format("%s_iter_%" PRIu64 ".%s", training->snapshot_stem, iteration, kind);
+}
+
+/* No cut can come after a ticket that cannot be done. But no round ends without it either, so in
+ * sync mode or with one worker, the servers hold exactly the iterations before it. */
+int mn_trainer_keep_progress(struct mn_trainer *trainer, uint64_t iteration, struct mn_error *err) {
+    const struct mn_training *training = trainer->training;
+    if ((err->code != MN_EINVAL && err->code != MN_EIO) ||
+        iteration <= (uint64_t)training->origin.iteration)
+        return err->code;
+    char *model_path = snapshot_path(training, iteration, "caffemodel");
+    char *state_path = snapshot_path(training, iteration, "solverstate");
+    char *shown = mn_training_show_output(training, state_path);
+    struct mn_error why;
+    if (check_weights(trainer, iteration, &why) == MN_OK &&
+        save_snapshot(trainer, iteration, model_path, state_path, &why) == MN_OK)
+        mn_error_set(err, err->code, "%s; once that is mended, resume with --snapshot %s",
+                     err->text, shown);
+    else
+        mn_trainer_note(trainer, "No snapshot could be written: %s", why.text);
+    free(shown);
+    free(state_path);
+    free(model_path);
+    return err->code;
+}
+
 static void note_test(struct mn_trainer *trainer, uint64_t iteration, size_t net,
                       const struct mn_evaluation *evaluation) {
     char *line;
@@ -147,12 +175,8 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     if (mn_recorder_is_benchmark(trainer->recorder)) saves = tests = false;
     MN_TRY(check_weights(trainer, iteration, err));
 
-    char *model_path =
-        saves ? mn_format("%s_iter_%" PRIu64 ".caffemodel", training->snapshot_stem, iteration)
-              : NULL;
-    char *state_path =
-        saves ? mn_format("%s_iter_%" PRIu64 ".solverstate", training->snapshot_stem, iteration)
-              : NULL;
+    char *model_path = saves ? snapshot_path(training, iteration, "caffemodel") : NULL;
+    char *state_path = saves ? snapshot_path(training, iteration, "solverstate") : NULL;
     struct mn_evaluation *results = mn_alloc(training->test_net_count, sizeof *results);
     char *summary_path = mn_training_summary_path(training);
     char *shown_model = mn_training_show_output(training, model_path);
@@ -162,7 +186,9 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
                                  results,     tests ? training->test_net_count : 0,
                                  shown_model, shown_state};
     int code = saves ? save_snapshot(trainer, iteration, model_path, state_path, err) : MN_OK;
-    if (code == MN_OK && tests) code = run_tests(trainer, iteration, results, err);
+    if (code == MN_OK && tests && (code = run_tests(trainer, iteration, results, err)) != MN_OK &&
+        !saves)
+        mn_trainer_keep_progress(trainer, iteration, err);
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
     if (code == MN_OK && work->is_last_cut) code = hand_off(trainer, err);
     if (code == MN_OK && work->is_last_cut) code = mn_training_deliver(trainer->training, err);

@@ -33,5 +33,9 @@ void mn_trainer_introduce(struct mn_trainer *trainer);
 
 int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *work,
                       struct mn_error *err);
+/* For a pass that has failed with `err`. If its data is the cause, writes a snapshot of the weights
+ * at hand, and names it in the error. Returns the error's code. */
+int mn_trainer_keep_progress(struct mn_trainer *trainer, uint64_t iteration, struct mn_error *err);
+
 int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
                    struct mn_error *err);

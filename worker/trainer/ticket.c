@@ -76,7 +76,8 @@ int mn_trainer_ticket(struct mn_trainer *trainer, const struct monsoon_work *wor
         if (!is_last || work->has_upcoming_ticket)
             mn_net_prefetch(net, is_last ? work->upcoming_ticket * passes : pass.batch + 1);
         float loss;
-        MN_TRY(mn_recorder_run(trainer->recorder, net, &pass, &loss, err));
+        if (mn_recorder_run(trainer->recorder, net, &pass, &loss, err) != MN_OK)
+            return mn_trainer_keep_progress(trainer, work->iteration, err);
         if (isfinite(loss)) MN_TRY(mn_tables_push(trainer, &pusher.step, err));
         result.loss += loss / (float)passes;
     }

@@ -114,8 +114,9 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     free(gradients);
     mn_tables_connect(trainer);
     for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
-        code = mn_test_net_prepare(training->test_nets[i], trainer->device, trainer->weights,
-                                   training->options->weights_paths, err);
+        code = mn_test_net_prepare(
+            training->test_nets[i], trainer->device, trainer->weights,
+            training->options->snapshot_path ? NULL : training->first_weights_paths, err);
     return code;
 }
 

@@ -87,7 +87,9 @@ static int plan_nets(struct mn_training *training, struct mn_error *err) {
 static int find_origin(struct mn_training *training, struct mn_error *err) {
     const char *path = training->options->snapshot_path;
     if (!path) {
-        training->first_weights_paths = mn_copy_text(training->options->weights_paths);
+        const char *given = training->options->weights_paths;
+        training->first_weights_paths =
+            mn_copy_text(given ? given : mn_solver_spec_weights(training->solver));
         return MN_OK;
     }
     struct mn_solver_state state = {0};
