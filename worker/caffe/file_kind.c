@@ -55,6 +55,7 @@ static const struct {
     enum mn_file_kind kind;
 } magics[] = {
     MAGIC(16, "\xde\xc0\xef\xbe", MN_FILE_LMDB),
+    MAGIC(24, "\xde\xc0\xef\xbe", MN_FILE_LMDB), /* from LMDB 1.0 */
     MAGIC(0, "\x89HDF\r\n", MN_FILE_HDF5),
     MAGIC(0, "\x93NUMPY", MN_FILE_NPY),
     MAGIC(0, "\0\0\x08\x01", MN_FILE_IDX),

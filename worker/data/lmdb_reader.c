@@ -19,6 +19,8 @@
 #include "storage/redact.h"
 #include "storage/url.h"
 #include "worker/caffe/file_kind.h"
+#include "worker/caffe/mapped_file.h"
+#include "worker/data/lmdb_tree.h"
 
 enum {
     MOST_LANDMARKS = 1 << 16,
@@ -39,6 +41,8 @@ struct mn_lmdb_reader {
     MDB_txn *txn;
     MDB_dbi dbi;
     MDB_cursor *cursor;
+    struct mn_mapped_file mapping; /* these two replace the library for its format 1.0 */
+    struct mn_lmdb_tree tree;
     uint64_t count;
 
     uint64_t index; /* where the cursor stands, or NOWHERE */
@@ -58,6 +62,7 @@ static int damaged(const struct mn_lmdb_reader *reader, const char *why, struct 
 
 static int move(struct mn_lmdb_reader *reader, MDB_cursor_op how) {
     reader->index = NOWHERE; /* stays so if the library faults */
+    if (!reader->env) return mn_lmdb_tree_move(&reader->tree, &reader->key, &reader->value, how);
     return mdb_cursor_get(reader->cursor, &reader->key, &reader->value, how);
 }
 
@@ -70,7 +75,8 @@ static int step(struct mn_lmdb_reader *reader, struct mn_error *err) {
                        "%s is damaged: it ends after %" PRIu64 " of %" PRIu64 " records",
                        reader->path, index, reader->count);
     if (status != 0) return damaged(reader, mdb_strerror(status), err);
-    if (mdb_cmp(reader->txn, reader->dbi, &before, &reader->key) >= 0)
+    if ((reader->env ? mdb_cmp(reader->txn, reader->dbi, &before, &reader->key)
+                     : mn_lmdb_tree_compare(&before, &reader->key)) >= 0)
         return damaged(reader, "its keys are out of order", err);
     reader->index = index;
     if (index == reader->landmark_count * reader->spacing)
@@ -146,6 +152,13 @@ static void on_assertion(MDB_env *env, const char *message) {
 }
 
 static int begin(struct mn_lmdb_reader *reader, const char *file) {
+    struct mn_mapped_file *mapping = &reader->mapping;
+    if (mn_lmdb_tree_recognizes(mapping->bytes)) {
+        if (reader->skips_read_ahead && mapping->is_mapped)
+            madvise((void *)mapping->bytes.data, mapping->bytes.size, MADV_RANDOM);
+        return mn_lmdb_tree_open(&reader->tree, mapping->bytes);
+    }
+    mn_mapped_file_close(mapping);
     unsigned flags = MDB_RDONLY | MDB_NOLOCK | MDB_NOSUBDIR | MDB_NOTLS;
     int status = mdb_env_create(&reader->env);
     if (!status) status = mdb_env_set_assert(reader->env, on_assertion);
@@ -196,11 +209,18 @@ static int touch_every_record(void *context, struct mn_error *err) {
 }
 
 static int read_header(struct mn_lmdb_reader *reader, struct mn_error *err) {
-    MDB_stat tree;
-    MDB_envinfo info;
-    unsigned flags;
-    if (mdb_stat(reader->txn, reader->dbi, &tree) || mdb_env_info(reader->env, &info) ||
-        mdb_dbi_flags(reader->txn, reader->dbi, &flags) || !tree.ms_psize)
+    const struct mn_lmdb_tree *own = &reader->tree;
+    MDB_stat tree = {.ms_psize = (unsigned)own->page_bytes, .ms_entries = own->record_count};
+    MDB_envinfo info = {.me_last_pgno = own->last_page};
+    unsigned flags = own->flags;
+    if (own->is_encrypted || flags & (MDB_REVERSEKEY | MDB_INTEGERKEY))
+        return mn_fail(err, MN_EINVAL, "%s is in LMDB 1.0's format and %s, which is not supported",
+                       reader->path,
+                       own->is_encrypted ? "encrypted" : "has its keys in a special order");
+    if ((reader->env &&
+         (mdb_stat(reader->txn, reader->dbi, &tree) || mdb_env_info(reader->env, &info) ||
+          mdb_dbi_flags(reader->txn, reader->dbi, &flags))) ||
+        !tree.ms_psize)
         return damaged(reader, "its header cannot be read", err);
     reader->count = tree.ms_entries;
     if (!reader->count) return mn_fail(err, MN_EINVAL, "%s holds no records", reader->path);
@@ -243,6 +263,7 @@ static int open_file(void *context, struct mn_error *err) {
                        "bytes",
                        reader->path, reader->file_bytes);
     reader->skips_read_ahead = opening->scattered && reader->file_bytes > LARGE_FILE_BYTES;
+    MN_TRY(mn_mapped_file_open(opening->file, &reader->mapping, err));
     int status = begin(reader, opening->file);
     if (status == MDB_INVALID)
         return mn_fail(err, MN_EINVAL, "%s is damaged or not an LMDB database", reader->path);
@@ -297,6 +318,7 @@ void mn_lmdb_reader_free(struct mn_lmdb_reader *reader) {
     if (reader->cursor) mdb_cursor_close(reader->cursor);
     if (reader->txn) mdb_txn_abort(reader->txn);
     if (reader->env) mdb_env_close(reader->env);
+    mn_mapped_file_close(&reader->mapping);
     free(reader->landmarks);
     free(reader->path);
     free(reader);
