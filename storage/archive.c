@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -20,7 +21,13 @@
 #include "base/text.h"
 #include "storage/settings.h"
 
-enum { MOST_ENTRIES = 1000000, MOST_DEPTH = 128, BLOCK_BYTES = 256 << 10 };
+enum {
+    MOST_ENTRIES = 1000000,
+    MOST_DEPTH = 128,
+    BLOCK_BYTES = 256 << 10,
+    ENTRY_BYTES = 4096,
+    SPARE_BYTES = 1 << 30
+};
 
 #define DEFAULT_LIMIT_BYTES (UINT64_C(64) << 30)
 
@@ -60,7 +67,7 @@ static void load_library(void) {
 struct unpacking {
     struct archive *archive;
     int root;
-    uint64_t bytes, limit_bytes;
+    uint64_t bytes, limit_bytes, disk_bytes;
     uint64_t made_count; /* entries, and the folders that they imply */
 };
 
@@ -111,10 +118,23 @@ static int fail_to_read(const struct unpacking *unpacking, struct mn_error *err)
 }
 
 static int check_room(const struct unpacking *unpacking, uint64_t bytes, struct mn_error *err) {
-    if (bytes <= unpacking->limit_bytes - unpacking->bytes) return MN_OK;
+    if (bytes > unpacking->limit_bytes - unpacking->bytes)
+        return mn_fail(err, MN_EINVAL,
+                       "the archive holds more than the %" PRIu64 " bytes of MONSOON_ARCHIVE_LIMIT",
+                       unpacking->limit_bytes);
+    if (unpacking->bytes + bytes + unpacking->made_count * ENTRY_BYTES <= unpacking->disk_bytes)
+        return MN_OK;
     return mn_fail(err, MN_EINVAL,
-                   "the archive holds more than the %" PRIu64 " bytes of MONSOON_ARCHIVE_LIMIT",
-                   unpacking->limit_bytes);
+                   "the archive holds more than the %" PRIu64 " bytes that the disk can spare",
+                   unpacking->disk_bytes);
+}
+
+/* A full disk would fail the host's other tasks too. Some file systems tell no size. */
+static uint64_t measure_disk(int root) {
+    struct statvfs disk;
+    if (fstatvfs(root, &disk) != 0 || !disk.f_blocks) return UINT64_MAX;
+    uint64_t free_bytes = (uint64_t)disk.f_bavail * disk.f_frsize;
+    return free_bytes - MN_MIN(free_bytes / 10, (uint64_t)SPARE_BYTES);
 }
 
 /* The size in a header may be absent or false, and a sparse file's blocks have gaps. */
@@ -199,6 +219,7 @@ static int unpack(struct unpacking *unpacking, int fd, struct mn_error *err) {
         if (!path) return fail_to_read(unpacking, err);
         if (++unpacking->made_count > MOST_ENTRIES)
             return mn_fail(err, MN_EINVAL, "it has more than %d entries", MOST_ENTRIES);
+        MN_TRY(check_room(unpacking, 0, err));
         struct place place;
         int code = find_place(unpacking, path, &place, err);
         if (code == MN_OK) code = make_entry(unpacking, entry, &place, err);
@@ -216,6 +237,7 @@ static int extract(int fd, const char *folder, struct mn_error *err) {
     MN_TRY(mn_make_writable_folder(folder, err));
     unpacking.root = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (unpacking.root < 0) return mn_fail_errno(err, "cannot open %s", folder);
+    unpacking.disk_bytes = measure_disk(unpacking.root);
 
     /* libarchive converts names to the locale's encoding, and the default one has only ASCII. */
     locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0), before = uselocale(utf8);

@@ -1,10 +1,11 @@
 """--archives: what is unpacked, and that nothing is written outside the task's folder."""
 
 import io
+import shutil
 import tarfile
 import zipfile
 
-from stores import Web, isolate, read_tree
+from stores import Web, isolate, read_tree, submit
 
 
 def member(name, kind=tarfile.REGTYPE, target="", mode=0o644):
@@ -72,3 +73,13 @@ def test_archives_are_unpacked_inside_the_folder_or_not_at_all(cluster, monkeypa
             (b"not an archive", "format"),
         ]:
             assert cause in unpack(archive, "true", 1)
+
+
+def test_an_archive_that_would_fill_the_disk_is_refused_at_once(cluster, monkeypatch, tmp_path):
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.setenv("MONSOON_ARCHIVE_LIMIT", "100000T")
+    cluster.start(servers=0)
+    info = member("large")
+    info.size = 2 * shutil.disk_usage(tmp_path).total
+    (tmp_path / "in.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+    assert "the disk can spare" in submit(cluster, "--archives=in.tar", "--", "true", status=1)
