@@ -257,6 +257,7 @@ static void set_transfer(CURL *handle, struct exchange *exchange) {
     SET(WRITEDATA, exchange);
     SET(NOBODY, strcmp(request->method, "HEAD") == 0 ? 1L : 0L);
     SET(CUSTOMREQUEST, request->method);
+    if (request->form) SET(POSTFIELDS, request->form);
     if (!request->body) return;
     SET(UPLOAD, 1L);
     SET(INFILESIZE_LARGE, (curl_off_t)request->body->bytes);

@@ -10,6 +10,7 @@ struct mn_http_request {
     const char *method, *url;
     const char *headers[MN_HTTP_MOST_HEADERS]; /* any may be NULL */
     const struct mn_upload *body;
+    const char *form;     /* a body instead that a signature covers */
     struct mn_sink *sink; /* takes the body of a success; otherwise the reply holds it */
     bool asks_range;      /* the sink's offset goes in a Range header, and its version is checked */
     bool wants_no_body;

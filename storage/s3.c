@@ -1,7 +1,6 @@
 /* s3://BUCKET/KEY. libcurl signs a URL as it is written, so each is built in Amazon's canonical
  * form: all escaped, the parameters sorted, and each with its '='. */
 #include <openssl/evp.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,30 +33,20 @@ struct call {
 };
 
 static char *make_url(const struct mn_s3_account *account, const struct call *call) {
-    struct mn_url parts = mn_url_split(call->location);
-    char *bucket = mn_url_authority(&parts), *base;
-    const char *domain = strncmp(account->region, "cn-", 3) ? "amazonaws.com" : "amazonaws.com.cn";
-    if (account->endpoint)
-        base = mn_url_join(account->endpoint, bucket);
-    else if (strchr(bucket, '.')) /* no certificate would cover it as a host name */
-        base = mn_format("https://s3.%s.%s/%s", account->region, domain, bucket);
-    else
-        base = mn_format("https://%s.s3.%s.%s", bucket, account->region, domain);
+    char *base = mn_s3_account_bucket_url(account);
     char *key = mn_url_escape(call->is_on_bucket ? "" : key_of(call->location), "/");
     char *url =
         mn_format("%s/%s%s%s", base, key, call->query ? "?" : "", call->query ? call->query : "");
     free(key);
     free(base);
-    free(bucket);
     return url;
 }
 
 static int send_call(const struct mn_s3_account *account, const struct call *call,
                      struct mn_http_reply *reply, struct mn_error *err) {
     char *url = make_url(account, call), *scope = mn_format("aws:amz:%s:s3", account->region);
-    char *token = account->session_token
-                      ? mn_format("x-amz-security-token: %s", account->session_token)
-                      : NULL;
+    char *token =
+        account->keys.token ? mn_format("x-amz-security-token: %s", account->keys.token) : NULL;
     struct mn_http_request request = {
         .method = call->method,
         .url = url,
@@ -66,8 +55,8 @@ static int send_call(const struct mn_s3_account *account, const struct call *cal
         .sink = call->sink,
         .asks_range = call->sink != NULL,
         .signing_scope = scope,
-        .key_id = account->key_id,
-        .secret_key = account->secret_key,
+        .key_id = account->keys.id,
+        .secret_key = account->keys.secret,
         .authority_file = account->authority_file,
     };
     int code = mn_http_exchange(&request, reply, err);
@@ -126,56 +115,39 @@ static int judge(const struct mn_s3_account *account, const struct call *call,
                  const struct mn_http_reply *reply, struct mn_error *err) {
     char *name = mn_xml_find(reply->body, "Code"), *message = mn_xml_find(reply->body, "Message");
     char *said = name ? mn_format("%.100s: %.300s", name, message ? message : "") : NULL;
-    char *without_id = said ? mn_redact_value(said, account->key_id) : NULL;
-    char *detail = said ? mn_redact_value(without_id, account->session_token) : NULL;
+    char *without_id = said ? mn_redact_value(said, account->keys.id) : NULL;
+    char *detail = said ? mn_redact_value(without_id, account->keys.token) : NULL;
     int code = mn_http_judge(reply, detail, err);
     if (name && (code == MN_OK || may_pass(name))) code = mn_fail(err, MN_ETIMEOUT, "%s", detail);
+    bool has_expired =
+        name && (strcmp(name, "ExpiredToken") == 0 || strcmp(name, "TokenRefreshRequired") == 0 ||
+                 (account->keys.token && strcmp(name, "InvalidAccessKeyId") == 0));
+    if (has_expired && account->keys.can_be_renewed) {
+        mn_aws_keys_forget(&account->keys);
+        code = err->code = MN_ETIMEOUT;
+    }
     char *result = call->result ? mn_xml_find(reply->body, call->result) : NULL;
     if (code == MN_OK && call->result && !result)
         code = mn_fail(err, MN_ETIMEOUT, "the server's answer is empty or cut short, with no %s",
                        call->result);
-    if (reply->status == 403 && !account->key_id)
-        mn_error_set(err, code, "%s; no AWS_ACCESS_KEY_ID or ~/.aws/credentials was found",
+    if (reply->status == 403 && !account->keys.id)
+        mn_error_set(err, code,
+                     "%s; no AWS_ACCESS_KEY_ID or profile with keys was found, and an instance's "
+                     "role needs a credential_process",
                      err->text);
     char *texts[] = {name, message, said, without_id, detail, result};
     for (size_t i = 0; i < MN_COUNT(texts); i++) free(texts[i]);
     return code;
 }
 
-/* Where buckets have turned out to be, so that each costs this process one detour. */
-static struct home { char *bucket, *region; } * homes;
-static size_t home_count;
-static pthread_mutex_t homes_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static void keep(char **field, const char *text) {
-    free(*field);
-    *field = mn_copy_text(text);
-}
-
-/* Notes the bucket's region if `found` is not NULL, and gives the account the one that is known. */
-static void settle_region(struct mn_s3_account *account, const char *location, const char *found) {
-    struct mn_url url = mn_url_split(location);
-    char *bucket = mn_url_authority(&url);
-    pthread_mutex_lock(&homes_lock);
-    size_t i = 0;
-    while (i < home_count && strcmp(homes[i].bucket, bucket) != 0) i++;
-    if (found && i == home_count)
-        MN_APPEND(homes, home_count, (struct home){mn_copy_text(bucket), NULL});
-    if (found) keep(&homes[i].region, found);
-    if (i < home_count) keep(&account->region, homes[i].region);
-    pthread_mutex_unlock(&homes_lock);
-    free(bucket);
-}
-
 static int send_to_region(struct mn_s3_account *account, const struct call *call,
                           struct mn_http_reply *reply, struct mn_error *err) {
-    settle_region(account, call->location, NULL);
     MN_TRY(send_call(account, call, reply, err));
     if (reply->status < 300) return MN_OK;
     char *region = reply->region ? mn_copy_text(reply->region) : mn_xml_find(reply->body, "Region");
     bool is_elsewhere = region && *region && strcmp(region, account->region) != 0 &&
                         !region[strspn(region, MN_ALPHANUMERIC "-")];
-    if (is_elsewhere) settle_region(account, call->location, region);
+    if (is_elsewhere) mn_s3_account_move(account, region);
     free(region);
     return is_elsewhere ? send_call(account, call, reply, err) : MN_OK;
 }
@@ -185,7 +157,7 @@ static int ask(struct call call, struct mn_http_reply *reply, struct mn_error *e
     struct mn_http_reply unwanted = {0};
     struct mn_s3_account account;
     if (!reply) reply = &unwanted;
-    int code = mn_s3_account_load(&account, err);
+    int code = mn_s3_account_load(&account, call.location, err);
     char *checksum_header = NULL;
     if (code == MN_OK && strcmp(call.method, "PUT") == 0)
         code = make_checksum_header(call.body, &checksum_header, err);
@@ -215,9 +187,11 @@ static int find_object(const char *location, struct mn_object *object, struct mn
         struct mn_error fuller;
         struct mn_sink nothing = {&(struct mn_object){0}, -1, 0};
         long status = reply.status;
-        ask((struct call){.method = "GET", .location = location, .sink = &nothing}, &reply,
-            &fuller);
+        struct call call = {.method = "GET", .location = location, .sink = &nothing};
+        int fuller_code = ask(call, &reply, &fuller);
         if (reply.status == status) *err = fuller;
+        /* The keys have expired, and may have been renewed meanwhile. */
+        if (fuller_code == MN_ETIMEOUT || reply.status / 100 == 2) code = err->code = MN_ETIMEOUT;
     }
     mn_http_reply_release(&reply);
     return code;
@@ -229,6 +203,11 @@ struct page {
     char *next_cursor;
     bool is_listing, is_truncated, is_escaped;
 };
+
+static void keep(char **field, const char *text) {
+    free(*field);
+    *field = mn_copy_text(text);
+}
 
 static void read_element(void *context, const char *element, const char *text) {
     struct page *page = context;

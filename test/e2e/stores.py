@@ -16,7 +16,9 @@ from pathlib import PurePosixPath
 def isolate(monkeypatch, tmp_path):
     """Whatever the user's environment says, no request leaves this machine."""
     for name in list(os.environ):
-        if name.upper().startswith(("AWS_", "MONSOON_WEBHDFS", "MONSOON_STORE", "MONSOON_CACHE")):
+        if name.upper().startswith(
+            ("AWS_", "MONSOON_WEBHDFS", "MONSOON_S3", "MONSOON_STORE", "MONSOON_CACHE")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
