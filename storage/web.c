@@ -58,8 +58,11 @@ static int ask_webdav(const char *location, struct mn_listing *names, struct mn_
     struct members members = {{location, reply.url}, names, false};
     if (code == MN_OK && reply.status == 207 && !mn_xml_walk(reply.body, take_member, &members))
         code = mn_fail(&why, MN_ETIMEOUT, "the server's list of files is cut short");
+    /* A plain server may meet a method that it does not know with any failure, or hang up. */
+    bool may_pass =
+        code == MN_ETIMEOUT && (reply.status == 207 || reply.status == 429 || reply.status == 503);
     mn_http_reply_release(&reply);
-    if (code != MN_ETIMEOUT) return members.has_collection ? MN_STORE_FOLDER : MN_OK;
+    if (!may_pass) return members.has_collection ? MN_STORE_FOLDER : MN_OK;
     *err = why;
     return code;
 }

@@ -131,7 +131,7 @@ class Web(Server):
 
     def answer(self, request):
         if request.command in ("PROPFIND", "MKCOL"):
-            request.reply(501)
+            request.reply(500)
             return
         name = request.name[1:]
         fault = self.faults.pop(0) if request.command != "HEAD" and self.faults else None

@@ -102,6 +102,7 @@ def test_a_list_whose_labels_are_wrong_says_so(monsoon):
         ("a.png 0.5\n", "list:1: expected a path and then a whole number"),
         ("a.png 1\na.png\n", "list:2: expected a path and then a whole number"),
         ("a.png\na.png 1\n", 'list:1: "a.png" has no label'),
+        ("title\ngone 1\na.png 1\n", "list:2: "),
         ("gone.png 1\n", "No such file"),
     ]:
         assert cause in read(monsoon, lines, status=1)

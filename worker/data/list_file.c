@@ -103,7 +103,7 @@ struct parsing {
     const char *path;
     const struct mn_list_rules *rules;
     struct mn_list *list;
-    bool first_has_label;
+    bool first_has_label, is_past_titles;
 };
 
 static int ask_for_file(const struct parsing *parsing, const char *name, bool *exists,
@@ -129,6 +129,7 @@ static int names_file(const struct parsing *parsing, const char *line, struct fi
 static int drop_titles(struct parsing *parsing, const char *second, bool has_label,
                        struct mn_error *err) {
     const char *first = parsing->list->entries[0].path;
+    parsing->is_past_titles = true;
     if (parsing->first_has_label || strpbrk(first, "./") || !(has_label || strchr(second, '.')))
         return MN_OK;
     bool exists;
@@ -143,7 +144,8 @@ static int take_line(struct parsing *parsing, char *line, uint32_t number, struc
     bool is_entry = true;
     if (*line == '#') MN_TRY(names_file(parsing, line, fields, &is_entry, err));
     if (!is_entry) return MN_OK;
-    if (list->count == 1) MN_TRY(drop_titles(parsing, line, fields.has_label, err));
+    if (list->count && !parsing->is_past_titles)
+        MN_TRY(drop_titles(parsing, line, fields.has_label, err));
     if (!list->count) parsing->first_has_label = fields.has_label;
     if (fields.has_label && !parsing->first_has_label)
         return mn_fail(err, MN_EINVAL, "%s:%u: \"%.200s\" has no label, though line %u has one",
