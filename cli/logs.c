@@ -26,7 +26,7 @@ static void print_line(void *context, const struct mn_log_line *line) {
                                   line->rank < 0 ? json_null() : json_integer(line->rank), "text",
                                   mn_json_text(line->text));
         if (!view->follows) fputs(view->count++ ? ",\n  " : "[\n  ", stdout);
-        json_dumpf(entry, stdout, JSON_REAL_PRECISION(13));
+        json_dumpf(entry, stdout, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(13));
         json_decref(entry);
         if (view->follows) putchar('\n');
         return;

@@ -62,7 +62,7 @@ int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Resp
 }
 
 void mn_print_json(json_t *value) {
-    json_dumpf(value, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+    json_dumpf(value, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
     putchar('\n');
     json_decref(value);
 }

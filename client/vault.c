@@ -244,8 +244,9 @@ static void visit_piece(const Mn__LogPiece *piece, mn_log_visitor *visit, void *
     struct mn_log_line line = {piece->time_ms, piece->task ? (int64_t)piece->rank : -1, text};
     for (size_t i = 0; i < piece->text.len; i++) {
         uint8_t byte = piece->text.data[i];
-        if (byte != '\n') text[i] = (byte < ' ' && byte != '\t') || byte == 0x7f ? '?' : (char)byte;
+        if (byte != '\n') text[i] = byte ? (char)byte : '?';
         if (byte != '\n' && i + 1 < piece->text.len) continue;
+        mn_make_printable_but_tabs(text + (line.text - text));
         visit(context, &line);
         line.text = text + i + 1;
     }
