@@ -38,6 +38,7 @@ static struct watched open_socket(struct mn_channel *channel, int type,
     int64_t frame_bytes = MN_MAX_FRAME_BYTES;
     zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes);
     set_option(socket, ZMQ_LINGER, 0);
+    set_option(socket, ZMQ_TCP_KEEPALIVE, 1); /* nothing else tells of a vanished host */
     set_option(socket, ZMQ_SNDHWM, MN_UNSENT_MESSAGES);
     set_option(socket, ZMQ_IPV6, address && strchr(address->host, ':'));
     return watched;
