@@ -181,6 +181,9 @@ def test_an_index_page_gives_every_file_below_it_once(cluster, web):
 
     web.pages["in/"] = '<a href="../">'
     assert "no files" in submit(cluster, f"--input={web.url}/in/", "--", "true", status=1)
+    web.pages["in/"], web.files["in/_SUCCESS"] = '<a href="_SUCCESS">', b"1"
+    flags = [f"--input={web.url}/in/", "--input-mode=divide", "--", "true"]
+    assert "no files to divide" in submit(cluster, *flags, status=1)
 
 
 def test_folders_are_made_and_listed_on_webdav(cluster):

@@ -206,12 +206,23 @@ static int link_local(const char *location, const char *path, struct mn_error *e
     return code;
 }
 
+static int check_has_data(const struct mn_listing *listing, const char *name,
+                          struct mn_error *err) {
+    for (size_t i = 0; i < listing->count; i++)
+        if (!listing->is_folder || !is_hidden(listing->objects[i].name)) return MN_OK;
+    return mn_fail(
+        err, MN_EINVAL,
+        "the input \"%s\" has no files to divide, since names that start with _ or . are not dealt",
+        name);
+}
+
 static int stage_input(const struct mn_staging_request *request, const struct mn_input *input,
                        const char *path, struct mn_listing *share, size_t *single_count,
                        struct mn_error *err) {
     if (request->mode == MN_INPUT_WHOLE && !mn_url_is_remote(input->location))
         return link_local(input->location, path, err);
     MN_TRY(mn_store_list(input->location, share, err));
+    if (request->mode != MN_INPUT_WHOLE) MN_TRY(check_has_data(share, input->name, err));
     if (request->mode != MN_INPUT_WHOLE) keep_share(share, request, single_count);
     if (request->mode == MN_INPUT_STREAM) return MN_OK;
     if (request->mode == MN_INPUT_LIST) return write_list(share, path, err);
