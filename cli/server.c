@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/daemon_flags.h"
 #include "cli/farewell.h"
+#include "cli/host.h"
 #include "server/daemon.h"
 
 enum { LOOK_US = 250000, COMPLAINT_MS = 3000 };
@@ -34,7 +35,7 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
          .text = &options.listen},
         {"advertise", "HOST", "The name by which tasks reach this host",
          .text = &options.advertise},
-        {"memory", "SIZE", "The most to use for shards, such as 8G (default: all)",
+        {"memory", "SIZE", "The most to use for shards, such as 8G (default: 90% of the host's)",
          .text = &memory},
         {"drain-timeout", "SECONDS", "On SIGTERM, drain for this long at most (default 0)",
          .integer = &drain_s, .max = INT32_MAX},
@@ -51,6 +52,8 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     if (memory && !mn_parse_size(memory, &options.memory_bytes))
         return mn_fail(err, MN_EUSAGE, "--memory takes a size such as 512M or 8G, not \"%s\"",
                        memory);
+    /* With all of it, the kernel would kill the server before a growing table met its limit. */
+    if (!options.memory_bytes) options.memory_bytes = mn_host_memory_bytes() / 10 * 9;
     MN_TRY(mn_node_open("server", &node, &options.attendant, err));
     options.attendant->farewell = drain_s ? mn_server_farewell : NULL;
     options.attendant->farewell_ms = 1000 * drain_s;

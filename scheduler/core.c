@@ -109,6 +109,8 @@ int mn_scheduler_recall(struct mn_scheduler *scheduler, uint64_t key, const uint
     }
     struct mn_job *job;
     MN_TRY(read_job(scheduler, key, record, bytes, &job, err));
+    if (!is_over(job))
+        scheduler->roster.whole_ms = scheduler->config.start_ms + scheduler->config.timeout_ms;
     mn_scheduler_enrol(scheduler, job);
     return MN_OK;
 }

@@ -149,6 +149,7 @@ int mn_job_accept_model(struct mn_job *job, const Mn__Model *model, struct mn_er
     MN_TRY(mn_layout_new(model, &job->layout, err));
     mn_seats_settle(job, job->seats ? job->worker_ranks : job->current.min_workers);
     job->policy = mn_policy_choose(&job->current, model);
+    mn_memory_measure(job);
     job->milestones =
         (Mn__Milestones){MN_MESSAGE(milestones), .end_iteration = model->end_iteration};
     job->iteration = job->first_iteration = model->first_iteration;

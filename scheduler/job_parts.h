@@ -7,6 +7,7 @@
 #include "scheduler/losses.h"
 #include "scheduler/notes.h"
 #include "scheduler/packing.h"
+#include "scheduler/server_memory.h"
 #include "scheduler/shard_map.h"
 
 enum { MN_REASON_BYTES = 1200 };
@@ -89,6 +90,7 @@ struct mn_job {
     /* Once a task has declared the model. */
     struct mn_layout *layout;
     Mn__Policy policy;
+    struct mn_job_size size;
     Mn__Milestones milestones;
     struct mn_checkpoints checkpoints;
 
@@ -192,6 +194,9 @@ void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *c
 
 /* shards.c */
 void mn_shards_supervise(struct mn_job *job, const struct mn_job_context *context);
+
+/* Whether the map only adds copies to a model that is whole without them. */
+bool mn_shards_are_moving(const struct mn_job *job);
 
 /* Makes the next generation. An `era` or `term` of 0 means that this generation begins one. */
 void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t generation,

@@ -10,10 +10,12 @@ enum { NONE = -1 };
 struct candidate {
     struct mn_node *server;
     size_t cost, order;
+    bool lacks_room;
 };
 
 static int compare_candidates(const void *first, const void *second) {
     const struct candidate *a = first, *b = second;
+    if (a->lacks_room != b->lacks_room) return a->lacks_room ? 1 : -1;
     if (a->cost != b->cost) return a->cost < b->cost ? -1 : 1;
     return a->order < b->order ? -1 : 1;
 }
@@ -40,7 +42,8 @@ void mn_placement_choose_servers(const struct mn_roster *roster, const struct mn
         /* The load of other jobs, with a tie going to a server that would need no move. */
         bool is_member = holds_any(holders, chunk_count, server);
         candidates[count++] =
-            (struct candidate){server, 2 * (size_t)(server->load - is_member) + !is_member, i};
+            (struct candidate){server, 2 * (size_t)(server->load - is_member) + !is_member, i,
+                               goal->lacks_room && goal->lacks_room[i]};
     }
     qsort(candidates, count, sizeof *candidates, compare_candidates);
     goal->server_count = MN_MIN(count, wanted);
@@ -48,7 +51,7 @@ void mn_placement_choose_servers(const struct mn_roster *roster, const struct mn
     bool has_two_hosts = goal->replicas == 1 || goal->server_count < 2;
     for (size_t i = 0; i < count; i++) {
         bool is_elsewhere = !share_host(candidates[i].server, candidates[0].server);
-        if (i < goal->server_count || (is_elsewhere && !has_two_hosts))
+        if (i < goal->server_count || (is_elsewhere && !has_two_hosts && !candidates[i].lacks_room))
             goal->servers[MN_MIN(i, goal->server_count - 1)] = candidates[i].server;
         has_two_hosts |= is_elsewhere;
     }

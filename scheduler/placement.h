@@ -17,11 +17,13 @@ struct mn_placement_goal {
     struct mn_node **servers;
     size_t server_count;
     uint32_t replicas;
-    uint64_t generation; /* for new tenures */
+    uint64_t generation;    /* for new tenures */
+    const bool *lacks_room; /* NULL, or for each node of the roster */
 };
 
 /* Picks up to `wanted` usable servers: those that hold chunks already, unless another is clearly
- * less loaded, and then the least loaded. `holders` may be NULL. Free `goal->servers`. */
+ * less loaded, and then the least loaded; last, those that lack room. `holders` may be NULL. Free
+ * `goal->servers`. */
 void mn_placement_choose_servers(const struct mn_roster *roster, const struct mn_holder *holders,
                                  uint32_t chunk_count, size_t wanted,
                                  struct mn_placement_goal *goal);

@@ -175,8 +175,7 @@ static void explain_misfit(const struct plan *plan, struct mn_job *job,
     free(rooms.items);
 }
 
-/* Whether room is all that it waits for. If not, it has its reason, and nothing is kept for it. */
-static bool could_start(const struct plan *plan, struct mn_job *job) {
+static bool could_fit(const struct plan *plan, struct mn_job *job) {
     const struct mn_roster *roster = plan->context->roster;
     bool is_queued = job->state == MN__JOB_STATUS__STATE__QUEUED;
     if (is_queued && job->judged_supply == roster->supply) return job->can_fit;
@@ -194,6 +193,23 @@ static bool could_start(const struct plan *plan, struct mn_job *job) {
         job->can_fit = false;
     }
     return job->can_fit;
+}
+
+static bool is_overdue(const struct plan *plan, const struct mn_job *job) {
+    return (int64_t)job->submitted_ms <=
+           (int64_t)mn_job_time_ms(plan->context) - plan->planner->patience_ms;
+}
+
+/* Whether room on workers is all that it waits for. If not, it has its reason, and none is kept for
+ * it. */
+static bool could_start(const struct plan *plan, struct mn_job *job) {
+    if (!could_fit(plan, job)) return false;
+    if (mn_job_is_running(job) || !job->layout) return true;
+    struct mn_roster *roster = plan->context->roster;
+    enum mn_memory_verdict verdict = mn_memory_judge(job, roster);
+    if (verdict == MN_MEMORY_TAKEN && !roster->memory_claimant && is_overdue(plan, job))
+        roster->memory_claimant = job->id;
+    return verdict == MN_MEMORY_FREE;
 }
 
 static void explain_wait(struct plan *plan, struct mn_job *job, const struct mn_demands *demands) {
@@ -235,6 +251,8 @@ static bool try_start(struct plan *plan, struct mn_job *job, enum mn_claim claim
     if (!mn_job_is_running(job)) MN_APPEND(plan->running, plan->running_count, job);
     mn_job_start(job, plan->context);
     mn_seats_grant(job, workers, more, extra.kinds[0].count, plan->context);
+    /* Its model is known, so it takes the servers' memory before another can count on that. */
+    if (job->layout && !job->map) mn_shards_supervise(job, plan->context);
     free(workers);
     free(more);
     return true;
@@ -307,12 +325,11 @@ static struct mn_job *next_job(const struct plan *plan, bool (*is_wanted)(const 
 
 static struct mn_job *find_elder(const struct plan *plan) {
     const struct mn_planner *planner = plan->planner;
-    int64_t overdue_ms = (int64_t)mn_job_time_ms(plan->context) - planner->patience_ms;
     struct mn_job *elder = NULL;
     for (size_t i = 0; i < planner->job_count; i++) {
         struct mn_job *job = planner->jobs[i];
-        if (is_queued(job) && (int64_t)job->submitted_ms <= overdue_ms &&
-            (!elder || job->id < elder->id) && could_start(plan, job))
+        if (is_queued(job) && is_overdue(plan, job) && (!elder || job->id < elder->id) &&
+            could_start(plan, job))
             elder = job;
     }
     return elder;
@@ -351,6 +368,7 @@ void mn_planner_plan(struct mn_planner *planner, const struct mn_job_context *co
         if (mn_job_is_running(planner->jobs[i]))
             MN_APPEND(plan.running, plan.running_count, planner->jobs[i]);
     account(&plan);
+    context->roster->memory_claimant = 0;
 
     for (size_t i = 0; i < plan.running_count; i++) repair(&plan, plan.running[i]);
     start_queued_jobs(&plan);

@@ -16,6 +16,7 @@ struct mn_node {
     Mn__Usage *usage;
     uint32_t load;            /* the tasks or shards that jobs have placed on it */
     uint64_t chunks;          /* in those shards */
+    uint64_t booked_bytes;    /* for those shards */
     Mn__ServerReport *report; /* a server's latest */
     bool is_dead, is_draining;
     bool needs_orders;
@@ -27,8 +28,10 @@ struct mn_node {
 struct mn_roster {
     struct mn_node **nodes;
     size_t count;
-    uint64_t version; /* rises when the servers, or their loads, change */
-    uint64_t supply;  /* rises when the usable nodes do */
+    uint64_t version;         /* rises when the servers, or their loads, change */
+    uint64_t supply;          /* rises when the usable nodes do */
+    int64_t whole_ms;         /* after a restart, when all that live have had time to report */
+    uint64_t memory_claimant; /* an overdue job, for which the servers' memory is kept; or 0 */
 };
 
 static inline bool mn_node_is_server(const struct mn_node *node) {

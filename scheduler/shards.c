@@ -20,6 +20,7 @@ void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t g
     mn_checkpoints_abandon_draft(job);
     mn_shard_map_free(job->map);
     job->map = mn_shard_map_new(&header, holders, job->layout->chunk_count);
+    mn_memory_book(job);
     job->shard_spec.model = job->layout->model;
     job->shard_spec.map = &job->map->message;
     job->balanced_version = UINT64_MAX;
@@ -48,10 +49,7 @@ static struct mn_placement_goal choose_goal(const struct mn_job *job,
                                             const struct mn_roster *roster) {
     struct mn_placement_goal goal = {.replicas = job->spec->replicas,
                                      .generation = next_generation(job)};
-    uint32_t chunks = job->layout->chunk_count, dense = job->layout->dense_chunk_count;
-    mn_placement_choose_servers(
-        roster, job->map ? job->map->holders : NULL, chunks,
-        MN_MIN(job->spec->servers, MN_MAX(dense, chunks - dense) * goal.replicas), &goal);
+    mn_memory_choose_servers(job, roster, job->lost_since_ms != MN_NEVER, &goal);
     return goal;
 }
 
@@ -177,7 +175,7 @@ void mn_shards_supervise(struct mn_job *job, const struct mn_job_context *contex
     if (!job->map || job->must_roll_back ||
         (dead && mn_placement_copies(job->map->holders, chunks) == 0)) {
         job->lost_since_ms = MN_MIN(job->lost_since_ms, context->now_ms);
-        begin_era(job, context);
+        if (mn_memory_admit(job, context)) begin_era(job, context);
         return;
     }
     job->lost_since_ms = MN_NEVER;
@@ -190,12 +188,19 @@ void mn_shards_supervise(struct mn_job *job, const struct mn_job_context *contex
     }
 }
 
-static void hear_refusal(struct mn_job *job, const struct mn_node *server, const char *reason,
-                         const struct mn_job_context *context) {
+bool mn_shards_are_moving(const struct mn_job *job) {
+    return job->map->message.generation > job->map->message.era && job->milestones.is_loaded &&
+           !job->shard_spec.restore &&
+           mn_placement_copies(job->map->holders, job->layout->chunk_count) > 0;
+}
+
+static void hear_refusal(struct mn_job *job, const struct mn_node *server,
+                         const Mn__ShardState *state, const struct mn_job_context *context) {
+    const char *reason = state->refusal ? state->refusal : state->overflow;
     struct mn_holder *holders = copy_holders(job);
     uint32_t chunks = job->layout->chunk_count;
-    bool is_move = job->map->message.generation > job->map->message.era &&
-                   job->milestones.is_loaded && mn_placement_copies(holders, chunks) > 0;
+    bool is_move = mn_shards_are_moving(job) || (!state->refusal && job->milestones.is_loaded &&
+                                                 mn_placement_copies(holders, chunks) > 0);
     if (!publish_if(job, is_move && mn_placement_fail_over(holders, chunks, true), holders)) {
         mn_job_fail(job, context, "%s: %s", server->name, reason);
         return;
@@ -251,10 +256,13 @@ void mn_job_hear_server(struct mn_job *job, const struct mn_node *server,
     for (size_t i = 0; member && i < server->report->n_shards; i++) {
         const Mn__ShardState *state = server->report->shards[i];
         if (state->job != job->id || state->generation != job->map->message.generation) continue;
-        if (state->failure)
+        mn_memory_hear(job, member, state);
+        if (state->has_needed_bytes && !mn_shards_are_moving(job))
+            job->must_roll_back = true;
+        else if (state->failure)
             mn_job_fail(job, context, "%s: %s", server->name, state->failure);
         else if (state->refusal || state->overflow)
-            hear_refusal(job, server, state->refusal ? state->refusal : state->overflow, context);
+            hear_refusal(job, server, state, context);
         else if (state->damage)
             hear_damage(job, state->damage, context);
         else

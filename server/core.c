@@ -11,6 +11,9 @@ struct holding {
     Mn__ShardState state;
     Mn__TicketRange tickets;
     bool wants_tickets;
+    /* No other job can take this. It rises only into what nobody has reserved, so rows that grow
+     * without end fail their own job, and never one that stays within its headroom. */
+    size_t reserved_bytes;
     struct mn_shard *shard; /* NULL if it could not be made */
 };
 
@@ -66,13 +69,24 @@ static struct holding *find(const struct mn_server *server, uint64_t job) {
 static size_t bytes_left_for(const struct mn_server *server, uint64_t job) {
     size_t bytes = server->config.memory_bytes;
     for (size_t i = 0; i < server->holding_count; i++)
-        if (server->holdings[i]->state.job != job && server->holdings[i]->shard)
-            bytes -= MN_MIN(bytes, mn_shard_bytes(server->holdings[i]->shard));
+        if (server->holdings[i]->state.job != job)
+            bytes -= MN_MIN(bytes, server->holdings[i]->reserved_bytes);
     return bytes;
 }
 
+static void reserve(const struct mn_server *server, struct holding *holding) {
+    const struct mn_shard *shard = holding->shard;
+    size_t held = shard ? mn_shard_bytes(shard) : 0;
+    size_t wanted = shard ? held + mn_shard_headroom_bytes(shard, server->config.memory_bytes) : 0;
+    if (wanted > holding->reserved_bytes)
+        wanted = MN_MIN(
+            wanted, MN_MAX(holding->reserved_bytes, bytes_left_for(server, holding->state.job)));
+    holding->state.has_reserved_bytes = true;
+    holding->state.reserved_bytes = holding->reserved_bytes = MN_MAX(held, wanted);
+}
+
 static int adopt(struct mn_server *server, struct holding *holding, const Mn__ShardSpec *spec,
-                 struct mn_error *err) {
+                 size_t *needed_bytes, struct mn_error *err) {
     if (holding->shard && mn_shard_era(holding->shard) != spec->map->era) {
         mn_shard_free(holding->shard);
         holding->shard = NULL;
@@ -81,7 +95,7 @@ static int adopt(struct mn_server *server, struct holding *holding, const Mn__Sh
                                      server->config.open_window, server->config.helpers};
     if (!holding->shard) MN_TRY(mn_shard_new(&config, spec, &holding->shard, err));
     return mn_shard_adopt(holding->shard, spec->map, bytes_left_for(server, holding->state.job),
-                          err);
+                          needed_bytes, err);
 }
 
 static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *order,
@@ -95,10 +109,16 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
     }
     if (order->spec && order->generation > holding->state.generation) {
         struct mn_error err;
-        bool is_adopted = adopt(server, holding, order->spec, &err) == MN_OK;
+        size_t needed_bytes = 0;
+        bool is_adopted = adopt(server, holding, order->spec, &needed_bytes, &err) == MN_OK;
         free(holding->state.refusal);
-        holding->state = (Mn__ShardState){MN_MESSAGE(shard_state), order->job, order->generation,
-                                          .refusal = is_adopted ? NULL : mn_copy_text(err.text)};
+        holding->state = (Mn__ShardState){MN_MESSAGE(shard_state),
+                                          order->job,
+                                          order->generation,
+                                          .refusal = is_adopted ? NULL : mn_copy_text(err.text),
+                                          .has_needed_bytes = needed_bytes > 0,
+                                          .needed_bytes = needed_bytes};
+        reserve(server, holding);
         if (is_adopted)
             mn_outbox_log(outbox, "job %" PRIu64 ": generation %" PRIu64 ", %.1f MB set aside",
                           order->job, order->generation,
@@ -208,8 +228,10 @@ static bool refresh(struct holding *holding) {
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {
     Mn__Node node;
     if (!mn_membership_report(&server->config.membership, now_ms, &node, outbox)) return;
-    Mn__ServerReport report = {MN_MESSAGE(server_report), &node, (char *)server->config.address,
-                               .has_disk = server->config.has_disk};
+    Mn__ServerReport report = {
+        MN_MESSAGE(server_report),      &node,
+        (char *)server->config.address, .has_disk = server->config.has_disk,
+        .has_memory_bytes = true,       .memory_bytes = server->config.memory_bytes};
     for (size_t i = 0; i < server->holding_count; i++)
         MN_APPEND(report.shards, report.n_shards, &server->holdings[i]->state);
     mn_keeper_report(server->keeper, &report);
@@ -227,6 +249,7 @@ void mn_server_step(struct mn_server *server, const struct mn_event *event,
     for (size_t i = 0; i < server->holding_count; i++) {
         if (server->holdings[i]->shard)
             mn_shard_flush(server->holdings[i]->shard, event->now_ms, outbox);
+        reserve(server, server->holdings[i]);
         has_news |= refresh(server->holdings[i]);
     }
     if (has_news) mn_membership_hurry(&server->config.membership);

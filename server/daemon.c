@@ -117,7 +117,6 @@ static int serve(struct shell *shell, struct mn_error *err) {
     struct mn_address here;
     mn_address_of_this_host(&here);
     struct mn_address_text advertised = mn_address_text(&shell->address);
-    size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     struct mn_helpers *helpers = mn_helpers_new();
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
@@ -126,7 +125,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
                        .usage = mn_gauge_usage(shell->gauge)},
         .node = mn_channel_id(shell->channel),
         .address = advertised.text,
-        .memory_bytes = options->memory_bytes ? options->memory_bytes : host_bytes,
+        .memory_bytes = options->memory_bytes,
         .open_window = mn_window_open,
         .helpers = helpers,
         .has_disk = shell->store != NULL,

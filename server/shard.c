@@ -111,21 +111,17 @@ static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint3
 }
 
 static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
-    size_t arrays = 0, weights = 0, copies = 1;
+    size_t arrays = 0, weights = 0;
+    bool has_followers = false;
     for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++) {
         int place = place_in(shard, map, chunk);
         if (place == NOT_HELD) continue;
         arrays += mn_chunk_storage_values(&shard->rules, chunk) * sizeof(float);
         if (place != PRIMARY) continue;
         weights += mn_layout_chunk_values(shard->layout, chunk) * sizeof(float);
-        if (map->holders[(size_t)chunk * MN_PLACES + 1]) copies = 2;
+        has_followers |= map->holders[(size_t)chunk * MN_PLACES + 1] != 0;
     }
-    /* For each task: messages read ahead, its replies (all at once when a sync round closes), and
-     * its pushes on their way to a follower. */
-    size_t in_flight = MN_MIN(weights, MN_IN_FLIGHT_BYTES);
-    size_t incoming = (MN_QUEUED_MESSAGES + 1) * MN_MIN(weights, MN_BATCH_BYTES);
-    size_t outgoing = (shard->policy->is_sync ? weights : in_flight) + (copies - 1) * weights;
-    return arrays + shard->policy->workers * (incoming + outgoing);
+    return arrays + mn_queue_bytes(shard->policy, weights, has_followers);
 }
 
 /* A chunk that is made here in vain is dropped by the next map that is adopted. */
@@ -179,7 +175,7 @@ static void begin_restore(struct mn_shard *shard) {
 }
 
 int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
-                   struct mn_error *err) {
+                   size_t *needed_bytes, struct mn_error *err) {
     MN_TRY(mn_layout_check_map(shard->layout, map, err));
     size_t bytes = bytes_needed(shard, map);
     /* A failover promotes chunks that are here already, and must not be refused. */
@@ -187,7 +183,8 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
         grows |= place_in(shard, map, chunk) != NOT_HELD && !is_held(&shard->chunks[chunk]);
     size_t total_bytes = bytes + mn_row_pool_bytes(shard->pool);
-    if (grows && total_bytes > available_bytes)
+    *needed_bytes = grows && total_bytes > available_bytes ? total_bytes : 0;
+    if (*needed_bytes)
         return mn_fail(err, MN_ENOMEM,
                        "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
                        "are free; use more servers, or give them more memory",
@@ -212,6 +209,11 @@ size_t mn_shard_bytes(const struct mn_shard *shard) {
     return shard->bytes + mn_row_pool_bytes(shard->pool);
 }
 
+size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
+    if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
+    return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
+}
+
 uint64_t mn_shard_era(const struct mn_shard *shard) {
     return shard->era;
 }
@@ -225,6 +227,12 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
     state->damage = shard->damage;
     state->failure = shard->failure;
+    state->has_row_bytes = true;
+    state->row_bytes = mn_row_pool_bytes(shard->pool);
+    /* Rows that once had room are no fault of the job's. How many are still to come is not known.
+     */
+    state->has_needed_bytes = shard->failure && shard->restore;
+    state->needed_bytes = shard->bytes + mn_row_pool_limit(shard->pool) + 1;
     state->overflow = shard->overflow;
 }
 

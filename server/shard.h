@@ -23,13 +23,16 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
 void mn_shard_free(struct mn_shard *shard);
 
 /* Moves to a later generation of the same era. Fails, having changed nothing, if the shard would
- * need more than `available_bytes`. */
+ * need more than `available_bytes`; only then is `*needed_bytes` above 0. */
 int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
-                   struct mn_error *err);
+                   size_t *needed_bytes, struct mn_error *err);
 
 /* What admission set aside (the arrays, and the most that can be waiting in queues), and what the
  * tables' rows have taken since. */
 size_t mn_shard_bytes(const struct mn_shard *shard);
+
+/* What should be kept free besides, for its rows to grow into. */
+size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes);
 uint64_t mn_shard_era(const struct mn_shard *shard);
 
 /* The job fails if its rows would take the shard past this. */
@@ -42,8 +45,8 @@ void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Sav
 /* Every server has adopted this generation, so followers will take what they are sent. */
 void mn_shard_activate(struct mn_shard *shard);
 
-/* Sets `is_ready` and `is_synced`; and `damage`, `failure` and `overflow`, which borrow from the
- * shard. */
+/* Sets `is_ready`, `is_synced`, `row_bytes` and `needed_bytes`; and `damage`, `failure` and
+ * `overflow`, which borrow from the shard. */
 void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
 
 /* Returns false while a follower might still lack some of the tickets. */

@@ -1,17 +1,131 @@
 """A user's error fails a job. A missing machine makes it wait, and its status says for what."""
 
+import re
 import signal
 
 import numpy as np
 import package
 import pytest
+from cluster import Submitted
 from harness import PROGRAM
+from test_cluster_tables import Table, spread_ids
 
 HOLD = 'while [ ! -e "$HERE/go" ]; do sleep 0.05; done'
 
 
 def await_reason(run, text):
-    return run.until(lambda now: text in (now["reason"] or ""), f"the reason: {text}")
+    return run.until(lambda now: text in now["reason"], f"the reason: {text}")
+
+
+LARGE = "--values=2000000"  # 37 MB on one server, and 21 MB on each of two
+
+
+@pytest.mark.parametrize("absence", ["frozen", "killed"])
+def test_a_model_that_needs_both_servers_waits_for_the_one_that_is_away(cluster, absence):
+    cluster.start(servers=0, timeout_s=5 if absence == "frozen" else 60)
+    for _ in range(2):
+        away = cluster.add_server("--memory=24M")
+    run = cluster.submit_tally(LARGE, servers=2, checkpoint_ms=300)
+    run.next_checkpoint()
+    away.send(signal.SIGSTOP) if absence == "frozen" else away.stop()
+    reason = await_reason(run, "waiting for a server")["reason"]
+    assert re.search(r"with 1 server the shard needs 3\d\.\d MB.* 25\.2 MB are free", reason)
+    away.send(signal.SIGCONT) if absence == "frozen" else away.start()
+    run.advance(servers=2, reason="")
+    run.finish()
+    assert len(run.rollbacks()) == (absence == "killed")
+
+
+def test_a_job_that_arrives_while_a_server_that_it_needs_is_away_waits(cluster):
+    cluster.start(servers=0)
+    cluster.add_server("--memory=24M")
+    run = cluster.submit_tally(LARGE, "--iterations=5", servers=(1, 2))
+    assert await_reason(run, "can never fit on the present ones")["state"] == "queued"
+    cluster.add_server("--memory=24M")
+    run.wait()
+
+
+def test_jobs_queue_for_the_servers_memory_and_hold_no_worker_meanwhile(cluster):
+    cluster.start(servers=0, slots=2)
+    cluster.add_server("--memory=48M")
+    first = cluster.submit_tally(LARGE)
+    first.advance()
+    waiting = [cluster.submit_tally(LARGE, "--iterations=5") for _ in range(2)]
+    for restarts in (False, True):
+        if restarts:
+            cluster.scheduler.restart()
+        for run in waiting:
+            status = await_reason(run, "waiting for memory that other jobs hold")
+            assert (status["state"], status["workers"]) == ("queued", 0)
+    cluster.submit_tally("--iterations=5").wait()
+    first.finish()
+    earlier, later = (run.wait() for run in waiting)
+    assert (earlier["attempt"], later["attempt"]) == (1, 1)
+    assert "are free" not in cluster.servers[0].log(), "the server had to refuse one"
+
+
+def test_small_jobs_cannot_keep_the_memory_from_one_that_is_overdue(cluster):
+    cluster.start("--patience=1", servers=0, slots=3)
+    cluster.add_server("--memory=48M")
+    first = cluster.submit_tally(LARGE)
+    first.advance()
+    large = cluster.submit_tally(LARGE, "--iterations=5")
+    await_reason(large, "waiting for memory")
+
+    def is_held_back():
+        small = cluster.submit_tally("--iterations=1")
+        status = cluster.until(
+            lambda: (now := small.status())["state"] != "running" and now, "its end or its wait"
+        )
+        return f"behind job {large.id}" in status["reason"] and small
+
+    small = cluster.until(is_held_back, "the large job to be overdue")
+    first.finish()
+    large.wait()
+    small.wait()
+
+
+def test_a_job_goes_to_the_server_that_has_the_room(cluster):
+    cluster.start(servers=0, slots=2)
+    cluster.add_server("--memory=64M")
+    cluster.submit_tally().advance()
+    cluster.add_server("--memory=8M")
+    cluster.await_nodes()
+    run = cluster.submit_tally(LARGE, "--iterations=30")
+    run.wait()
+    assert "Shards stay" not in run.log()
+
+
+def test_a_table_that_fills_a_server_leaves_its_neighbour_room(cluster):
+    """The large table stops just short of its limit, and only then does the small one grow."""
+    cluster.start(servers=0, slots=2)
+    cluster.add_server("--memory=32M")
+    small = package.submit(cluster, "", "sharing_tasks.py", "grows_a_little")
+    cluster.until((cluster.job.folder / "begun").exists, "the small table")
+    reason = package.submit(cluster, "", "sharing_tasks.py", "grows").wait(status=1)["reason"]
+    assert "rows have outgrown" in reason
+    large = package.submit(cluster, "", "sharing_tasks.py", "grows")
+    small.wait()
+    large.wait()
+
+
+def test_rows_that_no_longer_fit_wait_for_a_server(cluster):
+    """A restarted scheduler has not heard how large they are, so a server must tell it."""
+    cluster.start(servers=0, timeout_s=5)
+    for _ in range(2):
+        away = cluster.add_server("--memory=20M")
+    table = Table(cluster, "sums", spread_ids(1009), batch=20)
+    table.start_with(np.arange(1, 300000, dtype=np.uint64))
+    run = table.submit("--servers=2", "--checkpoint-interval=1")
+    run.next_checkpoint()
+    cluster.scheduler.stop()
+    away.stop()
+    cluster.scheduler.start()
+    run = Submitted(cluster, run.id)  # Only the lost server knew the iteration last seen.
+    await_reason(run, "waiting for a server, since it can never fit")
+    away.start()
+    run.advance(servers=2, reason="")
+    table.check_sums(run.finish()["iteration"])
 
 
 @pytest.mark.slow
@@ -64,7 +178,7 @@ def test_divided_inputs_are_trained_once_each(cluster, slots):
         (folder / "data" / str(number)).write_text("x")
     cluster.start(slots=slots)
     flags = "--workers=2:4 --plain-async --input=data --input-mode=divide"
-    run = package.submit(cluster, flags, "divided_tasks.py", "counts_files")
+    run = package.submit(cluster, flags, "sharing_tasks.py", "counts_files")
     cluster.until(lambda: len(list(folder.glob("trained ?"))) == slots, "the training")
     urgent = cluster.submit_script("true", "--priority=9")
     assert urgent.status()["state"] == "queued"
