@@ -50,6 +50,7 @@ void mn_shard_map_free(struct mn_shard_map *map) {
     if (!map) return;
     for (size_t i = 0; i < map->message.n_servers; i++) {
         map->members[i].server->load--;
+        map->members[i].server->booked_bytes -= map->members[i].booked_bytes;
         map->members[i].server->chunks -= map->members[i].chunks;
         map->members[i].server->needs_orders = true;
     }

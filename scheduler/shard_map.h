@@ -9,6 +9,7 @@ struct mn_member {
     Mn__ServerAddress address;
     Mn__ShardOrder order;
     uint32_t chunks;
+    uint64_t booked_bytes, row_bytes; /* see server_memory.h */
     bool has_adopted, is_ready, is_synced;
     Mn__TicketRange tickets;
     bool has_tickets;

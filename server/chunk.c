@@ -35,27 +35,13 @@ struct mn_chunk {
     double round_squared_norm; /* of the round that is waiting, or else the last one closed */
 };
 
-static uint32_t count_pieces(const struct mn_layout *layout, uint32_t index) {
-    uint32_t pieces = 0;
-    for (struct mn_piece piece; mn_layout_piece(layout, index, pieces, &piece);) pieces++;
-    return pieces;
-}
-
-size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index) {
-    size_t count = mn_layout_chunk_values(rules->layout, index), workers = rules->policy->workers;
-    size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
-    if (!rules->policy->is_sync)
-        return values + mn_update_damping_values(rules, index) + 2 * workers;
-    return values + (1 + workers) * count + workers * (count_pieces(rules->layout, index) + 1) + 1;
-}
-
 int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
                  struct mn_chunk **out, struct mn_error *err) {
     float *storage =
         mn_pages_new(mn_chunk_storage_values(rules, index) * sizeof(float), "a chunk", err);
     if (!storage) return MN_ENOMEM;
     size_t count = mn_layout_chunk_values(rules->layout, index);
-    uint32_t pieces = count_pieces(rules->layout, index);
+    uint32_t pieces = mn_chunk_pieces(rules->layout, index);
 
     struct mn_chunk *chunk = *out = mn_alloc(1, sizeof *chunk);
     chunk->piece_count = pieces;

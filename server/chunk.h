@@ -12,9 +12,6 @@
 
 struct mn_chunk;
 
-/* The floats that a chunk needs. */
-size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t index);
-
 /* `rules` outlive the chunk. It starts at `iteration`, with zeros. */
 int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
                  struct mn_chunk **out, struct mn_error *err);

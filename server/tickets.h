@@ -1,13 +1,7 @@
 /* Which tickets a chunk has taken, so that it takes each exactly once. */
 #pragma once
 
-#include "client/layout.h"
-
-/* What all chunks of a job share. */
-struct mn_job_rules {
-    const struct mn_layout *layout;
-    const Mn__Policy *policy;
-};
+#include "client/footprint.h"
 
 struct mn_tickets {
     bool has_begun; /* false until the first is taken */

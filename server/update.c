@@ -21,46 +21,13 @@ static bool has_groups(const struct mn_job_rules *rules) {
     return method_of(rules) >= MONSOON_SGD;
 }
 
-static size_t slot_arrays(const struct mn_job_rules *rules) {
-    return rules->policy->slot_momentum ? rules->policy->workers : 0;
-}
-
-/* SGD's only state is its momentum, which the workers' own then replace. */
-static bool has_only_slots(const struct mn_job_rules *rules, uint32_t method) {
-    return rules->policy->slot_momentum && !mn_method_is_adaptive(method);
-}
-
-static size_t shared_arrays(const struct mn_job_rules *rules) {
-    return has_only_slots(rules, method_of(rules)) ? 0 : monsoon_state_count(method_of(rules));
-}
-
-size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
-    return shared_arrays(rules) + slot_arrays(rules);
-}
-
-/* A row has the weights into one unit. A piece without two such rows counts as one row. */
-static size_t row_length(const struct mn_piece *piece) {
-    const Mn__Tensor *tensor = piece->tensor;
-    size_t length = tensor->n_shape > 1 && tensor->shape[0] ? tensor->count / tensor->shape[0] : 0;
-    return length > 1 && length <= piece->count / 2 ? length : piece->count;
-}
-
-size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk) {
-    if (!rules->policy->damps) return 0;
-    size_t count = mn_layout_chunk_values(rules->layout, chunk);
-    struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(rules->layout, chunk, i, &piece); i++)
-        if (piece.tensor->rule == MONSOON_LEARNED) count += mn_damping_values(row_length(&piece));
-    return count;
-}
-
 /* The arrays that stand for a piece's state `index`: `*count` of them, from the one returned. */
 static float *find_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
                          const struct mn_piece *piece, size_t index, size_t *count) {
-    bool is_in_slots =
-        index == 0 && has_only_slots(rules, mn_tensor_method(rules->layout->model, piece->tensor));
-    *count = is_in_slots ? slot_arrays(rules) : 1;
-    return values->state + (is_in_slots ? shared_arrays(rules) : index) * values->count +
+    bool is_in_slots = index == 0 && mn_has_only_slots(rules, mn_tensor_method(rules->layout->model,
+                                                                               piece->tensor));
+    *count = is_in_slots ? mn_slot_state_arrays(rules) : 1;
+    return values->state + (is_in_slots ? mn_shared_state_arrays(rules) : index) * values->count +
            piece->offset;
 }
 
@@ -199,8 +166,9 @@ static void limit_spike(struct mn_piece_update *update, struct mn_norm_history *
 static void damp(struct mn_piece_update *update, const struct mn_chunk_values *values,
                  const struct mn_piece *piece, float *memory) {
     const struct mn_layout *layout = update->rules->layout;
-    size_t length = row_length(piece), first = mn_layout_chunk_offset(layout, values->chunk) +
-                                               piece->offset - layout->offsets[piece->tensor_index];
+    size_t length = mn_piece_row_length(piece),
+           first = mn_layout_chunk_offset(layout, values->chunk) + piece->offset -
+                   layout->offsets[piece->tensor_index];
     /* No direction moves more slowly than under sync mode's average. */
     struct mn_damping damping = {.count = piece->count,
                                  .row_length = length,
@@ -215,7 +183,7 @@ static void damp(struct mn_piece_update *update, const struct mn_chunk_values *v
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    size_t shared = shared_arrays(rules);
+    size_t shared = mn_shared_state_arrays(rules);
     float *own =
         policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
     size_t damping_end = values->count;
@@ -224,7 +192,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
         if (piece.tensor->rule != MONSOON_LEARNED) continue;
         size_t damping_start = damping_end;
-        if (policy->damps) damping_end += mn_damping_values(row_length(&piece));
+        if (policy->damps) damping_end += mn_damping_values(mn_piece_row_length(&piece));
         if (gradient->squared_norms[i] < 0) continue;
         struct mn_piece_update update = {
             .rules = rules,

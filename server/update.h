@@ -22,12 +22,6 @@ struct mn_chunk_values {
     float *damping;                /* mn_update_damping_values of them */
 };
 
-/* The solver's shared arrays, then each worker's momentum if the policy asks for that. */
-size_t mn_update_state_arrays(const struct mn_job_rules *rules);
-
-/* Room for a damped gradient, then for each learned piece's directions; or 0. */
-size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk);
-
 /* Convert between the arrays held and the solver's state `index`, as a snapshot has it. */
 void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
                           size_t index, float *out);

@@ -37,8 +37,3 @@ void mn_update_as_torch(const struct mn_piece_update *piece);
 static inline bool mn_method_counts_updates(uint32_t method) {
     return method == MONSOON_ADAGRAD || method == MONSOON_ADAM || method == MONSOON_AMSGRAD;
 }
-
-static inline bool mn_method_is_adaptive(uint32_t method) {
-    return method != MONSOON_CAFFE_SGD && method != MONSOON_CAFFE_NESTEROV &&
-           method != MONSOON_SGD && method != MONSOON_MOMENTUM_SGD;
-}

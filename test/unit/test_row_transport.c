@@ -42,7 +42,8 @@ static uint64_t draw(struct rig *rig, uint64_t limit) {
 static void adopt(struct rig *rig) {
     rig->map->generation++;
     for (size_t i = 0; i < SERVERS; i++) {
-        assert_ok(mn_shard_adopt(rig->shards[i], rig->map, SIZE_MAX, &rig->err), &rig->err);
+        assert_ok(mn_shard_adopt(rig->shards[i], rig->map, SIZE_MAX, &(size_t){0}, &rig->err),
+                  &rig->err);
         mn_shard_activate(rig->shards[i]);
     }
     for (size_t i = 0; i < TASKS; i++)
