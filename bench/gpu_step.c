@@ -1,5 +1,6 @@
 /* Times one net's training step on the GPU, with no servers, after checking it against the CPU.
  * Prints JSON, with a profile. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -56,8 +57,11 @@ static int time_ops(struct mn_net *net, double kind_seconds[MN_OP_KIND_COUNT],
 }
 
 static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct mn_error *err) {
-    struct mn_step_check check;
-    MN_TRY(mn_bench_step_verify(gpu, &check, err));
+    struct mn_step_check check = {.gradient_error = NAN};
+    /* A GPU may be at hand only once, so a step that is off by too much is timed before it fails.
+     */
+    int verdict = mn_bench_step_verify(gpu, &check, err);
+    if (!isfinite(check.gradient_error)) return verdict;
     struct timing whole, resident;
     MN_TRY(time_steps(gpu->net, (struct mn_pass){.on_gradient = ignore_gradient}, duration_ms,
                       &whole, err));
@@ -79,7 +83,7 @@ static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct 
         separator = ", ";
     }
     puts("}}");
-    return MN_OK;
+    return verdict;
 }
 
 int main(int argc, char **argv) {

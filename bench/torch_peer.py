@@ -146,6 +146,19 @@ def samples_per_second(net: Net, args: argparse.Namespace) -> float:
     return steps * net.batch_size / seconds_for(steps)
 
 
+def bus_seconds(parameters: int, device: str) -> float:
+    """The least time in which that many floats go from pinned memory to the device, and back."""
+    host = torch.zeros(parameters, pin_memory=device == "cuda")
+    there, times = torch.empty(parameters, device=device), []
+    for _ in range(5):
+        start = time.perf_counter()
+        there.copy_(host, non_blocking=True)
+        host.copy_(there, non_blocking=True)
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -162,6 +175,7 @@ def main() -> None:
         rates.append(samples_per_second(net, args))
     parameters = sum(each.numel() for each in net.parameters)
     report = {"torch": torch.__version__, "parameters": parameters}
+    report["bus_seconds"] = bus_seconds(parameters, args.device)
     print(json.dumps({**report, "samples_per_second": max(rates)}))
 
 

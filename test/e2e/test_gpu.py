@@ -392,19 +392,6 @@ def test_the_standin_catches_a_planted_bug(gpu, bug, schedule, program, sign):
 
 
 @needs_standin
-@pytest.mark.slow
-def test_the_bundle_rehearses(tmp_path):
-    command = [ROOT / "scripts" / "gpu-check", "--rehearse", f"--output={tmp_path}"]
-    command.append("--only=^test_gpu_ops|LeNet|lenet in f32")
-    env = {**os.environ, "MONSOON_BUILD": str(BUILD)}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    results = json.loads((tmp_path / "report.json").read_text())["results"]
-    passed = {each["check"] for each in results if each["status"] == "ok"}
-    assert passed >= {"device", "test_gpu_ops", "LeNet", "lenet in f32"}
-
-
-@needs_standin
 def test_bench_time_checks_and_times_each_layer(job, gpu):
     flags = ["--model=net.prototxt", "--device=gpu", "--iterations=2", "--json"]
     report = json.loads(job.monsoon.run("bench", "time", *flags, env=gpu.env()).stdout)

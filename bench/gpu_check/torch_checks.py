@@ -1,0 +1,98 @@
+"""The checks and timings of the PyTorch client. The scripts that they run import PyTorch."""
+
+import sys
+from typing import Any
+
+from context import BUNDLE, CORES, MONSOON, Command, Context, Failed
+
+# Those of torch_against_optim.py.
+CASES = [
+    "float32",
+    "overlap",
+    "autocast",
+    "bf16-weights",
+    "GradScaler",
+    "tables",
+    "own-stream",
+    "default-dtype",
+    "default-device",
+]
+# Those of torch_timing.py, each with the flags of `monsoon run`.
+TIMED_WAYS = {"servers": ["--consistency=async"], "overlap": ["--consistency=async"]}
+TARGET_RATIOS = {"resnet50": 0.8}  # of the fastest way to plain PyTorch
+
+
+def python(context: Context, script: str, *flags: str) -> list[object]:
+    device = "cpu" if context.is_rehearsal else "cuda"
+    return [sys.executable, BUNDLE / script, f"--device={device}", *flags]
+
+
+def version(context: Context) -> str:
+    """The first import may be slow, and is better kept out of the other checks' time."""
+    name = "'CPU tensors'" if context.is_rehearsal else "torch.cuda.get_device_name()"
+    script = (
+        "import platform, torch; "
+        f"print(torch.__version__, 'on Python', platform.python_version(), 'with', {name})"
+    )
+    return context.run(sys.executable, "-c", script, is_pytorch=True).output().strip()
+
+
+def against_optim(case: str, context: Context) -> str:
+    words = python(context, "torch_against_optim.py", case)
+    command = context.start(*words, is_pytorch=True, OMP_NUM_THREADS="2").wait()
+    context.note_slower_ways(command)
+    return f"within {command.result()['error']:.1e} of torch.optim"
+
+
+def start_cnn(context: Context, run_flags: list[str], *flags: str) -> Command:
+    size = ["--images=3200", "--epochs=1"] if context.is_rehearsal else []
+    words = python(context, "torch_fashion.py", f"--data={BUNDLE / 'data'}", *size, *flags)
+    run = [MONSOON, "run", "--workers=2", *run_flags, "--"]
+    return context.start(*run, *words, is_pytorch=True, OMP_NUM_THREADS="1")
+
+
+def trained(context: Context, command: Command) -> Any:
+    context.note_slower_ways(command.wait())
+    result = command.result()
+    if not result["accuracy"] >= (0.5 if context.is_rehearsal else 0.83):
+        raise Failed(f"accuracy {result['accuracy']:.3f}")
+    if command.log().count("began on") != 2:
+        raise Failed("a task was replaced")
+    return result
+
+
+def train_cnn(context: Context) -> str:
+    return f"accuracy {trained(context, start_cnn(context, []))['accuracy']:.3f}"
+
+
+def lose_server(context: Context) -> str:
+    flags, pause = ["--consistency=sync", "--servers=2", "--replicas=2"], context.folder / "pause"
+    command = start_cnn(context, flags, f"--pause={pause}")
+    command.wait_until(pause.exists)
+    command.kill_server()
+    pause.unlink()
+    hurt = trained(context, command)
+    if hurt["digest"] != trained(context, start_cnn(context, flags))["digest"]:
+        raise Failed("the model differs from that of an undisturbed run")
+    return f"the same bytes as undisturbed; accuracy {hurt['accuracy']:.3f}"
+
+
+def compare_speed(model: str, context: Context) -> str:
+    words = python(context, "torch_timing.py", model, *(["--brief"] * context.is_rehearsal))
+    plain = context.run(*words, "--way=plain", is_pytorch=True).result()
+    servers = max(1, min(8, CORES // 2))
+    context.record(plain=plain, servers=servers)
+    ratios = {}
+    for way, flags in TIMED_WAYS.items():
+        run = [MONSOON, "run", f"--servers={servers}", *flags, "--"]
+        command = context.run(*run, *words, f"--way={way}", is_pytorch=True)
+        context.note_slower_ways(command)
+        context.record(**{f"with_{way}": command.result()})
+        ratios[way] = plain["step_ms"] / command.result()["step_ms"]
+    shares = ", ".join(f"{way} {ratio:.2f}" for way, ratio in ratios.items())
+    detail = f"plain PyTorch takes {plain['step_ms']:.1f} ms a step; of its speed, {shares}"
+    if context.is_rehearsal:
+        return f"{plain['parameters']} parameters"
+    if max(ratios.values()) < TARGET_RATIOS.get(model, 0):
+        context.misses.append(f"the target is {TARGET_RATIOS[model]}")
+    return detail
