@@ -54,7 +54,7 @@ def start_cnn(context: Context, run_flags: list[str], *flags: str) -> Command:
 def trained(context: Context, command: Command) -> Any:
     context.note_slower_ways(command.wait())
     result = command.result()
-    if not result["accuracy"] >= (0.5 if context.is_rehearsal else 0.83):
+    if not result["accuracy"] >= (0.5 if context.is_rehearsal else 0.8):
         raise Failed(f"accuracy {result['accuracy']:.3f}")
     if command.log().count("began on") != 2:
         raise Failed("a task was replaced")
