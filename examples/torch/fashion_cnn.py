@@ -1,4 +1,4 @@
-"""A CNN on Fashion-MNIST. Only the sampler and the optimizer are monsoon's.
+"""A CNN on Fashion-MNIST. Only the call of prepare and the guard at the end are monsoon's.
 
 python fashion_cnn.py
 monsoon run --workers 2 --servers 2 --replicas 2 -- python fashion_cnn.py
@@ -41,10 +41,10 @@ def main() -> None:
 
     torch.manual_seed(0)
     model, data = make_model(), load(arguments.data, "train")
-    sampler = monsoon.torch.TicketSampler(data, batch_size=64, epochs=arguments.epochs)
-    loader = DataLoader(data, batch_sampler=sampler)
-    optimizer = monsoon.torch.SGD(model.parameters(), lr=0.03, momentum=0.9)
+    loader = DataLoader(data, batch_size=64, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.epochs + 0.4)
+    model, optimizer, loader = monsoon.torch.prepare(model, optimizer, loader)
 
     for _ in range(arguments.epochs):
         for images, labels in loader:
@@ -53,7 +53,7 @@ def main() -> None:
             optimizer.step()
         scheduler.step()
 
-    if monsoon.torch.rank() == 0:
+    if monsoon.torch.is_main():
         model.eval()
         images, labels = load(arguments.data, "t10k").tensors
         with torch.no_grad():

@@ -30,3 +30,21 @@ def test_a_failure_to_pin_is_in_the_log_once(monsoon):
     result = run_job(monsoon, "--workers 1", "torch_tasks.py", "unpinned", torch_python())
     assert result.stderr.count("cannot pin memory") == 1
     assert "no room" in result.stderr
+
+
+def test_sync_mode_clips_shares_buffers_and_normalises_as_ddp_does(monsoon):
+    run_job(monsoon, SYNC, "torch_tasks.py", "as_ddp", torch_python())
+
+
+def test_async_mode_loses_no_write_and_no_step(monsoon):
+    run_job(monsoon, "--workers 2 --plain-async", "torch_tasks.py", "edits", torch_python())
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "cause"),
+    [("same_batches", 2, "the same batches"), ("schedule_from_the_top", 1, "top of its schedule")],
+)
+def test_a_script_that_would_be_wrong_is_told_the_line_to_add(monsoon, name, workers, cause):
+    result = run_job(monsoon, f"--workers {workers}", "torch_tasks.py", name, torch_python(), 1)
+    assert cause in result.stderr
+    assert "monsoon.torch.prepare(model, optimizer, loader" in result.stderr

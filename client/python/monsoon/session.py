@@ -269,10 +269,12 @@ class Session:
         numbers = (_library.Group * len(groups))(*(_library.Group(*_numbers(g)) for g in groups))
         return _library.Step(groups=numbers, group_count=len(groups))
 
-    def _finish(self, step: _library.Step, loss: float | None, samples: int) -> None:
+    def _finish(
+        self, step: _library.Step, loss: float | None, samples: int, data_seconds: float = 0
+    ) -> None:
         self._work.need_ticket()
-        result = _library.Result(samples, math.nan if loss is None else loss)
-        self._work.finish(step, result if samples or loss is not None else None)
+        result = _library.Result(samples, math.nan if loss is None else loss, data_seconds)
+        self._work.finish(step, result)
 
     def skip(self) -> None:
         """Ends the ticket with no gradient. It changes nothing, and counts in no round's mean."""

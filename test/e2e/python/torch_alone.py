@@ -1,9 +1,11 @@
 """monsoon.torch under plain `python`, beside torch.optim."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
+import os
 import warnings
 from unittest import mock
 
@@ -14,6 +16,7 @@ import torch
 from checks import HERE, main, raises
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch_models import Awkward, Recommender, assert_same, batch, loss_of, train
 
@@ -135,7 +138,6 @@ def check_copies_are_ordinary_and_outlive_the_optimizer():
         each(inputs)[0].sum().backward()
         its_optimizer.step()
     assert model[0].bias.untyped_storage().nbytes() == 2000
-    assert model[0].bias.data_ptr() == optimizer._link.session._tensors[1].weights.ctypes.data
     views, copies = model.state_dict(), [copy.deepcopy(model), reloaded(model)]
     assert type(copy.deepcopy(optimizer)) is torch.optim.SGD
     optimizer.close()
@@ -248,7 +250,7 @@ def check_the_path_for_cuda_tensors():
         for model, optimizer in both:
             model.load_state_dict(Awkward(seed=5).state_dict())
             train(model, optimizer, range(5))
-    assert waits.called and not any(each.is_in_place for each in both[0][1]._link.trained)
+    assert waits.called
     assert_same(both[0][0], both[1][0])
 
 
@@ -271,7 +273,9 @@ def check_the_default_type_and_device_change_nothing():
                     model[0].weight.grad = torch.ones_like(model[0].weight)
                     optimizer.step()
                 state = optimizer.state_dict()["state"][0]
-                optimizer.load_state_dict(optimizer.state_dict())
+                dense = optimizer.state_dict()
+                dense["state"][1] = {"step": state["step"], "sum": dense["state"][1]["sum"]}
+                optimizer.load_state_dict(dense)
                 optimizer.step()
                 saved = model.state_dict()
         finally:
@@ -326,11 +330,7 @@ def check_mistakes_are_named():
         optimizer.step()
 
     table = served.Embedding(10, 2)
-    nn.init.zeros_(table.weight)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer = served.SGD(table.parameters())
-    assert "initializer=" in str(caught[0].message)
+    optimizer = served.SGD(table.parameters())
     with raises(IndexError, "id 10 is out of range"):
         table(torch.tensor([1, 10]))
     with raises(TypeError, "not torch.float32"):
@@ -414,6 +414,119 @@ def check_a_table_is_clipped_scaled_and_copied():
     anything(ids[:0], offsets[:1]).sum().backward()
     optimizer.step()
     assert_same(anything(ids, offsets).detach(), torch.tensor([[0, 0], [0.5, 0.5], [0.5, 0.5]]))
+
+
+def check_the_script_keeps_its_tensors():
+    def run(package):
+        model, queue = Awkward(), torch.multiprocessing.SimpleQueue()
+        addresses = [each.data_ptr() for each in model.parameters()]
+        optimizer, slow = package.SGD(model.parameters(), 0.1), model.first.weight.detach().clone()
+        for step in range(20):
+            train(model, optimizer, [step])
+            if step == 2:
+                assert addresses == [each.data_ptr() for each in model.parameters()]
+                queue.put(model.state_dict())
+                queue.get()
+            if step == 6:
+                model.share_memory()
+            if step % 9 == 8:  # as Lookahead does
+                model.first.weight.data.copy_(slow.lerp_(model.first.weight.data, 0.5))
+        return model
+
+    model = run(served)
+    assert_same(model, run(torch.optim))
+    file = io.BytesIO()
+    torch.save(model, file)
+    assert b"monsoon" not in file.getvalue()
+
+
+def check_what_the_servers_cannot_do_is_refused():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    with raises(monsoon.UsageError, "share memory"):
+        served.SGD(model.parameters())
+    whole = torch.zeros(4, 4)
+    served.SGD([nn.Parameter(whole[:, :2]), nn.Parameter(whole[:, 2:])])
+
+    block, inputs = nn.Linear(2, 2), torch.ones(1, 2, requires_grad=True)
+    optimizer = served.SGD(block.parameters(), overlap=True)
+    twice = checkpoint(block, checkpoint(block, inputs, use_reentrant=True), use_reentrant=True)
+    with raises(monsoon.UsageError, "use_reentrant=False"):
+        twice.sum().backward()
+
+    given = torch.ones(5, 4)
+    for write in (
+        lambda layer: nn.init.uniform_(layer.weight),
+        lambda layer: layer.weight.data.uniform_(),
+        lambda layer: setattr(layer, "weight", nn.Parameter(given)),
+        lambda layer: setattr(layer.weight, "data", given),
+    ):
+        write(layer := served.Embedding(5, 4))
+        with raises(monsoon.UsageError, "initializer="):
+            served.SGD(layer.parameters())
+    model = nn.Sequential(served.Embedding(9, 4), nn.Linear(4, 9))
+    model[1].weight = model[0].weight
+    with raises(monsoon.UsageError, "tied to a table"):
+        served.SGD(model.parameters())
+    layer = served.Embedding(5, 4).double().float()
+    optimizer = served.SGD(layer.parameters(), momentum=0.9)
+    with raises(monsoon.UsageError, "no momentum"):
+        optimizer.step()
+
+    for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        with mock.patch.dict(os.environ, {name: "4"}), raises(monsoon.UsageError, "monsoon run"):
+            served.prepare(nn.Linear(1, 1))
+    with raises(monsoon.UsageError, "torch.optim.SGD in place of"):
+        served.prepare(optimizer)
+    with raises(TypeError, "not list"):
+        served.prepare([1])
+
+
+def check_a_given_padding_row_is_kept():
+    rows, ids = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([0, 1])
+    assert_same(served.Embedding.from_pretrained(rows, padding_idx=0)(ids), rows, 0)
+
+
+def check_a_table_resumes_from_state_dicts():
+    def steps(layer, optimizer, count):
+        for step in range(count):
+            optimizer.zero_grad()
+            (layer(torch.arange(5)) * (step + 1)).sum().backward()
+            optimizer.step()
+        return layer(torch.arange(5)).detach()
+
+    for make in (functools.partial(torch.optim.Adagrad, lr_decay=0.1), torch.optim.SparseAdam):
+        layer, fresh = served.Embedding(10, 2), served.Embedding(10, 2)
+        _, optimizer = served.prepare(layer, make(layer.parameters(), lr=0.1))
+        steps(layer, optimizer, 30)
+        saved = reloaded({"rows": layer.state_dict(), "state": optimizer.state_dict()})
+        fresh.load_state_dict(saved["rows"])
+        resumed = make(fresh.parameters(), lr=0.1)
+        resumed.load_state_dict(saved["state"])
+        served.prepare(fresh, resumed)
+        assert_same(steps(fresh, resumed, 3), steps(layer, optimizer, 3))
+
+
+def check_prepare_changes_nothing_outside_a_job():
+    def run(prepare):
+        model = Awkward()
+        optimizer = torch.optim.Adadelta(model.parameters())
+        loader = DataLoader(range(23), 4, shuffle=True)
+        model, optimizer, loader = prepare(model, optimizer, loader)
+        seen = [next(iter(loader))] + [ids + torch.rand(1) for _ in range(2) for ids in loader]
+        return seen, len(loader), loader.batch_size, served.all_reduce(3), served.is_main()
+
+    assert_same(run(served.prepare), run(lambda *things: things), 0)
+
+    loader, seen = served.prepare(DataLoader(range(23), 4, shuffle=True)), []
+    for _ in range(2):
+        for ids in loader:
+            seen.append(ids)
+            if len(seen) == 8:
+                state = reloaded(loader.state_dict())
+    resumed = served.prepare(DataLoader(range(23), 4, shuffle=True))
+    resumed.load_state_dict(state)
+    assert_same(list(resumed), seen[8:], 0)
 
 
 def check_the_sampler_gives_each_batch_once():

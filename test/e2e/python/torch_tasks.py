@@ -1,5 +1,6 @@
 """The tasks of test_python_torch.py's jobs. Each also runs torch.optim on the joined batch."""
 
+import copy
 import os
 import signal
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import monsoon
 import monsoon.torch as served
 import torch
-from checks import is_first_time, main, raises, signal_that
+from checks import is_first_time, main, raises, signal_that, wait_for
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -39,22 +40,24 @@ def cosine(optimizer):
 
 def sgd():
     model, optimizer, twin, reference = match("SGD", one_cycle, lr=0.1, weight_decay=0.01)
-    with raises(monsoon.UsageError, "this is the second"):
+    with raises(monsoon.UsageError, "this is the second time"):
         served.Adam(nn.Linear(2, 2).parameters())
     with raises(monsoon.UsageError, "model="):
         optimizer.add_param_group({"params": [torch.zeros(3, requires_grad=True)]})
 
-    # Rank 1's gradient overflows, so the round is rank 0's alone. Then rank 0 has more batches.
+    # Rank 1's gradient overflows, so both skip the step, as under DDP. Then rank 0 goes on alone.
     for group in (*optimizer.param_groups, *reference.param_groups):
         group["lr"] = 0.1
     scaler = torch.amp.GradScaler("cpu")
     optimizer.zero_grad()
     scaler.scale(loss_of(model, 0, PART) * [1, torch.inf][RANK]).backward()
     scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2**15
     if RANK == 0:
         train(model, optimizer, range(1, 6), part=PART)
     served.barrier()
-    train(twin, reference, range(6), part=slice(8))
+    train(twin, reference, range(1, 6), part=slice(8))
     assert_same(model, twin, 1e-4)
 
 
@@ -137,6 +140,92 @@ def sampled():
     if optimizer.iteration == 21 * epochs:
         assert_same(counts.detach(), expected, 0)
         signal_that("counted")
+
+
+def as_ddp():
+    """What a script with one of monsoon's own optimizers gets from sync mode."""
+    model = nn.ModuleList([nn.Linear(1, 1, bias=False), nn.SyncBatchNorm(1, affine=False)])
+    nn.init.zeros_(model[0].weight)
+    model.register_buffer("salt", torch.tensor([2**40 + 1 + RANK]))
+    model.register_buffer("bank", torch.zeros(1, dtype=torch.long))
+    model.register_buffer("unsaved", torch.tensor([0.5 - RANK]), persistent=False)
+    model.register_parameter("other", nn.Parameter(torch.zeros(1)))
+    optimizer = served.SGD(model[0].parameters(), lr=1)
+    assert (model.salt.item(), model.unsaved.item()) == (2**40 + 1, 0.5)
+
+    model.bank.fill_((10, 90)[RANK])
+    (model[0].weight * (10, -2)[RANK]).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    assert abs(model[0].weight.item() + 1) < 1e-5 and model.bank.item() == 10
+
+    if RANK == 1:
+        model[0].load_state_dict({"weight": torch.full((1, 1), 1000.0)})
+    optimizer.zero_grad()
+    (model[0].weight + model.other).sum().backward()
+    optimizer.step()
+    assert model[0].weight.item() == 999
+    with raises(monsoon.UsageError, "prepare"):
+        torch.optim.SGD([model.other]).step()
+
+    inputs = (torch.tensor([[0.0], [2.0]]) + 10 * RANK).requires_grad_()
+    whole, plain = torch.tensor([[0.0], [2], [10], [12]], requires_grad=True), nn.BatchNorm1d(1)
+    outputs, expected = model[1](inputs), plain(whole)
+    outputs.exp().sum().backward()
+    expected.exp().sum().backward()
+    rows = slice(2 * RANK, 2 * RANK + 2)
+    assert_same([outputs, inputs.grad], [expected[rows], whole.grad[rows]])
+    assert_same(model[1].running_var, plain.running_var)
+
+
+def edits():
+    """In async mode, with no recipe, every step and every write counts exactly once."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = served.SGD(model.parameters(), lr=1)
+    served.barrier()
+    for step in range(100):
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        optimizer.step()
+        if RANK == 1 and step == 30:
+            wait_for("swapped")
+        if RANK == 1 and step == 60:
+            signal_that("stepped")
+        if RANK == 0 and step == 10:
+            kept = copy.deepcopy(model.state_dict())
+            model.load_state_dict({"weight": torch.ones(1, 1)})
+            signal_that("swapped")
+            wait_for("stepped")
+            model.load_state_dict(kept)
+        if step % 10 == 5:
+            model.weight.data += 1000
+    served.barrier()
+    assert model.weight.item() == 20_000 - 200, model.weight
+
+
+def same_batches():
+    torch.manual_seed(1)
+    model = nn.Linear(1, 1)
+    optimizer = served.SGD(model.parameters(), lr=0.1)
+    served.barrier()
+    for step, ids in enumerate(DataLoader(range(1000), batch_size=2, shuffle=True)):
+        if step == 5:
+            served.barrier()
+        model(ids[:, None] / 1000).sum().backward()
+        optimizer.step()
+
+
+def schedule_from_the_top():
+    model = nn.Linear(1, 1)
+    optimizer = served.SGD(model.parameters(), lr=0.1)
+    scheduler = cosine(optimizer)
+    for step in range(100):
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+        if step == 50 and is_first_time("killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 def unpinned():

@@ -1,10 +1,11 @@
-"""PyTorch on monsoon's servers. One line changes:
+"""PyTorch on monsoon. One line makes a script for one process into a worker:
 
-optimizer = monsoon.torch.SGD(model.parameters(), lr=0.05, momentum=0.9)
+model, optimizer, loader, scheduler = monsoon.torch.prepare(model, optimizer, loader, scheduler)
 """
 
 from ..session import rank, workers
-from ._job import barrier
+from ._prepare import no_sync, prepare
+from .collectives import all_gather, all_reduce, barrier, broadcast, is_main, iteration
 from .embedding import Embedding, EmbeddingBag
 from .optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from .sampler import TicketSampler
@@ -19,7 +20,14 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "TicketSampler",
+    "all_gather",
+    "all_reduce",
     "barrier",
+    "broadcast",
+    "is_main",
+    "iteration",
+    "no_sync",
+    "prepare",
     "rank",
     "workers",
 ]

@@ -1,39 +1,77 @@
-"""A task has one session in its life, so within a job there is one optimizer."""
+"""What this process is to its job. A task has one session in its life, and so one Worker."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import os
+import signal
+import time
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
 
 from .._handle import has_job
 from ..errors import UsageError
 from ..session import Session
 
+if TYPE_CHECKING:
+    from ._worker import Worker
+
+worker: Worker | None = None
+is_catching_up = False
 _session: Session | None = None
-_optimizers_barrier: Callable[[], None] | None = None
 
 
-def _joined() -> Session:
+def joined() -> Session:
     global _session
     _session = _session or Session()
     return _session
 
 
-def claim_session(barrier: Callable[[], None]) -> Session:
-    """The session for a new optimizer: the job's, or outside a job a private one."""
-    global _optimizers_barrier
+def refuse_other_launchers() -> None:
+    for name, launcher in (("WORLD_SIZE", "torchrun"), ("SLURM_STEP_NUM_TASKS", "srun")):
+        if not has_job() and os.environ.get(name, "1") not in ("", "0", "1"):
+            raise UsageError(
+                f"{launcher} has started {os.environ[name]} processes, and each would train a "
+                "model of its own. Start the script with `monsoon run --workers N -- python ...` "
+                f"or `monsoon submit`; or if they are meant to be separate, unset {name}"
+            )
+
+
+def claim_session() -> Session:
+    """The session for a new Worker: the job's, or outside a job a private one."""
+    refuse_other_launchers()
     if not has_job():
         return Session()
-    if _optimizers_barrier:
+    if worker:
         raise UsageError(
-            "a job has one monsoon.torch optimizer, and this is the second. Give the first all "
-            "the parameters, in groups; an Embedding can have a method of its own"
+            "a job's model is declared once, and this is the second time. For several modules or "
+            "optimizers, use those of torch.optim and pass them all to one call of "
+            "monsoon.torch.prepare"
         )
-    _optimizers_barrier = barrier
-    return _joined()
+    return joined()
 
 
-def barrier() -> None:
-    """Waits until every other live worker has come to its barrier too, or has left the job. The
-    model then shows all their steps."""
-    if has_job():
-        (_optimizers_barrier or _joined().barrier)()
+def start_again(session: Session, reason: str) -> NoReturn:
+    """Has this task replaced. The replacement joins the job wherever that stands."""
+    session.note(f"Task {session.rank} starts again: {reason}")
+    time.sleep(0.2)  # for the note to leave
+    os.kill(os.getpid(), signal.SIGKILL)
+    raise AssertionError
+
+
+def set_catching_up(is_behind: bool) -> None:
+    """While a replacement goes through epochs that the job has finished, its model is not theirs.
+    So torch.save then leaves alone the files that those epochs have written."""
+    global is_catching_up
+    is_catching_up = is_behind
+    if is_behind and not hasattr(torch.save, "spares_files"):
+        theirs = torch.save
+
+        @functools.wraps(theirs)
+        def save(obj: object, f: Any, *arguments: Any, **options: Any) -> None:
+            if not (is_catching_up and isinstance(f, (str, os.PathLike)) and os.path.exists(f)):
+                theirs(obj, f, *arguments, **options)
+
+        vars(save)["spares_files"] = True
+        torch.save = save

@@ -1,20 +1,23 @@
-"""Ties a model's parameters and buffers to a session's arrays.
+"""Copies between a model's tensors and a session's arrays.
 
-A contiguous float32 parameter on the CPU is made to lie in the array that the servers write to.
-Everything else is copied at each step, in row-major order whatever its own layout.
+The model's tensors stay the script's: none is given another storage or shown to NumPy. Values
+travel in row-major order, whatever a tensor's own layout.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..arrays import Floats
 from ..errors import UsageError, WrongTypeError
-from ..session import Session
+from ..session import Rule, Session
 
 _CONVERTED = (torch.float32, torch.float16, torch.bfloat16)
 _unpinned: weakref.WeakSet[Session] = weakref.WeakSet()  # those whose log says so
@@ -38,8 +41,64 @@ def objection(name: str, parameter: torch.Tensor) -> UsageError | None:
 def as_array(values: torch.Tensor | float) -> Floats:
     if not isinstance(values, torch.Tensor):
         return np.array(values, np.float32)
-    array: Floats = values.detach().to("cpu", torch.float32).numpy()
+    array: Floats = values.detach().to("cpu", torch.float32, copy=True).numpy()
     return array
+
+
+def zeros(*shape: int) -> Floats:
+    """They take no memory."""
+    return np.broadcast_to(np.float32(0), shape)
+
+
+def bits(values: torch.Tensor) -> torch.Tensor:
+    flat = values.detach().reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(
+        torch.uint8
+    )
+
+
+def as_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """Each one's bits, with one copy from each device."""
+    flat, found = [bits(each) for each in tensors], {}
+    for device in {each.device for each in flat}:
+        places = [place for place, each in enumerate(flat) if each.device == device]
+        joined, start = torch.cat([flat[place] for place in places]).cpu().numpy(), 0
+        for place in places:
+            found[place] = joined[start : start + len(flat[place])].tobytes()
+            start += len(flat[place])
+    return [found[place] for place in range(len(flat))]
+
+
+def write_bytes(target: torch.Tensor, data: bytes, dtype: torch.dtype) -> None:
+    values = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(dtype)
+    target.data.copy_(values.view(target.shape))
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """Sums of whole numbers, so that neither the device nor the threads change it."""
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for each in tensors:
+        flat = bits(each)
+        if len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0:
+            total = flat.view(torch.int64).sum()
+        else:
+            padded = flat.new_zeros(-(-len(flat) // 8) * 8)
+            padded[: len(flat)] = flat
+            total = padded.view(torch.int64).sum()
+        sums.setdefault(flat.device, []).append(total)
+    return zlib.crc32(b"".join(as_bytes([torch.stack(each) for each in sums.values()])))
+
+
+def digest(batch: object) -> int:
+    """Of the tensors, numbers and text in a batch."""
+    if isinstance(batch, torch.Tensor):
+        is_plain = batch.layout == torch.strided and not (batch.is_nested or batch.is_meta)
+        return zlib.crc32(as_bytes([batch])[0]) if is_plain and batch.numel() else 0
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, (list, tuple)):
+        batch = str([digest(each) for each in batch])
+    return zlib.crc32(repr(batch).encode()) if isinstance(batch, (str, int, float)) else 0
 
 
 def _is_pinned_for(tensor: torch.Tensor) -> bool:
@@ -47,7 +106,7 @@ def _is_pinned_for(tensor: torch.Tensor) -> bool:
 
 
 def _wait_for_device(device: torch.device) -> None:
-    torch.cuda.synchronize(device)
+    torch.cuda.current_stream(device).synchronize()
 
 
 def _pinned(session: Session, shape: torch.Size) -> torch.Tensor:
@@ -72,19 +131,15 @@ class Shared:
     weights: torch.Tensor
     gradient: torch.Tensor
 
-    def __init__(self, session: Session, name: str, local: torch.Tensor, group: int | None) -> None:
-        self.name, self.shape, self._session = name, local.shape, session
+    def __init__(self, session: Session, name: str, initial: Floats, **options: Any) -> None:
+        self.name, self.shape, self._session = name, torch.Size(initial.shape), session
         self._staging: torch.Tensor | None = None
-        initial = as_array(local)
-        if group is None:
-            self.remote = session.tensor(name, initial, rule="shared")
-        else:
-            self.remote = session.tensor(name, initial, group=group)
+        self.remote = session.tensor(name, initial, **options)
+        self.index = self.remote._index
 
     def bind(self) -> None:
-        self.weights_array, self.gradient_array = self.remote.weights, self.remote.gradient
-        self.weights = torch.from_numpy(self.weights_array)
-        self.gradient = torch.from_numpy(self.gradient_array)
+        self.weights = torch.from_numpy(self.remote.weights)
+        self.gradient = torch.from_numpy(self.remote.gradient)
 
     def staging(self) -> torch.Tensor:
         if self._staging is None:
@@ -109,66 +164,29 @@ def download(copies: Sequence[tuple[Shared, torch.Tensor, torch.Tensor]]) -> Non
         array.copy_(shared.staging())
 
 
-def upload(copies: Sequence[tuple[Shared, torch.Tensor]]) -> None:
+def upload(copies: Sequence[tuple[Shared, torch.Tensor]], divisor: int = 1) -> None:
     """Copies the servers' weights to each target, without counting as a change to it."""
     devices = set()
     for shared, target in copies:
-        if _is_pinned_for(target):
-            target.data.copy_(shared.staging().copy_(shared.weights), non_blocking=True)
-            devices.add(target.device)
+        is_staged = _is_pinned_for(target)
+        place = shared.staging() if is_staged else target.data
+        if divisor == 1:
+            place.copy_(shared.weights)
         else:
-            target.data.copy_(shared.weights)
+            torch.div(shared.weights, divisor, out=place)
+        if is_staged:
+            target.data.copy_(place, non_blocking=True)
+            devices.add(target.device)
     for device in devices:  # the staging memory may be written again at once
         _wait_for_device(device)
 
 
 class Parameter(Shared):
-    """One that is not `is_trained` gets rank 0's values, and is then left alone."""
+    def __init__(self, session: Session, name: str, local: torch.Tensor, **options: Any) -> None:
+        super().__init__(session, name, as_array(local), **options)
+        self.local = local
 
-    def __init__(
-        self, session: Session, name: str, local: torch.Tensor, group: int, is_trained: bool
-    ) -> None:
-        super().__init__(session, name, local, group)
-        self.local, self.group, self.is_trained = local, group, is_trained
-        self.updates = 0  # as far as this rank knows
-        self.is_in_place = False
-        self._mark: tuple[int, int] | None = None
-        self._checksum: int | None = None
-
-    def move_in(self) -> None:
-        local = self.local
-        fits = local.dtype == torch.float32 and local.is_cpu and local.is_contiguous()
-        self.is_in_place = fits and not _is_pinned_for(local)
-        # Parameters that are views of one another, as in a flattened LSTM, must stay so.
-        self.is_in_place &= local.untyped_storage().nbytes() == local.nbytes
-        if self.is_in_place:
-            # The stride of an axis of size 1 is what marks a one-channel filter as channels-last.
-            local.data = self.weights.as_strided(local.shape, local.stride())
-
-    def move_out(self) -> None:
-        if self.local.data_ptr() == self.weights.data_ptr():
-            self.local.data = self.weights.clone().as_strided(self.shape, self.local.stride())
-            self.mark()
-        self.is_in_place = False
-
-    def mark(self) -> None:
-        self._mark = (self.local._version, self.local.data_ptr())
-
-    @property
-    def is_marked(self) -> bool:
-        """Whether PyTorch knows of no change since."""
-        return (self.local._version, self.local.data_ptr()) == self._mark
-
-    def _sum_bits(self) -> int:
-        return int(self.local.detach().float().view(torch.int32).sum(dtype=torch.int32))
-
-    def watch_closely(self, is_watched: bool) -> None:
-        """A change through `.data` leaves no trace but in the values, which cost a pass to read."""
-        self._checksum = self._sum_bits() if is_watched else None
-
-    def was_edited(self) -> bool:
-        if self.is_marked:
-            return self._checksum is not None and self._checksum != self._sum_bits()
+    def check(self) -> None:
         if self.local.shape != self.shape:
             raise UsageError(
                 f'"{self.name}" has changed its shape from {tuple(self.shape)} to '
@@ -176,66 +194,34 @@ class Parameter(Shared):
             )
         if error := objection(self.name, self.local):
             raise error
-        return True
 
 
-class Buffer(Shared):
-    """Looked up at each use, since a module may put a new tensor under the name."""
+class Blob:
+    """Bytes in a tensor on the servers, after their count."""
 
-    def __init__(self, session: Session, prefix: str, module: torch.nn.Module, key: str) -> None:
-        self._buffers, self._key = module._buffers, key
-        super().__init__(session, prefix + key, self._buffers[key], None)
+    def __init__(
+        self, session: Session, name: str, capacity: int, rule: Rule, initial: bytes = b""
+    ) -> None:
+        self.capacity, count = capacity, 2 + math.ceil(capacity / 4)
+        values = np.zeros(count, np.float32) if initial else zeros(count)
+        if initial:
+            self._write(values, initial)
+        self._remote = session.tensor(name, values, rule=rule)
+        self.index = self._remote._index
 
-    @staticmethod
-    def keys(module: torch.nn.Module) -> list[str]:
-        """Those that belong in a state_dict, and that float32 can stand for."""
-        return [
-            key
-            for key, values in module._buffers.items()
-            if values is not None
-            and key not in getattr(module, "_non_persistent_buffers_set", ())
-            and not torch.nn.parameter.is_lazy(values)
-            and values.layout == torch.strided
-            and values.numel() > 0
-            and not (values.is_complex() or values.is_quantized or values.is_meta)
-        ]
+    def bind(self) -> None:
+        self._weights, self._gradient = self._remote.weights, self._remote.gradient
 
-    @property
-    def local(self) -> torch.Tensor | None:
-        """None while it has another shape, as a cache may."""
-        values = self._buffers[self._key] if self._key in self._buffers else None  # noqa: SIM401
-        return values if values is not None and values.shape == self.shape else None
+    def _write(self, array: Floats, data: bytes | memoryview) -> None:
+        assert len(data) <= self.capacity
+        array[:2].view(np.uint64)[0] = len(data)
+        array[2:].view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
 
+    def read(self) -> bytes:
+        return self._weights[2:].view(np.uint8)[: self._weights[:2].view(np.uint64)[0]].tobytes()
 
-class Buffers:
-    """Only buffers that have changed travel, so a constant keeps the bits that float32 lacks."""
+    def write_for_push(self, data: bytes) -> None:
+        self._write(self._gradient, data)
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self.all = buffers
-        self._seen: dict[Buffer, bytes] = {}  # the model's values, as float32
-
-    def _present(self) -> list[tuple[Buffer, torch.Tensor]]:
-        return [(each, local) for each in self.all if (local := each.local) is not None]
-
-    def changed(self) -> list[Buffer]:
-        """Those that the model has changed since the last look. Fills their gradient arrays."""
-        present, changed = self._present(), []
-        download([(each, each.gradient, local) for each, local in present])
-        for each, _ in present:
-            if (values := each.gradient_array.tobytes()) != self._seen.get(each):
-                self._seen[each] = values
-                changed.append(each)
-        return changed
-
-    def refresh(self) -> None:
-        copies = []
-        for each, local in self._present():
-            if (values := each.weights_array.tobytes()) == self._seen.get(each):
-                continue
-            if local.dtype == torch.float32:
-                copies.append((each, local))
-            else:  # a mean of counts need not be whole
-                exact = each.weights if local.is_floating_point() else each.weights.round()
-                values = as_array(local.data.copy_(exact)).tobytes()
-            self._seen[each] = values
-        upload(copies)
+    def write_for_store(self, data: bytes | memoryview) -> None:
+        self._write(self._weights, data)

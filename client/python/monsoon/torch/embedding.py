@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 import warnings
 import weakref
 import zlib
@@ -35,6 +36,11 @@ class _Prefetch:
     patches: list[tuple[NDArray[np.bool_], Pull]] = dataclasses.field(default_factory=list)
 
 
+def _correction(numbers: Group, steps: int) -> float:
+    """Adam's, for the bias of its moments."""
+    return math.sqrt(1 - numbers.square_decay**steps) / (1 - numbers.momentum**steps)
+
+
 class _Lookup(torch.autograd.Function):
     """Joins pulled rows to the graph, and hands their gradients to the module."""
 
@@ -62,8 +68,20 @@ def _set_gradient_aside(reference: weakref.ref[TableModule], gradient: torch.Ten
 def _put_gradient_back(reference: weakref.ref[TableModule], _: torch.Tensor) -> None:
     module = reference()
     if module is not None and module._aside is not None:
-        module._set_gradient(module._aside)
+        module.set_gradient(module._aside)
         module._aside = None
+
+
+class _Weight(torch.nn.Parameter):
+    """It has no values that could show a write, so one through `.data` has to count as a change."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        vars(torch._C._TensorBase)["data"].__set__(self, values)
 
 
 class TableModule(torch.nn.Module):
@@ -114,11 +132,12 @@ class TableModule(torch.nn.Module):
             "admit_count": admit_count,
             "expiry_iterations": expiry_iterations,
         }
-        self.weight = torch.nn.Parameter(torch.empty(0, embedding_dim, device=device, dtype=dtype))
+        self.weight = _Weight(torch.empty(0, embedding_dim, device=device, dtype=dtype))
         self._first_version: int | None = self.weight._version
         self._loaded: Rows | None = None  # for the next table
         self._hooked: int | None = None  # the id of the weight that has the hooks above
         self._aside: torch.Tensor | None = None
+        self._padding: NDArray[np.float32] | None = None  # the row of padding_idx, if not zeros
         self.__dict__.update(self._unattached())
 
     def _unattached(self) -> dict[str, Any]:
@@ -131,6 +150,7 @@ class TableModule(torch.nn.Module):
             "_pushed": None,
             "_awaits_step": False,
             "_has_stepped": False,
+            "_earlier_pushes": 0,
             "_prefetches": collections.deque(maxlen=_MOST_PREFETCHES),
         }
 
@@ -142,6 +162,7 @@ class TableModule(torch.nn.Module):
     _pushed: NDArray[np.int64] | None
     _awaits_step: bool
     _has_stepped: bool
+    _earlier_pushes: int  # of the optimizer whose state was loaded
     _prefetches: collections.deque[_Prefetch]
 
     @classmethod
@@ -150,9 +171,16 @@ class TableModule(torch.nn.Module):
     ) -> TableModule:
         """A table whose row `i` begins as `embeddings[i]`."""
         module = cls(embeddings.shape[0], embeddings.shape[1], **options)
-        module._loaded = np.arange(len(embeddings)), as_array(embeddings).copy()
+        module._loaded = np.arange(len(embeddings)), as_array(embeddings)
+        module._keep_padding(*module._loaded)
         module.weight.requires_grad_(not freeze)
         return module
+
+    def _keep_padding(self, ids: NDArray[Any], values: NDArray[np.float32]) -> None:
+        for place in (
+            np.flatnonzero(ids == self.padding_idx) if self.padding_idx is not None else ()
+        ):
+            self._padding = values[place].copy()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
@@ -163,15 +191,17 @@ class TableModule(torch.nn.Module):
     def is_attached(self) -> bool:
         return self._table is not None and not self._is_private
 
+    def check_weight(self) -> None:
+        if len(self.weight) or self._first_version not in (None, self.weight._version):
+            raise UsageError(
+                f"the weight of {self} has been written to or replaced, but the rows are on the "
+                "servers: set them with initializer= and initial_scale=, or from_pretrained"
+            )
+
     def declare(
         self, session: Session, name: str, group: int, method: TableMethod, initial_state: float
     ) -> Table:
-        if self._first_version not in (None, self.weight._version):
-            warnings.warn(
-                f'writing to the weight of "{name}" has no effect, since its rows are on the '
-                "servers: use initializer= and initial_scale=, or from_pretrained",
-                stacklevel=5,
-            )
+        self.check_weight()
         self._first_version = None
         seed = zlib.crc32(name.encode()) if self.seed is None else self.seed
         if name:
@@ -199,8 +229,16 @@ class TableModule(torch.nn.Module):
     def numbers(self, group: Mapping[str, Any], dense: Group) -> Group:
         """The table's method takes from the group what it understands."""
         numbers = Group(dense.rate, l2_decay=dense.l2_decay, maximizes=dense.maximizes)
+        if group.get("momentum") and "nesterov" in group and self.method is None:
+            raise UsageError(
+                f"the rows of {self} have no momentum. Put its weight in a group with momentum=0, "
+                'or give the layer a method, such as method="sgd" or "adagrad"'
+            )
+        # The servers count a table's steps from the job's start, and not from a loaded state's.
+        steps, earlier = self._pushes + 1, self._earlier_pushes
         if self._method == "adam" and "betas" in group:
-            return dense
+            factor = _correction(dense, steps + earlier) / _correction(dense, steps)
+            return dataclasses.replace(dense, rate=dense.rate * factor)
         if self._method == "adam" and "alpha" in group:  # RMSprop is Adam with no first moment
             return dataclasses.replace(dense, is_centered=False)
         if self._method == "ftrl":
@@ -208,8 +246,47 @@ class TableModule(torch.nn.Module):
             return dataclasses.replace(numbers, l1_decay=l1_decay, epsilon=beta)
         if self._method in ("adagrad", "row_adagrad"):
             epsilon = group.get("eps", 1e-10)
-            return dataclasses.replace(numbers, epsilon=epsilon, rate_decay=dense.rate_decay)
+            slowing = 1 + earlier * dense.rate_decay
+            rate, decay = dense.rate / slowing, dense.rate_decay / slowing
+            return dataclasses.replace(numbers, rate=rate, epsilon=epsilon, rate_decay=decay)
         return numbers
+
+    @property
+    def _pushes(self) -> int:
+        return self._session.iteration if self._session else 0
+
+    def optimizer_state(self) -> dict[str, torch.Tensor]:
+        """The rows' state, for an optimizer's state_dict. The ids are bytes, one to a column, since
+        loading converts all of it to the weight's type."""
+        if not (self.rows_in_state_dict and self.is_attached) or self._method == "sgd":
+            return {}
+        ids, rows = self.table.read(with_state=True)
+        steps = float(self._earlier_pushes + self._pushes)
+        state = {
+            "step": torch.tensor(steps, dtype=torch.float32, device="cpu"),
+            "ids": torch.from_numpy(ids.view(np.uint8).reshape(-1, 8)),
+            "rows": torch.from_numpy(rows[:, self.embedding_dim :].copy()),
+        }
+        return state if len(ids) else {}
+
+    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        """Also takes that of a torch.nn.Embedding under Adagrad, Adam or SparseAdam."""
+        parts = [
+            state[x] for x in ("rows", "sum", "exp_avg", "exp_avg_sq") if len(state.get(x, ()))
+        ]
+        if not parts:
+            return
+        if self._has_stepped:
+            raise UsageError(
+                f"the optimizer's state for {self} was loaded after its training had begun, and a "
+                "table cannot be set back. Load it before the first step"
+            )
+        ids = np.arange(len(parts[0]), dtype=np.uint64)
+        if "ids" in state:
+            ids = as_array(state["ids"]).astype(np.uint8).view(np.uint64).ravel()
+        rows = np.concatenate([self.table.pull(ids), *map(as_array, parts)], axis=1)
+        self.table.store(ids, rows, with_state=True)
+        self._earlier_pushes = int(state["step"])
 
     def push(self, session: Session) -> None:
         gradients, ids = self.weight.grad, self._ids
@@ -304,7 +381,7 @@ class TableModule(torch.nn.Module):
         padding = None
         if self.padding_idx is not None:
             for padding in np.flatnonzero(wanted.ids.numpy() == self.padding_idx).tolist():
-                values[padding] = 0
+                values[padding] = 0 if self._padding is None else self._padding
         rows = torch.from_numpy(values).to(self.weight)
         if torch.is_grad_enabled() and self.weight.requires_grad:
             rows = _Lookup.apply(self.weight, self, wanted.ids, rows)
@@ -321,7 +398,7 @@ class TableModule(torch.nn.Module):
             ):
                 register(torch.utils.hooks.unserializable_hook(functools.partial(hook, module)))
 
-    def _set_gradient(self, gradients: torch.Tensor) -> None:
+    def set_gradient(self, gradients: torch.Tensor) -> None:
         # A gradient's shape is checked only when it is assigned.
         self.weight.grad = torch.empty_like(self.weight)
         self.weight.grad.data = gradients.contiguous()
@@ -330,7 +407,7 @@ class TableModule(torch.nn.Module):
         if self._is_private:
             warnings.warn(
                 f"the rows of {self} will not learn from this gradient: they need a monsoon.torch "
-                "optimizer, made before the backward pass",
+                "optimizer or monsoon.torch.prepare, before the backward pass",
                 stacklevel=1,
             )
         if self.padding_idx is not None:
@@ -342,7 +419,7 @@ class TableModule(torch.nn.Module):
             both = torch.cat([earlier, gradients])
             gradients = both.new_zeros(len(ids), self.embedding_dim)
             gradients.index_add_(0, places.to(both.device), both)
-        self._set_gradient(gradients)
+        self.set_gradient(gradients)
         self._ids = ids
 
     # Copies.
@@ -392,7 +469,9 @@ class TableModule(torch.nn.Module):
                 f"{prefix}weight has the shape {tuple(values.shape)}, not "
                 f"{(len(ids), self.embedding_dim)}"
             )
-        elif self._session and self.is_attached and not self._has_stepped:
+            return
+        self._keep_padding(ids.cpu().numpy(), as_array(values))
+        if self._session and self.is_attached and not self._has_stepped:
             self.table.store(ids.cpu().numpy(), as_array(values))
             self._prefetches.clear()
         else:

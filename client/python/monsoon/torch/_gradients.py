@@ -1,0 +1,92 @@
+"""Averages the workers' gradients on the servers, as the backward pass ends."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..session import Session
+from ._model import Model
+from ._values import Shared, download, upload, zeros
+
+
+class Gradients:
+    def __init__(self, session: Session, model: Model) -> None:
+        self.locals = [each for each in model.held if each not in model.copies]
+        self._sums = [
+            Shared(session, f".gradient of {model.names[each]}", zeros(*each.shape), rule="summed")
+            for each in (self.locals if session.workers > 1 else ())
+        ]
+        self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
+        self._passes: set[int] = set()  # the backward passes whose ends are awaited
+
+    def bind(self, at_end: Callable[[], None]) -> list[Any]:
+        """Returns the hooks' handles."""
+        for each in self._sums:
+            each.bind()
+        self._at_end, handles = at_end, []
+        for each in self.locals:
+            learns = each.requires_grad
+            handles.append(
+                each.requires_grad_().register_post_accumulate_grad_hook(self._await_end)
+            )
+            each.requires_grad_(learns)
+        return handles
+
+    def _await_end(self, *_: object) -> None:
+        if (number := torch._C._current_graph_task_id()) not in self._passes:
+            self._passes.add(number)
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        # Reentrant checkpointing runs a backward pass within a node of the script's.
+        if (node := torch._C._current_autograd_node()) is not None:
+            node.register_hook(self._await_end)
+            return
+        self._passes.clear()
+        self._at_end()
+
+    def stage(self) -> tuple[bytes, list[int]]:
+        """Fills the arrays. Returns a Slot's `gradients`, and the tensors to push."""
+        kinds = bytes(
+            0 if each.grad is None else 1 + (each.grad.sparse_dim() if each.grad.is_sparse else 0)
+            for each in self.locals
+        )
+        given = [(total, x.grad) for total, x in zip(self._sums, self.locals) if x.grad is not None]
+        download([(total, total.gradient, gradient) for total, gradient in given])
+        return kinds + b"\0", [total.index for total, _ in given]
+
+    def take_mean(self, kinds: Sequence[bytes]) -> None:
+        """A parameter that no worker has used keeps no gradient."""
+        copies, sparse = [], []
+        for total, local, *given in zip(self._sums, self.locals, *kinds):
+            if not any(given):
+                continue
+            if local.grad is None or local.grad.is_sparse:
+                local.grad = torch.empty_like(local)
+            copies.append((total, local.grad))
+            if 1 not in given:
+                sparse.append((local, max(given) - 1))
+        upload(copies, len(kinds))
+        for local, axes in sparse:
+            local.grad = local.grad.to_sparse(axes)
+        self._averaged = {x: weakref.ref(x.grad) for x in self.locals if x.grad is not None}
+
+    def are_averaged(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """A script may also set gradients itself, as from torch.autograd.grad."""
+        return all(
+            each.grad is None or (each in self._averaged and self._averaged[each]() is each.grad)
+            for each in parameters
+            if each.numel()
+        )
+
+    def spend(self, parameters: Sequence[torch.Tensor]) -> None:
+        for each in parameters:
+            self._averaged.pop(each, None)
+
+    def clear(self) -> None:
+        for each in self.locals:
+            each.grad = None

@@ -1,0 +1,230 @@
+"""A DataLoader as `prepare` returns it: a pass over it is one epoch of the whole job."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..errors import UsageError
+from ..session import rank, workers
+from . import _draws, _job
+from ._batches import END, Batches, Native, generators_of, shared_kind
+from ._worker import Pass, Worker
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in_line(code: types.CodeType, line: int) -> frozenset[str]:
+    spans = [range(start, end) for start, end, each in code.co_lines() if each == line]
+    return frozenset(
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_NAME", "LOAD_GLOBAL") and any(each.offset in x for x in spans)
+    )
+
+
+def _calls(frame: types.FrameType, *names: str) -> bool:
+    """Only the script's own line shows that it wants one batch to look at, rather than an epoch.
+    A replacement has to know before the first batch, since a finished epoch gives it none."""
+    return _names_in_line(frame.f_code, frame.f_lineno).issuperset(names)
+
+
+def _count_samples(batch: Any) -> int:
+    while isinstance(batch, (Mapping, list, tuple)) and batch:
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch) if isinstance(batch, torch.Tensor) and batch.dim() else 0
+
+
+class Loader(DataLoader):
+    """Its length and other attributes are those of `original`, the loader that it was made from."""
+
+    def __init__(self, original: DataLoader) -> None:
+        self.original, self.generators = original, generators_of(original)
+        self.epoch = 0  # the one at hand, or else the next
+        self.loaded_place: list[Any] | None = None
+        self.is_main = True  # the one that most likely is for training
+        self.is_for_training: bool | None = None  # if a framework has said
+        self._worker: Worker | None = None
+        self._seed: object = 0
+        self.batches: Batches = Native(original, 0, {})
+        self._run: Pass | None = None
+        self._first_place = 0
+        self._loaded_draws: tuple[int, _draws.State] | None = None
+        self._side_passes = (0, 0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Loader, (self.original,)
+
+    def attach(self, worker: Worker | None, seed: object, draws: _draws.State) -> None:
+        self._worker, self._seed = worker, seed
+        if workers() > 1 or (worker and not worker.reads_in_order):
+            self.batches = shared_kind(self.original)(self.original, seed, draws)
+        if self._loaded_draws:
+            self.batches.resume(*self._loaded_draws)
+
+    def take_start(self) -> tuple[int, int]:
+        """The epoch and first place of a new pass."""
+        return self.epoch, self._first_place
+
+    def state_dict(self) -> dict[str, Any]:
+        """The job's place in the data. In async mode, some batches past it may be done too."""
+        run, worker, place = self._run, self._worker, self._first_place
+        if run and run.is_open:
+            place = worker.place(run) if worker else run.place + 1
+        state = {"epoch": self.epoch, "place": place, "draws": self.batches.draws(self.epoch)}
+        return {**state, "job": worker.saved_place() if worker else []}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass is the rest of the epoch in which the state was taken."""
+        if not {"epoch", "place", "draws", "job"} <= state.keys():
+            raise UsageError(
+                "this is not the state of a prepared loader. Load another loader's state into that "
+                "loader, before prepare"
+            )
+        self.epoch, self._first_place = state["epoch"], state["place"]
+        self.loaded_place, self._loaded_draws = state["job"], (self.epoch, state["draws"])
+        self.batches.resume(*self._loaded_draws)
+
+    def __iter__(self) -> Iterator[Any]:
+        if _calls(sys._getframe(1), "next", "iter"):
+            batches: Iterator[Any] = iter(self.original)
+            return batches
+        return self._choose()
+
+    def _choose(self) -> Iterator[Any]:
+        """At the first batch, since a script may turn gradients off after making the iterator."""
+        worker = self._worker
+        if worker is None and workers() == 1:
+            yield from self._read_alone()
+            return
+        roots = worker.model.roots if worker else []
+        is_training = any(each.training for each in roots) or not roots
+        is_beside = worker and worker.run and worker.run.is_open and worker.run is not self._run
+        is_for_training = self.is_for_training
+        if is_for_training is None:
+            is_usual = is_training and not is_beside and not _calls(sys._getframe(1), "next")
+            is_for_training = torch.is_grad_enabled() and (self.is_main or is_usual)
+            is_for_training &= not (is_beside and worker and worker.run and worker.run.count)
+        if worker and is_for_training:
+            yield from self._train(worker)
+        elif workers() == 1:
+            yield from self.original
+        elif worker and is_training and torch.is_grad_enabled() and self.is_for_training is None:
+            yield from self._follow(worker)
+        else:
+            yield from self._share()
+
+    def _end(self, run: Pass) -> None:
+        if not run.is_open:
+            return
+        run.is_open = False
+        if run.is_complete or run.has_learned:
+            self.epoch, self._first_place = run.epoch + 1, 0
+        self.batches.rest()
+
+    def _read_alone(self) -> Iterator[Any]:
+        if not torch.is_grad_enabled() or (
+            self._run and self._run.is_open and self._run.has_learned
+        ):
+            yield from self.original
+            return
+        run = self._run = Pass(0, self.batches, *self.take_start())
+        run.place = run.first_place - 1
+        batches = self.batches
+        try:
+            while (batch := batches.get(run.epoch, run.place + 1)) is not END:
+                run.place, run.count, run.has_learned = run.place + 1, run.count + 1, run.count > 0
+                yield batch
+            run.is_complete = True
+        finally:
+            if run is self._run:
+                self._end(run)
+
+    def _train(self, worker: Worker) -> Iterator[Any]:
+        if self._run:
+            self._end(self._run)
+        run = self._run = worker.open_pass(self)
+        self.batches.begin(run.epoch)
+        own_draws = None if isinstance(self.batches, Native) else _draws.capture()
+        try:
+            while run.is_open and (batch := worker.next_batch(run)) is not END:
+                worker.samples += _count_samples(batch)
+                if own_draws:
+                    _draws.seed(self._seed, "step", *worker.batch_key(run))
+                yield batch
+            if not run.is_open and run.has_learned:
+                raise UsageError(
+                    "a pass over a prepared loader was begun within another. To evaluate on it in "
+                    "the middle of an epoch, use torch.no_grad()"
+                )
+            run.is_complete = run.is_open
+        finally:
+            if own_draws and run.is_open:
+                _draws.put(own_draws)
+            self._end(run)
+
+    def _side_batches(self) -> Batches:
+        if isinstance(self.batches, Native):  # prepare has had no optimizer yet
+            self.attach(None, self._seed, {})
+        return self.batches
+
+    def _read(self, key: tuple[int, ...], place: int, stride: int) -> Any:
+        batches = self._side_batches()
+        with _draws.aside():
+            return batches.get(
+                key, place, range(place + stride, place + stride * (batches.depth + 1), stride)
+            )
+
+    def _share(self) -> Iterator[Any]:
+        """For evaluation: the live workers take the batches in turn."""
+        worker = self._worker or _job.worker
+        live = sorted({*(worker.live if worker else range(workers())), rank()})
+        key, place = (worker.pass_number if worker else 0, -1), live.index(rank())
+        try:
+            while (batch := self._read(key, place, len(live))) is not END:
+                yield batch
+                place += len(live)
+        finally:
+            if not (self._run and self._run.is_open):
+                self.batches.rest()
+
+    def _follow(self, worker: Worker) -> Iterator[Any]:
+        """For a loader that is read beside the training one: it keeps pace with that."""
+        number, count = self._side_passes
+        self._side_passes = key = (
+            worker.pass_number,
+            count + 1 if number == worker.pass_number else 0,
+        )
+        place, before = -1, None
+        try:
+            while True:
+                run = worker.run if worker.run and worker.run.is_open else None
+                if before is None:
+                    place = run.place if run and run.count == 1 else rank()
+                elif run and before[0] is run and run.place != before[1]:
+                    place = max(place + run.place - before[1], 0)
+                else:
+                    place += workers()
+                before = run, run.place if run else 0
+                if (batch := self._read(key, place, workers())) is END:
+                    return
+                yield batch
+        finally:
+            self.batches.rest()

@@ -1,0 +1,149 @@
+"""monsoon.torch.prepare, which makes a script for one process into a worker."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, SequentialSampler
+
+from .. import _library
+from .._handle import choice, has_job
+from ..errors import UsageError, WrongTypeError
+from ..session import Codec, workers
+from . import _job
+from ._loader import Loader
+from ._model import Model, parameters_of
+from ._replica import Replica
+from ._schedules import is_scheduler
+from ._served import Served
+from ._worker import Options, Worker
+from .embedding import TableModule
+
+# What earlier calls have passed in a job, until one brings an optimizer.
+_waiting: list[Any] = []
+
+
+def check_count(name: str, count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"{name} must be a whole number from 1, not {count!r}")
+
+
+def start(
+    roots: Sequence[torch.nn.Module] | None,
+    optimizers: Sequence[torch.optim.Optimizer],
+    options: Options,
+) -> Worker:
+    model = Model(roots, optimizers, leaves_frozen_out=options.is_prepared)
+    if options.local_steps > 1 and model.tables:
+        raise UsageError("local_steps cannot be used with an Embedding, whose rows are remote")
+    session = _job.claim_session()
+    if options.is_prepared:
+        steps_here = session.is_sync or session.workers == 1
+    else:  # these promise a float32 copy of narrower weights
+        is_wide = all(each.dtype == torch.float32 for each in model.held)
+        steps_here = session.is_sync and session.workers > 1 and is_wide
+    if session.workers == 1 and options.is_prepared:
+        options.local_steps = 1
+    steps_here &= not model.tables and options.local_steps == 1
+    return (Replica if steps_here else Served)(session, model, optimizers, options)
+
+
+def _likeness_to_training(loader: Loader) -> tuple[bool, float]:
+    original = loader.original
+    sampler = getattr(original.batch_sampler, "sampler", original.sampler)
+    size = len(original.dataset) if isinstance(original.dataset, Sized) else float("inf")
+    return not isinstance(sampler, SequentialSampler), size
+
+
+def _refuse_private_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    shared = {
+        x for each in _waiting if isinstance(each, torch.nn.Module) for x in each.parameters()
+    }
+    has_loader = any(isinstance(each, Loader) for each in _waiting)
+    if (has_loader and not shared) or not shared.isdisjoint(parameters_of(optimizer)):
+        raise UsageError(
+            f"this {type(optimizer).__name__} was not passed to monsoon.torch.prepare, so each "
+            "worker would train a model of its own"
+        )
+
+
+def _check(thing: Any) -> None:
+    if hasattr(thing, "_namesake"):
+        name = thing._namesake.__name__
+        raise UsageError(f"prepare takes a torch.optim.{name} in place of monsoon.torch.{name}")
+    if isinstance(thing, torch.nn.parallel.DistributedDataParallel):
+        raise UsageError("prepare takes the place of DistributedDataParallel: pass it the module")
+    kinds = torch.nn.Module, torch.optim.Optimizer, DataLoader
+    if not (thing is None or isinstance(thing, kinds) or is_scheduler(thing)):
+        raise WrongTypeError(
+            "prepare takes modules, optimizers, DataLoaders and schedulers, not "
+            + type(thing).__name__
+        )
+
+
+def _add(worker: Worker, things: Sequence[Any]) -> None:
+    """To a job that has its model."""
+    known = [*(module for _, module in worker.model.modules), *worker.optimizers]
+    for each in things:
+        if isinstance(each, (torch.nn.Module, torch.optim.Optimizer)) and each not in known:
+            _job.claim_session()  # which refuses
+        if isinstance(each, Loader) and each not in worker.options.loaders:
+            worker.add_loader(each)
+        if is_scheduler(each):
+            worker.add_scheduler(each)
+
+
+def prepare(*things: Any, local_steps: int = 1, accumulation: int = 1, codec: Codec = "f32") -> Any:
+    """Joins modules, optimizers, DataLoaders and schedulers to the job, and returns them in the
+    same order. Only the loaders are new objects. Outside a job, the script trains as it did.
+
+    local_steps: for slow links, take this many steps here, and then push the change in the weights.
+    accumulation: the batches for each step, if the script accumulates gradients. In async mode they
+        then go to one worker together, and are done again if it is lost.
+    codec: "bf16" or "int8" shrinks the gradients on the wire.
+    """
+    check_count("local_steps", local_steps)
+    check_count("accumulation", accumulation)
+    choice(_library.Codec, codec)
+    _job.refuse_other_launchers()
+    for each in things:
+        _check(each)
+    made = [
+        Loader(x) if isinstance(x, DataLoader) and not isinstance(x, Loader) else x for x in things
+    ]
+    result = made[0] if len(made) == 1 else tuple(made)
+    if _job.worker:
+        _add(_job.worker, made)
+        return result
+
+    given = list({id(each): each for each in (*_waiting, *made)}.values())
+    modules = [each for each in given if isinstance(each, torch.nn.Module)]
+    optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
+    options = Options(local_steps=local_steps, accumulation=accumulation, codec=codec)
+    options.schedulers = [each for each in given if is_scheduler(each)]
+    if any(each.optimizer not in optimizers for each in options.schedulers) and optimizers:
+        raise UsageError("prepare needs the optimizer of each scheduler that it is given")
+    if not has_job():
+        has_table = any(isinstance(x, TableModule) for each in modules for x in each.modules())
+        if has_table and optimizers:
+            start(modules, optimizers, Options(local_steps=local_steps, codec=codec))
+    elif optimizers:
+        options.loaders = [each for each in given if isinstance(each, Loader)]
+        for each in options.loaders:
+            each.is_main = each is max(options.loaders, key=_likeness_to_training)
+        _waiting.clear()
+        start(modules or None, optimizers, options)
+    else:
+        if not _waiting and workers() > 1:
+            register_optimizer_step_pre_hook(_refuse_private_step)
+        _waiting[:] = given
+    return result
+
+
+def no_sync() -> contextlib.AbstractContextManager[None]:
+    """In sync mode, backward passes in this block only accumulate, as under DDP's no_sync."""
+    return _job.worker.no_sync() if _job.worker else contextlib.nullcontext()

@@ -1,0 +1,463 @@
+"""What a script's model, optimizers and loaders have in common in every kind of job.
+
+A Worker acts through hooks, so the script keeps its own objects. There are two kinds: in a Replica
+the optimizers step here on the workers' mean gradient, and in a Served the servers take the steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..errors import MonsoonError, UsageError
+from ..session import Codec, Session, _before_exit
+from . import _batch_norm, _collect, _draws, _job
+from ._batches import Batches
+from ._model import Model, instances, parameters_of
+from ._schedules import Schedule, is_scheduler, schedulers_made
+from ._values import Blob, as_bytes, checksum, digest, write_bytes
+
+if TYPE_CHECKING:
+    from ._loader import Loader
+    from .sampler import TicketSampler
+
+PLACE_KEY = "monsoon_place"
+_COMPARED_BATCHES = 3
+_DIFFERENCES = {
+    "order": "the workers' loaders give different batches in the same epoch, so they cannot share "
+    "it. Give prepare a loader of all the data, with no DistributedSampler, and seed whatever "
+    "shuffles it other than the generators of torch, random and numpy.random",
+    "frozen": "this worker's frozen weights differ from the job's, and the servers do not hold "
+    "them. Have every worker load them, or seed them, before its first step",
+}
+
+
+@dataclasses.dataclass
+class Options:
+    is_prepared: bool = True  # and not one of monsoon.torch's own optimizers
+    local_steps: int = 1
+    accumulation: int = 1
+    codec: Codec = "f32"
+    overlaps: bool = False
+    sampler: TicketSampler | None = None
+    loaders: list[Loader] = dataclasses.field(default_factory=list)
+    schedulers: list[Any] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False)
+class Pass:
+    """One run through a loader that is an epoch of the whole job. They are numbered from 1."""
+
+    number: int
+    batches: Batches
+    epoch: int  # of that loader
+    first_place: int = 0
+    place: int = -1  # of the batch that the script is on
+    count: int = 0  # of the batches that it has had
+    is_open: bool = True
+    is_complete: bool = False
+    has_learned: bool = False
+
+
+class _LoadHook:
+    """A copy of the model, or a file of it, gets a hook that does nothing and needs no monsoon."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = weakref.ref(worker)
+
+    def __call__(self, *_: object) -> None:
+        if worker := self._worker():
+            worker.notice_load()
+
+    def __reduce__(self) -> Any:
+        return getattr, ("", "format")
+
+
+def call_weakly(method: weakref.WeakMethod[Any], *arguments: Any) -> Any:
+    return bound(*arguments) if (bound := method()) else None
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(call_weakly, weakref.WeakMethod(method))
+
+
+class Worker:
+    room: int  # for the bytes that it brings to one meeting
+    reads_in_order = False  # as the only worker, it is dealt each batch in turn
+
+    def __init__(
+        self,
+        session: Session,
+        model: Model,
+        optimizers: Sequence[torch.optim.Optimizer],
+        options: Options,
+    ) -> None:
+        self.session, self.model, self.options = session, model, options
+        # A private cluster ends with its optimizer.
+        self._optimizers = [weakref.ref(each) for each in optimizers]
+        self._kept = list(optimizers) if session._is_task else []
+        self.schedules: list[Schedule] = []
+        self.live = list(range(session.workers))  # the ranks that were there when last seen
+        self._schedulers_made = -1
+        self.run: Pass | None = None
+        self.pass_number = self.first_position = self._own_steps = 0
+        self.is_accumulating = False
+        self.loss: float | None = None  # for the dashboard, with the next push
+        self.samples, self.data_seconds = 0, 0.0
+        self.marks: dict[str, tuple[int, int]] = {}  # for comparing with other workers
+        self._stepping: list[torch.optim.Optimizer] = []
+        self._inputs: list[int] = []
+        self._handles: list[Any] = []
+        self._forward_hook: Any = None
+        self._origin: Blob | None = None
+        self.token, self.seed = "", 0
+        _batch_norm.check(model, self)
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [each for reference in self._optimizers if (each := reference()) is not None]
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether the job hands out the batches."""
+        return bool(self.options.loaders) or self.options.sampler is not None
+
+    # What the two kinds do in their own ways.
+
+    @property
+    def iteration(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def position(self) -> int:
+        """How many of the job's batches come before the one at hand."""
+        raise NotImplementedError
+
+    @property
+    def pass_position(self) -> int:
+        """That of the first batch of the pass at hand."""
+        raise NotImplementedError
+
+    @property
+    def idle(self) -> Sequence[int]:
+        """For each optimizer, the batches of the earlier passes in which it took no step."""
+        raise NotImplementedError
+
+    def place(self, run: Pass) -> int:
+        """All the epoch's batches before this one have been learned."""
+        raise NotImplementedError
+
+    def next_batch(self, run: Pass) -> Any:
+        raise NotImplementedError
+
+    def batch_key(self, run: Pass) -> tuple[int, int]:
+        """The epoch and place of the batch at hand."""
+        return run.epoch, run.place
+
+    def meet(self, data: bytes, goes_on: bool = False) -> dict[int, bytes]:
+        """What each live worker brings. It `goes_on` from the meeting before, with those ranks."""
+        raise NotImplementedError
+
+    def barrier(self) -> None:
+        raise NotImplementedError
+
+    def notice_load(self) -> None:
+        """Before load_state_dict writes to one of the model's modules."""
+
+    def flush(self) -> None:
+        """Before the task leaves."""
+        raise NotImplementedError
+
+    def _before_forward(self) -> None:
+        """Before the first one that will lead to a gradient."""
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, closure: Any) -> Any:
+        """Returns the closure that the optimizer is to get."""
+        raise NotImplementedError
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        raise NotImplementedError
+
+    # Starting.
+
+    def _declare_origin(self) -> None:
+        """Rank 0's random state, so that all the job's tasks draw the same orders and seeds."""
+        if not self.session._is_task:
+            return
+        draws = [_draws.capture(each.generators) for each in self.options.loaders]
+        seed = zlib.crc32(as_bytes([torch.get_rng_state()])[0])
+        capacity = sum(20_000 + 6000 * len(each.generators) for each in self.options.loaders)
+        data = pickle.dumps((os.urandom(8).hex(), seed, draws))
+        self._origin = Blob(self.session, ".origin", 200 + capacity, "frozen", data)
+
+    def _attach(self) -> None:
+        """Once the session has started."""
+        if self._origin:
+            self._origin.bind()
+            self.token, self.seed, draws = pickle.loads(self._origin.read())
+            for place, (loader, each) in enumerate(zip(self.options.loaders, draws)):
+                loader.attach(self, (self.seed, place), each)
+        for optimizer in self.optimizers:
+            self._handles += [
+                optimizer.register_step_pre_hook(self._enter_step),
+                optimizer.register_step_post_hook(self._leave_step),
+                optimizer.register_state_dict_post_hook(self._note_place),
+            ]
+        hook = _LoadHook(self)
+        for _, module in self.model.modules:
+            if module._parameters:
+                self._handles.append(module._register_load_state_dict_pre_hook(hook))
+        if not self.session._is_task:
+            return
+        _job.worker = self
+        _before_exit.append(self._flush_at_exit)
+        self._watch_forward()
+        if self.session.workers > 1:
+            register_optimizer_step_pre_hook(self._refuse_stranger)
+            self._share_frozen()
+
+    def _share_frozen(self) -> None:
+        if frozen := self.model.left_out:
+            meet = _collect.Meetings(self.session).meet
+            room = _collect.room(self.session)
+            sums = _collect.gather(meet, room, checksum(frozen))
+            for each in frozen if len(set(sums.values())) > 1 else ():
+                own = as_bytes([each])[0] if self.session.rank == min(sums) else None
+                if data := _collect.gather(meet, room, own).get(min(sums)):
+                    write_bytes(each, data, each.dtype)
+
+    def add_loader(self, loader: Loader) -> None:
+        loader.is_main = not self.options.loaders
+        self.options.loaders.append(loader)
+        loader.attach(self, (self.seed, len(self.options.loaders) - 1), {})
+
+    def add_scheduler(self, scheduler: Any) -> None:
+        if scheduler.optimizer not in self.optimizers:
+            raise UsageError("prepare needs the optimizer of each scheduler that it is given")
+        self.options.schedulers.append(scheduler)
+        self._schedulers_made = -1
+        for each in self.schedules:
+            each.is_passed |= each.scheduler is scheduler
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _flush_at_exit(self) -> None:
+        if not self.session._handle.is_inherited and not self.session._work.has_left:
+            with contextlib.suppress(MonsoonError):
+                self.flush()
+
+    def close(self) -> None:
+        if not self.session._work.has_left:
+            self.flush()
+        self.session.close()
+
+    # Steps.
+
+    def _refuse_stranger(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._stepping or optimizer in self._kept:
+            return
+        for each in parameters_of(optimizer):
+            if each.grad is not None and each in self.model.names:
+                raise UsageError(
+                    f'a {type(optimizer).__name__} that is not part of the job steps "'
+                    f'{self.model.names[each]}", which would then differ between the workers. Use '
+                    "torch.optim's optimizers, and pass them all to monsoon.torch.prepare"
+                )
+
+    def _enter_step(
+        self, optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """A subclass that calls its base's step may run the hooks twice."""
+        closure = arguments[1] if len(arguments) > 1 else options.get("closure")
+        self.session._work.need_ticket()
+        self._find_schedules()
+        for schedule in self.schedules:
+            if schedule.scheduler.optimizer is optimizer:
+                if not self.is_dealt and schedule.follows:
+                    schedule.reach(self.position, self.first_position)
+                schedule.before_step()
+        self._stepping = [optimizer]
+        try:
+            given = self._before_step(optimizer, closure)
+        except BaseException:
+            self._stepping = []
+            raise
+        if given is closure:
+            return None
+        if len(arguments) > 1:
+            return (arguments[0], given, *arguments[2:]), options
+        return arguments, {**options, "closure": given}
+
+    def _leave_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not self._stepping:
+            return
+        self._stepping = []
+        self._own_steps += 1
+        if self.run:
+            self.run.has_learned |= self.run.is_open
+        self._after_step(optimizer)
+        if self.options.sampler is not None:
+            self.options.sampler._advance()
+        elif not self.is_dealt:
+            self._seed_own_data()
+            if len(self._inputs) < _COMPARED_BATCHES and self._own_steps < 100:
+                self._watch_forward()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.is_accumulating = self.is_accumulating, True
+        try:
+            yield
+        finally:
+            self.is_accumulating = before
+
+    def _find_schedules(self) -> None:
+        if not self.session._is_task or self._schedulers_made == schedulers_made():
+            return
+        self._schedulers_made = schedulers_made()
+        optimizers, known = self.optimizers, [each.scheduler for each in self.schedules]
+        module = torch.optim.lr_scheduler
+        found = instances(module.LRScheduler, module.ReduceLROnPlateau)
+        found = [x for x in found if is_scheduler(x) and vars(x).get("optimizer") in optimizers]
+        parts = [part for each in found for part in vars(each).get("_schedulers", ())]
+        for each in (*self.options.schedulers, *sorted(found, key=lambda x: type(x).__name__)):
+            if each not in known and each not in parts:
+                known.append(each)
+                is_passed = each in self.options.schedulers
+                self.schedules.append(Schedule(each, is_passed, self.options.accumulation))
+
+    def refuse_first_rate(self) -> UsageError:
+        return UsageError(
+            "this task replaces one that was lost, and its learning rate has gone back to the top "
+            "of its schedule. Use a torch.optim optimizer and add the line `model, optimizer, "
+            "loader, scheduler = monsoon.torch.prepare(model, optimizer, loader, scheduler)`, or "
+            "work the rate out from monsoon.torch.iteration()"
+        )
+
+    # Workers with their own data.
+
+    def _watch_forward(self) -> None:
+        """The hook is on all modules, since one on the model would go into the script's copies."""
+        if not self._forward_hook and not self.is_dealt:
+            register = torch.nn.modules.module.register_module_forward_pre_hook
+            self._forward_hook = register(torch.compiler.disable(self._see_forward))
+
+    def _see_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        if not self._forward_hook or not torch.is_grad_enabled():
+            return
+        if not any(module is each for _, each in self.model.modules):
+            return
+        self._forward_hook.remove()
+        self._forward_hook = None
+        if not self._own_steps:
+            self._before_forward()
+            self._seed_own_data()
+        if self.session.workers > 1 and not self.is_dealt:
+            self._inputs.append(digest(inputs))
+            is_varied = len(set(self._inputs)) == _COMPARED_BATCHES
+            if is_varied and instances(torch.utils.data.dataloader._BaseDataLoaderIter):
+                self.marks["inputs"] = 0, digest(self._inputs)
+
+    def _seed_own_data(self) -> None:
+        if self.options.is_prepared and self.session.workers > 1:
+            _draws.seed(self.seed, "step", self.iteration, self._own_steps, self.session.rank)
+
+    def mark_frozen(self) -> None:
+        if self.model.left_out and "frozen" not in self.marks:
+            self.marks["frozen"] = 0, checksum(self.model.left_out)
+
+    def compare(self, theirs: dict[str, tuple[int, int]]) -> None:
+        """With another worker's marks."""
+        for name, (key, value) in theirs.items():
+            own = self.marks.get(name)
+            if name == "inputs" and own == (key, value):
+                raise UsageError(
+                    "the workers read the same batches. Use a torch.optim optimizer and add the "
+                    "line `model, optimizer, loader = monsoon.torch.prepare(model, optimizer, "
+                    "loader)`, which shares them out"
+                )
+            if name != "inputs" and own and own[0] == key and own[1] != value:
+                raise UsageError(_DIFFERENCES[name])
+
+    # Passes.
+
+    def saved_place(self) -> list[Any]:
+        """For a state_dict. A replacement that loads it will begin its loop at that epoch."""
+        done = self.pass_number - bool(self.run and self.run.is_open)
+        return [self.token, done, self.position, *(each.epoch for each in self.options.loaders)]
+
+    def _note_place(self, _: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+        """In a group, because that comes back even if it is loaded before `prepare`."""
+        if self.options.loaders and self.session._is_task:
+            state["param_groups"][0][PLACE_KEY] = self.saved_place()
+
+    def _take_saved_place(self) -> None:
+        places = [each.param_groups[0].pop(PLACE_KEY, None) for each in self.optimizers]
+        places += [each.loaded_place for each in self.options.loaders]
+        for token, done, position, *epochs in filter(None, places):
+            if token == self.token:
+                self.pass_number, self.first_position = done, position
+                for loader, epoch in zip(self.options.loaders, epochs):
+                    loader.epoch = epoch
+
+    def open_pass(self, loader: Loader) -> Pass:
+        """A pass that the script only looked into is begun again."""
+        before = self.run
+        if before is None:
+            self._take_saved_place()
+        self._find_schedules()
+        for schedule in self.schedules:
+            # A replacement does not know where an epoch that it has passed over began.
+            if before is None:
+                schedule.first_position = self.first_position
+            elif _job.is_catching_up and schedule.first_position is None:
+                schedule.first_position = -1
+        if before is None or before.is_complete or before.has_learned:
+            self.pass_number += 1
+        self.run = Pass(self.pass_number, loader.batches, *loader.take_start())
+        return self.run
+
+    def hand_over(self, run: Pass, place: int, began: float) -> None:
+        """Before the script gets a batch."""
+        run.place, run.count = place, run.count + 1
+        self.data_seconds += time.monotonic() - began
+        _job.set_catching_up(False)
+        if (order := run.batches.digest(run.epoch)) is not None:
+            self.marks["order"] = run.number, order
+        for schedule in self.schedules if self.options.is_prepared else ():
+            self._reach(schedule, is_first=run.count == 1)
+
+    def _reach(self, schedule: Schedule, has_batch: bool = True, is_first: bool = False) -> None:
+        idle = self.idle[self.optimizers.index(schedule.scheduler.optimizer)]
+        first = self.pass_position if schedule.first_position is None else schedule.first_position
+        schedule.reach(
+            self.position - idle, first if first < 0 else max(first - idle, 0), has_batch, is_first
+        )
+        if schedule.is_lost:
+            raise self.refuse_first_rate()
+
+    def end_schedules(self) -> None:
+        for schedule in self.schedules:
+            if self.options.loaders or (schedule.follows and self._own_steps):
+                self._reach(schedule, has_batch=False)
+
+
+def idle_pass() -> UsageError:
+    return UsageError(
+        "a worker went through a prepared loader without training, while the others trained on "
+        "that epoch. To only read a loader, do it under torch.no_grad(), or use the loader that "
+        "was given to prepare"
+    )

@@ -1,0 +1,89 @@
+"""What was last written to each parameter from the servers. What differs from it is the script's.
+
+For float32 on the CPU that is the session's own array, until something other than a step is about
+to change the array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from . import _values
+from ._values import Parameter, bits, download, upload
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.dtype != other.dtype or one.device != other.device:
+        other = other.to(one)
+    # NaN differs from itself, but its bits do not.
+    return bool(torch.equal(one, other) or torch.equal(bits(one), bits(other)))
+
+
+class Written:
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.all = parameters
+        self._copies: dict[Parameter, torch.Tensor] = {}
+        self._expected: Sequence[Parameter] = ()  # their arrays are newer, after Ctrl-C
+
+    def _values(self, each: Parameter) -> torch.Tensor:
+        return self._copies.get(each, each.weights)
+
+    def hold(self) -> None:
+        """Before the arrays change, and the model does not."""
+        self._finish()
+        for each in self.all:
+            if each not in self._copies:
+                self._copies[each] = each.weights.clone()
+
+    def expect(self, parameters: Sequence[Parameter]) -> None:
+        """Before a step, which `refresh` is to follow. The others stay as the script has them."""
+        if len(parameters) < len(self.all):
+            for each in set(self.all).difference(parameters, self._copies):
+                self._copies[each] = each.weights.clone()
+        self._expected = parameters
+
+    def _finish(self) -> None:
+        if self._expected:
+            self.refresh(self._expected)
+
+    def refresh(
+        self, parameters: Sequence[Parameter], unsent: Mapping[Parameter, torch.Tensor] = {}
+    ) -> None:
+        """Gives the model the servers' values, and on top the differences that they lack."""
+        upload([(each, each.local) for each in parameters])
+        for each in parameters:
+            local = each.local
+            if local.dtype == torch.float32 and not _values._is_pinned_for(local):
+                self._copies.pop(each, None)
+            else:
+                self.accept([each])
+        for each, difference in unsent.items():
+            each.local.data.add_(difference)
+        self._expected = ()
+
+    def accept(self, parameters: Sequence[Parameter]) -> None:
+        """The servers have what the script has written to these."""
+        for each in parameters:
+            self._copies[each] = each.local.detach().clone()
+
+    def edited(self, parameters: Sequence[Parameter]) -> list[Parameter]:
+        self._finish()
+        for each in parameters:
+            if each.local.shape != each.shape or each.local.dtype != torch.float32:
+                each.check()
+        return [each for each in parameters if not _is_same(each.local.data, self._values(each))]
+
+    def _difference(self, each: Parameter) -> torch.Tensor:
+        local = each.local.detach().float()
+        return local - self._values(each).to(local)
+
+    def keep(self, parameters: Sequence[Parameter]) -> dict[Parameter, torch.Tensor]:
+        """For `refresh`."""
+        return {each: self._difference(each) for each in self.edited(parameters)}
+
+    def stage_differences(self, parameters: Sequence[Parameter], sign: int) -> None:
+        """Fills the gradient arrays."""
+        self._finish()
+        download([(each, each.gradient, self._difference(each).mul_(sign)) for each in parameters])

@@ -1,0 +1,94 @@
+"""monsoon.torch.prepare in jobs."""
+
+import json
+import os
+import signal
+
+import pytest
+from harness import PROGRAM
+from local_runs import Run
+from package import SCRIPTS, environment, run_job, torch_python
+
+pytestmark = pytest.mark.slow
+SYNC, ASYNC = "--consistency sync", "--plain-async"
+
+
+def run(folder, flags, name, kills="", status=0, **options):
+    """Returns the job's log. A moment that begins with "server/" kills a server."""
+    folder.mkdir(exist_ok=True)
+    env = environment(folder) | {"KILLS": kills, "OPTIONS": json.dumps(options)}
+    command = (
+        "env",
+        f"TMPDIR={env.pop('TMPDIR')}",
+        torch_python(),
+        SCRIPTS / "torch_prepared.py",
+        name,
+    )
+    with Run(folder, PROGRAM, "run", *flags.split(), "--", *command, env=env) as job:
+        if "server/" in kills:
+            job.await_file("waiting")
+            os.kill(job.processes("server")[0], signal.SIGKILL)
+            (folder / "go on").touch()
+        job.wait(status)
+        return job.err
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("flags", ["--workers 1", f"--workers 2 --servers 2 {SYNC}"])
+def test_drawn_scripts_train_as_under_torch_optim_or_ddp(monsoon, flags):
+    run_job(monsoon, flags, "torch_habits.py", "compare", torch_python())
+
+
+@pytest.mark.parametrize(
+    ("workers", "kills"), [(2, "1/0/4 0/1/end server/2/3 */3/5"), (1, "0/1/7 0/2/end")]
+)
+def test_kills_change_no_bit_and_repeat_no_save(tmp_path, workers, kills):
+    flags = f"--workers {workers} --servers 2 {SYNC}"
+    run(tmp_path / "calm", flags, "exact")
+    log = run(tmp_path / "killed", flags, "exact", kills)
+    assert log.count("killed by signal 9") >= 2 * workers
+    assert records(tmp_path / "killed" / "model") == records(tmp_path / "calm" / "model")
+
+
+@pytest.mark.parametrize("mode", [SYNC, ASYNC])
+def test_the_schedule_and_the_draws_follow_the_batches(tmp_path, mode):
+    run(tmp_path, f"--workers 2 {mode}", "counted")
+    batches = {(epoch, *ids): rest for epoch, ids, *rest in records(tmp_path / "batches")}
+    rates, draws = zip(*batches.values())
+    assert sorted(rates) == [1 + step - step % (2 if mode == SYNC else 1) for step in range(96)]
+    assert len(set(draws)) == 96
+
+
+@pytest.mark.parametrize(
+    ("mode", "kills", "options"),
+    [
+        (SYNC, "0/0/3 1/3/2", {}),
+        (SYNC, "1/1/2", {"local_steps": 3}),
+        (ASYNC, "0/0/1 1/1/0", {}),
+        (ASYNC, "0/1/1", {"accumulation": 2}),
+    ],
+)
+def test_each_batch_is_learned_once_through_kills(tmp_path, mode, kills, options):
+    log = run(tmp_path, f"--workers 2 --servers 2 {mode}", "counted", kills, **options)
+    assert "killed by signal 9" in log
+
+
+@pytest.mark.parametrize("mode", [SYNC, "--consistency async"])
+def test_workers_agree_stop_early_and_resume(tmp_path, mode):
+    log = run(tmp_path, f"--workers 2 {mode}", "together")
+    assert ("a warm-up of 50 steps" in log) == (mode != SYNC)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "cause"),
+    [
+        (f"--workers 2 {SYNC}", "unshared_order", "no DistributedSampler"),
+        ("--workers 2", "unshared_order", "no DistributedSampler"),
+        ("--workers 1", "diverged", "training diverged"),
+    ],
+)
+def test_what_would_give_a_wrong_model_fails_the_job(tmp_path, flags, name, cause):
+    assert cause in run(tmp_path, flags, name, status=1)
