@@ -3,12 +3,15 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "base/text.h"
 #include "scheduler/core_parts.h"
 #include "scheduler/job_parts.h"
 
 enum {
     PROBED_NODES = 64, /* in a larger cluster, only servers are probed */
     FORGOTTEN_AT_ONCE = 8,
+    SPARE_BYTES = 512 << 10,
+    SPARE_JOB_BYTES = 8 << 10,
 };
 
 struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) {
@@ -28,6 +31,7 @@ void mn_scheduler_free(struct mn_scheduler *scheduler) {
     mn_history_release(&scheduler->history);
     mn_job_free(scheduler->visitor);
     free(scheduler->active);
+    free((char *)scheduler->fault.cause);
     free(scheduler->planner.jobs);
     mn_registry_release(&scheduler->registry);
     mn_bulletin_release(&scheduler->bulletin);
@@ -159,6 +163,23 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
     return NULL;
 }
 
+/* A record is written beside the one that it replaces. */
+size_t mn_scheduler_spare_bytes(const struct mn_scheduler *scheduler) {
+    return SPARE_BYTES + SPARE_JOB_BYTES * scheduler->planner.job_count +
+           2 * scheduler->open_spec_bytes;
+}
+
+void mn_scheduler_set_fault(struct mn_scheduler *scheduler, struct mn_disk_fault fault) {
+    free((char *)scheduler->fault.cause);
+    if (fault.cause)
+        fault.cause = mn_format("waiting for room on the scheduler's disk: %s", fault.cause);
+    scheduler->fault = fault;
+}
+
+const char *mn_scheduler_fault(const struct mn_scheduler *scheduler, uint64_t job) {
+    return !scheduler->fault.job || scheduler->fault.job == job ? scheduler->fault.cause : NULL;
+}
+
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index) {
     return index < scheduler->active_count ? scheduler->active[index]->id : 0;
 }
@@ -276,6 +297,9 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
     }
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_job_hear_worker(scheduler->active[i], node, report, context);
+    for (size_t i = 0; report->n_tasks > node->load && i < report->n_tasks; i++)
+        if (!report->tasks[i]->end)
+            mn_bulletin_add_task(&scheduler->bulletin, report->tasks[i]->task);
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }
@@ -369,6 +393,11 @@ void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
                        struct mn_outbox *outbox) {
     struct mn_job_context context = context_at(scheduler, event->now_ms, outbox);
+    if (scheduler->fault.is_stalled) {
+        if (event->message && event->message->body_case == MN__ENVELOPE__BODY_REQUEST)
+            handle(scheduler, event, &context);
+        return;
+    }
     mn_bulletin_release(&scheduler->bulletin);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;
     if (has_stalled) scheduler->listening_since_ms = event->now_ms;

@@ -60,6 +60,17 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
  * So nobody is ever told something that a restart could forget. Free each. */
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes);
 
+/* How much the store should have in hand for the open jobs to end. */
+size_t mn_scheduler_spare_bytes(const struct mn_scheduler *scheduler);
+
+/* What is wrong with the scheduler's disk. */
+struct mn_disk_fault {
+    const char *cause; /* NULL for none */
+    uint64_t job;      /* the only one that it holds up; with 0, no new job is taken */
+    bool is_stalled;   /* a record cannot be stored, so a step only answers questions */
+};
+void mn_scheduler_set_fault(struct mn_scheduler *scheduler, struct mn_disk_fault fault);
+
 /* What the latest step has done, in order; false when there is no more. The text lasts until the
  * next step, which drops whatever was not read. The shell deletes an ended job's secrets, and a
  * forgotten job's record. */

@@ -19,6 +19,7 @@ struct mn_scheduler {
     struct mn_job *visitor; /* the ended job that was last read back */
     int64_t next_tick_ms, next_probe_ms;
     int64_t listening_since_ms;
+    struct mn_disk_fault fault; /* with a cause of its own */
 };
 
 /* An ended job lasts only until the next call. */
@@ -49,6 +50,13 @@ void mn_scheduler_respond(const struct mn_event *event, Mn__Response response,
  * meanwhile), so that an iteration never seems to go back. */
 bool mn_scheduler_is_unsure(const struct mn_scheduler *scheduler, const struct mn_job *job,
                             int64_t now_ms);
+
+/* NULL, or what holds up this job; for job 0, what holds up all. */
+const char *mn_scheduler_fault(const struct mn_scheduler *scheduler, uint64_t job);
+
+/* The job's status, with what the scheduler's own fault means for it. */
+Mn__JobStatus mn_scheduler_job_status(const struct mn_scheduler *scheduler,
+                                      const struct mn_job *job);
 
 /* Answers a person's request. */
 void mn_scheduler_answer(struct mn_scheduler *scheduler, const struct mn_event *event,

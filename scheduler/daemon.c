@@ -16,6 +16,8 @@
 #include "scheduler/store.h"
 #include "scheduler/vault/vault.h"
 
+enum { LOOK_MS = 1000 };
+
 /* The state folder holds the store, and two cluster files: the members', and the scheduler's own,
  * which has its secret key and the address as it binds it. */
 struct state {
@@ -104,17 +106,84 @@ static uint64_t list_job(void *scheduler, size_t index) {
     return mn_scheduler_active_job(scheduler, index);
 }
 
-static int store_changes(struct mn_scheduler *scheduler, const struct state *state,
-                         struct mn_error *err) {
+/* What the loop works with. */
+struct shell {
+    const struct mn_scheduler_options *options;
+    const struct state *state;
+    struct mn_channel *channel;
+    int signals;
+    struct mn_scheduler *scheduler;
+    struct mn_vault *vault;
+    int64_t next_look_ms; /* at the disk */
+    bool is_full, is_stopping;
+};
+
+static void take_signal(struct shell *shell) {
+    int number = mn_signals_next(shell->signals);
+    shell->is_stopping |= number && !(number == SIGTERM && shell->options->ignores_sigterm);
+}
+
+/* New jobs are refused while there is still room for the open ones to end. */
+static void look_at_disk(struct shell *shell, const struct mn_event *event) {
+    const Mn__Envelope *message = event->message;
+    bool is_submission = message && message->body_case == MN__ENVELOPE__BODY_REQUEST &&
+                         message->request->body_case == MN__REQUEST__BODY_SUBMIT;
+    if (!is_submission && event->now_ms < shell->next_look_ms) return;
+    shell->next_look_ms = event->now_ms + LOOK_MS;
+    size_t bytes = mn_scheduler_spare_bytes(shell->scheduler);
+    if (is_submission) bytes += 2 * mn__job_spec__get_packed_size(message->request->submit);
+    struct mn_error err;
+    uint64_t job = 0;
+    bool has_fault = mn_store_make_room(shell->state->store, bytes, &err) != MN_OK ||
+                     mn_vault_check(shell->vault, &job, &err) != MN_OK;
+    bool is_full = has_fault && !job;
+    if (is_full && !shell->is_full) mn_log("taking no new jobs: %s", err.text);
+    if (shell->is_full && !is_full) mn_log("taking new jobs again");
+    shell->is_full = is_full;
+    mn_scheduler_set_fault(shell->scheduler,
+                           (struct mn_disk_fault){has_fault ? err.text : NULL, .job = job});
+}
+
+/* To nodes and tasks this is a scheduler that is away, which they wait for. */
+static void answer_questions(struct shell *shell, int64_t until_ms) {
+    struct mn_outbox outbox = {0};
+    for (struct mn_event event = {0}; !shell->is_stopping && event.now_ms < until_ms;) {
+        if (mn_channel_receive(shell->channel, until_ms, shell->signals, &event))
+            take_signal(shell);
+        mn_scheduler_step(shell->scheduler, &event, &outbox);
+        mn_channel_send(shell->channel, &outbox, false);
+    }
+    mn_outbox_release(&outbox);
+}
+
+/* Tries until it succeeds, so that nobody is told what the disk lacks. A NULL record is deleted. */
+static int store(struct shell *shell, uint64_t key, const uint8_t *record, size_t bytes,
+                 struct mn_error *err) {
+    const struct state *state = shell->state;
+    for (bool is_first = true;; is_first = false) {
+        int code = key != MN_REGISTRY_KEY && (key & MN_SECRETS_KEY)
+                       ? mn_secrets_put(state->secrets, key - MN_SECRETS_KEY, record, bytes, err)
+                       : mn_store_put(state->store, key, record, bytes, err);
+        if (code != MN_EIO) {
+            if (!is_first) mn_scheduler_set_fault(shell->scheduler, (struct mn_disk_fault){0});
+            return code;
+        }
+        if (is_first) mn_log("all jobs wait until this can be written: %s", err->text);
+        mn_scheduler_set_fault(shell->scheduler,
+                               (struct mn_disk_fault){err->text, .is_stalled = true});
+        answer_questions(shell, mn_now_ms() + LOOK_MS);
+        if (shell->is_stopping) return code;
+    }
+}
+
+static int store_changes(struct shell *shell, struct mn_error *err) {
     uint64_t key;
     size_t bytes;
     int code = MN_OK;
     for (uint8_t *record;
-         code == MN_OK && (record = mn_scheduler_next_record(scheduler, &key, &bytes));
+         code == MN_OK && (record = mn_scheduler_next_record(shell->scheduler, &key, &bytes));
          free(record))
-        code = key != MN_REGISTRY_KEY && (key & MN_SECRETS_KEY)
-                   ? mn_secrets_put(state->secrets, key - MN_SECRETS_KEY, record, bytes, err)
-                   : mn_store_put(state->store, key, record, bytes, err);
+        code = store(shell, key, record, bytes, err);
     return code;
 }
 
@@ -157,24 +226,24 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     if (code == MN_OK) code = mn_vault_open(&keeping, scheduler, &vault, err);
     if (code == MN_OK) code = publish(options, state, err);
 
-    /* If the store cannot be written we stop, having said nothing that it lacks. */
+    struct shell shell = {options, state, channel, signals, scheduler, .vault = vault};
     struct mn_outbox outbox = {0};
     struct mn_event event;
     while (code == MN_OK) {
         if (mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler),
                                mn_vault_descriptor(vault), &event)) {
-            int number = mn_signals_next(signals);
-            if (number && !(number == SIGTERM && options->ignores_sigterm)) break;
+            take_signal(&shell);
+            if (shell.is_stopping) break;
             mn_vault_collect(vault, &outbox);
         }
         if (mn_vault_take(vault, &event, &outbox))
             event = (struct mn_event){.now_ms = event.now_ms};
+        look_at_disk(&shell, &event);
         mn_scheduler_step(scheduler, &event, &outbox);
-        code = store_changes(scheduler, state, err);
+        code = store_changes(&shell, err);
         for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);) {
             if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(state->secrets, news.job);
-            if (news.kind == MN_NEWS_FORGOTTEN)
-                code = mn_store_put(state->store, news.job, NULL, 0, err);
+            if (news.kind == MN_NEWS_FORGOTTEN) code = store(&shell, news.job, NULL, 0, err);
             mn_vault_hear(vault, &news);
             mn_dashboard_hear(dashboard, &news);
         }

@@ -15,7 +15,7 @@ enum {
 static Mn__JobStatus *read_status(const struct mn_scheduler *scheduler,
                                   const struct mn_entry *entry) {
     if (entry->job) {
-        Mn__JobStatus status = mn_job_status(entry->job);
+        Mn__JobStatus status = mn_scheduler_job_status(scheduler, entry->job);
         return mn_message_copy(&status);
     }
     size_t bytes;
@@ -94,14 +94,18 @@ void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct 
     Mn__NodeStatus *nodes = mn_alloc(count, sizeof *nodes);
     Mn__NodeList list = {MN_MESSAGE(node_list), count, mn_alloc(count, sizeof *list.nodes)};
     Mn__Resources *amounts = mn_alloc(2 * count, sizeof *amounts);
-    nodes[0] = (Mn__NodeStatus){MN_MESSAGE(node_status),
-                                MN_SCHEDULER,
-                                MN__NODE_STATUS__ROLE__SCHEDULER,
-                                .host = (char *)config->host,
-                                .pid = config->pid,
-                                .address = (char *)config->address,
-                                .usage = config->usage,
-                                .dashboard = config->dashboard};
+    char *fault = (char *)mn_scheduler_fault(scheduler, 0);
+    nodes[0] =
+        (Mn__NodeStatus){MN_MESSAGE(node_status),
+                         MN_SCHEDULER,
+                         MN__NODE_STATUS__ROLE__SCHEDULER,
+                         fault ? MN__NODE_STATUS__STATE__FAULTY : MN__NODE_STATUS__STATE__ALIVE,
+                         .host = (char *)config->host,
+                         .pid = config->pid,
+                         .address = (char *)config->address,
+                         .usage = config->usage,
+                         .dashboard = config->dashboard,
+                         .fault = fault};
     for (size_t i = 0; i < count; i++) {
         list.nodes[i] = &nodes[i];
         if (i == 0) continue;

@@ -32,6 +32,20 @@ bool mn_scheduler_is_unsure(const struct mn_scheduler *scheduler, const struct m
            now_ms < scheduler->listening_since_ms + 2 * scheduler->config.timeout_ms;
 }
 
+Mn__JobStatus mn_scheduler_job_status(const struct mn_scheduler *scheduler,
+                                      const struct mn_job *job) {
+    Mn__JobStatus status = mn_job_status(job);
+    /* An end that has yet to be stored is one that a restart would forget. */
+    if (scheduler->fault.is_stalled && job->is_active &&
+        status.state > MN__JOB_STATUS__STATE__RUNNING)
+        status.state = MN__JOB_STATUS__STATE__RUNNING;
+    const char *fault = mn_scheduler_fault(scheduler, job->id);
+    if (status.state <= MN__JOB_STATUS__STATE__RUNNING && fault &&
+        (scheduler->fault.is_stalled || !*status.reason))
+        status.reason = (char *)fault;
+    return status;
+}
+
 static bool owns(const struct call *call, const struct mn_job *job) {
     return !call->person || strcmp(call->person, job->spec->user) == 0;
 }
@@ -51,7 +65,7 @@ static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch
     MN_TRY(find_job(call, id, &job, err));
     if (mn_scheduler_is_unsure(call->scheduler, job, call->event->now_ms)) return MN_OK;
     char *notes[NOTES_PER_STATUS];
-    Mn__JobStatus status = mn_job_status(job), *detailed = NULL;
+    Mn__JobStatus status = mn_scheduler_job_status(call->scheduler, job), *detailed = NULL;
     if (watch)
         mn_job_read_notes(job, owns(call, job) ? watch->notes_seen : UINT64_MAX, notes,
                           NOTES_PER_STATUS, &status);
@@ -66,7 +80,10 @@ static int submit(const struct call *call, struct mn_error *err) {
     struct mn_scheduler *scheduler = call->scheduler;
     uint64_t id =
         mn_history_find_request(&scheduler->history, call->event->from, call->request->serial);
-    if (id) return show_job(call, id, NULL, err);
+    if (id) return scheduler->fault.is_stalled ? MN_OK : show_job(call, id, NULL, err);
+    if (mn_scheduler_fault(scheduler, 0))
+        return mn_fail(err, MN_EIO, "no new job is taken while the cluster is %s",
+                       scheduler->fault.cause);
 
     Mn__JobSpec spec = *call->request->submit;
     if (call->person) spec.user = (char *)call->person;
@@ -143,8 +160,23 @@ static int answer_operator(const struct call *call, struct mn_error *err) {
     return MN_OK;
 }
 
+static bool is_a_change(const Mn__Request *request) {
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_WATCH:
+    case MN__REQUEST__BODY_LIST_JOBS:
+    case MN__REQUEST__BODY_LIST_NODES:
+    case MN__REQUEST__BODY_LIST_QUEUES: return false;
+    default: return true;
+    }
+}
+
 static int answer(const struct call *call, struct mn_error *err) {
     const Mn__Request *request = call->request;
+    /* This may be the very request whose outcome cannot be stored yet, so it gets no answer. Its
+     * sender repeats it. */
+    if (call->scheduler->fault.is_stalled && is_a_change(request) &&
+        request->body_case != MN__REQUEST__BODY_SUBMIT)
+        return MN_OK;
     struct mn_outbox *outbox = call->context->outbox;
     switch (request->body_case) {
     case MN__REQUEST__BODY_SUBMIT: return submit(call, err);

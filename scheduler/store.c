@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <lmdb.h>
 #include <stdlib.h>
@@ -29,7 +30,9 @@ struct mn_store {
 };
 
 static int check(const struct mn_store *store, int code, struct mn_error *err) {
-    return code == 0 ? MN_OK : mn_fail(err, MN_EIO, "%s: %s", store->path, mdb_strerror(code));
+    return code == 0 ? MN_OK
+                     : mn_fail(err, code > 0 ? MN_EIO : MN_EINVAL, "%s: %s", store->path,
+                               mdb_strerror(code));
 }
 
 static int try_put(struct mn_store *store, uint64_t id, const void *data, size_t bytes) {
@@ -63,6 +66,20 @@ int mn_store_put(struct mn_store *store, uint64_t id, const void *record, size_t
         MN_TRY(check(store, mdb_env_set_mapsize(store->environment, 2 * info.me_mapsize), err));
     }
     return check(store, code, err);
+}
+
+/* The write meets what an allocation that is already there would not: a limit on files' sizes, or a
+ * file system that has turned read-only. */
+int mn_store_make_room(struct mn_store *store, size_t bytes, struct mn_error *err) {
+    MDB_envinfo info;
+    MDB_stat tree;
+    int fd;
+    mdb_env_info(store->environment, &info);
+    mdb_env_stat(store->environment, &tree);
+    mdb_env_get_fd(store->environment, &fd);
+    off_t used = (off_t)((info.me_last_pgno + 1) * tree.ms_psize);
+    MN_TRY(check(store, posix_fallocate(fd, used, (off_t)bytes), err));
+    return check(store, pwrite(fd, "", 1, used + (off_t)bytes - 1) == 1 ? 0 : errno, err);
 }
 
 /* With one thread and no other process, a page stays as it is after its reader has ended. */

@@ -29,6 +29,11 @@ int mn_store_read_all(struct mn_store *store, mn_store_reader *take, void *conte
 /* NULL if there is none. It lasts until the store is next changed. */
 const uint8_t *mn_store_get(struct mn_store *store, uint64_t id, size_t *bytes);
 
-/* A `record` of NULL deletes the entry. */
+/* Has the file system set aside so many bytes beyond the pages in use, which later commits can
+ * count on though the disk fills up. */
+int mn_store_make_room(struct mn_store *store, size_t bytes, struct mn_error *err);
+
+/* A `record` of NULL deletes the entry. After MN_EIO nothing has changed, and it can be tried
+ * again; after any other error the store is of no more use. */
 int mn_store_put(struct mn_store *store, uint64_t id, const void *record, size_t bytes,
                  struct mn_error *err);

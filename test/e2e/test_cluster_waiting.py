@@ -1,12 +1,16 @@
 """A user's error fails a job. A missing machine makes it wait, and its status says for what."""
 
 import re
+import resource
+import shutil
 import signal
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import package
 import pytest
-from cluster import Submitted
+from cluster import Daemon, Submitted
 from harness import PROGRAM
 from test_cluster_tables import Table, spread_ids
 
@@ -126,6 +130,66 @@ def test_rows_that_no_longer_fit_wait_for_a_server(cluster):
     away.start()
     run.advance(servers=2, reason="")
     table.check_sums(run.finish()["iteration"])
+
+
+def test_a_full_scheduler_disk_refuses_new_jobs_and_harms_no_running_one(cluster):
+    small_disk = [
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=8M x scheduler && exec "$@"',
+        "sh",
+    ]
+    cluster.file.parent.mkdir()
+    if subprocess.run([*small_disk, "true"], cwd=cluster.job.folder, check=False).returncode:
+        pytest.skip("needs user namespaces")
+    command = [*small_disk, PROGRAM, "scheduler", "--state=scheduler", "--node-timeout=60"]
+    cluster.scheduler = Daemon(cluster.job.folder, "scheduler", command)
+    disk = Path(f"/proc/{cluster.scheduler.pid}/cwd/scheduler")
+    cluster.until((disk / "cluster.json").exists, "the cluster file")
+    shutil.copy(disk / "cluster.json", cluster.file)
+    cluster.add_server()
+    cluster.add_worker(2)
+    training = cluster.submit_tally(checkpoint_ms=50)
+    writer = cluster.submit_script(f"{HOLD}; echo weights > model")
+    training.next_checkpoint()
+
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+    assert "no new job is taken" in cluster.run("submit", "--", "true", status=1).stderr
+    assert cluster.node(cluster.scheduler)["state"] == "faulty"
+    (cluster.job.folder / "go").touch()
+    for _ in range(10):
+        training.next_checkpoint()
+    assert training.finish()["state"] == "succeeded"
+    await_reason(writer, "waiting for room on the scheduler's disk")
+
+    (disk / "filler").unlink()
+    writer.wait()
+    cluster.run("fetch", writer.id, "fetched")
+    assert (cluster.job.folder / "fetched" / "model").read_text() == "weights\n"
+    cluster.submit_script("true").wait()
+
+
+@pytest.mark.parametrize("way_out", ["room", "restart"])
+def test_a_scheduler_that_cannot_store_at_all_says_so_and_loses_nothing(cluster, way_out):
+    cluster.start()
+    run = cluster.submit_tally(checkpoint_ms=100)
+    run.next_checkpoint()
+    _, hard = resource.prlimit(cluster.scheduler.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(cluster.scheduler.pid, resource.RLIMIT_FSIZE, (8192, hard))
+    cluster.until(lambda: "all jobs wait" in cluster.scheduler.log(), "a write to fail")
+    await_reason(run, "jobs.mdb: File too large")
+    assert "no new job is taken" in cluster.run("submit", "--", "true", status=1).stderr
+    if way_out == "room":
+        resource.prlimit(cluster.scheduler.pid, resource.RLIMIT_FSIZE, (hard, hard))
+    else:
+        cluster.scheduler.restart()
+    run.advance(reason="")
+    run.next_checkpoint()
+    assert run.finish()["redone_iterations"] == 0
+    assert len(cluster.ask("jobs")) == 1
 
 
 @pytest.mark.slow
