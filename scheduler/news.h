@@ -4,12 +4,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum mn_news_kind { MN_NEWS_QUEUED, MN_NEWS_NOTE, MN_NEWS_ENDED, MN_NEWS_FORGOTTEN };
+enum mn_news_kind {
+    MN_NEWS_QUEUED,
+    MN_NEWS_NOTE,
+    MN_NEWS_ENDED,
+    MN_NEWS_FORGOTTEN,
+    MN_NEWS_TASK_LIVES, /* on a worker that is stopping some; with no job */
+};
 
 struct mn_news {
     enum mn_news_kind kind;
     uint64_t job;
     const char *text; /* of a note, or why the job failed */
+    uint64_t task;
 };
 
 /* Starts zeroed. */
@@ -21,4 +28,5 @@ struct mn_bulletin {
 /* Keeps a copy of `text`, which may be NULL. */
 void mn_bulletin_add(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint64_t job,
                      const char *text);
+void mn_bulletin_add_task(struct mn_bulletin *bulletin, uint64_t task);
 void mn_bulletin_release(struct mn_bulletin *bulletin);

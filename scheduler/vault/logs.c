@@ -280,6 +280,14 @@ void mn_logs_end_job(struct mn_logs *logs, uint64_t job) {
     if (log) log->close_ms = mn_now_ms() + LAST_WORDS_MS;
 }
 
+void mn_logs_await_task(struct mn_logs *logs, uint64_t task) {
+    for (size_t at = 0; at < logs->open_count; at++) {
+        struct open_log *log = &logs->open[at];
+        for (size_t i = 0; log->close_ms != MN_NEVER && i < log->speaker_count; i++)
+            if (log->speakers[i].task == task) log->close_ms = mn_now_ms() + LAST_WORDS_MS;
+    }
+}
+
 int64_t mn_logs_tidy(struct mn_logs *logs) {
     int64_t now_ms = mn_now_ms(), next_ms = MN_NEVER;
     for (size_t i = logs->open_count; i-- > 0;) {

@@ -20,5 +20,8 @@ int mn_logs_read(struct mn_logs *logs, uint64_t job, bool has_ended, const Mn__R
 
 void mn_logs_end_job(struct mn_logs *logs, uint64_t job);
 
+/* The task still runs, as in its grace time, so an ended job's log is not complete without it. */
+void mn_logs_await_task(struct mn_logs *logs, uint64_t task);
+
 /* Syncs the logs of ended jobs, and lets go of them. Returns when to call it again. */
 int64_t mn_logs_tidy(struct mn_logs *logs);

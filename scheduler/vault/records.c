@@ -92,7 +92,7 @@ int mn_vault_check_room(const struct mn_vault_disk *disk, uint64_t bytes, struct
     uint64_t reserve = MN_MIN(RESERVE_BYTES, (uint64_t)info.f_blocks * info.f_frsize / 8);
     if (room >= reserve && room - reserve >= bytes) return MN_OK;
     return mn_fail(
-        err, MN_EIO,
+        err, bytes <= (uint64_t)info.f_blocks * info.f_frsize - reserve ? MN_ENOMEM : MN_EIO,
         "the scheduler's disk has no room for %" PRIu64
         " bytes more in %s; remove the folders of ended jobs under jobs/ there, or lower --history",
         bytes, disk->folder);

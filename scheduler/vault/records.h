@@ -30,7 +30,8 @@ int mn_record_write(int fd, const void *message, uint64_t *offset, const char *p
                     struct mn_error *err);
 void *mn_record_read(int fd, const ProtobufCMessageDescriptor *type, uint64_t *offset);
 
-/* Fails unless `bytes` more would still leave room for the scheduler's own store. */
+/* Fails unless `bytes` more would still leave room for the scheduler's own store: with
+ * MN_ENOMEM if an emptier disk would do. */
 int mn_vault_check_room(const struct mn_vault_disk *disk, uint64_t bytes, struct mn_error *err);
 
 /* The path of `name` in a job's folder. Free it. */

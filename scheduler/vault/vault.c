@@ -18,7 +18,7 @@
 #include "scheduler/vault/shelves.h"
 #include "storage/redact.h"
 
-enum { QUEUE_BYTES = 16 << 20, IDLE_MS = 1000, COMPLAINT_MS = 60000 };
+enum { QUEUE_BYTES = 16 << 20, IDLE_MS = 1000, COMPLAINT_MS = 60000, REPEAT_MS = 10000 };
 
 /* A request, or else news. */
 struct errand {
@@ -46,6 +46,9 @@ struct mn_vault {
     size_t queued_bytes;
     struct mn_outbox answers;
     bool is_closing;
+    struct mn_error shortage; /* the latest that has held a job's outputs up */
+    uint64_t short_job;
+    int64_t shortage_until_ms;
 
     /* The thread's own. */
     struct mn_vault_disk disk;
@@ -97,13 +100,22 @@ static void answer(struct mn_vault *vault, const struct errand *errand) {
     Mn__VaultResponse response = {MN_MESSAGE(vault_response)};
     struct mn_error err;
     int code = serve(vault, errand, &response, &err);
-    if (code != MN_ETIMEOUT) {
+    if (code == MN_ENOMEM && errand->job &&
+        errand->request->body_case == MN__VAULT_REQUEST__BODY_PUT) {
+        /* A refusal would lose the outputs. With no answer, the task's runner sends them again. */
+        pthread_mutex_lock(&vault->lock);
+        vault->shortage = err;
+        vault->short_job = errand->job;
+        vault->shortage_until_ms = mn_now_ms() + REPEAT_MS;
+        pthread_mutex_unlock(&vault->lock);
+    } else if (code != MN_ETIMEOUT) {
         pthread_mutex_lock(&vault->lock);
         respond(errand->sender, errand->request,
                 code == MN_OK
                     ? response
                     : (Mn__VaultResponse){MN_MESSAGE(vault_response), .failure = err.text},
                 &vault->answers);
+        if (response.is_kept && errand->job == vault->short_job) vault->shortage_until_ms = 0;
         eventfd_write(vault->answers_fd, 1);
         pthread_mutex_unlock(&vault->lock);
     }
@@ -133,6 +145,7 @@ static void write_note(struct mn_vault *vault, const struct errand *errand) {
 static void act_on_news(struct mn_vault *vault, const struct errand *errand) {
     switch (errand->news.kind) {
     case MN_NEWS_QUEUED: mn_shelves_hold(vault->shelves, errand->job, errand->cargo); break;
+    case MN_NEWS_TASK_LIVES: mn_logs_await_task(vault->logs, errand->news.task); break;
     case MN_NEWS_NOTE: write_note(vault, errand); break;
     case MN_NEWS_ENDED:
         if (errand->text) write_note(vault, errand);
@@ -188,9 +201,9 @@ static void enqueue(struct mn_vault *vault, struct errand described) {
     struct errand *errand = mn_copy_bytes(&described, sizeof described);
     errand->bytes = sizeof *errand + (errand->text ? strlen(errand->text) : 0) +
                     (errand->request ? mn__vault_request__get_packed_size(errand->request) : 0);
-    size_t limit_bytes = errand->request                     ? QUEUE_BYTES
-                         : errand->news.kind == MN_NEWS_NOTE ? 2 * QUEUE_BYTES
-                                                             : SIZE_MAX;
+    size_t limit_bytes = errand->request                                          ? QUEUE_BYTES
+                         : errand->news.kind == MN_NEWS_NOTE || errand->news.task ? 2 * QUEUE_BYTES
+                                                                                  : SIZE_MAX;
     pthread_mutex_lock(&vault->lock);
     bool has_room = vault->queued_bytes < limit_bytes;
     if (has_room) {
@@ -204,7 +217,7 @@ static void enqueue(struct mn_vault *vault, struct errand described) {
 }
 
 void mn_vault_hear(struct mn_vault *vault, const struct mn_news *news) {
-    struct errand errand = {.job = news->job, .news = {.kind = news->kind}};
+    struct errand errand = {.job = news->job, .news = {.kind = news->kind, .task = news->task}};
     const Mn__JobSpec *spec =
         news->kind == MN_NEWS_QUEUED || news->kind == MN_NEWS_NOTE
             ? mn_scheduler_find_spec(vault->scheduler, news->job, &errand.has_ended)
@@ -265,6 +278,15 @@ bool mn_vault_take(struct mn_vault *vault, const struct mn_event *event, struct 
     return true;
 }
 
+int mn_vault_check(struct mn_vault *vault, uint64_t *job, struct mn_error *err) {
+    MN_TRY(mn_vault_check_room(&vault->disk, 0, err));
+    pthread_mutex_lock(&vault->lock);
+    bool is_short = mn_now_ms() < vault->shortage_until_ms;
+    if (is_short) *err = vault->shortage, *job = vault->short_job;
+    pthread_mutex_unlock(&vault->lock);
+    return is_short ? err->code : MN_OK;
+}
+
 int mn_vault_descriptor(const struct mn_vault *vault) {
     return vault->epoll_fd;
 }
@@ -320,6 +342,9 @@ int mn_vault_open(const struct mn_vault_config *config, struct mn_scheduler *sch
         scheduler, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), epoll_create1(EPOLL_CLOEXEC),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .disk = {mn_format("%s/vault", config->state_folder), config->is_durable}};
+    char *jobs = mn_format("%s/jobs", vault->disk.folder);
+    mn_vault_make_way(&vault->disk, jobs); /* or the disk's room could not be asked for */
+    free(jobs);
     pthread_condattr_t clock;
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);

@@ -27,6 +27,10 @@ void mn_vault_close(struct mn_vault *vault);
 /* Returns whether the event was a request for the vault. A refusal goes to `outbox` at once. */
 bool mn_vault_take(struct mn_vault *vault, const struct mn_event *event, struct mn_outbox *outbox);
 
+/* Fails while the disk is nearly full, or while one job's outputs wait for room on it; only then
+ * is `*job` set. */
+int mn_vault_check(struct mn_vault *vault, uint64_t *job, struct mn_error *err);
+
 /* For each piece of news, once it is stored. */
 void mn_vault_hear(struct mn_vault *vault, const struct mn_news *news);
 

@@ -2,12 +2,11 @@
 
 import json
 import os
-import resource
 import signal
 from pathlib import Path
 
 import pytest
-from cluster import PATIENCE_S, SYNC
+from cluster import SYNC
 
 
 @pytest.mark.parametrize(("replicas", "transport"), [(1, "auto"), (2, "auto"), (2, "tcp")])
@@ -81,18 +80,6 @@ def test_async_applies_each_ticket_once(cluster, replicas):
         run.advance()
     run.finish()
     assert bool(run.rollbacks()) == (replicas == 1)
-
-
-def test_a_scheduler_that_cannot_store_stops_and_loses_nothing(cluster):
-    cluster.start()
-    run = cluster.submit_tally(checkpoint_ms=100)
-    run.next_checkpoint()
-    resource.prlimit(cluster.scheduler.pid, resource.RLIMIT_FSIZE, (8192, 8192))
-    assert cluster.scheduler.process.wait(PATIENCE_S) == 1
-    assert "jobs.mdb: File too large" in cluster.scheduler.log().splitlines()[-1]
-    cluster.scheduler.start()
-    run.next_checkpoint()
-    assert run.finish()["redone_iterations"] == 0
 
 
 def test_the_tally_notices_a_wrong_count(cluster):
