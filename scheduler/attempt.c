@@ -257,6 +257,10 @@ static void end_if_all_have_exited(struct mn_job *job, const struct mn_job_conte
             if (!is_service(job, rank) &&
                 (job->seats[rank].worker || !(is_done || job->seats[rank].has_exited)))
                 return;
+    /* The larger crew divided the work otherwise, so its outputs would repeat some of it. */
+    uint64_t first_task = job->layout || job->step ? 0 : mn_seats_first_after_shrinking(job);
+    if (first_task)
+        mn_bulletin_add_task(context->bulletin, MN_NEWS_SUPERSEDED, job->id, first_task);
     if (is_done || !job->layout || ends_with_its_tasks(job))
         mn_job_advance(job, context);
     else

@@ -299,7 +299,8 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
         mn_job_hear_worker(scheduler->active[i], node, report, context);
     for (size_t i = 0; report->n_tasks > node->load && i < report->n_tasks; i++)
         if (!report->tasks[i]->end)
-            mn_bulletin_add_task(&scheduler->bulletin, report->tasks[i]->task);
+            mn_bulletin_add_task(&scheduler->bulletin, MN_NEWS_TASK_LIVES, 0,
+                                 report->tasks[i]->task);
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }

@@ -32,9 +32,9 @@ void mn_scheduler_enrol(struct mn_scheduler *scheduler, struct mn_job *job);
 void mn_scheduler_activate(struct mn_scheduler *scheduler, struct mn_job *job);
 void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context);
 
-/* listings.c. These send their answer. */
+/* listings.c. These send their answer. `person` is NULL for the operator. */
 void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_event *event,
-                            struct mn_outbox *outbox);
+                            const char *person, struct mn_outbox *outbox);
 void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct mn_event *event,
                              struct mn_outbox *outbox);
 void mn_scheduler_list_queues(const struct mn_scheduler *scheduler, const struct mn_event *event,

@@ -50,6 +50,10 @@ Mn__JobStatus mn_job_status(const struct mn_job *job);
 void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, size_t capacity,
                        Mn__JobStatus *status);
 
+/* For someone else's job: cuts off what a task has said, which belongs to the owner's log. `status`
+ * is a copy that owns its strings. */
+void mn_job_hide_last_words(Mn__JobStatus *status);
+
 /* A copy of the status with its details, to be freed with mn_message_free. */
 Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners);
 

@@ -180,6 +180,9 @@ void mn_seats_yield(struct mn_job *job, uint32_t rank, const struct mn_job_conte
 void mn_seats_close_ranks(struct mn_job *job, uint64_t claimant,
                           const struct mn_job_context *context);
 
+/* If a command has started again with fewer tasks, the first of those that succeeded; or 0. */
+uint64_t mn_seats_first_after_shrinking(const struct mn_job *job);
+
 /* attempt.c */
 void mn_attempt_supervise(struct mn_job *job, int64_t heard_since_ms,
                           const struct mn_job_context *context);

@@ -1,5 +1,6 @@
 /* A job as people see it. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "scheduler/job_parts.h"
@@ -75,6 +76,17 @@ void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, si
     status->notes = lines;
     status->note_count = seen;
     status->n_notes = mn_notes_read(&job->notes, &status->note_count, lines, capacity);
+}
+
+/* The scheduler's own words come first, and end with a colon where a task's follow. */
+static void cut_at_colon(char *reason) {
+    char *colon = reason ? strstr(reason, ": ") : NULL;
+    if (colon) *colon = '\0';
+}
+
+void mn_job_hide_last_words(Mn__JobStatus *status) {
+    if (status->state == MN__JOB_STATUS__STATE__FAILED) cut_at_colon(status->reason);
+    for (size_t i = 0; i < status->n_tasks; i++) cut_at_colon(status->tasks[i]->reason);
 }
 
 Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners) {

@@ -37,7 +37,7 @@ static bool is_wanted(Mn__JobStatus__State state, const Mn__JobQuery *query) {
 }
 
 void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_event *event,
-                            struct mn_outbox *outbox) {
+                            const char *person, struct mn_outbox *outbox) {
     Mn__JobQuery query = *event->message->request->list_jobs;
     query.n_states = MN_MIN(query.n_states, 4 * STATES);
     size_t limit = query.has_limit ? MN_MIN(query.limit, JOBS_PER_PAGE) : JOBS_PER_PAGE;
@@ -60,6 +60,8 @@ void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_even
         is_sure &= !entry->job || !mn_scheduler_is_unsure(scheduler, entry->job, event->now_ms);
         if ((page[list.n_jobs] = read_status(scheduler, entry))) list.n_jobs++;
     }
+    for (size_t i = 0; person && i < list.n_jobs; i++)
+        if (strcmp(page[i]->user, person) != 0) mn_job_hide_last_words(page[i]);
     if (is_sure) mn_scheduler_respond(event, MN_RESPONSE(JOBS, jobs, &list), outbox);
     for (size_t i = 0; i < list.n_jobs; i++) mn_message_free(page[i]);
 }

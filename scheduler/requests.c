@@ -70,6 +70,8 @@ static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch
         mn_job_read_notes(job, owns(call, job) ? watch->notes_seen : UINT64_MAX, notes,
                           NOTES_PER_STATUS, &status);
     if (watch && watch->wants_details) detailed = mn_job_add_details(job, status, owns(call, job));
+    if (!owns(call, job) && !detailed) detailed = mn_message_copy(&status);
+    if (!owns(call, job)) mn_job_hide_last_words(detailed);
     mn_scheduler_respond(call->event, MN_RESPONSE(JOB, job, detailed ? detailed : &status),
                          call->context->outbox);
     mn_message_free(detailed);
@@ -185,7 +187,7 @@ static int answer(const struct call *call, struct mn_error *err) {
     case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
     case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
     case MN__REQUEST__BODY_LIST_JOBS:
-        mn_scheduler_list_jobs(call->scheduler, call->event, outbox);
+        mn_scheduler_list_jobs(call->scheduler, call->event, call->person, outbox);
         return MN_OK;
     case MN__REQUEST__BODY_LIST_NODES:
         mn_scheduler_list_nodes(call->scheduler, call->event, outbox);

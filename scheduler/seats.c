@@ -9,6 +9,8 @@
 
 enum { LISTED_PAST_TASKS = 64 /* beyond two full crews */ };
 
+static const char gave_way[] = "it gave way to another job";
+
 size_t mn_seats_kind(const struct mn_job *job, uint32_t rank) {
     size_t kind = 0;
     for (uint32_t end = job->worker_ranks; rank >= end && kind < job->current.n_roles; kind++)
@@ -196,8 +198,7 @@ void mn_seats_release(struct mn_job *job, const struct mn_job_context *context) 
 }
 
 void mn_seats_yield(struct mn_job *job, uint32_t rank, const struct mn_job_context *context) {
-    mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__STOPPED, "it gave way to another job",
-                    context);
+    mn_seats_vacate(job, rank, MN__TASK_STATUS__STATE__STOPPED, gave_way, context);
     job->has_yielded = true;
 }
 
@@ -220,6 +221,17 @@ void mn_seats_close_ranks(struct mn_job *job, uint64_t claimant,
     for (uint32_t rank = 0; rank < count; rank++)
         mn_seats_fill(job, rank, workers[rank], ++*context->serial, context);
     free(workers);
+}
+
+uint64_t mn_seats_first_after_shrinking(const struct mn_job *job) {
+    bool has_shrunk = false;
+    for (size_t i = 0; i < job->task_count; i++) {
+        const Mn__TaskStatus *task = job->tasks[i];
+        if (task->attempt != job->attempt) continue;
+        if (task->state == MN__TASK_STATUS__STATE__SUCCEEDED) return has_shrunk ? task->task : 0;
+        has_shrunk |= task->reason && strcmp(task->reason, gave_way) == 0;
+    }
+    return 0;
 }
 
 int mn_seats_find(const struct mn_job *job, uint64_t task) {

@@ -7,6 +7,7 @@ import sys
 
 from cluster import Submitted
 from harness import PROGRAM
+from tasks import fetched
 
 HOLD = 'while [ ! -e "$HERE/go" ]; do sleep 0.05; done'
 
@@ -220,3 +221,15 @@ def test_the_history_is_paged_bounded_and_outlasts_a_restart(cluster):
     assert ids("--name=JOB6") == [6]
     assert ids("--user=nobody") == []
     assert cluster.submit_script("true").id == 7
+
+
+def test_a_command_that_has_shrunk_keeps_no_output_of_its_larger_crew(cluster):
+    cluster.start(servers=0, slots=3)
+    script = f'touch "of-$MONSOON_WORKERS" "$HERE/$MONSOON_WORKERS-$MONSOON_RANK"; {HOLD}'
+    run = cluster.submit_script(script, "--workers=1:3")
+    cluster.until(lambda: len(list(cluster.job.folder.glob("3-?"))) == 3, "its tasks")
+    cluster.run("save", run.id)
+    cluster.submit_script("true", "--priority=1").wait()
+    (cluster.job.folder / "go").touch()
+    run.wait()
+    assert sorted(fetched(cluster, run)) == ["of-2", "task-1/of-2"]

@@ -67,6 +67,18 @@ def test_a_credential_cannot_pose_as_anyone(cluster, trust):
         assert is_turned_away(peer)
 
 
+def test_a_failed_tasks_last_words_are_for_its_owner(cluster, monsoon):
+    cluster.start(servers=0)
+    analyst, intern = (f"--cluster={issue(cluster, name)}" for name in ("analyst", "intern"))
+    monsoon.run("submit", analyst, "--", "sh", "-c", "echo bad row $((6 * 7))x >&2; exit 3")
+    assert "42x" in cluster.run("wait", 1, status=1).stderr
+    for command in (["status", 1], ["jobs"]):
+        assert "42x" in monsoon.run(*command, analyst, "--json").stdout
+        shown = monsoon.run(*command, intern, "--json").stdout
+        assert "exited with status 3" in shown
+        assert "42x" not in shown
+
+
 def test_a_revocation_reaches_open_connections_and_outlasts_a_restart(cluster, monsoon):
     cluster.start(servers=0, workers=0)
     analyst, intern = issue(cluster, "analyst"), issue(cluster, "intern")
