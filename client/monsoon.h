@@ -68,7 +68,7 @@ enum monsoon_code {
     MONSOON_ECLUSTER,   /* the job has failed, or this task is no longer part of it */
     MONSOON_EWITHDRAWN, /* the work at hand no longer counts: finish it, and go on to the next */
     MONSOON_EMISMATCH,  /* tasks have declared different models, so the job has failed */
-    /* The scheduler has been silent for 60 seconds, or as many as $MONSOON_PATIENCE says; or
+    /* The scheduler has been silent for $MONSOON_PATIENCE seconds, if that is set; or
      * the model is read after the end, and a server with no replica has died. */
     MONSOON_ELOST,
 };

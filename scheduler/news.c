@@ -11,8 +11,9 @@ void mn_bulletin_add(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint6
               (struct mn_news){kind, job, .text = mn_copy_text(text)});
 }
 
-void mn_bulletin_add_task(struct mn_bulletin *bulletin, uint64_t task) {
-    MN_APPEND(bulletin->items, bulletin->count, (struct mn_news){MN_NEWS_TASK_LIVES, .task = task});
+void mn_bulletin_add_task(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint64_t job,
+                          uint64_t task) {
+    MN_APPEND(bulletin->items, bulletin->count, (struct mn_news){kind, job, .task = task});
 }
 
 void mn_bulletin_release(struct mn_bulletin *bulletin) {

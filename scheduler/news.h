@@ -10,6 +10,7 @@ enum mn_news_kind {
     MN_NEWS_ENDED,
     MN_NEWS_FORGOTTEN,
     MN_NEWS_TASK_LIVES, /* on a worker that is stopping some; with no job */
+    MN_NEWS_SUPERSEDED, /* the outputs of the job's tasks before this one */
 };
 
 struct mn_news {
@@ -28,5 +29,6 @@ struct mn_bulletin {
 /* Keeps a copy of `text`, which may be NULL. */
 void mn_bulletin_add(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint64_t job,
                      const char *text);
-void mn_bulletin_add_task(struct mn_bulletin *bulletin, uint64_t task);
+void mn_bulletin_add_task(struct mn_bulletin *bulletin, enum mn_news_kind kind, uint64_t job,
+                          uint64_t task);
 void mn_bulletin_release(struct mn_bulletin *bulletin);

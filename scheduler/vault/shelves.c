@@ -284,14 +284,15 @@ int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *li
     return code;
 }
 
-void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt) {
+void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt,
+                               uint64_t task) {
     char *folder = shelf_path(shelves, job, MN__SHELF__OUTPUTS);
     DIR *listing = opendir(folder);
     for (const struct dirent *found; listing && (found = readdir(listing));) {
         char *path = mn_format("%s/%s", folder, found->d_name);
         Mn__KeptFile *entry = NULL;
         if (is_stored_file(found) && load_entry(path, &entry, &(struct mn_error){0}) == MN_OK &&
-            entry->attempt < attempt)
+            (entry->attempt < attempt || (entry->task && entry->task < task)))
             unlink(path);
         mn_message_free(entry);
         free(path);

@@ -22,7 +22,9 @@ int mn_shelves_get(struct mn_shelves *shelves, uint64_t job, const Mn__Get *get,
 int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *list,
                     Mn__VaultResponse *response, struct mn_error *err);
 
-void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt);
+/* The outputs of earlier attempts, and of earlier tasks. */
+void mn_shelves_discard_before(struct mn_shelves *shelves, uint64_t job, uint32_t attempt,
+                               uint64_t task);
 
 /* `cargo` may be NULL. */
 void mn_shelves_hold(struct mn_shelves *shelves, uint64_t job, const Mn__Cargo *cargo);

@@ -85,7 +85,7 @@ static int serve(struct mn_vault *vault, const struct errand *errand, Mn__VaultR
         response->has_has_destination = response->has_destination = errand->has_destination;
         return mn_shelves_list(vault->shelves, errand->job, request->list, response, err);
     case MN__VAULT_REQUEST__BODY_DISCARD_BEFORE:
-        mn_shelves_discard_before(vault->shelves, errand->job, request->discard_before);
+        mn_shelves_discard_before(vault->shelves, errand->job, request->discard_before, 0);
         return MN_OK;
     case MN__VAULT_REQUEST__BODY_APPEND:
         return mn_logs_append(vault->logs, errand->job, errand->has_ended, request->append, err);
@@ -146,6 +146,9 @@ static void act_on_news(struct mn_vault *vault, const struct errand *errand) {
     switch (errand->news.kind) {
     case MN_NEWS_QUEUED: mn_shelves_hold(vault->shelves, errand->job, errand->cargo); break;
     case MN_NEWS_TASK_LIVES: mn_logs_await_task(vault->logs, errand->news.task); break;
+    case MN_NEWS_SUPERSEDED:
+        mn_shelves_discard_before(vault->shelves, errand->job, 0, errand->news.task);
+        break;
     case MN_NEWS_NOTE: write_note(vault, errand); break;
     case MN_NEWS_ENDED:
         if (errand->text) write_note(vault, errand);
@@ -201,9 +204,11 @@ static void enqueue(struct mn_vault *vault, struct errand described) {
     struct errand *errand = mn_copy_bytes(&described, sizeof described);
     errand->bytes = sizeof *errand + (errand->text ? strlen(errand->text) : 0) +
                     (errand->request ? mn__vault_request__get_packed_size(errand->request) : 0);
-    size_t limit_bytes = errand->request                                          ? QUEUE_BYTES
-                         : errand->news.kind == MN_NEWS_NOTE || errand->news.task ? 2 * QUEUE_BYTES
-                                                                                  : SIZE_MAX;
+    size_t limit_bytes =
+        errand->request ? QUEUE_BYTES
+        : errand->news.kind == MN_NEWS_NOTE || errand->news.kind == MN_NEWS_TASK_LIVES
+            ? 2 * QUEUE_BYTES
+            : SIZE_MAX;
     pthread_mutex_lock(&vault->lock);
     bool has_room = vault->queued_bytes < limit_bytes;
     if (has_room) {

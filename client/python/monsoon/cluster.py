@@ -44,7 +44,7 @@ class Node:
     role: Literal["scheduler", "server", "worker"]
     host: str
     pid: int
-    state: Literal["alive", "suspect", "dead", "draining"]
+    state: Literal["alive", "suspect", "dead", "draining", "faulty"]
     fields: Mapping[str, Any] = dataclasses.field(repr=False, compare=False)
 
 
