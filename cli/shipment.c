@@ -9,14 +9,17 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "cli/git_ignores.h"
 
 enum {
     /* The list is part of the job's record, and of each order to start a task. */
     MAX_FILES = 4096,
     MAX_DATA_GB = 4,
     MAX_DEPTH = 32,
+    NAMES_SHOWN = 5,
     /* The vault drops a file that no job has claimed within ten minutes of its last offer. */
     OFFER_AGAIN_MS = 300000,
 };
@@ -28,24 +31,65 @@ struct mn_shipment_item {
 
 struct walk {
     const char *top, *folder;
+    bool is_data;
     struct mn_shipment_item *items;
     size_t count, room;
     uint64_t bytes;
+
+    struct mn_git_ignores ignores;
+    bool is_git_asked; /* about the folder at hand, or one above it */
+    char left_out[200];
+    size_t left_out_count;
 };
 
 static int walk_into(struct walk *walk, const char *path, int depth, struct mn_error *err);
+
+static bool has_entry(const char *folder, const char *name) {
+    char *path = mn_format("%s/%s", folder, name);
+    bool is_there = access(path, F_OK) == 0;
+    free(path);
+    return is_there;
+}
+
+/* An answer about a folder holds below it, but not in another repository or behind a link. Data is
+ * seldom in need of one, and git may not be installed where only data is. */
+static int ask_git(struct walk *walk, const char *path, int depth, struct mn_error *err) {
+    struct stat info;
+    bool is_apart = depth == 0 || (lstat(path, &info) == 0 && S_ISLNK(info.st_mode));
+    if (is_apart || has_entry(path, ".git")) walk->is_git_asked = false;
+    if (walk->is_git_asked || !(has_entry(path, ".git") || has_entry(path, ".gitignore") ||
+                                (is_apart && mn_git_has_repository(path))))
+        return MN_OK;
+    walk->is_git_asked = true;
+    int code = mn_git_ignores_add(&walk->ignores, path, err);
+    return walk->is_data && !has_entry(path, ".git") ? MN_OK : code;
+}
+
+/* Data is often ignored just because it is data, so there only the likes of .env stay behind. */
+static bool leave_out(struct walk *walk, const char *path) {
+    const char *name = mn_path_name(path);
+    if (strcmp(name, ".git") == 0) return true;
+    if ((walk->is_data && *name != '.') || !mn_git_ignores_has(&walk->ignores, path)) return false;
+    size_t used = strlen(walk->left_out);
+    if (walk->left_out_count++ < NAMES_SHOWN)
+        snprintf(walk->left_out + used, sizeof walk->left_out - used, "%s%s", used ? ", " : "",
+                 path + strlen(walk->top) + 1);
+    return true;
+}
 
 static int walk_folder(struct walk *walk, const char *path, int depth, struct mn_error *err) {
     if (depth > MAX_DEPTH) return mn_fail(err, MN_EINVAL, "%s has a loop of links", walk->top);
     DIR *listing = opendir(path);
     if (!listing) return mn_fail_errno(err, "cannot read %s", path);
-    int code = MN_OK;
+    bool was_git_asked = walk->is_git_asked;
+    int code = ask_git(walk, path, depth, err);
     for (const struct dirent *entry; code == MN_OK && (entry = readdir(listing));) {
         if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
         char *inner = mn_format("%s/%s", path, entry->d_name);
-        code = walk_into(walk, inner, depth + 1, err);
+        if (!leave_out(walk, inner)) code = walk_into(walk, inner, depth + 1, err);
         free(inner);
     }
+    walk->is_git_asked = was_git_asked;
     closedir(listing);
     return code;
 }
@@ -98,8 +142,15 @@ int mn_shipment_add(struct mn_shipment *shipment, const char *path, enum mn_ship
     struct stat info;
     if (what == MN_SHIP_FILE && stat(path, &info) == 0 && S_ISDIR(info.st_mode))
         return mn_fail(err, MN_EINVAL, "%s is a folder, not a file", path);
-    struct walk walk = {path, shipment->folder, .room = MAX_FILES - shipment->count};
+    struct walk walk = {path, shipment->folder, what == MN_SHIP_DATA,
+                        .room = MAX_FILES - shipment->count};
     int code = walk_into(&walk, path, 0, err);
+    mn_git_ignores_release(&walk.ignores);
+    mn_make_printable(walk.left_out);
+    if (code == MN_OK && walk.left_out_count)
+        mn_log(
+            "Not sending what git ignores in %s (%s%s); name any that the job needs with --files",
+            path, walk.left_out, walk.left_out_count > NAMES_SHOWN ? " and more" : "");
     if (code == MN_OK && walk.count == 0) code = mn_fail(err, MN_EINVAL, "%s holds no file", path);
     if (code == MN_OK && what == MN_SHIP_DATA && walk.bytes > (uint64_t)MAX_DATA_GB << 30)
         code = mn_fail(err, MN_ENOMEM, "%s is over %d GiB", path, MAX_DATA_GB);

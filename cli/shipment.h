@@ -17,7 +17,8 @@ enum mn_ship {
     MN_SHIP_DATA, /* likewise, with a limit on its size */
 };
 
-/* MN_ENOMEM means that it is over a limit, and nothing was added. */
+/* Of a folder it leaves out .git, and what git ignores.
+ * MN_ENOMEM means that it is over a limit, and nothing was added. */
 int mn_shipment_add(struct mn_shipment *shipment, const char *path, enum mn_ship what,
                     struct mn_error *err);
 

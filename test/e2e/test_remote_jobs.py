@@ -180,6 +180,23 @@ def test_training_reads_writes_and_resumes_through_urls(job, hdfs):
     assert "Permission denied" in job.fails(output="hdfs:///private")[-1]
 
 
+def test_no_output_of_training_has_a_urls_password(cluster, job):
+    job.monsoon.run("convert", "mean", "train_lmdb", "mean")
+    cluster.start()
+    with Web() as web:
+        web.files["db/data.mdb"] = (job.folder / "train_lmdb/data.mdb").read_bytes()
+        web.files["mean"] = (job.folder / "mean").read_bytes()
+        url = web.url.replace("://", "://name:swordfish@")
+        job.edit("net.prototxt", '"train_lmdb"', f'"{url}/db"')
+        job.edit("net.prototxt", "scale:", f'mean_file: "{url}/mean?sig=swordfish" scale:')
+        result = job.train(output=f"{url}/out")
+        _, log = run(cluster, *job.arguments([], f"{url}/submitted"))
+    assert {"out/small_iter_40.solverstate", "submitted/summary.json"} < set(web.files)
+    assert b"://***@127.0.0.1" in web.files["out/small_iter_40.caffemodel"]
+    assert not [name for name, contents in web.files.items() if b"swordfish" in contents]
+    assert "swordfish" not in result.stdout + result.stderr + log
+
+
 def test_training_keeps_what_it_could_not_upload(job):
     with Web() as web:
         web.faults = [403] * 9

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import subprocess
 import tarfile
 
 import pytest
@@ -77,6 +78,37 @@ def test_a_whole_folder_can_become_the_tasks(cluster, monsoon):
     run = succeed(cluster, "cat lib/kept >> changed", "--files=project#.")
     assert fetched(cluster, run) == {"changed": b"beforeas it was"}
     assert (monsoon.folder / "project/changed").read_text() == "before"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
+    cluster.start(servers=0)
+    kept = ["train.py", "forced.log", "new/a.py", "sub/a.py", "sub/b.log"]
+    ignored = [".env", "a.log", "new/.env", "sub/key", "rows/1.log", "rows/.env", "build/deep/x"]
+    for name in kept + ignored:
+        monsoon.write(f"project/{name}", name)
+    monsoon.write("project/.gitignore", ".env\r\n*.log\n/build/\n")
+    monsoon.write("project/sub/.gitignore", "key\n!*.log\n")
+    kept += [".gitignore", "sub/.gitignore"]
+
+    def arrive(*flags):
+        run = succeed(cluster, "find -L . -type f | cut -c3-", *flags)
+        return sorted(said(cluster, run))
+
+    assert arrive("--files=project#.") == sorted(set(kept) - {"forced.log"})
+    for words in (["init", "sub"], ["init"], ["add", "-f", "forced.log", "train.py"]):
+        subprocess.run(["git", *words], cwd=monsoon.folder / "project", check=True)
+    assert arrive("--files=project#.") == sorted(kept)
+    assert arrive("--files=project/new/") == ["new/a.py"]
+    # What is named is sent, and so is data.
+    assert arrive("--files=project#.,project/.env") == sorted([*kept, ".env"])
+    assert arrive("--files=project/build") == ["build/deep/x"]
+    data = arrive("--input=project")
+    assert "project/rows/1.log" in data
+    assert not [name for name in data if name.endswith(".env") or ".git/" in name]
+    assert "(.env)" in cluster.run("submit", "--files=project/new", "--", "true").stderr
+    flags = ["--files=project", "--", "true"]
+    assert "install git" in cluster.run("submit", *flags, status=1, env={"PATH": "/none"}).stderr
 
 
 def test_output_names_a_folder_or_a_destination(cluster, monsoon):

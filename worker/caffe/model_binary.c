@@ -5,6 +5,8 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "proto/message.h"
+#include "storage/redact.h"
 #include "worker/caffe/blob.h"
 #include "worker/caffe/model_reader.h"
 
@@ -96,16 +98,42 @@ int mn_binary_state_read(struct mn_bytes file, const struct mn_history_loader *l
     return mn_history_offer(loader, blob_count, read_next_blob, &run, err);
 }
 
+/* A layer names its data and mean file by URLs, and a model is given to other people. */
+static void redact_urls(ProtobufCMessage *message) {
+    for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        if (field->type != PROTOBUF_C_TYPE_STRING && field->type != PROTOBUF_C_TYPE_MESSAGE)
+            continue;
+        bool is_repeated = field->label == PROTOBUF_C_LABEL_REPEATED;
+        void *member = (char *)message + field->offset;
+        void **items = is_repeated ? *(void ***)member : member;
+        size_t count = is_repeated ? *(size_t *)((char *)message + field->quantifier_offset) : 1;
+        for (size_t j = 0; j < count; j++) {
+            void *item = items[j];
+            if (!item || item == field->default_value) continue;
+            if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
+                redact_urls(item);
+            } else if (strstr(item, ":/")) {
+                items[j] = mn_redact(item);
+                free(item);
+            }
+        }
+    }
+}
+
 static size_t write_layer_contents(FILE *stream, const struct mn_param_owner *owner,
                                    float *const *values) {
     Caffe__LayerParameter settings = *owner->layer;
     settings.n_blobs = 0;
-    size_t bytes = caffe__layer_parameter__get_packed_size(&settings);
+    Caffe__LayerParameter *shown = mn_message_copy(&settings);
+    redact_urls(&shown->base);
+    size_t bytes = caffe__layer_parameter__get_packed_size(shown);
     if (stream) {
         uint8_t *packed = mn_alloc(bytes, 1);
-        fwrite(packed, 1, caffe__layer_parameter__pack(&settings, packed), stream);
+        fwrite(packed, 1, caffe__layer_parameter__pack(shown, packed), stream);
         free(packed);
     }
+    mn_message_free(shown);
     for (size_t i = 0; i < owner->blob_count; i++)
         bytes += mn_blob_write(stream, LAYER_BLOBS, &owner->shapes[i],
                                stream ? values[owner->params[i]] : NULL);

@@ -30,7 +30,8 @@ static bool is_unchanged_here(const Mn__ShippedFile *file) {
            info.st_mtim.tv_sec * INT64_C(1000000000) + info.st_mtim.tv_nsec == file->modified_ns;
 }
 
-/* An input is only read, so on a shared disk a link does as well as a copy, and costs nothing. */
+/* Our own tasks only read an input, so on a shared disk a link does as well as a copy, and costs
+ * nothing. */
 static bool is_only_input(const Mn__Cargo *cargo, const Mn__ShippedFile *file) {
     bool is_input = false;
     for (size_t i = 0; i < cargo->n_provisions; i++) {
@@ -57,7 +58,8 @@ static int bring(const Mn__TaskOrder *order, const Mn__ShippedFile *file,
                  struct mn_vault_line *line, struct mn_error *err) {
     if (file->path[0] != '/' || !mn_is_inner_path(file->path + 1))
         return mn_fail(err, MN_EINVAL, "\"%s\" would lie outside the task's folder", file->path);
-    if (is_only_input(order->spec->cargo, file) && is_unchanged_here(file)) {
+    if (order->spec->is_builtin && is_only_input(order->spec->cargo, file) &&
+        is_unchanged_here(file)) {
         char *path = mn_format(MN_SHIPPED_ROOT "%s", file->path);
         bool is_linked = mn_make_folder_of(path, err) == MN_OK && symlink(file->path, path) == 0;
         free(path);
@@ -70,6 +72,12 @@ static int bring(const Mn__TaskOrder *order, const Mn__ShippedFile *file,
                     MN_SHIPPED_ROOT, err);
 }
 
+static bool is_same_file(const char *first, const char *second) {
+    struct stat a, b;
+    return stat(first, &a) == 0 && stat(second, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
 static int place_shipped(const Mn__Cargo *cargo, const Mn__Provision *provision,
                          struct mn_error *err) {
     int code = MN_OK;
@@ -79,7 +87,9 @@ static int place_shipped(const Mn__Cargo *cargo, const Mn__Provision *provision,
         char *from = mn_format(MN_SHIPPED_ROOT "%s", cargo->files[i]->path);
         char *to = mn_format("%s%s", provision->name, rest);
         code = mn_make_folder_of(to, err);
-        if (code == MN_OK && link(from, to) != 0 && (errno == EEXIST || rename(from, to) != 0))
+        /* A file may be named on its own and also lie in a folder that is sent. */
+        if (code == MN_OK && !is_same_file(from, to) && link(from, to) != 0 &&
+            (errno == EEXIST || rename(from, to) != 0))
             code = mn_fail_errno(err, "cannot put %s in the task's folder", to);
         free(from);
         free(to);
