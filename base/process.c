@@ -22,16 +22,24 @@ static size_t count_words(const char *const *words) {
     return count;
 }
 
+static bool is_named_in(const char *variable, const char *const *others, size_t count) {
+    size_t bytes = strcspn(variable, "=");
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(others[i], variable, bytes) == 0 && strchr("=", others[i][bytes])) return true;
+    return false;
+}
+
+/* Of two with one name, the later holds. */
 static const char **merge_environment(const char *const *variables) {
     size_t added = count_words(variables), inherited = count_words((const char *const *)environ);
     const char **merged = mn_alloc(added + inherited + 1, sizeof *merged);
     size_t count = 0;
-    for (; count < added; count++) merged[count] = variables[count];
-    for (size_t i = 0; i < inherited; i++) {
-        size_t name_bytes = strcspn(environ[i], "=") + 1, j = 0;
-        while (j < added && strncmp(variables[j], environ[i], name_bytes) != 0) j++;
-        if (j == added) merged[count++] = environ[i];
-    }
+    for (size_t i = 0; i < added; i++)
+        if (strchr(variables[i], '=') &&
+            !is_named_in(variables[i], variables + i + 1, added - i - 1))
+            merged[count++] = variables[i];
+    for (size_t i = 0; i < inherited; i++)
+        if (!is_named_in(environ[i], variables, added)) merged[count++] = environ[i];
     return merged;
 }
 
@@ -62,8 +70,10 @@ static _Noreturn void become_child(const struct mn_process_spec *spec, const cha
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    if (arrange_descriptors(spec, &error_pipe) && (!spec->folder || chdir(spec->folder) == 0))
-        execvpe(program, (char *const *)spec->arguments, (char *const *)environment);
+    environ = (char **)environment;
+    if (arrange_descriptors(spec, &error_pipe) && (!spec->prepare || spec->prepare()) &&
+        (!spec->folder || chdir(spec->folder) == 0))
+        execvp(program, (char *const *)spec->arguments);
     int cause = errno;
     _exit(write(error_pipe, &cause, sizeof cause) < 0 ? 126 : 127);
 }

@@ -7,14 +7,16 @@
 #include "base/error.h"
 
 struct mn_process_spec {
-    const char *program;          /* looked up on PATH; NULL for this very program */
+    const char *program;          /* found on its PATH; NULL for this very program */
     const char *const *arguments; /* from argv[0], ending with NULL */
-    const char *const *variables; /* NAME=VALUE over our own, ending with NULL; may be NULL */
-    const char *folder;           /* may be NULL */
-    int orphan_signal;            /* what the child gets when the calling thread ends */
-    const int *descriptors;       /* become the child's 0, 1, 2 and so on; -1 for the usual */
-    size_t descriptor_count;      /* MN_MAX_DESCRIPTORS at most */
+    const char *const
+        *variables;          /* NAME=VALUE or, to remove one, NAME; NULL ends or stands for it */
+    const char *folder;      /* may be NULL */
+    int orphan_signal;       /* what the child gets when the calling thread ends */
+    const int *descriptors;  /* become the child's 0, 1, 2 and so on; -1 for the usual */
+    size_t descriptor_count; /* MN_MAX_DESCRIPTORS at most */
     bool ignores_sigterm;
+    bool (*prepare)(void); /* may be NULL; runs in the child, allocates nothing, and sets errno */
 };
 enum { MN_MAX_DESCRIPTORS = 8 };
 

@@ -6,13 +6,14 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "worker/task/briefing.h"
 
 static const char *const consistencies[] = {"async", "sync", NULL};
 static const char *const transports[] = {"auto", "tcp", NULL};
 
 int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, Mn__JobSpec *spec,
                            struct mn_error *err) {
-    int64_t workers = 1, servers = 0, replicas = 1, staleness = -1, checkpoint_s = 60;
+    int64_t workers = 1, servers = 0, replicas = 1, staleness = -1, checkpoint_s = 60, grace_s = -1;
     int is_sync = 0, is_tcp = 0;
     bool is_plain = false;
     const struct mn_flag flags[] = {
@@ -30,6 +31,8 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
         {"checkpoint-interval", "SECONDS",
          "Between the servers' checkpoints (default 60; 0 for none)", .integer = &checkpoint_s,
          .max = INT32_MAX},
+        {"grace", "SECONDS", "From SIGTERM to SIGKILL, for a task that is stopped (default 30)",
+         .integer = &grace_s, .max = MN_MAX_GRACE_S},
         {"transport", NULL, "auto shares memory on one host", .choice = &is_tcp,
          .choices = transports},
         {0},
@@ -63,6 +66,8 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
                           .min_servers = (uint32_t)MN_MAX(servers, replicas),
                           .replicas = (uint32_t)replicas,
                           .checkpoint_period_ms = 1000 * (uint64_t)checkpoint_s,
+                          .has_grace_ms = grace_s >= 0,
+                          .grace_ms = 1000 * (uint64_t)MN_MAX(grace_s, 0),
                           .user = user ? user->pw_name : ""};
     return MN_OK;
 }

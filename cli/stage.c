@@ -12,6 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/process.h"
@@ -21,7 +22,7 @@
 
 /* MONSOON_STAGE lists descriptors: these two, then each rank's standard output and error. */
 enum { INPUT, ROLL, FIRST_OUTPUT };
-enum { LINE_BYTES = 64 << 10, LAST_READS = 32 };
+enum { LINE_BYTES = 64 << 10, LAST_READS = 32, LOOK_MS = 2, NOTICE_MS = 2000 };
 
 /* Variables that the daemons change. The stand-in finds the caller's under this prefix. */
 static const char *const kept_names[] = {"TMPDIR", "HOME", "PWD"};
@@ -35,12 +36,13 @@ struct stream {
 
 struct arrival {
     uint32_t rank;
-    pid_t pid;
+    pid_t pid, runner;
 };
 
 struct player {
     pid_t pid;
     int pidfd; /* which tells whether the id is still its own */
+    int runner_pidfd;
     bool was_interrupted;
 };
 
@@ -86,7 +88,9 @@ static void call_roll(struct mn_stage *stage) {
         if (arrival.rank >= stage->workers) continue;
         struct player *player = &stage->players[arrival.rank];
         if (player->pid && player->pidfd >= 0) close(player->pidfd);
-        *player = (struct player){arrival.pid, (int)syscall(SYS_pidfd_open, arrival.pid, 0), false};
+        if (player->pid && player->runner_pidfd >= 0) close(player->runner_pidfd);
+        *player = (struct player){arrival.pid, (int)syscall(SYS_pidfd_open, arrival.pid, 0),
+                                  (int)syscall(SYS_pidfd_open, arrival.runner, 0), false};
     }
     pthread_mutex_unlock(&stage->lock);
 }
@@ -203,6 +207,38 @@ size_t mn_stage_interrupt(struct mn_stage *stage) {
     return count;
 }
 
+/* Returns how many runners are left. A `number` of 0 sends nothing. */
+static size_t signal_runners(struct mn_stage *stage, int number) {
+    call_roll(stage);
+    size_t count = 0;
+    pthread_mutex_lock(&stage->lock);
+    for (const struct player *player = stage->players; player < stage->players + stage->workers;
+         player++) {
+        int fd = player->pid ? player->runner_pidfd : -1;
+        if (fd < 0 || poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) != 0) continue;
+        if (number) syscall(SYS_pidfd_send_signal, fd, number, NULL, 0);
+        count++;
+    }
+    pthread_mutex_unlock(&stage->lock);
+    return count;
+}
+
+void mn_stage_kill(struct mn_stage *stage) {
+    signal_runners(stage, SIGINT);
+}
+
+void mn_stage_await(struct mn_stage *stage, int signals) {
+    for (int64_t notice_ms = mn_now_ms() + NOTICE_MS; signal_runners(stage, 0) > 0;) {
+        if (mn_now_ms() >= notice_ms) {
+            mn_log("Waiting for the tasks to stop, for --grace at most; Ctrl-C kills them");
+            notice_ms = MN_NEVER;
+        }
+        poll(&(struct pollfd){signals, POLLIN, 0}, 1, LOOK_MS);
+        for (int number; (number = mn_signals_next(signals));)
+            if (number == SIGINT) mn_stage_kill(stage);
+    }
+}
+
 void mn_stage_free(struct mn_stage *stage) {
     if (!stage) return;
     close(stage->stop[1]);
@@ -214,8 +250,10 @@ void mn_stage_free(struct mn_stage *stage) {
         close(stage->streams[i].from);
         free(stage->streams[i].line);
     }
-    for (uint32_t rank = 0; rank < stage->workers; rank++)
+    for (uint32_t rank = 0; rank < stage->workers; rank++) {
         if (stage->players[rank].pid) close(stage->players[rank].pidfd);
+        if (stage->players[rank].pid) close(stage->players[rank].runner_pidfd);
+    }
     for (size_t i = 0; i < stage->variable_count; i++) free(stage->variables[i]);
     pthread_mutex_destroy(&stage->lock);
     free(stage->variables);
@@ -231,7 +269,7 @@ static void take_descriptors(const char *list, uint32_t rank) {
     for (size_t i = 0; *rest == ' '; i++) {
         int fd = (int)strtol(rest, &rest, 10);
         if (fd < 0) continue;
-        struct arrival arrival = {rank, getpid()};
+        struct arrival arrival = {rank, getpid(), getppid()};
         if (i == INPUT && rank == 0) dup2(fd, STDIN_FILENO);
         if (i == ROLL && write(fd, &arrival, sizeof arrival) < 0)
             mn_log("Ctrl-C will not reach this task");

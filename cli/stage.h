@@ -21,5 +21,12 @@ const char *const *mn_stage_variables(const struct mn_stage *stage);
 /* Sends SIGINT to the process group of each task that runs and has had none. Returns how many. */
 size_t mn_stage_interrupt(struct mn_stage *stage);
 
+/* Has the tasks' runners end them with no grace time. */
+void mn_stage_kill(struct mn_stage *stage);
+
+/* Call it once the worker has been told to stop. Waits until the tasks have used their grace time,
+ * which a SIGINT on `signals` cuts short. */
+void mn_stage_await(struct mn_stage *stage, int signals);
+
 /* Call it once the tasks are gone. Shows the rest of their output. */
 void mn_stage_free(struct mn_stage *stage);

@@ -6,12 +6,14 @@
 #include "base/memory.h"
 #include "cli/roles.h"
 #include "cli/submission.h"
+#include "worker/task/briefing.h"
 
 static const char *const consistencies[] = {"async", "sync", NULL};
 static const char *const transports[] = {"auto", "tcp", NULL};
 
 struct options {
-    int64_t workers, least_workers, servers, least_servers, replicas, staleness, checkpoint_s;
+    int64_t workers, least_workers, servers, least_servers, replicas, staleness, checkpoint_s,
+        grace_s;
     int is_sync, is_tcp;
     bool is_plain;
     const char *output, *framework;
@@ -20,14 +22,19 @@ struct options {
 
 static struct options options_of(const Mn__JobSpec *earlier) {
     if (!earlier)
-        return (struct options){
-            .workers = 1, .least_workers = 1, .replicas = 1, .staleness = -1, .checkpoint_s = 60};
+        return (struct options){.workers = 1,
+                                .least_workers = 1,
+                                .replicas = 1,
+                                .staleness = -1,
+                                .checkpoint_s = 60,
+                                .grace_s = -1};
     return (struct options){
         earlier->workers,
         earlier->min_workers,
         .replicas = earlier->replicas,
         .staleness = earlier->has_staleness_bound ? (int64_t)earlier->staleness_bound : -1,
         .checkpoint_s = (int64_t)earlier->checkpoint_period_ms / 1000,
+        .grace_s = earlier->has_grace_ms ? (int64_t)earlier->grace_ms / 1000 : -1,
         .is_sync = earlier->is_sync,
         .is_plain = earlier->is_plain_async,
         .is_tcp = !earlier->allow_shared_memory,
@@ -40,6 +47,8 @@ static int parse(const struct mn_usage *usage, int argc, char **argv, struct opt
         {"workers", "N|MIN:MAX", "Tasks to run (default 1)", .integer = &options->workers,
          .least = &options->least_workers, .min = 1, .max = MN_MAX_WORKERS},
         {"output", "DIR|URL", "Where the tasks' outputs go", .text = &options->output},
+        {"grace", "SECONDS", "From SIGTERM to SIGKILL, for a task that is stopped (default 30)",
+         .integer = &options->grace_s, .max = MN_MAX_GRACE_S},
         {"framework", "NAME", "pytorch, tensorflow, mxnet, xgboost or lightgbm",
          .text = &options->framework},
         {"role", "NAME=COUNT,...", "A framework's other tasks, as in ps=2,cores=4,memory=8G",
@@ -109,7 +118,9 @@ static int submit(struct mn_submission *submission, struct options *options, int
                         .is_plain_async = options->is_plain,
                         .allow_shared_memory = !options->is_tcp,
                         .min_workers = (uint32_t)options->least_workers,
-                        .checkpoint_period_ms = 1000 * (uint64_t)options->checkpoint_s};
+                        .checkpoint_period_ms = 1000 * (uint64_t)options->checkpoint_s,
+                        .has_grace_ms = options->grace_s >= 0,
+                        .grace_ms = 1000 * (uint64_t)MN_MAX(options->grace_s, 0)};
     spec.name = (char *)mn_path_name(spec.command[0]);
     struct mn_roles roles;
     MN_TRY(add_roles(submission, options, &roles, &spec, err));

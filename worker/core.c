@@ -21,6 +21,7 @@ struct mn_worker {
     bool *is_slot_taken;
     struct task *tasks;
     size_t task_count;
+    char *fault;
 };
 
 struct mn_worker *mn_worker_new(const struct mn_worker_config *config) {
@@ -36,6 +37,7 @@ static void forget(struct mn_worker *worker, size_t index) {
     mn_message_free(worker->tasks[index].order);
     mn_message_free(worker->tasks[index].state.end);
     free(worker->tasks[index].state.address);
+    free(worker->tasks[index].state.save_failure);
     worker->tasks[index] = worker->tasks[--worker->task_count];
 }
 
@@ -44,6 +46,7 @@ void mn_worker_free(struct mn_worker *worker) {
     while (worker->task_count > 0) forget(worker, worker->task_count - 1);
     free(worker->tasks);
     free(worker->is_slot_taken);
+    free(worker->fault);
     free(worker);
 }
 
@@ -101,7 +104,9 @@ static void report_if_due(struct mn_worker *worker, int64_t now_ms, struct mn_ou
                                worker->config.slots,
                                worker->task_count,
                                mn_alloc(worker->task_count, sizeof *report.tasks),
-                               &worker->config.capacity};
+                               &worker->config.capacity,
+                               .fault = worker->fault,
+                               .sole_user = (char *)worker->config.sole_user};
     for (size_t i = 0; i < worker->task_count; i++) report.tasks[i] = &worker->tasks[i].state;
     mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
     free(report.tasks);
@@ -193,7 +198,16 @@ void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__Task
     if (told->saves > state->saves || (told->address && !state->address))
         mn_membership_hurry(&worker->config.membership);
     if (!state->address) state->address = mn_copy_text(told->address);
-    state->saves = MN_MAX(state->saves, told->saves);
+    if (told->saves <= state->saves) return;
+    state->saves = told->saves;
+    free(state->save_failure);
+    state->save_failure = mn_copy_text(told->save_failure);
+}
+
+void mn_worker_set_fault(struct mn_worker *worker, const char *fault) {
+    if (!fault != !worker->fault) mn_membership_hurry(&worker->config.membership);
+    free(worker->fault);
+    worker->fault = mn_copy_text(fault);
 }
 
 void mn_worker_leave(struct mn_worker *worker, int64_t now_ms, struct mn_outbox *outbox) {

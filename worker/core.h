@@ -9,6 +9,7 @@ struct mn_worker_config {
     struct mn_membership membership;
     uint32_t slots;
     Mn__Resources capacity; /* what its tasks may reserve in all */
+    const char *sole_user;  /* whose jobs alone it takes, or NULL; borrowed */
 };
 
 struct mn_worker *mn_worker_new(const struct mn_worker_config *config);
@@ -35,7 +36,10 @@ const Mn__TaskOrder *mn_worker_order(const struct mn_worker *worker, uint32_t sl
 /* How many tasks run here, or are about to. */
 uint32_t mn_worker_wanted_tasks(const struct mn_worker *worker);
 
-/* Passes on whichever of `progress`, `address` and `saves` are set. */
+/* Why no task can start here for now, or NULL. */
+void mn_worker_set_fault(struct mn_worker *worker, const char *fault);
+
+/* Passes on whichever of `progress`, `address`, `saves` and `save_failure` are set. */
 void mn_worker_task_told(struct mn_worker *worker, uint32_t slot, const Mn__TaskState *told);
 
 /* Tells the scheduler, so that it need not wait for a timeout. */

@@ -17,7 +17,8 @@ static int serve(const struct mn_worker_options *options, struct mn_channel *cha
                                        .pid = (uint32_t)getpid(),
                                        .scheduler_address = attendant->scheduler.text},
                                       options->slots,
-                                      options->capacity};
+                                      options->capacity,
+                                      options->sole_user};
     struct mn_gauge *gauge = mn_gauge_new(true);
     config.membership.usage = mn_gauge_usage(gauge);
     struct mn_worker *worker = mn_worker_new(&config);

@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include "client/attendant.h"
+#include "worker/task/briefing.h"
 
 struct mn_worker_options {
     const struct mn_cluster *cluster;
@@ -16,6 +17,12 @@ struct mn_worker_options {
     const char *state_folder; /* for the tasks' folders; NULL means $TMPDIR */
     uid_t task_user;          /* that they run as; 0 for our own */
     struct mn_attendant *attendant;
+
+    /* As in a briefing. */
+    bool guards;
+    enum mn_isolation isolation;
+    char exceptions[MN_EXCEPTIONS_BYTES];
+    const char *sole_user; /* whose jobs alone it takes, or NULL */
 };
 
 /* Runs until the attendant says to stop. No task outlives it. */

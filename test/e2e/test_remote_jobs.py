@@ -100,6 +100,17 @@ def test_index_pages_and_local_folders_are_divided_too(cluster):
             assert shares == [list(PARTS)[rank::2] for rank in range(2)]
 
 
+def test_a_stream_joins_no_two_lines_and_leaves_binary_files_as_they_are(cluster):
+    cluster.start(servers=0)
+    for name, files, joined in [
+        ("text", ["1,2", "", "3,é\r\n", "5,6", "7,8"], "1,2\n3,é\r\n5,6\n7,8"),
+        ("binary", ["\0a", "b\1", "c", "\2d"], "\0ab\1c\2d"),
+    ]:
+        for index, text in enumerate(files):
+            cluster.monsoon.write(f"{name}/{index}", text)
+        assert look(cluster, name, "stream", 1)[0]["stdin"] == joined
+
+
 def test_a_task_that_changes_its_input_does_not_change_the_cache(cluster, hdfs):
     cluster.start(servers=0)
     for _ in range(2):

@@ -80,7 +80,6 @@ def test_a_whole_folder_can_become_the_tasks(cluster, monsoon):
     assert (monsoon.folder / "project/changed").read_text() == "before"
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
     cluster.start(servers=0)
     kept = ["train.py", "forced.log", "new/a.py", "sub/a.py", "sub/b.log"]
@@ -102,6 +101,7 @@ def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
     assert arrive("--files=project/new/") == ["new/a.py"]
     # What is named is sent, and so is data.
     assert arrive("--files=project#.,project/.env") == sorted([*kept, ".env"])
+    assert arrive("--files=project#.", "--input=project/rows") == sorted([*kept, "rows/1.log"])
     assert arrive("--files=project/build") == ["build/deep/x"]
     data = arrive("--input=project")
     assert "project/rows/1.log" in data
@@ -116,10 +116,15 @@ def test_output_names_a_folder_or_a_destination(cluster, monsoon):
     text = 'echo scratch > scratch; echo kept > "$MONSOON_OUTPUT/model"'
     model = {"model": b"kept\n"}
     cluster.submit_script(text, "--output=./results/", "--wait")
-    assert contents(monsoon.folder / "results") == model
+    assert contents(monsoon.folder / "results") == model | {"scratch": b"scratch\n"}
+    cluster.submit_script("echo in > both/model; echo out > model", "--output=both", "--wait")
+    assert contents(monsoon.folder / "both") == {"model": b"in\n", "task-folder/model": b"out\n"}
 
     run = succeed(cluster, text, f"--output={monsoon.folder}/direct#results")
     assert contents(monsoon.folder / "direct") == model == fetched(cluster, run)
+    assert "1 new file outside it will not be kept" in run.log()
+    run = succeed(cluster, "echo astray > model", f"--output={monsoon.folder}/astray#results")
+    assert contents(monsoon.folder / "astray") == {"model": b"astray\n"}
 
     run = succeed(cluster, text, f"--output={monsoon.folder}/net.prototxt/no#results")
     assert "the cluster keeps the outputs" in run.log()
@@ -132,8 +137,8 @@ def test_output_names_a_folder_or_a_destination(cluster, monsoon):
     assert fetched(cluster, run) == {"made": b""}
 
     monsoon.write("direct/model", "lost\n")
-    assert "not the file that the job wrote" in cluster.run("fetch", 2, "new", status=1).stderr
-    assert "use `monsoon fetch 3`" in cluster.run("wait", 3).stderr
+    assert "not the file that the job wrote" in cluster.run("fetch", 3, "new", status=1).stderr
+    assert "use `monsoon fetch 5`" in cluster.run("wait", 5).stderr
     cluster.submit_script("echo astray > model", "--output=elsewhere", "--wait")
     assert contents(monsoon.folder / "elsewhere") == {"model": b"astray\n"}
 

@@ -22,7 +22,7 @@ echo pids $a $b $c
 
 
 def start_brood(cluster, ending="sleep 600"):
-    run = cluster.submit_script(BROOD + ending)
+    run = cluster.submit_script(BROOD + ending, "--grace=1")
     return run, [int(pid) for pid in await_line(cluster, run, "pids ").split()]
 
 

@@ -9,6 +9,13 @@
 #include "base/memory.h"
 #include "base/text.h"
 
+int64_t mn_task_grace_ms(const Mn__JobSpec *spec) {
+    enum { DEFAULT_MS = 30000 };    /* as under torchrun, Slurm and Kubernetes */
+    if (spec->is_builtin) return 0; /* the servers have all that is worth keeping */
+    return spec->has_grace_ms ? (int64_t)MN_MIN(spec->grace_ms, 1000 * (uint64_t)MN_MAX_GRACE_S)
+                              : DEFAULT_MS;
+}
+
 bool mn_packet_send(int socket, const void *message) {
     uint8_t *packed = mn_alloc(protobuf_c_message_get_packed_size(message), 1);
     size_t bytes = protobuf_c_message_pack(message, packed);

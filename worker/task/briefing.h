@@ -1,7 +1,8 @@
 /* What a worker and a task's runner, two processes of one program, know of each other.
  *
  * They share a packet socket. The worker sends a TaskOrder without its spec when that changes, and
- * the runner a TaskState, the last with the task's end. The socket's end means "stop". */
+ * the runner a TaskState, the last with the task's end. The socket's end means "stop". An order for
+ * task 0 has one address, to which the scheduler has moved. */
 #pragma once
 
 #include <limits.h>
@@ -11,18 +12,29 @@
 #include "proto/message.h"
 
 /* The runner's descriptors: that socket; a file of the briefing and then the whole TaskOrder; and
- * the task's private folder, which is locked for as long as someone answers for it. */
-enum { MN_WORKER_FD = 3, MN_BRIEFING_FD, MN_FOLDER_FD };
+ * the lock of the task's private folder. */
+enum { MN_WORKER_FD = 3, MN_BRIEFING_FD, MN_LOCK_FD };
+
+enum mn_isolation { MN_ISOLATION_NONE, MN_ISOLATION_LANDLOCK, MN_ISOLATION_NAMESPACES };
+enum { MN_EXCEPTIONS_BYTES = 8192, MN_MAX_GRACE_S = 3600 };
 
 struct mn_briefing {
     struct mn_cluster cluster;
     char folder[PATH_MAX]; /* absolute, and through no link */
     uid_t user;            /* to become, or 0 */
+    bool guards;           /* the host against the task: see sandbox.h */
+    enum mn_isolation isolation;
+    /* Variables' names and absolute paths, each after '+' for --share or '-' for --hide and before
+     * a NUL. An empty one ends them. */
+    char exceptions[MN_EXCEPTIONS_BYTES];
     uint32_t slot;
     uint32_t threads; /* for a task that reserves no cores; 0 leaves that to the task */
     bool limits_gpus;
     char gpus[4096]; /* the task's CUDA_VISIBLE_DEVICES, if so */
 };
+
+/* From SIGTERM to SIGKILL, for a task that is stopped. */
+int64_t mn_task_grace_ms(const Mn__JobSpec *spec);
 
 /* Neither blocks. mn_packet_receive gives NULL if there is none; `*is_over` if none can come. */
 bool mn_packet_send(int socket, const void *message);

@@ -14,6 +14,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "worker/task/frameworks.h"
+#include "worker/task/sandbox.h"
 #include "worker/task/view.h"
 
 /* Below the range from which Linux numbers outgoing connections, any of which could otherwise take
@@ -76,12 +77,6 @@ static void explain_missing(const char *program, struct mn_error *err) {
     mn_error_set(err, MN_EIO, "cannot start %s: %s", program, cause);
 }
 
-static bool is_named(const char *variable, const char *const *others, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (strncmp(others[i], variable, strcspn(variable, "=") + 1) == 0) return true;
-    return false;
-}
-
 static int launch(const struct mn_porter *porter, const struct mn_framework_setup *setup,
                   const int theirs[4], pid_t *pid, struct mn_error *err) {
     bool is_builtin = porter->order->spec->is_builtin;
@@ -90,24 +85,24 @@ static int launch(const struct mn_porter *porter, const struct mn_framework_setu
     if (is_builtin) MN_APPEND(arguments, argument_count, "monsoon");
     for (char **word = setup->command; *word; word++) MN_APPEND(arguments, argument_count, *word);
     MN_APPEND(arguments, argument_count, NULL);
+    for (size_t i = 0; i < porter->withheld_count; i++)
+        MN_APPEND(variables, variable_count, porter->withheld[i]);
     char *output = mn_porter_output_variable(porter);
     MN_APPEND(variables, variable_count, output);
     for (char **variable = setup->variables; *variable; variable++)
         MN_APPEND(variables, variable_count, *variable);
     for (const char *const *variable = mn_staging_variables(porter->staging); *variable; variable++)
         MN_APPEND(variables, variable_count, *variable);
-    for (size_t i = 0; i < porter->withheld_count; i++)
-        if (!is_named(porter->withheld[i], variables, variable_count))
-            MN_APPEND(variables, variable_count, porter->withheld[i]);
     MN_APPEND(variables, variable_count, NULL);
 
     struct mn_process_spec process = {is_builtin ? NULL : arguments[0],
                                       arguments,
                                       variables,
+                                      porter->work_folder,
                                       .orphan_signal = SIGKILL,
                                       .descriptors = theirs,
                                       .descriptor_count = 4};
-    int code = mn_process_start(&process, pid, err);
+    int code = mn_sandbox_start(process, pid, err);
     if (code != MN_OK && errno == ENOENT && process.program) explain_missing(process.program, err);
     free(output);
     free(variables);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <jansson.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sendfile.h>
@@ -16,9 +17,12 @@
 #include "storage/parallel.h"
 #include "storage/redact.h"
 #include "storage/url.h"
+#include "worker/task/sandbox.h"
+#include "worker/task/stream.h"
 
 /* Linux takes no longer variable. */
 enum { LONGEST_VARIABLE_BYTES = 120 << 10, COPY_BYTES = 1 << 30 };
+enum { LARGE_BYTES = 16 << 20, MAX_HELD = 256 };
 
 struct mn_staging {
     struct mn_listing *shares; /* one for each input */
@@ -114,10 +118,17 @@ static int place_file(const struct mn_object *object, const char *path, bool onl
     struct mn_cached cached;
     MN_TRY(mn_cache_get(object, &cached, err));
     int code = MN_OK;
-    if (!mn_url_is_remote(object->location))
+    /* A hard link cannot cross mounts, and a symbolic one needs its file held for good. */
+    static atomic_int held_count;
+    if (!mn_url_is_remote(object->location)) {
         code = symlink(cached.path, path) ? mn_fail_errno(err, "cannot create %s", path) : MN_OK;
-    else if (!only_reads || link(cached.path, path) != 0)
-        code = copy_file(cached.path, path, err);
+    } else if (!only_reads || link(cached.path, path) != 0) {
+        if (only_reads && object->bytes >= LARGE_BYTES && held_count++ < MAX_HELD &&
+            symlink(cached.path, path) == 0)
+            fcntl(cached.lock, F_DUPFD_CLOEXEC, 0);
+        else
+            code = copy_file(cached.path, path, err);
+    }
     mn_cached_release(&cached);
     return code;
 }
@@ -219,6 +230,7 @@ static int check_has_data(const struct mn_listing *listing, const char *name,
 static int stage_input(const struct mn_staging_request *request, const struct mn_input *input,
                        const char *path, struct mn_listing *share, size_t *single_count,
                        struct mn_error *err) {
+    MN_TRY(mn_sandbox_check_location(input->location, err));
     if (request->mode == MN_INPUT_WHOLE && !mn_url_is_remote(input->location))
         return link_local(input->location, path, err);
     MN_TRY(mn_store_list(input->location, share, err));
@@ -276,10 +288,11 @@ static bool has_reader_left(int fd) {
 }
 
 int mn_staging_stream(const struct mn_staging *staging, int fd, struct mn_error *err) {
+    struct mn_stream stream = {.fd = fd};
     for (size_t i = 0; i < staging->share_count; i++) {
         const struct mn_listing *share = &staging->shares[i];
         for (size_t j = 0; j < share->count; j++)
-            if (mn_store_read(&share->objects[j], 0, fd, err) != MN_OK)
+            if (mn_stream_add(&stream, &share->objects[j], err) != MN_OK)
                 return has_reader_left(fd) ? MN_OK : err->code;
     }
     return MN_OK;

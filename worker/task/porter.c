@@ -1,6 +1,5 @@
 #include "worker/task/porter.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,30 +16,19 @@
 #include "storage/store.h"
 #include "storage/url.h"
 #include "worker/task/provisions.h"
+#include "worker/task/sandbox.h"
+#include "worker/task/secrets.h"
 
 /* Programs make sockets under TMPDIR, and a socket's path has room for 107 bytes. */
 enum { LONGEST_TMPDIR = 64 };
+
+/* What a file may take before a stopped task is given up: this, and 1 s for each megabyte. */
+enum { FILE_MS = 30000, BYTES_PER_MS = 1000 };
 
 static int make_room(const struct mn_porter *porter, const char *name, char **path,
                      struct mn_error *err) {
     *path = mn_format("%s/%s", porter->briefing->folder, name);
     return mkdir(*path, 0700) == 0 ? MN_OK : mn_fail_errno(err, "cannot create %s", *path);
-}
-
-/* This process holds the members' key, and libraries that it loads later run code that variables
- * such as OPENSSL_CONF name. So where tasks are not trusted, it takes only what it needs. */
-static bool is_harmless(const char *name) {
-    static const char *const patterns[] = {
-        "MONSOON_*", "AWS_*", "HADOOP_USER_NAME", "SSL_CERT_FILE", "KRB5CCNAME",          "*_proxy",
-        "*_PROXY",   "PATH",  "GLOO_*",           "PET_*",         "CUDA_VISIBLE_DEVICES"};
-    for (size_t i = 0; i < MN_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    /* A secret's value must be here to be hidden in the log. */
-    char *probe = mn_format("%s=value", name), *shown = mn_redact(probe);
-    bool is_secret = strcmp(probe, shown) != 0;
-    free(probe);
-    free(shown);
-    return is_secret;
 }
 
 int mn_porter_write_cluster_file(const struct mn_cluster *cluster, uint64_t job, const char *folder,
@@ -61,20 +49,30 @@ static int set_variables(struct mn_porter *porter, struct mn_error *err) {
     free(cluster_path);
     if (strlen(porter->temporary_folder) <= LONGEST_TMPDIR)
         setenv("TMPDIR", porter->temporary_folder, 1);
-    /* An account made only for tasks often has no home, and programs do expect one. */
+    /* An account made only for tasks often has no home, and programs do expect one. Under Landlock
+     * they could make no file in it. Ours stays, or the task could write our settings for stores.
+     */
     const char *home = getenv("HOME");
-    if (!home || access(home, W_OK) != 0) {
-        mn_cache_folder_fix();
-        setenv("HOME", porter->temporary_folder, 1);
+    bool has_home = home && access(home, W_OK) == 0;
+    if (!has_home) mn_cache_folder_fix();
+    if (!has_home || (porter->briefing->isolation == MN_ISOLATION_LANDLOCK && !spec->is_builtin)) {
+        MN_APPEND(porter->withheld, porter->withheld_count,
+                  mn_format("HOME=%s", porter->temporary_folder));
+        if (has_home && !getenv("PYTHONUSERBASE"))
+            MN_APPEND(porter->withheld, porter->withheld_count,
+                      mn_format("PYTHONUSERBASE=%s/.local", home));
     }
+    /* This process holds the members' key, so where tasks are not trusted it takes only the
+     * variables that it needs. */
+    bool is_wary = porter->briefing->guards || porter->briefing->user;
     for (size_t i = 0; variables[i]; i++) {
+        if (is_wary && !mn_variable_is_harmless(variables[i])) {
+            MN_APPEND(porter->withheld, porter->withheld_count, mn_copy_text(variables[i]));
+            continue;
+        }
         char *value = strchr(variables[i], '=');
         *value = '\0';
-        if (!porter->briefing->user || is_harmless(variables[i]))
-            setenv(variables[i], value + 1, 1);
-        else
-            MN_APPEND(porter->withheld, porter->withheld_count,
-                      mn_format("%s=%s", variables[i], value + 1));
+        setenv(variables[i], value + 1, 1);
     }
     mn_task_variables_free(variables);
     setenv("PWD", porter->work_folder, 1);
@@ -98,6 +96,7 @@ int mn_porter_move_in(struct mn_porter *porter, struct mn_error *err) {
 static int choose_destination(struct mn_porter *porter, struct mn_error *err) {
     const char *output = porter->order->spec->cargo->output;
     if (!output) return MN_OK;
+    MN_TRY(mn_sandbox_check_location(output, err));
     if (mn_url_is_remote(output)) {
         MN_TRY(mn_store_check_writable(output, err));
     } else if (mn_make_writable_folder(output, err) != MN_OK) {
@@ -120,6 +119,8 @@ int mn_porter_provide(struct mn_porter *porter, struct mn_error *err) {
     if (porter->briefing->limits_gpus && !*porter->briefing->gpus && order->rank == 0)
         mn_courier_say(porter->courier,
                        "this task sees none of its host's GPUs; --gpus reserves some");
+    if (mn_sandbox_notice() && order->rank == 0)
+        mn_courier_say(porter->courier, "%s", mn_sandbox_notice());
     MN_TRY(choose_destination(porter, err));
     MN_TRY(mn_provide(order, porter->work_folder, porter->line, &porter->staging, err));
     if (order->spec->is_builtin && order->step > 0)
@@ -140,6 +141,25 @@ char *mn_porter_output_variable(const struct mn_porter *porter) {
     return mn_format("MONSOON_OUTPUT=%s", porter->output_folder);
 }
 
+void mn_porter_expect(struct mn_porter *porter, uint64_t bytes) {
+    porter->due_ms = mn_now_ms() + FILE_MS + (int64_t)(bytes / BYTES_PER_MS);
+}
+
+/* A stopped task may have a replacement at work, whose files it must not overwrite. So it asks
+ * before each file; the replacement would have to start and deliver within that one upload. */
+static enum mn_route begin_file(void *context, uint64_t bytes) {
+    struct mn_porter *porter = context;
+    mn_porter_expect(porter, bytes);
+    if (!porter->is_stopping || !porter->destination || porter->order->spec->is_builtin ||
+        porter->route != MN_TO_DESTINATION)
+        return porter->route;
+    porter->route = mn_route_of_stopped_task(&porter->briefing->cluster, porter->order);
+    if (porter->route == MN_TO_VAULT)
+        mn_courier_say(porter->courier, "another task has taken this one's place, so the cluster "
+                                        "keeps its outputs for `monsoon fetch`");
+    return porter->route;
+}
+
 void mn_porter_take_stock(struct mn_porter *porter) {
     const Mn__TaskOrder *order = porter->order;
     const Mn__JobSpec *spec = order->spec;
@@ -153,53 +173,87 @@ void mn_porter_take_stock(struct mn_porter *porter) {
                                       .is_builtin = spec->is_builtin,
                                       .cargo = spec->cargo,
                                       .attempt = order->attempt,
-                                      .task = spec->is_builtin ? 0 : order->task};
+                                      .task = spec->is_builtin ? 0 : order->task,
+                                      .begin_file = begin_file,
+                                      .context = porter};
     struct mn_outputs_config apart = whole;
     apart.folder = porter->output_folder;
     apart.is_in_place = writes_in_place(porter);
     apart.cargo = NULL;
     bool is_apart = spec->is_builtin ? apart.is_in_place : spec->cargo->output_folder != NULL;
     porter->outputs = mn_outputs_new(is_apart ? &apart : &whole);
-    if (is_apart && (spec->is_builtin || !spec->cargo->output))
-        porter->strays = mn_outputs_new(&whole);
+    if (!spec->is_builtin) whole.apart = spec->cargo->output_folder;
+    if (is_apart) porter->strays = mn_outputs_new(&whole);
     if (spec->is_builtin)
         porter->handoff =
             mn_outputs_new(&(struct mn_outputs_config){porter->handoff_folder,
                                                        {order->job, MN__SHELF__HANDOFF},
                                                        "",
                                                        .is_builtin = true,
-                                                       .attempt = order->attempt});
+                                                       .attempt = order->attempt,
+                                                       .begin_file = begin_file,
+                                                       .context = porter});
 }
 
+/* URL#NAME asks for that folder alone, unless it turns out that nothing was written there. */
 static int deliver_strays(struct mn_porter *porter, enum mn_delivery what,
                           struct mn_receipt *receipt, struct mn_error *err) {
-    bool is_builtin = porter->order->spec->is_builtin;
-    if (!porter->strays || (!is_builtin && (porter->has_outputs || what != MN_DELIVER_ALL)))
+    const Mn__JobSpec *spec = porter->order->spec;
+    const char *folder = spec->cargo->output_folder;
+    if (!porter->strays) return MN_OK;
+    if (!spec->is_builtin && spec->cargo->output &&
+        (porter->has_outputs || what != MN_DELIVER_ALL)) {
+        size_t count = what == MN_DELIVER_ALL ? mn_outputs_count(porter->strays) : 0;
+        if (count)
+            mn_courier_say(porter->courier,
+                           "--output names #%s, so %zu new file%s outside it will not be kept",
+                           folder, count, count == 1 ? "" : "s");
         return MN_OK;
+    }
+    size_t before = receipt->count;
     MN_TRY(mn_outputs_deliver(porter->strays, porter->line, what, receipt, err));
-    if (!is_builtin && receipt->count > 0)
-        mn_courier_say(porter->courier,
-                       "%s is empty, so the task's other new files are its outputs",
-                       porter->order->spec->cargo->output_folder);
+    if (!spec->is_builtin && receipt->count > before)
+        mn_courier_say(porter->courier, "the task's new files outside %s are outputs too", folder);
+    if (receipt->left_out)
+        mn_courier_say(porter->courier, "%zu files in folders beside %s are too many to keep",
+                       receipt->left_out, folder);
     return MN_OK;
 }
 
+/* Any of a training job's tasks may have had a snapshot refused, even one that is gone. */
+static int catch_up(struct mn_porter *porter, enum mn_delivery what, struct mn_receipt *receipt,
+                    struct mn_error *err) {
+    bool is_owed =
+        porter->was_refused || (porter->order->spec->is_builtin && what == MN_DELIVER_SAVE);
+    if (!porter->destination || !is_owed || what < MN_DELIVER_SAVE || receipt->refusal.code ||
+        porter->route != MN_TO_DESTINATION)
+        return MN_OK;
+    char *scratch = mn_format("%s/refused", porter->briefing->folder);
+    int code = mn_outputs_catch_up(porter->outputs, porter->line, scratch, receipt, err);
+    free(scratch);
+    porter->was_refused = code != MN_OK;
+    return code;
+}
+
 int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err) {
-    bool is_builtin = porter->order->spec->is_builtin;
     struct mn_receipt receipt = {0};
     if (porter->handoff)
         MN_TRY(mn_outputs_deliver(porter->handoff, porter->line, what, &receipt, err));
     MN_TRY(mn_outputs_deliver(porter->outputs, porter->line, what, &receipt, err));
     porter->has_outputs |= receipt.count > 0;
-    MN_TRY(deliver_strays(porter, what, &receipt, err));
-    /* A store's bad hour must not end a long job. */
-    if (receipt.refusal.code && !is_builtin && what == MN_DELIVER_ALL)
+    int code = deliver_strays(porter, what, &receipt, err);
+    if (code == MN_OK) code = catch_up(porter, what, &receipt, err);
+    porter->was_refused |= receipt.refusal.code != MN_OK;
+    MN_TRY(code);
+    if (receipt.refusal.code && what >= MN_DELIVER_SAVE)
         return mn_fail(err, MN_EIO, "%s; the cluster keeps the outputs for `monsoon fetch`",
                        receipt.refusal.text);
+    /* A store's bad hour must not end a long job. */
     if (receipt.refusal.code)
-        mn_courier_say(porter->courier, "%s; the cluster keeps it for `monsoon fetch`",
+        mn_courier_say(porter->courier, "%s; the cluster keeps it until the store takes it",
                        receipt.refusal.text);
-    else if (receipt.count > 0 && porter->destination && !is_builtin)
+    else if (receipt.count > 0 && porter->destination && porter->route == MN_TO_DESTINATION &&
+             !porter->order->spec->is_builtin)
         mn_courier_say(porter->courier, "wrote %zu file%s to %s", receipt.count,
                        receipt.count == 1 ? "" : "s", porter->destination);
     return MN_OK;

@@ -2,8 +2,10 @@
  * and one thread at a time may make them. A porter lasts as long as the process.
  *
  * The private folder holds `work`, the task's working directory, and beside it `shipped`,
- * `handoff`, `tmp` and the task's cluster file. */
+ * `handoff`, `tmp`, `cache`, a lock and the task's cluster file. */
 #pragma once
+
+#include <stdatomic.h>
 
 #include "worker/task/briefing.h"
 #include "worker/task/courier.h"
@@ -27,7 +29,12 @@ struct mn_porter {
     char prefix[24];
     struct mn_outputs *outputs, *handoff;
     struct mn_outputs *strays; /* in the working directory, if that is apart */
-    bool has_outputs;
+    bool has_outputs, was_refused;
+    enum mn_route route;
+
+    /* For any thread. */
+    atomic_bool is_stopping; /* the owner sets it */
+    _Atomic int64_t due_ms;  /* a delivery that is still at the same file by then is stuck */
 };
 
 /* Enters the working directory and sets the task's variables. Call it before starting a thread. */
@@ -40,6 +47,9 @@ char *mn_porter_output_variable(const struct mn_porter *porter);
 
 /* Call just before the task starts: what is made from then on is an output. */
 void mn_porter_take_stock(struct mn_porter *porter);
+
+/* Sets `due_ms` for a file of that size. A delivery does so for each. */
+void mn_porter_expect(struct mn_porter *porter, uint64_t bytes);
 
 int mn_porter_deliver(struct mn_porter *porter, enum mn_delivery what, struct mn_error *err);
 

@@ -14,6 +14,8 @@
 #include "storage/cache.h"
 #include "storage/redact.h"
 #include "storage/url.h"
+#include "worker/task/path_rules.h"
+#include "worker/task/sandbox.h"
 #include "worker/task/view.h"
 
 /* What follows `location` in the path of a file that is it, or lies under it; or else NULL. */
@@ -78,14 +80,30 @@ static bool is_same_file(const char *first, const char *second) {
            a.st_ino == b.st_ino;
 }
 
+/* As with `--files . --input data`, where the input decides what the task finds there. */
+static bool is_within_input(const Mn__Cargo *cargo, const char *name) {
+    if (strncmp(name, "./", 2) == 0) name += 2;
+    for (size_t i = 0; i < cargo->n_provisions; i++) {
+        const Mn__Provision *provision = cargo->provisions[i];
+        if (provision->kind == MN__PROVISION__KIND__INPUT &&
+            mn_path_is_within(name, provision->name))
+            return true;
+    }
+    return false;
+}
+
 static int place_shipped(const Mn__Cargo *cargo, const Mn__Provision *provision,
                          struct mn_error *err) {
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < cargo->n_files; i++) {
         const char *rest = path_within(cargo->files[i], provision->location);
         if (!rest) continue;
-        char *from = mn_format(MN_SHIPPED_ROOT "%s", cargo->files[i]->path);
         char *to = mn_format("%s%s", provision->name, rest);
+        if (*rest && is_within_input(cargo, to)) {
+            free(to);
+            continue;
+        }
+        char *from = mn_format(MN_SHIPPED_ROOT "%s", cargo->files[i]->path);
         code = mn_make_folder_of(to, err);
         /* A file may be named on its own and also lie in a folder that is sent. */
         if (code == MN_OK && !is_same_file(from, to) && link(from, to) != 0 &&
@@ -120,7 +138,8 @@ static int unpack(const Mn__Provision *provision, const char *folder, struct mn_
     MN_TRY(check_way(provision->name, folder, err));
     char *location = location_here(provision, folder), *path = NULL;
     char *shown = mn_redact(provision->location);
-    int code = mn_cache_localize(location, &path, NULL, err);
+    int code = mn_sandbox_check_location(location, err);
+    if (code == MN_OK) code = mn_cache_localize(location, &path, NULL, err);
     if (code == MN_OK) code = mn_archive_extract(path, shown, provision->name, err);
     free(shown);
     free(path);
@@ -138,7 +157,7 @@ static int stage(const Mn__TaskOrder *order, Mn__Provision__Kind kind, enum mn_i
                                          folder,
                                          order->rank,
                                          order->has_workers ? order->workers : order->spec->workers,
-                                         order->spec->is_builtin};
+                                         order->spec->is_builtin && mn_sandbox_shares_cache()};
     for (size_t i = 0; i < cargo->n_provisions; i++) {
         const Mn__Provision *provision = cargo->provisions[i];
         if (provision->kind == kind &&

@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -23,19 +24,20 @@
 #include "base/process.h"
 #include "storage/redact.h"
 #include "worker/task/command.h"
+#include "worker/task/sandbox.h"
 #include "worker/task/speech.h"
+#include "worker/task/sweep.h"
 #include "worker/task/tree.h"
 
 enum {
-    GRACE_MS = 1000,         /* from SIGTERM to SIGKILL */
-    UNKILLABLE_MS = 8000,    /* after which we leave a process to the kernel */
-    LAST_WORDS_MS = 1500,    /* for the log of a task that is stopped */
-    LAST_OUTPUTS_MS = 10000, /* and for its outputs */
+    LEFTOVERS_MS = 1000,  /* from SIGTERM to SIGKILL, for what a task that has exited leaves */
+    UNKILLABLE_MS = 8000, /* after which we leave a process to the kernel */
+    LAST_WORDS_MS = 1500, /* for the log of a task that is stopped */
     KILL_MS = 10,
     MEMORY_MS = 50,
     EVENTS_MS = 3000,
-    RETRY_MS = 5000,
-    FOLLOW_MS = 2000,
+    RETRY_MS = 2000,
+    SAVE_TRIES = 4,   /* a file may change while it is being sent */
     REST_FACTOR = 20, /* what is done again and again takes a twentieth of the time at most */
 };
 
@@ -56,7 +58,6 @@ struct chore {
 
 struct runner {
     struct mn_briefing briefing;
-    struct mn_cluster followed;    /* a copy, since other threads read the briefing's */
     Mn__TaskOrder *order, *latest; /* the latter has no spec */
     int wake_fd, signals, port_holder;
     char **worker_environment;
@@ -70,8 +71,9 @@ struct runner {
     Mn__TaskEnd end;
     struct mn_address_text address;
     bool has_news, is_stopping, task_waits;
-    int status;
-    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, stopped_ms, leave_ms, follow_ms;
+    enum mn_delivery task_wants;
+    int status, save_tries;
+    int64_t wake_ms, kill_ms, memory_ms, events_ms, save_ms, leave_ms;
 };
 
 static bool is_due(struct runner *runner, int64_t time_ms) {
@@ -80,24 +82,23 @@ static bool is_due(struct runner *runner, int64_t time_ms) {
     return false;
 }
 
-static void end_tree(struct runner *runner, bool is_gentle) {
+static void end_tree(struct runner *runner, int64_t grace_ms) {
+    if (runner->stage == KILLING && grace_ms == 0)
+        runner->kill_ms = MN_MIN(runner->kill_ms, mn_now_ms());
     if (runner->stage >= KILLING) return;
     runner->stage = KILLING;
-    is_gentle &= !runner->order->spec->is_builtin;
-    runner->kill_ms = mn_now_ms() + (is_gentle ? GRACE_MS : 0);
-    if (is_gentle && mn_tree_reap(&runner->command.pid, &runner->status)) mn_tree_signal(SIGTERM);
+    runner->kill_ms = mn_now_ms() + grace_ms;
+    if (grace_ms && mn_tree_reap(&runner->command.pid, &runner->status)) mn_tree_signal(SIGTERM);
 }
 
 static void fail(struct runner *runner, const struct mn_error *err) {
     if (!runner->end.failure) runner->end.failure = mn_redact_output(err->text);
-    end_tree(runner, false);
+    end_tree(runner, 0);
 }
 
-static void stop(struct runner *runner) {
-    if (runner->is_stopping) return;
-    runner->is_stopping = true;
-    runner->stopped_ms = mn_now_ms();
-    end_tree(runner, true);
+static void stop(struct runner *runner, bool is_gentle) {
+    runner->porter.is_stopping = runner->is_stopping = true;
+    end_tree(runner, is_gentle ? mn_task_grace_ms(runner->order->spec) : 0);
 }
 
 static void *do_chore(void *argument) {
@@ -116,6 +117,7 @@ static void *do_chore(void *argument) {
 }
 
 static void begin(struct runner *runner, struct chore *chore, int kind, enum mn_delivery what) {
+    if (kind == DELIVER) mn_porter_expect(&runner->porter, 0);
     *chore = (struct chore){kind,
                             what,
                             .saves = runner->latest->saves,
@@ -135,6 +137,15 @@ static bool has_finished(struct chore *chore) {
     return true;
 }
 
+static void answer_save(struct runner *runner, const char *failure) {
+    if (runner->chore.saves <= runner->state.saves) return;
+    free(runner->state.save_failure);
+    runner->state.save_failure = failure ? mn_redact_output(failure) : NULL;
+    runner->state.saves = runner->chore.saves;
+    runner->state.has_saves = runner->has_news = true;
+    runner->save_tries = 0;
+}
+
 static void after_delivery(struct runner *runner) {
     const struct chore *chore = &runner->chore;
     int64_t now_ms = mn_now_ms();
@@ -143,12 +154,15 @@ static void after_delivery(struct runner *runner) {
     } else if (chore->is_for_task) {
         send(runner->command.delivery, &chore->err, sizeof chore->err, MSG_DONTWAIT | MSG_NOSIGNAL);
     } else if (chore->err.code == MN_OK) {
-        runner->state.saves = chore->saves;
-        runner->state.has_saves = runner->has_news = true;
-    } else if (chore->what == MN_DELIVER_SO_FAR) {
-        mn_courier_say(runner->porter.courier, "%s; trying again", chore->err.text);
-        runner->save_ms = now_ms + RETRY_MS;
-    } else if (runner->status == 0) {
+        answer_save(runner, NULL);
+    } else if (chore->what == MN_DELIVER_SAVE) {
+        /* A store that refuses has been given its retries already. */
+        bool gives_up = runner->porter.was_refused || ++runner->save_tries == SAVE_TRIES;
+        mn_courier_say(runner->porter.courier, "%s%s", chore->err.text,
+                       gives_up ? "" : "; trying again");
+        if (gives_up) answer_save(runner, chore->err.text);
+        runner->save_ms = now_ms + (gives_up ? 0 : RETRY_MS);
+    } else if (runner->status == 0 && !runner->is_stopping) {
         fail(runner, &chore->err);
     } else {
         mn_courier_say(runner->porter.courier, "%s", chore->err.text);
@@ -204,35 +218,34 @@ static void watch_memory(struct runner *runner) {
         mn_now_ms() + MN_MAX(MEMORY_MS, REST_FACTOR * (mn_now_us() - start_us) / 1000);
     is_due(runner, runner->memory_ms);
     if (bytes == 0) return;
-    end_tree(runner, false);
+    end_tree(runner, 0);
     runner->end.has_was_over_memory = runner->end.was_over_memory = true;
     mn_courier_say(runner->porter.courier,
                    "killed for using %.0f MiB of memory, over its limit of %.0f MiB",
                    (double)bytes / (1 << 20), (double)limit_bytes / (1 << 20));
 }
 
-/* The task reads its own file again when the scheduler is silent. */
-static void follow_scheduler(struct runner *runner) {
-    if (!is_due(runner, runner->follow_ms)) return;
-    runner->follow_ms = mn_now_ms() + FOLLOW_MS;
-    is_due(runner, runner->follow_ms);
+/* The task reads its own file again when the scheduler is silent, and so do our own lines. */
+static void follow_scheduler(struct runner *runner, const Mn__TaskOrder *news) {
+    struct mn_cluster moved = runner->briefing.cluster;
     struct mn_error err;
-    if (mn_cluster_follow(&runner->followed) &&
-        mn_porter_write_cluster_file(&runner->followed, runner->order->job, runner->briefing.folder,
-                                     &err) != MN_OK)
+    if (news->n_addresses == 1 &&
+        (mn_address_parse(news->addresses[0], &moved.scheduler_address, &err) != MN_OK ||
+         mn_porter_write_cluster_file(&moved, runner->order->job, runner->briefing.folder, &err) !=
+             MN_OK))
         mn_courier_say(runner->porter.courier, "%s", err.text);
 }
 
 static void deliver_if_wanted(struct runner *runner) {
     if (runner->chore.kind != NO_CHORE) return;
     if (runner->task_waits) {
-        begin(runner, &runner->chore, DELIVER, MN_DELIVER_SO_FAR);
+        begin(runner, &runner->chore, DELIVER, runner->task_wants);
         runner->chore.is_for_task = true;
         runner->task_waits = false;
     } else if (runner->order->spec->is_builtin && is_due(runner, runner->events_ms)) {
         begin(runner, &runner->chore, DELIVER, MN_DELIVER_EVENTS);
     } else if (runner->latest->saves > runner->state.saves && is_due(runner, runner->save_ms)) {
-        begin(runner, &runner->chore, DELIVER, MN_DELIVER_SO_FAR);
+        begin(runner, &runner->chore, DELIVER, MN_DELIVER_SAVE);
     }
 }
 
@@ -277,9 +290,9 @@ static bool advance(struct runner *runner) {
     take_results(runner);
     if (runner->stage == MEETING) start_task(runner);
     bool is_any_left = mn_tree_reap(&runner->command.pid, &runner->status);
-    if (runner->stage == RUNNING && runner->command.pid == 0) end_tree(runner, true);
+    if (runner->stage == RUNNING && runner->command.pid == 0)
+        end_tree(runner, runner->order->spec->is_builtin ? 0 : LEFTOVERS_MS);
     if (runner->stage == RUNNING) watch_memory(runner);
-    if (runner->stage == RUNNING) follow_scheduler(runner);
     if (runner->stage == RUNNING) deliver_if_wanted(runner);
     if (runner->stage == KILLING) {
         if (!is_any_left || is_due(runner, runner->kill_ms + UNKILLABLE_MS))
@@ -288,14 +301,18 @@ static bool advance(struct runner *runner) {
             mn_tree_signal(SIGKILL);
         is_due(runner, mn_now_ms() + KILL_MS);
     }
-    /* The vault knows a replaced task's files from its replacement's. A destination does not. */
-    if (runner->stage == DELIVERING && runner->is_stopping &&
-        (runner->order->spec->is_builtin || runner->porter.destination ||
-         is_due(runner, runner->stopped_ms + LAST_OUTPUTS_MS)))
+    /* Our own tasks have delivered all that counts. A command's go on while they get anywhere. */
+    if (runner->stage == DELIVERING && runner->is_stopping && runner->order->spec->is_builtin)
         runner->stage = LEAVING;
     if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE)
         begin(runner, &runner->chore, DELIVER, MN_DELIVER_ALL);
     if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE) runner->stage = LEAVING;
+    if (runner->stage == DELIVERING && runner->is_stopping &&
+        is_due(runner, runner->porter.due_ms)) {
+        mn_courier_say(runner->porter.courier,
+                       "the stopped task's outputs are not getting through; some are lost");
+        runner->stage = LEAVING;
+    }
     if (runner->has_news) runner->has_news = !mn_packet_send(MN_WORKER_FD, &runner->state);
     if (runner->stage != LEAVING) return false;
     if (runner->is_stopping)
@@ -307,10 +324,15 @@ static void hear_worker(struct runner *runner) {
     bool is_over;
     for (Mn__TaskOrder *order;
          (order = mn_packet_receive(MN_WORKER_FD, &mn__task_order__descriptor, &is_over));) {
+        if (order->task == 0) {
+            follow_scheduler(runner, order);
+            mn_message_free(order);
+            continue;
+        }
         if (runner->latest != runner->order) mn_message_free(runner->latest);
         runner->latest = order;
     }
-    if (is_over) stop(runner);
+    if (is_over) stop(runner, true);
 }
 
 static void await_events(struct runner *runner) {
@@ -330,12 +352,15 @@ static void await_events(struct runner *runner) {
     if (fds[WAKE].revents) eventfd_read(runner->wake_fd, &(eventfd_t){0});
     if (fds[WORKER].revents) hear_worker(runner);
     for (int number; fds[SIGNALS].revents && (number = mn_signals_next(runner->signals));)
-        if (number != SIGCHLD) stop(runner);
+        if (number != SIGCHLD) stop(runner, number != SIGINT);
     if (fds[OUTPUT].revents) read_stream(runner, &command->output, &runner->output);
     if (fds[ERRORS].revents) read_stream(runner, &command->errors, &runner->errors);
-    if (fds[DELIVERY].revents &&
-        !(runner->task_waits = read(command->delivery, &(char){0}, 1) == 1))
-        command->delivery = -1;
+    if (fds[DELIVERY].revents) {
+        char is_last = 0;
+        runner->task_waits = read(command->delivery, &is_last, 1) == 1;
+        runner->task_wants = is_last ? MN_DELIVER_SAVE : MN_DELIVER_SO_FAR;
+        if (!runner->task_waits) command->delivery = -1;
+    }
 }
 
 static _Noreturn void leave(struct runner *runner) {
@@ -348,6 +373,7 @@ static _Noreturn void leave(struct runner *runner) {
     if (*runner->errors.last_words) end->last_words = runner->errors.last_words;
     poll(&(struct pollfd){MN_WORKER_FD, POLLOUT, 0}, 1, UNKILLABLE_MS);
     mn_packet_send(MN_WORKER_FD, &runner->state);
+    close(MN_LOCK_FD); /* NFS cannot remove a file that is open */
     /* Only an exec stops a thread that is still filling the folder. */
     if (runner->chore.kind != NO_CHORE && chdir("/") == 0)
         execle("/proc/self/exe", "monsoon", "runner", "--sweep", runner->briefing.folder, NULL,
@@ -370,7 +396,7 @@ static int read_briefing(struct runner *runner, struct mn_error *err) {
     munmap(all, bytes);
     close(MN_BRIEFING_FD);
     fcntl(MN_WORKER_FD, F_SETFD, FD_CLOEXEC);
-    fcntl(MN_FOLDER_FD, F_SETFD, FD_CLOEXEC);
+    fcntl(MN_LOCK_FD, F_SETFD, FD_CLOEXEC);
     return runner->order ? MN_OK : mn_fail(err, MN_EINVAL, "a task's briefing makes no sense");
 }
 
@@ -387,11 +413,15 @@ static int set_up(struct runner *runner, struct mn_error *err) {
     runner->output.context = runner->errors.context = &runner->porter;
     runner->command = (struct mn_command){0, -1, -1, -1, -1};
     runner->port_holder = -1;
-    runner->followed = runner->briefing.cluster;
     runner->leave_ms = MN_NEVER;
     if (!runner->order->spec->cargo)
         runner->order->spec->cargo = mn_message_copy(&(Mn__Cargo){MN_MESSAGE(cargo)});
-    if (runner->briefing.user) MN_TRY(mn_become_user(runner->briefing.user, err));
+    if (runner->briefing.isolation != MN_ISOLATION_NONE)
+        mn_task_folder_remove_at_exit(runner->briefing.folder);
+    MN_TRY(mn_sandbox_enter(&runner->briefing, runner->order->spec, err));
+    /* The worker's file may be out of reach now. Only an address is ever taken from this one. */
+    snprintf(runner->briefing.cluster.path, PATH_MAX, "%.4000s/cluster.json",
+             runner->briefing.folder);
     mn_tree_adopt_orphans();
     MN_TRY(mn_signals_open(true, &runner->signals, err));
     runner->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -410,6 +440,7 @@ int mn_runner_run(struct mn_error *err) {
     runner.end = (Mn__TaskEnd){MN_MESSAGE(task_end)};
     if (set_up(&runner, err) != MN_OK) {
         runner.end.failure = err->text;
+        runner.end.has_is_host_fault = runner.end.is_host_fault = true;
         leave(&runner);
     }
     begin(&runner, &runner.chore, PROVIDE, 0);

@@ -1,14 +1,10 @@
 #include "worker/task/slots.h"
 
-#include <dirent.h>
-#include <fcntl.h>
-#include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -20,11 +16,16 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "worker/task/briefing.h"
+#include "worker/task/folders.h"
 #include "worker/task/gpus.h"
 
-#define FOLDER_STEM "monsoon-task-"
-
-enum { STOP_MS = 15000 /* for a runner to end its task and clear up */, LOOK_US = 1000 };
+enum {
+    STOP_MS = 15000,       /* for a runner to end its task and clear up, after the grace time */
+    DELIVERY_MS = 3600000, /* and for a command's outputs; the runner gives up if they are stuck */
+    LOOK_US = 1000,
+    DISK_MS = 1000,
+    FAULT_MS = 3000, /* the least that a fault lasts, since no check sees every cause */
+};
 
 struct slot {
     pid_t pid;  /* 0 if it is free */
@@ -34,15 +35,18 @@ struct slot {
     Mn__TaskEnd *end;
     uint32_t saves_told;
     bool knows_addresses;
-    int64_t kill_ms;
+    struct mn_address_text scheduler_told;
+    int64_t stop_ms, kill_ms; /* the first is a duration */
 };
 
 struct mn_slots {
     const struct mn_worker_options *options;
     struct mn_worker *worker;
-    char *root; /* of the tasks' folders; NULL if it is missing */
+    char *root; /* of the tasks' folders */
     int epoll_fd;
     struct slot *items;
+    struct mn_error fault; /* why no task can start, unless its code is MN_OK */
+    int64_t check_ms;
 };
 
 static void start_sweeper(const char *const *folders, size_t count) {
@@ -55,21 +59,10 @@ static void start_sweeper(const char *const *folders, size_t count) {
     free(arguments);
 }
 
-static const char *root_of(const struct mn_worker_options *options) {
-    const char *temporary = getenv("TMPDIR");
-    return options->state_folder     ? options->state_folder
-           : temporary && *temporary ? temporary
-                                     : "/tmp";
-}
-
 static void sweep_leftovers(const char *root) {
-    DIR *listing = opendir(root);
-    char **folders = NULL;
+    char **folders = mn_task_folders_list(root);
     size_t count = 0;
-    for (const struct dirent *entry; listing && (entry = readdir(listing));)
-        if (fnmatch(FOLDER_STEM "??????", entry->d_name, 0) == 0)
-            MN_APPEND(folders, count, mn_format("%s/%s", root, entry->d_name));
-    if (listing) closedir(listing);
+    while (folders[count]) count++;
     if (count) start_sweeper((const char *const *)folders, count);
     while (count > 0) free(folders[--count]);
     free(folders);
@@ -80,9 +73,10 @@ int mn_slots_new(const struct mn_worker_options *options, struct mn_worker *work
     int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (epoll_fd < 0) return mn_fail_errno(err, "cannot watch the tasks");
     struct mn_slots *slots = *out = mn_alloc(1, sizeof *slots);
-    *slots = (struct mn_slots){options, worker, realpath(root_of(options), NULL), epoll_fd,
-                               mn_alloc(options->slots, sizeof *slots->items)};
-    if (slots->root) sweep_leftovers(slots->root);
+    *slots = (struct mn_slots){options, worker,
+                               mn_task_folders_root(options->state_folder, options->guards),
+                               epoll_fd, .items = mn_alloc(options->slots, sizeof *slots->items)};
+    sweep_leftovers(slots->root);
     return MN_OK;
 }
 
@@ -137,22 +131,6 @@ static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *ord
     return code;
 }
 
-static int make_folder(const struct mn_slots *slots, struct slot *slot, int *fd,
-                       struct mn_error *err) {
-    const char *root = slots->root ? slots->root : root_of(slots->options);
-    char *folder = mn_format("%s/" FOLDER_STEM "XXXXXX", root);
-    if (mkdtemp(folder)) slot->folder = realpath(folder, NULL);
-    if (slot->folder) *fd = open(slot->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    int code =
-        *fd < 0 ? mn_fail_errno(err, "cannot make a folder for the task in %s", root) : MN_OK;
-    if (code == MN_OK) flock(*fd, LOCK_EX | LOCK_NB);
-    if (code == MN_OK && slots->options->task_user &&
-        fchown(*fd, slots->options->task_user, -1) != 0)
-        code = mn_fail_errno(err, "cannot give %s to the tasks' user", folder);
-    free(folder);
-    return code;
-}
-
 static int write_briefing(const struct mn_briefing *briefing, const Mn__TaskOrder *order, int *fd,
                           struct mn_error *err) {
     size_t bytes = sizeof *briefing + mn__task_order__get_packed_size(order);
@@ -169,16 +147,21 @@ static int write_briefing(const struct mn_briefing *briefing, const Mn__TaskOrde
 static int start_runner(struct mn_slots *slots, const Mn__TaskOrder *order,
                         struct mn_briefing *briefing, struct mn_error *err) {
     struct slot *slot = &slots->items[briefing->slot];
-    int fds[] = {-1, -1, -1, [MN_WORKER_FD] = -1, [MN_BRIEFING_FD] = -1, [MN_FOLDER_FD] = -1};
+    int fds[] = {-1, -1, -1, [MN_WORKER_FD] = -1, [MN_BRIEFING_FD] = -1, [MN_LOCK_FD] = -1};
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
         return mn_fail_errno(err, "cannot start the task's runner");
     slot->socket = pair[0];
     fds[MN_WORKER_FD] = pair[1];
     mn_slots_also_wake_for(slots, slot->socket);
-    int code = make_folder(slots, slot, &fds[MN_FOLDER_FD], err);
+    int code =
+        mn_task_folder_make(slots->root, briefing->user, &slot->folder, &fds[MN_LOCK_FD], err);
     if (code == MN_OK) {
         briefing->cluster = *slots->options->cluster;
+        briefing->guards = slots->options->guards;
+        briefing->isolation = slots->options->isolation;
+        memcpy(briefing->exceptions, slots->options->exceptions, sizeof briefing->exceptions);
+        slot->scheduler_told = mn_address_text(&briefing->cluster.scheduler_address);
         snprintf(briefing->folder, sizeof briefing->folder, "%s", slot->folder);
         code = write_briefing(briefing, order, &fds[MN_BRIEFING_FD], err);
     }
@@ -200,11 +183,38 @@ static void close_socket(struct mn_slots *slots, struct slot *slot) {
     slot->socket = -1;
 }
 
-static void vacate(struct mn_slots *slots, uint32_t index, const Mn__TaskEnd *end) {
+/* A private cluster has no other worker to turn to, so there the task fails with the cause. */
+static void set_fault(struct mn_slots *slots, const struct mn_error *fault) {
+    if (slots->options->is_private) return;
+    if (fault->code && !slots->fault.code) mn_log("taking no tasks for now: %s", fault->text);
+    if (!fault->code && slots->fault.code) mn_log("taking tasks again");
+    slots->fault = *fault;
+    mn_worker_set_fault(slots->worker, fault->code ? fault->text : NULL);
+}
+
+/* By now the task's own files are gone, so a disk that is still full is not of its making. */
+static void assign_blame(struct mn_slots *slots, Mn__TaskEnd *end) {
+    struct mn_error fault = {0};
+    if (slots->options->is_private)
+        end->is_host_fault = false;
+    else if (end->is_host_fault)
+        mn_error_set(&fault, MN_EIO, "%s", end->failure ? end->failure : "a task could not start");
+    else if ((end->failure || end->exit_status) && !end->was_over_memory)
+        fault.code = mn_task_folders_try(slots->root, &fault);
+    if (!fault.code) return;
+    if (!slots->fault.code) slots->check_ms = mn_now_ms() + FAULT_MS;
+    set_fault(slots, &fault);
+    end->failure = slots->fault.text;
+    end->has_is_host_fault = end->is_host_fault = true;
+}
+
+static void vacate(struct mn_slots *slots, uint32_t index, Mn__TaskEnd end) {
     struct slot *slot = &slots->items[index];
-    mn_worker_task_ended(slots->worker, index, end);
-    if (slot->folder && access(slot->folder, F_OK) == 0)
-        start_sweeper((const char *const *)&slot->folder, 1);
+    /* An isolated runner can empty its folder, but not remove it. */
+    bool is_cleared = slot->folder && (rmdir(slot->folder) == 0 || access(slot->folder, F_OK) != 0);
+    if (slot->folder && !is_cleared) start_sweeper((const char *const *)&slot->folder, 1);
+    if (is_cleared || end.is_host_fault) assign_blame(slots, &end);
+    mn_worker_task_ended(slots->worker, index, &end);
     close_socket(slots, slot);
     mn_message_free(slot->end);
     free(slot->folder);
@@ -212,25 +222,33 @@ static void vacate(struct mn_slots *slots, uint32_t index, const Mn__TaskEnd *en
 }
 
 static void start(struct mn_slots *slots, uint32_t index, const Mn__TaskOrder *order) {
+    const Mn__JobSpec *spec = order->spec;
     slots->items[index] = (struct slot){.socket = -1,
                                         .saves_told = order->saves,
                                         .knows_addresses = order->n_addresses > 0,
+                                        .stop_ms = STOP_MS + mn_task_grace_ms(spec) +
+                                                   (spec->is_builtin ? 0 : DELIVERY_MS),
                                         .kill_ms = MN_NEVER};
     struct mn_briefing briefing = {
         .user = slots->options->task_user, .slot = index, .threads = share_cores(slots, order)};
     choose_gpus(slots, order, &briefing);
-    struct mn_error err;
-    int code = order->spec->cargo || briefing.user ? start_runner(slots, order, &briefing, &err)
-                                                   : start_directly(slots, order, &briefing, &err);
+    /* Only a member, who has the keys already, can submit a job without a cargo. */
+    bool has_runner = spec->cargo || briefing.user;
+    struct mn_error err = slots->fault;
+    int code = !has_runner ? start_directly(slots, order, &briefing, &err)
+               : err.code  ? err.code
+                           : start_runner(slots, order, &briefing, &err);
     if (code != MN_OK)
-        vacate(slots, index, &(Mn__TaskEnd){MN_MESSAGE(task_end), .failure = err.text});
+        vacate(slots, index,
+               (Mn__TaskEnd){MN_MESSAGE(task_end), .failure = err.text, .has_is_host_fault = true,
+                             .is_host_fault = has_runner});
 }
 
 static void stop(struct slot *slot) {
     if (!slot->pid) return;
     if (slot->socket >= 0) shutdown(slot->socket, SHUT_WR);
     kill(-slot->pid, slot->folder ? SIGCONT : SIGKILL);
-    slot->kill_ms = MN_MIN(slot->kill_ms, mn_now_ms() + STOP_MS);
+    slot->kill_ms = MN_MIN(slot->kill_ms, mn_now_ms() + slot->stop_ms);
 }
 
 /* What cannot be sent now is sent after the next heartbeat. */
@@ -242,7 +260,25 @@ static void pass_on_changes(struct slot *slot, Mn__TaskOrder order) {
     slot->knows_addresses = order.n_addresses > 0;
 }
 
+static void pass_on_move(struct slot *slot, struct mn_address_text scheduler) {
+    if (strcmp(slot->scheduler_told.text, scheduler.text) == 0) return;
+    Mn__TaskOrder news = {MN_MESSAGE(task_order), .n_addresses = 1,
+                          .addresses = (char *[]){scheduler.text}};
+    if (mn_packet_send(slot->socket, &news)) slot->scheduler_told = scheduler;
+}
+
+/* A healthy worker only asks for the disk's figures, since a write could hold up its heartbeats. */
+static void check_disk(struct mn_slots *slots) {
+    if (mn_now_ms() < slots->check_ms) return;
+    slots->check_ms = mn_now_ms() + DISK_MS;
+    struct mn_error err = {0};
+    err.code = slots->fault.code ? mn_task_folders_try(slots->root, &err)
+                                 : mn_task_folders_check_room(slots->root, &err);
+    set_fault(slots, &err);
+}
+
 void mn_slots_act(struct mn_slots *slots) {
+    check_disk(slots);
     for (struct mn_worker_action action; mn_worker_next_action(slots->worker, &action);) {
         if (action.order)
             start(slots, action.slot, action.order);
@@ -255,6 +291,8 @@ void mn_slots_act(struct mn_slots *slots) {
         if (slot->pid && now_ms >= slot->kill_ms) kill(slot->pid, SIGKILL);
         const Mn__TaskOrder *order = slot->pid ? mn_worker_order(slots->worker, i) : NULL;
         if (order && slot->socket >= 0) pass_on_changes(slot, *order);
+        if (order && slot->socket >= 0)
+            pass_on_move(slot, mn_address_text(&slots->options->cluster->scheduler_address));
         /* Without a runner, what a task has written is already where it belongs. */
         if (order && !slot->folder)
             mn_worker_task_told(slots->worker, i,
@@ -292,7 +330,7 @@ void mn_slots_listen(struct mn_slots *slots) {
                 own = (Mn__TaskEnd){MN_MESSAGE(task_end), .signal = SIGTERM};
             if (slots->items[i].folder && WIFEXITED(status))
                 own.failure = "the task's runner failed; the worker's log says why";
-            vacate(slots, i, slots->items[i].end ? slots->items[i].end : &own);
+            vacate(slots, i, slots->items[i].end ? *slots->items[i].end : own);
         }
     }
 }

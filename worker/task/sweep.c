@@ -1,9 +1,12 @@
 #include "worker/task/sweep.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -11,6 +14,7 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "worker/task/folders.h"
 #include "worker/task/tree.h"
 
 enum { TRIES = 200, PAUSE_US = 10000 };
@@ -34,17 +38,34 @@ static void clear_as(uid_t owner, const char *folder) {
 }
 
 void mn_task_sweep(const char *folder) {
-    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (fd < 0) return;
     struct stat info;
-    if (fstat(fd, &info) == 0 && (info.st_uid == geteuid() || geteuid() == 0) &&
-        flock(fd, LOCK_EX | LOCK_NB) == 0) {
-        if (info.st_uid == geteuid())
-            clear(folder);
-        else
-            clear_as(info.st_uid, folder);
-        if (access(folder, F_OK) == 0 && info.st_uid == geteuid())
-            mn_log("cannot remove all of %s", folder);
-    }
-    close(fd);
+    if (lstat(folder, &info) != 0 || !S_ISDIR(info.st_mode) ||
+        (info.st_uid != geteuid() && geteuid() != 0))
+        return;
+    char *path = mn_format("%s/" MN_FOLDER_LOCK, folder);
+    int lock = open(path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    free(path);
+    bool is_in_use = lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) != 0;
+    if (lock >= 0) close(lock); /* NFS cannot remove a file that is open */
+    if (is_in_use) return;
+    if (info.st_uid == geteuid())
+        clear(folder);
+    else
+        clear_as(info.st_uid, folder);
+    if (info.st_uid == geteuid() && rmdir(folder) != 0 && errno == ENOTEMPTY)
+        mn_log("cannot remove all of %s", folder);
+}
+
+/* A grandchild, so that it is none of the task's processes. */
+void mn_task_folder_remove_at_exit(const char *folder) {
+    int runner = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    if (runner < 0) return;
+    pid_t child = fork();
+    if (child == 0 && fork() == 0 && dup2(runner, 0) == 0 &&
+        syscall(SYS_close_range, 1, ~0U, 0) == 0 &&
+        poll(&(struct pollfd){0, POLLIN, 0}, 1, -1) == 1)
+        rmdir(folder);
+    if (child == 0) _exit(0);
+    if (child > 0) waitpid(child, NULL, 0);
+    close(runner);
 }

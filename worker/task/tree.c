@@ -80,7 +80,7 @@ void mn_tree_signal(int number) {
 bool mn_tree_reap(pid_t *pid, int *status) {
     int ending;
     pid_t ended;
-    while ((ended = waitpid(-1, &ending, WNOHANG | __WALL)) > 0) {
+    while ((ended = waitpid(-1, &ending, WNOHANG | __WALL | __WNOTHREAD)) > 0) {
         if (ended != *pid) continue;
         *status = ending;
         *pid = 0;

@@ -11,8 +11,8 @@ void mn_tree_adopt_orphans(void);
 
 void mn_tree_signal(int number);
 
-/* Collects those that have ended. If `pid` is among them, sets `*status` and zeroes `*pid`.
- * Returns whether any is left. */
+/* For the main thread. Collects those that have ended, but for other threads' own children. If
+ * `pid` is among them, sets `*status` and zeroes `*pid`. Returns whether any is left. */
 bool mn_tree_reap(pid_t *pid, int *status);
 
 /* Their memory, if it is over the limit, or else 0. It leaves out mapped files, which the system

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "worker/task/secrets.h"
 
 static bool is_entered;
 
@@ -15,6 +16,7 @@ const char *mn_task_enter(void) {
     const char *origin = getenv("MONSOON_ORIGIN"), *output = getenv("MONSOON_OUTPUT");
     if (!origin || !output || !getenv("MONSOON_HANDOFF")) return NULL;
     mn_path_stand_in(origin, MN_SHIPPED_ROOT);
+    mn_conceal_secret_variables();
     is_entered = true;
     return output;
 }
@@ -23,10 +25,10 @@ bool mn_task_is_entered(void) {
     return is_entered;
 }
 
-int mn_task_deliver(struct mn_error *err) {
+static int ask_for_delivery(char is_last, struct mn_error *err) {
     if (!is_entered) return MN_OK;
     struct mn_error outcome = {0};
-    ssize_t got = send(MN_DELIVERY_FD, "", 1, MSG_NOSIGNAL);
+    ssize_t got = send(MN_DELIVERY_FD, &is_last, 1, MSG_NOSIGNAL);
     /* The runner waits for as long as the job lives, and ends this process when it does not. */
     if (got == 1)
         while ((got = read(MN_DELIVERY_FD, &outcome, sizeof outcome)) < 0 && errno == EINTR)
@@ -34,6 +36,14 @@ int mn_task_deliver(struct mn_error *err) {
     if (got != sizeof outcome) return mn_fail(err, MN_EIO, "the task's runner is gone");
     if (outcome.code != MN_OK) *err = outcome;
     return outcome.code;
+}
+
+int mn_task_deliver(struct mn_error *err) {
+    return ask_for_delivery(0, err);
+}
+
+int mn_task_deliver_last(struct mn_error *err) {
+    return ask_for_delivery(1, err);
 }
 
 const char *mn_task_handoff_folder(void) {

@@ -12,8 +12,8 @@ spec:
       labels:
         app.kubernetes.io/component: worker
     spec:
-      # On SIGTERM a worker hands its tasks' work back at once, and ends them within 15 s.
-      terminationGracePeriodSeconds: 30
+      # On SIGTERM a worker hands its tasks' work back at once, and waits for their --grace and outputs.
+      terminationGracePeriodSeconds: 90
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
