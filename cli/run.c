@@ -58,6 +58,7 @@ static int handle_signals(struct run *run, struct mn_error *err) {
             mn_log("Interrupting the tasks; Ctrl-C again to kill them");
             continue;
         }
+        if (number == SIGINT) mn_stage_kill(run->stage);
         run->exit_status = SIGNAL_STATUS + number;
         return mn_fail(err, MN_ECLUSTER, "%s",
                        number == SIGINT ? "interrupted" : strsignal(number));
@@ -184,6 +185,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
 
     int code = host(&run, err);
     mn_control_close(run.control);
+    /* The worker goes first, since its tasks have their grace time. */
+    if (run.cluster) mn_local_cluster_signal(run.cluster, MN_LOCAL_WORKER, 0, SIGTERM);
+    if (run.cluster) mn_stage_await(run.stage, run.signals);
     mn_local_cluster_stop(run.cluster);
     mn_stage_free(run.stage);
     if (run.signals >= 0) close(run.signals);

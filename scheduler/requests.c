@@ -89,6 +89,9 @@ static int submit(const struct call *call, struct mn_error *err) {
 
     Mn__JobSpec spec = *call->request->submit;
     if (call->person) spec.user = (char *)call->person;
+    /* Without a cargo a task has no runner, and so no sandbox. */
+    Mn__Cargo nothing = MN__CARGO__INIT;
+    if (call->person && !spec.cargo) spec.cargo = &nothing;
     MN_TRY(mn_job_check_spec(&spec, err));
     MN_TRY(mn_registry_check_queue(&scheduler->registry, spec.queue, err));
     if (mn__job_spec__get_packed_size(&spec) > MAX_SPEC_BYTES)

@@ -12,11 +12,11 @@ build_packages=(
 demo_packages=(dataset-fashion-mnist)
 test_packages=(
     g++ ccache libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables graphviz openssl
-    clang-format clang-tidy shellcheck
+    git clang-format clang-tidy shellcheck
     libomp-dev # clang-tidy cannot read GCC's omp.h
 )
 slow_test_packages=(chromium chromium-driver)
-slow_test_packages+=(bubblewrap git systemd mandoc zsh fish) # for the packages and the manual
+slow_test_packages+=(bubblewrap systemd mandoc zsh fish) # for the packages and the manual
 slow_test_packages+=(default-jre-headless) # for Spark
 slow_test_packages+=(libmunge2 libhwloc15 libnuma1) # for Slurm, which is only unpacked
 

@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "storage/http.h"
 #include "storage/redact.h"
+#include "storage/settings.h"
 #include "storage/url_parts.h"
 #include "storage/xml.h"
 
@@ -87,6 +88,7 @@ int mn_aws_run_process(const char *command, struct mn_aws_keys *keys, struct mn_
                  memfd_create("errors", MFD_CLOEXEC)};
     struct mn_process_spec spec = {.program = "/bin/sh",
                                    .arguments = (const char *[]){"sh", "-c", command, NULL},
+                                   .folder = getenv(MN_LENT_CREDENTIALS) ? "/" : NULL,
                                    .orphan_signal = SIGKILL,
                                    .descriptors = fds,
                                    .descriptor_count = MN_COUNT(fds)};

@@ -36,9 +36,27 @@ static const char *find_parameter(const char *location, const char *name) {
     return NULL;
 }
 
+/* A worker's token goes only to the NameNodes that the worker names. */
+static bool may_have_token(const struct session *session) {
+    if (!getenv(MN_LENT_CREDENTIALS) ||
+        mn_url_split(session->call->location).scheme == MN_SCHEME_HDFS)
+        return true;
+    struct mn_hdfs_address own;
+    size_t known = 0;
+    mn_hdfs_address_find("hdfs:///", &own, &(struct mn_error){0});
+    for (size_t i = 0; i < session->address.node_count; i++) {
+        size_t j = 0;
+        while (j < own.node_count && strcmp(own.origins[j], session->address.origins[i]) != 0) j++;
+        known += j < own.node_count;
+    }
+    mn_hdfs_address_release(&own);
+    return known == session->address.node_count;
+}
+
 /* The file is read each time, so that a long job sees a renewed token. */
 static int find_token(struct session *session, struct mn_error *err) {
     const char *given = find_parameter(session->call->location, "delegation=");
+    if (!given && !may_have_token(session)) return MN_OK;
     const char *path = mn_setting("MONSOON_WEBHDFS_TOKEN_FILE");
     session->token = given ? mn_url_unescape(given, strcspn(given, "&"))
                            : mn_copy_text(mn_setting("MONSOON_WEBHDFS_TOKEN"));

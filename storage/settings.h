@@ -5,6 +5,10 @@
 
 #include "base/error.h"
 
+/* A worker sets this variable, to any value, where the credentials are its own and the locations
+ * and working directory are a job's. */
+#define MN_LENT_CREDENTIALS "MONSOON_LENT_CREDENTIALS"
+
 const char *mn_setting(const char *name); /* or NULL */
 
 /* Both leave `*value` as it is if the variable is absent. */

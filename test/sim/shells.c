@@ -53,8 +53,8 @@ void start_daemon(struct world *world, struct machine *machine) {
     world_trace(world, "%s starts as %" PRIu64, machine->name, process->id);
     if (machine->role == SCHEDULER) start_scheduler(world, process);
     if (machine->role == WORKER) {
-        process->worker = mn_worker_new(
-            &(struct mn_worker_config){membership, world->setup.slots, worker_capacity()});
+        process->worker = mn_worker_new(&(struct mn_worker_config){membership, world->setup.slots,
+                                                                   .capacity = worker_capacity()});
         process->slots = mn_alloc(world->setup.slots, sizeof *process->slots);
     }
     if (machine->role == SERVER) {

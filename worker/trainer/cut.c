@@ -192,6 +192,7 @@ int mn_trainer_cut(struct mn_trainer *trainer, const struct monsoon_work *work,
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
     if (code == MN_OK && work->is_last_cut) code = hand_off(trainer, err);
     if (code == MN_OK && work->is_last_cut) code = mn_training_deliver(trainer->training, err);
+    if (code == MN_OK && work->is_last_cut) code = mn_task_deliver_last(err);
     if (code == MN_OK)
         code = mn_trainer_check(trainer, monsoon_finish(trainer->session, NULL), err);
 
