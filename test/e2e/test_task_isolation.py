@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from cluster import Submitted
-from stores import isolate
+from stores import Web, isolate
 from tasks import await_line, fetched, reason, said, succeed, task_folders
 from webhdfs import DataNode, NameNode
 
@@ -161,8 +161,13 @@ def test_a_runner_uses_the_workers_credentials_and_hands_none_over(cluster, mons
 def test_training_shares_memory_with_its_server_and_writes_to_a_shared_path(cluster, job, means):
     (job.folder / "out").mkdir()
     start(cluster, means, servers=1)
-    run = cluster.submit()
-    run.advance()
+    with Web() as web:
+        web.files["large"] = bytes(16 << 20)
+        run = cluster.submit(f"--input={web.url}/large")
+        run.advance()
+    (folder,) = task_folders(cluster.workers[0])
+    (cached,) = job.folder.glob("**/v1/*/large")
+    assert (folder / "work/large").samefile(cached)
     assert "monsoon-window" in Path(f"/proc/{cluster.servers[0].pid}/maps").read_text()
     run.finish_as_if_undisturbed([])
 
@@ -209,9 +214,10 @@ def test_isolation_needs_no_root(cluster, monkeypatch):
         monkeypatch.setenv("HOME", name)
         monkeypatch.setenv("TMPDIR", name)
         monkeypatch.delenv("MONSOON_CACHE", raising=False)
-        keys = shutil.copy(cluster.file, name)
+        folder = tempfile.mkdtemp(dir=name)
+        keys = shutil.copy(cluster.file, folder)
         program = shutil.copy(cluster.scheduler.command[0], name)
-        for path in (name, keys):
+        for path in (name, folder, keys):
             os.chown(path, nobody.pw_uid, -1)
         options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": "/"}
         with subprocess.Popen([program, "worker", f"--cluster={keys}"], **options) as worker:
@@ -219,5 +225,7 @@ def test_isolation_needs_no_root(cluster, monkeypatch):
                 paths = [keys, f"/proc/{worker.pid}/environ", "/proc/$PPID/environ", program]
                 assert readable(cluster, paths) == [program]
                 succeed(cluster, "echo new > ~/beside && grep new ~/beside")
+                os.chmod(folder, 0)
+                succeed(cluster, f"chmod 700 {folder}; ! cat {keys}")
             finally:
                 worker.terminate()

@@ -89,6 +89,19 @@ def test_the_next_worker_clears_up_after_a_killed_runner(cluster):
     await_clearing(cluster, pids)
 
 
+def test_a_starting_worker_spares_the_folders_of_another(cluster):
+    cluster.start(servers=0)
+    _, pids = start_brood(cluster)
+    (worker,) = cluster.workers
+    (worker.state / "monsoon-task-making").mkdir()
+    spared = set(task_folders(worker))
+    left = cluster.monsoon.write(f"{worker.state}/monsoon-task-oldone/lock", "1\n").parent
+    other = cluster.add_worker(1, f"--state={worker.state}")
+    cluster.until(lambda: not left.exists() and not other.children(), "the clearing")
+    assert set(task_folders(worker)) == spared
+    assert all(map(is_alive, pids))
+
+
 def test_a_failure_names_its_cause_and_spares_the_next_job(cluster):
     cluster.start(servers=0)
     cluster.monsoon.write("plain.txt", "not a program")

@@ -35,6 +35,18 @@ static void set_all(struct mn_path_rules *rules, const char *folder, const char 
     globfree(&found);
 }
 
+/* A task may have closed a folder on the way for a moment, so that we find nothing behind it. */
+static void hide_closed_way(struct mn_path_rules *rules, const char *path) {
+    char *way = mn_format("%s/", path);
+    for (char *slash = way; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        struct stat info;
+        if (stat(way, &info) == 0 && S_ISDIR(info.st_mode) && access(way, X_OK) != 0)
+            mn_path_rules_set(rules, way, MN_HIDDEN);
+    }
+    free(way);
+}
+
 /* $HOME and the account's own may differ. */
 static const char *home(int which) {
     const struct passwd *user = which ? getpwuid(geteuid()) : NULL;
@@ -58,6 +70,7 @@ bool mn_is_common_folder(const char *path) {
 
 /* The whole folder if possible, since a rule for a file ends when that file is replaced. */
 static void hide_state(struct mn_path_rules *rules, const char *folder) {
+    hide_closed_way(rules, folder);
     if (mn_is_common_folder(folder))
         set_all(rules, folder, "{" NODE_FILES ",cluster.json,secrets,vault,charts,monsoon-tasks-*}",
                 MN_HIDDEN);
@@ -86,6 +99,7 @@ static char *read_text(const char *path, size_t limit_bytes, size_t *bytes) {
 /* Beside it may lie the scheduler's own, and people's credentials. */
 static void hide_cluster_file(struct mn_path_rules *rules, const char *path) {
     struct stat info;
+    hide_closed_way(rules, path);
     if (stat(path, &info) != 0) return;
     char *folder = S_ISDIR(info.st_mode) ? mn_copy_text(path) : mn_path_folder(path);
     if (S_ISREG(info.st_mode)) mn_path_rules_set(rules, path, MN_HIDDEN);
@@ -190,6 +204,12 @@ void mn_hide_nodes(struct mn_path_rules *rules, const char *cluster_path,
 }
 
 void mn_hide_user(struct mn_path_rules *rules) {
+    static const char *const ways[] = {".config/git", ".cache/huggingface", ".local/share"};
+    for (size_t i = 0; i < 2 * MN_COUNT(ways); i++) {
+        char *way = mn_format("%s/%s", home(i % 2 != 0), ways[i / 2]);
+        hide_closed_way(rules, way);
+        free(way);
+    }
     set_in_homes(rules,
                  ".{ssh,gnupg,azure,oci,kube,docker,kaggle,huggingface,mc,password-store,env,"
                  "git-credentials,pgpass,my.cnf,s3cfg,passwd-s3fs,boto,pypirc,npmrc,vault-token,"
@@ -226,6 +246,7 @@ void mn_rule_store_credentials(struct mn_path_rules *rules, char *const *variabl
     for (; *variables; variables++) {
         const char *value = getenv(*variables);
         if (value && strncmp(value, "FILE:", strlen("FILE:")) == 0) value += strlen("FILE:");
+        if (value && *value == '/') hide_closed_way(rules, value);
         if (value && *value == '/' && strcmp(value, "/dev/null") != 0 &&
             !mn_is_common_folder(value))
             mn_path_rules_set(rules, value, access);

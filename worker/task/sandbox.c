@@ -5,6 +5,7 @@
 #include <linux/capability.h>
 #include <pwd.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,6 +48,7 @@ static struct {
 
 /* Some hosts let a namespace be made, and then refuse every mount in it. */
 static int try_namespaces(uid_t user, struct mn_error *err) {
+    signal(SIGCHLD, SIG_DFL);
     if (user) MN_TRY(mn_become_user(user, err));
     prctl(PR_SET_DUMPABLE, 1);
     MN_TRY(mn_namespaces_enter(err));
