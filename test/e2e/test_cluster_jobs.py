@@ -7,7 +7,7 @@ import sys
 
 from cluster import Submitted
 from harness import PROGRAM
-from tasks import fetched
+from tasks import await_line, fetched
 
 HOLD = 'while [ ! -e "$HERE/go" ]; do sleep 0.05; done'
 
@@ -233,3 +233,11 @@ def test_a_command_that_has_shrunk_keeps_no_output_of_its_larger_crew(cluster):
     (cluster.job.folder / "go").touch()
     run.wait()
     assert sorted(fetched(cluster, run)) == ["of-2", "task-1/of-2"]
+
+
+def test_a_stopped_jobs_log_waits_for_a_task_in_its_grace_time(cluster):
+    cluster.start(servers=0)
+    run = cluster.submit_script(f"trap 'sleep 5; echo saved; exit' TERM; echo ready; {HOLD}")
+    await_line(cluster, run, "ready")
+    cluster.run("cancel", run.id)
+    assert "saved" in run.log()
