@@ -92,3 +92,8 @@ def test_workers_agree_stop_early_and_resume(tmp_path, mode):
 )
 def test_what_would_give_a_wrong_model_fails_the_job(tmp_path, flags, name, cause):
     assert cause in run(tmp_path, flags, name, status=1)
+
+
+@pytest.mark.parametrize("mode", [SYNC, "--consistency async"])
+def test_weights_that_are_changed_by_hand_are_shared(tmp_path, mode):
+    run(tmp_path, f"--workers 2 {mode}", "by_hand")

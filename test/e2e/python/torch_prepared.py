@@ -160,6 +160,22 @@ def together():
         optimizer.step()
 
 
+def by_hand():
+    """No optimizer."""
+    torch.manual_seed(RANK)
+    model = nn.Embedding(12, 1)
+    model, loader = served.prepare(model, DataLoader(range(12), shuffle=True))
+    for _ in range(3):
+        for ids in loader:
+            model.zero_grad()
+            model(ids).sum().backward()
+            model.weight.data += model.weight.grad
+    served.barrier()
+    torch.manual_seed(0)
+    moved = 3 / (WORKERS if os.environ["MONSOON_CONSISTENCY"] == "sync" else 1)
+    torch.testing.assert_close(model.weight, nn.Embedding(12, 1).weight + moved)
+
+
 def unshared_order():
     data = range(40)
     sampler = torch.utils.data.DistributedSampler(data, WORKERS, RANK)

@@ -38,6 +38,10 @@ class Batches:
     def resume(self, epoch: int, draws: _draws.State) -> None:
         self._starts = {epoch: draws}
 
+    def jump(self, epoch: int) -> None:
+        """Makes the epoch's order independent of the earlier ones, which may not be drawn."""
+        self._starts[epoch] = {}
+
     def draws(self, epoch: int) -> _draws.State:
         with _draws.aside(self.generators):
             self._put(epoch)
@@ -115,6 +119,9 @@ class Native(Batches):
         self._sizes: dict[Key, int] = {}
         self._run: tuple[Key, Iterator[Any], int] | None = None
 
+    def jump(self, epoch: int) -> None:
+        pass
+
     def draws(self, epoch: int) -> _draws.State:
         return self._starts.get(epoch) or _draws.capture(self.generators)
 
@@ -125,7 +132,7 @@ class Native(Batches):
         return None
 
     def _open(self, epoch: int, place: int) -> Iterator[Any]:
-        if epoch in self._starts:
+        if self._starts.get(epoch):
             _draws.put(self._starts[epoch], self.generators)
         self._starts = {epoch: _draws.capture(self.generators)}
         iterator: Iterator[Any] = iter(self._loader)

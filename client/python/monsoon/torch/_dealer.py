@@ -61,7 +61,7 @@ class Dealer:
         return range(first, first + self._width * self._stride, self._width)
 
     def _end(self, each: _Range) -> int | None:
-        size = each.run.batches.size(each.run.epoch)
+        size = each.run.size
         if size is None:
             return None
         turns = -(-max(size - each.start.first_place, 0) // (self._width * self._stride))
@@ -87,7 +87,7 @@ class Dealer:
         ticket, position = max(self._reached, self._done, self.start.ticket), self.start.position
         before = self._ranges[-1].run if self._ranges else None
         if before and before.has_learned:
-            size = before.batches.size(before.epoch)
+            size = before.size
             taken = (ticket - self.start.ticket) * self._stride
             position += taken if size is None else min(taken, size - self.start.first_place)
         ticket = -(-ticket // self._width) * self._width
@@ -180,8 +180,9 @@ class Dealer:
                     x for t in ahead if t >= each.start.ticket for x in self._places(each, t)
                 ]
                 upcoming = ([x for _, x in self._queue] + upcoming)[: batches.depth]
-                if (batch := batches.get(epoch, place, upcoming)) is not END:
-                    size = batches.size(epoch)
+                is_past = each.run.size is not None and place >= each.run.size
+                if (batch := END if is_past else batches.get(epoch, place, upcoming)) is not END:
+                    size = each.run.size
                     self._queue = [x for x in self._queue if size is None or x[1] < size]
                     self.position = each.start.position + place - each.start.first_place
                     worker.hand_over(run, place, began)
@@ -201,7 +202,7 @@ class Dealer:
                 self.ticket = None
             if not self._take_ticket(run):
                 break
-        size = run.batches.size(run.epoch)
+        size = run.size
         if size is not None and (run.has_learned or worker.is_replacement):
             run.has_learned = True
             self.position = self.start.position + size - self.start.first_place

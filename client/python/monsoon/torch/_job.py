@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 worker: Worker | None = None
 is_catching_up = False
+start_by_hand: Callable[[], None] | None = None  # while prepare has had no optimizer
 _session: Session | None = None
 
 

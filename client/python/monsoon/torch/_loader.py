@@ -6,7 +6,7 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -49,12 +49,14 @@ class Loader(DataLoader):
         self.epoch = 0  # the one at hand, or else the next
         self.loaded_place: list[Any] | None = None
         self.is_main = True  # the one that most likely is for training
-        self.is_for_training: bool | None = None  # if a framework has said
         self._worker: Worker | None = None
         self._seed: object = 0
         self.batches: Batches = Native(original, 0, {})
         self._run: Pass | None = None
         self._first_place = 0
+        self._limit: int | None = None
+        self.pads = False  # whether all workers get as many batches to evaluate
+        self.is_padding = False  # the batch at hand is another worker's
         self._loaded_draws: tuple[int, _draws.State] | None = None
         self._side_passes = (0, 0)
 
@@ -79,9 +81,27 @@ class Loader(DataLoader):
         if self._loaded_draws:
             self.batches.resume(*self._loaded_draws)
 
-    def take_start(self) -> tuple[int, int]:
-        """The epoch and first place of a new pass."""
-        return self.epoch, self._first_place
+    def take_start(self) -> tuple[int, int, int | None]:
+        """The epoch, first place and limit of a new pass."""
+        return self.epoch, self._first_place, self._limit
+
+    def aim(self, epoch: int, first_place: int, limit: int | None = None) -> None:
+        """Makes the next pass a part of an epoch."""
+        self.epoch, self._first_place, self._limit = epoch, first_place, limit
+        self.batches.jump(epoch)
+
+    @property
+    def is_aimed(self) -> bool:
+        return self._limit is not None
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self._run and self._run.is_open)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether this worker's next batch may go into the same step as the one at hand."""
+        return bool(self._worker and self._run and self._worker.has_more(self._run))
 
     def state_dict(self) -> dict[str, Any]:
         """The job's place in the data. In async mode, some batches past it may be done too."""
@@ -104,12 +124,21 @@ class Loader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         if _calls(sys._getframe(1), "next", "iter"):
-            batches: Iterator[Any] = iter(self.original)
-            return batches
+            return map(self._present, self.original)
         return self._choose()
+
+    def train(self) -> Generator[Any, None, None]:
+        """A pass that is for training, whatever the model's mode."""
+        assert self._worker
+        return self._train(self._worker)
+
+    def _present(self, batch: Any) -> Any:
+        return batch
 
     def _choose(self) -> Iterator[Any]:
         """At the first batch, since a script may turn gradients off after making the iterator."""
+        if _job.start_by_hand:
+            _job.start_by_hand()
         worker = self._worker
         if worker is None and workers() == 1:
             yield from self._read_alone()
@@ -117,16 +146,14 @@ class Loader(DataLoader):
         roots = worker.model.roots if worker else []
         is_training = any(each.training for each in roots) or not roots
         is_beside = worker and worker.run and worker.run.is_open and worker.run is not self._run
-        is_for_training = self.is_for_training
-        if is_for_training is None:
-            is_usual = is_training and not is_beside and not _calls(sys._getframe(1), "next")
-            is_for_training = torch.is_grad_enabled() and (self.is_main or is_usual)
-            is_for_training &= not (is_beside and worker and worker.run and worker.run.count)
+        is_usual = is_training and not is_beside and not _calls(sys._getframe(1), "next")
+        is_for_training = torch.is_grad_enabled() and (self.is_main or is_usual)
+        is_for_training &= not (is_beside and worker and worker.run and worker.run.count)
         if worker and is_for_training:
             yield from self._train(worker)
         elif workers() == 1:
-            yield from self.original
-        elif worker and is_training and torch.is_grad_enabled() and self.is_for_training is None:
+            yield from map(self._present, self.original)
+        elif worker and is_training and torch.is_grad_enabled():
             yield from self._follow(worker)
         else:
             yield from self._share()
@@ -137,13 +164,14 @@ class Loader(DataLoader):
         run.is_open = False
         if run.is_complete or run.has_learned:
             self.epoch, self._first_place = run.epoch + 1, 0
-        self.batches.rest()
+        if run.limit is None:
+            self.batches.rest()
 
     def _read_alone(self) -> Iterator[Any]:
         if not torch.is_grad_enabled() or (
             self._run and self._run.is_open and self._run.has_learned
         ):
-            yield from self.original
+            yield from map(self._present, self.original)
             return
         run = self._run = Pass(0, self.batches, *self.take_start())
         run.place = run.first_place - 1
@@ -151,13 +179,13 @@ class Loader(DataLoader):
         try:
             while (batch := batches.get(run.epoch, run.place + 1)) is not END:
                 run.place, run.count, run.has_learned = run.place + 1, run.count + 1, run.count > 0
-                yield batch
+                yield self._present(batch)
             run.is_complete = True
         finally:
             if run is self._run:
                 self._end(run)
 
-    def _train(self, worker: Worker) -> Iterator[Any]:
+    def _train(self, worker: Worker) -> Generator[Any, None, None]:
         if self._run:
             self._end(self._run)
         run = self._run = worker.open_pass(self)
@@ -168,7 +196,8 @@ class Loader(DataLoader):
                 worker.samples += _count_samples(batch)
                 if own_draws:
                     _draws.seed(self._seed, "step", *worker.batch_key(run))
-                yield batch
+                yield self._present(batch)
+                worker.end_step()
             if not run.is_open and run.has_learned:
                 raise UsageError(
                     "a pass over a prepared loader was begun within another. To evaluate on it in "
@@ -199,9 +228,14 @@ class Loader(DataLoader):
         key, place = (worker.pass_number if worker else 0, -1), live.index(rank())
         try:
             while (batch := self._read(key, place, len(live))) is not END:
-                yield batch
+                yield self._present(batch)
                 place += len(live)
+            first = place - place % len(live)
+            if self.pads and (batch := self._read(key, first, len(live))) is not END:
+                self.is_padding = True
+                yield self._present(batch)
         finally:
+            self.is_padding = False
             if not (self._run and self._run.is_open):
                 self.batches.rest()
 
@@ -225,6 +259,6 @@ class Loader(DataLoader):
                 before = run, run.place if run else 0
                 if (batch := self._read(key, place, workers())) is END:
                     return
-                yield batch
+                yield self._present(batch)
         finally:
             self.batches.rest()

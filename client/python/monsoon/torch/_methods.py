@@ -11,6 +11,7 @@ import torch
 
 from ..arrays import Floats
 from ..session import STATE_NAMES, Group, Method, TableMethod
+from ._by_hand import ByHand
 from ._values import as_array
 
 ParamGroup = Mapping[str, Any]
@@ -106,6 +107,8 @@ def describe(optimizer: torch.optim.Optimizer) -> Descriptor | None:
 
 def state_arrays(optimizer: torch.optim.Optimizer) -> int:
     """How many arrays of its parameters' size an optimizer may come to keep."""
+    if isinstance(optimizer, ByHand):
+        return 0
     if isinstance(optimizer, torch.optim.LBFGS):
         return 2 * int(optimizer.param_groups[0]["history_size"]) + 4
     if found := describe(optimizer):

@@ -15,16 +15,18 @@ from .._handle import choice, has_job
 from ..errors import UsageError, WrongTypeError
 from ..session import Codec, workers
 from . import _job
+from ._by_hand import ByHand
 from ._loader import Loader
 from ._model import Model, parameters_of
 from ._replica import Replica
-from ._schedules import is_scheduler
+from ._schedules import is_scheduler, optimizer_of
 from ._served import Served
 from ._worker import Options, Worker
 from .embedding import TableModule
 
 # What earlier calls have passed in a job, until one brings an optimizer.
 _waiting: list[Any] = []
+_hooks: list[Any] = []
 
 
 def check_count(name: str, count: int) -> None:
@@ -121,27 +123,61 @@ def prepare(*things: Any, local_steps: int = 1, accumulation: int = 1, codec: Co
         return result
 
     given = list({id(each): each for each in (*_waiting, *made)}.values())
+    options = Options(local_steps=local_steps, accumulation=accumulation, codec=codec)
+    if has_job() and not any(isinstance(each, torch.optim.Optimizer) for each in given):
+        _wait(given, options)
+    else:
+        _join(given, options)
+    return result
+
+
+def _join(given: Sequence[Any], options: Options) -> None:
     modules = [each for each in given if isinstance(each, torch.nn.Module)]
     optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
-    options = Options(local_steps=local_steps, accumulation=accumulation, codec=codec)
-    options.schedulers = [each for each in given if is_scheduler(each)]
-    if any(each.optimizer not in optimizers for each in options.schedulers) and optimizers:
+    schedulers = [each for each in given if is_scheduler(each)]
+    if optimizers and any(optimizer_of(each) not in optimizers for each in schedulers):
         raise UsageError("prepare needs the optimizer of each scheduler that it is given")
-    if not has_job():
-        has_table = any(isinstance(x, TableModule) for each in modules for x in each.modules())
-        if has_table and optimizers:
-            start(modules, optimizers, Options(local_steps=local_steps, codec=codec))
-    elif optimizers:
+    if has_job():
+        options.schedulers = schedulers
         options.loaders = [each for each in given if isinstance(each, Loader)]
         for each in options.loaders:
             each.is_main = each is max(options.loaders, key=_likeness_to_training)
-        _waiting.clear()
+        _stop_waiting()
         start(modules or None, optimizers, options)
-    else:
-        if not _waiting and workers() > 1:
-            register_optimizer_step_pre_hook(_refuse_private_step)
-        _waiting[:] = given
-    return result
+    elif optimizers and any(isinstance(x, TableModule) for each in modules for x in each.modules()):
+        start(modules, optimizers, options)
+
+
+def _stop_waiting() -> None:
+    _waiting.clear()
+    _job.start_by_hand = None
+    while _hooks:
+        _hooks.pop().remove()
+
+
+def _wait(given: list[Any], options: Options) -> None:
+    """For an optimizer. If training begins first, the script changes the weights by hand."""
+    _stop_waiting()
+    _waiting.extend(given)
+    modules = [each for each in given if isinstance(each, torch.nn.Module)]
+
+    def start_by_hand() -> None:
+        learning = [
+            x for x in modules if x.training and any(p.requires_grad for p in x.parameters())
+        ]
+        if learning and torch.is_grad_enabled():
+            _join([*given, ByHand(modules)], options)
+
+    def before_forward(module: torch.nn.Module, _: object) -> None:
+        if _waiting and any(module is each for each in modules):
+            start_by_hand()
+            if _job.worker:
+                _job.worker.see_forward(module, ())
+
+    _job.start_by_hand = start_by_hand
+    _hooks.append(torch.nn.modules.module.register_module_forward_pre_hook(before_forward))
+    if workers() > 1:
+        _hooks.append(register_optimizer_step_pre_hook(_refuse_private_step))
 
 
 def no_sync() -> contextlib.AbstractContextManager[None]:

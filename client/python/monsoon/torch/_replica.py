@@ -25,7 +25,7 @@ from ._buffers import Buffers
 from ._gradients import Gradients
 from ._model import Model, instances, parameters_of
 from ._rounds import PATIENT_ROUNDS, Act, Plan, Slot, Stage, Want, decide
-from ._schedules import numbers_of, set_numbers
+from ._schedules import numbers_of, optimizer_of, set_numbers
 from ._snapshot import Snapshot
 from ._values import Blob, checksum
 from ._worker import Options, Pass, Worker, idle_pass
@@ -148,6 +148,10 @@ class Replica(Worker):
         return min([*self.progress.again, self.progress.cursor])
 
     @property
+    def latest_pass(self) -> int:
+        return self.progress.pass_number
+
+    @property
     def pass_position(self) -> int:
         return self.progress.pass_position
 
@@ -208,7 +212,7 @@ class Replica(Worker):
             self._store(place)
 
     def _name(self, scheduler: Any) -> tuple[int, str]:
-        return self.optimizers.index(scheduler.optimizer), type(scheduler).__name__
+        return self.optimizers.index(optimizer_of(scheduler)), type(scheduler).__name__
 
     def _restore(self, is_mid_batch: bool = False) -> bool:
         """Returns whether the snapshot was whole."""
@@ -293,7 +297,7 @@ class Replica(Worker):
             own_pass=run.number if run else 0,
             has_learned=bool(run and run.has_learned) or self._has_unsent,
             deals=self._deals,
-            size=run.batches.size(run.epoch) if run else None,
+            size=run.size if run else None,
             first_place=run.first_place if run else 0,
             marks=self.marks,
             **more,
@@ -502,7 +506,7 @@ class Replica(Worker):
         index, rates = self.optimizers.index(optimizer), self._rates(optimizer)
         first = self.progress.first_rates.setdefault(index, rates)
         restored = self._restored_rates.pop(index, first)
-        has_scheduler = any(each.scheduler.optimizer is optimizer for each in self.schedules)
+        has_scheduler = any(each.optimizer is optimizer for each in self.schedules)
         is_at_top = restored != first and first in (rates, *self._own_rates[index : index + 1])
         if is_at_top and self._is_junior and not has_scheduler:
             raise self.refuse_first_rate()
@@ -571,7 +575,7 @@ class Replica(Worker):
                 _job.set_catching_up(run.number < self.progress.pass_number)
                 return None
             if not self._is_new and run.number == progress.pass_number and rank in progress.members:
-                place, size = progress.place(self._deals, rank), run.batches.size(run.epoch)
+                place, size = progress.place(self._deals, rank), run.size
                 if size is None or place < size:
                     if progress.is_clean and not self._deals:
                         self._store_if_due()
@@ -584,6 +588,9 @@ class Replica(Worker):
         if rank not in self.progress.members:
             return []
         return [self.progress.place(self._deals + ahead, rank) for ahead in range(count)]
+
+    def has_more(self, run: Pass) -> bool:
+        return any(run.size is None or place < run.size for place in self.upcoming(1))
 
     def accept(self, run: Pass, place: int, began: float) -> None:
         self.hand_over(run, place, began)
@@ -604,7 +611,7 @@ class Replica(Worker):
         if stage == Stage.BETWEEN_PASSES:
             number, count = self._gathers
             self._gathers = self.pass_number, count + 1 if number == self.pass_number else 1
-        result = None
+        result, self.was_late = None, True
         while result is None:
             if self._is_new and stage != Stage.BETWEEN_PASSES:
                 return {}
@@ -616,6 +623,7 @@ class Replica(Worker):
                 Want.GATHER, is_barrier, stage=int(stage), gathers=self._gathers, data=data
             )
         plan, slots = result
+        self.was_late = False
         if stage == Stage.BETWEEN_PASSES:
             self._gathers = self.progress.gathers = max(slots[r].gathers for r in plan.ranks)
         elif self.is_dealt or not self.progress.is_clean:

@@ -66,12 +66,23 @@ def is_scheduler(thing: object) -> bool:
     return isinstance(thing, (module.LRScheduler, module.ReduceLROnPlateau))
 
 
+def optimizer_of(scheduler: Any) -> Any:
+    """Accelerate's wrapper stands for the optimizer that it holds."""
+    optimizer = vars(scheduler).get("optimizer")
+    return (
+        optimizer.optimizer
+        if type(optimizer).__name__ == "AcceleratedOptimizer" and optimizer
+        else optimizer
+    )
+
+
 class Schedule:
     """One that was passed to `prepare` is taken to step with each batch until the script shows
     otherwise. Any other has to show that it does."""
 
     def __init__(self, scheduler: Any, is_passed: bool, period: int) -> None:
         self.scheduler, self.is_passed = scheduler, is_passed
+        self.optimizer = optimizer_of(scheduler)
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._is_per_step = not self.is_plateau
         self._proofs = 0
@@ -80,7 +91,8 @@ class Schedule:
         self.first_position: int | None = None  # where it was made; -1 if that cannot be known
         self._marks: dict[int, tuple[Any, Numbers]] = {}
         # Since the optimizer's step before: the first position, our count then, and the batches.
-        self._position = self._expected = self._batches = 0
+        self._position, self._expected, self._batches = 0, self._count, 0
+        self._added = 0  # the steps that were taken here and not by the script
         self._has_stepped = self._was_busy = False  # since then, and in this pass
 
     @property
@@ -100,14 +112,14 @@ class Schedule:
 
     def _mark(self) -> None:
         state = copy.deepcopy(self.scheduler.state_dict())
-        self._marks[self._count] = state, numbers_of(self.scheduler.optimizer)
+        self._marks[self._count] = state, numbers_of(self.optimizer)
 
     def _move(self, count: int) -> None:
         count = max(count, min(self._marks))
         if count < self._count:
             state, numbers = self._marks[max(each for each in self._marks if each <= count)]
             self.scheduler.load_state_dict(copy.deepcopy(state))
-            set_numbers(self.scheduler.optimizer, numbers)
+            set_numbers(self.optimizer, numbers)
         if count > self._count:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that the optimizer has not stepped between
@@ -119,7 +131,9 @@ class Schedule:
     def _follow(self) -> None:
         if self.follows and self._origin and not self.is_lost:
             count, position = self._origin
+            before = self._count
             self._move(count + (self._position - position) // self._period)
+            self._added += self._count - before
         self._expected = self._count
 
     def _judge(self) -> None:
@@ -130,14 +144,20 @@ class Schedule:
             self._period = max(self._period, period) if self._proofs else period
             self._proofs += 1
             return
-        if self._proofs < _PROOF_STEPS and self._origin:
-            self._move(self._origin[0] + self._proofs)
+        self._leave_alone()
+
+    def _leave_alone(self) -> None:
+        if self._proofs < _PROOF_STEPS and self._added:
+            self._move(self._count - self._added)
         self._is_per_step = False
 
     def reach(
         self, position: int, first_position: int, has_batch: bool = True, is_first: bool = False
     ) -> None:
         """Before a batch, which may be the first of a pass; or at the end of a pass."""
+        is_between = not (self._proofs or self._batches or self._has_stepped)
+        if self._is_per_step and is_between and self._count != self._expected:
+            self._leave_alone()  # the script has stepped it, and there has been no batch
         if not self._is_per_step:
             return
         if self._origin is None:
@@ -152,6 +172,14 @@ class Schedule:
             self._follow()
         self._batches += has_batch
 
+    def go_to(self, count: int) -> None:
+        """For a framework that counts the job's steps itself, and so takes the scheduler over."""
+        self._is_per_step = False
+        if not self.is_plateau:
+            if not self._marks:
+                self._mark()
+            self._move(count)
+
     def before_step(self) -> None:
         is_unproven = self._is_per_step and not self._proofs and not self._has_stepped
         if is_unproven and self._batches > self._period and self._count == self._expected:
@@ -161,7 +189,7 @@ class Schedule:
 
     def save(self) -> dict[str, Any]:
         names = "_is_per_step", "_proofs", "_period", "_origin", "_position", "_expected"
-        own = {name: vars(self)[name] for name in (*names, "_has_stepped", "_was_busy")}
+        own = {name: vars(self)[name] for name in (*names, "_added", "_has_stepped", "_was_busy")}
         return {"scheduler": self.scheduler.state_dict(), **own, "_batches": self._batches}
 
     def restore(self, saved: dict[str, Any], is_mid_batch: bool) -> None:

@@ -19,6 +19,7 @@ from ..errors import UsageError
 from ..session import STATE_NAMES, Group, Method, Session
 from . import _collect, _job, _methods
 from ._buffers import Buffers
+from ._by_hand import ByHand
 from ._dealer import AFTER, WITHIN, Dealer, Start
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
@@ -168,6 +169,8 @@ class Served(Worker):
                 optimizer.register_load_state_dict_post_hook(self._notice_state),
             ]
         self._attach()
+        # Its first change to the weights is training, and no setting up.
+        self._has_pushed = any(isinstance(each, ByHand) for each in optimizers)
         _job.set_catching_up(self.latest_start().number > 0)
         self._tell_of_recipe()
 
@@ -185,7 +188,7 @@ class Served(Worker):
                 "--plain-async turns these off"
             )
         for optimizer, found in zip(optimizers, self._descriptors):
-            if not found and self.options.local_steps == 1:
+            if not found and self.options.local_steps == 1 and not isinstance(optimizer, ByHand):
                 self.session.note(
                     f"The servers do not have {type(optimizer).__name__}, so each worker steps "
                     "with its own state, and its changes are added up. --consistency sync is exact"
@@ -223,6 +226,10 @@ class Served(Worker):
         return (self.session.iteration * steps + self._local_count % steps) * width
 
     @property
+    def latest_pass(self) -> int:
+        return self.latest_start().number
+
+    @property
     def pass_position(self) -> int:
         return self.dealer.start.position if self.dealer else 0
 
@@ -237,6 +244,10 @@ class Served(Worker):
     def next_batch(self, run: Pass) -> Any:
         assert self.dealer
         return self.dealer.next_batch(run)
+
+    def has_more(self, run: Pass) -> bool:
+        assert self.dealer
+        return not self.dealer.is_ticket_over
 
     def batch_key(self, run: Pass) -> tuple[int, int]:
         assert self.dealer
@@ -290,7 +301,7 @@ class Served(Worker):
         before = self._first_slots[self.session.rank]
         self.compare({k: mark for k, mark in before["marks"].items() if k == "frozen"})
         first, latest = before["rates"].get(index, (rate, rate))
-        own = [each for each in self.schedules if each.scheduler.optimizer is optimizer]
+        own = [each for each in self.schedules if each.optimizer is optimizer]
         if rate != latest and rate and any(each.is_plateau for each in own):
             numbers = numbers_of(optimizer)
             set_numbers(optimizer, [{"lr": each["lr"] * latest / rate} for each in numbers])
@@ -677,7 +688,7 @@ class Served(Worker):
         if not keeps_ticket:
             self._written.hold()
         found = self._meetings.at(barrier, data, keeps_ticket)
-        self.live = list(found) or self.live
+        self.live, self.was_late = list(found) or self.live, not found
         return found
 
     def _meet_here(self, data: bytes, keeps_ticket: bool) -> dict[int, bytes]:

@@ -24,8 +24,9 @@ from ..errors import MonsoonError, UsageError
 from ..session import Codec, Session, _before_exit
 from . import _batch_norm, _collect, _draws, _job
 from ._batches import Batches
+from ._by_hand import ByHand
 from ._model import Model, instances, parameters_of
-from ._schedules import Schedule, is_scheduler, schedulers_made
+from ._schedules import Schedule, is_scheduler, optimizer_of, schedulers_made
 from ._values import Blob, as_bytes, checksum, digest, write_bytes
 
 if TYPE_CHECKING:
@@ -63,11 +64,18 @@ class Pass:
     batches: Batches
     epoch: int  # of that loader
     first_place: int = 0
+    limit: int | None = None  # the place at which it ends, if that may be before the epoch's end
     place: int = -1  # of the batch that the script is on
     count: int = 0  # of the batches that it has had
     is_open: bool = True
     is_complete: bool = False
     has_learned: bool = False
+
+    @property
+    def size(self) -> int | None:
+        """The place after its last batch, once that is known."""
+        known = [each for each in (self.batches.size(self.epoch), self.limit) if each is not None]
+        return min(known, default=None)
 
 
 class _LoadHook:
@@ -113,6 +121,7 @@ class Worker:
         self.run: Pass | None = None
         self.pass_number = self.first_position = self._own_steps = 0
         self.is_accumulating = False
+        self.was_late = False  # the job had gone past its latest meeting without it
         self.loss: float | None = None  # for the dashboard, with the next push
         self.samples, self.data_seconds = 0, 0.0
         self.marks: dict[str, tuple[int, int]] = {}  # for comparing with other workers
@@ -145,6 +154,11 @@ class Worker:
         raise NotImplementedError
 
     @property
+    def latest_pass(self) -> int:
+        """The latest that the job has begun."""
+        raise NotImplementedError
+
+    @property
     def pass_position(self) -> int:
         """That of the first batch of the pass at hand."""
         raise NotImplementedError
@@ -159,6 +173,10 @@ class Worker:
         raise NotImplementedError
 
     def next_batch(self, run: Pass) -> Any:
+        raise NotImplementedError
+
+    def has_more(self, run: Pass) -> bool:
+        """Whether this worker's next batch may go into the same step as the one at hand."""
         raise NotImplementedError
 
     def batch_key(self, run: Pass) -> tuple[int, int]:
@@ -243,12 +261,16 @@ class Worker:
         loader.attach(self, (self.seed, len(self.options.loaders) - 1), {})
 
     def add_scheduler(self, scheduler: Any) -> None:
-        if scheduler.optimizer not in self.optimizers:
+        if optimizer_of(scheduler) not in self.optimizers:
             raise UsageError("prepare needs the optimizer of each scheduler that it is given")
         self.options.schedulers.append(scheduler)
         self._schedulers_made = -1
         for each in self.schedules:
             each.is_passed |= each.scheduler is scheduler
+
+    def schedule_of(self, scheduler: Any) -> Schedule:
+        self._find_schedules()
+        return next(each for each in self.schedules if each.scheduler is scheduler)
 
     def detach(self) -> None:
         for handle in self._handles:
@@ -257,7 +279,13 @@ class Worker:
     def _flush_at_exit(self) -> None:
         if not self.session._handle.is_inherited and not self.session._work.has_left:
             with contextlib.suppress(MonsoonError):
+                self.end_step()
                 self.flush()
+
+    def end_step(self) -> None:
+        for each in self._kept:
+            if isinstance(each, ByHand):
+                each.step_if_due()
 
     def close(self) -> None:
         if not self.session._work.has_left:
@@ -285,7 +313,7 @@ class Worker:
         self.session._work.need_ticket()
         self._find_schedules()
         for schedule in self.schedules:
-            if schedule.scheduler.optimizer is optimizer:
+            if schedule.optimizer is optimizer:
                 if not self.is_dealt and schedule.follows:
                     schedule.reach(self.position, self.first_position)
                 schedule.before_step()
@@ -331,7 +359,7 @@ class Worker:
         optimizers, known = self.optimizers, [each.scheduler for each in self.schedules]
         module = torch.optim.lr_scheduler
         found = instances(module.LRScheduler, module.ReduceLROnPlateau)
-        found = [x for x in found if is_scheduler(x) and vars(x).get("optimizer") in optimizers]
+        found = [x for x in found if is_scheduler(x) and optimizer_of(x) in optimizers]
         parts = [part for each in found for part in vars(each).get("_schedulers", ())]
         for each in (*self.options.schedulers, *sorted(found, key=lambda x: type(x).__name__)):
             if each not in known and each not in parts:
@@ -353,9 +381,9 @@ class Worker:
         """The hook is on all modules, since one on the model would go into the script's copies."""
         if not self._forward_hook and not self.is_dealt:
             register = torch.nn.modules.module.register_module_forward_pre_hook
-            self._forward_hook = register(torch.compiler.disable(self._see_forward))
+            self._forward_hook = register(torch.compiler.disable(self.see_forward))
 
-    def _see_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    def see_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         if not self._forward_hook or not torch.is_grad_enabled():
             return
         if not any(module is each for _, each in self.model.modules):
@@ -411,7 +439,14 @@ class Worker:
             if token == self.token:
                 self.pass_number, self.first_position = done, position
                 for loader, epoch in zip(self.options.loaders, epochs):
-                    loader.epoch = epoch
+                    loader.epoch = loader.epoch if loader.is_aimed else epoch
+
+    def skip_finished_passes(self) -> int:
+        """For a framework that can begin its loop at the job's latest pass. Returns how many."""
+        self._take_saved_place()
+        count = max(self.latest_pass - 1 - self.pass_number, 0)
+        self.pass_number += count
+        return count
 
     def open_pass(self, loader: Loader) -> Pass:
         """A pass that the script only looked into is begun again."""
@@ -441,7 +476,7 @@ class Worker:
             self._reach(schedule, is_first=run.count == 1)
 
     def _reach(self, schedule: Schedule, has_batch: bool = True, is_first: bool = False) -> None:
-        idle = self.idle[self.optimizers.index(schedule.scheduler.optimizer)]
+        idle = self.idle[self.optimizers.index(schedule.optimizer)]
         first = self.pass_position if schedule.first_position is None else schedule.first_position
         schedule.reach(
             self.position - idle, first if first < 0 else max(first - idle, 0), has_batch, is_first

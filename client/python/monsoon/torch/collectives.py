@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 def barrier() -> None:
     """Waits until every other live worker has come to its barrier too, or has left the job. The
     model then shows all their steps."""
+    if _job.worker:
+        _job.worker.end_step()
     if has_job():
         (_job.worker or _job.joined()).barrier()
 
