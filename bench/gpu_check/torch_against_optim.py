@@ -1,14 +1,15 @@
-"""Train with monsoon's optimizers and with torch.optim's, and fail if the weights part.
+"""Train with monsoon and with torch.optim alone, and fail if the weights part.
 
-torch.optim steps float32 copies of the weights with the very same gradients, so the tolerance is
-tight in every precision. Nothing here waits for the device between steps, and the device is kept
-behind the host, so a wait that the client lacks shows as a wrong weight.
+Both take each step from the same gradients or the same weights, so the tolerance is tight in every
+precision. The device is kept behind the host, so a wait that the client lacks shows as a wrong
+weight.
 """
 
 import argparse
 import json
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import monsoon.torch
@@ -50,6 +51,7 @@ def dense(
     set_defaults: Callable[[], None] = lambda: None,
     **keywords: Any,
 ) -> float:
+    """One of monsoon's optimizers. torch.optim steps float32 copies with the same gradients."""
     model, delay = make_model(device, dtype), make_delay(device)
     images = torch.randn(STEPS, 16, 3, 8, 8).to(device, dtype)
     labels = torch.randint(10, (STEPS, 16)).to(device)
@@ -89,6 +91,47 @@ def dense(
     return float(torch.stack(errors).max())
 
 
+def prepared(device: str, autocast: torch.dtype | None = None) -> float:
+    """A worker of a job. A twin takes each step from the same weights, on every worker's batch."""
+    torch.backends.cudnn.deterministic = True
+    model, delay = make_model(device, torch.float32), make_delay(device)
+    twin, workers, rank = deepcopy(model), monsoon.torch.workers(), monsoon.torch.rank()
+    images = torch.randn(STEPS, workers, 16, 3, 8, 8).to(device)
+    labels = torch.randint(10, (STEPS, workers, 16)).to(device)
+    optimizer, reference = (torch.optim.SGD(each.parameters(), **SGD[1]) for each in (model, twin))
+    scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=autocast == torch.float16)
+    model, optimizer = monsoon.torch.prepare(model, optimizer)
+
+    def loss_of(module: nn.Module, step: int, worker: int) -> torch.Tensor:
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            scores = module(images[step, worker]).float()
+        return scaler.scale(nn.functional.cross_entropy(scores, labels[step, worker]))
+
+    errors = []
+    for step in range(STEPS):
+        overflows = scaler.is_enabled() and step == OVERFLOWING_STEP
+        reference.zero_grad()
+        for worker in range(workers):
+            loss_of(twin, step, worker).backward()
+        for weight in twin.parameters():
+            weight.grad /= workers * scaler.get_scale()
+        if not overflows:
+            reference.step()
+
+        optimizer.zero_grad()
+        loss = loss_of(model, step, rank)
+        delay()
+        (loss * (float("inf") if overflows and rank == 0 else 1)).backward()
+        delay()
+        scaler.step(optimizer)
+        scaler.update()
+        with torch.no_grad():
+            for weight, exact in zip(model.parameters(), twin.parameters()):
+                errors.append(distance(weight, exact))
+                exact.copy_(weight)
+    return float(torch.stack(errors).max())
+
+
 def tables(device: str) -> float:
     """Here two models are trained side by side, since the rows' gradients do not show."""
     rows, head = torch.randn(300, 16), torch.randn(16).to(device)
@@ -120,6 +163,10 @@ def on_own_stream(device: str) -> float:
 
 
 CASES: dict[str, Callable[[str], float]] = {
+    "sync": prepared,
+    "sync-autocast": lambda device: prepared(device, torch.bfloat16),
+    "sync-GradScaler": lambda device: prepared(device, torch.float16),
+    "async": prepared,
     "float32": lambda device: dense(device, SGD),
     "overlap": lambda device: dense(device, ADAMW, overlap=True),
     "autocast": lambda device: dense(device, ADAMW, autocast=torch.bfloat16),
@@ -145,7 +192,8 @@ def main() -> None:
     error = CASES[args.case](args.device)
     if not error <= TOLERANCE:
         sys.exit(f"a weight is {error:.3g} away from torch.optim's")
-    print(json.dumps({"error": error}))
+    if monsoon.torch.rank() == 0:
+        print(json.dumps({"error": error}))
 
 
 if __name__ == "__main__":

@@ -5,20 +5,18 @@ from typing import Any
 
 from context import BUNDLE, CORES, MONSOON, Command, Context, Failed
 
-# Those of torch_against_optim.py.
-CASES = [
-    "float32",
-    "overlap",
-    "autocast",
-    "bf16-weights",
-    "GradScaler",
-    "tables",
-    "own-stream",
-    "default-dtype",
-    "default-device",
-]
-# Those of torch_timing.py, each with the flags of `monsoon run`.
-TIMED_WAYS = {"servers": ["--consistency=async"], "overlap": ["--consistency=async"]}
+TWO_IN_SYNC = ["--workers=2", "--consistency=sync"]
+# Those of torch_against_optim.py, each with the flags of `monsoon run`, or None for plain Python.
+CASES = {
+    "sync": TWO_IN_SYNC,
+    "async": ["--consistency=async"],
+    "sync-autocast": TWO_IN_SYNC,
+    "sync-GradScaler": TWO_IN_SYNC,
+    **dict.fromkeys(["float32", "overlap", "autocast", "bf16-weights", "GradScaler", "tables"]),
+    **dict.fromkeys(["own-stream", "default-dtype", "default-device"]),
+}
+# Those of torch_timing.py, likewise.
+TIMED_WAYS = {"sync": ["--consistency=sync"], "async": ["--consistency=async"], "overlap": []}
 TARGET_RATIOS = {"resnet50": 0.8}  # of the fastest way to plain PyTorch
 
 
@@ -39,6 +37,8 @@ def version(context: Context) -> str:
 
 def against_optim(case: str, context: Context) -> str:
     words = python(context, "torch_against_optim.py", case)
+    if (flags := CASES[case]) is not None:
+        words = [MONSOON, "run", *flags, "--", *words]
     command = context.start(*words, is_pytorch=True, OMP_NUM_THREADS="2").wait()
     context.note_slower_ways(command)
     return f"within {command.result()['error']:.1e} of torch.optim"

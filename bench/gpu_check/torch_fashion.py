@@ -63,9 +63,9 @@ def main() -> None:
 
     model, data = make_model().to(args.device), load(args.data, "train", args.images)
     print(f"rank {monsoon.torch.rank()} began on {next(model.parameters()).device}")
-    sampler = monsoon.torch.TicketSampler(data, batch_size=64, epochs=args.epochs)
-    loader = DataLoader(data, batch_sampler=sampler)
-    optimizer = monsoon.torch.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    loader = DataLoader(data, batch_size=64, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    model, optimizer, loader = monsoon.torch.prepare(model, optimizer, loader)
     monsoon.torch.barrier()  # or on a GPU, the first to start might do all the work
     steps = 0
     for _ in range(args.epochs):

@@ -1,6 +1,7 @@
 """Time a training step of ResNet-50 or GPT-2 small under bfloat16 autocast, and print JSON.
 
-The batch is already on the device. Plain PyTorch has a fused optimizer.
+The batch is already on the device. Plain PyTorch has a fused optimizer, which `prepare` is given in
+the ways "sync" and "async". The way "overlap" has one of monsoon's optimizers.
 """
 
 import argparse
@@ -103,16 +104,16 @@ def gpt2(is_brief: bool) -> Workload:
 
 def make_optimizer(work: Workload, way: str) -> Any:
     parameters = work.model.parameters()
-    if way == "plain":
-        return getattr(torch.optim, work.optimizer)(parameters, **work.settings, fused=True)
-    kind = getattr(monsoon.torch, work.optimizer)
-    return kind(parameters, **work.settings, overlap=way == "overlap")
+    if way == "overlap":
+        return getattr(monsoon.torch, work.optimizer)(parameters, **work.settings, overlap=True)
+    optimizer = getattr(torch.optim, work.optimizer)(parameters, **work.settings, fused=True)
+    return optimizer if way == "plain" else monsoon.torch.prepare(work.model, optimizer)[1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["resnet50", "gpt2"])
-    parser.add_argument("--way", choices=["plain", "servers", "overlap"], required=True)
+    parser.add_argument("--way", choices=["plain", "sync", "async", "overlap"], required=True)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--brief", action="store_true", help="a few steps on a tiny batch")
     args = parser.parse_args()

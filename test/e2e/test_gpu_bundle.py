@@ -127,7 +127,7 @@ def test_the_bundle_rehearses_in_a_bare_system():
         "test_gpu_step",
         "LeNet with a server lost",
         "PyTorch with a server lost",
-        "PyTorch, GradScaler",
+        "PyTorch, sync-GradScaler",
         "failed captures",
         "GPUs under run",
         "GPUs on a cluster",
