@@ -459,6 +459,10 @@ MONSOON_API int monsoon_save(struct monsoon_session *session);
 MONSOON_API int monsoon_score(struct monsoon_session *session, const char *name, float value);
 MONSOON_API int monsoon_saved(struct monsoon_session *session, const char *path);
 
+/* Outside a cut: adds up to 32 figures to the same charts, at the job's present iteration. */
+MONSOON_API int monsoon_log(struct monsoon_session *session, const char *const *names,
+                            const float *values, size_t count);
+
 /* One array of a tensor's optimizer state, until the next monsoon_next: to read after
  * monsoon_pull_state, or to write in a MONSOON_LOAD or for monsoon_store. It is zeros until then.
  * Where the servers keep a momentum for each worker, this is their mean. NULL on failure. */

@@ -205,9 +205,19 @@ static int attempt_leave(struct monsoon_session *session, void *nothing) {
     return mn_task_leave(session->task, &session->error);
 }
 
-int monsoon_leave(struct monsoon_session *session, int timeout_ms) {
+static int leave(struct monsoon_session *session, int timeout_ms, Mn__ChartNews **news) {
     MN_ENTER(session);
-    return mn_session_leave(session, mn_session_await(session, attempt_leave, NULL, timeout_ms));
+    int code = mn_session_await(session, attempt_leave, NULL, timeout_ms);
+    *news = mn_task_take_chart_news(session->task);
+    return mn_session_leave(session, code);
+}
+
+int monsoon_leave(struct monsoon_session *session, int timeout_ms) {
+    Mn__ChartNews *news = NULL;
+    int code = leave(session, timeout_ms, &news);
+    if (news && session->events) write_events(session, news);
+    mn_message_free(news);
+    return code;
 }
 
 int monsoon_save(struct monsoon_session *session) {
@@ -218,6 +228,13 @@ int monsoon_save(struct monsoon_session *session) {
 int monsoon_score(struct monsoon_session *session, const char *name, float value) {
     MN_ENTER(session);
     return mn_session_leave(session, mn_task_score(session->task, name, value, &session->error));
+}
+
+int monsoon_log(struct monsoon_session *session, const char *const *names, const float *values,
+                size_t count) {
+    MN_ENTER(session);
+    return mn_session_leave(session,
+                            mn_task_log(session->task, names, values, count, &session->error));
 }
 
 int monsoon_saved(struct monsoon_session *session, const char *path) {

@@ -88,6 +88,8 @@ void mn_task_walk_out(struct mn_task *task);
 /* What is told with the work at hand when it is finished. */
 void mn_task_time(struct mn_task *task, const Mn__StepTimes *times);
 int mn_task_score(struct mn_task *task, const char *name, float value, struct mn_error *err);
+int mn_task_log(struct mn_task *task, const char *const *names, const float *values, size_t count,
+                struct mn_error *err);
 int mn_task_saved(struct mn_task *task, const char *path, struct mn_error *err);
 
 /* task_push.c */

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "base/text.h"
@@ -394,6 +395,25 @@ int mn_task_score(struct mn_task *task, const char *name, float value, struct mn
     if (task->readings.n_scores < MAX_SCORES)
         MN_APPEND(task->readings.scores, task->readings.n_scores, mn_message_copy(&score));
     free(score.name);
+    return MN_OK;
+}
+
+int mn_task_log(struct mn_task *task, const char *const *names, const float *values, size_t count,
+                struct mn_error *err) {
+    MN_TRY(mn_task_check_call(task, task->map, "monsoon_log", "after monsoon_next has given work",
+                              err));
+    if (count > MAX_SCORES)
+        return mn_fail(err, MN_EINVAL, "at most %d figures can be logged at once", MAX_SCORES);
+    Mn__Score scores[MAX_SCORES], *list[MAX_SCORES];
+    for (size_t i = 0; i < count; i++) {
+        if (!names || !values || !names[i] || strlen(names[i]) > 100)
+            return mn_fail(err, MN_EINVAL,
+                           "a figure needs a value, and a name of 100 bytes at most");
+        scores[i] = (Mn__Score){MN_MESSAGE(score), (char *)names[i], values[i]};
+        list[i] = &scores[i];
+    }
+    Mn__Readings readings = {MN_MESSAGE(readings), .n_scores = count, .scores = list};
+    mn_reporter_tell(&task->reporter, (Mn__Fact){MN_MESSAGE(fact), .readings = &readings});
     return MN_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "scheduler/charts.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "scheduler/chart.h"
@@ -175,6 +176,31 @@ void mn_charts_add(struct mn_charts *charts, struct mn_chart_moment moment, uint
         add_cut(charts, course, moment.now_ms, fact);
     course->iteration = moment.iteration;
     course->elapsed_ms = moment.elapsed_ms;
+}
+
+void mn_charts_log(struct mn_charts *charts, struct mn_chart_moment moment,
+                   const Mn__Readings *readings) {
+    struct course *course = find(charts, moment.job);
+    if (!course || !course->chart || readings->n_scores == 0) return;
+    const Mn__Chart *chart = course->chart;
+    Mn__Finding *latest = chart->n_tests ? chart->tests[chart->n_tests - 1] : NULL;
+    bool joins = latest && latest->iteration == moment.iteration;
+    Mn__Finding fresh = {MN_MESSAGE(finding), moment.iteration,
+                         (uint64_t)(charts->epoch_ms + moment.now_ms)};
+    Mn__Finding *finding = mn_message_copy(joins ? latest : &fresh);
+    for (size_t i = 0; i < MN_MIN(readings->n_scores, MN_CHART_SCORES); i++) {
+        size_t at = 0;
+        while (at < finding->n_scores &&
+               strcmp(finding->scores[at]->name, readings->scores[i]->name) != 0)
+            at++;
+        if (at == finding->n_scores)
+            MN_APPEND(finding->scores, finding->n_scores, mn_message_copy(readings->scores[i]));
+        finding->scores[at]->value = readings->scores[i]->value;
+    }
+    mn_chart_add_test(course->chart, finding);
+    mn_message_free(finding);
+    if (joins) begin_edition(charts, course); /* the TensorBoard file may have the earlier ones */
+    mark_changed(charts, course);
 }
 
 Mn__ChartNews *mn_charts_news(struct mn_charts *charts, uint64_t job, uint64_t task) {

@@ -28,6 +28,10 @@ void mn_charts_hear(struct mn_charts *charts, struct mn_chart_moment moment, uin
 void mn_charts_add(struct mn_charts *charts, struct mn_chart_moment moment, uint32_t rank,
                    const Mn__Fact *fact);
 
+/* For scores that come with no work. They join any others of the same iteration. */
+void mn_charts_log(struct mn_charts *charts, struct mn_chart_moment moment,
+                   const Mn__Readings *readings);
+
 /* For the orders of the one task of a job that is to write its TensorBoard file: what it lacks, or
  * NULL. Borrowed until the next call. */
 Mn__ChartNews *mn_charts_news(struct mn_charts *charts, uint64_t job, uint64_t task);

@@ -167,6 +167,8 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
         if (!is_news) totals.tickets = totals.samples = 0;
         mn_totals_add(&job->totals, &totals);
     }
+    if (!fact->finished && fact->readings)
+        mn_charts_log(context->charts, moment_of(job, context), fact->readings);
     if (!is_news) return;
     if (fact->has_loss)
         job->loss = job->has_loss ? 0.9f * job->loss + 0.1f * fact->loss : fact->loss;

@@ -68,7 +68,9 @@ def main() -> None:
         model.train()
         for batch in loader:
             optimizer.zero_grad()
-            model(batch).backward()
+            loss = model(batch)
+            monsoon.torch.log(loss=loss)
+            loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
@@ -79,6 +81,7 @@ def main() -> None:
             for batch in held_out:
                 sums += len(batch) * torch.tensor([model(batch), 1])
         loss, count = monsoon.torch.all_reduce(sums)
+        monsoon.torch.log(held_out_loss=loss / count)
         if monsoon.torch.is_main():
             print(f"epoch {epoch}: held-out loss {loss / count:.4f}")
             if arguments.save:

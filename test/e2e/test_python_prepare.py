@@ -67,7 +67,7 @@ def test_the_schedule_and_the_draws_follow_the_batches(tmp_path, mode):
     [
         (SYNC, "0/0/3 1/3/2", {}),
         (SYNC, "1/1/2", {"local_steps": 3}),
-        (ASYNC, "0/0/1 1/1/0", {}),
+        (ASYNC, "0/0/1 1/1/0 server/3/0", {}),
         (ASYNC, "0/1/1", {"accumulation": 2}),
     ],
 )

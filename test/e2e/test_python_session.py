@@ -259,3 +259,10 @@ def test_each_tensor_may_have_a_method_of_its_own():
     np.testing.assert_equal(train("amsgrad", *methods), [train(m, None)[0] for m in methods])
     with pytest.raises(ps.UsageError, match="all the state"):
         train("momentum_sgd", "rmsprop")
+
+
+def test_figures_of_one_iteration_are_charted_together(monsoon):
+    run_job(monsoon, "--workers 1", "numpy_tasks.py", "logs")
+    events = max((monsoon.folder / "charts").iterdir()).read_bytes()
+    for name, value in (("first", 1), ("second", 2), ("third", 3)):
+        assert f"test/{name}".encode() + b"\x15" + np.float32(value).tobytes() in events

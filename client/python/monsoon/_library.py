@@ -185,6 +185,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gathered": (c_void_p, _SESSION, u32, POINTER(c_size_t)),
     "leave": (c_int, _SESSION, c_int),
     "save": (c_int, _SESSION),
+    "log": (c_int, _SESSION, POINTER(c_char_p), POINTER(c_float), c_size_t),
     "state": (c_void_p, _SESSION, c_size_t, c_size_t),
     "pull_state": (c_int, _SESSION, c_int),
     "store": (c_int, _SESSION, c_bool, c_int),

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from ._handle import has_job
 from .errors import UsageError
 from .torch import _job, all_gather, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
+from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._schedules import is_scheduler
 
@@ -72,6 +73,11 @@ class Accelerator(accelerate.Accelerator):
 
     print, save, save_model = _on_main("print"), _on_main("save"), _on_main("save_model")
     save_state, init_trackers = _on_main("save_state"), _on_main("init_trackers")
+
+    def log(self, values: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        log_results(values)
+        if is_main():
+            super().log(values, *arguments, **options)
 
     def on_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from ._handle import has_job
 from .errors import UsageError
 from .torch import _job, all_gather, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
+from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._schedules import is_scheduler
 
@@ -170,6 +171,7 @@ class MonsoonStrategy(SingleDeviceStrategy):
         self._set_steps(steps)
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         loop.on_advance_end(None)  # which validates
+        log_results({k: v for k, v in trainer.callback_metrics.items() if k != "loss"})
         self._set_steps(steps)
         self._can_reduce = can_reduce
 

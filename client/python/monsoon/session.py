@@ -194,18 +194,20 @@ class Session:
         iterations: int | None = None,
         codec: Codec = "f32",
         initial_state: float = 0.0,
+        tensorboard: str | os.PathLike[str] | None = None,
     ) -> None:
         """Ends the declarations, and waits for rank 0's weights, or if late, the current ones.
 
         Without `iterations`, each task has its own data and stops when it likes. With them, the
         ticket must decide which batch is read: each is then learned once, whichever tasks die.
-        `initial_state` is Adagrad's first sum.
+        `initial_state` is Adagrad's first sum. `tensorboard` is a folder for the job's charts.
         """
         plan = _library.Plan(
             method=choice(_library.Method, method),
             codec=choice(_library.Codec, codec),
             end_iteration=_whole("iterations", iterations or 0),
             has_own_data=iterations is None,
+            events_folder=None if tensorboard is None else os.fsencode(tensorboard),
         )
         self._handle.call("start", plan)
         self._work.end_iteration = plan.end_iteration % _library.OPEN_END
@@ -334,6 +336,12 @@ class Session:
         indexes = sorted(each._index for each in tensors)
         if self._work.can_store():
             self._work.wait("add", (ctypes.c_size_t * len(indexes))(*indexes), len(indexes))
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        """Adds up to 32 figures to the job's charts, at its present iteration."""
+        names = (ctypes.c_char_p * len(figures))(*(name.encode() for name in figures))
+        values = (ctypes.c_float * len(figures))(*map(float, figures.values()))
+        self._handle.call("log", names, values, len(figures))
 
     def note(self, line: str) -> None:
         """Adds a line to the job's log."""

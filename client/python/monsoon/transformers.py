@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from ._handle import has_job
 from .errors import UsageError
 from .torch import _job, all_gather, barrier, broadcast, is_main, no_sync, prepare
+from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._replica import Replica
 from .torch._worker import Worker
@@ -104,6 +105,13 @@ class Trainer(transformers.Trainer):
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         if is_main():
             super()._save_checkpoint(*arguments, **options)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        timings = "_runtime", "_per_second", "_time"
+        log_results(
+            {k: v for k, v in logs.items() if k.startswith("eval_") and not k.endswith(timings)}
+        )
+        super().log(logs, *arguments, **options)
 
     # Setting up.
 

@@ -86,6 +86,18 @@ def adds():
     assert_array_equal(tensor.weights, 10100 * session.workers)
 
 
+def logs():
+    session, tensor = counter(tensorboard=HERE / "charts")
+    for _ in range(3):
+        count(session, tensor)
+    session.log({"first": 1, "second": 5})
+    session.barrier()
+    session.log({"second": 2, "third": 3})
+    with raises(monsoon.UsageError, "at most 32"):
+        session.log({str(number): 0 for number in range(33)})
+    session.close()
+
+
 def always_killed():
     session, tensor = counter()
     for _ in range(20):

@@ -4,6 +4,7 @@ model, optimizer, loader, scheduler = monsoon.torch.prepare(model, optimizer, lo
 """
 
 from ..session import rank, workers
+from ._charts import log
 from ._prepare import no_sync, prepare
 from .collectives import all_gather, all_reduce, barrier, broadcast, is_main, iteration
 from .embedding import Embedding, EmbeddingBag
@@ -26,6 +27,7 @@ __all__ = [
     "broadcast",
     "is_main",
     "iteration",
+    "log",
     "no_sync",
     "prepare",
     "rank",

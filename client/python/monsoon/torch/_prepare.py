@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -99,7 +100,13 @@ def _add(worker: Worker, things: Sequence[Any]) -> None:
             worker.add_scheduler(each)
 
 
-def prepare(*things: Any, local_steps: int = 1, accumulation: int = 1, codec: Codec = "f32") -> Any:
+def prepare(
+    *things: Any,
+    local_steps: int = 1,
+    accumulation: int = 1,
+    codec: Codec = "f32",
+    tensorboard: str | os.PathLike[str] | None = None,
+) -> Any:
     """Joins modules, optimizers, DataLoaders and schedulers to the job, and returns them in the
     same order. Only the loaders are new objects. Outside a job, the script trains as it did.
 
@@ -107,6 +114,7 @@ def prepare(*things: Any, local_steps: int = 1, accumulation: int = 1, codec: Co
     accumulation: the batches for each step, if the script accumulates gradients. In async mode they
         then go to one worker together, and are done again if it is lost.
     codec: "bf16" or "int8" shrinks the gradients on the wire.
+    tensorboard: a folder in which a job keeps its charts for TensorBoard.
     """
     check_count("local_steps", local_steps)
     check_count("accumulation", accumulation)
@@ -123,7 +131,9 @@ def prepare(*things: Any, local_steps: int = 1, accumulation: int = 1, codec: Co
         return result
 
     given = list({id(each): each for each in (*_waiting, *made)}.values())
-    options = Options(local_steps=local_steps, accumulation=accumulation, codec=codec)
+    options = Options(
+        local_steps=local_steps, accumulation=accumulation, codec=codec, tensorboard=tensorboard
+    )
     if has_job() and not any(isinstance(each, torch.optim.Optimizer) for each in given):
         _wait(given, options)
     else:

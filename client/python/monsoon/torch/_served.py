@@ -137,6 +137,7 @@ class Served(Worker):
             else options.sampler._iterations(session),
             codec=options.codec,
             initial_state=max(sums),
+            tensorboard=options.tensorboard,
         )
         for module, table in declared:
             module.attach(session, table)

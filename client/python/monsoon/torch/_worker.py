@@ -50,6 +50,7 @@ class Options:
     local_steps: int = 1
     accumulation: int = 1
     codec: Codec = "f32"
+    tensorboard: str | os.PathLike[str] | None = None
     overlaps: bool = False
     sampler: TicketSampler | None = None
     loaders: list[Loader] = dataclasses.field(default_factory=list)
