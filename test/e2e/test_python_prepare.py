@@ -67,7 +67,7 @@ def test_the_schedule_and_the_draws_follow_the_batches(tmp_path, mode):
     [
         (SYNC, "0/0/3 1/3/2", {}),
         (SYNC, "1/1/2", {"local_steps": 3}),
-        (ASYNC, "0/0/1 1/1/0 server/3/0", {}),
+        (ASYNC, "0/0/1 1/1/0", {}),
         (ASYNC, "0/1/1", {"accumulation": 2}),
     ],
 )
@@ -87,13 +87,21 @@ def test_workers_agree_stop_early_and_resume(tmp_path, mode):
     [
         (f"--workers 2 {SYNC}", "unshared_order", "no DistributedSampler"),
         ("--workers 2", "unshared_order", "no DistributedSampler"),
+        ("--workers 1", "loads_only_weights", "at which epoch its loop begins"),
         ("--workers 1", "diverged", "training diverged"),
     ],
 )
 def test_what_would_give_a_wrong_model_fails_the_job(tmp_path, flags, name, cause):
-    assert cause in run(tmp_path, flags, name, status=1)
+    assert cause in run(tmp_path, flags, name, "0/2/0", status=1)
 
 
 @pytest.mark.parametrize("mode", [SYNC, "--consistency async"])
 def test_weights_that_are_changed_by_hand_are_shared(tmp_path, mode):
     run(tmp_path, f"--workers 2 {mode}", "by_hand")
+
+
+def test_with_no_replacement_a_sync_job_goes_on_among_the_living(tmp_path):
+    log = run(tmp_path, f"--workers 2 {SYNC}", "walks_out")
+    assert "Step 3 goes on without task 1" in log
+    batches = records(tmp_path / "batches")
+    assert sorted(batches) == [[epoch, each] for epoch in range(2) for each in range(11)]

@@ -437,7 +437,7 @@ def check_the_script_keeps_its_tensors():
     assert_same(model, run(torch.optim))
     file = io.BytesIO()
     torch.save(model, file)
-    assert b"monsoon" not in file.getvalue()
+    assert b"monsoon" not in file.getvalue() and b"Hook" not in file.getvalue()
 
 
 def check_what_the_servers_cannot_do_is_refused():

@@ -24,7 +24,7 @@ def reach(*moment):
     is_named = {f"{RANK}/{name}", f"*/{name}"} & set(KILLS)
     if is_named and is_first_time(f"killed {RANK} {name}".replace("/", " ")):
         os.kill(os.getpid(), signal.SIGKILL)
-    if f"server/{name}" in KILLS and RANK == 0:
+    if f"server/{name}" in KILLS:
         signal_that("waiting")
         wait_for("go on")
 
@@ -174,6 +174,33 @@ def by_hand():
     torch.manual_seed(0)
     moved = 3 / (WORKERS if os.environ["MONSOON_CONSISTENCY"] == "sync" else 1)
     torch.testing.assert_close(model.weight, nn.Embedding(12, 1).weight + moved)
+
+
+def walks_out():
+    """Rank 1 exits with a batch in hand. The rest of its batches go to rank 0."""
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer, loader = served.prepare(optim.SGD([weight]), DataLoader(range(11)))
+    for epoch in range(2):
+        for index, ids in enumerate(loader):
+            if RANK == 1 and index == 2:
+                return
+            weight.sum().backward()
+            optimizer.step()
+            record("batches", epoch, ids.item())
+
+
+def loads_only_weights():
+    model, first = nn.Linear(1, 1), 0
+    if (HERE / "saved").exists():
+        first, state = torch.load(HERE / "saved")
+        model.load_state_dict(state)
+    _, optimizer, loader = served.prepare(model, optim.SGD(model.parameters()), DataLoader([1.0]))
+    for epoch in range(first, 5):
+        for inputs in loader:
+            reach(epoch, 0)
+            model(inputs.float()).sum().backward()
+            optimizer.step()
+        torch.save((epoch + 1, model.state_dict()), HERE / "saved")
 
 
 def unshared_order():

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import UsageError
 from . import _job
 from ._batches import END
+from ._values import checksum
 from ._worker import Pass, idle_pass
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Start(NamedTuple):
     position: int = 0
     first_place: int = 0
     idle: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass
@@ -109,7 +111,12 @@ class Dealer:
                 known, stepped = Start(*map(max, zip(*starts))), set().union(*busy)
                 passed = known.position - self.start.position if stepped else 0
                 idle = [x + passed * (index not in stepped) for index, x in enumerate(worker.idle)]
-                known = known._replace(idle=tuple(idle))
+                ends = (
+                    (*self.start.ends[-3:], checksum(worker.model.held))
+                    if stepped
+                    else self.start.ends
+                )
+                known = known._replace(idle=tuple(idle), ends=ends)
         self.busy = set()
         self.start = known
         if self._ranges and self._ranges[-1].run.number == run.number:

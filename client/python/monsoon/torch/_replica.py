@@ -51,6 +51,7 @@ class Progress:
     position: int = 0
     pass_number: int = 0
     pass_position: int = 0
+    ends: list[int] = dataclasses.field(default_factory=list)
     busy: list[int] = dataclasses.field(default_factory=list)  # the optimizers that have stepped
     is_open: bool = False
     again: list[int] = dataclasses.field(default_factory=list)  # places that come before `cursor`
@@ -146,6 +147,10 @@ class Replica(Worker):
 
     def place(self, run: Pass) -> int:
         return min([*self.progress.again, self.progress.cursor])
+
+    @property
+    def ends(self) -> Sequence[int]:
+        return self.progress.ends
 
     @property
     def latest_pass(self) -> int:
@@ -558,6 +563,8 @@ class Replica(Worker):
         self._take_buffers(slots)
         self._is_fresh, self._checksum = True, slots[self.session.rank].checksum
         if not progress.is_open:
+            if progress.busy:
+                progress.ends = [*progress.ends[-63:], self._checksum or checksum(self.model.held)]
             self.end_schedules()
             self._store_if_changed((run.number, 0))
 

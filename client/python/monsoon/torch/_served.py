@@ -51,7 +51,7 @@ class Served(Worker):
         self._descriptors = [
             None if options.local_steps > 1 else _methods.describe(each) for each in optimizers
         ]
-        self._has_pushed = self._was_loaded = self._has_first_edits = self.is_spent = False
+        self._has_pushed = self._has_first_edits = self.is_spent = False
         self.loaded_state: set[int] = set()  # the optimizers whose `state` the servers have to get
         self._staged: set[int] = set()  # the optimizers that have stepped since the last push
         self._ready: set[Parameter] = set()
@@ -110,7 +110,7 @@ class Served(Worker):
             )
             self._declared[each] = found.method if found else None
         self._slots = [
-            Blob(session, f".slot {rank}", 384 + 50 * len(optimizers), "copied")
+            Blob(session, f".slot {rank}", 448 + 50 * len(optimizers), "copied")
             for rank in range(session.workers if session._is_task else 0)
         ]
         self._buffers = Buffers(
@@ -227,6 +227,10 @@ class Served(Worker):
         return (self.session.iteration * steps + self._local_count % steps) * width
 
     @property
+    def ends(self) -> Sequence[int]:
+        return self.latest_start().ends
+
+    @property
     def latest_pass(self) -> int:
         return self.latest_start().number
 
@@ -311,9 +315,6 @@ class Served(Worker):
         self._rates[index] = first, latest
 
     # The script's own writes.
-
-    def notice_load(self) -> None:
-        self._was_loaded = True
 
     def _may_set_up(self) -> bool:
         """Whether what the script has written before its first step counts. It does not once the

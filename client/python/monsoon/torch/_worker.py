@@ -6,6 +6,7 @@ the optimizers step here on the workers' mean gradient, and in a Served the serv
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -79,18 +80,16 @@ class Pass:
         return min(known, default=None)
 
 
-class _LoadHook:
-    """A copy of the model, or a file of it, gets a hook that does nothing and needs no monsoon."""
+class _Hooks(collections.OrderedDict[Any, Any]):
+    """A module's hooks for loading. A copy or a file of the model gets only the script's."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = weakref.ref(worker)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        theirs = [(key, hook) for key, hook in self.items() if not isinstance(key, _HookKey)]
+        return collections.OrderedDict, (), None, None, iter(theirs)
 
-    def __call__(self, *_: object) -> None:
-        if worker := self._worker():
-            worker.notice_load()
 
-    def __reduce__(self) -> Any:
-        return getattr, ("", "format")
+class _HookKey:
+    pass
 
 
 def call_weakly(method: weakref.WeakMethod[Any], *arguments: Any) -> Any:
@@ -121,7 +120,7 @@ class Worker:
         self._schedulers_made = -1
         self.run: Pass | None = None
         self.pass_number = self.first_position = self._own_steps = 0
-        self.is_accumulating = False
+        self.is_accumulating = self._was_loaded = self._knows_place = False
         self.was_late = False  # the job had gone past its latest meeting without it
         self.loss: float | None = None  # for the dashboard, with the next push
         self.samples, self.data_seconds = 0, 0.0
@@ -132,6 +131,8 @@ class Worker:
         self._forward_hook: Any = None
         self._origin: Blob | None = None
         self.token, self.seed = "", 0
+        self._own_weights = checksum(model.held) if options.loaders else None
+        self._first_weights = self._own_weights  # the job's
         _batch_norm.check(model, self)
 
     @property
@@ -191,8 +192,14 @@ class Worker:
     def barrier(self) -> None:
         raise NotImplementedError
 
-    def notice_load(self) -> None:
+    @property
+    def ends(self) -> Sequence[int]:
+        """The checksums of the weights at the ends of the job's latest passes."""
+        raise NotImplementedError
+
+    def notice_load(self, *_: object) -> None:
         """Before load_state_dict writes to one of the model's modules."""
+        self._was_loaded = True
 
     def flush(self) -> None:
         """Before the task leaves."""
@@ -217,14 +224,14 @@ class Worker:
         draws = [_draws.capture(each.generators) for each in self.options.loaders]
         seed = zlib.crc32(as_bytes([torch.get_rng_state()])[0])
         capacity = sum(20_000 + 6000 * len(each.generators) for each in self.options.loaders)
-        data = pickle.dumps((os.urandom(8).hex(), seed, draws))
+        data = pickle.dumps((os.urandom(8).hex(), seed, self._own_weights, draws))
         self._origin = Blob(self.session, ".origin", 200 + capacity, "frozen", data)
 
     def _attach(self) -> None:
         """Once the session has started."""
         if self._origin:
             self._origin.bind()
-            self.token, self.seed, draws = pickle.loads(self._origin.read())
+            self.token, self.seed, self._first_weights, draws = pickle.loads(self._origin.read())
             for place, (loader, each) in enumerate(zip(self.options.loaders, draws)):
                 loader.attach(self, (self.seed, place), each)
         for optimizer in self.optimizers:
@@ -233,10 +240,11 @@ class Worker:
                 optimizer.register_step_post_hook(self._leave_step),
                 optimizer.register_state_dict_post_hook(self._note_place),
             ]
-        hook = _LoadHook(self)
         for _, module in self.model.modules:
-            if module._parameters:
-                self._handles.append(module._register_load_state_dict_pre_hook(hook))
+            if module._parameters and not isinstance(module, torch.jit.ScriptModule):
+                if not isinstance(module._load_state_dict_pre_hooks, _Hooks):
+                    module._load_state_dict_pre_hooks = _Hooks(module._load_state_dict_pre_hooks)
+                module._load_state_dict_pre_hooks[_HookKey()] = weakly(self.notice_load)
         if not self.session._is_task:
             return
         _job.worker = self
@@ -438,9 +446,19 @@ class Worker:
         places += [each.loaded_place for each in self.options.loaders]
         for token, done, position, *epochs in filter(None, places):
             if token == self.token:
-                self.pass_number, self.first_position = done, position
+                self.pass_number, self.first_position, self._knows_place = done, position, True
                 for loader, epoch in zip(self.options.loaders, epochs):
                     loader.epoch = loader.epoch if loader.is_aimed else epoch
+
+    def _check_place(self) -> None:
+        own = checksum(self.model.held) if self._was_loaded else self._own_weights
+        is_later = own != self._first_weights and own in self.ends
+        if _job.is_catching_up and is_later and not self._knows_place:
+            raise UsageError(
+                "this task replaces one that was lost, and has loaded weights that the job saved "
+                "after an epoch, so it is not known at which epoch its loop begins. Save and load "
+                "the optimizer's or the loader's state_dict with them"
+            )
 
     def skip_finished_passes(self) -> int:
         """For a framework that can begin its loop at the job's latest pass. Returns how many."""
@@ -454,6 +472,8 @@ class Worker:
         before = self.run
         if before is None:
             self._take_saved_place()
+            if not loader.is_aimed:
+                self._check_place()
         self._find_schedules()
         for schedule in self.schedules:
             # A replacement does not know where an epoch that it has passed over began.
