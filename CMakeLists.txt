@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 # The one place for the version: the program, the library and every package take it from here.
-project(monsoon VERSION 0.1.0 LANGUAGES NONE
+project(monsoon VERSION 0.2.0 LANGUAGES NONE
   DESCRIPTION "Parameter-server training for Caffe nets, PyTorch models and sparse tables")
 
 option(MONSOON_WERROR "Treat warnings as errors" OFF)

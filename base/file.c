@@ -149,6 +149,13 @@ int mn_lock_folder(const char *path, int *fd, struct mn_error *err) {
     return mn_fail(err, MN_EIO, "another process is using %s", path);
 }
 
+bool mn_folder_is_locked(const char *path) {
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bool is_locked = fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (fd >= 0) close(fd);
+    return is_locked;
+}
+
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
     (void)info, (void)kind, (void)walk;
     remove(path);

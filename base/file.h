@@ -42,6 +42,9 @@ int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err
 /* Makes the folder, and keeps other processes from it until `*fd` is closed. */
 int mn_lock_folder(const char *path, int *fd, struct mn_error *err);
 
+/* Whether a process has such a lock now. */
+bool mn_folder_is_locked(const char *path);
+
 /* Removes a folder and all in it, following no link. Returns whether it is gone. */
 bool mn_remove_tree(const char *path);
 

@@ -78,12 +78,13 @@ def checkpoint_and_kill(count: int, folder: Path) -> None:
             time.sleep(0.2)
             session.skip()  # the checkpoint comes after the tickets that are already leased
         check("checkpointed", tensor.weights, 1, began)
+        step(session, tensor, "pushed past the checkpoint", 2)
         began = time.monotonic()
         nodes = monsoon.Cluster(next(folder.glob("*/cluster.json"))).nodes()
         os.kill(next(node.pid for node in nodes if node.role == "server"), signal.SIGKILL)
-        tensor.weights.fill(0)
-        session.pull()
-        check("restored from the checkpoint", tensor.weights, 1, began)
+        tensor.push()
+        session.step(monsoon.Group(rate=1))
+        check("trained again after the kill", tensor.weights, 3, began)
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ mn_command mn_command_status;
 mn_command mn_command_wait;
 mn_command mn_command_logs;
 mn_command mn_command_fetch;
+mn_command mn_command_export;
 mn_command mn_command_run;
 mn_command mn_command_stand_in;
 mn_command mn_command_runner;

@@ -34,6 +34,7 @@ struct follower {
     struct mn_vault_line *vault; /* has the log, unless the job's notes are all of it */
     struct mn_log_reader log;
     int64_t stop_requested_ms, complaint_ms;
+    int stop_signal;
     bool has_sent_stop;
 };
 
@@ -43,6 +44,7 @@ static int handle_signals(struct follower *follower, struct mn_error *err) {
             MN_TRY(mn_local_cluster_tend(follower->config->local, follower->progress, err));
         } else if (follower->stop_requested_ms == MN_NEVER) {
             follower->stop_requested_ms = mn_now_ms();
+            follower->stop_signal = number;
             mn_progress_log(follower->progress,
                             "Stopping with a snapshot; Ctrl-C again to quit without one");
         } else if (number != SIGHUP && mn_now_ms() > follower->stop_requested_ms + REPEAT_MS) {
@@ -119,6 +121,8 @@ static int look(struct follower *follower, bool *has_ended, struct mn_error *err
     show(follower, status);
     *has_ended = mn_job_has_ended(status) && status->n_notes == 0 &&
                  (!follower->vault || follower->log.is_complete);
+    if (*has_ended && follower->config->stop_signal && status->iteration < status->end_iteration)
+        *follower->config->stop_signal = follower->stop_signal;
     if (*has_ended) return conclude(follower->config, status, err);
 
     bool is_running = status->state == MN__JOB_STATUS__STATE__RUNNING;

@@ -24,7 +24,8 @@ struct mn_follow_config {
      * stops it with a last cut, and a second gives it up. */
     struct mn_local_cluster *local;
     Mn__JobSpec *spec;
-    int signals; /* from mn_signals_open */
+    int signals;      /* from mn_signals_open */
+    int *stop_signal; /* if not NULL, gets the signal that has ended the job before its time */
 };
 
 /* Fails, with the job's reason, unless the job succeeded. */

@@ -50,8 +50,9 @@ static void print_tasks(const Mn__JobStatus *status) {
 }
 
 static void print_training(const Mn__JobStatus *status) {
-    mn_print_line("Iteration:   %" PRIu64 " of %" PRIu64 ", at %.0f samples/s", status->iteration,
-                  status->end_iteration, mn_job_samples_per_second(status));
+    if (status->end_iteration)
+        mn_print_line("Iteration:   %" PRIu64 " of %" PRIu64 ", at %.0f samples/s",
+                      status->iteration, status->end_iteration, mn_job_samples_per_second(status));
     if (status->has_loss) mn_print_line("Loss:        %.5g", status->loss);
     if (status->servers)
         mn_print_line("Runs on:     workers %" PRIu32 ", servers %" PRIu32
@@ -59,6 +60,8 @@ static void print_training(const Mn__JobStatus *status) {
                       status->workers, status->servers, status->copies);
     if (status->has_checkpoint)
         mn_print_line("Checkpoint:  iteration %" PRIu64, status->checkpoint);
+    if (status->model_loss)
+        mn_print_line("Not kept:    its last weights, as %s", status->model_loss);
     if (status->has_saved_iteration)
         mn_print_line("Saved:       iteration %" PRIu64, status->saved_iteration);
     if (status->redone_iterations)
@@ -85,9 +88,11 @@ void mn_job_status_print(const Mn__JobStatus *status, bool as_json) {
         mn_print_line("Each task:   %s", mn_amount_text(size, size).text);
     if (status->attempts > 1)
         mn_print_line("Attempt:     %" PRIu32 " of %" PRIu32, status->attempt, status->attempts);
-    if (status->end_iteration)
-        print_training(status);
-    else if (status->has_progress)
+    print_training(status);
+    if (!status->end_iteration && status->has_progress)
         mn_print_line("Progress:    %.0f%%", 100 * status->progress);
+    if (status->kept_bytes)
+        mn_print_line("Keeps:       %.1f MB of checkpoint and files",
+                      (double)status->kept_bytes / 1e6);
     print_tasks(status);
 }

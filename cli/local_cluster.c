@@ -29,6 +29,8 @@ enum {
 struct mn_local_cluster {
     struct mn_local_cluster_config config;
     char *folder, *cluster_path;
+    char *scratch; /* the tasks' temporary files, in the folder */
+    bool is_kept, has_started;
     struct mn_cluster cluster;
     pid_t *pids; /* 0 once waited for */
     int64_t *started_ms;
@@ -46,16 +48,19 @@ static const char *role_of(const struct mn_local_cluster *local, size_t daemon) 
 
 static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn_error *err) {
     char *own_flag =
-        daemon == SCHEDULER ? mn_format("--temporary-for=%d", (int)getpid())
+        daemon == SCHEDULER ? local->config.state_folder
+                                  ? mn_format("--history=1")
+                                  : mn_format("--temporary-for=%d", (int)getpid())
         : daemon < first_server(local)
             ? mn_format("--slots=%u", local->config.slots)
             : mn_format("--state=%s/server-%zu", local->folder, daemon - first_server(local));
     char timeout[48];
     snprintf(timeout, sizeof timeout, "--node-timeout=%" PRId64, local->config.timeout_s);
-    const char *scheduler[] = {
-        "monsoon", "scheduler",   "--quiet", own_flag,
-        "--state", local->folder, timeout,   local->config.is_trusted ? "--trusted-network" : NULL,
-        NULL};
+    const char *scheduler[10] = {"monsoon", "scheduler",   "--quiet", own_flag,
+                                 "--state", local->folder, timeout};
+    const char **more = scheduler + 7;
+    if (local->config.is_trusted) *more++ = "--trusted-network";
+    if (!local->has_started) *more = "--cancel-open-jobs";
     const char *node[] = {"monsoon",
                           role_of(local, daemon),
                           "--quiet",
@@ -65,7 +70,7 @@ static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn
                           daemon < first_server(local) ? "--private" : NULL,
                           NULL};
     /* The tasks' temporary files then go with the cluster's, however it ends. */
-    char *temporary = mn_format("TMPDIR=%s", local->folder);
+    char *temporary = mn_format("TMPDIR=%s", local->scratch);
     const char **variables = NULL;
     size_t count = 0;
     for (const char *const *each = local->config.variables; each && *each; each++)
@@ -106,9 +111,53 @@ int mn_local_cluster_tend(struct mn_local_cluster *local, struct mn_progress *pr
     return MN_OK;
 }
 
-static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
-    MN_TRY(mn_make_temporary_folder("monsoon", &local->folder, err));
+/* An earlier cluster's keys stay, since they name its checkpoints' folders. Its port may be taken.
+ */
+static int forget_address(const struct mn_local_cluster *local, struct mn_error *err) {
+    char *path = mn_format("%s/scheduler.json", local->folder);
+    struct mn_cluster earlier;
+    bool exists = access(path, F_OK) == 0;
+    int code = exists ? mn_cluster_read(path, &earlier, err) : MN_OK;
+    earlier.scheduler_address.port = 0;
+    if (exists && code == MN_OK) code = mn_cluster_write(path, &earlier, err);
+    if (exists && code == MN_OK) unlink(local->cluster_path);
+    free(path);
+    return code;
+}
+
+static bool has_server_folder(const struct mn_local_cluster *local, uint32_t server) {
+    char *path = mn_format("%s/server-%" PRIu32, local->folder, server);
+    bool exists = access(path, F_OK) == 0;
+    free(path);
+    return exists;
+}
+
+static int take_folder(struct mn_local_cluster *local, struct mn_error *err) {
+    const char *state = local->config.state_folder;
+    if (state) {
+        int lock;
+        MN_TRY(mn_lock_folder(state, &lock, err));
+        close(lock);
+        local->is_kept = true;
+        if (!(local->folder = realpath(state, NULL)))
+            return mn_fail_errno(err, "cannot find %s", state);
+    } else {
+        MN_TRY(mn_make_temporary_folder("monsoon", &local->folder, err));
+    }
     local->cluster_path = mn_format("%s/cluster.json", local->folder);
+    local->scratch = mn_format("%s/%s", local->folder, state ? "monsoon-tasks" : "t");
+    mn_remove_tree(local->scratch);
+    MN_TRY(mn_make_writable_folder(local->scratch, err));
+    /* Any of an earlier run's servers may have a part of its checkpoint. */
+    while (has_server_folder(local, local->config.servers)) local->config.servers++;
+    return forget_address(local, err);
+}
+
+static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
+    MN_TRY(take_folder(local, err));
+    local->daemon_count = first_server(local) + local->config.servers;
+    local->pids = mn_alloc(local->daemon_count, sizeof *local->pids);
+    local->started_ms = mn_alloc(local->daemon_count, sizeof *local->started_ms);
     MN_TRY(start_daemon(local, SCHEDULER, err));
     for (int64_t deadline_ms = mn_now_ms() + START_MS; access(local->cluster_path, F_OK) != 0;) {
         MN_TRY(mn_local_cluster_tend(local, NULL, err));
@@ -116,6 +165,7 @@ static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
             return mn_fail(err, MN_ETIMEOUT, "the scheduler did not write %s", local->cluster_path);
         usleep(LOOK_US);
     }
+    local->has_started = true;
     for (size_t daemon = FIRST_WORKER; daemon < local->daemon_count; daemon++)
         MN_TRY(start_daemon(local, daemon, err));
     return mn_cluster_read(local->cluster_path, &local->cluster, err);
@@ -125,9 +175,6 @@ int mn_local_cluster_start(const struct mn_local_cluster_config *config,
                            struct mn_local_cluster **out, struct mn_error *err) {
     struct mn_local_cluster *local = mn_alloc(1, sizeof *local);
     local->config = *config;
-    local->daemon_count = first_server(local) + config->servers;
-    local->pids = mn_alloc(local->daemon_count, sizeof *local->pids);
-    local->started_ms = mn_alloc(local->daemon_count, sizeof *local->started_ms);
     int code = start_all(local, err);
     if (code != MN_OK) mn_local_cluster_stop(local);
     *out = code == MN_OK ? local : NULL;
@@ -153,8 +200,9 @@ void mn_local_cluster_stop(struct mn_local_cluster *local) {
     if (!local) return;
     /* The scheduler goes last, or the others would linger to tell it that they are leaving. */
     stop_daemons(local, FIRST_WORKER, local->daemon_count);
-    stop_daemons(local, SCHEDULER, FIRST_WORKER);
-    if (local->folder) mn_remove_tree(local->folder);
+    stop_daemons(local, SCHEDULER, MN_MIN(FIRST_WORKER, local->daemon_count));
+    if (local->scratch) mn_remove_tree(local->is_kept ? local->scratch : local->folder);
+    free(local->scratch);
     free(local->started_ms);
     free(local->cluster_path);
     free(local->folder);
@@ -169,6 +217,11 @@ void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local
     if (pid) kill(pid, signal_number);
 }
 
+const char *mn_local_cluster_keep(struct mn_local_cluster *local) {
+    local->is_kept = true;
+    return local->config.state_folder ? local->config.state_folder : local->folder;
+}
+
 const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local) {
     return &local->cluster;
 }
@@ -180,7 +233,7 @@ static bool is_private(int fd) {
 }
 
 void mn_local_cluster_show_dashboard(const struct mn_local_cluster *local,
-                                     struct mn_control *control) {
+                                     struct mn_control *control, uint64_t job) {
     const Mn__Response *response;
     struct mn_error err; /* a scheduler that does not answer is reported by what follows */
     if (mn_control_ask(control, MN_REQUEST(LIST_NODES, list_nodes, true), mn_now_ms() + STOP_MS, -1,
@@ -189,7 +242,8 @@ void mn_local_cluster_show_dashboard(const struct mn_local_cluster *local,
     for (size_t i = 0; i < response->nodes->n_nodes; i++) {
         const char *url = response->nodes->nodes[i]->dashboard;
         if (url && is_private(STDERR_FILENO))
-            mn_log("Dashboard: %s?token=%s#/jobs/1", url, mn_dashboard_token(&local->cluster).text);
+            mn_log("Dashboard: %s?token=%s#/jobs/%" PRIu64, url,
+                   mn_dashboard_token(&local->cluster).text, job);
         else if (url)
             mn_log("Dashboard: %s (for a link with the token: monsoon dashboard --cluster %s)", url,
                    local->cluster_path);

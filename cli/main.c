@@ -30,6 +30,7 @@ static const struct command {
     {"wait", mn_command_wait, "Wait for a job to end"},
     {"logs", mn_command_logs, "Print a job's log"},
     {"fetch", mn_command_fetch, "Bring a job's outputs to this machine"},
+    {"export", mn_command_export, "Write a job's model as safetensors and NumPy files"},
     {"cancel", mn_command_cancel, "End a job"},
     {"save", mn_command_save, "Have a running job save now"},
     {"jobs", mn_command_jobs, "List a cluster's jobs"},

@@ -12,7 +12,8 @@ static void print_node(const Mn__NodeStatus *node) {
         snprintf(use, sizeof use, "%s, shards %" PRIu32 ", chunks %" PRIu64, node->address,
                  node->load, node->chunks);
     else
-        snprintf(use, sizeof use, "%s", node->address);
+        snprintf(use, sizeof use, "%s, ended jobs keep %.1f of %.0f MB", node->address,
+                 (double)node->kept_bytes / 1e6, (double)node->kept_bytes_limit / 1e6);
     const Mn__Usage *usage = node->state == MN__NODE_STATUS__STATE__DEAD ? NULL : node->usage;
     char cpu[32] = "-", memory[32] = "-";
     if (usage && usage->has_cpu_busy) snprintf(cpu, sizeof cpu, "%.0f%%", 100 * usage->cpu_busy);

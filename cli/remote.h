@@ -37,6 +37,15 @@ int mn_remote_open(struct mn_remote *remote, struct mn_error *err);
 int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Response **response,
                   struct mn_error *err);
 
+/* Asks for the job's status until `is_reached`, beginning with the one in `*response`. `purpose`
+ * completes "waiting for job 7 to ...". */
+int mn_remote_await(struct mn_remote *remote, uint64_t job,
+                    bool (*is_reached)(const Mn__JobStatus *), const char *purpose,
+                    const Mn__Response **response, struct mn_error *err);
+
+/* "7" as a job's id. */
+int mn_parse_job(const char *word, uint64_t *job, struct mn_error *err);
+
 /* Takes over the value. */
 void mn_print_json(json_t *value);
 

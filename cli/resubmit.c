@@ -10,7 +10,7 @@ static const struct mn_usage usage = {
     .synopsis = "ID [FLAGS] [-- COMMAND...]",
     .about =
         "Runs a job again as a new one, with the files that it had then. Any of submit's flags "
-        "replaces the job's own.",
+        "replaces the job's own. With --resume it goes on from that job's last checkpoint.",
     .example = "monsoon resubmit 7 --cluster cluster.json --memory 16G --set base_lr=0.001"};
 
 static void add_flag(struct mn_words *words, int argc, char **argv, int at) {
@@ -18,7 +18,7 @@ static void add_flag(struct mn_words *words, int argc, char **argv, int at) {
 }
 
 /* Which other flags there can be is not known until the job is. */
-static int read_spec(int argc, char **argv, int id_at, Mn__JobSpec **spec, struct mn_error *err) {
+static int read_job(int argc, char **argv, int id_at, Mn__JobStatus **job, struct mn_error *err) {
     struct mn_words words = {0};
     if (id_at < argc) mn_words_add(&words, argv[id_at]);
     for (int at = 0; at < argc && strcmp(argv[at], "--") != 0; at = mn_flags_skip(argc, argv, at))
@@ -38,7 +38,7 @@ static int read_spec(int argc, char **argv, int id_at, Mn__JobSpec **spec, struc
     if (code == MN_OK && !response->job->spec)
         code = mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s", watch.job,
                        response->job->user);
-    if (code == MN_OK) *spec = mn_message_copy(response->job->spec);
+    if (code == MN_OK) *job = mn_message_copy(response->job);
     mn_control_close(remote.control);
     free(words.items);
     return code;
@@ -56,9 +56,9 @@ static bool is_replaced(const char *word, int argc, char **argv) {
     return false;
 }
 
-static int resubmit(const Mn__JobSpec *spec, int argc, char **argv, struct mn_error *err) {
-    if (!spec->is_builtin)
-        return mn_submission_run(mn_submit_command, usage, spec, argc, argv, err);
+static int resubmit(const Mn__JobStatus *job, int argc, char **argv, struct mn_error *err) {
+    const Mn__JobSpec *spec = job->spec;
+    if (!spec->is_builtin) return mn_submission_run(mn_submit_command, usage, job, argc, argv, err);
     mn_job_kind *kind = mn_job_kind_find(NULL, spec->command[0]);
     if (!kind) return mn_fail(err, MN_EINVAL, "that job was not made by `monsoon submit`");
     struct mn_words words = {0};
@@ -66,17 +66,17 @@ static int resubmit(const Mn__JobSpec *spec, int argc, char **argv, struct mn_er
     for (int at = 1; at < count; at = mn_flags_skip(count, spec->command, at))
         if (!is_replaced(spec->command[at], argc, argv)) add_flag(&words, count, spec->command, at);
     for (int at = 0; at < argc; at++) mn_words_add(&words, argv[at]);
-    int code = mn_submission_run(kind, usage, spec, (int)words.count, (char **)words.items, err);
+    int code = mn_submission_run(kind, usage, job, (int)words.count, (char **)words.items, err);
     free(words.items);
     return code;
 }
 
 int mn_command_resubmit(int argc, char **argv, struct mn_error *err) {
     int at = mn_flags_find_argument(argc, argv);
-    Mn__JobSpec *spec;
-    MN_TRY(read_spec(argc, argv, at, &spec, err));
+    Mn__JobStatus *job;
+    MN_TRY(read_job(argc, argv, at, &job, err));
     memmove(argv + 1, argv, (size_t)at * sizeof *argv);
-    int code = resubmit(spec, argc - 1, argv + 1, err);
-    mn_message_free(spec);
+    int code = resubmit(job, argc - 1, argv + 1, err);
+    mn_message_free(job);
     return code;
 }

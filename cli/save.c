@@ -32,6 +32,12 @@ static int save(struct mn_remote *remote, uint64_t id, struct mn_error *err) {
     if (!is_saved && job->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " ended before it could save: %s", id,
                        job->reason);
+    if (is_saved && job->save_failure)
+        return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " could not save: %s", id,
+                       job->save_failure);
+    if (is_saved && job->checkpoint_failure)
+        mn_log("The snapshot is saved, but the servers wrote no checkpoint: %s",
+               job->checkpoint_failure);
     if (remote->as_json)
         mn_job_status_print(job, true);
     else if (!is_saved)

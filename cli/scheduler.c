@@ -1,3 +1,5 @@
+#include <errno.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -5,6 +7,13 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "scheduler/daemon.h"
+
+/* It is still our parent until its last thread has gone, but has no program once the first has. */
+static bool has_ended(int64_t owner) {
+    char path[40];
+    snprintf(path, sizeof path, "/proc/%d/exe", (int)owner);
+    return getppid() != owner || (readlink(path, &(char){0}, 1) < 0 && errno == ENOENT);
+}
 
 int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     struct mn_scheduler_options options = {0};
@@ -24,8 +33,11 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
          .text = &options.dashboard.names},
         {"node-timeout", "SECONDS", "The silence after which a process is dead (default 3)",
          .integer = &timeout_s, .min = 2, .max = 86400},
-        {"history", "N", "How many ended jobs to keep, with their outputs (default 10000)",
+        {"history", "N", "How many ended jobs to keep, with their models (default 10000)",
          .integer = &options.kept_jobs, .min = 1, .max = 1000000},
+        {"history-size", "SIZE",
+         "The most that their checkpoints and files may take (default 100G)",
+         .size = &options.kept_bytes},
         {"patience", "SECONDS", "After this wait, a low priority gets its turn (default 3600)",
          .integer = &options.patience_s, .min = 1, .max = INT32_MAX},
         {"trusted-network", NULL, "Send tensors in the clear, after a token check",
@@ -34,6 +46,7 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
          .size = &options.log_limit_bytes},
         {"quiet", NULL, "Log errors only", .present = &options.quiet},
         {"ignore-sigterm", .present = &options.ignores_sigterm},
+        {"cancel-open-jobs", .present = &options.cancels_open_jobs},
         {"temporary-for", .integer = &owner, .min = 1, .max = INT32_MAX},
         {0},
     };
@@ -54,7 +67,7 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
     /* The owner of a local cluster was killed, and cannot clear up. Its servers are dying too, and
      * may yet add a file. */
     for (int tries = 0;
-         owner && getppid() != owner && tries < 100 && !mn_remove_tree(options.state_folder);
+         owner && has_ended(owner) && tries < 100 && !mn_remove_tree(options.state_folder);
          tries++)
         usleep(10000);
     return code;

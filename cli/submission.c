@@ -33,10 +33,11 @@ mn_job_kind *mn_job_kind_find(const char *name, const char *task) {
     return NULL;
 }
 
-int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSpec *earlier,
+int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobStatus *earlier,
                       int argc, char **argv, struct mn_error *err) {
     struct mn_submission submission = {usage,
-                                       earlier,
+                                       earlier ? earlier->spec : NULL,
+                                       earlier ? earlier->id : 0,
                                        .priority = MN_NOT_GIVEN,
                                        .gpus = MN_NOT_GIVEN,
                                        .cores = MN_NOT_GIVEN,
@@ -61,6 +62,8 @@ int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSpe
         {"wait", NULL, "Exit when the job ends, with 0 only if it succeeded",
          .present = &submission.waits},
         {"follow", NULL, "Likewise, showing its log and progress", .present = &submission.follows},
+        {earlier ? "resume" : NULL, NULL, "Go on from that job's last checkpoint",
+         .present = &submission.resumes},
         {0},
     };
     submission.usage.flags = flags;
@@ -185,6 +188,8 @@ int mn_submission_send(struct mn_submission *submission, Mn__JobSpec spec, struc
     spec.priority = (int32_t)choose(submission->priority, earlier->priority);
     spec.attempts = (uint32_t)choose(submission->attempts, earlier->attempts);
     spec.needs = &needs;
+    spec.has_resumes = submission->resumes;
+    spec.resumes = submission->resumes ? submission->earlier_job : 0;
     spec.cargo = mn_cargo_message(submission->cargo);
     spec.variables = NULL;
     spec.n_variables = 0;

@@ -9,6 +9,7 @@
 struct mn_submission {
     struct mn_usage usage;
     const Mn__JobSpec *earlier; /* of the job that is run again, or NULL */
+    uint64_t earlier_job;
     struct mn_remote remote;
     struct mn_cargo *cargo; /* once it is open */
 
@@ -18,7 +19,7 @@ struct mn_submission {
     size_t memory_bytes;
     struct mn_words variables;
     struct mn_cargo_flags cargo_flags;
-    bool waits, follows;
+    bool waits, follows, resumes;
 };
 
 #define MN_NOT_GIVEN INT64_MIN
@@ -36,8 +37,8 @@ mn_job_kind mn_submit_command;
  * argument may be NULL, and so may the result. */
 mn_job_kind *mn_job_kind_find(const char *name, const char *task);
 
-/* `usage` has no flags; `earlier` may be NULL. */
-int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSpec *earlier,
+/* `usage` has no flags; `earlier`, a job with its details, may be NULL. */
+int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobStatus *earlier,
                       int argc, char **argv, struct mn_error *err);
 
 /* `output` is the value of --output, or NULL. */

@@ -1,8 +1,11 @@
 /* Runs one training job on a local cluster. */
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/process.h"
 #include "cli/commands.h"
 #include "cli/follow.h"
@@ -10,21 +13,24 @@
 #include "cli/train_job.h"
 #include "worker/trainer/summary.h"
 
-static int run(Mn__JobSpec *spec, struct mn_error *err) {
+static int run(Mn__JobSpec *spec, int *stop_signal, struct mn_error *err) {
     /* On one machine a death closes a connection, so silence only ever means a busy machine or a
      * stopped process, and the timeout can be generous. */
     struct mn_local_cluster_config cluster = {
         .servers = spec->servers, .workers = 1, .slots = spec->workers, .timeout_s = 10};
     spec->min_servers = spec->servers;
     spec->min_workers = spec->workers;
+    spec->has_discards_model = spec->discards_model = true;
 
-    struct mn_follow_config follow = {
-        .deadline_ms = MN_NEVER, .log = MN_LOG_WITH_PROGRESS, .spec = spec};
+    struct mn_follow_config follow = {.deadline_ms = MN_NEVER,
+                                      .log = MN_LOG_WITH_PROGRESS,
+                                      .spec = spec,
+                                      .stop_signal = stop_signal};
     MN_TRY(mn_signals_open(true, &follow.signals, err));
     int code = mn_local_cluster_start(&cluster, &follow.local, err);
     if (code == MN_OK)
         code = mn_control_open(mn_local_cluster_file(follow.local), &follow.control, err);
-    if (code == MN_OK) mn_local_cluster_show_dashboard(follow.local, follow.control);
+    if (code == MN_OK) mn_local_cluster_show_dashboard(follow.local, follow.control, 1);
     if (code == MN_OK) code = mn_follow_job(&follow, err);
     mn_control_close(follow.control);
     mn_local_cluster_stop(follow.local);
@@ -47,10 +53,15 @@ int mn_command_train(int argc, char **argv, struct mn_error *err) {
     int code = mn_train_flags_parse(&usage, argc, argv, &flags, err);
     if (code == MN_OK) code = mn_train_job_prepare(&flags, &job, err);
     if (code == MN_OK) code = mn_job_trace_begin(&trace, &job.spec, err);
-    if (code == MN_OK) code = run(&job.spec, err);
+    int stop_signal = 0;
+    if (code == MN_OK) code = run(&job.spec, &stop_signal, err);
     code = mn_job_trace_end(&trace, code, err);
     if (code == MN_OK) code = mn_summary_print(job.summary_path, stdout, err);
     mn_train_job_release(&job);
     mn_train_flags_release(&flags);
-    return code;
+    /* Ctrl-C is a person's choice. Any other signal must not pass for the end of the training. */
+    if (code != MN_OK || stop_signal == 0 || stop_signal == SIGINT) return code;
+    mn_log("monsoon: stopped early by a signal (%s); resume with --snapshot",
+           strsignal(stop_signal));
+    return MN_EXIT_WITH(128 + stop_signal);
 }

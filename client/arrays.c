@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/memory.h"
+#include "client/held_weights.h"
 #include "client/monsoon.h"
 #include "kernels/optimizer.h"
 
@@ -16,7 +17,8 @@ static size_t state_bytes(const struct mn_arrays *arrays) {
 
 int mn_arrays_init(struct mn_arrays *arrays, const struct mn_layout *layout, struct mn_error *err) {
     arrays->layout = layout;
-    MN_TRY(mn_window_new(layout->count, &arrays->window, err));
+    MN_TRY(mn_window_new(mn_window_values(layout), &arrays->window, err));
+    if (layout->model->has_own_data) mn_held_weights_watch(arrays->window, layout);
     arrays->gradients = arrays->window->gradients;
     if (layout->model->codec == MONSOON_F32) return MN_OK;
     /* The residuals' pages are never touched unless they are needed. */

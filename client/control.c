@@ -40,6 +40,8 @@ static bool answers(const Mn__Response *response, const Mn__Request *request) {
     case MN__REQUEST__BODY_LIST_PEOPLE:
     case MN__REQUEST__BODY_ADMIT:
     case MN__REQUEST__BODY_REVOKE: return response->body_case == MN__RESPONSE__BODY_PEOPLE;
+    case MN__REQUEST__BODY_READ_MANIFEST: return response->body_case == MN__RESPONSE__BODY_MANIFEST;
+    case MN__REQUEST__BODY_READ_PLANE: return response->body_case == MN__RESPONSE__BODY_PLANE;
     default: return response->body_case == MN__RESPONSE__BODY_JOB;
     }
 }
@@ -48,14 +50,17 @@ int mn_control_ask(struct mn_control *control, Mn__Request *request, int64_t dea
                    int wake_fd, const Mn__Response **response, struct mn_error *err) {
     if (!request->serial) request->serial = ++control->latest_serial;
     struct mn_event event = {.now_ms = mn_now_ms()};
-    int64_t resend_ms = 0;
+    /* On a slow link, repeats of a large answer would queue up behind the first. */
+    bool is_large = request->body_case == MN__REQUEST__BODY_READ_PLANE;
+    int64_t resend_ms = 0, patience_ms = is_large ? 8 * RESEND_MS : RESEND_MS;
     for (bool is_woken = false; !is_woken && event.now_ms < deadline_ms;) {
         if (event.now_ms >= resend_ms) {
             struct mn_outbox outbox = {0};
             mn_outbox_send(&outbox, MN_SCHEDULER, MN_ENVELOPE(REQUEST, request, request));
             mn_channel_send(control->channel, &outbox, false);
             mn_outbox_release(&outbox);
-            resend_ms = event.now_ms + RESEND_MS;
+            resend_ms = event.now_ms + patience_ms;
+            if (is_large) patience_ms *= 2;
         }
         is_woken =
             mn_channel_receive(control->channel, MN_MIN(resend_ms, deadline_ms), wake_fd, &event);

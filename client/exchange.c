@@ -6,11 +6,13 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "client/exchange_parts.h"
+#include "client/held_weights.h"
 #include "client/monsoon.h"
 
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
     struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->config = *config;
+    exchange->latest_request = config->first_request;
     exchange->chunks = mn_alloc(config->layout->dense_chunk_count, sizeof *exchange->chunks);
     return exchange;
 }
@@ -76,6 +78,8 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
     MN_TRY(mn_layout_check_map(exchange->config.layout, map, err));
     if (has_lost_a_sharer(exchange, map)) {
         MN_TRY(mn_window_renew(exchange->config.window, err));
+        if (exchange->config.layout->model->has_own_data)
+            mn_held_weights_repair(exchange->config.window, exchange->config.layout);
         *was_renewed = true;
     }
     forget_map(exchange);
@@ -104,6 +108,7 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
 static void begin(struct mn_exchange *exchange, bool is_store, bool is_push, const Mn__Pull *pull) {
     uint32_t count = exchange->config.layout->dense_chunk_count;
     exchange->is_store = is_store;
+    exchange->is_offer = false;
     exchange->is_push = is_push;
     exchange->is_pull = pull != NULL;
     if (pull) exchange->pull = *pull;
@@ -147,6 +152,20 @@ void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__S
     exchange->ticket = ticket;
     mn_exchange_restep(exchange, step);
     begin(exchange, false, true, pull);
+}
+
+void mn_exchange_offer(struct mn_exchange *exchange) {
+    begin(exchange, true, false, NULL);
+    exchange->is_offer = true;
+}
+
+/* Some chunks took it once, so none may now find it too stale. */
+void mn_exchange_repeat_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step) {
+    mn_exchange_push(exchange, ticket, step, NULL);
+    for (uint32_t index = 0; index < exchange->config.layout->dense_chunk_count; index++) {
+        exchange->chunks[index].version = UINT64_MAX;
+        mn_exchange_release(exchange, index);
+    }
 }
 
 void mn_exchange_restep(struct mn_exchange *exchange, const Mn__Step *step) {
@@ -215,6 +234,37 @@ static bool takes_encoded(const struct mn_exchange *exchange) {
            model->codec != MONSOON_F32 && model->method <= MONSOON_CAFFE_ADAM;
 }
 
+static void await_first_queued(struct mn_exchange *exchange, struct server *server, size_t bytes) {
+    struct chunk *chunk = &exchange->chunks[server->queue[0]];
+    dequeue(server);
+    server->awaited++;
+    server->in_flight_bytes += chunk->in_flight_bytes = bytes;
+    chunk->is_queued = false;
+    chunk->request = exchange->latest_request;
+}
+
+static void send_offer(struct mn_exchange *exchange, struct server *server,
+                       struct mn_outbox *outbox) {
+    const struct mn_layout *layout = exchange->config.layout;
+    uint32_t index = server->queue[0];
+    size_t count = mn_layout_chunk_values(layout, index);
+    float *values = mn_resize(NULL, count, sizeof *values);
+    struct mn_chunk_version version;
+    mn_held_weights_read(exchange->config.window, layout, index, values, &version);
+    Mn__ChunkVersion offer = mn_chunk_version_message(&version);
+    Mn__Transfer transfer = {MN_MESSAGE(transfer),
+                             .sender = &exchange->config.sender,
+                             .request = ++exchange->latest_request,
+                             .n_chunks = 1,
+                             .chunks = &index,
+                             .has_store_plane = true,
+                             .offer = &offer};
+    await_first_queued(exchange, server, count * sizeof *values);
+    mn_outbox_send_to_server(outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer),
+                             values, count * sizeof *values)
+        ->is_near = server->is_shared;
+}
+
 /* Sends the chunks at the head of the server's queue that can share a message. */
 static void send_batch(struct mn_exchange *exchange, struct server *server,
                        struct mn_outbox *outbox) {
@@ -244,16 +294,12 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
         uint32_t index = indexes[transfer.n_chunks] = server->queue[0];
         struct chunk *chunk = &exchange->chunks[index];
         if (chunk->needs_acknowledgement != gives) break;
-        dequeue(server);
-        server->awaited++;
-        server->in_flight_bytes += chunk->in_flight_bytes = chunk_bytes;
-        chunk->is_queued = false;
-        chunk->request = transfer.request;
+        await_first_queued(exchange, server, chunk_bytes);
         versions[push.n_pulled_versions++] = chunk->version;
     }
     struct mn_letter *letter = mn_outbox_send_to_server(
         outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer), NULL, 0);
-    letter->is_near = transfer.is_shared;
+    letter->is_near = server->is_shared;
     attach_payload(exchange, &transfer, letter, outbox);
 }
 
@@ -270,7 +316,7 @@ void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_o
             mn_offer_window(&exchange->config, exchange->config.window, server->address, outbox);
         while (server->is_attached && server->queued &&
                server->in_flight_bytes < MN_IN_FLIGHT_BYTES)
-            send_batch(exchange, server, outbox);
+            (exchange->is_offer ? send_offer : send_batch)(exchange, server, outbox);
         if (server->resend_at_ms == MN_NEVER && (!server->is_attached || server->awaited))
             server->resend_at_ms = now_ms + server->patience_ms;
     }

@@ -25,6 +25,7 @@ struct mn_exchange_config {
     const struct mn_layout *layout;
     struct mn_window *window;
     uint32_t pid;
+    uint64_t first_request; /* its requests are numbered from above this */
 };
 
 /* Sends an Attach. A window other than the config's is for rows. */
@@ -54,6 +55,11 @@ void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *valu
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull);
 void mn_exchange_release(struct mn_exchange *exchange, uint32_t index);
+
+/* For the servers of a rebuild. The first offers them the window's weights, each chunk with its
+ * version. The second sends all of the gradient that is still in the window, with no pull. */
+void mn_exchange_offer(struct mn_exchange *exchange);
+void mn_exchange_repeat_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step);
 
 /* Replaces the step of the push. The new one must be right for the chunks released so far too. */
 void mn_exchange_restep(struct mn_exchange *exchange, const Mn__Step *step);

@@ -28,7 +28,7 @@ struct mn_exchange {
     uint64_t latest_request;
 
     struct mn_exchange_state state;
-    bool is_store, overwrites, is_push, is_pull;
+    bool is_store, is_offer, overwrites, is_push, is_pull;
     uint32_t plane;
     float *values;
     uint64_t ticket;

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "client/exchange_parts.h"
+#include "client/held_weights.h"
 
 static int take_acknowledgement(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
                                 struct mn_error *err) {
@@ -60,6 +61,10 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
             mn_layout_decode(layout, reply->chunk, values, place);
         else if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE)
             memcpy(place, values, mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
+        struct mn_chunk_version held;
+        if (reply->held && exchange->map->is_rebuildable &&
+            mn_chunk_version_read(reply->held, &held))
+            mn_held_weights_label(exchange->config.window, layout, reply->chunk, &held);
         chunk->version = reply->version;
         chunk->needs_values = false;
         bool is_first = exchange->state.undelivered-- == layout->dense_chunk_count;

@@ -87,6 +87,8 @@ static json_t *summary_json(const Mn__JobStatus *status) {
     set(job, "servers", json_integer(status->servers));
     set(job, "replicas", json_integer(status->copies));
     set(job, "checkpoint", whole(status->has_checkpoint, status->checkpoint));
+    set(job, "model_loss", mn_json_text(status->model_loss));
+    set(job, "kept_bytes", whole(status->has_kept_bytes, status->kept_bytes));
     set(job, "saved_iteration", whole(status->has_saved_iteration, status->saved_iteration));
     set(job, "redone_iterations", whole(true, status->redone_iterations));
     return job;

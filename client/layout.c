@@ -146,6 +146,8 @@ int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
 
 int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
                         struct mn_error *err) {
+    if (map->is_rebuildable && !layout->model->has_own_data)
+        return mn_fail(err, MN_EINVAL, "only a job with its own data can be rebuilt");
     size_t places = (size_t)layout->chunk_count * MN_PLACES;
     bool fits = map->n_holders == places && map->n_tenures == places && map->policy->workers > 0 &&
                 map->policy->workers <= MN_MAX_WORKERS;

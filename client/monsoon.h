@@ -28,7 +28,8 @@
  * - Each task has its own data (see struct monsoon_plan), and tickets only number the pushes. In
  *   sync mode a round has one ticket for each rank, and is the mean of those that took part; it
  *   waits for a rank that is busy elsewhere, but not for one that has left, has died or is at a
- *   barrier. In async mode nobody waits for anybody. A failure loses the pushes under way.
+ *   barrier. In async mode nobody waits for anybody. A task that dies loses its push under way. A
+ *   server that is lost is rebuilt from what the tasks hold, so that no step is lost with it.
  *
  * Caveats:
  * - Use a session from one thread at a time, and not across fork. It has a thread of its own for
@@ -69,7 +70,7 @@ enum monsoon_code {
     MONSOON_EWITHDRAWN, /* the work at hand no longer counts: finish it, and go on to the next */
     MONSOON_EMISMATCH,  /* tasks have declared different models, so the job has failed */
     /* The scheduler has been silent for $MONSOON_PATIENCE seconds, if that is set; or
-     * the model is read after the end, and a server with no replica has died. */
+     * the model is read after the end, and is lost with no replica or checkpoint. */
     MONSOON_ELOST,
 };
 
@@ -109,7 +110,7 @@ struct monsoon_job {
     uint64_t warm_up_iterations;
     float spike_limit; /* a gradient's norm is held to this multiple of its running mean */
     bool has_checkpoint;
-    uint64_t checkpoint_iteration; /* of the latest that the servers have written */
+    uint64_t checkpoint_iteration; /* of the latest that has any of the job's steps */
     /* As the scheduler last said, which is half a second ago at most. */
     uint64_t iteration;        /* all before it are done */
     uint32_t starting_workers; /* ranks whose task has been started, and has not asked for work */
@@ -254,7 +255,7 @@ MONSOON_API float *monsoon_gradient(struct monsoon_session *session, size_t tens
 
 enum monsoon_work_kind {
     /* Write the first weights, and the optimizer's state if resuming. Rank 0 gets this, if it is
-     * alive. It comes again, to any task, if servers are lost before the first checkpoint. */
+     * alive. It comes again only if servers are lost before any task has pushed. */
     MONSOON_LOAD,
     MONSOON_TICKET, /* compute a gradient of the weights, and push it */
     MONSOON_CUT,    /* test or save the weights: they hold exactly the tickets before `iteration` */
@@ -442,7 +443,8 @@ MONSOON_API int monsoon_gather(struct monsoon_session *session,
 MONSOON_API const void *monsoon_gathered(struct monsoon_session *session, uint32_t rank,
                                          size_t *size);
 
-/* Waits until this task's pushes have been taken, and tells the others not to wait for it again. A
+/* Waits until this task's pushes have been taken, and with own data until a checkpoint has them.
+ * It tells the others not to wait for this task again. A
  * ticket at hand is given back, as at a barrier. monsoon_next then gives MONSOON_END, and the model
  * can still be read. Exiting with status 0 is leaving too; being killed is not. */
 MONSOON_API int monsoon_leave(struct monsoon_session *session, int timeout_ms);
@@ -450,8 +452,7 @@ MONSOON_API int monsoon_leave(struct monsoon_session *session, int timeout_ms);
 /* Saving and loading */
 
 /* Asks for a cut as soon as may be, as `monsoon save` does. Some task gets it as work, with
- * `is_save_requested`, and the servers write a checkpoint of it unless the job has turned those
- * off; see struct monsoon_job. */
+ * `is_save_requested`, and the servers write a checkpoint that includes it; see struct monsoon_job. */
 MONSOON_API int monsoon_save(struct monsoon_session *session);
 
 /* In a cut, for the dashboard and TensorBoard: a test's result (32 at most are kept), and where the

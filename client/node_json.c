@@ -75,6 +75,11 @@ static json_t *node_json(const Mn__NodeStatus *node) {
     if (node->reserved) json_object_set_new(object, "reserved", resources_json(node->reserved));
     if (node->fault) json_object_set_new(object, "fault", mn_json_text(node->fault));
     if (node->sole_user) json_object_set_new(object, "sole_user", mn_json_text(node->sole_user));
+    if (node->has_kept_bytes) {
+        json_object_set_new(object, "kept_bytes", json_integer((json_int_t)node->kept_bytes));
+        json_object_set_new(object, "kept_bytes_limit",
+                            json_integer((json_int_t)node->kept_bytes_limit));
+    }
     if (node->dashboard) json_object_set_new(object, "dashboard", mn_json_text(node->dashboard));
     json_object_set_new(object, "usage", node->usage ? usage_json(node->usage) : json_null());
     return object;

@@ -120,8 +120,12 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->is_recalled = orders->is_recalled;
     reporter->is_patient = orders->is_patient;
     reporter->is_known_to_have_left = orders->has_left;
-    reporter->has_checkpoint = orders->has_checkpoint;
-    reporter->checkpoint = orders->checkpoint;
+    reporter->has_checkpoint = orders->checkpoint != NULL;
+    if (orders->checkpoint) reporter->checkpoint = *orders->checkpoint;
+    reporter->pause = orders->pause;
+    reporter->is_recovering = orders->is_recovering;
+    reporter->can_checkpoint = orders->can_checkpoint;
+    reporter->is_model_lost = orders->is_model_lost;
     reporter->unanswered_beats = 0;
     reporter->report.passed_barriers =
         MN_MAX(reporter->report.passed_barriers, orders->passed_barriers);

@@ -17,7 +17,9 @@ struct mn_reporter {
     bool is_unanswered; /* no orders have come since the latest report */
     Mn__Totals totals;
     bool is_job_finished, is_recalled, is_patient, is_known_to_have_left, has_checkpoint;
-    uint64_t checkpoint;
+    bool is_recovering, can_checkpoint, is_model_lost;
+    Mn__CheckpointMark checkpoint;
+    uint64_t pause;  /* or 0 */
     char *hindrance; /* may be NULL */
     /* Silence is counted in heartbeats, so that time for which we were stopped is not part of it.
      */

@@ -1,5 +1,6 @@
 #include "client/row_batch.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -164,4 +165,29 @@ int mn_row_batch_add(struct mn_row_batch *batch, const struct mn_row_list *gradi
 int mn_row_batch_set(struct mn_row_batch *batch, const struct mn_row_list *values,
                      struct mn_error *err) {
     return put(batch, values, false, err);
+}
+
+/* Each slice's size, and then the payloads. */
+void *mn_row_batch_pack(const struct mn_row_batch *batch, size_t *bytes) {
+    *bytes = MN_ROW_CHUNKS * sizeof(size_t);
+    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) *bytes += batch->payloads[slice].bytes;
+    size_t *sizes = mn_resize(NULL, *bytes, 1);
+    char *at = (char *)(sizes + MN_ROW_CHUNKS);
+    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+        sizes[slice] = batch->payloads[slice].bytes;
+        at = mempcpy(at, mn_row_batch_payload(batch, slice), sizes[slice]);
+    }
+    return sizes;
+}
+
+void mn_row_batch_unpack(struct mn_row_batch *batch, const void *packed) {
+    const size_t *sizes = packed;
+    const char *at = (const char *)(sizes + MN_ROW_CHUNKS);
+    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; at += sizes[slice++]) {
+        assert(batch->payloads[slice].bytes == 0 && !batch->payloads[slice].spilled);
+        batch->payloads[slice].bytes = sizes[slice];
+        if (sizes[slice] > MN_SHARED_PUSH_BYTES)
+            batch->payloads[slice].spilled = mn_resize(NULL, sizes[slice], 1);
+        memcpy(mn_row_batch_payload(batch, slice), at, sizes[slice]);
+    }
 }

@@ -34,6 +34,10 @@ int mn_row_batch_add(struct mn_row_batch *batch, const struct mn_row_list *gradi
 int mn_row_batch_set(struct mn_row_batch *batch, const struct mn_row_list *values,
                      struct mn_error *err);
 
+/* A copy of all the payloads, for the caller to free, and back into an empty batch. */
+void *mn_row_batch_pack(const struct mn_row_batch *batch, size_t *bytes);
+void mn_row_batch_unpack(struct mn_row_batch *batch, const void *packed);
+
 /* Whether the table's gradients are for just these ids, in this order. */
 bool mn_row_batch_has_ids(const struct mn_row_batch *batch, uint32_t table,
                           const struct mn_row_ids *sorted);

@@ -15,6 +15,7 @@ _Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a letter has a span 
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->config = *config;
+    rows->latest_request = config->first_request;
     return rows;
 }
 
@@ -55,7 +56,8 @@ static bool is_void(const struct mn_rows *rows) {
 
 /* Rows that are not sent yet may go under a later ticket, and a store needs no ticket. */
 static void forget_term(struct mn_rows *rows) {
-    for (size_t i = 0; i < rows->pull_count; i++) rows->pulls[i]->is_obsolete = true;
+    for (size_t i = 0; i < rows->pull_count; i++)
+        rows->pulls[i]->is_obsolete |= !rows->map->is_rebuildable || rows->pulls[i]->moment.is_cut;
     rows->has_moment = false;
     if (!rows->step || !rows->unacknowledged) return;
     rows->unacknowledged = 0;
@@ -103,6 +105,14 @@ int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64
     return mn_row_batch_set(&rows->batch, &list, err);
 }
 
+void *mn_rows_pack(const struct mn_rows *rows, size_t *bytes) {
+    return mn_row_batch_pack(&rows->batch, bytes);
+}
+
+void mn_rows_unpack(struct mn_rows *rows, const void *packed) {
+    mn_row_batch_unpack(&rows->batch, packed);
+}
+
 void mn_rows_discard(struct mn_rows *rows) {
     if (!rows->unacknowledged) mn_row_batch_empty(&rows->batch);
 }
@@ -142,7 +152,8 @@ bool mn_rows_is_acknowledged(const struct mn_rows *rows) {
 
 enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment) {
     if (!rows->map) return MN_ROWS_WAITING;
-    if (!moment->is_cut && !rows->map->policy->is_sync) return MN_ROWS_DONE;
+    if (!moment->is_cut && !rows->map->policy->is_sync && moment->iteration == 0)
+        return MN_ROWS_DONE;
     bool is_new = !rows->has_moment || rows->moment.iteration != moment->iteration ||
                   rows->moment.is_cut != moment->is_cut;
     bool is_waiting = false;

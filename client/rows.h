@@ -13,8 +13,9 @@ struct mn_rows *mn_rows_new(const struct mn_exchange_config *config);
 void mn_rows_free(struct mn_rows *rows);
 
 /* Give it each newer map on arrival, even in the middle of work: a pull may be waiting for a server
- * that is gone. A new term forgets the push under way, and makes every pull obsolete. A store goes
- * on, and rows that have only been added stay. */
+ * that is gone. A new term forgets the push under way, and makes every pull obsolete; in a
+ * rebuildable job, which never goes back, only those of cuts. A store goes on, and rows that have
+ * only been added stay. */
 int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err);
 
 /* Copies `gradients[count, width]` for the next push, summing those of a repeated id, within this
@@ -33,6 +34,10 @@ int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64
  * The step is copied. `term` is that of the ticket's lease: if it is over, nothing is sent. */
 void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn__Step *step);
 
+/* A copy of what has been added, for the caller to free; and the same for adding it again. */
+void *mn_rows_pack(const struct mn_rows *rows, size_t *bytes);
+void mn_rows_unpack(struct mn_rows *rows, const void *packed);
+
 /* Sends what has been set. Only before the first ticket, as often as need be. */
 void mn_rows_store(struct mn_rows *rows, uint64_t term);
 
@@ -50,7 +55,7 @@ enum mn_rows_progress {
 
 /* The rows' side of a dense pull, to be repeated until it is no longer waiting. In sync mode no
  * ticket may start before every row chunk has reached its round; and this makes them take a cut.
- * It is done at once for a ticket in async mode. */
+ * In async mode it waits until they have taken all tickets below the iteration, which may be 0. */
 enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment);
 
 /* Begins to fill `values[count, width]`, which must last until the pull is ended; the ids are

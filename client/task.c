@@ -14,12 +14,16 @@ struct mn_task *mn_task_new(const struct mn_task_config *config) {
     task->reporter.report =
         (Mn__TaskReport){MN_MESSAGE(task_report), .job = config->job, .task = config->task,
                          .has_session = config->session != 0, .session = config->session};
+    mn__custody__init(&task->custody.report);
+    task->reporter.report.custody = &task->custody.report;
     mn__readings__init(&task->readings);
     return task;
 }
 
 void mn_task_free(struct mn_task *task) {
     if (!task) return;
+    mn_rebuild_free(task->custody.rebuild);
+    mn_row_log_release(&task->custody.log);
     mn_exchange_free(task->exchange);
     mn_task_forget_requests(task);
     if (task->rows) mn_rows_free(task->rows);
@@ -38,6 +42,15 @@ void mn_task_free(struct mn_task *task) {
     free(task);
 }
 
+struct mn_exchange_config mn_task_transport(const struct mn_task *task) {
+    const struct mn_task_config *config = &task->config;
+    return (struct mn_exchange_config){.sender = {MN_MESSAGE(sender), .job = config->job,
+                                                  .task = config->task, .rank = config->rank},
+                                       .layout = task->layout,
+                                       .window = task->arrays.window,
+                                       .pid = config->pid};
+}
+
 int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error *err) {
     MN_TRY(mn_task_check_health(task, err));
     if (task->layout) return mn_fail(err, MN_EINVAL, "the session has been started already");
@@ -51,12 +64,7 @@ int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error 
     struct mn_task_push *push = &task->push;
     push->marks = mn_alloc(model->n_tensors, sizeof *push->marks);
     push->missing_pieces = mn_alloc(task->layout->dense_chunk_count, sizeof *push->missing_pieces);
-    const struct mn_task_config *config = &task->config;
-    struct mn_exchange_config transport = {
-        {MN_MESSAGE(sender), .job = config->job, .task = config->task, .rank = config->rank},
-        task->layout,
-        task->arrays.window,
-        config->pid};
+    struct mn_exchange_config transport = mn_task_transport(task);
     task->exchange = mn_exchange_new(&transport);
     if (model->n_tables) task->rows = mn_rows_new(&transport);
     task->reporter.report.model = task->layout->model;
@@ -103,10 +111,20 @@ static void keep_map(struct mn_task *task, const Mn__ShardMap *map) {
     if (task->rows && mn_rows_adopt(task->rows, map, &err) != MN_OK) mn_task_abort(task, err.text);
     if (latest && latest->term != map->term) {
         task->is_withdrawn = true;
-        task->pushed_rounds = 0;
+        if (!map->is_rebuildable) task->pushed_rounds = 0;
     }
     mn_message_free(task->next_map);
     task->next_map = mn_message_copy(map);
+}
+
+/* With own data, a new term begins only once no push is under way. */
+static void void_work(struct mn_task *task) {
+    mn_reporter_void_work(&task->reporter);
+    if (!task->next_map->is_rebuildable) task->pushed_rounds = 0;
+    if (task->push.is_unsent && !task->layout->model->has_own_data) mn_task_drop_push(task);
+    if (task->phase != MN_FINISHING) return;
+    task->phase = MN_SEEKING;
+    if (task->work.kind == MN__WORK__KIND__LOAD) task->errand = (struct mn_task_errand){0};
 }
 
 void mn_task_adopt_next_map(struct mn_task *task) {
@@ -117,16 +135,15 @@ void mn_task_adopt_next_map(struct mn_task *task) {
         mn_task_abort(task, err.text);
         return;
     }
-    if (task->map && task->map->term != task->next_map->term) {
+    bool is_new_term = task->map && task->map->term != task->next_map->term;
+    bool is_rebuilt = task->map && task->map->era != task->next_map->era &&
+                      task->next_map->is_rebuildable && task->reporter.is_recovering;
+    if (is_new_term || is_rebuilt) {
         mn_exchange_abandon(task->exchange);
-        mn_reporter_void_work(&task->reporter);
         task->has_weights = task->errand.is_begun = false;
-        task->pushed_rounds = 0;
-        if (task->phase == MN_FINISHING) {
-            task->phase = MN_SEEKING;
-            if (task->work.kind == MN__WORK__KIND__LOAD) task->errand = (struct mn_task_errand){0};
-        }
     }
+    if (is_new_term) void_work(task);
+    if (is_rebuilt) mn_task_repeat_push(task);
     mn_message_free(task->map);
     task->map = task->next_map;
     task->next_map = NULL;
@@ -165,15 +182,28 @@ static void hear_scheduler(struct mn_task *task, const Mn__Envelope *message) {
             mn_message_free(*own);
             *own = NULL;
         }
+        if (orders->rebuild) mn_task_begin_rebuild(task, orders->rebuild);
     }
     task->is_dismissed |= dismissal != NULL;
     if (dismissal && !task->failure.code) mn_error_set(&task->failure, code, "%s", dismissal);
 }
 
+/* From a rebuild until they have the map that follows it, the exchange and the rows stand still. */
+static bool is_exchange_live(const struct mn_task *task) {
+    return task->map && !task->failure.code && task->map->generation > task->custody.report.rebuild;
+}
+
+static bool are_rows_live(const struct mn_task *task) {
+    const Mn__ShardMap *latest = task->next_map ? task->next_map : task->map;
+    return task->rows && task->map && !task->failure.code &&
+           latest->generation > task->custody.report.rebuild;
+}
+
 static int hear_server(struct mn_task *task, const struct mn_event *event, struct mn_error *err) {
-    if (!task->map || task->failure.code) return MN_OK;
-    if (task->rows) MN_TRY(mn_rows_receive(task->rows, event, err));
-    return mn_exchange_receive(task->exchange, event, err);
+    if (task->custody.rebuild && !task->failure.code)
+        return mn_rebuild_receive(task->custody.rebuild, event, err);
+    if (are_rows_live(task)) MN_TRY(mn_rows_receive(task->rows, event, err));
+    return is_exchange_live(task) ? mn_exchange_receive(task->exchange, event, err) : MN_OK;
 }
 
 void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_outbox *outbox) {
@@ -187,9 +217,10 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
         mn_task_advance_errand(task);
         mn_task_advance_work(task);
         mn_task_advance_requests(task);
-        mn_exchange_flush(task->exchange, event->now_ms, outbox);
-        if (task->rows) mn_rows_flush(task->rows, event->now_ms, outbox);
     }
+    if (is_exchange_live(task)) mn_exchange_flush(task->exchange, event->now_ms, outbox);
+    if (are_rows_live(task)) mn_rows_flush(task->rows, event->now_ms, outbox);
+    if (!task->failure.code) mn_task_advance_custody(task, event->now_ms, outbox);
     struct mn_reporter *reporter = &task->reporter;
     bool is_idle = task->phase == MN_SEEKING && reporter->lease_count == 0 &&
                    (task->is_asking || task->wants_ticket);
@@ -205,8 +236,10 @@ void mn_task_beat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox
 int64_t mn_task_deadline_ms(const struct mn_task *task) {
     if (task->is_dismissed) return MN_NEVER;
     int64_t deadline_ms = task->reporter.next_report_ms;
-    if (!task->map || task->failure.code) return deadline_ms;
-    if (task->rows) deadline_ms = MN_MIN(deadline_ms, mn_rows_deadline_ms(task->rows));
+    if (task->custody.rebuild && !task->failure.code)
+        deadline_ms = MN_MIN(deadline_ms, mn_rebuild_deadline_ms(task->custody.rebuild));
+    if (are_rows_live(task)) deadline_ms = MN_MIN(deadline_ms, mn_rows_deadline_ms(task->rows));
+    if (!is_exchange_live(task)) return deadline_ms;
     return MN_MIN(deadline_ms, mn_exchange_deadline_ms(task->exchange));
 }
 
@@ -215,9 +248,9 @@ uint64_t mn_task_conclusions(const struct mn_task *task) {
 }
 
 bool mn_task_is_backed_up(const struct mn_task *task) {
-    return task->map && !task->failure.code &&
-           (mn_exchange_is_backed_up(task->exchange) ||
-            (task->rows && mn_rows_is_backed_up(task->rows)));
+    return (task->custody.rebuild && !task->failure.code) ||
+           (is_exchange_live(task) && mn_exchange_is_backed_up(task->exchange)) ||
+           (are_rows_live(task) && mn_rows_is_backed_up(task->rows));
 }
 
 bool mn_task_has_reported(const struct mn_task *task) {
@@ -231,7 +264,7 @@ bool mn_task_has_reported(const struct mn_task *task) {
 const char *mn_task_final_loss(const struct mn_task *task) {
     bool is_reading =
         task->errand.kind != MN_NO_ERRAND || task->request_count > 0 || task->is_scanning;
-    return task->reporter.is_job_finished && is_reading ? task->reporter.hindrance : NULL;
+    return task->reporter.is_model_lost && is_reading ? task->reporter.hindrance : NULL;
 }
 
 int64_t mn_task_silence_ms(const struct mn_task *task) {
@@ -263,6 +296,10 @@ void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err) {
         mn_error_set(err, MN_ETIMEOUT, "waiting for the scheduler, which does not answer");
     else if (reporter->hindrance)
         mn_error_set(err, MN_ETIMEOUT, "the job is held up: %s", reporter->hindrance);
+    else if (reporter->report.has_left && !reporter->is_known_to_have_left)
+        mn_error_set(err, MN_ETIMEOUT, "waiting for a checkpoint of this task's last steps");
+    else if (task->push.is_unsent && mn_task_is_paused(task))
+        mn_error_set(err, MN_ETIMEOUT, "waiting for the servers to take a checkpoint");
     else if (task->is_at_barrier)
         mn_error_set(err, MN_ETIMEOUT, "waiting for other tasks at barrier %" PRIu64,
                      reporter->report.reached_barriers);
@@ -272,6 +309,14 @@ void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err) {
     else
         mn_error_set(err, MN_ETIMEOUT, "waiting for %s from the scheduler",
                      task->map ? "work" : "the shard map");
+}
+
+/* A program may save, and then wait until there is a checkpoint. The one that was taken before its
+ * first push is not what it waits for. */
+static bool shows_checkpoint(const struct mn_task *task) {
+    return task->reporter.has_checkpoint &&
+           (task->reporter.checkpoint.iteration > task->layout->model->first_iteration ||
+            !task->custody.report.has_pushed);
 }
 
 struct monsoon_job mn_task_job(const struct mn_task *task) {
@@ -289,8 +334,8 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .momentum_per_worker = policy->slot_momentum,
                                 .warm_up_iterations = policy->warm_up_updates,
                                 .spike_limit = policy->spike_limit,
-                                .has_checkpoint = task->reporter.has_checkpoint,
-                                .checkpoint_iteration = task->reporter.checkpoint,
+                                .has_checkpoint = shows_checkpoint(task),
+                                .checkpoint_iteration = task->reporter.checkpoint.iteration,
                                 .iteration = task->iteration,
                                 .starting_workers = task->starting_workers,
                                 .missing_workers = task->missing_workers};

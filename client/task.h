@@ -17,6 +17,7 @@ struct mn_task_config {
     uint32_t workers; /* these two only until there is a shard map */
     bool is_sync;
     uint64_t session;
+    size_t row_log_bytes; /* 0 for the default */
 };
 
 /* task.c */

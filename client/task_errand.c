@@ -38,6 +38,7 @@ static bool move_next(struct mn_task *task) {
         move_plane(task, errand->plane + 1);
     } else if (errand->is_storing && mn_task_is_in_ticket(task)) {
         errand->is_storing = false;
+        mn_task_note_change(task);
         move_plane(task, 0);
     } else {
         return false;
@@ -48,6 +49,7 @@ static bool move_next(struct mn_task *task) {
 void mn_task_advance_errand(struct mn_task *task) {
     struct mn_task_errand *errand = &task->errand;
     if (task->phase == MN_FINISHING && task->work.kind != MN__WORK__KIND__LOAD) return;
+    if (task->reporter.is_recovering) return;
     while (errand->kind != MN_NO_ERRAND && !errand->is_done) {
         const struct mn_exchange_state *state = mn_exchange_state(task->exchange);
         if (mn_task_is_in_cut(task) && task->is_withdrawn) break;
@@ -106,6 +108,8 @@ int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err) {
     if (task->errand.kind != MN_STORE) {
         MN_TRY(mn_task_end_errand(task, "monsoon_store", err));
         task->errand = (struct mn_task_errand){.kind = MN_STORE, .overwrites = overwrites};
+        mn_task_note_change(task);
+        if (!overwrites) mn_task_disown_weights(task);
     }
     return mn_task_await_errand(task, err);
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "client/exchange.h"
+#include "client/rebuild.h"
 #include "client/reporter.h"
 #include "client/rows.h"
 #include "client/task.h"
@@ -19,11 +20,13 @@ enum mn_task_phase {
 
 /* The gradient of one ticket, from its first push or skip until the servers have it.
  *
- * With own data in async mode, any ticket will do for it. So a task that is slow, or busy with
- * something else, gives its tickets back when others need them; what it then finishes is `unsent`
- * until it is leased another. */
+ * What is finished during a pause is `unsent` until that is over. With own data the gradient cannot
+ * be computed again, so it also outlasts its lease: a task that is slow gives its tickets back when
+ * others need them, a new term takes them, and it is then sent under the next. */
 struct mn_task_push {
     bool is_begun, is_open, is_unsent;
+    bool is_pass; /* what is unsent is a void */
+    uint64_t age; /* see row_log.h */
     bool has_tensors, pulls;
     Mn__Step *step;                                     /* NULL until some push brings one */
     enum { MN_AWAITED, MN_PUSHED, MN_SKIPPED } * marks; /* for each tensor */
@@ -43,6 +46,21 @@ struct mn_task_errand {
     bool is_begun, is_done, is_storing, overwrites, takes_latest;
     uint32_t plane;
     uint64_t request; /* of a pull */
+};
+
+/* What a task keeps so that the job can survive its servers. See task_custody.c. */
+struct mn_task_custody {
+    Mn__Custody report;
+    bool has_stored_rows;
+    bool is_waiting; /* a void lease is ready to be sent, but for a pause */
+    struct mn_row_log log;
+
+    /* From when a push is sent until the application next has the arrays, its gradient is still in
+     * the window, and `push.step` is its step. */
+    bool can_repeat, is_repeating;
+    uint64_t sent_ticket;
+
+    struct mn_rebuild *rebuild; /* while it is under way */
 };
 
 struct mn_row_request {
@@ -83,6 +101,7 @@ struct mn_task {
     Mn__Readings readings;
     struct mn_task_push push;
     struct mn_task_errand errand;
+    struct mn_task_custody custody;
 
     /* What the weights are, or will be when the exchange has delivered them. */
     Mn__Pull weights;
@@ -140,6 +159,29 @@ void mn_task_adopt_next_map(struct mn_task *task);
 
 /* What a pull for the application should see. */
 Mn__Pull mn_task_moment(const struct mn_task *task);
+
+struct mn_exchange_config mn_task_transport(const struct mn_task *task);
+
+/* task_custody.c */
+void mn_task_note_change(struct mn_task *task);
+
+/* Drops an unsent push, if there is one, that stands in the way of a load. The application counts
+ * on that step, so the scheduler is told that this task has changed a model that was lost. */
+void mn_task_forfeit_push(struct mn_task *task);
+
+/* Whether a push may not be begun just now. */
+bool mn_task_is_paused(const struct mn_task *task);
+
+/* Sends the rows of `task->work`, and keeps them for a rebuild. */
+void mn_task_send_rows(struct mn_task *task, const Mn__Step *step);
+
+/* The application has written to the weights, and they are not known to be the servers'. */
+void mn_task_disown_weights(struct mn_task *task);
+void mn_task_begin_rebuild(struct mn_task *task, const Mn__Rebuild *order);
+
+/* After adopting the map of servers that have been rebuilt. */
+void mn_task_repeat_push(struct mn_task *task);
+void mn_task_advance_custody(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox);
 
 /* task_work.c */
 void mn_task_clear_readings(struct mn_task *task);

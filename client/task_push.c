@@ -1,4 +1,5 @@
 /* A ticket's gradient: gathering its tensors and rows, and sending each chunk once it is whole. */
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,17 +87,20 @@ static void open_exchange(struct mn_task *task, const Mn__Step *step, bool pulls
     if (pulls) task->weights = (Mn__Pull){MN_MESSAGE(pull), .iteration = is_sync ? round + 1 : 0};
     if (pulls || !is_sync) task->has_weights = pulls;
     if (is_sync) task->pushed_rounds = MN_MAX(task->pushed_rounds, round + 1);
+    task->push.age = is_sync ? round : task->reporter.orders_sequence;
+    mn_task_note_change(task);
     mn_exchange_push(task->exchange, task->work.number, step, pulls ? &task->weights : NULL);
 }
 
 /* Opens the push if it can be, and sends the chunks that are complete. */
 static void try_to_open(struct mn_task *task) {
     struct mn_task_push *push = &task->push;
-    if (push->is_open || !push->step || task->is_withdrawn) return;
+    if (push->is_open || !push->step || task->is_withdrawn || mn_task_is_paused(task)) return;
     if (push->awaited > 0 && (!push->has_tensors || clips_here(task))) return;
     if (push->has_new_skips) list_skipped(task);
     if (clips_here(task)) clip(task);
     push->is_open = true;
+    task->custody.report.has_pushed = true;
     open_exchange(task, push->step, push->pulls);
     for (uint32_t chunk = 0; chunk < task->layout->dense_chunk_count; chunk++)
         if (push->missing_pieces[chunk] == 0) mn_exchange_release(task->exchange, chunk);
@@ -191,6 +195,7 @@ int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struc
     if (!task->adding_in_term) {
         MN_TRY(mn_task_end_errand(task, "monsoon_add", err));
         task->additions++;
+        mn_task_note_change(task);
     }
     mn_task_adopt_next_map(task);
     MN_TRY(mn_task_check_health(task, err));
@@ -216,36 +221,42 @@ int mn_task_close_push(struct mn_task *task, struct mn_error *err) {
         if (task->push.is_begun ? task->push.marks[i] == MN_AWAITED
                                 : model->tensors[i]->rule != MONSOON_FROZEN)
             return mn_fail(err, MN_EINVAL, "%s was not pushed", model->tensors[i]->name);
-    return begin_push(task, "monsoon_finish", err);
-}
-
-static void send_marks(struct mn_task *task) {
-    Mn__Step step = {MN_MESSAGE(step), .has_is_void = true, .is_void = true};
-    open_exchange(task, &step, mn_task_is_sync(task));
-    for (uint32_t chunk = 0; chunk < task->layout->dense_chunk_count; chunk++)
-        mn_exchange_release(task->exchange, chunk);
-    if (task->rows) mn_rows_push(task->rows, task->map->term, task->work.number, &step);
-    task->phase = MN_FINISHING;
+    MN_TRY(begin_push(task, "monsoon_finish", err));
+    /* With no step, all was frozen or skipped. */
+    if (!task->push.step)
+        task->push.step =
+            mn_message_copy(&(Mn__Step){MN_MESSAGE(step), .has_is_void = true, .is_void = true,
+                                        .has_is_counted = true, .is_counted = true});
+    return MN_OK;
 }
 
 void mn_task_send_void(struct mn_task *task) {
     task->work.is_void = true;
-    send_marks(task);
+    Mn__Step step = {MN_MESSAGE(step), .has_is_void = true, .is_void = true};
+    open_exchange(task, &step, mn_task_is_sync(task));
+    for (uint32_t chunk = 0; chunk < task->layout->dense_chunk_count; chunk++)
+        mn_exchange_release(task->exchange, chunk);
+    mn_task_send_rows(task, &step);
+    task->phase = MN_FINISHING;
 }
 
 void mn_task_send_push(struct mn_task *task) {
     struct mn_task_push *push = &task->push;
-    try_to_open(task);
-    /* With no step, all was frozen or skipped. */
-    if (!push->step)
-        send_marks(task);
-    else if (task->rows)
-        mn_rows_push(task->rows, task->map->term, task->work.number, push->step);
-    push->is_begun = push->is_open = push->is_unsent = false;
+    if (push->is_pass) {
+        mn_task_send_void(task);
+    } else {
+        try_to_open(task);
+        assert(push->is_open);
+        mn_task_send_rows(task, push->step);
+        task->custody.can_repeat = true;
+        task->custody.sent_ticket = task->work.number;
+    }
+    push->is_begun = push->is_open = push->is_unsent = push->is_pass = false;
     task->phase = MN_FINISHING;
 }
 
 void mn_task_drop_push(struct mn_task *task) {
     if (task->rows) mn_rows_discard(task->rows);
-    task->push.is_begun = task->push.is_open = task->push.is_unsent = task->wants_ticket = false;
+    task->push.is_begun = task->push.is_open = task->push.is_unsent = task->push.is_pass = false;
+    task->wants_ticket = false;
 }

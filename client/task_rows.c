@@ -158,8 +158,11 @@ int mn_task_store_rows(struct mn_task *task, struct mn_task_ids ids, const float
                               "in a load, or in a ticket before any push", err));
     MN_TRY(mn_task_check_ids(task, ids, values, err));
     if (!task->is_storing_rows) {
+        mn_task_forfeit_push(task); /* its rows lie where these must go */
         MN_TRY(mn_rows_set(task->rows, (uint32_t)ids.table, ids.count, ids.ids, values, with_state,
                            err));
+        task->custody.has_stored_rows = true;
+        if (!mn_task_is_loading(task)) mn_task_note_change(task);
         mn_rows_store(task->rows, (task->next_map ? task->next_map : task->map)->term);
     }
     task->is_storing_rows = !mn_rows_is_acknowledged(task->rows);

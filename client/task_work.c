@@ -43,8 +43,8 @@ static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state
         fact.has_loss = push->has_result && !isnan(push->result.loss);
         fact.loss = push->result.loss;
         fact.readings = &readings;
-        readings.has_rate = push->step != NULL;
-        if (push->step)
+        readings.has_rate = !push->step->is_void;
+        if (readings.has_rate)
             readings.rate = push->step->rate == 0 && push->step->n_groups
                                 ? (float)push->step->groups[0]->rate
                                 : push->step->rate;
@@ -55,6 +55,7 @@ static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state
         mn_reporter_tell_ticket(&task->reporter, fact, quick_look_ahead(task));
     task->phase = MN_SEEKING;
     /* Its batch will not come again, and some chunks may have taken it. */
+    if (state->was_too_stale) task->custody.can_repeat = false;
     if (state->was_too_stale && task->layout->model->has_own_data) mn_task_send_void(task);
 }
 
@@ -85,17 +86,36 @@ static bool has_errand(const struct mn_task *task) {
     return task->errand.kind != MN_NO_ERRAND && !task->errand.is_done;
 }
 
+static enum mn_rows_progress fetch_for_lease(struct mn_task *task, const Mn__Work *lease);
+
+static bool holds_lease(const struct mn_task *task, const Mn__Work *work) {
+    for (size_t i = 0; i < task->reporter.lease_count; i++)
+        if (mn_work_equal(&task->reporter.leases[i], work)) return true;
+    return false;
+}
+
+/* Where the ticket fixes the data, the gradient is good for that ticket alone. With own data in
+ * sync mode, its round cannot close without it, and so is the one that is leased next. */
+static void send_unsent(struct mn_task *task) {
+    const struct mn_reporter *reporter = &task->reporter;
+    bool has_own_data = task->layout->model->has_own_data;
+    if (!has_own_data && !holds_lease(task, &task->work)) mn_task_drop_push(task);
+    if (!task->push.is_unsent || reporter->lease_count == 0 || mn_task_is_paused(task)) return;
+    Mn__Work lease = has_own_data ? reporter->leases[0] : task->work;
+    if (!is_real_ticket(&lease) ||
+        (has_own_data && mn_task_is_sync(task) && fetch_for_lease(task, &lease) == MN_ROWS_WAITING))
+        return;
+    task->work = lease;
+    task->is_withdrawn = task->wants_ticket = false;
+    mn_task_send_push(task);
+}
+
 void mn_task_advance_work(struct mn_task *task) {
     const struct mn_reporter *reporter = &task->reporter;
     if (task->phase == MN_FINISHING) conclude_if_acknowledged(task);
     if (task->push.is_unsent && reporter->is_job_finished) mn_task_drop_push(task);
+    if (task->phase == MN_SEEKING && task->push.is_unsent && !has_errand(task)) send_unsent(task);
     if (reporter->lease_count == 0) return;
-    if (task->phase == MN_SEEKING && task->push.is_unsent && is_real_ticket(&reporter->leases[0]) &&
-        !has_errand(task)) {
-        task->work = reporter->leases[0];
-        task->is_withdrawn = task->wants_ticket = false;
-        mn_task_send_push(task);
-    }
     bool can_spare =
         task->phase == MN_SEEKING
             ? !task->is_asking
@@ -105,6 +125,7 @@ void mn_task_advance_work(struct mn_task *task) {
 
 /* Starts the pull, unless that is under way. */
 static enum mn_rows_progress fetch_weights(struct mn_task *task, Mn__Pull wanted) {
+    if (task->reporter.is_recovering) return MN_ROWS_WAITING;
     if (!task->has_weights || task->weights.is_cut != wanted.is_cut ||
         task->weights.iteration != wanted.iteration) {
         mn_exchange_pull(task->exchange, &wanted, task->arrays.window->weights);
@@ -130,12 +151,13 @@ static enum mn_rows_progress fetch_for_lease(struct mn_task *task, const Mn__Wor
  * done unseen. */
 static bool serve(struct mn_task *task, bool can_show) {
     struct mn_reporter *reporter = &task->reporter;
+    task->custody.is_waiting = false;
     if (!task->map || task->phase != MN_SEEKING || has_errand(task) ||
         !mn_exchange_is_attached(task->exchange))
         return false;
     while (reporter->lease_count > 0) {
         Mn__Work lease = reporter->leases[0];
-        if (lease.kind == MN__WORK__KIND__LOAD && task->push.is_unsent) mn_task_drop_push(task);
+        if (lease.kind == MN__WORK__KIND__LOAD && !can_show) mn_task_forfeit_push(task);
         bool is_shown = lease.kind == MN__WORK__KIND__COPY ? lease.has_save : !lease.is_void;
         if (task->push.is_unsent && is_real_ticket(&lease)) return false;
         if (is_shown && !can_show && !task->push.is_unsent) return false;
@@ -144,6 +166,8 @@ static bool serve(struct mn_task *task, bool can_show) {
         /* A chunk moves so far on only after every chunk has had this work from someone else. */
         if (progress == MN_ROWS_DONE && is_shown && can_show) return true;
         if (progress == MN_ROWS_DONE && lease.is_void) {
+            task->custody.is_waiting = reporter->pause != 0;
+            if (task->custody.is_waiting) return false;
             task->work = lease;
             mn_task_send_void(task);
             return false;
@@ -175,7 +199,7 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     const struct mn_reporter *reporter = &task->reporter;
     task->work = reporter->leases[0];
     task->phase = MN_WORKING;
-    task->is_withdrawn = task->is_asking = false;
+    task->is_withdrawn = task->is_asking = task->custody.can_repeat = false;
     mn_task_clear_readings(task);
     *work = (struct monsoon_work){.kind = MONSOON_LOAD,
                                   .iteration = mn_task_iteration(task, &task->work),
@@ -236,20 +260,25 @@ size_t mn_task_upcoming(struct mn_task *task, uint64_t *tickets, size_t capacity
     return count;
 }
 
+/* For a push that is complete, or a pass. */
+static void send_or_keep(struct mn_task *task) {
+    if (!task->is_withdrawn && (task->push.is_open || !mn_task_is_paused(task))) {
+        mn_task_send_push(task);
+        return;
+    }
+    task->phase = MN_SEEKING;
+    if (!task->is_withdrawn || (task->layout->model->has_own_data && !task->push.is_open))
+        task->push.is_unsent = task->wants_ticket = true;
+    else
+        mn_task_drop_push(task);
+}
+
 static int finish_ticket(struct mn_task *task, const struct monsoon_result *result,
                          struct mn_error *err) {
     MN_TRY(mn_task_close_push(task, err));
     task->push.has_result = result != NULL;
     task->push.result = result ? *result : (struct monsoon_result){0};
-    if (!task->is_withdrawn) {
-        mn_task_send_push(task);
-        return MN_OK;
-    }
-    task->phase = MN_SEEKING;
-    if (mn_task_takes_any_ticket(task) && task->push.step && !task->push.is_open)
-        task->push.is_unsent = task->wants_ticket = true;
-    else
-        mn_task_drop_push(task);
+    send_or_keep(task);
     return MN_OK;
 }
 
@@ -271,8 +300,8 @@ int mn_task_pass(struct mn_task *task, struct mn_error *err) {
     MN_TRY(mn_task_check_call(task, mn_task_is_in_ticket(task) && !task->push.is_begun,
                               "monsoon_pass", "in a ticket, before any push", err));
     MN_TRY(mn_task_end_errand(task, "monsoon_pass", err));
-    task->phase = MN_SEEKING;
-    if (!task->is_withdrawn) mn_task_send_void(task);
+    task->push.is_pass = true;
+    send_or_keep(task);
     return MN_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "proto/window.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sodium.h>
 #include <stdbool.h>
@@ -67,16 +68,37 @@ int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
     return MN_OK;
 }
 
-int mn_window_renew(struct mn_window *window, struct mn_error *err) {
-    size_t bytes = total_bytes(window->count);
-    int fd = make_memory(window->count);
-    ssize_t written = fd >= 0;
-    for (size_t at = PAGE_BYTES; written > 0 && at < bytes; at += (size_t)written) {
-        if (at > PAGE_BYTES && window->pulse) window->pulse(window->pulse_context);
-        written = pwrite(fd, window->token + at, MN_MIN(bytes - at, PULSE_BYTES), (off_t)at);
+/* Pages that were never touched stay so. */
+static bool copy_contents(const struct mn_window *window, int fd) {
+    for (off_t at = PAGE_BYTES; (at = lseek(window->fd, at, SEEK_DATA)) >= 0;) {
+        for (off_t end = lseek(window->fd, at, SEEK_HOLE); at < end;) {
+            ssize_t written =
+                pwrite(fd, window->token + at, (size_t)MN_MIN(end - at, PULSE_BYTES), at);
+            if (written <= 0) return false;
+            if (written == PULSE_BYTES && window->pulse) window->pulse(window->pulse_context);
+            at += written;
+        }
     }
-    if (written <= 0 || mmap(window->token, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-                             fd, 0) == MAP_FAILED)
+    return errno == ENXIO;
+}
+
+static bool copy_when_still(const struct mn_window *window, int fd) {
+    if (window->watched_bytes == 0) return copy_contents(window, fd);
+    bool is_copied, has_changed;
+    do {
+        void *before = mn_copy_bytes(window->watched, window->watched_bytes);
+        is_copied = copy_contents(window, fd);
+        has_changed = memcmp(before, window->watched, window->watched_bytes) != 0;
+        free(before);
+    } while (is_copied && has_changed);
+    return is_copied;
+}
+
+int mn_window_renew(struct mn_window *window, struct mn_error *err) {
+    int fd = make_memory(window->count);
+    if (fd < 0 || !copy_when_still(window, fd) ||
+        mmap(window->token, total_bytes(window->count), PROT_READ | PROT_WRITE,
+             MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
         return fail_to_map(fd, window->count, err);
     close(window->fd);
     window->fd = fd;

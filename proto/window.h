@@ -19,6 +19,9 @@ struct mn_window {
     /* If set, called now and then during a renewal, which takes seconds for a large model. */
     void (*pulse)(void *context);
     void *pulse_context;
+    /* If these bytes change during a renewal, a server was still writing, and it begins again. */
+    const void *watched;
+    size_t watched_bytes;
 };
 
 int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -87,6 +88,12 @@ static void review_losses(struct mn_job *job, const struct mn_job_context *conte
     }
 }
 
+/* Takes over the cause. */
+static void fail_save(struct mn_job *job, char *cause) {
+    free(job->pending_save_failure);
+    job->pending_save_failure = cause;
+}
+
 /* A task that dies on a healthy worker, again and again, has a fault of its own. */
 static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool is_suspicious,
                       const struct mn_job_context *context) {
@@ -94,6 +101,7 @@ static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool i
     if (!is_suspicious && !seat->worker->is_draining)
         mn_losses_add(&job->losses, seat->status->started_ms, last_seen_ms(seat, context),
                       mn_job_time_ms(context));
+    bool has_saved = seat->saves >= job->saves_asked;
     bool is_through = job->milestones.is_finished ||
                       (job->seats[rank].has_left && job->layout && ends_with_its_tasks(job));
     mn_seats_vacate(job, rank,
@@ -107,8 +115,8 @@ static void lose_task(struct mn_job *job, uint32_t rank, const char *how, bool i
         return;
     }
     if (job->milestones.is_finished) return;
-    if (job->saves_done < job->saves_asked && !job->current.is_builtin)
-        mn_job_note(job, context, "The save under way may lack the outputs of task %" PRIu32, rank);
+    if (job->saves_done < job->saves_asked && !job->current.is_builtin && !has_saved)
+        fail_save(job, mn_format("task %" PRIu32 " %s", rank, how));
     char cause[MN_REASON_BYTES];
     job->deaths_since_progress += is_suspicious;
     if (job->losses.streak > MN_MAX_LOSSES) {
@@ -222,6 +230,8 @@ void mn_job_hear_worker(struct mn_job *job, const struct mn_node *worker,
         struct mn_seat *seat = &job->seats[rank];
         seat->order.spec = NULL;
         seat->knows_addresses = state->knows_addresses;
+        if (state->save_failure && state->saves > MN_MAX(seat->saves, job->saves_done))
+            fail_save(job, mn_format("task %d: %.800s", rank, state->save_failure));
         seat->saves = state->saves;
         seat->status->state = MN__TASK_STATUS__STATE__RUNNING;
         if (state->has_progress && state->progress >= 0 && state->progress <= 1) {
@@ -279,11 +289,18 @@ static void supervise_saves(struct mn_job *job) {
         mn_job_order_saves(job, job->saves_asked);
     for (uint32_t rank = 0; rank < job->seat_count; rank++)
         if (job->seats[rank].worker && job->seats[rank].saves < job->saves_ordered) return;
-    uint64_t iteration;
-    bool is_checkpointing =
-        !job->milestones.is_finished &&
-        (job->checkpoints.draft || (job->ledger && mn_ledger_held_copy(job->ledger, &iteration)));
-    if (!is_checkpointing) job->saves_done = job->saves_ordered;
+    if (job->saves_done == job->saves_ordered ||
+        (!job->milestones.is_finished && mn_checkpoints_are_owed(job)))
+        return;
+    /* Our own training saves a snapshot among its outputs. A command's model is in the checkpoint.
+     */
+    if (job->layout && !job->current.is_builtin && job->checkpoints.failure)
+        fail_save(job, mn_format("its checkpoint was not written: %s", job->checkpoints.failure));
+    free(job->save_failure);
+    job->save_failure = job->pending_save_failure;
+    job->pending_save_failure = NULL;
+    job->saves_done = job->saves_ordered;
+    job->is_dirty = true;
 }
 
 void mn_job_order_saves(struct mn_job *job, uint32_t saves) {

@@ -1,5 +1,6 @@
 #include "scheduler/core.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -18,6 +19,7 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) 
     struct mn_scheduler *scheduler = mn_alloc(1, sizeof *scheduler);
     scheduler->config = *config;
     if (!config->kept_jobs) scheduler->config.kept_jobs = MN_KEPT_JOBS;
+    if (!config->kept_bytes) scheduler->config.kept_bytes = MN_KEPT_BYTES;
     scheduler->planner.patience_ms =
         config->patience_ms ? config->patience_ms : 1000 * MN_PATIENCE_S;
     scheduler->serial = config->first_serial;
@@ -155,7 +157,7 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
     size_t kept = 0;
     for (size_t i = 0; i < scheduler->active_count; i++) {
         struct mn_job *job = scheduler->active[i];
-        job->is_active = mn_job_is_running(job);
+        job->is_active = job->state == MN__JOB_STATUS__STATE__RUNNING;
         if (job->is_active) scheduler->active[kept++] = job;
         if (is_over(job)) retire(scheduler, job);
     }
@@ -202,6 +204,15 @@ const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64
     return found ? found->spec : NULL;
 }
 
+bool mn_scheduler_has_retired(const struct mn_scheduler *scheduler, uint64_t job) {
+    const struct mn_entry *entry = mn_history_find(&scheduler->history, job);
+    return entry && !entry->job;
+}
+
+void mn_scheduler_count_files(struct mn_scheduler *scheduler, uint64_t job, uint64_t bytes) {
+    mn_history_count_files(&scheduler->history, job, bytes);
+}
+
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
     return scheduler->next_tick_ms;
 }
@@ -212,11 +223,12 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
                                .is_draining = server->is_draining};
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_job_order_server(scheduler->active[i], server, &orders);
-    for (size_t i = 0; server->report && i < server->report->n_parts; i++) {
-        Mn__PartKey *key = server->report->parts[i]->key;
-        const struct mn_entry *entry = mn_history_find(&scheduler->history, key->job);
-        bool is_kept = entry && entry->job && mn_job_keeps_checkpoint(entry->job, key->checkpoint);
-        if (!is_kept && key->job <= mn_history_last_id(&scheduler->history))
+    orders.has_parts_edition = server->parts != NULL;
+    if (server->parts) orders.parts_edition = server->parts->parts_edition;
+    for (size_t i = 0; server->parts && i < server->parts->n_parts; i++) {
+        Mn__PartKey *key = server->parts->parts[i]->key;
+        if (key->job <= mn_history_last_id(&scheduler->history) &&
+            !mn_history_keeps_part(&scheduler->history, key))
             MN_APPEND(orders.discards, orders.n_discards, key);
     }
     mn_outbox_send(outbox, server->record.id, MN_ENVELOPE(SERVER_ORDERS, server_orders, &orders));
@@ -273,7 +285,15 @@ static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *e
     /* Neither the sequence nor the usage is news. */
     Mn__ServerReport news = *report;
     news.node = &(Mn__Node){MN_MESSAGE(node), .host = ""};
-    bool is_same = node->report && version == scheduler->roster.version &&
+    news.n_parts = news.has_parts_edition = 0;
+    bool has_new_parts = report->has_parts_edition &&
+                         (!node->parts || node->parts->parts_edition != report->parts_edition);
+    if (has_new_parts) {
+        mn_message_free(node->parts);
+        node->parts = mn_message_copy(report);
+        node->needs_orders = true;
+    }
+    bool is_same = !has_new_parts && node->report && version == scheduler->roster.version &&
                    mn_message_equal(node->report, &news);
     mn_message_free(node->report);
     node->report = mn_message_copy(&news);
@@ -313,7 +333,7 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
         mn_job_hear_task(job, event->from, report, context);
     else
         mn_job_dismiss(event->from, "the scheduler does not know this job", context);
-    return job && (report->model || !job->seats || mn_checkpoints_are_pressing(job));
+    return job && (report->model || !job->seats || mn_job_is_pressing(job));
 }
 
 static bool is_allowed(const struct mn_event *event) {
@@ -340,6 +360,7 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
     case MN__ENVELOPE__BODY_SERVER_REPORT: return hear_server(scheduler, event, context);
     case MN__ENVELOPE__BODY_WORKER_REPORT: return hear_worker(scheduler, event, context);
     case MN__ENVELOPE__BODY_REQUEST: mn_scheduler_answer(scheduler, event, context); return false;
+    case MN__ENVELOPE__BODY_FETCHED: mn_scheduler_relay_plane(event, context->outbox); return false;
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(context->outbox, "a peer refused a message: %s", message->refusal->reason);
         return false;
@@ -351,11 +372,17 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
 }
 
 /* A few at a time, because each costs the shell a commit. Returns whether there are more. */
-static bool forget_old_jobs(struct mn_scheduler *scheduler) {
+static bool forget_old_jobs(struct mn_scheduler *scheduler, struct mn_outbox *outbox) {
     for (int i = 0; i < FORGOTTEN_AT_ONCE; i++) {
-        if (scheduler->history.retired_count <= scheduler->config.kept_jobs) return false;
-        mn_bulletin_add(&scheduler->bulletin, MN_NEWS_FORGOTTEN,
-                        mn_history_forget_one(&scheduler->history), NULL);
+        struct mn_history *history = &scheduler->history;
+        bool has_too_many = history->retired_count > scheduler->config.kept_jobs;
+        if (!has_too_many && history->kept_bytes <= scheduler->config.kept_bytes) return false;
+        uint64_t id = mn_history_forget_one(history, !has_too_many);
+        if (!id) return false;
+        if (!has_too_many)
+            mn_outbox_log(outbox, "job %" PRIu64 " is forgotten, to keep within --history-size",
+                          id);
+        mn_bulletin_add(&scheduler->bulletin, MN_NEWS_FORGOTTEN, id, NULL);
     }
     return true;
 }
@@ -374,7 +401,7 @@ void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_
     mn_planner_plan(planner, context);
     for (size_t i = 0; i < planner->job_count; i++)
         if (planner->jobs[i]->is_dirty) mn_scheduler_activate(scheduler, planner->jobs[i]);
-    bool has_more_to_forget = forget_old_jobs(scheduler);
+    bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
 
     /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
      */
@@ -391,6 +418,15 @@ void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_
         is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
 }
 
+static void cancel_open_jobs(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
+    scheduler->config.cancels_open_jobs = false;
+    for (size_t i = 0; i < scheduler->active_count; i++) {
+        struct mn_job *job = scheduler->active[i];
+        job->must_roll_back = true;
+        mn_job_cancel(job, context);
+    }
+}
+
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
                        struct mn_outbox *outbox) {
     struct mn_job_context context = context_at(scheduler, event->now_ms, outbox);
@@ -400,6 +436,7 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
         return;
     }
     mn_bulletin_release(&scheduler->bulletin);
+    if (scheduler->config.cancels_open_jobs) cancel_open_jobs(scheduler, &context);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;
     if (has_stalled) scheduler->listening_since_ms = event->now_ms;
     if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);

@@ -9,6 +9,7 @@
 struct mn_scheduler;
 
 enum { MN_KEPT_JOBS = 10000, MN_PATIENCE_S = 3600 }; /* by default */
+#define MN_KEPT_BYTES (UINT64_C(100) << 30)
 
 /* The key of the Registry among the jobs' records. */
 #define MN_REGISTRY_KEY UINT64_MAX
@@ -31,9 +32,11 @@ struct mn_scheduler_config {
     /* Above every serial that an earlier scheduler of this cluster can have used, or the nodes
      * would take our orders for old ones. */
     uint64_t first_serial;
-    int64_t epoch_ms;    /* added to an event's time, gives the time since 1970 */
-    int64_t patience_ms; /* see planner.h; 0 for the default */
-    size_t kept_jobs;    /* that have ended; likewise */
+    int64_t epoch_ms;       /* added to an event's time, gives the time since 1970 */
+    int64_t patience_ms;    /* see planner.h; 0 for the default */
+    size_t kept_jobs;       /* that have ended; likewise */
+    uint64_t kept_bytes;    /* of their checkpoints and files; likewise */
+    bool cancels_open_jobs; /* those that it recalls: all their processes are known to be dead */
     /* A job that has ended leaves memory, and is read back when someone asks about it. */
     mn_record_reader *read_record;
     mn_secrets_reader *read_secrets;
@@ -82,6 +85,10 @@ const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64
 
 /* The jobs that may have tasks, from index 0; then 0. */
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index);
+
+/* Whether the job has ended and is in the history; and for such a job, what its files take. */
+bool mn_scheduler_has_retired(const struct mn_scheduler *scheduler, uint64_t job);
+void mn_scheduler_count_files(struct mn_scheduler *scheduler, uint64_t job, uint64_t bytes);
 
 /* The name of the person whose credential has this key, or NULL. */
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key);

@@ -58,6 +58,9 @@ const char *mn_scheduler_fault(const struct mn_scheduler *scheduler, uint64_t jo
 Mn__JobStatus mn_scheduler_job_status(const struct mn_scheduler *scheduler,
                                       const struct mn_job *job);
 
+/* Passes a server's Fetched on to the person who asked for that plane. */
+void mn_scheduler_relay_plane(const struct mn_event *event, struct mn_outbox *outbox);
+
 /* Answers a person's request. */
 void mn_scheduler_answer(struct mn_scheduler *scheduler, const struct mn_event *event,
                          const struct mn_job_context *context);

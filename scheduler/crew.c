@@ -31,6 +31,43 @@ static void describe_crew(const struct mn_job *job, Mn__TaskOrders *orders) {
     orders->iteration = job->iteration;
 }
 
+void mn_crew_pause(struct mn_job *job, uint64_t pause) {
+    job->has_news_for_tasks |= job->pause != pause;
+    job->pause = pause;
+}
+
+/* While the servers are surveyed no task may push, or their account would be out of date. */
+static bool is_map_for_tasks(const struct mn_job *job) {
+    return job->map && mn_shard_map_is_ready(job->map) && !job->must_roll_back &&
+           (job->ledger || (job->recovery.stage == MN_DRAINING &&
+                            job->recovery.paused_generation == job->map->message.generation));
+}
+
+/* `mark` and `rebuild` are room for what the orders point to. */
+static void order_custody(struct mn_job *job, const struct mn_seat *seat, Mn__TaskOrders *orders,
+                          Mn__CheckpointMark *mark, Mn__Rebuild *rebuild) {
+    const Mn__Checkpoint *newest = mn_checkpoints_newest(&job->checkpoints);
+    if (newest) {
+        *mark = (Mn__CheckpointMark){MN_MESSAGE(checkpoint_mark), newest->id, newest->iteration};
+        orders->checkpoint = mark;
+    }
+    orders->has_pause = job->pause != 0;
+    orders->pause = job->pause;
+    orders->has_is_model_lost = orders->is_model_lost = mn_job_is_model_lost(job);
+    if (!job->map || !mn_job_is_rebuildable(job)) return;
+    orders->has_is_recovering = orders->is_recovering = !job->ledger;
+    /* With a second replica the log is for a double loss, which is not worth slowing the job for.
+     */
+    orders->has_can_checkpoint = orders->can_checkpoint =
+        job->spec->replicas == 1 && (job->checkpoints.is_possible || !job->ledger);
+    if (job->recovery.stage == MN_REBUILDING && mn_shard_map_is_ready(job->map) &&
+        mn_custody_involves(seat) && seat->custody.report.rebuild != job->map->message.generation) {
+        *rebuild = (Mn__Rebuild){MN_MESSAGE(rebuild), &job->map->message,
+                                 job->recovery.base.id ? &job->recovery.base : NULL};
+        orders->rebuild = rebuild;
+    }
+}
+
 static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_context *context) {
     const struct mn_seat *seat = &job->seats[rank];
     Mn__TaskOrders orders = {MN_MESSAGE(task_orders),
@@ -39,14 +76,14 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
                              .is_finished = job->milestones.is_finished,
                              .has_passed_barriers = job->passed_barriers > 0,
                              .passed_barriers = job->passed_barriers,
-                             .has_has_left = seat->has_left,
-                             .has_left = seat->has_left,
+                             .has_has_left = seat->custody.may_exit,
+                             .has_left = seat->custody.may_exit,
                              .has_is_patient = true,
                              .is_patient = job->current.is_builtin,
                              .hindrance = *job->reason ? job->reason : NULL};
-    orders.has_checkpoint = job->checkpoints.kept_count > 0;
-    if (orders.has_checkpoint)
-        orders.checkpoint = job->checkpoints.kept[job->checkpoints.kept_count - 1]->iteration;
+    Mn__CheckpointMark mark;
+    Mn__Rebuild rebuild;
+    order_custody(job, seat, &orders, &mark, &rebuild);
     uint32_t scribe = 0;
     while (!job->seats[scribe].peer) scribe++;
     if (rank == scribe)
@@ -57,12 +94,9 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
             seat->reached_barriers == job->passed_barriers)
             MN_APPEND(orders.offers, orders.n_offers, job->offers[i]);
     Mn__Work *leases = NULL;
-    /* While the job is recovering no task may push, or the servers' account would be out of date.
-     */
+    if (is_map_for_tasks(job) && seat->known_generation != job->map->message.generation)
+        orders.map = &job->map->message;
     if (job->ledger) {
-        if (seat->known_generation != job->map->message.generation &&
-            mn_shard_map_is_ready(job->map))
-            orders.map = &job->map->message;
         orders.has_is_recalled = orders.is_recalled = mn_ledger_is_recalled(job->ledger, rank);
         leases = mn_ledger_read_leases(job->ledger, rank, &orders.n_leases);
         orders.leases = mn_alloc(orders.n_leases, sizeof *orders.leases);
@@ -142,7 +176,8 @@ static void tell_of_mismatch(const struct mn_job *job, uint64_t peer,
 
 void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *context) {
     if (job->mismatch) return;
-    if (pass_barrier(job)) also = MN_EVERY_RANK;
+    if (pass_barrier(job) || job->has_news_for_tasks) also = MN_EVERY_RANK;
+    job->has_news_for_tasks = false;
     for (uint32_t rank = 0; job->ledger && rank < job->worker_ranks; rank++)
         mn_ledger_set_presence(job->ledger, rank, presence_of(job, &job->seats[rank]));
     if (job->ledger) mn_ledger_deal(job->ledger, context->now_ms);
@@ -157,8 +192,7 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
                           const struct mn_job_context *context) {
     if (fact->gives_back) mn_ledger_give_back(job->ledger, rank);
     /* A save's checkpoint is to be of the save's own cut, however quickly that came. */
-    if (fact->has_copied_cut && job->checkpoints.is_wanted && !job->milestones.is_finished)
-        mn_checkpoints_supervise(job, context);
+    if (fact->has_copied_cut && job->saves_ordered < job->saves_asked) mn_checkpoints_keep_cut(job);
     if (fact->has_copied_cut) mn_ledger_cut_copied(job->ledger, fact->copied_cut);
     bool is_news =
         fact->finished && mn_ledger_finish(job->ledger, rank, fact->finished, context->now_ms);
@@ -179,8 +213,15 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
     if (fact->finished->save && fact->finished->kind != MN__WORK__KIND__TICKET) {
         job->has_saved_iteration = true;
         job->saved_iteration = fact->finished->number;
+        mn_checkpoints_follow_save(job, fact->finished->number);
         mn_job_order_saves(job, fact->finished->save);
     }
+    if (fact->finished->kind == MN__WORK__KIND__LAST_CUT && !job->milestones.is_finished)
+        mn_checkpoints_want(&job->checkpoints);
+    if (fact->finished->kind == MN__WORK__KIND__TICKET && job->policy.is_sync)
+        job->seats[rank].custody.finished_below =
+            MN_MAX(job->seats[rank].custody.finished_below,
+                   fact->finished->number / job->policy.workers + 1);
     job->is_dirty |= fact->finished->kind != MN__WORK__KIND__TICKET;
     mn_charts_add(context->charts, moment_of(job, context), rank, fact);
 }
@@ -191,6 +232,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     bool is_compared = job->layout != NULL;
     if (report->model && mn_job_accept_model(job, report->model, err) != MN_OK)
         return err->code = is_compared ? MN_EMISMATCH : err->code;
+    if (report->model && !is_compared) MN_TRY(mn_job_adapt_inheritance(job, err));
     seat->known_generation = report->generation;
     seat->is_ready = report->is_ready;
     seat->reached_barriers = report->reached_barriers;
@@ -210,11 +252,14 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
         if (fact->note) mn_bulletin_add(context->bulletin, MN_NEWS_NOTE, job->id, fact->note);
         if (fact->asks_for_save) MN_TRY(mn_job_save(job, report->task, fact->serial, err));
         if (is_in_term) learn_of_work(job, rank, fact, context);
+        /* A rebuilt model must have these steps too. */
+        if (job->recovery.is_rebuild && fact->totals) job->totals.tickets += fact->totals->tickets;
     }
     if (report->has_left && !seat->has_left) {
         seat->has_left = job->is_dirty = true;
         if (job->ledger) mn_ledger_vacate(job->ledger, rank);
     }
+    mn_custody_hear(job, seat, report->custody);
     if (is_in_term && report->is_ready && !seat->has_left) {
         mn_ledger_ready(job->ledger, rank, report->is_idle, context->now_ms);
         mn_ledger_look_ahead(job->ledger, report->look_ahead);
@@ -250,11 +295,14 @@ void mn_job_hear_task(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
     seat->session = report->session;
     seat->report_sequence = report->sequence;
     seat->peer = peer;
+    /* After a restart, the scheduler must know whose pushes to wait for. */
+    job->is_dirty |= !seat->heard_ms && !job->current.is_builtin;
     seat->heard_ms = context->now_ms;
 
     bool was_finished = job->milestones.is_finished;
     struct mn_error err;
     if (absorb(job, (uint32_t)rank, report, context, &err) == MN_OK) {
+        if (mn_recovery_check_task(job, seat, context)) return;
         mn_crew_inform(job, job->milestones.is_finished && !was_finished ? MN_EVERY_RANK : rank,
                        context);
     } else if (err.code == MN_EMISMATCH && !job->current.is_builtin) {

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "proto/channel.h"
 #include "scheduler/core.h"
+#include "scheduler/file_sizes.h"
 #include "scheduler/secrets.h"
 #include "scheduler/store.h"
 #include "scheduler/vault/vault.h"
@@ -206,6 +207,8 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
                                          .epoch_ms = epoch_ms(),
                                          .patience_ms = 1000 * options->patience_s,
                                          .kept_jobs = (size_t)options->kept_jobs,
+                                         .kept_bytes = options->kept_bytes,
+                                         .cancels_open_jobs = options->cancels_open_jobs,
                                          .read_record = read_record,
                                          .read_secrets = read_secrets,
                                          .reader_context = state};
@@ -227,6 +230,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     if (code == MN_OK) code = publish(options, state, err);
 
     struct shell shell = {options, state, channel, signals, scheduler, .vault = vault};
+    struct mn_file_sizes *sizes = mn_file_sizes_new(options->state_folder);
     struct mn_outbox outbox = {0};
     struct mn_event event;
     while (code == MN_OK) {
@@ -236,6 +240,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
             if (shell.is_stopping) break;
             mn_vault_collect(vault, &outbox);
         }
+        mn_file_sizes_observe(sizes, &event);
         if (mn_vault_take(vault, &event, &outbox))
             event = (struct mn_event){.now_ms = event.now_ms};
         look_at_disk(&shell, &event);
@@ -244,12 +249,15 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
         for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);) {
             if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(state->secrets, news.job);
             if (news.kind == MN_NEWS_FORGOTTEN) code = store(&shell, news.job, NULL, 0, err);
+            mn_file_sizes_hear(sizes, &news, event.now_ms);
             mn_vault_hear(vault, &news);
             mn_dashboard_hear(dashboard, &news);
         }
         if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
         mn_dashboard_tend(dashboard, event.now_ms);
+        mn_file_sizes_tend(sizes, scheduler, event.now_ms);
     }
+    mn_file_sizes_free(sizes);
     mn_dashboard_close(dashboard);
     mn_outbox_release(&outbox);
     mn_vault_close(vault);

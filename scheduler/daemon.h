@@ -17,10 +17,11 @@ struct mn_scheduler_options {
     struct mn_dashboard_options dashboard;
     int64_t timeout_ms;
     int64_t patience_s, kept_jobs; /* 0 for the defaults */
+    size_t kept_bytes;             /* likewise */
     size_t log_limit_bytes;        /* for each job; likewise */
     bool trusts_network;           /* tensors travel in the clear */
     bool is_temporary;             /* the state need not outlast the machine */
-    bool quiet, ignores_sigterm;
+    bool quiet, ignores_sigterm, cancels_open_jobs;
 };
 
 /* Runs until SIGTERM or SIGINT. */

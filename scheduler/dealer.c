@@ -99,6 +99,7 @@ static void deal_chore(struct mn_ledger *ledger) {
         ledger->has_chore = true;
     }
     if (!ledger->has_chore || ledger->chore_holder != NOBODY) return;
+    if (ledger->model->has_own_data && ledger->held_copy != NO_ITERATION) return;
     int rank = choose_for_chore(ledger);
     if (rank == NOBODY) return;
     /* Its tickets should not wait behind a long test. */
@@ -218,7 +219,7 @@ static void recall(struct mn_ledger *ledger, int64_t now_ms) {
 }
 
 void mn_ledger_deal(struct mn_ledger *ledger, int64_t now_ms) {
-    if (ledger->milestones->is_finished) return;
+    if (ledger->milestones->is_finished || ledger->has_done_last_cut) return;
     deal_chore(ledger);
     bool has_own_data = ledger->model->has_own_data;
     if (!is_loading(ledger) && has_own_data && ledger->is_sync) {

@@ -1,5 +1,6 @@
 #include "scheduler/history.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,6 +12,7 @@ void mn_history_release(struct mn_history *history) {
     for (size_t i = 0; i < history->count; i++) {
         mn_job_free(history->entries[i].job);
         free(history->entries[i].labels);
+        free(history->entries[i].chain);
     }
     free(history->entries);
 }
@@ -48,17 +50,39 @@ void mn_history_retire(struct mn_history *history, struct mn_job *job) {
     entry->last_state = job->state;
     entry->ended_ms = job->ended_ms;
     entry->job = NULL;
+    const Mn__Checkpoint *checkpoint = mn_checkpoints_newest(&job->checkpoints);
+    if (checkpoint) {
+        entry->chain = mn_alloc(checkpoint->n_bases + 2, sizeof *entry->chain);
+        for (size_t i = 0; i <= checkpoint->n_bases; i++)
+            entry->chain[i] = mn_checkpoint_link(checkpoint, i)->id;
+        history->kept_bytes += entry->checkpoint_bytes = mn_manifest_bytes(checkpoint);
+    }
     history->retired_count++;
     mn_job_free(job);
 }
 
-uint64_t mn_history_forget_one(struct mn_history *history) {
+static const struct mn_entry *latest_ended(const struct mn_history *history, bool has_checkpoint) {
+    const struct mn_entry *latest = NULL;
+    for (const struct mn_entry *entry = history->entries; entry < history->entries + history->count;
+         entry++)
+        if (!entry->job && (entry->chain || !has_checkpoint) &&
+            (!latest || entry->ended_ms >= latest->ended_ms))
+            latest = entry;
+    return latest;
+}
+
+uint64_t mn_history_forget_one(struct mn_history *history, bool spares_latest) {
+    const struct mn_entry *latest = spares_latest ? latest_ended(history, false) : NULL,
+                          *latest_model = spares_latest ? latest_ended(history, true) : NULL;
     struct mn_entry *oldest = NULL;
     for (size_t i = 0; i + 1 < history->count; i++) {
         struct mn_entry *entry = &history->entries[i];
-        if (!entry->job && (!oldest || entry->ended_ms < oldest->ended_ms)) oldest = entry;
+        if (entry->job || entry == latest || entry == latest_model) continue;
+        if (!oldest || entry->ended_ms < oldest->ended_ms) oldest = entry;
     }
     if (!oldest) return 0;
+    history->kept_bytes -= oldest->checkpoint_bytes + oldest->file_bytes;
+    free(oldest->chain);
     uint64_t id = oldest->id;
     free(oldest->labels);
     history->retired_count--;
@@ -66,6 +90,28 @@ uint64_t mn_history_forget_one(struct mn_history *history) {
     memmove(oldest, oldest + 1,
             (size_t)(history->entries + history->count - oldest) * sizeof *oldest);
     return id;
+}
+
+void mn_history_count_files(struct mn_history *history, uint64_t id, uint64_t bytes) {
+    struct mn_entry *entry = mn_history_find(history, id);
+    assert(entry && !entry->job);
+    history->kept_bytes += bytes - entry->file_bytes;
+    entry->file_bytes = bytes;
+}
+
+static bool keeps_checkpoint(const struct mn_entry *entry, uint64_t id) {
+    for (const uint64_t *link = entry->chain; link && *link; link++)
+        if (*link == id) return true;
+    return entry->job && mn_job_keeps_checkpoint(entry->job, id);
+}
+
+/* No two checkpoints have one id, and a job goes on only from an earlier one. */
+bool mn_history_keeps_part(const struct mn_history *history, const Mn__PartKey *key) {
+    const struct mn_entry *owner = mn_history_find(history, key->job);
+    if (owner && keeps_checkpoint(owner, key->checkpoint)) return true;
+    for (size_t i = history->count; i-- > 0 && history->entries[i].id > key->job;)
+        if (keeps_checkpoint(&history->entries[i], key->checkpoint)) return true;
+    return false;
 }
 
 Mn__JobStatus__State mn_entry_state(const struct mn_entry *entry) {

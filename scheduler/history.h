@@ -1,5 +1,5 @@
 /* An index of all the jobs that the scheduler remembers. Of one that has ended, nothing else stays
- * in memory: about 120 bytes. */
+ * in memory: about 150 bytes. */
 #pragma once
 
 #include "scheduler/job.h"
@@ -9,6 +9,8 @@ struct mn_entry {
     struct mn_job *job; /* until it has ended and is stored */
     char *labels;       /* its user, queue and name, one string after another */
     uint64_t ended_ms;
+    uint64_t *chain; /* the ids of its last checkpoint's links, then 0; or NULL */
+    uint64_t checkpoint_bytes, file_bytes;
     Mn__JobStatus__State last_state;
 };
 
@@ -16,6 +18,7 @@ struct mn_entry {
 struct mn_history {
     struct mn_entry *entries; /* by id */
     size_t count, retired_count;
+    uint64_t kept_bytes; /* of the retired */
 };
 
 void mn_history_release(struct mn_history *history);
@@ -36,8 +39,15 @@ uint64_t mn_history_find_request(const struct mn_history *history, uint64_t subm
 /* Frees a job that has ended. */
 void mn_history_retire(struct mn_history *history, struct mn_job *job);
 
-/* Drops the job that ended first, and returns its id; or 0 if there is none to drop. */
-uint64_t mn_history_forget_one(struct mn_history *history);
+/* Drops the job that ended first, and returns its id; or 0 if there is none to drop. With
+ * `spares_latest`, neither the last to end nor the last that has a checkpoint is dropped. */
+uint64_t mn_history_forget_one(struct mn_history *history, bool spares_latest);
+
+/* Only for a job that has been retired. */
+void mn_history_count_files(struct mn_history *history, uint64_t id, uint64_t bytes);
+
+/* Whether its own job, or one that went on from that, may still need the part. */
+bool mn_history_keeps_part(const struct mn_history *history, const Mn__PartKey *key);
 
 Mn__JobStatus__State mn_entry_state(const struct mn_entry *entry);
 

@@ -80,6 +80,16 @@ void mn_job_order_worker(struct mn_job *job, const struct mn_node *worker,
 void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
                          Mn__ServerOrders *orders);
 
+/* For a job that has just been made: it is to go on from the last checkpoint of `earlier`. */
+int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err);
+
+/* Has a running job write a checkpoint of its model as it stands. */
+void mn_job_want_checkpoint(struct mn_job *job);
+
+/* How to read its newest checkpoint. Free the manifest with mn_message_free. */
+int mn_job_locate_checkpoint(const struct mn_job *job, const struct mn_roster *roster,
+                             Mn__Manifest **out, struct mn_error *err);
+
 /* Whether the job may still need parts of that checkpoint. */
 bool mn_job_keeps_checkpoint(const struct mn_job *job, uint64_t checkpoint);
 

@@ -2,11 +2,14 @@
 #pragma once
 
 #include "client/layout.h"
+#include "scheduler/checkpoints.h"
+#include "scheduler/custody.h"
 #include "scheduler/job.h"
 #include "scheduler/ledger.h"
 #include "scheduler/losses.h"
 #include "scheduler/notes.h"
 #include "scheduler/packing.h"
+#include "scheduler/recovery.h"
 #include "scheduler/server_memory.h"
 #include "scheduler/shard_map.h"
 
@@ -19,21 +22,12 @@ struct mn_seat {
     Mn__TaskStatus *status; /* in the job's list */
     bool has_exited, knows_addresses;
     uint32_t saves; /* that its worker has carried out */
-    uint64_t peer;  /* 0 until the task reports */
+    struct mn_seat_custody custody;
+    uint64_t peer; /* 0 until the task reports */
     int64_t heard_ms;
     uint64_t report_sequence, latest_fact, known_generation;
     uint64_t session, reached_barriers;
     bool is_ready, has_left, awaits_offers;
-};
-
-struct mn_checkpoints {
-    Mn__Checkpoint **kept; /* oldest first */
-    size_t kept_count;
-    struct mn_checkpoint_draft *draft; /* the one being written */
-    int64_t due_ms;
-    bool is_wanted;           /* by a save, whether it is due or not */
-    uint64_t damaged_digest;  /* of the latest restore that failed */
-    uint64_t checked_version; /* of the roster, when the latest one's copies were counted */
 };
 
 struct mn_job {
@@ -45,6 +39,7 @@ struct mn_job {
     uint64_t recalled_note_count;
     uint64_t iteration, first_iteration, end_iteration, redone_iterations;
     Mn__Totals totals;
+    char *model_loss; /* why its last weights were not kept, or NULL */
     bool has_loss, was_stopped;
     float loss;
     bool is_dirty; /* its record must be stored before anything more is sent */
@@ -57,6 +52,8 @@ struct mn_job {
     float progress; /* as its tasks report it */
     uint32_t saves_asked, saves_ordered, saves_done;
     uint64_t saved_iteration, saver, save_serial;
+    char *save_failure, *pending_save_failure; /* of the latest that is done, and of the next */
+    struct mn_checkpoints checkpoints;
     Mn__TaskStatus **tasks;
     size_t task_count;
 
@@ -92,21 +89,37 @@ struct mn_job {
     Mn__Policy policy;
     struct mn_job_size size;
     Mn__Milestones milestones;
-    struct mn_checkpoints checkpoints;
+    struct mn_custody custody;
 
     /* Once there are servers for it. */
     struct mn_shard_map *map;
-    Mn__ShardSpec shard_spec;    /* with a `restore` until the era's servers are ready */
-    bool must_roll_back;         /* though the map's servers live */
-    int64_t lost_since_ms;       /* MN_NEVER unless some chunk has no live copy */
-    uint64_t balanced_version;   /* of the roster, when no move was called for */
-    int64_t move_again_ms;       /* after a server has refused one */
-    struct mn_ledger *ledger;    /* NULL while the job is recovering */
-    uint64_t earlier_elapsed_ms; /* under earlier ledgers */
+    Mn__ShardSpec shard_spec;  /* with a `restore` until the era's servers are ready */
+    bool must_roll_back;       /* though the map's servers live */
+    int64_t lost_since_ms;     /* MN_NEVER unless some chunk has no live copy */
+    uint64_t balanced_version; /* of the roster, when no move was called for */
+    int64_t move_again_ms;     /* after a server has refused one */
+    struct mn_recovery recovery;
+    struct mn_ledger *ledger; /* NULL while the job is recovering, or ending */
+    uint64_t pause;           /* see TaskOrders; or 0 */
+    bool has_news_for_tasks;
+    bool is_ending; /* it has no tasks, and its servers are writing its last weights */
+    Mn__JobStatus__State outcome; /* that follows; RUNNING stands for its next step */
+    uint64_t earlier_elapsed_ms;  /* under earlier ledgers */
 };
 
+/* Whether it should have tasks. */
 static inline bool mn_job_is_running(const struct mn_job *job) {
-    return job->state == MN__JOB_STATUS__STATE__RUNNING;
+    return job->state == MN__JOB_STATUS__STATE__RUNNING && !job->is_ending;
+}
+
+/* Whether its tasks keep what it takes to rebuild a shard. Our own have only benchmarks to lose. */
+static inline bool mn_job_is_rebuildable(const struct mn_job *job) {
+    return job->layout && job->layout->model->has_own_data && !job->spec->is_builtin;
+}
+
+static inline bool mn_job_has_final_checkpoint(const struct mn_job *job) {
+    const Mn__Checkpoint *newest = mn_checkpoints_newest(&job->checkpoints);
+    return newest && newest->iteration == job->milestones.end_iteration;
 }
 
 /* Whether tasks can come and go: its work is dealt out in tickets. */
@@ -122,18 +135,23 @@ static inline uint64_t mn_job_time_ms(const struct mn_job_context *context) {
 void mn_job_start(struct mn_job *job, const struct mn_job_context *context);
 void mn_job_enter_step(struct mn_job *job, uint32_t step);
 
-/* To its next step, or to success. */
-void mn_job_advance(struct mn_job *job, const struct mn_job_context *context);
-void mn_job_end(struct mn_job *job, Mn__JobStatus__State state,
-                const struct mn_job_context *context);
-void mn_job_fail(struct mn_job *job, const struct mn_job_context *context, const char *format, ...)
-    MN_PRINTF(3, 4);
+/* Gives up its tasks and its servers, and all checkpoints but the newest. `context` is NULL for a
+ * job that is being freed. */
+void mn_job_release_run(struct mn_job *job, const struct mn_job_context *context);
 void mn_job_note(struct mn_job *job, const struct mn_job_context *context, const char *format, ...)
     MN_PRINTF(3, 4);
+bool mn_job_is_model_lost(const struct mn_job *job); /* after the end of its training */
+
+/* Whether it is worth supervising now, and not at the next tick. */
+bool mn_job_is_pressing(const struct mn_job *job);
+int mn_job_adapt_inheritance(struct mn_job *job, struct mn_error *err);
 int mn_job_accept_model(struct mn_job *job, const Mn__Model *model, struct mn_error *err);
 
-/* Replaces the ledger with one that has these tickets done and leased. */
-void mn_job_open_ledger(struct mn_job *job, const Mn__TicketRange *tickets);
+/* ending.c. The first goes to its next step, or to success. */
+void mn_job_advance(struct mn_job *job, const struct mn_job_context *context);
+void mn_job_fail(struct mn_job *job, const struct mn_job_context *context, const char *format, ...)
+    MN_PRINTF(3, 4);
+void mn_job_supervise_ending(struct mn_job *job, const struct mn_job_context *context);
 
 /* job_spec.c */
 void mn_job_redact_spec(Mn__JobSpec *spec);
@@ -195,6 +213,9 @@ void mn_job_order_saves(struct mn_job *job, uint32_t saves);
 /* Deals the work, and writes to the tasks whose leases changed and to `also`. */
 void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *context);
 
+/* 0 ends the pause. */
+void mn_crew_pause(struct mn_job *job, uint64_t pause);
+
 /* shards.c */
 void mn_shards_supervise(struct mn_job *job, const struct mn_job_context *context);
 
@@ -205,23 +226,5 @@ bool mn_shards_are_moving(const struct mn_job *job);
 void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t generation,
                        uint64_t era, uint64_t term);
 
-/* checkpoints.c */
-void mn_checkpoints_supervise(struct mn_job *job, const struct mn_job_context *context);
-void mn_checkpoints_order_server(struct mn_job *job, const struct mn_node *server,
-                                 Mn__ServerOrders *orders);
-
-/* Adds to its order which cuts' rows it can let go. */
-void mn_checkpoints_order_member(struct mn_job *job, struct mn_member *member);
-
-/* Whether servers are setting rows aside that supervising it now would spare them. */
-bool mn_checkpoints_are_pressing(const struct mn_job *job);
-void mn_checkpoints_abandon_draft(struct mn_job *job);
-void mn_checkpoints_forget(struct mn_job *job, uint64_t id);
-void mn_checkpoints_release(struct mn_job *job);
-
-/* That were written for it, and for those that it builds on. */
-size_t mn_checkpoint_files(const Mn__Checkpoint *checkpoint);
-
-/* How to restore it, to be freed with mn_message_free; or NULL if a part is on no live server. */
-Mn__Restore *mn_checkpoint_locate(const struct mn_job *job, Mn__Checkpoint *checkpoint,
-                                  const struct mn_roster *roster);
+/* The same with the same holders, so that servers stop serving the tasks that have the old one. */
+void mn_shards_renew(struct mn_job *job);

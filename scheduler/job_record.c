@@ -20,7 +20,8 @@ static void describe_map(const struct mn_job *job, Mn__JobRecord *record) {
     for (size_t i = 0; i < record->n_is_complete; i++)
         record->is_complete[i] = map->holders[i].is_complete;
     record->has_is_restoring = true;
-    record->is_restoring = job->shard_spec.restore || job->must_roll_back;
+    record->is_restoring =
+        job->shard_spec.restore || job->must_roll_back || job->recovery.is_rebuild;
 }
 
 /* Returns the array to free. */
@@ -55,6 +56,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     job->is_dirty = false;
     Mn__JobStatus status = mn_job_status(job);
     status.note_count = job->notes.count;
+    status.reason = job->reason;
     Mn__JobDetail detail = {MN_MESSAGE(job_detail), .n_tasks = job->task_count,
                             .tasks = job->tasks};
     char **notes = describe_notes(job, &detail);
@@ -80,7 +82,16 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .restarts = job->restarts,
                             .detail = &detail,
                             .has_is_redacted = true,
-                            .is_redacted = job->redacted_spec != NULL};
+                            .is_redacted = job->redacted_spec != NULL,
+                            .checkpoint_model = job->checkpoints.model,
+                            .has_loaded_era = job->map != NULL,
+                            .loaded_era = job->recovery.loaded_era,
+                            .has_awaits_first_checkpoint = job->map != NULL,
+                            .awaits_first_checkpoint = job->checkpoints.awaits_first,
+                            .has_unsaved_steps = job->map != NULL,
+                            .unsaved_steps = job->custody.unsaved,
+                            .has_outcome = job->is_ending,
+                            .outcome = job->outcome};
     Mn__SeatRecord *seats = mn_alloc(record.n_seats, sizeof *seats);
     record.seats = mn_alloc(record.n_seats, sizeof *record.seats);
     for (size_t rank = 0; rank < record.n_seats; rank++) {
@@ -93,7 +104,9 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                                        .has_is_unheard = true,
                                        .is_unheard = !seat->heard_ms,
                                        .has_has_left = seat->has_left,
-                                       .has_left = seat->has_left};
+                                       .has_left = seat->has_left,
+                                       .has_is_saved = seat->custody.is_saved,
+                                       .is_saved = seat->custody.is_saved};
         record.seats[rank] = &seats[rank];
     }
     if (job->map) describe_map(job, &record);
@@ -127,7 +140,19 @@ static int recall_map(struct mn_job *job, const Mn__JobRecord *record,
                 mn_roster_recall(context->roster, record->servers[map->holders[i] - 1],
                                  context->now_ms),
                 map->tenures[i], record->is_complete[i] || i % MN_PLACES == 0};
-    mn_shards_publish(job, holders, map->generation + 1, map->era, 0);
+    job->recovery.loaded_era = record->loaded_era;
+    job->checkpoints.awaits_first = record->awaits_first_checkpoint;
+    job->custody.unsaved = MN_MIN(record->unsaved_steps, MN_OF_EXITED_TASK);
+    /* Manifests of version 0.1 do not say this. */
+    for (size_t i = 0; i < job->checkpoints.kept_count; i++) {
+        job->checkpoints.kept[i]->has_round_tickets = true;
+        job->checkpoints.kept[i]->round_tickets = job->policy.is_sync ? job->policy.workers : 0;
+    }
+    mn_shards_publish(job, holders, map->generation + 1, map->era,
+                      mn_recovery_begin_restart(job, map, context));
+    job->is_ending = record->has_outcome;
+    job->outcome = record->outcome;
+    if (job->is_ending) mn_checkpoints_want(&job->checkpoints);
     job->must_roll_back = record->is_restoring;
     return MN_OK;
 }
@@ -143,6 +168,7 @@ static void recall_seats(struct mn_job *job, const Mn__JobRecord *record,
                           seat->task, context);
         job->seats[rank].has_exited = seat->has_exited;
         job->seats[rank].has_left = seat->has_left;
+        job->seats[rank].custody.is_saved = job->seats[rank].custody.may_exit = seat->is_saved;
         job->addresses[rank] = mn_copy_text(seat->address);
         job->address_count += seat->address != NULL;
         /* Otherwise a task that froze meanwhile would keep its seat for ever. */
@@ -164,9 +190,6 @@ static int recall_run(struct mn_job *job, const Mn__JobRecord *record,
     MN_TRY(mn_job_accept_model(job, record->model, err));
     job->milestones = *record->milestones;
     job->milestones.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__milestones__descriptor);
-    for (size_t i = 0; i < record->n_checkpoints; i++)
-        MN_APPEND(job->checkpoints.kept, job->checkpoints.kept_count,
-                  mn_message_copy(record->checkpoints[i]));
     return record->map ? recall_map(job, record, context, err) : MN_OK;
 }
 
@@ -184,6 +207,14 @@ static void recall_attempt(struct mn_job *job, const Mn__JobRecord *record) {
     job->saves_asked = status->saves_asked;
     job->saves_ordered = record->saves_ordered;
     job->saves_done = status->saves_done;
+    job->save_failure = mn_copy_text(status->save_failure);
+    job->model_loss = mn_copy_text(status->model_loss);
+    job->checkpoints.failure = mn_copy_text(record->map ? NULL : status->checkpoint_failure);
+    if (record->checkpoint_model)
+        job->checkpoints.model = mn_message_copy(record->checkpoint_model);
+    for (size_t i = 0; i < record->n_checkpoints; i++)
+        MN_APPEND(job->checkpoints.kept, job->checkpoints.kept_count,
+                  mn_message_copy(record->checkpoints[i]));
     job->has_saved_iteration = status->has_saved_iteration;
     job->saved_iteration = status->saved_iteration;
     job->has_progress = status->has_progress && !record->model;
@@ -201,7 +232,9 @@ int mn_job_recall(const Mn__JobRecord *record, const struct mn_job_context *cont
     size_t note_count = record->detail ? record->detail->n_notes : status->n_notes;
     char **notes = record->detail ? record->detail->notes : status->notes;
     if ((unsigned)status->state > MN__JOB_STATUS__STATE__CANCELLED ||
-        note_count > status->note_count || status->step > record->spec->n_steps)
+        note_count > status->note_count || status->step > record->spec->n_steps ||
+        (record->n_checkpoints && !record->model && !record->checkpoint_model) ||
+        (unsigned)record->outcome > MN__JOB_STATUS__STATE__CANCELLED)
         return mn_fail(err, MN_EINVAL, "its status makes no sense");
     MN_TRY(mn_job_check_spec(record->spec, err));
     struct mn_job *job = mn_job_new(status->id, record->spec, context);

@@ -62,6 +62,12 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
         .has_step = true, .step = job->step};
     /* clang-format on */
     add_progress(job, &status);
+    if (job->is_ending) status.reason = "writing its last weights";
+    status.save_failure = job->save_failure;
+    status.model_loss = job->model_loss;
+    status.checkpoint_failure = checkpoints->failure;
+    status.has_is_checkpoint_due = status.is_checkpoint_due =
+        checkpoints->tried < checkpoints->wanted;
     if (status.has_checkpoint)
         status.checkpoint = checkpoints->kept[checkpoints->kept_count - 1]->iteration;
     if (job->map) {

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "client/chunk_version.h"
 #include "client/plan.h"
 #include "scheduler/ledger_parts.h"
 
@@ -29,6 +30,18 @@ void mn_milestones_rewind(Mn__Milestones *milestones, const Mn__Model *model, ui
             model->cut_at_start ? iteration : cut_after(model, milestones, iteration);
 }
 
+static void enter_old_ticket(struct mn_ledger *ledger, uint64_t ticket,
+                             const Mn__ChunkVersions *survey) {
+    size_t takers = 0;
+    for (size_t i = 0; survey && i < survey->n_distinct; i++)
+        takers += mn_chunk_version_has(survey->distinct[i], ticket);
+    bool is_done = survey && takers == survey->n_distinct;
+    *holder_of(ledger, ticket) = is_done ? DONE : NOBODY;
+    ledger->orphan_count += !is_done;
+    ledger->is_spoiled[ticket % MN_TICKET_WINDOW] =
+        ledger->model->has_own_data && !is_done && (takers > 0 || !survey);
+}
+
 struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
     const Mn__Policy *policy = config->policy;
     const Mn__TicketRange *tickets = &config->tickets;
@@ -37,6 +50,7 @@ struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
     ledger->milestones = config->milestones;
     ledger->is_sync = policy->is_sync;
     ledger->loads_on_first_rank = config->loads_on_first_rank;
+    ledger->defers_finish = config->defers_finish;
     ledger->depth = LEASE_DEPTH;
     ledger->workers = policy->workers;
     ledger->round_tickets = policy->is_sync ? policy->workers : 1;
@@ -44,15 +58,10 @@ struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
     ledger->seats = mn_alloc(policy->workers, sizeof *ledger->seats);
     ledger->next_cut = config->milestones->next_cut;
     ledger->done_below = tickets->all_taken_below;
-    ledger->orphan_count =
-        MN_MIN(tickets->none_taken_from - MN_MIN(tickets->none_taken_from, ledger->done_below),
-               MN_TICKET_WINDOW);
-    ledger->never_leased_from = ledger->done_below + ledger->orphan_count;
-    for (size_t i = 0; i < ledger->orphan_count; i++) {
-        *holder_of(ledger, ledger->done_below + i) = NOBODY;
-        ledger->is_spoiled[(ledger->done_below + i) % MN_TICKET_WINDOW] =
-            config->model->has_own_data;
-    }
+    ledger->never_leased_from = MN_MIN(MN_MAX(tickets->none_taken_from, ledger->done_below),
+                                       ledger->done_below + MN_TICKET_WINDOW);
+    for (uint64_t ticket = ledger->done_below; ticket < ledger->never_leased_from; ticket++)
+        enter_old_ticket(ledger, ticket, config->survey);
     ledger->chore =
         (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__LOAD, config->model->first_iteration};
     ledger->has_chore = !config->milestones->is_loaded;
@@ -177,7 +186,8 @@ bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *w
     ledger->seats[rank].busy_since_ms = now_ms;
     ledger->milestones->is_loaded = true;
     ledger->milestones->next_cut = ledger->next_cut;
-    ledger->milestones->is_finished = work->kind == MN__WORK__KIND__LAST_CUT;
+    ledger->has_done_last_cut = work->kind == MN__WORK__KIND__LAST_CUT;
+    ledger->milestones->is_finished = ledger->has_done_last_cut && !ledger->defers_finish;
     ledger->has_chore = false;
     ledger->chore_holder = NOBODY;
     return true;
@@ -210,6 +220,19 @@ bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration) {
 
 void mn_ledger_release_copy(struct mn_ledger *ledger) {
     ledger->held_copy = NO_ITERATION;
+}
+
+bool mn_ledger_hold_copy(struct mn_ledger *ledger) {
+    /* Tasks with their own data may all have left, so that nobody ever takes the chore. */
+    bool is_chore_idle = ledger->model->has_own_data && ledger->milestones->is_loaded &&
+                         ledger->chore_holder == NOBODY;
+    if (ledger->has_chore && !is_chore_idle) return false;
+    ledger->held_copy = mn_ledger_iteration(ledger);
+    return true;
+}
+
+bool mn_ledger_has_done_last_cut(const struct mn_ledger *ledger) {
+    return ledger->has_done_last_cut;
 }
 
 uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger) {

@@ -28,6 +28,10 @@ struct mn_ledger_config {
     Mn__TicketRange tickets;  /* those between its two marks are leased again */
     uint32_t awaited_ranks;   /* the first ticket waits a while for so many to be ready */
     bool loads_on_first_rank; /* while it is present */
+    /* The chunks' versions, if `tickets` comes from them. What all have taken is not leased again,
+     * and with own data, only what some have taken is void. */
+    const Mn__ChunkVersions *survey;
+    bool defers_finish; /* after the last cut, the owner sets `is_finished` */
 };
 
 struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config);
@@ -62,6 +66,12 @@ void mn_ledger_cut_copied(struct mn_ledger *ledger, uint64_t iteration);
 void mn_ledger_request_copy(struct mn_ledger *ledger);
 bool mn_ledger_held_copy(const struct mn_ledger *ledger, uint64_t *iteration);
 void mn_ledger_release_copy(struct mn_ledger *ledger);
+
+/* For a snapshot, which replaces the copy: holds it in the same way. Returns false, and does
+ * nothing, while a load or a cut is under way. */
+bool mn_ledger_hold_copy(struct mn_ledger *ledger);
+
+bool mn_ledger_has_done_last_cut(const struct mn_ledger *ledger);
 
 /* No task will read a cut below this iteration again. */
 uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger);

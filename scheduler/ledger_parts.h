@@ -30,7 +30,7 @@ struct seat {
 struct mn_ledger {
     const Mn__Model *model;
     Mn__Milestones *milestones;
-    bool is_sync, loads_on_first_rank;
+    bool is_sync, loads_on_first_rank, defers_finish, has_done_last_cut;
     uint32_t depth, workers, round_tickets, awaited_ranks;
     struct seat *seats;
 

@@ -107,7 +107,11 @@ void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct 
                          .address = (char *)config->address,
                          .usage = config->usage,
                          .dashboard = config->dashboard,
-                         .fault = fault};
+                         .fault = fault,
+                         .has_kept_bytes = true,
+                         .kept_bytes = scheduler->history.kept_bytes,
+                         .has_kept_bytes_limit = true,
+                         .kept_bytes_limit = config->kept_bytes};
     for (size_t i = 0; i < count; i++) {
         list.nodes[i] = &nodes[i];
         if (i == 0) continue;

@@ -58,6 +58,14 @@ static int find_job(const struct call *call, uint64_t id, struct mn_job **job,
                    is_past ? " any more: it has passed out of the history" : "");
 }
 
+static int find_own_job(const struct call *call, uint64_t id, struct mn_job **job,
+                        struct mn_error *err) {
+    MN_TRY(find_job(call, id, job, err));
+    if (owns(call, *job)) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s, and you are %s", id,
+                   (*job)->spec->user, call->person);
+}
+
 /* `watch` may be NULL. */
 static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch,
                     struct mn_error *err) {
@@ -66,6 +74,9 @@ static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch
     if (mn_scheduler_is_unsure(call->scheduler, job, call->event->now_ms)) return MN_OK;
     char *notes[NOTES_PER_STATUS];
     Mn__JobStatus status = mn_scheduler_job_status(call->scheduler, job), *detailed = NULL;
+    const struct mn_entry *entry = mn_history_find(&call->scheduler->history, id);
+    status.has_kept_bytes = !entry->job;
+    status.kept_bytes = entry->checkpoint_bytes + entry->file_bytes;
     if (watch)
         mn_job_read_notes(job, owns(call, job) ? watch->notes_seen : UINT64_MAX, notes,
                           NOTES_PER_STATUS, &status);
@@ -103,7 +114,13 @@ static int submit(const struct call *call, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL, "the queues are full, with %zu jobs",
                        scheduler->planner.job_count);
     id = mn_history_last_id(&scheduler->history) + 1;
+    struct mn_job *earlier = NULL;
+    if (spec.resumes) MN_TRY(find_own_job(call, spec.resumes, &earlier, err));
     struct mn_job *job = mn_job_new(id, &spec, call->context);
+    if (earlier && mn_job_inherit(job, earlier, err) != MN_OK) {
+        mn_job_free(job);
+        return err->code;
+    }
     job->submitter = call->event->from;
     job->request_serial = call->request->serial;
     mn_scheduler_enrol(scheduler, job);
@@ -114,18 +131,67 @@ static int submit(const struct call *call, struct mn_error *err) {
 
 static int change_job(const struct call *call, uint64_t id, struct mn_error *err) {
     struct mn_job *job;
-    MN_TRY(find_job(call, id, &job, err));
-    if (!owns(call, job))
-        return mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s, and you are %s", id,
-                       job->spec->user, call->person);
+    MN_TRY(find_own_job(call, id, &job, err));
     switch (call->request->body_case) {
     case MN__REQUEST__BODY_STOP: mn_job_stop(job, call->context); break;
     case MN__REQUEST__BODY_CANCEL: mn_job_cancel(job, call->context); break;
+    case MN__REQUEST__BODY_CHECKPOINT: mn_job_want_checkpoint(job); break;
     default: MN_TRY(mn_job_save(job, call->event->from, call->request->serial, err));
     }
     mn_scheduler_activate(call->scheduler, job);
     mn_scheduler_supervise(call->scheduler, call->context);
     return show_job(call, id, NULL, err);
+}
+
+static int show_manifest(const struct call *call, struct mn_error *err) {
+    struct mn_job *job;
+    Mn__Manifest *manifest;
+    MN_TRY(find_own_job(call, call->request->read_manifest, &job, err));
+    /* After a restart the servers have yet to list their parts. The request is repeated. */
+    const struct mn_scheduler *scheduler = call->scheduler;
+    if (mn_job_locate_checkpoint(job, &scheduler->roster, &manifest, err) != MN_OK)
+        return job->checkpoints.kept_count && call->event->now_ms < scheduler->listening_since_ms +
+                                                                        scheduler->config.timeout_ms
+                   ? MN_OK
+                   : err->code;
+    mn_scheduler_respond(call->event, MN_RESPONSE(MANIFEST, manifest, manifest),
+                         call->context->outbox);
+    mn_message_free(manifest);
+    return MN_OK;
+}
+
+/* People have no key to the servers, and often no route. The Fetch says whom the answer is for, so
+ * nothing need be remembered, and a lost one is simply asked for again. */
+static int ask_for_plane(const struct call *call, struct mn_error *err) {
+    const Mn__PlaneQuery *query = call->request->read_plane;
+    struct mn_job *job;
+    MN_TRY(find_own_job(call, query->job, &job, err));
+    const struct mn_node *server = mn_roster_find(&call->scheduler->roster, query->server);
+    if (!mn_job_keeps_checkpoint(job, query->fetch->key->checkpoint))
+        return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has replaced that checkpoint", job->id);
+    if (!server || server->is_dead || !mn_node_is_server(server))
+        return mn_fail(err, MN_EINVAL, "a server with part of the checkpoint has gone");
+    Mn__Fetch fetch = {MN_MESSAGE(fetch),
+                       .key = query->fetch->key,
+                       .chunk = query->fetch->chunk,
+                       .plane = query->fetch->plane,
+                       .iteration = query->fetch->iteration,
+                       .has_reader = true,
+                       .reader = call->event->from,
+                       .has_request = true,
+                       .request = call->request->serial};
+    mn_outbox_send(call->context->outbox, server->record.id, MN_ENVELOPE(FETCH, fetch, &fetch));
+    return MN_OK;
+}
+
+void mn_scheduler_relay_plane(const struct mn_event *event, struct mn_outbox *outbox) {
+    const Mn__Fetched *fetched = event->message->fetched;
+    ProtobufCBinaryData plane = {event->payload_bytes, (uint8_t *)event->payload};
+    Mn__Response response = fetched->failure ? MN_RESPONSE(FAILURE, failure, fetched->failure)
+                                             : MN_RESPONSE(PLANE, plane, plane);
+    response.serial = fetched->fetch->request;
+    if (fetched->fetch->reader > MN_SCHEDULER)
+        mn_outbox_send(outbox, fetched->fetch->reader, MN_ENVELOPE(RESPONSE, response, &response));
 }
 
 static int drain(const struct call *call, struct mn_error *err) {
@@ -189,6 +255,9 @@ static int answer(const struct call *call, struct mn_error *err) {
     case MN__REQUEST__BODY_STOP: return change_job(call, request->stop, err);
     case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
     case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
+    case MN__REQUEST__BODY_CHECKPOINT: return change_job(call, request->checkpoint, err);
+    case MN__REQUEST__BODY_READ_MANIFEST: return show_manifest(call, err);
+    case MN__REQUEST__BODY_READ_PLANE: return ask_for_plane(call, err);
     case MN__REQUEST__BODY_LIST_JOBS:
         mn_scheduler_list_jobs(call->scheduler, call->event, call->person, outbox);
         return MN_OK;

@@ -14,6 +14,7 @@ static void free_node(struct mn_node *node) {
     free(node->record.host);
     free(node->record.address);
     free(node->name);
+    mn_message_free(node->parts);
     free(node->fault);
     free(node->sole_user);
     free(node);

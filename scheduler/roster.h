@@ -17,7 +17,8 @@ struct mn_node {
     uint32_t load;            /* the tasks or shards that jobs have placed on it */
     uint64_t chunks;          /* in those shards */
     uint64_t booked_bytes;    /* for those shards */
-    Mn__ServerReport *report; /* a server's latest */
+    Mn__ServerReport *report; /* a server's latest, without its parts */
+    Mn__ServerReport *parts;  /* the latest that listed them */
     bool is_dead, is_draining;
     bool needs_orders;
     uint64_t report_sequence; /* 0 if it is known only from the store */

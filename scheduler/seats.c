@@ -173,6 +173,7 @@ void mn_seats_vacate(struct mn_job *job, uint32_t rank, Mn__TaskStatus__State st
     status->ended_ms = context ? mn_job_time_ms(context) : 0;
     free(status->reason);
     status->reason = mn_copy_text(reason);
+    mn_custody_part(job, &job->seats[rank], state == MN__TASK_STATUS__STATE__SUCCEEDED);
     reserve(job, rank, -1);
     job->seats[rank] = (struct mn_seat){0};
     if (job->ledger && rank < job->worker_ranks) mn_ledger_vacate(job->ledger, rank);

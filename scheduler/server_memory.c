@@ -155,7 +155,7 @@ bool mn_memory_admit(struct mn_job *job, const struct mn_job_context *context) {
         context->now_ms >= roster->whole_ms && !holds(find_fit(job, roster, IF_ALL_RETURN_IDLE))) {
         explain(job, "it can never fit on these servers", idle,
                 " when they are idle; use more --servers, or give them more --memory");
-        mn_job_end(job, MN__JOB_STATUS__STATE__FAILED, context);
+        mn_job_fail(job, context, "%s", job->reason);
     } else if (!job->map) {
         mn_job_note(job, context, "Back in the queue, %s", job->reason);
         mn_seats_release(job, context);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "client/chunk_version.h"
 
 struct mn_member *mn_shard_map_member(const struct mn_shard_map *map,
                                       const struct mn_node *server) {
@@ -22,6 +23,7 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
         header->policy,        header->allow_shared_memory,
         .n_holders = places,   .holders = mn_alloc(places, sizeof *message->holders),
         .n_tenures = places,   .tenures = mn_alloc(places, sizeof *message->tenures)};
+    message->has_is_rebuildable = message->is_rebuildable = header->is_rebuildable;
     map->holders = holders;
     for (size_t i = 0; i < places; i++) {
         struct mn_node *server = holders[i].server;
@@ -49,6 +51,8 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
 void mn_shard_map_free(struct mn_shard_map *map) {
     if (!map) return;
     for (size_t i = 0; i < map->message.n_servers; i++) {
+        mn_message_free(map->members[i].survey);
+        mn_message_free(map->members[i].snapshot);
         map->members[i].server->load--;
         map->members[i].server->booked_bytes -= map->members[i].booked_bytes;
         map->members[i].server->chunks -= map->members[i].chunks;
@@ -74,14 +78,37 @@ bool mn_shard_map_is_synced(const struct mn_shard_map *map) {
     return true;
 }
 
-bool mn_shard_map_tickets(const struct mn_shard_map *map, Mn__TicketRange *range) {
-    *range = (Mn__TicketRange){MN_MESSAGE(ticket_range), UINT64_MAX, 0};
-    for (size_t i = 0; i < map->message.n_servers; i++) {
-        if (!map->members[i].has_tickets) return false;
-        range->all_taken_below =
-            MN_MIN(range->all_taken_below, map->members[i].tickets.all_taken_below);
-        range->none_taken_from =
-            MN_MAX(range->none_taken_from, map->members[i].tickets.none_taken_from);
+static const Mn__ChunkVersions *list_of(const struct mn_member *member, bool is_snapshot) {
+    return is_snapshot ? member->snapshot : member->survey;
+}
+
+/* Each member lists the chunks that it leads, in rising order. */
+static Mn__ChunkVersions *combine(const struct mn_shard_map *map, bool is_snapshot) {
+    const Mn__ShardMap *message = &map->message;
+    for (size_t i = 0; i < message->n_servers; i++)
+        if (!list_of(&map->members[i], is_snapshot)) return NULL;
+    Mn__ChunkVersions *all = mn_chunk_versions_new();
+    size_t *seen = mn_alloc(message->n_servers, sizeof *seen);
+    for (size_t place = 0; all && place < message->n_holders; place += MN_PLACES) {
+        size_t i = message->holders[place] - 1;
+        const Mn__ChunkVersion *version =
+            mn_chunk_versions_at(list_of(&map->members[i], is_snapshot), seen[i]++);
+        if (version) {
+            mn_chunk_versions_add(all, version);
+        } else {
+            mn_message_free(all);
+            all = NULL;
+        }
     }
-    return true;
+    if (all) mn_chunk_versions_close(all);
+    free(seen);
+    return all;
+}
+
+Mn__ChunkVersions *mn_shard_map_survey(const struct mn_shard_map *map) {
+    return combine(map, false);
+}
+
+Mn__ChunkVersions *mn_shard_map_snapshot(const struct mn_shard_map *map) {
+    return combine(map, true);
 }

@@ -11,8 +11,8 @@ struct mn_member {
     uint32_t chunks;
     uint64_t booked_bytes, row_bytes; /* see server_memory.h */
     bool has_adopted, is_ready, is_synced;
-    Mn__TicketRange tickets;
-    bool has_tickets;
+    Mn__ChunkVersions *survey;   /* or NULL */
+    Mn__ChunkVersions *snapshot; /* likewise, for the checkpoint under way */
 };
 
 struct mn_shard_map {
@@ -32,5 +32,7 @@ struct mn_member *mn_shard_map_member(const struct mn_shard_map *map, const stru
 bool mn_shard_map_is_ready(const struct mn_shard_map *map);
 bool mn_shard_map_is_synced(const struct mn_shard_map *map);
 
-/* Combines the members' ranges, if all have given one. */
-bool mn_shard_map_tickets(const struct mn_shard_map *map, Mn__TicketRange *range);
+/* The versions of all chunks, by the members' surveys or by their snapshots; or NULL until every
+ * member has given them. Free them with mn_message_free. */
+Mn__ChunkVersions *mn_shard_map_survey(const struct mn_shard_map *map);
+Mn__ChunkVersions *mn_shard_map_snapshot(const struct mn_shard_map *map);

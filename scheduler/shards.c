@@ -17,7 +17,8 @@ void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t g
                        uint64_t era, uint64_t term) {
     Mn__ShardMap header = {MN_MESSAGE(shard_map),    generation,   era ? era : generation,
                            term ? term : generation, &job->policy, job->spec->allow_shared_memory};
-    mn_checkpoints_abandon_draft(job);
+    header.is_rebuildable = mn_job_is_rebuildable(job);
+    mn_checkpoints_abandon(job);
     mn_shard_map_free(job->map);
     job->map = mn_shard_map_new(&header, holders, job->layout->chunk_count);
     mn_memory_book(job);
@@ -33,6 +34,11 @@ static uint64_t next_generation(const struct mn_job *job) {
 
 static struct mn_holder *copy_holders(const struct mn_job *job) {
     return mn_copy_bytes(job->map->holders, job->map->message.n_holders * sizeof(struct mn_holder));
+}
+
+void mn_shards_renew(struct mn_job *job) {
+    mn_shards_publish(job, copy_holders(job), next_generation(job), job->map->message.era,
+                      job->map->message.term);
 }
 
 /* Takes over the holders. Returns `has_changed`. */
@@ -60,6 +66,17 @@ static uint64_t digest_of(const Mn__Restore *restore) {
     return digest;
 }
 
+/* It may have been the only place with the steps of tasks that have gone. */
+static void give_up_checkpoint(struct mn_job *job, uint64_t id) {
+    mn_checkpoints_forget(job, id);
+    if (!mn_job_is_rebuildable(job)) return;
+    job->custody.unsaved = MN_MAX(job->custody.unsaved, MN_OF_LOST_TASK);
+    job->custody.is_in_snapshot = false;
+    for (uint32_t rank = 0; rank < job->worker_ranks; rank++)
+        if (job->seats[rank].has_exited || job->seats[rank].custody.is_saved)
+            job->custody.unsaved = MN_OF_EXITED_TASK;
+}
+
 /* Returns false if the job has to wait. With no checkpoint at all, it starts from the beginning. */
 static bool choose_restore(struct mn_job *job, const struct mn_job_context *context,
                            Mn__Restore **restore) {
@@ -68,20 +85,24 @@ static bool choose_restore(struct mn_job *job, const struct mn_job_context *cont
         job->lost_since_ms > context->now_ms - PATIENCE_TIMEOUTS * context->timeout_ms;
     *restore = NULL;
     for (size_t i = checkpoints->kept_count; i-- > 0;) {
-        *restore = mn_checkpoint_locate(job, checkpoints->kept[i], context->roster);
+        *restore = mn_manifest_locate(checkpoints->kept[i], job->id, context->roster);
         if (!*restore && !is_patient) continue;
         if (!*restore || digest_of(*restore) != checkpoints->damaged_digest) break;
         /* These files are damaged, but a sound copy may be on a server that has yet to return. */
-        bool has_other_files = (*restore)->n_sources < mn_checkpoint_files(checkpoints->kept[i]);
+        bool has_other_files = (*restore)->n_sources < mn_manifest_files(checkpoints->kept[i]);
         mn_message_free(*restore);
         *restore = NULL;
         if (has_other_files && is_patient) break;
-        mn_checkpoints_forget(job, checkpoints->kept[i]->id);
+        if (checkpoints->kept[i]->has_job) {
+            mn_job_fail(job, context, "the checkpoint to go on from is damaged");
+            return false;
+        }
+        give_up_checkpoint(job, checkpoints->kept[i]->id);
     }
     if (*restore || checkpoints->kept_count == 0) return true;
     snprintf(job->reason, sizeof job->reason,
-             "a shard was lost; waiting for a server whose --state holds the checkpoint of "
-             "iteration %" PRIu64,
+             "%swaiting for a server whose --state holds the checkpoint of iteration %" PRIu64,
+             job->map ? "a shard was lost; " : "",
              checkpoints->kept[checkpoints->kept_count - 1]->iteration);
     return false;
 }
@@ -111,33 +132,22 @@ static void begin_era(struct mn_job *job, const struct mn_job_context *context) 
         free(goal.servers);
         return;
     }
-    uint64_t iteration = restore ? restore->checkpoint->iteration : job->first_iteration;
-    uint64_t redone = job->iteration - MN_MIN(iteration, job->iteration);
-    if (job->map)
-        mn_job_note(
-            job, context,
-            "A shard was lost: rolling back to %s %" PRIu64 ", which redoes %" PRIu64 " iterations",
-            restore ? "the checkpoint of iteration" : "the start at iteration", iteration, redone);
-    job->redone_iterations += redone;
-    struct mn_checkpoints *checkpoints = &job->checkpoints;
-    while (checkpoints->kept_count &&
-           checkpoints->kept[checkpoints->kept_count - 1]->iteration > iteration)
-        mn_checkpoints_forget(job, checkpoints->kept[checkpoints->kept_count - 1]->id);
+    const Mn__Checkpoint *checkpoint = restore ? restore->checkpoint : NULL;
+    while (checkpoint && mn_checkpoints_newest(&job->checkpoints)->id != checkpoint->id)
+        give_up_checkpoint(job, mn_checkpoints_newest(&job->checkpoints)->id);
+    uint64_t term = mn_recovery_plan_era(job, checkpoint, context);
 
     struct mn_holder *holders =
         mn_alloc((size_t)job->layout->chunk_count * MN_PLACES, sizeof *holders);
     deal(job->layout, holders, &goal);
     free(goal.servers);
-    mn_shards_publish(job, holders, goal.generation, 0, 0);
+    mn_shards_publish(job, holders, goal.generation, 0, term);
     mn_message_free(job->shard_spec.restore);
     job->shard_spec.restore = restore;
     job->must_roll_back = false;
     job->lost_since_ms = MN_NEVER;
     context->roster->version++;
-
-    mn_milestones_rewind(&job->milestones, job->layout->model, iteration, restore != NULL);
-    uint64_t ticket = iteration * (job->policy.is_sync ? job->policy.workers : 1);
-    mn_job_open_ledger(job, &(Mn__TicketRange){MN_MESSAGE(ticket_range), ticket, ticket});
+    mn_recovery_begin_era(job, checkpoint, context);
 }
 
 static bool has_lost_a_source(const struct mn_job *job, const struct mn_roster *roster) {
@@ -157,7 +167,7 @@ static const struct mn_node *dead_member(const struct mn_shard_map *map) {
 
 static void move_towards_balance(struct mn_job *job, const struct mn_job_context *context) {
     if (job->balanced_version == context->roster->version || context->now_ms < job->move_again_ms ||
-        job->checkpoints.draft || !job->ledger || !mn_shard_map_is_synced(job->map))
+        job->checkpoints.stage != MN_IDLE || !job->ledger || !mn_shard_map_is_synced(job->map))
         return;
     struct mn_placement_goal goal = choose_goal(job, context->roster);
     struct mn_holder *holders = copy_holders(job);
@@ -220,17 +230,17 @@ static void hear_damage(struct mn_job *job, const char *reason,
     job->must_roll_back = true;
 }
 
-static void hear_progress(struct mn_job *job, struct mn_member *member, const Mn__ShardState *state,
-                          const struct mn_job_context *context) {
+static void hear_progress(struct mn_job *job, struct mn_member *member,
+                          const Mn__ShardState *state) {
     struct mn_shard_map *map = job->map;
-    bool could_work = job->ledger && mn_shard_map_is_ready(map),
-         was_ready = mn_shard_map_is_ready(map);
+    bool was_ready = mn_shard_map_is_ready(map);
     bool was_synced = mn_shard_map_is_synced(map);
     member->has_adopted = true;
     member->is_ready = state->is_ready;
     member->is_synced = state->is_synced;
-    member->has_tickets = state->tickets != NULL;
-    if (state->tickets) member->tickets = *state->tickets;
+    if (state->survey && !member->survey) member->survey = mn_message_copy(state->survey);
+    if (state->snapshot_versions && !member->snapshot && state->snapshot == job->checkpoints.id)
+        member->snapshot = mn_message_copy(state->snapshot_versions);
     if (!mn_shard_map_is_ready(map)) return;
 
     for (size_t i = 0; !was_ready && i < map->message.n_servers; i++)
@@ -244,9 +254,7 @@ static void hear_progress(struct mn_job *job, struct mn_member *member, const Mn
             map->holders[i].is_complete = map->holders[i].server != NULL;
         }
     }
-    Mn__TicketRange tickets;
-    if (!job->ledger && mn_shard_map_tickets(map, &tickets)) mn_job_open_ledger(job, &tickets);
-    if (job->ledger && !could_work) mn_crew_inform(job, MN_EVERY_RANK, context);
+    job->has_news_for_tasks |= !was_ready;
 }
 
 void mn_job_hear_server(struct mn_job *job, const struct mn_node *server,
@@ -266,7 +274,7 @@ void mn_job_hear_server(struct mn_job *job, const struct mn_node *server,
         else if (state->damage)
             hear_damage(job, state->damage, context);
         else
-            hear_progress(job, member, state, context);
+            hear_progress(job, member, state);
         return;
     }
 }
@@ -282,7 +290,7 @@ void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
                                      job->map->message.generation,
                                      member->has_adopted ? NULL : &job->shard_spec,
                                      .is_active = mn_shard_map_is_ready(job->map),
-                                     .wants_tickets = !job->ledger};
+                                     .wants_survey = job->recovery.stage == MN_SURVEYING};
     mn_checkpoints_order_member(job, member);
     MN_APPEND(orders->shards, orders->n_shards, &member->order);
 }

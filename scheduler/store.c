@@ -180,34 +180,52 @@ static int open_environment(struct mn_store *store, unsigned flags, struct mn_er
     return check(store, mdb_env_open(store->environment, store->path, flags, 0600), err);
 }
 
+static int read_header(const struct walk *walk, const void *data, size_t bytes,
+                       struct header *header, struct mn_error *err) {
+    header->version = 0;
+    memcpy(header, data, MN_MIN(bytes, sizeof *header));
+    if (header->version == MN_STORE_VERSION) return MN_OK;
+    return mn_fail(err, MN_EINVAL,
+                   "%s has format version %" PRIu64 ", but this monsoon reads version %d",
+                   walk->store->path, header->version, MN_STORE_VERSION);
+}
+
 static int copy_entry(struct walk *walk, uint64_t id, const void *data, size_t bytes,
                       struct mn_error *err) {
     struct mn_store *fresh = walk->context;
-    if (id == 0) {
-        fresh->header.version = 0;
-        memcpy(&fresh->header, data, MN_MIN(bytes, sizeof fresh->header));
-    }
-    if (fresh->header.version != MN_STORE_VERSION)
-        return mn_fail(err, MN_EINVAL,
-                       "%s has format version %" PRIu64 ", but this monsoon reads version %d",
-                       walk->store->path, fresh->header.version, MN_STORE_VERSION);
+    if (id == 0) MN_TRY(read_header(walk, data, bytes, &fresh->header, err));
     return mn_store_put(fresh, id, data, bytes, err);
 }
 
-static int copy_entries(void *context, struct mn_error *err) {
+static int open_and_walk(void *context, struct mn_error *err) {
     struct walk *walk = context;
     if (open_environment(walk->store, MDB_RDONLY, err) != MN_OK)
         return mn_error_prefix(err, "the stored jobs are damaged or out of reach");
     return walk_entries(walk, err);
 }
 
-static int copy_earlier(const char *path, struct mn_store *fresh, struct mn_error *err) {
-    struct mn_store earlier = {.path = (char *)path};
-    struct walk walk = {&earlier, copy_entry, .context = fresh};
+static int walk_file(const char *path, struct walk walk, struct mn_error *err) {
+    struct mn_store found = {.path = (char *)path};
+    walk.store = &found;
     mn_guard_install();
-    int code = mn_guard_run(copy_entries, &walk, path, err);
+    int code = mn_guard_run(open_and_walk, &walk, path, err);
     end_walk(&walk);
-    if (earlier.environment) mdb_env_close(earlier.environment);
+    if (found.environment) mdb_env_close(found.environment);
+    return code;
+}
+
+static int read_found_record(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                             struct mn_error *err) {
+    return id == 0 ? read_header(walk, data, bytes, &walk->store->header, err)
+                   : read_record(walk, id, data, bytes, err);
+}
+
+int mn_store_read_folder(const char *folder, mn_store_reader *take, void *context,
+                         struct mn_error *err) {
+    char *path = mn_format("%s/jobs.mdb", folder);
+    int code = walk_file(
+        path, (struct walk){.visit = read_found_record, .take = take, .context = context}, err);
+    free(path);
     return code;
 }
 
@@ -219,7 +237,7 @@ static int renew(struct mn_store *store, const char *path, bool syncs, struct mn
     store->header.version = MN_STORE_VERSION;
     bool is_first = access(path, F_OK) != 0 && errno == ENOENT;
     MN_TRY(is_first ? mn_store_put(store, 0, &store->header, sizeof store->header, err)
-                    : copy_earlier(path, store, err));
+                    : walk_file(path, (struct walk){.visit = copy_entry, .context = store}, err));
     MN_TRY(check(store, mdb_env_set_flags(store->environment, MDB_NOSYNC, !syncs), err));
     MN_TRY(check(store, mdb_env_sync(store->environment, syncs), err));
     if (rename(store->path, path) != 0) return mn_fail_errno(err, "cannot replace %s", path);

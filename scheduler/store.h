@@ -26,6 +26,10 @@ typedef int mn_store_reader(void *context, uint64_t key, const uint8_t *record, 
 int mn_store_read_all(struct mn_store *store, mn_store_reader *take, void *context,
                       struct mn_error *err);
 
+/* The same for a store that is not open, which is left as it is. */
+int mn_store_read_folder(const char *folder, mn_store_reader *take, void *context,
+                         struct mn_error *err);
+
 /* NULL if there is none. It lasts until the store is next changed. */
 const uint8_t *mn_store_get(struct mn_store *store, uint64_t id, size_t *bytes);
 

@@ -15,10 +15,12 @@ struct mn_chunk {
     double *squared_norms; /* scratch, one for each piece */
 
     struct mn_tickets tickets;
+    uint64_t stores, stored_at; /* their count, and the iteration of the latest */
+    uint64_t base_generation;   /* of the checkpoint or the offer that the weights came from */
 
-    float *copy; /* every plane, as of the latest cut */
+    float *copy; /* every plane, as of the latest cut or snapshot */
     bool has_copy;
-    uint64_t copy_version;
+    uint64_t copy_version, copy_stores;
 
     /* Async only: the number of each rank's latest addition, in two floats' room. */
     float *additions;
@@ -83,7 +85,6 @@ void mn_chunk_free(struct mn_chunk *chunk) {
 
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply) {
-    /* A chunk that was restored has been trained too. */
     if (chunk->tickets.has_begun ||
         chunk->values.version > chunk->rules->layout->model->first_iteration)
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
@@ -99,6 +100,8 @@ void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *val
         reply->has_bad_tensor = true;
     } else {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+        chunk->stores++;
+        chunk->stored_at = chunk->values.version;
         if (plane == 0)
             memcpy(chunk->values.weights, values, chunk->values.count * sizeof *values);
         else
@@ -221,6 +224,8 @@ static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkRep
                                            : MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     if (reply->has_bad_tensor) return;
     memcpy(latest, &push->step->addition, sizeof(uint64_t));
+    chunk->stores++;
+    chunk->stored_at = chunk->values.version;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(layout, chunk->values.chunk, i, &piece); i++)
         if (chunk->squared_norms[i] >= 0)
@@ -247,7 +252,7 @@ void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__Chunk
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
         reply->has_staleness = push->gradient != NULL;
         reply->staleness = staleness;
-        mn_tickets_take(&chunk->tickets, push->ticket);
+        mn_tickets_take(&chunk->tickets, push->ticket, push->step);
         if (policy->is_sync)
             add_to_round(chunk, push);
         else
@@ -264,21 +269,40 @@ bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squa
 
 const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
                                    uint32_t plane) {
-    bool is_there = chunk->has_copy && chunk->copy_version == iteration &&
+    bool is_there = chunk->has_copy &&
+                    (iteration == MN_ANY_COPY || chunk->copy_version == iteration) &&
                     plane < mn_layout_planes(chunk->rules->layout);
     return is_there ? chunk->copy + plane * chunk->values.count : NULL;
 }
 
-bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
+static bool is_copy_current(const struct mn_chunk *chunk) {
+    return chunk->has_copy && chunk->copy_version == chunk->values.version &&
+           chunk->copy_stores == chunk->stores;
+}
+
+/* While a round waits for its norm, the running statistics have moved ahead of the rest. */
+static void make_copy(struct mn_chunk *chunk) {
     const struct mn_chunk_values *values = &chunk->values;
-    bool is_copied = chunk->has_copy && chunk->copy_version == iteration;
-    if (values->version != iteration || chunk->awaits_total_norm || is_copied) return false;
-    memcpy(chunk->copy, values->weights, values->count * sizeof(float));
+    bool is_ahead = chunk->awaits_total_norm && !is_frozen(chunk);
+    memcpy(chunk->copy, is_ahead ? chunk->previous_weights : values->weights,
+           values->count * sizeof(float));
     for (size_t plane = 1; plane < mn_layout_planes(chunk->rules->layout); plane++)
         mn_update_read_state(chunk->rules, values, plane - 1, chunk->copy + plane * values->count);
     chunk->has_copy = true;
-    chunk->copy_version = iteration;
+    chunk->copy_version = values->version;
+    chunk->copy_stores = chunk->stores;
+}
+
+bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
+    if (chunk->values.version != iteration || chunk->awaits_total_norm || is_copy_current(chunk))
+        return false;
+    make_copy(chunk);
     return true;
+}
+
+void mn_chunk_snapshot(struct mn_chunk *chunk) {
+    if (!is_copy_current(chunk)) make_copy(chunk);
+    chunk->tickets.has_begun = true;
 }
 
 static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration) {
@@ -318,8 +342,62 @@ uint64_t mn_chunk_progress(const struct mn_chunk *chunk) {
     return 2 * chunk->values.version + chunk->awaits_total_norm;
 }
 
-void mn_chunk_survey_tickets(const struct mn_chunk *chunk, Mn__TicketRange *range) {
-    mn_tickets_survey(&chunk->tickets, range);
+void mn_chunk_describe(const struct mn_chunk *chunk, enum mn_ticket_set set,
+                       struct mn_chunk_version *version) {
+    mn_tickets_to_version(&chunk->tickets, chunk->rules, chunk->values.version, set, version);
+    version->stores = chunk->stores;
+}
+
+bool mn_chunk_gives_latest(const struct mn_chunk *chunk, const Mn__Pull *pull) {
+    if (pull->is_cut) return is_copy_current(chunk);
+    if (!chunk->rules->policy->is_sync) return true;
+    return pull->iteration == UINT64_MAX ? !chunk->awaits_total_norm
+                                         : pull->iteration == chunk->values.version;
+}
+
+bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration) {
+    return chunk->stored_at >= iteration;
+}
+
+static bool take_version(struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
+    if (!mn_tickets_from_version(&chunk->tickets, chunk->rules, version)) return false;
+    chunk->values.version = chunk->stored_at = version->iteration;
+    chunk->stores = version->stores;
+    chunk->base_generation = version->generation;
+    return true;
+}
+
+/* A chunk that is a round ahead of others is asked for the weights before. These are the nearest.
+ */
+static void fill_previous_weights(struct mn_chunk *chunk) {
+    if (chunk->previous_weights)
+        memcpy(chunk->previous_weights, chunk->values.weights, chunk->values.count * sizeof(float));
+}
+
+bool mn_chunk_end_restore(struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
+    chunk->tickets.has_begun = true;
+    if (version && version->iteration > chunk->values.version) fill_previous_weights(chunk);
+    return !version || take_version(chunk, version);
+}
+
+/* Within a generation a chunk has one history. A later generation has all that an earlier one
+ * acknowledged, and the task that pushed anything else is about to push it again. */
+static bool is_newer(const struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
+    if (version->generation != chunk->base_generation)
+        return version->generation > chunk->base_generation;
+    if (version->iteration != chunk->values.version)
+        return version->iteration > chunk->values.version;
+    return version->stores > chunk->stores;
+}
+
+void mn_chunk_offer(struct mn_chunk *chunk, const Mn__ChunkVersion *version, const float *weights,
+                    Mn__ChunkReply *reply) {
+    reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    if (version->generation == 0 || !is_newer(chunk, version) || !take_version(chunk, version))
+        return;
+    memcpy(chunk->values.weights, weights, chunk->values.count * sizeof *weights);
+    fill_previous_weights(chunk);
+    reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
 }
 
 enum { FLOATS_PER_HISTORY = sizeof(struct mn_norm_history) / sizeof(float) };
@@ -334,7 +412,13 @@ Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
                             .awaits_total_norm = chunk->awaits_total_norm,
                             .round_squared_norm = chunk->round_squared_norm,
                             .n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY,
-                            .norm_histories = (float *)chunk->values.norms};
+                            .norm_histories = (float *)chunk->values.norms,
+                            .stores = chunk->stores,
+                            .stored_at = chunk->stored_at,
+                            .base_generation = chunk->base_generation,
+                            .copy_stores = chunk->copy_stores};
+    image.has_stores = image.has_stored_at = image.has_base_generation = image.has_copy_stores =
+        true;
     mn_tickets_write_image(&chunk->tickets, &image);
     return image;
 }
@@ -348,6 +432,10 @@ bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
     chunk->values.first_version = image->first_version;
     chunk->has_copy = image->has_copy_version;
     chunk->copy_version = image->copy_version;
+    chunk->copy_stores = image->copy_stores;
+    chunk->stores = image->stores;
+    chunk->stored_at = image->stored_at;
+    chunk->base_generation = image->base_generation;
     keep_step(chunk, image->round_step);
     chunk->awaits_total_norm = image->awaits_total_norm;
     chunk->round_squared_norm = image->round_squared_norm;

@@ -46,7 +46,11 @@ bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squa
  * whether they did anything. */
 bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration);
 
-/* NULL unless the copy is of that iteration. */
+/* Copies every plane as it stands, for a checkpoint. From then on it is too late for a store, which
+ * a rollback would lose. */
+void mn_chunk_snapshot(struct mn_chunk *chunk);
+
+/* NULL unless the copy is of that iteration, which may be MN_ANY_COPY. */
 const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
                                    uint32_t plane);
 
@@ -58,8 +62,24 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
 /* Changes whenever a pull that had to wait might get a different answer. */
 uint64_t mn_chunk_progress(const struct mn_chunk *chunk);
 
-/* Widens `range` to hold for this chunk too. */
-void mn_chunk_survey_tickets(const struct mn_chunk *chunk, Mn__TicketRange *range);
+/* Leaves the generation at 0. */
+void mn_chunk_describe(const struct mn_chunk *chunk, enum mn_ticket_set set,
+                       struct mn_chunk_version *version);
+
+/* Whether the weights that answer this pull are those that the chunk has now. */
+bool mn_chunk_gives_latest(const struct mn_chunk *chunk, const Mn__Pull *pull);
+
+/* Whether its weights may have been set since the chunk stood at that iteration. */
+bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration);
+
+/* Once a checkpoint's planes are in place. `version` is NULL if that was written from a cut.
+ * Returns false if it does not fit the job. */
+bool mn_chunk_end_restore(struct mn_chunk *chunk, const Mn__ChunkVersion *version);
+
+/* Takes the weights that a task holds, if they are newer than its own. The optimizer's state stays.
+ * Only before the era's first ticket. */
+void mn_chunk_offer(struct mn_chunk *chunk, const Mn__ChunkVersion *version, const float *weights,
+                    Mn__ChunkReply *reply);
 
 /* An image and the arrays (mn_chunk_storage_values of them) are the whole chunk: one that is given
  * both, and then the same changes, stays the same to the bit. The image borrows from the chunk. */

@@ -9,8 +9,7 @@
 
 struct holding {
     Mn__ShardState state;
-    Mn__TicketRange tickets;
-    bool wants_tickets;
+    bool wants_survey;
     /* No other job can take this. It rises only into what nobody has reserved, so rows that grow
      * without end fail their own job, and never one that stays within its headroom. */
     size_t reserved_bytes;
@@ -34,6 +33,7 @@ struct mn_server *mn_server_new(const struct mn_server_config *config) {
 static void drop(struct mn_server *server, size_t index) {
     struct holding *holding = server->holdings[index];
     mn_shard_free(holding->shard);
+    mn_message_free(holding->state.survey);
     free(holding->state.refusal);
     free(holding);
     server->holdings[index] = server->holdings[--server->holding_count];
@@ -111,6 +111,7 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
         struct mn_error err;
         size_t needed_bytes = 0;
         bool is_adopted = adopt(server, holding, order->spec, &needed_bytes, &err) == MN_OK;
+        mn_message_free(holding->state.survey);
         free(holding->state.refusal);
         holding->state = (Mn__ShardState){MN_MESSAGE(shard_state),
                                           order->job,
@@ -128,10 +129,11 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
         mn_membership_hurry(&server->config.membership);
     }
     if (order->generation != holding->state.generation || holding->state.refusal) return;
-    holding->wants_tickets = order->wants_tickets;
+    holding->wants_survey = order->wants_survey;
     if (!holding->shard) return;
     if (order->is_active) mn_shard_activate(holding->shard);
     mn_shard_release_cuts(holding->shard, order->cuts_released_below, order->saving);
+    mn_shard_snapshot(holding->shard, order->snapshot);
 }
 
 static void obey(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox) {
@@ -148,7 +150,7 @@ static void obey(struct mn_server *server, const struct mn_event *event, struct 
     }
     for (size_t i = 0; i < orders->n_shards; i++)
         obey_shard_order(server, orders->shards[i], outbox);
-    if (server->config.has_disk) mn_keeper_obey(server->keeper, orders);
+    mn_keeper_obey(server->keeper, orders);
 }
 
 static struct mn_shard *shard_of(const struct mn_server *server, uint64_t job) {
@@ -193,7 +195,8 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
     case MN__ENVELOPE__BODY_FORWARD: job = message->forward->job; break;
     case MN__ENVELOPE__BODY_CONFIRM: job = message->confirm->job; break;
     case MN__ENVELOPE__BODY_FETCHED:
-        job = message->fetched->fetch->key->job;
+        job = message->fetched->fetch->has_for_job ? message->fetched->fetch->for_job
+                                                   : message->fetched->fetch->key->job;
         if (message->fetched->fetch->has_era) mn_keeper_receive(server->keeper, event);
         break;
     case MN__ENVELOPE__BODY_FETCH: answer_fetch(server, event, outbox); return MN_OK;
@@ -217,12 +220,15 @@ static bool refresh(struct holding *holding) {
     Mn__ShardState *state = &holding->state, before = *state;
     if (!holding->shard || state->refusal) return false;
     mn_shard_describe(holding->shard, state);
-    if (holding->wants_tickets && !state->tickets &&
-        mn_shard_survey_tickets(holding->shard, &holding->tickets))
-        state->tickets = &holding->tickets;
+    if (holding->wants_survey && !state->survey) state->survey = mn_shard_survey(holding->shard);
+    if (!holding->wants_survey && state->survey) {
+        mn_message_free(state->survey);
+        state->survey = before.survey = NULL;
+    }
     return state->is_ready != before.is_ready || state->is_synced != before.is_synced ||
-           state->tickets != before.tickets || state->damage != before.damage ||
-           state->failure != before.failure || state->overflow != before.overflow;
+           state->survey != before.survey || state->snapshot != before.snapshot ||
+           state->damage != before.damage || state->failure != before.failure ||
+           state->overflow != before.overflow;
 }
 
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {

@@ -19,6 +19,8 @@ void mn_disk_queue_release(struct mn_disk_queue *queue) {
 }
 
 void mn_disk_request_free(struct mn_disk_request *request) {
-    if (request) free(request->data);
+    if (!request) return;
+    free(request->data);
+    mn_message_free(request->fetch);
     free(request);
 }

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "proto/message.h"
 
 struct mn_part_name {
     uint64_t job, checkpoint;
@@ -32,7 +32,8 @@ struct mn_disk_request {
     uint32_t chunk, plane;
     void *data; /* from malloc: given with an append, set by a read */
     size_t bytes;
-    uint64_t peer;         /* who asked for a read */
+    uint64_t peer; /* who asked for a read, and with what message */
+    Mn__Fetch *fetch;
     struct mn_error error; /* its code stays MN_OK on success */
 };
 

@@ -41,10 +41,14 @@ static bool apply_to_dense(struct mn_shard *shard, const Mn__Change *change, con
             count == mn_layout_chunk_values(shard->layout, change->chunk))
             mn_chunk_overwrite(chunk, (uint32_t)change->number, payload, &reply);
         return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    case MN__CHANGE__KIND__OFFER:
+        if (change->version && count == mn_layout_chunk_values(shard->layout, change->chunk))
+            mn_chunk_offer(chunk, change->version, payload, &reply);
+        return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     case MN__CHANGE__KIND__PUSH: return apply_push(shard, change, payload);
     case MN__CHANGE__KIND__CLIP:
         return mn_chunk_clip(chunk, change->number, change->total_squared_norm);
-    case MN__CHANGE__KIND__COPY: return mn_chunk_copy(chunk, change->number);
+    case MN__CHANGE__KIND__COPY: mn_chunk_copy(chunk, change->number); return true;
     default: return false;
     }
 }

@@ -150,12 +150,15 @@ static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_out
                        .has_position = wanted->has_rows,
                        .position = slot->cursor.position,
                        .has_backlog = wanted->has_rows,
-                       .backlog = slot->cursor.backlog};
+                       .backlog = slot->cursor.backlog,
+                       .has_for_job = config->for_job != 0,
+                       .for_job = config->for_job};
     for (size_t tried = 0; tried < count; tried++) {
         size_t i = slot->turn++ % count;
         if (slot->refused >> i & 1 || (slot->page_source && slot->page_source != sources[i]->node))
             continue;
-        mn_outbox_send_to_server(outbox, sources[i], MN_ENVELOPE(FETCH, fetch, &fetch), NULL, 0);
+        mn_outbox_send_to_server(outbox, sources[i], MN_ENVELOPE(FETCH, fetch, &fetch), NULL, 0)
+            ->is_near = true;
         return;
     }
 }

@@ -15,6 +15,7 @@ struct mn_gather_config {
     const uint64_t *rows_since;     /* from a cut: only the rows that have changed since, or NULL */
     Mn__PartSource *const *sources; /* these, and that, outlive the gather */
     size_t source_count;
+    uint64_t for_job; /* see Fetch; or 0 */
 };
 
 struct mn_wanted_chunk {

@@ -1,5 +1,6 @@
 #include "server/keeper.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -21,6 +22,8 @@ struct part {
 struct mn_keeper {
     struct part **parts;
     size_t part_count, reads;
+    size_t writing_count; /* these come first, so that a step need not look at the others */
+    uint64_t edition, known_edition; /* of the list of whole parts; and the scheduler's */
     struct mn_disk_queue requests;
     bool has_news;
 };
@@ -45,10 +48,20 @@ static struct part *find_part(const struct mn_keeper *keeper, struct mn_part_nam
 struct mn_keeper *mn_keeper_new(const struct mn_part_name *found, size_t found_count) {
     struct mn_keeper *keeper = mn_alloc(1, sizeof *keeper);
     for (size_t i = 0; i < found_count; i++) add_part(keeper, found[i]);
+    keeper->edition = 1;
     return keeper;
 }
 
-static void stop_writing(struct part *part) {
+static void swap_parts(struct mn_keeper *keeper, size_t a, size_t b) {
+    struct part *part = keeper->parts[a];
+    keeper->parts[a] = keeper->parts[b];
+    keeper->parts[b] = part;
+}
+
+static void stop_writing(struct mn_keeper *keeper, struct part *part) {
+    for (size_t i = 0; i < keeper->writing_count; i++)
+        if (keeper->parts[i] == part) swap_parts(keeper, i, --keeper->writing_count);
+    keeper->edition++;
     mn_gather_free(part->gather);
     mn_message_free(part->order);
     part->gather = NULL;
@@ -56,9 +69,12 @@ static void stop_writing(struct part *part) {
 }
 
 static void forget_part(struct mn_keeper *keeper, size_t index) {
-    stop_writing(keeper->parts[index]);
-    free(keeper->parts[index]->state.failure);
-    free(keeper->parts[index]);
+    struct part *part = keeper->parts[index];
+    if (part->order) index = keeper->writing_count - 1;
+    stop_writing(keeper, part);
+    assert(keeper->parts[index] == part);
+    free(part->state.failure);
+    free(part);
     keeper->parts[index] = keeper->parts[--keeper->part_count];
 }
 
@@ -85,11 +101,14 @@ static bool has_rows(const Mn__PartOrder *order, uint32_t chunk) {
 
 static void begin_part(struct mn_keeper *keeper, const Mn__PartOrder *order) {
     struct part *part = add_part(keeper, name_of(order->key));
+    swap_parts(keeper, keeper->writing_count++, keeper->part_count - 1);
     part->order = mn_message_copy(order);
+    part->state.has_bytes = true;
     part->state.has_row_bytes = order->has_first_row_chunk;
     part->gather = mn_gather_new(&(struct mn_gather_config){
         order->key->job, order->key->checkpoint, order->era, order->planes,
-        order->has_rows_since ? &part->order->rows_since : NULL, &part->order->source, 1});
+        order->has_rows_since ? &part->order->rows_since : NULL, &part->order->source,
+        .source_count = 1});
     for (size_t i = 0; i < order->n_chunks; i++)
         mn_gather_want(part->gather, (struct mn_wanted_chunk){
                                          order->key->checkpoint, order->iteration, order->chunks[i],
@@ -106,6 +125,7 @@ static bool is_unwanted(const struct part *part, const Mn__ServerOrders *orders)
 }
 
 void mn_keeper_obey(struct mn_keeper *keeper, const Mn__ServerOrders *orders) {
+    keeper->known_edition = orders->parts_edition;
     for (size_t i = keeper->part_count; i-- > 0;) {
         if (!is_unwanted(keeper->parts[i], orders)) continue;
         request(keeper, MN_DISK_REMOVE, &keeper->parts[i]->key);
@@ -117,7 +137,7 @@ void mn_keeper_obey(struct mn_keeper *keeper, const Mn__ServerOrders *orders) {
 }
 
 static void fail_part(struct mn_keeper *keeper, struct part *part, const char *reason) {
-    stop_writing(part);
+    stop_writing(keeper, part);
     part->state.failure = mn_copy_text(reason);
     request(keeper, MN_DISK_REMOVE, &part->key);
     keeper->has_news = true;
@@ -139,6 +159,7 @@ static void take_plane(struct mn_keeper *keeper, const struct mn_event *event) {
         append->data = mn_copy_bytes(event->payload, event->payload_bytes);
         append->bytes = event->payload_bytes;
         part->appends++;
+        part->state.bytes += event->payload_bytes;
         if (has_rows(part->order, fetch->chunk)) part->state.row_bytes += event->payload_bytes;
     }
 }
@@ -153,6 +174,7 @@ void mn_keeper_receive(struct mn_keeper *keeper, const struct mn_event *event) {
         read->chunk = fetch->chunk;
         read->plane = fetch->plane;
         read->peer = event->from;
+        read->fetch = mn_message_copy(fetch);
         keeper->reads++;
     }
 }
@@ -174,18 +196,14 @@ void mn_keeper_request_done(struct mn_keeper *keeper, struct mn_disk_request *do
                             struct mn_outbox *outbox) {
     struct part *part = find_part(keeper, done->name);
     if (done->verb == MN_DISK_READ) {
-        Mn__PartKey key = {MN_MESSAGE(part_key), done->name.job, done->name.checkpoint,
-                           done->name.part};
-        Mn__Fetch fetch = {MN_MESSAGE(fetch), &key, done->chunk, done->plane,
-                           .iteration = done->iteration};
-        mn_send_fetched(outbox, done->peer, &fetch, done->data, done->bytes, done->error.text);
+        mn_send_fetched(outbox, done->peer, done->fetch, done->data, done->bytes, done->error.text);
         done->data = NULL;
         keeper->reads--;
     } else if (done->verb != MN_DISK_REMOVE && part && part->order) {
         if (done->error.code != MN_OK) {
             fail_part(keeper, part, done->error.text);
         } else if (done->verb == MN_DISK_COMMIT) {
-            stop_writing(part);
+            stop_writing(keeper, part);
             keeper->has_news = true;
         } else if (--part->appends == 0 && mn_gather_is_done(part->gather)) {
             /* Only now, when no append can still fail. */
@@ -201,7 +219,7 @@ static bool is_gathering(const struct part *part) {
 }
 
 bool mn_keeper_flush(struct mn_keeper *keeper, int64_t now_ms, struct mn_outbox *outbox) {
-    for (size_t i = 0; i < keeper->part_count; i++)
+    for (size_t i = 0; i < keeper->writing_count; i++)
         if (is_gathering(keeper->parts[i]))
             mn_gather_flush(keeper->parts[i]->gather, now_ms, outbox);
     bool has_news = keeper->has_news;
@@ -211,14 +229,16 @@ bool mn_keeper_flush(struct mn_keeper *keeper, int64_t now_ms, struct mn_outbox 
 
 int64_t mn_keeper_deadline_ms(const struct mn_keeper *keeper) {
     int64_t deadline_ms = MN_NEVER;
-    for (size_t i = 0; i < keeper->part_count; i++)
+    for (size_t i = 0; i < keeper->writing_count; i++)
         if (is_gathering(keeper->parts[i]))
             deadline_ms = MN_MIN(deadline_ms, mn_gather_deadline_ms(keeper->parts[i]->gather));
     return deadline_ms;
 }
 
 void mn_keeper_report(struct mn_keeper *keeper, Mn__ServerReport *report) {
-    for (size_t i = 0; i < keeper->part_count; i++)
-        if (!keeper->parts[i]->order)
-            MN_APPEND(report->parts, report->n_parts, &keeper->parts[i]->state);
+    if (keeper->known_edition == keeper->edition) return;
+    report->has_parts_edition = true;
+    report->parts_edition = keeper->edition;
+    for (size_t i = keeper->writing_count; i < keeper->part_count; i++)
+        MN_APPEND(report->parts, report->n_parts, &keeper->parts[i]->state);
 }

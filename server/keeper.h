@@ -26,7 +26,8 @@ void mn_keeper_request_done(struct mn_keeper *keeper, struct mn_disk_request *do
 bool mn_keeper_flush(struct mn_keeper *keeper, int64_t now_ms, struct mn_outbox *outbox);
 int64_t mn_keeper_deadline_ms(const struct mn_keeper *keeper);
 
-/* Fills in the report's `parts`, which borrow from the keeper. Free the array. */
+/* Fills in the report's `parts`, unless the scheduler has them. They borrow from the keeper. Free
+ * the array. */
 void mn_keeper_report(struct mn_keeper *keeper, Mn__ServerReport *report);
 
 /* Answers a Fetch with `data`, which is taken over, or else with `failure`. */

@@ -16,6 +16,8 @@
 
 #define FILE_NAME "job-%" PRIu64 "-checkpoint-%" PRIu64 "-part-%" PRIu32
 
+enum { MAX_OPEN_PARTS = 128 };
+
 struct open_part {
     struct mn_part_name name;
     struct mn_part_writer *writer;
@@ -63,7 +65,14 @@ static int perform_on(struct open_part *part, const char *path, struct mn_disk_r
     }
 }
 
+/* Parts of ended jobs stay for long after they were last read. */
+static void close_readers(struct mn_part_store *store) {
+    for (size_t i = store->part_count; i-- > 0;)
+        if (!store->parts[i].writer) close_part(store, &store->parts[i]);
+}
+
 static void perform(struct mn_part_store *store, struct mn_disk_request *request) {
+    if (store->part_count > MAX_OPEN_PARTS) close_readers(store);
     struct mn_part_name name = request->name;
     size_t i = 0;
     while (i < store->part_count && !mn_part_name_equal(store->parts[i].name, name)) i++;

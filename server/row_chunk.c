@@ -207,7 +207,7 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
     if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     } else if (accept_values(chunk, payload.data, payload.count, reply)) {
-        mn_tickets_take(&chunk->tickets, push->ticket);
+        mn_tickets_take(&chunk->tickets, push->ticket, push->step);
         if (!(is_sync ? add_to_round(chunk, push)
                       : mn_row_chunk_apply(chunk, &payload, 1, push->step, 1, push->returned)))
             return mn_row_chunk_no_room(chunk, err);
@@ -233,7 +233,6 @@ static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *s
 
 int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
                        Mn__ChunkReply *reply, struct mn_error *err) {
-    /* A chunk that was restored has been trained too. */
     if (chunk->tickets.has_begun || chunk->version > chunk->model->first_iteration) {
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
         return MN_OK;
@@ -279,6 +278,21 @@ uint64_t mn_row_chunk_progress(const struct mn_row_chunk *chunk) {
     return chunk->version;
 }
 
-void mn_row_chunk_survey_tickets(const struct mn_row_chunk *chunk, Mn__TicketRange *range) {
-    mn_tickets_survey(&chunk->tickets, range);
+void mn_row_chunk_snapshot(struct mn_row_chunk *chunk) {
+    mn_row_chunk_stop_saving(chunk);
+    mn_row_chunk_copy(chunk, chunk->version);
+    chunk->tickets.has_begun = true;
+}
+
+void mn_row_chunk_describe(const struct mn_row_chunk *chunk, enum mn_ticket_set set,
+                           struct mn_chunk_version *version) {
+    mn_tickets_to_version(&chunk->tickets, chunk->rules, chunk->version, set, version);
+}
+
+bool mn_row_chunk_begin_restore(struct mn_row_chunk *chunk, const Mn__ChunkVersion *version) {
+    chunk->tickets.has_begun = true;
+    if (!version) return true;
+    if (!mn_tickets_from_version(&chunk->tickets, chunk->rules, version)) return false;
+    chunk->version = version->iteration;
+    return true;
 }

@@ -50,7 +50,8 @@ bool mn_row_chunk_release(struct mn_row_chunk *chunk, uint64_t below);
 /* As a pull's iteration: whatever the chunk has now, in sync mode too. */
 #define MN_ROWS_LATEST UINT64_MAX
 
-/* Whether the pull can be answered now. If not, the reply's delivery says whether it ever will. */
+/* Whether the pull can be answered now. If not, the reply's delivery says whether it ever will. In
+ * async mode, one that is not of a cut waits until all tickets below its iteration are taken. */
 bool mn_row_chunk_has(const struct mn_row_chunk *chunk, const Mn__Pull *pull,
                       Mn__ChunkReply *reply);
 
@@ -68,5 +69,9 @@ size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table
 /* Changes whenever a pull that had to wait might get a different answer. */
 uint64_t mn_row_chunk_progress(const struct mn_row_chunk *chunk);
 
-/* Widens `range` to hold for this chunk too. */
-void mn_row_chunk_survey_tickets(const struct mn_row_chunk *chunk, Mn__TicketRange *range);
+/* As their namesakes in chunk.h. A snapshot is a cut at whatever iteration the chunk stands at, and
+ * a restore begins with the version, since the rows' stamps are judged by it. */
+void mn_row_chunk_snapshot(struct mn_row_chunk *chunk);
+void mn_row_chunk_describe(const struct mn_row_chunk *chunk, enum mn_ticket_set set,
+                           struct mn_chunk_version *version);
+bool mn_row_chunk_begin_restore(struct mn_row_chunk *chunk, const Mn__ChunkVersion *version);

@@ -97,6 +97,10 @@ bool mn_row_chunk_is_saved_by(const struct mn_row_chunk *chunk, struct mn_row_cu
     return cursor.store >= chunk->shelf_count;
 }
 
+static bool has_cut_of(const struct mn_row_chunk *chunk, uint64_t iteration) {
+    return chunk->has_cut && (iteration == MN_ANY_COPY || chunk->cut_version == iteration);
+}
+
 size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, uint64_t iteration,
                               const uint64_t *since, struct mn_row_cursor cursor, void *page) {
     if (mn_row_chunk_is_saved_by(chunk, cursor)) {
@@ -106,7 +110,7 @@ size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, uint64_t iterati
     const struct mn_row_bytes *backlog = &chunk->backlog;
     size_t start = cursor.backlog - (chunk->is_saving_alone ? chunk->saved.backlog : 0),
            end = start;
-    if (!chunk->has_cut || chunk->cut_version != iteration || start > backlog->count) return 0;
+    if (!has_cut_of(chunk, iteration) || start > backlog->count) return 0;
 
     struct mn_segment segment;
     for (size_t next = start; mn_segment_next(backlog->data, backlog->count, &next, &segment) &&
@@ -125,7 +129,7 @@ size_t mn_row_chunk_save_page(const struct mn_row_chunk *chunk, uint64_t iterati
 
 void mn_row_chunk_save_alone(struct mn_row_chunk *chunk, uint64_t iteration,
                              const uint64_t *since) {
-    if (!chunk->has_cut || chunk->cut_version != iteration || chunk->is_saving_alone) return;
+    if (!has_cut_of(chunk, iteration) || chunk->is_saving_alone) return;
     chunk->is_saving_alone = true;
     chunk->first_saved_stamp = first_stamp_after(chunk, since);
     chunk->saved = (struct mn_row_cursor){0};

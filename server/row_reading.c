@@ -18,6 +18,8 @@ bool mn_row_chunk_has(const struct mn_row_chunk *chunk, const Mn__Pull *pull,
     uint64_t iteration = iteration_of(chunk, pull);
     reply->version = MN_MIN(iteration, chunk->version);
     if (iteration > chunk->version) return false;
+    if (!pull->is_cut && !chunk->rules->policy->is_sync && pull->iteration != MN_ROWS_LATEST)
+        return pull->iteration <= chunk->tickets.taken_below;
     bool has = pull->is_cut
                    ? chunk->has_cut && !chunk->is_saving_alone && chunk->cut_version == iteration
                    : iteration == chunk->version ||

@@ -246,7 +246,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     call->reply.has_reached = closes_round && readiness_of(shard, call->slices, &next) == READY;
     call->reply.reached = next.iteration;
     answer(call, outbox);
-    if (closes_round) wake_waiters(shard, call->slices, outbox);
+    if (has_advanced && shard->has_waiting_rows) wake_waiters(shard, call->slices, outbox);
     return MN_OK;
 }
 
@@ -286,6 +286,7 @@ static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
                    ? take_frame(call, lane, payload_bytes, total_bytes, outbox, err)
                    : apply_push(call, outbox, err);
     if (try_pull(call, outbox)) return MN_OK;
+    call->shard->has_waiting_rows = true;
     lane->waiting = mn_message_copy(transfer);
     lane->bytes = mn_copy_bytes(call->payload, payload_bytes);
     return MN_OK;

@@ -3,11 +3,14 @@
  * A task's requests for a chunk are numbered, and a chunk serves only a newer one than it has
  * seen. So once a task has the answer to its latest request, nothing more is written to that part
  * of its shared memory, however the earlier ones were delayed; and a replaced task is shut out. */
+#include <assert.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
+#include "client/held_weights.h"
 #include "client/row_lanes.h"
 #include "server/service_parts.h"
 
@@ -61,7 +64,8 @@ int mn_shard_attach(struct mn_shard *shard, const struct mn_event *event, struct
     struct mn_window **window = attach->is_for_rows ? &rank->row_window : &rank->window;
     if (!*window && open_window)
         *window = open_window(attach->pid, attach->descriptor, attach->token.data,
-                              attach->is_for_rows ? MN_ROW_WINDOW_VALUES : shard->layout->count);
+                              attach->is_for_rows ? MN_ROW_WINDOW_VALUES
+                                                  : mn_window_values(shard->layout));
     Mn__Attached attached = {MN_MESSAGE(attached), shard->generation, *window != NULL,
                              attach->has_is_for_rows, attach->is_for_rows};
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
@@ -89,6 +93,9 @@ static int check_transfer(const struct mn_shard *shard, const struct mn_event *e
     if ((transfer->has_store_plane && (transfer->store_plane > states || push)) ||
         (pull && pull->plane > (transfer->is_shared ? 0 : states)))
         return mn_fail(err, MN_EINVAL, "a transfer of a plane that cannot be moved that way");
+    if (transfer->offer && (!shard->is_rebuildable || !transfer->has_store_plane ||
+                            transfer->store_plane != 0 || transfer->n_chunks != 1 || pull))
+        return mn_fail(err, MN_EINVAL, "an offer of weights that has no place here");
     if (push) MN_TRY(mn_shard_check_step(shard, push->ticket, push->step, err));
 
     size_t bytes = 0;
@@ -118,6 +125,7 @@ static void flush(struct batch *batch) {
     Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), batch->count, entries};
     struct mn_letter *letter = mn_outbox_send(batch->outbox, batch->peer,
                                               MN_ENVELOPE(TRANSFER_REPLY, transfer_reply, &reply));
+    for (size_t i = 0; i < batch->count; i++) mn_message_free(batch->entries[i].held);
     if (batch->room) {
         for (size_t i = 0, at = 0; i < batch->span_count; at += batch->spans[i++].iov_len)
             if (batch->spans[i].iov_base != batch->room + at)
@@ -146,6 +154,24 @@ static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_byte
     return span->iov_base = batch->room + batch->payload_bytes - bytes;
 }
 
+/* Of the weights that answer a pull. Older ones than the chunk's own are of no use to a rebuild. */
+static void describe_answer(const struct mn_shard *shard, uint32_t index, const Mn__Pull *pull,
+                            struct mn_chunk_version *version) {
+    const struct mn_chunk *chunk = shard->chunks[index].chunk;
+    mn_chunk_describe(chunk, MN_TICKETS_APPLIED, version);
+    if (mn_chunk_gives_latest(chunk, pull)) version->generation = shard->generation;
+}
+
+/* The lowest free slot is taken, so there are never more in use than chunks being served. */
+static void write_staged(struct mn_shard *shard, struct mn_window *window, uint32_t index,
+                         const float *values, const struct mn_chunk_version *version) {
+    uint32_t slot = 0;
+    while (atomic_fetch_or(&shard->busy_slots, 1U << slot) >> slot & 1) slot++;
+    assert(slot < MN_STAGING_SLOTS);
+    mn_held_weights_write(window, shard->layout, index, values, version, shard->slots[slot]);
+    atomic_fetch_and(&shard->busy_slots, ~(1U << slot));
+}
+
 /* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
 static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__ChunkReply *entry,
                   struct batch *batch) {
@@ -153,8 +179,10 @@ static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__Chu
     Mn__Pull pull = {MN_MESSAGE(pull), .iteration = request->iteration, .is_cut = request->is_cut,
                      .plane = request->plane};
     Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, index, .number = pull.iteration};
-    if (pull.is_cut && mn_chunk_copy(shard->chunks[index].chunk, pull.iteration))
+    if (pull.is_cut && mn_chunk_copy(shard->chunks[index].chunk, pull.iteration)) {
+        shard->is_snapshot_whole = false;
         mn_forwarder_record(shard->forwarder, copy, NULL);
+    }
     const float *values = mn_chunk_pull(shard->chunks[index].chunk, &pull, shard->decoded, entry);
     request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
     if (!values) return;
@@ -163,11 +191,26 @@ static void serve(struct mn_shard *shard, uint32_t index, uint32_t rank, Mn__Chu
     size_t bytes = mn_layout_chunk_values(layout, index) * sizeof(float);
     size_t chunk_bytes = layout->chunk_values * sizeof(float);
     entry->delivery = MN__CHUNK_REPLY__DELIVERY__IN_PLACE;
-    if (request->follows_push && layout->frozen_chunks[index]) return;
-    if (request->is_shared) {
-        memcpy(shard->ranks[rank].window->weights + mn_layout_chunk_offset(layout, index), values,
-               bytes);
-    } else if (request->takes_encoded) {
+    struct mn_window *window = shard->ranks[rank].window;
+    bool is_versioned = shard->is_rebuildable && pull.plane == 0;
+    /* Weights that carry a version must be right for it, frozen or not. */
+    bool is_unchanged = request->follows_push && layout->frozen_chunks[index] &&
+                        !(is_versioned && mn_chunk_was_stored_since(shard->chunks[index].chunk,
+                                                                    request->pulled_version));
+    struct mn_chunk_version version;
+    if (is_versioned) describe_answer(shard, index, &pull, &version);
+    if (is_versioned && !request->is_shared) {
+        Mn__ChunkVersion message = mn_chunk_version_message(&version);
+        entry->held = mn_message_copy(&message);
+    }
+    if (is_unchanged) {
+        if (is_versioned && request->is_shared)
+            mn_held_weights_label(window, layout, index, &version);
+    } else if (request->is_shared && is_versioned) {
+        write_staged(shard, window, index, values, &version);
+    } else if (request->is_shared) {
+        memcpy(window->weights + mn_layout_chunk_offset(layout, index), values, bytes);
+    } else if (request->takes_encoded && !is_versioned) {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__ENCODED;
         mn_layout_encode(layout, index, values,
                          extend_payload(batch, mn_layout_push_bytes(layout, index), chunk_bytes));
@@ -210,6 +253,8 @@ static void open_parts(struct parts *parts, const char *payload) {
         *request = (struct mn_request){sender->task,
                                        transfer->request,
                                        .iteration = pull ? pull->iteration : 0,
+                                       .pulled_version =
+                                           transfer->push ? transfer->push->pulled_versions[i] : 0,
                                        .plane = pull ? pull->plane : 0,
                                        .is_cut = pull && pull->is_cut,
                                        .is_shared = transfer->is_shared,
@@ -228,11 +273,10 @@ static void open_parts(struct parts *parts, const char *payload) {
 static void store(struct mn_shard *shard, const Mn__Transfer *transfer, struct part *part) {
     struct mn_chunk *chunk = shard->chunks[part->entry.chunk].chunk;
     const float *values = (const float *)part->incoming;
-    bool is_restored = shard->first_iteration > shard->layout->model->first_iteration;
-    if (transfer->overwrites)
+    if (transfer->offer)
+        mn_chunk_offer(chunk, transfer->offer, values, &part->entry);
+    else if (transfer->overwrites)
         mn_chunk_overwrite(chunk, transfer->store_plane, values, &part->entry);
-    else if (is_restored)
-        part->entry.outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     else
         mn_chunk_store(chunk, transfer->store_plane, values, &part->entry);
 }
@@ -265,7 +309,10 @@ static void forward_values(struct mn_shard *shard, const Mn__Transfer *transfer,
     Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__STORE, index,
                          .number = transfer->store_plane,
                          .payload_bytes = (uint32_t)incoming_bytes(shard, transfer, index)};
-    if (transfer->push) {
+    if (transfer->offer) {
+        change.kind = MN__CHANGE__KIND__OFFER;
+        change.version = transfer->offer;
+    } else if (transfer->push) {
         change.kind = MN__CHANGE__KIND__PUSH;
         change.number = transfer->push->ticket;
         change.step = transfer->push->step;

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "client/checkpoint_chain.h"
 #include "client/monsoon.h"
 #include "server/shard_parts.h"
 
@@ -15,6 +16,8 @@ static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoin
     bool has_all_parts = checkpoint->n_parts == layout->chunk_count;
     for (size_t i = 0; i < checkpoint->n_bases; i++)
         has_all_parts &= checkpoint->bases[i]->n_parts == layout->chunk_count;
+    for (uint32_t chunk = 0; checkpoint->versions && chunk < layout->chunk_count; chunk++)
+        has_all_parts &= mn_chunk_versions_at(checkpoint->versions, chunk) != NULL;
     return has_all_parts && checkpoint->iteration >= layout->model->first_iteration &&
            checkpoint->iteration <= layout->model->end_iteration;
 }
@@ -75,7 +78,7 @@ static void close_windows(struct mn_shard *shard) {
     }
 }
 
-static void end_restore(struct mn_shard *shard) {
+static void forget_restore(struct mn_shard *shard) {
     mn_gather_free(shard->gather);
     mn_message_free(shard->restore);
     shard->gather = NULL;
@@ -88,7 +91,8 @@ void mn_shard_free(struct mn_shard *shard) {
     for (uint32_t i = 0; shard->chunks && i < shard->layout->chunk_count; i++)
         drop_chunk(&shard->chunks[i]);
     close_windows(shard);
-    end_restore(shard);
+    forget_restore(shard);
+    mn_message_free(shard->snapshot_versions);
     mn_saving_free(shard->saving);
     mn_row_pool_free(shard->pool);
     free(shard->damage);
@@ -153,20 +157,41 @@ static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t
                         place == PRIMARY ? held->rows : NULL);
 }
 
+static const Mn__ChunkVersion *restored_version(const struct mn_shard *shard, uint32_t chunk) {
+    const Mn__ChunkVersions *versions = shard->restore->checkpoint->versions;
+    return versions ? mn_chunk_versions_at(versions, chunk) : NULL;
+}
+
+static void note_misfit(struct mn_shard *shard, uint32_t chunk) {
+    if (!shard->damage)
+        shard->damage = mn_format("the tickets of chunk %u do not fit the job", chunk);
+}
+
+static void end_restore(struct mn_shard *shard) {
+    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++)
+        if (shard->chunks[chunk].requests &&
+            !mn_chunk_end_restore(shard->chunks[chunk].chunk, restored_version(shard, chunk)))
+            note_misfit(shard, chunk);
+    if (!shard->damage) forget_restore(shard);
+}
+
 static void begin_restore(struct mn_shard *shard) {
     const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
-    struct mn_gather_config config = {.job = shard->config.job,
+    struct mn_gather_config config = {.job = mn_checkpoint_owner(checkpoint, shard->config.job),
                                       .checkpoint = checkpoint->id,
                                       .planes = mn_layout_planes(shard->layout),
                                       .sources = shard->restore->sources,
-                                      .source_count = shard->restore->n_sources};
+                                      .source_count = shard->restore->n_sources,
+                                      .for_job = checkpoint->has_job ? shard->config.job : 0};
     shard->gather = mn_gather_new(&config);
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
         if (!shard->chunks[chunk].requests) continue;
         bool has_rows = mn_layout_is_row_chunk(shard->layout, chunk);
+        if (has_rows &&
+            !mn_row_chunk_begin_restore(shard->chunks[chunk].rows, restored_version(shard, chunk)))
+            note_misfit(shard, chunk);
         for (size_t i = has_rows ? 0 : checkpoint->n_bases; i <= checkpoint->n_bases; i++) {
-            const Mn__Checkpoint *link =
-                i < checkpoint->n_bases ? checkpoint->bases[i] : checkpoint;
+            const Mn__Checkpoint *link = mn_checkpoint_link(checkpoint, i);
             mn_gather_want(shard->gather, (struct mn_wanted_chunk){link->id, link->iteration, chunk,
                                                                    link->parts[chunk], has_rows});
         }
@@ -197,9 +222,14 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     free(shard->overflow);
     shard->overflow = NULL;
     mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
+    mn_shard_snapshot(shard, 0);
     close_windows(shard);
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+    shard->is_rebuildable = map->is_rebuildable;
+    shard->has_waiting_rows = false;
+    for (uint32_t chunk = 0, led = 0; chunk < shard->layout->chunk_count; chunk++) {
         take_place(shard, map, chunk);
+        if (shard->chunks[chunk].requests && led < MN_STAGING_SLOTS) shard->slots[led++] = chunk;
+    }
     mn_forwarder_begin_generation(shard->forwarder);
     if (shard->restore && !shard->gather) begin_restore(shard);
     return MN_OK;
@@ -225,6 +255,9 @@ void mn_shard_activate(struct mn_shard *shard) {
 void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->is_ready = !shard->restore;
     state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
+    state->has_snapshot = shard->snapshot != 0;
+    state->snapshot = shard->snapshot;
+    state->snapshot_versions = shard->snapshot_versions;
     state->damage = shard->damage;
     state->failure = shard->failure;
     state->has_row_bytes = true;
@@ -234,29 +267,6 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->has_needed_bytes = shard->failure && shard->restore;
     state->needed_bytes = shard->bytes + mn_row_pool_limit(shard->pool) + 1;
     state->overflow = shard->overflow;
-}
-
-bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range) {
-    if (shard->restore || !mn_forwarder_is_drained(shard->forwarder)) return false;
-    *range = (Mn__TicketRange){MN_MESSAGE(ticket_range), UINT64_MAX, 0};
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        const struct mn_held_chunk *held = &shard->chunks[chunk];
-        if (held->requests && held->chunk) mn_chunk_survey_tickets(held->chunk, range);
-        if (held->requests && held->rows) mn_row_chunk_survey_tickets(held->rows, range);
-    }
-    return true;
-}
-
-void *mn_shard_fetch(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
-                     size_t *bytes) {
-    if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
-        !shard->chunks[fetch->chunk].requests)
-        return NULL;
-    if (shard->chunks[fetch->chunk].rows) return mn_shard_fetch_page(shard, keeper, fetch, bytes);
-    *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
-    const float *values =
-        mn_chunk_copied_plane(shard->chunks[fetch->chunk].chunk, fetch->iteration, fetch->plane);
-    return values ? mn_copy_bytes(values, *bytes) : NULL;
 }
 
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step) {

@@ -45,12 +45,16 @@ void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Sav
 /* Every server has adopted this generation, so followers will take what they are sent. */
 void mn_shard_activate(struct mn_shard *shard);
 
-/* Sets `is_ready`, `is_synced`, `row_bytes` and `needed_bytes`; and `damage`, `failure` and
- * `overflow`, which borrow from the shard. */
+/* Sets `is_ready`, `is_synced`, `row_bytes` and `needed_bytes`; and the snapshot, `damage`,
+ * `failure` and `overflow`, which borrow from the shard. */
 void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
 
-/* Returns false while a follower might still lack some of the tickets. */
-bool mn_shard_survey_tickets(const struct mn_shard *shard, Mn__TicketRange *range);
+/* The tickets that the chunks it leads have taken, to be freed with mn_message_free; or NULL while
+ * a follower might still lack some of them. */
+Mn__ChunkVersions *mn_shard_survey(const struct mn_shard *shard);
+
+/* Copies the chunks that it leads for that checkpoint, unless it has. 0 forgets the latest. */
+void mn_shard_snapshot(struct mn_shard *shard, uint64_t checkpoint);
 
 /* One plane or page of the copy that a cut left, or NULL. Free it. */
 void *mn_shard_fetch(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,

@@ -10,7 +10,7 @@
 /* The latest request of one rank for one chunk. */
 struct mn_request {
     uint64_t task, number;
-    uint64_t iteration;
+    uint64_t iteration, pulled_version;
     uint32_t plane;
     bool is_cut, is_shared, follows_push, takes_encoded, is_waiting;
 };
@@ -30,18 +30,28 @@ struct mn_rank {
     struct mn_served_lane *lanes; /* NULL until it has sent rows */
 };
 
+enum { MN_STAGING_SLOTS = 16 /* more than there are threads */ };
+
 struct mn_shard {
     struct mn_shard_config config;
     struct mn_layout *layout;
     Mn__Policy *policy;
     struct mn_job_rules rules;
     uint64_t era, generation, first_iteration;
+    bool is_rebuildable;
     size_t bytes;
 
     struct mn_held_chunk *chunks;
     struct mn_rank *ranks;
     float *decoded; /* room for one chunk's gradient */
     struct mn_forwarder *forwarder;
+    uint32_t slots[MN_STAGING_SLOTS]; /* the first chunks that it leads: see held_weights.h */
+    _Atomic uint32_t busy_slots;      /* a bit for each */
+    bool has_waiting_rows;            /* a pull of rows has had to wait, in this generation */
+
+    uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
+    Mn__ChunkVersions *snapshot_versions;
+    bool is_snapshot_whole; /* no cut has replaced any of its copies */
 
     Mn__Restore *restore; /* until every primary has its values */
     struct mn_gather *gather;
@@ -53,6 +63,9 @@ struct mn_shard {
     char *failure;  /* its rows ran out of room, and it does no more */
     char *overflow; /* likewise those of a new follower, until the next generation */
 };
+
+/* The iteration of the copies that a checkpoint of `iteration` reads: that, or MN_ANY_COPY. */
+uint64_t mn_shard_copy_for(const struct mn_shard *shard, uint64_t checkpoint, uint64_t iteration);
 
 /* Whether a step's numbers keep the weights finite. */
 bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step);

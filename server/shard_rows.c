@@ -67,8 +67,9 @@ int mn_shard_deliver_rows(struct mn_row_delivery *delivery, struct mn_error *err
 
 void mn_shard_copy_rows(struct mn_shard *shard, uint32_t chunk, uint64_t iteration) {
     Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, chunk, .number = iteration};
-    if (mn_row_chunk_copy(shard->chunks[chunk].rows, iteration))
-        mn_forwarder_record(shard->forwarder, copy, NULL);
+    if (!mn_row_chunk_copy(shard->chunks[chunk].rows, iteration)) return;
+    shard->is_snapshot_whole = false;
+    mn_forwarder_record(shard->forwarder, copy, NULL);
 }
 
 struct led_rows {
@@ -85,7 +86,9 @@ static struct led_rows led_rows_of(const struct mn_shard *shard) {
 
 void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Saving *saving) {
     struct led_rows led = led_rows_of(shard);
-    mn_saving_obey(shard->saving, led.chunks, saving);
+    Mn__Saving order = saving ? *saving : (Mn__Saving){0};
+    order.iteration = mn_shard_copy_for(shard, order.checkpoint, order.iteration);
+    mn_saving_obey(shard->saving, led.chunks, saving ? &order : NULL);
     for (uint32_t i = shard->layout->dense_chunk_count; i < shard->layout->chunk_count; i++)
         if (shard->chunks[i].rows) mn_row_chunk_release(shard->chunks[i].rows, below);
 }

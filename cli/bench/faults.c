@@ -238,6 +238,8 @@ static int measure(struct bench *bench, const char *cluster_path, int signals,
     char name[256];
     snprintf(name, sizeof name, "%s", user ? user->pw_name : "");
     bench->spec = (Mn__JobSpec){MN_MESSAGE(job_spec),
+                                .has_discards_model = true,
+                                .discards_model = true,
                                 .name = "bench faults",
                                 .is_builtin = true,
                                 .folder = "",

@@ -28,6 +28,8 @@ static int submit(struct mn_bench_site *site, const struct mn_rounds_job *job,
                        mn_format("--repeat-ms=%" PRId64, job->repeat_ms)};
     const struct passwd *user = getpwuid(geteuid());
     Mn__JobSpec spec = {MN_MESSAGE(job_spec),
+                        .has_discards_model = true,
+                        .discards_model = true,
                         .name = job->rows ? "bench sparse" : "bench wire",
                         .n_command = MN_COUNT(command),
                         .command = command,

@@ -8,8 +8,6 @@
 #include "base/memory.h"
 #include "cli/command_flags.h"
 
-#define A_YEAR_MS UINT64_C(31536000000)
-
 static int parse_command(const struct mn_usage *usage, int argc, char **argv,
                          struct mn_slurm_job *job, struct mn_error *err) {
     MN_TRY(mn_command_flags_parse(usage, argc, argv, &job->spec, err));
@@ -72,8 +70,6 @@ int mn_slurm_job_prepare(const struct mn_allocation *allocation, struct mn_slurm
     /* No rank that dies is replaced, so the job must make do with what is left. */
     spec->min_workers = 1;
     spec->min_servers = spec->replicas;
-    /* With no period, not even a save would take a checkpoint. */
-    if (spec->checkpoint_period_ms == 0) spec->checkpoint_period_ms = A_YEAR_MS;
     return MN_OK;
 }
 

@@ -103,6 +103,7 @@ static int submit(struct leader *leader, struct mn_error *err) {
     MN_TRY(await_nodes(leader, err));
     if (is_stopping(leader)) return MN_OK;
     Mn__JobSpec *spec = &leader->job.spec;
+    spec->has_discards_model = spec->discards_model = !meeting->is_state_named;
     MN_TRY(mn_meeting_note_job(meeting, err));
     MN_TRY(ask(leader, MN_REQUEST(SUBMIT, submit, spec), err));
     leader->watch.job = leader->response->job->id;
@@ -119,7 +120,14 @@ static int find_or_submit(struct leader *leader, struct mn_error *err) {
     const Mn__JobList *list = leader->response->jobs;
     const Mn__JobStatus *job = list->n_jobs ? list->jobs[0] : NULL;
     /* A plain command fails by the very signal that pre-empts it, and can only start again. */
-    if (!job || (is_first && job->state > MN__JOB_STATUS__STATE__SUCCEEDED)) {
+    bool runs_again = job && is_first && mn_job_has_ended(job) &&
+                      (job->state != MN__JOB_STATUS__STATE__SUCCEEDED || meeting->is_state_named);
+    if (runs_again && job->has_checkpoint) {
+        leader->job.spec.has_resumes = true;
+        leader->job.spec.resumes = job->id;
+        mn_log("Resuming at iteration %" PRIu64 " from %s", job->checkpoint, meeting->state);
+    }
+    if (!job || runs_again) {
         MN_TRY(submit(leader, err));
     } else {
         leader->watch.job = job->id;
@@ -179,6 +187,16 @@ static void end_early(const struct mn_meeting *meeting, const Mn__JobStatus *job
     free(line);
 }
 
+/* Returns whether there is one. */
+static bool mention_checkpoint(const struct mn_meeting *meeting, const Mn__JobStatus *job) {
+    if (job->checkpoint <= job->first_iteration) return false;
+    mn_log("The checkpoint of iteration %" PRIu64
+           " is kept; `monsoon export DIR --state %s` writes "
+           "its model",
+           job->checkpoint, meeting->state);
+    return true;
+}
+
 static int follow(struct leader *leader, struct mn_error *err) {
     const struct mn_meeting *meeting = leader->meeting;
     const Mn__JobStatus *job;
@@ -192,7 +210,8 @@ static int follow(struct leader *leader, struct mn_error *err) {
         const char *summary_path = leader->job.training.summary_path;
         if (summary_path) MN_TRY(mn_summary_print(summary_path, stdout, err));
         fflush(stdout);
-        mn_meeting_end(meeting, (struct mn_verdict){0}, NULL);
+        bool keeps_state = meeting->is_state_named && mention_checkpoint(meeting, job);
+        mn_meeting_end(meeting, (struct mn_verdict){.keeps_state = keeps_state}, NULL);
         return MN_OK;
     }
     /* The signal that has ended a command may be just about to reach the ranks. */
@@ -201,8 +220,10 @@ static int follow(struct leader *leader, struct mn_error *err) {
     if (is_stopping(leader))
         end_early(meeting, job);
     else
-        mn_meeting_end(meeting, (struct mn_verdict){.status = (int)MN_MAX(job->exit_status, 1)},
-                       job->reason);
+        mn_meeting_end(
+            meeting,
+            (struct mn_verdict){(int)MN_MAX(job->exit_status, 1), mention_checkpoint(meeting, job)},
+            job->reason);
     return MN_OK;
 }
 

@@ -36,6 +36,7 @@ int mn_meeting_locate(struct mn_meeting *meeting, const char *parent, struct mn_
                      ? mn_format("%s/monsoon-%08" PRIx32, parent, digest)
                      : mn_format("monsoon-%" PRId64 "-%08" PRIx32, meeting->allocation.job, digest);
     meeting->state = mn_path_absolute(name, here);
+    meeting->is_state_named = parent != NULL;
     free(name);
     free(here);
     meeting->cluster_path = mn_format("%s/scheduler/cluster.json", meeting->state);

@@ -23,6 +23,7 @@ struct mn_meeting {
     const char *interface;
     int64_t timeout_s;
     char *state, *run, *cluster_path;
+    bool is_state_named; /* by --state, so it stays after a success too */
 };
 
 struct mn_verdict {

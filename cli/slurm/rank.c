@@ -112,6 +112,7 @@ static void describe(const struct rank *rank, size_t child, struct texts *words,
         add(words, mn_format("--state=%s/scheduler", meeting->state));
         add(words, mn_format("--listen=%s", mn_address_text(&rank->address).text));
         add(words, mn_format("--node-timeout=%" PRId64, meeting->timeout_s));
+        add(words, mn_format("--history=1"));
         return;
     }
     add(words, mn_format("--cluster=%s", meeting->cluster_path));

@@ -44,6 +44,20 @@ class Daemon:
         path = Path(f"/proc/{self.pid}/task/{self.pid}/children")
         return list(map(int, path.read_text().split()))
 
+    def descendants(self, word):
+        """The lowest of those whose command line has the word."""
+
+        def search(pid):
+            try:
+                lists = Path(f"/proc/{pid}/task").glob("*/children")
+                children = [child for path in lists for child in path.read_text().split()]
+                found = [each for child in children for each in search(int(child))]
+                return found or [pid] * (word in Path(f"/proc/{pid}/cmdline").read_text())
+            except OSError:
+                return []
+
+        return search(self.pid)
+
     def kilobytes(self, field):
         return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
 

@@ -1,6 +1,8 @@
 """Programs that start a cluster of their own, and the processes and files that they make."""
 
 import os
+import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,6 +10,11 @@ from pathlib import Path
 from harness import wait_until
 
 PATIENCE_S = 180
+
+
+def kept_folders(log):
+    """Where a run that failed says that its checkpoint is."""
+    return list(map(Path, re.findall(r"checkpoint of iteration \d+ is kept in (\S+)\. ", log)))
 
 
 class Run:
@@ -36,6 +43,9 @@ class Run:
         self.process.wait()
         print(self.err[-3000:])
         wait_until(lambda: not self.processes(), "its processes to end", PATIENCE_S)
+        for kept in kept_folders(self.err):
+            if kept.parent == self.temporary:
+                shutil.rmtree(kept)
         self.temporary.rmdir()
 
     @property

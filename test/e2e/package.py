@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from cluster import Submitted
 from harness import BUILD, ROOT, wait_until
+from local_runs import kept_folders
 
 SOURCE = ROOT / "client" / "python"
 SCRIPTS = Path(__file__).parent / "python"
@@ -78,13 +80,18 @@ def run_job(monsoon, flags, script, name, python=sys.executable, status=0):
     """Runs one function of such a script in each task of a local job."""
     command = ["run", *flags.split(), "--", python, SCRIPTS / script, name]
     result = monsoon.run(*command, env=environment(monsoon.folder), status=status, timeout=600)
+    for kept in kept_folders(result.stderr):
+        shutil.rmtree(kept)
     assert_nothing_is_left(monsoon.folder)
     return result
 
 
-def submit(cluster, flags, script, name, python=sys.executable):
-    """Likewise on a standing cluster."""
+def submit_command(cluster, flags, command):
     given = {**_added(cluster.job.folder), "MONSOON_BUILD": BUILD}
     variables = [f"--env={name}={value}" for name, value in given.items()]
-    command = [*flags.split(), *variables, "--", python, SCRIPTS / script, name]
-    return Submitted(cluster, cluster.run("submit", *command).stdout)
+    return Submitted(cluster, cluster.run("submit", *flags.split(), *variables, "--", *command).stdout)
+
+
+def submit(cluster, flags, script, name, python=sys.executable):
+    """As run_job, on a standing cluster."""
+    return submit_command(cluster, flags, [python, SCRIPTS / script, name])

@@ -163,4 +163,5 @@ def test_old_checkpoints_are_removed(cluster):
         run.next_checkpoint()
     cluster.until(lambda: len(server.checkpoints()) == 3, "three to be left")
     run.finish()
-    cluster.until(lambda: not server.checkpoints(), "the ended job's to go")
+    cluster.until(lambda: len(server.checkpoints()) == 1, "the last to be left")
+    assert run.status()["checkpoint"] == run.status()["iteration"]

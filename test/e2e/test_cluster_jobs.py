@@ -211,9 +211,10 @@ def test_the_history_is_paged_bounded_and_outlasts_a_restart(cluster):
     cluster.until(lambda: ids() == [1, 4, 5, 6], "old jobs to be forgotten")
     cluster.run("cancel", long.id)
     cluster.until(lambda: ids() == [1, 5, 6], "the job that ended first to go")
+    cluster.until(lambda: cluster.ask("status", 5)["kept_bytes"], "its log to be measured")
     before = cluster.ask("status", 5)
     cluster.scheduler.restart()
-    assert cluster.ask("status", 5) == before
+    cluster.until(lambda: cluster.ask("status", 5) == before, "the same status")
     assert "passed out of the history" in cluster.run("status", 2, status=1).stderr
     assert ids("--limit=2") == [5, 6]
     assert ids("--limit=2", "--before=5") == [1]

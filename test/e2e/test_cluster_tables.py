@@ -135,13 +135,13 @@ def test_a_rollback_restores_a_chain_of_checkpoints(cluster):
     run = table.submit("--servers=1", "--checkpoint-interval=3600")
     saved = [save(run) for _ in range(5)]
     whole, *changes = part_sizes(server)
-    assert len(changes) == 4
+    assert len(changes) == 5  # the whole is from before the first step
     assert whole > 50000 * WIDTH * 4 > 20 * max(changes)
     server.restart()
     assert cluster.until(run.rollbacks, "a rollback")[0][0] == saved[-1]
     run.advance()
     table.check_sums(run.finish()["iteration"])
-    cluster.until(lambda: not server.checkpoints(), "the ended job's to go")
+    assert run.status()["checkpoint"] == run.status()["iteration"]
 
 
 @pytest.mark.slow

@@ -92,7 +92,8 @@ def test_a_running_job_is_saved_and_cancelled_and_its_chart_survives_a_crash(clu
     assert found[f'monsoon_job_iteration{{job_id="{job.id}"}}'] > reached
     assert found['monsoon_jobs{state="running"}'] == 1
 
-    assert site.api(f"{path}/cancel", "POST")["state"] == "cancelled"
+    site.api(f"{path}/cancel", "POST")
+    site.until(path, lambda it: it["state"] == "cancelled", "its last weights to be kept")
     assert "ended" in site.api(f"{path}/save", "POST", status=409)["error"]
     iteration = outputs["snapshots"][0]["iteration"]
     assert model == cluster.job.trained_bytes(f"--max-iter={iteration}", output="calm")

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from harness import PROGRAM, ROOT
 
-PAGES = [ROOT / "README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md"]
 PAGES += [
     page for top in ("docs", "examples", "deploy") for page in sorted(ROOT.glob(f"{top}/**/*.md"))
 ]
@@ -55,7 +55,7 @@ def test_commands_have_their_flags(page):
         assert words[0] in offered("") | offered("--"), words
         known = offered(*words, "--")
         if words[0] == "resubmit":
-            known = offered("submit", "--")
+            known = offered("submit", "--") | {"--resume"}
         assert {word.split("=")[0] for word in words if word.startswith("--")} <= known, words
 
 

@@ -84,10 +84,10 @@ def test_a_killed_rank_hangs_nobody_and_its_replacement_joins(tmp_path, mode):
     assert "Task 1 was killed" in play(tmp_path, "outlives_a_rank", mode, workers=2)
 
 
-@pytest.mark.parametrize(("replicas", "note"), [(1, "rolling back"), (2, "replicas carry on")])
+@pytest.mark.parametrize(("replicas", "note"), [(1, "with all their steps"), (2, "replicas carry on")])
 def test_own_data_outlasts_a_server(tmp_path, replicas, note):
     flags = ["--workers=2", "--servers=2", f"--replicas={replicas}", "--consistency=sync"]
-    with stage(tmp_path, "rolls_back", *flags) as run:
+    with stage(tmp_path, "outlasts_a_server", *flags) as run:
         run.await_file("saved")
         os.kill(run.processes("server")[0], signal.SIGKILL)
         run.await_file("recovered")
@@ -103,20 +103,18 @@ def test_a_tensor_is_saved_and_restored_exactly(tmp_path):
         os.kill(*run.processes("server"), signal.SIGKILL)
         (tmp_path / "killed").touch()
         run.wait()
-        assert "rolling back" in run.err
+        assert "with all their steps" in run.err
 
 
-@pytest.mark.parametrize(
-    ("replicas", "outcome"), [(1, "a server was lost with part of the final model"), (2, "read")]
-)
-def test_reading_after_the_end_never_hangs(tmp_path, replicas, outcome):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_final_model_outlasts_a_server(tmp_path, replicas):
     with stage(tmp_path, "reads_after_the_end", f"--replicas={replicas}") as run:
         run.until(lambda: status_of(run).get("replicas") == replicas, "the replicas")
         (tmp_path / "begin").touch()
         run.await_file("ended")
         os.kill(run.processes("server")[0], signal.SIGKILL)
         (tmp_path / "killed").touch()
-        assert run.wait().splitlines()[0] == outcome
+        assert run.wait().splitlines()[0] == "read"
 
 
 def test_models_that_differ_are_an_error_in_every_task(tmp_path):

@@ -74,6 +74,32 @@ def test_run_gives_its_tasks_their_grace_time(monsoon, ending):
         assert (monsoon.folder / "model").read_text() == "saved\n"
 
 
+def test_save_fails_while_the_store_refuses_and_then_makes_up_for_it(cluster, web):
+    cluster.start(servers=0)
+    run = cluster.submit_script("echo 1 > state; echo ready; sleep 600", f"--output={web.url}/out")
+    await_line(cluster, run, "ready")
+    web.faults = [403] * 100
+    assert "access is denied" in cluster.run("save", run.id, status=1).stderr
+    assert "access is denied" in cluster.run("save", run.id, status=1).stderr
+    assert fetched(cluster, run) == {"state": b"1\n"}
+    web.faults = []
+    cluster.run("save", run.id)
+    assert web.files["out/state"] == b"1\n"
+
+
+def test_save_fails_if_the_worker_dies_first(cluster):
+    cluster.start(servers=0)
+    run = cluster.submit_script("echo 1 > state; echo ready; sleep 600")
+    await_line(cluster, run, "ready")
+    cluster.workers[0].send(signal.SIGSTOP)
+    command = [PROGRAM, "save", str(run.id), f"--cluster={cluster.file}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as save:
+        assert "Still waiting" in save.stderr.readline()
+        cluster.workers[0].stop()
+        assert "task 0" in save.stderr.read()
+        assert save.wait() == 1
+
+
 def test_training_succeeds_only_if_the_store_has_every_snapshot(cluster, job, web):
     cluster.start()
 

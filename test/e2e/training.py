@@ -177,15 +177,16 @@ class Run:
         """Signals the group, as Ctrl-C does, and returns the standard output."""
         os.killpg(self.process.pid, number)
         printed, _ = self.process.communicate(timeout=120)
-        assert self.process.returncode == 0, self.log()
+        assert self.process.returncode == (0 if number == signal.SIGINT else 128 + number), self.log()
         return printed
 
     def descendants(self):
         """The process ids of each command: scheduler, server, worker and trainer."""
         found = {}
         for pid in _descendants(self.process.pid):
-            command = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1]
-            found.setdefault(command, []).append(pid)
+            with contextlib.suppress(OSError, IndexError):
+                command = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1]
+                found.setdefault(command, []).append(pid)
         return found
 
 

@@ -94,7 +94,7 @@ int main(int argc, char **argv) {
     } scenes[] = {
         SCENE(mistakes),    SCENE(skips),        SCENE(stores),          SCENE(rows),
         SCENE(saves),       SCENE(looks_ahead),  SCENE(embeds_twice),    SCENE(trains_for_ever),
-        SCENE(uneven),      SCENE(pauses),       SCENE(outlives_a_rank), SCENE(rolls_back),
+        SCENE(uneven),      SCENE(pauses),       SCENE(outlives_a_rank), SCENE(outlasts_a_server),
         SCENE(differs),     SCENE(closes_early), SCENE(crashes),         SCENE(reads_after_the_end),
         SCENE(is_restored), SCENE(is_too_stale)};
     for (size_t i = 0; argc == 2 && i < sizeof scenes / sizeof *scenes; i++) {

@@ -116,7 +116,7 @@ void outlives_a_rank(void) {
 }
 
 /* The test kills a server. In sync mode every round adds 1, whatever is lost. */
-void rolls_back(void) {
+void outlasts_a_server(void) {
     start_own(MONSOON_SGD);
     train(5, 1);
     if (job.rank == 0) OK(monsoon_save(session));
@@ -124,7 +124,7 @@ void rolls_back(void) {
         CHECK(next_ticket());
         float weight = monsoon_weights(session, 0)[0];
         CHECK(all_are(monsoon_weights(session, 1), weight));
-        CHECK(weight > 104 && weight <= (float)(100 + work.iteration));
+        CHECK(weight == (float)(100 + work.iteration));
         OK(monsoon_job(session, &job));
         if (job.has_checkpoint) announce("saved");
         if (work.were_arrays_renewed) announce("recovered");

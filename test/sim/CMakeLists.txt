@@ -41,5 +41,9 @@ plant_bug(no_fresh_window client/exchange.c
   "if (!is_harmless) return true" "if (!is_harmless) return false")
 plant_bug(reuse_of_begun_tickets scheduler/ledger.c
   "unseat(ledger, rank, true)" "unseat(ledger, rank, false)" --own-data)
+plant_bug(rebuild_without_weights client/rebuild.c
+  "if (code == MN_OK && offers_weights) mn_exchange_offer" "if (false) mn_exchange_offer" --own-data)
+plant_bug(rebuild_without_rows client/rebuild.c
+  "if (push->rows) mn_rows_unpack" "if (false) mn_rows_unpack" --own-data)
 plant_bug(no_reservations scheduler/planner.c
   "-1, room->worker->reserved" "0, room->worker->reserved")

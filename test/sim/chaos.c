@@ -30,6 +30,7 @@ struct setup draw_setup(uint64_t seed) {
     setup.step_ms = 20 + DRAW(150);
     setup.rival_count = DRAW(2) ? 1 + DRAW(MAX_RIVALS) : 0;
     problem->has_table = DRAW(6) == 0;
+    setup.is_users = DRAW(3) == 0 && setup.rival_count == 0;
 #undef DRAW
     return setup;
 }
@@ -97,6 +98,7 @@ static int64_t strike(struct world *world, int *task_kills, bool *drained) {
     case 13:
         world_trace(world, "* the disk of %s is full, and damaged", machine->name);
         machine->disk_full_until_ms = until_ms;
+        world->has_disk_failed = true;
         for (size_t i = 0; i < machine->plane_count; i++)
             machine->planes[i].is_damaged |= world_draw(world, 8) == 0;
         break;

@@ -11,7 +11,7 @@
 enum { PROGRESS_MS = 120000 };
 
 struct tally {
-    uint64_t rolled_back, ended_early, exact;
+    uint64_t rolled_back, ended_early, exact, rebuilt, lost;
 };
 
 static bool finish(struct world *world, const char *what, uint64_t seed) {
@@ -57,6 +57,8 @@ static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally
         has_passed &&
         (has_own_data ? world->wants_stop : world->status->iteration < problem->iterations);
     tally->exact += world->own.was_exact;
+    tally->rebuilt += world->own.rebuilds > 0;
+    tally->lost += world->own.has_lost_steps;
     world_free(world);
     return has_passed;
 }
@@ -125,6 +127,9 @@ int main(int argc, char **argv) {
     printf("%" PRId64 " seeds passed (%" PRIu64 " with a rollback, %" PRIu64
            " stopped early), %" PRId64 " did not\n",
            passed, tally.rolled_back, tally.ended_early, failed);
-    if (has_own_data) printf("%" PRIu64 " were checked to the last push\n", tally.exact);
+    if (has_own_data)
+        printf("%" PRIu64 " were checked to the last push, %" PRIu64 " were rebuilt, and %" PRIu64
+               " stopped for lost steps\n",
+               tally.exact, tally.rebuilt, tally.lost);
     return failed != 0;
 }

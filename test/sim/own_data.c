@@ -2,8 +2,10 @@
  * pauses here and there. It then leaves, waits for the others, and reads the model.
  *
  * A rank pushes only to values and a row of its own, so the model counts each rank's pushes. None
- * may ever count twice. In async mode, only a new term may cost a rank a confirmed push; in sync
- * mode, an undisturbed job must end with exactly the means of its rounds. */
+ * may ever count twice. In async mode none that was confirmed may be missing, unless all tasks were
+ * started again; in sync mode, a job that lost no task must end with exactly the means of its
+ * rounds. That holds whatever becomes of the servers and the scheduler, and for the last checkpoint
+ * too. The job may stop for lost steps only if it has lost a task or a disk as well. */
 #include "sim/own_data.h"
 
 #include <inttypes.h>
@@ -26,6 +28,7 @@ void give_own_data(struct setup *setup) {
     problem->has_own_data = problem->is_plain = true;
     setup->slots = problem->workers;
     setup->rival_count = 0;
+    setup->is_users = true;
 }
 
 static uint32_t batches_of(uint32_t rank) {
@@ -33,7 +36,7 @@ static uint32_t batches_of(uint32_t rank) {
 }
 
 static bool has_table(const struct world *world) {
-    return world->seed % 4 == 0;
+    return world->seed % 2 == 0;
 }
 
 void declare_own_model(struct world *world, struct process *task) {
@@ -61,7 +64,6 @@ static void observe_map(struct own_data *own, const Mn__ShardMap *map) {
     if (!map || map->term <= own->latest_term) return;
     own->terms++;
     own->latest_term = map->term;
-    if (!own->first_era) own->first_era = map->era;
     if (map->era != own->latest_era) memset(own->round_weights, 0, sizeof own->round_weights);
     own->latest_era = map->era;
 }
@@ -78,8 +80,7 @@ static bool is_undisturbed(const struct world *world) {
     for (size_t i = 0; i < record->detail->n_tasks; i++)
         is_one_lost |= record->detail->tasks[i]->state > MN__TASK_STATUS__STATE__SUCCEEDED;
     mn_message_free(record);
-    return !is_one_lost && own->terms <= 1 && own->tasks == world->setup.problem.workers &&
-           !own->did_one_start_late;
+    return !is_one_lost && own->tasks == world->setup.problem.workers && !own->did_one_start_late;
 }
 
 static void check_round(struct world *world, struct process *task) {
@@ -102,15 +103,15 @@ static float sum_of_means(uint32_t rank, uint32_t workers) {
     return (float)(EPOCHS * sum);
 }
 
-static void check_count(struct world *world, const struct script *script, bool is_calm,
-                        uint32_t rank, float value) {
+static void check_count(struct world *world, const uint64_t *confirmed, bool is_calm, uint32_t rank,
+                        float value) {
     struct own_data *own = &world->own;
     const struct setup *setup = &world->setup;
     float least = 0, most = (float)(SHARE * own->begun[rank]);
     if (setup->problem.is_sync && is_calm && rank < setup->problem.workers)
         least = most = sum_of_means(rank, setup->problem.workers);
-    if (!setup->problem.is_sync && !setup->has_tight_staleness && own->first_era == own->latest_era)
-        least = SHARE * ((float)script->least[rank] - (float)(own->terms - 1));
+    if (!setup->problem.is_sync && !setup->has_tight_staleness)
+        least = SHARE * (float)MN_MIN(confirmed[rank], own->confirmed[rank]);
     own->was_exact |= least == most && most > 0;
     if (!(value >= least && value <= most))
         world_fail(world, "the pushes of rank %u add up to %g, and not to between %g and %g", rank,
@@ -120,11 +121,24 @@ static void check_count(struct world *world, const struct script *script, bool i
 static void check_model(struct world *world, struct process *task) {
     bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
-        check_count(world, &task->script, is_calm, i % OWN_RANKS,
+        check_count(world, task->script.least, is_calm, i % OWN_RANKS,
                     task->task->arrays.window->weights[i]);
     for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
-        check_count(world, &task->script, is_calm, rank, task->script.rows[rank]);
+        check_count(world, task->script.least, is_calm, rank, task->script.rows[rank]);
     world->own.was_read = true;
+}
+
+void observe_note(struct world *world, const char *note) {
+    world->own.rebuilds += strstr(note, "is rebuilt from the tasks") != NULL;
+    if (strstr(note, "start again")) memset(world->own.confirmed, 0, sizeof world->own.confirmed);
+}
+
+/* Nobody else can know of the steps that it had yet to report. */
+void observe_death(struct world *world, const struct process *task) {
+    uint64_t *confirmed = &world->own.confirmed[task->task->config.rank];
+    const Mn__TaskReport *report = &task->task->reporter.report;
+    for (size_t i = 0; i < report->n_facts; i++)
+        *confirmed -= report->facts[i]->totals && *confirmed > 0;
 }
 
 static void stay_busy(struct world *world, struct process *task) {
@@ -242,19 +256,48 @@ bool run_script(struct world *world, struct process *task) {
     struct mn_error err;
     int code = advance(world, task, &err);
     if (code == MN_OK || code == MN_ETIMEOUT) return code == MN_OK;
-    if (code != MN_ECLUSTER || !(strstr(err.text, "given up") || strstr(err.text, "were safe")))
+    if (code != MN_ECLUSTER || !(strstr(err.text, "given up") || strstr(err.text, "were safe") ||
+                                 strstr(err.text, "is kept")))
         world_fail(world, "a task on %s failed: %s", task->machine->name, err.text);
     end_task(world, task, 1, 0);
     return false;
 }
 
+static const struct stored_plane *find_weights(const struct world *world,
+                                               const Mn__Checkpoint *checkpoint, uint32_t chunk) {
+    for (size_t i = 0; i < world->machine_count; i++)
+        for (size_t j = 0; j < world->machines[i].plane_count; j++) {
+            const struct stored_plane *plane = &world->machines[i].planes[j];
+            if (plane->name.checkpoint == checkpoint->id && plane->is_committed &&
+                plane->chunk == chunk && plane->plane == 0)
+                return plane;
+        }
+    return NULL;
+}
+
+static void check_last_checkpoint(struct world *world) {
+    Mn__JobRecord *record = stored_record(world);
+    bool is_calm = is_undisturbed(world) && !world->wants_stop;
+    for (uint32_t chunk = 0, at = 0; at < VALUES && !*world->failure; chunk++) {
+        const struct stored_plane *plane =
+            record->n_checkpoints ? find_weights(world, record->checkpoints[0], chunk) : NULL;
+        if (!plane) world_fail(world, "the job has succeeded, and no disk has its last weights");
+        for (size_t i = 0; plane && i < plane->bytes / sizeof(float); i++)
+            check_count(world, world->own.confirmed, is_calm, at++ % OWN_RANKS,
+                        ((const float *)plane->data)[i]);
+    }
+    mn_message_free(record);
+}
+
 void check_scripts(struct world *world) {
     const Mn__JobStatus *status = world->status;
-    /* What a task does after it has left cannot be done again by another. */
-    if (strstr(status->reason, "before its outputs were safe")) return;
-    /* Until a model is declared, nothing shows that the command can be run twice. */
-    if (world->own.terms == 0 && strstr(status->reason, "was killed")) return;
+    bool has_lost_steps = strstr(status->reason, "is kept") || strstr(status->reason, "were lost");
+    world->own.has_lost_steps = has_lost_steps;
+    if (has_lost_steps && (world->has_disk_failed || !is_undisturbed(world))) return;
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
     if (!world->own.was_read && !world->wants_stop) world_fail(world, "nobody read the model");
+    if (status->model_loss && !world->has_disk_failed)
+        world_fail(world, "its last weights were not kept: %s", status->model_loss);
+    if (!status->model_loss && world->own.was_read) check_last_checkpoint(world);
 }

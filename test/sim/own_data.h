@@ -22,14 +22,18 @@ struct script {
 /* What all the job's tasks have done and seen. */
 struct own_data {
     uint64_t begun[OWN_RANKS], confirmed[OWN_RANKS]; /* pushes */
-    uint64_t tasks, terms, latest_term, first_era, latest_era;
+    uint64_t tasks, terms, latest_term, latest_era, rebuilds;
     uint64_t round_weights[OWN_ROUNDS]; /* hashes, in the latest era */
     uint32_t arrivals[OWN_RANKS];       /* the most barriers that a task of the rank has come to */
-    bool was_read, was_exact, did_one_start_late;
+    bool was_read, was_exact, did_one_start_late, has_lost_steps;
 };
 
 void give_own_data(struct setup *setup);
 void declare_own_model(struct world *world, struct process *task);
+
+/* For each note in the job's log, and each task that is killed. */
+void observe_note(struct world *world, const char *note);
+void observe_death(struct world *world, const struct process *task);
 
 /* As run_application and check_outcome. */
 bool run_script(struct world *world, struct process *task);

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "sim/world.h"
 
-enum { WATCH_MS = 250 };
+enum { WATCH_MS = 250, SMALL_LOG_BYTES = 8000 /* a few pushes */ };
 
 static void wake_at(struct world *world, struct process *process, int64_t at_ms) {
     at_ms = MN_MAX(at_ms, world->now_ms);
@@ -67,27 +67,29 @@ void start_daemon(struct world *world, struct machine *machine) {
     }
 }
 
-static void kill_task(struct process *task) {
+static void kill_task(struct world *world, struct process *task) {
     if (!task || task->is_dead) return;
+    if (task->role == TASK && world->setup.problem.has_own_data) observe_death(world, task);
     task->is_dead = true;
     if (task->role == TASK) mn_task_free(task->task);
 }
 
 void kill_process(struct world *world, struct process *process) {
-    if (process->role == TASK || process->role == PROGRAM) kill_task(process);
+    if (process->role == TASK || process->role == PROGRAM) kill_task(world, process);
     if (process->is_dead) return;
     process->is_dead = true;
     if (process->role == SCHEDULER) mn_scheduler_free(process->scheduler);
     if (process->role == SERVER) mn_server_free(process->server);
     if (process->role != WORKER) return;
-    for (uint32_t slot = 0; slot < world->setup.slots; slot++) kill_task(process->slots[slot]);
+    for (uint32_t slot = 0; slot < world->setup.slots; slot++)
+        kill_task(world, process->slots[slot]);
     mn_worker_free(process->worker);
     free(process->slots);
 }
 
 void end_task(struct world *world, struct process *task, uint32_t exit_status, uint32_t signal) {
     if (task->is_dead) return;
-    kill_task(task);
+    kill_task(world, task);
     world_schedule(world, (struct scheduled){world->now_ms + 1, .what = TASK_ENDED,
                                              .process = task->parent, .slot = task->slot,
                                              .exit_status = exit_status, .signal = signal,
@@ -110,6 +112,8 @@ static int64_t step_scheduler(struct world *world, struct process *process,
         process->machine->records[job] = record;
         if (world->setup.rival_count) observe_record(world, job, record);
     }
+    for (struct mn_news news; mn_scheduler_next_news(process->scheduler, &news);)
+        if (news.kind == MN_NEWS_NOTE && news.job == 1) observe_note(world, news.text);
     if (world->setup.rival_count) check_reservations(world);
     if (world->times_scheduler) world->scheduler_us += mn_now_us() - started_us;
     return mn_scheduler_deadline_ms(process->scheduler);
@@ -143,8 +147,12 @@ static int64_t step_worker(struct world *world, struct process *process,
         task->slot = action.slot;
         check_processes(world, process);
         if (task->role == PROGRAM) continue;
-        task->task = mn_task_new(&(struct mn_task_config){
-            .job = action.order->job, action.order->task, action.order->rank, (uint32_t)getpid()});
+        task->task = mn_task_new(
+            &(struct mn_task_config){.job = action.order->job,
+                                     action.order->task,
+                                     action.order->rank,
+                                     (uint32_t)getpid(),
+                                     .row_log_bytes = world->seed % 3 ? 0 : SMALL_LOG_BYTES});
         (world->setup.problem.has_own_data ? declare_own_model : declare_model)(world, task);
     }
     return mn_worker_deadline_ms(process->worker);
@@ -176,7 +184,7 @@ static void submit(struct world *world) {
                         .name = "simulated",
                         .n_command = 1,
                         .command = (char *[]){"task"},
-                        .is_builtin = !setup->problem.has_own_data,
+                        .is_builtin = !setup->is_users,
                         .workers = setup->problem.workers,
                         .min_workers = setup->problem.has_own_data ? setup->problem.workers : 1,
                         .servers = setup->servers,

@@ -153,27 +153,46 @@ bool run_application(struct world *world, struct process *task) {
     struct mn_error err;
     int code = advance(world, task, &err);
     if (code == MN_OK || code == MN_ETIMEOUT) return code == MN_OK;
-    if (!strstr(err.text, "given up"))
+    if (!strstr(err.text, "given up") && !strstr(err.text, "were safe"))
         world_fail(world, "a task on %s failed: %s", task->machine->name, err.text);
     end_task(world, task, 1, 0);
     return false;
+}
+
+static void trace_tasks(const struct world *world) {
+    for (size_t i = MN_SCHEDULER + 1; i < world->process_count; i++) {
+        const struct process *task = world->processes[i];
+        struct mn_error wait;
+        if (task->role != TASK || task->is_dead) continue;
+        mn_task_explain_wait(task->task, &wait);
+        world_trace(world, "task %zu, at stage %d, is %s", i, (int)task->script.stage, wait.text);
+    }
 }
 
 void check_outcome(struct world *world) {
     const struct problem *problem = &world->setup.problem;
     const Mn__JobStatus *status = world->status;
     if (!status || status->state <= MN__JOB_STATUS__STATE__RUNNING) {
+        trace_tasks(world);
         world_fail(world, "no progress: stuck at iteration %" PRIu64 " (%s)",
                    status ? status->iteration : 0, status ? status->reason : "never submitted");
         return;
     }
     if (status->state == MN__JOB_STATUS__STATE__CANCELLED && world->wants_stop) return;
+    /* What a user's task does after the training cannot be done again by another; and until a model
+     * is declared, nothing shows that the command can be run twice. */
+    if (world->setup.is_users && (strstr(status->reason, "before its outputs were safe") ||
+                                  (status->end_iteration == 0 && status->iteration == 0 &&
+                                   strstr(status->reason, "was killed"))))
+        return;
     if (problem->has_own_data) {
         check_scripts(world);
         return;
     }
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
+    if (!status->model_loss && !(status->has_checkpoint && status->checkpoint == status->iteration))
+        world_fail(world, "the job has no checkpoint of its last iteration");
     if (!world->is_last_cut_done ||
         (!world->wants_stop &&
          (world->last_cut != problem->iterations || status->iteration != problem->iterations)))

@@ -112,6 +112,7 @@ struct setup {
     uint32_t worker_machines, slots;
     uint64_t checkpoint_period_ms;
     bool shares_memory, has_tight_staleness;
+    bool is_users; /* the job is a user's command, and not one of our own */
     int64_t step_ms;
     uint32_t rival_count;
 };
@@ -152,7 +153,7 @@ struct world {
 
     Mn__JobStatus *status; /* the latest that the person has seen */
     uint64_t request_serial, status_serial;
-    bool wants_stop;
+    bool wants_stop, has_disk_failed;
     bool is_cut_done[MAX_ITERATIONS + 1], is_last_cut_done;
     uint64_t last_cut;
 

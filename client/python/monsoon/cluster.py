@@ -123,7 +123,10 @@ class Cluster:
         return int(_program.output(words).split()[0])
 
     def resubmit(self, job: JobId, **options: object) -> int:
-        """Runs a job again, with these flags replaced. Returns the new id."""
+        """Runs a job again, with these flags replaced. Returns the new id.
+
+        With `resume=True` it goes on from that job's last checkpoint.
+        """
         return int(_program.output(self._words("resubmit", _id(job), **options)).split()[0])
 
     def status(self, job: JobId) -> JobStatus:
@@ -191,6 +194,11 @@ class Cluster:
         """Has a running job take a snapshot, or deliver its outputs, and waits for that."""
         _program.output(self._words("save", _id(job)))
         return self.status(job)
+
+    def export(self, job: JobId, folder: PathLike, *, older: bool = False) -> int:
+        """Writes the job's model into the folder, and returns its iteration."""
+        words = self._words("export", _id(job), str(Path(folder).absolute()), older=older)
+        return int(_program.ask(words)["iteration"])
 
     def fetch(
         self, job: JobId, output: PathLike | None = None, *, only: str | Sequence[str] | None = None

@@ -217,8 +217,7 @@ class Session:
         handle, initial, self._initial = self._handle, self._initial, []
         shapes = [tensor.shape for tensor in self._tensors]
 
-        # A later call is for a rollback with no checkpoint. The arrays then have something better
-        # than the first weights: the latest that this task has seen.
+        # A later call comes only before any task has pushed, so the arrays still have these values.
         def load() -> None:
             for index, values in enumerate(initial):
                 handle.view(handle.attempt("weights", index), values.shape)[...] = values
