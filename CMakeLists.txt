@@ -36,11 +36,17 @@ if(MONSOON_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 include(cmake/Modules.cmake)
 
-foreach(folder base proto storage kernels client server scheduler worker cli)
+# The public header alone: all of the client that the daemons see.
+add_library(mn_public_header INTERFACE)
+monsoon_show(mn_public_header INTERFACE client/monsoon.h)
+
+foreach(folder lib/base proto kernels lib/storage lib/transport lib/model lib/node lib/control
+    client server scheduler worker cli bench/harness)
   add_subdirectory(${folder})
 endforeach()
 

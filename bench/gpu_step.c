@@ -4,12 +4,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "cli/bench/step.h"
+#include "bench/harness/step.h"
 #include "cli/flags.h"
-#include "worker/net/parts.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "worker/engine/net/parts.h"
 
 static size_t parameter_count(const struct mn_net *net) {
     const struct mn_param_table *table = mn_net_params(net);

@@ -9,10 +9,10 @@
 #include <threads.h>
 #include <time.h>
 
-#include "base/error.h"
-#include "base/memory.h"
-#include "base/random.h"
 #include "client/monsoon.h"
+#include "lib/base/error.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 
 enum { WIDTH = 64, BATCH = 10000 };
 

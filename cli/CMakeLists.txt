@@ -1,4 +1,4 @@
-monsoon_module(cli EXCLUDE "^main\\.c$" USES mn_server mn_scheduler mn_worker)
+monsoon_module(cli EXCLUDE "^main\\.c$" USES mn_client mn_server mn_scheduler mn_worker)
 
 add_executable(monsoon main.c)
 target_link_libraries(monsoon PRIVATE mn_cli)

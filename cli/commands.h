@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "lib/base/error.h"
 
 /* A failure that someone else has been told of, and will print. */
 enum { MN_FAILURE_SHOWN = -2 };

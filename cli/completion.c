@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/help_page.h"
+#include "lib/base/memory.h"
 
 /* Each offers files when it is given no candidate. */
 static const struct {

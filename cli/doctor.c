@@ -5,11 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
-#include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "kernels/cuda_loader.h"
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
 
 static void print_row(const char *title, const char *text) {
     printf("%-15s%s\n", title, text);

@@ -7,8 +7,8 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 void mn_words_add(struct mn_words *words, const char *word) {
     words->items = mn_resize(words->items, words->count + 1, sizeof *words->items);

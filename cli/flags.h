@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "lib/base/error.h"
 
 /* Borrowed strings; the array is the owner's to free. */
 struct mn_words {

@@ -7,9 +7,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/memory.h"
-#include "base/process.h"
-#include "base/text.h"
+#include "lib/base/memory.h"
+#include "lib/base/process.h"
+#include "lib/base/text.h"
 
 static const char usage_lead[] = "Usage: ";
 

@@ -2,7 +2,7 @@
 
 #include <signal.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 static volatile sig_atomic_t was_interrupted;
 

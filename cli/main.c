@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/log.h"
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 static const struct command {
     const char *name;

@@ -10,10 +10,10 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum { REDRAW_MS = 100, PLAIN_LINE_MS = 5000, RATE_MEMORY_MS = 10000 };
 enum { DEFAULT_COLUMNS = 80, NARROWEST_BAR = 8, WIDEST_BAR = 30 };

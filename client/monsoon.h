@@ -452,7 +452,8 @@ MONSOON_API int monsoon_leave(struct monsoon_session *session, int timeout_ms);
 /* Saving and loading */
 
 /* Asks for a cut as soon as may be, as `monsoon save` does. Some task gets it as work, with
- * `is_save_requested`, and the servers write a checkpoint that includes it; see struct monsoon_job. */
+ * `is_save_requested`, and the servers write a checkpoint that includes it; see struct monsoon_job.
+ */
 MONSOON_API int monsoon_save(struct monsoon_session *session);
 
 /* In a cut, for the dashboard and TensorBoard: a test's result (32 at most are kept), and where the

@@ -1,18 +1,27 @@
+# monsoon_show(TARGET SCOPE PATH)
+#
+# Lets TARGET include PATH, a folder or file named from the project's root, and nothing beside it.
+function(monsoon_show target scope path)
+  set(view ${PROJECT_BINARY_DIR}/include/${target})
+  get_filename_component(parent ${view}/${path} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${view}/${path} SYMBOLIC)
+  target_include_directories(${target} ${scope} ${view})
+endfunction()
+
 # monsoon_module(NAME [SOURCES extra...] [USES targets...] [EXCLUDE regex])
 #
-# Makes the static library mn_NAME from the C files under the current folder. Its include path
-# holds a link to that folder alone, so including a module that USES does not reach fails to compile.
+# Makes the static library mn_NAME from the C files under the current folder. It sees that folder
+# and what it USES, so including any other module fails to compile.
 function(monsoon_module name)
   cmake_parse_arguments(ARG "" "EXCLUDE" "SOURCES;USES" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.c)
   if(ARG_EXCLUDE)
     list(FILTER sources EXCLUDE REGEX "${ARG_EXCLUDE}")
   endif()
-  set(view ${PROJECT_BINARY_DIR}/include/${name})
-  file(MAKE_DIRECTORY ${view})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/${name} SYMBOLIC)
   add_library(mn_${name} STATIC ${sources} ${ARG_SOURCES})
-  target_include_directories(mn_${name} PUBLIC ${view})
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  monsoon_show(mn_${name} PUBLIC ${folder})
   target_link_libraries(mn_${name} PUBLIC ${ARG_USES})
 endfunction()
 

@@ -13,7 +13,7 @@ target_link_libraries(mn_kernels PRIVATE ${DNNL_LIBRARY})
 function(monsoon_simd isa title lanes)
   file(GLOB sources CONFIGURE_DEPENDS cpu/simd/*.c)
   add_library(mn_simd_${isa} OBJECT ${sources})
-  target_include_directories(mn_simd_${isa} PRIVATE ${PROJECT_BINARY_DIR}/include/kernels)
+  target_include_directories(mn_simd_${isa} PRIVATE ${PROJECT_BINARY_DIR}/include/mn_kernels)
   target_link_libraries(mn_simd_${isa} PRIVATE mn_base)
   target_compile_definitions(mn_simd_${isa} PRIVATE
     MN_ISA=${isa} MN_ISA_NAME="${title}" MN_LANES=${lanes})
@@ -31,7 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   monsoon_simd(avx512 AVX-512 16 -march=x86-64-v4 -mprefer-vector-width=512)
 endif()
 
-set_source_files_properties(optimizer.c optimizer_torch.c damping.c codec.c PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(optimizers/optimizer.c optimizers/optimizer_torch.c
+  optimizers/damping.c codec.c PROPERTIES COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 
 add_subdirectory(cuda)

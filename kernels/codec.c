@@ -1,7 +1,7 @@
 #include "kernels/codec.h"
 
-#include "base/memory.h"
-#include "kernels/optimizer_simd.h"
+#include "kernels/optimizers/optimizer_simd.h"
+#include "lib/base/memory.h"
 
 size_t mn_codec_bytes(enum mn_codec codec, size_t count) {
     count = mn_round_up(count, MN_CODEC_BLOCK);

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "base/random.h"
+#include "lib/base/random.h"
 
 enum mn_codec { MN_CODEC_F32, MN_CODEC_BF16, MN_CODEC_INT8 };
 

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
-#include "base/text.h"
+#include "lib/base/file.h"
+#include "lib/base/text.h"
 
 /* Here, so that the module can link them without the CPU back end. */
 const char *const mn_precision_names[] = {"f32", "tf32", "bf16", NULL};

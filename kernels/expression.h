@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#include "base/random.h"
+#include "lib/base/random.h"
 
 enum { MN_MAX_INSTRUCTIONS = 64 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 struct mn_executable {
     const struct mn_program *program;

@@ -2,7 +2,7 @@
  * (N, C, spatial...) whatever the layout: the layout is in the strides. */
 #pragma once
 
-#include "base/shape.h"
+#include "lib/base/shape.h"
 
 /* Elements are floats unless an op says otherwise. A view has fewer than 2^31 elements, and so has
  * its buffer. The stride of an axis of size 1 means nothing. */

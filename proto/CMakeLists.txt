@@ -1,7 +1,4 @@
 pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET GLOBAL libprotobuf-c)
-pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET GLOBAL libzmq)
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
-pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 find_program(PROTOC_C protoc-c REQUIRED)
 
 set(generated_root ${PROJECT_BINARY_DIR}/generated)
@@ -17,6 +14,5 @@ foreach(schema ${schemas})
   list(APPEND generated ${stem}.c ${stem}.h)
 endforeach()
 
-monsoon_module(proto SOURCES ${generated}
-  USES mn_base PkgConfig::PROTOBUF_C PkgConfig::ZMQ PkgConfig::JANSSON PkgConfig::SODIUM)
+monsoon_module(proto SOURCES ${generated} USES mn_base PkgConfig::PROTOBUF_C)
 target_include_directories(mn_proto SYSTEM PUBLIC ${generated_root})

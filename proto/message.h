@@ -9,7 +9,7 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
-#include "base/error.h"
+#include "lib/base/error.h"
 #include "proto/wire.pb-c.h"
 
 enum {

@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 #include "scheduler/core_parts.h"
-#include "scheduler/job_parts.h"
+#include "scheduler/jobs/job_parts.h"
 
 enum {
     PROBED_NODES = 64, /* in a larger cluster, only servers are probed */

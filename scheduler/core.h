@@ -3,8 +3,8 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
-#include "scheduler/charts.h"
-#include "scheduler/news.h"
+#include "scheduler/jobs/news.h"
+#include "scheduler/web/charts.h"
 
 struct mn_scheduler;
 

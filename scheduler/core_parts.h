@@ -2,8 +2,8 @@
 #pragma once
 
 #include "scheduler/core.h"
-#include "scheduler/history.h"
-#include "scheduler/planner.h"
+#include "scheduler/jobs/history.h"
+#include "scheduler/queue/planner.h"
 
 struct mn_scheduler {
     struct mn_scheduler_config config;

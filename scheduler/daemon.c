@@ -5,17 +5,17 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/process.h"
-#include "base/text.h"
-#include "proto/channel.h"
+#include "lib/base/clock.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/process.h"
+#include "lib/base/text.h"
+#include "lib/transport/channel.h"
+#include "scheduler/artifacts/artifacts.h"
 #include "scheduler/core.h"
-#include "scheduler/file_sizes.h"
+#include "scheduler/jobs/file_sizes.h"
 #include "scheduler/secrets.h"
 #include "scheduler/store.h"
-#include "scheduler/vault/vault.h"
 
 enum { LOOK_MS = 1000 };
 
@@ -114,7 +114,7 @@ struct shell {
     struct mn_channel *channel;
     int signals;
     struct mn_scheduler *scheduler;
-    struct mn_vault *vault;
+    struct mn_artifacts *artifacts;
     int64_t next_look_ms; /* at the disk */
     bool is_full, is_stopping;
 };
@@ -136,7 +136,7 @@ static void look_at_disk(struct shell *shell, const struct mn_event *event) {
     struct mn_error err;
     uint64_t job = 0;
     bool has_fault = mn_store_make_room(shell->state->store, bytes, &err) != MN_OK ||
-                     mn_vault_check(shell->vault, &job, &err) != MN_OK;
+                     mn_artifacts_check(shell->artifacts, &job, &err) != MN_OK;
     bool is_full = has_fault && !job;
     if (is_full && !shell->is_full) mn_log("taking no new jobs: %s", err.text);
     if (shell->is_full && !is_full) mn_log("taking new jobs again");
@@ -223,25 +223,25 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     mn_channel_admit_jobs(channel, list_job, scheduler);
     int code = mn_store_read_all(state->store, recall, scheduler, err);
     if (code == MN_OK) mn_secrets_sweep(state->secrets, is_open, scheduler);
-    struct mn_vault *vault = NULL;
-    struct mn_vault_config keeping = {options->state_folder, !options->is_temporary,
-                                      options->log_limit_bytes, signals};
-    if (code == MN_OK) code = mn_vault_open(&keeping, scheduler, &vault, err);
+    struct mn_artifacts *artifacts = NULL;
+    struct mn_artifacts_config keeping = {options->state_folder, !options->is_temporary,
+                                          options->log_limit_bytes, signals};
+    if (code == MN_OK) code = mn_artifacts_open(&keeping, scheduler, &artifacts, err);
     if (code == MN_OK) code = publish(options, state, err);
 
-    struct shell shell = {options, state, channel, signals, scheduler, .vault = vault};
+    struct shell shell = {options, state, channel, signals, scheduler, .artifacts = artifacts};
     struct mn_file_sizes *sizes = mn_file_sizes_new(options->state_folder);
     struct mn_outbox outbox = {0};
     struct mn_event event;
     while (code == MN_OK) {
         if (mn_channel_receive(channel, mn_scheduler_deadline_ms(scheduler),
-                               mn_vault_descriptor(vault), &event)) {
+                               mn_artifacts_descriptor(artifacts), &event)) {
             take_signal(&shell);
             if (shell.is_stopping) break;
-            mn_vault_collect(vault, &outbox);
+            mn_artifacts_collect(artifacts, &outbox);
         }
         mn_file_sizes_observe(sizes, &event);
-        if (mn_vault_take(vault, &event, &outbox))
+        if (mn_artifacts_take(artifacts, &event, &outbox))
             event = (struct mn_event){.now_ms = event.now_ms};
         look_at_disk(&shell, &event);
         mn_scheduler_step(scheduler, &event, &outbox);
@@ -250,7 +250,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
             if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(state->secrets, news.job);
             if (news.kind == MN_NEWS_FORGOTTEN) code = store(&shell, news.job, NULL, 0, err);
             mn_file_sizes_hear(sizes, &news, event.now_ms);
-            mn_vault_hear(vault, &news);
+            mn_artifacts_hear(artifacts, &news);
             mn_dashboard_hear(dashboard, &news);
         }
         if (code == MN_OK) mn_channel_send(channel, &outbox, !options->quiet);
@@ -260,7 +260,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     mn_file_sizes_free(sizes);
     mn_dashboard_close(dashboard);
     mn_outbox_release(&outbox);
-    mn_vault_close(vault);
+    mn_artifacts_close(artifacts);
     mn_scheduler_free(scheduler);
     return code;
 }

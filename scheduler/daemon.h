@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "scheduler/dashboard.h"
+#include "scheduler/web/dashboard.h"
 
 enum { MN_NODE_TIMEOUT_S = 3 /* by default */ };
 

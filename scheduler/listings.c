@@ -1,9 +1,9 @@
 /* The lists of jobs, nodes and queues. */
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 #include "scheduler/core_parts.h"
-#include "scheduler/job_parts.h"
+#include "scheduler/jobs/job_parts.h"
 
 enum {
     JOBS_PER_PAGE = 500,

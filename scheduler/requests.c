@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "scheduler/core_parts.h"
-#include "scheduler/job_parts.h"
+#include "scheduler/jobs/job_parts.h"
 
 enum {
     NOTES_PER_STATUS = 256,
@@ -100,9 +100,9 @@ static int submit(const struct call *call, struct mn_error *err) {
 
     Mn__JobSpec spec = *call->request->submit;
     if (call->person) spec.user = (char *)call->person;
-    /* Without a cargo a task has no runner, and so no sandbox. */
-    Mn__Cargo nothing = MN__CARGO__INIT;
-    if (call->person && !spec.cargo) spec.cargo = &nothing;
+    /* Without JobFiles a task has no runner, and so no sandbox. */
+    Mn__JobFiles nothing = MN__JOB_FILES__INIT;
+    if (call->person && !spec.job_files) spec.job_files = &nothing;
     MN_TRY(mn_job_check_spec(&spec, err));
     MN_TRY(mn_registry_check_queue(&scheduler->registry, spec.queue, err));
     if (mn__job_spec__get_packed_size(&spec) > MAX_SPEC_BYTES)

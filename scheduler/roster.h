@@ -6,7 +6,7 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
-#include "scheduler/amount.h"
+#include "scheduler/queue/amount.h"
 
 struct mn_node {
     Mn__NodeRecord record;               /* with an address if it is a server */

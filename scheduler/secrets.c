@@ -8,9 +8,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/file.h"
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum { VERSION = 1, LARGEST_BYTES = 64 << 20 };
 

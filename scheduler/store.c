@@ -11,10 +11,10 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/file.h"
-#include "base/guard.h"
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/file.h"
+#include "lib/base/guard.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 /* Twelve days at a million a second. By then the calendar, in microseconds, is ahead. */
 #define RESERVED_SERIALS (UINT64_C(1) << 40)

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "base/text.h"
-#include "server/keeper.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "server/checkpoints/keeper.h"
 
 struct holding {
     Mn__ShardState state;

@@ -1,8 +1,8 @@
 /* What a server decides: it holds the shards and checkpoint parts that the scheduler orders. */
 #pragma once
 
-#include "client/membership.h"
-#include "server/disk.h"
+#include "lib/node/membership.h"
+#include "server/checkpoints/disk.h"
 #include "server/shard.h"
 
 struct mn_server;

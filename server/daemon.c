@@ -8,16 +8,16 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/process.h"
-#include "base/text.h"
-#include "client/gauge.h"
-#include "kernels/optimizer.h"
-#include "proto/channel.h"
+#include "kernels/optimizers/optimizer.h"
+#include "lib/base/clock.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/process.h"
+#include "lib/base/text.h"
+#include "lib/node/gauge.h"
+#include "lib/transport/channel.h"
+#include "server/checkpoints/part_store.h"
 #include "server/core.h"
-#include "server/part_store.h"
 
 struct shell {
     const struct mn_server_options *options;
@@ -82,7 +82,7 @@ static uint64_t list_job(void *server, size_t index) {
 }
 
 static int loop(struct shell *shell, struct mn_server *server, struct mn_error *err) {
-    struct mn_attendant *attendant = shell->options->attendant;
+    struct mn_lifecycle *lifecycle = shell->options->lifecycle;
     int code = MN_OK;
     bool logs = !shell->options->quiet;
     struct mn_outbox outbox = {.takes_loans = true};
@@ -92,9 +92,9 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
         bool is_woken = mn_channel_receive(shell->channel, mn_server_deadline_ms(server),
                                            shell->wake_fd, &event);
         if (is_woken &&
-            mn_attendant_should_stop(attendant, shell->signals, mn_channel_id(shell->channel)))
+            mn_lifecycle_should_stop(lifecycle, shell->signals, mn_channel_id(shell->channel)))
             break;
-        if ((code = mn_attendant_observe(attendant, &event, err)) != MN_OK) break;
+        if ((code = mn_lifecycle_observe(lifecycle, &event, err)) != MN_OK) break;
         while (is_woken && shell->store && (request = mn_part_store_collect(shell->store)))
             mn_server_disk_request_done(server, request, &outbox);
         mn_gauge_update(shell->gauge, event.now_ms);
@@ -121,7 +121,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
-                       .scheduler_address = options->attendant->scheduler.text,
+                       .scheduler_address = options->lifecycle->scheduler.text,
                        .usage = mn_gauge_usage(shell->gauge)},
         .node = mn_channel_id(shell->channel),
         .address = advertised.text,

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "client/attendant.h"
+#include "lib/node/lifecycle.h"
 
 struct mn_server_options {
     const struct mn_cluster *cluster;
@@ -12,8 +12,8 @@ struct mn_server_options {
     const char *advertise;    /* NULL: where it listens */
     size_t memory_bytes;      /* 0: all that the host has */
     bool quiet;
-    struct mn_attendant *attendant;
+    struct mn_lifecycle *lifecycle;
 };
 
-/* Runs until the attendant says to stop. */
+/* Runs until its lifecycle says to stop. */
 int mn_server_run(const struct mn_server_options *options, struct mn_error *err);

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "kernels/optimizer.h"
+#include "kernels/optimizers/optimizer.h"
+#include "lib/base/memory.h"
 #include "proto/message.h"
 
 enum {

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "client/checkpoint_chain.h"
 #include "client/monsoon.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/model/checkpoint_chain.h"
 #include "server/shard_parts.h"
 
 enum { NOT_HELD = -1, PRIMARY = 0 };

@@ -1,8 +1,8 @@
 /* The chunks of one job that one server holds, as primary or as follower, within one era. */
 #pragma once
 
+#include "lib/transport/window.h"
 #include "proto/message.h"
-#include "proto/window.h"
 #include "server/helpers.h"
 
 struct mn_shard;

@@ -1,5 +1,5 @@
 /* What a shard tells the scheduler of its chunks' tickets, and the copies that checkpoints read. */
-#include "base/memory.h"
+#include "lib/base/memory.h"
 #include "server/shard_parts.h"
 
 static Mn__ChunkVersions *describe_chunks(const struct mn_shard *shard, enum mn_ticket_set set) {

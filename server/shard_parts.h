@@ -1,10 +1,10 @@
 /* What the files behind shard.h share. */
 #pragma once
 
-#include "server/chunk.h"
-#include "server/forwarder.h"
-#include "server/gather.h"
-#include "server/saving.h"
+#include "server/checkpoints/saving.h"
+#include "server/dense/chunk.h"
+#include "server/replication/forwarder.h"
+#include "server/replication/gather.h"
 #include "server/shard.h"
 
 /* The latest request of one rank for one chunk. */

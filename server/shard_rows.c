@@ -2,9 +2,9 @@
  * to checkpoints. */
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 #include "server/shard_parts.h"
 
 enum { TRIM_PAUSE_MS = 2 };

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 struct mn_tickets mn_tickets_from(const struct mn_job_rules *rules, uint64_t iteration) {
     uint64_t each = mn_tickets_per_iteration(rules);

@@ -1,8 +1,8 @@
 /* Which tickets a chunk has taken, so that it takes each exactly once. */
 #pragma once
 
-#include "client/chunk_version.h"
-#include "client/footprint.h"
+#include "lib/model/chunk_version.h"
+#include "lib/model/footprint.h"
 
 struct mn_tickets {
     bool has_begun;  /* false until the first is taken, or the chunk is in a checkpoint */

@@ -3,6 +3,8 @@ find_library(FREEIMAGE_LINK_LIBRARIES freeimage REQUIRED) # it has no file for p
 find_path(FREEIMAGE_INCLUDE_DIRS FreeImage.h REQUIRED)
 pkg_search_module(HDF5 REQUIRED hdf5-serial hdf5)
 
-monsoon_module(worker USES mn_client mn_storage PkgConfig::LMDB PkgConfig::IMAGES)
+# The trainer is a user of the client like any other: it links it, and sees only its public header.
+monsoon_module(worker USES mn_public_header $<LINK_ONLY:mn_client> mn_kernels mn_node mn_control
+  mn_storage PkgConfig::LMDB PkgConfig::IMAGES)
 monsoon_loads(mn_worker HDF5)
 monsoon_loads(mn_worker FREEIMAGE)

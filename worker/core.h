@@ -1,7 +1,7 @@
 /* What a worker decides: which task processes should exist. Its shell starts and kills them. */
 #pragma once
 
-#include "client/membership.h"
+#include "lib/node/membership.h"
 
 struct mn_worker;
 

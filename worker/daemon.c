@@ -2,20 +2,20 @@
 
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/process.h"
-#include "client/gauge.h"
-#include "proto/channel.h"
-#include "worker/task/slots.h"
+#include "lib/base/clock.h"
+#include "lib/base/process.h"
+#include "lib/node/gauge.h"
+#include "lib/transport/channel.h"
+#include "worker/runner/slots.h"
 
 static int serve(const struct mn_worker_options *options, struct mn_channel *channel, int signals,
                  struct mn_error *err) {
     struct mn_address here;
     mn_address_of_this_host(&here);
-    struct mn_attendant *attendant = options->attendant;
+    struct mn_lifecycle *lifecycle = options->lifecycle;
     struct mn_worker_config config = {{.host = here.host,
                                        .pid = (uint32_t)getpid(),
-                                       .scheduler_address = attendant->scheduler.text},
+                                       .scheduler_address = lifecycle->scheduler.text},
                                       options->slots,
                                       options->capacity,
                                       options->sole_user};
@@ -30,10 +30,10 @@ static int serve(const struct mn_worker_options *options, struct mn_channel *cha
         struct mn_event event;
         if (mn_channel_receive(channel, mn_worker_deadline_ms(worker), mn_slots_descriptor(slots),
                                &event)) {
-            if (mn_attendant_should_stop(attendant, signals, mn_channel_id(channel))) break;
+            if (mn_lifecycle_should_stop(lifecycle, signals, mn_channel_id(channel))) break;
             mn_slots_listen(slots);
         }
-        if ((code = mn_attendant_observe(attendant, &event, err)) != MN_OK) break;
+        if ((code = mn_lifecycle_observe(lifecycle, &event, err)) != MN_OK) break;
         mn_gauge_update(gauge, event.now_ms);
         mn_worker_step(worker, &event, &outbox);
         mn_channel_send(channel, &outbox, !options->quiet);

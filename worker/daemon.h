@@ -4,19 +4,19 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "client/attendant.h"
-#include "worker/task/briefing.h"
+#include "lib/node/lifecycle.h"
+#include "worker/runner/briefing.h"
 
 struct mn_worker_options {
     const struct mn_cluster *cluster;
-    const char *cluster_path; /* absolute, for the tasks of jobs with no cargo */
+    const char *cluster_path; /* absolute, for the tasks of jobs with no JobFiles */
     uint32_t slots;
     bool quiet;
     bool is_private; /* its cluster is one user's, and lasts for one job */
     Mn__Resources capacity;
     const char *state_folder; /* for the tasks' folders; NULL means $TMPDIR */
     uid_t task_user;          /* that they run as; 0 for our own */
-    struct mn_attendant *attendant;
+    struct mn_lifecycle *lifecycle;
 
     /* As in a briefing. */
     bool guards;
@@ -25,5 +25,5 @@ struct mn_worker_options {
     const char *sole_user; /* whose jobs alone it takes, or NULL */
 };
 
-/* Runs until the attendant says to stop. No task outlives it. */
+/* Runs until its lifecycle says to stop. No task outlives it. */
 int mn_worker_run(const struct mn_worker_options *options, struct mn_error *err);

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 #include "scheduler/web/http.h"
 
 /* From here on, numbers name the batch script, the interactive shell and the like. */

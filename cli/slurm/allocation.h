@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "proto/address.h"
+#include "lib/transport/address.h"
 
 struct mn_allocation {
     int64_t job;

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
-#include "cli/command_flags.h"
+#include "cli/local/command_flags.h"
+#include "lib/base/memory.h"
 
 static int parse_command(const struct mn_usage *usage, int argc, char **argv,
                          struct mn_slurm_job *job, struct mn_error *err) {

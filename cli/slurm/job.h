@@ -1,8 +1,8 @@
 /* The job that a `monsoon slurm` command line describes, fitted to the allocation. */
 #pragma once
 
+#include "cli/caffe/train_job.h"
 #include "cli/slurm/meeting.h"
-#include "cli/train_job.h"
 
 /* Starts zeroed. */
 struct mn_slurm_job {

@@ -6,8 +6,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/process.h"
 #include "cli/slurm/parts.h"
+#include "lib/base/process.h"
 
 enum { LOOK_MS = 100 };
 

@@ -4,16 +4,16 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "cli/job_status.h"
+#include "cli/jobs/job_status.h"
 #include "cli/progress.h"
 #include "cli/slurm/job.h"
 #include "cli/slurm/parts.h"
-#include "client/control.h"
-#include "worker/trainer/summary.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/control.h"
+#include "worker/engine/trainer/summary.h"
 
 enum { LOOK_US = 50000, COMPLAINT_MS = 10000, SAVE_MS = 600000 };
 

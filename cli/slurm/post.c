@@ -8,8 +8,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
 
 enum { DEPUTIES = 8 /* so that a large step does not swamp the file system */, BEAT_MS = 250 };
 

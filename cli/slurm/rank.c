@@ -10,14 +10,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/process.h"
-#include "base/text.h"
 #include "cli/slurm/parts.h"
 #include "cli/slurm/post.h"
+#include "lib/base/clock.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/process.h"
+#include "lib/base/text.h"
 #include "proto/message.h"
 
 enum { STOP_MS = 5000, LOOK_US = 5000, SHORT_LIFE_MS = 5000, MAX_SHORT_LIVES = 10 };

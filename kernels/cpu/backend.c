@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
-#include "base/process.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/reference/reference.h"
+#include "lib/base/memory.h"
+#include "lib/base/process.h"
 
 int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err) {
     if (status == dnnl_success) return MN_OK;

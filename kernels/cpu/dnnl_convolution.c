@@ -2,9 +2,9 @@
  * reordered to and from the layout that oneDNN prefers, in the workspace. */
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/dnnl_versions.h"
+#include "lib/base/memory.h"
 
 #define TRY(call) MN_TRY(mn_dnnl_check(call, "prepare it", err))
 

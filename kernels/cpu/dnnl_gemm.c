@@ -2,8 +2,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "kernels/cpu/cpu.h"
+#include "lib/base/memory.h"
 
 enum {
     BAND = 16,

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 /* The arguments that end each of the three convolution calls. */
 #define GEOMETRY(p) (p)->strides, (p)->dilations, (p)->padding, (p)->padding

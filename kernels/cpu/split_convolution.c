@@ -3,8 +3,8 @@
 #include <omp.h>
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "kernels/cpu/cpu.h"
+#include "lib/base/memory.h"
 
 enum { MOST_WEIGHT_BYTES = 128 << 20 /* over all the parts' copies */, PAGE_BYTES = 4096 };
 

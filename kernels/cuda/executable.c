@@ -6,12 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/memory.h"
 #include "kernels/cuda/downloads.h"
 #include "kernels/cuda/ops/ops.h"
 #include "kernels/cuda/uploads.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
 
 struct mn_executable {
     struct mn_placement placement;

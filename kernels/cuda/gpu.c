@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum {
     CUBLAS_WORKSPACE_BYTES = 32 << 20, /* what cuBLAS's manual advises from Hopper on */

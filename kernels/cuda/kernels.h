@@ -174,13 +174,18 @@ struct mn_piece {
     uint32_t words;
 };
 
-enum mn_cargo { MN_CARGO_INPUTS, MN_CARGO_WEIGHTS, MN_CARGO_GRADIENTS, MN_CARGO_OUTPUTS };
+enum mn_job_files {
+    MN_JOB_FILES_INPUTS,
+    MN_JOB_FILES_WEIGHTS,
+    MN_JOB_FILES_GRADIENTS,
+    MN_JOB_FILES_OUTPUTS
+};
 
 struct mn_transfer_args {
     const struct mn_step_values *step;
     const struct mn_piece *pieces;
     uint32_t piece_count;
-    enum mn_cargo cargo;
+    enum mn_job_files job_files;
 };
 
 struct mn_gradient_piece {

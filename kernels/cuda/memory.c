@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
-#include "base/memory.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
 
 enum {
     LARGEST_PINNED_GAP = 256, /* the padding between neighbours in one mapping */
@@ -202,16 +202,17 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
 }
 
 struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest, struct mn_memory *memory,
-                                           const struct mn_step_values *step, enum mn_cargo cargo) {
+                                           const struct mn_step_values *step,
+                                           enum mn_job_files job_files) {
     size_t count = manifest->piece_count;
     struct mn_piece *pieces = mn_memory_copy(memory, manifest->pieces, count * sizeof *pieces);
     free(manifest->pieces);
     *manifest = (struct mn_manifest){0};
-    return (struct mn_transfer_args){step, pieces, (uint32_t)count, cargo};
+    return (struct mn_transfer_args){step, pieces, (uint32_t)count, job_files};
 }
 
 void mn_queue_transfer(struct mn_gpu *gpu, cudaStream_t stream, struct mn_transfer_args transfer) {
-    uint32_t most = transfer.cargo == MN_CARGO_INPUTS ? MN_FULL_GRID : BUS_BLOCKS;
+    uint32_t most = transfer.job_files == MN_JOB_FILES_INPUTS ? MN_FULL_GRID : BUS_BLOCKS;
     dim3 grid = {MN_MIN(transfer.piece_count, most), 1, 1};
     MN_LAUNCH(gpu, stream, transfer, grid, transfer);
 }

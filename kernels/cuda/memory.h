@@ -56,7 +56,8 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
 
 /* Moves the list to the device, and leaves it empty. */
 struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest, struct mn_memory *memory,
-                                           const struct mn_step_values *step, enum mn_cargo cargo);
+                                           const struct mn_step_values *step,
+                                           enum mn_job_files job_files);
 
 void mn_queue_transfer(struct mn_gpu *gpu, cudaStream_t stream, struct mn_transfer_args transfer);
 

@@ -4,11 +4,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/memory.h"
 #include "kernels/cuda/executable.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/memory.h"
 #include "kernels/cuda_loader.h"
+#include "lib/base/memory.h"
 
 static const struct mn_backend backend;
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
-#include "base/text.h"
+#include "lib/base/file.h"
+#include "lib/base/text.h"
 
 enum { NONE = -1, TIMED_REPEATS = 2, LARGEST_RECORD_BYTES = 1 << 14 };
 

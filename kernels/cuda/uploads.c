@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 struct bucket {
     size_t first_op; /* that reads any of it */
@@ -33,7 +33,7 @@ static void close_bucket(struct mn_uploads *uploads, struct mn_manifest *manifes
     if (!manifest->piece_count) return;
     struct bucket *bucket = &uploads->buckets[uploads->bucket_count++];
     bucket->transfer =
-        mn_manifest_finish(manifest, &placement->memory, placement->step, MN_CARGO_WEIGHTS);
+        mn_manifest_finish(manifest, &placement->memory, placement->step, MN_JOB_FILES_WEIGHTS);
     MN_CUDA(placement->gpu, cudaEventCreateWithFlags(&bucket->arrived, cudaEventDisableTiming));
 }
 
@@ -83,7 +83,7 @@ static void plan_inputs(struct mn_uploads *uploads) {
             mn_manifest_add(&manifest, uploads->landing + uploads->input_offsets[i],
                             placement->addresses[i], program->buffers[i].bytes);
     uploads->unpack =
-        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_CARGO_INPUTS);
+        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_JOB_FILES_INPUTS);
     MN_CUDA(placement->gpu, cudaEventCreateWithFlags(&uploads->landed, cudaEventDisableTiming));
 }
 

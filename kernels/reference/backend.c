@@ -1,8 +1,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "kernels/reference/reference.h"
+#include "lib/base/memory.h"
 
 static int choose(struct mn_device *device, const struct mn_op *op, struct mn_kernel *kernel,
                   struct mn_error *err) {

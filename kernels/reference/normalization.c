@@ -1,6 +1,6 @@
 /* LRN, batch norm and softmax. */
-#include "base/memory.h"
 #include "kernels/reference/reference.h"
+#include "lib/base/memory.h"
 
 /* The elements [first, end) of the same row that lie within the LRN window of element i. */
 struct neighbours {

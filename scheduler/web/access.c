@@ -7,8 +7,8 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/text.h"
-#include "client/dashboard_token.h"
+#include "lib/base/text.h"
+#include "lib/control/dashboard_token.h"
 #include "scheduler/web/parts.h"
 
 static bool is_listed(const char *list, const char *name, size_t length) {

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "client/job_json.h"
-#include "client/node_json.h"
+#include "lib/control/job_json.h"
+#include "lib/control/node_json.h"
 #include "scheduler/web/parts.h"
 
 enum { STATES = MN__JOB_STATUS__STATE__CANCELLED + 1, DEFAULT_PAGE = 50, LARGEST_PAGE = 500 };

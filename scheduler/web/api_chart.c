@@ -1,8 +1,8 @@
 /* A job's chart as JSON. */
 #include <math.h>
 
-#include "client/job_json.h"
-#include "client/measures.h"
+#include "lib/control/job_json.h"
+#include "lib/control/measures.h"
 #include "scheduler/web/parts.h"
 
 static json_t *number(bool is_known, double value) {

@@ -1,24 +1,25 @@
-/* A job's log and outputs, from the vault. They are for its owner and the operator. */
+/* A job's log and outputs, from the artifact store. They are for its owner and the operator. */
 #include <inttypes.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "client/job_json.h"
+#include "lib/base/clock.h"
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/job_json.h"
+#include "lib/storage/redact.h"
 #include "scheduler/web/parts.h"
-#include "storage/redact.h"
 
 enum { PASS_MS = 60000 };
 
-static int dial_vault(struct mn_visit *visit) {
+static int dial_artifact(struct mn_visit *visit) {
     struct mn_site *site = visit->site;
     if (site->is_stopping) return mn_refuse(visit, 503, "the scheduler is stopping");
-    return site->vault ? MN_OK
-                       : mn_vault_dial(&site->cluster, MN_ANSWER_MS, &site->vault, &visit->err);
+    return site->artifacts
+               ? MN_OK
+               : mn_artifacts_dial(&site->cluster, MN_ANSWER_MS, &site->artifacts, &visit->err);
 }
 
 static int check_answer(struct mn_visit *visit, int code, unsigned refusal_status) {
@@ -38,9 +39,9 @@ int mn_api_log(struct mn_visit *visit) {
     MN_TRY(mn_visit_number(visit, "cursor", 0, INT64_MAX, &reader.cursor));
     MN_TRY(mn_visit_number(visit, "tail_bytes", 1, INT64_MAX, &reader.tail_bytes));
     MN_TRY(mn_access_own_job(visit));
-    MN_TRY(dial_vault(visit));
+    MN_TRY(dial_artifact(visit));
     json_t *lines = json_array();
-    int code = mn_vault_read_log(visit->site->vault, &reader, add_line, lines, &visit->err);
+    int code = mn_artifacts_read_log(visit->site->artifacts, &reader, add_line, lines, &visit->err);
     if (code != MN_OK) json_decref(lines);
     MN_TRY(check_answer(visit, code, 400));
     return mn_visit_reply(visit, json_pack("{so so sb sb}", "lines", lines, "cursor",
@@ -67,7 +68,7 @@ static json_t *snapshots_json(const Mn__Chart *chart) {
     return list;
 }
 
-static json_t *files_json(const struct mn_vault_listing *listing) {
+static json_t *files_json(const struct mn_artifact_listing *listing) {
     json_t *list = json_array();
     for (size_t i = 0; i < listing->count; i++) {
         const Mn__KeptFile *file = listing->files[i];
@@ -81,11 +82,11 @@ static json_t *files_json(const struct mn_vault_listing *listing) {
 
 int mn_api_files(struct mn_visit *visit) {
     MN_TRY(mn_access_own_job(visit));
-    MN_TRY(dial_vault(visit));
-    struct mn_vault_listing listing = {0};
-    int code =
-        mn_vault_list(visit->site->vault, (struct mn_vault_place){visit->job, MN__SHELF__OUTPUTS},
-                      &listing, &visit->err);
+    MN_TRY(dial_artifact(visit));
+    struct mn_artifact_listing listing = {0};
+    int code = mn_artifacts_list(visit->site->artifacts,
+                                 (struct mn_artifact_place){visit->job, MN__SHELF__OUTPUTS},
+                                 &listing, &visit->err);
     if (check_answer(visit, code, 500) == MN_OK) {
         /* A chart that cannot be read is no reason to withhold the files. */
         Mn__Chart *chart;
@@ -94,12 +95,12 @@ int mn_api_files(struct mn_visit *visit) {
                                         snapshots_json(chart)));
         mn_message_free(chart);
     }
-    mn_vault_listing_release(&listing);
+    mn_artifact_listing_release(&listing);
     return code;
 }
 
 struct download {
-    struct mn_vault_download source;
+    struct mn_artifacts_download source;
     struct mn_site *site;
     Mn__KeptFile file;
     uint8_t *chunk; /* a copy, since other requests use the line meanwhile */
@@ -108,7 +109,7 @@ struct download {
 
 static int next_chunk(struct download *download, struct mn_error *err) {
     ProtobufCBinaryData chunk = {0};
-    MN_TRY(mn_vault_read(download->site->vault, &download->source, &chunk, err));
+    MN_TRY(mn_artifacts_read(download->site->artifacts, &download->source, &chunk, err));
     free(download->chunk);
     download->chunk = chunk.len ? mn_copy_bytes(chunk.data, chunk.len) : NULL;
     download->chunk_bytes = chunk.len;
@@ -139,7 +140,7 @@ static void close_download(void *context) {
 }
 
 static int send_file(struct mn_visit *visit, uint64_t job, const char *name) {
-    MN_TRY(dial_vault(visit));
+    MN_TRY(dial_artifact(visit));
     struct download *download = mn_alloc(1, sizeof *download);
     *download = (struct download){{{job, MN__SHELF__OUTPUTS}, .file = &download->file},
                                   visit->site,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 #define SCRIPT "text/javascript; charset=utf-8"
 #define ASSETS(X)                                                                                  \

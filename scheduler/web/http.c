@@ -14,9 +14,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/text.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum {
     /* Well under the usual limit of 1,024 descriptors, which the cluster's nodes need too. */

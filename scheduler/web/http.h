@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "proto/address.h"
+#include "lib/transport/address.h"
 
 struct mn_http;
 

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
-#include "base/text.h"
-#include "client/job_json.h"
-#include "client/node_json.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/job_json.h"
+#include "lib/control/node_json.h"
 #include "scheduler/web/parts.h"
 
 /* The format wants each family's samples together, and they are met node by node and job by job. */

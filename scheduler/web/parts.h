@@ -4,8 +4,8 @@
 #include <jansson.h>
 #include <stdatomic.h>
 
-#include "client/control.h"
-#include "client/vault.h"
+#include "lib/control/artifact_client.h"
+#include "lib/control/control.h"
 #include "scheduler/web/site.h"
 
 enum { MN_PASSES = 32, MN_PASS_DIGITS = 48, MN_ANSWER_MS = 2000 };
@@ -24,7 +24,7 @@ struct mn_site {
     struct mn_chart_store *charts;
     atomic_bool is_stopping;
     struct mn_control *control; /* these two are opened at first use */
-    struct mn_vault_line *vault;
+    struct mn_artifact_client *artifacts;
     struct mn_pass passes[MN_PASSES];
     size_t pass_count; /* ever given */
 };

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "client/job_json.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/job_json.h"
 #include "scheduler/web/assets.h"
 #include "scheduler/web/parts.h"
 
@@ -62,7 +62,7 @@ struct mn_site *mn_site_new(const struct mn_cluster *cluster, const char *host_n
 void mn_site_free(struct mn_site *site) {
     if (!site) return;
     mn_control_close(site->control);
-    if (site->vault) mn_vault_hang_up(site->vault);
+    if (site->artifacts) mn_artifacts_hang_up(site->artifacts);
     for (size_t i = 0; i < MN_PASSES; i++) free(site->passes[i].name);
     free(site->host_names);
     free(site);

@@ -2,8 +2,8 @@
  * has the routes. */
 #pragma once
 
-#include "proto/cluster_file.h"
-#include "scheduler/chart_store.h"
+#include "lib/transport/cluster_file.h"
+#include "scheduler/web/chart_store.h"
 #include "scheduler/web/http.h"
 
 struct mn_site;

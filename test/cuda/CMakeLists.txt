@@ -64,7 +64,7 @@ standin_test(test_gpu_plans a100 STANDIN_DRY=1 STANDIN_GPUS=a100)
 standin_test(test_layers standin)
 standin_test(test_layer_gradients standin STANDIN_SCHEDULE=eager)
 
-# planted_bug(NAME FILE RIGHT WRONG) builds the module with one mistake, which test/e2e/test_gpu.py
+# planted_bug(NAME FILE RIGHT WRONG) builds the module with one mistake, which test/e2e/gpu/test_gpu.py
 # expects the programs above to find.
 function(planted_bug name file right wrong)
   set(original ${PROJECT_SOURCE_DIR}/kernels/cuda/${file})

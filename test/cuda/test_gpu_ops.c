@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "cuda/program.h"
+#include "lib/base/memory.h"
 
 #define EXACT 0
 #define ROUNDING 2e-5

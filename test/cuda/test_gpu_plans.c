@@ -6,11 +6,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
-#include "base/text.h"
 #include "cuda/program.h"
-#include "worker/net/net.h"
-#include "worker/net/weights.h"
+#include "lib/base/file.h"
+#include "lib/base/text.h"
+#include "worker/engine/net/net.h"
+#include "worker/engine/net/weights.h"
 
 static char *trace_path;
 

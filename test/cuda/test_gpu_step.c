@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "cuda/program.h"
+#include "lib/base/memory.h"
 #include "support/nets.h"
 
 /* Large enough for each to travel in a bucket of its own, and not whole blocks. */

@@ -2,7 +2,7 @@
 #include <assert.h>
 
 #include "fuzz.h"
-#include "worker/data/list_file.h"
+#include "worker/engine/data/list_file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *path = mn_fuzz_file(data, size);

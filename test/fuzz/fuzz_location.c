@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "fuzz.h"
-#include "storage/index_page.h"
-#include "storage/redact.h"
-#include "storage/url.h"
+#include "lib/base/text.h"
+#include "lib/storage/index_page.h"
+#include "lib/storage/redact.h"
+#include "lib/storage/url.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char *text = mn_format("%.*s", (int)size, (const char *)data);

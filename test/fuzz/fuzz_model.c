@@ -1,12 +1,12 @@
 /* A binary file, read as a model, a solver state, a mean and an npy array. */
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "fuzz.h"
-#include "worker/caffe/blob.h"
-#include "worker/caffe/file_kind.h"
-#include "worker/caffe/model_file.h"
-#include "worker/data/npy.h"
+#include "lib/base/memory.h"
+#include "worker/engine/caffe/blob.h"
+#include "worker/engine/caffe/file_kind.h"
+#include "worker/engine/caffe/model_file.h"
+#include "worker/engine/data/npy.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     /* That would fuzz the HDF5 library. */

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/memory.h"
 #include "fuzz.h"
-#include "server/part_file.h"
+#include "lib/base/memory.h"
+#include "server/checkpoints/part_file.h"
 
 enum { FOOTER_BYTES = 48, CHECKED_FOOTER_BYTES = 32, ENTRY_BYTES = 32, CHUNKS = 8, PLANES = 3 };
 

@@ -1,6 +1,6 @@
 /* A database's record, and an image file by itself. */
 #include "fuzz.h"
-#include "worker/data/datum.h"
+#include "worker/engine/data/datum.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct mn_bytes input = {data, size}, packed;

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "fuzz.h"
-#include "proto/text_format.h"
-#include "worker/caffe/net_spec.h"
-#include "worker/caffe/solver_check.h"
+#include "worker/engine/caffe/net_spec.h"
+#include "worker/engine/caffe/solver_check.h"
+#include "worker/engine/caffe/text_format.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *path = mn_fuzz_file(data, size);

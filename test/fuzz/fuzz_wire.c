@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "client/control.h"
-#include "client/task.h"
+#include "client/task/task.h"
 #include "fuzz.h"
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/control.h"
 #include "scheduler/core.h"
 #include "server/core.h"
 

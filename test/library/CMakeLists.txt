@@ -1,4 +1,4 @@
-# Programs that use only the public header and the shared library, for test/e2e/test_library.py.
+# Programs that use only the public header and the shared library, for test/e2e/python/test_library.py.
 function(library_user name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/client)

@@ -38,4 +38,5 @@ void await(const char *name);
 typedef void scene(void);
 scene mistakes, skips, stores, rows, saves, looks_ahead, embeds_twice, trains_for_ever;
 scene reads_after_the_end, is_restored;
-scene uneven, pauses, outlives_a_rank, outlasts_a_server, differs, closes_early, crashes, is_too_stale;
+scene uneven, pauses, outlives_a_rank, outlasts_a_server, differs, closes_early, crashes,
+    is_too_stale;

@@ -33,17 +33,17 @@ endfunction()
 
 plant_bug(no_fencing server/shard.c
   "sender->generation == shard->generation" "sender->generation <= shard->generation")
-plant_bug(no_wait_for_backup server/service.c
+plant_bug(no_wait_for_backup server/dense/service.c
   "mn_forwarder_hold(shard->forwarder, outbox, first_reply)" "(void)first_reply")
-plant_bug(old_leases_count scheduler/crew.c
+plant_bug(old_leases_count scheduler/training/crew.c
   "report->generation >= job->map->message.term" "report->generation > 0")
-plant_bug(no_fresh_window client/exchange.c
+plant_bug(no_fresh_window client/exchange/exchange.c
   "if (!is_harmless) return true" "if (!is_harmless) return false")
-plant_bug(reuse_of_begun_tickets scheduler/ledger.c
+plant_bug(reuse_of_begun_tickets scheduler/training/ledger.c
   "unseat(ledger, rank, true)" "unseat(ledger, rank, false)" --own-data)
-plant_bug(rebuild_without_weights client/rebuild.c
+plant_bug(rebuild_without_weights client/task/rebuild.c
   "if (code == MN_OK && offers_weights) mn_exchange_offer" "if (false) mn_exchange_offer" --own-data)
-plant_bug(rebuild_without_rows client/rebuild.c
+plant_bug(rebuild_without_rows client/task/rebuild.c
   "if (push->rows) mn_rows_unpack" "if (false) mn_rows_unpack" --own-data)
-plant_bug(no_reservations scheduler/planner.c
+plant_bug(no_reservations scheduler/queue/planner.c
   "-1, room->worker->reserved" "0, room->worker->reserved")

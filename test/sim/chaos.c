@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <signal.h>
 
-#include "base/memory.h"
-#include "base/random.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "sim/world.h"
 
 /* More would rightly fail the job, as one whose tasks keep dying. */

@@ -1,7 +1,7 @@
 /* A server's disk, which can be full, and can lose or damage what it was given. */
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 #include "sim/world.h"
 
 static void drop_plane(struct machine *machine, size_t index) {

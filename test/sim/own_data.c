@@ -12,10 +12,10 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "client/plan.h"
-#include "client/task_parts.h"
+#include "client/task/task_parts.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/model/plan.h"
 #include "proto/state.pb-c.h"
 #include "sim/world.h"
 

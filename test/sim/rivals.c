@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
 #include "scheduler/core_parts.h"
-#include "scheduler/packing.h"
+#include "scheduler/queue/packing.h"
 #include "sim/world.h"
 
 enum { FIRST_SERIAL = 1 << 30, MEGABYTE = 1 << 20, LOOK_MS = 50 };

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
 #include "sim/world.h"
 
 enum { WATCH_MS = 250, SMALL_LOG_BYTES = 8000 /* a few pushes */ };

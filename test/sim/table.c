@@ -6,8 +6,8 @@
 #include <inttypes.h>
 #include <xxhash.h>
 
-#include "base/memory.h"
-#include "base/random.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "sim/world.h"
 
 enum { IDS = 40, STORED_ID = 5, STORED_VALUE = 9 };

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/random.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "sim/world.h"
 
 enum { LEARNED, RUNNING, FROZEN, TENSORS };

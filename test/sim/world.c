@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/random.h"
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 
 uint64_t world_draw(struct world *world, uint64_t bound) {
     return mn_random_bits(world->seed, world->draws++) % bound;

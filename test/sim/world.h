@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "client/task.h"
+#include "client/task/task.h"
 #include "scheduler/core.h"
 #include "server/core.h"
 #include "sim/own_data.h"

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "kernels/backend.h"
+#include "lib/base/memory.h"
 
 enum { PROBES_PER_PARAM = 40 };
 

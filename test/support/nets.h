@@ -1,10 +1,10 @@
 /* Small nets written inside tests, and the checks that every layer gets. */
 #pragma once
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 #include "support/unit.h"
-#include "worker/net/net.h"
-#include "worker/net/weights.h"
+#include "worker/engine/net/net.h"
+#include "worker/engine/net/weights.h"
 
 /* Pieces of prototxt. `dims` is a list such as "2,3,4". */
 #define LAYER(name, type, rest)                                                                    \

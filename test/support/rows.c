@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
-#include "base/random.h"
 #include "client/monsoon.h"
+#include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "support/unit.h"
 
 Mn__Table mn_test_table(uint32_t width) {

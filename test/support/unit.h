@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "base/error.h"
+#include "lib/base/error.h"
 
 /* Fails the test with the error's text unless `call` returns MN_OK. */
 #define assert_ok(call, err)                                                                       \

@@ -9,10 +9,10 @@
 #include <threads.h>
 #include <unistd.h>
 
-#include "base/file.h"
-#include "base/memory.h"
-#include "base/text.h"
 #include "client/monsoon.h"
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum { WIDTH = 16 };
 

@@ -2,22 +2,23 @@
 # place of the libraries' ones, so the rest is not compiled twice.
 file(GLOB threaded_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/cli/main.c
-  ${PROJECT_SOURCE_DIR}/client/*.c
+  ${PROJECT_SOURCE_DIR}/client/*/*.c
+  ${PROJECT_SOURCE_DIR}/lib/node/*.c
   ${PROJECT_SOURCE_DIR}/kernels/cpu/team.c
   ${PROJECT_SOURCE_DIR}/proto/message.c
-  ${PROJECT_SOURCE_DIR}/scheduler/chart_store.c
+  ${PROJECT_SOURCE_DIR}/scheduler/web/chart_store.c
   ${PROJECT_SOURCE_DIR}/scheduler/daemon.c
-  ${PROJECT_SOURCE_DIR}/scheduler/vault/*.c
-  ${PROJECT_SOURCE_DIR}/server/disk.c
-  ${PROJECT_SOURCE_DIR}/server/keeper.c
-  ${PROJECT_SOURCE_DIR}/server/part_*.c
-  ${PROJECT_SOURCE_DIR}/worker/data/feed.c
-  ${PROJECT_SOURCE_DIR}/worker/data/lmdb_reader.c
-  ${PROJECT_SOURCE_DIR}/worker/data/prefetcher.c
-  ${PROJECT_SOURCE_DIR}/worker/task/courier.c
-  ${PROJECT_SOURCE_DIR}/worker/task/runner.c
-  ${PROJECT_SOURCE_DIR}/storage/parallel.c)
+  ${PROJECT_SOURCE_DIR}/scheduler/artifacts/*.c
+  ${PROJECT_SOURCE_DIR}/server/checkpoints/disk.c
+  ${PROJECT_SOURCE_DIR}/server/checkpoints/keeper.c
+  ${PROJECT_SOURCE_DIR}/server/checkpoints/part_*.c
+  ${PROJECT_SOURCE_DIR}/worker/engine/data/feed.c
+  ${PROJECT_SOURCE_DIR}/worker/engine/data/lmdb_reader.c
+  ${PROJECT_SOURCE_DIR}/worker/engine/data/prefetcher.c
+  ${PROJECT_SOURCE_DIR}/worker/runner/courier.c
+  ${PROJECT_SOURCE_DIR}/worker/runner/runner.c
+  ${PROJECT_SOURCE_DIR}/lib/storage/parallel.c)
 add_executable(monsoon_threads EXCLUDE_FROM_ALL ${threaded_sources})
 target_compile_options(monsoon_threads PRIVATE -fsanitize=thread -O1)
-target_link_libraries(monsoon_threads PRIVATE mn_cli -fsanitize=thread)
+target_link_libraries(monsoon_threads PRIVATE mn_bench -fsanitize=thread)
 set_target_properties(monsoon_threads PROPERTIES OUTPUT_NAME monsoon EXPORT_COMPILE_COMMANDS OFF)

@@ -6,8 +6,8 @@
 #include <immintrin.h>
 #endif
 
-#include "base/memory.h"
 #include "kernels/cpu/simd/simd.h"
+#include "lib/base/memory.h"
 
 #define MN_JOIN(name, isa) name##_##isa
 #define MN_EXPAND_AND_JOIN(name, isa) MN_JOIN(name, isa)

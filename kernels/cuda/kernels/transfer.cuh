@@ -4,9 +4,9 @@
 #include "kernels/cuda/kernels/common.cuh"
 
 MN_KERNEL(transfer, mn_transfer_args) {
-    if (args.cargo == MN_CARGO_WEIGHTS && args.step->same_weights) return;
-    if (args.cargo == MN_CARGO_GRADIENTS && args.step->is_partial) return;
-    size_t offset = args.cargo == MN_CARGO_INPUTS ? args.step->input_offset : 0;
+    if (args.job_files == MN_JOB_FILES_WEIGHTS && args.step->same_weights) return;
+    if (args.job_files == MN_JOB_FILES_GRADIENTS && args.step->is_partial) return;
+    size_t offset = args.job_files == MN_JOB_FILES_INPUTS ? args.step->input_offset : 0;
     for (uint32_t number = blockIdx.x; number < args.piece_count; number += gridDim.x) {
         mn_piece piece = args.pieces[number];
         const char *from = piece.from + offset;

@@ -1,8 +1,8 @@
 /* Maps, sums and matrix products. */
 #include <assert.h>
 
-#include "base/memory.h"
 #include "kernels/cuda/ops/ops.h"
+#include "lib/base/memory.h"
 
 enum {
     WARP = 32,

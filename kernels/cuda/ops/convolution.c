@@ -6,11 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/log.h"
-#include "base/memory.h"
 #include "kernels/cuda/ops/engines.h"
 #include "kernels/cuda/ops/ops.h"
 #include "kernels/cuda/tuning.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
 
 enum { WIDEST_ALIGNMENT = 16, WORKSPACE_SHARE = 16 /* a plan may want 1/16 of the GPU's memory */ };
 

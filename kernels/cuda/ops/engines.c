@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "lib/base/memory.h"
 
 enum {
     MOST_RANKED = 8,    /* taken from cuDNN's ranking, */

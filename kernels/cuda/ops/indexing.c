@@ -1,6 +1,6 @@
 /* Ops that pick and move elements. */
-#include "base/memory.h"
 #include "kernels/cuda/ops/ops.h"
+#include "lib/base/memory.h"
 
 enum { SCATTER_THREADS = 1 << 15 }; /* each reads every index, so more would only add work */
 

@@ -2,10 +2,10 @@
  * kernels are the second. */
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "base/text.h"
 #include "kernels/cuda/ops/ops.h"
 #include "kernels/cuda/tuning.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
 
 enum {
     CHANNEL_LANES = 32, /* a warp reads one line of the cache */

@@ -1,0 +1,249 @@
+/* `bench wire` and `bench sparse`: how fast the servers take pushes and answer pulls. */
+#include "bench/harness/rounds.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "bench/harness/bench.h"
+#include "bench/harness/report.h"
+#include "bench/harness/rounds_job.h"
+#include "cli/flags.h"
+#include "cli/jobs/job_status.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/process.h"
+#include "lib/model/row_format.h"
+
+/* On a crowded host a process may go unscheduled for long, and nothing here is meant to die. */
+enum { NODE_TIMEOUT_S = 60 };
+
+static const char *const transports[] = {"auto", "tcp", NULL};
+static const char *const codecs[] = {"f32", "bf16", "int8", NULL};
+
+struct options {
+    bool is_sparse;
+    const char *size_text, *worker_text, *server_text, *seconds_text;
+    const char *cluster_path, *plot_path;
+    int64_t width, table_rows, replicas, repeats, total_ms;
+    int transport, codec;
+    bool is_trusted, as_json;
+    struct mn_sweep sizes, workers, servers;
+};
+
+static int check(struct options *options, struct mn_error *err) {
+    struct mn_sweep_flag size = {"bytes", options->size_text, sizeof(float), INT64_C(1) << 37,
+                                 true};
+    if (options->is_sparse) size = (struct mn_sweep_flag){"rows", size.text, 1, INT32_MAX, false};
+    MN_TRY(mn_sweep_parse(size, &options->sizes, err));
+    MN_TRY(mn_sweep_parse(
+        (struct mn_sweep_flag){"workers", options->worker_text, 1, MN_MOST_BENCH_WORKERS, false},
+        &options->workers, err));
+    MN_TRY(mn_sweep_parse(
+        (struct mn_sweep_flag){"servers", options->server_text, 1, MN_MAX_SERVERS, false},
+        &options->servers, err));
+    MN_TRY(mn_seconds_parse(options->seconds_text, &options->total_ms, err));
+    for (size_t i = 0; i < options->servers.count; i++)
+        if (options->servers.values[i] < options->replicas)
+            return mn_fail(err, MN_EUSAGE, "--replicas 2 needs --servers 2 or more");
+    if (options->is_trusted && options->cluster_path)
+        return mn_fail(
+            err, MN_EUSAGE,
+            "--trusted-network cannot go with --cluster: its scheduler has settled that");
+    return mn_check_output_path(options->plot_path, err);
+}
+
+static json_t *describe(const struct options *options, const struct mn_rounds_job *job) {
+    json_t *row = options->is_sparse ? json_pack("{sI sI sI}", "rows", (json_int_t)job->rows,
+                                                 "width", (json_int_t)job->width, "table_rows",
+                                                 (json_int_t)job->rows * job->batches)
+                                     : json_pack("{sI ss}", "bytes", (json_int_t)job->values * 4,
+                                                 "codec", codecs[job->codec]);
+    json_object_update_new(row, json_pack("{si si si ss}", "workers", (int)job->workers, "servers",
+                                          (int)job->servers, "replicas", (int)job->replicas,
+                                          "transport", transports[options->transport]));
+    if (!options->cluster_path)
+        json_object_set_new(row, "trusted_network", json_boolean(options->is_trusted));
+    return row;
+}
+
+/* A local cluster is started afresh, so that its servers' peak memory is this job's alone. */
+static int measure(const struct options *options, const struct mn_rounds_job *job, int signals,
+                   json_t *rows, struct mn_error *err) {
+    mn_log("Measuring %" PRId64 " %s with --workers %" PRIu32 " --servers %" PRIu32,
+           job->rows + job->values * 4, job->rows ? "rows" : "bytes", job->workers, job->servers);
+    struct mn_local_cluster_config local = {.servers = job->servers,
+                                            .workers = 1,
+                                            .slots = job->workers,
+                                            .timeout_s = NODE_TIMEOUT_S,
+                                            .is_trusted = options->is_trusted};
+    struct mn_bench_site *site;
+    MN_TRY(mn_bench_site_open(options->cluster_path, &local, signals, &site, err));
+    json_t *row = describe(options, job);
+    int code = mn_rounds_job_run(site, job, row, err);
+    if (code == MN_OK) json_array_append(rows, row);
+    json_decref(row);
+    mn_bench_site_close(site);
+    return code;
+}
+
+static int sweep(const struct options *options, int signals, json_t *rows, struct mn_error *err) {
+    struct mn_rounds_job job = {.replicas = (uint32_t)options->replicas,
+                                .allows_shared_memory = options->transport == 0,
+                                .codec = options->codec,
+                                .repeats = options->repeats,
+                                .repeat_ms = MN_MAX(options->total_ms / options->repeats, 1)};
+    for (size_t i = 0; i < options->sizes.count; i++) {
+        int64_t size = options->sizes.values[i];
+        if (options->is_sparse) {
+            job.rows = size;
+            job.width = options->width;
+            job.batches = MN_MAX(options->table_rows / size, 1);
+        } else {
+            job.values = size / (int64_t)sizeof(float);
+        }
+        for (size_t j = 0; j < options->servers.count * options->workers.count; j++) {
+            job.servers = (uint32_t)options->servers.values[j / options->workers.count];
+            job.workers = (uint32_t)options->workers.values[j % options->workers.count];
+            MN_TRY(measure(options, &job, signals, rows, err));
+        }
+    }
+    return MN_OK;
+}
+
+/* The fastest result's fields, and all the results. */
+static void print_json(json_t *rows) {
+    json_t *best = json_array_get(rows, 0);
+    for (size_t i = 1; i < json_array_size(rows); i++)
+        if (mn_row_get(json_array_get(rows, i), "gb_per_second") >
+            mn_row_get(best, "gb_per_second"))
+            best = json_array_get(rows, i);
+    json_t *whole = json_copy(best);
+    json_object_set(whole, "results", rows);
+    mn_print_json(whole);
+}
+
+static int report(const struct options *options, json_t *rows, struct mn_error *err) {
+    const char *size = options->is_sparse ? "rows" : "bytes";
+    const struct mn_column columns[] = {
+        {options->is_sparse ? "Rows" : "Bytes", size, .digits = 0},
+        {"Workers", "workers", .digits = 0},
+        {"Servers", "servers", .digits = 0},
+        {"GB/s", "gb_per_second", .digits = 3},
+        {"Rounds/s", "rounds_per_second", .digits = 1},
+        {"p50 us", "p50_us", .digits = 0},
+        {"p99 us", "p99_us", .digits = 0},
+        {"Workers' cores", "worker_cores", .digits = 2},
+        {"Servers' cores", "server_cores", .digits = 2},
+        {"Worker MB", "worker_peak_bytes", .scale = 1e-6},
+        {"Server MB", "server_peak_bytes", .scale = 1e-6},
+        {0},
+    };
+    if (options->as_json)
+        print_json(rows);
+    else
+        mn_report_table(rows, columns);
+    struct mn_plot plot = {
+        "Pushed plus pulled", size,   options->is_sparse ? "Rows a round" : "Bytes a round",
+        "gb_per_second",      "GB/s", {"workers", "servers"}};
+    if (options->sizes.count == 1 && options->workers.count > 1)
+        plot =
+            (struct mn_plot){plot.title, "workers", "Workers", plot.y_field, "GB/s", {"servers"}};
+    else if (options->sizes.count == 1 && options->servers.count > 1)
+        plot =
+            (struct mn_plot){plot.title, "servers", "Servers", plot.y_field, "GB/s", {"workers"}};
+    return options->plot_path ? mn_report_plot(options->plot_path, rows, &plot, err) : MN_OK;
+}
+
+static int run(struct mn_usage usage, struct options *options, int argc, char **argv,
+               struct mn_error *err) {
+    options->worker_text = options->server_text = "1";
+    options->seconds_text = "3";
+    options->replicas = 1;
+    options->repeats = 5;
+    const struct mn_flag flags[] = {
+        usage.flags[0],
+        usage.flags[1],
+        usage.flags[2],
+        {"workers", "N,...", "Tasks that push and pull (default 1)", .text = &options->worker_text},
+        {"servers", "M,...", "Default 1", .text = &options->server_text},
+        {"transport", "auto|tcp", "auto shares memory with servers on the same host",
+         .choice = &options->transport, .choices = transports},
+        {"trusted-network", NULL, "Do not encrypt tensors", .present = &options->is_trusted},
+        {"seconds", "S", "Of timing for each combination (default 3)",
+         .text = &options->seconds_text},
+        {"repeats", "N", "Parts of that time, for the median and spread (default 5)",
+         .integer = &options->repeats, .min = 1, .max = MN_MOST_BENCH_REPEATS},
+        {"replicas", "R", "Copies of each shard (default 1)", .integer = &options->replicas,
+         .min = 1, .max = 2},
+        {"cluster", "FILE", "Measure this cluster instead of a local one",
+         .text = &options->cluster_path},
+        {"plot", "FILE", "Also draw the results, as SVG", .text = &options->plot_path},
+        {"json", NULL, "Print JSON: the fastest result, and all under \"results\"",
+         .present = &options->as_json},
+        {0},
+    };
+    struct mn_flag named[MN_COUNT(flags)] = {0};
+    for (size_t i = 0, count = 0; i < MN_COUNT(flags); i++)
+        if (flags[i].name) named[count++] = flags[i];
+    usage.flags = named;
+    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    MN_TRY(check(options, err));
+    int signals;
+    MN_TRY(mn_signals_open(false, &signals, err));
+    json_t *rows = json_array();
+    int code = sweep(options, signals, rows, err);
+    /* What was measured before a failure is still shown. */
+    struct mn_error ignored;
+    if (code == MN_OK)
+        code = report(options, rows, err);
+    else if (json_array_size(rows) > 0)
+        report(options, rows, &ignored);
+    json_decref(rows);
+    close(signals);
+    return code;
+}
+
+int mn_bench_wire(int argc, char **argv, struct mn_error *err) {
+    struct options options = {.size_text = "1724320"};
+    const struct mn_flag flags[] = {
+        {"bytes", "N,...", "The model's size, such as 1K,100M (default: LeNet's 1.7 MB)",
+         .text = &options.size_text},
+        {"codec", "f32|bf16|int8", "How gradients travel", .choice = &options.codec,
+         .choices = codecs},
+        {0},
+    };
+    const struct mn_usage usage = {
+        "bench wire",
+        "[FLAGS]",
+        "Measures rounds in which each worker pushes a gradient, the servers apply SGD, and the "
+        "weights come back.\nThe weights are checked first. GB/s counts float32 values, pushed "
+        "plus "
+        "pulled, over all workers.",
+        "monsoon bench wire --bytes 1K,1M,100M --workers 1,2 --plot wire.svg",
+        flags,
+        NULL};
+    return run(usage, &options, argc, argv, err);
+}
+
+int mn_bench_sparse(int argc, char **argv, struct mn_error *err) {
+    struct options options = {
+        .is_sparse = true, .size_text = "10000", .width = 64, .table_rows = 1000000};
+    const struct mn_flag flags[] = {
+        {"rows", "N,...", "Distinct ids in a round (default 10000)", .text = &options.size_text},
+        {"width", "N", "Values in a row (default 64)", .integer = &options.width, .min = 1,
+         .max = MN_MAX_ROW_WIDTH},
+        {"table-rows", "N", "Rows in the table, which rounds go through in turn (default 1000000)",
+         .integer = &options.table_rows, .min = 1, .max = INT32_MAX},
+    };
+    const struct mn_usage usage = {
+        "bench sparse",
+        "[FLAGS]",
+        "Measures rounds in which each worker pushes gradients for some rows of a table, the "
+        "servers apply SGD, and\nthe rows come back. The table is filled and checked first. GB/s "
+        "counts float32 values, pushed plus pulled.",
+        "monsoon bench sparse --rows 100,10000 --servers 1,2",
+        flags,
+        NULL};
+    return run(usage, &options, argc, argv, err);
+}

@@ -1,0 +1,180 @@
+#include "bench/harness/site.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/process.h"
+#include "lib/base/usage.h"
+
+enum { COMPLAINT_MS = 3000, CANCEL_MS = 2000, ENDING_PAUSE_MS = 10 };
+
+struct reading {
+    uint64_t node;
+    double cpu_seconds;
+};
+
+struct mn_bench_site {
+    struct mn_local_cluster *local;
+    struct mn_remote remote;
+    int signals;
+    uint64_t job; /* 0 once it has ended */
+    int64_t complaint_ms;
+
+    struct reading *readings; /* of our own servers, at `load_start_us` */
+    size_t reading_count;
+    int64_t load_start_us;
+};
+
+int mn_bench_site_open(const char *cluster_path, const struct mn_local_cluster_config *local,
+                       int signals, struct mn_bench_site **out, struct mn_error *err) {
+    struct mn_bench_site *site = mn_alloc(1, sizeof *site);
+    site->signals = signals;
+    site->remote.cluster_path = cluster_path;
+    int code = cluster_path ? mn_remote_open(&site->remote, err)
+                            : mn_local_cluster_start(local, &site->local, err);
+    if (site->local)
+        code = mn_control_open(mn_local_cluster_file(site->local), &site->remote.control, err);
+    if (code != MN_OK) mn_bench_site_close(site);
+    *out = code == MN_OK ? site : NULL;
+    return code;
+}
+
+void mn_bench_site_close(struct mn_bench_site *site) {
+    if (!site) return;
+    const Mn__Response *response;
+    struct mn_error err;
+    if (site->job && !site->local &&
+        mn_control_ask(site->remote.control, MN_REQUEST(CANCEL, cancel, site->job),
+                       mn_now_ms() + CANCEL_MS, -1, &response, &err) != MN_OK)
+        mn_log("Job %" PRIu64 " could not be cancelled: %s", site->job, err.text);
+    mn_control_close(site->remote.control);
+    mn_local_cluster_stop(site->local);
+    free(site->readings);
+    free(site);
+}
+
+const struct mn_remote *mn_bench_site_remote(const struct mn_bench_site *site) {
+    return &site->remote;
+}
+
+struct mn_local_cluster *mn_bench_site_local(const struct mn_bench_site *site) {
+    return site->local;
+}
+
+int mn_bench_site_pause(struct mn_bench_site *site, int pause_ms, struct mn_error *err) {
+    poll(&(struct pollfd){site->signals, POLLIN, 0}, 1, pause_ms);
+    if (mn_signals_next(site->signals)) return mn_fail(err, MN_ECLUSTER, "interrupted");
+    return site->local ? mn_local_cluster_tend(site->local, NULL, err) : MN_OK;
+}
+
+static int list_nodes(struct mn_bench_site *site, const Mn__NodeList **nodes,
+                      struct mn_error *err) {
+    const Mn__Response *response;
+    MN_TRY(mn_remote_ask(&site->remote, MN_REQUEST(LIST_NODES, list_nodes, true), &response, err));
+    *nodes = response->nodes;
+    return MN_OK;
+}
+
+static int check_size(struct mn_bench_site *site, const Mn__JobSpec *spec, struct mn_error *err) {
+    const Mn__NodeList *nodes;
+    MN_TRY(list_nodes(site, &nodes, err));
+    uint32_t slots = 0, servers = 0;
+    for (size_t i = 0; i < nodes->n_nodes; i++) {
+        const Mn__NodeStatus *node = nodes->nodes[i];
+        if (node->state > MN__NODE_STATUS__STATE__SUSPECT) continue;
+        if (node->role == MN__NODE_STATUS__ROLE__WORKER) slots += node->slots;
+        servers += node->role == MN__NODE_STATUS__ROLE__SERVER;
+    }
+    if (slots >= spec->min_workers && servers >= spec->min_servers) return MN_OK;
+    return mn_fail(err, MN_ECLUSTER,
+                   "the cluster is too small for --workers %" PRIu32 " --servers %" PRIu32
+                   " (worker slots: %" PRIu32 ", servers: %" PRIu32 ")",
+                   spec->min_workers, spec->min_servers, slots, servers);
+}
+
+int mn_bench_site_submit(struct mn_bench_site *site, Mn__JobSpec *spec, struct mn_error *err) {
+    if (!site->local) MN_TRY(check_size(site, spec, err));
+    const Mn__Response *response;
+    MN_TRY(mn_remote_ask(&site->remote, MN_REQUEST(SUBMIT, submit, spec), &response, err));
+    site->job = response->job->id;
+    site->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    return MN_OK;
+}
+
+static int ask(struct mn_bench_site *site, Mn__Request *request, const Mn__JobStatus **out,
+               struct mn_error *err) {
+    const Mn__Response *response;
+    MN_TRY(mn_remote_ask(&site->remote, request, &response, err));
+    const Mn__JobStatus *status = *out = response->job;
+    if (mn_job_has_ended(status)) site->job = 0;
+    if (status->state == MN__JOB_STATUS__STATE__FAILED)
+        return mn_fail(err, MN_ECLUSTER, "%s", status->reason);
+    if (status->state == MN__JOB_STATUS__STATE__CANCELLED)
+        return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " was cancelled", status->id);
+    bool is_waiting = site->job && *status->reason, is_due = mn_now_ms() >= site->complaint_ms;
+    if (is_waiting && is_due) mn_log("Job %" PRIu64 ": %s", status->id, status->reason);
+    if (!is_waiting || is_due) site->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    return MN_OK;
+}
+
+int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, const Mn__JobStatus **status,
+                       struct mn_error *err) {
+    MN_TRY(mn_bench_site_pause(site, pause_ms, err));
+    Mn__Watch watch = {MN_MESSAGE(watch), site->job, 0};
+    return ask(site, MN_REQUEST(WATCH, watch, &watch), status, err);
+}
+
+int mn_bench_site_finish(struct mn_bench_site *site, const Mn__JobStatus **status,
+                         struct mn_error *err) {
+    MN_TRY(mn_bench_site_look(site, 0, status, err));
+    if (site->job) MN_TRY(ask(site, MN_REQUEST(STOP, stop, site->job), status, err));
+    while (site->job) MN_TRY(mn_bench_site_look(site, ENDING_PAUSE_MS, status, err));
+    return MN_OK;
+}
+
+static bool holds_a_shard(const Mn__NodeStatus *node) {
+    return node->role == MN__NODE_STATUS__ROLE__SERVER && node->load > 0 &&
+           node->state != MN__NODE_STATUS__STATE__DEAD;
+}
+
+int mn_bench_site_start_load(struct mn_bench_site *site, struct mn_error *err) {
+    if (!site->local) return MN_OK;
+    const Mn__NodeList *nodes;
+    MN_TRY(list_nodes(site, &nodes, err));
+    site->reading_count = 0;
+    site->load_start_us = mn_now_us();
+    for (size_t i = 0; i < nodes->n_nodes; i++)
+        if (holds_a_shard(nodes->nodes[i]))
+            MN_APPEND(
+                site->readings, site->reading_count,
+                (struct reading){nodes->nodes[i]->id, mn_cpu_seconds((pid_t)nodes->nodes[i]->pid)});
+    return MN_OK;
+}
+
+int mn_bench_site_read_load(struct mn_bench_site *site, struct mn_server_load *load,
+                            struct mn_error *err) {
+    const Mn__NodeList *nodes;
+    MN_TRY(list_nodes(site, &nodes, err));
+    *load = (struct mn_server_load){0};
+    double seconds = (double)(mn_now_us() - site->load_start_us) / 1e6;
+    for (size_t i = 0; i < nodes->n_nodes; i++) {
+        const Mn__NodeStatus *node = nodes->nodes[i];
+        if (!holds_a_shard(node) || !node->usage) continue;
+        double cores = node->usage->process_cores;
+        double bytes = (double)node->usage->process_memory_bytes;
+        for (size_t j = 0; j < site->reading_count; j++) {
+            if (site->readings[j].node != node->id) continue;
+            cores = (mn_cpu_seconds((pid_t)node->pid) - site->readings[j].cpu_seconds) / seconds;
+            bytes = (double)mn_peak_bytes((pid_t)node->pid);
+        }
+        load->cores += cores;
+        load->busiest_cores = MN_MAX(load->busiest_cores, cores);
+        load->peak_bytes = MN_MAX(load->peak_bytes, bytes);
+        load->host_busy = MN_MAX(load->host_busy, node->usage->cpu_busy);
+    }
+    return MN_OK;
+}

@@ -1,0 +1,115 @@
+/* The save comes first, because the other servers may be stopping too, and then only the disks
+ * remain. A draining server would be given no checkpoint to keep. */
+#include "cli/daemons/shutdown.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "cli/jobs/job_status.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/control/control.h"
+
+enum {
+    ANSWER_MS = 10000 /* a scheduler that is only restarting is back by then */,
+    LOOK_US = 50000
+};
+
+struct shutdown {
+    struct mn_control *control;
+    uint64_t node;
+    int64_t deadline_ms;
+    const Mn__Response *response;
+};
+
+struct save {
+    uint64_t job;
+    uint32_t number;
+};
+
+static int ask(struct shutdown *shutdown, Mn__Request *request, struct mn_error *err) {
+    int code = mn_control_ask(shutdown->control, request,
+                              MN_MIN(mn_now_ms() + ANSWER_MS, shutdown->deadline_ms), -1,
+                              &shutdown->response, err);
+    if (code == MN_OK || mn_now_ms() < shutdown->deadline_ms) return code;
+    return mn_fail(err, MN_ETIMEOUT, "--drain-timeout has passed");
+}
+
+static int watch(struct shutdown *shutdown, uint64_t job, struct mn_error *err) {
+    Mn__Watch body = {MN_MESSAGE(watch), job, UINT64_MAX, true, .wants_details = true};
+    return ask(shutdown, MN_REQUEST(WATCH, watch, &body), err);
+}
+
+static int ask_for_save(struct shutdown *shutdown, struct save *save, struct mn_error *err) {
+    MN_TRY(watch(shutdown, save->job, err));
+    const Mn__JobStatus *job = shutdown->response->job;
+    bool is_here = false;
+    for (size_t i = 0; i < job->n_shards; i++) is_here |= job->shards[i]->node == shutdown->node;
+    if (!is_here || job->workers == 0) return MN_OK;
+    int code = ask(shutdown, MN_REQUEST(SAVE, save, save->job), err);
+    if (code == MN_OK) save->number = shutdown->response->job->saves_asked;
+    return code == MN_ETIMEOUT ? code : MN_OK; /* it may have ended meanwhile */
+}
+
+/* A save needs one of the job's tasks. */
+static int await_save(struct shutdown *shutdown, const struct save *save, int64_t deadline_ms,
+                      struct mn_error *err) {
+    for (; save->number && mn_now_ms() < deadline_ms; usleep(LOOK_US)) {
+        MN_TRY(watch(shutdown, save->job, err));
+        const Mn__JobStatus *job = shutdown->response->job;
+        if (mn_job_has_ended(job) || job->workers == 0) break;
+        if (job->saves_done < save->number) continue;
+        if (job->has_checkpoint)
+            mn_log("job %" PRIu64 " has a checkpoint of iteration %" PRIu64, job->id,
+                   job->checkpoint);
+        break;
+    }
+    return MN_OK;
+}
+
+static int save_jobs(struct shutdown *shutdown, struct mn_error *err) {
+    int64_t halfway_ms = (mn_now_ms() + shutdown->deadline_ms) / 2;
+    Mn__JobQuery query = {MN_MESSAGE(job_query), .n_states = 1,
+                          .states = &(Mn__JobStatus__State){MN__JOB_STATUS__STATE__RUNNING}};
+    MN_TRY(ask(shutdown, MN_REQUEST(LIST_JOBS, list_jobs, &query), err));
+    size_t count = shutdown->response->jobs->n_jobs;
+    struct save *saves = mn_alloc(count, sizeof *saves);
+    for (size_t i = 0; i < count; i++) saves[i].job = shutdown->response->jobs->jobs[i]->id;
+    int code = MN_OK;
+    for (size_t i = 0; code == MN_OK && i < count; i++)
+        code = ask_for_save(shutdown, &saves[i], err);
+    for (size_t i = 0; code == MN_OK && i < count; i++)
+        code = await_save(shutdown, &saves[i], halfway_ms, err);
+    free(saves);
+    return code;
+}
+
+static int move_shards(struct shutdown *shutdown, struct mn_error *err) {
+    for (;; usleep(LOOK_US)) {
+        MN_TRY(ask(shutdown, MN_REQUEST(DRAIN, drain, shutdown->node), err));
+        const Mn__NodeList *nodes = shutdown->response->nodes;
+        bool is_empty = true, has_heir = false;
+        for (size_t i = 0; i < nodes->n_nodes; i++) {
+            const Mn__NodeStatus *node = nodes->nodes[i];
+            if (node->id == shutdown->node) is_empty = node->load == 0;
+            has_heir |= node->role == MN__NODE_STATUS__ROLE__SERVER &&
+                        node->state <= MN__NODE_STATUS__STATE__SUSPECT;
+        }
+        if (is_empty) return MN_OK;
+        if (!has_heir) return mn_fail(err, MN_ECLUSTER, "no other server can take the shards");
+    }
+}
+
+void mn_server_shutdown(const struct mn_cluster *cluster, uint64_t node, int64_t deadline_ms) {
+    struct shutdown shutdown = {.node = node, .deadline_ms = deadline_ms};
+    struct mn_error err;
+    mn_log("draining before it stops");
+    if (mn_control_open(cluster, &shutdown.control, &err) == MN_OK &&
+        save_jobs(&shutdown, &err) == MN_OK && move_shards(&shutdown, &err) == MN_OK)
+        mn_log("drained");
+    else
+        mn_log("stopping undrained: %s", err.text);
+    mn_control_close(shutdown.control);
+}

@@ -1,0 +1,224 @@
+#include "cli/jobs/model_export.h"
+
+#include <endian.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/file.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/control/job_json.h"
+#include "lib/model/checkpoint_chain.h"
+#include "lib/model/table_file.h"
+#include "server/rows/row_pages.h"
+
+struct reading {
+    const struct mn_model_export *export;
+    const Mn__Checkpoint *checkpoint;
+    struct mn_layout *layout;
+};
+
+/* Does something with one chunk, from one source. */
+typedef int chunk_taker(const struct reading *reading, size_t source, Mn__Fetch fetch, void *target,
+                        struct mn_error *err);
+
+static int take_from_any(const struct reading *reading, const Mn__Checkpoint *link, uint32_t chunk,
+                         chunk_taker *take, void *target, struct mn_error *err) {
+    const Mn__Restore *restore = reading->export->manifest->restore;
+    Mn__PartKey key = {MN_MESSAGE(part_key),
+                       mn_checkpoint_owner(reading->checkpoint, reading->export->job), link->id,
+                       link->parts[chunk]};
+    Mn__Fetch fetch = {MN_MESSAGE(fetch), .key = &key, .chunk = chunk,
+                       .iteration = link->iteration};
+    int code = mn_fail(err, MN_EINVAL, "part %" PRIu32 " of the checkpoint is missing", key.part);
+    for (size_t i = 0; i < restore->n_sources && code != MN_OK && code != MN_ETIMEOUT; i++) {
+        const Mn__PartSource *source = restore->sources[i];
+        if (source->part == key.part &&
+            link->id == (source->has_checkpoint ? source->checkpoint : reading->checkpoint->id))
+            code = take(reading, i, fetch, target, err);
+    }
+    return code;
+}
+
+/* Names are only for messages in monsoon.h, so two may be the same. `taken` is a JSON object. */
+static char *unique_name(json_t *taken, const char *name) {
+    json_t *text = mn_json_text(name);
+    char *unique = mn_copy_text(json_string_value(text));
+    for (int copy = 2; json_object_get(taken, unique); copy++) {
+        free(unique);
+        unique = mn_format("%s#%d", json_string_value(text), copy);
+    }
+    json_decref(text);
+    return unique;
+}
+
+/* A name that begins with a dot is of the client's own bookkeeping. */
+static bool is_exported(const Mn__Tensor *tensor) {
+    return tensor->name[0] != '.';
+}
+
+static void write_header(const struct reading *reading, FILE *stream) {
+    const Mn__Model *model = reading->layout->model;
+    json_t *header = json_pack("{s:{s:s, s:o}}", "__metadata__", "format", "pt", "iteration",
+                               json_sprintf("%" PRIu64, reading->checkpoint->iteration));
+    json_int_t offset = 0;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const Mn__Tensor *tensor = model->tensors[i];
+        if (!is_exported(tensor)) continue;
+        json_t *shape = json_array();
+        for (size_t j = 0; j < tensor->n_shape; j++)
+            json_array_append_new(shape, json_integer((json_int_t)tensor->shape[j]));
+        if (tensor->n_shape == 0 && tensor->count > 1)
+            json_array_append_new(shape, json_integer((json_int_t)tensor->count));
+        json_int_t end = offset + (json_int_t)(tensor->count * sizeof(float));
+        char *name = unique_name(header, tensor->name);
+        json_object_set_new(header, name,
+                            json_pack("{s:s, s:o, s:[I, I]}", "dtype", "F32", "shape", shape,
+                                      "data_offsets", offset, end));
+        free(name);
+        offset = end;
+    }
+    char *text = json_dumps(header, JSON_COMPACT);
+    size_t bytes = mn_round_up(strlen(text), sizeof(uint64_t));
+    fwrite(&(uint64_t){htole64(bytes)}, sizeof(uint64_t), 1, stream);
+    fprintf(stream, "%-*s", (int)bytes, text);
+    free(text);
+    json_decref(header);
+}
+
+static int take_weights(const struct reading *reading, size_t source, Mn__Fetch fetch, void *stream,
+                        struct mn_error *err) {
+    void *values;
+    size_t bytes;
+    MN_TRY(reading->export->read(reading->export->context, source, &fetch, &values, &bytes, err));
+    bool fits = bytes == mn_layout_chunk_values(reading->layout, fetch.chunk) * sizeof(float);
+    struct mn_piece piece;
+    for (uint32_t i = 0; fits && mn_layout_piece(reading->layout, fetch.chunk, i, &piece); i++)
+        if (is_exported(piece.tensor))
+            fwrite((float *)values + piece.offset, sizeof(float), piece.count, stream);
+    free(values);
+    return fits ? MN_OK
+                : mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " has the wrong size", fetch.chunk);
+}
+
+static int write_tensors(const struct reading *reading, FILE *stream, struct mn_error *err) {
+    write_header(reading, stream);
+    for (uint32_t chunk = 0; chunk < reading->layout->dense_chunk_count; chunk++)
+        MN_TRY(take_from_any(reading, reading->checkpoint, chunk, take_weights, stream, err));
+    return MN_OK;
+}
+
+/* The latest of each row is kept, so pages from a copy that then failed do no harm. */
+static int take_pages(const struct reading *reading, size_t source, Mn__Fetch fetch, void *rows,
+                      struct mn_error *err) {
+    int code = MN_OK;
+    for (struct mn_row_cursor next = {0}; code == MN_OK && next.store != MN_NO_MORE_PAGES;
+         fetch.plane++) {
+        void *page;
+        size_t bytes;
+        MN_TRY(reading->export->read(reading->export->context, source, &fetch, &page, &bytes, err));
+        code = mn_row_page_next(page, bytes, &next, err);
+        if (code == MN_OK) code = mn_row_chunk_load_page(rows, page, bytes, err);
+        free(page);
+    }
+    return code;
+}
+
+static int append_rows(struct mn_row_chunk *rows, uint32_t table, struct mn_table_writer *writer,
+                       struct mn_error *err) {
+    void *page = mn_resize(NULL, MN_BATCH_BYTES, 1);
+    uint64_t cursor = 0;
+    int code = MN_OK;
+    do {
+        size_t bytes = mn_row_chunk_scan(rows, false, table, true, &cursor, page), offset = 0;
+        struct mn_segment segment;
+        if (mn_segment_next(page, bytes, &offset, &segment))
+            code = mn_table_writer_append(writer, &segment, err);
+    } while (code == MN_OK && cursor != 0);
+    free(page);
+    return code;
+}
+
+/* A chunk is restored as a server would do it, which leaves out the rows that have expired. */
+static int write_row_chunk(const struct reading *reading, uint32_t chunk,
+                           struct mn_table_writer **writers, struct mn_error *err) {
+    const Mn__Checkpoint *checkpoint = reading->checkpoint;
+    const Mn__ChunkVersion *version =
+        checkpoint->versions ? mn_chunk_versions_at(checkpoint->versions, chunk) : NULL;
+    struct mn_job_rules rules = {reading->layout, &(Mn__Policy){MN_MESSAGE(policy), .workers = 1}};
+    struct mn_row_pool *pool = mn_row_pool_new();
+    mn_row_pool_set_limit(pool, SIZE_MAX);
+    struct mn_row_chunk *rows =
+        mn_row_chunk_new(&rules, pool, version ? version->iteration : checkpoint->iteration);
+    int code = MN_OK;
+    for (size_t i = 0; i <= checkpoint->n_bases && code == MN_OK; i++)
+        code =
+            take_from_any(reading, mn_checkpoint_link(checkpoint, i), chunk, take_pages, rows, err);
+    for (uint32_t table = 0; table < reading->layout->model->n_tables && code == MN_OK; table++)
+        code = append_rows(rows, table, writers[table], err);
+    mn_row_chunk_free(rows);
+    mn_row_pool_free(pool);
+    return code;
+}
+
+static int open_tables(const struct reading *reading, struct mn_table_writer **writers,
+                       struct mn_error *err) {
+    const Mn__Model *model = reading->layout->model;
+    json_t *taken = json_object();
+    int code = MN_OK;
+    for (size_t i = 0; i < model->n_tables && code == MN_OK; i++) {
+        char *flat = mn_copy_text(model->tables[i]->name);
+        for (char *slash = flat; (slash = strchr(slash, '/'));) *slash = '_';
+        char *name = unique_name(taken, flat);
+        char *prefix = mn_format("%s/%s", reading->export->folder, name);
+        json_object_set_new(taken, name, json_true());
+        code = mn_table_writer_open(prefix, model->tables[i], true, &writers[i], err);
+        free(prefix);
+        free(name);
+        free(flat);
+    }
+    json_decref(taken);
+    return code;
+}
+
+static int write_tables(const struct reading *reading, struct mn_error *err) {
+    const struct mn_layout *layout = reading->layout;
+    size_t count = layout->model->n_tables;
+    struct mn_table_writer **writers = mn_alloc(count, sizeof *writers);
+    int code = open_tables(reading, writers, err);
+    for (uint32_t chunk = layout->dense_chunk_count; chunk < layout->chunk_count && code == MN_OK;
+         chunk++)
+        code = write_row_chunk(reading, chunk, writers, err);
+    for (size_t i = 0; i < count && code == MN_OK; i++)
+        code = mn_table_writer_commit(writers[i], err);
+    for (size_t i = 0; i < count; i++) mn_table_writer_free(writers[i]);
+    free(writers);
+    return code;
+}
+
+static int write_model(const struct reading *reading, struct mn_error *err) {
+    for (size_t i = 0; i <= reading->checkpoint->n_bases; i++)
+        if (mn_checkpoint_link(reading->checkpoint, i)->n_parts != reading->layout->chunk_count)
+            return mn_fail(err, MN_EINVAL, "the checkpoint does not fit its model");
+    MN_TRY(mn_make_writable_folder(reading->export->folder, err));
+    char *path = mn_format("%s/model.safetensors", reading->export->folder);
+    struct mn_output output = {0};
+    int code = mn_output_open(&output, path, 0666, err);
+    if (code == MN_OK) code = write_tensors(reading, output.stream, err);
+    if (code == MN_OK) code = write_tables(reading, err);
+    if (code == MN_OK) code = mn_output_commit(&output, err);
+    mn_output_discard(&output);
+    free(path);
+    return code;
+}
+
+int mn_model_export(const struct mn_model_export *export, struct mn_error *err) {
+    struct reading reading = {.export = export,
+                              .checkpoint = export->manifest->restore->checkpoint};
+    MN_TRY(mn_layout_new(export->manifest->model, &reading.layout, err));
+    int code = write_model(&reading, err);
+    mn_layout_free(reading.layout);
+    return code;
+}

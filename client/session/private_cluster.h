@@ -1,0 +1,20 @@
+/* A private cluster for a process that no worker started: a child `monsoon run --embedded`, whose
+ * job has one task, a stand-in that lends us its place. The child ends when this process does. */
+#pragma once
+
+#include "client/task/task.h"
+#include "lib/transport/cluster_file.h"
+
+/* The line that the stand-in prints: this, its job and task, and the path of its cluster file. */
+#define MN_PRIVATE_CLUSTER_GREETING "monsoon " MN_VERSION " lends"
+
+struct mn_embedding;
+
+/* `program` may be NULL. `*out` is to be stopped even if this fails. */
+int mn_private_cluster_start(const char *program, struct mn_embedding **out,
+                             struct mn_task_config *config, struct mn_cluster *cluster,
+                             struct mn_error *err);
+bool mn_private_cluster_has_ended(struct mn_embedding *embedding);
+
+/* Waits until its processes and files are gone. Accepts NULL. */
+void mn_private_cluster_stop(struct mn_embedding *embedding);

@@ -1,0 +1,169 @@
+#include "client/task/reporter.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+
+enum { MAX_UNTAKEN_NEWS = 4096 /* stretches, or tests; the rest comes again */ };
+
+/* A report and its answer cost as much as a push of a megabyte. */
+enum { SPARE_LEASES = 4, REPORT_GAP_MS = 50, QUICK_TICKETS = 16, QUICK_MS = 160 };
+
+bool mn_work_equal(const Mn__Work *a, const Mn__Work *b) {
+    return a->kind == b->kind && a->number == b->number;
+}
+
+static void forget_facts(struct mn_reporter *reporter, uint64_t acknowledged) {
+    Mn__TaskReport *report = &reporter->report;
+    size_t kept = 0;
+    for (size_t i = 0; i < report->n_facts; i++) {
+        if (report->facts[i]->serial <= acknowledged)
+            mn_message_free(report->facts[i]);
+        else
+            report->facts[kept++] = report->facts[i];
+    }
+    report->n_facts = kept;
+}
+
+void mn_reporter_release(struct mn_reporter *reporter) {
+    forget_facts(reporter, UINT64_MAX);
+    free(reporter->report.facts);
+    free(reporter->leases);
+    free(reporter->hindrance);
+    mn_message_free(reporter->chart_news);
+}
+
+static void drop_leases(struct mn_reporter *reporter, const Mn__Fact *fact) {
+    size_t kept = 0;
+    for (size_t i = 0; i < reporter->lease_count && !fact->gives_back; i++)
+        if (!fact->finished || !mn_work_equal(&reporter->leases[i], fact->finished))
+            reporter->leases[kept++] = reporter->leases[i];
+    reporter->lease_count = kept;
+}
+
+void mn_reporter_hurry(struct mn_reporter *reporter) {
+    reporter->next_report_ms = 0;
+}
+
+void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact) {
+    Mn__TaskReport *report = &reporter->report;
+    fact.serial = ++reporter->latest_fact;
+    report->facts = mn_resize(report->facts, report->n_facts + 1, sizeof *report->facts);
+    report->facts[report->n_facts++] = mn_message_copy(&fact);
+    drop_leases(reporter, &fact);
+    mn_reporter_hurry(reporter);
+}
+
+void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
+                             uint32_t quick_look_ahead) {
+    int64_t due_ms = reporter->next_report_ms, latest_ms = reporter->latest_report_ms;
+    mn_reporter_tell(reporter, fact);
+    if (reporter->lease_count >= MN_MAX(SPARE_LEASES, reporter->granted_count / 2) ||
+        (reporter->lease_count >= SPARE_LEASES && reporter->is_unanswered))
+        reporter->next_report_ms = MN_MIN(due_ms, latest_ms + REPORT_GAP_MS);
+
+    if (latest_ms > reporter->quick_since_ms + QUICK_MS) {
+        reporter->quick_since_ms = latest_ms;
+        reporter->quick_tickets = 0;
+    }
+    if (++reporter->quick_tickets == QUICK_TICKETS)
+        reporter->report.look_ahead = MN_MAX(reporter->report.look_ahead, quick_look_ahead);
+}
+
+void mn_reporter_void_work(struct mn_reporter *reporter) {
+    reporter->lease_count = 0;
+    for (size_t i = 0; i < reporter->report.n_facts; i++) {
+        Mn__Fact *fact = reporter->report.facts[i];
+        mn_message_free(fact->finished);
+        fact->finished = NULL;
+        fact->has_copied_cut = false;
+    }
+}
+
+void mn_reporter_follow_chart(struct mn_reporter *reporter) {
+    mn__chart_cursor__init(&reporter->chart_cursor);
+    reporter->report.chart_cursor = &reporter->chart_cursor;
+}
+
+/* News is repeated until our cursor has reached the scheduler. */
+static void keep_chart_news(struct mn_reporter *reporter, const Mn__ChartNews *news) {
+    Mn__ChartCursor *cursor = &reporter->chart_cursor;
+    if (news->edition != cursor->edition) {
+        *cursor = (Mn__ChartCursor){MN_MESSAGE(chart_cursor), news->edition};
+        mn_message_free(reporter->chart_news);
+        reporter->chart_news = NULL;
+    }
+    const Mn__Chart *chart = news->chart;
+    if (!reporter->chart_news)
+        reporter->chart_news = mn_message_copy(
+            &(Mn__ChartNews){MN_MESSAGE(chart_news), news->edition,
+                             &(Mn__Chart){MN_MESSAGE(chart), chart->first_iteration}});
+    Mn__Chart *kept = reporter->chart_news->chart;
+    for (size_t i = 0; i < chart->n_stretches && kept->n_stretches < MAX_UNTAKEN_NEWS; i++) {
+        if (chart->stretches[i]->end_iteration <= cursor->stretches_until) continue;
+        cursor->stretches_until = chart->stretches[i]->end_iteration;
+        MN_APPEND(kept->stretches, kept->n_stretches, mn_message_copy(chart->stretches[i]));
+    }
+    for (size_t i = 0; i < chart->n_tests && kept->n_tests < MAX_UNTAKEN_NEWS; i++) {
+        if (chart->tests[i]->iteration < cursor->tests_below) continue;
+        cursor->tests_below = chart->tests[i]->iteration + 1;
+        MN_APPEND(kept->tests, kept->n_tests, mn_message_copy(chart->tests[i]));
+    }
+}
+
+bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders) {
+    if (orders->sequence <= reporter->orders_sequence) return false;
+    reporter->orders_sequence = orders->sequence;
+    reporter->is_job_finished = orders->is_finished;
+    reporter->is_recalled = orders->is_recalled;
+    reporter->is_patient = orders->is_patient;
+    reporter->is_known_to_have_left = orders->has_left;
+    reporter->has_checkpoint = orders->checkpoint != NULL;
+    if (orders->checkpoint) reporter->checkpoint = *orders->checkpoint;
+    reporter->pause = orders->pause;
+    reporter->is_recovering = orders->is_recovering;
+    reporter->can_checkpoint = orders->can_checkpoint;
+    reporter->is_model_lost = orders->is_model_lost;
+    reporter->unanswered_beats = 0;
+    reporter->report.passed_barriers =
+        MN_MAX(reporter->report.passed_barriers, orders->passed_barriers);
+    free(reporter->hindrance);
+    reporter->hindrance = NULL;
+    if (orders->hindrance) reporter->hindrance = mn_copy_text(orders->hindrance);
+    if (orders->totals) reporter->totals = *orders->totals;
+    if (orders->chart_news && reporter->report.chart_cursor)
+        keep_chart_news(reporter, orders->chart_news);
+    forget_facts(reporter, orders->acknowledged_fact);
+
+    reporter->leases = mn_resize(reporter->leases, orders->n_leases, sizeof *reporter->leases);
+    reporter->lease_count = reporter->granted_count = orders->n_leases;
+    reporter->is_unanswered = false;
+    for (size_t i = 0; i < orders->n_leases; i++) {
+        const Mn__Work *lease = orders->leases[i];
+        reporter->leases[i] = (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number,
+                                         lease->has_save,  lease->save, .is_void = lease->is_void};
+    }
+    for (size_t i = 0; i < reporter->report.n_facts; i++)
+        drop_leases(reporter, reporter->report.facts[i]);
+    return true;
+}
+
+void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_outbox *outbox) {
+    if (now_ms < reporter->next_report_ms) return;
+    reporter->latest_report_ms = now_ms;
+    reporter->is_unanswered = true;
+    reporter->next_report_ms = now_ms + MN_HEARTBEAT_MS;
+    if (now_ms >= reporter->next_beat_ms) {
+        reporter->unanswered_beats++;
+        reporter->next_beat_ms = reporter->next_report_ms;
+    }
+    Mn__TaskReport *report = &reporter->report;
+    report->sequence++;
+    report->has_look_ahead = report->look_ahead > 0;
+    report->has_reached_barriers = report->reached_barriers > 0;
+    report->has_passed_barriers = report->passed_barriers > 0;
+    report->has_has_left = report->has_left;
+    mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(TASK_REPORT, task_report, report));
+}

@@ -1,0 +1,16 @@
+/* A caller's step, as it travels. */
+#pragma once
+
+#include "client/monsoon.h"
+#include "lib/base/memory.h"
+#include "proto/message.h"
+
+/* Fails unless a public struct's reserved fields are zeros. */
+int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, struct mn_error *err);
+#define mn_check_reserved(reserved, name, err)                                                     \
+    mn_check_zeros(reserved, MN_COUNT(reserved), name, err)
+
+/* Fails, naming the number or group, if the model cannot be updated by it. Release the result with
+ * mn_message_free. */
+int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
+                    struct mn_error *err);

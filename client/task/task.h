@@ -1,0 +1,133 @@
+/* What a task decides, with no I/O: which lease to run next, which weights that needs, and when a
+ * piece of work is done. monsoon.h is a blocking shell around this, and has the contracts.
+ *
+ * The calls only change state. Follow them with mn_task_step, which does the sending. Those that
+ * wait in monsoon.h return MN_ETIMEOUT here until they can go on, without touching `err`. */
+#pragma once
+
+#include "client/monsoon.h"
+#include "client/task/arrays.h"
+#include "lib/model/row_format.h"
+
+struct mn_task;
+
+struct mn_task_config {
+    uint64_t job, task;
+    uint32_t rank, pid;
+    uint32_t workers; /* these two only until there is a shard map */
+    bool is_sync;
+    uint64_t session;
+    size_t row_log_bytes; /* 0 for the default */
+};
+
+/* task.c */
+
+struct mn_task *mn_task_new(const struct mn_task_config *config);
+void mn_task_free(struct mn_task *task);
+
+int64_t mn_task_deadline_ms(const struct mn_task *task);
+void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_outbox *outbox);
+
+/* Rises whenever a step ends some work or errand. */
+uint64_t mn_task_conclusions(const struct mn_task *task);
+
+/* Sends only a report, if one is due. It may be called from within any of the others. */
+void mn_task_beat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox);
+
+/* Whether transfers would go faster if answers were handled promptly. */
+bool mn_task_is_backed_up(const struct mn_task *task);
+
+/* Whether the scheduler has acknowledged all that the task has to say, or will hear no more. */
+bool mn_task_has_reported(const struct mn_task *task);
+
+/* NULL, or why the model can no longer be read now that the job has finished. */
+const char *mn_task_final_loss(const struct mn_task *task);
+
+/* For how long the scheduler has not answered; always 0 in a job that is to wait for it. */
+int64_t mn_task_silence_ms(const struct mn_task *task);
+
+int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error *err);
+
+/* NULL before mn_task_start. */
+struct mn_arrays *mn_task_arrays(struct mn_task *task);
+
+/* Sets `err` to a timeout that says what the task is waiting for. */
+void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err);
+
+/* Whether it waits for the servers, rather than for the scheduler to give it work. */
+bool mn_task_awaits_servers(const struct mn_task *task);
+
+struct monsoon_job mn_task_job(const struct mn_task *task);
+
+/* Asks for the job's chart, should the scheduler choose this task. Taking news gives NULL, or what
+ * has come since the last call; release it with mn_message_free. */
+void mn_task_follow_chart(struct mn_task *task);
+Mn__ChartNews *mn_task_take_chart_news(struct mn_task *task);
+
+void mn_task_note(struct mn_task *task, const char *line);
+void mn_task_abort(struct mn_task *task, const char *reason);
+
+/* Makes every later call fail in this way, and tells nobody. */
+void mn_task_give_up(struct mn_task *task, const struct mn_error *failure);
+
+/* task_work.c */
+
+int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_error *err);
+int mn_task_finish(struct mn_task *task, const struct monsoon_result *result, struct mn_error *err);
+int mn_task_pass(struct mn_task *task, struct mn_error *err);
+size_t mn_task_upcoming(struct mn_task *task, uint64_t *tickets, size_t capacity);
+int mn_task_barrier(struct mn_task *task, struct mn_error *err);
+int mn_task_gather(struct mn_task *task, const struct monsoon_gathering *gathering,
+                   struct mn_error *err);
+const ProtobufCBinaryData *mn_task_gathered(const struct mn_task *task, uint32_t rank);
+int mn_task_leave(struct mn_task *task, struct mn_error *err);
+int mn_task_save(struct mn_task *task, struct mn_error *err);
+
+/* For a session that is closing: leaves at once, whatever is under way. */
+void mn_task_walk_out(struct mn_task *task);
+
+/* What is told with the work at hand when it is finished. */
+void mn_task_time(struct mn_task *task, const Mn__StepTimes *times);
+int mn_task_score(struct mn_task *task, const char *name, float value, struct mn_error *err);
+int mn_task_log(struct mn_task *task, const char *const *names, const float *values, size_t count,
+                struct mn_error *err);
+int mn_task_saved(struct mn_task *task, const char *path, struct mn_error *err);
+
+/* task_push.c */
+
+enum mn_push_kind { MN_PUSH_AND_PULL, MN_PUSH_ENCODED, MN_PUSH_ALONE };
+int mn_task_push(struct mn_task *task, size_t tensor, enum mn_push_kind kind,
+                 const struct monsoon_step *step, struct mn_error *err);
+int mn_task_skip(struct mn_task *task, size_t tensor, struct mn_error *err);
+int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struct mn_error *err);
+
+/* Some ids of a table. */
+struct mn_task_ids {
+    size_t table;
+    const uint64_t *ids;
+    size_t count;
+};
+int mn_task_push_rows(struct mn_task *task, struct mn_task_ids ids, const float *gradients,
+                      const struct monsoon_step *step, struct mn_error *err);
+
+/* task_errand.c */
+
+int mn_task_pull(struct mn_task *task, uint64_t *request, struct mn_error *err);
+int mn_task_pull_state(struct mn_task *task, struct mn_error *err);
+int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err);
+float *mn_task_state(struct mn_task *task, size_t index, struct mn_error *err);
+
+/* task_rows.c */
+
+int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows_push,
+                      float *values, uint64_t *number, struct mn_error *err);
+void mn_task_forget_requests(struct mn_task *task);
+int mn_task_wait(struct mn_task *task, uint64_t request, struct mn_error *err);
+int mn_task_store_rows(struct mn_task *task, struct mn_task_ids ids, const float *values,
+                       bool with_state, struct mn_error *err);
+int mn_task_read_rows(struct mn_task *task, size_t table, bool with_state, struct mn_segment *page,
+                      struct mn_error *err);
+void mn_task_stop_reading(struct mn_task *task);
+
+/* NULL, with an error, unless it has been declared and started. */
+const Mn__Table *mn_task_table(const struct mn_task *task, size_t table, struct mn_error *err);

@@ -1,0 +1,1 @@
+monsoon_module(control USES mn_transport)

@@ -1,0 +1,164 @@
+#include "lib/model/layout.h"
+
+#include <stdlib.h>
+
+#include "client/monsoon.h"
+#include "lib/base/memory.h"
+
+enum {
+    ALIGNMENT_VALUES = MN_CODEC_BLOCK,
+    /* A small model gets small chunks, so that its shards still come out equal. */
+    WANTED_CHUNKS = 64,
+    MAX_CHUNK_VALUES = MN_BATCH_BYTES / sizeof(float),
+};
+
+size_t monsoon_state_count(enum monsoon_method method) {
+    switch (method) {
+    case MONSOON_SGD: return 0;
+    case MONSOON_CAFFE_ADADELTA:
+    case MONSOON_CAFFE_ADAM:
+    case MONSOON_ADAGRAD:
+    case MONSOON_FTRL: return 2;
+    case MONSOON_FULL_RMSPROP:
+    case MONSOON_ADAM: return 3;
+    case MONSOON_AMSGRAD: return 4;
+    default: return 1;
+    }
+}
+
+int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err) {
+    MN_TRY(mn_declaration_check(model, err));
+    struct mn_layout *layout = *out = mn_alloc(1, sizeof *layout);
+    layout->model = mn_message_copy(model);
+    layout->offsets = mn_alloc(model->n_tensors, sizeof *layout->offsets);
+    layout->encoded_offsets = mn_alloc(model->n_tensors + 1, sizeof *layout->encoded_offsets);
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        layout->offsets[i] = layout->count;
+        layout->encoded_offsets[i + 1] =
+            layout->encoded_offsets[i] +
+            mn_codec_bytes(mn_layout_codec(layout, i), model->tensors[i]->count);
+        layout->count += mn_round_up(model->tensors[i]->count, ALIGNMENT_VALUES);
+    }
+    size_t share =
+        mn_round_up(layout->count, (size_t)WANTED_CHUNKS * ALIGNMENT_VALUES) / WANTED_CHUNKS;
+    layout->chunk_values = MN_MAX(MN_MIN(share, MAX_CHUNK_VALUES), ALIGNMENT_VALUES);
+    layout->dense_chunk_count =
+        (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);
+    layout->chunk_count = layout->dense_chunk_count + (model->n_tables ? MN_ROW_CHUNKS : 0);
+
+    layout->first_tensors = mn_alloc(layout->chunk_count, sizeof *layout->first_tensors);
+    layout->frozen_chunks = mn_alloc(layout->chunk_count, sizeof *layout->frozen_chunks);
+    uint32_t tensor = 0;
+    for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++) {
+        while (tensor + 1 < model->n_tensors &&
+               layout->offsets[tensor + 1] <= mn_layout_chunk_offset(layout, chunk))
+            tensor++;
+        layout->first_tensors[chunk] = tensor;
+        layout->frozen_chunks[chunk] = true;
+        struct mn_piece piece;
+        for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++)
+            if (piece.tensor->rule != MONSOON_FROZEN) layout->frozen_chunks[chunk] = false;
+    }
+    return MN_OK;
+}
+
+void mn_layout_free(struct mn_layout *layout) {
+    if (!layout) return;
+    mn_message_free(layout->model);
+    free(layout->offsets);
+    free(layout->encoded_offsets);
+    free(layout->first_tensors);
+    free(layout->frozen_chunks);
+    free(layout);
+}
+
+size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk) {
+    if (mn_layout_is_row_chunk(layout, chunk)) return 0;
+    return MN_MIN(layout->chunk_values, layout->count - mn_layout_chunk_offset(layout, chunk));
+}
+
+enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor) {
+    static const enum mn_codec codecs[] = {[MONSOON_F32] = MN_CODEC_F32,
+                                           [MONSOON_BF16] = MN_CODEC_BF16,
+                                           [MONSOON_INT8] = MN_CODEC_INT8};
+    uint32_t rule = layout->model->tensors[tensor]->rule;
+    bool exact = rule == MONSOON_RUNNING || rule == MONSOON_SHARED || rule == MONSOON_COPIED;
+    return exact ? MN_CODEC_F32 : codecs[layout->model->codec];
+}
+
+size_t mn_layout_encoded_offset(const struct mn_layout *layout, uint32_t chunk) {
+    if (chunk >= layout->dense_chunk_count)
+        return layout->encoded_offsets[layout->model->n_tensors];
+    uint32_t tensor = layout->first_tensors[chunk];
+    size_t before = mn_layout_chunk_offset(layout, chunk) - layout->offsets[tensor];
+    return layout->encoded_offsets[tensor] +
+           mn_codec_bytes(mn_layout_codec(layout, tensor), before);
+}
+
+size_t mn_layout_push_bytes(const struct mn_layout *layout, uint32_t chunk) {
+    if (layout->frozen_chunks[chunk]) return 0;
+    return mn_layout_encoded_offset(layout, chunk + 1) - mn_layout_encoded_offset(layout, chunk);
+}
+
+bool mn_layout_piece(const struct mn_layout *layout, uint32_t chunk, uint32_t index,
+                     struct mn_piece *piece) {
+    if (mn_layout_is_row_chunk(layout, chunk)) return false;
+    uint32_t tensor = layout->first_tensors[chunk] + index;
+    size_t start = mn_layout_chunk_offset(layout, chunk), end = start + layout->chunk_values;
+    if (tensor >= layout->model->n_tensors || layout->offsets[tensor] >= end) return false;
+    const Mn__Tensor *declared = layout->model->tensors[tensor];
+    size_t first = MN_MAX(layout->offsets[tensor], start);
+    size_t last = MN_MIN(layout->offsets[tensor] + declared->count, end);
+    *piece = (struct mn_piece){declared, tensor, .offset = first - start, .count = last - first};
+    return true;
+}
+
+const float *mn_layout_decode(const struct mn_layout *layout, uint32_t chunk, const void *encoded,
+                              float *room) {
+    if (layout->frozen_chunks[chunk]) return NULL;
+    if (layout->model->codec == MONSOON_F32) return encoded;
+    const char *next = encoded;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
+        if (piece.tensor->rule != MONSOON_FROZEN)
+            mn_codec_decode(codec, piece.count, next, room + piece.offset);
+        next += mn_codec_bytes(codec, piece.count);
+    }
+    return room;
+}
+
+void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const float *values,
+                      void *encoded) {
+    char *next = encoded;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
+        mn_codec_encode(codec, piece.count, values + piece.offset, NULL, next);
+        next += mn_codec_bytes(codec, piece.count);
+    }
+}
+
+int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
+                         struct mn_error *err) {
+    return mn_declaration_compare(layout->model, model, err);
+}
+
+int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
+                        struct mn_error *err) {
+    if (map->is_rebuildable && !layout->model->has_own_data)
+        return mn_fail(err, MN_EINVAL, "only a job with its own data can be rebuilt");
+    size_t places = (size_t)layout->chunk_count * MN_PLACES;
+    bool fits = map->n_holders == places && map->n_tenures == places && map->policy->workers > 0 &&
+                map->policy->workers <= MN_MAX_WORKERS;
+    for (size_t i = 0; fits && i < places; i++) {
+        fits = map->holders[i] <= map->n_servers && (map->holders[i] || i % MN_PLACES);
+        for (size_t j = i - i % MN_PLACES; j < i; j++)
+            fits &= !map->holders[i] || map->holders[i] != map->holders[j];
+    }
+    return fits ? MN_OK : mn_fail(err, MN_EINVAL, "the shard map does not fit the model");
+}
+
+uint32_t mn_layout_planes(const struct mn_layout *layout) {
+    return 1 + (uint32_t)monsoon_state_count(layout->model->method);
+}

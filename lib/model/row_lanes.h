@@ -1,0 +1,64 @@
+/* What a task and a server agree on about the lanes that rows travel in (see transfer.proto), and
+ * the window that they share for them. Most of its pages are never touched. */
+#pragma once
+
+#include "lib/model/row_format.h"
+#include "lib/transport/window.h"
+
+enum {
+    /* Between one task and one server: lanes for pushes, for pulls, and one for the moment. */
+    MN_PUSH_LANES = 4,
+    MN_PULL_LANES = 8,
+    MN_MOMENT_LANE = MN_PUSH_LANES + MN_PULL_LANES,
+    MN_ROW_LANES,
+
+    MN_LANE_IDS = 16384, /* in one pull, whose values take MN_BATCH_BYTES at most */
+    /* Of one row chunk's push; a larger one travels in frames. The odd pages keep the chunks from
+     * competing for the same places in a cache. */
+    MN_SHARED_PUSH_BYTES = (4 << 20) + 17 * 4096 + 64,
+    MN_RETURN_BYTES = MN_BATCH_BYTES + 17 * 4096 + 64, /* likewise, of a push that returns rows */
+};
+
+#define MN_ROW_WINDOW_VALUES                                                                       \
+    ((size_t)MN_ROW_CHUNKS *                                                                       \
+     (MN_SHARED_PUSH_BYTES + sizeof(uint64_t) * MN_PULL_LANES * MN_LANE_IDS) / sizeof(float))
+
+static inline char *mn_shared_push(const struct mn_window *window, uint32_t slice) {
+    return (char *)window->gradients + (size_t)slice * MN_SHARED_PUSH_BYTES;
+}
+
+struct mn_shared_pull {
+    mn_row_id *ids;
+    float *values;
+};
+
+/* A server's lanes are told from another's by the first of the slices that it leads. */
+static inline struct mn_shared_pull mn_shared_pull(const struct mn_window *window, uint64_t slices,
+                                                   uint32_t lane) {
+    size_t place = (size_t)__builtin_ctzll(slices) * MN_PULL_LANES + lane - MN_PUSH_LANES;
+    mn_row_id *ids = (mn_row_id *)mn_shared_push(window, MN_ROW_CHUNKS);
+    return (struct mn_shared_pull){ids + place * MN_LANE_IDS,
+                                   window->weights + place * (MN_BATCH_BYTES / sizeof(float))};
+}
+
+/* After the pulls' values. */
+static inline float *mn_shared_return(const struct mn_window *window, uint32_t slice) {
+    size_t pulls_bytes = (size_t)MN_ROW_CHUNKS * MN_PULL_LANES * MN_BATCH_BYTES;
+    return window->weights + (pulls_bytes + (size_t)slice * MN_RETURN_BYTES) / sizeof(float);
+}
+
+_Static_assert(MN_ROW_WINDOW_VALUES * sizeof(float) / MN_ROW_CHUNKS >=
+                   MN_PULL_LANES * MN_BATCH_BYTES + MN_RETURN_BYTES,
+               "the returned rows fit");
+
+static inline size_t mn_lane_rows(uint32_t width) {
+    size_t rows = MN_BATCH_BYTES / sizeof(float) / width;
+    return rows < MN_LANE_IDS ? rows : MN_LANE_IDS;
+}
+
+/* Takes the lowest slice out of a set. */
+static inline uint32_t mn_take_slice(uint64_t *slices) {
+    uint32_t slice = (uint32_t)__builtin_ctzll(*slices);
+    *slices &= *slices - 1;
+    return slice;
+}

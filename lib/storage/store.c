@@ -1,0 +1,328 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+#include "lib/storage/driver.h"
+#include "lib/storage/redact.h"
+#include "lib/storage/settings.h"
+#include "lib/storage/url_parts.h"
+
+enum {
+    DEFAULT_RETRIES = 6,
+    FIRST_PAUSE_MS = 100,
+    NOTICED_PAUSE_MS = 4000,
+    LONGEST_PAUSE_MS = 15000,
+    MOST_OBJECTS = 5000000,
+    MOST_PAGES = 1000000,
+    LONGEST_NAME_BYTES = 2048,
+};
+
+static _Thread_local int64_t not_before_ms;
+
+void mn_retry_not_before(int64_t time_ms) {
+    not_before_ms = time_ms;
+}
+
+bool mn_retry(struct mn_retry *retry, int *code, struct mn_error *err) {
+    int64_t asked_ms = not_before_ms - mn_now_ms();
+    not_before_ms = 0;
+    if (*code != MN_ETIMEOUT) return false;
+    int64_t retries = DEFAULT_RETRIES;
+    if ((*code = mn_setting_integer("MONSOON_STORE_RETRIES", 0, 1000, &retries, err))) return false;
+    if (retry->failures++ >= retries * (retry->is_patient ? 2 : 1)) {
+        *code = err->code = MN_EIO;
+        if (retries) mn_error_set(err, MN_EIO, "%s (tried %d times)", err->text, retry->failures);
+        return false;
+    }
+    int64_t pause_ms = MN_MIN(FIRST_PAUSE_MS << MN_MIN(retry->failures - 1, 10), LONGEST_PAUSE_MS);
+    /* Spread out, so that the tasks of a job do not all come back together. */
+    pause_ms = MN_MAX(pause_ms - pause_ms / 4, asked_ms) + mn_now_us() % (pause_ms / 4);
+    if (pause_ms > NOTICED_PAUSE_MS) {
+        char *why = mn_redact_output(err->text);
+        mn_log("trying the store again in %d s: %s", (int)(pause_ms / 1000), why);
+        free(why);
+    }
+    nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
+    return true;
+}
+
+int mn_fail_changed(struct mn_error *err) {
+    return mn_fail(err, MN_EIO, "it changed while it was being read");
+}
+
+int mn_sink_write(struct mn_sink *sink, const void *data, size_t bytes, struct mn_error *err) {
+    if (bytes > sink->object->bytes - sink->offset) return mn_fail_changed(err);
+    for (size_t done = 0; done < bytes;) {
+        ssize_t wrote = write(sink->fd, (const char *)data + done, bytes - done);
+        if (wrote < 0 && errno == EINTR) continue;
+        if (wrote < 0) return mn_fail_errno(err, "cannot write its copy");
+        done += (size_t)wrote;
+        sink->offset += (uint64_t)wrote;
+    }
+    return MN_OK;
+}
+
+static const struct mn_store_driver *driver_of(const char *location) {
+    switch (mn_url_split(location).scheme) {
+    case MN_SCHEME_HTTP:
+    case MN_SCHEME_HTTPS: return &mn_store_web;
+    case MN_SCHEME_S3: return &mn_store_s3;
+    case MN_SCHEME_WEBHDFS:
+    case MN_SCHEME_SWEBHDFS:
+    case MN_SCHEME_HDFS: return &mn_store_webhdfs;
+    default: return &mn_store_local;
+    }
+}
+
+/* Every error leaves through here. A server's own words may quote what we sent it. */
+static int conclude(int code, const char *verb, const char *location, struct mn_error *err) {
+    if (code == MN_OK) return MN_OK;
+    char *shown = mn_redact(location), *why = mn_redact_output(err->text);
+    code = code < 0 ? MN_EINVAL : code;
+    mn_error_set(err, code, "cannot %s %.500s: %s", verb, shown, why);
+    free(shown);
+    free(why);
+    return code;
+}
+
+void mn_object_release(struct mn_object *object) {
+    free(object->location);
+    free(object->name);
+    free(object->version);
+    *object = (struct mn_object){0};
+}
+
+static int find(const char *location, struct mn_object *object, struct mn_error *err) {
+    *object = (struct mn_object){.location = mn_copy_text(location), .name = mn_url_name(location)};
+    if (!mn_is_inner_path(object->name)) {
+        free(object->name);
+        object->name = mn_copy_text("file");
+    }
+    struct mn_retry retry = {0};
+    int code;
+    do code = driver_of(location)->find(location, object, err);
+    while (mn_retry(&retry, &code, err));
+    return code;
+}
+
+int mn_store_find(const char *location, struct mn_object *object, bool *is_missing,
+                  struct mn_error *err) {
+    *object = (struct mn_object){0};
+    if (is_missing) *is_missing = false;
+    MN_TRY(mn_url_check(location, err));
+    int code = find(location, object, err);
+    if (code == MN_STORE_FOLDER) mn_error_set(err, code, "it is a folder, not a file");
+    if (is_missing) *is_missing = code == MN_STORE_MISSING || code == MN_STORE_FOLDER;
+    if (code != MN_OK) mn_object_release(object);
+    return conclude(code, "read", location, err);
+}
+
+void mn_listing_add(struct mn_listing *listing, char *name, char *version, uint64_t bytes) {
+    MN_APPEND(listing->objects, listing->count, (struct mn_object){NULL, name, version, bytes});
+}
+
+void mn_listing_cut(struct mn_listing *listing, size_t count) {
+    while (listing->count > count) mn_object_release(&listing->objects[--listing->count]);
+}
+
+void mn_listing_release(struct mn_listing *listing) {
+    mn_listing_cut(listing, 0);
+    free(listing->objects);
+    *listing = (struct mn_listing){0};
+}
+
+static int list_pages(const char *root, const char *name, struct mn_listing *listing,
+                      struct mn_error *err) {
+    char *cursor = NULL;
+    int code, pages = 0;
+    do {
+        char *before = mn_copy_text(cursor);
+        struct mn_retry retry = {0};
+        do code = driver_of(root)->list(root, name, &cursor, listing, err);
+        while (mn_retry(&retry, &code, err));
+        if (code == MN_OK && cursor &&
+            (++pages > MOST_PAGES || (before && strcmp(before, cursor) == 0)))
+            code = mn_fail(err, MN_EIO, "the server's listing does not end");
+        if (code == MN_OK && listing->count > MOST_OBJECTS)
+            code = mn_fail(err, MN_EINVAL, "it holds more than %d files", MOST_OBJECTS);
+        free(before);
+    } while (code == MN_OK && cursor);
+    free(cursor);
+    return code;
+}
+
+static bool names_folder(const char *name) {
+    return *name && name[strlen(name) - 1] == '/';
+}
+
+/* The names come from a server, and will be paths on this host. */
+static int check_name(const char *name, struct mn_error *err) {
+    char *bare = mn_format("%.*s", (int)(strlen(name) - names_folder(name)), name);
+    bool is_safe = mn_is_inner_path(bare) && strlen(bare) <= LONGEST_NAME_BYTES;
+    free(bare);
+    return is_safe ? MN_OK
+                   : mn_fail(err, MN_EINVAL, "it holds \"%.200s\", which cannot be a file's name",
+                             name);
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const struct mn_object *)a)->name, ((const struct mn_object *)b)->name);
+}
+
+void mn_listing_sort(struct mn_listing *listing) {
+    if (!listing->count) return;
+    qsort(listing->objects, listing->count, sizeof *listing->objects, compare_names);
+    size_t kept = 1;
+    for (size_t i = 1; i < listing->count; i++) {
+        if (compare_names(&listing->objects[i], &listing->objects[kept - 1]) == 0)
+            mn_object_release(&listing->objects[i]);
+        else
+            listing->objects[kept++] = listing->objects[i];
+    }
+    listing->count = kept;
+}
+
+static int compare_start(const void *start, const void *object) {
+    return strncmp(start, ((const struct mn_object *)object)->name, strlen(start));
+}
+
+/* Tools for object stores mark a folder with an empty object of its name, or as Hadoop does. The
+ * listing is sorted, so what lies in a folder comes after `object`. */
+static bool marks_folder(const struct mn_object *object, size_t later_count) {
+    static const char hadoop[] = "_$folder$";
+    size_t bytes = strlen(object->name);
+    if (bytes >= strlen(hadoop) && strcmp(object->name + bytes - strlen(hadoop), hadoop) == 0)
+        return true;
+    if (object->bytes) return false;
+    char *start = mn_format("%s/", object->name);
+    bool has_files = bsearch(start, object + 1, later_count, sizeof *object, compare_start);
+    free(start);
+    return has_files;
+}
+
+static int list_tree(const char *root, struct mn_listing *listing, struct mn_error *err) {
+    listing->is_folder = true;
+    MN_TRY(list_pages(root, "", listing, err));
+    for (size_t i = 0; i < listing->count; i++) {
+        const char *name = listing->objects[i].name;
+        MN_TRY(check_name(name, err));
+        if (names_folder(name)) MN_TRY(list_pages(root, name, listing, err));
+    }
+    mn_listing_sort(listing);
+    size_t kept = 0;
+    for (size_t i = 0; i < listing->count; i++) {
+        struct mn_object *object = &listing->objects[i];
+        if (names_folder(object->name) || marks_folder(object, listing->count - i - 1)) {
+            mn_object_release(object);
+            continue;
+        }
+        object->location = mn_url_join(root, object->name);
+        listing->objects[kept++] = *object;
+    }
+    listing->count = kept;
+    return MN_OK;
+}
+
+/* S3 has no folders, only keys that begin alike. The bare name of such a folder may be missing,
+ * denied by a policy that allows the keys, or an empty object that marks it. `found` is what the
+ * bare name gave, which stands if there are no such keys or they may not be listed. */
+static int list_keys_below(const char *location, int found, struct mn_listing *listing,
+                           struct mn_error *err) {
+    struct mn_error listing_err;
+    int code = list_tree(location, listing, &listing_err);
+    if (code == MN_OK) return MN_OK;
+    mn_listing_release(listing);
+    if (found != MN_STORE_MISSING && (code == MN_STORE_MISSING || code == MN_STORE_DENIED))
+        return found;
+    *err = listing_err;
+    return code;
+}
+
+int mn_store_list_any(const char *location, struct mn_listing *listing, struct mn_error *err) {
+    *listing = (struct mn_listing){0};
+    MN_TRY(mn_url_check(location, err));
+    struct mn_object object;
+    int code = find(location, &object, err);
+    if (code == MN_STORE_FOLDER)
+        code = list_tree(location, listing, err);
+    else if (driver_of(location) == &mn_store_s3 &&
+             (code == MN_OK ? !object.bytes : code == MN_STORE_MISSING || code == MN_STORE_DENIED))
+        code = list_keys_below(location, code, listing, err);
+    if (code == MN_OK && !listing->is_folder)
+        MN_APPEND(listing->objects, listing->count, object);
+    else
+        mn_object_release(&object);
+    return conclude(code, "read", location, err);
+}
+
+int mn_store_list(const char *location, struct mn_listing *listing, struct mn_error *err) {
+    MN_TRY(mn_store_list_any(location, listing, err));
+    if (listing->count) return MN_OK;
+    const char *why = driver_of(location) == &mn_store_web ? "its page links to no files below it"
+                                                           : "it is a folder with no files";
+    return conclude(mn_fail(err, MN_EINVAL, "%s", why), "read", location, err);
+}
+
+static int read_rest(struct mn_sink *sink, struct mn_error *err) {
+    const struct mn_object *object = sink->object;
+    if (sink->offset == object->bytes) return MN_OK;
+    /* With no version to compare, the rest might be of other contents than the start. */
+    if (sink->offset && !object->version) {
+        if (lseek(sink->fd, -(off_t)sink->offset, SEEK_CUR) < 0 ||
+            ftruncate(sink->fd, lseek(sink->fd, 0, SEEK_CUR)) != 0)
+            return mn_fail(err, MN_EIO, "the transfer broke, and there is no ETag to resume it by");
+        sink->offset = 0;
+    }
+    MN_TRY(driver_of(object->location)->read(sink, err));
+    if (object->bytes == MN_UNKNOWN_BYTES || sink->offset == object->bytes) return MN_OK;
+    return mn_fail(err, MN_ETIMEOUT, "it ended after %" PRIu64 " of %" PRIu64 " bytes",
+                   sink->offset, object->bytes);
+}
+
+int mn_store_read(const struct mn_object *object, uint64_t offset, int fd, struct mn_error *err) {
+    struct mn_sink sink = {object, fd, offset};
+    struct mn_retry retry = {0};
+    int code;
+    do {
+        code = read_rest(&sink, err);
+        if (sink.offset > offset && object->version) retry.failures = 0;
+        offset = sink.offset;
+    } while (mn_retry(&retry, &code, err));
+    return conclude(code, "read", object->location, err);
+}
+
+int mn_store_upload(const char *path, const char *location, struct mn_error *err) {
+    MN_TRY(mn_url_check(location, err));
+    struct stat info;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), code = MN_OK;
+    if (fd < 0 || fstat(fd, &info) != 0)
+        code = mn_fail_errno(err, "cannot open %s", path);
+    else if (!S_ISREG(info.st_mode))
+        code = mn_fail(err, MN_EINVAL, "%s is not a file", path);
+    if (code == MN_OK) {
+        struct mn_upload upload = {.fd = fd, .bytes = (uint64_t)info.st_size};
+        struct mn_retry retry = {.is_patient = true};
+        do code = driver_of(location)->upload(&upload, location, err);
+        while (mn_retry(&retry, &code, err));
+    }
+    if (fd >= 0) close(fd);
+    return conclude(code, "write", location, err);
+}
+
+int mn_store_check_writable(const char *location, struct mn_error *err) {
+    if (!mn_url_is_remote(location)) return mn_store_local.check_writable(location, err);
+    MN_TRY(mn_url_check(location, err));
+    struct mn_retry retry = {0};
+    int code;
+    do code = driver_of(location)->check_writable(location, err);
+    while (mn_retry(&retry, &code, err));
+    return conclude(code, "write to", location, err);
+}

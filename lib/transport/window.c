@@ -1,0 +1,136 @@
+#include "lib/transport/window.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "lib/base/memory.h"
+
+#define WINDOW_NAME "monsoon-window"
+
+/* The token's page, the gradients, then the weights. */
+enum { PAGE_BYTES = 4096, PULSE_BYTES = 16 << 20 };
+
+static size_t area_bytes(size_t count) {
+    return mn_round_up(count * sizeof(float), PAGE_BYTES);
+}
+
+static size_t total_bytes(size_t count) {
+    return PAGE_BYTES + 2 * area_bytes(count);
+}
+
+static struct mn_window *map(int fd, size_t count) {
+    uint8_t *base = mmap(NULL, total_bytes(count), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED) return NULL;
+    madvise(base, total_bytes(count), MADV_HUGEPAGE);
+    struct mn_window *window = mn_alloc(1, sizeof *window);
+    *window = (struct mn_window){.gradients = (float *)(base + PAGE_BYTES),
+                                 .weights = (float *)(base + PAGE_BYTES + area_bytes(count)),
+                                 .count = count,
+                                 .fd = -1,
+                                 .token = base};
+    return window;
+}
+
+/* Returns -1 on failure. Sealed, since a server would get SIGBUS from a window that shrank. */
+static int make_memory(size_t count) {
+    int fd = memfd_create(WINDOW_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    uint8_t token[MN_WINDOW_TOKEN_BYTES];
+    if (fd >= 0 && ftruncate(fd, (off_t)total_bytes(count)) == 0 &&
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
+        getrandom(token, sizeof token, 0) == sizeof token &&
+        pwrite(fd, token, sizeof token, 0) == sizeof token)
+        return fd;
+    if (fd >= 0) close(fd);
+    return -1;
+}
+
+static int fail_to_map(int fd, size_t count, struct mn_error *err) {
+    mn_error_set_errno(err, "cannot map %.1f MB for weights and gradients",
+                       (double)total_bytes(count) / 1e6);
+    if (fd >= 0) close(fd);
+    return MN_EIO;
+}
+
+int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
+    int fd = make_memory(count);
+    *out = fd >= 0 ? map(fd, count) : NULL;
+    if (!*out) return fail_to_map(fd, count, err);
+    (*out)->fd = fd;
+    return MN_OK;
+}
+
+/* Pages that were never touched stay so. */
+static bool copy_contents(const struct mn_window *window, int fd) {
+    for (off_t at = PAGE_BYTES; (at = lseek(window->fd, at, SEEK_DATA)) >= 0;) {
+        for (off_t end = lseek(window->fd, at, SEEK_HOLE); at < end;) {
+            ssize_t written =
+                pwrite(fd, window->token + at, (size_t)MN_MIN(end - at, PULSE_BYTES), at);
+            if (written <= 0) return false;
+            if (written == PULSE_BYTES && window->pulse) window->pulse(window->pulse_context);
+            at += written;
+        }
+    }
+    return errno == ENXIO;
+}
+
+static bool copy_when_still(const struct mn_window *window, int fd) {
+    if (window->watched_bytes == 0) return copy_contents(window, fd);
+    bool is_copied, has_changed;
+    do {
+        void *before = mn_copy_bytes(window->watched, window->watched_bytes);
+        is_copied = copy_contents(window, fd);
+        has_changed = memcmp(before, window->watched, window->watched_bytes) != 0;
+        free(before);
+    } while (is_copied && has_changed);
+    return is_copied;
+}
+
+int mn_window_renew(struct mn_window *window, struct mn_error *err) {
+    int fd = make_memory(window->count);
+    if (fd < 0 || !copy_when_still(window, fd) ||
+        mmap(window->token, total_bytes(window->count), PROT_READ | PROT_WRITE,
+             MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+        return fail_to_map(fd, window->count, err);
+    close(window->fd);
+    window->fd = fd;
+    return MN_OK;
+}
+
+struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+                                 size_t count) {
+    static const char expected[] = "/memfd:" WINDOW_NAME;
+    char path[64], target[sizeof expected - 1];
+    snprintf(path, sizeof path, "/proc/%u/fd/%u", pid, descriptor);
+    /* From another host the pid is some stranger's here, whose files must not even be opened. */
+    if (readlink(path, target, sizeof target) != sizeof target ||
+        memcmp(target, expected, sizeof target) != 0)
+        return NULL;
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0) return NULL;
+    struct stat info;
+    uint8_t found[MN_WINDOW_TOKEN_BYTES];
+    int seals = fcntl(fd, F_GET_SEALS);
+    bool genuine = seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &info) == 0 &&
+                   (size_t)info.st_size == total_bytes(count) &&
+                   pread(fd, found, sizeof found, 0) == sizeof found &&
+                   sodium_memcmp(found, token, sizeof found) == 0;
+    struct mn_window *window = genuine ? map(fd, count) : NULL;
+    close(fd);
+    return window;
+}
+
+void mn_window_free(struct mn_window *window) {
+    if (!window) return;
+    munmap(window->token, total_bytes(window->count));
+    if (window->fd >= 0) close(window->fd);
+    free(window);
+}

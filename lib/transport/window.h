@@ -1,0 +1,36 @@
+/* Memory that a task shares with the servers on its host: a sealed memfd, so nothing has a name
+ * and nothing outlives the processes. A server reaches it through /proc, and knows it for the
+ * right one by a random token; on another host, or as another user, that fails and TCP is used. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "lib/base/error.h"
+
+enum { MN_WINDOW_TOKEN_BYTES = 16 };
+
+struct mn_window {
+    float *gradients; /* written by the task */
+    float *weights;   /* written by the servers */
+    size_t count;     /* of each */
+    int fd;           /* in the task; -1 elsewhere */
+    uint8_t *token;
+    /* If set, called now and then during a renewal, which takes seconds for a large model. */
+    void (*pulse)(void *context);
+    void *pulse_context;
+    /* If these bytes change during a renewal, a server was still writing, and it begins again. */
+    const void *watched;
+    size_t watched_bytes;
+};
+
+int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);
+
+/* Puts new memory with the same contents at the same address, which cuts off every server that has
+ * the old: one that was given up for dead may yet wake and finish a write. */
+int mn_window_renew(struct mn_window *window, struct mn_error *err);
+
+/* NULL unless that descriptor of that process is a window of this size with this token. */
+struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+                                 size_t count);
+void mn_window_free(struct mn_window *window);

@@ -1,0 +1,125 @@
+/* A job as people see it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/memory.h"
+#include "scheduler/jobs/job_parts.h"
+
+void mn_job_update_progress(struct mn_job *job) {
+    float sum = 0, count = 0;
+    for (uint32_t rank = 0; rank < job->seat_count; rank++) {
+        const struct mn_seat *seat = &job->seats[rank];
+        if (!seat->has_exited && !(seat->status && seat->status->has_progress)) continue;
+        sum += seat->has_exited ? 1 : seat->status->progress;
+        count++;
+    }
+    job->has_progress = true;
+    job->progress = sum / count;
+}
+
+static void add_progress(const struct mn_job *job, Mn__JobStatus *status) {
+    status->has_progress = true;
+    if (job->state == MN__JOB_STATUS__STATE__SUCCEEDED && !job->was_stopped)
+        status->progress = 1;
+    else if (job->has_progress)
+        status->progress = job->progress;
+    else if (job->end_iteration > job->first_iteration)
+        status->progress = (float)(job->iteration - job->first_iteration) /
+                           (float)(job->end_iteration - job->first_iteration);
+    else
+        status->has_progress = false;
+}
+
+Mn__JobStatus mn_job_status(const struct mn_job *job) {
+    const struct mn_checkpoints *checkpoints = &job->checkpoints;
+    const Mn__JobSpec *spec = job->spec;
+    /* clang-format off */
+    Mn__JobStatus status = {
+        MN_MESSAGE(job_status), job->id, job->state, (char *)job->reason, spec->name, spec->user,
+        job->iteration, job->first_iteration, job->end_iteration, (Mn__Totals *)&job->totals,
+        .has_loss = job->has_loss, .loss = job->loss,
+        .workers = mn_seats_taken(job),
+        .redone_iterations = job->redone_iterations,
+        .note_count = job->notes.count,
+        .has_recalled_note_count = job->recalled_note_count > 0,
+        .recalled_note_count = job->recalled_note_count,
+        .has_checkpoint = checkpoints->kept_count > 0,
+        .queue = spec->queue ? spec->queue : MN_DEFAULT_QUEUE,
+        .has_priority = true, .priority = spec->priority,
+        .has_submitted_ms = job->submitted_ms > 0, .submitted_ms = job->submitted_ms,
+        .has_started_ms = job->started_ms > 0, .started_ms = job->started_ms,
+        .has_ended_ms = job->ended_ms > 0, .ended_ms = job->ended_ms,
+        .has_attempt = true, .attempt = job->attempt,
+        .has_attempts = true, .attempts = MN_MAX(spec->attempts, 1),
+        .needs = (Mn__Resources *)&job->needs[0],
+        .has_min_workers = true, .min_workers = spec->min_workers,
+        .has_max_workers = true, .max_workers = spec->workers,
+        .framework = spec->framework,
+        .has_exit_status = job->exit_status > 0, .exit_status = job->exit_status,
+        .has_saves_asked = true, .saves_asked = job->saves_asked,
+        .has_saves_done = true, .saves_done = job->saves_done,
+        .has_saved_iteration = job->has_saved_iteration, .saved_iteration = job->saved_iteration,
+        .has_step = true, .step = job->step};
+    /* clang-format on */
+    add_progress(job, &status);
+    if (job->is_ending) status.reason = "writing its last weights";
+    status.save_failure = job->save_failure;
+    status.model_loss = job->model_loss;
+    status.checkpoint_failure = checkpoints->failure;
+    status.has_is_checkpoint_due = status.is_checkpoint_due =
+        checkpoints->tried < checkpoints->wanted;
+    if (status.has_checkpoint)
+        status.checkpoint = checkpoints->kept[checkpoints->kept_count - 1]->iteration;
+    if (job->map) {
+        status.servers = (uint32_t)job->map->message.n_servers;
+        status.copies = mn_placement_copies(job->map->holders, job->layout->chunk_count);
+    }
+    return status;
+}
+
+void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, size_t capacity,
+                       Mn__JobStatus *status) {
+    status->notes = lines;
+    status->note_count = seen;
+    status->n_notes = mn_notes_read(&job->notes, &status->note_count, lines, capacity);
+}
+
+/* The scheduler's own words come first, and end with a colon where a task's follow. */
+static void cut_at_colon(char *reason) {
+    char *colon = reason ? strstr(reason, ": ") : NULL;
+    if (colon) *colon = '\0';
+}
+
+void mn_job_hide_last_words(Mn__JobStatus *status) {
+    if (status->state == MN__JOB_STATUS__STATE__FAILED) cut_at_colon(status->reason);
+    for (size_t i = 0; i < status->n_tasks; i++) cut_at_colon(status->tasks[i]->reason);
+}
+
+Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners) {
+    const struct mn_shard_map *map = job->map;
+    status.n_shards = map ? map->message.n_servers : 0;
+    status.shards = mn_alloc(status.n_shards, sizeof *status.shards);
+    Mn__ShardStatus *shards = mn_alloc(status.n_shards, sizeof *shards);
+    for (size_t i = 0; map && i < status.n_shards; i++) {
+        const Mn__NodeRecord *server = &map->members[i].server->record;
+        shards[i] = (Mn__ShardStatus){MN_MESSAGE(shard_status), server->id, server->host,
+                                      map->members[i].chunks, 0};
+        status.shards[i] = &shards[i];
+    }
+    for (size_t i = 0; map && i < map->message.n_holders; i += MN_PLACES)
+        shards[map->message.holders[i] - 1].primary_chunks++;
+    status.has_is_detailed = status.is_detailed = true;
+    status.n_tasks = job->task_count;
+    status.tasks = job->tasks;
+
+    Mn__JobSpec *shown = mn_message_copy(job->spec);
+    mn_job_redact_spec(shown);
+    status.n_command = is_owners ? shown->n_command : 0;
+    status.command = shown->command;
+    status.spec = is_owners ? shown : NULL;
+    Mn__JobStatus *copy = mn_message_copy(&status);
+    mn_message_free(shown);
+    free(status.shards);
+    free(shards);
+    return copy;
+}

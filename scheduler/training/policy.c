@@ -1,0 +1,25 @@
+#include "scheduler/training/policy.h"
+
+#include "kernels/optimizers/recipe.h"
+#include "lib/model/declaration.h"
+
+enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
+static const float spike_limit = 1.5f;
+
+Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
+    Mn__Policy policy = {MN_MESSAGE(policy), .workers = spec->workers, .is_sync = spec->is_sync};
+    if (spec->is_sync) return policy;
+    /* A task's own batch cannot be done again, so a bound would keep a slow one from teaching. */
+    uint64_t usual_bound =
+        model->has_own_data ? UINT64_MAX : (uint64_t)STALENESS_PER_WORKER * spec->workers;
+    policy.staleness_bound = spec->has_staleness_bound ? spec->staleness_bound : usual_bound;
+    if (spec->workers == 1 || spec->is_plain_async) return policy;
+    policy.slot_momentum = true;
+    policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);
+    policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
+    bool needs_limit = mn_method_needs_spike_limit(model->method);
+    for (size_t i = 0; i < model->n_tensors; i++)
+        needs_limit |= mn_method_needs_spike_limit(mn_tensor_method(model, model->tensors[i]));
+    if (needs_limit) policy.spike_limit = spike_limit;
+    return policy;
+}

@@ -1,0 +1,114 @@
+#include "scheduler/training/shard_map.h"
+
+#include <stdlib.h>
+
+#include "lib/base/memory.h"
+#include "lib/model/chunk_version.h"
+
+struct mn_member *mn_shard_map_member(const struct mn_shard_map *map,
+                                      const struct mn_node *server) {
+    for (size_t i = 0; i < map->message.n_servers; i++)
+        if (map->members[i].server == server) return &map->members[i];
+    return NULL;
+}
+
+struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_holder *holders,
+                                      uint32_t chunk_count) {
+    size_t places = (size_t)chunk_count * MN_PLACES;
+    struct mn_shard_map *map = mn_alloc(1, sizeof *map);
+    Mn__ShardMap *message = &map->message;
+    *message = (Mn__ShardMap){
+        MN_MESSAGE(shard_map), header->generation,
+        header->era,           header->term,
+        header->policy,        header->allow_shared_memory,
+        .n_holders = places,   .holders = mn_alloc(places, sizeof *message->holders),
+        .n_tenures = places,   .tenures = mn_alloc(places, sizeof *message->tenures)};
+    message->has_is_rebuildable = message->is_rebuildable = header->is_rebuildable;
+    map->holders = holders;
+    for (size_t i = 0; i < places; i++) {
+        struct mn_node *server = holders[i].server;
+        if (!server) continue;
+        if (!mn_shard_map_member(map, server))
+            MN_APPEND(map->members, message->n_servers, (struct mn_member){.server = server});
+        struct mn_member *member = mn_shard_map_member(map, server);
+        member->chunks++;
+        message->holders[i] = (uint32_t)(member - map->members) + 1;
+        message->tenures[i] = holders[i].tenure;
+    }
+    message->servers = mn_alloc(message->n_servers, sizeof *message->servers);
+    for (size_t i = 0; i < message->n_servers; i++) {
+        struct mn_member *member = &map->members[i];
+        member->address = (Mn__ServerAddress){MN_MESSAGE(server_address), member->server->record.id,
+                                              member->server->record.address};
+        message->servers[i] = &member->address;
+        member->server->load++;
+        member->server->chunks += member->chunks;
+        member->server->needs_orders = true;
+    }
+    return map;
+}
+
+void mn_shard_map_free(struct mn_shard_map *map) {
+    if (!map) return;
+    for (size_t i = 0; i < map->message.n_servers; i++) {
+        mn_message_free(map->members[i].survey);
+        mn_message_free(map->members[i].snapshot);
+        map->members[i].server->load--;
+        map->members[i].server->booked_bytes -= map->members[i].booked_bytes;
+        map->members[i].server->chunks -= map->members[i].chunks;
+        map->members[i].server->needs_orders = true;
+    }
+    free(map->message.servers);
+    free(map->message.holders);
+    free(map->message.tenures);
+    free(map->members);
+    free(map->holders);
+    free(map);
+}
+
+bool mn_shard_map_is_ready(const struct mn_shard_map *map) {
+    for (size_t i = 0; i < map->message.n_servers; i++)
+        if (!map->members[i].is_ready) return false;
+    return true;
+}
+
+bool mn_shard_map_is_synced(const struct mn_shard_map *map) {
+    for (size_t i = 0; i < map->message.n_servers; i++)
+        if (!map->members[i].is_synced) return false;
+    return true;
+}
+
+static const Mn__ChunkVersions *list_of(const struct mn_member *member, bool is_snapshot) {
+    return is_snapshot ? member->snapshot : member->survey;
+}
+
+/* Each member lists the chunks that it leads, in rising order. */
+static Mn__ChunkVersions *combine(const struct mn_shard_map *map, bool is_snapshot) {
+    const Mn__ShardMap *message = &map->message;
+    for (size_t i = 0; i < message->n_servers; i++)
+        if (!list_of(&map->members[i], is_snapshot)) return NULL;
+    Mn__ChunkVersions *all = mn_chunk_versions_new();
+    size_t *seen = mn_alloc(message->n_servers, sizeof *seen);
+    for (size_t place = 0; all && place < message->n_holders; place += MN_PLACES) {
+        size_t i = message->holders[place] - 1;
+        const Mn__ChunkVersion *version =
+            mn_chunk_versions_at(list_of(&map->members[i], is_snapshot), seen[i]++);
+        if (version) {
+            mn_chunk_versions_add(all, version);
+        } else {
+            mn_message_free(all);
+            all = NULL;
+        }
+    }
+    if (all) mn_chunk_versions_close(all);
+    free(seen);
+    return all;
+}
+
+Mn__ChunkVersions *mn_shard_map_survey(const struct mn_shard_map *map) {
+    return combine(map, false);
+}
+
+Mn__ChunkVersions *mn_shard_map_snapshot(const struct mn_shard_map *map) {
+    return combine(map, true);
+}

@@ -1,0 +1,88 @@
+/* One chunk of a job's weights, and the rules of consistency that it keeps by itself:
+ *
+ * - It takes each ticket exactly once, and never one that is not finite.
+ * - Async: a ticket is applied on arrival, unless it is staler than the bound. An addition to the
+ *   weights takes no ticket, and is applied once too.
+ * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
+ *   round before are kept for a replacement that still has to compute one of them. The
+ *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone. */
+#pragma once
+
+#include "server/dense/update.h"
+
+struct mn_chunk;
+
+/* `rules` outlive the chunk. It starts at `iteration`, with zeros. */
+int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
+                 struct mn_chunk **out, struct mn_error *err);
+void mn_chunk_free(struct mn_chunk *chunk);
+
+/* Sets a plane (see Pull in transfer.proto). Once a ticket has arrived it is too late, and this is
+ * a repeat from a task that was given up. */
+void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                    Mn__ChunkReply *reply);
+
+/* Sets it even so. */
+void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *values,
+                        Mn__ChunkReply *reply);
+
+struct mn_push {
+    uint64_t ticket;
+    uint64_t pulled_version;
+    uint32_t rank;
+    const Mn__Step *step;
+    const float *gradient; /* NULL for a frozen chunk or a void */
+};
+
+/* Whether a task that follows the protocol could send this ticket now. */
+bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket);
+
+void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply);
+
+/* Closes the round before `iteration`, if that waits for the norm of the whole model's gradient. */
+bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm);
+
+/* Copies every plane, if the chunk stands at that iteration and has not yet. Both of these return
+ * whether they did anything. */
+bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration);
+
+/* Copies every plane as it stands, for a checkpoint. From then on it is too late for a store, which
+ * a rollback would lose. */
+void mn_chunk_snapshot(struct mn_chunk *chunk);
+
+/* NULL unless the copy is of that iteration, which may be MN_ANY_COPY. */
+const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
+                                   uint32_t plane);
+
+/* Returns the values asked for, valid until the chunk next changes; or NULL with the reply's
+ * delivery saying whether they are still to come. State outside a cut is put in `scratch`. */
+const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, float *scratch,
+                           Mn__ChunkReply *reply);
+
+/* Changes whenever a pull that had to wait might get a different answer. */
+uint64_t mn_chunk_progress(const struct mn_chunk *chunk);
+
+/* Leaves the generation at 0. */
+void mn_chunk_describe(const struct mn_chunk *chunk, enum mn_ticket_set set,
+                       struct mn_chunk_version *version);
+
+/* Whether the weights that answer this pull are those that the chunk has now. */
+bool mn_chunk_gives_latest(const struct mn_chunk *chunk, const Mn__Pull *pull);
+
+/* Whether its weights may have been set since the chunk stood at that iteration. */
+bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration);
+
+/* Once a checkpoint's planes are in place. `version` is NULL if that was written from a cut.
+ * Returns false if it does not fit the job. */
+bool mn_chunk_end_restore(struct mn_chunk *chunk, const Mn__ChunkVersion *version);
+
+/* Takes the weights that a task holds, if they are newer than its own. The optimizer's state stays.
+ * Only before the era's first ticket. */
+void mn_chunk_offer(struct mn_chunk *chunk, const Mn__ChunkVersion *version, const float *weights,
+                    Mn__ChunkReply *reply);
+
+/* An image and the arrays (mn_chunk_storage_values of them) are the whole chunk: one that is given
+ * both, and then the same changes, stays the same to the bit. The image borrows from the chunk. */
+Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk);
+bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image);
+float *mn_chunk_storage(struct mn_chunk *chunk);

@@ -1,0 +1,240 @@
+#include "server/dense/update.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/optimizers/damping.h"
+#include "kernels/optimizers/optimizer.h"
+#include "lib/base/memory.h"
+#include "server/dense/update_parts.h"
+
+/* docs/asynchrony.md has the measurements behind these. */
+static const float norm_memory_updates = 100;
+static const float harmless_distance = 0.01f; /* for one gradient to move a piece, in all */
+
+static uint32_t method_of(const struct mn_job_rules *rules) {
+    return rules->layout->model->method;
+}
+
+static bool has_groups(const struct mn_job_rules *rules) {
+    return method_of(rules) >= MONSOON_SGD;
+}
+
+/* The arrays that stand for a piece's state `index`: `*count` of them, from the one returned. */
+static float *find_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
+                         const struct mn_piece *piece, size_t index, size_t *count) {
+    bool is_in_slots = index == 0 && mn_has_only_slots(rules, mn_tensor_method(rules->layout->model,
+                                                                               piece->tensor));
+    *count = is_in_slots ? mn_slot_state_arrays(rules) : 1;
+    return values->state + (is_in_slots ? mn_shared_state_arrays(rules) : index) * values->count +
+           piece->offset;
+}
+
+void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
+                          size_t index, float *out) {
+    memset(out, 0, values->count * sizeof *out);
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
+        size_t arrays;
+        const float *state = find_state(rules, values, &piece, index, &arrays);
+        float *place = out + piece.offset;
+        memcpy(place, state, piece.count * sizeof *out);
+        for (size_t j = 1; j < arrays; j++) {
+            float share = 1.0f / (float)(j + 1);
+            mn_blend(piece.count, 1 - share, place, share, state + j * values->count);
+        }
+        uint32_t method = mn_tensor_method(rules->layout->model, piece.tensor);
+        if (mn_method_counts_updates(method) && index + 1 == monsoon_state_count(method))
+            for (size_t at = 1; at < piece.count; at++) place[at] = place[0];
+    }
+}
+
+void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
+                           size_t index, const float *in) {
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
+        size_t arrays;
+        float *state = find_state(rules, values, &piece, index, &arrays);
+        for (size_t j = 0; j < arrays; j++)
+            memcpy(state + j * values->count, in + piece.offset, piece.count * sizeof *in);
+    }
+}
+
+static bool are_finite(const double *numbers, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!isfinite((float)numbers[i])) return false;
+    return true;
+}
+
+/* Adam divides by 1 - momentum, and by 1 - square_decay. */
+static bool suits_method(uint32_t method, double momentum, double square_decay) {
+    if (method == MONSOON_CAFFE_ADAM) return fabs(momentum) < 1 && fabs(square_decay) <= 1;
+    return (method != MONSOON_ADAM && method != MONSOON_AMSGRAD) ||
+           (fabs(momentum) < 1 && square_decay >= 0 && square_decay < 1);
+}
+
+static bool has_group(const Mn__Step *step, uint32_t index, uint32_t method) {
+    if (index >= step->n_groups) return false;
+    const Mn__Group *group = step->groups[index];
+    const double numbers[] = {group->rate,      group->momentum,  group->square_decay,
+                              group->epsilon,   group->l2_decay,  group->l1_decay,
+                              group->dampening, group->rate_decay};
+    return are_finite(numbers, MN_COUNT(numbers)) && group->rate_decay >= 0 &&
+           suits_method(method, group->momentum, group->square_decay);
+}
+
+bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step) {
+    if (step->is_void) return true;
+    const Mn__Model *model = rules->layout->model;
+    const double numbers[] = {step->rate,           step->momentum, step->square_decay,
+                              step->epsilon,        step->l2_decay, step->l1_decay,
+                              step->gradient_scale, step->clip_norm};
+    if (!are_finite(numbers, MN_COUNT(numbers))) return false;
+    for (size_t i = 1; i < step->n_skipped; i++)
+        if (step->skipped[i - 1] >= step->skipped[i]) return false;
+    if (step->has_addition) return !rules->policy->is_sync;
+    for (size_t i = 0; i < model->n_tables; i++)
+        if (!has_group(step, model->tables[i]->group, model->tables[i]->method)) return false;
+    if (!has_groups(rules)) return suits_method(model->method, step->momentum, step->square_decay);
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const Mn__Tensor *tensor = model->tensors[i];
+        if (tensor->rule == MONSOON_LEARNED &&
+            !has_group(step, tensor->group, mn_tensor_method(model, tensor)))
+            return false;
+    }
+    return true;
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return (*(const uint32_t *)a > *(const uint32_t *)b) -
+           (*(const uint32_t *)a < *(const uint32_t *)b);
+}
+
+static bool skips(const Mn__Step *step, uint32_t tensor) {
+    return step && step->n_skipped &&
+           bsearch(&tensor, step->skipped, step->n_skipped, sizeof tensor, compare_tensors);
+}
+
+bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn__Step *step,
+                       const float *gradient, double *squared_norms, uint32_t *bad_tensor) {
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
+        if (piece.tensor->rule == MONSOON_FROZEN || skips(step, piece.tensor_index))
+            squared_norms[i] = MN_ABSENT;
+        else if (piece.tensor->rule >= MONSOON_SHARED) /* a mask may well hold infinities */
+            squared_norms[i] = 0;
+        else
+            squared_norms[i] = mn_squared_norm(piece.count, gradient + piece.offset);
+        if (isfinite(squared_norms[i])) continue;
+        *bad_tensor = piece.tensor_index;
+        return false;
+    }
+    return true;
+}
+
+/* The factor that holds a gradient to `limit` times the running mean of the held norms, but never
+ * below `harmless_norm`: the mean grows slowly, and a net with tiny first weights needs its
+ * gradients to grow ten thousandfold. A zero gradient says nothing about the size of the others
+ * (most rows of an embedding get one), and would pull the mean down. */
+static float hold_spike(struct mn_norm_history *history, float norm, float limit,
+                        float harmless_norm) {
+    if (norm == 0) return 1;
+    float most = MN_MAX(limit * history->mean, harmless_norm);
+    float held = history->count > 0 ? MN_MIN(norm, most) : norm;
+    history->count = MN_MIN(history->count + 1, norm_memory_updates);
+    history->mean += (held - history->mean) / history->count;
+    return held / norm;
+}
+
+static double warmth(const Mn__Policy *policy, const struct mn_chunk_values *values) {
+    uint64_t updates = values->version - values->first_version + 1;
+    return updates < policy->warm_up_updates ? (double)updates / (double)policy->warm_up_updates
+                                             : 1;
+}
+
+static void limit_spike(struct mn_piece_update *update, struct mn_norm_history *history,
+                        double squared_norm) {
+    struct mn_pace pace = has_groups(update->rules) ? mn_torch_pace(update) : mn_caffe_pace(update);
+    float norm = fabsf(update->gradient_scale) * (float)sqrt(squared_norm);
+    /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
+    float reach = (float)fabs(pace.rate / (1 - pace.momentum));
+    update->gradient_scale *=
+        hold_spike(history, norm, update->rules->policy->spike_limit, harmless_distance / reach);
+}
+
+static void damp(struct mn_piece_update *update, const struct mn_chunk_values *values,
+                 const struct mn_piece *piece, float *memory) {
+    const struct mn_layout *layout = update->rules->layout;
+    size_t length = mn_piece_row_length(piece),
+           first = mn_layout_chunk_offset(layout, values->chunk) + piece->offset -
+                   layout->offsets[piece->tensor_index];
+    /* No direction moves more slowly than under sync mode's average. */
+    struct mn_damping damping = {.count = piece->count,
+                                 .row_length = length,
+                                 .first_column = length < piece->count ? first % length : 0,
+                                 .weight = update->gradient_scale * update->gradient_scale,
+                                 .least_kept = 1 / (float)update->rules->policy->workers,
+                                 .memory = memory};
+    mn_damp(&damping, update->gradient, values->damping);
+    update->gradient = values->damping;
+}
+
+void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
+                       const Mn__Step *step, const struct mn_gradient *gradient) {
+    const Mn__Policy *policy = rules->policy;
+    size_t shared = mn_shared_state_arrays(rules);
+    float *own =
+        policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
+    size_t damping_end = values->count;
+
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
+        if (piece.tensor->rule != MONSOON_LEARNED) continue;
+        size_t damping_start = damping_end;
+        if (policy->damps) damping_end += mn_damping_values(mn_piece_row_length(&piece));
+        if (gradient->squared_norms[i] < 0) continue;
+        struct mn_piece_update update = {
+            .rules = rules,
+            .step = step,
+            .tensor = piece.tensor,
+            .method = mn_tensor_method(rules->layout->model, piece.tensor),
+            .count = piece.count,
+            .gradient = gradient->values + piece.offset,
+            .weights = values->weights + piece.offset,
+            .state = shared ? values->state + piece.offset : NULL,
+            .state_stride = values->count,
+            .own = own ? own + piece.offset : NULL,
+            .version = values->version,
+            .rate_scale = warmth(policy, values),
+            .gradient_scale = step->gradient_scale * gradient->scale,
+        };
+        if (policy->spike_limit > 0 && mn_method_needs_spike_limit(update.method))
+            limit_spike(&update, &values->norms[i], gradient->squared_norms[i]);
+        if (policy->damps) damp(&update, values, &piece, values->damping + damping_start);
+        if (has_groups(rules))
+            mn_update_as_torch(&update);
+        else
+            mn_update_as_caffe(&update);
+    }
+}
+
+/* Where the contributions are equal, the mean is exactly that value. */
+static void join_mean(size_t count, float *mean, const float *values, size_t earlier) {
+    for (size_t i = 0; i < count; i++)
+        if (isfinite(values[i] - mean[i])) mean[i] += (values[i] - mean[i]) / (float)(earlier + 1);
+}
+
+void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
+                         const float *contribution, size_t earlier) {
+    float *held = values->weights + piece->offset;
+    contribution += piece->offset;
+    if (piece->tensor->rule == MONSOON_RUNNING)
+        mn_blend(piece->count, piece->tensor->keep, held, 1, contribution);
+    else if (piece->tensor->rule >= MONSOON_SHARED && earlier == 0)
+        memcpy(held, contribution, piece->count * sizeof *held);
+    else if (piece->tensor->rule == MONSOON_SUMMED)
+        mn_blend(piece->count, 1, held, 1, contribution);
+    else if (piece->tensor->rule == MONSOON_SHARED)
+        join_mean(piece->count, held, contribution, earlier);
+}

@@ -1,0 +1,383 @@
+#include "server/replication/forwarder.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "lib/base/text.h"
+
+enum { FOLLOWERS = MN_PLACES - 1, RESEND_MS = 500, MAX_RESEND_MS = 8000 };
+
+struct entry {
+    uint64_t serial;
+    Mn__Change *change;
+    void *payload;
+};
+
+/* The unconfirmed changes for one server, oldest first. The first `sent` are on their way. */
+struct link {
+    Mn__ServerAddress server;
+    struct entry *entries;
+    size_t count, sent;
+    size_t sent_bytes;
+    int64_t resend_at_ms, patience_ms;
+};
+
+struct follower {
+    struct link *link; /* NULL if there is none */
+    uint64_t tenure;
+    uint64_t position; /* of the latest change; 0 until the chunk has been sent */
+    bool is_filling;   /* a row chunk's pages have been sent up to the cursor */
+    struct mn_row_cursor cursor;
+};
+
+struct led_chunk {
+    struct mn_chunk *chunk;
+    struct mn_row_chunk *rows;
+    struct follower followers[FOLLOWERS];
+};
+
+struct waiting_reply {
+    uint64_t serial;
+    struct mn_letter letter;
+};
+
+struct mn_forwarder {
+    uint64_t job;
+    const struct mn_job_rules *rules;
+    struct led_chunk *chunks;
+    struct link **links;
+    size_t link_count;
+    struct waiting_reply *replies;
+    size_t reply_count;
+    uint64_t latest_serial, latest_fill_serial;
+    bool is_active, is_paused, may_be_near;
+    size_t filled_below; /* over chunks times followers */
+};
+
+struct mn_forwarder *mn_forwarder_new(uint64_t job, const struct mn_job_rules *rules) {
+    struct mn_forwarder *forwarder = mn_alloc(1, sizeof *forwarder);
+    forwarder->job = job;
+    forwarder->rules = rules;
+    forwarder->chunks = mn_alloc(rules->layout->chunk_count, sizeof *forwarder->chunks);
+    return forwarder;
+}
+
+static size_t follower_count(const struct mn_forwarder *forwarder) {
+    return (size_t)forwarder->rules->layout->chunk_count * FOLLOWERS;
+}
+
+static struct follower *follower_at(const struct mn_forwarder *forwarder, size_t index) {
+    return &forwarder->chunks[index / FOLLOWERS].followers[index % FOLLOWERS];
+}
+
+static bool is_followed(const struct mn_forwarder *forwarder, const struct link *link,
+                        const Mn__Change *change) {
+    const struct follower *followers = forwarder->chunks[change->chunk].followers;
+    for (size_t i = 0; i < FOLLOWERS; i++)
+        if (followers[i].link == link && followers[i].tenure == change->tenure) return true;
+    return false;
+}
+
+static void release_entry(struct entry *entry) {
+    mn_message_free(entry->change);
+    free(entry->payload);
+}
+
+/* What is left is sent again, which is simpler than counting what of it was sent. */
+static void drop_former_followers(const struct mn_forwarder *forwarder, struct link *link) {
+    size_t kept = 0;
+    for (size_t i = 0; i < link->count; i++) {
+        if (is_followed(forwarder, link, link->entries[i].change))
+            link->entries[kept++] = link->entries[i];
+        else
+            release_entry(&link->entries[i]);
+    }
+    link->count = kept;
+    link->sent = link->sent_bytes = 0;
+}
+
+void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
+    for (size_t i = 0; i < forwarder->reply_count; i++)
+        mn_letter_release(&forwarder->replies[i].letter);
+    forwarder->reply_count = forwarder->filled_below = 0;
+    forwarder->is_active = false;
+    for (size_t i = forwarder->link_count; i-- > 0;) {
+        struct link *link = forwarder->links[i];
+        drop_former_followers(forwarder, link);
+        bool is_used = false;
+        for (size_t j = 0; j < follower_count(forwarder) && !is_used; j++)
+            is_used = follower_at(forwarder, j)->link == link;
+        if (is_used) continue;
+        free(link->server.address);
+        free(link->entries);
+        free(link);
+        forwarder->links[i] = forwarder->links[--forwarder->link_count];
+    }
+}
+
+void mn_forwarder_free(struct mn_forwarder *forwarder) {
+    if (!forwarder) return;
+    memset(forwarder->chunks, 0, forwarder->rules->layout->chunk_count * sizeof *forwarder->chunks);
+    mn_forwarder_begin_generation(forwarder);
+    free(forwarder->replies);
+    free(forwarder->links);
+    free(forwarder->chunks);
+    free(forwarder);
+}
+
+static struct link *find_link(const struct mn_forwarder *forwarder, uint64_t node) {
+    for (size_t i = 0; i < forwarder->link_count; i++)
+        if (forwarder->links[i]->server.node == node) return forwarder->links[i];
+    return NULL;
+}
+
+static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddress *server) {
+    struct link *link = find_link(forwarder, server->node);
+    if (link) return link;
+    link = mn_alloc(1, sizeof *link);
+    *link = (struct link){{MN_MESSAGE(server_address), server->node, mn_copy_text(server->address)},
+                          .resend_at_ms = MN_NEVER,
+                          .patience_ms = RESEND_MS};
+    return MN_APPEND(forwarder->links, forwarder->link_count, link);
+}
+
+void mn_forwarder_assign(struct mn_forwarder *forwarder, const Mn__ShardMap *map, uint32_t chunk,
+                         struct mn_chunk *led, struct mn_row_chunk *led_rows) {
+    forwarder->may_be_near = map->allow_shared_memory;
+    const struct led_chunk before = forwarder->chunks[chunk];
+    struct led_chunk *after = &forwarder->chunks[chunk];
+    *after = (struct led_chunk){.chunk = led, .rows = led_rows};
+    for (size_t i = 0; (led || led_rows) && i < FOLLOWERS; i++) {
+        size_t place = (size_t)chunk * MN_PLACES + 1 + i;
+        if (!map->holders[place]) continue;
+        struct follower *follower = &after->followers[i];
+        *follower = (struct follower){link_to(forwarder, map->servers[map->holders[place] - 1]),
+                                      .tenure = map->tenures[place]};
+        for (size_t j = 0; j < FOLLOWERS; j++)
+            if (before.followers[j].link == follower->link &&
+                before.followers[j].tenure == follower->tenure)
+                *follower = before.followers[j];
+    }
+}
+
+void mn_forwarder_activate(struct mn_forwarder *forwarder) {
+    forwarder->is_active = true;
+}
+
+static void enqueue(struct mn_forwarder *forwarder, struct follower *follower, Mn__Change change,
+                    const void *payload) {
+    change.tenure = follower->tenure;
+    change.position = ++follower->position;
+    struct entry entry = {++forwarder->latest_serial, mn_message_copy(&change),
+                          mn_copy_bytes(payload, change.payload_bytes)};
+    MN_APPEND(follower->link->entries, follower->link->count, entry);
+}
+
+void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, const void *payload) {
+    struct follower *followers = forwarder->chunks[change.chunk].followers;
+    for (size_t i = 0; i < FOLLOWERS; i++)
+        if (followers[i].position > 0) enqueue(forwarder, &followers[i], change, payload);
+}
+
+static void enqueue_in_pieces(struct mn_forwarder *forwarder, struct follower *follower,
+                              Mn__Change change, const char *payload, size_t bytes) {
+    Mn__Change piece = {MN_MESSAGE(change), MN__CHANGE__KIND__PIECE, change.chunk,
+                        .payload_bytes = MN_BATCH_BYTES};
+    for (; bytes > MN_BATCH_BYTES; bytes -= MN_BATCH_BYTES, payload += MN_BATCH_BYTES)
+        enqueue(forwarder, follower, piece, payload);
+    change.payload_bytes = (uint32_t)bytes;
+    enqueue(forwarder, follower, change, payload);
+}
+
+bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk) {
+    for (size_t i = 0; i < FOLLOWERS; i++)
+        if (forwarder->chunks[chunk].followers[i].is_filling) return true;
+    return false;
+}
+
+void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change) {
+    Mn__Change page = {MN_MESSAGE(change), MN__CHANGE__KIND__PAGE, .chunk = change->change.chunk};
+    for (size_t i = 0; i < FOLLOWERS; i++) {
+        struct follower *follower = &forwarder->chunks[page.chunk].followers[i];
+        if (follower->is_filling)
+            enqueue_in_pieces(forwarder, follower, page, change->journal, change->journal_bytes);
+        else if (follower->position > 0)
+            enqueue_in_pieces(forwarder, follower, change->change, change->payload, change->bytes);
+    }
+}
+
+/* Sends the next page, and after the last the image. Both of these return the bytes sent. */
+static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
+    struct mn_row_chunk *chunk = forwarder->chunks[index].rows;
+    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__EMPTY, .chunk = index};
+    if (follower->position == 0) enqueue(forwarder, follower, change, NULL);
+    void *payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
+    size_t bytes = mn_row_chunk_fill_page(chunk, &follower->cursor, payload), image_bytes = 0;
+    change.kind = MN__CHANGE__KIND__PAGE;
+    enqueue_in_pieces(forwarder, follower, change, payload, bytes);
+    free(payload);
+    follower->is_filling = follower->cursor.store != MN_NO_MORE_PAGES;
+    if (follower->is_filling) return MN_BATCH_BYTES; /* a page with few rows took as long to make */
+
+    Mn__ChunkImage image;
+    payload = mn_row_chunk_image(chunk, &image, &image_bytes);
+    change.kind = MN__CHANGE__KIND__IMAGE;
+    change.image = &image;
+    enqueue_in_pieces(forwarder, follower, change, payload, image_bytes);
+    free(payload);
+    return bytes + image_bytes;
+}
+
+static size_t fill(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
+    struct mn_chunk *chunk = forwarder->chunks[index].chunk;
+    Mn__ChunkImage image = mn_chunk_image(chunk);
+    enqueue(forwarder, follower,
+            (Mn__Change){MN_MESSAGE(change), MN__CHANGE__KIND__IMAGE, index, .image = &image},
+            NULL);
+    size_t count = mn_chunk_storage_values(forwarder->rules, index);
+    for (size_t at = 0; at < count; at += MN_BATCH_BYTES / sizeof(float)) {
+        Mn__Change slice = {MN_MESSAGE(change), MN__CHANGE__KIND__SLICE, index, .number = at,
+                            .payload_bytes =
+                                (uint32_t)MN_MIN((count - at) * sizeof(float), MN_BATCH_BYTES)};
+        enqueue(forwarder, follower, slice, mn_chunk_storage(chunk) + at);
+    }
+    return count * sizeof(float);
+}
+
+static uint64_t first_unconfirmed(const struct mn_forwarder *forwarder) {
+    uint64_t serial = forwarder->latest_serial + 1;
+    for (size_t i = 0; i < forwarder->link_count; i++)
+        if (forwarder->links[i]->count)
+            serial = MN_MIN(serial, forwarder->links[i]->entries[0].serial);
+    return serial;
+}
+
+/* A few chunks at a time, so that replies never wait long behind them; and the next few as soon as
+ * those are confirmed, so that a steady stream of pushes cannot starve them. */
+static void fill_some(struct mn_forwarder *forwarder) {
+    if (!forwarder->is_active || forwarder->filled_below == follower_count(forwarder) ||
+        first_unconfirmed(forwarder) <= forwarder->latest_fill_serial)
+        return;
+    for (size_t bytes = 0;
+         bytes < MN_IN_FLIGHT_BYTES && forwarder->filled_below < follower_count(forwarder);) {
+        uint32_t index = (uint32_t)(forwarder->filled_below / FOLLOWERS);
+        struct follower *follower = follower_at(forwarder, forwarder->filled_below);
+        if (follower->link && (follower->position == 0 || follower->is_filling)) {
+            bytes += forwarder->chunks[index].rows ? fill_rows(forwarder, index, follower)
+                                                   : fill(forwarder, index, follower);
+            forwarder->latest_fill_serial = forwarder->latest_serial;
+        }
+        forwarder->filled_below += !follower->is_filling;
+    }
+}
+
+bool mn_forwarder_is_drained(const struct mn_forwarder *forwarder) {
+    return first_unconfirmed(forwarder) > forwarder->latest_serial;
+}
+
+bool mn_forwarder_is_synced(const struct mn_forwarder *forwarder) {
+    return forwarder->filled_below == follower_count(forwarder) &&
+           first_unconfirmed(forwarder) > forwarder->latest_fill_serial;
+}
+
+void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused) {
+    forwarder->is_paused = is_paused;
+}
+
+void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first) {
+    if (mn_forwarder_is_drained(forwarder) && !forwarder->is_paused) return;
+    for (size_t i = first; i < outbox->letter_count; i++) {
+        mn_letter_settle(&outbox->letters[i], 0);
+        MN_APPEND(forwarder->replies, forwarder->reply_count,
+                  (struct waiting_reply){forwarder->latest_serial, outbox->letters[i]});
+    }
+    outbox->letter_count = first;
+}
+
+static bool is_confirmed(const Mn__Confirm *confirm, const Mn__Change *change) {
+    for (size_t i = 0; i < confirm->n_marks; i++) {
+        const Mn__Mark *mark = confirm->marks[i];
+        if (mark->chunk == change->chunk && mark->tenure == change->tenure &&
+            mark->position >= change->position)
+            return true;
+    }
+    return false;
+}
+
+void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event *event) {
+    struct link *link = find_link(forwarder, event->from);
+    const Mn__Confirm *confirm = event->message->confirm;
+    if (!link || confirm->n_marks > MN_BATCH_CHUNKS) return;
+    /* Only from the front: after a loss, all that follows is sent and confirmed again anyway. */
+    size_t done = 0;
+    for (; done < link->count && is_confirmed(confirm, link->entries[done].change); done++) {
+        if (done < link->sent) link->sent_bytes -= link->entries[done].change->payload_bytes;
+        release_entry(&link->entries[done]);
+    }
+    if (done == 0) return;
+    link->sent -= MN_MIN(done, link->sent);
+    link->count -= done;
+    memmove(link->entries, link->entries + done, link->count * sizeof *link->entries);
+    link->resend_at_ms = MN_NEVER;
+    link->patience_ms = RESEND_MS;
+}
+
+static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
+                       struct mn_outbox *outbox) {
+    const struct entry *entries = link->entries + link->sent;
+    Mn__Change *changes[MN_BATCH_CHUNKS];
+    Mn__Forward forward = {MN_MESSAGE(forward), forwarder->job, 0, changes};
+    size_t bytes = 0;
+    for (; link->sent < link->count && forward.n_changes < MN_BATCH_CHUNKS; link->sent++) {
+        Mn__Change *change = link->entries[link->sent].change;
+        if (bytes + change->payload_bytes > MN_BATCH_BYTES) break;
+        bytes += change->payload_bytes;
+        changes[forward.n_changes++] = change;
+    }
+    char *payload = mn_resize(NULL, bytes, 1);
+    for (size_t i = 0, at = 0; i < forward.n_changes; at += changes[i++]->payload_bytes)
+        memcpy(payload + at, entries[i].payload, changes[i]->payload_bytes);
+    link->sent_bytes += bytes;
+    mn_outbox_send_to_server(outbox, &link->server, MN_ENVELOPE(FORWARD, forward, &forward),
+                             payload, bytes)
+        ->is_near = forwarder->may_be_near;
+}
+
+static void release_replies(struct mn_forwarder *forwarder, struct mn_outbox *outbox) {
+    uint64_t unconfirmed = first_unconfirmed(forwarder);
+    size_t released = 0;
+    while (released < forwarder->reply_count && forwarder->replies[released].serial < unconfirmed)
+        mn_outbox_add(outbox, &forwarder->replies[released++].letter);
+    if (released == 0) return;
+    forwarder->reply_count -= released;
+    memmove(forwarder->replies, forwarder->replies + released,
+            forwarder->reply_count * sizeof *forwarder->replies);
+}
+
+void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct mn_outbox *outbox) {
+    if (!forwarder->is_paused) release_replies(forwarder, outbox);
+    fill_some(forwarder);
+    for (size_t i = 0; i < forwarder->link_count; i++) {
+        struct link *link = forwarder->links[i];
+        if (now_ms >= link->resend_at_ms) {
+            link->sent = link->sent_bytes = 0;
+            link->patience_ms = MN_MIN(2 * link->patience_ms, MAX_RESEND_MS);
+            link->resend_at_ms = MN_NEVER;
+        }
+        while (link->sent < link->count && link->sent_bytes < MN_IN_FLIGHT_BYTES)
+            send_batch(forwarder, link, outbox);
+        if (link->count == 0)
+            link->resend_at_ms = MN_NEVER;
+        else if (link->resend_at_ms == MN_NEVER)
+            link->resend_at_ms = now_ms + link->patience_ms;
+    }
+}
+
+int64_t mn_forwarder_deadline_ms(const struct mn_forwarder *forwarder) {
+    int64_t deadline_ms = MN_NEVER;
+    for (size_t i = 0; i < forwarder->link_count; i++)
+        deadline_ms = MN_MIN(deadline_ms, forwarder->links[i]->resend_at_ms);
+    return deadline_ms;
+}

@@ -1,0 +1,197 @@
+#include "server/replication/gather.h"
+
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+#include "server/rows/row_pages.h"
+
+enum { AT_ONCE = 8, RESEND_MS = 1000, MAX_SOURCES = 64, PATIENT_TRIES = 10 };
+
+/* One plane of a dense chunk, or the next page of a row chunk. */
+struct slot {
+    bool is_busy;
+    struct mn_wanted_chunk wanted;
+    uint32_t plane;   /* or page */
+    size_t turn;      /* counts through the part's sources */
+    uint64_t refused; /* a bit for each of them */
+    int64_t resend_at_ms;
+
+    /* Two copies of a part have the same rows, but not in the same pages. So all must come from
+     * the source that gave the first, or else begin again. */
+    uint64_t page_source;
+    uint32_t tries;
+    struct mn_row_cursor cursor;
+};
+
+struct mn_gather {
+    struct mn_gather_config config;
+    struct mn_wanted_chunk *chunks; /* the dense ones */
+    size_t chunk_count;
+    size_t next_chunk;
+    uint32_t next_plane;
+    /* A ring of the row chunks that wait for their turn. They take turns page by page, and before
+     * dense chunks, since each has a backlog at the source until it is done. */
+    struct slot *turns;
+    size_t row_chunk_count, first_turn, turn_count;
+    struct slot slots[AT_ONCE];
+};
+
+struct mn_gather *mn_gather_new(const struct mn_gather_config *config) {
+    struct mn_gather *gather = mn_alloc(1, sizeof *gather);
+    gather->config = *config;
+    return gather;
+}
+
+void mn_gather_free(struct mn_gather *gather) {
+    if (!gather) return;
+    free(gather->chunks);
+    free(gather->turns);
+    free(gather);
+}
+
+void mn_gather_want(struct mn_gather *gather, struct mn_wanted_chunk wanted) {
+    if (wanted.has_rows)
+        MN_APPEND(gather->turns, gather->row_chunk_count, (struct slot){true, .wanted = wanted});
+    else
+        MN_APPEND(gather->chunks, gather->chunk_count, wanted);
+    gather->turn_count = gather->row_chunk_count;
+}
+
+bool mn_gather_is_done(const struct mn_gather *gather) {
+    for (size_t i = 0; i < AT_ONCE; i++)
+        if (gather->slots[i].is_busy) return false;
+    return gather->next_chunk == gather->chunk_count && gather->turn_count == 0;
+}
+
+static size_t sources_of(const struct mn_gather *gather, const struct mn_wanted_chunk *wanted,
+                         const Mn__ServerAddress **out) {
+    const struct mn_gather_config *config = &gather->config;
+    size_t count = 0;
+    for (size_t i = 0; i < config->source_count && count < MAX_SOURCES; i++) {
+        const Mn__PartSource *source = config->sources[i];
+        uint64_t checkpoint = source->has_checkpoint ? source->checkpoint : config->checkpoint;
+        if (source->part == wanted->part && checkpoint == wanted->checkpoint)
+            out[count++] = source->server;
+    }
+    return count;
+}
+
+static struct slot *slot_for(struct mn_gather *gather, const struct mn_event *event) {
+    const Mn__Fetch *fetch = event->message->fetched->fetch;
+    if (fetch->era != gather->config.era) return NULL;
+    for (struct slot *slot = gather->slots; slot < gather->slots + AT_ONCE; slot++)
+        if (slot->is_busy && slot->wanted.checkpoint == fetch->key->checkpoint &&
+            slot->wanted.chunk == fetch->chunk && slot->plane == fetch->plane)
+            return !slot->page_source || slot->page_source == event->from ? slot : NULL;
+    return NULL;
+}
+
+static void begin_pages_again(struct slot *slot) {
+    if (slot->page_source) slot->plane = 0;
+    slot->page_source = 0;
+}
+
+static int take_page(struct mn_gather *gather, struct slot *slot, const struct mn_event *event,
+                     struct mn_error *err) {
+    MN_TRY(mn_row_page_next(event->payload, event->payload_bytes, &slot->cursor, err));
+    slot->plane++;
+    slot->page_source = event->from;
+    slot->tries = 0;
+    slot->resend_at_ms = 0;
+    if (slot->cursor.store != MN_NO_MORE_PAGES)
+        gather->turns[(gather->first_turn + gather->turn_count++) % gather->row_chunk_count] =
+            *slot;
+    return MN_OK;
+}
+
+int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bool *is_wanted,
+                      struct mn_error *err) {
+    const Mn__Fetched *fetched = event->message->fetched;
+    struct slot *slot = slot_for(gather, event);
+    *is_wanted = false;
+    if (!slot) return MN_OK;
+    if (!fetched->failure) {
+        if (slot->wanted.has_rows) MN_TRY(take_page(gather, slot, event, err));
+        slot->is_busy = false;
+        *is_wanted = true;
+        return MN_OK;
+    }
+
+    const Mn__ServerAddress *sources[MAX_SOURCES];
+    bool is_hopeless = true;
+    for (size_t i = sources_of(gather, &slot->wanted, sources); i-- > 0;) {
+        if (sources[i]->node == event->from) slot->refused |= UINT64_C(1) << i;
+        is_hopeless &= slot->refused >> i & 1;
+    }
+    begin_pages_again(slot);
+    slot->resend_at_ms = 0;
+    return is_hopeless ? mn_fail(err, MN_EIO, "%s", fetched->failure) : MN_OK;
+}
+
+static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_outbox *outbox) {
+    const struct mn_gather_config *config = &gather->config;
+    const struct mn_wanted_chunk *wanted = &slot->wanted;
+    const Mn__ServerAddress *sources[MAX_SOURCES];
+    size_t count = sources_of(gather, wanted, sources);
+    if (count > 1 && ++slot->tries > PATIENT_TRIES) begin_pages_again(slot);
+    Mn__PartKey key = {MN_MESSAGE(part_key), config->job, wanted->checkpoint, wanted->part};
+    Mn__Fetch fetch = {MN_MESSAGE(fetch),
+                       &key,
+                       wanted->chunk,
+                       slot->plane,
+                       wanted->iteration,
+                       config->era != 0,
+                       config->era,
+                       .has_rows_since = config->rows_since != NULL,
+                       .rows_since = config->rows_since ? *config->rows_since : 0,
+                       .has_store = wanted->has_rows,
+                       .store = slot->cursor.store,
+                       .has_position = wanted->has_rows,
+                       .position = slot->cursor.position,
+                       .has_backlog = wanted->has_rows,
+                       .backlog = slot->cursor.backlog,
+                       .has_for_job = config->for_job != 0,
+                       .for_job = config->for_job};
+    for (size_t tried = 0; tried < count; tried++) {
+        size_t i = slot->turn++ % count;
+        if (slot->refused >> i & 1 || (slot->page_source && slot->page_source != sources[i]->node))
+            continue;
+        mn_outbox_send_to_server(outbox, sources[i], MN_ENVELOPE(FETCH, fetch, &fetch), NULL, 0)
+            ->is_near = true;
+        return;
+    }
+}
+
+static void take_next(struct mn_gather *gather, struct slot *slot) {
+    if (gather->turn_count > 0) {
+        *slot = gather->turns[gather->first_turn];
+        gather->first_turn = (gather->first_turn + 1) % gather->row_chunk_count;
+        gather->turn_count--;
+        return;
+    }
+    if (gather->next_chunk == gather->chunk_count) return;
+    /* It starts with the source that answered last time. */
+    *slot = (struct slot){true, gather->chunks[gather->next_chunk], gather->next_plane++,
+                          .turn = slot->turn ? slot->turn - 1 : 0};
+    if (gather->next_plane < gather->config.planes) return;
+    gather->next_chunk++;
+    gather->next_plane = 0;
+}
+
+void mn_gather_flush(struct mn_gather *gather, int64_t now_ms, struct mn_outbox *outbox) {
+    for (struct slot *slot = gather->slots; slot < gather->slots + AT_ONCE; slot++) {
+        if (!slot->is_busy) take_next(gather, slot);
+        if (!slot->is_busy || now_ms < slot->resend_at_ms) continue;
+        slot->resend_at_ms = now_ms + RESEND_MS;
+        ask(gather, slot, outbox);
+    }
+}
+
+int64_t mn_gather_deadline_ms(const struct mn_gather *gather) {
+    int64_t deadline_ms = MN_NEVER;
+    for (size_t i = 0; i < AT_ONCE; i++)
+        if (gather->slots[i].is_busy)
+            deadline_ms = MN_MIN(deadline_ms, gather->slots[i].resend_at_ms);
+    return deadline_ms;
+}

@@ -1,0 +1,215 @@
+"""A job that succeeds has the right model, and no job loses one. Each step adds 1 to a weight."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+import package
+import pytest
+from counting import FIRST_ROW, Count, export, read_export
+from harness import PROGRAM
+from local_runs import Run, kept_folders
+from package import ps
+
+TORCH = pytest.param("torch", marks=pytest.mark.slow)
+
+
+def reach(cluster, step):
+    cluster.until((cluster.job.folder / f"at {step}").exists, f"step {step}")
+
+
+def release(cluster, step):
+    (cluster.job.folder / f"past {step}").touch()
+
+
+def local_run(folder, count, *flags):
+    env = package.environment(folder)
+    del env["TMPDIR"]
+    return Run(
+        folder, PROGRAM, "run", *count.flags().split(), *flags, "--", *count.command(), env=env
+    )
+
+
+def kill_server_at(run, step):
+    run.await_file(f"at {step}")
+    os.kill(run.processes("server")[0], signal.SIGKILL)
+    (run.folder / f"past {step}").touch()
+
+
+@pytest.mark.parametrize("library", ["numpy", TORCH])
+@pytest.mark.parametrize("by_ticket", [True, False])
+def test_a_server_is_killed_before_any_periodic_checkpoint(monsoon, library, by_ticket):
+    count = Count(library, by_ticket, sync=True, rows=True, workers=2, steps=100, holds=(60,))
+    with local_run(monsoon.folder, count, "--state=state") as run:
+        kill_server_at(run, 60)
+        run.wait()
+    monsoon.run("export", "model", "--state=state")
+    model = read_export(monsoon.folder / "model")
+    count.check(model)
+    assert model["total"][0] == 100
+
+
+@pytest.mark.parametrize("library", ["numpy", TORCH])
+@pytest.mark.parametrize("kill_at", [152, 200])
+def test_own_data_keeps_the_steps_since_its_checkpoint(cluster, library, kill_at):
+    """At 200, the kill comes just before the script saves."""
+    count = Count(library, rows=True, holds=(26, kill_at))
+    cluster.start()
+    run = count.submit(cluster)
+    reach(cluster, 26)
+    cluster.run("save", run.id)
+    assert run.status()["checkpoint"] == 26
+    release(cluster, 26)
+    reach(cluster, kill_at)
+    cluster.servers[0].restart()
+    release(cluster, kill_at)
+    assert run.wait()["iteration"] == 200
+    assert run.rollbacks() == []
+    count.check(export(cluster, run))
+    if library == "torch":
+        show = "import torch; m = torch.load('model.pt'); print(m['total'][0], m['rows.weight'][0])"
+        command = [package.torch_python(), "-c", show]
+        saved = subprocess.check_output(command, cwd=cluster.job.folder, text=True)
+        assert re.findall(r"\d+", saved) == ["200", *[str(FIRST_ROW + 200)] * 2]
+
+
+def test_the_iteration_counts_every_push_through_a_scheduler_restart(cluster):
+    count = Count(workers=2, steps=150, holds=(70,))
+    cluster.start(slots=2)
+    run = count.submit(cluster)
+    reach(cluster, 70)
+    cluster.scheduler.restart()
+    release(cluster, 70)
+    assert run.wait()["iteration"] == 300
+    count.check(export(cluster, run))
+
+
+def test_steps_that_are_gone_for_good_fail_the_job_and_leave_it_resumable(cluster):
+    """Rank 1 and the server die together, so nobody has rank 1's pushes of rows."""
+    count = Count(rows=True, workers=2, holds=(20, 50, 51))
+    cluster.start(workers=2, timeout_s=5)
+    run = count.submit(cluster)
+    run.until(lambda now: now["iteration"] == 40, "both to hold")
+    cluster.run("save", run.id)
+    release(cluster, 20)
+    run.until(lambda now: now["iteration"] == 100, "both to hold")
+    cluster.servers[0].stop()
+    cluster.workers[1].restart()
+    cluster.servers[0].start()
+    assert "resubmit --resume" in run.wait(status=1)["reason"]
+    count.check_steps(export(cluster, run, "--older"), 40)
+    release(cluster, 50)
+    release(cluster, 51)
+    again = type(run)(cluster, cluster.run("resubmit", run.id, "--resume").stdout)
+    again.wait()
+    count.check(export(cluster, again))
+
+
+@pytest.mark.parametrize("by_ticket", [True, False])
+def test_a_running_a_failed_and_a_resumed_job_are_exported(cluster, by_ticket):
+    count = Count(by_ticket=by_ticket, rows=True, holds=(30,), raises_at=120)
+    cluster.start(servers=2)
+    run = count.submit(cluster, "--servers=2")
+    reach(cluster, 30)
+    count.check_steps(export(cluster, run), 30)
+    release(cluster, 30)
+    assert "a typo" in run.wait(status=1)["reason"]
+
+    for daemon in cluster.daemons():
+        daemon.restart()
+    cluster.await_nodes()
+    model = export(cluster, run)
+    count.check_steps(model, 120)
+    assert model["iteration"] == 120
+
+    client = ps.Cluster(cluster.file)
+    again = client.resubmit(run.id, resume=True, servers=1)
+    assert client.wait(again).iteration == 200
+    assert client.export(again, cluster.job.folder / "resumed") == 200
+    count.check(read_export(cluster.job.folder / "resumed"))
+    count.check_steps(export(cluster, run), 120)
+
+
+def test_a_cancelled_job_keeps_its_last_weights(cluster):
+    count = Count(rows=True, holds=(30,))
+    cluster.start()
+    run = count.submit(cluster)
+    reach(cluster, 30)
+    cluster.run("cancel", run.id)
+    count.check_steps(export(cluster, run), 30)
+
+
+def test_a_local_run_that_fails_names_its_checkpoint_and_goes_on_from_it(monsoon):
+    count = Count(rows=True, raises_at=120)
+    with local_run(monsoon.folder, count) as run:
+        run.wait(1)
+        assert "checkpoint of iteration 120 is kept" in run.err
+        state = shutil.copytree(*kept_folders(run.err), monsoon.folder / "moved")
+    monsoon.run("export", "model", "--state", state)
+    count.check_steps(read_export(monsoon.folder / "model"), 120)
+    with local_run(monsoon.folder, count, "--state", state) as run:
+        run.wait()
+        assert "Going on from the checkpoint of iteration 120" in run.err
+    monsoon.run("export", "model", "--state", state)
+    count.check(read_export(monsoon.folder / "model"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_evicted_run_goes_on_from_its_state(monsoon, number):
+    count = Count(by_ticket=True, rows=True, holds=(70,))
+    with local_run(monsoon.folder, count, "--state=state") as run:
+        run.await_file("at 70")
+        run.process.send_signal(number)
+        run.wait(128 + number if number == signal.SIGTERM else -number)
+    if number == signal.SIGTERM:
+        monsoon.run("export", "model", "--state=state")
+        count.check_steps(read_export(monsoon.folder / "model"), 70)
+    (monsoon.folder / "past 70").touch()
+    with local_run(monsoon.folder, count, "--state=state") as run:
+        run.wait()
+    monsoon.run("export", "model", "--state=state")
+    count.check(read_export(monsoon.folder / "model"))
+
+
+def test_save_and_export_say_that_no_server_keeps_anything(cluster):
+    cluster.start(servers=0)
+    cluster.add_server("--state=").restart()
+    run = Count(holds=(5,)).submit(cluster)
+    reach(cluster, 5)
+    assert "no server has a --state" in cluster.run("save", run.id, status=1).stderr
+    release(cluster, 5)
+    run.wait()
+    assert "--state" in cluster.run("export", run.id, "model", status=1).stderr
+    assert not (cluster.job.folder / "model").exists()
+
+
+def test_save_says_that_the_disk_is_full(cluster):
+    count = Count(holds=(5,))
+    cluster.start(servers=0)
+    server = cluster.add_server()
+    run = count.submit(cluster)
+    reach(cluster, 5)
+    limit = ["prlimit", f"--pid={server.pid}"]
+    subprocess.run([*limit, "--fsize=100000:"], check=True)
+    assert "File too large" in cluster.run("save", run.id, status=1).stderr
+    subprocess.run([*limit, "--fsize=unlimited:"], check=True)
+    cluster.run("save", run.id)
+    assert run.status()["checkpoint"] == 5
+
+
+def test_the_oldest_ended_jobs_make_room(cluster):
+    count = Count(steps=3)
+    cluster.start("--history-size=3M")
+    runs = []
+    for _ in range(4):
+        runs.append(count.submit(cluster))
+        runs[-1].wait()
+    cluster.until(lambda: [job["id"] for job in cluster.ask("jobs")] == [3, 4], "room")
+    cluster.until(lambda: len(cluster.servers[0].parts()) == 2, "the parts to go")
+    scheduler = cluster.ask("nodes")[0]
+    assert 2 * 4 * count.size <= scheduler["kept_bytes"] <= scheduler["kept_bytes_limit"] == 3 << 20
+    assert runs[3].status()["kept_bytes"] >= 4 * count.size
+    count.check(export(cluster, runs[2]))
+    cluster.run("export", runs[0].id, "model", status=1)

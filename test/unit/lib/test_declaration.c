@@ -1,0 +1,84 @@
+/* What a task may declare, and how two declarations are told apart. */
+#include "client/monsoon.h"
+#include "lib/base/memory.h"
+#include "lib/model/layout.h"
+#include "support/unit.h"
+
+static Mn__Model *example(void) {
+    Mn__Tensor tensor = {MN_MESSAGE(tensor), "w", 6, .n_shape = 2, .shape = (uint64_t[]){2, 3}};
+    Mn__Table users = {MN_MESSAGE(table), "users", 8, MONSOON_ADAGRAD};
+    Mn__Table items = {MN_MESSAGE(table), "items", 4, MONSOON_FTRL};
+    return mn_message_copy(&(Mn__Model){MN_MESSAGE(model), 1, (Mn__Tensor *[]){&tensor},
+                                        .n_tables = 2, .tables = (Mn__Table *[]){&users, &items}});
+}
+
+#define ASSERT_FAILS(call, change, words)                                                          \
+    do {                                                                                           \
+        Mn__Model *known = example(), *model = example();                                          \
+        struct mn_error err;                                                                       \
+        assert_ok(call, &err);                                                                     \
+        change;                                                                                    \
+        assert_int_equal(call, MN_EINVAL);                                                         \
+        mn_test_assert_contains(err.text, words);                                                  \
+        mn_message_free(known);                                                                    \
+        mn_message_free(model);                                                                    \
+    } while (0)
+#define ASSERT_DIFFERS(...) ASSERT_FAILS(mn_declaration_compare(known, model, &err), __VA_ARGS__)
+#define ASSERT_REFUSED(...) ASSERT_FAILS(mn_declaration_check(model, &err), __VA_ARGS__)
+
+static void test_a_difference_is_named(void **state) {
+    (void)state;
+    ASSERT_DIFFERS((model->tensors[0]->shape[0] = 3, model->tensors[0]->shape[1] = 2),
+                   "w with shape 2 x 3, and w with shape 3 x 2");
+    ASSERT_DIFFERS(model->tensors[0]->group = 1, "the group of w");
+    ASSERT_DIFFERS(model->tables[1]->width = 5,
+                   "items with rows of 4 values, and items with rows of 5");
+    ASSERT_DIFFERS(model->tables[0]->seed = 1, "the seed of users");
+    ASSERT_DIFFERS(model->has_own_data = true, "own data");
+    ASSERT_DIFFERS(model->codec = MONSOON_BF16, "different codecs");
+}
+
+static void test_a_wrong_declaration_is_refused(void **state) {
+    (void)state;
+    ASSERT_REFUSED(model->tensors[0]->shape[0] = UINT64_C(1) << 63 | 2, "the shape of tensor w");
+    ASSERT_REFUSED(model->tables[0]->method = MONSOON_RMSPROP, "table users");
+    ASSERT_REFUSED(model->method = MONSOON_FTRL, "for tables alone");
+    ASSERT_REFUSED(__builtin_memcpy(model->tables[0]->name, "items", 5),
+                   "two tables are named items");
+}
+
+/* The largest step, beside the longest list of chunks. */
+static void test_any_step_fits_a_header(void **state) {
+    (void)state;
+    Mn__Group group = {
+        MN_MESSAGE(group), 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    static Mn__Group *groups[MN_MAX_GROUPS];
+    static uint32_t skipped[MN_MAX_TENSORS], chunks[MN_BATCH_CHUNKS];
+    for (size_t i = 0; i < MN_MAX_GROUPS; i++) groups[i] = &group;
+    for (uint32_t i = 0; i < MN_MAX_TENSORS; i++) skipped[i] = i;
+    Mn__Step step = {MN_MESSAGE(step), .n_groups = MN_COUNT(groups), .groups = groups,
+                     .n_skipped = MN_COUNT(skipped), .skipped = skipped};
+    Mn__Transfer transfer = {MN_MESSAGE(transfer), &(Mn__Sender){MN_MESSAGE(sender)},
+                             .n_chunks = MN_COUNT(chunks), .chunks = chunks,
+                             .push = &(Mn__Push){MN_MESSAGE(push), .step = &step}};
+    struct mn_outbox outbox = {0};
+    struct mn_letter *letter =
+        mn_outbox_send(&outbox, 2, MN_ENVELOPE(TRANSFER, transfer, &transfer));
+    assert_in_range(letter->header_bytes, 0, MN_MAX_FRAME_BYTES);
+    struct mn_decoder *decoder = mn_decoder_new();
+    const Mn__Envelope *message;
+    struct mn_error err;
+    assert_ok(mn_decode(decoder, letter->header, letter->header_bytes, &message, &err), &err);
+    assert_true(mn_message_equal(message->transfer->push->step, &step));
+    mn_decoder_free(decoder);
+    mn_outbox_release(&outbox);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_difference_is_named),
+        cmocka_unit_test(test_a_wrong_declaration_is_refused),
+        cmocka_unit_test(test_any_step_fits_a_header),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,214 @@
+/* The recipe for asynchronous training, on a chunk of two pieces. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "client/monsoon.h"
+#include "lib/base/memory.h"
+#include "scheduler/training/policy.h"
+#include "server/dense/update.h"
+#include "support/unit.h"
+
+/* A third tensor only makes the model large enough for its first chunk to hold the other two. */
+enum { PIECE = MN_CODEC_BLOCK, COUNT = 2 * PIECE, FILLING = 62 * COUNT };
+
+struct rig {
+    Mn__Policy policy;
+    Mn__Step step;
+    struct mn_layout *layout;
+    struct mn_job_rules rules;
+    struct mn_chunk_values values;
+    float weights[COUNT];
+    struct mn_norm_history norms[2];
+};
+
+static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool is_plain) {
+    Mn__Tensor small = {MN_MESSAGE(tensor), .name = "small", .count = PIECE, .rate_scale = 1};
+    Mn__Tensor large = {MN_MESSAGE(tensor), .name = "large", .count = FILLING};
+    Mn__Tensor *tensors[] = {&small, &small, &large};
+    Mn__Model model = {MN_MESSAGE(model), .n_tensors = 3, .tensors = tensors, .method = method};
+    Mn__JobSpec spec = {MN_MESSAGE(job_spec), .workers = workers, .is_plain_async = is_plain};
+
+    struct rig *rig = mn_alloc(1, sizeof *rig);
+    struct mn_error err;
+    assert_ok(mn_layout_new(&model, &rig->layout, &err), &err);
+    assert_int_equal(mn_layout_chunk_values(rig->layout, 0), COUNT);
+    rig->policy = mn_policy_choose(&spec, &model);
+    rig->step = (Mn__Step){MN_MESSAGE(step),      .rate = 0.1f,     .momentum = 0.9f,
+                           .square_decay = 0.99f, .epsilon = 1e-8f, .gradient_scale = 1};
+    rig->rules = (struct mn_job_rules){.layout = rig->layout, .policy = &rig->policy};
+    rig->values = (struct mn_chunk_values){
+        .count = COUNT,
+        .weights = rig->weights,
+        .state = mn_alloc(mn_update_state_arrays(&rig->rules) * COUNT, sizeof(float)),
+        .norms = rig->norms,
+        .damping = mn_alloc(mn_update_damping_values(&rig->rules, 0), sizeof(float))};
+    return rig;
+}
+
+static struct rig *open_warm_rig(enum monsoon_method method, uint32_t workers) {
+    struct rig *rig = open_rig(method, workers, false);
+    rig->policy.warm_up_updates = 0;
+    return rig;
+}
+
+static void close_rig(struct rig *rig) {
+    mn_layout_free(rig->layout);
+    free(rig->values.state);
+    free(rig->values.damping);
+    free(rig);
+}
+
+/* Pushes a gradient with one value in each piece. Each piece's move is then in its first weight,
+ * with the sign changed; the first piece's is returned. */
+static float push_pair(struct rig *rig, uint32_t rank, float first, float second) {
+    float gradient[COUNT] = {[0] = first, [PIECE] = second};
+    double squared_norms[2];
+    uint32_t bad_tensor;
+    assert_true(mn_update_measure(rig->layout, 0, NULL, gradient, squared_norms, &bad_tensor));
+    rig->weights[0] = rig->weights[PIECE] = 0;
+    mn_update_learned(&rig->rules, &rig->values, &rig->step,
+                      &(struct mn_gradient){gradient, squared_norms, 1, rank});
+    rig->values.version++;
+    return -rig->weights[0];
+}
+
+static float push(struct rig *rig, uint32_t rank, float gradient) {
+    return push_pair(rig, rank, gradient, 0);
+}
+
+static void assert_near(double actual, double expected) {
+    if (!(fabs(actual - expected) <= 1e-4 * fabs(expected)))
+        fail_msg("%.8g is not %.8g", actual, expected);
+}
+
+static float saved_state(struct rig *rig, size_t index) {
+    float values[COUNT];
+    mn_update_read_state(&rig->rules, &rig->values, index, values);
+    return values[0];
+}
+
+static void test_one_worker_and_plain_async_get_caffes_step(void **state) {
+    (void)state;
+    for (uint32_t workers = 1; workers <= 2; workers++) {
+        struct rig *rig = open_rig(MONSOON_CAFFE_SGD, workers, workers > 1);
+        assert_near(push(rig, 0, 1), 0.1);
+        assert_near(push(rig, workers - 1, 100), 0.9 * 0.1 + 10);
+        close_rig(rig);
+    }
+}
+
+static void test_each_worker_has_its_own_momentum_in_nesterovs_form(void **state) {
+    (void)state;
+    struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
+    assert_near(push(rig, 0, 1), 0.19);
+    assert_near(push(rig, 3, -1), -0.19);
+    assert_near(push(rig, 0, 1), 0.9 * 0.19 + 0.1);
+    assert_near(saved_state(rig, 0), (0.19 - 0.1) / 4);
+
+    mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){2});
+    for (uint32_t rank = 0; rank < 4; rank++) assert_near(push(rig, rank, 0), 0.9 * 0.9 * 2);
+    close_rig(rig);
+}
+
+static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(MONSOON_CAFFE_SGD, 2, false);
+    rig->values.version = rig->values.first_version = 1000;
+    for (int update = 1; update <= 60; update++) {
+        mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){0});
+        assert_near(push(rig, 0, 1), 0.19 * MN_MIN(update / 50.0, 1));
+    }
+    close_rig(rig);
+}
+
+static void test_more_workers_raise_the_momentum_but_not_the_pace(void **state) {
+    (void)state;
+    const float momenta[] = {0, 0.5f, 0.9f};
+    for (size_t i = 0; i < MN_COUNT(momenta); i++) {
+        struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 16);
+        rig->step.momentum = momenta[i];
+        double pace = 0.1 / (1 - momenta[i]);
+        assert_near(push(rig, 0, 1), pace * 0.1 * 1.9);
+        for (int update = 0; update < 400; update++) push(rig, 0, 1);
+        assert_near(push(rig, 0, 1), pace);
+        close_rig(rig);
+    }
+}
+
+static void test_a_spike_is_held_in_its_piece_alone(void **state) {
+    (void)state;
+    struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
+    for (int update = 0; update < 200; update++) push_pair(rig, 0, 2, 2);
+    for (int update = 0; update < 200; update++) push_pair(rig, 0, 0, 0);
+    assert_near(push_pair(rig, 1, -1000, 2.5f), -0.19 * 3);
+    assert_near(-rig->weights[PIECE], 0.19 * 2.5);
+    /* The mean took in the held norm, not the spike's. */
+    assert_near(push(rig, 2, 1000), 0.19 * 1.5 * 2.01);
+    close_rig(rig);
+}
+
+static void test_a_tiny_gradient_may_grow_at_once(void **state) {
+    (void)state;
+    struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
+    for (int update = 0; update < 200; update++) push(rig, 0, 1e-7f);
+    assert_near(push(rig, 1, 1e-3f), 0.19 * 1e-3);
+    assert_near(push(rig, 2, 1000), 0.19 * 0.01);
+    close_rig(rig);
+}
+
+/* With the same gradients, the recipe's moves are the plain solver's, through a momentum. */
+static void test_adaptive_solvers_share_their_state_but_not_their_momentum(void **state) {
+    (void)state;
+    for (int method = MONSOON_CAFFE_ADAGRAD; method <= MONSOON_CAFFE_ADAM; method++) {
+        struct rig *plain = open_rig(method, 4, true), *rig = open_warm_rig(method, 4);
+        plain->step.momentum = rig->step.momentum = 0;
+        double velocities[4] = {0};
+        for (uint32_t update = 0; update < 12; update++) {
+            float gradient = 1 + 0.01f * (float)update;
+            double move = push(plain, update % 4, gradient), *velocity = &velocities[update % 4];
+            if (method == MONSOON_CAFFE_ADADELTA) move *= 2.0 / 4;
+            *velocity = 0.8 * *velocity + 0.2 * move;
+            assert_near(push(rig, update % 4, gradient), 0.8 * *velocity + 0.2 * move);
+        }
+        for (size_t index = 0; index < monsoon_state_count(method); index++) {
+            assert_near(saved_state(rig, index), saved_state(plain, index));
+            mn_update_write_state(&rig->rules, &rig->values, index, (float[COUNT]){7});
+            assert_near(saved_state(rig, index), 7);
+        }
+        close_rig(plain);
+        close_rig(rig);
+    }
+}
+
+static void test_adams_own_momentum_holds_where_it_is_higher(void **state) {
+    (void)state;
+    struct rig *rig = open_warm_rig(MONSOON_CAFFE_ADAM, 2);
+    assert_near(push(rig, 0, 5), 0.1 * 0.1 * 1.9);
+    assert_near(saved_state(rig, 0), 0.1 * 5);
+    close_rig(rig);
+}
+
+static void test_a_value_that_is_not_finite_names_its_tensor(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(MONSOON_CAFFE_SGD, 1, false);
+    float gradient[COUNT] = {[COUNT - 1] = NAN};
+    uint32_t bad_tensor = 0;
+    assert_false(mn_update_measure(rig->layout, 0, NULL, gradient, (double[2]){0}, &bad_tensor));
+    assert_int_equal(bad_tensor, 1);
+    close_rig(rig);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_one_worker_and_plain_async_get_caffes_step),
+        cmocka_unit_test(test_each_worker_has_its_own_momentum_in_nesterovs_form),
+        cmocka_unit_test(test_the_rate_warms_up_from_where_the_job_starts),
+        cmocka_unit_test(test_more_workers_raise_the_momentum_but_not_the_pace),
+        cmocka_unit_test(test_a_spike_is_held_in_its_piece_alone),
+        cmocka_unit_test(test_a_tiny_gradient_may_grow_at_once),
+        cmocka_unit_test(test_adaptive_solvers_share_their_state_but_not_their_momentum),
+        cmocka_unit_test(test_adams_own_momentum_holds_where_it_is_higher),
+        cmocka_unit_test(test_a_value_that_is_not_finite_names_its_tensor),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,34 @@
+/* The geometry in a convolution_param, for the layers that take one. */
+#pragma once
+
+#include "worker/engine/net/layer.h"
+
+/* Ops see a blob as [samples, channels, 2 or 3 spatial axes]: the axes before the channel axis are
+ * merged, and spatial axes of size 1 are put first where the blob has fewer than two. */
+struct mn_convolution_geometry {
+    int axis, spatial_rank; /* the blob's own */
+    struct mn_window window;
+    struct mn_shape input; /* as ops see it */
+};
+
+int mn_read_convolution_geometry(const Caffe__ConvolutionParameter *settings,
+                                 const struct mn_shape *bottom, struct mn_convolution_geometry *out,
+                                 struct mn_error *err);
+
+/* The result of sliding the window over the input, as ops see it. */
+int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t channels,
+                       struct mn_shape *out, struct mn_error *err);
+
+/* Turns a result's shape back into a top's. */
+struct mn_shape mn_convolution_top_shape(const struct mn_convolution_geometry *geometry,
+                                         const struct mn_shape *bottom,
+                                         const struct mn_shape *result);
+
+/* Declares weights [rows, columns, kernel...], as ops see them, and the bias if there is one. */
+int mn_convolution_params(struct mn_layer *layer, const struct mn_convolution_geometry *geometry,
+                          int64_t rows, int64_t columns, struct mn_tensor *weights,
+                          struct mn_tensor *bias, struct mn_error *err);
+
+/* Checks the bottoms, tops, num_output and group of a Convolution or Deconvolution layer. */
+int mn_convolution_setup(const struct mn_layer *layer, struct mn_convolution_geometry *out,
+                         struct mn_error *err);

@@ -1,0 +1,16 @@
+#include "worker/engine/layers/common.h"
+
+static int plan(struct mn_layer *layer, struct mn_error *err) {
+    const Caffe__HDF5OutputParameter *settings = layer->spec->hdf5_output_param;
+    if (!settings || !settings->file_name || !*settings->file_name)
+        return mn_fail(err, MN_EINVAL, "hdf5_output_param needs a file_name");
+    MN_TRY(mn_layer_expect_rank(layer, 0, 1, MN_MAX_RANK, err));
+    MN_TRY(mn_layer_expect_rank(layer, 1, 1, MN_MAX_RANK, err));
+    if (layer->bottoms[0].shape.dims[0] != layer->bottoms[1].shape.dims[0])
+        return mn_fail(err, MN_EINVAL, "\"%s\" and \"%s\" must have as many samples",
+                       layer->spec->bottom[0], layer->spec->bottom[1]);
+    return mn_layer_sink(layer, settings->file_name, err);
+}
+
+const struct mn_layer_type mn_hdf5_output_layer = {
+    .name = "HDF5Output", .bottoms = {2, 2}, .plan = plan};

@@ -1,0 +1,10 @@
+#include "worker/engine/layers/layers.h"
+
+static int plan(struct mn_layer *layer, struct mn_error *err) {
+    (void)err;
+    for (size_t i = 0; i < layer->top_count; i++) layer->tops[i] = layer->bottoms[0];
+    return MN_OK;
+}
+
+const struct mn_layer_type mn_split_layer = {
+    .name = "Split", .bottoms = {1, 1}, .tops = {1, MN_ANY_NUMBER}, .plan = plan};
