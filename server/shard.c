@@ -6,6 +6,7 @@
 #include "client/monsoon.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/base/text.h"
 #include "lib/model/checkpoint_chain.h"
 #include "server/shard_parts.h"
@@ -306,6 +307,7 @@ static void take_restored(struct mn_shard *shard, const struct mn_event *event) 
 
 /* A task of another generation gets no answer: the scheduler tells it what has happened. */
 static bool is_current(const struct mn_shard *shard, const Mn__Sender *sender) {
+    if (MN_PLANTED(no_fencing) && sender->generation < shard->generation) return !shard->restore;
     return sender->generation == shard->generation && !shard->restore;
 }
 

@@ -7,6 +7,7 @@
 #include "client/monsoon.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/model/held_weights.h"
 
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
@@ -67,7 +68,7 @@ static bool has_lost_a_sharer(const struct mn_exchange *exchange, const Mn__Shar
         bool is_harmless = !exchange->servers[i].is_shared;
         for (size_t j = 0; j < map->n_servers && !is_harmless; j++)
             is_harmless = map->servers[j]->node == exchange->map->servers[i]->node;
-        if (!is_harmless) return true;
+        if (!is_harmless && !MN_PLANTED(no_fresh_window)) return true;
     }
     return false;
 }

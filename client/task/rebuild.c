@@ -5,6 +5,7 @@
 #include "client/exchange/rows.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 
 /* A late answer to one of the task's own requests must not pass for an answer to one of ours. */
 #define FIRST_REQUEST(generation) ((generation) << 40)
@@ -36,7 +37,8 @@ int mn_rebuild_new(const struct mn_exchange_config *config, const Mn__ShardMap *
     int code =
         offers_weights ? mn_exchange_adopt(rebuild->exchange, map, &was_renewed, err) : MN_OK;
     if (code == MN_OK && rebuild->rows) code = mn_rows_adopt(rebuild->rows, map, err);
-    if (code == MN_OK && offers_weights) mn_exchange_offer(rebuild->exchange);
+    if (code == MN_OK && offers_weights && !MN_PLANTED(rebuild_without_weights))
+        mn_exchange_offer(rebuild->exchange);
     if (code != MN_OK) mn_rebuild_free(rebuild);
     *out = code == MN_OK ? rebuild : NULL;
     return code;
@@ -70,7 +72,7 @@ static void replay_next(struct mn_rebuild *rebuild) {
     const struct mn_logged_push *push = mn_row_log_at(rebuild->log, rebuild->next);
     Mn__Pull moment = moment_for(rebuild, push->ticket);
     if (mn_rows_reach(rebuild->rows, &moment) == MN_ROWS_WAITING) return;
-    if (push->rows) mn_rows_unpack(rebuild->rows, push->rows);
+    if (push->rows && !MN_PLANTED(rebuild_without_rows)) mn_rows_unpack(rebuild->rows, push->rows);
     mn_rows_push(rebuild->rows, rebuild->term, push->ticket, push->step);
     rebuild->next++;
 }

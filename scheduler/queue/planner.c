@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "scheduler/jobs/job_parts.h"
 #include "scheduler/queue/shrinking.h"
 
@@ -100,7 +101,7 @@ static struct mn_rooms *free_rooms(struct plan *plan, const struct mn_job *job) 
     for (size_t i = 0; i < plan->unkept.count; i++) {
         struct mn_room *room = &plan->rooms.items[i];
         *room = plan->unkept.items[i];
-        mn_amount_add(&room->left, -1, room->worker->reserved);
+        if (!MN_PLANTED(no_reservations)) mn_amount_add(&room->left, -1, room->worker->reserved);
         room->is_closed = !mn_node_serves(room->worker, job->spec->user) ||
                           fellow_suspect(plan, job, room->worker);
         if (room->is_closed) room->left = (struct mn_amount){0};

@@ -3,6 +3,7 @@
 
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/base/text.h"
 #include "lib/control/totals.h"
 #include "scheduler/jobs/job_parts.h"
@@ -240,6 +241,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     MN_TRY(hear_offer(job, rank, report->offer, err));
     /* Work from an earlier term may have been rolled back, and was leased by another ledger. */
     bool is_in_term = job->ledger && report->generation >= job->map->message.term;
+    if (MN_PLANTED(old_leases_count)) is_in_term = job->ledger && report->generation > 0;
     if (job->ledger)
         mn_charts_hear(context->charts, moment_of(job, context), report->task,
                        report->chart_cursor);

@@ -5,6 +5,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/model/chunk_version.h"
 #include "lib/model/plan.h"
 #include "scheduler/training/ledger_parts.h"
@@ -105,7 +106,7 @@ static void unseat(struct mn_ledger *ledger, uint32_t rank, bool may_have_begun)
 }
 
 void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
-    unseat(ledger, rank, true);
+    unseat(ledger, rank, !MN_PLANTED(reuse_of_begun_tickets));
     ledger->seats[rank].is_ready = ledger->seats[rank].is_benched = false;
 }
 

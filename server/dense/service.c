@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/model/held_weights.h"
 #include "lib/model/row_lanes.h"
 #include "server/service_parts.h"
@@ -386,6 +387,6 @@ int mn_shard_transfer(struct mn_shard *shard, const struct mn_event *event,
     /* In async mode no pull waits: a cut is leased only when its tickets are all in. */
     if (shard->policy->is_sync)
         wake_waiters(shard, advanced, advanced_count, transfer->sender->rank, &batch);
-    mn_forwarder_hold(shard->forwarder, outbox, first_reply);
+    if (!MN_PLANTED(no_wait_for_backup)) mn_forwarder_hold(shard->forwarder, outbox, first_reply);
     return MN_OK;
 }
