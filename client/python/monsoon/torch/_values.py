@@ -6,6 +6,7 @@ travel in row-major order, whatever a tensor's own layout.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import weakref
 import zlib
@@ -14,12 +15,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..arrays import Floats
 from ..errors import UsageError, WrongTypeError
 from ..session import Rule, Session
 
 _CONVERTED = (torch.float32, torch.float16, torch.bfloat16)
+_Memory = ctypes.c_char * (1 << 46)  # longer than any tensor; it is only laid over an address
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _unpinned: weakref.WeakSet[Session] = weakref.WeakSet()  # those whose log says so
 
 
@@ -57,8 +62,35 @@ def bits(values: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _is_in_host_memory(values: torch.Tensor) -> bool:
+    """Whether its bits lie at its address, in row-major order. Reading them there spares a step
+    several of PyTorch's operations for each tensor, which add up for a small model."""
+    return bool(
+        type(values) in (torch.Tensor, torch.nn.Parameter)
+        and values.is_cpu
+        and values.layout is torch.strided
+        and values.is_contiguous()
+        and values.numel()
+        and not (values.is_conj() or values.is_neg())
+    )
+
+
+def _host_bits(values: torch.Tensor) -> NDArray[np.uint8]:
+    """Only good until the tensor changes. Its own `numpy` would forbid it ever to be resized."""
+    return np.frombuffer(_Memory.from_address(values.data_ptr()), np.uint8, values.nbytes)
+
+
+def is_unchanged(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two tensors of one type and device. NaN differs from itself, but its bits do not."""
+    if one.shape == other.shape and _is_in_host_memory(one) and _is_in_host_memory(other):
+        return not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)
+    return bool(torch.equal(one, other) or torch.equal(bits(one), bits(other)))
+
+
 def as_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """Each one's bits, with one copy from each device."""
+    if all(map(_is_in_host_memory, tensors)):
+        return [_host_bits(each).tobytes() for each in tensors]
     flat, found = [bits(each) for each in tensors], {}
     for device in {each.device for each in flat}:
         places = [place for place, each in enumerate(flat) if each.device == device]
@@ -76,17 +108,20 @@ def write_bytes(target: torch.Tensor, data: bytes, dtype: torch.dtype) -> None:
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """Sums of whole numbers, so that neither the device nor the threads change it."""
-    sums: dict[torch.device, list[torch.Tensor]] = {}
+    sums: list[Any] = []
     for each in tensors:
+        # NumPy is the quicker to begin, and PyTorch the quicker to add.
+        if _is_in_host_memory(each) and each.nbytes % 8 == 0 and each.nbytes <= 64 << 10:
+            sums.append(np.add.reduce(_host_bits(each).view(np.int64)))
+            continue
         flat = bits(each)
-        if len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0:
-            total = flat.view(torch.int64).sum()
-        else:
+        if len(flat) % 8 or flat.storage_offset() % 8:
             padded = flat.new_zeros(-(-len(flat) // 8) * 8)
             padded[: len(flat)] = flat
-            total = padded.view(torch.int64).sum()
-        sums.setdefault(flat.device, []).append(total)
-    return zlib.crc32(b"".join(as_bytes([torch.stack(each) for each in sums.values()])))
+            flat = padded
+        sums.append(flat.view(torch.int64).sum())
+    fetched = iter(as_bytes([each for each in sums if torch.is_tensor(each)]))
+    return zlib.crc32(b"".join(next(fetched) if torch.is_tensor(x) else x.tobytes() for x in sums))
 
 
 def digest(batch: object) -> int:

@@ -11,14 +11,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from . import _values
-from ._values import Parameter, bits, download, upload
+from ._values import Parameter, download, is_unchanged, upload
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.dtype != other.dtype or one.device != other.device:
         other = other.to(one)
-    # NaN differs from itself, but its bits do not.
-    return bool(torch.equal(one, other) or torch.equal(bits(one), bits(other)))
+    return is_unchanged(one, other)
 
 
 class Written:
