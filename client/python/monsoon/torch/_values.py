@@ -77,7 +77,8 @@ def _is_in_host_memory(values: torch.Tensor) -> bool:
 
 def _host_bits(values: torch.Tensor) -> NDArray[np.uint8]:
     """Only good until the tensor changes. Its own `numpy` would forbid it ever to be resized."""
-    return np.frombuffer(_Memory.from_address(values.data_ptr()), np.uint8, values.nbytes)
+    memory = memoryview(_Memory.from_address(values.data_ptr()))
+    return np.frombuffer(memory, np.uint8, values.nbytes)
 
 
 def is_unchanged(one: torch.Tensor, other: torch.Tensor) -> bool:
