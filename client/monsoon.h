@@ -169,7 +169,8 @@ enum monsoon_method {
     MONSOON_CAFFE_ADADELTA,
     MONSOON_CAFFE_ADAM,
     /* With PyTorch's arithmetic. Their numbers come from a group. Beside each are a tensor's arrays
-     * of state, by PyTorch's names; `step` has the tensor's count of updates in every value. */
+     * of state, by PyTorch's names; `step` has the tensor's count of updates in every value. A
+     * momentum of SGD's that is all +0 has not started, so one that has begins with -0 instead. */
     MONSOON_SGD,          /* none; for tables too */
     MONSOON_MOMENTUM_SGD, /* momentum_buffer */
     MONSOON_ADAGRAD,      /* sum, step; for tables too */

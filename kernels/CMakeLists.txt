@@ -1,4 +1,4 @@
-monsoon_module(kernels EXCLUDE "^(cpu/simd|cuda)/" USES mn_base)
+monsoon_module(kernels EXCLUDE "^(cpu/simd|cuda)/" USES mn_base mn_public_header)
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 target_link_libraries(mn_kernels PRIVATE OpenMP::OpenMP_C m)
@@ -31,8 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   monsoon_simd(avx512 AVX-512 16 -march=x86-64-v4 -mprefer-vector-width=512)
 endif()
 
-set_source_files_properties(optimizers/optimizer.c optimizers/optimizer_torch.c
-  optimizers/damping.c codec.c PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(optimizers/optimizer.c optimizers/damping.c codec.c
+  PROPERTIES COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 
 add_subdirectory(cuda)

@@ -232,7 +232,7 @@ static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfe
 static bool takes_encoded(const struct mn_exchange *exchange) {
     const Mn__Model *model = exchange->config.layout->model;
     return exchange->is_push && exchange->is_pull && !exchange->map->policy->is_sync &&
-           model->codec != MONSOON_F32 && model->method <= MONSOON_CAFFE_ADAM;
+           model->codec != MONSOON_F32 && !mn_optimizer_of(model->method)->uses_groups;
 }
 
 static void await_first_queued(struct mn_exchange *exchange, struct server *server, size_t bytes) {

@@ -52,7 +52,7 @@ static int check(const struct monsoon_step *step, const Mn__Model *model, struct
         if (!are_finite(numbers, MN_COUNT(numbers)))
             return mn_fail(err, MN_EINVAL, "group %zu of the step holds NaN or infinity", i);
     }
-    for (size_t i = 0; model->method >= MONSOON_SGD && i < model->n_tensors; i++) {
+    for (size_t i = 0; mn_optimizer_of(model->method)->uses_groups && i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];
         if (tensor->rule == MONSOON_LEARNED)
             MN_TRY(check_user(step, tensor->name, tensor->group, mn_tensor_method(model, tensor),

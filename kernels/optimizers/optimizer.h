@@ -1,36 +1,88 @@
-/* The servers' arithmetic. Each call is one fused pass, in the widest vectors that the CPU has;
- * the result is the same to the bit on every CPU. Arrays must not overlap. */
+/* All optimizer arithmetic: Caffe's solvers, PyTorch's optimizers, and the methods for tables'
+ * rows. Each enum monsoon_method has a descriptor, and code elsewhere asks that instead of the
+ * enum.
+ *
+ * A kernel is one fused pass, in the widest vectors that the CPU has. Its result is the same to the
+ * bit on every CPU, so that a follower stays equal to its primary. Arrays must not overlap. */
 #pragma once
 
-#include <stddef.h>
+#include "client/monsoon.h"
 
-/* With d = gradient_scale * g + l2_decay * w + l1_decay * sign(w), m the momentum,
- * q the square decay and e the epsilon: */
-enum mn_optimizer {
-    MN_OPTIMIZER_SGD,      /* a = m a + rate d;  w -= a */
-    MN_OPTIMIZER_NESTEROV, /* a = m a + rate d;  w -= m a + rate d */
-    MN_OPTIMIZER_ADAGRAD,  /* a += d d;  w -= rate d / (sqrt(a) + e) */
-    MN_OPTIMIZER_RMSPROP,  /* a = q a + (1 - q) d d;  w -= rate d / (sqrt(a) + e) */
-    /* a = q a + (1 - q) d d;  u = d sqrt((b + e) / (a + e));  b = q b + (1 - q) u u;  w -= rate u
-     */
-    MN_OPTIMIZER_ADADELTA,
-    /* a = m a + (1 - m) d;  b = q b + (1 - q) d d;  w -= rate a / (sqrt(b) + e) */
-    MN_OPTIMIZER_ADAM,
-};
+enum { MN_MAX_STATE_ARRAYS = 3 };
 
-struct mn_update {
-    enum mn_optimizer optimizer;
-    float rate, momentum, square_decay, epsilon;
-    float gradient_scale, l2_decay, l1_decay;
-    /* For the four adaptive optimizers, or NULL. Their move u goes through Nesterov's momentum k:
-     * h = k h + (1 - k) u;  w -= k h + (1 - k) u. Adam then moves by d in place of a. */
-    float *velocity; /* h */
+/* One step on consecutive values of a tensor. */
+struct mn_tensor_step {
+    struct monsoon_group numbers; /* the momentum is 0 unless the optimizer has one */
+    float rate_scale;             /* the tensor's; only Caffe's solvers have one */
+    float gradient_scale;
+    uint64_t iteration; /* the job's earlier ones, by which Caffe's Adam corrects its bias */
+
+    size_t count;
+    const float *gradient;
+    float *weights;
+    float *state[MN_MAX_STATE_ARRAYS]; /* NULL past the optimizer's own */
+    uint64_t *steps;                   /* earlier ones; an optimizer that needs this counts it up */
+
+    /* Under the recipe for asynchronous training, the pushing worker's own momentum; or else NULL.
+     * SGD keeps its momentum there, in Nesterov's form, and has no `state`. */
+    float *velocity;
     float velocity_momentum;
+    uint32_t workers;
 };
 
-/* `b` is NULL for optimizers with one array of state. */
-void mn_optimizer_step(const struct mn_update *update, size_t count, const float *g, float *w,
-                       float *a, float *b);
+/* What all rows of a table share in one step. */
+struct mn_row_step {
+    /* `row` is the weights, and then their state. */
+    void (*update)(const struct mn_row_step *step, const float *gradient, float *row);
+    uint32_t width;
+    float gradient_scale, rate, epsilon;
+    float l2_decay, l1_decay;
+    float coupled_decay, keep;        /* the L2 decay on the gradient, or else on the weights */
+    float mean_weight, square_weight; /* of the new gradient in Adam's averages */
+};
+
+/* The count of steps is an integer, but the state that users and checkpoints get is arrays of
+ * floats alone. monsoon.h documents these ways in which it shows there. */
+enum mn_steps_export {
+    MN_STEPS_NOT_EXPORTED,
+    MN_STEPS_AS_ARRAY,  /* PyTorch's `step`: one more array, with the count in every value */
+    MN_STEPS_AS_STARTED /* only whether there was any: the momentum then is not all +0 */
+};
+
+struct mn_optimizer {
+    bool uses_groups;  /* its numbers come from a step's groups, and not from the step itself */
+    bool has_momentum; /* it reads that number */
+    bool is_adaptive;  /* it has state beyond a momentum, which all workers share */
+    bool needs_spike_limit; /* nothing bounds the length of its steps */
+    bool (*accepts)(const struct monsoon_group *numbers); /* NULL: any that are finite */
+
+    /* For tensors; NULL if it is for tables alone. */
+    void (*step)(const struct mn_tensor_step *step);
+    uint32_t state_arrays;
+    enum mn_steps_export steps_export;
+
+    /* For tables; NULL if it is for tensors alone. A row's state is so many arrays of its width,
+     * then so many single values. It ends with the sums of squares, if there are any. */
+    void (*update_row)(const struct mn_row_step *step, const float *gradient, float *row);
+    uint32_t row_arrays, row_scalars;
+    bool takes_initial_state; /* the table's, for those sums; otherwise they start at 0 */
+    double (*row_rate)(const struct monsoon_group *numbers, double steps); /* NULL: as given */
+};
+
+/* NULL unless `method` is an enum monsoon_method. */
+const struct mn_optimizer *mn_optimizer_of(uint32_t method);
+
+/* `steps` includes this one. */
+struct mn_row_step mn_optimizer_row_step(const struct mn_optimizer *optimizer,
+                                         const struct monsoon_group *numbers, uint32_t width,
+                                         double gradient_scale, uint64_t steps);
+
+/* Write the count of steps into `count` values of the exported array `index`, and read it back.
+ * Both do nothing if that is not the array where it shows. A count above 2^24 leaves rounded. */
+void mn_optimizer_export_steps(const struct mn_optimizer *optimizer, size_t index, uint64_t steps,
+                               size_t count, float *values);
+void mn_optimizer_import_steps(const struct mn_optimizer *optimizer, size_t index, uint64_t *steps,
+                               size_t count, const float *values);
 
 /* Not finite if any value is not, or is too large to square. */
 double mn_squared_norm(size_t count, const float *x);

@@ -36,11 +36,12 @@ static int check_tensor(const Mn__Tensor *tensor, uint64_t room, struct mn_error
 }
 
 static int check_method(const Mn__Model *model, const Mn__Tensor *tensor, struct mn_error *err) {
+    const struct mn_optimizer *plan = mn_optimizer_of(model->method);
+    const struct mn_optimizer *own = mn_tensor_optimizer(model, tensor);
     if (!tensor->has_method ||
-        (model->method >= MONSOON_SGD && tensor->method >= MONSOON_SGD &&
-         tensor->method <= MONSOON_AMSGRAD &&
+        (own && own->step && own->uses_groups && plan->uses_groups &&
          monsoon_state_count(tensor->method) <= monsoon_state_count(model->method) &&
-         (model->method > MONSOON_MOMENTUM_SGD || tensor->method <= MONSOON_MOMENTUM_SGD)))
+         (plan->is_adaptive || !own->is_adaptive)))
         return MN_OK;
     return mn_fail(err, MN_EINVAL,
                    "tensor %s has a method of its own, so that and the plan's must be PyTorch's, "
@@ -63,9 +64,10 @@ int mn_declaration_check(const Mn__Model *model, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL,
                        "a model has %d tensors and %d tables at most, not %zu and %zu",
                        MN_MAX_TENSORS, MN_MAX_TABLES, model->n_tensors, model->n_tables);
-    if (model->method == MONSOON_ROW_ADAGRAD || model->method == MONSOON_FTRL)
+    const struct mn_optimizer *optimizer = mn_optimizer_of(model->method);
+    if (optimizer && !optimizer->step)
         return mn_fail(err, MN_EINVAL, "row-wise Adagrad and FTRL are for tables alone");
-    if (model->method > MONSOON_AMSGRAD || model->codec > MONSOON_INT8)
+    if (!optimizer || model->codec > MONSOON_INT8)
         return mn_fail(err, MN_EINVAL, "unknown optimizer or codec");
     if (model->first_iteration > model->end_iteration || model->end_iteration > max_iterations)
         return mn_fail(err, MN_EINVAL, "cannot run from iteration %" PRIu64 " to %" PRIu64,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/monsoon.h"
+#include "kernels/optimizers/optimizer.h"
 #include "lib/model/row_format.h"
 
 enum {
@@ -20,9 +21,8 @@ static inline uint32_t mn_tensor_method(const Mn__Model *model, const Mn__Tensor
     return tensor->has_method ? tensor->method : model->method;
 }
 
-/* AdaGrad, RMSProp and Adam bound their own steps. */
-static inline bool mn_method_needs_spike_limit(uint32_t method) {
-    return method == MONSOON_CAFFE_SGD || method == MONSOON_CAFFE_NESTEROV ||
-           method == MONSOON_CAFFE_ADADELTA || method == MONSOON_SGD ||
-           method == MONSOON_MOMENTUM_SGD;
+/* For a declaration that has been checked. */
+static inline const struct mn_optimizer *mn_tensor_optimizer(const Mn__Model *model,
+                                                             const Mn__Tensor *tensor) {
+    return mn_optimizer_of(mn_tensor_method(model, tensor));
 }

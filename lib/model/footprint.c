@@ -13,7 +13,7 @@ size_t mn_slot_state_arrays(const struct mn_job_rules *rules) {
 }
 
 bool mn_has_only_slots(const struct mn_job_rules *rules, uint32_t method) {
-    return rules->policy->slot_momentum && !mn_method_is_adaptive(method);
+    return rules->policy->slot_momentum && !mn_optimizer_of(method)->is_adaptive;
 }
 
 size_t mn_shared_state_arrays(const struct mn_job_rules *rules) {

@@ -11,11 +11,6 @@ struct mn_job_rules {
     const Mn__Policy *policy;
 };
 
-static inline bool mn_method_is_adaptive(uint32_t method) {
-    return method != MONSOON_CAFFE_SGD && method != MONSOON_CAFFE_NESTEROV &&
-           method != MONSOON_SGD && method != MONSOON_MOMENTUM_SGD;
-}
-
 /* SGD's only state is its momentum, which the workers' own may replace. */
 bool mn_has_only_slots(const struct mn_job_rules *rules, uint32_t method);
 

@@ -13,17 +13,10 @@ enum {
 };
 
 size_t monsoon_state_count(enum monsoon_method method) {
-    switch (method) {
-    case MONSOON_SGD: return 0;
-    case MONSOON_CAFFE_ADADELTA:
-    case MONSOON_CAFFE_ADAM:
-    case MONSOON_ADAGRAD:
-    case MONSOON_FTRL: return 2;
-    case MONSOON_FULL_RMSPROP:
-    case MONSOON_ADAM: return 3;
-    case MONSOON_AMSGRAD: return 4;
-    default: return 1;
-    }
+    const struct mn_optimizer *optimizer = mn_optimizer_of(method);
+    if (!optimizer) return 0;
+    if (!optimizer->step) return optimizer->row_arrays + optimizer->row_scalars;
+    return optimizer->state_arrays + (optimizer->steps_export == MN_STEPS_AS_ARRAY);
 }
 
 int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err) {

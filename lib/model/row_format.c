@@ -3,17 +3,12 @@
 #include <math.h>
 #include <string.h>
 
-#include "client/monsoon.h"
+#include "kernels/optimizers/optimizer.h"
 
 uint32_t mn_table_row_values(const Mn__Table *table) {
-    switch (table->method) {
-    case MONSOON_SGD: return table->width;
-    case MONSOON_ROW_ADAGRAD: return table->width + 1;
-    case MONSOON_ADAGRAD: return 2 * table->width;
-    case MONSOON_ADAM:
-    case MONSOON_FTRL: return 3 * table->width;
-    default: return 0;
-    }
+    const struct mn_optimizer *optimizer = mn_optimizer_of(table->method);
+    if (!optimizer || !optimizer->update_row) return 0;
+    return table->width * (1 + optimizer->row_arrays) + optimizer->row_scalars;
 }
 
 int mn_table_check(const Mn__Table *table, struct mn_error *err) {

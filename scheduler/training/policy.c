@@ -17,9 +17,9 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     policy.slot_momentum = true;
     policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
-    bool needs_limit = mn_method_needs_spike_limit(model->method);
+    bool needs_limit = mn_optimizer_of(model->method)->needs_spike_limit;
     for (size_t i = 0; i < model->n_tensors; i++)
-        needs_limit |= mn_method_needs_spike_limit(mn_tensor_method(model, model->tensors[i]));
+        needs_limit |= mn_tensor_optimizer(model, model->tensors[i])->needs_spike_limit;
     if (needs_limit) policy.spike_limit = spike_limit;
     return policy;
 }

@@ -57,6 +57,7 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         .weights = storage,
         .state = storage + count,
         .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
+        .steps = mn_alloc(pieces, sizeof *chunk->values.steps),
     };
     chunk->squared_norms = mn_alloc(pieces, sizeof *chunk->squared_norms);
     chunk->tickets = mn_tickets_from(rules, iteration);
@@ -78,6 +79,7 @@ void mn_chunk_free(struct mn_chunk *chunk) {
     mn_pages_free(chunk->values.weights,
                   mn_chunk_storage_values(chunk->rules, chunk->values.chunk) * sizeof(float));
     free(chunk->values.norms);
+    free(chunk->values.steps);
     free(chunk->squared_norms);
     mn_message_free(chunk->round_step);
     free(chunk);
@@ -413,6 +415,8 @@ Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
                             .round_squared_norm = chunk->round_squared_norm,
                             .n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY,
                             .norm_histories = (float *)chunk->values.norms,
+                            .n_optimizer_steps = chunk->piece_count,
+                            .optimizer_steps = chunk->values.steps,
                             .stores = chunk->stores,
                             .stored_at = chunk->stored_at,
                             .base_generation = chunk->base_generation,
@@ -425,6 +429,7 @@ Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
 
 bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
     if (image->n_norm_histories != chunk->piece_count * FLOATS_PER_HISTORY ||
+        image->n_optimizer_steps != chunk->piece_count ||
         (image->awaits_total_norm && !chunk->rules->policy->is_sync) ||
         !mn_tickets_read_image(&chunk->tickets, chunk->rules, image))
         return false;
@@ -440,6 +445,7 @@ bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
     chunk->awaits_total_norm = image->awaits_total_norm;
     chunk->round_squared_norm = image->round_squared_norm;
     memcpy(chunk->values.norms, image->norm_histories, image->n_norm_histories * sizeof(float));
+    memcpy(chunk->values.steps, image->optimizer_steps, chunk->piece_count * sizeof(uint64_t));
     return true;
 }
 

@@ -5,21 +5,12 @@
 #include <string.h>
 
 #include "kernels/optimizers/damping.h"
-#include "kernels/optimizers/optimizer.h"
+#include "kernels/optimizers/recipe.h"
 #include "lib/base/memory.h"
-#include "server/dense/update_parts.h"
 
 /* docs/asynchrony.md has the measurements behind these. */
 static const float norm_memory_updates = 100;
 static const float harmless_distance = 0.01f; /* for one gradient to move a piece, in all */
-
-static uint32_t method_of(const struct mn_job_rules *rules) {
-    return rules->layout->model->method;
-}
-
-static bool has_groups(const struct mn_job_rules *rules) {
-    return method_of(rules) >= MONSOON_SGD;
-}
 
 /* The arrays that stand for a piece's state `index`: `*count` of them, from the one returned. */
 static float *find_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
@@ -44,9 +35,8 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
             float share = 1.0f / (float)(j + 1);
             mn_blend(piece.count, 1 - share, place, share, state + j * values->count);
         }
-        uint32_t method = mn_tensor_method(rules->layout->model, piece.tensor);
-        if (mn_method_counts_updates(method) && index + 1 == monsoon_state_count(method))
-            for (size_t at = 1; at < piece.count; at++) place[at] = place[0];
+        mn_optimizer_export_steps(mn_tensor_optimizer(rules->layout->model, piece.tensor), index,
+                                  values->steps[i], piece.count, place);
     }
 }
 
@@ -58,45 +48,65 @@ void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_val
         float *state = find_state(rules, values, &piece, index, &arrays);
         for (size_t j = 0; j < arrays; j++)
             memcpy(state + j * values->count, in + piece.offset, piece.count * sizeof *in);
+        mn_optimizer_import_steps(mn_tensor_optimizer(rules->layout->model, piece.tensor), index,
+                                  &values->steps[i], piece.count, in + piece.offset);
     }
 }
 
-static bool are_finite(const double *numbers, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (!isfinite((float)numbers[i])) return false;
-    return true;
+struct monsoon_group mn_update_group(const Mn__Step *step, uint32_t index) {
+    const Mn__Group *group = step->groups[index];
+    return (struct monsoon_group){.rate = group->rate,
+                                  .momentum = group->momentum,
+                                  .square_decay = group->square_decay,
+                                  .epsilon = group->epsilon,
+                                  .l2_decay = group->l2_decay,
+                                  .l1_decay = group->l1_decay,
+                                  .dampening = group->dampening,
+                                  .rate_decay = group->rate_decay,
+                                  .is_nesterov = group->is_nesterov,
+                                  .decouples_decay = group->decouples_decay,
+                                  .is_centered = group->is_centered,
+                                  .maximizes = group->maximizes};
 }
 
-/* Adam divides by 1 - momentum, and by 1 - square_decay. */
-static bool suits_method(uint32_t method, double momentum, double square_decay) {
-    if (method == MONSOON_CAFFE_ADAM) return fabs(momentum) < 1 && fabs(square_decay) <= 1;
-    return (method != MONSOON_ADAM && method != MONSOON_AMSGRAD) ||
-           (fabs(momentum) < 1 && square_decay >= 0 && square_decay < 1);
+/* Caffe's solvers have one set of numbers, in the step itself. */
+static struct monsoon_group own_numbers(const Mn__Step *step, float decay_scale) {
+    return (struct monsoon_group){.rate = step->rate,
+                                  .momentum = step->momentum,
+                                  .square_decay = step->square_decay,
+                                  .epsilon = step->epsilon,
+                                  .l2_decay = step->l2_decay * decay_scale,
+                                  .l1_decay = step->l1_decay * decay_scale};
+}
+
+static bool are_sound(struct monsoon_group numbers, const struct mn_optimizer *optimizer) {
+    const double all[] = {numbers.rate,      numbers.momentum,  numbers.square_decay,
+                          numbers.epsilon,   numbers.l2_decay,  numbers.l1_decay,
+                          numbers.dampening, numbers.rate_decay};
+    for (size_t i = 0; i < MN_COUNT(all); i++)
+        if (!isfinite((float)all[i])) return false;
+    return numbers.rate_decay >= 0 &&
+           (!optimizer || !optimizer->accepts || optimizer->accepts(&numbers));
 }
 
 static bool has_group(const Mn__Step *step, uint32_t index, uint32_t method) {
-    if (index >= step->n_groups) return false;
-    const Mn__Group *group = step->groups[index];
-    const double numbers[] = {group->rate,      group->momentum,  group->square_decay,
-                              group->epsilon,   group->l2_decay,  group->l1_decay,
-                              group->dampening, group->rate_decay};
-    return are_finite(numbers, MN_COUNT(numbers)) && group->rate_decay >= 0 &&
-           suits_method(method, group->momentum, group->square_decay);
+    return index < step->n_groups &&
+           are_sound(mn_update_group(step, index), mn_optimizer_of(method));
 }
 
 bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step) {
     if (step->is_void) return true;
     const Mn__Model *model = rules->layout->model;
-    const double numbers[] = {step->rate,           step->momentum, step->square_decay,
-                              step->epsilon,        step->l2_decay, step->l1_decay,
-                              step->gradient_scale, step->clip_norm};
-    if (!are_finite(numbers, MN_COUNT(numbers))) return false;
+    if (!are_sound(own_numbers(step, 1), NULL) || !isfinite(step->gradient_scale) ||
+        !isfinite(step->clip_norm))
+        return false;
     for (size_t i = 1; i < step->n_skipped; i++)
         if (step->skipped[i - 1] >= step->skipped[i]) return false;
     if (step->has_addition) return !rules->policy->is_sync;
     for (size_t i = 0; i < model->n_tables; i++)
         if (!has_group(step, model->tables[i]->group, model->tables[i]->method)) return false;
-    if (!has_groups(rules)) return suits_method(model->method, step->momentum, step->square_decay);
+    const struct mn_optimizer *optimizer = mn_optimizer_of(model->method);
+    if (!optimizer->uses_groups) return are_sound(own_numbers(step, 1), optimizer);
     for (size_t i = 0; i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];
         if (tensor->rule == MONSOON_LEARNED &&
@@ -153,19 +163,17 @@ static double warmth(const Mn__Policy *policy, const struct mn_chunk_values *val
                                              : 1;
 }
 
-static void limit_spike(struct mn_piece_update *update, struct mn_norm_history *history,
+static void limit_spike(struct mn_tensor_step *step, float limit, struct mn_norm_history *history,
                         double squared_norm) {
-    struct mn_pace pace = has_groups(update->rules) ? mn_torch_pace(update) : mn_caffe_pace(update);
-    float norm = fabsf(update->gradient_scale) * (float)sqrt(squared_norm);
+    float norm = fabsf(step->gradient_scale) * (float)sqrt(squared_norm);
     /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
-    float reach = (float)fabs(pace.rate / (1 - pace.momentum));
-    update->gradient_scale *=
-        hold_spike(history, norm, update->rules->policy->spike_limit, harmless_distance / reach);
+    float reach = (float)fabs(step->numbers.rate * step->rate_scale / (1 - step->numbers.momentum));
+    step->gradient_scale *= hold_spike(history, norm, limit, harmless_distance / reach);
 }
 
-static void damp(struct mn_piece_update *update, const struct mn_chunk_values *values,
-                 const struct mn_piece *piece, float *memory) {
-    const struct mn_layout *layout = update->rules->layout;
+static void damp(struct mn_tensor_step *step, const struct mn_layout *layout,
+                 const struct mn_chunk_values *values, const struct mn_piece *piece,
+                 float *memory) {
     size_t length = mn_piece_row_length(piece),
            first = mn_layout_chunk_offset(layout, values->chunk) + piece->offset -
                    layout->offsets[piece->tensor_index];
@@ -173,49 +181,55 @@ static void damp(struct mn_piece_update *update, const struct mn_chunk_values *v
     struct mn_damping damping = {.count = piece->count,
                                  .row_length = length,
                                  .first_column = length < piece->count ? first % length : 0,
-                                 .weight = update->gradient_scale * update->gradient_scale,
-                                 .least_kept = 1 / (float)update->rules->policy->workers,
+                                 .weight = step->gradient_scale * step->gradient_scale,
+                                 .least_kept = 1 / (float)step->workers,
                                  .memory = memory};
-    mn_damp(&damping, update->gradient, values->damping);
-    update->gradient = values->damping;
+    mn_damp(&damping, step->gradient, values->damping);
+    step->gradient = values->damping;
 }
 
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
-                       const Mn__Step *step, const struct mn_gradient *gradient) {
+                       const Mn__Step *ticket_step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    size_t shared = mn_shared_state_arrays(rules);
-    float *own =
-        policy->slot_momentum ? values->state + (shared + gradient->rank) * values->count : NULL;
-    size_t damping_end = values->count;
-
+    size_t shared = mn_shared_state_arrays(rules), damping_end = values->count;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
         if (piece.tensor->rule != MONSOON_LEARNED) continue;
         size_t damping_start = damping_end;
         if (policy->damps) damping_end += mn_damping_values(mn_piece_row_length(&piece));
         if (gradient->squared_norms[i] < 0) continue;
-        struct mn_piece_update update = {
-            .rules = rules,
-            .step = step,
-            .tensor = piece.tensor,
-            .method = mn_tensor_method(rules->layout->model, piece.tensor),
+
+        const struct mn_optimizer *optimizer =
+            mn_tensor_optimizer(rules->layout->model, piece.tensor);
+        struct mn_tensor_step step = {
+            .numbers = optimizer->uses_groups ? mn_update_group(ticket_step, piece.tensor->group)
+                                              : own_numbers(ticket_step, piece.tensor->decay_scale),
+            .rate_scale = optimizer->uses_groups ? 1 : piece.tensor->rate_scale,
+            .gradient_scale = ticket_step->gradient_scale * gradient->scale,
+            .iteration = values->version,
             .count = piece.count,
             .gradient = gradient->values + piece.offset,
             .weights = values->weights + piece.offset,
-            .state = shared ? values->state + piece.offset : NULL,
-            .state_stride = values->count,
-            .own = own ? own + piece.offset : NULL,
-            .version = values->version,
-            .rate_scale = warmth(policy, values),
-            .gradient_scale = step->gradient_scale * gradient->scale,
+            .steps = &values->steps[i],
+            .workers = policy->workers,
         };
-        if (policy->spike_limit > 0 && mn_method_needs_spike_limit(update.method))
-            limit_spike(&update, &values->norms[i], gradient->squared_norms[i]);
-        if (policy->damps) damp(&update, values, &piece, values->damping + damping_start);
-        if (has_groups(rules))
-            mn_update_as_torch(&update);
-        else
-            mn_update_as_caffe(&update);
+        if (!optimizer->has_momentum) step.numbers.momentum = 0;
+        float *state = values->state + piece.offset;
+        for (size_t j = 0; j < MN_MIN(optimizer->state_arrays, shared); j++)
+            step.state[j] = state + j * values->count;
+
+        /* The recipe for asynchronous training; the policy turns each part on. */
+        if (policy->slot_momentum) {
+            step.velocity = state + (shared + gradient->rank) * values->count;
+            step.velocity_momentum =
+                mn_recipe_momentum(policy->workers, (float)step.numbers.momentum);
+        }
+        if (policy->spike_limit > 0 && optimizer->needs_spike_limit)
+            limit_spike(&step, policy->spike_limit, &values->norms[i], gradient->squared_norms[i]);
+        if (policy->damps)
+            damp(&step, rules->layout, values, &piece, values->damping + damping_start);
+        step.numbers.rate *= warmth(policy, values);
+        optimizer->step(&step);
     }
 }
 

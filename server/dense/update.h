@@ -19,6 +19,7 @@ struct mn_chunk_values {
     float *weights;
     float *state;                  /* mn_update_state_arrays of `count` values */
     struct mn_norm_history *norms; /* one for each piece */
+    uint64_t *steps;               /* likewise: its optimizer's count */
     float *damping;                /* mn_update_damping_values of them */
 };
 
@@ -27,6 +28,9 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
                           size_t index, float *out);
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                            size_t index, const float *in);
+
+/* The numbers of a group that the step has. */
+struct monsoon_group mn_update_group(const Mn__Step *step, uint32_t index);
 
 /* Whether the step has numbers for every tensor and table, and none that would wreck the weights.
  */

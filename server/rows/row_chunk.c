@@ -6,7 +6,7 @@
 #include "kernels/optimizers/optimizer.h"
 #include "lib/base/memory.h"
 #include "server/rows/row_chunk_parts.h"
-#include "server/rows/row_math.h"
+#include "server/rows/row_initializer.h"
 
 struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct mn_row_pool *pool,
                                       uint64_t iteration) {

@@ -4,7 +4,7 @@
 #include "lib/base/memory.h"
 #include "server/rows/row_chunk_parts.h"
 #include "server/rows/row_index.h"
-#include "server/rows/row_math.h"
+#include "server/rows/row_initializer.h"
 
 enum { SCANNED_ROWS = 4096 };
 

@@ -7,7 +7,7 @@
 #include "lib/base/memory.h"
 #include "server/rows/row_chunk_parts.h"
 #include "server/rows/row_index.h"
-#include "server/rows/row_math.h"
+#include "server/rows/row_initializer.h"
 
 enum {
     /* For each table in each chunk: four million candidates a table, in 60 MB. */
@@ -157,7 +157,7 @@ static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct
         }
         if (previous)
             memcpy(previous + i * table->width, row->values, table->width * sizeof(float));
-        mn_row_update(step, sums->gradients[i], row->values);
+        step->update(step, sums->gradients[i], row->values);
         if (returned)
             memcpy(returned + i * table->width, row->values, table->width * sizeof(float));
     }
@@ -182,8 +182,10 @@ static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segmen
     if (!counter) return false;
     /* A job that resumes takes the table to have had a gradient in every earlier iteration. */
     uint64_t count = chunk->model->first_iteration + ++*(mn_row_id *)counter->values;
+    struct monsoon_group numbers = mn_update_group(step, table->group);
     struct mn_row_step row_step =
-        mn_row_step_of(table, step->groups[table->group], scale * step->gradient_scale, count);
+        mn_optimizer_row_step(mn_optimizer_of(table->method), &numbers, table->width,
+                              scale * step->gradient_scale, count);
 
     struct mn_row_store *store = &chunk->stores[index];
     size_t rows_before = store->count;

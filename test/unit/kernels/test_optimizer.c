@@ -21,38 +21,40 @@ struct arrays {
     float w[MOST], a[MOST], b[MOST], h[MOST];
 };
 
-/* The formulas of optimizer.h, for element i. */
-static void plain_step(const struct mn_update *u, float g, struct arrays *x, size_t i) {
-    double m = u->momentum, q = u->square_decay, e = u->epsilon, k = u->velocity_momentum;
+/* The formulas of Caffe's solvers, for element i. */
+static void plain_step(enum monsoon_method method, const struct mn_tensor_step *s, float g,
+                       struct arrays *x, size_t i) {
+    const struct monsoon_group *u = &s->numbers;
+    double m = u->momentum, q = u->square_decay, e = u->epsilon, k = s->velocity_momentum;
     double w = x->w[i], a = x->a[i], b = x->b[i], move = 0;
-    double d = u->gradient_scale * g + u->l2_decay * w + u->l1_decay * (double)((w > 0) - (w < 0));
-    switch (u->optimizer) {
-    case MN_OPTIMIZER_SGD: move = a = m * a + u->rate * d; break;
-    case MN_OPTIMIZER_NESTEROV:
+    double d = s->gradient_scale * g + u->l2_decay * w + u->l1_decay * (double)((w > 0) - (w < 0));
+    switch (method) {
+    case MONSOON_CAFFE_SGD: move = a = m * a + u->rate * d; break;
+    case MONSOON_CAFFE_NESTEROV:
         a = m * a + u->rate * d;
         move = (1 + m) * a - m * x->a[i];
         break;
-    case MN_OPTIMIZER_ADAGRAD:
+    case MONSOON_CAFFE_ADAGRAD:
         a += d * d;
         move = u->rate * d / (sqrt(a) + e);
         break;
-    case MN_OPTIMIZER_RMSPROP:
+    case MONSOON_CAFFE_RMSPROP:
         a = q * a + (1 - q) * d * d;
         move = u->rate * d / (sqrt(a) + e);
         break;
-    case MN_OPTIMIZER_ADADELTA:
+    case MONSOON_CAFFE_ADADELTA:
         a = q * a + (1 - q) * d * d;
         move = d * sqrt((b + e) / (a + e));
         b = q * b + (1 - q) * move * move;
         move *= u->rate;
         break;
-    case MN_OPTIMIZER_ADAM:
+    default:
         a = m * a + (1 - m) * d;
         b = q * b + (1 - q) * d * d;
-        move = u->rate * (u->velocity ? d : a) / (sqrt(b) + e);
+        move = u->rate * (s->velocity ? d : a) / (sqrt(b) + e);
         break;
     }
-    if (u->velocity) {
+    if (s->velocity) {
         x->h[i] = (float)(k * x->h[i] + (1 - k) * move);
         move = k * x->h[i] + (1 - k) * move;
     }
@@ -60,7 +62,7 @@ static void plain_step(const struct mn_update *u, float g, struct arrays *x, siz
 }
 
 /* Starts at element 1, off every alignment. What lies around the range must not change. */
-static void check_steps(enum mn_optimizer optimizer, bool has_velocity, size_t count) {
+static void check_steps(enum monsoon_method method, bool has_velocity, size_t count) {
     static struct arrays actual, expected;
     static float g[MOST];
     fill(actual.w, MOST, 1, -1, 1);
@@ -69,22 +71,27 @@ static void check_steps(enum mn_optimizer optimizer, bool has_velocity, size_t c
     fill(actual.h, MOST, 4, -1, 1);
     actual.w[1] = 0; /* whose sign is 0 */
     expected = actual;
-    struct mn_update update = {.optimizer = optimizer,
-                               .rate = 0.1f,
-                               .momentum = 0.9f,
-                               .square_decay = 0.95f,
-                               .epsilon = 0.01f,
-                               .gradient_scale = 0.5f,
-                               .l2_decay = 0.03f,
-                               .l1_decay = 0.02f,
-                               .velocity = has_velocity ? actual.h + 1 : NULL,
-                               .velocity_momentum = 0.8f};
-    bool has_b = optimizer == MN_OPTIMIZER_ADADELTA || optimizer == MN_OPTIMIZER_ADAM;
+    /* By so late an iteration, Adam has no bias to correct. */
+    struct mn_tensor_step update = {.numbers = {.rate = 0.1f,
+                                                .momentum = 0.9f,
+                                                .square_decay = 0.95f,
+                                                .epsilon = 0.01f,
+                                                .l2_decay = 0.03f,
+                                                .l1_decay = 0.02f},
+                                    .rate_scale = 1,
+                                    .gradient_scale = 0.5f,
+                                    .iteration = 100000,
+                                    .count = count,
+                                    .gradient = g + 1,
+                                    .weights = actual.w + 1,
+                                    .state = {actual.a + 1, actual.b + 1},
+                                    .velocity = has_velocity ? actual.h + 1 : NULL,
+                                    .velocity_momentum = 0.8f,
+                                    .workers = 2};
     for (uint64_t step = 0; step < 3; step++) {
         fill(g, MOST, 10 + step, -2, 2);
-        mn_optimizer_step(&update, count, g + 1, actual.w + 1, actual.a + 1,
-                          has_b ? actual.b + 1 : NULL);
-        for (size_t i = 1; i <= count; i++) plain_step(&update, g[i], &expected, i);
+        mn_optimizer_of(method)->step(&update);
+        for (size_t i = 1; i <= count; i++) plain_step(method, &update, g[i], &expected, i);
     }
     mn_test_assert_close("w", actual.w, expected.w, MOST, 1e-6);
     mn_test_assert_close("a", actual.a, expected.a, MOST, 1e-6);
@@ -94,11 +101,23 @@ static void check_steps(enum mn_optimizer optimizer, bool has_velocity, size_t c
 
 static void test_every_optimizer_follows_its_formula(void **state) {
     (void)state;
-    for (int optimizer = MN_OPTIMIZER_SGD; optimizer <= MN_OPTIMIZER_ADAM; optimizer++)
+    for (int method = MONSOON_CAFFE_SGD; method <= MONSOON_CAFFE_ADAM; method++)
         for (size_t i = 0; i < MN_COUNT(counts); i++) {
-            check_steps(optimizer, false, counts[i]);
-            if (optimizer >= MN_OPTIMIZER_ADAGRAD) check_steps(optimizer, true, counts[i]);
+            check_steps(method, false, counts[i]);
+            if (mn_optimizer_of(method)->is_adaptive) check_steps(method, true, counts[i]);
         }
+}
+
+/* A gap in the table would be a descriptor with no kernel. */
+static void test_every_method_has_a_whole_descriptor(void **state) {
+    (void)state;
+    uint32_t method = 0;
+    for (const struct mn_optimizer *optimizer; (optimizer = mn_optimizer_of(method)); method++) {
+        assert_true(optimizer->step || optimizer->update_row);
+        assert_true(optimizer->uses_groups || !optimizer->update_row);
+        assert_in_range(optimizer->state_arrays, 0, MN_MAX_STATE_ARRAYS);
+    }
+    assert_true(method > MONSOON_FTRL);
 }
 
 static void test_the_norm_sees_every_value(void **state) {
@@ -203,6 +222,7 @@ static void test_no_codec_hides_a_value_that_is_not_finite(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_optimizer_follows_its_formula),
+        cmocka_unit_test(test_every_method_has_a_whole_descriptor),
         cmocka_unit_test(test_the_norm_sees_every_value),
         cmocka_unit_test(test_blend),
         cmocka_unit_test(test_sizes_are_whole_blocks),

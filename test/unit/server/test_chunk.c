@@ -171,6 +171,47 @@ static void test_only_the_gradient_that_starts_a_momentum_is_not_dampened(void *
     close_rig(rig);
 }
 
+/* Sets each plane of a new chunk to that of the rig's own, as a restore does. */
+static void restore_from_snapshot(struct rig *rig) {
+    struct mn_chunk *saved = rig->chunk;
+    struct mn_error err;
+    mn_chunk_snapshot(saved);
+    assert_ok(mn_chunk_new(&rig->rules, 0, 0, &rig->chunk, &err), &err);
+    for (uint32_t plane = 0; plane < mn_layout_planes(rig->layout); plane++)
+        mn_chunk_overwrite(rig->chunk, plane, mn_chunk_copied_plane(saved, MN_ANY_COPY, plane),
+                           &(Mn__ChunkReply){0});
+    mn_chunk_free(saved);
+}
+
+static void test_a_momentum_that_started_with_zeros_stays_started_through_a_restore(void **state) {
+    (void)state;
+    struct rig *rig = open_rig(MONSOON_MOMENTUM_SGD, 1, false);
+    for (size_t i = 0; i < 2; i++) rig->groups[i].momentum = rig->groups[i].dampening = 0.5;
+    push(rig, 0, 0, NAN, 0);
+    restore_from_snapshot(rig);
+    push(rig, 0, 4, 4, 0);
+    assert_weights(rig, -2, -40, 0);
+    close_rig(rig);
+}
+
+static void test_the_count_of_steps_goes_on_past_a_floats_last_integer(void **state) {
+    (void)state;
+    const enum monsoon_method methods[] = {MONSOON_ADAGRAD, MONSOON_ADAM, MONSOON_AMSGRAD};
+    for (size_t i = 0; i < MN_COUNT(methods); i++) {
+        struct rig *rig = open_rig(methods[i], 1, false);
+        rig->groups[0].epsilon = rig->groups[1].epsilon = 1e-8;
+        uint32_t plane = mn_layout_planes(rig->layout) - 1;
+        mn_chunk_overwrite(rig->chunk, plane, (float[COUNT]){[FIRST] = 0x1p24f},
+                           &(Mn__ChunkReply){0});
+        for (uint64_t ticket = 0; ticket < 6; ticket++) push(rig, ticket, 1, 1, 0);
+        restore_from_snapshot(rig);
+        mn_chunk_snapshot(rig->chunk);
+        const float *steps = mn_chunk_copied_plane(rig->chunk, MN_ANY_COPY, plane);
+        assert_true(steps[SECOND - 1] == 0x1p24f + 6 && steps[SECOND] == 6);
+        close_rig(rig);
+    }
+}
+
 static void test_a_follower_that_joins_late_ends_with_the_same_bits(void **state) {
     (void)state;
     for (int is_sync = 0; is_sync <= 1; is_sync++) {
@@ -222,6 +263,8 @@ int main(void) {
         cmocka_unit_test(test_a_skip_counts_as_zeros_unless_all_skip),
         cmocka_unit_test(test_adam_counts_each_tensors_own_updates),
         cmocka_unit_test(test_only_the_gradient_that_starts_a_momentum_is_not_dampened),
+        cmocka_unit_test(test_a_momentum_that_started_with_zeros_stays_started_through_a_restore),
+        cmocka_unit_test(test_the_count_of_steps_goes_on_past_a_floats_last_integer),
         cmocka_unit_test(test_a_follower_that_joins_late_ends_with_the_same_bits),
         cmocka_unit_test(test_a_step_that_lacks_a_group_or_would_divide_by_zero_is_refused),
     };

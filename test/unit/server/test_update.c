@@ -19,6 +19,7 @@ struct rig {
     struct mn_chunk_values values;
     float weights[COUNT];
     struct mn_norm_history norms[2];
+    uint64_t steps[2];
 };
 
 static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool is_plain) {
@@ -41,6 +42,7 @@ static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool i
         .weights = rig->weights,
         .state = mn_alloc(mn_update_state_arrays(&rig->rules) * COUNT, sizeof(float)),
         .norms = rig->norms,
+        .steps = rig->steps,
         .damping = mn_alloc(mn_update_damping_values(&rig->rules, 0), sizeof(float))};
     return rig;
 }
