@@ -1,17 +1,67 @@
+/* Four things happen to a shard, in this order below: it adopts maps, restores a checkpoint, takes
+ * tasks' and other servers' messages, and gives copies to checkpoints. */
 #include "server/shard.h"
 
+#include <assert.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "client/monsoon.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/planted.h"
 #include "lib/base/text.h"
 #include "lib/model/checkpoint_chain.h"
-#include "server/shard_parts.h"
+#include "lib/model/held_weights.h"
+#include "lib/model/row_lanes.h"
+#include "server/checkpoints/fetcher.h"
+#include "server/checkpoints/saving.h"
+#include "server/dense/dense_service.h"
+#include "server/replication/follower.h"
+#include "server/rows/row_service.h"
 
-enum { NOT_HELD = -1, PRIMARY = 0 };
+enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
+
+/* Both are NULL if only other servers have the chunk. */
+struct held_chunk {
+    struct mn_chunk *dense;
+    struct mn_row_chunk *rows;
+    bool is_led;
+};
+
+struct mn_shard {
+    struct mn_shard_config config;
+    struct mn_layout *layout;
+    Mn__Policy *policy;
+    struct mn_job_rules rules;
+    uint64_t era, generation, first_iteration;
+    size_t bytes;
+
+    struct held_chunk *chunks;
+    struct mn_row_pool *pool;
+    struct mn_rank *ranks;
+    struct mn_forwarder *forwarder;
+    struct mn_follower *follower;
+    struct mn_saving *saving;
+
+    /* Of this generation. The services are NULL before the first, and the chunks where we do not
+     * lead. */
+    struct mn_dense_service *dense_service;
+    struct mn_row_service *row_service;
+    struct mn_chunk **led_dense;
+    struct mn_row_chunk *led_rows[MN_ROW_CHUNKS];
+    struct mn_row_records *led_records[MN_ROW_CHUNKS];
+
+    uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
+    Mn__ChunkVersions *snapshot_versions;
+
+    Mn__Restore *restore; /* until every primary has its values */
+    struct mn_fetcher *fetcher;
+    char *damage; /* why that cannot be */
+
+    int64_t trim_at_ms, rows_deadline_ms;
+    char *failure;  /* its rows ran out of room, and it does no more */
+    char *overflow; /* likewise those of a new follower, until the next generation */
+};
 
 static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoint) {
     bool has_all_parts = checkpoint->n_parts == layout->chunk_count;
@@ -50,48 +100,58 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->restore = spec->restore ? mn_message_copy(spec->restore) : NULL;
     shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
     shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
-    shard->decoded = mn_alloc(shard->layout->chunk_values, sizeof *shard->decoded);
+    shard->led_dense = mn_alloc(shard->layout->dense_chunk_count, sizeof *shard->led_dense);
+    shard->follower = mn_follower_new(&shard->rules);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules);
     shard->pool = mn_row_pool_new();
     shard->saving = mn_saving_new();
-    shard->trim_at_ms = shard->tend_at_ms = MN_NEVER;
+    shard->trim_at_ms = shard->rows_deadline_ms = MN_NEVER;
     *out = shard;
     return MN_OK;
 }
 
-static bool is_held(const struct mn_held_chunk *held) {
-    return held->chunk || held->rows;
+static bool is_held(const struct held_chunk *held) {
+    return held->dense || held->rows;
 }
 
-static void drop_chunk(struct mn_held_chunk *held) {
-    mn_chunk_free(held->chunk);
+static void drop_chunk(struct held_chunk *held) {
+    mn_chunk_free(held->dense);
     mn_row_chunk_free(held->rows);
-    free(held->pieces);
-    free(held->requests);
-    *held = (struct mn_held_chunk){0};
+    *held = (struct held_chunk){0};
 }
 
-static void close_windows(struct mn_shard *shard) {
-    for (uint32_t rank = 0; shard->ranks && rank < shard->policy->workers; rank++) {
-        mn_window_free(shard->ranks[rank].window);
-        shard->ranks[rank].window = NULL;
-        mn_rank_forget_rows(&shard->ranks[rank]);
-    }
+static void close_windows(struct mn_rank *rank) {
+    mn_window_free(rank->window);
+    mn_window_free(rank->row_window);
+    rank->window = rank->row_window = NULL;
+}
+
+static void end_services(struct mn_shard *shard) {
+    mn_dense_service_free(shard->dense_service);
+    mn_row_service_free(shard->row_service);
+    for (uint32_t rank = 0; shard->ranks && rank < shard->policy->workers; rank++)
+        close_windows(&shard->ranks[rank]);
+}
+
+/* Keeps the first reason. */
+static void note(char **reason, const char *text) {
+    if (!*reason) *reason = mn_copy_text(text);
 }
 
 static void forget_restore(struct mn_shard *shard) {
-    mn_gather_free(shard->gather);
+    mn_fetcher_free(shard->fetcher);
     mn_message_free(shard->restore);
-    shard->gather = NULL;
+    shard->fetcher = NULL;
     shard->restore = NULL;
 }
 
 void mn_shard_free(struct mn_shard *shard) {
     if (!shard) return;
+    end_services(shard);
     mn_forwarder_free(shard->forwarder);
+    mn_follower_free(shard->follower);
     for (uint32_t i = 0; shard->chunks && i < shard->layout->chunk_count; i++)
         drop_chunk(&shard->chunks[i]);
-    close_windows(shard);
     forget_restore(shard);
     mn_message_free(shard->snapshot_versions);
     mn_saving_free(shard->saving);
@@ -101,11 +161,13 @@ void mn_shard_free(struct mn_shard *shard) {
     free(shard->overflow);
     free(shard->chunks);
     free(shard->ranks);
-    free(shard->decoded);
+    free(shard->led_dense);
     mn_layout_free(shard->layout);
     mn_message_free(shard->policy);
     free(shard);
 }
+
+/* Adopting a map */
 
 static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
     for (int place = 0; place < MN_PLACES; place++) {
@@ -132,76 +194,40 @@ static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map
 /* A chunk that is made here in vain is dropped by the next map that is adopted. */
 static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct mn_error *err) {
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        struct mn_held_chunk *held = &shard->chunks[chunk];
+        struct held_chunk *held = &shard->chunks[chunk];
         if (place_in(shard, map, chunk) == NOT_HELD || is_held(held)) continue;
         if (mn_layout_is_row_chunk(shard->layout, chunk))
             held->rows = mn_row_chunk_new(&shard->rules, shard->pool, shard->first_iteration);
         else
-            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->chunk, err));
+            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->dense, err));
     }
     return MN_OK;
 }
 
 static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
-    struct mn_held_chunk *held = &shard->chunks[chunk];
+    struct held_chunk *held = &shard->chunks[chunk];
     int place = place_in(shard, map, chunk);
-    if (place == NOT_HELD)
-        drop_chunk(held);
-    else
-        free(held->requests);
-    held->requests =
-        place == PRIMARY ? mn_alloc(shard->policy->workers, sizeof *held->requests) : NULL;
-    uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
-    if (tenure != held->tenure) held->position = held->piece_bytes = 0;
-    held->tenure = tenure;
-    mn_forwarder_assign(shard->forwarder, map, chunk, place == PRIMARY ? held->chunk : NULL,
-                        place == PRIMARY ? held->rows : NULL);
-}
-
-static const Mn__ChunkVersion *restored_version(const struct mn_shard *shard, uint32_t chunk) {
-    const Mn__ChunkVersions *versions = shard->restore->checkpoint->versions;
-    return versions ? mn_chunk_versions_at(versions, chunk) : NULL;
-}
-
-static void note_misfit(struct mn_shard *shard, uint32_t chunk) {
-    if (!shard->damage)
-        shard->damage = mn_format("the tickets of chunk %u do not fit the job", chunk);
-}
-
-static void end_restore(struct mn_shard *shard) {
-    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++)
-        if (shard->chunks[chunk].requests &&
-            !mn_chunk_end_restore(shard->chunks[chunk].chunk, restored_version(shard, chunk)))
-            note_misfit(shard, chunk);
-    if (!shard->damage) forget_restore(shard);
-}
-
-static void begin_restore(struct mn_shard *shard) {
-    const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
-    struct mn_gather_config config = {.job = mn_checkpoint_owner(checkpoint, shard->config.job),
-                                      .checkpoint = checkpoint->id,
-                                      .planes = mn_layout_planes(shard->layout),
-                                      .sources = shard->restore->sources,
-                                      .source_count = shard->restore->n_sources,
-                                      .for_job = checkpoint->has_job ? shard->config.job : 0};
-    shard->gather = mn_gather_new(&config);
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        if (!shard->chunks[chunk].requests) continue;
-        bool has_rows = mn_layout_is_row_chunk(shard->layout, chunk);
-        if (has_rows &&
-            !mn_row_chunk_begin_restore(shard->chunks[chunk].rows, restored_version(shard, chunk)))
-            note_misfit(shard, chunk);
-        for (size_t i = has_rows ? 0 : checkpoint->n_bases; i <= checkpoint->n_bases; i++) {
-            const Mn__Checkpoint *link = mn_checkpoint_link(checkpoint, i);
-            mn_gather_want(shard->gather, (struct mn_wanted_chunk){link->id, link->iteration, chunk,
-                                                                   link->parts[chunk], has_rows});
-        }
+    if (place == NOT_HELD) drop_chunk(held);
+    assert(is_held(held) == (place != NOT_HELD));
+    held->is_led = place == PRIMARY;
+    struct held_chunk led = held->is_led ? *held : (struct held_chunk){0};
+    if (mn_layout_is_row_chunk(shard->layout, chunk)) {
+        uint32_t slice = chunk - shard->layout->dense_chunk_count;
+        shard->led_rows[slice] = led.rows;
+        shard->led_records[slice] = led.rows ? mn_row_chunk_records(led.rows) : NULL;
+    } else {
+        shard->led_dense[chunk] = led.dense;
     }
-    if (mn_gather_is_done(shard->gather)) end_restore(shard);
+    uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
+    mn_follower_assign(shard->follower, chunk, tenure, held->dense, held->rows);
+    mn_forwarder_assign(shard->forwarder, map, chunk, led.dense, led.rows);
 }
+
+static void begin_restore(struct mn_shard *shard);
 
 int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
                    size_t *needed_bytes, struct mn_error *err) {
+    assert(map->era == shard->era);
     MN_TRY(mn_layout_check_map(shard->layout, map, err));
     size_t bytes = bytes_needed(shard, map);
     /* A failover promotes chunks that are here already, and must not be refused. */
@@ -224,15 +250,15 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     shard->overflow = NULL;
     mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
     mn_shard_snapshot(shard, 0);
-    close_windows(shard);
-    shard->is_rebuildable = map->is_rebuildable;
-    shard->has_waiting_rows = false;
-    for (uint32_t chunk = 0, led = 0; chunk < shard->layout->chunk_count; chunk++) {
+    end_services(shard);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
         take_place(shard, map, chunk);
-        if (shard->chunks[chunk].requests && led < MN_STAGING_SLOTS) shard->slots[led++] = chunk;
-    }
     mn_forwarder_begin_generation(shard->forwarder);
-    if (shard->restore && !shard->gather) begin_restore(shard);
+    struct mn_service_config config = {&shard->rules, map->generation,  map->is_rebuildable,
+                                       shard->ranks,  shard->forwarder, shard->config.helpers};
+    shard->dense_service = mn_dense_service_new(&config, shard->led_dense);
+    shard->row_service = mn_row_service_new(&config, shard->led_rows);
+    if (shard->restore && !shard->fetcher) begin_restore(shard);
     return MN_OK;
 }
 
@@ -243,6 +269,10 @@ size_t mn_shard_bytes(const struct mn_shard *shard) {
 size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
     if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
     return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
+}
+
+void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
+    mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
 }
 
 uint64_t mn_shard_era(const struct mn_shard *shard) {
@@ -270,13 +300,54 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->overflow = shard->overflow;
 }
 
-bool mn_shard_accepts_step(const struct mn_shard *shard, const Mn__Step *step) {
-    return mn_update_accepts_step(&shard->rules, step);
+/* Restoring a checkpoint */
+
+static const Mn__ChunkVersion *restored_version(const struct mn_shard *shard, uint32_t chunk) {
+    const Mn__ChunkVersions *versions = shard->restore->checkpoint->versions;
+    return versions ? mn_chunk_versions_at(versions, chunk) : NULL;
+}
+
+static void note_misfit(struct mn_shard *shard, uint32_t chunk) {
+    if (!shard->damage)
+        shard->damage = mn_format("the tickets of chunk %u do not fit the job", chunk);
+}
+
+static void end_restore(struct mn_shard *shard) {
+    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++)
+        if (shard->led_dense[chunk] &&
+            !mn_chunk_end_restore(shard->led_dense[chunk], restored_version(shard, chunk)))
+            note_misfit(shard, chunk);
+    if (!shard->damage) forget_restore(shard);
+}
+
+static void begin_restore(struct mn_shard *shard) {
+    const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
+    struct mn_fetcher_config config = {.job = mn_checkpoint_owner(checkpoint, shard->config.job),
+                                       .checkpoint = checkpoint->id,
+                                       .planes = mn_layout_planes(shard->layout),
+                                       .sources = shard->restore->sources,
+                                       .source_count = shard->restore->n_sources,
+                                       .for_job = checkpoint->has_job ? shard->config.job : 0};
+    shard->fetcher = mn_fetcher_new(&config);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        if (!shard->chunks[chunk].is_led) continue;
+        bool has_rows = mn_layout_is_row_chunk(shard->layout, chunk);
+        if (has_rows &&
+            !mn_row_chunk_begin_restore(shard->chunks[chunk].rows, restored_version(shard, chunk)))
+            note_misfit(shard, chunk);
+        for (size_t i = has_rows ? 0 : checkpoint->n_bases; i <= checkpoint->n_bases; i++) {
+            const Mn__Checkpoint *link = mn_checkpoint_link(checkpoint, i);
+            mn_fetcher_want(shard->fetcher,
+                            (struct mn_wanted_chunk){link->id, link->iteration, chunk,
+                                                     link->parts[chunk], has_rows});
+        }
+    }
+    if (mn_fetcher_is_done(shard->fetcher)) end_restore(shard);
 }
 
 static void restore_plane(struct mn_shard *shard, const struct mn_event *event) {
     const Mn__Fetch *fetch = event->message->fetched->fetch;
-    struct mn_chunk *chunk = shard->chunks[fetch->chunk].chunk;
+    struct mn_chunk *chunk = shard->chunks[fetch->chunk].dense;
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     if (chunk &&
         event->payload_bytes == mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float))
@@ -287,10 +358,10 @@ static void restore_plane(struct mn_shard *shard, const struct mn_event *event) 
 }
 
 static void take_restored(struct mn_shard *shard, const struct mn_event *event) {
-    if (!shard->gather || shard->damage) return;
+    if (!shard->fetcher || shard->damage) return;
     struct mn_error err;
     bool is_wanted = false;
-    int code = mn_gather_receive(shard->gather, event, &is_wanted, &err);
+    int code = mn_fetcher_receive(shard->fetcher, event, &is_wanted, &err);
     struct mn_row_chunk *rows =
         is_wanted ? shard->chunks[event->message->fetched->fetch->chunk].rows : NULL;
     if (rows)
@@ -298,54 +369,204 @@ static void take_restored(struct mn_shard *shard, const struct mn_event *event) 
     else if (is_wanted)
         restore_plane(shard, event);
     if (code == MN_ENOMEM)
-        mn_shard_fail(shard, err.text);
+        note(&shard->failure, err.text);
     else if (code != MN_OK)
         shard->damage = mn_copy_text(err.text);
-    else if (!shard->damage && mn_gather_is_done(shard->gather))
+    else if (!shard->damage && mn_fetcher_is_done(shard->fetcher))
         end_restore(shard);
 }
 
-/* A task of another generation gets no answer: the scheduler tells it what has happened. */
+/* Messages */
+
+/* A task and a shard of different generations may disagree on who leads a chunk, so the task gets
+ * no answer. It asks again, and the scheduler brings whichever of the two is behind up to date. */
 static bool is_current(const struct mn_shard *shard, const Mn__Sender *sender) {
-    if (MN_PLANTED(no_fencing) && sender->generation < shard->generation) return !shard->restore;
-    return sender->generation == shard->generation && !shard->restore;
+    if (shard->restore || !shard->dense_service) return false;
+    if (MN_PLANTED(no_fencing) && sender->generation < shard->generation) return true;
+    return sender->generation == shard->generation;
+}
+
+/* A replacement has a higher number. From its first message on, the task before it is shut out, so
+ * that no late request of that one's can take the place of its own. */
+static bool admit(struct mn_shard *shard, const Mn__Sender *sender, uint64_t peer) {
+    struct mn_rank *rank = &shard->ranks[sender->rank];
+    if (sender->task < rank->task) return false;
+    if (sender->task > rank->task) {
+        mn_row_service_forget(shard->row_service, sender->rank);
+        close_windows(rank);
+    }
+    rank->task = sender->task;
+    rank->peer = peer;
+    return true;
+}
+
+/* A repeat finds the window open, and gets the same answer. */
+static int attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
+                  struct mn_error *err) {
+    const Mn__Attach *attach = event->message->attach;
+    if (attach->token.len != MN_WINDOW_TOKEN_BYTES)
+        return mn_fail(err, MN_EINVAL, "a token of the wrong size");
+    struct mn_rank *rank = &shard->ranks[attach->sender->rank];
+    mn_window_opener *open_window = shard->config.open_window;
+    struct mn_window **window = attach->is_for_rows ? &rank->row_window : &rank->window;
+    if (!*window && open_window)
+        *window = open_window(attach->pid, attach->descriptor, attach->token.data,
+                              attach->is_for_rows ? MN_ROW_WINDOW_VALUES
+                                                  : mn_window_values(shard->layout));
+    Mn__Attached attached = {MN_MESSAGE(attached), shard->generation, *window != NULL,
+                             attach->has_is_for_rows, attach->is_for_rows};
+    mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
+    return MN_OK;
+}
+
+static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
+                      const struct mn_event *event, struct mn_outbox *outbox,
+                      struct mn_error *err) {
+    if (!is_current(shard, sender)) return MN_OK;
+    if (sender->rank >= shard->policy->workers)
+        return mn_fail(err, MN_EINVAL, "the job has no rank %" PRIu32, sender->rank);
+    if (!admit(shard, sender, event->from)) return MN_OK;
+    if (event->message->body_case == MN__ENVELOPE__BODY_ATTACH)
+        return attach(shard, event, outbox, err);
+
+    size_t first_reply = outbox->letter_count;
+    int code = event->message->body_case == MN__ENVELOPE__BODY_TRANSFER
+                   ? mn_dense_service_receive(shard->dense_service, event, outbox, err)
+                   : mn_row_service_receive(shard->row_service, event, outbox, err);
+    /* The replies wait until the followers have all that they tell of. If this server dies first,
+     * the task has heard nothing, and sends the same again to the new primary. */
+    if (!MN_PLANTED(no_wait_for_backup)) mn_forwarder_hold(shard->forwarder, outbox, first_reply);
+    return code;
+}
+
+const Mn__Sender *mn_sender_of(const Mn__Envelope *message) {
+    switch (message->body_case) {
+    case MN__ENVELOPE__BODY_TRANSFER: return message->transfer->sender;
+    case MN__ENVELOPE__BODY_ROW_TRANSFER: return message->row_transfer->sender;
+    case MN__ENVELOPE__BODY_ATTACH: return message->attach->sender;
+    default: return NULL;
+    }
 }
 
 int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                      struct mn_error *err) {
-    const Mn__Envelope *message = event->message;
     if (shard->failure) return MN_OK;
-    switch (message->body_case) {
-    case MN__ENVELOPE__BODY_ATTACH:
-        return is_current(shard, message->attach->sender)
-                   ? mn_shard_attach(shard, event, outbox, err)
-                   : MN_OK;
-    case MN__ENVELOPE__BODY_TRANSFER:
-        return is_current(shard, message->transfer->sender)
-                   ? mn_shard_transfer(shard, event, outbox, err)
-                   : MN_OK;
-    case MN__ENVELOPE__BODY_ROW_TRANSFER:
-        return is_current(shard, message->row_transfer->sender)
-                   ? mn_shard_transfer_rows(shard, event, outbox, err)
-                   : MN_OK;
-    case MN__ENVELOPE__BODY_FORWARD: return mn_shard_follow(shard, event, outbox, err);
-    case MN__ENVELOPE__BODY_CONFIRM: mn_forwarder_confirm(shard->forwarder, event); return MN_OK;
-    case MN__ENVELOPE__BODY_FETCHED: take_restored(shard, event); return MN_OK;
-    default: return MN_OK;
-    }
+    const Mn__Sender *sender = mn_sender_of(event->message);
+    int code = MN_OK;
+    bool was_filling = false;
+    if (sender)
+        code = serve_task(shard, sender, event, outbox, err);
+    else if (event->message->body_case == MN__ENVELOPE__BODY_FORWARD)
+        code = mn_follower_receive(shard->follower, event, outbox, &was_filling, err);
+    else if (event->message->body_case == MN__ENVELOPE__BODY_CONFIRM)
+        mn_forwarder_confirm(shard->forwarder, event);
+    else if (event->message->body_case == MN__ENVELOPE__BODY_FETCHED)
+        take_restored(shard, event);
+    if (code != MN_ENOMEM) return code;
+
+    /* Rows with no room are no fault of the sender's, so it is the scheduler that hears of them. It
+     * can give up a follower that is not complete yet, and the job goes on without that one. */
+    note(was_filling ? &shard->overflow : &shard->failure, err->text);
+    return MN_OK;
+}
+
+/* Slows tasks down to the pace of a checkpoint's writers, and returns freed pages to the system. */
+static void maintain_rows(struct mn_shard *shard, int64_t now_ms) {
+    int64_t pause_until_ms = mn_saving_pause_until_ms(shard->saving, shard->led_records,
+                                                      mn_row_pool_bytes(shard->pool), now_ms);
+    mn_forwarder_pause_replies(shard->forwarder, pause_until_ms > 0);
+    if (shard->trim_at_ms == MN_NEVER || now_ms >= shard->trim_at_ms)
+        shard->trim_at_ms = mn_row_pool_trim(shard->pool) ? now_ms + TRIM_PAUSE_MS : MN_NEVER;
+    shard->rows_deadline_ms = MN_MIN(shard->trim_at_ms, pause_until_ms ? pause_until_ms : MN_NEVER);
 }
 
 void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox) {
     if (shard->failure) return;
-    mn_shard_tend_rows(shard, now_ms);
-    if (shard->gather && !shard->damage) mn_gather_flush(shard->gather, now_ms, outbox);
+    if (shard->layout->model->n_tables) maintain_rows(shard, now_ms);
+    if (shard->fetcher && !shard->damage) mn_fetcher_flush(shard->fetcher, now_ms, outbox);
     mn_forwarder_flush(shard->forwarder, now_ms, outbox);
 }
 
 int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
     if (shard->failure) return MN_NEVER;
-    int64_t gather_ms =
-        shard->gather && !shard->damage ? mn_gather_deadline_ms(shard->gather) : MN_NEVER;
+    int64_t fetcher_ms =
+        shard->fetcher && !shard->damage ? mn_fetcher_deadline_ms(shard->fetcher) : MN_NEVER;
     int64_t forwarder_ms = mn_forwarder_deadline_ms(shard->forwarder);
-    return MN_MIN(MN_MIN(gather_ms, forwarder_ms), shard->tend_at_ms);
+    return MN_MIN(MN_MIN(fetcher_ms, forwarder_ms), shard->rows_deadline_ms);
+}
+
+/* Surveys, snapshots and cuts */
+
+static Mn__ChunkVersions *describe_chunks(const struct mn_shard *shard, enum mn_ticket_set set) {
+    Mn__ChunkVersions *versions = mn_chunk_versions_new();
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        const struct held_chunk *held = &shard->chunks[chunk];
+        if (!held->is_led) continue;
+        struct mn_chunk_version version;
+        if (held->dense)
+            mn_chunk_describe(held->dense, set, &version);
+        else
+            mn_tickets_to_version(mn_row_chunk_tickets(held->rows), set, &version);
+        version.generation = shard->generation;
+        Mn__ChunkVersion message = mn_chunk_version_message(&version);
+        mn_chunk_versions_add(versions, &message);
+    }
+    mn_chunk_versions_close(versions);
+    return versions;
+}
+
+/* The scheduler will not lease these tickets again, so they must outlast this server. */
+Mn__ChunkVersions *mn_shard_survey(const struct mn_shard *shard) {
+    if (shard->restore || !mn_forwarder_is_drained(shard->forwarder)) return NULL;
+    return describe_chunks(shard, MN_TICKETS_TAKEN);
+}
+
+/* A repeated order changes nothing. Followers take no part: if this server dies, the checkpoint is
+ * given up and taken again. */
+void mn_shard_snapshot(struct mn_shard *shard, uint64_t checkpoint) {
+    if (checkpoint == shard->snapshot || (checkpoint && (shard->restore || shard->failure))) return;
+    mn_message_free(shard->snapshot_versions);
+    shard->snapshot_versions = NULL;
+    shard->snapshot = checkpoint;
+    if (!checkpoint) return;
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        const struct held_chunk *held = &shard->chunks[chunk];
+        if (held->is_led && held->dense) mn_chunk_snapshot(held->dense);
+        if (held->is_led && held->rows) mn_row_chunk_snapshot(held->rows);
+    }
+    shard->snapshot_versions = describe_chunks(shard, MN_TICKETS_APPLIED);
+}
+
+/* The iteration of the copies that a checkpoint of `iteration` reads. */
+static uint64_t copy_for(const struct mn_shard *shard, uint64_t checkpoint, uint64_t iteration) {
+    return checkpoint && checkpoint == shard->snapshot ? MN_ANY_COPY : iteration;
+}
+
+void mn_shard_release_cuts(struct mn_shard *shard, uint64_t below, const Mn__Saving *saving) {
+    Mn__Saving order = saving ? *saving : (Mn__Saving){0};
+    order.iteration = copy_for(shard, order.checkpoint, order.iteration);
+    mn_saving_obey(shard->saving, shard->led_records, saving ? &order : NULL);
+    for (uint32_t i = shard->layout->dense_chunk_count; i < shard->layout->chunk_count; i++)
+        if (shard->chunks[i].rows)
+            mn_row_records_release_cut(mn_row_chunk_records(shard->chunks[i].rows), below);
+}
+
+/* A late request names an era, a cut or a snapshot that is gone, and gets nothing. So a checkpoint
+ * may fail, but never mixes two copies of a chunk. */
+void *mn_shard_fetch(struct mn_shard *shard, uint64_t writer, const Mn__Fetch *fetch,
+                     size_t *bytes) {
+    Mn__Fetch wanted = *fetch;
+    wanted.iteration = copy_for(shard, fetch->key->checkpoint, fetch->iteration);
+    if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
+        !shard->chunks[fetch->chunk].is_led)
+        return NULL;
+    if (mn_layout_is_row_chunk(shard->layout, fetch->chunk))
+        return shard->failure ? NULL
+                              : mn_saving_fetch(shard->saving, shard->led_records,
+                                                fetch->chunk - shard->layout->dense_chunk_count,
+                                                writer, &wanted, bytes);
+    *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
+    const float *values =
+        mn_chunk_copied_plane(shard->led_dense[fetch->chunk], wanted.iteration, fetch->plane);
+    return values ? mn_copy_bytes(values, *bytes) : NULL;
 }

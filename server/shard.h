@@ -57,8 +57,11 @@ Mn__ChunkVersions *mn_shard_survey(const struct mn_shard *shard);
 void mn_shard_snapshot(struct mn_shard *shard, uint64_t checkpoint);
 
 /* One plane or page of the copy that a cut left, or NULL. Free it. */
-void *mn_shard_fetch(struct mn_shard *shard, uint64_t keeper, const Mn__Fetch *fetch,
+void *mn_shard_fetch(struct mn_shard *shard, uint64_t writer, const Mn__Fetch *fetch,
                      size_t *bytes);
+
+/* NULL unless it is a message that tasks send. */
+const Mn__Sender *mn_sender_of(const Mn__Envelope *message);
 
 /* Takes a task's or another server's message for this job. Fails on one that no correct peer would
  * send. */

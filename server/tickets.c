@@ -1,22 +1,38 @@
 #include "server/tickets.h"
 
 #include <assert.h>
+#include <inttypes.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "server/hyperparameters.h"
 
 struct mn_tickets mn_tickets_from(const struct mn_job_rules *rules, uint64_t iteration) {
-    uint64_t each = mn_tickets_per_iteration(rules);
-    return (struct mn_tickets){.pushes = (iteration - rules->layout->model->first_iteration) * each,
-                               .taken_below = iteration * each};
+    uint32_t size = rules->policy->is_sync ? rules->policy->workers : 1;
+    return (struct mn_tickets){.rules = rules,
+                               .round_size = size,
+                               .iteration = iteration,
+                               .pushes = (iteration - rules->layout->model->first_iteration) * size,
+                               .taken_below = iteration * size,
+                               .step = mn_message_copy(&(Mn__Step){MN_MESSAGE(step)})};
 }
 
-bool mn_tickets_expect(const struct mn_tickets *tickets, const struct mn_job_rules *rules,
-                       uint64_t version, uint64_t ticket) {
-    uint64_t iteration = ticket / mn_tickets_per_iteration(rules);
-    if (iteration >= rules->layout->model->end_iteration) return false;
-    if (rules->policy->is_sync) return iteration <= version;
+void mn_tickets_release(struct mn_tickets *tickets) {
+    mn_message_free(tickets->step);
+}
+
+/* A sync ticket needs its round's weights, and the scheduler leases no async one past the ring. So
+ * a late or repeated ticket passes, and an early one cannot come. */
+static bool is_expected(const struct mn_tickets *tickets, uint64_t ticket) {
+    uint64_t iteration = ticket / tickets->round_size;
+    if (iteration >= tickets->rules->layout->model->end_iteration) return false;
+    if (tickets->rules->policy->is_sync) return iteration <= tickets->iteration;
     return ticket < tickets->taken_below + MN_TICKET_WINDOW;
+}
+
+int mn_tickets_check(const struct mn_tickets *tickets, uint64_t ticket, struct mn_error *err) {
+    if (is_expected(tickets, ticket)) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "ticket %" PRIu64 " is too early", ticket);
 }
 
 bool mn_tickets_have(const struct mn_tickets *tickets, uint64_t ticket) {
@@ -28,23 +44,57 @@ static void flip(struct mn_tickets *tickets, uint64_t ticket) {
     tickets->taken[ticket % MN_TICKET_WINDOW / 64] ^= UINT64_C(1) << (ticket % 64);
 }
 
+static void keep_step(struct mn_tickets *tickets, const Mn__Step *step, uint32_t place) {
+    mn_message_free(tickets->step);
+    tickets->step = mn_message_copy(step);
+    tickets->step_place = place;
+}
+
 void mn_tickets_take(struct mn_tickets *tickets, uint64_t ticket, const Mn__Step *step) {
-    assert(!mn_tickets_have(tickets, ticket));
+    assert(is_expected(tickets, ticket) && !mn_tickets_have(tickets, ticket));
     tickets->has_begun = true;
     tickets->pushes += !step->is_void || step->is_counted;
     flip(tickets, ticket);
     while (mn_tickets_have(tickets, tickets->taken_below)) flip(tickets, tickets->taken_below++);
+    if (!tickets->rules->policy->is_sync || step->is_void) return;
+
+    /* The lowest ticket's numbers count, so the order of arrival changes no result. */
+    uint32_t place = (uint32_t)(ticket % tickets->round_size);
+    if (tickets->contributors++ == 0 || place < tickets->step_place)
+        keep_step(tickets, step, place);
+    assert(tickets->contributors <= tickets->round_size);
 }
 
-void mn_tickets_to_version(const struct mn_tickets *tickets, const struct mn_job_rules *rules,
-                           uint64_t iteration, enum mn_ticket_set set,
+bool mn_tickets_fill_round(const struct mn_tickets *tickets) {
+    return tickets->taken_below == (tickets->iteration + 1) * tickets->round_size;
+}
+
+void mn_tickets_close_round(struct mn_tickets *tickets) {
+    assert(tickets->rules->policy->is_sync ? mn_tickets_fill_round(tickets)
+                                           : tickets->taken_below <= tickets->iteration + 1);
+    tickets->iteration++;
+    tickets->last_contributors = tickets->contributors;
+    tickets->contributors = 0;
+}
+
+/* A later store is a repeat, or comes from a task that was given up. It would undo training. */
+bool mn_tickets_allow_store(const struct mn_tickets *tickets) {
+    return !tickets->has_begun &&
+           tickets->iteration <= tickets->rules->layout->model->first_iteration;
+}
+
+void mn_tickets_begin(struct mn_tickets *tickets) {
+    tickets->has_begun = true;
+}
+
+void mn_tickets_to_version(const struct mn_tickets *tickets, enum mn_ticket_set set,
                            struct mn_chunk_version *version) {
     version->generation = version->stores = version->word_count = 0;
-    version->iteration = iteration;
+    version->iteration = tickets->iteration;
     version->pushes = tickets->pushes;
     version->taken_below = tickets->taken_below;
-    if (rules->policy->is_sync && set == MN_TICKETS_APPLIED) {
-        version->taken_below = iteration * rules->policy->workers;
+    if (tickets->rules->policy->is_sync && set == MN_TICKETS_APPLIED) {
+        version->taken_below = tickets->iteration * tickets->round_size;
         return;
     }
     /* The ring's word at the mark holds both ends of the window. */
@@ -58,44 +108,74 @@ void mn_tickets_to_version(const struct mn_tickets *tickets, const struct mn_job
     }
 }
 
-bool mn_tickets_from_version(struct mn_tickets *tickets, const struct mn_job_rules *rules,
-                             const Mn__ChunkVersion *version) {
-    const Mn__Model *model = rules->layout->model;
-    struct mn_tickets read = {
-        .has_begun = true, .pushes = version->pushes, .taken_below = version->taken_below};
+/* Whether they are whole rounds up to the iteration, and at most `most_open` tickets more, among
+ * which are the contributors. */
+static bool add_up(const struct mn_tickets *tickets, uint64_t most_open) {
+    const Mn__Model *model = tickets->rules->layout->model;
+    uint64_t count = tickets->taken_below, closed = tickets->iteration * tickets->round_size;
+    for (size_t i = 0; i < MN_COUNT(tickets->taken); i++)
+        count += (uint64_t)__builtin_popcountll(tickets->taken[i]);
+    return tickets->iteration >= model->first_iteration &&
+           tickets->iteration <= model->end_iteration && count >= tickets->taken_below &&
+           count >= closed + tickets->contributors && count <= closed + most_open;
+}
+
+/* In sync mode only the open round has gaps, so no earlier ticket can be taken into it. */
+static bool are_possible(const struct mn_tickets *tickets, uint64_t most_open) {
+    if (!tickets->rules->policy->is_sync) return add_up(tickets, 0);
+    return add_up(tickets, most_open) &&
+           tickets->taken_below >= tickets->iteration * tickets->round_size;
+}
+
+bool mn_tickets_from_version(struct mn_tickets *tickets, const Mn__ChunkVersion *version) {
+    struct mn_tickets read = *tickets;
+    read.iteration = version->iteration;
+    read.has_begun = true;
+    read.pushes = version->pushes;
+    read.taken_below = version->taken_below;
+    read.contributors = 0;
+    memset(read.taken, 0, sizeof read.taken);
     uint64_t end = version->n_taken <= MN_TAKEN_WORDS ? mn_chunk_version_end(version) : UINT64_MAX;
     if (end - read.taken_below > MN_TICKET_WINDOW ||
         mn_chunk_version_has(version, read.taken_below))
         return false;
-    uint64_t count = read.taken_below;
-    for (uint64_t ticket = read.taken_below; ticket < end; ticket++) {
-        if (!mn_chunk_version_has(version, ticket)) continue;
-        flip(&read, ticket);
-        count++;
-    }
-    if (version->iteration < model->first_iteration || version->iteration > model->end_iteration ||
-        count != version->iteration * mn_tickets_per_iteration(rules))
-        return false;
+    for (uint64_t ticket = read.taken_below; ticket < end; ticket++)
+        if (mn_chunk_version_has(version, ticket)) flip(&read, ticket);
+    if (!are_possible(&read, 0)) return false;
     *tickets = read;
     return true;
 }
 
-void mn_tickets_write_image(struct mn_tickets *tickets, Mn__ChunkImage *image) {
-    image->has_begun = tickets->has_begun;
-    image->has_pushes = true;
-    image->pushes = tickets->pushes;
-    image->taken_below = tickets->taken_below;
-    image->n_taken = MN_COUNT(tickets->taken);
-    image->taken = tickets->taken;
+Mn__ChunkImage mn_tickets_image(struct mn_tickets *tickets) {
+    assert(are_possible(tickets, tickets->round_size));
+    return (Mn__ChunkImage){MN_MESSAGE(chunk_image),
+                            .iteration = tickets->iteration,
+                            .has_begun = tickets->has_begun,
+                            .pushes = tickets->pushes,
+                            .taken_below = tickets->taken_below,
+                            .n_taken = MN_COUNT(tickets->taken),
+                            .taken = tickets->taken,
+                            .contributors = tickets->contributors,
+                            .last_contributors = tickets->last_contributors,
+                            .round_step = tickets->step,
+                            .step_place = tickets->step_place};
 }
 
-bool mn_tickets_read_image(struct mn_tickets *tickets, const struct mn_job_rules *rules,
-                           const Mn__ChunkImage *image) {
-    uint64_t end_ticket = rules->layout->model->end_iteration * mn_tickets_per_iteration(rules);
-    if (image->n_taken != MN_COUNT(tickets->taken) || image->taken_below > end_ticket) return false;
-    tickets->has_begun = image->has_begun;
-    tickets->pushes = image->pushes;
-    tickets->taken_below = image->taken_below;
-    memcpy(tickets->taken, image->taken, sizeof tickets->taken);
+bool mn_tickets_from_image(struct mn_tickets *tickets, const Mn__ChunkImage *image) {
+    const Mn__Step *step = image->round_step;
+    struct mn_tickets read = *tickets;
+    read.iteration = image->iteration;
+    read.has_begun = image->has_begun;
+    read.pushes = image->pushes;
+    read.taken_below = image->taken_below;
+    read.contributors = image->contributors;
+    read.last_contributors = image->last_contributors;
+    if (image->n_taken != MN_COUNT(read.taken)) return false;
+    memcpy(read.taken, image->taken, sizeof read.taken);
+    if (!are_possible(&read, read.round_size) ||
+        (read.contributors && (step->is_void || !mn_hyperparameters_are_sound(read.rules, step))))
+        return false;
+    *tickets = read;
+    keep_step(tickets, step, image->step_place);
     return true;
 }

@@ -12,7 +12,7 @@
 #include "lib/control/job_json.h"
 #include "lib/model/checkpoint_chain.h"
 #include "lib/model/table_file.h"
-#include "server/rows/row_pages.h"
+#include "server/rows/row_chunk.h"
 
 struct reading {
     const struct mn_model_export *export;

@@ -52,8 +52,7 @@ size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t chunk)
     size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
     if (!rules->policy->is_sync)
         return values + mn_update_damping_values(rules, chunk) + 2 * workers;
-    return values + (1 + workers) * count + workers * (mn_chunk_pieces(rules->layout, chunk) + 1) +
-           1;
+    return values + (1 + workers) * count + workers * mn_chunk_pieces(rules->layout, chunk);
 }
 
 /* For each task: messages read ahead, its replies (all at once when a sync round closes), and its

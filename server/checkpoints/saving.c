@@ -5,15 +5,15 @@
 #include "lib/base/memory.h"
 
 enum {
-    MAX_READERS = 8, /* two keepers, and those of checkpoints that were given up */
+    MAX_WRITERS = 8, /* two writers, and those of checkpoints that were given up */
     MIN_BACKLOG_BYTES = 8 << 20,
     TABLE_BYTES_FOR_BACKLOG_BYTE = 1024,
-    /* A keeper that takes nothing for so long may be dead, and training goes on without it. */
+    /* A writer that takes nothing for so long may be dead, and training goes on without it. */
     PATIENCE_MS = 500,
 };
 
-/* A keeper has all that comes before the pages that it has asked for. */
-struct reader {
+/* A writer has all that comes before the pages that it has asked for. */
+struct writer {
     uint64_t checkpoint, node;
     bool is_awaited;
     uint32_t pages[MN_ROW_CHUNKS];
@@ -21,8 +21,8 @@ struct reader {
 };
 
 struct mn_saving {
-    struct reader readers[MAX_READERS];
-    bool is_alone; /* the cut is kept only for the readers that are awaited */
+    struct writer writers[MAX_WRITERS];
+    bool is_alone; /* the cut is kept only for the writers that are awaited */
     uint64_t checkpoint;
     bool has_shrunk;
     int64_t pause_until_ms;
@@ -36,34 +36,35 @@ void mn_saving_free(struct mn_saving *saving) {
     free(saving);
 }
 
-/* Checkpoints' ids rise, so a new reader takes the place of the oldest. NULL if there is none. */
-static struct reader *reader_for(struct mn_saving *saving, uint64_t checkpoint, uint64_t node) {
-    struct reader *oldest = saving->readers;
-    for (struct reader *reader = oldest; reader < saving->readers + MAX_READERS; reader++) {
-        if (reader->checkpoint == checkpoint && reader->node == node) return reader;
-        if (reader->checkpoint < oldest->checkpoint) oldest = reader;
+/* Checkpoints' ids rise, so a new writer takes the place of the oldest. NULL if there is none. */
+static struct writer *writer_for(struct mn_saving *saving, uint64_t checkpoint, uint64_t node) {
+    struct writer *oldest = saving->writers;
+    for (struct writer *writer = oldest; writer < saving->writers + MAX_WRITERS; writer++) {
+        if (writer->checkpoint == checkpoint && writer->node == node) return writer;
+        if (writer->checkpoint < oldest->checkpoint) oldest = writer;
     }
     if (oldest->checkpoint >= checkpoint || oldest->is_awaited) return NULL;
-    *oldest = (struct reader){.checkpoint = checkpoint, .node = node};
+    *oldest = (struct writer){.checkpoint = checkpoint, .node = node};
     return oldest;
 }
 
-static void pass_on_progress(struct mn_saving *saving, struct mn_row_chunk *chunk, uint32_t slice) {
+static void pass_on_progress(struct mn_saving *saving, struct mn_row_records *chunk,
+                             uint32_t slice) {
     struct mn_row_cursor slowest = {MN_NO_MORE_PAGES, 0, UINT64_MAX};
-    for (const struct reader *reader = saving->readers; reader < saving->readers + MAX_READERS;
-         reader++) {
-        struct mn_row_cursor cursor = reader->cursors[slice];
-        if (!reader->is_awaited || mn_row_chunk_is_saved_by(chunk, cursor)) continue;
+    for (const struct writer *writer = saving->writers; writer < saving->writers + MAX_WRITERS;
+         writer++) {
+        struct mn_row_cursor cursor = writer->cursors[slice];
+        if (!writer->is_awaited || mn_row_records_is_saved_by(chunk, cursor)) continue;
         cursor.backlog = slowest.backlog = MN_MIN(slowest.backlog, cursor.backlog);
         if (mn_row_cursor_is_before(cursor, slowest)) slowest = cursor;
     }
-    saving->has_shrunk |= mn_row_chunk_saved_up_to(chunk, slowest);
+    saving->has_shrunk |= mn_row_records_saved_up_to(chunk, slowest);
 }
 
-static void stop(struct mn_saving *saving, struct mn_row_chunk *const *chunks) {
+static void stop(struct mn_saving *saving, struct mn_row_records *const *chunks) {
     for (uint32_t slice = 0; saving->is_alone && slice < MN_ROW_CHUNKS; slice++)
-        if (chunks[slice]) mn_row_chunk_stop_saving(chunks[slice]);
-    for (size_t i = 0; i < MAX_READERS; i++) saving->readers[i].is_awaited = false;
+        if (chunks[slice]) mn_row_records_stop_saving(chunks[slice]);
+    for (size_t i = 0; i < MAX_WRITERS; i++) saving->writers[i].is_awaited = false;
     saving->is_alone = false;
 }
 
@@ -73,53 +74,55 @@ static bool names(const Mn__Saving *order, uint64_t node) {
     return false;
 }
 
-void mn_saving_obey(struct mn_saving *saving, struct mn_row_chunk *const *chunks,
+void mn_saving_obey(struct mn_saving *saving, struct mn_row_records *const *chunks,
                     const Mn__Saving *order) {
     if (!order || order->checkpoint != saving->checkpoint) stop(saving, chunks);
     if (!order) return;
-    /* A keeper that has once been left out may have missed rows, so it is never taken back. */
+    /* A writer that has once been left out may have missed rows, so it is never taken back. */
     for (size_t i = 0; order->checkpoint != saving->checkpoint && i < order->n_keepers; i++) {
-        struct reader *reader = reader_for(saving, order->checkpoint, order->keepers[i]);
-        if (reader) reader->is_awaited = true;
+        struct writer *writer = writer_for(saving, order->checkpoint, order->keepers[i]);
+        if (writer) writer->is_awaited = true;
     }
-    for (size_t i = 0; i < MAX_READERS; i++)
-        saving->readers[i].is_awaited &= names(order, saving->readers[i].node);
+    for (size_t i = 0; i < MAX_WRITERS; i++)
+        saving->writers[i].is_awaited &= names(order, saving->writers[i].node);
     saving->is_alone = true;
     saving->checkpoint = order->checkpoint;
     for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
         if (!chunks[slice]) continue;
-        mn_row_chunk_save_alone(chunks[slice], order->iteration,
-                                order->has_rows_since ? &order->rows_since : NULL);
+        mn_row_records_save_alone(chunks[slice], order->iteration,
+                                  order->has_rows_since ? &order->rows_since : NULL);
         pass_on_progress(saving, chunks[slice], slice);
     }
 }
 
-void *mn_saving_fetch(struct mn_saving *saving, struct mn_row_chunk *const *chunks, uint32_t slice,
-                      uint64_t keeper, const Mn__Fetch *fetch, size_t *bytes) {
-    struct reader *reader = reader_for(saving, fetch->key->checkpoint, keeper);
+void *mn_saving_fetch(struct mn_saving *saving, struct mn_row_records *const *chunks,
+                      uint32_t slice, uint64_t node, const Mn__Fetch *fetch, size_t *bytes) {
+    struct writer *writer = writer_for(saving, fetch->key->checkpoint, node);
     bool is_alone = saving->is_alone && fetch->key->checkpoint == saving->checkpoint;
-    if (!reader || (is_alone && !reader->is_awaited) || fetch->plane < reader->pages[slice])
+    /* A repeated request gets its page again. An older one gets none, since its backlog may be
+     * gone; its writer has moved on, and ignores the refusal. */
+    if (!writer || (is_alone && !writer->is_awaited) || fetch->plane < writer->pages[slice])
         return NULL;
     struct mn_row_cursor cursor = {fetch->store, fetch->position, fetch->backlog};
     void *page = mn_resize(NULL, MN_BATCH_BYTES, 1);
     *bytes =
-        mn_row_chunk_save_page(chunks[slice], fetch->iteration,
-                               fetch->has_rows_since ? &fetch->rows_since : NULL, cursor, page);
+        mn_row_records_save_page(chunks[slice], fetch->iteration,
+                                 fetch->has_rows_since ? &fetch->rows_since : NULL, cursor, page);
     if (*bytes == 0) {
         free(page);
         return NULL;
     }
-    reader->pages[slice] = fetch->plane;
-    reader->cursors[slice] = cursor;
+    writer->pages[slice] = fetch->plane;
+    writer->cursors[slice] = cursor;
     if (is_alone) pass_on_progress(saving, chunks[slice], slice);
     return page;
 }
 
-int64_t mn_saving_pause_until_ms(struct mn_saving *saving, struct mn_row_chunk *const *chunks,
+int64_t mn_saving_pause_until_ms(struct mn_saving *saving, struct mn_row_records *const *chunks,
                                  size_t table_bytes, int64_t now_ms) {
     size_t bytes = 0;
     for (uint32_t slice = 0; saving->is_alone && slice < MN_ROW_CHUNKS; slice++)
-        if (chunks[slice]) bytes += mn_row_chunk_backlog_bytes(chunks[slice]);
+        if (chunks[slice]) bytes += mn_row_records_backlog_bytes(chunks[slice]);
     if (bytes <= MN_MAX(MIN_BACKLOG_BYTES, table_bytes / TABLE_BYTES_FOR_BACKLOG_BYTE))
         saving->pause_until_ms = 0;
     else if (saving->has_shrunk || saving->pause_until_ms == 0)

@@ -1,11 +1,10 @@
 #include "server/dense/chunk.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/monsoon.h"
-#include "kernels/optimizers/optimizer.h"
 #include "lib/base/memory.h"
 
 struct mn_chunk {
@@ -19,8 +18,8 @@ struct mn_chunk {
     uint64_t base_generation;   /* of the checkpoint or the offer that the weights came from */
 
     float *copy; /* every plane, as of the latest cut or snapshot */
-    bool has_copy;
-    uint64_t copy_version, copy_stores;
+    enum { NO_COPY, CUT_COPY, SNAPSHOT_COPY } copy_kind;
+    uint64_t copy_iteration, copy_stores;
 
     /* Async only: the number of each rank's latest addition, in two floats' room. */
     float *additions;
@@ -28,12 +27,10 @@ struct mn_chunk {
     /* Sync only. */
     float *previous_weights;
     float *round_gradients; /* one for each ticket of the round; the first becomes their sum */
-    /* For each of those, whether each piece has come, and last whether the ticket is not void. They
-     * are floats so as to reach a follower with the other arrays. */
+    /* For each of those, whether each piece has come. They are floats so as to reach a follower
+     * with the other arrays. */
     float *round_marks;
-    float *round_tickets; /* how many were not void in the last round that was closed */
-    Mn__Step *round_step;
-    bool awaits_total_norm;
+    bool awaits_total_norm;    /* the round is full and summed, but not closed */
     double round_squared_norm; /* of the round that is waiting, or else the last one closed */
 };
 
@@ -47,13 +44,11 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
 
     struct mn_chunk *chunk = *out = mn_alloc(1, sizeof *chunk);
     chunk->piece_count = pieces;
-    chunk->round_step = mn_message_copy(&(Mn__Step){MN_MESSAGE(step)});
     chunk->rules = rules;
     chunk->values = (struct mn_chunk_values){
         .chunk = index,
         .count = count,
-        .version = iteration,
-        .first_version = iteration,
+        .first_iteration = iteration,
         .weights = storage,
         .state = storage + count,
         .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
@@ -66,7 +61,6 @@ int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iter
         chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->round_gradients = chunk->previous_weights + count;
         chunk->round_marks = chunk->round_gradients + rules->policy->workers * count;
-        chunk->round_tickets = chunk->round_marks + (size_t)rules->policy->workers * (pieces + 1);
     } else {
         chunk->values.damping = chunk->copy + mn_layout_planes(rules->layout) * count;
         chunk->additions = chunk->values.damping + mn_update_damping_values(rules, index);
@@ -81,63 +75,65 @@ void mn_chunk_free(struct mn_chunk *chunk) {
     free(chunk->values.norms);
     free(chunk->values.steps);
     free(chunk->squared_norms);
-    mn_message_free(chunk->round_step);
+    mn_tickets_release(&chunk->tickets);
     free(chunk);
 }
 
 void mn_chunk_store(struct mn_chunk *chunk, uint32_t plane, const float *values,
                     Mn__ChunkReply *reply) {
-    if (chunk->tickets.has_begun ||
-        chunk->values.version > chunk->rules->layout->model->first_iteration)
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    else
-        mn_chunk_overwrite(chunk, plane, values, reply);
+    reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+    if (mn_tickets_allow_store(&chunk->tickets)) mn_chunk_overwrite(chunk, plane, values, reply);
+}
+
+/* Fills in the pieces' squared norms, and the reply's outcome: accepted, or not finite. */
+static bool accept_values(struct mn_chunk *chunk, const Mn__Step *step, const float *values,
+                          Mn__ChunkReply *reply) {
+    reply->has_bad_tensor =
+        values && !mn_update_measure(chunk->rules->layout, chunk->values.chunk, step, values,
+                                     chunk->squared_norms, &reply->bad_tensor);
+    reply->outcome = reply->has_bad_tensor ? MN__CHUNK_REPLY__OUTCOME__NOT_FINITE
+                                           : MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    return !reply->has_bad_tensor;
 }
 
 void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *values,
                         Mn__ChunkReply *reply) {
-    if (!mn_update_measure(chunk->rules->layout, chunk->values.chunk, NULL, values,
-                           chunk->squared_norms, &reply->bad_tensor)) {
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
-        reply->has_bad_tensor = true;
-    } else {
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
-        chunk->stores++;
-        chunk->stored_at = chunk->values.version;
-        if (plane == 0)
-            memcpy(chunk->values.weights, values, chunk->values.count * sizeof *values);
-        else
-            mn_update_write_state(chunk->rules, &chunk->values, plane - 1, values);
-    }
+    assert(plane < mn_layout_planes(chunk->rules->layout));
+    if (!accept_values(chunk, NULL, values, reply)) return;
+    chunk->stores++;
+    chunk->stored_at = chunk->tickets.iteration;
+    if (plane == 0)
+        memcpy(chunk->values.weights, values, chunk->values.count * sizeof *values);
+    else
+        mn_update_write_state(chunk->rules, &chunk->values, plane - 1, values);
 }
 
-bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket) {
-    return mn_tickets_expect(&chunk->tickets, chunk->rules, chunk->values.version, ticket);
+const struct mn_tickets *mn_chunk_tickets(const struct mn_chunk *chunk) {
+    return &chunk->tickets;
 }
 
 static float *marks_of(const struct mn_chunk *chunk, size_t place) {
-    return chunk->round_marks + place * (chunk->piece_count + 1);
+    return chunk->round_marks + place * chunk->piece_count;
 }
 
-/* Of the round's first `places` tickets, how many have set mark number `index`. */
-static size_t count_marks(const struct mn_chunk *chunk, size_t index, size_t places) {
-    size_t count = 0;
-    for (size_t place = 0; place < places; place++) count += marks_of(chunk, place)[index] != 0;
-    return count;
+static void empty_round(struct mn_chunk *chunk) {
+    memset(chunk->round_marks, 0, chunk->tickets.round_size * chunk->piece_count * sizeof(float));
+    chunk->awaits_total_norm = false;
 }
 
 static void close_round(struct mn_chunk *chunk, float clip_scale) {
-    size_t workers = chunk->rules->policy->workers;
-    size_t tickets = count_marks(chunk, chunk->piece_count, workers);
-    for (size_t i = 0; i < chunk->piece_count; i++)
-        chunk->squared_norms[i] = count_marks(chunk, i, workers) ? 0 : MN_ABSENT;
+    struct mn_tickets *tickets = &chunk->tickets;
+    for (size_t i = 0; i < chunk->piece_count; i++) {
+        chunk->squared_norms[i] = MN_ABSENT;
+        for (size_t place = 0; tickets->contributors && place < tickets->round_size; place++)
+            if (marks_of(chunk, place)[i] != 0) chunk->squared_norms[i] = 0;
+    }
     struct mn_gradient sum = {chunk->round_gradients, chunk->squared_norms,
-                              .scale = clip_scale / (float)MN_MAX(tickets, 1)};
-    mn_update_learned(chunk->rules, &chunk->values, chunk->round_step, &sum);
-    memset(chunk->round_marks, 0, workers * (chunk->piece_count + 1) * sizeof(float));
-    *chunk->round_tickets = (float)tickets;
-    chunk->values.version++;
-    chunk->awaits_total_norm = false;
+                              .scale = clip_scale / (float)MN_MAX(tickets->contributors, 1),
+                              .iteration = tickets->iteration};
+    mn_update_learned(chunk->rules, &chunk->values, tickets->step, &sum);
+    mn_tickets_close_round(tickets);
+    empty_round(chunk);
 }
 
 /* Returns whether there is a sum. */
@@ -169,7 +165,7 @@ static void sum_round(struct mn_chunk *chunk) {
     struct mn_chunk_values *values = &chunk->values;
     if (!is_frozen(chunk))
         memcpy(chunk->previous_weights, values->weights, values->count * sizeof(float));
-    chunk->awaits_total_norm = chunk->round_step->clip_norm > 0;
+    chunk->awaits_total_norm = chunk->tickets.step->clip_norm > 0;
     chunk->round_squared_norm = 0;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
@@ -179,38 +175,29 @@ static void sum_round(struct mn_chunk *chunk) {
     if (!chunk->awaits_total_norm) close_round(chunk, 1);
 }
 
-static void keep_step(struct mn_chunk *chunk, const Mn__Step *step) {
-    mn_message_free(chunk->round_step);
-    chunk->round_step = mn_message_copy(step);
-}
-
-/* A round of voids alone leaves the step as it was, and so clips if the other chunks do. */
 static void add_to_round(struct mn_chunk *chunk, const struct mn_push *push) {
-    uint64_t workers = chunk->rules->policy->workers, place = push->ticket % workers;
-    size_t count = chunk->values.count;
-    float *marks = marks_of(chunk, place);
+    assert(!chunk->awaits_total_norm);
+    size_t place = push->ticket % chunk->tickets.round_size, count = chunk->values.count;
     if (push->gradient) {
         memcpy(chunk->round_gradients + place * count, push->gradient, count * sizeof(float));
-        for (size_t i = 0; i < chunk->piece_count; i++) marks[i] = chunk->squared_norms[i] >= 0;
+        for (size_t i = 0; i < chunk->piece_count; i++)
+            marks_of(chunk, place)[i] = chunk->squared_norms[i] >= 0;
     }
-    if (!push->step->is_void) {
-        if (count_marks(chunk, chunk->piece_count, place) == 0) keep_step(chunk, push->step);
-        marks[chunk->piece_count] = 1;
-    }
-    if (chunk->tickets.taken_below == (chunk->values.version + 1) * workers) sum_round(chunk);
+    if (mn_tickets_fill_round(&chunk->tickets)) sum_round(chunk);
 }
 
 static void apply_on_arrival(struct mn_chunk *chunk, const struct mn_push *push) {
     struct mn_chunk_values *values = &chunk->values;
     if (push->gradient) {
-        struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1, push->rank};
+        struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1, push->rank,
+                                       chunk->tickets.iteration};
         mn_update_learned(chunk->rules, values, push->step, &gradient);
         struct mn_piece piece;
         for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
             if (chunk->squared_norms[i] >= 0)
                 mn_update_unlearned(&piece, values, push->gradient, 0);
     }
-    values->version++;
+    mn_tickets_close_round(&chunk->tickets);
 }
 
 /* A task has one addition under way at a time, so only its latest can be repeated. */
@@ -218,16 +205,12 @@ static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkRep
     const struct mn_layout *layout = chunk->rules->layout;
     void *latest = chunk->additions + 2 * (size_t)push->rank;
     reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    if (!push->gradient || memcmp(latest, &push->step->addition, sizeof(uint64_t)) == 0) return;
-    reply->has_bad_tensor =
-        !mn_update_measure(layout, chunk->values.chunk, push->step, push->gradient,
-                           chunk->squared_norms, &reply->bad_tensor);
-    reply->outcome = reply->has_bad_tensor ? MN__CHUNK_REPLY__OUTCOME__NOT_FINITE
-                                           : MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
-    if (reply->has_bad_tensor) return;
+    if (!push->gradient || memcmp(latest, &push->step->addition, sizeof(uint64_t)) == 0 ||
+        !accept_values(chunk, push->step, push->gradient, reply))
+        return;
     memcpy(latest, &push->step->addition, sizeof(uint64_t));
     chunk->stores++;
-    chunk->stored_at = chunk->values.version;
+    chunk->stored_at = chunk->tickets.iteration;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(layout, chunk->values.chunk, i, &piece); i++)
         if (chunk->squared_norms[i] >= 0)
@@ -237,21 +220,19 @@ static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkRep
 
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
     const Mn__Policy *policy = chunk->rules->policy;
-    uint64_t version = chunk->values.version;
-    uint64_t staleness = version - MN_MIN(push->pulled_version, version);
+    assert(push->rank < policy->workers && !(push->step->is_void && push->gradient));
+    uint64_t iteration = chunk->tickets.iteration;
+    uint64_t staleness = iteration - MN_MIN(push->pulled_version, iteration);
     if (push->step->has_addition && !policy->is_sync) {
         add(chunk, push, reply);
     } else if (mn_tickets_have(&chunk->tickets, push->ticket)) {
+        /* Here a push is deduplicated. Its reply was lost, or its ticket was leased twice; either
+         * way the sender need only hear that the ticket is in. */
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     } else if (push->gradient && !policy->is_sync && staleness > policy->staleness_bound) {
+        /* A refusal leaves the ticket untaken, so it can come again with a fresh gradient. */
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
-    } else if (push->gradient &&
-               !mn_update_measure(chunk->rules->layout, chunk->values.chunk, push->step,
-                                  push->gradient, chunk->squared_norms, &reply->bad_tensor)) {
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__NOT_FINITE;
-        reply->has_bad_tensor = true;
-    } else {
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    } else if (accept_values(chunk, push->step, push->gradient, reply)) {
         reply->has_staleness = push->gradient != NULL;
         reply->staleness = staleness;
         mn_tickets_take(&chunk->tickets, push->ticket, push->step);
@@ -262,23 +243,26 @@ void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__Chunk
     }
 }
 
+/* Every task sends the same total. The first closes the round, and the others name a round that is
+ * no longer waiting. */
 bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squared_norm) {
-    if (!chunk->awaits_total_norm || iteration != chunk->values.version + 1) return false;
-    double norm = sqrt(total_squared_norm), limit = chunk->round_step->clip_norm;
+    if (!chunk->awaits_total_norm || iteration != chunk->tickets.iteration + 1) return false;
+    double norm = sqrt(total_squared_norm), limit = chunk->tickets.step->clip_norm;
     close_round(chunk, norm > limit ? (float)(limit / norm) : 1);
     return true;
 }
 
 const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
                                    uint32_t plane) {
-    bool is_there = chunk->has_copy &&
-                    (iteration == MN_ANY_COPY || chunk->copy_version == iteration) &&
-                    plane < mn_layout_planes(chunk->rules->layout);
+    bool is_there = iteration == MN_ANY_COPY
+                        ? chunk->copy_kind == SNAPSHOT_COPY
+                        : chunk->copy_kind != NO_COPY && chunk->copy_iteration == iteration;
+    is_there &= plane < mn_layout_planes(chunk->rules->layout);
     return is_there ? chunk->copy + plane * chunk->values.count : NULL;
 }
 
 static bool is_copy_current(const struct mn_chunk *chunk) {
-    return chunk->has_copy && chunk->copy_version == chunk->values.version &&
+    return chunk->copy_kind != NO_COPY && chunk->copy_iteration == chunk->tickets.iteration &&
            chunk->copy_stores == chunk->stores;
 }
 
@@ -290,13 +274,13 @@ static void make_copy(struct mn_chunk *chunk) {
            values->count * sizeof(float));
     for (size_t plane = 1; plane < mn_layout_planes(chunk->rules->layout); plane++)
         mn_update_read_state(chunk->rules, values, plane - 1, chunk->copy + plane * values->count);
-    chunk->has_copy = true;
-    chunk->copy_version = values->version;
+    chunk->copy_kind = CUT_COPY;
+    chunk->copy_iteration = chunk->tickets.iteration;
     chunk->copy_stores = chunk->stores;
 }
 
 bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
-    if (chunk->values.version != iteration || chunk->awaits_total_norm || is_copy_current(chunk))
+    if (chunk->tickets.iteration != iteration || chunk->awaits_total_norm || is_copy_current(chunk))
         return false;
     make_copy(chunk);
     return true;
@@ -304,11 +288,12 @@ bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration) {
 
 void mn_chunk_snapshot(struct mn_chunk *chunk) {
     if (!is_copy_current(chunk)) make_copy(chunk);
-    chunk->tickets.has_begun = true;
+    chunk->copy_kind = SNAPSHOT_COPY;
+    mn_tickets_begin(&chunk->tickets);
 }
 
 static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration) {
-    uint64_t summed = chunk->values.version + chunk->awaits_total_norm;
+    uint64_t summed = chunk->tickets.iteration + chunk->awaits_total_norm;
     if (iteration == summed) return chunk->values.weights;
     if (iteration + 1 != summed) return NULL;
     return is_frozen(chunk) ? chunk->values.weights : chunk->previous_weights;
@@ -316,7 +301,7 @@ static const float *read_round(const struct mn_chunk *chunk, uint64_t iteration)
 
 const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, float *scratch,
                            Mn__ChunkReply *reply) {
-    uint64_t version = reply->version = chunk->values.version;
+    uint64_t version = reply->version = chunk->tickets.iteration;
     bool wants_latest = !chunk->rules->policy->is_sync || pull->iteration == UINT64_MAX;
     if (!pull->is_cut && pull->plane > 0 && (wants_latest || pull->iteration <= version)) {
         mn_update_read_state(chunk->rules, &chunk->values, pull->plane - 1, scratch);
@@ -336,17 +321,17 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
     if (!values) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     reply->version = pull->iteration;
     reply->has_round_tickets = !pull->is_cut && pull->iteration == version;
-    if (reply->has_round_tickets) reply->round_tickets = (uint32_t)*chunk->round_tickets;
+    if (reply->has_round_tickets) reply->round_tickets = chunk->tickets.last_contributors;
     return values;
 }
 
 uint64_t mn_chunk_progress(const struct mn_chunk *chunk) {
-    return 2 * chunk->values.version + chunk->awaits_total_norm;
+    return 2 * chunk->tickets.iteration + chunk->awaits_total_norm;
 }
 
 void mn_chunk_describe(const struct mn_chunk *chunk, enum mn_ticket_set set,
                        struct mn_chunk_version *version) {
-    mn_tickets_to_version(&chunk->tickets, chunk->rules, chunk->values.version, set, version);
+    mn_tickets_to_version(&chunk->tickets, set, version);
     version->stores = chunk->stores;
 }
 
@@ -354,7 +339,7 @@ bool mn_chunk_gives_latest(const struct mn_chunk *chunk, const Mn__Pull *pull) {
     if (pull->is_cut) return is_copy_current(chunk);
     if (!chunk->rules->policy->is_sync) return true;
     return pull->iteration == UINT64_MAX ? !chunk->awaits_total_norm
-                                         : pull->iteration == chunk->values.version;
+                                         : pull->iteration == chunk->tickets.iteration;
 }
 
 bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration) {
@@ -362,8 +347,9 @@ bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration)
 }
 
 static bool take_version(struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
-    if (!mn_tickets_from_version(&chunk->tickets, chunk->rules, version)) return false;
-    chunk->values.version = chunk->stored_at = version->iteration;
+    if (!mn_tickets_from_version(&chunk->tickets, version)) return false;
+    if (chunk->round_marks) empty_round(chunk);
+    chunk->stored_at = version->iteration;
     chunk->stores = version->stores;
     chunk->base_generation = version->generation;
     return true;
@@ -377,8 +363,8 @@ static void fill_previous_weights(struct mn_chunk *chunk) {
 }
 
 bool mn_chunk_end_restore(struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
-    chunk->tickets.has_begun = true;
-    if (version && version->iteration > chunk->values.version) fill_previous_weights(chunk);
+    mn_tickets_begin(&chunk->tickets);
+    if (version && version->iteration > chunk->tickets.iteration) fill_previous_weights(chunk);
     return !version || take_version(chunk, version);
 }
 
@@ -387,8 +373,8 @@ bool mn_chunk_end_restore(struct mn_chunk *chunk, const Mn__ChunkVersion *versio
 static bool is_newer(const struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
     if (version->generation != chunk->base_generation)
         return version->generation > chunk->base_generation;
-    if (version->iteration != chunk->values.version)
-        return version->iteration > chunk->values.version;
+    if (version->iteration != chunk->tickets.iteration)
+        return version->iteration > chunk->tickets.iteration;
     return version->stores > chunk->stores;
 }
 
@@ -405,43 +391,37 @@ void mn_chunk_offer(struct mn_chunk *chunk, const Mn__ChunkVersion *version, con
 enum { FLOATS_PER_HISTORY = sizeof(struct mn_norm_history) / sizeof(float) };
 
 Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
-    Mn__ChunkImage image = {MN_MESSAGE(chunk_image),
-                            .version = chunk->values.version,
-                            .first_version = chunk->values.first_version,
-                            .has_copy_version = chunk->has_copy,
-                            .copy_version = chunk->copy_version,
-                            .round_step = chunk->round_step,
-                            .awaits_total_norm = chunk->awaits_total_norm,
-                            .round_squared_norm = chunk->round_squared_norm,
-                            .n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY,
-                            .norm_histories = (float *)chunk->values.norms,
-                            .n_optimizer_steps = chunk->piece_count,
-                            .optimizer_steps = chunk->values.steps,
-                            .stores = chunk->stores,
-                            .stored_at = chunk->stored_at,
-                            .base_generation = chunk->base_generation,
-                            .copy_stores = chunk->copy_stores};
-    image.has_stores = image.has_stored_at = image.has_base_generation = image.has_copy_stores =
-        true;
-    mn_tickets_write_image(&chunk->tickets, &image);
+    Mn__ChunkImage image = mn_tickets_image(&chunk->tickets);
+    image.first_iteration = chunk->values.first_iteration;
+    image.has_copy_iteration = chunk->copy_kind != NO_COPY;
+    image.copy_iteration = chunk->copy_iteration;
+    image.copy_stores = chunk->copy_stores;
+    image.stores = chunk->stores;
+    image.stored_at = chunk->stored_at;
+    image.base_generation = chunk->base_generation;
+    image.awaits_total_norm = chunk->awaits_total_norm;
+    image.round_squared_norm = chunk->round_squared_norm;
+    image.n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY;
+    image.norm_histories = (float *)chunk->values.norms;
+    image.n_optimizer_steps = chunk->piece_count;
+    image.optimizer_steps = chunk->values.steps;
     return image;
 }
 
 bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
+    bool is_full = chunk->rules->policy->is_sync &&
+                   image->taken_below == (image->iteration + 1) * chunk->tickets.round_size;
     if (image->n_norm_histories != chunk->piece_count * FLOATS_PER_HISTORY ||
-        image->n_optimizer_steps != chunk->piece_count ||
-        (image->awaits_total_norm && !chunk->rules->policy->is_sync) ||
-        !mn_tickets_read_image(&chunk->tickets, chunk->rules, image))
+        image->n_optimizer_steps != chunk->piece_count || !image->awaits_total_norm != !is_full ||
+        !mn_tickets_from_image(&chunk->tickets, image))
         return false;
-    chunk->values.version = image->version;
-    chunk->values.first_version = image->first_version;
-    chunk->has_copy = image->has_copy_version;
-    chunk->copy_version = image->copy_version;
+    chunk->values.first_iteration = image->first_iteration;
+    chunk->copy_kind = image->has_copy_iteration ? CUT_COPY : NO_COPY;
+    chunk->copy_iteration = image->copy_iteration;
     chunk->copy_stores = image->copy_stores;
     chunk->stores = image->stores;
     chunk->stored_at = image->stored_at;
     chunk->base_generation = image->base_generation;
-    keep_step(chunk, image->round_step);
     chunk->awaits_total_norm = image->awaits_total_norm;
     chunk->round_squared_norm = image->round_squared_norm;
     memcpy(chunk->values.norms, image->norm_histories, image->n_norm_histories * sizeof(float));

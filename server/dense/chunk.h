@@ -9,6 +9,7 @@
 #pragma once
 
 #include "server/dense/update.h"
+#include "server/tickets.h"
 
 struct mn_chunk;
 
@@ -34,9 +35,9 @@ struct mn_push {
     const float *gradient; /* NULL for a frozen chunk or a void */
 };
 
-/* Whether a task that follows the protocol could send this ticket now. */
-bool mn_chunk_expects(const struct mn_chunk *chunk, uint64_t ticket);
+const struct mn_tickets *mn_chunk_tickets(const struct mn_chunk *chunk);
 
+/* The ticket must have passed mn_tickets_check, and the step mn_hyperparameters_are_sound. */
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply);
 
 /* Closes the round before `iteration`, if that waits for the norm of the whole model's gradient. */
@@ -50,7 +51,8 @@ bool mn_chunk_copy(struct mn_chunk *chunk, uint64_t iteration);
  * a rollback would lose. */
 void mn_chunk_snapshot(struct mn_chunk *chunk);
 
-/* NULL unless the copy is of that iteration, which may be MN_ANY_COPY. */
+/* NULL unless the copy is of that iteration; or for MN_ANY_COPY, unless it is still a snapshot's.
+ */
 const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
                                    uint32_t plane);
 

@@ -1,5 +1,6 @@
 #include "server/dense/update.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +8,7 @@
 #include "kernels/optimizers/damping.h"
 #include "kernels/optimizers/recipe.h"
 #include "lib/base/memory.h"
+#include "server/hyperparameters.h"
 
 /* docs/asynchrony.md has the measurements behind these. */
 static const float norm_memory_updates = 100;
@@ -53,69 +55,6 @@ void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_val
     }
 }
 
-struct monsoon_group mn_update_group(const Mn__Step *step, uint32_t index) {
-    const Mn__Group *group = step->groups[index];
-    return (struct monsoon_group){.rate = group->rate,
-                                  .momentum = group->momentum,
-                                  .square_decay = group->square_decay,
-                                  .epsilon = group->epsilon,
-                                  .l2_decay = group->l2_decay,
-                                  .l1_decay = group->l1_decay,
-                                  .dampening = group->dampening,
-                                  .rate_decay = group->rate_decay,
-                                  .is_nesterov = group->is_nesterov,
-                                  .decouples_decay = group->decouples_decay,
-                                  .is_centered = group->is_centered,
-                                  .maximizes = group->maximizes};
-}
-
-/* Caffe's solvers have one set of numbers, in the step itself. */
-static struct monsoon_group own_numbers(const Mn__Step *step, float decay_scale) {
-    return (struct monsoon_group){.rate = step->rate,
-                                  .momentum = step->momentum,
-                                  .square_decay = step->square_decay,
-                                  .epsilon = step->epsilon,
-                                  .l2_decay = step->l2_decay * decay_scale,
-                                  .l1_decay = step->l1_decay * decay_scale};
-}
-
-static bool are_sound(struct monsoon_group numbers, const struct mn_optimizer *optimizer) {
-    const double all[] = {numbers.rate,      numbers.momentum,  numbers.square_decay,
-                          numbers.epsilon,   numbers.l2_decay,  numbers.l1_decay,
-                          numbers.dampening, numbers.rate_decay};
-    for (size_t i = 0; i < MN_COUNT(all); i++)
-        if (!isfinite((float)all[i])) return false;
-    return numbers.rate_decay >= 0 &&
-           (!optimizer || !optimizer->accepts || optimizer->accepts(&numbers));
-}
-
-static bool has_group(const Mn__Step *step, uint32_t index, uint32_t method) {
-    return index < step->n_groups &&
-           are_sound(mn_update_group(step, index), mn_optimizer_of(method));
-}
-
-bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step) {
-    if (step->is_void) return true;
-    const Mn__Model *model = rules->layout->model;
-    if (!are_sound(own_numbers(step, 1), NULL) || !isfinite(step->gradient_scale) ||
-        !isfinite(step->clip_norm))
-        return false;
-    for (size_t i = 1; i < step->n_skipped; i++)
-        if (step->skipped[i - 1] >= step->skipped[i]) return false;
-    if (step->has_addition) return !rules->policy->is_sync;
-    for (size_t i = 0; i < model->n_tables; i++)
-        if (!has_group(step, model->tables[i]->group, model->tables[i]->method)) return false;
-    const struct mn_optimizer *optimizer = mn_optimizer_of(model->method);
-    if (!optimizer->uses_groups) return are_sound(own_numbers(step, 1), optimizer);
-    for (size_t i = 0; i < model->n_tensors; i++) {
-        const Mn__Tensor *tensor = model->tensors[i];
-        if (tensor->rule == MONSOON_LEARNED &&
-            !has_group(step, tensor->group, mn_tensor_method(model, tensor)))
-            return false;
-    }
-    return true;
-}
-
 static int compare_tensors(const void *a, const void *b) {
     return (*(const uint32_t *)a > *(const uint32_t *)b) -
            (*(const uint32_t *)a < *(const uint32_t *)b);
@@ -157,8 +96,7 @@ static float hold_spike(struct mn_norm_history *history, float norm, float limit
     return held / norm;
 }
 
-static double warmth(const Mn__Policy *policy, const struct mn_chunk_values *values) {
-    uint64_t updates = values->version - values->first_version + 1;
+static double warmth(const Mn__Policy *policy, uint64_t updates) {
     return updates < policy->warm_up_updates ? (double)updates / (double)policy->warm_up_updates
                                              : 1;
 }
@@ -191,6 +129,7 @@ static void damp(struct mn_tensor_step *step, const struct mn_layout *layout,
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *ticket_step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
+    assert(gradient->rank < policy->workers);
     size_t shared = mn_shared_state_arrays(rules), damping_end = values->count;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
@@ -202,18 +141,16 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
         const struct mn_optimizer *optimizer =
             mn_tensor_optimizer(rules->layout->model, piece.tensor);
         struct mn_tensor_step step = {
-            .numbers = optimizer->uses_groups ? mn_update_group(ticket_step, piece.tensor->group)
-                                              : own_numbers(ticket_step, piece.tensor->decay_scale),
+            .numbers = mn_hyperparameters_of_tensor(ticket_step, piece.tensor, optimizer),
             .rate_scale = optimizer->uses_groups ? 1 : piece.tensor->rate_scale,
             .gradient_scale = ticket_step->gradient_scale * gradient->scale,
-            .iteration = values->version,
+            .iteration = gradient->iteration,
             .count = piece.count,
             .gradient = gradient->values + piece.offset,
             .weights = values->weights + piece.offset,
             .steps = &values->steps[i],
             .workers = policy->workers,
         };
-        if (!optimizer->has_momentum) step.numbers.momentum = 0;
         float *state = values->state + piece.offset;
         for (size_t j = 0; j < MN_MIN(optimizer->state_arrays, shared); j++)
             step.state[j] = state + j * values->count;
@@ -228,7 +165,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
             limit_spike(&step, policy->spike_limit, &values->norms[i], gradient->squared_norms[i]);
         if (policy->damps)
             damp(&step, rules->layout, values, &piece, values->damping + damping_start);
-        step.numbers.rate *= warmth(policy, values);
+        step.numbers.rate *= warmth(policy, gradient->iteration - values->first_iteration + 1);
         optimizer->step(&step);
     }
 }

@@ -2,7 +2,7 @@
  * training stable. Which pushes get this far is the chunk's business. */
 #pragma once
 
-#include "server/tickets.h"
+#include "lib/model/footprint.h"
 
 /* The running mean of one piece's gradient norm. */
 struct mn_norm_history {
@@ -14,8 +14,7 @@ struct mn_norm_history {
 struct mn_chunk_values {
     uint32_t chunk;
     size_t count;
-    uint64_t version;       /* the job's first iteration, plus the updates since */
-    uint64_t first_version; /* where the warm-up began: the job's start, or a rollback */
+    uint64_t first_iteration; /* where the warm-up began: the job's start, or a rollback */
     float *weights;
     float *state;                  /* mn_update_state_arrays of `count` values */
     struct mn_norm_history *norms; /* one for each piece */
@@ -29,13 +28,6 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
 void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                            size_t index, const float *in);
 
-/* The numbers of a group that the step has. */
-struct monsoon_group mn_update_group(const Mn__Step *step, uint32_t index);
-
-/* Whether the step has numbers for every tensor and table, and none that would wreck the weights.
- */
-bool mn_update_accepts_step(const struct mn_job_rules *rules, const Mn__Step *step);
-
 /* Fills in each piece's squared norm, or MN_ABSENT where `step` (which may be NULL) skips it.
  * Returns false, and the tensor, if one is not finite. */
 bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn__Step *step,
@@ -47,6 +39,7 @@ struct mn_gradient {
     const double *squared_norms; /* without a spike limit, only MN_ABSENT matters */
     float scale;                 /* on top of the step's */
     uint32_t rank;
+    uint64_t iteration; /* that the chunk stands at */
 };
 
 /* One optimizer step on the learned pieces. */

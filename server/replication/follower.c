@@ -1,33 +1,80 @@
-/* A follower's side of replication: it makes the primary's changes in the primary's order. */
+#include "server/replication/follower.h"
+
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
-#include "lib/base/text.h"
-#include "server/shard_parts.h"
+#include "server/hyperparameters.h"
 
-static bool apply_push(struct mn_shard *shard, const Mn__Change *change, const void *payload) {
-    struct mn_chunk *chunk = shard->chunks[change->chunk].chunk;
+struct replica {
+    struct mn_chunk *dense;
+    struct mn_row_chunk *rows;
+    uint64_t tenure, position; /* of the latest change that it has made */
+    char *fragments;           /* of the next change's payload */
+    size_t fragment_bytes;
+};
+
+struct mn_follower {
+    const struct mn_job_rules *rules;
+    struct replica *replicas; /* one for each chunk */
+    float *scratch;           /* room for one chunk's gradient */
+};
+
+struct mn_follower *mn_follower_new(const struct mn_job_rules *rules) {
+    struct mn_follower *follower = mn_alloc(1, sizeof *follower);
+    *follower =
+        (struct mn_follower){rules, mn_alloc(rules->layout->chunk_count, sizeof(struct replica)),
+                             mn_alloc(rules->layout->chunk_values, sizeof(float))};
+    return follower;
+}
+
+void mn_follower_free(struct mn_follower *follower) {
+    if (!follower) return;
+    for (uint32_t i = 0; i < follower->rules->layout->chunk_count; i++)
+        free(follower->replicas[i].fragments);
+    free(follower->replicas);
+    free(follower->scratch);
+    free(follower);
+}
+
+/* A tenure outlasts generations that leave it alone. A new one starts over with the whole chunk, so
+ * whatever an earlier primary had yet to send does not matter. */
+void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure,
+                        struct mn_chunk *dense, struct mn_row_chunk *rows) {
+    assert(tenure == 0 || !dense != !rows);
+    struct replica *replica = &follower->replicas[chunk];
+    if (tenure == replica->tenure) return;
+    free(replica->fragments);
+    *replica = (struct replica){dense, rows, .tenure = tenure};
+}
+
+static bool apply_push(struct mn_follower *follower, const Mn__Change *change,
+                       const void *payload) {
+    struct mn_chunk *chunk = follower->replicas[change->chunk].dense;
+    struct mn_error err;
     bool is_void = change->step && change->step->is_void;
-    if (!change->step || !mn_shard_accepts_step(shard, change->step) ||
-        change->rank >= shard->policy->workers ||
+    if (!change->step || !mn_hyperparameters_are_sound(follower->rules, change->step) ||
+        change->rank >= follower->rules->policy->workers ||
         change->payload_bytes !=
-            (is_void ? 0 : mn_layout_push_bytes(shard->layout, change->chunk)) ||
-        !mn_chunk_expects(chunk, change->number))
+            (is_void ? 0 : mn_layout_push_bytes(follower->rules->layout, change->chunk)) ||
+        mn_tickets_check(mn_chunk_tickets(chunk), change->number, &err) != MN_OK)
         return false;
     /* The primary has judged its staleness. */
-    struct mn_push push = {
-        change->number, UINT64_MAX, change->rank, change->step,
-        is_void ? NULL : mn_layout_decode(shard->layout, change->chunk, payload, shard->decoded)};
+    struct mn_push push = {change->number, UINT64_MAX, change->rank, change->step,
+                           is_void ? NULL
+                                   : mn_layout_decode(follower->rules->layout, change->chunk,
+                                                      payload, follower->scratch)};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     mn_chunk_push(chunk, &push, &reply);
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
 }
 
-static bool apply_to_dense(struct mn_shard *shard, const Mn__Change *change, const void *payload) {
-    struct mn_chunk *chunk = shard->chunks[change->chunk].chunk;
+static bool apply_to_dense(struct mn_follower *follower, const Mn__Change *change,
+                           const void *payload) {
+    struct mn_chunk *chunk = follower->replicas[change->chunk].dense;
     size_t count = change->payload_bytes / sizeof(float);
-    size_t storage = mn_chunk_storage_values(&shard->rules, change->chunk);
+    size_t storage = mn_chunk_storage_values(follower->rules, change->chunk);
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     switch (change->kind) {
     case MN__CHANGE__KIND__IMAGE: return change->image && mn_chunk_set_image(chunk, change->image);
@@ -37,15 +84,16 @@ static bool apply_to_dense(struct mn_shard *shard, const Mn__Change *change, con
         memcpy(mn_chunk_storage(chunk) + change->number, payload, change->payload_bytes);
         return true;
     case MN__CHANGE__KIND__STORE:
-        if (change->number < mn_layout_planes(shard->layout) &&
-            count == mn_layout_chunk_values(shard->layout, change->chunk))
+        if (change->number < mn_layout_planes(follower->rules->layout) &&
+            count == mn_layout_chunk_values(follower->rules->layout, change->chunk))
             mn_chunk_overwrite(chunk, (uint32_t)change->number, payload, &reply);
         return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     case MN__CHANGE__KIND__OFFER:
-        if (change->version && count == mn_layout_chunk_values(shard->layout, change->chunk))
+        if (change->version &&
+            count == mn_layout_chunk_values(follower->rules->layout, change->chunk))
             mn_chunk_offer(chunk, change->version, payload, &reply);
         return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
-    case MN__CHANGE__KIND__PUSH: return apply_push(shard, change, payload);
+    case MN__CHANGE__KIND__PUSH: return apply_push(follower, change, payload);
     case MN__CHANGE__KIND__CLIP:
         return mn_chunk_clip(chunk, change->number, change->total_squared_norm);
     case MN__CHANGE__KIND__COPY: mn_chunk_copy(chunk, change->number); return true;
@@ -61,9 +109,9 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
                          size_t bytes, struct mn_error *err) {
     struct mn_row_push push = {change->number, change->step, payload, .bytes = bytes};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-    bool is_filling = mn_row_chunk_is_filling(chunk);
+    bool is_filling = mn_row_records_is_filling(mn_row_chunk_records(chunk));
     if (change->kind == MN__CHANGE__KIND__EMPTY) {
-        mn_row_chunk_begin_filling(chunk);
+        mn_row_records_begin_filling(mn_row_chunk_records(chunk));
         return MN_OK;
     }
     if (change->kind == MN__CHANGE__KIND__PAGE && is_filling)
@@ -85,73 +133,69 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED ? MN_OK : misfit(change, err);
 }
 
-/* After a failure the pieces are as they were, since the change will come again. */
-static int apply(struct mn_shard *shard, const Mn__Change *change, const void *payload,
+/* After a failure the fragments are as they were, since the change will come again. */
+static int apply(struct mn_follower *follower, const Mn__Change *change, const void *payload,
                  struct mn_error *err) {
-    struct mn_held_chunk *held = &shard->chunks[change->chunk];
-    if (!held->rows) return apply_to_dense(shard, change, payload) ? MN_OK : misfit(change, err);
-    size_t bytes = held->piece_bytes + change->payload_bytes;
-    if (change->kind == MN__CHANGE__KIND__PIECE || held->piece_bytes) {
-        char *pieces = realloc(held->pieces, bytes + 1);
-        if (!pieces) return mn_fail(err, MN_ENOMEM, "out of memory for %zu bytes of rows", bytes);
-        if (payload) memcpy(pieces + held->piece_bytes, payload, change->payload_bytes);
-        payload = held->pieces = pieces;
+    struct replica *replica = &follower->replicas[change->chunk];
+    if (!replica->rows)
+        return apply_to_dense(follower, change, payload) ? MN_OK : misfit(change, err);
+    size_t bytes = replica->fragment_bytes + change->payload_bytes;
+    if (change->kind == MN__CHANGE__KIND__FRAGMENT || replica->fragment_bytes) {
+        char *fragments = realloc(replica->fragments, bytes + 1);
+        if (!fragments)
+            return mn_fail(err, MN_ENOMEM, "out of memory for %zu bytes of rows", bytes);
+        if (payload) memcpy(fragments + replica->fragment_bytes, payload, change->payload_bytes);
+        payload = replica->fragments = fragments;
     }
-    if (change->kind == MN__CHANGE__KIND__PIECE) {
-        held->piece_bytes = bytes;
+    if (change->kind == MN__CHANGE__KIND__FRAGMENT) {
+        replica->fragment_bytes = bytes;
         return MN_OK;
     }
-    MN_TRY(apply_to_rows(held->rows, change, payload, bytes, err));
-    free(held->pieces);
-    held->pieces = NULL;
-    held->piece_bytes = 0;
+    MN_TRY(apply_to_rows(replica->rows, change, payload, bytes, err));
+    free(replica->fragments);
+    replica->fragments = NULL;
+    replica->fragment_bytes = 0;
     return MN_OK;
 }
 
-/* A follower that is not complete yet can be given up, and the job goes on without it. */
-static void run_out_of_room(struct mn_shard *shard, const struct mn_held_chunk *held,
-                            const char *reason) {
-    if (!mn_row_chunk_is_filling(held->rows))
-        mn_shard_fail(shard, reason);
-    else if (!shard->overflow)
-        shard->overflow = mn_copy_text(reason);
-}
-
-int mn_shard_follow(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
-                    struct mn_error *err) {
+int mn_follower_receive(struct mn_follower *follower, const struct mn_event *event,
+                        struct mn_outbox *outbox, bool *was_filling, struct mn_error *err) {
     const Mn__Forward *forward = event->message->forward;
     if (forward->n_changes > MN_BATCH_CHUNKS)
         return mn_fail(err, MN_EINVAL, "too many changes in one message");
     Mn__Mark marks[MN_BATCH_CHUNKS], *mark_list[MN_BATCH_CHUNKS];
     Mn__Confirm confirm = {MN_MESSAGE(confirm), forward->job, 0, mark_list};
     size_t offset = 0;
+    int code = MN_OK;
     for (size_t i = 0; i < forward->n_changes; i++) {
         const Mn__Change *change = forward->changes[i];
-        if (change->chunk >= shard->layout->chunk_count || change->payload_bytes % sizeof(float) ||
+        if (change->chunk >= follower->rules->layout->chunk_count ||
+            change->payload_bytes % sizeof(float) ||
             change->payload_bytes > event->payload_bytes - offset)
             return mn_fail(err, MN_EINVAL, "a change that does not fit its chunk or its payload");
         const void *payload = change->payload_bytes ? (const char *)event->payload + offset : NULL;
         offset += change->payload_bytes;
 
         /* This is the fence: a primary that has been replaced gets no confirmation, and so can
-         * acknowledge nothing. A change that is early or late is sent again. */
-        struct mn_held_chunk *held = &shard->chunks[change->chunk];
-        if (held->tenure == 0 || change->tenure != held->tenure) continue;
-        if (change->position == held->position + 1) {
-            int code = apply(shard, change, payload, err);
-            if (code == MN_ENOMEM) {
-                run_out_of_room(shard, held, err->text);
-                break;
-            }
-            MN_TRY(code);
-            held->position++;
+         * acknowledge nothing. One that is ahead of our map sends again until we have caught up. */
+        struct replica *replica = &follower->replicas[change->chunk];
+        if (replica->tenure == 0 || change->tenure != replica->tenure) continue;
+
+        /* Only the very next change is made. A repeat is confirmed again, in case that was lost.
+         * One after a gap is dropped, since the primary sends again all that is unconfirmed. */
+        if (change->position == replica->position + 1) code = apply(follower, change, payload, err);
+        if (code == MN_ENOMEM) {
+            *was_filling = mn_row_records_is_filling(mn_row_chunk_records(replica->rows));
+            break;
         }
+        MN_TRY(code);
+        replica->position += change->position == replica->position + 1;
         marks[confirm.n_marks] =
-            (Mn__Mark){MN_MESSAGE(mark), change->chunk, held->tenure, held->position};
+            (Mn__Mark){MN_MESSAGE(mark), change->chunk, replica->tenure, replica->position};
         mark_list[confirm.n_marks] = &marks[confirm.n_marks];
         confirm.n_marks++;
     }
     if (confirm.n_marks)
         mn_outbox_send(outbox, event->from, MN_ENVELOPE(CONFIRM, confirm, &confirm));
-    return MN_OK;
+    return code;
 }

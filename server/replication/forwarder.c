@@ -1,5 +1,6 @@
 #include "server/replication/forwarder.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,7 +22,7 @@ struct link {
     struct entry *entries;
     size_t count, sent;
     size_t sent_bytes;
-    int64_t resend_at_ms, patience_ms;
+    int64_t resend_at_ms, timeout_ms;
 };
 
 struct follower {
@@ -98,6 +99,9 @@ static void drop_former_followers(const struct mn_forwarder *forwarder, struct l
     link->sent = link->sent_bytes = 0;
 }
 
+/* A waiting reply may depend on a follower that is gone, so it is dropped. Its task asks again in
+ * the new generation, and hears that the ticket is in once the changes that remain are confirmed.
+ */
 void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
     for (size_t i = 0; i < forwarder->reply_count; i++)
         mn_letter_release(&forwarder->replies[i].letter);
@@ -139,7 +143,7 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
     link = mn_alloc(1, sizeof *link);
     *link = (struct link){{MN_MESSAGE(server_address), server->node, mn_copy_text(server->address)},
                           .resend_at_ms = MN_NEVER,
-                          .patience_ms = RESEND_MS};
+                          .timeout_ms = RESEND_MS};
     return MN_APPEND(forwarder->links, forwarder->link_count, link);
 }
 
@@ -168,6 +172,7 @@ void mn_forwarder_activate(struct mn_forwarder *forwarder) {
 
 static void enqueue(struct mn_forwarder *forwarder, struct follower *follower, Mn__Change change,
                     const void *payload) {
+    assert(follower->link && change.payload_bytes <= MN_BATCH_BYTES);
     change.tenure = follower->tenure;
     change.position = ++follower->position;
     struct entry entry = {++forwarder->latest_serial, mn_message_copy(&change),
@@ -175,18 +180,21 @@ static void enqueue(struct mn_forwarder *forwarder, struct follower *follower, M
     MN_APPEND(follower->link->entries, follower->link->count, entry);
 }
 
+/* A follower that has been sent nothing yet will get the change as part of the whole chunk. It
+ * cannot be promoted before that, so no reply need wait for it. */
 void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, const void *payload) {
+    assert(forwarder->chunks[change.chunk].chunk || forwarder->chunks[change.chunk].rows);
     struct follower *followers = forwarder->chunks[change.chunk].followers;
     for (size_t i = 0; i < FOLLOWERS; i++)
         if (followers[i].position > 0) enqueue(forwarder, &followers[i], change, payload);
 }
 
-static void enqueue_in_pieces(struct mn_forwarder *forwarder, struct follower *follower,
-                              Mn__Change change, const char *payload, size_t bytes) {
-    Mn__Change piece = {MN_MESSAGE(change), MN__CHANGE__KIND__PIECE, change.chunk,
-                        .payload_bytes = MN_BATCH_BYTES};
+static void enqueue_in_fragments(struct mn_forwarder *forwarder, struct follower *follower,
+                                 Mn__Change change, const char *payload, size_t bytes) {
+    Mn__Change fragment = {MN_MESSAGE(change), MN__CHANGE__KIND__FRAGMENT, change.chunk,
+                           .payload_bytes = MN_BATCH_BYTES};
     for (; bytes > MN_BATCH_BYTES; bytes -= MN_BATCH_BYTES, payload += MN_BATCH_BYTES)
-        enqueue(forwarder, follower, piece, payload);
+        enqueue(forwarder, follower, fragment, payload);
     change.payload_bytes = (uint32_t)bytes;
     enqueue(forwarder, follower, change, payload);
 }
@@ -198,13 +206,15 @@ bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chun
 }
 
 void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change) {
+    assert(change->journal || !mn_forwarder_is_filling(forwarder, change->change.chunk));
     Mn__Change page = {MN_MESSAGE(change), MN__CHANGE__KIND__PAGE, .chunk = change->change.chunk};
     for (size_t i = 0; i < FOLLOWERS; i++) {
         struct follower *follower = &forwarder->chunks[page.chunk].followers[i];
         if (follower->is_filling)
-            enqueue_in_pieces(forwarder, follower, page, change->journal, change->journal_bytes);
+            enqueue_in_fragments(forwarder, follower, page, change->journal, change->journal_bytes);
         else if (follower->position > 0)
-            enqueue_in_pieces(forwarder, follower, change->change, change->payload, change->bytes);
+            enqueue_in_fragments(forwarder, follower, change->change, change->payload,
+                                 change->bytes);
     }
 }
 
@@ -214,9 +224,11 @@ static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct f
     Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__EMPTY, .chunk = index};
     if (follower->position == 0) enqueue(forwarder, follower, change, NULL);
     void *payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
-    size_t bytes = mn_row_chunk_fill_page(chunk, &follower->cursor, payload), image_bytes = 0;
+    size_t bytes =
+               mn_row_records_fill_page(mn_row_chunk_records(chunk), &follower->cursor, payload),
+           image_bytes = 0;
     change.kind = MN__CHANGE__KIND__PAGE;
-    enqueue_in_pieces(forwarder, follower, change, payload, bytes);
+    enqueue_in_fragments(forwarder, follower, change, payload, bytes);
     free(payload);
     follower->is_filling = follower->cursor.store != MN_NO_MORE_PAGES;
     if (follower->is_filling) return MN_BATCH_BYTES; /* a page with few rows took as long to make */
@@ -225,7 +237,7 @@ static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct f
     payload = mn_row_chunk_image(chunk, &image, &image_bytes);
     change.kind = MN__CHANGE__KIND__IMAGE;
     change.image = &image;
-    enqueue_in_pieces(forwarder, follower, change, payload, image_bytes);
+    enqueue_in_fragments(forwarder, follower, change, payload, image_bytes);
     free(payload);
     return bytes + image_bytes;
 }
@@ -286,6 +298,8 @@ void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused) 
     forwarder->is_paused = is_paused;
 }
 
+/* A reply waits for every earlier change, and not only for its own. The answer to a repeated push,
+ * or to a pull, tells of changes that others made. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first) {
     if (mn_forwarder_is_drained(forwarder) && !forwarder->is_paused) return;
     for (size_t i = first; i < outbox->letter_count; i++) {
@@ -306,6 +320,8 @@ static bool is_confirmed(const Mn__Confirm *confirm, const Mn__Change *change) {
     return false;
 }
 
+/* A mark covers all of its tenure up to a position. So a lost one is made good by the next, and one
+ * that is late, repeated or of an earlier tenure matches nothing that still waits. */
 void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event *event) {
     struct link *link = find_link(forwarder, event->from);
     const Mn__Confirm *confirm = event->message->confirm;
@@ -319,9 +335,10 @@ void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event 
     if (done == 0) return;
     link->sent -= MN_MIN(done, link->sent);
     link->count -= done;
+    assert(link->sent <= link->count && (link->sent > 0 || link->sent_bytes == 0));
     memmove(link->entries, link->entries + done, link->count * sizeof *link->entries);
     link->resend_at_ms = MN_NEVER;
-    link->patience_ms = RESEND_MS;
+    link->timeout_ms = RESEND_MS;
 }
 
 static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
@@ -336,6 +353,7 @@ static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
         bytes += change->payload_bytes;
         changes[forward.n_changes++] = change;
     }
+    assert(forward.n_changes > 0);
     char *payload = mn_resize(NULL, bytes, 1);
     for (size_t i = 0, at = 0; i < forward.n_changes; at += changes[i++]->payload_bytes)
         memcpy(payload + at, entries[i].payload, changes[i]->payload_bytes);
@@ -361,9 +379,11 @@ void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct m
     fill_some(forwarder);
     for (size_t i = 0; i < forwarder->link_count; i++) {
         struct link *link = forwarder->links[i];
+        /* Changes or their confirmation may be lost. All that is unconfirmed goes again, and the
+         * follower skips what it has. Only the scheduler gives a follower up. */
         if (now_ms >= link->resend_at_ms) {
             link->sent = link->sent_bytes = 0;
-            link->patience_ms = MN_MIN(2 * link->patience_ms, MAX_RESEND_MS);
+            link->timeout_ms = MN_MIN(2 * link->timeout_ms, MAX_RESEND_MS);
             link->resend_at_ms = MN_NEVER;
         }
         while (link->sent < link->count && link->sent_bytes < MN_IN_FLIGHT_BYTES)
@@ -371,7 +391,7 @@ void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct m
         if (link->count == 0)
             link->resend_at_ms = MN_NEVER;
         else if (link->resend_at_ms == MN_NEVER)
-            link->resend_at_ms = now_ms + link->patience_ms;
+            link->resend_at_ms = now_ms + link->timeout_ms;
     }
 }
 

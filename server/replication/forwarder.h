@@ -7,7 +7,7 @@
 #pragma once
 
 #include "server/dense/chunk.h"
-#include "server/rows/row_pages.h"
+#include "server/rows/row_chunk.h"
 
 struct mn_forwarder;
 

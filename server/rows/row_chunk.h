@@ -2,15 +2,13 @@
  *
  * - No push is too stale: the chunk's updates say little about those of a row.
  * - A pull changes nothing. A row that is absent or has expired is answered from the initializer.
- * - A cut copies nothing at first. A row is set aside when it next changes, until the cut is
- *   released.
+ * - A cut copies nothing at first: see row_records.h.
  *
  * Payloads are as in lib/model/row_format.h, and of any size. */
 #pragma once
 
-#include "lib/model/row_format.h"
-#include "server/dense/update.h"
-#include "server/rows/row_pool.h"
+#include "server/rows/row_records.h"
+#include "server/tickets.h"
 
 struct mn_row_chunk;
 
@@ -18,6 +16,9 @@ struct mn_row_chunk;
 struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct mn_row_pool *pool,
                                       uint64_t iteration);
 void mn_row_chunk_free(struct mn_row_chunk *chunk);
+
+const struct mn_tickets *mn_row_chunk_tickets(const struct mn_row_chunk *chunk);
+struct mn_row_records *mn_row_chunk_records(const struct mn_row_chunk *chunk);
 
 /* A table counts an update (Adam's step) if there is a segment for it, so a ticket with a gradient
  * for a table sends one to every chunk, though it be empty. */
@@ -42,10 +43,8 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
 int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
                        Mn__ChunkReply *reply, struct mn_error *err);
 
-/* Begins a cut, if the chunk stands at that iteration and has not yet; or ends one that is of an
- * iteration below, unless a checkpoint has it to itself. Both return whether they did anything. */
+/* Begins a cut, if the chunk stands at that iteration and has not yet. Returns whether it did. */
 bool mn_row_chunk_copy(struct mn_row_chunk *chunk, uint64_t iteration);
-bool mn_row_chunk_release(struct mn_row_chunk *chunk, uint64_t below);
 
 /* As a pull's iteration: whatever the chunk has now, in sync mode too. */
 #define MN_ROWS_LATEST UINT64_MAX
@@ -66,12 +65,18 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment);
 
-/* Changes whenever a pull that had to wait might get a different answer. */
-uint64_t mn_row_chunk_progress(const struct mn_row_chunk *chunk);
-
-/* As their namesakes in chunk.h. A snapshot is a cut at whatever iteration the chunk stands at, and
- * a restore begins with the version, since the rows' stamps are judged by it. */
+/* A cut at whatever iteration the chunk stands at, for a checkpoint. */
 void mn_row_chunk_snapshot(struct mn_row_chunk *chunk);
-void mn_row_chunk_describe(const struct mn_row_chunk *chunk, enum mn_ticket_set set,
-                           struct mn_chunk_version *version);
+
+/* A restore begins with the version (NULL if the checkpoint was written from a cut), since the
+ * rows' stamps are judged by it. Returns false if it does not fit the job. Then the pages follow.
+ */
 bool mn_row_chunk_begin_restore(struct mn_row_chunk *chunk, const Mn__ChunkVersion *version);
+int mn_row_chunk_load_page(struct mn_row_chunk *chunk, const void *page, size_t bytes,
+                           struct mn_error *err);
+
+/* All but the records: the last thing that a new follower is sent. The image borrows from the
+ * chunk; free what is returned, its payload. */
+void *mn_row_chunk_image(struct mn_row_chunk *chunk, Mn__ChunkImage *image, size_t *bytes);
+int mn_row_chunk_set_image(struct mn_row_chunk *chunk, const Mn__ChunkImage *image,
+                           const void *payload, size_t bytes, struct mn_error *err);

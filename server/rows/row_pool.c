@@ -7,12 +7,12 @@
 #include <unistd.h>
 
 #include "lib/base/memory.h"
-#include "server/rows/page_scout.h"
+#include "server/rows/prefaulter.h"
 
 enum {
     FIRST_REGION_BYTES = 1 << 20,
     MAX_REGION_BYTES = 1 << 30,
-    SCOUTED_REGION_BYTES = 32 << 20, /* a smaller table is not worth a thread */
+    PREFAULTED_REGION_BYTES = 32 << 20, /* a smaller table is not worth a thread */
     LINE_BYTES = 64,
     KEPT_SPARE_BYTES = 8 << 20, /* with their pages, since the next cut will want them */
     TRIMMED_AT_ONCE = 64,
@@ -34,7 +34,7 @@ struct mn_row_pool {
     pthread_mutex_t lock;
     struct region *regions;
     size_t region_count, used_bytes; /* of the last */
-    struct mn_page_scout *scout;
+    struct mn_prefaulter *prefaulter;
     struct spares *spares;
     size_t size_count;
     _Atomic size_t bytes;
@@ -50,7 +50,7 @@ struct mn_row_pool *mn_row_pool_new(void) {
 
 void mn_row_pool_free(struct mn_row_pool *pool) {
     if (!pool) return;
-    mn_page_scout_free(pool->scout);
+    mn_prefaulter_free(pool->prefaulter);
     for (size_t i = 0; i < pool->region_count; i++)
         mn_pages_free(pool->regions[i].start, pool->regions[i].bytes);
     for (size_t i = 0; i < pool->size_count; i++) free(pool->spares[i].blocks);
@@ -89,11 +89,12 @@ static void *cut_block(struct mn_row_pool *pool, size_t bytes) {
         if (!region.start) return NULL;
         MN_APPEND(pool->regions, pool->region_count, region);
         pool->used_bytes = 0;
-        if (!pool->scout && region.bytes >= SCOUTED_REGION_BYTES) pool->scout = mn_page_scout_new();
+        if (!pool->prefaulter && region.bytes >= PREFAULTED_REGION_BYTES)
+            pool->prefaulter = mn_prefaulter_new();
     }
     struct region last = pool->regions[pool->region_count - 1];
     char *block = last.start + pool->used_bytes;
-    mn_page_scout_follow(pool->scout, block + bytes, last.start + last.bytes);
+    mn_prefaulter_follow(pool->prefaulter, block + bytes, last.start + last.bytes);
     pool->used_bytes += mn_round_up(bytes, LINE_BYTES);
     return block;
 }

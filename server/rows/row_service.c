@@ -1,50 +1,90 @@
-/* A primary's conversation with tasks about rows. transfer.proto says how lanes work. */
+#include "server/rows/row_service.h"
+
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
 #include "lib/model/row_lanes.h"
-#include "server/service_parts.h"
 
-struct mn_served_lane {
-    uint64_t request;
+/* A byte of scattered rows takes as long as so many of a dense chunk. */
+enum { ROW_EFFORT = 12 };
+
+struct lane {
+    uint64_t request;         /* the latest */
     Mn__RowTransfer *waiting; /* a pull */
     char *bytes;              /* its ids; or the frames so far of a large push */
     size_t byte_count;
 };
 
+struct mn_row_service {
+    struct mn_service_config config;
+    const struct mn_layout *layout;
+    struct mn_row_chunk *const *chunks;
+    uint64_t slices;     /* a bit for each of those that it leads */
+    struct lane **lanes; /* each rank's; NULL until it has sent rows */
+    bool has_waiters;    /* some pull has had to wait */
+};
+
 /* One request, and its answer under construction. */
 struct call {
-    struct mn_shard *shard;
-    struct mn_rank *rank;
-    uint64_t slices; /* that this server leads */
+    struct mn_row_service *service;
+    const struct mn_rank *rank;
     const Mn__RowTransfer *transfer;
     const char *payload;
     Mn__RowReply reply;
     struct mn_letter frame;
 };
 
-static void clear_lane(struct mn_served_lane *lane) {
+/* What a push, or with no step a store, does to one chunk. */
+struct item {
+    uint32_t chunk;
+    struct mn_row_chunk *rows;
+    struct mn_row_push push;
+    uint64_t earlier_iteration;
+    bool needs_journal; /* for a follower that is being filled */
+    Mn__ChunkReply reply;
+    void *journal;
+    size_t journal_bytes;
+};
+
+struct mn_row_service *mn_row_service_new(const struct mn_service_config *config,
+                                          struct mn_row_chunk *const *chunks) {
+    struct mn_row_service *service = mn_alloc(1, sizeof *service);
+    *service = (struct mn_row_service){
+        *config, config->rules->layout, chunks,
+        .lanes = mn_alloc(config->rules->policy->workers, sizeof *service->lanes)};
+    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
+        service->slices |= (uint64_t)(chunks[slice] != NULL) << slice;
+    return service;
+}
+
+static void clear_lane(struct lane *lane) {
     mn_message_free(lane->waiting);
     free(lane->bytes);
-    *lane = (struct mn_served_lane){.request = lane->request};
+    *lane = (struct lane){.request = lane->request};
 }
 
-void mn_rank_forget_rows(struct mn_rank *rank) {
-    for (size_t i = 0; rank->lanes && i < MN_ROW_LANES; i++) clear_lane(&rank->lanes[i]);
-    free(rank->lanes);
-    mn_window_free(rank->row_window);
-    rank->lanes = NULL;
-    rank->row_window = NULL;
+void mn_row_service_forget(struct mn_row_service *service, uint32_t rank) {
+    for (size_t i = 0; service->lanes[rank] && i < MN_ROW_LANES; i++)
+        clear_lane(&service->lanes[rank][i]);
+    free(service->lanes[rank]);
+    service->lanes[rank] = NULL;
 }
 
-static uint64_t led_slices(const struct mn_shard *shard) {
-    uint64_t slices = 0;
-    uint32_t first = shard->layout->dense_chunk_count;
-    for (uint32_t chunk = first; chunk < shard->layout->chunk_count; chunk++)
-        slices |= (uint64_t)(shard->chunks[chunk].requests != NULL) << (chunk - first);
-    return slices;
+void mn_row_service_free(struct mn_row_service *service) {
+    if (!service) return;
+    for (uint32_t rank = 0; rank < service->config.rules->policy->workers; rank++)
+        mn_row_service_forget(service, rank);
+    free(service->lanes);
+    free(service);
+}
+
+static struct mn_row_chunk *chunk_at(const struct mn_row_service *service, uint32_t chunk) {
+    uint32_t slice = chunk - service->layout->dense_chunk_count;
+    assert(slice < MN_ROW_CHUNKS && service->chunks[slice]);
+    return service->chunks[slice];
 }
 
 static int check_chunks(const struct call *call, const uint32_t *chunks, size_t count,
@@ -52,8 +92,8 @@ static int check_chunks(const struct call *call, const uint32_t *chunks, size_t 
     if (count > MN_ROW_CHUNKS || size_count != count)
         return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or sizes");
     for (size_t i = 0; i < count; i++) {
-        uint32_t slice = chunks[i] - call->shard->layout->dense_chunk_count;
-        if (slice >= MN_ROW_CHUNKS || !(call->slices >> slice & 1))
+        uint32_t slice = chunks[i] - call->service->layout->dense_chunk_count;
+        if (slice >= MN_ROW_CHUNKS || !(call->service->slices >> slice & 1))
             return mn_fail(err, MN_EINVAL, "row chunk %" PRIu32 " is not led by this server",
                            chunks[i]);
     }
@@ -67,7 +107,6 @@ static int check_push(const struct call *call, size_t payload_bytes, size_t *tot
     for (size_t i = 1; i < push->n_chunks; i++)
         if (push->chunks[i - 1] >= push->chunks[i])
             return mn_fail(err, MN_EINVAL, "a push of rows whose chunks are not in rising order");
-    if (push->step) MN_TRY(mn_shard_check_step(call->shard, push->ticket, push->step, err));
     if (push->returns_rows && !push->step)
         return mn_fail(err, MN_EINVAL, "a store returns no rows");
     bool is_shared = call->transfer->is_shared, fits = true;
@@ -94,7 +133,7 @@ static size_t row_count(const Mn__RowPull *pull) {
 static int check_pull(const struct call *call, size_t payload_bytes, struct mn_error *err) {
     const Mn__RowTransfer *transfer = call->transfer;
     const Mn__RowPull *pull = transfer->pull;
-    const Mn__Model *model = call->shard->layout->model;
+    const Mn__Model *model = call->service->layout->model;
     MN_TRY(check_chunks(call, pull->chunks, pull->n_chunks, pull->n_row_counts, err));
     if (pull->table >= model->n_tables)
         return mn_fail(err, MN_EINVAL, "the job has no table %" PRIu32, pull->table);
@@ -122,13 +161,13 @@ static void answer(struct call *call, struct mn_outbox *outbox) {
 
 enum readiness { READY, PENDING, OBSOLETE };
 
-static enum readiness readiness_of(const struct mn_shard *shard, uint64_t slices,
+static enum readiness readiness_of(const struct mn_row_service *service, uint64_t slices,
                                    const Mn__Pull *moment) {
     enum readiness worst = READY;
     while (slices) {
-        uint32_t chunk = shard->layout->dense_chunk_count + mn_take_slice(&slices);
+        uint32_t chunk = service->layout->dense_chunk_count + mn_take_slice(&slices);
         Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-        if (mn_row_chunk_has(shard->chunks[chunk].rows, moment, &reply)) continue;
+        if (mn_row_chunk_has(chunk_at(service, chunk), moment, &reply)) continue;
         if (reply.delivery == MN__CHUNK_REPLY__DELIVERY__OBSOLETE) return OBSOLETE;
         worst = PENDING;
     }
@@ -141,23 +180,23 @@ static void scan(struct call *call) {
     call->reply.cursor = pull->cursor;
     call->frame.payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
     call->frame.payload_bytes =
-        mn_row_chunk_scan(call->shard->chunks[pull->chunks[0]].rows, pull->moment->is_cut,
+        mn_row_chunk_scan(chunk_at(call->service, pull->chunks[0]), pull->moment->is_cut,
                           pull->table, pull->with_state, &call->reply.cursor, call->frame.payload);
 }
 
 static void read_rows(struct call *call) {
     const Mn__RowPull *pull = call->transfer->pull;
-    size_t width = call->shard->layout->model->tables[pull->table]->width;
+    size_t width = call->service->layout->model->tables[pull->table]->width;
     struct mn_shared_pull place = {.ids = (mn_row_id *)call->payload};
     if (call->transfer->is_shared) {
-        place = mn_shared_pull(call->rank->row_window, call->slices, call->transfer->lane);
+        place = mn_shared_pull(call->rank->row_window, call->service->slices, call->transfer->lane);
     } else {
         call->frame.payload_bytes = row_count(pull) * width * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     }
     for (size_t i = 0; i < pull->n_chunks; i++) {
         if (pull->row_counts[i] == 0) continue;
-        mn_row_chunk_pull(call->shard->chunks[pull->chunks[i]].rows, pull->moment, pull->table,
+        mn_row_chunk_pull(chunk_at(call->service, pull->chunks[i]), pull->moment, pull->table,
                           place.ids, pull->row_counts[i], place.values);
         place.ids += pull->row_counts[i];
         place.values += pull->row_counts[i] * width;
@@ -167,13 +206,18 @@ static void read_rows(struct call *call) {
 /* Returns false if the pull has to wait. One that names no chunk asks about them all. */
 static bool try_pull(struct call *call, struct mn_outbox *outbox) {
     const Mn__RowPull *pull = call->transfer->pull;
-    uint32_t first = call->shard->layout->dense_chunk_count;
-    uint64_t slices = pull->n_chunks ? 0 : call->slices;
-    for (uint64_t left = pull->moment->is_cut ? slices : 0; left;)
-        mn_shard_copy_rows(call->shard, first + mn_take_slice(&left), pull->moment->iteration);
+    uint32_t first = call->service->layout->dense_chunk_count;
+    uint64_t slices = pull->n_chunks ? 0 : call->service->slices;
+    for (uint64_t left = pull->moment->is_cut ? slices : 0; left;) {
+        uint32_t chunk = first + mn_take_slice(&left);
+        Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, chunk,
+                           .number = pull->moment->iteration};
+        if (mn_row_chunk_copy(chunk_at(call->service, chunk), copy.number))
+            mn_forwarder_record(call->service->config.forwarder, copy, NULL);
+    }
     for (size_t i = 0; i < pull->n_chunks; i++) slices |= UINT64_C(1) << (pull->chunks[i] - first);
 
-    enum readiness readiness = readiness_of(call->shard, slices, pull->moment);
+    enum readiness readiness = readiness_of(call->service, slices, pull->moment);
     if (readiness == PENDING) return false;
     if (readiness == OBSOLETE)
         call->reply.has_is_obsolete = call->reply.is_obsolete = true;
@@ -185,81 +229,126 @@ static bool try_pull(struct call *call, struct mn_outbox *outbox) {
     return true;
 }
 
-static void wake_waiters(struct mn_shard *shard, uint64_t slices, struct mn_outbox *outbox) {
-    for (struct mn_rank *rank = shard->ranks; rank < shard->ranks + shard->policy->workers; rank++)
-        for (size_t i = 0; rank->lanes && i < MN_ROW_LANES; i++) {
-            struct mn_served_lane *lane = &rank->lanes[i];
-            if (lane->waiting &&
-                try_pull(&(struct call){shard, rank, slices, lane->waiting, .payload = lane->bytes},
-                         outbox))
-                clear_lane(lane);
+static void wake_waiters(struct mn_row_service *service, struct mn_outbox *outbox) {
+    for (uint32_t rank = 0; rank < service->config.rules->policy->workers; rank++)
+        for (size_t i = 0; service->lanes[rank] && i < MN_ROW_LANES; i++) {
+            struct lane *lane = &service->lanes[rank][i];
+            struct call call = {service, &service->config.ranks[rank], lane->waiting,
+                                .payload = lane->bytes};
+            if (lane->waiting && try_pull(&call, outbox)) clear_lane(lane);
         }
 }
 
-static void make_room_for_returns(struct call *call, struct mn_row_parcel *parcels) {
+static void make_room_for_returns(struct call *call, struct item *items) {
     size_t count = call->transfer->push->n_chunks, starts[MN_ROW_CHUNKS + 1] = {0};
     bool is_shared = call->transfer->is_shared;
     for (size_t i = 0; i < count && !is_shared; i++)
-        starts[i + 1] =
-            starts[i] + mn_payload_values(parcels[i].push.payload, parcels[i].push.bytes);
+        starts[i + 1] = starts[i] + mn_payload_values(items[i].push.payload, items[i].push.bytes);
     call->frame.payload_bytes = starts[count] * sizeof(float);
     if (!is_shared) call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     for (size_t i = 0; i < count; i++)
-        parcels[i].push.returned =
+        items[i].push.returned =
             is_shared ? mn_shared_return(call->rank->row_window,
-                                         parcels[i].chunk - call->shard->layout->dense_chunk_count)
+                                         items[i].chunk - call->service->layout->dense_chunk_count)
                       : (float *)call->frame.payload + starts[i];
 }
 
+/* Touches only the item's own chunk, and the pool, and so can be done on any thread. If memory runs
+ * out, the outcome stays NOTHING. */
+static void update_chunk(void *context, size_t index, float *scratch) {
+    (void)scratch;
+    struct item *item = (struct item *)context + index;
+    const struct mn_row_push *push = &item->push;
+    struct mn_row_records *records = mn_row_chunk_records(item->rows);
+    struct mn_error err;
+    if (item->needs_journal) mn_row_records_begin_journal(records);
+    if (push->step)
+        mn_row_chunk_push(item->rows, push, &item->reply, &err);
+    else
+        mn_row_chunk_store(item->rows, push->payload, push->bytes, &item->reply, &err);
+    if (item->needs_journal)
+        item->journal = mn_row_records_end_journal(records, &item->journal_bytes);
+}
+
+static void forward(struct mn_forwarder *forwarder, const struct item *item) {
+    const struct mn_row_push *push = &item->push;
+    struct mn_row_change change = {
+        {MN_MESSAGE(change), push->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
+         item->chunk, .number = push->ticket, .step = (Mn__Step *)push->step},
+        .payload = push->payload,
+        .bytes = push->bytes,
+        .journal = item->journal,
+        .journal_bytes = item->journal_bytes};
+    mn_forwarder_record_rows(forwarder, &change);
+}
+
+/* Check, update each chunk, forward the changes, and reply. */
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
-    struct mn_shard *shard = call->shard;
+    struct mn_row_service *service = call->service;
     const Mn__RowPush *message = call->transfer->push;
-    struct mn_row_parcel parcels[MN_ROW_CHUNKS];
-    uint64_t progress[MN_ROW_CHUNKS];
-    for (size_t i = 0, offset = 0; i < message->n_chunks; offset += message->sizes[i++]) {
+    struct item items[MN_ROW_CHUNKS];
+    size_t offset = 0;
+    for (size_t i = 0; i < message->n_chunks; offset += message->sizes[i++]) {
         uint32_t chunk = message->chunks[i];
+        struct mn_row_chunk *rows = chunk_at(service, chunk);
         struct mn_row_push push = {message->ticket, message->step, "", .bytes = message->sizes[i]};
         if (call->transfer->is_shared)
             push.payload =
-                mn_shared_push(call->rank->row_window, chunk - shard->layout->dense_chunk_count);
+                mn_shared_push(call->rank->row_window, chunk - service->layout->dense_chunk_count);
         else if (push.bytes)
             push.payload = call->payload + offset;
-        parcels[i] = (struct mn_row_parcel){chunk, push, .reply = {MN_MESSAGE(chunk_reply)}};
-        progress[i] = mn_row_chunk_progress(shard->chunks[chunk].rows);
+        MN_TRY(push.step ? mn_row_chunk_check_push(rows, &push, err)
+                         : mn_row_chunk_check_store(rows, push.payload, push.bytes, err));
+        items[i] = (struct item){chunk,
+                                 rows,
+                                 push,
+                                 mn_row_chunk_tickets(rows)->iteration,
+                                 mn_forwarder_is_filling(service->config.forwarder, chunk),
+                                 .reply = {MN_MESSAGE(chunk_reply)}};
     }
-    if (message->returns_rows) make_room_for_returns(call, parcels);
-    MN_TRY(
-        mn_shard_deliver_rows(&(struct mn_row_delivery){shard, message->n_chunks, parcels}, err));
+    if (message->returns_rows) make_room_for_returns(call, items);
+    mn_helpers_run(
+        service->config.helpers,
+        &(struct mn_errand){update_chunk, items, message->n_chunks, ROW_EFFORT * offset, NULL});
+
+    int code = MN_OK;
     bool has_advanced = false;
-    for (size_t i = 0; i < message->n_chunks; i++) {
-        const Mn__ChunkReply *entry = &parcels[i].reply;
-        /* Memory has run out, and the scheduler will say so. */
-        if (entry->outcome == MN__CHUNK_REPLY__OUTCOME__NOTHING) return MN_OK;
-        has_advanced |= mn_row_chunk_progress(shard->chunks[parcels[i].chunk].rows) != progress[i];
-        if (entry->outcome != MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) continue;
-        call->reply.has_bad_table = true;
-        call->reply.bad_table = entry->bad_tensor;
+    for (struct item *item = items; item < items + message->n_chunks; item++) {
+        if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED) {
+            forward(service->config.forwarder, item);
+        } else if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) {
+            call->reply.has_bad_table = true;
+            call->reply.bad_table = item->reply.bad_tensor;
+        } else if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__NOTHING) {
+            code = mn_row_records_no_room(mn_row_chunk_records(item->rows), err);
+        }
+        has_advanced |= mn_row_chunk_tickets(item->rows)->iteration != item->earlier_iteration;
+        free(item->journal);
     }
+    MN_TRY(code);
+
     /* Whoever closes a round need not ask whether it is closed. */
-    bool closes_round = has_advanced && shard->policy->is_sync;
-    Mn__Pull next = {MN_MESSAGE(pull), message->ticket / shard->policy->workers + 1};
-    call->reply.has_reached = closes_round && readiness_of(shard, call->slices, &next) == READY;
+    bool closes_round = has_advanced && service->config.rules->policy->is_sync;
+    Mn__Pull next = {MN_MESSAGE(pull),
+                     message->ticket / service->config.rules->policy->workers + 1};
+    call->reply.has_reached =
+        closes_round && readiness_of(service, call->service->slices, &next) == READY;
     call->reply.reached = next.iteration;
     answer(call, outbox);
-    if (has_advanced && shard->has_waiting_rows) wake_waiters(shard, call->slices, outbox);
+    if (has_advanced && service->has_waiters) wake_waiters(service, outbox);
     return MN_OK;
 }
 
 /* A frame that is sent again replaces itself. The last one is followed by nothing until it has been
  * answered, so the frames are kept until the lane's next push. */
-static int take_frame(struct call *call, struct mn_served_lane *lane, size_t frame_bytes,
-                      size_t total_bytes, struct mn_outbox *outbox, struct mn_error *err) {
+static int take_frame(struct call *call, struct lane *lane, size_t frame_bytes, size_t total_bytes,
+                      struct mn_outbox *outbox, struct mn_error *err) {
     size_t offset = call->transfer->push->sent_bytes;
     if (offset > lane->byte_count)
         return mn_fail(err, MN_EINVAL, "a push of rows with a gap in it");
     char *bytes = realloc(lane->bytes, offset + frame_bytes + 1);
     if (!bytes)
-        return mn_fail(err, MN_ENOMEM, "out of memory: a push of %.1f MB to one row chunk",
+        return mn_fail(err, MN_EINVAL, "out of memory: a push of %.1f MB to one row chunk",
                        (double)total_bytes / 1e6);
     if (frame_bytes) memcpy(bytes + offset, call->payload, frame_bytes);
     call->payload = lane->bytes = bytes;
@@ -272,11 +361,13 @@ static int take_frame(struct call *call, struct mn_served_lane *lane, size_t fra
 static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
                  struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__RowTransfer *transfer = call->transfer;
-    struct mn_rank *rank = call->rank;
-    if (transfer->is_shared && !rank->row_window)
+    if (transfer->is_shared && !call->rank->row_window)
         return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
-    if (!rank->lanes) rank->lanes = mn_alloc(MN_ROW_LANES, sizeof *rank->lanes);
-    struct mn_served_lane *lane = &rank->lanes[transfer->lane];
+    struct lane **lanes = &call->service->lanes[transfer->sender->rank];
+    if (!*lanes) *lanes = mn_alloc(MN_ROW_LANES, sizeof **lanes);
+    struct lane *lane = &(*lanes)[transfer->lane];
+    /* A late or repeated request is dropped unanswered: the task numbers each resend anew, and by
+     * now it may be using the lane's shared memory for something else. */
     if (transfer->request <= lane->request) return MN_OK;
     lane->request = transfer->request;
     if (lane->waiting || !transfer->push || !transfer->push->sent_bytes) clear_lane(lane);
@@ -286,29 +377,23 @@ static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
                    ? take_frame(call, lane, payload_bytes, total_bytes, outbox, err)
                    : apply_push(call, outbox, err);
     if (try_pull(call, outbox)) return MN_OK;
-    call->shard->has_waiting_rows = true;
+    call->service->has_waiters = true;
     lane->waiting = mn_message_copy(transfer);
     lane->bytes = mn_copy_bytes(call->payload, payload_bytes);
     return MN_OK;
 }
 
-int mn_shard_transfer_rows(struct mn_shard *shard, const struct mn_event *event,
+int mn_row_service_receive(struct mn_row_service *service, const struct mn_event *event,
                            struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__RowTransfer *transfer = event->message->row_transfer;
-    struct call call = {shard, NULL, led_slices(shard), transfer,
+    struct call call = {service, &service->config.ranks[transfer->sender->rank], transfer,
                         .payload = (const char *)event->payload};
-    MN_TRY(mn_shard_check_sender(shard, transfer->sender, err));
-    if (!call.slices || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
+    if (!service->slices || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
         return mn_fail(err, MN_EINVAL, "a transfer of rows that this server has no lane for");
     size_t total_bytes = 0;
     MN_TRY(transfer->push ? check_push(&call, event->payload_bytes, &total_bytes, err)
                           : check_pull(&call, event->payload_bytes, err));
-    call.rank = mn_shard_greet(shard, transfer->sender, event->from);
-    if (!call.rank) return MN_OK;
-
-    size_t first_reply = outbox->letter_count;
     int code = serve(&call, event->payload_bytes, total_bytes, outbox, err);
-    mn_forwarder_hold(shard->forwarder, outbox, first_reply);
     free(call.frame.payload); /* if there was no answer */
     return code;
 }

@@ -1,7 +1,7 @@
 /* A row chunk of a model with two tables, and batches of rows for it. */
 #pragma once
 
-#include "server/rows/row_pages.h"
+#include "server/rows/row_chunk.h"
 
 struct mn_test_tables {
     Mn__Policy policy;

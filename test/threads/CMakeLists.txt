@@ -10,7 +10,7 @@ file(GLOB threaded_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/scheduler/daemon.c
   ${PROJECT_SOURCE_DIR}/scheduler/artifacts/*.c
   ${PROJECT_SOURCE_DIR}/server/checkpoints/disk.c
-  ${PROJECT_SOURCE_DIR}/server/checkpoints/keeper.c
+  ${PROJECT_SOURCE_DIR}/server/checkpoints/checkpointer.c
   ${PROJECT_SOURCE_DIR}/server/checkpoints/part_*.c
   ${PROJECT_SOURCE_DIR}/worker/engine/data/feed.c
   ${PROJECT_SOURCE_DIR}/worker/engine/data/lmdb_reader.c

@@ -7,6 +7,7 @@
 #include "lib/base/memory.h"
 #include "scheduler/training/policy.h"
 #include "server/dense/chunk.h"
+#include "server/hyperparameters.h"
 #include "support/unit.h"
 
 /* The first chunk holds one piece of each of the first three tensors. */
@@ -52,7 +53,7 @@ static void close_rig(struct rig *rig) {
 
 static void deliver(struct rig *rig, uint64_t ticket, const Mn__Step *step, const float *gradient) {
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-    assert_true(mn_update_accepts_step(&rig->rules, step));
+    assert_true(mn_hyperparameters_are_sound(&rig->rules, step));
     struct mn_push push = {.ticket = ticket,
                            .pulled_version = UINT64_MAX,
                            .rank = (uint32_t)(ticket % rig->policy.workers),
@@ -244,14 +245,14 @@ static void test_a_step_that_lacks_a_group_or_would_divide_by_zero_is_refused(vo
     struct rig *rig = open_rig(MONSOON_ADAM, 1, false);
     Mn__Step step = {MN_MESSAGE(step), .n_groups = 1,
                      .groups = (Mn__Group *[]){rig->groups, rig->groups + 1}};
-    assert_false(mn_update_accepts_step(&rig->rules, &step));
+    assert_false(mn_hyperparameters_are_sound(&rig->rules, &step));
     step.n_groups = 2;
-    assert_true(mn_update_accepts_step(&rig->rules, &step));
+    assert_true(mn_hyperparameters_are_sound(&rig->rules, &step));
     rig->groups[1].momentum = 1;
-    assert_false(mn_update_accepts_step(&rig->rules, &step));
+    assert_false(mn_hyperparameters_are_sound(&rig->rules, &step));
     rig->groups[1].momentum = 0;
     rig->groups[1].rate = 1e300;
-    assert_false(mn_update_accepts_step(&rig->rules, &step));
+    assert_false(mn_hyperparameters_are_sound(&rig->rules, &step));
     close_rig(rig);
 }
 

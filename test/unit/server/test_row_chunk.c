@@ -154,7 +154,8 @@ static void compare_with_plain(Mn__Table table, uint32_t sync_workers) {
             assert_true(mn_row_chunk_copy(tables->chunk, cut));
             at_cut = plain;
         }
-        if (iteration == cut + 8) assert_true(mn_row_chunk_release(tables->chunk, iteration));
+        if (iteration == cut + 8)
+            assert_true(mn_row_records_release_cut(mn_row_chunk_records(tables->chunk), iteration));
         struct plain_sum sum = {0};
         for (uint64_t i = 0; i < round; i++) {
             check_pull(tables->chunk, iteration, false, &plain);
@@ -226,9 +227,9 @@ static void a_pull_waits_for_its_round_and_may_come_too_late(void **state) {
         mn_test_push_rows(tables->chunk, ticket, &tables->step, (struct mn_test_payload){0});
     assert_int_equal(delivery_of(tables->chunk, 3, false), MN__CHUNK_REPLY__DELIVERY__PENDING);
     assert_int_equal(delivery_of(tables->chunk, 0, false), MN__CHUNK_REPLY__DELIVERY__OBSOLETE);
-    assert_false(mn_row_chunk_release(tables->chunk, 0));
+    assert_false(mn_row_records_release_cut(mn_row_chunk_records(tables->chunk), 0));
     assert_int_equal(delivery_of(tables->chunk, 0, true), MN__CHUNK_REPLY__DELIVERY__INLINE);
-    assert_true(mn_row_chunk_release(tables->chunk, 1));
+    assert_true(mn_row_records_release_cut(mn_row_chunk_records(tables->chunk), 1));
     assert_int_equal(delivery_of(tables->chunk, 0, true), MN__CHUNK_REPLY__DELIVERY__OBSOLETE);
     mn_test_tables_free(tables);
 }

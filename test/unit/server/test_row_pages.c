@@ -63,15 +63,16 @@ static uint64_t fill(struct mn_test_tables *tables, struct mn_row_chunk *followe
     struct mn_row_cursor cursor = {0};
     void *page = mn_alloc(MN_BATCH_BYTES, 1);
     size_t bytes, pages = 0;
-    mn_row_chunk_begin_filling(follower);
+    mn_row_records_begin_filling(mn_row_chunk_records(follower));
     for (; cursor.store != MN_NO_MORE_PAGES; pages++) {
-        load(follower, page, mn_row_chunk_fill_page(tables->chunk, &cursor, page));
+        load(follower, page,
+             mn_row_records_fill_page(mn_row_chunk_records(tables->chunk), &cursor, page));
         uint64_t iteration = ticket / tables->policy.workers;
         if (pages == 2 && mn_row_chunk_copy(tables->chunk, iteration))
             mn_row_chunk_copy(follower, iteration);
-        mn_row_chunk_begin_journal(tables->chunk);
+        mn_row_records_begin_journal(mn_row_chunk_records(tables->chunk));
         push(tables, tables->chunk, ticket++, 200);
-        void *journal = mn_row_chunk_end_journal(tables->chunk, &bytes);
+        void *journal = mn_row_records_end_journal(mn_row_chunk_records(tables->chunk), &bytes);
         load(follower, journal, bytes);
         free(journal);
     }
@@ -126,16 +127,19 @@ static size_t save(struct mn_test_tables *tables, uint64_t *ticket, const uint64
     for (struct mn_row_cursor cursor = {0}; cursor.store != MN_NO_MORE_PAGES;) {
         push(tables, chunk, (*ticket)++, 200);
         struct mn_test_payload page = {mn_alloc(MN_BATCH_BYTES, 1), 0};
-        page.bytes = mn_row_chunk_save_page(chunk, cut, since, cursor, page.data);
-        mn_row_chunk_save_alone(chunk, cut, since);
-        mn_row_chunk_saved_up_to(chunk, cursor);
-        assert_true(mn_row_chunk_backlog_bytes(chunk) <= MN_BATCH_BYTES);
+        page.bytes =
+            mn_row_records_save_page(mn_row_chunk_records(chunk), cut, since, cursor, page.data);
+        mn_row_records_save_alone(mn_row_chunk_records(chunk), cut, since);
+        mn_row_records_saved_up_to(mn_row_chunk_records(chunk), cursor);
+        assert_true(mn_row_records_backlog_bytes(mn_row_chunk_records(chunk)) <= MN_BATCH_BYTES);
         struct mn_error err;
         assert_ok(mn_row_page_next(page.data, page.bytes, &cursor, &err), &err);
         MN_APPEND(saved->pages, saved->page_count, page);
         total += page.bytes;
     }
-    assert_int_equal(mn_row_chunk_save_page(chunk, cut, since, (struct mn_row_cursor){0}, NULL), 0);
+    assert_int_equal(mn_row_records_save_page(mn_row_chunk_records(chunk), cut, since,
+                                              (struct mn_row_cursor){0}, NULL),
+                     0);
     return total;
 }
 

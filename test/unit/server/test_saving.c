@@ -1,4 +1,4 @@
-/* Two keepers that take a checkpoint's pages at their own pace, while the rows go on changing. */
+/* Two writers that take a checkpoint's pages at their own pace, while the rows go on changing. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,20 +8,20 @@
 #include "support/rows.h"
 #include "support/unit.h"
 
-enum { WIDTH = 250, ROWS = 16000, CUT = 1, CHECKPOINT = 7, KEEPERS = 2, FIRST_KEEPER = 100 };
+enum { WIDTH = 250, ROWS = 16000, CUT = 1, CHECKPOINT = 7, WRITERS = 2, FIRST_WRITER = 100 };
 
-struct keeper {
+struct writer {
     Mn__Fetch fetch;
     struct mn_row_chunk *restored;
 };
 
 struct rig {
     struct mn_test_tables *tables;
-    struct mn_row_chunk *chunks[MN_ROW_CHUNKS];
+    struct mn_row_records *chunks[MN_ROW_CHUNKS];
     struct mn_test_payload at_cut;
     struct mn_saving *saving;
     Mn__PartKey key;
-    struct keeper keepers[KEEPERS];
+    struct writer writers[WRITERS];
     uint64_t ticket;
 };
 
@@ -39,22 +39,22 @@ static void push(struct rig *rig, uint32_t count) {
 static int open_rig(void **state) {
     struct rig *rig = *state = mn_alloc(1, sizeof *rig);
     rig->tables = mn_test_tables_new(mn_test_table(WIDTH), 0);
-    rig->chunks[0] = rig->tables->chunk;
+    rig->chunks[0] = mn_row_chunk_records(rig->tables->chunk);
     push(rig, ROWS);
     assert_true(mn_row_chunk_copy(rig->tables->chunk, CUT));
     rig->at_cut = mn_test_scan_rows(rig->tables->chunk, true);
     rig->saving = mn_saving_new();
     rig->key = (Mn__PartKey){MN_MESSAGE(part_key), .checkpoint = CHECKPOINT};
-    for (size_t i = 0; i < KEEPERS; i++)
-        rig->keepers[i] =
-            (struct keeper){{MN_MESSAGE(fetch), &rig->key, .iteration = CUT},
+    for (size_t i = 0; i < WRITERS; i++)
+        rig->writers[i] =
+            (struct writer){{MN_MESSAGE(fetch), &rig->key, .iteration = CUT},
                             mn_row_chunk_new(&rig->tables->rules, rig->tables->pool, CUT)};
     return 0;
 }
 
 static int close_rig(void **state) {
     struct rig *rig = *state;
-    for (size_t i = 0; i < KEEPERS; i++) mn_row_chunk_free(rig->keepers[i].restored);
+    for (size_t i = 0; i < WRITERS; i++) mn_row_chunk_free(rig->writers[i].restored);
     mn_saving_free(rig->saving);
     mn_test_tables_free(rig->tables);
     free(rig->at_cut.data);
@@ -62,29 +62,29 @@ static int close_rig(void **state) {
     return 0;
 }
 
-static void await_keepers(struct rig *rig, size_t count) {
+static void await_writers(struct rig *rig, size_t count) {
     Mn__Saving order = {MN_MESSAGE(saving), CHECKPOINT, CUT, .n_keepers = count,
-                        .keepers = (uint64_t[]){FIRST_KEEPER, FIRST_KEEPER + 1}};
+                        .keepers = (uint64_t[]){FIRST_WRITER, FIRST_WRITER + 1}};
     mn_saving_obey(rig->saving, rig->chunks, &order);
 }
 
-static void *ask(struct rig *rig, size_t keeper, size_t *bytes) {
-    return mn_saving_fetch(rig->saving, rig->chunks, 0, FIRST_KEEPER + keeper,
-                           &rig->keepers[keeper].fetch, bytes);
+static void *ask(struct rig *rig, size_t writer, size_t *bytes) {
+    return mn_saving_fetch(rig->saving, rig->chunks, 0, FIRST_WRITER + writer,
+                           &rig->writers[writer].fetch, bytes);
 }
 
 /* Returns whether there are more. Every third is lost on the way, and asked for again. */
-static bool take_page(struct rig *rig, size_t keeper) {
-    Mn__Fetch *fetch = &rig->keepers[keeper].fetch;
+static bool take_page(struct rig *rig, size_t writer) {
+    Mn__Fetch *fetch = &rig->writers[writer].fetch;
     if (fetch->store == MN_NO_MORE_PAGES) return false;
     size_t bytes;
-    if (fetch->plane % 3 == 0) free(ask(rig, keeper, &bytes));
-    void *page = ask(rig, keeper, &bytes);
+    if (fetch->plane % 3 == 0) free(ask(rig, writer, &bytes));
+    void *page = ask(rig, writer, &bytes);
     assert_non_null(page);
     struct mn_row_cursor next;
     struct mn_error err;
     assert_ok(mn_row_page_next(page, bytes, &next, &err), &err);
-    assert_ok(mn_row_chunk_load_page(rig->keepers[keeper].restored, page, bytes, &err), &err);
+    assert_ok(mn_row_chunk_load_page(rig->writers[writer].restored, page, bytes, &err), &err);
     free(page);
     fetch->plane++;
     fetch->store = next.store;
@@ -93,8 +93,8 @@ static bool take_page(struct rig *rig, size_t keeper) {
     return true;
 }
 
-static void check_restored(const struct rig *rig, size_t keeper) {
-    struct mn_test_payload rows = mn_test_scan_rows(rig->keepers[keeper].restored, false);
+static void check_restored(const struct rig *rig, size_t writer) {
+    struct mn_test_payload rows = mn_test_scan_rows(rig->writers[writer].restored, false);
     assert_int_equal(rows.bytes, rig->at_cut.bytes);
     assert_true(memcmp(rows.data, rig->at_cut.data, rows.bytes) == 0);
     free(rows.data);
@@ -103,40 +103,41 @@ static void check_restored(const struct rig *rig, size_t keeper) {
 static void both_get_the_cut_at_little_cost(void **state) {
     struct rig *rig = *state;
     for (size_t turn = 0; take_page(rig, 0) + (turn % 2 || take_page(rig, 1)); turn++) {
-        if (turn == 3) await_keepers(rig, KEEPERS);
+        if (turn == 3) await_writers(rig, WRITERS);
         push(rig, 40);
-        assert_true(mn_row_chunk_backlog_bytes(rig->tables->chunk) < MN_BATCH_BYTES);
+        assert_true(mn_row_records_backlog_bytes(mn_row_chunk_records(rig->tables->chunk)) <
+                    MN_BATCH_BYTES);
     }
-    for (size_t keeper = 0; keeper < KEEPERS; keeper++) check_restored(rig, keeper);
+    for (size_t writer = 0; writer < WRITERS; writer++) check_restored(rig, writer);
 }
 
 static int64_t pause_at(struct rig *rig, int64_t now_ms) {
     return mn_saving_pause_until_ms(rig->saving, rig->chunks, 0, now_ms);
 }
 
-static void replies_wait_for_a_slow_keeper_but_not_for_a_dead_one(void **state) {
+static void replies_wait_for_a_slow_writer_but_not_for_a_dead_one(void **state) {
     struct rig *rig = *state;
-    await_keepers(rig, KEEPERS);
+    await_writers(rig, WRITERS);
     assert_int_equal(pause_at(rig, 0), 0);
     push(rig, ROWS);
     int64_t until_ms = pause_at(rig, 1000);
     assert_true(until_ms > 1000);
-    for (size_t page = 0; page < 4; page++) take_page(rig, page % KEEPERS);
+    for (size_t page = 0; page < 4; page++) take_page(rig, page % WRITERS);
     assert_true(pause_at(rig, until_ms) > until_ms);
     while (take_page(rig, 0)) continue;
     assert_int_equal(pause_at(rig, 100000), 0);
     check_restored(rig, 0);
 
-    await_keepers(rig, 1);
-    assert_int_equal(mn_row_chunk_backlog_bytes(rig->tables->chunk), 0);
-    await_keepers(rig, KEEPERS);
+    await_writers(rig, 1);
+    assert_int_equal(mn_row_records_backlog_bytes(mn_row_chunk_records(rig->tables->chunk)), 0);
+    await_writers(rig, WRITERS);
     assert_null(ask(rig, 1, &(size_t){0}));
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(both_get_the_cut_at_little_cost, open_rig, close_rig),
-        cmocka_unit_test_setup_teardown(replies_wait_for_a_slow_keeper_but_not_for_a_dead_one,
+        cmocka_unit_test_setup_teardown(replies_wait_for_a_slow_writer_but_not_for_a_dead_one,
                                         open_rig, close_rig),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -19,7 +19,7 @@ struct rig {
     struct mn_chunk_values values;
     float weights[COUNT];
     struct mn_norm_history norms[2];
-    uint64_t steps[2];
+    uint64_t steps[2], iteration;
 };
 
 static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool is_plain) {
@@ -69,8 +69,7 @@ static float push_pair(struct rig *rig, uint32_t rank, float first, float second
     assert_true(mn_update_measure(rig->layout, 0, NULL, gradient, squared_norms, &bad_tensor));
     rig->weights[0] = rig->weights[PIECE] = 0;
     mn_update_learned(&rig->rules, &rig->values, &rig->step,
-                      &(struct mn_gradient){gradient, squared_norms, 1, rank});
-    rig->values.version++;
+                      &(struct mn_gradient){gradient, squared_norms, 1, rank, rig->iteration++});
     return -rig->weights[0];
 }
 
@@ -115,7 +114,7 @@ static void test_each_worker_has_its_own_momentum_in_nesterovs_form(void **state
 static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
     (void)state;
     struct rig *rig = open_rig(MONSOON_CAFFE_SGD, 2, false);
-    rig->values.version = rig->values.first_version = 1000;
+    rig->iteration = rig->values.first_iteration = 1000;
     for (int update = 1; update <= 60; update++) {
         mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){0});
         assert_near(push(rig, 0, 1), 0.19 * MN_MIN(update / 50.0, 1));

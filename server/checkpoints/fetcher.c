@@ -1,5 +1,6 @@
-#include "server/replication/gather.h"
+#include "server/checkpoints/fetcher.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "lib/base/clock.h"
@@ -24,8 +25,8 @@ struct slot {
     struct mn_row_cursor cursor;
 };
 
-struct mn_gather {
-    struct mn_gather_config config;
+struct mn_fetcher {
+    struct mn_fetcher_config config;
     struct mn_wanted_chunk *chunks; /* the dense ones */
     size_t chunk_count;
     size_t next_chunk;
@@ -37,36 +38,37 @@ struct mn_gather {
     struct slot slots[AT_ONCE];
 };
 
-struct mn_gather *mn_gather_new(const struct mn_gather_config *config) {
-    struct mn_gather *gather = mn_alloc(1, sizeof *gather);
-    gather->config = *config;
-    return gather;
+struct mn_fetcher *mn_fetcher_new(const struct mn_fetcher_config *config) {
+    struct mn_fetcher *fetcher = mn_alloc(1, sizeof *fetcher);
+    fetcher->config = *config;
+    return fetcher;
 }
 
-void mn_gather_free(struct mn_gather *gather) {
-    if (!gather) return;
-    free(gather->chunks);
-    free(gather->turns);
-    free(gather);
+void mn_fetcher_free(struct mn_fetcher *fetcher) {
+    if (!fetcher) return;
+    free(fetcher->chunks);
+    free(fetcher->turns);
+    free(fetcher);
 }
 
-void mn_gather_want(struct mn_gather *gather, struct mn_wanted_chunk wanted) {
+void mn_fetcher_want(struct mn_fetcher *fetcher, struct mn_wanted_chunk wanted) {
+    assert(fetcher->next_chunk == 0 && fetcher->turn_count == fetcher->row_chunk_count);
     if (wanted.has_rows)
-        MN_APPEND(gather->turns, gather->row_chunk_count, (struct slot){true, .wanted = wanted});
+        MN_APPEND(fetcher->turns, fetcher->row_chunk_count, (struct slot){true, .wanted = wanted});
     else
-        MN_APPEND(gather->chunks, gather->chunk_count, wanted);
-    gather->turn_count = gather->row_chunk_count;
+        MN_APPEND(fetcher->chunks, fetcher->chunk_count, wanted);
+    fetcher->turn_count = fetcher->row_chunk_count;
 }
 
-bool mn_gather_is_done(const struct mn_gather *gather) {
+bool mn_fetcher_is_done(const struct mn_fetcher *fetcher) {
     for (size_t i = 0; i < AT_ONCE; i++)
-        if (gather->slots[i].is_busy) return false;
-    return gather->next_chunk == gather->chunk_count && gather->turn_count == 0;
+        if (fetcher->slots[i].is_busy) return false;
+    return fetcher->next_chunk == fetcher->chunk_count && fetcher->turn_count == 0;
 }
 
-static size_t sources_of(const struct mn_gather *gather, const struct mn_wanted_chunk *wanted,
+static size_t sources_of(const struct mn_fetcher *fetcher, const struct mn_wanted_chunk *wanted,
                          const Mn__ServerAddress **out) {
-    const struct mn_gather_config *config = &gather->config;
+    const struct mn_fetcher_config *config = &fetcher->config;
     size_t count = 0;
     for (size_t i = 0; i < config->source_count && count < MAX_SOURCES; i++) {
         const Mn__PartSource *source = config->sources[i];
@@ -77,10 +79,12 @@ static size_t sources_of(const struct mn_gather *gather, const struct mn_wanted_
     return count;
 }
 
-static struct slot *slot_for(struct mn_gather *gather, const struct mn_event *event) {
+/* A late or repeated answer matches no slot. A lost one is asked for again, from the next source.
+ */
+static struct slot *slot_for(struct mn_fetcher *fetcher, const struct mn_event *event) {
     const Mn__Fetch *fetch = event->message->fetched->fetch;
-    if (fetch->era != gather->config.era) return NULL;
-    for (struct slot *slot = gather->slots; slot < gather->slots + AT_ONCE; slot++)
+    if (fetch->era != fetcher->config.era) return NULL;
+    for (struct slot *slot = fetcher->slots; slot < fetcher->slots + AT_ONCE; slot++)
         if (slot->is_busy && slot->wanted.checkpoint == fetch->key->checkpoint &&
             slot->wanted.chunk == fetch->chunk && slot->plane == fetch->plane)
             return !slot->page_source || slot->page_source == event->from ? slot : NULL;
@@ -92,27 +96,28 @@ static void begin_pages_again(struct slot *slot) {
     slot->page_source = 0;
 }
 
-static int take_page(struct mn_gather *gather, struct slot *slot, const struct mn_event *event,
+static int take_page(struct mn_fetcher *fetcher, struct slot *slot, const struct mn_event *event,
                      struct mn_error *err) {
     MN_TRY(mn_row_page_next(event->payload, event->payload_bytes, &slot->cursor, err));
     slot->plane++;
     slot->page_source = event->from;
     slot->tries = 0;
     slot->resend_at_ms = 0;
+    assert(fetcher->turn_count < fetcher->row_chunk_count);
     if (slot->cursor.store != MN_NO_MORE_PAGES)
-        gather->turns[(gather->first_turn + gather->turn_count++) % gather->row_chunk_count] =
+        fetcher->turns[(fetcher->first_turn + fetcher->turn_count++) % fetcher->row_chunk_count] =
             *slot;
     return MN_OK;
 }
 
-int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bool *is_wanted,
-                      struct mn_error *err) {
+int mn_fetcher_receive(struct mn_fetcher *fetcher, const struct mn_event *event, bool *is_wanted,
+                       struct mn_error *err) {
     const Mn__Fetched *fetched = event->message->fetched;
-    struct slot *slot = slot_for(gather, event);
+    struct slot *slot = slot_for(fetcher, event);
     *is_wanted = false;
     if (!slot) return MN_OK;
     if (!fetched->failure) {
-        if (slot->wanted.has_rows) MN_TRY(take_page(gather, slot, event, err));
+        if (slot->wanted.has_rows) MN_TRY(take_page(fetcher, slot, event, err));
         slot->is_busy = false;
         *is_wanted = true;
         return MN_OK;
@@ -120,7 +125,7 @@ int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bo
 
     const Mn__ServerAddress *sources[MAX_SOURCES];
     bool is_hopeless = true;
-    for (size_t i = sources_of(gather, &slot->wanted, sources); i-- > 0;) {
+    for (size_t i = sources_of(fetcher, &slot->wanted, sources); i-- > 0;) {
         if (sources[i]->node == event->from) slot->refused |= UINT64_C(1) << i;
         is_hopeless &= slot->refused >> i & 1;
     }
@@ -129,11 +134,11 @@ int mn_gather_receive(struct mn_gather *gather, const struct mn_event *event, bo
     return is_hopeless ? mn_fail(err, MN_EIO, "%s", fetched->failure) : MN_OK;
 }
 
-static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_outbox *outbox) {
-    const struct mn_gather_config *config = &gather->config;
+static void ask(const struct mn_fetcher *fetcher, struct slot *slot, struct mn_outbox *outbox) {
+    const struct mn_fetcher_config *config = &fetcher->config;
     const struct mn_wanted_chunk *wanted = &slot->wanted;
     const Mn__ServerAddress *sources[MAX_SOURCES];
-    size_t count = sources_of(gather, wanted, sources);
+    size_t count = sources_of(fetcher, wanted, sources);
     if (count > 1 && ++slot->tries > PATIENT_TRIES) begin_pages_again(slot);
     Mn__PartKey key = {MN_MESSAGE(part_key), config->job, wanted->checkpoint, wanted->part};
     Mn__Fetch fetch = {MN_MESSAGE(fetch),
@@ -163,35 +168,35 @@ static void ask(const struct mn_gather *gather, struct slot *slot, struct mn_out
     }
 }
 
-static void take_next(struct mn_gather *gather, struct slot *slot) {
-    if (gather->turn_count > 0) {
-        *slot = gather->turns[gather->first_turn];
-        gather->first_turn = (gather->first_turn + 1) % gather->row_chunk_count;
-        gather->turn_count--;
+static void take_next(struct mn_fetcher *fetcher, struct slot *slot) {
+    if (fetcher->turn_count > 0) {
+        *slot = fetcher->turns[fetcher->first_turn];
+        fetcher->first_turn = (fetcher->first_turn + 1) % fetcher->row_chunk_count;
+        fetcher->turn_count--;
         return;
     }
-    if (gather->next_chunk == gather->chunk_count) return;
+    if (fetcher->next_chunk == fetcher->chunk_count) return;
     /* It starts with the source that answered last time. */
-    *slot = (struct slot){true, gather->chunks[gather->next_chunk], gather->next_plane++,
+    *slot = (struct slot){true, fetcher->chunks[fetcher->next_chunk], fetcher->next_plane++,
                           .turn = slot->turn ? slot->turn - 1 : 0};
-    if (gather->next_plane < gather->config.planes) return;
-    gather->next_chunk++;
-    gather->next_plane = 0;
+    if (fetcher->next_plane < fetcher->config.planes) return;
+    fetcher->next_chunk++;
+    fetcher->next_plane = 0;
 }
 
-void mn_gather_flush(struct mn_gather *gather, int64_t now_ms, struct mn_outbox *outbox) {
-    for (struct slot *slot = gather->slots; slot < gather->slots + AT_ONCE; slot++) {
-        if (!slot->is_busy) take_next(gather, slot);
+void mn_fetcher_flush(struct mn_fetcher *fetcher, int64_t now_ms, struct mn_outbox *outbox) {
+    for (struct slot *slot = fetcher->slots; slot < fetcher->slots + AT_ONCE; slot++) {
+        if (!slot->is_busy) take_next(fetcher, slot);
         if (!slot->is_busy || now_ms < slot->resend_at_ms) continue;
         slot->resend_at_ms = now_ms + RESEND_MS;
-        ask(gather, slot, outbox);
+        ask(fetcher, slot, outbox);
     }
 }
 
-int64_t mn_gather_deadline_ms(const struct mn_gather *gather) {
+int64_t mn_fetcher_deadline_ms(const struct mn_fetcher *fetcher) {
     int64_t deadline_ms = MN_NEVER;
     for (size_t i = 0; i < AT_ONCE; i++)
-        if (gather->slots[i].is_busy)
-            deadline_ms = MN_MIN(deadline_ms, gather->slots[i].resend_at_ms);
+        if (fetcher->slots[i].is_busy)
+            deadline_ms = MN_MIN(deadline_ms, fetcher->slots[i].resend_at_ms);
     return deadline_ms;
 }

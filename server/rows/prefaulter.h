@@ -4,12 +4,12 @@
 
 #include <stddef.h>
 
-struct mn_page_scout;
+struct mn_prefaulter;
 
 /* NULL if no thread can be started; the other calls accept that. */
-struct mn_page_scout *mn_page_scout_new(void);
-void mn_page_scout_free(struct mn_page_scout *scout);
+struct mn_prefaulter *mn_prefaulter_new(void);
+void mn_prefaulter_free(struct mn_prefaulter *prefaulter);
 
 /* Memory is being used up to `reached`, and there is more up to `end`. It must stay mapped until
- * the scout is freed. No contents are changed. */
-void mn_page_scout_follow(struct mn_page_scout *scout, char *reached, char *end);
+ * the prefaulter is freed. No contents are changed. */
+void mn_prefaulter_follow(struct mn_prefaulter *prefaulter, char *reached, char *end);

@@ -1,0 +1,386 @@
+#include "server/dense/dense_service.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/memory.h"
+#include "lib/model/held_weights.h"
+#include "server/hyperparameters.h"
+
+enum { STAGING_SLOTS = 16 /* more than there are threads */ };
+
+/* The latest request of one rank for one chunk. */
+struct request {
+    uint64_t task, number;
+    uint64_t iteration, pulled_version;
+    uint32_t plane;
+    bool is_cut, is_shared, follows_push, takes_encoded, is_waiting;
+};
+
+struct mn_dense_service {
+    struct mn_service_config config;
+    const struct mn_layout *layout;
+    struct mn_chunk *const *chunks;
+    struct request **requests;     /* for each of those, one for each rank */
+    float *scratch;                /* room for one chunk's values */
+    uint32_t slots[STAGING_SLOTS]; /* the first chunks that it leads: see held_weights.h */
+    _Atomic uint32_t busy_slots;   /* a bit for each */
+};
+
+/* A reply under construction. */
+struct batch {
+    struct mn_outbox *outbox;
+    uint64_t peer;
+    Mn__ChunkReply entries[MN_BATCH_CHUNKS];
+    size_t count;
+    struct iovec spans[MN_BATCH_CHUNKS];
+    size_t span_count, payload_bytes;
+    char *room; /* for values that lie nowhere else, at their place in the payload */
+};
+
+struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config,
+                                              struct mn_chunk *const *chunks) {
+    const struct mn_layout *layout = config->rules->layout;
+    struct mn_dense_service *service = mn_alloc(1, sizeof *service);
+    *service = (struct mn_dense_service){
+        *config, layout, chunks,
+        .requests = mn_alloc(layout->dense_chunk_count, sizeof *service->requests),
+        .scratch = mn_alloc(layout->chunk_values, sizeof(float))};
+    for (uint32_t index = 0, led = 0; index < layout->dense_chunk_count; index++) {
+        if (!chunks[index]) continue;
+        service->requests[index] = mn_alloc(config->rules->policy->workers, sizeof(struct request));
+        if (led < STAGING_SLOTS) service->slots[led++] = index;
+    }
+    return service;
+}
+
+void mn_dense_service_free(struct mn_dense_service *service) {
+    if (!service) return;
+    for (uint32_t i = 0; i < service->layout->dense_chunk_count; i++) free(service->requests[i]);
+    free(service->requests);
+    free(service->scratch);
+    free(service);
+}
+
+static size_t incoming_bytes(const struct mn_dense_service *service, const Mn__Transfer *transfer,
+                             uint32_t index) {
+    if (transfer->has_store_plane)
+        return mn_layout_chunk_values(service->layout, index) * sizeof(float);
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
+    return is_inline ? mn_layout_push_bytes(service->layout, index) : 0;
+}
+
+static int check_transfer(const struct mn_dense_service *service, const struct mn_event *event,
+                          struct mn_error *err) {
+    const Mn__Transfer *transfer = event->message->transfer;
+    const Mn__Push *push = transfer->push;
+    const Mn__Pull *pull = transfer->pull;
+    if (transfer->n_chunks > MN_BATCH_CHUNKS ||
+        (push && push->n_pulled_versions != transfer->n_chunks))
+        return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or versions");
+    size_t states = mn_layout_planes(service->layout) - 1;
+    if ((transfer->has_store_plane && (transfer->store_plane > states || push)) ||
+        (pull && pull->plane > (transfer->is_shared ? 0 : states)))
+        return mn_fail(err, MN_EINVAL, "a transfer of a plane that cannot be moved that way");
+    if (transfer->offer && (!service->config.is_rebuildable || !transfer->has_store_plane ||
+                            transfer->store_plane != 0 || transfer->n_chunks != 1 || pull))
+        return mn_fail(err, MN_EINVAL, "an offer of weights that has no place here");
+    if (push && !mn_hyperparameters_are_sound(service->config.rules, push->step))
+        return mn_fail(err, MN_EINVAL,
+                       "ticket %" PRIu64 " lacks a group, or has a rate, momentum or decay that "
+                       "would make the weights infinite",
+                       push->ticket);
+
+    size_t bytes = 0;
+    for (size_t i = 0; i < transfer->n_chunks; i++) {
+        uint32_t index = transfer->chunks[i];
+        if (index >= service->layout->dense_chunk_count || !service->chunks[index])
+            return mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " is not led by this server", index);
+        if (push)
+            MN_TRY(mn_tickets_check(mn_chunk_tickets(service->chunks[index]), push->ticket, err));
+        bytes += incoming_bytes(service, transfer, index);
+    }
+    if (bytes != event->payload_bytes)
+        return mn_fail(err, MN_EINVAL, "a payload of %zu bytes where %zu belong",
+                       event->payload_bytes, bytes);
+    if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].window)
+        return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
+    return MN_OK;
+}
+
+static void flush(struct batch *batch) {
+    if (batch->count == 0) return;
+    Mn__ChunkReply *entries[MN_BATCH_CHUNKS];
+    for (size_t i = 0; i < batch->count; i++) entries[i] = &batch->entries[i];
+    Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), batch->count, entries};
+    struct mn_letter *letter = mn_outbox_send(batch->outbox, batch->peer,
+                                              MN_ENVELOPE(TRANSFER_REPLY, transfer_reply, &reply));
+    for (size_t i = 0; i < batch->count; i++) mn_message_free(batch->entries[i].held);
+    if (batch->room) {
+        for (size_t i = 0, at = 0; i < batch->span_count; at += batch->spans[i++].iov_len)
+            if (batch->spans[i].iov_base != batch->room + at)
+                memcpy(batch->room + at, batch->spans[i].iov_base, batch->spans[i].iov_len);
+        letter->payload = batch->room;
+        letter->payload_bytes = batch->payload_bytes;
+    } else {
+        mn_outbox_gather(batch->outbox, batch->spans, batch->span_count);
+    }
+    batch->room = NULL;
+    batch->count = batch->span_count = batch->payload_bytes = 0;
+}
+
+static struct iovec *add_span(struct batch *batch, const void *values, size_t bytes) {
+    if (batch->payload_bytes + bytes > MN_BATCH_BYTES) flush(batch);
+    batch->payload_bytes += bytes;
+    batch->spans[batch->span_count] = (struct iovec){(void *)values, bytes};
+    return &batch->spans[batch->span_count++];
+}
+
+/* Room for the next chunk's values. */
+static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_bytes) {
+    struct iovec *span = add_span(batch, NULL, bytes);
+    if (!batch->room)
+        batch->room = mn_resize(NULL, MN_MIN(chunk_bytes * MN_BATCH_CHUNKS, MN_BATCH_BYTES), 1);
+    return span->iov_base = batch->room + batch->payload_bytes - bytes;
+}
+
+/* Of the weights that answer a pull. Older ones than the chunk's own are of no use to a rebuild. */
+static void describe_answer(const struct mn_dense_service *service, uint32_t index,
+                            const Mn__Pull *pull, struct mn_chunk_version *version) {
+    const struct mn_chunk *chunk = service->chunks[index];
+    mn_chunk_describe(chunk, MN_TICKETS_APPLIED, version);
+    if (mn_chunk_gives_latest(chunk, pull)) version->generation = service->config.generation;
+}
+
+/* The lowest free slot is taken, so there are never more in use than chunks being served. */
+static void write_staged(struct mn_dense_service *service, struct mn_window *window, uint32_t index,
+                         const float *values, const struct mn_chunk_version *version) {
+    uint32_t slot = 0;
+    while (atomic_fetch_or(&service->busy_slots, 1U << slot) >> slot & 1) slot++;
+    assert(slot < STAGING_SLOTS);
+    mn_held_weights_write(window, service->layout, index, values, version, service->slots[slot]);
+    atomic_fetch_and(&service->busy_slots, ~(1U << slot));
+}
+
+/* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
+static void serve(struct mn_dense_service *service, uint32_t index, uint32_t rank,
+                  Mn__ChunkReply *entry, struct batch *batch) {
+    struct request *request = &service->requests[index][rank];
+    Mn__Pull pull = {MN_MESSAGE(pull), .iteration = request->iteration, .is_cut = request->is_cut,
+                     .plane = request->plane};
+    Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, index, .number = pull.iteration};
+    if (pull.is_cut && mn_chunk_copy(service->chunks[index], pull.iteration))
+        mn_forwarder_record(service->config.forwarder, copy, NULL);
+    const float *values = mn_chunk_pull(service->chunks[index], &pull, service->scratch, entry);
+    request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
+    if (!values) return;
+
+    const struct mn_layout *layout = service->layout;
+    size_t bytes = mn_layout_chunk_values(layout, index) * sizeof(float);
+    size_t chunk_bytes = layout->chunk_values * sizeof(float);
+    entry->delivery = MN__CHUNK_REPLY__DELIVERY__IN_PLACE;
+    struct mn_window *window = service->config.ranks[rank].window;
+    assert(request->is_shared ? window != NULL : batch != NULL);
+    bool is_versioned = service->config.is_rebuildable && pull.plane == 0;
+    /* Weights that carry a version must be right for it, frozen or not. */
+    bool is_unchanged = request->follows_push && layout->frozen_chunks[index] &&
+                        !(is_versioned && mn_chunk_was_stored_since(service->chunks[index],
+                                                                    request->pulled_version));
+    struct mn_chunk_version version;
+    if (is_versioned) describe_answer(service, index, &pull, &version);
+    if (is_versioned && !request->is_shared) {
+        Mn__ChunkVersion message = mn_chunk_version_message(&version);
+        entry->held = mn_message_copy(&message);
+    }
+    if (is_unchanged) {
+        if (is_versioned && request->is_shared)
+            mn_held_weights_label(window, layout, index, &version);
+    } else if (request->is_shared && is_versioned) {
+        write_staged(service, window, index, values, &version);
+    } else if (request->is_shared) {
+        memcpy(window->weights + mn_layout_chunk_offset(layout, index), values, bytes);
+    } else if (request->takes_encoded && !is_versioned) {
+        entry->delivery = MN__CHUNK_REPLY__DELIVERY__ENCODED;
+        mn_layout_encode(layout, index, values,
+                         extend_payload(batch, mn_layout_push_bytes(layout, index), chunk_bytes));
+    } else {
+        entry->delivery = MN__CHUNK_REPLY__DELIVERY__INLINE;
+        if (values == service->scratch)
+            memcpy(extend_payload(batch, bytes, chunk_bytes), values, bytes);
+        else
+            add_span(batch, values, bytes);
+    }
+}
+
+/* What a transfer asks of one chunk, if that is news. */
+struct item {
+    const char *incoming;
+    uint64_t pulled_version, earlier_progress;
+    Mn__ChunkReply entry;
+    bool is_served;
+};
+
+struct call {
+    struct mn_dense_service *service;
+    const Mn__Transfer *transfer;
+    struct item items[MN_BATCH_CHUNKS];
+    size_t count;
+};
+
+static void note_requests(struct call *call, const char *payload) {
+    struct mn_dense_service *service = call->service;
+    const Mn__Transfer *transfer = call->transfer;
+    const Mn__Sender *sender = transfer->sender;
+    const Mn__Pull *pull = transfer->pull;
+    call->count = 0;
+    for (size_t i = 0, offset = 0; i < transfer->n_chunks; i++) {
+        uint32_t index = transfer->chunks[i];
+        const char *incoming = payload ? payload + offset : NULL;
+        offset += incoming_bytes(service, transfer, index);
+        struct request *request = &service->requests[index][sender->rank];
+        /* A late or repeated request is dropped unanswered: the task numbers each resend anew, and
+         * by now it may be using that shared memory for something else. */
+        if (request->task == sender->task && request->number >= transfer->request) continue;
+        *request = (struct request){sender->task,
+                                    transfer->request,
+                                    .iteration = pull ? pull->iteration : 0,
+                                    .pulled_version =
+                                        transfer->push ? transfer->push->pulled_versions[i] : 0,
+                                    .plane = pull ? pull->plane : 0,
+                                    .is_cut = pull && pull->is_cut,
+                                    .is_shared = transfer->is_shared,
+                                    .follows_push = transfer->push != NULL,
+                                    .takes_encoded = transfer->takes_encoded};
+        if (transfer->push && transfer->is_shared)
+            incoming = (const char *)service->config.ranks[sender->rank].window->gradients +
+                       mn_layout_encoded_offset(service->layout, index);
+        call->items[call->count++] =
+            (struct item){incoming, transfer->push ? transfer->push->pulled_versions[i] : 0,
+                          mn_chunk_progress(service->chunks[index]),
+                          .entry = {MN_MESSAGE(chunk_reply), index, transfer->request}};
+    }
+}
+
+static void store(struct mn_dense_service *service, const Mn__Transfer *transfer,
+                  struct item *item) {
+    struct mn_chunk *chunk = service->chunks[item->entry.chunk];
+    const float *values = (const float *)item->incoming;
+    if (transfer->offer)
+        mn_chunk_offer(chunk, transfer->offer, values, &item->entry);
+    else if (transfer->overwrites)
+        mn_chunk_overwrite(chunk, transfer->store_plane, values, &item->entry);
+    else
+        mn_chunk_store(chunk, transfer->store_plane, values, &item->entry);
+}
+
+/* All that touches only the item's own chunk, and so can be done on any thread. Weights go to
+ * shared memory here, while they are still in the cache. */
+static void update_chunk(void *context, size_t item_index, float *scratch) {
+    struct call *call = context;
+    struct item *item = &call->items[item_index];
+    struct mn_dense_service *service = call->service;
+    const Mn__Transfer *transfer = call->transfer;
+    uint32_t index = item->entry.chunk, rank = transfer->sender->rank;
+    if (transfer->has_store_plane) store(service, transfer, item);
+    if (transfer->push) {
+        struct mn_push push = {transfer->push->ticket, item->pulled_version, rank,
+                               transfer->push->step, .gradient = NULL};
+        if (!push.step->is_void)
+            push.gradient = mn_layout_decode(service->layout, index, item->incoming, scratch);
+        mn_chunk_push(service->chunks[index], &push, &item->entry);
+    }
+    const Mn__Pull *pull = transfer->pull;
+    item->is_served = pull && transfer->is_shared && !pull->is_cut && !pull->has_total_squared_norm;
+    if (item->is_served) serve(service, index, rank, &item->entry, NULL);
+}
+
+/* Only what was accepted is passed on, so a follower need not judge it again. */
+static void forward_values(struct mn_dense_service *service, const Mn__Transfer *transfer,
+                           const struct item *item) {
+    uint32_t index = item->entry.chunk;
+    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__STORE, index,
+                         .number = transfer->store_plane,
+                         .payload_bytes = (uint32_t)incoming_bytes(service, transfer, index)};
+    if (transfer->offer) {
+        change.kind = MN__CHANGE__KIND__OFFER;
+        change.version = transfer->offer;
+    } else if (transfer->push) {
+        change.kind = MN__CHANGE__KIND__PUSH;
+        change.number = transfer->push->ticket;
+        change.step = transfer->push->step;
+        change.has_rank = true;
+        change.rank = transfer->sender->rank;
+        change.payload_bytes =
+            change.step->is_void ? 0 : (uint32_t)mn_layout_push_bytes(service->layout, index);
+    }
+    mn_forwarder_record(service->config.forwarder, change, item->incoming);
+}
+
+static void forward_and_answer(struct mn_dense_service *service, const Mn__Transfer *transfer,
+                               struct item *item, struct batch *batch) {
+    const Mn__Pull *pull = transfer->pull;
+    uint32_t index = item->entry.chunk;
+    if (item->entry.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+        forward_values(service, transfer, item);
+    if (pull && pull->has_total_squared_norm &&
+        mn_chunk_clip(service->chunks[index], pull->iteration, pull->total_squared_norm))
+        mn_forwarder_record(service->config.forwarder,
+                            (Mn__Change){MN_MESSAGE(change), MN__CHANGE__KIND__CLIP, index,
+                                         .number = pull->iteration, .has_total_squared_norm = true,
+                                         .total_squared_norm = pull->total_squared_norm},
+                            NULL);
+    if (pull && !item->is_served)
+        serve(service, index, transfer->sender->rank, &item->entry, batch);
+    batch->entries[batch->count++] = item->entry;
+}
+
+/* Answers the other ranks' pulls that waited for these chunks. If such an answer is lost, the task
+ * asks again and gets it at once. */
+static void wake_waiters(struct mn_dense_service *service, const uint32_t *indexes, size_t count,
+                         uint32_t served_rank, struct batch *batch) {
+    for (uint32_t rank = 0; rank < service->config.rules->policy->workers && count > 0; rank++) {
+        batch->peer = service->config.ranks[rank].peer;
+        for (size_t i = 0; i < count && rank != served_rank; i++) {
+            const struct request *request = &service->requests[indexes[i]][rank];
+            if (!request->is_waiting || request->task != service->config.ranks[rank].task) continue;
+            Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply), .chunk = indexes[i],
+                                    .request = request->number};
+            serve(service, indexes[i], rank, &entry, batch);
+            if (!request->is_waiting || entry.has_squared_norm)
+                batch->entries[batch->count++] = entry;
+        }
+        flush(batch);
+    }
+}
+
+/* Check, update each chunk, forward the changes, and reply. */
+int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
+                             struct mn_outbox *outbox, struct mn_error *err) {
+    const Mn__Transfer *transfer = event->message->transfer;
+    MN_TRY(check_transfer(service, event, err));
+
+    struct call call;
+    call.service = service;
+    call.transfer = transfer;
+    note_requests(&call, (const char *)event->payload);
+    size_t bytes = call.count * service->layout->chunk_values * sizeof(float);
+    mn_helpers_run(service->config.helpers,
+                   &(struct mn_errand){update_chunk, &call, call.count, bytes, service->scratch});
+
+    struct batch batch = {.outbox = outbox, .peer = event->from};
+    uint32_t advanced[MN_BATCH_CHUNKS];
+    size_t advanced_count = 0;
+    for (struct item *item = call.items; item < call.items + call.count; item++) {
+        forward_and_answer(service, transfer, item, &batch);
+        if (mn_chunk_progress(service->chunks[item->entry.chunk]) != item->earlier_progress)
+            advanced[advanced_count++] = item->entry.chunk;
+    }
+    flush(&batch);
+    /* In async mode no pull waits: a cut is leased only when its tickets are all in. */
+    if (service->config.rules->policy->is_sync)
+        wake_waiters(service, advanced, advanced_count, transfer->sender->rank, &batch);
+    return MN_OK;
+}

@@ -1,0 +1,21 @@
+/* A primary's answers to tasks' pushes, stores and pulls of dense chunks, within one generation.
+ *
+ * A task's requests for a chunk are numbered, and a chunk serves only a newer one than it has
+ * seen. So once a task has the answer to its latest request, nothing more is written to that part
+ * of its shared memory, however the earlier ones were delayed. */
+#pragma once
+
+#include "server/service.h"
+
+struct mn_dense_service;
+
+/* `chunks` has every dense chunk, or NULL where another server leads it. It outlives the service.
+ */
+struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config,
+                                              struct mn_chunk *const *chunks);
+void mn_dense_service_free(struct mn_dense_service *service);
+
+/* Takes a Transfer from the task that has its rank. The changes go to the forwarder, and the
+ * replies to the outbox. Fails, having changed nothing, on what no correct task would send. */
+int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
+                             struct mn_outbox *outbox, struct mn_error *err);

@@ -1,0 +1,21 @@
+/* A primary's answers to tasks' pushes, stores and pulls of rows, within one generation.
+ * transfer.proto says how lanes work. */
+#pragma once
+
+#include "server/service.h"
+
+struct mn_row_service;
+
+/* `chunks` has the MN_ROW_CHUNKS, or NULL for those that another server leads. It outlives the
+ * service. */
+struct mn_row_service *mn_row_service_new(const struct mn_service_config *config,
+                                          struct mn_row_chunk *const *chunks);
+void mn_row_service_free(struct mn_row_service *service);
+
+/* Drops what the rank's task had under way, once another has replaced it. */
+void mn_row_service_forget(struct mn_row_service *service, uint32_t rank);
+
+/* As mn_dense_service_receive, for a RowTransfer. MN_ENOMEM says that the rows have outgrown the
+ * server, and leaves the chunks fit only to be freed. */
+int mn_row_service_receive(struct mn_row_service *service, const struct mn_event *event,
+                           struct mn_outbox *outbox, struct mn_error *err);

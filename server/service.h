@@ -1,0 +1,22 @@
+/* What a shard lends, for one generation, to the two services that answer its tasks:
+ * dense/dense_service.h and rows/row_service.h. */
+#pragma once
+
+#include "lib/transport/window.h"
+#include "server/helpers.h"
+#include "server/replication/forwarder.h"
+
+/* The task that has a rank now. */
+struct mn_rank {
+    uint64_t task, peer;
+    struct mn_window *window, *row_window; /* NULL unless it has attached them */
+};
+
+struct mn_service_config {
+    const struct mn_job_rules *rules;
+    uint64_t generation;
+    bool is_rebuildable;
+    const struct mn_rank *ranks;
+    struct mn_forwarder *forwarder;
+    struct mn_helpers *helpers; /* may be NULL */
+};
