@@ -1,10 +1,9 @@
-"""Keeps against_peers.py's samples, and draws docs/performance.md's tables and plots from them.
+"""Keeps against_peers.py's samples, and writes docs/performance.md's tables from them.
 
 In the page, `<!-- figures: PART ... -->` and the next `<!-- end -->` enclose a table of those
-parts. With `plot=NAME` among the parts there is a plot too.
+parts.
 """
 
-import html
 import json
 import math
 import os
@@ -76,39 +75,6 @@ def table(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in zip(*shown))
 
 
-def plot(rows: list[Row]) -> str:
-    """A bar for how many times better monsoon is, with its range, and a tick at the target."""
-    left, width, pitch, top = 380, 340, 26, 36
-
-    def gain(row: Row, ratio: float) -> float:
-        return 1 / ratio if row.get("lower_is_better") else ratio
-
-    rows = [row for row in rows if row["peer"]]
-    gains = [sorted(gain(row, ratio) for ratio in ratios(row)) for row in rows]
-    most = max([3, *(each[-1] for each in gains)])
-    parts = [
-        f"<svg xmlns='http://www.w3.org/2000/svg' width='{left + width + 60}' "
-        f"height='{top + pitch * len(rows) + 10}' font-family='sans-serif' font-size='12'>",
-        "<rect width='100%' height='100%' fill='white'/>",
-        f"<text x='{left}' y='20'>Times better than the peer; red marks the target</text>",
-    ]
-    for i, (row, values) in enumerate(zip(rows, gains)):
-        y, median = top + i * pitch, statistics.median(values)
-        low, high = (left + width * value / most for value in (values[0], values[-1]))
-        label = html.escape(", ".join(filter(None, (row["work"], row.get("against")))))
-        parts += [
-            f"<text x='{left - 8}' y='{y + 12}' text-anchor='end'>{label}</text>",
-            f"<rect x='{left}' y='{y}' width='{width * median / most:.1f}' height='16' "
-            "fill='#56b4e9'/>",
-            f"<path d='M{low:.1f} {y + 8}H{high:.1f}' stroke='black'/>",
-            f"<text x='{left + width + 10}' y='{y + 12}'>{median:.2f}</text>",
-        ]
-        if target := row.get("target"):
-            x = left + width * gain(row, target) / most
-            parts.append(f"<path d='M{x:.1f} {y - 3}v22' stroke='#d55e00' stroke-width='2'/>")
-    return "\n".join([*parts, "</svg>\n"])
-
-
 def load(docs: Path, part: str) -> tuple[str | None, list[Row]]:
     path = docs / "performance" / f"{part}.json"
     if not path.exists():
@@ -137,14 +103,10 @@ def store(docs: Path, part: str, rows: list[Row], append: bool) -> str:
 
 def rewrite(docs: Path) -> None:
     def fill(block: re.Match[str]) -> str:
-        words = block[2].split()
-        parts = [load(docs, word) for word in words if "=" not in word]
+        parts = [load(docs, word) for word in block[2].split()]
         rows = [row for _, some in parts for row in some]
         machines = "; ".join(sorted({name for name, _ in parts if name}))
         text = f"{table(rows)}\nOn {machines}.\n" if rows else "Not measured.\n"
-        for name in (word.partition("=")[2] for word in words if "=" in word and rows):
-            (docs / "performance" / f"{name}.svg").write_text(plot(rows))
-            text += f"\n![The ratios above, as bars](performance/{name}.svg)\n"
         return f"{block[1]}\n{text}\n{block[3]}"
 
     page = docs / "performance.md"

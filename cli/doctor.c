@@ -1,5 +1,4 @@
 /* monsoon doctor: what this host can compute on, and with which libraries. */
-#include <dlfcn.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +8,7 @@
 #include "cli/flags.h"
 #include "kernels/cuda_loader.h"
 #include "lib/base/file.h"
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 
 static void print_row(const char *title, const char *text) {
@@ -37,8 +37,7 @@ static int load_libraries(struct mn_error *err) {
     static const char *const names[] = {MN_LOADED_LIBRARIES};
     int code = MN_OK;
     for (size_t i = 0; i < MN_COUNT(names); i++)
-        if (!dlopen(names[i], RTLD_NOW | RTLD_LOCAL))
-            code = mn_fail(err, MN_EIO, "%s does not load: %s", names[i], dlerror());
+        if (mn_library_load(&(struct mn_library){.file = names[i]}, err) != MN_OK) code = err->code;
     return code;
 }
 

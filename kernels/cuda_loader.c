@@ -1,11 +1,11 @@
 #include "kernels/cuda_loader.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "lib/base/file.h"
+#include "lib/base/library.h"
 #include "lib/base/text.h"
 
 /* Here, so that the module can link them without the CPU back end. */
@@ -13,6 +13,12 @@ const char *const mn_precision_names[] = {"f32", "tf32", "bf16", NULL};
 
 /* From the driver's cuda.h, which a build without the toolkit lacks. */
 enum { DRIVER_IS_STUB = 34, DRIVER_NO_DEVICE = 100 };
+int cuInit(unsigned flags);
+int cuDriverGetVersion(int *version);
+int cuDeviceGetCount(int *count);
+
+#define SYMBOLS(X) X(cuInit) X(cuDriverGetVersion) X(cuDeviceGetCount)
+MN_LIBRARY(driver, "libcuda.so.1", SYMBOLS, NULL);
 
 static int fail_without_gpu(struct mn_error *err) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -24,16 +30,14 @@ static int fail_without_gpu(struct mn_error *err) {
 
 int mn_cuda_find_gpus(struct mn_cuda_driver *out, struct mn_error *err) {
     *out = (struct mn_cuda_driver){0};
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-    if (!driver) return mn_fail(err, MN_EDEVICE, "no NVIDIA driver: libcuda.so.1 was not found");
-    int (*start)(unsigned) = (int (*)(unsigned))dlsym(driver, "cuInit");
-    int (*get_version)(int *) = (int (*)(int *))dlsym(driver, "cuDriverGetVersion");
-    int (*get_count)(int *) = (int (*)(int *))dlsym(driver, "cuDeviceGetCount");
-    int status = start && get_version && get_count ? start(0) : DRIVER_IS_STUB;
+    int code = mn_library_load(&driver_library, err);
+    if (code == MN_EIO)
+        return mn_fail(err, MN_EDEVICE, "no NVIDIA driver: libcuda.so.1 was not found");
+    int status = code == MN_OK ? driver.cuInit(0) : DRIVER_IS_STUB;
     if (status == DRIVER_IS_STUB)
         return mn_fail(err, MN_EDEVICE, "no NVIDIA driver: libcuda.so.1 is only a stub");
-    get_version(&out->version);
-    if (status == 0) status = get_count(&out->gpu_count);
+    driver.cuDriverGetVersion(&out->version);
+    if (status == 0) status = driver.cuDeviceGetCount(&out->gpu_count);
     if (status != 0 && status != DRIVER_NO_DEVICE)
         return mn_fail(err, MN_EDEVICE,
                        "the NVIDIA driver does not start (CUDA error %d); see nvidia-smi", status);
@@ -62,9 +66,12 @@ static int load(const char *path, const struct mn_cuda_module **out, struct mn_e
                        "no CUDA module at %s; build monsoon with the CUDA 13 toolkit and cuDNN 9 "
                        "installed, or give --device cpu",
                        path);
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!library) return mn_fail(err, MN_EDEVICE, "the CUDA module does not load: %s", dlerror());
-    const struct mn_cuda_module *module = dlsym(library, "mn_cuda_module");
+    const struct mn_cuda_module *module = NULL;
+    struct mn_library library = {path, (const char *[]){"mn_cuda_module", NULL},
+                                 .addresses = &module};
+    struct mn_error why;
+    if (mn_library_load(&library, &why) == MN_EIO)
+        return mn_fail(err, MN_EDEVICE, "the CUDA module does not load: %s", why.text);
     if (!module || strcmp(module->version, MN_VERSION) != 0 ||
         module->layout != MN_CUDA_MODULE_LAYOUT)
         return mn_fail(err, MN_EDEVICE, "the CUDA module %s is from another build", path);

@@ -138,7 +138,7 @@ static void call_kernel(const struct mn_executable *executable, size_t index,
                         struct mn_call *call) {
     call->op = &executable->program->ops[index];
     call->state = executable->kernels[index].state;
-    call->team = executable->kernels[index].team;
+    call->thread_pool = executable->kernels[index].thread_pool;
     call->threads = executable->kernels[index].threads;
     for (int role = 0; role < MN_ROLE_COUNT; role++) {
         call->in[role] = address(executable, &call->op->in[role]);

@@ -4,7 +4,7 @@
 
 #include "kernels/backend.h"
 
-struct mn_team;
+struct mn_thread_pool;
 
 /* An op with its operands' addresses, offsets included; NULL where absent. */
 struct mn_call {
@@ -12,9 +12,9 @@ struct mn_call {
     const float *in[MN_ROLE_COUNT];
     float *out[MN_ROLE_COUNT];
     uint64_t batch;
-    void *state;          /* the kernel's */
-    void *workspace;      /* page-aligned, and shared by all kernels */
-    struct mn_team *team; /* these two are the kernel's */
+    void *state;                        /* the kernel's */
+    void *workspace;                    /* page-aligned, and shared by all kernels */
+    struct mn_thread_pool *thread_pool; /* these two are the kernel's */
     int threads;
     struct mn_fault *fault;
     struct mn_error *err; /* a kernel whose library fails sets this */
@@ -27,7 +27,7 @@ struct mn_kernel {
     void *state;
     void (*release)(void *state); /* optional; called even if choosing the kernel failed */
     size_t workspace_bytes;
-    struct mn_team *team; /* optional; see cpu/team.h */
+    struct mn_thread_pool *thread_pool; /* optional; see lib/base/thread_pool.h */
     int threads;
 };
 

@@ -40,13 +40,14 @@ enum mn_op_kind {
     MN_OP_GEMM,
 
     /* Y[n,o,spatial] = X[n,c,spatial] * W[o,c/groups,kernel] + [BIAS[o]], then `relu`, over
-     * `window`. Rank 4 or 5. X and Y are dense channels-last; W is dense row-major, as in Caffe. */
+     * `stencil`. Rank 4 or 5. X and Y are dense channels-last; W is dense row-major, as in Caffe.
+     */
     MN_OP_CONVOLUTION,
     MN_OP_CONVOLUTION_DATA_GRADIENT,   /* DY, W -> X +=; also a deconvolution's forward pass */
     MN_OP_CONVOLUTION_WEIGHT_GRADIENT, /* X, DY -> W, [BIAS] */
 
-    /* X -> Y, [INDEX], by `pooling` over `window`. Rank 4, all dense channels-last. Y's size is
-     * given, so a window may hang over the padding or miss the input altogether. INDEX is
+    /* X -> Y, [INDEX], by `pooling` over `stencil`. Rank 4, all dense channels-last. Y's size is
+     * given, so a patch may hang over the padding or miss the input altogether. INDEX is
      * row * width + column of the element chosen, or -1. */
     MN_OP_POOL,
     MN_OP_POOL_GRADIENT, /* DY, INDEX (unless averaging) -> X */
@@ -95,17 +96,18 @@ enum mn_op_kind {
 
 enum { MN_MAX_SPATIAL_RANK = 3, MN_LARGEST_EXACT_INDEX = 1 << 24 };
 
-/* Entry i is for axis 2 + i. Pooling has no dilation and no groups. */
-struct mn_window {
+/* How a kernel slides over its input, covering one patch for each output. Entry i is for axis 2 +
+ * i. Pooling has no dilation and no groups. */
+struct mn_stencil {
     int kernel[MN_MAX_SPATIAL_RANK], stride[MN_MAX_SPATIAL_RANK];
     int pad[MN_MAX_SPATIAL_RANK], dilation[MN_MAX_SPATIAL_RANK]; /* 1 is no dilation */
     int groups;
 };
 
 enum mn_pooling {
-    MN_POOL_MAX,     /* the first of equals in row order; -FLT_MAX for an empty window */
-    MN_POOL_AVERAGE, /* divides by the window clipped to the padded input; 0 if that is empty */
-    /* The first element at which the window's running sum reaches mn_draw(key, batch, position in
+    MN_POOL_MAX,     /* the first of equals in row order; -FLT_MAX for an empty patch */
+    MN_POOL_AVERAGE, /* divides by the patch clipped to the padded input; 0 if that is empty */
+    /* The first element at which the patch's running sum reaches mn_draw(key, batch, position in
      * Y) times its total; 0 if none does. */
     MN_POOL_STOCHASTIC,
 };
@@ -141,7 +143,7 @@ struct mn_op {
             struct mn_expression expression;
         };
         struct {
-            struct mn_window window;
+            struct mn_stencil stencil;
             enum mn_pooling pooling;
             uint64_t key;
         };

@@ -1,4 +1,4 @@
-/* The part of the input that one pooling window covers, by Caffe's rules. For C and CUDA. */
+/* The part of the input that one output of pooling covers, by Caffe's rules. For C and CUDA. */
 #pragma once
 
 #include "kernels/op.h"
@@ -9,14 +9,14 @@ struct mn_patch {
 };
 
 MN_ANY_DEVICE static inline struct mn_patch
-mn_pool_patch(const struct mn_window *window, int height, int width, int row, int column) {
+mn_pool_patch(const struct mn_stencil *stencil, int height, int width, int row, int column) {
     struct mn_patch patch;
-    patch.top = row * window->stride[0] - window->pad[0];
-    patch.left = column * window->stride[1] - window->pad[1];
-    patch.bottom = patch.top + window->kernel[0];
-    patch.right = patch.left + window->kernel[1];
-    if (patch.bottom > height + window->pad[0]) patch.bottom = height + window->pad[0];
-    if (patch.right > width + window->pad[1]) patch.right = width + window->pad[1];
+    patch.top = row * stencil->stride[0] - stencil->pad[0];
+    patch.left = column * stencil->stride[1] - stencil->pad[1];
+    patch.bottom = patch.top + stencil->kernel[0];
+    patch.right = patch.left + stencil->kernel[1];
+    if (patch.bottom > height + stencil->pad[0]) patch.bottom = height + stencil->pad[0];
+    if (patch.right > width + stencil->pad[1]) patch.right = width + stencil->pad[1];
     float area = (float)(patch.bottom - patch.top) * (float)(patch.right - patch.left);
     patch.share = area > 0 ? 1 / area : 0;
     if (patch.top < 0) patch.top = 0;

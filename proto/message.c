@@ -18,46 +18,46 @@ enum {
     ARENA_BYTES = 64 << 20,
 };
 
-void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter) {
-    if (outbox->letter_count == outbox->letter_capacity) {
-        outbox->letter_capacity = 2 * outbox->letter_capacity + 8;
-        outbox->letters =
-            mn_resize(outbox->letters, outbox->letter_capacity, sizeof *outbox->letters);
+void mn_outbox_add(struct mn_outbox *outbox, const struct mn_packet *packet) {
+    if (outbox->packet_count == outbox->packet_capacity) {
+        outbox->packet_capacity = 2 * outbox->packet_capacity + 8;
+        outbox->packets =
+            mn_resize(outbox->packets, outbox->packet_capacity, sizeof *outbox->packets);
     }
-    outbox->letters[outbox->letter_count++] = *letter;
+    outbox->packets[outbox->packet_count++] = *packet;
 }
 
-void mn_letter_release(struct mn_letter *letter) {
-    free(letter->address);
-    free(letter->header);
-    free(letter->spans);
-    if (!letter->is_lent) free(letter->payload);
+void mn_packet_release(struct mn_packet *packet) {
+    free(packet->address);
+    free(packet->header);
+    free(packet->spans);
+    if (!packet->is_lent) free(packet->payload);
 }
 
 void mn_outbox_gather(struct mn_outbox *outbox, const struct iovec *spans, size_t count) {
-    struct mn_letter *letter = &outbox->letters[outbox->letter_count - 1];
-    for (size_t i = 0; i < count; i++) letter->payload_bytes += spans[i].iov_len;
-    if (letter->payload_bytes == 0) return;
-    letter->spans = mn_copy_bytes(spans, count * sizeof *spans);
-    letter->span_count = count;
-    if (!outbox->takes_loans) mn_letter_settle(letter, 0);
+    struct mn_packet *packet = &outbox->packets[outbox->packet_count - 1];
+    for (size_t i = 0; i < count; i++) packet->payload_bytes += spans[i].iov_len;
+    if (packet->payload_bytes == 0) return;
+    packet->spans = mn_copy_bytes(spans, count * sizeof *spans);
+    packet->span_count = count;
+    if (!outbox->takes_loans) mn_packet_settle(packet, 0);
 }
 
-void mn_letter_settle(struct mn_letter *letter, size_t sent_bytes) {
-    if (!letter->spans) return;
-    char *payload = letter->payload = mn_resize(NULL, letter->payload_bytes, 1);
-    for (size_t i = 0, at = 0; i < letter->span_count; at += letter->spans[i++].iov_len) {
-        struct iovec span = letter->spans[i];
+void mn_packet_settle(struct mn_packet *packet, size_t sent_bytes) {
+    if (!packet->spans) return;
+    char *payload = packet->payload = mn_resize(NULL, packet->payload_bytes, 1);
+    for (size_t i = 0, at = 0; i < packet->span_count; at += packet->spans[i++].iov_len) {
+        struct iovec span = packet->spans[i];
         size_t sent = MN_MIN(sent_bytes - MN_MIN(sent_bytes, at), span.iov_len);
         if (sent < span.iov_len)
             memcpy(payload + at + sent, (char *)span.iov_base + sent, span.iov_len - sent);
     }
-    free(letter->spans);
-    letter->spans = NULL;
-    letter->span_count = 0;
+    free(packet->spans);
+    packet->spans = NULL;
+    packet->span_count = 0;
 }
 
-struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
+struct mn_packet *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
                                  const Mn__Envelope *envelope) {
     /* Servers need not check: every process has been through the scheduler first. */
     Mn__Envelope signed_envelope;
@@ -71,19 +71,19 @@ struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
     memcpy(header, (uint8_t[]){'M', 'N', MN_WIRE_VERSION & 255, MN_WIRE_VERSION >> 8},
            PREFIX_BYTES);
     mn__envelope__pack(envelope, header + PREFIX_BYTES);
-    mn_outbox_add(outbox, &(struct mn_letter){.to = to, .header = header, .header_bytes = bytes});
-    return &outbox->letters[outbox->letter_count - 1];
+    mn_outbox_add(outbox, &(struct mn_packet){.to = to, .header = header, .header_bytes = bytes});
+    return &outbox->packets[outbox->packet_count - 1];
 }
 
-struct mn_letter *mn_outbox_send_to_server(struct mn_outbox *outbox,
+struct mn_packet *mn_outbox_send_to_server(struct mn_outbox *outbox,
                                            const Mn__ServerAddress *server,
                                            const Mn__Envelope *envelope, void *payload,
                                            size_t payload_bytes) {
-    struct mn_letter *letter = mn_outbox_send(outbox, server->node, envelope);
-    letter->address = mn_copy_text(server->address);
-    letter->payload = payload;
-    letter->payload_bytes = payload_bytes;
-    return letter;
+    struct mn_packet *packet = mn_outbox_send(outbox, server->node, envelope);
+    packet->address = mn_copy_text(server->address);
+    packet->payload = payload;
+    packet->payload_bytes = payload_bytes;
+    return packet;
 }
 
 void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason) {
@@ -102,14 +102,14 @@ void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) {
 }
 
 void mn_outbox_empty(struct mn_outbox *outbox) {
-    for (size_t i = 0; i < outbox->letter_count; i++) mn_letter_release(&outbox->letters[i]);
+    for (size_t i = 0; i < outbox->packet_count; i++) mn_packet_release(&outbox->packets[i]);
     for (size_t i = 0; i < outbox->log_line_count; i++) free(outbox->log_lines[i]);
-    outbox->letter_count = outbox->log_line_count = 0;
+    outbox->packet_count = outbox->log_line_count = 0;
 }
 
 void mn_outbox_release(struct mn_outbox *outbox) {
     mn_outbox_empty(outbox);
-    free(outbox->letters);
+    free(outbox->packets);
     free(outbox->log_lines);
     *outbox = (struct mn_outbox){0};
 }

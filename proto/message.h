@@ -21,7 +21,7 @@ enum {
     MN_MAX_SERVERS = 1024,
     MN_MAX_GPUS = 64, /* on one worker */
     MN_MAX_CORES = 65536,
-    MN_TICKET_WINDOW = 4096, /* no ticket is leased this far past an unfinished one */
+    MN_TICKET_SPAN = 4096, /* no ticket is leased this far past an unfinished one */
     MN_HEARTBEAT_MS = 500,
     MN_PLACES = 3, /* for each chunk in a shard map: two replicas, and one on the move */
     MN_IN_FLIGHT_BYTES = 4 * MN_BATCH_BYTES, /* of payloads, from one sender to one server */
@@ -42,7 +42,9 @@ enum {
     (&(Mn__Envelope){MN_MESSAGE(envelope), .body_case = MN__ENVELOPE__BODY_##CASE, .field = (body)})
 
 static inline Mn__Resources mn_resources(uint32_t gpus, uint32_t cores, uint64_t memory_bytes) {
-    return (Mn__Resources){MN_MESSAGE(resources), true, gpus, true, cores, true, memory_bytes};
+    return (Mn__Resources){MN_MESSAGE(resources),       .has_gpus = true, .gpus = gpus,
+                           .has_cores = true,           .cores = cores,   .has_memory_bytes = true,
+                           .memory_bytes = memory_bytes};
 }
 
 /* What a peer's key allows. */
@@ -60,7 +62,7 @@ struct mn_event {
     int64_t now_ms;
     const Mn__Envelope *message; /* NULL: only time has passed */
     uint64_t from;
-    bool is_unreachable; /* no message: a letter to `from` found its connection closed */
+    bool is_unreachable; /* no message: a packet to `from` found its connection closed */
     const float *payload;
     size_t payload_bytes;
     enum mn_rights rights; /* as the sender's key has proved them */
@@ -68,14 +70,14 @@ struct mn_event {
     uint64_t job;          /* with MN_RIGHTS_TASK */
 };
 
-struct mn_letter {
+struct mn_packet {
     uint64_t to;
     char *address; /* to dial, or NULL if the peer has dialled us or is the scheduler */
     uint8_t *header;
     size_t header_bytes;
     void *payload;
     size_t payload_bytes;
-    bool is_lent; /* the payload is not the letter's; see `takes_loans` */
+    bool is_lent; /* the payload is not the packet's; see `takes_loans` */
     bool is_near; /* to a server that may be on this host */
     /* In place of `payload`: where its parts lie until the core's next step. */
     struct iovec *spans;
@@ -84,34 +86,34 @@ struct mn_letter {
 
 /* Starts zeroed. The shell empties it after each step. */
 struct mn_outbox {
-    struct mn_letter *letters;
-    size_t letter_count, letter_capacity;
+    struct mn_packet *packets;
+    size_t packet_count, packet_capacity;
     char **log_lines;
     size_t log_line_count;
-    /* Set by a shell that sends after every step, and frees a core whose letters are lent only
+    /* Set by a shell that sends after every step, and frees a core whose packets are lent only
      * after the channel. Arrays may then be sent from where they lie. */
     bool takes_loans;
 };
 
-/* Returns the letter, so that the caller can give it a payload from malloc. */
-struct mn_letter *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
+/* Returns the packet, so that the caller can give it a payload from malloc. */
+struct mn_packet *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
                                  const Mn__Envelope *envelope);
 /* To a server, which is dialled if need be. Takes over the payload, which may be NULL. */
-struct mn_letter *mn_outbox_send_to_server(struct mn_outbox *outbox,
+struct mn_packet *mn_outbox_send_to_server(struct mn_outbox *outbox,
                                            const Mn__ServerAddress *server,
                                            const Mn__Envelope *envelope, void *payload,
                                            size_t payload_bytes);
 
-/* Gives the outbox's latest letter a payload of up to MN_BATCH_CHUNKS spans, which stay as they are
+/* Gives the outbox's latest packet a payload of up to MN_BATCH_CHUNKS spans, which stay as they are
  * for the rest of this step. A line then copies only what its socket does not take at once. */
 void mn_outbox_gather(struct mn_outbox *outbox, const struct iovec *spans, size_t count);
 
-/* Turns any spans into a payload of the letter's own, whose first `sent_bytes` are left unset. */
-void mn_letter_settle(struct mn_letter *letter, size_t sent_bytes);
+/* Turns any spans into a payload of the packet's own, whose first `sent_bytes` are left unset. */
+void mn_packet_settle(struct mn_packet *packet, size_t sent_bytes);
 
-/* Takes over a letter from another outbox. */
-void mn_outbox_add(struct mn_outbox *outbox, const struct mn_letter *letter);
-void mn_letter_release(struct mn_letter *letter);
+/* Takes over a packet from another outbox. */
+void mn_outbox_add(struct mn_outbox *outbox, const struct mn_packet *packet);
+void mn_packet_release(struct mn_packet *packet);
 
 void mn_outbox_refuse(struct mn_outbox *outbox, uint64_t to, const char *reason);
 void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) MN_PRINTF(2, 3);

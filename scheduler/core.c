@@ -219,7 +219,7 @@ int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
 
 static void order_server(struct mn_scheduler *scheduler, const struct mn_node *server,
                          struct mn_outbox *outbox) {
-    Mn__ServerOrders orders = {MN_MESSAGE(server_orders), ++scheduler->serial,
+    Mn__ServerOrders orders = {MN_MESSAGE(server_orders), .sequence = ++scheduler->serial,
                                .is_draining = server->is_draining};
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_job_order_server(scheduler->active[i], server, &orders);
@@ -257,7 +257,7 @@ static Mn__TaskOrder *ration_specs(Mn__WorkerOrders *orders) {
 
 static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *worker,
                          struct mn_outbox *outbox) {
-    Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), ++scheduler->serial,
+    Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), .sequence = ++scheduler->serial,
                                .is_draining = worker->is_draining};
     for (size_t i = 0; i < scheduler->active_count && orders.n_tasks < worker->load; i++)
         mn_job_order_worker(scheduler->active[i], worker, &orders);

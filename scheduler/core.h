@@ -59,7 +59,7 @@ int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler);
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
                        struct mn_outbox *outbox);
 
-/* After a step, and before its letters are sent, the shell stores records until this returns NULL.
+/* After a step, and before its packets are sent, the shell stores records until this returns NULL.
  * So nobody is ever told something that a restart could forget. Free each. */
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes);
 

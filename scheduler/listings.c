@@ -43,8 +43,8 @@ void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_even
     size_t limit = query.has_limit ? MN_MIN(query.limit, JOBS_PER_PAGE) : JOBS_PER_PAGE;
     Mn__JobStatus *page[JOBS_PER_PAGE];
     uint64_t counts[STATES] = {0};
-    Mn__JobList list = {MN_MESSAGE(job_list), 0, page, .has_older = true, .n_counts = STATES,
-                        .counts = counts};
+    Mn__JobList list = {MN_MESSAGE(job_list), .n_jobs = 0,        .jobs = page,
+                        .has_older = true,    .n_counts = STATES, .counts = counts};
     bool is_sure = true;
     for (size_t i = scheduler->history.count; i-- > 0;) {
         const struct mn_entry *entry = &scheduler->history.entries[i];
@@ -68,16 +68,16 @@ void mn_scheduler_list_jobs(struct mn_scheduler *scheduler, const struct mn_even
 
 static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
     Mn__NodeStatus status = {MN_MESSAGE(node_status),
-                             node->record.id,
-                             mn_node_is_server(node) ? MN__NODE_STATUS__ROLE__SERVER
-                                                     : MN__NODE_STATUS__ROLE__WORKER,
-                             MN__NODE_STATUS__STATE__ALIVE,
-                             node->record.host,
-                             node->record.pid,
-                             node->record.address,
-                             (uint32_t)node->capacity.of[MN_SLOTS],
-                             node->load,
-                             node->chunks,
+                             .id = node->record.id,
+                             .role = mn_node_is_server(node) ? MN__NODE_STATUS__ROLE__SERVER
+                                                             : MN__NODE_STATUS__ROLE__WORKER,
+                             .state = MN__NODE_STATUS__STATE__ALIVE,
+                             .host = node->record.host,
+                             .pid = node->record.pid,
+                             .address = node->record.address,
+                             .slots = (uint32_t)node->capacity.of[MN_SLOTS],
+                             .load = node->load,
+                             .chunks = node->chunks,
                              .usage = node->usage,
                              .fault = node->fault,
                              .sole_user = node->sole_user};
@@ -94,24 +94,25 @@ void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct 
     const struct mn_scheduler_config *config = &scheduler->config;
     size_t count = 1 + scheduler->roster.count;
     Mn__NodeStatus *nodes = mn_alloc(count, sizeof *nodes);
-    Mn__NodeList list = {MN_MESSAGE(node_list), count, mn_alloc(count, sizeof *list.nodes)};
+    Mn__NodeList list = {MN_MESSAGE(node_list), .n_nodes = count,
+                         .nodes = mn_alloc(count, sizeof *list.nodes)};
     Mn__Resources *amounts = mn_alloc(2 * count, sizeof *amounts);
     char *fault = (char *)mn_scheduler_fault(scheduler, 0);
-    nodes[0] =
-        (Mn__NodeStatus){MN_MESSAGE(node_status),
-                         MN_SCHEDULER,
-                         MN__NODE_STATUS__ROLE__SCHEDULER,
-                         fault ? MN__NODE_STATUS__STATE__FAULTY : MN__NODE_STATUS__STATE__ALIVE,
-                         .host = (char *)config->host,
-                         .pid = config->pid,
-                         .address = (char *)config->address,
-                         .usage = config->usage,
-                         .dashboard = config->dashboard,
-                         .fault = fault,
-                         .has_kept_bytes = true,
-                         .kept_bytes = scheduler->history.kept_bytes,
-                         .has_kept_bytes_limit = true,
-                         .kept_bytes_limit = config->kept_bytes};
+    nodes[0] = (Mn__NodeStatus){MN_MESSAGE(node_status),
+                                .id = MN_SCHEDULER,
+                                .role = MN__NODE_STATUS__ROLE__SCHEDULER,
+                                .state = fault ? MN__NODE_STATUS__STATE__FAULTY
+                                               : MN__NODE_STATUS__STATE__ALIVE,
+                                .host = (char *)config->host,
+                                .pid = config->pid,
+                                .address = (char *)config->address,
+                                .usage = config->usage,
+                                .dashboard = config->dashboard,
+                                .fault = fault,
+                                .has_kept_bytes = true,
+                                .kept_bytes = scheduler->history.kept_bytes,
+                                .has_kept_bytes_limit = true,
+                                .kept_bytes_limit = config->kept_bytes};
     for (size_t i = 0; i < count; i++) {
         list.nodes[i] = &nodes[i];
         if (i == 0) continue;
@@ -132,7 +133,7 @@ void mn_scheduler_list_nodes(const struct mn_scheduler *scheduler, const struct 
 void mn_scheduler_list_queues(const struct mn_scheduler *scheduler, const struct mn_event *event,
                               struct mn_outbox *outbox) {
     const struct mn_registry *registry = &scheduler->registry;
-    Mn__QueueList list = {MN_MESSAGE(queue_list), 0, NULL};
+    Mn__QueueList list = {MN_MESSAGE(queue_list), .n_queues = 0, .queues = NULL};
     for (size_t i = 0; i < registry->queue_count; i++) {
         const struct mn_queue *queue = registry->queues[i];
         uint32_t running = 0;
@@ -140,13 +141,14 @@ void mn_scheduler_list_queues(const struct mn_scheduler *scheduler, const struct
             running +=
                 scheduler->active[j]->queue == queue && mn_job_is_running(scheduler->active[j]);
         Mn__Resources reserved = mn_amount_resources(queue->reserved);
-        Mn__QueueStatus status = {MN_MESSAGE(queue_status),
-                                  &(Mn__Queue){MN_MESSAGE(queue), queue->name, queue->share},
-                                  (uint32_t)queue->job_count - running,
-                                  running,
-                                  (uint32_t)queue->reserved.of[MN_SLOTS],
-                                  &reserved,
-                                  (float)queue->use};
+        Mn__QueueStatus status = {
+            MN_MESSAGE(queue_status),
+            .queue = &(Mn__Queue){MN_MESSAGE(queue), .name = queue->name, .share = queue->share},
+            .queued = (uint32_t)queue->job_count - running,
+            .running = running,
+            .tasks = (uint32_t)queue->reserved.of[MN_SLOTS],
+            .reserved = &reserved,
+            .use = (float)queue->use};
         MN_APPEND(list.queues, list.n_queues, mn_message_copy(&status));
     }
     mn_scheduler_respond(event, MN_RESPONSE(QUEUES, queues, &list), outbox);

@@ -226,7 +226,8 @@ static int answer_operator(const struct call *call, struct mn_error *err) {
     case MN__REQUEST__BODY_LIST_PEOPLE: break;
     default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
     }
-    Mn__PersonList list = {MN_MESSAGE(person_list), registry->person_count, registry->people};
+    Mn__PersonList list = {MN_MESSAGE(person_list), .n_people = registry->person_count,
+                           .people = registry->people};
     mn_scheduler_respond(call->event, MN_RESPONSE(PEOPLE, people, &list), call->context->outbox);
     return MN_OK;
 }

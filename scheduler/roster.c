@@ -37,9 +37,10 @@ struct mn_node *mn_roster_recall(struct mn_roster *roster, const Mn__NodeRecord 
     struct mn_node *node = mn_roster_find(roster, record->id);
     if (node) return node;
     node = mn_alloc(1, sizeof *node);
-    node->record = (Mn__NodeRecord){MN_MESSAGE(node_record), record->id,
-                                    mn_format("%.255s", record->host), record->pid,
-                                    record->address ? mn_format("%.300s", record->address) : NULL};
+    node->record =
+        (Mn__NodeRecord){MN_MESSAGE(node_record), .id = record->id,
+                         .host = mn_format("%.255s", record->host), .pid = record->pid,
+                         .address = record->address ? mn_format("%.300s", record->address) : NULL};
     node->name = mn_format("%s %" PRIu32 " on %s", record->address ? "server" : "worker",
                            record->pid, node->record.host);
     node->heard_ms = now_ms;
@@ -58,8 +59,8 @@ static void set_dead(struct mn_roster *roster, struct mn_node *node, bool is_dea
 struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *event,
                                const Mn__Node *report, const char *address,
                                struct mn_outbox *outbox) {
-    Mn__NodeRecord record = {MN_MESSAGE(node_record), event->from, report->host, report->pid,
-                             (char *)address};
+    Mn__NodeRecord record = {MN_MESSAGE(node_record), .id = event->from, .host = report->host,
+                             .pid = report->pid, .address = (char *)address};
     struct mn_node *node = mn_roster_recall(roster, &record, event->now_ms);
     if (report->sequence <= node->report_sequence || mn_node_is_server(node) != (address != NULL))
         return NULL;

@@ -118,8 +118,8 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
         mn_message_free(assignment->state.survey);
         free(assignment->state.refusal);
         assignment->state = (Mn__ShardState){MN_MESSAGE(shard_state),
-                                             order->job,
-                                             order->generation,
+                                             .job = order->job,
+                                             .generation = order->generation,
                                              .refusal = is_adopted ? NULL : mn_copy_text(err.text),
                                              .has_needed_bytes = needed_bytes > 0,
                                              .needed_bytes = needed_bytes};
@@ -231,10 +231,12 @@ static bool refresh(struct assignment *assignment) {
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {
     Mn__Node node;
     if (!mn_membership_report(&server->config.membership, now_ms, &node, outbox)) return;
-    Mn__ServerReport report = {
-        MN_MESSAGE(server_report),      &node,
-        (char *)server->config.address, .has_disk = server->config.has_disk,
-        .has_memory_bytes = true,       .memory_bytes = server->config.memory_bytes};
+    Mn__ServerReport report = {MN_MESSAGE(server_report),
+                               .node = &node,
+                               .address = (char *)server->config.address,
+                               .has_disk = server->config.has_disk,
+                               .has_memory_bytes = true,
+                               .memory_bytes = server->config.memory_bytes};
     for (size_t i = 0; i < server->assignment_count; i++)
         MN_APPEND(report.shards, report.n_shards, &server->assignments[i]->state);
     mn_checkpointer_report(server->checkpointer, &report);

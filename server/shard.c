@@ -413,8 +413,9 @@ static int attach(struct mn_shard *shard, const struct mn_event *event, struct m
         *window = open_window(attach->pid, attach->descriptor, attach->token.data,
                               attach->is_for_rows ? MN_ROW_WINDOW_VALUES
                                                   : mn_window_values(shard->layout));
-    Mn__Attached attached = {MN_MESSAGE(attached), shard->generation, *window != NULL,
-                             attach->has_is_for_rows, attach->is_for_rows};
+    Mn__Attached attached = {
+        MN_MESSAGE(attached), .generation = shard->generation, .is_shared = *window != NULL,
+        .has_is_for_rows = attach->has_is_for_rows, .is_for_rows = attach->is_for_rows};
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
     return MN_OK;
 }
@@ -429,7 +430,7 @@ static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
     if (event->message->body_case == MN__ENVELOPE__BODY_ATTACH)
         return attach(shard, event, outbox, err);
 
-    size_t first_reply = outbox->letter_count;
+    size_t first_reply = outbox->packet_count;
     int code = event->message->body_case == MN__ENVELOPE__BODY_TRANSFER
                    ? mn_dense_service_receive(shard->dense_service, event, outbox, err)
                    : mn_row_service_receive(shard->row_service, event, outbox, err);

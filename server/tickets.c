@@ -27,7 +27,7 @@ static bool is_expected(const struct mn_tickets *tickets, uint64_t ticket) {
     uint64_t iteration = ticket / tickets->round_size;
     if (iteration >= tickets->rules->layout->model->end_iteration) return false;
     if (tickets->rules->policy->is_sync) return iteration <= tickets->iteration;
-    return ticket < tickets->taken_below + MN_TICKET_WINDOW;
+    return ticket < tickets->taken_below + MN_TICKET_SPAN;
 }
 
 int mn_tickets_check(const struct mn_tickets *tickets, uint64_t ticket, struct mn_error *err) {
@@ -37,11 +37,11 @@ int mn_tickets_check(const struct mn_tickets *tickets, uint64_t ticket, struct m
 
 bool mn_tickets_have(const struct mn_tickets *tickets, uint64_t ticket) {
     return ticket < tickets->taken_below ||
-           tickets->taken[ticket % MN_TICKET_WINDOW / 64] >> (ticket % 64) & 1;
+           tickets->taken[ticket % MN_TICKET_SPAN / 64] >> (ticket % 64) & 1;
 }
 
 static void flip(struct mn_tickets *tickets, uint64_t ticket) {
-    tickets->taken[ticket % MN_TICKET_WINDOW / 64] ^= UINT64_C(1) << (ticket % 64);
+    tickets->taken[ticket % MN_TICKET_SPAN / 64] ^= UINT64_C(1) << (ticket % 64);
 }
 
 static void keep_step(struct mn_tickets *tickets, const Mn__Step *step, uint32_t place) {
@@ -136,8 +136,7 @@ bool mn_tickets_from_version(struct mn_tickets *tickets, const Mn__ChunkVersion 
     read.contributors = 0;
     memset(read.taken, 0, sizeof read.taken);
     uint64_t end = version->n_taken <= MN_TAKEN_WORDS ? mn_chunk_version_end(version) : UINT64_MAX;
-    if (end - read.taken_below > MN_TICKET_WINDOW ||
-        mn_chunk_version_has(version, read.taken_below))
+    if (end - read.taken_below > MN_TICKET_SPAN || mn_chunk_version_has(version, read.taken_below))
         return false;
     for (uint64_t ticket = read.taken_below; ticket < end; ticket++)
         if (mn_chunk_version_has(version, ticket)) flip(&read, ticket);

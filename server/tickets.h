@@ -16,7 +16,7 @@ struct mn_tickets {
     bool has_begun;     /* false until the first is taken, or the chunk is in a checkpoint */
     uint64_t pushes;    /* those that were not void */
     uint64_t taken_below;
-    uint64_t taken[MN_TICKET_WINDOW / 64]; /* a ring over the tickets from taken_below up */
+    uint64_t taken[MN_TICKET_SPAN / 64]; /* a ring over the tickets from taken_below up */
 
     /* Sync only. A contributor is a ticket that is not void. A round of voids alone leaves the step
      * as it was, and so clips if the other chunks do. */

@@ -77,7 +77,7 @@ static void want(struct mn_worker *worker, const Mn__TaskOrder *order, struct mn
     worker->tasks = mn_resize(worker->tasks, worker->task_count + 1, sizeof *worker->tasks);
     worker->tasks[worker->task_count++] = (struct task){
         mn_message_copy(order),
-        {MN_MESSAGE(task_state), order->task, .has_saves = true, .saves = order->saves},
+        {MN_MESSAGE(task_state), .task = order->task, .has_saves = true, .saves = order->saves},
         .is_wanted = true};
     mn_outbox_log(outbox, "job %" PRIu64 ": starting rank %" PRIu32, order->job, order->rank);
 }
@@ -100,11 +100,11 @@ static void report_if_due(struct mn_worker *worker, int64_t now_ms, struct mn_ou
     Mn__Node node;
     if (!mn_membership_report(&worker->config.membership, now_ms, &node, outbox)) return;
     Mn__WorkerReport report = {MN_MESSAGE(worker_report),
-                               &node,
-                               worker->config.slots,
-                               worker->task_count,
-                               mn_alloc(worker->task_count, sizeof *report.tasks),
-                               &worker->config.capacity,
+                               .node = &node,
+                               .slots = worker->config.slots,
+                               .n_tasks = worker->task_count,
+                               .tasks = mn_alloc(worker->task_count, sizeof *report.tasks),
+                               .capacity = &worker->config.capacity,
                                .fault = worker->fault,
                                .sole_user = (char *)worker->config.sole_user};
     for (size_t i = 0; i < worker->task_count; i++) report.tasks[i] = &worker->tasks[i].state;

@@ -124,7 +124,7 @@ static int ask(struct mn_bench_site *site, Mn__Request *request, const Mn__JobSt
 int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, const Mn__JobStatus **status,
                        struct mn_error *err) {
     MN_TRY(mn_bench_site_pause(site, pause_ms, err));
-    Mn__Watch watch = {MN_MESSAGE(watch), site->job, 0};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = site->job, .notes_seen = 0};
     return ask(site, MN_REQUEST(WATCH, watch, &watch), status, err);
 }
 

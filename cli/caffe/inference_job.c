@@ -82,7 +82,8 @@ static Mn__FollowUp *add_step(struct mn_job_steps *steps, const struct mn_infere
                               bool joins) {
     const char *kind = mn_inference_kind_names[flags->kind];
     Mn__FollowUp *step = mn_alloc(1, sizeof *step);
-    *step = (Mn__FollowUp){MN_MESSAGE(follow_up), mn_format("%s%s", joins ? "joining " : "", kind),
+    *step = (Mn__FollowUp){MN_MESSAGE(follow_up),
+                           .name = mn_format("%s%s", joins ? "joining " : "", kind),
                            .has_workers = true, .workers = joins ? 1 : (uint32_t)flags->workers};
     MN_APPEND(steps->items, steps->count, step);
     ADD_WORD(step, "%s", kind);

@@ -20,7 +20,7 @@ struct mn_convert_output {
     const char *path;
     struct mn_lmdb_writer *writer;
     struct mn_progress *progress;
-    struct mn_buffer record;
+    struct mn_scratch record;
     uint64_t count;
     int key_digits;
 };

@@ -20,7 +20,7 @@ struct idx {
     uint8_t type;
     struct mn_shape shape;
     size_t record_values;
-    struct mn_buffer record;
+    struct mn_scratch record;
 };
 
 static int check_stream(const struct idx *idx, struct mn_error *err) {
@@ -61,7 +61,7 @@ static int read_header(struct idx *idx, struct mn_error *err) {
             return mn_fail(err, MN_EINVAL, "the records of %s are over the limit of %d values",
                            idx->path, MOST_RECORD_VALUES);
     }
-    return mn_buffer_reserve(&idx->record, idx->record_values * type_bytes[idx->type], err);
+    return mn_scratch_reserve(&idx->record, idx->record_values * type_bytes[idx->type], err);
 }
 
 static int open_idx(struct idx *idx, struct mn_error *err) {
@@ -145,12 +145,12 @@ static int convert(const char *const *paths, size_t count, const void *options,
     (void)count, (void)options;
     struct idx images = {.path = paths[0]}, labels = {.path = paths[1]};
     struct mn_convert_output output = {0};
-    struct mn_buffer floats = {0};
+    struct mn_scratch floats = {0};
     int code = open_idx(&images, err);
     if (code == MN_OK) code = open_idx(&labels, err);
     if (code == MN_OK) code = check_pair(&images, &labels, err);
     if (code == MN_OK && images.type != UNSIGNED_BYTE)
-        code = mn_buffer_reserve(&floats, images.record_values * sizeof(float), err);
+        code = mn_scratch_reserve(&floats, images.record_values * sizeof(float), err);
     if (code == MN_OK)
         code = mn_convert_begin(&output, paths[2], (uint64_t)images.shape.dims[0], err);
     if (code == MN_OK) code = copy_records(&images, &labels, (float *)floats.data, &output, err);

@@ -16,7 +16,7 @@ struct mean {
     struct mn_datum_reader datum;
     struct mn_progress *progress;
     struct mn_shape shape;
-    struct mn_buffer sums; /* doubles: floats lose whole pixels after 65,000 records */
+    struct mn_scratch sums; /* doubles: floats lose whole pixels after 65,000 records */
 };
 
 static int add_record(struct mean *mean, struct mn_bytes record, struct mn_error *err) {
@@ -25,7 +25,7 @@ static int add_record(struct mean *mean, struct mn_bytes record, struct mn_error
     MN_TRY(mn_datum_read(&mean->datum, record, &sample, &label, err));
     size_t count = mn_shape_count(&sample.shape);
     if (!mean->sums.data) {
-        MN_TRY(mn_buffer_reserve(&mean->sums, count * sizeof(double), err));
+        MN_TRY(mn_scratch_reserve(&mean->sums, count * sizeof(double), err));
         memset(mean->sums.data, 0, count * sizeof(double));
         mean->shape = sample.shape;
     }
@@ -59,8 +59,8 @@ static int write_mean(const struct mean *mean, const char *path, struct mn_error
     const double *sums = (const double *)mean->sums.data;
     double records = (double)mn_lmdb_reader_count(mean->reader);
     size_t count = mn_shape_count(&mean->shape), area = (size_t)(dims[1] * dims[2]);
-    struct mn_buffer buffer = {0};
-    MN_TRY(mn_buffer_reserve(&buffer, count * sizeof(float), err));
+    struct mn_scratch buffer = {0};
+    MN_TRY(mn_scratch_reserve(&buffer, count * sizeof(float), err));
     float *values = (float *)buffer.data;
     for (size_t i = 0; i < count; i++) values[i] = (float)(sums[i] / records);
     int code = mn_blob_file_write(path, &(struct mn_shape){4, {1, dims[0], dims[1], dims[2]}},

@@ -41,7 +41,8 @@ static int issue(struct mn_remote *remote, const char *name, const char *path,
     /* The file comes first, so that no key is admitted that nobody holds. */
     MN_TRY(mn_cluster_write(path, &theirs, err));
     const Mn__Response *response;
-    Mn__Person person = {MN_MESSAGE(person), (char *)name, .public_key = theirs.own.public_key};
+    Mn__Person person = {MN_MESSAGE(person), .name = (char *)name,
+                         .public_key = theirs.own.public_key};
     if (mn_remote_ask(remote, MN_REQUEST(ADMIT, admit, &person), &response, err) != MN_OK) {
         unlink(path);
         return err->code;

@@ -35,7 +35,8 @@ static int run(struct mn_remote *remote, const struct mn_usage *usage, int64_t s
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(LIST_QUEUES, list_queues, true), &response, err));
     if (!lists) {
-        Mn__Queue setting = {MN_MESSAGE(queue), (char *)words->items[1], (uint32_t)share};
+        Mn__Queue setting = {MN_MESSAGE(queue), .name = (char *)words->items[1],
+                             .share = (uint32_t)share};
         bool is_known = false;
         for (size_t i = 0; i < response->queues->n_queues; i++)
             is_known |= strcmp(response->queues->queues[i]->queue->name, setting.name) == 0;

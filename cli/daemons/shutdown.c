@@ -38,7 +38,8 @@ static int ask(struct shutdown *shutdown, Mn__Request *request, struct mn_error 
 }
 
 static int watch(struct shutdown *shutdown, uint64_t job, struct mn_error *err) {
-    Mn__Watch body = {MN_MESSAGE(watch), job, UINT64_MAX, true, .wants_details = true};
+    Mn__Watch body = {MN_MESSAGE(watch), .job = job, .notes_seen = UINT64_MAX,
+                      .has_wants_details = true, .wants_details = true};
     return ask(shutdown, MN_REQUEST(WATCH, watch, &body), err);
 }
 

@@ -189,7 +189,7 @@ int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
         config,
         {config->local ? config->signals : -1, POLLIN, 0},
         .submission = *MN_REQUEST(SUBMIT, submit, config->spec),
-        .watch = {MN_MESSAGE(watch), config->job,
+        .watch = {MN_MESSAGE(watch), .job = config->job,
                   .notes_seen = shows_log && config->local ? 0 : UINT64_MAX},
         .log = {.job = config->job},
         .stop_requested_ms = MN_NEVER,

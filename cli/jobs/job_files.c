@@ -22,7 +22,7 @@ struct mn_job_files {
     char *folder;
     const char *home_folder;
     struct mn_shipment shipment;
-    size_t earlier_provisions;
+    size_t earlier_dependencies;
     char **texts; /* that we have lent out */
     size_t text_count;
 };
@@ -46,7 +46,7 @@ int mn_job_files_new(const Mn__JobFiles *earlier, struct mn_job_files **out, str
         mn_message_copy(earlier ? earlier : &(Mn__JobFiles){MN_MESSAGE(job_files)});
     job_files->folder = folder;
     job_files->shipment = (struct mn_shipment){.job_files = job_files->message, .folder = folder};
-    job_files->earlier_provisions = job_files->message->n_provisions;
+    job_files->earlier_dependencies = job_files->message->n_dependencies;
     if (!job_files->message->origin) job_files->message->origin = mn_copy_text(folder);
     return MN_OK;
 }
@@ -75,74 +75,75 @@ static const char *lend(struct mn_job_files *job_files, char *text) {
 }
 
 /* A name that a job had before is replaced; two new ones are a mistake. */
-static int keep_provision(struct mn_job_files *job_files, const Mn__Provision *provision,
-                          struct mn_error *err) {
+static int keep_dependency(struct mn_job_files *job_files, const Mn__Dependency *dependency,
+                           struct mn_error *err) {
     Mn__JobFiles *message = job_files->message;
-    for (size_t i = 0; i < message->n_provisions; i++) {
-        if (strcmp(message->provisions[i]->name, provision->name) != 0 ||
-            strcmp(provision->name, ".") == 0)
+    for (size_t i = 0; i < message->n_dependencies; i++) {
+        if (strcmp(message->dependencies[i]->name, dependency->name) != 0 ||
+            strcmp(dependency->name, ".") == 0)
             continue;
-        if (i >= job_files->earlier_provisions)
+        if (i >= job_files->earlier_dependencies)
             return mn_fail(err, MN_EUSAGE,
                            "two things would be called \"%s\" in the task's folder; name one with "
                            "#NAME",
-                           provision->name);
-        mn_message_free(message->provisions[i]);
-        memmove(&message->provisions[i], &message->provisions[i + 1],
-                (--message->n_provisions - i) * sizeof *message->provisions);
-        job_files->earlier_provisions--;
+                           dependency->name);
+        mn_message_free(message->dependencies[i]);
+        memmove(&message->dependencies[i], &message->dependencies[i + 1],
+                (--message->n_dependencies - i) * sizeof *message->dependencies);
+        job_files->earlier_dependencies--;
         break;
     }
-    MN_APPEND(message->provisions, message->n_provisions, mn_message_copy(provision));
+    MN_APPEND(message->dependencies, message->n_dependencies, mn_message_copy(dependency));
     return MN_OK;
 }
 
 /* An input that is not here, or is too much to send, may still be on the workers. */
-static int ship_input(struct mn_job_files *job_files, const char *path, Mn__Provision *provision,
+static int ship_input(struct mn_job_files *job_files, const char *path, Mn__Dependency *dependency,
                       struct mn_error *err) {
     if (access(path, F_OK) != 0) {
-        mn_log("%s is not on this machine, so the workers will look for it", provision->location);
+        mn_log("%s is not on this machine, so the workers will look for it", dependency->location);
         return MN_OK;
     }
     int code = mn_shipment_add(&job_files->shipment, path, MN_SHIP_DATA, err);
-    provision->is_shipped = code == MN_OK;
+    dependency->is_shipped = code == MN_OK;
     if (code != MN_ENOMEM) return code;
     mn_log("%s; so it is not sent, and the workers must have it at %s", err->text,
-           provision->location);
+           dependency->location);
     return MN_OK;
 }
 
-static int add_provision(struct mn_job_files *job_files, Mn__Provision__Kind kind, const char *text,
-                         struct mn_error *err) {
+static int add_dependency(struct mn_job_files *job_files, Mn__Dependency__Kind kind,
+                          const char *text, struct mn_error *err) {
     if (strcmp(text, ".") == 0 || strcmp(text, "./") == 0) text = ".#.";
     size_t length = strlen(text);
-    bool is_archive = kind == MN__PROVISION__KIND__ARCHIVE;
+    bool is_archive = kind == MN__DEPENDENCY__KIND__ARCHIVE;
     bool is_in_place =
-        kind != MN__PROVISION__KIND__INPUT && length > 2 && strcmp(text + length - 2, "#.") == 0;
+        kind != MN__DEPENDENCY__KIND__INPUT && length > 2 && strcmp(text + length - 2, "#.") == 0;
     struct mn_input input;
     MN_TRY(mn_input_parse(lend(job_files, mn_format("%.*s%s", (int)length - is_in_place, text,
                                                     is_in_place ? "_" : "")),
                           &input, err));
-    Mn__Provision provision = {MN_MESSAGE(provision), kind, (char *)lend(job_files, input.location),
-                               .name = (char *)lend(job_files, input.name)};
-    if (is_in_place) provision.name = ".";
+    Mn__Dependency dependency = {MN_MESSAGE(dependency), .kind = kind,
+                                 .location = (char *)lend(job_files, input.location),
+                                 .name = (char *)lend(job_files, input.name)};
+    if (is_in_place) dependency.name = ".";
     struct stat info;
     if (is_in_place && !is_archive && (stat(input.location, &info) != 0 || !S_ISDIR(info.st_mode)))
         return mn_fail(err, MN_EUSAGE, "#. can follow only an archive or a folder on this machine");
-    if (mn_url_is_remote(input.location)) return keep_provision(job_files, &provision, err);
+    if (mn_url_is_remote(input.location)) return keep_dependency(job_files, &dependency, err);
 
     const char *path = lend(job_files, mn_url_local_path(input.location));
-    provision.location = (char *)lend(job_files, mn_path_absolute(path, job_files->folder));
+    dependency.location = (char *)lend(job_files, mn_path_absolute(path, job_files->folder));
     if (strcmp(path, input.location) != 0)
-        return keep_provision(job_files, &provision, err); /* file: */
-    if (kind == MN__PROVISION__KIND__INPUT) {
-        MN_TRY(ship_input(job_files, path, &provision, err));
+        return keep_dependency(job_files, &dependency, err); /* file: */
+    if (kind == MN__DEPENDENCY__KIND__INPUT) {
+        MN_TRY(ship_input(job_files, path, &dependency, err));
     } else {
         MN_TRY(mn_shipment_add(&job_files->shipment, path, is_archive ? MN_SHIP_FILE : MN_SHIP_TREE,
                                err));
-        provision.is_shipped = true;
+        dependency.is_shipped = true;
     }
-    return keep_provision(job_files, &provision, err);
+    return keep_dependency(job_files, &dependency, err);
 }
 
 /* A comma separates paths, unless it is part of one's name. */
@@ -160,18 +161,18 @@ static struct mn_words split(struct mn_job_files *job_files, const char *list) {
     return words;
 }
 
-static int add_provisions(struct mn_job_files *job_files, Mn__Provision__Kind kind,
-                          const char *flag, const struct mn_words *lists, struct mn_error *err) {
+static int add_dependencies(struct mn_job_files *job_files, Mn__Dependency__Kind kind,
+                            const char *flag, const struct mn_words *lists, struct mn_error *err) {
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < lists->count; i++) {
         const char *list = lists->items[i];
         struct mn_words words = {0};
-        if (kind == MN__PROVISION__KIND__INPUT || mn_url_is_remote(list))
+        if (kind == MN__DEPENDENCY__KIND__INPUT || mn_url_is_remote(list))
             mn_words_add(&words, list);
         else
             words = split(job_files, list);
         for (size_t j = 0; code == MN_OK && j < words.count; j++)
-            code = add_provision(job_files, kind, words.items[j], err);
+            code = add_dependency(job_files, kind, words.items[j], err);
         free(words.items);
     }
     return code == MN_OK ? MN_OK : mn_error_prefix(err, "--%s", flag);
@@ -225,10 +226,10 @@ int mn_job_files_add_flags(struct mn_job_files *job_files, const struct mn_job_f
     }
     if (output && set_output(job_files, output, is_builtin, err) != MN_OK)
         return mn_error_prefix(err, "--output");
-    MN_TRY(add_provisions(job_files, MN__PROVISION__KIND__FILE, "files", &flags->files, err));
-    MN_TRY(
-        add_provisions(job_files, MN__PROVISION__KIND__ARCHIVE, "archives", &flags->archives, err));
-    return add_provisions(job_files, MN__PROVISION__KIND__INPUT, "input", &flags->inputs, err);
+    MN_TRY(add_dependencies(job_files, MN__DEPENDENCY__KIND__FILE, "files", &flags->files, err));
+    MN_TRY(add_dependencies(job_files, MN__DEPENDENCY__KIND__ARCHIVE, "archives", &flags->archives,
+                            err));
+    return add_dependencies(job_files, MN__DEPENDENCY__KIND__INPUT, "input", &flags->inputs, err);
 }
 
 bool mn_job_files_is_task_path(const char *path) {

@@ -28,8 +28,8 @@ static int take_from_any(const struct reading *reading, const Mn__Checkpoint *li
                          chunk_taker *take, void *target, struct mn_error *err) {
     const Mn__Restore *restore = reading->export->manifest->restore;
     Mn__PartKey key = {MN_MESSAGE(part_key),
-                       mn_checkpoint_owner(reading->checkpoint, reading->export->job), link->id,
-                       link->parts[chunk]};
+                       .job = mn_checkpoint_owner(reading->checkpoint, reading->export->job),
+                       .checkpoint = link->id, .part = link->parts[chunk]};
     Mn__Fetch fetch = {MN_MESSAGE(fetch), .key = &key, .chunk = chunk,
                        .iteration = link->iteration};
     int code = mn_fail(err, MN_EINVAL, "part %" PRIu32 " of the checkpoint is missing", key.part);

@@ -71,7 +71,7 @@ int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Resp
 int mn_remote_await(struct mn_remote *remote, uint64_t job,
                     bool (*is_reached)(const Mn__JobStatus *), const char *purpose,
                     const Mn__Response **response, struct mn_error *err) {
-    Mn__Watch watch = {MN_MESSAGE(watch), job, .notes_seen = UINT64_MAX};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = job, .notes_seen = UINT64_MAX};
     for (int64_t complaint_ms = mn_now_ms() + COMPLAINT_MS; !is_reached((*response)->job);) {
         const char *reason = (*response)->job->reason;
         if (mn_now_ms() + 2 * LOOK_MS >= remote->deadline_ms)

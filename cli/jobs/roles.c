@@ -19,9 +19,9 @@ int mn_roles_start(struct mn_roles *roles, const char *framework, Mn__Resources 
     for (size_t i = 0; i < roles->framework->role_count; i++) {
         const struct mn_framework_role *role = &roles->framework->roles[i];
         roles->needs[i] = role->is_service ? mn_resources(0, 0, 0) : worker;
-        roles->roles[i] =
-            (Mn__Role){MN_MESSAGE(role), (char *)role->name,     role->least,
-                       &roles->needs[i], .has_is_service = true, .is_service = role->is_service};
+        roles->roles[i] = (Mn__Role){MN_MESSAGE(role),       .name = (char *)role->name,
+                                     .count = role->least,   .needs = &roles->needs[i],
+                                     .has_is_service = true, .is_service = role->is_service};
     }
     if (!earlier || !earlier->framework || strcmp(earlier->framework, roles->framework->name) != 0)
         return MN_OK;

@@ -13,7 +13,7 @@ static int save(struct mn_remote *remote, uint64_t id, struct mn_error *err) {
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(SAVE, save, id), &response, err));
     uint32_t ours = response->job->saves_asked;
-    Mn__Watch watch = {MN_MESSAGE(watch), id, .notes_seen = UINT64_MAX};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = id, .notes_seen = UINT64_MAX};
     int64_t complaint_ms = mn_now_ms() + COMPLAINT_MS;
     while (response->job->saves_done < ours && !mn_job_has_ended(response->job)) {
         if (mn_now_ms() + 2 * LOOK_US / 1000 >= remote->deadline_ms)

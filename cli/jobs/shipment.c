@@ -106,11 +106,12 @@ static int walk_into(struct walk *walk, const char *path, int depth, struct mn_e
         return mn_fail(err, MN_ENOMEM, "%s takes the job past %d files (an archive counts as one)",
                        walk->top, MAX_FILES);
     Mn__ShippedFile file = {MN_MESSAGE(shipped_file),
-                            mn_path_absolute(path, walk->folder),
-                            {MN_DIGEST_BYTES, (uint8_t[MN_DIGEST_BYTES]){0}},
-                            (uint64_t)info.st_size,
-                            (info.st_mode & S_IXUSR) != 0,
-                            info.st_mtim.tv_sec * INT64_C(1000000000) + info.st_mtim.tv_nsec};
+                            .path = mn_path_absolute(path, walk->folder),
+                            .digest = {MN_DIGEST_BYTES, (uint8_t[MN_DIGEST_BYTES]){0}},
+                            .bytes = (uint64_t)info.st_size,
+                            .is_executable = (info.st_mode & S_IXUSR) != 0,
+                            .modified_ns =
+                                info.st_mtim.tv_sec * INT64_C(1000000000) + info.st_mtim.tv_nsec};
     MN_APPEND(walk->items, walk->count,
               (struct mn_shipment_item){mn_copy_text(path), mn_message_copy(&file)});
     walk->bytes += file.bytes;
@@ -182,8 +183,8 @@ static int send_item(const struct mn_shipment_item *item, bool needs_digest,
         code = mn_fail_errno(err, "cannot read %s", item->path);
     else if (needs_digest)
         memcpy(file->digest.data, digest.bytes, MN_DIGEST_BYTES);
-    Mn__KeptFile kept = {MN_MESSAGE(kept_file), item->path, file->bytes, .has_digest = true,
-                         .digest = file->digest};
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file), .name = item->path, .bytes = file->bytes,
+                         .has_digest = true, .digest = file->digest};
     if (code == MN_OK)
         code = mn_artifacts_put(line, (struct mn_artifact_place){0, MN__SHELF__SHIPPED}, &kept, fd,
                                 err);

@@ -146,8 +146,8 @@ static int check_credentials(const Mn__JobSpec *spec, struct mn_error *err) {
         MN_TRY(check_unredacted(spec->command[i - 1], spec->command[i], err));
     for (size_t i = 0; i < spec->n_variables; i++)
         MN_TRY(check_unredacted(NULL, spec->variables[i], err));
-    for (size_t i = 0; i < spec->job_files->n_provisions; i++)
-        MN_TRY(check_unredacted(NULL, spec->job_files->provisions[i]->location, err));
+    for (size_t i = 0; i < spec->job_files->n_dependencies; i++)
+        MN_TRY(check_unredacted(NULL, spec->job_files->dependencies[i]->location, err));
     return check_unredacted(NULL, spec->job_files->output, err);
 }
 

@@ -29,9 +29,9 @@ static int submit(struct mn_submission *submission, struct mn_inference_flags *f
     const char *net = flags->solver_path ? flags->solver_path : flags->net.model;
     return mn_submission_send(
         submission,
-        (Mn__JobSpec){MN_MESSAGE(job_spec), (char *)mn_path_name(net), steps->items[0]->n_command,
-                      steps->items[0]->command, .is_builtin = true, .folder = "",
-                      .workers = (uint32_t)flags->workers,
+        (Mn__JobSpec){MN_MESSAGE(job_spec), .name = (char *)mn_path_name(net),
+                      .n_command = steps->items[0]->n_command, .command = steps->items[0]->command,
+                      .is_builtin = true, .folder = "", .workers = (uint32_t)flags->workers,
                       .min_workers = (uint32_t)flags->least_workers, .servers = 1, .replicas = 1,
                       .n_steps = steps->count - 1, .steps = steps->items + 1},
         err);

@@ -183,10 +183,10 @@ void mn_offer_window(const struct mn_exchange_config *config, const struct mn_wi
     Mn__Sender sender = config->sender;
     bool is_for_rows = window != config->window;
     Mn__Attach attach = {MN_MESSAGE(attach),
-                         &sender,
-                         config->pid,
-                         (uint32_t)window->fd,
-                         {MN_WINDOW_TOKEN_BYTES, window->token},
+                         .sender = &sender,
+                         .pid = config->pid,
+                         .descriptor = (uint32_t)window->fd,
+                         .token = {MN_WINDOW_TOKEN_BYTES, window->token},
                          .has_is_for_rows = is_for_rows,
                          .is_for_rows = is_for_rows};
     mn_outbox_send_to_server(outbox, server, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0);
@@ -208,7 +208,7 @@ static struct iovec outgoing(const struct mn_exchange *exchange, const Mn__Trans
 /* Neighbouring chunks are sent from where they lie. They stay unchanged until their latest request
  * is answered, and by then the server would ignore any earlier one. */
 static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfer *transfer,
-                           struct mn_letter *letter, struct mn_outbox *outbox) {
+                           struct mn_packet *packet, struct mn_outbox *outbox) {
     struct iovec spans[MN_BATCH_CHUNKS];
     size_t bytes = 0;
     /* The optimizer's state, which a store may carry, is freed soon after. */
@@ -221,9 +221,9 @@ static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfe
         mn_outbox_gather(outbox, spans, transfer->n_chunks);
         return;
     }
-    letter->is_lent = true;
-    letter->payload = spans[0].iov_base;
-    letter->payload_bytes = bytes;
+    packet->is_lent = true;
+    packet->payload = spans[0].iov_base;
+    packet->payload_bytes = bytes;
 }
 
 /* Weights that only serve to compute the next gradient can bear rounding. That is not so in sync
@@ -272,7 +272,8 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
     uint32_t indexes[MN_BATCH_CHUNKS];
     uint64_t versions[MN_BATCH_CHUNKS];
     bool gives = exchange->chunks[server->queue[0]].needs_acknowledgement;
-    Mn__Push push = {MN_MESSAGE(push), exchange->ticket, exchange->step, 0, versions};
+    Mn__Push push = {MN_MESSAGE(push), .ticket = exchange->ticket, .step = exchange->step,
+                     .n_pulled_versions = 0, .pulled_versions = versions};
     Mn__Transfer transfer = {MN_MESSAGE(transfer),
                              .sender = &exchange->config.sender,
                              .request = ++exchange->latest_request,
@@ -298,10 +299,10 @@ static void send_batch(struct mn_exchange *exchange, struct server *server,
         await_first_queued(exchange, server, chunk_bytes);
         versions[push.n_pulled_versions++] = chunk->version;
     }
-    struct mn_letter *letter = mn_outbox_send_to_server(
+    struct mn_packet *packet = mn_outbox_send_to_server(
         outbox, server->address, MN_ENVELOPE(TRANSFER, transfer, &transfer), NULL, 0);
-    letter->is_near = server->is_shared;
-    attach_payload(exchange, &transfer, letter, outbox);
+    packet->is_near = server->is_shared;
+    attach_payload(exchange, &transfer, packet, outbox);
 }
 
 void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox) {

@@ -66,13 +66,14 @@ int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, s
 }
 
 struct mn_row_pull *mn_rows_scan(struct mn_rows *rows, const struct mn_row_scan *scan) {
-    struct mn_row_pull *pull = begin(
-        rows, (struct mn_row_pull){{MN_MESSAGE(pull), scan->cut, .is_cut = scan->cut != UINT64_MAX},
-                                   scan->table,
-                                   .width = 1,
-                                   .missing_runs = 1,
-                                   .is_scan = true,
-                                   .scan = *scan});
+    struct mn_row_pull *pull =
+        begin(rows, (struct mn_row_pull){{MN_MESSAGE(pull), .iteration = scan->cut,
+                                          .is_cut = scan->cut != UINT64_MAX},
+                                         scan->table,
+                                         .width = 1,
+                                         .missing_runs = 1,
+                                         .is_scan = true,
+                                         .scan = *scan});
     want(pull, (struct mn_id_run){.slice = scan->slice % MN_ROW_CHUNKS});
     return pull;
 }

@@ -10,7 +10,7 @@
 /* Enough for a server's threads to share, and little enough that a pull finds the rows cached. */
 enum { SHARED_BATCH_BYTES = 3 * MN_BATCH_BYTES };
 
-_Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a letter has a span for each slice");
+_Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a packet has a span for each slice");
 
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
@@ -166,7 +166,8 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
         is_waiting |= server->owes_moment;
     }
     rows->is_moment_obsolete &= !is_new;
-    rows->moment = (Mn__Pull){MN_MESSAGE(pull), moment->iteration, moment->is_cut};
+    rows->moment =
+        (Mn__Pull){MN_MESSAGE(pull), .iteration = moment->iteration, .is_cut = moment->is_cut};
     /* A cut may be released and taken again, so its answer is given only once. */
     rows->has_moment = is_waiting || !moment->is_cut;
     if (is_waiting) return MN_ROWS_WAITING;
@@ -254,7 +255,7 @@ static void flush_server(struct mn_rows *rows, struct mn_row_server *server,
     struct mn_lane *lane = &server->lanes[MN_MOMENT_LANE];
     if (server->owes_moment && !lane->request) {
         lane->is_shared = server->is_shared;
-        Mn__RowPull pull = {MN_MESSAGE(row_pull), &rows->moment};
+        Mn__RowPull pull = {MN_MESSAGE(row_pull), .moment = &rows->moment};
         mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, outbox);
     }
 }

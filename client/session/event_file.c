@@ -63,13 +63,14 @@ static void put_event(FILE *stream, const Mn__Board__Event *event) {
 }
 
 static Mn__Board__Event event_at(uint64_t time_ms, uint64_t step) {
-    return (Mn__Board__Event){MN_MESSAGE(board__event), (double)time_ms / 1000, (int64_t)step};
+    return (Mn__Board__Event){MN_MESSAGE(board__event), .wall_time_s = (double)time_ms / 1000,
+                              .step = (int64_t)step};
 }
 
 static void put_scalars(FILE *stream, Mn__Board__Event event, Mn__Board__Scalar *scalars,
                         size_t count) {
-    Mn__Board__Summary summary = {MN_MESSAGE(board__summary), count,
-                                  mn_alloc(count, sizeof *summary.scalars)};
+    Mn__Board__Summary summary = {MN_MESSAGE(board__summary), .n_scalars = count,
+                                  .scalars = mn_alloc(count, sizeof *summary.scalars)};
     for (size_t i = 0; i < count; i++) summary.scalars[i] = &scalars[i];
     event.summary = &summary;
     put_event(stream, &event);
@@ -83,8 +84,8 @@ static void put_stretch(FILE *stream, const Mn__Stretch *stretch) {
     for (const struct mn_measure *item = measures.items; item < measures.items + MN_MEASURES;
          item++)
         if (item->is_known)
-            scalars[count++] = (Mn__Board__Scalar){MN_MESSAGE(board__scalar), (char *)item->tag,
-                                                   (float)item->value};
+            scalars[count++] = (Mn__Board__Scalar){
+                MN_MESSAGE(board__scalar), .tag = (char *)item->tag, .value = (float)item->value};
     put_scalars(stream, event_at(stretch->end_ms, stretch->end_iteration - 1), scalars, count);
 }
 
@@ -97,7 +98,8 @@ static void put_test(FILE *stream, const Mn__Finding *test) {
         for (char *c = tag; !checked && *c; c++)
             if ((unsigned char)*c > 0x7f) *c = '?';
         json_decref(checked);
-        scalars[i] = (Mn__Board__Scalar){MN_MESSAGE(board__scalar), tag, test->scores[i]->value};
+        scalars[i] = (Mn__Board__Scalar){MN_MESSAGE(board__scalar), .tag = tag,
+                                         .value = test->scores[i]->value};
     }
     put_scalars(stream, event_at(test->time_ms, test->iteration), scalars, test->n_scores);
     for (size_t i = 0; i < test->n_scores; i++) free(scalars[i].tag);
@@ -122,7 +124,7 @@ static int begin_edition(struct mn_event_file *file, const Mn__ChartNews *news,
     put_event(file->stream, &version);
     Mn__Board__Event start = event_at(news->edition / 1000, news->chart->first_iteration);
     start.session_log = &(Mn__Board__SessionLog){MN_MESSAGE(board__session_log),
-                                                 MN__BOARD__SESSION_LOG__STATUS__START};
+                                                 .status = MN__BOARD__SESSION_LOG__STATUS__START};
     put_event(file->stream, &start);
     return MN_OK;
 }

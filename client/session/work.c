@@ -61,8 +61,9 @@ static void time_work(struct monsoon_session *session, double data_seconds) {
     int64_t own_us = MN_MAX(mn_now_us() - session->work_began_us - session->busy_us, 0);
     int64_t data_us = data_seconds > 0 ? (int64_t)MN_MIN(data_seconds * 1e6, (double)own_us) : 0;
     mn_task_time(session->task,
-                 &(Mn__StepTimes){MN_MESSAGE(step_times), (uint64_t)data_us,
-                                  (uint64_t)(own_us - data_us), (uint64_t)session->waited_us});
+                 &(Mn__StepTimes){MN_MESSAGE(step_times), .data_us = (uint64_t)data_us,
+                                  .compute_us = (uint64_t)(own_us - data_us),
+                                  .network_us = (uint64_t)session->waited_us});
     session->waited_us = 0;
 }
 

@@ -64,7 +64,7 @@ static Mn__Pull moment_for(const struct mn_rebuild *rebuild, uint64_t ticket) {
     return (Mn__Pull){MN_MESSAGE(pull),
                       .iteration = rebuild->round_tickets
                                        ? ticket / rebuild->round_tickets
-                                       : ticket + 1 - MN_MIN(ticket + 1, MN_TICKET_WINDOW)};
+                                       : ticket + 1 - MN_MIN(ticket + 1, MN_TICKET_SPAN)};
 }
 
 static void replay_next(struct mn_rebuild *rebuild) {

@@ -91,15 +91,15 @@ void mn_reporter_follow_chart(struct mn_reporter *reporter) {
 static void keep_chart_news(struct mn_reporter *reporter, const Mn__ChartNews *news) {
     Mn__ChartCursor *cursor = &reporter->chart_cursor;
     if (news->edition != cursor->edition) {
-        *cursor = (Mn__ChartCursor){MN_MESSAGE(chart_cursor), news->edition};
+        *cursor = (Mn__ChartCursor){MN_MESSAGE(chart_cursor), .edition = news->edition};
         mn_message_free(reporter->chart_news);
         reporter->chart_news = NULL;
     }
     const Mn__Chart *chart = news->chart;
     if (!reporter->chart_news)
-        reporter->chart_news = mn_message_copy(
-            &(Mn__ChartNews){MN_MESSAGE(chart_news), news->edition,
-                             &(Mn__Chart){MN_MESSAGE(chart), chart->first_iteration}});
+        reporter->chart_news = mn_message_copy(&(Mn__ChartNews){
+            MN_MESSAGE(chart_news), .edition = news->edition,
+            .chart = &(Mn__Chart){MN_MESSAGE(chart), .first_iteration = chart->first_iteration}});
     Mn__Chart *kept = reporter->chart_news->chart;
     for (size_t i = 0; i < chart->n_stretches && kept->n_stretches < MAX_UNTAKEN_NEWS; i++) {
         if (chart->stretches[i]->end_iteration <= cursor->stretches_until) continue;
@@ -142,8 +142,9 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->is_unanswered = false;
     for (size_t i = 0; i < orders->n_leases; i++) {
         const Mn__Work *lease = orders->leases[i];
-        reporter->leases[i] = (Mn__Work){MN_MESSAGE(work), lease->kind, lease->number,
-                                         lease->has_save,  lease->save, .is_void = lease->is_void};
+        reporter->leases[i] = (Mn__Work){MN_MESSAGE(work),        .kind = lease->kind,
+                                         .number = lease->number, .has_save = lease->has_save,
+                                         .save = lease->save,     .is_void = lease->is_void};
     }
     for (size_t i = 0; i < reporter->report.n_facts; i++)
         drop_leases(reporter, reporter->report.facts[i]);

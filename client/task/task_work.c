@@ -23,10 +23,10 @@ static bool is_real_ticket(const Mn__Work *lease) {
     return lease->kind == MN__WORK__KIND__TICKET && !lease->is_void;
 }
 
-/* Only where tickets are mere numbers, and all tasks' together stay well within the window. */
+/* Only where tickets are mere numbers, and all tasks' together stay well within the span. */
 static uint32_t quick_look_ahead(const struct mn_task *task) {
     if (!task->layout->model->has_own_data) return 0;
-    return MN_MIN(MN_MAX_LOOK_AHEAD, MN_TICKET_WINDOW / 8 / task->map->policy->workers);
+    return MN_MIN(MN_MAX_LOOK_AHEAD, MN_TICKET_SPAN / 8 / task->map->policy->workers);
 }
 
 static void conclude_ticket(struct mn_task *task, const struct mn_exchange_state *state) {
@@ -358,11 +358,9 @@ static int reach_barrier(struct mn_task *task, const struct monsoon_gathering *g
     report->reached_barriers = gathering->number;
     mn_task_keep_offers(task, NULL, 0);
     if (gathering->data && report->passed_barriers < gathering->number)
-        report->offer =
-            mn_message_copy(&(Mn__Offer){MN_MESSAGE(offer),
-                                         gathering->number,
-                                         task->config.rank,
-                                         {gathering->size, (uint8_t *)gathering->data}});
+        report->offer = mn_message_copy(
+            &(Mn__Offer){MN_MESSAGE(offer), .barrier = gathering->number, .rank = task->config.rank,
+                         .data = {gathering->size, (uint8_t *)gathering->data}});
     mn_reporter_hurry(&task->reporter);
     return MN_OK;
 }
@@ -420,7 +418,7 @@ void mn_task_time(struct mn_task *task, const Mn__StepTimes *times) {
 int mn_task_score(struct mn_task *task, const char *name, float value, struct mn_error *err) {
     MN_TRY(mn_task_check_call(task, mn_task_is_in_cut(task), "monsoon_score", "in a cut", err));
     if (!name) return mn_fail(err, MN_EINVAL, "a score needs a name");
-    Mn__Score score = {MN_MESSAGE(score), mn_format("%.100s", name), value};
+    Mn__Score score = {MN_MESSAGE(score), .name = mn_format("%.100s", name), .value = value};
     if (task->readings.n_scores < MAX_SCORES)
         MN_APPEND(task->readings.scores, task->readings.n_scores, mn_message_copy(&score));
     free(score.name);
@@ -438,7 +436,7 @@ int mn_task_log(struct mn_task *task, const char *const *names, const float *val
         if (!names || !values || !names[i] || strlen(names[i]) > 100)
             return mn_fail(err, MN_EINVAL,
                            "a figure needs a value, and a name of 100 bytes at most");
-        scores[i] = (Mn__Score){MN_MESSAGE(score), (char *)names[i], values[i]};
+        scores[i] = (Mn__Score){MN_MESSAGE(score), .name = (char *)names[i], .value = values[i]};
         list[i] = &scores[i];
     }
     Mn__Readings readings = {MN_MESSAGE(readings), .n_scores = count, .scores = list};

@@ -25,9 +25,15 @@ static const struct mn_simd *best_simd(void) {
     return &mn_simd_baseline;
 }
 
+/* oneDNN runs inside the thread pool's shares. OpenMP's settings belong to the calling thread. */
+static void confine_onednn(void) {
+    omp_set_dynamic(0);
+    omp_set_num_threads(1);
+}
+
 static void close_cpu(struct mn_device *device) {
     struct mn_cpu *cpu = (struct mn_cpu *)device;
-    mn_team_free(cpu->team);
+    mn_thread_pool_free(cpu->thread_pool);
     if (cpu->engine) dnnl_engine_destroy(cpu->engine);
     mn_host_device_clear(&cpu->host);
     free(cpu);
@@ -38,7 +44,7 @@ static int open_cpu(const struct mn_device_config *config, struct mn_device **ou
     struct mn_cpu *cpu = mn_alloc(1, sizeof *cpu);
     cpu->host.device.backend = &mn_cpu_backend;
     cpu->threads = config->threads > 0 ? config->threads : mn_core_count();
-    cpu->team = mn_team_new(cpu->threads);
+    cpu->thread_pool = mn_thread_pool_new(cpu->threads, MN_IDLE_SPINS, confine_onednn);
     cpu->simd = best_simd();
     const dnnl_version_t *version = dnnl_version();
     snprintf(cpu->host.device.description, sizeof cpu->host.device.description,
@@ -71,15 +77,9 @@ static int choose(struct mn_device *device, const struct mn_op *op, struct mn_ke
                   struct mn_error *err) {
     const struct mn_cpu *cpu = (struct mn_cpu *)device;
     int code = find_kernel(cpu, op, kernel, err);
-    kernel->team = cpu->team;
+    kernel->thread_pool = cpu->thread_pool;
     kernel->threads = cpu->threads;
     return code;
-}
-
-/* It runs inside the team's shares. OpenMP's settings belong to the calling thread. */
-static void confine_onednn(void) {
-    omp_set_dynamic(0);
-    omp_set_num_threads(1);
 }
 
 static int load(struct mn_device *device, const struct mn_program *program,

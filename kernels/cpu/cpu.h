@@ -12,7 +12,7 @@ struct mn_cpu {
     int threads;
     const struct mn_simd *simd;
     dnnl_engine_t engine;
-    struct mn_team *team;
+    struct mn_thread_pool *thread_pool;
 };
 
 int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err);

@@ -97,8 +97,8 @@ static void state_problem(const struct mn_op *op, struct draft *draft) {
     static const dnnl_format_tag_t plain[] = {[4] = dnnl_abcd, dnnl_abcde, dnnl_abcdef};
     struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
     struct mn_shape w = *shapes.w;
-    if (op->window.groups > 1) {
-        w = (struct mn_shape){w.rank + 1, {op->window.groups, w.dims[0] / op->window.groups}};
+    if (op->stencil.groups > 1) {
+        w = (struct mn_shape){w.rank + 1, {op->stencil.groups, w.dims[0] / op->stencil.groups}};
         for (int axis = 2; axis < w.rank; axis++) w.dims[axis] = shapes.w->dims[axis - 1];
     }
     struct mn_dnnl_problem *problem = &draft->problem;
@@ -110,9 +110,9 @@ static void state_problem(const struct mn_op *op, struct draft *draft) {
     if (op->in[MN_BIAS].buffer || op->out[MN_BIAS].buffer)
         problem->bias = mn_dnnl_layout_new(&(struct mn_shape){1, {shapes.y->dims[1]}}, dnnl_a);
     for (int i = 0; i < shapes.x->rank - 2; i++) {
-        problem->strides[i] = op->window.stride[i];
-        problem->dilations[i] = op->window.dilation[i] - 1;
-        problem->padding[i] = op->window.pad[i];
+        problem->strides[i] = op->stencil.stride[i];
+        problem->dilations[i] = op->stencil.dilation[i] - 1;
+        problem->padding[i] = op->stencil.pad[i];
     }
 }
 

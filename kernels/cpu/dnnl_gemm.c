@@ -57,7 +57,7 @@ void mn_dnnl_gemm(const struct mn_call *call) {
     struct product product = {call, x[0] >= n, &status};
     int64_t most = call->threads == 1 ? 1 : call->threads * SHARES_PER_THREAD;
     int64_t shares = MN_MAX(MN_MIN(x[0] * x[1] * n / LEAST_SHARE_TERMS, most), 1);
-    mn_team_divide(call->team, (MN_MAX(x[0], n) + BAND - 1) / BAND, (int)shares, multiply_band,
-                   &product);
+    mn_thread_pool_divide(call->thread_pool, (MN_MAX(x[0], n) + BAND - 1) / BAND, (int)shares,
+                          multiply_band, &product);
     mn_dnnl_check(status, "multiply matrices", call->err);
 }

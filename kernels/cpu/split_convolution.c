@@ -1,5 +1,6 @@
-/* Divides a convolution's batch among the team, each part being a one-thread convolution by oneDNN.
- * Only where that would leave half the threads idle does oneDNN get OpenMP's threads instead. */
+/* Divides a convolution's batch among the thread pool, each part being a one-thread convolution by
+ * oneDNN. Only where that would leave half the threads idle does oneDNN get OpenMP's threads
+ * instead. */
 #include <omp.h>
 #include <stdlib.h>
 
@@ -71,14 +72,16 @@ static void add_weights(const void *context, struct mn_share share) {
 static void run(const struct mn_call *call) {
     const struct split *split = call->state;
     omp_set_num_threads(split->inner_threads);
-    mn_team_divide(call->team, split->count, split->count, run_part, call);
+    mn_thread_pool_divide(call->thread_pool, split->count, split->count, run_part, call);
     omp_set_num_threads(1);
-    /* OpenMP's idle threads would spin for milliseconds, on the cores that the team needs. */
+    /* OpenMP's idle threads would spin for milliseconds, on the cores that the thread pool needs.
+     */
     if (split->inner_threads > 1) omp_pause_resource_all(omp_pause_soft);
     for (int i = 0; i < split->count; i++)
         if (split->parts[i].error.code != MN_OK) *call->err = split->parts[i].error;
     int64_t count = (int64_t)split->weight_count;
-    mn_team_divide(call->team, count, mn_shares_for(call->threads, count), add_weights, call);
+    mn_thread_pool_divide(call->thread_pool, count, mn_shares_for(call->threads, count),
+                          add_weights, call);
     if (split->bias_count)
         add_parts(call, call->out[MN_BIAS], split->weight_count,
                   (struct mn_share){.end = (int64_t)split->bias_count});
@@ -119,10 +122,10 @@ int mn_split_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struc
     size_t weight_count = mn_shape_count(shapes.w);
     int64_t count = MN_MIN(MN_MIN(cpu->threads, shapes.x->dims[0]),
                            (int64_t)(MOST_WEIGHT_BYTES / sizeof(float) / weight_count));
-    bool uses_team = 2 * count > cpu->threads;
+    bool uses_pool = 2 * count > cpu->threads;
     struct split *split = mn_alloc(1, sizeof *split);
-    *split = (struct split){.count = uses_team ? (int)count : 1,
-                            .inner_threads = uses_team ? 1 : cpu->threads};
+    *split = (struct split){.count = uses_pool ? (int)count : 1,
+                            .inner_threads = uses_pool ? 1 : cpu->threads};
     split->parts = mn_alloc((size_t)split->count, sizeof *split->parts);
     if (split->count > 1 && op->out[MN_W].buffer) split->weight_count = weight_count;
     if (split->count > 1 && op->out[MN_BIAS].buffer) split->bias_count = (size_t)shapes.y->dims[1];

@@ -83,7 +83,7 @@ static void close_bucket(struct mn_downloads *downloads, struct load *load, size
         bucket->gradients.scale = mn_memory_new(memory, sizeof(float));
     }
     bucket->transfer =
-        mn_manifest_finish(&load->manifest, memory, placement->step, MN_JOB_FILES_GRADIENTS);
+        mn_manifest_finish(&load->manifest, memory, placement->step, MN_TRANSFER_GRADIENTS);
     MN_CUDA(placement->gpu, cudaEventCreateWithFlags(&bucket->delivered, cudaEventDisableTiming));
     free(load->pieces);
     *load = (struct load){0};
@@ -117,7 +117,7 @@ struct mn_downloads *mn_downloads_new(struct mn_placement *placement) {
             mn_manifest_add(&manifest, placement->addresses[i], placement->arrays[i].mapped,
                             program->buffers[i].bytes);
     downloads->outputs =
-        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_JOB_FILES_OUTPUTS);
+        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_TRANSFER_OUTPUTS);
     return downloads;
 }
 

@@ -98,7 +98,7 @@ struct mn_direct_convolution_args {
     bool accumulate;
     uint32_t count;
     int x_dims[5], w_dims[5], y_dims[5];
-    struct mn_window window;
+    struct mn_stencil stencil;
 };
 
 /* `from` is X or DY. The divisors are the dims of `to`. */
@@ -109,7 +109,7 @@ struct mn_pool_args {
     uint32_t count;
     struct mn_divisor channels, columns, rows;
     int x_height, x_width, y_height, y_width;
-    struct mn_window window;
+    struct mn_stencil stencil;
     enum mn_pooling pooling;
     uint64_t key;
 };
@@ -159,7 +159,7 @@ struct mn_check_args {
 struct mn_image_args {
     const void *x;
     const float *mean;
-    const int32_t *windows;
+    const int32_t *crops;
     float *y;
     uint32_t count, raw_height, raw_width, mean_strides[3];
     struct mn_divisor channels, columns, rows;
@@ -168,24 +168,24 @@ struct mn_image_args {
 };
 
 /* Either end may be pinned host memory. */
-struct mn_piece {
+struct mn_transfer_piece {
     const char *from;
     char *to;
     uint32_t words;
 };
 
-enum mn_job_files {
-    MN_JOB_FILES_INPUTS,
-    MN_JOB_FILES_WEIGHTS,
-    MN_JOB_FILES_GRADIENTS,
-    MN_JOB_FILES_OUTPUTS
+enum mn_transfer_kind {
+    MN_TRANSFER_INPUTS,
+    MN_TRANSFER_WEIGHTS,
+    MN_TRANSFER_GRADIENTS,
+    MN_TRANSFER_OUTPUTS
 };
 
 struct mn_transfer_args {
     const struct mn_step_values *step;
-    const struct mn_piece *pieces;
+    const struct mn_transfer_piece *pieces;
     uint32_t piece_count;
-    enum mn_job_files job_files;
+    enum mn_transfer_kind kind;
 };
 
 struct mn_gradient_piece {

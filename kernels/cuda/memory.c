@@ -20,13 +20,13 @@ struct mn_pinned_span {
     size_t users;
 };
 
-struct mn_block {
-    struct mn_block *next;
+struct mn_owned_block {
+    struct mn_owned_block *next;
     void *device, *pinned; /* one of these three */
     struct mn_pinned_span *span;
 };
 
-static void keep(struct mn_memory *memory, struct mn_block block) {
+static void keep(struct mn_memory *memory, struct mn_owned_block block) {
     block.next = memory->blocks;
     memory->blocks = mn_alloc(1, sizeof block);
     *memory->blocks = block;
@@ -44,7 +44,7 @@ static void leave_span(struct mn_gpu *gpu, struct mn_pinned_span *span) {
 void mn_memory_release(struct mn_memory *memory) {
     cudaDeviceSynchronize();
     while (memory->blocks) {
-        struct mn_block *block = memory->blocks;
+        struct mn_owned_block *block = memory->blocks;
         memory->blocks = block->next;
         if (block->device) cudaFree(block->device);
         if (block->pinned) cudaFreeHost(block->pinned);
@@ -70,7 +70,7 @@ void *mn_memory_new(struct mn_memory *memory, size_t bytes) {
     void *address = has_run_out || bytes == 0 ? NULL : allocate(memory->gpu, bytes);
     if (!address) return NULL;
     memory->held_bytes += bytes;
-    keep(memory, (struct mn_block){.device = address});
+    keep(memory, (struct mn_owned_block){.device = address});
     MN_CUDA(memory->gpu, cudaMemsetAsync(address, 0, bytes, memory->gpu->compute));
     return address;
 }
@@ -119,7 +119,7 @@ bool mn_memory_grow_workspace(struct mn_memory *memory, size_t bytes) {
 void *mn_memory_new_pinned(struct mn_memory *memory, size_t bytes) {
     void *address = NULL;
     if (!MN_CUDA(memory->gpu, cudaHostAlloc(&address, bytes, cudaHostAllocMapped))) return NULL;
-    keep(memory, (struct mn_block){.pinned = address});
+    keep(memory, (struct mn_owned_block){.pinned = address});
     return memset(address, 0, bytes);
 }
 
@@ -136,7 +136,7 @@ static bool join_span(struct mn_memory *memory, struct mn_host_array *array) {
     for (struct mn_pinned_span *span = memory->gpu->spans; span; span = span->next) {
         if ((char *)array->host < span->start || end_of(array) > span->end) continue;
         span->users++;
-        keep(memory, (struct mn_block){.span = span});
+        keep(memory, (struct mn_owned_block){.span = span});
         array->mapped = span->mapped + ((char *)array->host - span->start);
         return true;
     }
@@ -194,7 +194,7 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
     size_t count = manifest->piece_count + mn_divide_up(words, MN_PIECE_VALUES);
     manifest->pieces = mn_resize(manifest->pieces, count, sizeof *manifest->pieces);
     for (size_t at = 0; at < words; at += MN_PIECE_VALUES)
-        manifest->pieces[manifest->piece_count++] = (struct mn_piece){
+        manifest->pieces[manifest->piece_count++] = (struct mn_transfer_piece){
             .from = (const char *)from + at * sizeof(float),
             .to = (char *)to + at * sizeof(float),
             .words = (uint32_t)MN_MIN(words - at, (size_t)MN_PIECE_VALUES),
@@ -203,16 +203,17 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
 
 struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest, struct mn_memory *memory,
                                            const struct mn_step_values *step,
-                                           enum mn_job_files job_files) {
+                                           enum mn_transfer_kind kind) {
     size_t count = manifest->piece_count;
-    struct mn_piece *pieces = mn_memory_copy(memory, manifest->pieces, count * sizeof *pieces);
+    struct mn_transfer_piece *pieces =
+        mn_memory_copy(memory, manifest->pieces, count * sizeof *pieces);
     free(manifest->pieces);
     *manifest = (struct mn_manifest){0};
-    return (struct mn_transfer_args){step, pieces, (uint32_t)count, job_files};
+    return (struct mn_transfer_args){step, pieces, (uint32_t)count, kind};
 }
 
 void mn_queue_transfer(struct mn_gpu *gpu, cudaStream_t stream, struct mn_transfer_args transfer) {
-    uint32_t most = transfer.job_files == MN_JOB_FILES_INPUTS ? MN_FULL_GRID : BUS_BLOCKS;
+    uint32_t most = transfer.kind == MN_TRANSFER_INPUTS ? MN_FULL_GRID : BUS_BLOCKS;
     dim3 grid = {MN_MIN(transfer.piece_count, most), 1, 1};
     MN_LAUNCH(gpu, stream, transfer, grid, transfer);
 }

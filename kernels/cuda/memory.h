@@ -5,7 +5,7 @@
 
 struct mn_memory {
     struct mn_gpu *gpu;
-    struct mn_block *blocks;
+    struct mn_owned_block *blocks;
     size_t wanted_bytes, held_bytes; /* without the workspace; they differ once memory runs out */
     /* For one op at a time. It moves while the ops are being prepared. */
     char *workspace;
@@ -47,7 +47,7 @@ void mn_memory_stage(struct mn_memory *memory, struct mn_host_array *array);
 
 /* A list of copies for one launch of the transfer kernel. */
 struct mn_manifest {
-    struct mn_piece *pieces;
+    struct mn_transfer_piece *pieces;
     size_t piece_count;
 };
 
@@ -57,7 +57,7 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
 /* Moves the list to the device, and leaves it empty. */
 struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest, struct mn_memory *memory,
                                            const struct mn_step_values *step,
-                                           enum mn_job_files job_files);
+                                           enum mn_transfer_kind kind);
 
 void mn_queue_transfer(struct mn_gpu *gpu, cudaStream_t stream, struct mn_transfer_args transfer);
 

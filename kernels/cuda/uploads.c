@@ -33,7 +33,7 @@ static void close_bucket(struct mn_uploads *uploads, struct mn_manifest *manifes
     if (!manifest->piece_count) return;
     struct bucket *bucket = &uploads->buckets[uploads->bucket_count++];
     bucket->transfer =
-        mn_manifest_finish(manifest, &placement->memory, placement->step, MN_JOB_FILES_WEIGHTS);
+        mn_manifest_finish(manifest, &placement->memory, placement->step, MN_TRANSFER_WEIGHTS);
     MN_CUDA(placement->gpu, cudaEventCreateWithFlags(&bucket->arrived, cudaEventDisableTiming));
 }
 
@@ -83,7 +83,7 @@ static void plan_inputs(struct mn_uploads *uploads) {
             mn_manifest_add(&manifest, uploads->landing + uploads->input_offsets[i],
                             placement->addresses[i], program->buffers[i].bytes);
     uploads->unpack =
-        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_JOB_FILES_INPUTS);
+        mn_manifest_finish(&manifest, &placement->memory, placement->step, MN_TRANSFER_INPUTS);
     MN_CUDA(placement->gpu, cudaEventCreateWithFlags(&uploads->landed, cudaEventDisableTiming));
 }
 

@@ -67,8 +67,8 @@ void mn_reference_image(const struct mn_call *call) {
     for (int64_t i = 0; i < count; i++) {
         int64_t c = i % cut[1], w = i / cut[1] % cut[3], line = i / cut[1] / cut[3];
         int64_t n = line / cut[2];
-        const int32_t *window = (const int32_t *)call->in[MN_INDEX] + 3 * n;
-        int64_t r = window[0] + line % cut[2], s = window[1] + (window[2] ? cut[3] - 1 - w : w);
+        const int32_t *crop = (const int32_t *)call->in[MN_INDEX] + 3 * n;
+        int64_t r = crop[0] + line % cut[2], s = crop[1] + (crop[2] ? cut[3] - 1 - w : w);
         int64_t at = ((n * raw[1] + c) * raw[2] + r) * raw[3] + s;
         float value =
             op->image.is_bytes ? (float)((const uint8_t *)call->in[MN_X])[at] : call->in[MN_X][at];

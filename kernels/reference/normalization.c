@@ -2,7 +2,7 @@
 #include "kernels/reference/reference.h"
 #include "lib/base/memory.h"
 
-/* The elements [first, end) of the same row that lie within the LRN window of element i. */
+/* The elements [first, end) of the same row that lie within the LRN neighbourhood of element i. */
 struct neighbours {
     int64_t first, end;
 };

@@ -14,7 +14,7 @@ static struct source source_of(const struct mn_op *op, const int64_t *x, const i
                                int64_t element) {
     int64_t pixel = element / y[1], sample = pixel / (y[2] * y[3]);
     return (struct source){
-        .patch = mn_pool_patch(&op->window, x[2], x[3], pixel / y[3] % y[2], pixel % y[3]),
+        .patch = mn_pool_patch(&op->stencil, x[2], x[3], pixel / y[3] % y[2], pixel % y[3]),
         .first = sample * x[1] * x[2] * x[3] + element % y[1],
         .channels = x[1],
         .width = x[3],

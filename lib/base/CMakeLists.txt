@@ -1,1 +1,1 @@
-monsoon_module(base USES Threads::Threads m)
+monsoon_module(base USES Threads::Threads m ${CMAKE_DL_LIBS})

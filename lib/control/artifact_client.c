@@ -146,7 +146,8 @@ static int send_file(struct mn_artifact_client *line, uint64_t job, struct uploa
 int mn_artifacts_put(struct mn_artifact_client *line, struct mn_artifact_place place,
                      const Mn__KeptFile *file, int fd, struct mn_error *err) {
     Mn__KeptFile described = *file;
-    struct upload upload = {{MN_MESSAGE(put), place.shelf, ++line->latest_serial, &described},
+    struct upload upload = {{MN_MESSAGE(put), .shelf = place.shelf, .upload = ++line->latest_serial,
+                             .file = &described},
                             fd,
                             mn_resize(NULL, MN_MIN(file->bytes, MN_BATCH_BYTES) + 1, 1),
                             .is_digest_given = file->has_digest};
@@ -158,8 +159,8 @@ int mn_artifacts_put(struct mn_artifact_client *line, struct mn_artifact_place p
 int mn_artifacts_read(struct mn_artifact_client *line, struct mn_artifacts_download *download,
                       ProtobufCBinaryData *chunk, struct mn_error *err) {
     const char *name = download->file->name;
-    Mn__Get get = {MN_MESSAGE(get), download->place.shelf, (Mn__KeptFile *)download->file,
-                   download->offset};
+    Mn__Get get = {MN_MESSAGE(get), .shelf = download->place.shelf,
+                   .file = (Mn__KeptFile *)download->file, .offset = download->offset};
     const Mn__ArtifactResponse *response;
     MN_TRY(mn_artifacts_ask(line, MN_ARTIFACT_REQUEST(download->place.job, GET, get, &get),
                             &response, err));
@@ -215,7 +216,7 @@ static int compare_names(const void *a, const void *b) {
 int mn_artifacts_list(struct mn_artifact_client *line, struct mn_artifact_place place,
                       struct mn_artifact_listing *listing, struct mn_error *err) {
     *listing = (struct mn_artifact_listing){0};
-    Mn__List list = {MN_MESSAGE(list), place.shelf, NULL};
+    Mn__List list = {MN_MESSAGE(list), .shelf = place.shelf, .after = NULL};
     do {
         const Mn__ArtifactResponse *response;
         int code = mn_artifacts_ask(line, MN_ARTIFACT_REQUEST(place.job, LIST, list, &list),
@@ -256,8 +257,8 @@ static void visit_piece(const Mn__LogPiece *piece, mn_log_visitor *visit, void *
 
 int mn_artifacts_read_log(struct mn_artifact_client *line, struct mn_log_reader *reader,
                           mn_log_visitor *visit, void *context, struct mn_error *err) {
-    Mn__ReadLog read = {MN_MESSAGE(read_log), reader->cursor, reader->tail_bytes > 0,
-                        reader->tail_bytes};
+    Mn__ReadLog read = {MN_MESSAGE(read_log), .cursor = reader->cursor,
+                        .has_tail_bytes = reader->tail_bytes > 0, .tail_bytes = reader->tail_bytes};
     const Mn__ArtifactResponse *response;
     MN_TRY(mn_artifacts_ask(line, MN_ARTIFACT_REQUEST(reader->job, READ_LOG, read_log, &read),
                             &response, err));

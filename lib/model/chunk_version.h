@@ -4,7 +4,7 @@
 
 #include "proto/message.h"
 
-enum { MN_TAKEN_WORDS = MN_TICKET_WINDOW / 64 + 1 };
+enum { MN_TAKEN_WORDS = MN_TICKET_SPAN / 64 + 1 };
 
 struct mn_chunk_version {
     uint64_t generation; /* in which the values were read; 0 if they are of no known version */

@@ -9,19 +9,12 @@
 
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
+#include "lib/base/npy_header.h"
 #include "lib/base/text.h"
-
-#define MAGIC "\x93NUMPY"
 
 enum array { IDS, VALUES, STATE, ARRAYS };
 
-enum {
-    MAGIC_BYTES = 6,
-    PREAMBLE_BYTES = 10,
-    HEADER_BYTES = 128, /* fixed, so that it can be written again once the rows are counted */
-    LONGEST_HEADER_BYTES = 4096,
-    PAGE_BYTES = 4 << 20,
-};
+enum { HEADER_BYTES = 128, PAGE_BYTES = 4 << 20 };
 
 static char *path_of(const char *prefix, enum array array) {
     return mn_format("%s.%s.npy", prefix,
@@ -43,15 +36,9 @@ struct mn_table_writer {
 };
 
 static void write_header(const struct mn_table_writer *writer, enum array array) {
-    char columns[16] = "";
-    if (array != IDS)
-        snprintf(columns, sizeof columns, " %" PRIu32, columns_of(writer->table, array));
-    char *text = mn_format("{'descr': '<%s', 'fortran_order': False, 'shape': (%" PRIu64 ",%s), }",
-                           array == IDS ? "u8" : "f4", writer->row_count, columns);
-    int length = HEADER_BYTES - PREAMBLE_BYTES;
-    fprintf(writer->outputs[array].stream, MAGIC "%c%c%c%c%-*s\n", 1, 0, length, 0, length - 1,
-            text);
-    free(text);
+    struct mn_shape row = {array != IDS, {columns_of(writer->table, array)}};
+    mn_npy_header_write(writer->outputs[array].stream, HEADER_BYTES, array == IDS ? "<u8" : "<f4",
+                        writer->row_count, &row);
 }
 
 int mn_table_writer_open(const char *prefix, const Mn__Table *table, bool with_state,
@@ -125,9 +112,7 @@ void mn_table_writer_free(struct mn_table_writer *writer) {
 struct input {
     char *path;
     FILE *stream; /* NULL for a state that is not there */
-    char type[4]; /* as NumPy spells it */
-    uint64_t shape[2];
-    int rank;
+    struct mn_npy_header header;
 };
 
 struct mn_table_reader {
@@ -139,58 +124,37 @@ struct mn_table_reader {
     float *values;
 };
 
-/* The start of a key's value in the header's Python dictionary, or an empty string. */
-static const char *value_of(const char *header, const char *key) {
-    const char *at = strstr(header, key);
-    return at ? at + strlen(key) + strspn(at + strlen(key), "'\": (") : "";
-}
-
-static int read_header(struct input *input, struct mn_error *err) {
-    unsigned char start[MAGIC_BYTES + 2];
-    char header[LONGEST_HEADER_BYTES + 1] = {0};
-    uint32_t length = 0;
-    if (fread(start, sizeof start, 1, input->stream) != 1 || memcmp(start, MAGIC, MAGIC_BYTES) != 0)
-        return mn_fail(err, MN_EINVAL, "%s is not a NumPy array (.npy)", input->path);
-    if (fread(&length, start[MAGIC_BYTES] == 1 ? 2 : 4, 1, input->stream) != 1 ||
-        length > LONGEST_HEADER_BYTES || fread(header, length, 1, input->stream) != 1)
-        return mn_fail(err, MN_EINVAL, "%s has a damaged header", input->path);
-    const char *type = value_of(header, "descr");
-    if (strcspn(type, "'\"") == 3) memcpy(input->type, type, 3);
-    for (const char *at = value_of(header, "shape"); *at >= '0' && *at <= '9'; input->rank++) {
-        char *end;
-        input->shape[MN_MIN(input->rank, 1)] = strtoull(at, &end, 10);
-        at = end + strspn(end, "L, ");
-    }
-    if (*value_of(header, "fortran_order") == 'T' && input->rank > 1)
-        return mn_fail(err, MN_EINVAL, "%s is in Fortran order; save numpy.ascontiguousarray of it",
-                       input->path);
-    return MN_OK;
-}
-
 static size_t id_bytes(const struct input *ids) {
-    bool is_integer = ids->type[0] == '<' && (ids->type[1] == 'u' || ids->type[1] == 'i');
-    return is_integer && (ids->type[2] == '4' || ids->type[2] == '8') ? ids->type[2] - '0' : 0;
+    bool is_integer =
+        ids->header.type[0] == '<' && (ids->header.type[1] == 'u' || ids->header.type[1] == 'i');
+    return is_integer && (ids->header.type[2] == '4' || ids->header.type[2] == '8')
+               ? ids->header.type[2] - '0'
+               : 0;
 }
 
 static int check_array(const struct mn_table_reader *reader, enum array array,
                        struct mn_error *err) {
     const struct input *input = &reader->inputs[array], *ids = &reader->inputs[IDS];
     uint32_t columns = columns_of(reader->table, array);
-    if (array == IDS && (input->rank != 1 || !id_bytes(input)))
+    if (input->header.is_fortran && input->header.shape.rank > 1)
+        return mn_fail(err, MN_EINVAL, "%s is in Fortran order; save numpy.ascontiguousarray of it",
+                       input->path);
+    if (array == IDS && (input->header.shape.rank != 1 || !id_bytes(input)))
         return mn_fail(err, MN_EINVAL, "%s must be a vector of 64-bit integers", input->path);
-    if (array != IDS && strcmp(input->type, "<f4") != 0)
+    if (array != IDS && strcmp(input->header.type, "<f4") != 0)
         return mn_fail(err, MN_EINVAL, "%s must hold float32", input->path);
-    if (array != IDS && (input->rank != 2 || input->shape[1] != columns))
+    if (array != IDS && (input->header.shape.rank != 2 || input->header.shape.dims[1] != columns))
         return mn_fail(err, MN_EINVAL, "%s must have the shape (n, %" PRIu32 ") for table %s%s",
                        input->path, columns, reader->table->name,
                        array == STATE ? "; remove it if it is another optimizer's" : "");
-    if (input->shape[0] != ids->shape[0])
-        return mn_fail(err, MN_EINVAL, "%s has %" PRIu64 " rows, but %s has %" PRIu64, input->path,
-                       input->shape[0], ids->path, ids->shape[0]);
+    if (input->header.shape.dims[0] != ids->header.shape.dims[0])
+        return mn_fail(err, MN_EINVAL, "%s has %" PRId64 " rows, but %s has %" PRId64, input->path,
+                       input->header.shape.dims[0], ids->path, ids->header.shape.dims[0]);
     struct stat info;
     size_t row_bytes = array == IDS ? id_bytes(input) : columns * sizeof(float);
     if (fstat(fileno(input->stream), &info) == 0 && S_ISREG(info.st_mode) && row_bytes &&
-        (uint64_t)(info.st_size - ftello(input->stream)) / row_bytes < input->shape[0])
+        (uint64_t)(info.st_size - ftello(input->stream)) / row_bytes <
+            (uint64_t)input->header.shape.dims[0])
         return mn_fail(err, MN_EINVAL, "%s is truncated", input->path);
     return MN_OK;
 }
@@ -202,7 +166,7 @@ static int open_inputs(struct mn_table_reader *reader, const char *prefix, struc
         input->stream = fopen(input->path, "rbe");
         if (!input->stream && array == STATE && errno == ENOENT) break;
         if (!input->stream) return mn_fail_errno(err, "cannot open %s", input->path);
-        MN_TRY(read_header(input, err));
+        MN_TRY(mn_npy_header_read(input->stream, input->path, &input->header, err));
         MN_TRY(check_array(reader, array, err));
     }
     return MN_OK;
@@ -218,7 +182,7 @@ int mn_table_reader_open(const char *prefix, const Mn__Table *table, struct mn_t
         mn_table_reader_free(reader);
         return code;
     }
-    reader->rows_left = reader->inputs[IDS].shape[0];
+    reader->rows_left = (uint64_t)reader->inputs[IDS].header.shape.dims[0];
     reader->row_values = reader->inputs[STATE].stream ? mn_table_row_values(table) : table->width;
     reader->page_rows = (uint32_t)(PAGE_BYTES / mn_segment_bytes(1, reader->row_values));
     reader->ids = mn_alloc(reader->page_rows, sizeof *reader->ids);
@@ -253,7 +217,7 @@ int mn_table_reader_next(struct mn_table_reader *reader, struct mn_segment *rows
         uint64_t id = 0;
         float *row = reader->values + i * reader->row_values;
         MN_TRY(read_item(&inputs[IDS], &id, id_bytes(&inputs[IDS]), err));
-        reader->ids[i] = strcmp(inputs[IDS].type, "<i4") == 0 ? (uint64_t)(int32_t)id : id;
+        reader->ids[i] = strcmp(inputs[IDS].header.type, "<i4") == 0 ? (uint64_t)(int32_t)id : id;
         MN_TRY(read_item(&inputs[VALUES], row, width * sizeof *row, err));
         if (inputs[STATE].stream)
             MN_TRY(read_item(&inputs[STATE], row + width,

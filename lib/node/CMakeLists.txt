@@ -1,1 +1,1 @@
-monsoon_module(node USES mn_transport ${CMAKE_DL_LIBS})
+monsoon_module(node USES mn_transport)

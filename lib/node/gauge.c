@@ -21,7 +21,8 @@ struct mn_gauge {
 
 struct mn_gauge *mn_gauge_new(bool reads_gpus) {
     struct mn_gauge *gauge = mn_alloc(1, sizeof *gauge);
-    gauge->usage = (Mn__Usage){MN_MESSAGE(usage), true, (uint32_t)sysconf(_SC_NPROCESSORS_ONLN)};
+    gauge->usage = (Mn__Usage){MN_MESSAGE(usage), .has_cores = true,
+                               .cores = (uint32_t)sysconf(_SC_NPROCESSORS_ONLN)};
     if (reads_gpus) gauge->gpus = mn_gpu_gauge_new();
     return gauge;
 }

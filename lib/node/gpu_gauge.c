@@ -1,11 +1,11 @@
 #include "lib/node/gpu_gauge.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 
 enum { MAX_GPUS = 32, NAME_BYTES = 96, PERIOD_MS = 2000, STALE_MS = 5 * PERIOD_MS };
@@ -17,14 +17,22 @@ struct nvml_rates {
 struct nvml_memory {
     unsigned long long total, free, used;
 };
-struct nvml {
-    int (*start)(void);
-    int (*count)(unsigned *);
-    int (*device)(unsigned, void **);
-    int (*name)(void *, char *, unsigned);
-    int (*rates)(void *, struct nvml_rates *);
-    int (*memory)(void *, struct nvml_memory *);
-};
+int nvmlInit_v2(void);
+int nvmlDeviceGetCount_v2(unsigned *count);
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device);
+int nvmlDeviceGetName(void *device, char *name, unsigned name_bytes);
+int nvmlDeviceGetUtilizationRates(void *device, struct nvml_rates *rates);
+int nvmlDeviceGetMemoryInfo(void *device, struct nvml_memory *memory);
+
+#define SYMBOLS(X)                                                                                 \
+    X(nvmlInit_v2)                                                                                 \
+    X(nvmlDeviceGetCount_v2)                                                                       \
+    X(nvmlDeviceGetHandleByIndex_v2)                                                               \
+    X(nvmlDeviceGetName)                                                                           \
+    X(nvmlDeviceGetUtilizationRates)                                                               \
+    X(nvmlDeviceGetMemoryInfo)
+
+MN_LIBRARY(nvml, "libnvidia-ml.so.1", SYMBOLS, NULL);
 
 struct survey {
     int64_t taken_ms;
@@ -44,20 +52,9 @@ struct mn_gpu_gauge {
     Mn__GpuUsage *lent_gpus[MAX_GPUS];
 };
 
-static bool load(struct nvml *nvml) {
-    void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
-    return library && (*(void **)&nvml->start = dlsym(library, "nvmlInit_v2")) &&
-           (*(void **)&nvml->count = dlsym(library, "nvmlDeviceGetCount_v2")) &&
-           (*(void **)&nvml->device = dlsym(library, "nvmlDeviceGetHandleByIndex_v2")) &&
-           (*(void **)&nvml->name = dlsym(library, "nvmlDeviceGetName")) &&
-           (*(void **)&nvml->rates = dlsym(library, "nvmlDeviceGetUtilizationRates")) &&
-           (*(void **)&nvml->memory = dlsym(library, "nvmlDeviceGetMemoryInfo")) &&
-           nvml->start() == 0;
-}
-
-static void take_survey(const struct nvml *nvml, struct survey *survey) {
+static void take_survey(struct survey *survey) {
     memset(survey, 0, sizeof *survey);
-    if (nvml->count(&survey->count) != 0) survey->count = 0;
+    if (nvml.nvmlDeviceGetCount_v2(&survey->count) != 0) survey->count = 0;
     survey->count = MN_MIN(survey->count, MAX_GPUS);
     for (unsigned i = 0; i < survey->count; i++) {
         Mn__GpuUsage *gpu = &survey->gpus[i];
@@ -65,11 +62,12 @@ static void take_survey(const struct nvml *nvml, struct survey *survey) {
         void *device;
         struct nvml_rates rates = {0};
         struct nvml_memory memory = {0};
-        if (nvml->device(i, &device) != 0) continue;
-        nvml->name(device, survey->names[i], NAME_BYTES - 1);
-        gpu->has_busy = nvml->rates(device, &rates) == 0; /* not under MIG */
+        if (nvml.nvmlDeviceGetHandleByIndex_v2(i, &device) != 0) continue;
+        nvml.nvmlDeviceGetName(device, survey->names[i], NAME_BYTES - 1);
+        gpu->has_busy = nvml.nvmlDeviceGetUtilizationRates(device, &rates) == 0; /* not under MIG */
         gpu->busy = (float)rates.gpu_percent / 100;
-        gpu->has_memory_used_bytes = gpu->has_memory_bytes = nvml->memory(device, &memory) == 0;
+        gpu->has_memory_used_bytes = gpu->has_memory_bytes =
+            nvml.nvmlDeviceGetMemoryInfo(device, &memory) == 0;
         gpu->memory_used_bytes = memory.used;
         gpu->memory_bytes = memory.total;
     }
@@ -89,10 +87,11 @@ static void let_go(struct mn_gpu_gauge *gauge) {
 
 static void *watch(void *context) {
     struct mn_gpu_gauge *gauge = context;
-    struct nvml nvml;
-    for (bool is_wanted = load(&nvml); is_wanted;) {
+    struct mn_error err;
+    bool is_wanted = mn_library_load(&nvml_library, &err) == MN_OK && nvml.nvmlInit_v2() == 0;
+    while (is_wanted) {
         struct survey survey;
-        take_survey(&nvml, &survey);
+        take_survey(&survey);
         int64_t at_ms = survey.taken_ms + PERIOD_MS;
         struct timespec at = {at_ms / 1000, at_ms % 1000 * 1000000};
         pthread_mutex_lock(&gauge->lock);

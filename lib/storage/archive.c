@@ -4,12 +4,10 @@
 
 #include <archive.h>
 #include <archive_entry.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <locale.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -17,6 +15,7 @@
 #include <unistd.h>
 
 #include "lib/base/file.h"
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/settings.h"
@@ -32,37 +31,25 @@ enum {
 #define DEFAULT_LIMIT_BYTES (UINT64_C(64) << 30)
 
 #define SYMBOLS(X)                                                                                 \
-    X(read_new);                                                                                   \
-    X(read_free);                                                                                  \
-    X(read_support_filter_gzip);                                                                   \
-    X(read_support_filter_bzip2);                                                                  \
-    X(read_support_filter_xz);                                                                     \
-    X(read_support_filter_zstd);                                                                   \
-    X(read_support_format_tar);                                                                    \
-    X(read_support_format_zip);                                                                    \
-    X(read_support_format_7zip);                                                                   \
-    X(read_open_fd);                                                                               \
-    X(read_next_header);                                                                           \
-    X(read_data_block);                                                                            \
-    X(error_string);                                                                               \
-    X(entry_pathname);                                                                             \
-    X(entry_hardlink);                                                                             \
-    X(entry_symlink);                                                                              \
-    X(entry_stat)
+    X(archive_read_new)                                                                            \
+    X(archive_read_free)                                                                           \
+    X(archive_read_support_filter_gzip)                                                            \
+    X(archive_read_support_filter_bzip2)                                                           \
+    X(archive_read_support_filter_xz)                                                              \
+    X(archive_read_support_filter_zstd)                                                            \
+    X(archive_read_support_format_tar)                                                             \
+    X(archive_read_support_format_zip)                                                             \
+    X(archive_read_support_format_7zip)                                                            \
+    X(archive_read_open_fd)                                                                        \
+    X(archive_read_next_header)                                                                    \
+    X(archive_read_data_block)                                                                     \
+    X(archive_error_string)                                                                        \
+    X(archive_entry_pathname)                                                                      \
+    X(archive_entry_hardlink)                                                                      \
+    X(archive_entry_symlink)                                                                       \
+    X(archive_entry_stat)
 
-#define DECLARE(name) __typeof__ (&archive_##name)(name)
-#define LOOK_UP(name)                                                                              \
-    is_loaded &= (*(void **)&library.name = dlsym(handle, "archive_" #name)) != NULL
-
-static struct { SYMBOLS(DECLARE); } library;
-static bool is_loaded;
-
-static void load_library(void) {
-    void *handle = dlopen(MN_ARCHIVE_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    is_loaded = handle != NULL;
-    if (!handle) return;
-    SYMBOLS(LOOK_UP);
-}
+MN_LIBRARY(loaded, MN_ARCHIVE_LIBRARY, SYMBOLS, NULL);
 
 struct unpacking {
     struct archive *archive;
@@ -113,7 +100,7 @@ static int find_place(struct unpacking *unpacking, const char *path, struct plac
 }
 
 static int fail_to_read(const struct unpacking *unpacking, struct mn_error *err) {
-    const char *why = library.error_string(unpacking->archive);
+    const char *why = loaded.archive_error_string(unpacking->archive);
     return mn_fail(err, MN_EINVAL, "%s", why ? why : "it is damaged or cut short");
 }
 
@@ -145,7 +132,7 @@ static int copy_contents(struct unpacking *unpacking, uint64_t bytes, int fd,
         const void *block;
         size_t count;
         la_int64_t offset;
-        int status = library.read_data_block(unpacking->archive, &block, &count, &offset);
+        int status = loaded.archive_read_data_block(unpacking->archive, &block, &count, &offset);
         if (status == ARCHIVE_EOF) break;
         if (status != ARCHIVE_OK || offset < 0) return fail_to_read(unpacking, err);
         bytes = MN_MAX(bytes, (uint64_t)offset + count);
@@ -184,8 +171,9 @@ static int make_hard_link(struct unpacking *unpacking, const char *target,
 
 static int make_entry(struct unpacking *unpacking, struct archive_entry *entry, struct place *place,
                       struct mn_error *err) {
-    const struct stat *info = library.entry_stat(entry);
-    const char *twin = library.entry_hardlink(entry), *target = library.entry_symlink(entry);
+    const struct stat *info = loaded.archive_entry_stat(entry);
+    const char *twin = loaded.archive_entry_hardlink(entry),
+               *target = loaded.archive_entry_symlink(entry);
     if (S_ISDIR(info->st_mode)) return place->name ? enter(unpacking, place, err) : MN_OK;
     if (!place->name) return mn_fail(err, MN_EINVAL, "it has no name");
     unlinkat(place->folder, place->name, 0); /* a later entry replaces an earlier one */
@@ -201,21 +189,22 @@ static int make_entry(struct unpacking *unpacking, struct archive_entry *entry, 
 
 static int unpack(struct unpacking *unpacking, int fd, struct mn_error *err) {
     struct archive *archive = unpacking->archive;
-    library.read_support_filter_gzip(archive);
-    library.read_support_filter_bzip2(archive);
-    library.read_support_filter_xz(archive);
-    library.read_support_filter_zstd(archive);
-    library.read_support_format_tar(archive);
-    library.read_support_format_zip(archive);
-    library.read_support_format_7zip(archive);
-    if (library.read_open_fd(archive, fd, BLOCK_BYTES) != ARCHIVE_OK)
+    loaded.archive_read_support_filter_gzip(archive);
+    loaded.archive_read_support_filter_bzip2(archive);
+    loaded.archive_read_support_filter_xz(archive);
+    loaded.archive_read_support_filter_zstd(archive);
+    loaded.archive_read_support_format_tar(archive);
+    loaded.archive_read_support_format_zip(archive);
+    loaded.archive_read_support_format_7zip(archive);
+    if (loaded.archive_read_open_fd(archive, fd, BLOCK_BYTES) != ARCHIVE_OK)
         return fail_to_read(unpacking, err);
     for (;;) {
         struct archive_entry *entry;
-        int status = library.read_next_header(archive, &entry);
+        int status = loaded.archive_read_next_header(archive, &entry);
         if (status == ARCHIVE_EOF) return MN_OK;
-        const char *path =
-            status == ARCHIVE_OK || status == ARCHIVE_WARN ? library.entry_pathname(entry) : NULL;
+        const char *path = status == ARCHIVE_OK || status == ARCHIVE_WARN
+                               ? loaded.archive_entry_pathname(entry)
+                               : NULL;
         if (!path) return fail_to_read(unpacking, err);
         if (++unpacking->made_count > MOST_ENTRIES)
             return mn_fail(err, MN_EINVAL, "it has more than %d entries", MOST_ENTRIES);
@@ -229,9 +218,7 @@ static int unpack(struct unpacking *unpacking, int fd, struct mn_error *err) {
 }
 
 static int extract(int fd, const char *folder, struct mn_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_library);
-    if (!is_loaded) return mn_fail(err, MN_EIO, "cannot load the library %s", MN_ARCHIVE_LIBRARY);
+    MN_TRY(mn_library_load(&loaded_library, err));
     struct unpacking unpacking = {.limit_bytes = DEFAULT_LIMIT_BYTES};
     MN_TRY(mn_setting_size("MONSOON_ARCHIVE_LIMIT", &unpacking.limit_bytes, err));
     MN_TRY(mn_make_writable_folder(folder, err));
@@ -241,10 +228,10 @@ static int extract(int fd, const char *folder, struct mn_error *err) {
 
     /* libarchive converts names to the locale's encoding, and the default one has only ASCII. */
     locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0), before = uselocale(utf8);
-    unpacking.archive = library.read_new();
+    unpacking.archive = loaded.archive_read_new();
     int code =
         unpacking.archive ? unpack(&unpacking, fd, err) : mn_fail(err, MN_ENOMEM, "out of memory");
-    library.read_free(unpacking.archive);
+    loaded.archive_read_free(unpacking.archive);
     uselocale(before);
     if (utf8) freelocale(utf8);
     close(unpacking.root);

@@ -9,7 +9,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 enum { LARGEST_FILE_BYTES = 1 << 20 };
 

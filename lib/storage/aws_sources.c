@@ -17,7 +17,7 @@
 #include "lib/storage/http.h"
 #include "lib/storage/redact.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 #include "lib/storage/xml.h"
 
 enum { LARGEST_TEXT_BYTES = 1 << 20, PROCESS_PATIENCE_S = 120, PROCESS_PAUSE_US = 5000 };
@@ -121,7 +121,8 @@ static char *make_form(const struct mn_aws_role *role, const char *web_token) {
     return form;
 }
 
-static int judge(const struct mn_http_reply *reply, const char *sent_token, struct mn_error *err) {
+static int judge(const struct mn_http_response *reply, const char *sent_token,
+                 struct mn_error *err) {
     char *name = mn_xml_find(reply->body, "Code"), *message = mn_xml_find(reply->body, "Message");
     char *safe = mn_redact_value(message ? message : "", sent_token);
     char *detail = name ? mn_format("%.100s: %.300s", name, safe) : NULL;
@@ -158,7 +159,7 @@ static int ask(const struct mn_aws_config *config, const struct mn_aws_role *rol
     char *form = make_form(role, web_token), *scope = mn_format("aws:amz:%s:sts", region);
     char *token_header =
         source->token ? mn_format("x-amz-security-token: %s", source->token) : NULL;
-    struct mn_http_request request = {
+    struct mn_http_call request = {
         .method = "POST",
         .url = url,
         .headers = {"Content-Type: application/x-www-form-urlencoded", token_header},
@@ -168,11 +169,11 @@ static int ask(const struct mn_aws_config *config, const struct mn_aws_role *rol
         .secret_key = source->secret,
         .authority_file = mn_aws_config_prefer(config, "AWS_CA_BUNDLE", "ca_bundle"),
     };
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     int code = mn_http_exchange(&request, &reply, err);
     if (code == MN_OK) code = judge(&reply, web_token ? web_token : source->token, err);
     if (code == MN_OK) code = read_answered_keys(reply.body, keys, err);
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     char *texts[] = {url, form, scope, token_header};
     for (size_t i = 0; i < MN_COUNT(texts); i++) free(texts[i]);
     return code;

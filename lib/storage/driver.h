@@ -8,13 +8,14 @@
 enum { MN_STORE_MISSING = -1, MN_STORE_FOLDER = -2, MN_STORE_DENIED = -3 };
 
 /* Where an object's bytes go. */
-struct mn_sink {
+struct mn_download {
     const struct mn_object *object;
     int fd;
     uint64_t offset; /* of the next byte that is wanted */
 };
 
-int mn_sink_write(struct mn_sink *sink, const void *data, size_t bytes, struct mn_error *err);
+int mn_download_write(struct mn_download *sink, const void *data, size_t bytes,
+                      struct mn_error *err);
 int mn_fail_changed(struct mn_error *err);
 
 /* A part of an open file, or else of a string. */
@@ -32,7 +33,7 @@ struct mn_store_driver {
      * ends with a slash is a folder to be listed in turn. A failure adds nothing. */
     int (*list)(const char *root, const char *name, char **cursor, struct mn_listing *listing,
                 struct mn_error *err);
-    int (*read)(struct mn_sink *sink, struct mn_error *err);
+    int (*read)(struct mn_download *sink, struct mn_error *err);
     int (*upload)(const struct mn_upload *upload, const char *location, struct mn_error *err);
     int (*check_writable)(const char *location, struct mn_error *err);
 };

@@ -7,7 +7,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 enum { PLAIN_PORT = 9870, SECURE_PORT = 9871 };
 

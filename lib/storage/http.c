@@ -2,7 +2,6 @@
 
 #define CURL_DISABLE_TYPECHECK
 #include <curl/curl.h>
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <pthread.h>
@@ -12,10 +11,11 @@
 #include <unistd.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 enum {
     DEFAULT_TIMEOUT_S = 30,
@@ -28,46 +28,37 @@ enum {
 };
 
 #define SYMBOLS(X)                                                                                 \
-    X(global_init);                                                                                \
-    X(easy_init);                                                                                  \
-    X(easy_reset);                                                                                 \
-    X(easy_setopt);                                                                                \
-    X(easy_perform);                                                                               \
-    X(easy_getinfo);                                                                               \
-    X(easy_strerror);                                                                              \
-    X(easy_cleanup);                                                                               \
-    X(slist_append);                                                                               \
-    X(slist_free_all);                                                                             \
-    X(getdate)
+    X(curl_global_init)                                                                            \
+    X(curl_easy_init)                                                                              \
+    X(curl_easy_reset)                                                                             \
+    X(curl_easy_setopt)                                                                            \
+    X(curl_easy_perform)                                                                           \
+    X(curl_easy_getinfo)                                                                           \
+    X(curl_easy_strerror)                                                                          \
+    X(curl_easy_cleanup)                                                                           \
+    X(curl_slist_append)                                                                           \
+    X(curl_slist_free_all)                                                                         \
+    X(curl_getdate)
 
-#define DECLARE(name) __typeof__ (&curl_##name)(name)
-#define LOOK_UP(name) is_loaded &= (*(void **)&curl.name = dlsym(library, "curl_" #name)) != NULL
-
-static struct { SYMBOLS(DECLARE); } curl;
-static bool is_loaded;
+static bool start_curl(void);
+MN_LIBRARY(loaded, MN_CURL_LIBRARY, SYMBOLS, start_curl);
 static pthread_key_t handle_key;
 
-static void load_library(void) {
-    void *library = dlopen(MN_CURL_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    is_loaded = library != NULL;
-    if (!library) return;
-    SYMBOLS(LOOK_UP);
-    is_loaded = is_loaded && curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK &&
-                pthread_key_create(&handle_key, curl.easy_cleanup) == 0;
+static bool start_curl(void) {
+    return loaded.curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK &&
+           pthread_key_create(&handle_key, loaded.curl_easy_cleanup) == 0;
 }
 
 static int take_handle(CURL **handle, struct mn_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_library);
-    if (!is_loaded) return mn_fail(err, MN_EIO, "cannot load the library %s", MN_CURL_LIBRARY);
+    MN_TRY(mn_library_load(&loaded_library, err));
     if (!(*handle = pthread_getspecific(handle_key)))
-        pthread_setspecific(handle_key, *handle = curl.easy_init());
+        pthread_setspecific(handle_key, *handle = loaded.curl_easy_init());
     return *handle ? MN_OK : mn_fail(err, MN_ENOMEM, "out of memory for a connection");
 }
 
 struct exchange {
-    const struct mn_http_request *request;
-    struct mn_http_reply *reply;
+    const struct mn_http_call *request;
+    struct mn_http_response *reply;
     struct mn_error *err;
     int code; /* of a callback that stopped the transfer */
     bool has_body_begun;
@@ -77,21 +68,21 @@ struct exchange {
     char why[CURL_ERROR_SIZE];
 };
 
-void mn_http_reply_release(struct mn_http_reply *reply) {
+void mn_http_response_release(struct mn_http_response *reply) {
     char *texts[] = {reply->etag,        reply->last_modified, reply->date,  reply->location,
                      reply->type,        reply->length,        reply->range, reply->region,
                      reply->retry_after, reply->body,          reply->url};
     for (size_t i = 0; i < MN_COUNT(texts); i++) free(texts[i]);
-    *reply = (struct mn_http_reply){0};
+    *reply = (struct mn_http_response){0};
 }
 
 static size_t on_header(char *data, size_t one, size_t bytes, void *context) {
     (void)one;
-    struct mn_http_reply *reply = ((struct exchange *)context)->reply;
+    struct mn_http_response *reply = ((struct exchange *)context)->reply;
     char *line = mn_format("%.*s", (int)bytes, data);
     for (size_t end = strlen(line); end && strchr(" \t\r\n", line[end - 1]);) line[--end] = '\0';
     if (strncmp(line, "HTTP/", 5) == 0) {
-        mn_http_reply_release(reply);
+        mn_http_response_release(reply);
         reply->status = strtol(line + strcspn(line, " "), NULL, 10);
     }
     const struct {
@@ -115,7 +106,7 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *context) {
     return bytes;
 }
 
-uint64_t mn_http_object_bytes(const struct mn_http_reply *reply) {
+uint64_t mn_http_object_bytes(const struct mn_http_response *reply) {
     const char *slash = reply->range ? strchr(reply->range, '/') : NULL;
     const char *text = slash ? slash + 1 : reply->status == 206 ? NULL : reply->length;
     int64_t bytes;
@@ -123,20 +114,21 @@ uint64_t mn_http_object_bytes(const struct mn_http_reply *reply) {
                                                                 : MN_UNKNOWN_BYTES;
 }
 
-char *mn_http_version(const struct mn_http_reply *reply) {
+char *mn_http_version(const struct mn_http_response *reply) {
     if (reply->etag) return mn_copy_text(reply->etag);
     if (!reply->last_modified) return NULL;
     /* A date counts whole seconds, so a file that was just written can change and keep it. */
-    time_t now = reply->date ? curl.getdate(reply->date, NULL) : time(NULL);
-    return now > curl.getdate(reply->last_modified, NULL) ? mn_copy_text(reply->last_modified)
-                                                          : NULL;
+    time_t now = reply->date ? loaded.curl_getdate(reply->date, NULL) : time(NULL);
+    return now > loaded.curl_getdate(reply->last_modified, NULL)
+               ? mn_copy_text(reply->last_modified)
+               : NULL;
 }
 
 static bool is_success(long status) {
     return status >= 200 && status < 300;
 }
 
-static bool is_same_version(const struct mn_http_reply *reply, const char *version) {
+static bool is_same_version(const struct mn_http_response *reply, const char *version) {
     return !version || (!reply->etag && !reply->last_modified) ||
            (reply->etag && strcmp(reply->etag, version) == 0) ||
            (reply->last_modified && strcmp(reply->last_modified, version) == 0);
@@ -144,8 +136,8 @@ static bool is_same_version(const struct mn_http_reply *reply, const char *versi
 
 /* A server may ignore the range, or start earlier than it was asked to. */
 static int line_up(struct exchange *exchange) {
-    const struct mn_http_reply *reply = exchange->reply;
-    const struct mn_sink *sink = exchange->request->sink;
+    const struct mn_http_response *reply = exchange->reply;
+    const struct mn_download *sink = exchange->request->sink;
     uint64_t bytes = mn_http_object_bytes(reply), start = 0;
     if (!is_same_version(reply, sink->object->version) ||
         (bytes != sink->object->bytes && MN_MAX(bytes, sink->object->bytes) != MN_UNKNOWN_BYTES))
@@ -157,7 +149,7 @@ static int line_up(struct exchange *exchange) {
     return MN_OK;
 }
 
-static int keep_body(struct mn_http_reply *reply, const char *data, size_t bytes,
+static int keep_body(struct mn_http_response *reply, const char *data, size_t bytes,
                      struct mn_error *err) {
     size_t total = reply->body_bytes + bytes;
     char *grown =
@@ -171,14 +163,14 @@ static int keep_body(struct mn_http_reply *reply, const char *data, size_t bytes
 }
 
 static int take_body(struct exchange *exchange, const char *data, size_t bytes) {
-    const struct mn_http_request *request = exchange->request;
+    const struct mn_http_call *request = exchange->request;
     if (!request->sink || !is_success(exchange->reply->status))
         return keep_body(exchange->reply, data, bytes, exchange->err);
     if (!exchange->has_body_begun && request->asks_range) MN_TRY(line_up(exchange));
     exchange->has_body_begun = true;
     size_t skipped = MN_MIN(bytes, exchange->unwanted_bytes);
     exchange->unwanted_bytes -= skipped;
-    return mn_sink_write(request->sink, data + skipped, bytes - skipped, exchange->err);
+    return mn_download_write(request->sink, data + skipped, bytes - skipped, exchange->err);
 }
 
 static size_t on_body(char *data, size_t one, size_t bytes, void *context) {
@@ -233,10 +225,10 @@ static int on_socket(void *context, curl_socket_t fd, curlsocktype purpose) {
     return CURL_SOCKOPT_OK;
 }
 
-#define SET(option, value) curl.easy_setopt(handle, CURLOPT_##option, value)
+#define SET(option, value) loaded.curl_easy_setopt(handle, CURLOPT_##option, value)
 
 static void set_transfer(CURL *handle, struct exchange *exchange) {
-    const struct mn_http_request *request = exchange->request;
+    const struct mn_http_call *request = exchange->request;
     SET(URL, request->url);
     SET(PATH_AS_IS, request->is_web ? 0L : 1L);
     SET(USERAGENT, "monsoon/" MN_VERSION);
@@ -278,7 +270,7 @@ static const char *find_system_authorities(void) {
     return NULL;
 }
 
-static void set_trust(CURL *handle, const struct mn_http_request *request) {
+static void set_trust(CURL *handle, const struct mn_http_call *request) {
     bool is_secure = mn_url_split(request->url).scheme == MN_SCHEME_HTTPS;
 #if CURL_AT_LEAST_VERSION(7, 85, 0)
     SET(PROTOCOLS_STR, is_secure ? "https" : "http,https");
@@ -306,13 +298,13 @@ static void set_trust(CURL *handle, const struct mn_http_request *request) {
     }
 }
 
-static struct curl_slist *list_headers(const struct mn_http_request *request) {
+static struct curl_slist *list_headers(const struct mn_http_call *request) {
     struct curl_slist *list = NULL;
     for (size_t i = 0; i < MN_HTTP_MOST_HEADERS; i++)
-        if (request->headers[i]) list = curl.slist_append(list, request->headers[i]);
+        if (request->headers[i]) list = loaded.curl_slist_append(list, request->headers[i]);
     if (request->asks_range && request->sink->offset) {
         char *range = mn_format("Range: bytes=%" PRIu64 "-", request->sink->offset);
-        list = curl.slist_append(list, range);
+        list = loaded.curl_slist_append(list, range);
         free(range);
     }
     return list;
@@ -320,7 +312,7 @@ static struct curl_slist *list_headers(const struct mn_http_request *request) {
 
 static int judge_transfer(const struct exchange *exchange, CURLcode result) {
     if (exchange->code != MN_OK) return exchange->code;
-    const char *why = *exchange->why ? exchange->why : curl.easy_strerror(result);
+    const char *why = *exchange->why ? exchange->why : loaded.curl_easy_strerror(result);
     if (result == CURLE_WRITE_ERROR && exchange->request->wants_no_body) return MN_OK;
     switch (result) {
     case CURLE_OK: return MN_OK;
@@ -345,11 +337,11 @@ static int judge_transfer(const struct exchange *exchange, CURLcode result) {
     }
 }
 
-int mn_http_exchange(const struct mn_http_request *request, struct mn_http_reply *reply,
+int mn_http_exchange(const struct mn_http_call *request, struct mn_http_response *reply,
                      struct mn_error *err) {
     CURL *handle;
     int64_t timeout_s = DEFAULT_TIMEOUT_S;
-    mn_http_reply_release(reply);
+    mn_http_response_release(reply);
     MN_TRY(mn_setting_integer("MONSOON_STORE_TIMEOUT", 1, 86400, &timeout_s, err));
     MN_TRY(take_handle(&handle, err));
     struct exchange exchange = {.request = request,
@@ -361,23 +353,23 @@ int mn_http_exchange(const struct mn_http_request *request, struct mn_http_reply
     SET(HTTPHEADER, headers);
     set_transfer(handle, &exchange);
     set_trust(handle, request);
-    int code = judge_transfer(&exchange, curl.easy_perform(handle));
+    int code = judge_transfer(&exchange, loaded.curl_easy_perform(handle));
     const char *last_url = NULL;
-    curl.easy_getinfo(handle, CURLINFO_EFFECTIVE_URL, &last_url);
+    loaded.curl_easy_getinfo(handle, CURLINFO_EFFECTIVE_URL, &last_url);
     reply->url = mn_copy_text(last_url ? last_url : request->url);
-    curl.easy_reset(handle);
-    curl.slist_free_all(headers);
+    loaded.curl_easy_reset(handle);
+    loaded.curl_slist_free_all(headers);
     if (!reply->body) reply->body = mn_copy_text("");
     return code;
 }
 
 /* Retry-After is a number of seconds, or a date by the server's clock. */
-static int64_t read_retry_after_s(const struct mn_http_reply *reply) {
+static int64_t read_retry_after_s(const struct mn_http_response *reply) {
     int64_t seconds;
     if (!reply->retry_after) return 0;
     if (mn_parse_integer(reply->retry_after, &seconds)) return MN_MAX(seconds, 0);
-    time_t now = reply->date ? curl.getdate(reply->date, NULL) : -1;
-    return MN_MAX(curl.getdate(reply->retry_after, NULL) - (now < 0 ? time(NULL) : now), 0);
+    time_t now = reply->date ? loaded.curl_getdate(reply->date, NULL) : -1;
+    return MN_MAX(loaded.curl_getdate(reply->retry_after, NULL) - (now < 0 ? time(NULL) : now), 0);
 }
 
 static const char *explain_status(long status) {
@@ -392,7 +384,7 @@ static const char *explain_status(long status) {
     }
 }
 
-int mn_http_judge(const struct mn_http_reply *reply, const char *detail, struct mn_error *err) {
+int mn_http_judge(const struct mn_http_response *reply, const char *detail, struct mn_error *err) {
     long status = reply->status;
     if (is_success(status)) return MN_OK;
     bool may_pass =

@@ -9,7 +9,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/driver.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 #define BLANKS " \t\r\n\f"
 

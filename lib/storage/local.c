@@ -57,13 +57,13 @@ static int list_folder(const char *root, const char *name, char **cursor,
     return code;
 }
 
-static int copy_rest(int from, struct mn_sink *sink, struct mn_error *err) {
+static int copy_rest(int from, struct mn_download *sink, struct mn_error *err) {
     char *block = mn_resize(NULL, BLOCK_BYTES, 1);
     int code = MN_OK;
     while (code == MN_OK && sink->offset < sink->object->bytes) {
         ssize_t got = pread(from, block, MN_MIN(BLOCK_BYTES, sink->object->bytes - sink->offset),
                             (off_t)sink->offset);
-        code = got > 0    ? mn_sink_write(sink, block, (size_t)got, err)
+        code = got > 0    ? mn_download_write(sink, block, (size_t)got, err)
                : got == 0 ? mn_fail_changed(err)
                           : mn_fail_errno(err, "reading failed");
     }
@@ -71,7 +71,7 @@ static int copy_rest(int from, struct mn_sink *sink, struct mn_error *err) {
     return code;
 }
 
-static int read_file(struct mn_sink *sink, struct mn_error *err) {
+static int read_file(struct mn_download *sink, struct mn_error *err) {
     char *path = mn_url_local_path(sink->object->location);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     int code = fd >= 0 ? copy_rest(fd, sink, err) : mn_fail(err, MN_EIO, "%s", strerror(errno));
@@ -84,8 +84,8 @@ static int read_file(struct mn_sink *sink, struct mn_error *err) {
 static int write_file(const struct mn_upload *upload, const char *path, struct mn_error *err) {
     struct stat info;
     char *temporary = mn_format("%s.XXXXXX.tmp", path);
-    struct mn_sink sink = {&(struct mn_object){.bytes = upload->bytes},
-                           mkostemps(temporary, strlen(".tmp"), O_CLOEXEC), 0};
+    struct mn_download sink = {&(struct mn_object){.bytes = upload->bytes},
+                               mkostemps(temporary, strlen(".tmp"), O_CLOEXEC), 0};
     int code = sink.fd >= 0 ? copy_rest(upload->fd, &sink, err)
                             : mn_fail(err, MN_EIO, "%s", strerror(errno));
     if (code == MN_OK && fstat(upload->fd, &info) == 0) fchmod(sink.fd, info.st_mode & 0777);

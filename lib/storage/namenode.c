@@ -13,7 +13,7 @@
 #include "lib/storage/http.h"
 #include "lib/storage/redact.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 enum { LARGEST_TOKEN_BYTES = 64 << 10, MOST_DATANODES = 3 /* as a block has replicas */ };
 
@@ -26,7 +26,7 @@ struct session {
     char *token;    /* or NULL */
     char *datanode; /* HOST:PORT of the last redirect to another server, or NULL */
     char *excluded; /* the parameter that lists the DataNodes that have failed, or NULL */
-    struct mn_http_reply reply;
+    struct mn_http_response reply;
 };
 
 /* The value of a parameter in the location's own query, or NULL. */
@@ -87,7 +87,7 @@ static char *name_caller(const struct session *session, bool negotiates) {
 static int send_to(struct session *session, const char *url, const struct mn_upload *body,
                    bool negotiates, struct mn_error *err) {
     const struct mn_namenode_call *call = session->call;
-    struct mn_http_request request = {
+    struct mn_http_call request = {
         .method = call->method,
         .url = url,
         .headers = {"X-XSRF-HEADER: monsoon",
@@ -140,7 +140,7 @@ static int follow_redirect(struct session *session, const char *origin, bool neg
 }
 
 static int judge(const struct session *session, struct mn_error *err) {
-    const struct mn_http_reply *reply = &session->reply;
+    const struct mn_http_response *reply = &session->reply;
     if (reply->status == 401 && !session->token)
         return mn_fail(err, MN_EIO,
                        "the NameNode wants a Kerberos ticket or MONSOON_WEBHDFS_TOKEN (HTTP 401)");
@@ -192,7 +192,7 @@ static void exclude_datanode(struct session *session) {
 
 static int ask_other_datanodes(struct session *session, const char *origin, uint64_t offset,
                                struct mn_error *err) {
-    const struct mn_sink *sink = session->call->sink;
+    const struct mn_download *sink = session->call->sink;
     for (int tried = 1; tried < MOST_DATANODES && (!sink || sink->offset == offset); tried++) {
         exclude_datanode(session);
         struct mn_error why;
@@ -208,7 +208,7 @@ static int ask_other_datanodes(struct session *session, const char *origin, uint
 static int ask_any_node(struct session *session, struct mn_error *err) {
     MN_TRY(mn_hdfs_address_find(session->call->location, &session->address, err));
     MN_TRY(find_token(session, err));
-    const struct mn_sink *sink = session->call->sink;
+    const struct mn_download *sink = session->call->sink;
     uint64_t offset = sink ? sink->offset : 0;
     const struct mn_hdfs_address *address = &session->address;
     for (size_t first = last_active, i = 0; i < address->node_count; i++) {
@@ -234,6 +234,6 @@ int mn_namenode_ask(const struct mn_namenode_call *call, json_t **answer, struct
     free(session.datanode);
     free(session.excluded);
     free(session.token);
-    mn_http_reply_release(&session.reply);
+    mn_http_response_release(&session.reply);
     return code;
 }

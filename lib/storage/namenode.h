@@ -10,7 +10,7 @@ struct mn_namenode_call {
     const char *method, *location;
     const char *operation; /* such as "OPEN&offset=5" */
     const struct mn_upload *body;
-    struct mn_sink *sink;
+    struct mn_download *sink;
 };
 
 /* Tries each NameNode once. `answer` may be NULL; it is set to the JSON of a success, or NULL, for

@@ -12,7 +12,7 @@
 #include "lib/storage/parallel.h"
 #include "lib/storage/redact.h"
 #include "lib/storage/s3_account.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 #include "lib/storage/xml.h"
 
 enum { LEAST_PART_BYTES = 16 << 20, MOST_PARTS = 10000, BLOCK_BYTES = 256 << 10 };
@@ -27,7 +27,7 @@ struct call {
     const char *query; /* NULL for none */
     bool is_on_bucket;
     const struct mn_upload *body;
-    struct mn_sink *sink;
+    struct mn_download *sink;
     const char *result; /* an element without which the answer is no success, or NULL */
     const char *checksum_header;
 };
@@ -43,11 +43,11 @@ static char *make_url(const struct mn_s3_account *account, const struct call *ca
 }
 
 static int send_call(const struct mn_s3_account *account, const struct call *call,
-                     struct mn_http_reply *reply, struct mn_error *err) {
+                     struct mn_http_response *reply, struct mn_error *err) {
     char *url = make_url(account, call), *scope = mn_format("aws:amz:%s:s3", account->region);
     char *token =
         account->keys.token ? mn_format("x-amz-security-token: %s", account->keys.token) : NULL;
-    struct mn_http_request request = {
+    struct mn_http_call request = {
         .method = call->method,
         .url = url,
         .headers = {"x-amz-content-sha256: UNSIGNED-PAYLOAD", token, call->checksum_header},
@@ -112,7 +112,7 @@ static bool may_pass(const char *error_name) {
 /* An operation that takes long answers 200 at once, and then its result, an error or, if the
  * connection breaks, neither. */
 static int judge(const struct mn_s3_account *account, const struct call *call,
-                 const struct mn_http_reply *reply, struct mn_error *err) {
+                 const struct mn_http_response *reply, struct mn_error *err) {
     char *name = mn_xml_find(reply->body, "Code"), *message = mn_xml_find(reply->body, "Message");
     char *said = name ? mn_format("%.100s: %.300s", name, message ? message : "") : NULL;
     char *without_id = said ? mn_redact_value(said, account->keys.id) : NULL;
@@ -141,7 +141,7 @@ static int judge(const struct mn_s3_account *account, const struct call *call,
 }
 
 static int send_to_region(struct mn_s3_account *account, const struct call *call,
-                          struct mn_http_reply *reply, struct mn_error *err) {
+                          struct mn_http_response *reply, struct mn_error *err) {
     MN_TRY(send_call(account, call, reply, err));
     if (reply->status < 300) return MN_OK;
     char *region = reply->region ? mn_copy_text(reply->region) : mn_xml_find(reply->body, "Region");
@@ -153,8 +153,8 @@ static int send_to_region(struct mn_s3_account *account, const struct call *call
 }
 
 /* The account is read anew each time, so that a long job sees renewed keys. `reply` may be NULL. */
-static int ask(struct call call, struct mn_http_reply *reply, struct mn_error *err) {
-    struct mn_http_reply unwanted = {0};
+static int ask(struct call call, struct mn_http_response *reply, struct mn_error *err) {
+    struct mn_http_response unwanted = {0};
     struct mn_s3_account account;
     if (!reply) reply = &unwanted;
     int code = mn_s3_account_load(&account, call.location, err);
@@ -166,14 +166,14 @@ static int ask(struct call call, struct mn_http_reply *reply, struct mn_error *e
     if (code == MN_OK) code = judge(&account, &call, reply, err);
     free(checksum_header);
     mn_s3_account_release(&account);
-    mn_http_reply_release(&unwanted);
+    mn_http_response_release(&unwanted);
     return code;
 }
 
 static int find_object(const char *location, struct mn_object *object, struct mn_error *err) {
     const char *key = key_of(location);
     if (!*key || key[strlen(key) - 1] == '/') return MN_STORE_FOLDER;
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     int code = ask((struct call){.method = "HEAD", .location = location}, &reply, err);
     if (code == MN_OK) {
         object->bytes = mn_http_object_bytes(&reply);
@@ -185,7 +185,7 @@ static int find_object(const char *location, struct mn_object *object, struct mn
     /* The answer to a HEAD has no body, and only a body says which credential is wrong. */
     if (reply.status == 400 || reply.status == 403) {
         struct mn_error fuller;
-        struct mn_sink nothing = {&(struct mn_object){0}, -1, 0};
+        struct mn_download nothing = {&(struct mn_object){0}, -1, 0};
         long status = reply.status;
         struct call call = {.method = "GET", .location = location, .sink = &nothing};
         int fuller_code = ask(call, &reply, &fuller);
@@ -193,7 +193,7 @@ static int find_object(const char *location, struct mn_object *object, struct mn
         /* The keys have expired, and may have been renewed meanwhile. */
         if (fuller_code == MN_ETIMEOUT || reply.status / 100 == 2) code = err->code = MN_ETIMEOUT;
     }
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     return code;
 }
 
@@ -243,12 +243,12 @@ static int fetch_page(const char *root, const char *prefix, const char *cursor, 
     char *start = mn_url_escape(prefix, ""), *token = mn_url_escape(cursor ? cursor : "", "");
     char *query = mn_format("%s%s%sencoding-type=url&list-type=2&prefix=%s",
                             cursor ? "continuation-token=" : "", token, cursor ? "&" : "", start);
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     int code = ask((struct call){"GET", root, query, .is_on_bucket = true}, &reply, err);
     if (code == MN_OK && (!mn_xml_walk(reply.body, read_element, page) || !page->is_listing ||
                           (page->is_truncated && !page->next_cursor)))
         code = mn_fail(err, MN_EIO, "the server's answer is not an S3 listing");
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     free(query);
     free(token);
     free(start);
@@ -273,7 +273,7 @@ static int list_page(const char *root, const char *name, char **cursor, struct m
     return code;
 }
 
-static int read_object(struct mn_sink *sink, struct mn_error *err) {
+static int read_object(struct mn_download *sink, struct mn_error *err) {
     return ask((struct call){"GET", sink->object->location, .sink = sink}, NULL, err);
 }
 
@@ -287,12 +287,12 @@ struct multipart {
 };
 
 static int begin_multipart(struct multipart *multipart, struct mn_error *err) {
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     struct call call = {"POST", multipart->location, "uploads=", .body = &(struct mn_upload){0},
                         .result = "UploadId"};
     int code = ask(call, &reply, err);
     char *id = code == MN_OK ? mn_xml_find(reply.body, "UploadId") : NULL;
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     if (code != MN_OK) return code;
     char *escaped = mn_url_escape(id, "");
     multipart->id_query = mn_format("uploadId=%s", escaped);
@@ -308,7 +308,7 @@ static void abandon_multipart(const struct multipart *multipart) {
         &ignored);
 }
 
-static int ask_patiently(struct call call, struct mn_http_reply *reply, struct mn_error *err) {
+static int ask_patiently(struct call call, struct mn_http_response *reply, struct mn_error *err) {
     struct mn_retry retry = {.is_patient = true};
     int code;
     do code = ask(call, reply, err);
@@ -321,13 +321,13 @@ static int send_part(void *context, size_t index, struct mn_error *err) {
     struct mn_upload part = {.fd = multipart->whole->fd, .offset = index * multipart->part_bytes};
     part.bytes = MN_MIN(multipart->part_bytes, multipart->whole->bytes - part.offset);
     char *query = mn_format("partNumber=%zu&%s", index + 1, multipart->id_query);
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     int code =
         ask_patiently((struct call){"PUT", multipart->location, query, .body = &part}, &reply, err);
     if (code == MN_OK && (!reply.etag || strpbrk(reply.etag, "<&")))
         code = mn_fail(err, MN_EIO, "the server gave part %zu no sound ETag", index + 1);
     multipart->etags[index] = mn_copy_text(reply.etag);
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     free(query);
     return code;
 }

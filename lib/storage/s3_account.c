@@ -6,7 +6,7 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 /* The buckets that are not in the configured region. */
 static struct home { char *bucket, *region; } * homes;

@@ -13,7 +13,7 @@
 #include "lib/storage/driver.h"
 #include "lib/storage/redact.h"
 #include "lib/storage/settings.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 enum {
     DEFAULT_RETRIES = 6,
@@ -58,7 +58,8 @@ int mn_fail_changed(struct mn_error *err) {
     return mn_fail(err, MN_EIO, "it changed while it was being read");
 }
 
-int mn_sink_write(struct mn_sink *sink, const void *data, size_t bytes, struct mn_error *err) {
+int mn_download_write(struct mn_download *sink, const void *data, size_t bytes,
+                      struct mn_error *err) {
     if (bytes > sink->object->bytes - sink->offset) return mn_fail_changed(err);
     for (size_t done = 0; done < bytes;) {
         ssize_t wrote = write(sink->fd, (const char *)data + done, bytes - done);
@@ -271,7 +272,7 @@ int mn_store_list(const char *location, struct mn_listing *listing, struct mn_er
     return conclude(mn_fail(err, MN_EINVAL, "%s", why), "read", location, err);
 }
 
-static int read_rest(struct mn_sink *sink, struct mn_error *err) {
+static int read_rest(struct mn_download *sink, struct mn_error *err) {
     const struct mn_object *object = sink->object;
     if (sink->offset == object->bytes) return MN_OK;
     /* With no version to compare, the rest might be of other contents than the start. */
@@ -288,7 +289,7 @@ static int read_rest(struct mn_sink *sink, struct mn_error *err) {
 }
 
 int mn_store_read(const struct mn_object *object, uint64_t offset, int fd, struct mn_error *err) {
-    struct mn_sink sink = {object, fd, offset};
+    struct mn_download sink = {object, fd, offset};
     struct mn_retry retry = {0};
     int code;
     do {

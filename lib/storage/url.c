@@ -8,7 +8,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/redact.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 static enum mn_scheme find_scheme(const char *name, size_t bytes) {
     static const struct {

@@ -7,11 +7,11 @@
 #include "lib/storage/http.h"
 #include "lib/storage/index_page.h"
 #include "lib/storage/parallel.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 #include "lib/storage/xml.h"
 
 /* People write spaces and letters beyond ASCII as they are, which libcurl refuses. */
-static int ask(struct mn_http_request request, struct mn_http_reply *reply, struct mn_error *err) {
+static int ask(struct mn_http_call request, struct mn_http_response *reply, struct mn_error *err) {
     struct mn_url parts = mn_url_split(request.url);
     char *rest = mn_url_escape(parts.path, "%/?&=+,;:@!$'()*[]");
     char *url = mn_format("%.*s%s", (int)(parts.path - request.url), request.url, rest);
@@ -46,13 +46,13 @@ static void take_member(void *context, const char *element, const char *text) {
 static int ask_webdav(const char *location, struct mn_listing *names, struct mn_error *err) {
     static const char question[] = "<?xml version=\"1.0\"?><propfind xmlns=\"DAV:\">"
                                    "<prop><resourcetype/></prop></propfind>";
-    struct mn_http_request request = {
+    struct mn_http_call request = {
         .method = "PROPFIND",
         .url = location,
         .headers = {names ? "Depth: 1" : "Depth: 0", "Content-Type: application/xml"},
         .body = &(struct mn_upload){.text = question, .bytes = sizeof question - 1},
     };
-    struct mn_http_reply reply = {0};
+    struct mn_http_response reply = {0};
     struct mn_error why;
     int code = ask(request, &reply, &why);
     struct members members = {{location, reply.url}, names, false};
@@ -61,7 +61,7 @@ static int ask_webdav(const char *location, struct mn_listing *names, struct mn_
     /* A plain server may meet a method that it does not know with any failure, or hang up. */
     bool may_pass =
         code == MN_ETIMEOUT && (reply.status == 207 || reply.status == 429 || reply.status == 503);
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     if (!may_pass) return members.has_collection ? MN_STORE_FOLDER : MN_OK;
     *err = why;
     return code;
@@ -73,13 +73,13 @@ static bool may_refuse_folder(long status) {
 }
 
 static int find_file(const char *location, struct mn_object *object, struct mn_error *err) {
-    struct mn_http_reply reply = {0};
-    int code = ask((struct mn_http_request){.method = "HEAD", .url = location}, &reply, err);
+    struct mn_http_response reply = {0};
+    int code = ask((struct mn_http_call){.method = "HEAD", .url = location}, &reply, err);
     /* Some servers know no HEAD or answer it with a length of 0, and a presigned URL is good for
      * GET alone. */
     if (code == MN_OK ? mn_http_object_bytes(&reply) == 0
                       : code != MN_ETIMEOUT && reply.status >= 400)
-        code = ask((struct mn_http_request){"GET", location, .wants_no_body = true}, &reply, err);
+        code = ask((struct mn_http_call){"GET", location, .wants_no_body = true}, &reply, err);
     bool is_page = code == MN_OK && reply.type && strcasestr(reply.type, "html");
     bool has_slash = reply.url && ends_with_slash(reply.url);
     if (is_page && has_slash) {
@@ -93,20 +93,20 @@ static int find_file(const char *location, struct mn_object *object, struct mn_e
         object->bytes = mn_http_object_bytes(&reply);
         object->version = mn_http_version(&reply);
     }
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     return code;
 }
 
 static int list_names(const char *location, struct mn_listing *names, struct mn_error *err) {
-    struct mn_http_reply reply = {0};
-    int code = ask((struct mn_http_request){.method = "GET", .url = location}, &reply, err);
+    struct mn_http_response reply = {0};
+    int code = ask((struct mn_http_call){.method = "GET", .url = location}, &reply, err);
     if (code == MN_OK)
         mn_index_add_page(&(struct mn_page_address){location, reply.url}, reply.body, names);
     if (code == MN_OK ? !names->count : may_refuse_folder(reply.status)) {
         int kind = ask_webdav(location, names, err);
         if (kind != MN_OK) code = kind == MN_STORE_FOLDER ? MN_OK : kind;
     }
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     mn_listing_sort(names);
     return code;
 }
@@ -153,17 +153,16 @@ static int list_folder(const char *root, const char *name, char **cursor,
     return code;
 }
 
-static int ask_and_forget(struct mn_http_request request, long *status, struct mn_error *err) {
-    struct mn_http_reply reply = {0};
+static int ask_and_forget(struct mn_http_call request, long *status, struct mn_error *err) {
+    struct mn_http_response reply = {0};
     int code = ask(request, &reply, err);
     if (status) *status = reply.status;
-    mn_http_reply_release(&reply);
+    mn_http_response_release(&reply);
     return code;
 }
 
-static int read_file(struct mn_sink *sink, struct mn_error *err) {
-    struct mn_http_request request = {"GET", sink->object->location, .sink = sink,
-                                      .asks_range = true};
+static int read_file(struct mn_download *sink, struct mn_error *err) {
+    struct mn_http_call request = {"GET", sink->object->location, .sink = sink, .asks_range = true};
     return ask_and_forget(request, NULL, err);
 }
 
@@ -174,7 +173,7 @@ static bool make_collections(const char *location, const char *end) {
     const char *slash = memrchr(url.path, '/', (size_t)(end - url.path));
     if (!slash || slash == url.path) return false;
     char *folder = mn_format("%.*s%s", (int)(slash + 1 - location), location, url.query);
-    struct mn_http_request request = {.method = "MKCOL", .url = folder};
+    struct mn_http_call request = {.method = "MKCOL", .url = folder};
     struct mn_error ignored;
     long status;
     ask_and_forget(request, &status, &ignored);
@@ -185,7 +184,7 @@ static bool make_collections(const char *location, const char *end) {
 }
 
 static int upload_file(const struct mn_upload *upload, const char *location, struct mn_error *err) {
-    struct mn_http_request request = {"PUT", location, .body = upload};
+    struct mn_http_call request = {"PUT", location, .body = upload};
     long status;
     int code = ask_and_forget(request, &status, err);
     if ((status == 409 || status == 404 || status == 403) &&
@@ -198,7 +197,7 @@ static int upload_file(const struct mn_upload *upload, const char *location, str
 static int check_server(const char *location, struct mn_error *err) {
     long status;
     int code =
-        ask_and_forget((struct mn_http_request){.method = "HEAD", .url = location}, &status, err);
+        ask_and_forget((struct mn_http_call){.method = "HEAD", .url = location}, &status, err);
     return status && code != MN_ETIMEOUT ? MN_OK : code;
 }
 

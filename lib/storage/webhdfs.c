@@ -7,7 +7,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/text.h"
 #include "lib/storage/namenode.h"
-#include "lib/storage/url_parts.h"
+#include "lib/storage/url.h"
 
 /* How Hadoop's own tools mark a file that is still being written. */
 #define UNFINISHED "._COPYING_"
@@ -106,7 +106,7 @@ static int check_unchanged(const struct mn_object *object, struct mn_error *err)
     return code;
 }
 
-static int read_file(struct mn_sink *sink, struct mn_error *err) {
+static int read_file(struct mn_download *sink, struct mn_error *err) {
     if (sink->offset) MN_TRY(check_unchanged(sink->object, err));
     char *operation = mn_format("OPEN&offset=%" PRIu64, sink->offset);
     struct mn_namenode_call call = {"GET", sink->object->location, operation, .sink = sink};

@@ -16,7 +16,7 @@ enum {
     /* ZeroMQ never reconnects after some refusals, and a name may have moved: a link that has had
      * no answer for this long is dialled afresh. */
     REDIAL_MS = 5000,
-    /* The first redial may follow an idle spell after a letter that needed no answer. */
+    /* The first redial may follow an idle spell after a packet that needed no answer. */
     FIRST_COMPLAINT_DIAL = 2,
     COMPLAINT_DIALS = 10,
 };
@@ -197,21 +197,21 @@ char *mn_channel_take_complaint(struct mn_channel *channel) {
     return complaint;
 }
 
-static struct link *link_for(struct mn_channel *channel, const struct mn_letter *letter) {
+static struct link *link_for(struct mn_channel *channel, const struct mn_packet *packet) {
     size_t i = 0;
-    while (i < channel->link_count && channel->links[i].peer != letter->to) i++;
+    while (i < channel->link_count && channel->links[i].peer != packet->to) i++;
     if (i == channel->link_count) {
         channel->links = mn_resize(channel->links, ++channel->link_count, sizeof *channel->links);
         channel->items =
             mn_resize(channel->items, channel->link_count + OTHER_ITEMS, sizeof *channel->items);
-        channel->links[i] = (struct link){.peer = letter->to};
-        dial(channel, &channel->links[i], letter->address);
+        channel->links[i] = (struct link){.peer = packet->to};
+        dial(channel, &channel->links[i], packet->address);
     }
     struct link *link = &channel->links[i];
     int64_t now_ms = mn_now_ms();
     bool is_dialled = link->watched.socket || *link->far.host;
     int64_t silent_since_ms = is_dialled ? link->unanswered_since_ms : link->dialled_ms;
-    if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, letter->address);
+    if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, packet->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
     return link;
@@ -222,39 +222,39 @@ static void free_payload(void *payload, void *hint) {
     free(payload);
 }
 
-static void send_letter(struct mn_channel *channel, struct mn_letter *letter) {
-    mn_channel_keep_frames_mapped(channel, letter->payload_bytes);
-    if (mn_connections_send(channel->connections, letter)) return;
+static void send_packet(struct mn_channel *channel, struct mn_packet *packet) {
+    mn_channel_keep_frames_mapped(channel, packet->payload_bytes);
+    if (mn_connections_send(channel->connections, packet)) return;
     struct watched *watched = &channel->listener;
-    if (letter->address || letter->to == MN_SCHEDULER) {
-        struct link *link = link_for(channel, letter);
-        if (*link->far.host) mn_connections_send_far(channel->connections, &link->far, letter);
+    if (packet->address || packet->to == MN_SCHEDULER) {
+        struct link *link = link_for(channel, packet);
+        if (*link->far.host) mn_connections_send_far(channel->connections, &link->far, packet);
         watched = &link->watched;
     }
     void *socket = watched->socket;
     if (!socket) return;
-    mn_letter_settle(letter, 0);
+    mn_packet_settle(packet, 0);
     watched->is_stirred = true;
-    uint64_t routing_id = letter->to ^ channel->routing_mask;
+    uint64_t routing_id = packet->to ^ channel->routing_mask;
     if (socket == channel->listener.socket &&
         zmq_send(socket, &routing_id, sizeof routing_id, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
         if (errno == EHOSTUNREACH && channel->is_scheduler)
-            MN_APPEND(channel->unreachable, channel->unreachable_count, letter->to);
+            MN_APPEND(channel->unreachable, channel->unreachable_count, packet->to);
         return;
     }
-    int more = letter->payload_bytes ? ZMQ_SNDMORE : 0;
-    if (zmq_send(socket, letter->header, letter->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
+    int more = packet->payload_bytes ? ZMQ_SNDMORE : 0;
+    if (zmq_send(socket, packet->header, packet->header_bytes, ZMQ_DONTWAIT | more) < 0 || !more)
         return;
     zmq_msg_t frame;
-    if (zmq_msg_init_data(&frame, letter->payload, letter->payload_bytes,
-                          letter->is_lent ? NULL : free_payload, NULL) != 0)
+    if (zmq_msg_init_data(&frame, packet->payload, packet->payload_bytes,
+                          packet->is_lent ? NULL : free_payload, NULL) != 0)
         abort();
-    letter->payload = NULL;
+    packet->payload = NULL;
     if (zmq_msg_send(&frame, socket, ZMQ_DONTWAIT) < 0) zmq_msg_close(&frame);
 }
 
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log) {
-    for (size_t i = 0; i < outbox->letter_count; i++) send_letter(channel, &outbox->letters[i]);
+    for (size_t i = 0; i < outbox->packet_count; i++) send_packet(channel, &outbox->packets[i]);
     for (size_t i = 0; log && i < outbox->log_line_count; i++) mn_log("%s", outbox->log_lines[i]);
     mn_outbox_empty(outbox);
 }

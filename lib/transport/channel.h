@@ -2,10 +2,10 @@
  * under CURVE, and a listener admits only the keys of members and of the jobs that it serves, and
  * the scheduler those of people; but on a trusted network, links to servers are in the clear.
  *
- * libzmq carries what is encrypted. Those links, and letters to a server on this host, go through
+ * libzmq carries what is encrypted. Those links, and packets to a server on this host, go through
  * connections.h instead.
  *
- * Sending never blocks. A letter that cannot be queued is dropped, which every core tolerates.
+ * Sending never blocks. A packet that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */
 #pragma once
 
@@ -38,13 +38,13 @@ void mn_channel_admit_people(struct mn_channel *channel, mn_person_finder *find,
 typedef uint64_t mn_job_lister(void *context, size_t index);
 void mn_channel_admit_jobs(struct mn_channel *channel, mn_job_lister *list, void *context);
 
-/* Sends the letters, logs the lines if `log` is set, and empties the outbox. */
+/* Sends the packets, logs the lines if `log` is set, and empties the outbox. */
 void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool log);
 
-/* Whether letters wait for room in a socket. They move on only during mn_channel_receive. */
+/* Whether packets wait for room in a socket. They move on only during mn_channel_receive. */
 bool mn_channel_is_backed_up(const struct mn_channel *channel);
 
-/* NULL, or a line about a server that has long left our letters unanswered. Free it. The scheduler
+/* NULL, or a line about a server that has long left our packets unanswered. Free it. The scheduler
  * may still hear that server, so nobody else would say why a job stands still. */
 char *mn_channel_take_complaint(struct mn_channel *channel);
 

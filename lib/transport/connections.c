@@ -224,32 +224,32 @@ static struct jack *find(const struct mn_connections *board, struct jack like) {
     return NULL;
 }
 
-static void put(struct mn_connections *board, struct jack *jack, struct mn_letter *letter) {
-    mn_line_queue(jack->line, letter);
+static void put(struct mn_connections *board, struct jack *jack, struct mn_packet *packet) {
+    mn_line_queue(jack->line, packet);
     if (!jack->awaits_room) write_out(board, jack);
 }
 
-bool mn_connections_send(struct mn_connections *board, struct mn_letter *letter) {
-    if (letter->to <= MN_SCHEDULER) return false;
-    struct jack wanted = {.peer = letter->to, .is_near = true, .is_answered = !letter->address};
+bool mn_connections_send(struct mn_connections *board, struct mn_packet *packet) {
+    if (packet->to <= MN_SCHEDULER) return false;
+    struct jack wanted = {.peer = packet->to, .is_near = true, .is_answered = !packet->address};
     struct jack *jack = find(board, wanted);
-    if (!jack && letter->is_near) jack = call(board, letter->to, near_name(board, letter->to));
+    if (!jack && packet->is_near) jack = call(board, packet->to, near_name(board, packet->to));
     wanted.is_near = false;
     if (!jack && wanted.is_answered) jack = find(board, wanted);
     if (!jack || !jack->line) return false;
-    put(board, jack, letter);
+    put(board, jack, packet);
     return true;
 }
 
 void mn_connections_send_far(struct mn_connections *board, const struct mn_address *address,
-                             struct mn_letter *letter) {
-    struct jack *jack = find(board, (struct jack){.peer = letter->to});
+                             struct mn_packet *packet) {
+    struct jack *jack = find(board, (struct jack){.peer = packet->to});
     struct mn_socket_name name;
     struct mn_error ignored;
     if (!jack && mn_address_look_up(address, &name, &ignored) == MN_OK)
-        jack = call(board, letter->to, name);
+        jack = call(board, packet->to, name);
     if (jack && jack->line)
-        put(board, jack, letter);
+        put(board, jack, packet);
     else if (jack)
         forget(board, jack);
 }

@@ -3,7 +3,7 @@
  *
  * A near line is a Unix socket with no name in any file system. Each end checks that the other runs
  * as the same user. A far line is TCP on a trusted network. On both, each end proves who it is: see
- * line_pass.h. A line that breaks loses its letters. */
+ * line_pass.h. A line that breaks loses its packets. */
 #pragma once
 
 #include "lib/transport/address.h"
@@ -25,16 +25,16 @@ void mn_connections_listen_near(struct mn_connections *board);
 int mn_connections_listen_far(struct mn_connections *board, struct mn_address *address,
                               struct mn_error *err);
 
-/* Takes an answer to a caller that has a line, or a letter to a server that has a near line. One
- * that `is_near` makes that line if it can. Returns whether the letter was taken. */
-bool mn_connections_send(struct mn_connections *board, struct mn_letter *letter);
+/* Takes an answer to a caller that has a line, or a packet to a server that has a near line. One
+ * that `is_near` makes that line if it can. Returns whether the packet was taken. */
+bool mn_connections_send(struct mn_connections *board, struct mn_packet *packet);
 
 /* Calls the server at a resolved address, unless it has a far line. */
 void mn_connections_send_far(struct mn_connections *board, const struct mn_address *address,
-                             struct mn_letter *letter);
+                             struct mn_packet *packet);
 void mn_connections_hang_up_far(struct mn_connections *board, uint64_t server);
 
-/* Whether letters wait for room. Only a survey moves them on. */
+/* Whether packets wait for room. Only a survey moves them on. */
 bool mn_connections_is_backed_up(const struct mn_connections *board);
 
 /* Survey when the descriptor (which may be -1) is readable, and at once while it is stirred. */

@@ -19,7 +19,7 @@ enum stage { GREETING, HELLO, INITIATE, WELCOME, READY, MESSAGES };
 
 struct outgoing {
     struct outgoing *next;
-    struct mn_letter letter;
+    struct mn_packet packet;
     uint8_t heads[2][MN_ZMTP_HEAD_BYTES];
     struct iovec unwritten[PAYLOAD_PART + 1];
     size_t first_unwritten, part_count;
@@ -57,16 +57,16 @@ static void drop_first(struct mn_line *line) {
     struct outgoing *outgoing = line->first;
     line->first = outgoing->next;
     line->queued--;
-    mn_letter_release(&outgoing->letter);
+    mn_packet_release(&outgoing->packet);
     free(outgoing);
 }
 
 static void speak(struct mn_line *line, struct mn_zmtp_speech speech) {
     struct outgoing *outgoing = add_outgoing(line);
     outgoing->is_handshake = true;
-    outgoing->letter.header = mn_copy_bytes(speech.bytes, speech.size);
+    outgoing->packet.header = mn_copy_bytes(speech.bytes, speech.size);
     outgoing->unwritten[outgoing->part_count++] =
-        (struct iovec){outgoing->letter.header, speech.size};
+        (struct iovec){outgoing->packet.header, speech.size};
 }
 
 struct mn_line *mn_line_call(int fd, struct mn_line_pass pass, uint64_t routing_id) {
@@ -143,38 +143,38 @@ static bool pass_written(struct outgoing *outgoing, size_t bytes) {
 /* Writes the frames' heads, the header and the spans. An error will show again at the next write.
  */
 static void write_spans(struct mn_line *line, struct outgoing *outgoing) {
-    struct mn_letter *letter = &outgoing->letter;
+    struct mn_packet *packet = &outgoing->packet;
     struct iovec parts[PAYLOAD_PART + MN_BATCH_CHUNKS],
         *payload = outgoing->unwritten + PAYLOAD_PART;
     memcpy(parts, outgoing->unwritten, PAYLOAD_PART * sizeof *parts);
-    memcpy(parts + PAYLOAD_PART, letter->spans, letter->span_count * sizeof *parts);
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = PAYLOAD_PART + letter->span_count};
+    memcpy(parts + PAYLOAD_PART, packet->spans, packet->span_count * sizeof *parts);
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = PAYLOAD_PART + packet->span_count};
     bool is_next = outgoing == line->first && mn_line_is_open(line);
     ssize_t written = is_next ? sendmsg(line->fd, &message, MSG_NOSIGNAL) : 0;
     size_t sent_bytes = (size_t)MN_MAX(written, 0), lead_bytes = 0;
     for (size_t i = 0; i < PAYLOAD_PART; i++) lead_bytes += parts[i].iov_len;
-    if (sent_bytes == lead_bytes + letter->payload_bytes) {
+    if (sent_bytes == lead_bytes + packet->payload_bytes) {
         drop_first(line);
         return;
     }
-    mn_letter_settle(letter, sent_bytes - MN_MIN(sent_bytes, lead_bytes));
-    payload->iov_base = letter->payload;
+    mn_packet_settle(packet, sent_bytes - MN_MIN(sent_bytes, lead_bytes));
+    payload->iov_base = packet->payload;
     pass_written(outgoing, sent_bytes);
 }
 
-void mn_line_queue(struct mn_line *line, struct mn_letter *letter) {
+void mn_line_queue(struct mn_line *line, struct mn_packet *packet) {
     if (line->queued >= MN_UNSENT_MESSAGES) return;
     struct outgoing *outgoing = add_outgoing(line);
-    add_frame(outgoing, letter->header,
-              (struct mn_zmtp_head){letter->header_bytes, .has_more = letter->payload_bytes > 0});
-    if (letter->payload_bytes)
-        add_frame(outgoing, letter->payload,
-                  (struct mn_zmtp_head){.frame_bytes = letter->payload_bytes});
-    outgoing->letter = *letter;
-    outgoing->letter.address = NULL;
-    letter->payload = letter->header = NULL;
-    letter->spans = NULL;
-    if (outgoing->letter.spans) write_spans(line, outgoing);
+    add_frame(outgoing, packet->header,
+              (struct mn_zmtp_head){packet->header_bytes, .has_more = packet->payload_bytes > 0});
+    if (packet->payload_bytes)
+        add_frame(outgoing, packet->payload,
+                  (struct mn_zmtp_head){.frame_bytes = packet->payload_bytes});
+    outgoing->packet = *packet;
+    outgoing->packet.address = NULL;
+    packet->payload = packet->header = NULL;
+    packet->spans = NULL;
+    if (outgoing->packet.spans) write_spans(line, outgoing);
 }
 
 bool mn_line_write(struct mn_line *line) {

@@ -1,4 +1,4 @@
-/* One connection that carries letters in the clear, framed as in zmtp.h. The calling thread does
+/* One connection that carries packets in the clear, framed as in zmtp.h. The calling thread does
  * the reading and writing itself, and never blocks. A payload is written from where it lies, and
  * read into the block that its reader gets. */
 #pragma once
@@ -21,10 +21,10 @@ bool mn_line_is_open(const struct mn_line *line);
 uint64_t mn_line_caller(const struct mn_line *line);
 uint64_t mn_line_job(const struct mn_line *line);
 
-/* Takes the letter's header and payload, unless too many letters wait already. */
-void mn_line_queue(struct mn_line *line, struct mn_letter *letter);
+/* Takes the packet's header and payload, unless too many packets wait already. */
+void mn_line_queue(struct mn_line *line, struct mn_packet *packet);
 
-/* Writes what the socket takes, but no letter until the line is open. Returns false if the line is
+/* Writes what the socket takes, but no packet until the line is open. Returns false if the line is
  * broken. */
 bool mn_line_write(struct mn_line *line);
 bool mn_line_has_unwritten(const struct mn_line *line);

@@ -304,9 +304,9 @@ int mn_artifacts_descriptor(const struct mn_artifacts *artifacts) {
 void mn_artifacts_collect(struct mn_artifacts *artifacts, struct mn_outbox *outbox) {
     pthread_mutex_lock(&artifacts->lock);
     eventfd_read(artifacts->answers_fd, &(eventfd_t){0});
-    for (size_t i = 0; i < artifacts->answers.letter_count; i++)
-        mn_outbox_add(outbox, &artifacts->answers.letters[i]);
-    artifacts->answers.letter_count = 0;
+    for (size_t i = 0; i < artifacts->answers.packet_count; i++)
+        mn_outbox_add(outbox, &artifacts->answers.packets[i]);
+    artifacts->answers.packet_count = 0;
     pthread_mutex_unlock(&artifacts->lock);
 }
 

@@ -271,7 +271,7 @@ int mn_shelves_list(struct mn_shelves *shelves, uint64_t job, const Mn__List *li
         /* One file's damage must not keep the others from their owner. */
         if (code == MN_EIO) {
             char *stand_in = mn_format("damaged-%.16s", name);
-            entry = mn_message_copy(&(Mn__KeptFile){MN_MESSAGE(kept_file), stand_in});
+            entry = mn_message_copy(&(Mn__KeptFile){MN_MESSAGE(kept_file), .name = stand_in});
             free(stand_in);
             code = MN_OK;
         }

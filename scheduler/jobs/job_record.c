@@ -64,11 +64,11 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     for (size_t kind = 0; kind <= job->spec->n_roles; kind++)
         memory_bytes[kind] = job->needs[kind].memory_bytes;
     Mn__JobRecord record = {MN_MESSAGE(job_record),
-                            job->redacted_spec ? job->redacted_spec : job->spec,
-                            &status,
-                            job->submitter,
-                            job->request_serial,
-                            job->was_stopped,
+                            .spec = job->redacted_spec ? job->redacted_spec : job->spec,
+                            .status = &status,
+                            .submitter = job->submitter,
+                            .request_serial = job->request_serial,
+                            .was_stopped = job->was_stopped,
                             .n_seats = job->seat_count,
                             .model = job->layout ? job->layout->model : NULL,
                             .milestones = job->layout ? &job->milestones : NULL,
@@ -97,10 +97,10 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     for (size_t rank = 0; rank < record.n_seats; rank++) {
         const struct mn_seat *seat = &job->seats[rank];
         seats[rank] = (Mn__SeatRecord){MN_MESSAGE(seat_record),
-                                       seat->order.task,
-                                       seat->worker ? &seat->worker->record : NULL,
-                                       seat->has_exited,
-                                       job->addresses[rank],
+                                       .task = seat->order.task,
+                                       .worker = seat->worker ? &seat->worker->record : NULL,
+                                       .has_exited = seat->has_exited,
+                                       .address = job->addresses[rank],
                                        .has_is_unheard = true,
                                        .is_unheard = !seat->heard_ms,
                                        .has_has_left = seat->has_left,

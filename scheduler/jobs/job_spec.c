@@ -79,6 +79,6 @@ void mn_job_redact_spec(Mn__JobSpec *spec) {
     for (size_t i = 0; i < spec->n_variables; i++) redact(&spec->variables[i]);
     if (!spec->job_files) return;
     redact(&spec->job_files->output);
-    for (size_t i = 0; i < spec->job_files->n_provisions; i++)
-        redact(&spec->job_files->provisions[i]->location);
+    for (size_t i = 0; i < spec->job_files->n_dependencies; i++)
+        redact(&spec->job_files->dependencies[i]->location);
 }

@@ -35,8 +35,8 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
     const Mn__JobSpec *spec = job->spec;
     /* clang-format off */
     Mn__JobStatus status = {
-        MN_MESSAGE(job_status), job->id, job->state, (char *)job->reason, spec->name, spec->user,
-        job->iteration, job->first_iteration, job->end_iteration, (Mn__Totals *)&job->totals,
+        MN_MESSAGE(job_status), .id = job->id, .state = job->state, .reason = (char *)job->reason, .name = spec->name, .user = spec->user,
+        .iteration = job->iteration, .first_iteration = job->first_iteration, .end_iteration = job->end_iteration, .totals = (Mn__Totals *)&job->totals,
         .has_loss = job->has_loss, .loss = job->loss,
         .workers = mn_seats_taken(job),
         .redone_iterations = job->redone_iterations,
@@ -102,8 +102,9 @@ Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status
     Mn__ShardStatus *shards = mn_alloc(status.n_shards, sizeof *shards);
     for (size_t i = 0; map && i < status.n_shards; i++) {
         const Mn__NodeRecord *server = &map->members[i].server->record;
-        shards[i] = (Mn__ShardStatus){MN_MESSAGE(shard_status), server->id, server->host,
-                                      map->members[i].chunks, 0};
+        shards[i] =
+            (Mn__ShardStatus){MN_MESSAGE(shard_status), .node = server->id, .host = server->host,
+                              .chunks = map->members[i].chunks, .primary_chunks = 0};
         status.shards[i] = &shards[i];
     }
     for (size_t i = 0; map && i < map->message.n_holders; i += MN_PLACES)

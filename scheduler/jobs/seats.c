@@ -106,9 +106,9 @@ static Mn__TaskStatus *list_task(struct mn_job *job, uint32_t rank, uint64_t tim
                  : job->step ? job->spec->steps[job->step - 1]->name
                              : "worker";
     Mn__TaskStatus status = {MN_MESSAGE(task_status),
-                             seat->order.task,
-                             rank,
-                             role,
+                             .task = seat->order.task,
+                             .rank = rank,
+                             .role = role,
                              .host = seat->worker->record.host,
                              .node = seat->worker->record.id,
                              .attempt = job->attempt,
@@ -127,20 +127,13 @@ static void reserve(struct mn_job *job, uint32_t rank, int times) {
 
 void mn_seats_fill(struct mn_job *job, uint32_t rank, struct mn_node *worker, uint64_t task,
                    const struct mn_job_context *context) {
-    Mn__TaskOrder order = {MN_MESSAGE(task_order),
-                           task,
-                           job->id,
-                           rank,
-                           &job->current,
-                           &job->needs[mn_seats_kind(job, rank)],
-                           .has_attempt = true,
-                           .attempt = job->attempt,
-                           .has_workers = true,
-                           .workers = job->worker_ranks,
-                           .has_saves = true,
-                           .saves = job->saves_ordered,
-                           .has_step = true,
-                           .step = job->step};
+    Mn__TaskOrder order = {MN_MESSAGE(task_order), .task = task,
+                           .job = job->id,         .rank = rank,
+                           .spec = &job->current,  .needs = &job->needs[mn_seats_kind(job, rank)],
+                           .has_attempt = true,    .attempt = job->attempt,
+                           .has_workers = true,    .workers = job->worker_ranks,
+                           .has_saves = true,      .saves = job->saves_ordered,
+                           .has_step = true,       .step = job->step};
     job->seats[rank] = (struct mn_seat){worker, .order = order};
     job->seats[rank].status = list_task(job, rank, mn_job_time_ms(context));
     reserve(job, rank, 1);

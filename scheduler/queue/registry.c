@@ -38,11 +38,12 @@ void mn_registry_recall(struct mn_registry *registry, const Mn__Registry *record
 uint8_t *mn_registry_take_record(struct mn_registry *registry, size_t *bytes) {
     if (!registry->is_dirty) return NULL;
     registry->is_dirty = false;
-    Mn__Registry record = {MN_MESSAGE(registry), registry->person_count, registry->people, 0, NULL};
+    Mn__Registry record = {MN_MESSAGE(registry), .n_people = registry->person_count,
+                           .people = registry->people, .n_queues = 0, .queues = NULL};
     Mn__Queue *queues = mn_alloc(registry->queue_count, sizeof *queues);
     for (size_t i = 0; i < registry->queue_count; i++) {
         const struct mn_queue *queue = registry->queues[i];
-        queues[i] = (Mn__Queue){MN_MESSAGE(queue), queue->name, queue->share};
+        queues[i] = (Mn__Queue){MN_MESSAGE(queue), .name = queue->name, .share = queue->share};
         if (queue->is_configured) MN_APPEND(record.queues, record.n_queues, &queues[i]);
     }
     uint8_t *packed = mn_alloc(mn__registry__get_packed_size(&record), 1);

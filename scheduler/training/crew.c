@@ -49,7 +49,8 @@ static void order_custody(struct mn_job *job, const struct mn_seat *seat, Mn__Ta
                           Mn__CheckpointMark *mark, Mn__Rebuild *rebuild) {
     const Mn__Checkpoint *newest = mn_checkpoints_newest(&job->checkpoints);
     if (newest) {
-        *mark = (Mn__CheckpointMark){MN_MESSAGE(checkpoint_mark), newest->id, newest->iteration};
+        *mark = (Mn__CheckpointMark){MN_MESSAGE(checkpoint_mark), .id = newest->id,
+                                     .iteration = newest->iteration};
         orders->checkpoint = mark;
     }
     orders->has_pause = job->pause != 0;
@@ -63,8 +64,8 @@ static void order_custody(struct mn_job *job, const struct mn_seat *seat, Mn__Ta
         job->spec->replicas == 1 && (job->checkpoints.is_possible || !job->ledger);
     if (job->recovery.stage == MN_REBUILDING && mn_shard_map_is_ready(job->map) &&
         mn_custody_involves(seat) && seat->custody.report.rebuild != job->map->message.generation) {
-        *rebuild = (Mn__Rebuild){MN_MESSAGE(rebuild), &job->map->message,
-                                 job->recovery.base.id ? &job->recovery.base : NULL};
+        *rebuild = (Mn__Rebuild){MN_MESSAGE(rebuild), .map = &job->map->message,
+                                 .checkpoint = job->recovery.base.id ? &job->recovery.base : NULL};
         orders->rebuild = rebuild;
     }
 }

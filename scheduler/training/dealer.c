@@ -29,7 +29,7 @@ static int least_loaded(const struct mn_ledger *ledger, uint64_t round, size_t *
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
         const struct seat *seat = &ledger->seats[rank];
         size_t dealt = ledger->is_sync && seat->latest_round == round ? seat->dealt_in_round : 0;
-        size_t weight = dealt * MN_TICKET_WINDOW + seat->ticket_count;
+        size_t weight = dealt * MN_TICKET_SPAN + seat->ticket_count;
         if (!can_take_work(ledger, rank) || (best != NOBODY && weight >= *load)) continue;
         best = (int)rank;
         *load = weight;
@@ -140,7 +140,7 @@ static bool has_assembled(const struct mn_ledger *ledger, int64_t now_ms) {
 
 static uint64_t horizon(const struct mn_ledger *ledger) {
     uint64_t end = ledger->is_sync ? (mn_ledger_iteration(ledger) + ledger->depth) * ledger->workers
-                                   : ledger->done_below + MN_TICKET_WINDOW;
+                                   : ledger->done_below + MN_TICKET_SPAN;
     return MN_MIN(end, barrier(ledger));
 }
 
@@ -153,7 +153,7 @@ static void deal_tickets(struct mn_ledger *ledger, int64_t now_ms) {
     for (uint64_t ticket = ledger->done_below; ledger->orphan_count > 0; ticket++) {
         if (*holder_of(ledger, ticket) != NOBODY) continue;
         /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
-        bool can_wait = any_will_do(ledger) && !ledger->is_spoiled[ticket % MN_TICKET_WINDOW];
+        bool can_wait = any_will_do(ledger) && !ledger->is_spoiled[ticket % MN_TICKET_SPAN];
         if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
         ledger->seats[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
         ledger->orphan_count--;
@@ -189,7 +189,7 @@ static void deal_places(struct mn_ledger *ledger, int64_t now_ms) {
         for (uint64_t ticket = ledger->done_below;
              ledger->orphan_count > 0 && ticket < ledger->never_leased_from; ticket++) {
             int rank = (int)(ticket % ledger->workers);
-            bool is_void = ledger->is_spoiled[ticket % MN_TICKET_WINDOW] ||
+            bool is_void = ledger->is_spoiled[ticket % MN_TICKET_SPAN] ||
                            ledger->seats[rank].presence != MN_PRESENT;
             if (*holder_of(ledger, ticket) != NOBODY || is_void != deals_voids) continue;
             if (is_void) rank = choose_for_void(ledger, ticket);
@@ -210,7 +210,7 @@ static void recall(struct mn_ledger *ledger, int64_t now_ms) {
         if (any_will_do(ledger) && seat->ticket_count > 0)
             is_recalled = is_any_hungry ||
                           ledger->never_leased_from - MN_MAX(seat->tickets[0], seat->adopted_at) >
-                              MN_TICKET_WINDOW / 2 ||
+                              MN_TICKET_SPAN / 2 ||
                           (ledger->last_ticket_ms > seat->busy_since_ms &&
                            busy_ms(ledger, seat, now_ms) > STRAGGLER_MIN_MS);
         seat->has_news |= is_recalled && !seat->is_recalled;

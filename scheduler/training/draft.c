@@ -83,13 +83,15 @@ struct mn_draft *mn_draft_new(const struct mn_draft_config *config,
     draft->parts = mn_alloc(draft->part_count, sizeof *draft->parts);
     for (uint32_t i = 0; i < draft->part_count; i++) {
         struct part *part = &draft->parts[i];
-        part->key = (Mn__PartKey){MN_MESSAGE(part_key), config->job, config->id, i};
-        part->source = (Mn__PartSource){MN_MESSAGE(part_source), i, map->servers[i]};
+        part->key = (Mn__PartKey){MN_MESSAGE(part_key), .job = config->job,
+                                  .checkpoint = config->id, .part = i};
+        part->source =
+            (Mn__PartSource){MN_MESSAGE(part_source), .part = i, .server = map->servers[i]};
         part->order = (Mn__PartOrder){MN_MESSAGE(part_order),
-                                      &part->key,
-                                      map->era,
-                                      config->iteration,
-                                      mn_layout_planes(layout),
+                                      .key = &part->key,
+                                      .era = map->era,
+                                      .iteration = config->iteration,
+                                      .planes = mn_layout_planes(layout),
                                       .source = &part->source,
                                       .has_first_row_chunk = layout->model->n_tables > 0,
                                       .first_row_chunk = layout->dense_chunk_count,
@@ -159,9 +161,12 @@ void mn_draft_order_keeper(struct mn_draft *draft, const struct mn_node *server,
 
 Mn__Saving *mn_draft_saving(struct mn_draft *draft, size_t member) {
     struct part *part = &draft->parts[member];
-    part->saving = (Mn__Saving){MN_MESSAGE(saving),        draft->manifest.id,
-                                draft->manifest.iteration, part->order.has_rows_since,
-                                part->order.rows_since,    .keepers = part->awaited_keepers};
+    part->saving = (Mn__Saving){MN_MESSAGE(saving),
+                                .checkpoint = draft->manifest.id,
+                                .iteration = draft->manifest.iteration,
+                                .has_rows_since = part->order.has_rows_since,
+                                .rows_since = part->order.rows_since,
+                                .keepers = part->awaited_keepers};
     for (int i = 0; i < MN_KEEPERS; i++)
         if (part->keepers[i] && !part->keepers[i]->is_dead &&
             !mn_node_find_part(part->keepers[i], &part->key))

@@ -39,7 +39,7 @@ static void enter_old_ticket(struct mn_ledger *ledger, uint64_t ticket,
     bool is_done = survey && takers == survey->n_distinct;
     *holder_of(ledger, ticket) = is_done ? DONE : NOBODY;
     ledger->orphan_count += !is_done;
-    ledger->is_spoiled[ticket % MN_TICKET_WINDOW] =
+    ledger->is_spoiled[ticket % MN_TICKET_SPAN] =
         ledger->model->has_own_data && !is_done && (takers > 0 || !survey);
 }
 
@@ -60,11 +60,11 @@ struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
     ledger->next_cut = config->milestones->next_cut;
     ledger->done_below = tickets->all_taken_below;
     ledger->never_leased_from = MN_MIN(MN_MAX(tickets->none_taken_from, ledger->done_below),
-                                       ledger->done_below + MN_TICKET_WINDOW);
+                                       ledger->done_below + MN_TICKET_SPAN);
     for (uint64_t ticket = ledger->done_below; ticket < ledger->never_leased_from; ticket++)
         enter_old_ticket(ledger, ticket, config->survey);
-    ledger->chore =
-        (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__LOAD, config->model->first_iteration};
+    ledger->chore = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__LOAD,
+                               .number = config->model->first_iteration};
     ledger->has_chore = !config->milestones->is_loaded;
     ledger->chore_holder = NOBODY;
     ledger->extra_cut = ledger->held_copy = NO_ITERATION;
@@ -90,7 +90,7 @@ void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int6
 void mn_ledger_take_back(struct mn_ledger *ledger, struct seat *seat, bool may_be_begun) {
     for (size_t i = 0; i < seat->ticket_count; i++) {
         *holder_of(ledger, seat->tickets[i]) = NOBODY;
-        ledger->is_spoiled[seat->tickets[i] % MN_TICKET_WINDOW] |=
+        ledger->is_spoiled[seat->tickets[i] % MN_TICKET_SPAN] |=
             may_be_begun && ledger->model->has_own_data;
     }
     ledger->orphan_count += seat->ticket_count;
@@ -125,7 +125,7 @@ bool mn_ledger_is_recalled(const struct mn_ledger *ledger, uint32_t rank) {
 
 void mn_ledger_look_ahead(struct mn_ledger *ledger, uint32_t tickets) {
     uint32_t depth = MN_MIN(tickets, MN_MAX_LOOK_AHEAD) + LEASE_DEPTH - 1;
-    ledger->depth = MN_MAX(ledger->depth, MN_MIN(depth, MN_TICKET_WINDOW / ledger->workers));
+    ledger->depth = MN_MAX(ledger->depth, MN_MIN(depth, MN_TICKET_SPAN / ledger->workers));
 }
 
 static void remove_ticket(struct seat *seat, uint64_t ticket) {
@@ -153,7 +153,7 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
     else
         remove_ticket(&ledger->seats[*holder], ticket);
     *holder = DONE;
-    ledger->is_spoiled[ticket % MN_TICKET_WINDOW] = false;
+    ledger->is_spoiled[ticket % MN_TICKET_SPAN] = false;
     ledger->last_ticket_ms = now_ms;
     while (ledger->done_below < ledger->never_leased_from &&
            *holder_of(ledger, ledger->done_below) == DONE)
@@ -260,7 +260,7 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
     bool has_places = ledger->is_sync && ledger->model->has_own_data;
     for (size_t i = 0; i < seat->ticket_count; i++) {
         uint64_t ticket = seat->tickets[i];
-        bool is_void = ledger->is_spoiled[ticket % MN_TICKET_WINDOW] ||
+        bool is_void = ledger->is_spoiled[ticket % MN_TICKET_SPAN] ||
                        (has_places && ticket % ledger->workers != rank);
         /* A rank's own ticket comes before its round's void ones. Until it has pushed, it may yet
          * go to a barrier, and the absent come back. */
@@ -269,7 +269,7 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
                leases[at - 1].number / ledger->workers == ticket / ledger->workers;
              at--)
             leases[at] = leases[at - 1];
-        leases[at] = (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__TICKET, ticket,
+        leases[at] = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__TICKET, .number = ticket,
                                 .has_is_void = is_void, .is_void = is_void};
     }
     seat->has_news = false;

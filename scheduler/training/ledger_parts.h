@@ -12,7 +12,7 @@ enum {
     DONE = -2,
 };
 
-_Static_assert(LEASE_DEPTH *MN_MAX_WORKERS <= MN_TICKET_WINDOW, "the window must cover the leases");
+_Static_assert(LEASE_DEPTH *MN_MAX_WORKERS <= MN_TICKET_SPAN, "the span must cover the leases");
 
 struct seat {
     enum mn_presence presence;
@@ -37,8 +37,8 @@ struct mn_ledger {
     uint64_t next_cut; /* the first of the model's that has not been copied */
     uint64_t done_below, never_leased_from;
     size_t orphan_count;
-    int16_t holders[MN_TICKET_WINDOW]; /* a ring over the tickets between those two marks */
-    bool is_spoiled[MN_TICKET_WINDOW]; /* likewise: void, since some chunks may have taken it */
+    int16_t holders[MN_TICKET_SPAN]; /* a ring over the tickets between those two marks */
+    bool is_spoiled[MN_TICKET_SPAN]; /* likewise: void, since some chunks may have taken it */
 
     /* The load or a cut. There is one at a time. */
     Mn__Work chore;
@@ -54,7 +54,7 @@ struct mn_ledger {
 };
 
 static inline int16_t *holder_of(struct mn_ledger *ledger, uint64_t ticket) {
-    return &ledger->holders[ticket % MN_TICKET_WINDOW];
+    return &ledger->holders[ticket % MN_TICKET_SPAN];
 }
 
 static inline int64_t busy_ms(const struct mn_ledger *ledger, const struct seat *seat,

@@ -54,7 +54,8 @@ static bool lacks_copies(const Mn__Checkpoint *link, uint64_t owner,
         bool is_used = false;
         for (size_t chunk = 0; chunk < link->n_parts && !is_used; chunk++)
             is_used = link->parts[chunk] == part;
-        Mn__PartKey key = {MN_MESSAGE(part_key), owner, link->id, part};
+        Mn__PartKey key = {MN_MESSAGE(part_key), .job = owner, .checkpoint = link->id,
+                           .part = part};
         size_t copies = 0, keepers = 0;
         for (size_t i = 0; is_used && i < roster->count; i++) {
             if (!mn_node_can_keep(roster->nodes[i])) continue;
@@ -86,10 +87,11 @@ static bool locate_link(const Mn__Checkpoint *link, uint64_t owner, const struct
             const Mn__PartState *state = node->parts->parts[j];
             if (state->key->job != owner || state->key->checkpoint != link->id || state->failure)
                 continue;
-            Mn__ServerAddress address = {MN_MESSAGE(server_address), node->record.id,
-                                         node->record.address};
-            Mn__PartSource source = {MN_MESSAGE(part_source), state->key->part, &address, is_base,
-                                     link->id};
+            Mn__ServerAddress address = {MN_MESSAGE(server_address), .node = node->record.id,
+                                         .address = node->record.address};
+            Mn__PartSource source = {MN_MESSAGE(part_source), .part = state->key->part,
+                                     .server = &address, .has_checkpoint = is_base,
+                                     .checkpoint = link->id};
             MN_APPEND(restore->sources, restore->n_sources, mn_message_copy(&source));
         }
     }

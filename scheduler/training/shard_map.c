@@ -18,11 +18,11 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
     struct mn_shard_map *map = mn_alloc(1, sizeof *map);
     Mn__ShardMap *message = &map->message;
     *message = (Mn__ShardMap){
-        MN_MESSAGE(shard_map), header->generation,
-        header->era,           header->term,
-        header->policy,        header->allow_shared_memory,
-        .n_holders = places,   .holders = mn_alloc(places, sizeof *message->holders),
-        .n_tenures = places,   .tenures = mn_alloc(places, sizeof *message->tenures)};
+        MN_MESSAGE(shard_map),    .generation = header->generation,
+        .era = header->era,       .term = header->term,
+        .policy = header->policy, .allow_shared_memory = header->allow_shared_memory,
+        .n_holders = places,      .holders = mn_alloc(places, sizeof *message->holders),
+        .n_tenures = places,      .tenures = mn_alloc(places, sizeof *message->tenures)};
     message->has_is_rebuildable = message->is_rebuildable = header->is_rebuildable;
     map->holders = holders;
     for (size_t i = 0; i < places; i++) {
@@ -38,8 +38,9 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
     message->servers = mn_alloc(message->n_servers, sizeof *message->servers);
     for (size_t i = 0; i < message->n_servers; i++) {
         struct mn_member *member = &map->members[i];
-        member->address = (Mn__ServerAddress){MN_MESSAGE(server_address), member->server->record.id,
-                                              member->server->record.address};
+        member->address =
+            (Mn__ServerAddress){MN_MESSAGE(server_address), .node = member->server->record.id,
+                                .address = member->server->record.address};
         message->servers[i] = &member->address;
         member->server->load++;
         member->server->chunks += member->chunks;

@@ -15,8 +15,10 @@ enum {
 
 void mn_shards_publish(struct mn_job *job, struct mn_holder *holders, uint64_t generation,
                        uint64_t era, uint64_t term) {
-    Mn__ShardMap header = {MN_MESSAGE(shard_map),    generation,   era ? era : generation,
-                           term ? term : generation, &job->policy, job->spec->allow_shared_memory};
+    Mn__ShardMap header = {
+        MN_MESSAGE(shard_map),         .generation = generation,
+        .era = era ? era : generation, .term = term ? term : generation,
+        .policy = &job->policy,        .allow_shared_memory = job->spec->allow_shared_memory};
     header.is_rebuildable = mn_job_is_rebuildable(job);
     mn_checkpoints_abandon(job);
     mn_shard_map_free(job->map);
@@ -286,9 +288,9 @@ void mn_job_order_server(struct mn_job *job, const struct mn_node *server,
         job->map && !job->must_roll_back ? mn_shard_map_member(job->map, server) : NULL;
     if (!member) return;
     member->order = (Mn__ShardOrder){MN_MESSAGE(shard_order),
-                                     job->id,
-                                     job->map->message.generation,
-                                     member->has_adopted ? NULL : &job->shard_spec,
+                                     .job = job->id,
+                                     .generation = job->map->message.generation,
+                                     .spec = member->has_adopted ? NULL : &job->shard_spec,
                                      .is_active = mn_shard_map_is_ready(job->map),
                                      .wants_survey = job->recovery.stage == MN_SURVEYING};
     mn_checkpoints_order_member(job, member);

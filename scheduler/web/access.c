@@ -82,8 +82,8 @@ int mn_access_identify(struct mn_visit *visit, const char *token) {
 }
 
 int mn_access_find_job(struct mn_visit *visit, bool wants_details, const Mn__JobStatus **status) {
-    Mn__Watch watch = {MN_MESSAGE(watch), visit->job, UINT64_MAX, .has_wants_details = true,
-                       .wants_details = wants_details};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = visit->job, .notes_seen = UINT64_MAX,
+                       .has_wants_details = true, .wants_details = wants_details};
     const Mn__Response *response;
     MN_TRY(mn_visit_ask(visit, MN_REQUEST(WATCH, watch, &watch), 404, &response));
     *status = response->job;

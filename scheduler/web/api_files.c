@@ -144,7 +144,7 @@ static int send_file(struct mn_visit *visit, uint64_t job, const char *name) {
     struct download *download = mn_alloc(1, sizeof *download);
     *download = (struct download){{{job, MN__SHELF__OUTPUTS}, .file = &download->file},
                                   visit->site,
-                                  .file = {MN_MESSAGE(kept_file), mn_copy_text(name)}};
+                                  .file = {MN_MESSAGE(kept_file), .name = mn_copy_text(name)}};
     int code = check_answer(visit, next_chunk(download, &visit->err), 404);
     if (code != MN_OK) {
         close_download(download);
@@ -163,9 +163,10 @@ int mn_api_file(struct mn_visit *visit) {
 
 int mn_api_link(struct mn_visit *visit) {
     MN_TRY(mn_access_own_job(visit));
-    struct mn_pass *pass = &visit->site->passes[visit->site->pass_count++ % MN_PASSES];
+    struct mn_download_pass *pass = &visit->site->passes[visit->site->pass_count++ % MN_PASSES];
     free(pass->name);
-    *pass = (struct mn_pass){"", mn_now_ms() + PASS_MS, visit->job, mn_copy_text(visit->rest)};
+    *pass =
+        (struct mn_download_pass){"", mn_now_ms() + PASS_MS, visit->job, mn_copy_text(visit->rest)};
     uint8_t secret[MN_PASS_DIGITS / 2];
     randombytes_buf(secret, sizeof secret);
     sodium_bin2hex(pass->text, sizeof pass->text, secret, sizeof secret);
@@ -175,7 +176,7 @@ int mn_api_link(struct mn_visit *visit) {
 
 int mn_api_pass(struct mn_visit *visit) {
     for (size_t i = 0; strlen(visit->rest) == MN_PASS_DIGITS && i < MN_PASSES; i++) {
-        const struct mn_pass *pass = &visit->site->passes[i];
+        const struct mn_download_pass *pass = &visit->site->passes[i];
         if (mn_now_ms() < pass->expires_ms &&
             sodium_memcmp(pass->text, visit->rest, MN_PASS_DIGITS) == 0)
             return send_file(visit, pass->job, pass->name);

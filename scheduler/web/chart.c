@@ -7,7 +7,7 @@
 #include "lib/base/text.h"
 
 Mn__Chart *mn_chart_new(uint64_t first_iteration) {
-    return mn_message_copy(&(Mn__Chart){MN_MESSAGE(chart), first_iteration});
+    return mn_message_copy(&(Mn__Chart){MN_MESSAGE(chart), .first_iteration = first_iteration});
 }
 
 uint64_t mn_chart_end_iteration(const Mn__Chart *chart) {
@@ -120,7 +120,8 @@ void mn_chart_add_times(Mn__Chart *chart, uint32_t rank, const Mn__StepTimes *ti
     Mn__StepTimes zero = {MN_MESSAGE(step_times)};
     while (chart->n_ranks <= rank)
         MN_APPEND(chart->ranks, chart->n_ranks,
-                  mn_message_copy(&(Mn__RankTimes){MN_MESSAGE(rank_times), 0, &zero}));
+                  mn_message_copy(
+                      &(Mn__RankTimes){MN_MESSAGE(rank_times), .tickets = 0, .times = &zero}));
     chart->ranks[rank]->tickets++;
     add_times(chart->ranks[rank]->times, times);
 }

@@ -115,9 +115,10 @@ static void add_ticket(struct mn_charts *charts, struct course *course,
                        const struct mn_chart_moment *moment, uint32_t rank, const Mn__Fact *fact) {
     Mn__StepTimes none = {MN_MESSAGE(step_times)};
     Mn__Stretch ticket = {MN_MESSAGE(stretch),
-                          moment->iteration,
-                          (uint64_t)(charts->epoch_ms + moment->now_ms),
-                          moment->elapsed_ms - MN_MIN(course->elapsed_ms, moment->elapsed_ms),
+                          .end_iteration = moment->iteration,
+                          .end_ms = (uint64_t)(charts->epoch_ms + moment->now_ms),
+                          .duration_ms =
+                              moment->elapsed_ms - MN_MIN(course->elapsed_ms, moment->elapsed_ms),
                           .tickets = 1,
                           .losses = fact->has_loss != 0,
                           .loss_sum = fact->has_loss ? fact->loss : 0,
@@ -146,8 +147,8 @@ static void add_ticket(struct mn_charts *charts, struct course *course,
 static void add_cut(struct mn_charts *charts, struct course *course, int64_t now_ms,
                     const Mn__Fact *fact) {
     const Mn__Readings *readings = fact->readings;
-    Mn__Finding finding = {MN_MESSAGE(finding), fact->finished->number,
-                           (uint64_t)(charts->epoch_ms + now_ms)};
+    Mn__Finding finding = {MN_MESSAGE(finding), .iteration = fact->finished->number,
+                           .time_ms = (uint64_t)(charts->epoch_ms + now_ms)};
     if (readings && readings->saved_model) {
         Mn__Finding save = finding;
         save.saved_model = readings->saved_model;
@@ -185,8 +186,8 @@ void mn_charts_log(struct mn_charts *charts, struct mn_chart_moment moment,
     const Mn__Chart *chart = course->chart;
     Mn__Finding *latest = chart->n_tests ? chart->tests[chart->n_tests - 1] : NULL;
     bool joins = latest && latest->iteration == moment.iteration;
-    Mn__Finding fresh = {MN_MESSAGE(finding), moment.iteration,
-                         (uint64_t)(charts->epoch_ms + moment.now_ms)};
+    Mn__Finding fresh = {MN_MESSAGE(finding), .iteration = moment.iteration,
+                         .time_ms = (uint64_t)(charts->epoch_ms + moment.now_ms)};
     Mn__Finding *finding = mn_message_copy(joins ? latest : &fresh);
     for (size_t i = 0; i < MN_MIN(readings->n_scores, MN_CHART_SCORES); i++) {
         size_t at = 0;
@@ -223,13 +224,15 @@ Mn__ChartNews *mn_charts_news(struct mn_charts *charts, uint64_t job, uint64_t t
         stretch--;
     while (test > 0 && chart->tests[test - 1]->iteration >= cursor->tests_below) test--;
     if (stretch == chart->n_stretches && test == chart->n_tests) return NULL;
-    charts->news_chart = (Mn__Chart){MN_MESSAGE(chart),
-                                     chart->first_iteration,
-                                     chart->n_stretches - stretch,
-                                     stretch ? chart->stretches + stretch : chart->stretches,
-                                     chart->n_tests - test,
-                                     test ? chart->tests + test : chart->tests};
-    charts->news = (Mn__ChartNews){MN_MESSAGE(chart_news), course->edition, &charts->news_chart};
+    charts->news_chart =
+        (Mn__Chart){MN_MESSAGE(chart),
+                    .first_iteration = chart->first_iteration,
+                    .n_stretches = chart->n_stretches - stretch,
+                    .stretches = stretch ? chart->stretches + stretch : chart->stretches,
+                    .n_tests = chart->n_tests - test,
+                    .tests = test ? chart->tests + test : chart->tests};
+    charts->news = (Mn__ChartNews){MN_MESSAGE(chart_news), .edition = course->edition,
+                                   .chart = &charts->news_chart};
     return &charts->news;
 }
 

@@ -1,7 +1,6 @@
 #include "scheduler/web/http.h"
 
 #include <ctype.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <microhttpd.h>
 #include <netdb.h>
@@ -14,6 +13,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "lib/base/library.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -26,19 +26,16 @@ enum {
 };
 
 #define SYMBOLS(X)                                                                                 \
-    X(MHD_start_daemon);                                                                           \
-    X(MHD_stop_daemon);                                                                            \
-    X(MHD_lookup_connection_value);                                                                \
-    X(MHD_create_response_from_buffer);                                                            \
-    X(MHD_create_response_from_callback);                                                          \
-    X(MHD_add_response_header);                                                                    \
-    X(MHD_queue_response);                                                                         \
+    X(MHD_start_daemon)                                                                            \
+    X(MHD_stop_daemon)                                                                             \
+    X(MHD_lookup_connection_value)                                                                 \
+    X(MHD_create_response_from_buffer)                                                             \
+    X(MHD_create_response_from_callback)                                                           \
+    X(MHD_add_response_header)                                                                     \
+    X(MHD_queue_response)                                                                          \
     X(MHD_destroy_response)
 
-#define DECLARE(name) __typeof__ (&(name))(name)
-#define LOOK_UP(name) found &= (*(void **)&mhd.name = dlsym(library, #name)) != NULL
-
-static struct { SYMBOLS(DECLARE); } mhd;
+MN_LIBRARY(mhd, MN_MICROHTTPD_LIBRARY, SYMBOLS, NULL);
 
 struct mn_http {
     int listener, stop_fd;
@@ -144,11 +141,7 @@ static enum MHD_Result serve(void *context, struct MHD_Connection *connection, c
 }
 
 static int start_daemon(struct mn_http *http, struct mn_error *err) {
-    void *library = dlopen(MN_MICROHTTPD_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    if (!library) return mn_fail(err, MN_EIO, "%s", dlerror());
-    bool found = true;
-    SYMBOLS(LOOK_UP);
-    if (!found) return mn_fail(err, MN_EIO, "%s is too old", MN_MICROHTTPD_LIBRARY);
+    MN_TRY(mn_library_load(&mhd_library, err));
     http->daemon = mhd.MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, serve, http,
         MHD_OPTION_LISTEN_SOCKET, http->listener, MHD_OPTION_CONNECTION_LIMIT,

@@ -11,7 +11,7 @@
 enum { MN_PASSES = 32, MN_PASS_DIGITS = 48, MN_ANSWER_MS = 2000 };
 
 /* Leave to download one file for a short while, since a browser's download can send no token. */
-struct mn_pass {
+struct mn_download_pass {
     char text[MN_PASS_DIGITS + 1];
     int64_t expires_ms;
     uint64_t job;
@@ -25,7 +25,7 @@ struct mn_site {
     atomic_bool is_stopping;
     struct mn_control *control; /* these two are opened at first use */
     struct mn_artifact_client *artifacts;
-    struct mn_pass passes[MN_PASSES];
+    struct mn_download_pass passes[MN_PASSES];
     size_t pass_count; /* ever given */
 };
 

@@ -34,7 +34,8 @@ static struct mn_part_name name_of(const Mn__PartKey *key) {
 
 static struct part *add_part(struct mn_checkpointer *checkpointer, struct mn_part_name name) {
     struct part *part = mn_alloc(1, sizeof *part);
-    part->key = (Mn__PartKey){MN_MESSAGE(part_key), name.job, name.checkpoint, name.part};
+    part->key = (Mn__PartKey){MN_MESSAGE(part_key), .job = name.job, .checkpoint = name.checkpoint,
+                              .part = name.part};
     part->state = (Mn__PartState){MN_MESSAGE(part_state), .key = &part->key};
     return MN_APPEND(checkpointer->parts, checkpointer->part_count, part);
 }
@@ -191,11 +192,12 @@ struct mn_disk_request *mn_checkpointer_next_request(struct mn_checkpointer *che
 
 void mn_send_fetched(struct mn_outbox *outbox, uint64_t peer, const Mn__Fetch *fetch, void *data,
                      size_t bytes, const char *failure) {
-    Mn__Fetched fetched = {MN_MESSAGE(fetched), (Mn__Fetch *)fetch, data ? NULL : (char *)failure};
-    struct mn_letter *letter =
+    Mn__Fetched fetched = {MN_MESSAGE(fetched), .fetch = (Mn__Fetch *)fetch,
+                           .failure = data ? NULL : (char *)failure};
+    struct mn_packet *packet =
         mn_outbox_send(outbox, peer, MN_ENVELOPE(FETCHED, fetched, &fetched));
-    letter->payload = data;
-    letter->payload_bytes = data ? bytes : 0;
+    packet->payload = data;
+    packet->payload_bytes = data ? bytes : 0;
 }
 
 void mn_checkpointer_request_done(struct mn_checkpointer *checkpointer,

@@ -140,14 +140,15 @@ static void ask(const struct mn_fetcher *fetcher, struct slot *slot, struct mn_o
     const Mn__ServerAddress *sources[MAX_SOURCES];
     size_t count = sources_of(fetcher, wanted, sources);
     if (count > 1 && ++slot->tries > PATIENT_TRIES) begin_pages_again(slot);
-    Mn__PartKey key = {MN_MESSAGE(part_key), config->job, wanted->checkpoint, wanted->part};
+    Mn__PartKey key = {MN_MESSAGE(part_key), .job = config->job, .checkpoint = wanted->checkpoint,
+                       .part = wanted->part};
     Mn__Fetch fetch = {MN_MESSAGE(fetch),
-                       &key,
-                       wanted->chunk,
-                       slot->plane,
-                       wanted->iteration,
-                       config->era != 0,
-                       config->era,
+                       .key = &key,
+                       .chunk = wanted->chunk,
+                       .plane = slot->plane,
+                       .iteration = wanted->iteration,
+                       .has_era = config->era != 0,
+                       .era = config->era,
                        .has_rows_since = config->rows_since != NULL,
                        .rows_since = config->rows_since ? *config->rows_since : 0,
                        .has_store = wanted->has_rows,

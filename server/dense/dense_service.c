@@ -115,16 +115,17 @@ static void flush(struct batch *batch) {
     if (batch->count == 0) return;
     Mn__ChunkReply *entries[MN_BATCH_CHUNKS];
     for (size_t i = 0; i < batch->count; i++) entries[i] = &batch->entries[i];
-    Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), batch->count, entries};
-    struct mn_letter *letter = mn_outbox_send(batch->outbox, batch->peer,
+    Mn__TransferReply reply = {MN_MESSAGE(transfer_reply), .n_chunks = batch->count,
+                               .chunks = entries};
+    struct mn_packet *packet = mn_outbox_send(batch->outbox, batch->peer,
                                               MN_ENVELOPE(TRANSFER_REPLY, transfer_reply, &reply));
     for (size_t i = 0; i < batch->count; i++) mn_message_free(batch->entries[i].held);
     if (batch->room) {
         for (size_t i = 0, at = 0; i < batch->span_count; at += batch->spans[i++].iov_len)
             if (batch->spans[i].iov_base != batch->room + at)
                 memcpy(batch->room + at, batch->spans[i].iov_base, batch->spans[i].iov_len);
-        letter->payload = batch->room;
-        letter->payload_bytes = batch->payload_bytes;
+        packet->payload = batch->room;
+        packet->payload_bytes = batch->payload_bytes;
     } else {
         mn_outbox_gather(batch->outbox, batch->spans, batch->span_count);
     }
@@ -171,7 +172,8 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     struct request *request = &service->requests[index][rank];
     Mn__Pull pull = {MN_MESSAGE(pull), .iteration = request->iteration, .is_cut = request->is_cut,
                      .plane = request->plane};
-    Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, index, .number = pull.iteration};
+    Mn__Change copy = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COPY, .chunk = index,
+                       .number = pull.iteration};
     if (pull.is_cut && mn_chunk_copy(service->chunks[index], pull.iteration))
         mn_forwarder_record(service->config.forwarder, copy, NULL);
     const float *values = mn_chunk_pull(service->chunks[index], &pull, service->scratch, entry);
@@ -257,10 +259,10 @@ static void note_requests(struct call *call, const char *payload) {
         if (transfer->push && transfer->is_shared)
             incoming = (const char *)service->config.ranks[sender->rank].window->gradients +
                        mn_layout_encoded_offset(service->layout, index);
-        call->items[call->count++] =
-            (struct item){incoming, transfer->push ? transfer->push->pulled_versions[i] : 0,
-                          mn_chunk_progress(service->chunks[index]),
-                          .entry = {MN_MESSAGE(chunk_reply), index, transfer->request}};
+        call->items[call->count++] = (struct item){
+            incoming, transfer->push ? transfer->push->pulled_versions[i] : 0,
+            mn_chunk_progress(service->chunks[index]),
+            .entry = {MN_MESSAGE(chunk_reply), .chunk = index, .request = transfer->request}};
     }
 }
 
@@ -301,7 +303,7 @@ static void update_chunk(void *context, size_t item_index, float *scratch) {
 static void forward_values(struct mn_dense_service *service, const Mn__Transfer *transfer,
                            const struct item *item) {
     uint32_t index = item->entry.chunk;
-    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__STORE, index,
+    Mn__Change change = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__STORE, .chunk = index,
                          .number = transfer->store_plane,
                          .payload_bytes = (uint32_t)incoming_bytes(service, transfer, index)};
     if (transfer->offer) {
@@ -328,8 +330,9 @@ static void forward_and_answer(struct mn_dense_service *service, const Mn__Trans
     if (pull && pull->has_total_squared_norm &&
         mn_chunk_clip(service->chunks[index], pull->iteration, pull->total_squared_norm))
         mn_forwarder_record(service->config.forwarder,
-                            (Mn__Change){MN_MESSAGE(change), MN__CHANGE__KIND__CLIP, index,
-                                         .number = pull->iteration, .has_total_squared_norm = true,
+                            (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__CLIP,
+                                         .chunk = index, .number = pull->iteration,
+                                         .has_total_squared_norm = true,
                                          .total_squared_norm = pull->total_squared_norm},
                             NULL);
     if (pull && !item->is_served)

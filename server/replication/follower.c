@@ -164,7 +164,8 @@ int mn_follower_receive(struct mn_follower *follower, const struct mn_event *eve
     if (forward->n_changes > MN_BATCH_CHUNKS)
         return mn_fail(err, MN_EINVAL, "too many changes in one message");
     Mn__Mark marks[MN_BATCH_CHUNKS], *mark_list[MN_BATCH_CHUNKS];
-    Mn__Confirm confirm = {MN_MESSAGE(confirm), forward->job, 0, mark_list};
+    Mn__Confirm confirm = {MN_MESSAGE(confirm), .job = forward->job, .n_marks = 0,
+                           .marks = mark_list};
     size_t offset = 0;
     int code = MN_OK;
     for (size_t i = 0; i < forward->n_changes; i++) {
@@ -191,7 +192,8 @@ int mn_follower_receive(struct mn_follower *follower, const struct mn_event *eve
         MN_TRY(code);
         replica->position += change->position == replica->position + 1;
         marks[confirm.n_marks] =
-            (Mn__Mark){MN_MESSAGE(mark), change->chunk, replica->tenure, replica->position};
+            (Mn__Mark){MN_MESSAGE(mark), .chunk = change->chunk, .tenure = replica->tenure,
+                       .position = replica->position};
         mark_list[confirm.n_marks] = &marks[confirm.n_marks];
         confirm.n_marks++;
     }

@@ -41,7 +41,7 @@ struct led_chunk {
 
 struct waiting_reply {
     uint64_t serial;
-    struct mn_letter letter;
+    struct mn_packet packet;
 };
 
 struct mn_forwarder {
@@ -104,7 +104,7 @@ static void drop_former_followers(const struct mn_forwarder *forwarder, struct l
  */
 void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
     for (size_t i = 0; i < forwarder->reply_count; i++)
-        mn_letter_release(&forwarder->replies[i].letter);
+        mn_packet_release(&forwarder->replies[i].packet);
     forwarder->reply_count = forwarder->filled_below = 0;
     forwarder->is_active = false;
     for (size_t i = forwarder->link_count; i-- > 0;) {
@@ -141,7 +141,8 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
     struct link *link = find_link(forwarder, server->node);
     if (link) return link;
     link = mn_alloc(1, sizeof *link);
-    *link = (struct link){{MN_MESSAGE(server_address), server->node, mn_copy_text(server->address)},
+    *link = (struct link){{MN_MESSAGE(server_address), .node = server->node,
+                           .address = mn_copy_text(server->address)},
                           .resend_at_ms = MN_NEVER,
                           .timeout_ms = RESEND_MS};
     return MN_APPEND(forwarder->links, forwarder->link_count, link);
@@ -191,8 +192,8 @@ void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, cons
 
 static void enqueue_in_fragments(struct mn_forwarder *forwarder, struct follower *follower,
                                  Mn__Change change, const char *payload, size_t bytes) {
-    Mn__Change fragment = {MN_MESSAGE(change), MN__CHANGE__KIND__FRAGMENT, change.chunk,
-                           .payload_bytes = MN_BATCH_BYTES};
+    Mn__Change fragment = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__FRAGMENT,
+                           .chunk = change.chunk, .payload_bytes = MN_BATCH_BYTES};
     for (; bytes > MN_BATCH_BYTES; bytes -= MN_BATCH_BYTES, payload += MN_BATCH_BYTES)
         enqueue(forwarder, follower, fragment, payload);
     change.payload_bytes = (uint32_t)bytes;
@@ -207,7 +208,8 @@ bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chun
 
 void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change) {
     assert(change->journal || !mn_forwarder_is_filling(forwarder, change->change.chunk));
-    Mn__Change page = {MN_MESSAGE(change), MN__CHANGE__KIND__PAGE, .chunk = change->change.chunk};
+    Mn__Change page = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__PAGE,
+                       .chunk = change->change.chunk};
     for (size_t i = 0; i < FOLLOWERS; i++) {
         struct follower *follower = &forwarder->chunks[page.chunk].followers[i];
         if (follower->is_filling)
@@ -221,7 +223,7 @@ void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_ro
 /* Sends the next page, and after the last the image. Both of these return the bytes sent. */
 static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
     struct mn_row_chunk *chunk = forwarder->chunks[index].rows;
-    Mn__Change change = {MN_MESSAGE(change), MN__CHANGE__KIND__EMPTY, .chunk = index};
+    Mn__Change change = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__EMPTY, .chunk = index};
     if (follower->position == 0) enqueue(forwarder, follower, change, NULL);
     void *payload = mn_resize(NULL, MN_BATCH_BYTES, 1);
     size_t bytes =
@@ -246,13 +248,14 @@ static size_t fill(struct mn_forwarder *forwarder, uint32_t index, struct follow
     struct mn_chunk *chunk = forwarder->chunks[index].chunk;
     Mn__ChunkImage image = mn_chunk_image(chunk);
     enqueue(forwarder, follower,
-            (Mn__Change){MN_MESSAGE(change), MN__CHANGE__KIND__IMAGE, index, .image = &image},
+            (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__IMAGE, .chunk = index,
+                         .image = &image},
             NULL);
     size_t count = mn_chunk_storage_values(forwarder->rules, index);
     for (size_t at = 0; at < count; at += MN_BATCH_BYTES / sizeof(float)) {
-        Mn__Change slice = {MN_MESSAGE(change), MN__CHANGE__KIND__SLICE, index, .number = at,
-                            .payload_bytes =
-                                (uint32_t)MN_MIN((count - at) * sizeof(float), MN_BATCH_BYTES)};
+        Mn__Change slice = {
+            MN_MESSAGE(change), .kind = MN__CHANGE__KIND__SLICE, .chunk = index, .number = at,
+            .payload_bytes = (uint32_t)MN_MIN((count - at) * sizeof(float), MN_BATCH_BYTES)};
         enqueue(forwarder, follower, slice, mn_chunk_storage(chunk) + at);
     }
     return count * sizeof(float);
@@ -302,12 +305,12 @@ void mn_forwarder_pause_replies(struct mn_forwarder *forwarder, bool is_paused) 
  * or to a pull, tells of changes that others made. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first) {
     if (mn_forwarder_is_drained(forwarder) && !forwarder->is_paused) return;
-    for (size_t i = first; i < outbox->letter_count; i++) {
-        mn_letter_settle(&outbox->letters[i], 0);
+    for (size_t i = first; i < outbox->packet_count; i++) {
+        mn_packet_settle(&outbox->packets[i], 0);
         MN_APPEND(forwarder->replies, forwarder->reply_count,
-                  (struct waiting_reply){forwarder->latest_serial, outbox->letters[i]});
+                  (struct waiting_reply){forwarder->latest_serial, outbox->packets[i]});
     }
-    outbox->letter_count = first;
+    outbox->packet_count = first;
 }
 
 static bool is_confirmed(const Mn__Confirm *confirm, const Mn__Change *change) {
@@ -345,7 +348,8 @@ static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
                        struct mn_outbox *outbox) {
     const struct entry *entries = link->entries + link->sent;
     Mn__Change *changes[MN_BATCH_CHUNKS];
-    Mn__Forward forward = {MN_MESSAGE(forward), forwarder->job, 0, changes};
+    Mn__Forward forward = {MN_MESSAGE(forward), .job = forwarder->job, .n_changes = 0,
+                           .changes = changes};
     size_t bytes = 0;
     for (; link->sent < link->count && forward.n_changes < MN_BATCH_CHUNKS; link->sent++) {
         Mn__Change *change = link->entries[link->sent].change;
@@ -367,7 +371,7 @@ static void release_replies(struct mn_forwarder *forwarder, struct mn_outbox *ou
     uint64_t unconfirmed = first_unconfirmed(forwarder);
     size_t released = 0;
     while (released < forwarder->reply_count && forwarder->replies[released].serial < unconfirmed)
-        mn_outbox_add(outbox, &forwarder->replies[released++].letter);
+        mn_outbox_add(outbox, &forwarder->replies[released++].packet);
     if (released == 0) return;
     forwarder->reply_count -= released;
     memmove(forwarder->replies, forwarder->replies + released,

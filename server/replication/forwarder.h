@@ -36,7 +36,7 @@ struct mn_row_change {
 bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk);
 void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change);
 
-/* Moves the letters of `outbox` from number `first` on into waiting, if they must wait. */
+/* Moves the packets of `outbox` from number `first` on into waiting, if they must wait. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first);
 
 /* Meanwhile they all wait. */

@@ -34,7 +34,7 @@ struct call {
     const Mn__RowTransfer *transfer;
     const char *payload;
     Mn__RowReply reply;
-    struct mn_letter frame;
+    struct mn_packet frame;
 };
 
 /* What a push, or with no step a store, does to one chunk. */
@@ -152,10 +152,10 @@ static void answer(struct call *call, struct mn_outbox *outbox) {
     call->reply.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__row_reply__descriptor);
     call->reply.lane = call->transfer->lane;
     call->reply.request = call->transfer->request;
-    struct mn_letter *letter =
+    struct mn_packet *packet =
         mn_outbox_send(outbox, call->rank->peer, MN_ENVELOPE(ROW_REPLY, row_reply, &call->reply));
-    letter->payload = call->frame.payload;
-    letter->payload_bytes = call->frame.payload_bytes;
+    packet->payload = call->frame.payload;
+    packet->payload_bytes = call->frame.payload_bytes;
     call->frame.payload = NULL;
 }
 
@@ -210,7 +210,7 @@ static bool try_pull(struct call *call, struct mn_outbox *outbox) {
     uint64_t slices = pull->n_chunks ? 0 : call->service->slices;
     for (uint64_t left = pull->moment->is_cut ? slices : 0; left;) {
         uint32_t chunk = first + mn_take_slice(&left);
-        Mn__Change copy = {MN_MESSAGE(change), MN__CHANGE__KIND__COPY, chunk,
+        Mn__Change copy = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COPY, .chunk = chunk,
                            .number = pull->moment->iteration};
         if (mn_row_chunk_copy(chunk_at(call->service, chunk), copy.number))
             mn_forwarder_record(call->service->config.forwarder, copy, NULL);
@@ -273,8 +273,8 @@ static void update_chunk(void *context, size_t index, float *scratch) {
 static void forward(struct mn_forwarder *forwarder, const struct item *item) {
     const struct mn_row_push *push = &item->push;
     struct mn_row_change change = {
-        {MN_MESSAGE(change), push->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
-         item->chunk, .number = push->ticket, .step = (Mn__Step *)push->step},
+        {MN_MESSAGE(change), .kind = push->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
+         .chunk = item->chunk, .number = push->ticket, .step = (Mn__Step *)push->step},
         .payload = push->payload,
         .bytes = push->bytes,
         .journal = item->journal,
@@ -330,7 +330,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     /* Whoever closes a round need not ask whether it is closed. */
     bool closes_round = has_advanced && service->config.rules->policy->is_sync;
     Mn__Pull next = {MN_MESSAGE(pull),
-                     message->ticket / service->config.rules->policy->workers + 1};
+                     .iteration = message->ticket / service->config.rules->policy->workers + 1};
     call->reply.has_reached =
         closes_round && readiness_of(service, call->service->slices, &next) == READY;
     call->reply.reached = next.iteration;

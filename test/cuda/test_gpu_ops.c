@@ -169,25 +169,25 @@ static void test_matrix_products(void **state) {
 /* All three directions; the variant picks the bias, the ReLU, accumulation and the filter's home.
  */
 static void check_convolution(struct mn_device *device, double tolerance, struct mn_shape x,
-                              int64_t outputs, struct mn_window window, int variant) {
+                              int64_t outputs, struct mn_stencil stencil, int variant) {
     struct program *program = program_new();
     struct mn_shape w = x, y = x;
     w.dims[0] = y.dims[1] = outputs;
-    w.dims[1] /= window.groups;
+    w.dims[1] /= stencil.groups;
     for (int i = 0; i < x.rank - 2; i++) {
-        int reach = window.dilation[i] * (window.kernel[i] - 1) + 1;
-        w.dims[i + 2] = window.kernel[i];
-        y.dims[i + 2] = (x.dims[i + 2] + 2 * window.pad[i] - reach) / window.stride[i] + 1;
+        int reach = stencil.dilation[i] * (stencil.kernel[i] - 1) + 1;
+        w.dims[i + 2] = stencil.kernel[i];
+        y.dims[i + 2] = (x.dims[i + 2] + 2 * stencil.pad[i] - reach) / stencil.stride[i] + 1;
     }
-    struct mn_op forward = {MN_OP_CONVOLUTION, .relu = variant & 1, .window = window};
+    struct mn_op forward = {MN_OP_CONVOLUTION, .relu = variant & 1, .stencil = stencil};
     forward.in[MN_X] = given(program, image(x));
     forward.in[MN_W] =
         add_buffer(program, variant % 3 ? MN_BUFFER_WEIGHTS : MN_BUFFER_INPUT, rows(w));
     if (variant & 2) forward.in[MN_BIAS] = given(program, rows(SHAPE(outputs)));
     forward.out[MN_Y] = result(program, image(y));
     struct mn_op data = {MN_OP_CONVOLUTION_DATA_GRADIENT, .accumulate = variant & 1,
-                         .window = window};
-    struct mn_op filter = {MN_OP_CONVOLUTION_WEIGHT_GRADIENT, .window = window};
+                         .stencil = stencil};
+    struct mn_op filter = {MN_OP_CONVOLUTION_WEIGHT_GRADIENT, .stencil = stencil};
     data.in[MN_DY] = filter.in[MN_DY] = given(program, image(y));
     data.in[MN_W] = forward.in[MN_W];
     data.out[MN_X] = result(program, image(x));
@@ -203,16 +203,16 @@ static void check_convolution(struct mn_device *device, double tolerance, struct
 
 static void check_convolutions(struct mn_device *device, double tolerance, int count) {
     for (int i = 0; i < count; i++) {
-        struct mn_window window = {.groups = i % 3 == 2 ? roll(2, 3) : 1};
-        struct mn_shape x = {i % 5 == 4 ? 5 : 4, {roll(1, 3), roll(1, 9) * window.groups}};
+        struct mn_stencil stencil = {.groups = i % 3 == 2 ? roll(2, 3) : 1};
+        struct mn_shape x = {i % 5 == 4 ? 5 : 4, {roll(1, 3), roll(1, 9) * stencil.groups}};
         for (int axis = 0; axis < x.rank - 2; axis++) {
-            window.kernel[axis] = roll(1, 4), window.stride[axis] = roll(1, 3);
-            window.pad[axis] = roll(0, 2), window.dilation[axis] = i % 4 == 3 ? roll(1, 3) : 1;
-            x.dims[axis + 2] = window.kernel[axis] * window.dilation[axis] + roll(0, 5);
+            stencil.kernel[axis] = roll(1, 4), stencil.stride[axis] = roll(1, 3);
+            stencil.pad[axis] = roll(0, 2), stencil.dilation[axis] = i % 4 == 3 ? roll(1, 3) : 1;
+            x.dims[axis + 2] = stencil.kernel[axis] * stencil.dilation[axis] + roll(0, 5);
         }
-        check_convolution(device, tolerance, x, roll(1, 9) * window.groups, window, i);
+        check_convolution(device, tolerance, x, roll(1, 9) * stencil.groups, stencil, i);
     }
-    struct mn_window three = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1};
+    struct mn_stencil three = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1};
     check_convolution(device, tolerance, SHAPE(2, 16, 9, 9), 32, three, 7);
     check_convolution(device, tolerance, SHAPE(3, 37, 6, 7), 5, three, 4);
     three.groups = 8;
@@ -223,7 +223,7 @@ static void test_convolutions(void **state) {
     (void)state;
     check_convolutions(gpu, ROUNDING, 20);
     /* Caffe rounds towards zero, and so lets this kernel hang over the input. cuDNN does not. */
-    struct mn_window overhanging = {{4, 4}, {3, 3}, {0, 0}, {1, 1}, 1};
+    struct mn_stencil overhanging = {{4, 4}, {3, 3}, {0, 0}, {1, 1}, 1};
     check_convolution(gpu, ROUNDING, SHAPE(2, 3, 3, 7), 4, overhanging, 3);
 }
 
@@ -251,7 +251,7 @@ static void check_nan_through_relu(struct mn_device *device, double tolerance, b
     enum { INPUTS = 16, OUTPUTS = 32, FILTER = INPUTS * 3 * 3, CHANNEL = 5 };
     struct program *program = program_new();
     struct mn_op op = {MN_OP_CONVOLUTION, .relu = true,
-                       .window = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1}};
+                       .stencil = {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1}};
     op.in[MN_X] = given(program, mn_tensor_channels_last(&SHAPE(2, INPUTS, 9, 9)));
     op.in[MN_W] = given(program, mn_tensor_row_major(&SHAPE(OUTPUTS, INPUTS, 3, 3)));
     if (has_bias) op.in[MN_BIAS] = given(program, mn_tensor_row_major(&SHAPE(OUTPUTS)));
@@ -281,9 +281,9 @@ static void test_pooling(void **state) {
         struct mn_op pool = {MN_OP_POOL, .pooling = i % 3, .key = (uint64_t)i};
         struct mn_shape x = SHAPE(roll(1, 3), roll(1, 20), roll(1, 9), roll(1, 9)), y = x;
         for (int axis = 0; axis < 2; axis++) {
-            pool.window.kernel[axis] = roll(1, 4), pool.window.stride[axis] = roll(1, 4);
-            pool.window.pad[axis] = roll(0, pool.window.kernel[axis] - 1);
-            y.dims[axis + 2] = x.dims[axis + 2] / pool.window.stride[axis] + 1; /* some miss it */
+            pool.stencil.kernel[axis] = roll(1, 4), pool.stencil.stride[axis] = roll(1, 4);
+            pool.stencil.pad[axis] = roll(0, pool.stencil.kernel[axis] - 1);
+            y.dims[axis + 2] = x.dims[axis + 2] / pool.stencil.stride[axis] + 1; /* some miss it */
         }
         struct mn_op gradient = pool;
         gradient.kind = MN_OP_POOL_GRADIENT;
@@ -398,8 +398,8 @@ static void test_input_transform(void **state) {
         op.in[MN_X] = given(program, mn_tensor_row_major(&SHAPE(3, 3, 11, 13)));
         if (op.image.is_bytes) program->sides[ON_GPU].buffers[1].bytes = 3 * 3 * 11 * 13;
         op.in[MN_INDEX] = given(program, mn_tensor_row_major(&SHAPE(3, 3)));
-        int32_t windows[] = {0, 0, 0, 2, 5, 1, 1, 3, 1};
-        memcpy(values_of(program, ON_GPU, op.in[MN_INDEX]), windows, sizeof windows);
+        int32_t crops[] = {0, 0, 0, 2, 5, 1, 1, 3, 1};
+        memcpy(values_of(program, ON_GPU, op.in[MN_INDEX]), crops, sizeof crops);
         if (i >= 2)
             op.in[MN_MEAN] = add_buffer(program, MN_BUFFER_CONSTANT,
                                         scattered(SHAPE(3, 11, 13), i >= 4 ? 6 : 0));

@@ -5,7 +5,7 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct mn_bytes input = {data, size}, packed;
     struct mn_datum_reader reader = {.color = (enum mn_color)(size % 3)};
-    struct mn_buffer buffer = {0};
+    struct mn_scratch buffer = {0};
     struct mn_sample sample;
     struct mn_error err;
     int32_t label;

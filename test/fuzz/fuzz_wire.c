@@ -66,12 +66,17 @@ static void step_worker(struct world *world, const Mn__Envelope *message) {
     if (world->task || !message || message->body_case != MN__ENVELOPE__BODY_WORKER_ORDERS ||
         !message->worker_orders->n_tasks)
         return;
-    Mn__Tensor tensors[TENSORS] = {{MN_MESSAGE(tensor), "learned", 70, MONSOON_LEARNED, 1, 1, 0},
-                                   {MN_MESSAGE(tensor), "frozen", 3, MONSOON_FROZEN, 0, 0, 0},
-                                   {MN_MESSAGE(tensor), "running", 5, MONSOON_RUNNING, 0, 0, 1}};
-    Mn__Model model = {
-        MN_MESSAGE(model), TENSORS, (Mn__Tensor *[]){&tensors[0], &tensors[1], &tensors[2]},
-        .end_iteration = 100, .codec = world->variant & ENCODED ? MONSOON_INT8 : MONSOON_F32};
+    Mn__Tensor tensors[TENSORS] = {
+        {MN_MESSAGE(tensor), .name = "learned", .count = 70, .rule = MONSOON_LEARNED,
+         .rate_scale = 1, .decay_scale = 1, .keep = 0},
+        {MN_MESSAGE(tensor), .name = "frozen", .count = 3, .rule = MONSOON_FROZEN, .rate_scale = 0,
+         .decay_scale = 0, .keep = 0},
+        {MN_MESSAGE(tensor), .name = "running", .count = 5, .rule = MONSOON_RUNNING,
+         .rate_scale = 0, .decay_scale = 0, .keep = 1}};
+    Mn__Model model = {MN_MESSAGE(model), .n_tensors = TENSORS,
+                       .tensors = (Mn__Tensor *[]){&tensors[0], &tensors[1], &tensors[2]},
+                       .end_iteration = 100,
+                       .codec = world->variant & ENCODED ? MONSOON_INT8 : MONSOON_F32};
     struct mn_error err;
     world->task = mn_task_new(
         &(struct mn_task_config){.job = 1, .task = message->worker_orders->tasks[0]->task});
@@ -97,14 +102,14 @@ static void step(struct world *world, uint64_t peer, const struct mn_event *even
     }
 }
 
-static void deliver(struct world *world, uint64_t from, const struct mn_letter *letter) {
+static void deliver(struct world *world, uint64_t from, const struct mn_packet *packet) {
     static struct mn_decoder *decoder;
     if (!decoder) decoder = mn_decoder_new();
-    struct mn_event event = {world->now_ms, .from = from, .payload = letter->payload,
-                             .payload_bytes = letter->payload_bytes};
+    struct mn_event event = {world->now_ms, .from = from, .payload = packet->payload,
+                             .payload_bytes = packet->payload_bytes};
     struct mn_error err;
-    if (mn_decode(decoder, letter->header, letter->header_bytes, &event.message, &err) == MN_OK)
-        step(world, letter->to, &event);
+    if (mn_decode(decoder, packet->header, packet->header_bytes, &event.message, &err) == MN_OK)
+        step(world, packet->to, &event);
 }
 
 static void intrude_if_due(struct world *world) {
@@ -115,27 +120,27 @@ static void intrude_if_due(struct world *world) {
     const uint8_t *frames = world->input + sizeof intrusion;
     size_t bytes = world->input_bytes - sizeof intrusion;
     size_t header_bytes = MN_MIN(intrusion.header_bytes, bytes);
-    struct mn_letter letter = {.to = intrusion.to % PEER_COUNT,
+    struct mn_packet packet = {.to = intrusion.to % PEER_COUNT,
                                .header = mn_copy_bytes(frames, header_bytes),
                                .header_bytes = header_bytes,
                                .payload_bytes = bytes - header_bytes};
-    if (letter.payload_bytes)
-        letter.payload = mn_copy_bytes(frames + header_bytes, letter.payload_bytes);
+    if (packet.payload_bytes)
+        packet.payload = mn_copy_bytes(frames + header_bytes, packet.payload_bytes);
     world->input = NULL;
     world->last_delivery = world->deliveries + AFTERMATH_DELIVERIES;
-    deliver(world, intrusion.from, &letter);
-    mn_letter_release(&letter);
+    deliver(world, intrusion.from, &packet);
+    mn_packet_release(&packet);
 }
 
-static void write_seed(const struct world *world, uint8_t from, const struct mn_letter *letter) {
+static void write_seed(const struct world *world, uint8_t from, const struct mn_packet *packet) {
     struct intrusion intrusion = {world->variant, (uint8_t)world->deliveries, from,
-                                  (uint8_t)letter->to, (uint16_t)letter->header_bytes};
+                                  (uint8_t)packet->to, (uint16_t)packet->header_bytes};
     char *path = mn_format("%s/%d-%d", world->seed_folder, world->variant, world->deliveries);
     FILE *file = fopen(path, "wbe");
     if (!file) abort();
     fwrite(&intrusion, sizeof intrusion, 1, file);
-    fwrite(letter->header, 1, letter->header_bytes, file);
-    if (letter->payload) fwrite(letter->payload, 1, letter->payload_bytes, file);
+    fwrite(packet->header, 1, packet->header_bytes, file);
+    if (packet->payload) fwrite(packet->payload, 1, packet->payload_bytes, file);
     fclose(file);
     free(path);
 }
@@ -143,10 +148,10 @@ static void write_seed(const struct world *world, uint8_t from, const struct mn_
 static void deliver_outbox(struct world *world, uint8_t from) {
     struct mn_outbox outbox = world->outboxes[from];
     world->outboxes[from] = (struct mn_outbox){0};
-    for (size_t i = 0; i < outbox.letter_count && world->deliveries < world->last_delivery; i++) {
-        if (world->seed_folder) write_seed(world, from, &outbox.letters[i]);
+    for (size_t i = 0; i < outbox.packet_count && world->deliveries < world->last_delivery; i++) {
+        if (world->seed_folder) write_seed(world, from, &outbox.packets[i]);
         intrude_if_due(world);
-        deliver(world, from, &outbox.letters[i]);
+        deliver(world, from, &outbox.packets[i]);
         world->deliveries++;
     }
     mn_outbox_release(&outbox);
@@ -154,7 +159,7 @@ static void deliver_outbox(struct world *world, uint8_t from) {
 
 static void submit(struct world *world) {
     Mn__Node node = {MN_MESSAGE(node), .host = "host", .sequence = 1};
-    Mn__WorkerReport report = {MN_MESSAGE(worker_report), &node, .slots = 1};
+    Mn__WorkerReport report = {MN_MESSAGE(worker_report), .node = &node, .slots = 1};
     mn_outbox_send(&world->outboxes[WORKER], SCHEDULER,
                    MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
     Mn__JobSpec spec = {MN_MESSAGE(job_spec),

@@ -104,9 +104,9 @@ static int64_t strike(struct world *world, int *task_kills, bool *drained) {
         break;
     default:
         world_trace(world, "* %s is drained", machine->name);
-        ask_scheduler(world,
-                      (Mn__Request){MN_MESSAGE(request), 0, .body_case = MN__REQUEST__BODY_DRAIN,
-                                    .drain = machine->daemon->id});
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), .serial = 0,
+                                           .body_case = MN__REQUEST__BODY_DRAIN,
+                                           .drain = machine->daemon->id});
         drained[index] = index > 0;
     }
     return until_ms;

@@ -40,10 +40,12 @@ static bool has_table(const struct world *world) {
 }
 
 void declare_own_model(struct world *world, struct process *task) {
-    Mn__Tensor *tensors[] = {
-        &(Mn__Tensor){MN_MESSAGE(tensor), "first", VALUES / 3, .rule = MONSOON_LEARNED},
-        &(Mn__Tensor){MN_MESSAGE(tensor), "second", 2 * VALUES / 3, .rule = MONSOON_LEARNED}};
-    Mn__Table *table = &(Mn__Table){MN_MESSAGE(table), "rows", 1, .method = MONSOON_SGD};
+    Mn__Tensor *tensors[] = {&(Mn__Tensor){MN_MESSAGE(tensor), .name = "first", .count = VALUES / 3,
+                                           .rule = MONSOON_LEARNED},
+                             &(Mn__Tensor){MN_MESSAGE(tensor), .name = "second",
+                                           .count = 2 * VALUES / 3, .rule = MONSOON_LEARNED}};
+    Mn__Table *table =
+        &(Mn__Table){MN_MESSAGE(table), .name = "rows", .width = 1, .method = MONSOON_SGD};
     Mn__Model model = {MN_MESSAGE(model),
                        .n_tensors = 2,
                        .tensors = tensors,

@@ -49,8 +49,9 @@ void submit_rivals(struct world *world) {
         struct rival *rival = &world->rivals[i];
         if (rival->record || rival->due_ms > world->now_ms) continue;
         char name[] = {(char)('a' + i), '\0'};
-        Mn__Role role = {MN_MESSAGE(role), "ps", 1, .has_is_service = true, .is_service = true};
-        Mn__FollowUp step = {MN_MESSAGE(follow_up), "step", .n_command = 1,
+        Mn__Role role = {MN_MESSAGE(role), .name = "ps", .count = 1, .has_is_service = true,
+                         .is_service = true};
+        Mn__FollowUp step = {MN_MESSAGE(follow_up), .name = "step", .n_command = 1,
                              .command = (char *[]){"step"}};
         Mn__JobSpec spec = {MN_MESSAGE(job_spec),
                             .name = name,
@@ -71,7 +72,7 @@ void submit_rivals(struct world *world) {
                             .roles = (Mn__Role *[]){&role},
                             .n_steps = rival->has_step,
                             .steps = (Mn__FollowUp *[]){&step}};
-        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), FIRST_SERIAL + i,
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), .serial = FIRST_SERIAL + i,
                                            .body_case = MN__REQUEST__BODY_SUBMIT, .submit = &spec});
     }
 }

@@ -197,7 +197,7 @@ static void submit(struct world *world) {
                         .staleness_bound = setup->has_tight_staleness ? 1 : UINT32_MAX,
                         .allow_shared_memory = setup->shares_memory,
                         .checkpoint_period_ms = setup->checkpoint_period_ms};
-    ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 1,
+    ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), .serial = 1,
                                        .body_case = MN__REQUEST__BODY_SUBMIT, .submit = &spec});
 }
 
@@ -210,15 +210,15 @@ static int64_t step_person(struct world *world, const struct mn_event *event) {
         world->status = mn_message_copy(response->job);
     }
     if (response) return MN_NEVER;
-    Mn__Watch watch = {MN_MESSAGE(watch), 1, .notes_seen = UINT64_MAX};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = 1, .notes_seen = UINT64_MAX};
     if (world->status) submit_rivals(world);
     if (!world->status)
         submit(world);
     else if (world->wants_stop)
-        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 0,
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), .serial = 0,
                                            .body_case = MN__REQUEST__BODY_STOP, .stop = 1});
     else
-        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), 0,
+        ask_scheduler(world, (Mn__Request){MN_MESSAGE(request), .serial = 0,
                                            .body_case = MN__REQUEST__BODY_WATCH, .watch = &watch});
     return world->now_ms + WATCH_MS;
 }

@@ -13,7 +13,8 @@
 enum { IDS = 40, STORED_ID = 5, STORED_VALUE = 9 };
 
 Mn__Table table_of(const struct problem *problem) {
-    Mn__Table table = {MN_MESSAGE(table), "rows", TABLE_WIDTH, .method = MONSOON_SGD};
+    Mn__Table table = {MN_MESSAGE(table), .name = "rows", .width = TABLE_WIDTH,
+                       .method = MONSOON_SGD};
     if (!problem->is_sync) return table;
     table.method = MONSOON_ADAM;
     table.initializer = MONSOON_NORMAL;

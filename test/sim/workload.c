@@ -19,19 +19,22 @@ enum { LEARNED_VALUES = 150, FROZEN_VALUES = 5, FIRST_WEIGHT = 7 };
 void declare_model(struct world *world, struct process *task) {
     const struct problem *problem = &world->setup.problem;
     Mn__Tensor *tensors[TENSORS] = {
-        &(Mn__Tensor){MN_MESSAGE(tensor), "learned", LEARNED_VALUES, MONSOON_LEARNED, 1, 1, 0},
-        &(Mn__Tensor){MN_MESSAGE(tensor), "running", problem->running_values, MONSOON_RUNNING, 0, 0,
-                      problem->is_sync ? 0.5f : 1},
-        &(Mn__Tensor){MN_MESSAGE(tensor), "frozen", FROZEN_VALUES, MONSOON_FROZEN, 0, 0, 0}};
+        &(Mn__Tensor){MN_MESSAGE(tensor), .name = "learned", .count = LEARNED_VALUES,
+                      .rule = MONSOON_LEARNED, .rate_scale = 1, .decay_scale = 1, .keep = 0},
+        &(Mn__Tensor){MN_MESSAGE(tensor), .name = "running", .count = problem->running_values,
+                      .rule = MONSOON_RUNNING, .rate_scale = 0, .decay_scale = 0,
+                      .keep = problem->is_sync ? 0.5f : 1},
+        &(Mn__Tensor){MN_MESSAGE(tensor), .name = "frozen", .count = FROZEN_VALUES,
+                      .rule = MONSOON_FROZEN, .rate_scale = 0, .decay_scale = 0, .keep = 0}};
     Mn__Table table = table_of(problem);
     Mn__Model model = {MN_MESSAGE(model),
-                       TENSORS,
-                       tensors,
-                       problem->method,
-                       0,
-                       problem->iterations,
-                       1,
-                       (uint64_t[]){problem->cut_period},
+                       .n_tensors = TENSORS,
+                       .tensors = tensors,
+                       .method = problem->method,
+                       .first_iteration = 0,
+                       .end_iteration = problem->iterations,
+                       .n_cut_periods = 1,
+                       .cut_periods = (uint64_t[]){problem->cut_period},
                        .cut_at_start = problem->clips,
                        .n_tables = problem->has_table,
                        .tables = (Mn__Table *[]){&table}};

@@ -74,23 +74,23 @@ static bool happens(struct world *world, uint32_t per_thousand) {
 }
 
 static void post(struct world *world, const struct process *from, struct process *to,
-                 struct mn_letter letter) {
+                 struct mn_packet packet) {
     /* A healthy link has a delay of its own, and so keeps order as TCP does. */
     int64_t delay_ms = (int64_t)(mn_random_bits(from->id, to->id) % 4);
     if (happens(world, 10 * world->long_delay)) delay_ms += (int64_t)world_draw(world, 8);
     if (happens(world, world->long_delay)) delay_ms += (int64_t)world_draw(world, 2 * TIMEOUT_MS);
-    world_schedule(world, (struct scheduled){world->now_ms + delay_ms, .what = LETTER,
-                                             .process = to, .from = from->id, .letter = letter});
+    world_schedule(world, (struct scheduled){world->now_ms + delay_ms, .what = PACKET,
+                                             .process = to, .from = from->id, .packet = packet});
 }
 
 void world_send(struct world *world, struct process *from) {
     struct mn_outbox *outbox = &world->outbox;
     for (size_t i = 0; i < outbox->log_line_count; i++)
         world_trace(world, "%s: %s", from->machine->name, outbox->log_lines[i]);
-    for (size_t i = 0; i < outbox->letter_count; i++) {
-        struct mn_letter *letter = &outbox->letters[i];
+    for (size_t i = 0; i < outbox->packet_count; i++) {
+        struct mn_packet *packet = &outbox->packets[i];
         struct process *to =
-            letter->to == MN_SCHEDULER ? world->machines[0].daemon : world->processes[letter->to];
+            packet->to == MN_SCHEDULER ? world->machines[0].daemon : world->processes[packet->to];
         world->scheduler_messages += from->role == SCHEDULER || to->role == SCHEDULER;
         if (!can_reach(world, from->machine, to->machine)) continue;
         if (to->is_dead && from->role == SCHEDULER)
@@ -99,12 +99,12 @@ void world_send(struct world *world, struct process *from) {
         if (to->is_dead || happens(world, world->loss)) continue;
         if (happens(world, world->duplication))
             post(world, from, to,
-                 (struct mn_letter){
-                     letter->to, NULL, mn_copy_bytes(letter->header, letter->header_bytes),
-                     letter->header_bytes, mn_copy_bytes(letter->payload, letter->payload_bytes),
-                     .payload_bytes = letter->payload_bytes});
-        post(world, from, to, *letter);
-        *letter = (struct mn_letter){0};
+                 (struct mn_packet){
+                     packet->to, NULL, mn_copy_bytes(packet->header, packet->header_bytes),
+                     packet->header_bytes, mn_copy_bytes(packet->payload, packet->payload_bytes),
+                     .payload_bytes = packet->payload_bytes});
+        post(world, from, to, *packet);
+        *packet = (struct mn_packet){0};
     }
     mn_outbox_empty(outbox);
 }
@@ -113,10 +113,10 @@ static void deliver(struct world *world, const struct scheduled *item) {
     struct process *process = item->process;
     struct mn_event event = {
         world->now_ms, .from = item->from, .is_unreachable = item->what == UNREACHABLE,
-        .payload = item->letter.payload, .payload_bytes = item->letter.payload_bytes};
+        .payload = item->packet.payload, .payload_bytes = item->packet.payload_bytes};
     struct mn_error err;
-    if (item->what == LETTER) {
-        if (mn_decode(world->decoder, item->letter.header, item->letter.header_bytes,
+    if (item->what == PACKET) {
+        if (mn_decode(world->decoder, item->packet.header, item->packet.header_bytes,
                       &event.message, &err) != MN_OK) {
             world_fail(world, "%s", err.text);
             return;
@@ -129,7 +129,8 @@ static void deliver(struct world *world, const struct scheduled *item) {
         process->timer_ms = MN_NEVER;
     } else if (item->what == TASK_ENDED) {
         mn_worker_task_ended(process->worker, item->slot,
-                             &(Mn__TaskEnd){MN_MESSAGE(task_end), item->exit_status, item->signal,
+                             &(Mn__TaskEnd){MN_MESSAGE(task_end), .exit_status = item->exit_status,
+                                            .signal = item->signal,
                                             .was_over_memory = item->was_over_memory,
                                             .has_was_over_memory = true});
     }
@@ -152,7 +153,7 @@ static void handle(struct world *world, struct scheduled item) {
         }
         deliver(world, &item);
     }
-    mn_letter_release(&item.letter);
+    mn_packet_release(&item.packet);
     mn_disk_request_free(item.request);
 }
 
@@ -202,7 +203,7 @@ void world_free(struct world *world) {
         kill_process(world, world->processes[i]);
     for (size_t i = MN_SCHEDULER + 1; i < world->process_count; i++) free(world->processes[i]);
     for (size_t i = 0; i < world->agenda_count; i++) {
-        mn_letter_release(&world->agenda[i].letter);
+        mn_packet_release(&world->agenda[i].packet);
         mn_disk_request_free(world->agenda[i].request);
     }
     for (struct machine *machine = world->machines;

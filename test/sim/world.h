@@ -74,7 +74,7 @@ struct process {
     struct table_work table_work;
 };
 
-enum happening { LETTER, TIMER, UNREACHABLE, DISK_DONE, TASK_ENDED, RESTART };
+enum happening { PACKET, TIMER, UNREACHABLE, DISK_DONE, TASK_ENDED, RESTART };
 
 struct scheduled {
     int64_t at_ms;
@@ -82,7 +82,7 @@ struct scheduled {
     enum happening what;
     struct process *process;
     uint64_t from;
-    struct mn_letter letter;
+    struct mn_packet packet;
     struct mn_disk_request *request;
     uint32_t slot, exit_status, signal;
     bool was_over_memory;

@@ -25,8 +25,8 @@ struct mn_test_tables *mn_test_tables_new(Mn__Table table, uint32_t sync_workers
     struct mn_test_tables *tables = mn_alloc(1, sizeof *tables);
     struct mn_error err;
     assert_ok(mn_layout_new(&model, &tables->layout, &err), &err);
-    tables->policy =
-        (Mn__Policy){MN_MESSAGE(policy), MN_MAX(sync_workers, 1), .is_sync = sync_workers > 0};
+    tables->policy = (Mn__Policy){MN_MESSAGE(policy), .workers = MN_MAX(sync_workers, 1),
+                                  .is_sync = sync_workers > 0};
     tables->rules = (struct mn_job_rules){tables->layout, &tables->policy};
     tables->pool = mn_row_pool_new();
     tables->chunk = mn_row_chunk_new(&tables->rules, tables->pool, 0);

@@ -4,7 +4,7 @@ file(GLOB threaded_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/cli/main.c
   ${PROJECT_SOURCE_DIR}/client/*/*.c
   ${PROJECT_SOURCE_DIR}/lib/node/*.c
-  ${PROJECT_SOURCE_DIR}/kernels/cpu/team.c
+  ${PROJECT_SOURCE_DIR}/lib/base/thread_pool.c
   ${PROJECT_SOURCE_DIR}/proto/message.c
   ${PROJECT_SOURCE_DIR}/scheduler/web/chart_store.c
   ${PROJECT_SOURCE_DIR}/scheduler/daemon.c

@@ -20,8 +20,8 @@ enum mn_route mn_route_of_stopped_task(const struct mn_cluster *cluster,
     struct mn_control *control = NULL;
     struct mn_error err;
     const Mn__Response *response;
-    Mn__Watch watch = {MN_MESSAGE(watch), order->job, UINT64_MAX, .has_wants_details = true,
-                       .wants_details = true};
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = order->job, .notes_seen = UINT64_MAX,
+                       .has_wants_details = true, .wants_details = true};
     enum mn_route route = MN_ASIDE;
     if (mn_control_open(cluster, &control, &err) == MN_OK &&
         mn_control_ask(control, MN_REQUEST(WATCH, watch, &watch), mn_now_ms() + PATIENCE_MS, -1,

@@ -58,9 +58,9 @@ static void remember(struct mn_outputs *outputs, const struct file *file) {
 
 static bool is_left_out(const struct mn_outputs_config *config, const char *name,
                         const char *leaf) {
-    for (size_t i = 0; config->job_files && i < config->job_files->n_provisions; i++) {
-        const Mn__Provision *provision = config->job_files->provisions[i];
-        if (provision->kind == MN__PROVISION__KIND__INPUT && strcmp(provision->name, name) == 0)
+    for (size_t i = 0; config->job_files && i < config->job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = config->job_files->dependencies[i];
+        if (dependency->kind == MN__DEPENDENCY__KIND__INPUT && strcmp(dependency->name, name) == 0)
             return true;
     }
     if (config->apart && strcmp(config->apart, name) == 0) return true;
@@ -206,7 +206,7 @@ static int deliver_file(struct mn_outputs *outputs, struct mn_artifact_client *l
                         const struct file *file, struct mn_error *refusal, struct mn_error *err) {
     const struct mn_outputs_config *config = &outputs->config;
     char *path = mn_format("%s/%s", config->folder, file->name);
-    Mn__KeptFile kept = {MN_MESSAGE(kept_file), name_output(config, file->name),
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file), .name = name_output(config, file->name),
                          .has_attempt = true,   .attempt = config->attempt,
                          .has_task = true,      .task = config->task};
     int code = send_file(config, line, path, kept, refusal, err);
@@ -275,8 +275,8 @@ int mn_outputs_catch_up(struct mn_outputs *outputs, struct mn_artifact_client *l
     for (size_t i = 0; code == MN_OK && !receipt->refusal.code && i < listing.count; i++) {
         const Mn__KeptFile *file = listing.files[i];
         if (file->location || !file->has_task || file->task != config->task) continue;
-        Mn__KeptFile kept = {MN_MESSAGE(kept_file),      file->name,       .has_attempt = true,
-                             .attempt = config->attempt, .has_task = true, .task = config->task};
+        Mn__KeptFile kept = {MN_MESSAGE(kept_file),      .name = file->name, .has_attempt = true,
+                             .attempt = config->attempt, .has_task = true,   .task = config->task};
         code = mn_artifacts_get(line, config->place, file, scratch, err);
         if (code == MN_OK)
             code = send_file(&uploading, line, scratch, kept, &receipt->refusal, err);

@@ -36,10 +36,10 @@ static bool is_unchanged_here(const Mn__ShippedFile *file) {
  * nothing. */
 static bool is_only_input(const Mn__JobFiles *job_files, const Mn__ShippedFile *file) {
     bool is_input = false;
-    for (size_t i = 0; i < job_files->n_provisions; i++) {
-        const Mn__Provision *provision = job_files->provisions[i];
-        if (!provision->is_shipped || !path_within(file, provision->location)) continue;
-        if (provision->kind != MN__PROVISION__KIND__INPUT) return false;
+    for (size_t i = 0; i < job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = job_files->dependencies[i];
+        if (!dependency->is_shipped || !path_within(file, dependency->location)) continue;
+        if (dependency->kind != MN__DEPENDENCY__KIND__INPUT) return false;
         is_input = true;
     }
     return is_input;
@@ -67,9 +67,9 @@ static int bring(const Mn__TaskOrder *order, const Mn__ShippedFile *file,
         free(path);
         if (is_linked) return MN_OK;
     }
-    Mn__KeptFile kept = {MN_MESSAGE(kept_file), file->path + 1,
-                         file->bytes,           true,
-                         file->digest,          .is_executable = file->is_executable};
+    Mn__KeptFile kept = {MN_MESSAGE(kept_file),  .name = file->path + 1,
+                         .bytes = file->bytes,   .has_digest = true,
+                         .digest = file->digest, .is_executable = file->is_executable};
     return download(line, (struct mn_artifact_place){order->job, MN__SHELF__SHIPPED}, &kept,
                     MN_SHIPPED_ROOT, err);
 }
@@ -83,22 +83,22 @@ static bool is_same_file(const char *first, const char *second) {
 /* As with `--files . --input data`, where the input decides what the task finds there. */
 static bool is_within_input(const Mn__JobFiles *job_files, const char *name) {
     if (strncmp(name, "./", 2) == 0) name += 2;
-    for (size_t i = 0; i < job_files->n_provisions; i++) {
-        const Mn__Provision *provision = job_files->provisions[i];
-        if (provision->kind == MN__PROVISION__KIND__INPUT &&
-            mn_path_is_within(name, provision->name))
+    for (size_t i = 0; i < job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = job_files->dependencies[i];
+        if (dependency->kind == MN__DEPENDENCY__KIND__INPUT &&
+            mn_path_is_within(name, dependency->name))
             return true;
     }
     return false;
 }
 
-static int place_shipped(const Mn__JobFiles *job_files, const Mn__Provision *provision,
+static int place_shipped(const Mn__JobFiles *job_files, const Mn__Dependency *dependency,
                          struct mn_error *err) {
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < job_files->n_files; i++) {
-        const char *rest = path_within(job_files->files[i], provision->location);
+        const char *rest = path_within(job_files->files[i], dependency->location);
         if (!rest) continue;
-        char *to = mn_format("%s%s", provision->name, rest);
+        char *to = mn_format("%s%s", dependency->name, rest);
         if (*rest && is_within_input(job_files, to)) {
             free(to);
             continue;
@@ -116,10 +116,10 @@ static int place_shipped(const Mn__JobFiles *job_files, const Mn__Provision *pro
 }
 
 /* Free it. */
-static char *location_here(const Mn__Provision *provision, const char *folder) {
-    if (!provision->is_shipped) return mn_copy_text(provision->location);
+static char *location_here(const Mn__Dependency *dependency, const char *folder) {
+    if (!dependency->is_shipped) return mn_copy_text(dependency->location);
     char *root = mn_path_absolute(MN_SHIPPED_ROOT, folder);
-    char *location = mn_format("%s%s", root, provision->location);
+    char *location = mn_format("%s%s", root, dependency->location);
     free(root);
     return location;
 }
@@ -134,23 +134,23 @@ static int check_way(const char *name, const char *folder, struct mn_error *err)
     return mn_fail(err, MN_EINVAL, "cannot unpack into %s, which is behind a link", name);
 }
 
-static int unpack(const Mn__Provision *provision, const char *folder, struct mn_error *err) {
-    MN_TRY(check_way(provision->name, folder, err));
-    char *location = location_here(provision, folder), *path = NULL;
-    char *shown = mn_redact(provision->location);
+static int unpack(const Mn__Dependency *dependency, const char *folder, struct mn_error *err) {
+    MN_TRY(check_way(dependency->name, folder, err));
+    char *location = location_here(dependency, folder), *path = NULL;
+    char *shown = mn_redact(dependency->location);
     int code = mn_sandbox_check_location(location, err);
     if (code == MN_OK) code = mn_cache_localize(location, &path, NULL, err);
-    if (code == MN_OK) code = mn_archive_extract(path, shown, provision->name, err);
+    if (code == MN_OK) code = mn_archive_extract(path, shown, dependency->name, err);
     free(shown);
     free(path);
     free(location);
     return code;
 }
 
-static int stage(const Mn__TaskOrder *order, Mn__Provision__Kind kind, enum mn_input_mode mode,
+static int stage(const Mn__TaskOrder *order, Mn__Dependency__Kind kind, enum mn_input_mode mode,
                  const char *folder, struct mn_staging **staging, struct mn_error *err) {
     const Mn__JobFiles *job_files = order->spec->job_files;
-    struct mn_input *inputs = mn_alloc(job_files->n_provisions, sizeof *inputs);
+    struct mn_input *inputs = mn_alloc(job_files->n_dependencies, sizeof *inputs);
     struct mn_staging_request request = {inputs,
                                          0,
                                          mode,
@@ -158,12 +158,12 @@ static int stage(const Mn__TaskOrder *order, Mn__Provision__Kind kind, enum mn_i
                                          order->rank,
                                          order->has_workers ? order->workers : order->spec->workers,
                                          order->spec->is_builtin && mn_sandbox_shares_cache()};
-    for (size_t i = 0; i < job_files->n_provisions; i++) {
-        const Mn__Provision *provision = job_files->provisions[i];
-        if (provision->kind == kind &&
-            (kind == MN__PROVISION__KIND__INPUT || !provision->is_shipped))
+    for (size_t i = 0; i < job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = job_files->dependencies[i];
+        if (dependency->kind == kind &&
+            (kind == MN__DEPENDENCY__KIND__INPUT || !dependency->is_shipped))
             inputs[request.input_count++] =
-                (struct mn_input){location_here(provision, folder), provision->name};
+                (struct mn_input){location_here(dependency, folder), dependency->name};
     }
     int code = mn_inputs_stage(&request, staging, err);
     for (size_t i = 0; i < request.input_count; i++) free(inputs[i].location);
@@ -172,7 +172,7 @@ static int stage(const Mn__TaskOrder *order, Mn__Provision__Kind kind, enum mn_i
 }
 
 /* Archives go last, and each into a folder that was made before any was unpacked, so that a link
- * in one cannot lead another provision out of the task's folder. */
+ * in one cannot lead another dependency out of the task's folder. */
 int mn_provide(const Mn__TaskOrder *order, const char *folder, struct mn_artifact_client *line,
                struct mn_staging **staging, struct mn_error *err) {
     const Mn__JobFiles *job_files = order->spec->job_files;
@@ -180,22 +180,22 @@ int mn_provide(const Mn__TaskOrder *order, const char *folder, struct mn_artifac
     if (job_files->input_mode) MN_TRY(mn_input_mode_parse(job_files->input_mode, &mode, err));
     for (size_t i = 0; i < job_files->n_files; i++)
         MN_TRY(bring(order, job_files->files[i], line, err));
-    for (size_t i = 0; i < job_files->n_provisions; i++) {
-        const Mn__Provision *provision = job_files->provisions[i];
-        bool is_archive = provision->kind == MN__PROVISION__KIND__ARCHIVE;
-        if (!mn_is_inner_path(provision->name) && strcmp(provision->name, ".") != 0)
+    for (size_t i = 0; i < job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = job_files->dependencies[i];
+        bool is_archive = dependency->kind == MN__DEPENDENCY__KIND__ARCHIVE;
+        if (!mn_is_inner_path(dependency->name) && strcmp(dependency->name, ".") != 0)
             return mn_fail(err, MN_EINVAL, "\"%s\" would lie outside the task's folder",
-                           provision->name);
-        if (is_archive) MN_TRY(mn_make_writable_folder(provision->name, err));
-        if (provision->kind == MN__PROVISION__KIND__FILE && provision->is_shipped)
-            MN_TRY(place_shipped(job_files, provision, err));
+                           dependency->name);
+        if (is_archive) MN_TRY(mn_make_writable_folder(dependency->name, err));
+        if (dependency->kind == MN__DEPENDENCY__KIND__FILE && dependency->is_shipped)
+            MN_TRY(place_shipped(job_files, dependency, err));
     }
     struct mn_staging *files = NULL; /* never freed, since the task may be using its cached files */
-    MN_TRY(stage(order, MN__PROVISION__KIND__FILE, MN_INPUT_WHOLE, folder, &files, err));
-    MN_TRY(stage(order, MN__PROVISION__KIND__INPUT, mode, folder, staging, err));
-    for (size_t i = 0; i < job_files->n_provisions; i++)
-        if (job_files->provisions[i]->kind == MN__PROVISION__KIND__ARCHIVE)
-            MN_TRY(unpack(job_files->provisions[i], folder, err));
+    MN_TRY(stage(order, MN__DEPENDENCY__KIND__FILE, MN_INPUT_WHOLE, folder, &files, err));
+    MN_TRY(stage(order, MN__DEPENDENCY__KIND__INPUT, mode, folder, staging, err));
+    for (size_t i = 0; i < job_files->n_dependencies; i++)
+        if (job_files->dependencies[i]->kind == MN__DEPENDENCY__KIND__ARCHIVE)
+            MN_TRY(unpack(job_files->dependencies[i], folder, err));
     return MN_OK;
 }
 

@@ -435,8 +435,8 @@ static int set_up(struct runner *runner, struct mn_error *err) {
 int mn_runner_run(struct mn_error *err) {
     static struct runner runner;
     MN_TRY(read_briefing(&runner, err));
-    runner.state =
-        (Mn__TaskState){MN_MESSAGE(task_state), runner.order->task, .saves = runner.order->saves};
+    runner.state = (Mn__TaskState){MN_MESSAGE(task_state), .task = runner.order->task,
+                                   .saves = runner.order->saves};
     runner.end = (Mn__TaskEnd){MN_MESSAGE(task_end)};
     if (set_up(&runner, err) != MN_OK) {
         runner.end.failure = err->text;

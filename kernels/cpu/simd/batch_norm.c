@@ -44,8 +44,8 @@ static struct scratch scratch_of(const struct mn_call *call, int share) {
 }
 
 static void divide_rows(const struct mn_call *call, mn_share_function *run) {
-    mn_team_divide(call->team, call->op->in[MN_X].shape.dims[0],
-                   share_count(call->op, call->threads), run, call);
+    mn_thread_pool_divide(call->thread_pool, call->op->in[MN_X].shape.dims[0],
+                          share_count(call->op, call->threads), run, call);
 }
 
 static void repeat(const struct scratch *s, float *line) {

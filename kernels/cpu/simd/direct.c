@@ -37,7 +37,7 @@ static const float *read_sample(const struct mn_call *call, float *own, int64_t 
     int64_t row = plan->width * plan->inputs, stride = plan->padded_width * plan->inputs;
     const float *x = call->in[MN_X] + sample * plan->height * row;
     if (!plan->padded_floats) return x;
-    const int *pad = call->op->window.pad;
+    const int *pad = call->op->stencil.pad;
     float *inside = own + plan->image + pad[0] * stride + pad[1] * plan->inputs;
     for (int64_t r = 0; r < plan->height; r++)
         memcpy(inside + r * stride, x + r * row, row * sizeof *x);
@@ -47,7 +47,7 @@ static const float *read_sample(const struct mn_call *call, float *own, int64_t 
 static void convolve_samples(const void *context, struct mn_share share) {
     const struct mn_call *call = context;
     const struct plan *plan = call->state;
-    int groups = call->op->window.groups;
+    int groups = call->op->stencil.groups;
     const float *weights = (const float *)call->workspace + plan->weights;
     float *own = begin_part(call, share.thread);
     struct mn_block block = {.n = plan->group_outputs,
@@ -73,7 +73,7 @@ static void convolve_samples(const void *context, struct mn_share share) {
 
 static void forward(const struct mn_call *call) {
     const struct plan *plan = call->state;
-    for (int group = 0; group < call->op->window.groups; group++)
+    for (int group = 0; group < call->op->stencil.groups; group++)
         mn_pack_panels((float *)call->workspace + plan->weights + group * plan->group_floats,
                        call->in[MN_W] + group * plan->group_outputs * plan->taps, plan->taps,
                        plan->group_outputs, 1, plan->taps);
@@ -99,7 +99,7 @@ static void add_columns(float *sums, const float *panels, int64_t k, int64_t n) 
 /* Where a tap, numbered as in W, stands in the table. For the weight gradient the channels come
  * last, so that neighbouring rows of the product read the same cache lines. */
 static int64_t place_of_tap(const struct mn_op *op, const struct plan *plan, int64_t tap) {
-    int32_t area = op->window.kernel[0] * op->window.kernel[1], small = (int32_t)tap;
+    int32_t area = op->stencil.kernel[0] * op->stencil.kernel[1], small = (int32_t)tap;
     if (op->kind == MN_OP_CONVOLUTION) return tap;
     return small % area * ((int32_t)plan->taps / area) + small / area;
 }
@@ -108,7 +108,7 @@ static void gather_taps(const void *context, struct mn_share share) {
     const struct mn_call *call = context;
     const struct plan *plan = call->state;
     const float *first_part = call->workspace;
-    for (int group = 0; group < call->op->window.groups; group++) {
+    for (int group = 0; group < call->op->stencil.groups; group++) {
         int64_t first = group * plan->group_outputs;
         for (int64_t tap = share.first; tap < share.end; tap++) {
             const float *sums = first_part + plan->weights + group * plan->group_floats +
@@ -128,7 +128,7 @@ static void correlate_samples(const void *context, struct mn_share share) {
     const struct mn_call *call = context;
     float *own = begin_part(call, share.index);
     const struct plan *plan = call->state;
-    int groups = call->op->window.groups;
+    int groups = call->op->stencil.groups;
     memset(own + plan->weights, 0, groups * plan->group_floats * sizeof *own);
     memset(own + plan->sums, 0, groups * plan->row_floats * sizeof *own);
     struct mn_block block = {.m = plan->taps,
@@ -160,7 +160,7 @@ static void correlate_samples(const void *context, struct mn_share share) {
 
 static void weight_gradient(const struct mn_call *call) {
     const struct plan *plan = call->state;
-    mn_team_divide(call->team, plan->samples, plan->threads, correlate_samples, call);
+    mn_thread_pool_divide(call->thread_pool, plan->samples, plan->threads, correlate_samples, call);
     mn_divide_pass(call, &call->op->out[MN_W], plan->taps, gather_taps);
 }
 
@@ -172,19 +172,19 @@ static void release(void *state) {
 }
 
 static void make_tables(const struct mn_op *op, struct plan *plan) {
-    const struct mn_window *window = &op->window;
+    const struct mn_stencil *stencil = &op->stencil;
     int64_t columns = mn_convolution_shapes(op).y->dims[3], row = plan->padded_width * plan->inputs;
     plan->pixel_offsets = mn_alloc(plan->pixels, sizeof(int32_t));
     plan->tap_offsets = mn_alloc(plan->taps, sizeof(int32_t));
     for (int64_t i = 0; i < plan->pixels; i++)
-        plan->pixel_offsets[i] = (int32_t)(i / columns * window->stride[0] * row +
-                                           i % columns * window->stride[1] * plan->inputs);
+        plan->pixel_offsets[i] = (int32_t)(i / columns * stencil->stride[0] * row +
+                                           i % columns * stencil->stride[1] * plan->inputs);
     for (int64_t i = 0; i < plan->taps; i++) {
-        int64_t s = i % window->kernel[1], line = i / window->kernel[1],
-                r = line % window->kernel[0];
+        int64_t s = i % stencil->kernel[1], line = i / stencil->kernel[1],
+                r = line % stencil->kernel[0];
         plan->tap_offsets[place_of_tap(op, plan, i)] =
-            (int32_t)(r * window->dilation[0] * row + s * window->dilation[1] * plan->inputs +
-                      line / window->kernel[0]);
+            (int32_t)(r * stencil->dilation[0] * row + s * stencil->dilation[1] * plan->inputs +
+                      line / stencil->kernel[0]);
     }
 }
 
@@ -192,8 +192,8 @@ bool MN_FOR_ISA(mn_choose_direct)(const struct mn_op *op, int threads, struct mn
     struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
     if (shapes.x->rank != 4 || op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT) return false;
     const int64_t *x = shapes.x->dims;
-    const int *pad = op->window.pad;
-    int groups = op->window.groups;
+    const int *pad = op->stencil.pad;
+    int groups = op->stencil.groups;
     struct plan plan = {x[0],
                         x[1],
                         x[2],

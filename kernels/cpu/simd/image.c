@@ -27,14 +27,14 @@ static void cut_lines(const void *context, struct mn_share share) {
     int64_t channels = shape->dims[1], height = shape->dims[2], width = shape->dims[3];
     for (int64_t line = share.first; line < share.end; line++) {
         int64_t record = line / height;
-        const int32_t *window = (const int32_t *)call->in[MN_INDEX] + 3 * record;
-        int64_t step = window[2] ? -channels : channels;
-        float *start = call->out[MN_Y] + (line * width + (window[2] ? width - 1 : 0)) * channels;
+        const int32_t *crop = (const int32_t *)call->in[MN_INDEX] + 3 * record;
+        int64_t step = crop[2] ? -channels : channels;
+        float *start = call->out[MN_Y] + (line * width + (crop[2] ? width - 1 : 0)) * channels;
         for (int64_t c = 0; c < channels; c++)
             for (int64_t w = 0; w < width; w += PIECE) {
                 float values[PIECE], *y = start + c + w * step;
                 int count = (int)MN_MIN(PIECE, width - w);
-                read_piece(call, record, c, window[0] + line % height, window[1] + w, count,
+                read_piece(call, record, c, crop[0] + line % height, crop[1] + w, count,
                            step == 1 ? y : values);
                 for (int i = 0; step != 1 && i < count; i++) y[i * step] = values[i];
             }

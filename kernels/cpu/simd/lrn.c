@@ -1,5 +1,5 @@
 /* LRN across channels, a row at a time. Each thread has three rows of workspace; the terms to be
- * summed over the window lie between zeros, so the edges need no care. */
+ * summed over the neighbourhood lie between zeros, so the edges need no care. */
 #include "kernels/cpu/simd/vector.h"
 
 struct rows {
@@ -25,7 +25,7 @@ static struct rows own_rows(const struct mn_call *call, int thread) {
     return rows;
 }
 
-static void sum_windows(const struct rows *rows) {
+static void sum_neighbours(const struct rows *rows) {
     float *restrict sums = rows->sums;
     const float *terms = rows->terms;
     memcpy(sums, terms, rows->channels * sizeof *sums);
@@ -38,7 +38,7 @@ static void find_factors(const struct rows *rows, struct mn_lrn lrn, const float
     float *restrict bases = rows->sums, *restrict factors = rows->factors;
     int64_t channels = rows->channels;
     for (int64_t c = 0; c < channels; c++) rows->terms[c] = x[c] * x[c];
-    sum_windows(rows);
+    sum_neighbours(rows);
     for (int64_t c = 0; c < channels; c++)
         bases[c] = lrn.k + lrn.alpha / (float)lrn.size * bases[c];
     if (lrn.beta == 0.75f)
@@ -54,7 +54,7 @@ static void finish_gradient(const struct mn_call *call, const struct rows *rows,
     float *restrict dx = call->out[MN_X] + first,
                     scale = 2 * lrn->alpha * lrn->beta / (float)lrn->size;
     for (int64_t c = 0; c < rows->channels; c++) rows->terms[c] = dy[c] * y[c] / rows->sums[c];
-    sum_windows(rows);
+    sum_neighbours(rows);
     for (int64_t c = 0; c < rows->channels; c++)
         dx[c] = dy[c] * rows->factors[c] - scale * x[c] * rows->sums[c];
 }

@@ -16,7 +16,7 @@ struct tile {
 };
 
 /* One operand's elements in a tile. */
-struct window {
+struct view {
     int64_t first, row_stride, stride;
 };
 
@@ -40,20 +40,20 @@ static struct tile tile_at(const struct tiling *t, int64_t index) {
     return tile;
 }
 
-MN_INLINE struct window window_of(const struct mn_tensor *x, const struct tile *tile) {
+MN_INLINE struct view view_of(const struct mn_tensor *x, const struct tile *tile) {
     int rank = x->shape.rank;
-    struct window w = {0, rank > 1 ? x->strides[rank - 2] : 0, x->strides[rank - 1]};
+    struct view w = {0, rank > 1 ? x->strides[rank - 2] : 0, x->strides[rank - 1]};
     w.first = tile->row * w.row_stride + tile->column * w.stride;
     for (int64_t axis = rank - 3, plane = tile->plane; axis >= 0; plane /= x->shape.dims[axis--])
         w.first += plane % x->shape.dims[axis] * x->strides[axis];
     return w;
 }
 
-static bool is_contiguous(struct window w, const struct tile *tile) {
+static bool is_contiguous(struct view w, const struct tile *tile) {
     return w.stride == 1 && (tile->rows == 1 || w.row_stride == tile->columns);
 }
 
-static const float *read_tile(const float *x, struct window w, const struct tile *tile,
+static const float *read_tile(const float *x, struct view w, const struct tile *tile,
                               float *restrict out) {
     x += w.first;
     if (is_contiguous(w, tile)) return x;
@@ -72,7 +72,7 @@ static const float *read_tile(const float *x, struct window w, const struct tile
 static void number_tile(const struct mn_call *call, const struct mn_instruction *step,
                         const struct tile *tile, float *out) {
     const struct mn_tensor *operand = &call->op->in[step->operand];
-    struct window w = window_of(operand, tile);
+    struct view w = view_of(operand, tile);
     uint64_t key = mn_random_key(step->key, call->batch);
     for (int r = 0, n = tile->columns; r < tile->rows; r++, out += n) {
         int32_t first = (int32_t)(operand->offset + w.first + r * w.row_stride);
@@ -110,8 +110,8 @@ static const float *evaluate(const struct mn_call *call, const struct tile *tile
         switch (step->function) {
         case MN_CONSTANT: value = registers[i]; break;
         case MN_LOAD:
-            value = read_tile(call->in[step->operand],
-                              window_of(&call->op->in[step->operand], tile), tile, out);
+            value = read_tile(call->in[step->operand], view_of(&call->op->in[step->operand], tile),
+                              tile, out);
             break;
         case MN_POSITION:
         case MN_UNIFORM: number_tile(call, step, tile, out); break;
@@ -128,7 +128,7 @@ static const float *evaluate(const struct mn_call *call, const struct tile *tile
     return value;
 }
 
-static void write_tile(float *y, struct window w, const struct tile *tile, const float *values) {
+static void write_tile(float *y, struct view w, const struct tile *tile, const float *values) {
     for (int r = 0, n = tile->columns; r < tile->rows; r++, values += n, y += w.row_stride) {
         if (w.stride == 1)
             memmove(y, values, n * sizeof *y);
@@ -137,7 +137,7 @@ static void write_tile(float *y, struct window w, const struct tile *tile, const
     }
 }
 
-static void add_tile(float *restrict y, struct window w, const struct tile *tile,
+static void add_tile(float *restrict y, struct view w, const struct tile *tile,
                      const float *values) {
     for (int r = 0, n = tile->columns; r < tile->rows; r++, values += n, y += w.row_stride) {
         if (w.stride == 0) {
@@ -163,7 +163,7 @@ static void run_tiles(const struct mn_call *call, const struct tiling *tiling, i
             for (int j = 0; j < TILE; j++) registers[i][j] = op->expression.code[i].constant;
     for (int64_t index = first; index < end; index++) {
         struct tile tile = tile_at(tiling, index);
-        struct window w = window_of(&op->out[MN_Y], &tile);
+        struct view w = view_of(&op->out[MN_Y], &tile);
         float *y = call->out[MN_Y] + w.first;
         bool is_direct = op->kind == MN_OP_MAP && is_contiguous(w, &tile);
         const float *values = evaluate(call, &tile, registers, is_direct ? y : NULL);

@@ -20,9 +20,9 @@ MN_INLINE void pool_row(const struct mn_call *call, struct geometry g, int64_t l
                         bool is_max) {
     const float *x = call->in[MN_X] + line / g.rows * g.height * g.width * g.channels;
     float *y = call->out[MN_Y], *indexes = call->out[MN_INDEX];
-    struct mn_window window = call->op->window;
+    struct mn_stencil stencil = call->op->stencil;
     for (int column = 0, row = (int)(line % g.rows); column < g.columns; column++) {
-        struct mn_patch patch = mn_pool_patch(&window, g.height, g.width, row, column);
+        struct mn_patch patch = mn_pool_patch(&stencil, g.height, g.width, row, column);
         for (int64_t next = 0; next < g.channels; next += lanes) {
             int64_t c = MN_MIN(next, g.channels - lanes);
             mn_vector result = mn_splat(is_max ? -FLT_MAX : 0), chosen = mn_splat(-1);
@@ -58,7 +58,7 @@ static void spread_averages(const struct mn_call *call, struct geometry g, const
                             float *restrict dx) {
     for (int out = 0; out < g.rows * g.columns; out++, dy += g.channels) {
         struct mn_patch patch =
-            mn_pool_patch(&call->op->window, g.height, g.width, out / g.columns, out % g.columns);
+            mn_pool_patch(&call->op->stencil, g.height, g.width, out / g.columns, out % g.columns);
         for (int r = patch.top; r < patch.bottom; r++)
             for (int s = patch.left; s < patch.right; s++)
                 for (int64_t c = 0; c < g.channels; c++)
@@ -66,8 +66,8 @@ static void spread_averages(const struct mn_call *call, struct geometry g, const
     }
 }
 
-/* Where windows overlap, a scalar step for each element of Y beats a vector step for each pixel of
- * its window. */
+/* Where patches overlap, a scalar step for each element of Y beats a vector step for each pixel of
+ * its patch. */
 static void route_to_chosen(struct geometry g, const float *dy, const float *indexes, float *dx) {
     for (int out = 0; out < g.rows * g.columns; out++, dy += g.channels, indexes += g.channels)
         for (int64_t c = 0; c < g.channels; c++) {
@@ -76,17 +76,17 @@ static void route_to_chosen(struct geometry g, const float *dy, const float *ind
         }
 }
 
-/* Where each pixel of X lies in exactly one window, it is written once and needs no clearing. */
-static bool windows_tile_input(const struct mn_window *window, struct geometry g) {
-    return !window->pad[0] && !window->pad[1] && window->kernel[0] == window->stride[0] &&
-           window->kernel[1] == window->stride[1] &&
-           g.height == (int64_t)g.rows * window->kernel[0] &&
-           g.width == (int64_t)g.columns * window->kernel[1];
+/* Where each pixel of X lies in exactly one patch, it is written once and needs no clearing. */
+static bool patches_tile_input(const struct mn_stencil *stencil, struct geometry g) {
+    return !stencil->pad[0] && !stencil->pad[1] && stencil->kernel[0] == stencil->stride[0] &&
+           stencil->kernel[1] == stencil->stride[1] &&
+           g.height == (int64_t)g.rows * stencil->kernel[0] &&
+           g.width == (int64_t)g.columns * stencil->kernel[1];
 }
 
-static void fill_windows(const struct mn_window *window, struct geometry g, const float *dy,
+static void fill_patches(const struct mn_stencil *stencil, struct geometry g, const float *dy,
                          const float *indexes, float *dx) {
-    int height = window->kernel[0], width = window->kernel[1];
+    int height = stencil->kernel[0], width = stencil->kernel[1];
     for (int top = 0; top < g.height; top += height)
         for (int left = 0; left < g.width; left += width, dy += g.channels, indexes += g.channels)
             for (int64_t next = 0; next < g.channels; next += MN_LANES) {
@@ -104,12 +104,12 @@ static void spread_samples(const void *context, struct mn_share share) {
     struct geometry g = geometry_of(&call->op->out[MN_X].shape, &call->op->in[MN_DY].shape);
     int64_t x_size = g.channels * g.height * g.width, y_size = g.channels * g.rows * g.columns;
     bool is_tiled = call->op->pooling != MN_POOL_AVERAGE && g.channels >= MN_LANES &&
-                    windows_tile_input(&call->op->window, g);
+                    patches_tile_input(&call->op->stencil, g);
     for (int64_t sample = share.first; sample < share.end; sample++) {
         const float *dy = call->in[MN_DY] + sample * y_size;
         float *dx = call->out[MN_X] + sample * x_size;
         if (is_tiled) {
-            fill_windows(&call->op->window, g, dy, call->in[MN_INDEX] + sample * y_size, dx);
+            fill_patches(&call->op->stencil, g, dy, call->in[MN_INDEX] + sample * y_size, dx);
             continue;
         }
         memset(dx, 0, x_size * sizeof *dx);

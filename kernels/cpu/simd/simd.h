@@ -1,8 +1,8 @@
 /* Our own CPU kernels. This folder is compiled once for each instruction set. */
 #pragma once
 
-#include "kernels/cpu/team.h"
 #include "kernels/host.h"
+#include "lib/base/thread_pool.h"
 
 struct mn_simd {
     const char *name;

@@ -106,7 +106,7 @@ static inline float mn_total_of_shares(const float *first, int64_t stride, int s
 static inline void mn_divide_pass(const struct mn_call *call, const struct mn_tensor *tensor,
                                   int64_t count, mn_share_function *run) {
     int shares = mn_shares_for(call->threads, (int64_t)mn_shape_count(&tensor->shape));
-    mn_team_divide(call->team, count, shares, run, call);
+    mn_thread_pool_divide(call->thread_pool, count, shares, run, call);
 }
 
 typedef bool mn_simd_chooser(const struct mn_op *op, int threads, struct mn_kernel *kernel);

@@ -232,16 +232,21 @@ static void run(const struct mn_call *call) {
     const struct plan *plan = call->state;
     const struct mn_winograd *w = &plan->geometry;
     int weight_shares = mn_shares_for(call->threads, plan->planes * w->weight_plane_stride);
-    for (struct group group = {call, 0}; group.index < call->op->window.groups; group.index++) {
+    for (struct group group = {call, 0}; group.index < call->op->stencil.groups; group.index++) {
         if (call->op->kind == MN_OP_CONVOLUTION) {
-            mn_team_divide(call->team, w->x.channels, weight_shares, transform_weights, &group);
-            mn_team_divide(call->team, plan->tiles, plan->shares, forward, &group);
+            mn_thread_pool_divide(call->thread_pool, w->x.channels, weight_shares,
+                                  transform_weights, &group);
+            mn_thread_pool_divide(call->thread_pool, plan->tiles, plan->shares, forward, &group);
         } else if (call->op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT) {
-            mn_team_divide(call->team, w->y.channels, weight_shares, transform_weights, &group);
-            mn_team_divide(call->team, plan->samples, plan->shares, data_gradient, &group);
+            mn_thread_pool_divide(call->thread_pool, w->y.channels, weight_shares,
+                                  transform_weights, &group);
+            mn_thread_pool_divide(call->thread_pool, plan->samples, plan->shares, data_gradient,
+                                  &group);
         } else {
-            mn_team_divide(call->team, plan->tiles, plan->shares, weight_gradient, &group);
-            mn_team_divide(call->team, w->x.channels, weight_shares, gather_gradients, &group);
+            mn_thread_pool_divide(call->thread_pool, plan->tiles, plan->shares, weight_gradient,
+                                  &group);
+            mn_thread_pool_divide(call->thread_pool, w->x.channels, weight_shares, gather_gradients,
+                                  &group);
         }
     }
 }
@@ -265,16 +270,16 @@ static struct mn_winograd_side side_of(const struct mn_shape *shape, int groups)
 
 /* Fills in the geometry, and returns whether the method suits it. */
 static bool measure(const struct mn_op *op, struct plan *plan) {
-    const struct mn_window *window = &op->window;
+    const struct mn_stencil *stencil = &op->stencil;
     struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
-    int side = window->kernel[0];
-    if (shapes.x->rank != 4 || (side != 3 && side != 5) || window->kernel[1] != side) return false;
+    int side = stencil->kernel[0];
+    if (shapes.x->rank != 4 || (side != 3 && side != 5) || stencil->kernel[1] != side) return false;
     for (int i = 0; i < 2; i++)
-        if (window->stride[i] != 1 || window->dilation[i] != 1) return false;
+        if (stencil->stride[i] != 1 || stencil->dilation[i] != 1) return false;
     struct mn_winograd *w = &plan->geometry;
-    *w = (struct mn_winograd){side_of(shapes.x, window->groups), side_of(shapes.y, window->groups),
-                              .relu = op->relu};
-    w->x.top = window->pad[0], w->x.left = window->pad[1];
+    *w = (struct mn_winograd){side_of(shapes.x, stencil->groups),
+                              side_of(shapes.y, stencil->groups), .relu = op->relu};
+    w->x.top = stencil->pad[0], w->x.left = stencil->pad[1];
     w->down = (w->y.height + MN_TILE_SIDE - 1) / MN_TILE_SIDE;
     w->across = (w->y.width + MN_TILE_SIDE - 1) / MN_TILE_SIDE;
     w->weight_plane_stride = mn_spread_stride(op->kind == MN_OP_CONVOLUTION_DATA_GRADIENT

@@ -59,9 +59,9 @@ __device__ static inline int pixel_across(const mn_direct_convolution_args &args
     const int *to = backward ? args.y_dims : args.x_dims;
     int found = 0, span = 1;
     for (int axis = 4; axis >= 2; axis--) {
-        int64_t at = pixel % from[axis], stride = args.window.stride[axis - 2];
-        int64_t shift = (int64_t)(tap % args.w_dims[axis]) * args.window.dilation[axis - 2] -
-                        args.window.pad[axis - 2];
+        int64_t at = pixel % from[axis], stride = args.stencil.stride[axis - 2];
+        int64_t shift = (int64_t)(tap % args.w_dims[axis]) * args.stencil.dilation[axis - 2] -
+                        args.stencil.pad[axis - 2];
         if (backward && (at - shift) % stride != 0) return -1;
         at = backward ? (at - shift) / stride : at * stride + shift;
         if (at < 0 || at >= to[axis]) return -1;
@@ -76,7 +76,7 @@ __device__ static inline int pixel_across(const mn_direct_convolution_args &args
 MN_KERNEL(direct_convolution, mn_direct_convolution_args) {
     if (thread_number() >= args.count) return;
     int i = (int)thread_number(), inputs = args.x_dims[1], outputs = args.y_dims[1];
-    int group_inputs = args.w_dims[1], group_outputs = outputs / args.window.groups;
+    int group_inputs = args.w_dims[1], group_outputs = outputs / args.stencil.groups;
     int taps = args.w_dims[2] * args.w_dims[3] * args.w_dims[4];
     double total = args.accumulate ? args.out[i] : 0;
     if (args.target == MN_W) {

@@ -60,9 +60,9 @@ MN_KERNEL(image, mn_image_args) {
     if (i >= args.count) return;
     uint32_t channel = peel(sample, args.channels), column = peel(sample, args.columns);
     uint32_t row = peel(sample, args.rows);
-    const int32_t *window = args.windows + 3 * (size_t)sample;
-    row += window[0];
-    column = window[1] + (window[2] ? args.columns.value - 1 - column : column);
+    const int32_t *crop = args.crops + 3 * (size_t)sample;
+    row += crop[0];
+    column = crop[1] + (crop[2] ? args.columns.value - 1 - column : column);
     uint32_t plane = sample * args.channels.value + channel;
     uint32_t at = (plane * args.raw_height + row) * args.raw_width + column;
     float value = args.is_bytes ? ((const uint8_t *)args.x)[at] : ((const float *)args.x)[at];

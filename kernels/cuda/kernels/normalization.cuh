@@ -3,9 +3,10 @@
 
 #include "kernels/cuda/kernels/common.cuh"
 
-/* Adds term(j) over the channels j within the LRN window of `channel`. */
+/* Adds term(j) over the channels j within the LRN neighbourhood of `channel`. */
 template <typename Term>
-__device__ static inline float sum_window(const mn_lrn_args &args, uint32_t channel, Term term) {
+__device__ static inline float sum_neighbours(const mn_lrn_args &args, uint32_t channel,
+                                              Term term) {
     uint32_t half = args.lrn.size / 2;
     float total = 0;
     for (uint32_t j = channel > half ? channel - half : 0;
@@ -16,7 +17,7 @@ __device__ static inline float sum_window(const mn_lrn_args &args, uint32_t chan
 
 __device__ static inline float lrn_base(const mn_lrn_args &args, const float *row,
                                         uint32_t channel) {
-    float squares = sum_window(args, channel, [&](uint32_t j) { return row[j] * row[j]; });
+    float squares = sum_neighbours(args, channel, [&](uint32_t j) { return row[j] * row[j]; });
     return args.lrn.k + args.lrn.alpha / args.lrn.size * squares;
 }
 
@@ -31,7 +32,7 @@ MN_KERNEL(lrn_gradient, mn_lrn_args) {
     uint32_t i = thread_number(), row = i;
     if (i >= args.count) return;
     uint32_t channel = peel(row, args.channels), first = i - channel;
-    float shared_part = sum_window(args, channel, [&](uint32_t j) {
+    float shared_part = sum_neighbours(args, channel, [&](uint32_t j) {
         return args.dy[first + j] * args.y[first + j] / lrn_base(args, args.x + first, j);
     });
     args.out[i] = args.dy[i] * powf(lrn_base(args, args.x + first, channel), -args.lrn.beta) -

@@ -22,7 +22,7 @@ MN_KERNEL(pool, mn_pool_args) {
     if (i >= args.count) return;
     uint32_t channel = peel(sample, args.channels), column = peel(sample, args.columns);
     uint32_t row = peel(sample, args.rows);
-    mn_patch patch = mn_pool_patch(&args.window, args.x_height, args.x_width, row, column);
+    mn_patch patch = mn_pool_patch(&args.stencil, args.x_height, args.x_width, row, column);
     const float *x =
         args.from + sample * args.x_height * args.x_width * args.channels.value + channel;
     float total = 0, result = -FLT_MAX;
@@ -44,17 +44,17 @@ MN_KERNEL(pool, mn_pool_args) {
     if (args.index) args.index[i] = (float)chosen;
 }
 
-/* The windows [first, end) on one axis that cover a position of the input. */
+/* The patches [first, end) on one axis that cover a position of the input. */
 struct covering {
     int first, end;
 };
 
-__device__ static inline covering windows_over(const mn_window &window, int axis, int position,
-                                               int window_count) {
-    int padded = position + window.pad[axis], stride = window.stride[axis];
-    int first = padded < window.kernel[axis] ? 0 : (padded - window.kernel[axis]) / stride + 1;
+__device__ static inline covering patches_over(const mn_stencil &stencil, int axis, int position,
+                                               int patch_count) {
+    int padded = position + stencil.pad[axis], stride = stencil.stride[axis];
+    int first = padded < stencil.kernel[axis] ? 0 : (padded - stencil.kernel[axis]) / stride + 1;
     int end = padded / stride + 1;
-    return {first, end < window_count ? end : window_count};
+    return {first, end < patch_count ? end : patch_count};
 }
 
 MN_KERNEL(pool_gradient, mn_pool_args) {
@@ -62,8 +62,8 @@ MN_KERNEL(pool_gradient, mn_pool_args) {
     if (i >= args.count) return;
     uint32_t channel = peel(sample, args.channels), column = peel(sample, args.columns);
     uint32_t row = peel(sample, args.rows);
-    covering rows = windows_over(args.window, 0, row, args.y_height);
-    covering columns = windows_over(args.window, 1, column, args.y_width);
+    covering rows = patches_over(args.stencil, 0, row, args.y_height);
+    covering columns = patches_over(args.stencil, 1, column, args.y_width);
     float total = 0, pixel = (float)(row * args.x_width + column);
     for (int r = rows.first; r < rows.end; r++)
         for (int c = columns.first; c < columns.end; c++) {
@@ -71,7 +71,7 @@ MN_KERNEL(pool_gradient, mn_pool_args) {
                 ((sample * args.y_height + r) * args.y_width + c) * args.channels.value + channel;
             if (args.pooling == MN_POOL_AVERAGE)
                 total += args.from[at] *
-                         mn_pool_patch(&args.window, args.x_height, args.x_width, r, c).share;
+                         mn_pool_patch(&args.stencil, args.x_height, args.x_width, r, c).share;
             else if (args.index[at] == pixel)
                 total += args.from[at];
         }

@@ -4,11 +4,11 @@
 #include "kernels/cuda/kernels/common.cuh"
 
 MN_KERNEL(transfer, mn_transfer_args) {
-    if (args.job_files == MN_JOB_FILES_WEIGHTS && args.step->same_weights) return;
-    if (args.job_files == MN_JOB_FILES_GRADIENTS && args.step->is_partial) return;
-    size_t offset = args.job_files == MN_JOB_FILES_INPUTS ? args.step->input_offset : 0;
+    if (args.kind == MN_TRANSFER_WEIGHTS && args.step->same_weights) return;
+    if (args.kind == MN_TRANSFER_GRADIENTS && args.step->is_partial) return;
+    size_t offset = args.kind == MN_TRANSFER_INPUTS ? args.step->input_offset : 0;
     for (uint32_t number = blockIdx.x; number < args.piece_count; number += gridDim.x) {
-        mn_piece piece = args.pieces[number];
+        mn_transfer_piece piece = args.pieces[number];
         const char *from = piece.from + offset;
         bool is_aligned = ((uintptr_t)from | (uintptr_t)piece.to) % sizeof(uint4) == 0;
         uint32_t vectors = is_aligned ? piece.words / 4 : 0;

@@ -94,7 +94,7 @@ static struct mn_engines *find_engines(const struct convolution *c, enum form fo
     const struct mn_op *op = c->bound->op;
     struct mn_convolution_problem problem = {
         .kind = op->kind,
-        .window = op->window,
+        .stencil = op->stencil,
         .is_planar = form == PLANAR,
         .is_bf16 = c->is_bf16,
         .accumulate = is_fused && op->accumulate,
@@ -256,14 +256,14 @@ static void queue_directly(const struct convolution *c) {
         .target = c->result,
         .accumulate = c->bound->op->accumulate,
         .count = mn_element_count(c->tensors[c->result]),
-        .window = c->bound->op->window,
+        .stencil = c->bound->op->stencil,
     };
     int rank = c->tensors[MN_X]->shape.rank;
     int *dims[] = {args.x_dims, args.w_dims, args.y_dims};
     for (size_t i = 0; i < MN_COUNT(factors); i++)
         for (int axis = 0; axis < 5; axis++)
             dims[i][axis] = axis < rank ? (int)c->tensors[factors[i]]->shape.dims[axis] : 1;
-    if (rank == 4) args.window.pad[2] = 0, args.window.stride[2] = args.window.dilation[2] = 1;
+    if (rank == 4) args.stencil.pad[2] = 0, args.stencil.stride[2] = args.stencil.dilation[2] = 1;
     MN_LAUNCH(c->bound->gpu, c->bound->gpu->compute, direct_convolution, mn_threads(args.count),
               args);
     queue_epilogue(c);
@@ -279,8 +279,8 @@ static char *describe_problem(const struct convolution *c) {
             mn_shape_text(&c->tensors[MN_X]->shape).text,
             mn_shape_text(&c->tensors[MN_W]->shape).text);
     for (int i = 0; i < c->tensors[MN_X]->shape.rank - 2; i++)
-        fprintf(stream, ", stride %d pad %d dilation %d", op->window.stride[i], op->window.pad[i],
-                op->window.dilation[i]);
+        fprintf(stream, ", stride %d pad %d dilation %d", op->stencil.stride[i], op->stencil.pad[i],
+                op->stencil.dilation[i]);
     fprintf(stream, "%s%s%s", c->addresses[MN_BIAS] ? ", bias" : "", op->relu ? ", ReLU" : "",
             op->accumulate ? ", accumulating" : "");
     for (enum form form = FUSED; form < DIRECT; form++) {

@@ -100,12 +100,13 @@ static int64_t id_of(enum mn_role role) {
 }
 
 /* The number of groups follows from the channels of X and W. */
-static descriptor window_descriptor(struct mn_engines *engines) {
-    const struct mn_window *window = &engines->problem.window;
+static descriptor stencil_descriptor(struct mn_engines *engines) {
+    const struct mn_stencil *stencil = &engines->problem.stencil;
     int rank = engines->problem.shapes[MN_X].rank - 2;
     int64_t pad[MN_MAX_SPATIAL_RANK], stride[MN_MAX_SPATIAL_RANK], dilation[MN_MAX_SPATIAL_RANK];
     for (int i = 0; i < rank; i++)
-        pad[i] = window->pad[i], stride[i] = window->stride[i], dilation[i] = window->dilation[i];
+        pad[i] = stencil->pad[i], stride[i] = stencil->stride[i],
+        dilation[i] = stencil->dilation[i];
     cudnnConvolutionMode_t mode = CUDNN_CROSS_CORRELATION;
     descriptor made = create(engines, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
     set_type(engines, made, CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_DATA_FLOAT);
@@ -128,7 +129,7 @@ static descriptor convolution_operation(struct mn_engines *engines, descriptor y
         CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_BETA
     static const struct direction {
         cudnnBackendDescriptorType_t type;
-        cudnnBackendAttributeName_t x, w, y, window, alpha, beta;
+        cudnnBackendAttributeName_t x, w, y, stencil, alpha, beta;
     } directions[] = {
         [MN_OP_CONVOLUTION] = {CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
                                NAMES(FORWARD, X, W, Y)},
@@ -145,7 +146,7 @@ static descriptor convolution_operation(struct mn_engines *engines, descriptor y
     set_part(engines, made, direction->x, tensor(engines, MN_X, id_of(MN_X)));
     set_part(engines, made, direction->w, tensor(engines, MN_W, id_of(MN_W)));
     set_part(engines, made, direction->y, y);
-    set_part(engines, made, direction->window, window_descriptor(engines));
+    set_part(engines, made, direction->stencil, stencil_descriptor(engines));
     set_float(engines, made, direction->alpha, 1);
     set_float(engines, made, direction->beta, engines->problem.accumulate ? 1 : 0);
     return finish(engines, made);

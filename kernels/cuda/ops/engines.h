@@ -11,7 +11,7 @@ struct mn_convolution_problem {
     enum mn_op_kind kind;
     struct mn_shape shapes[MN_CONVOLUTION_ROLES];
     int alignments[MN_CONVOLUTION_ROLES]; /* in bytes */
-    struct mn_window window;
+    struct mn_stencil stencil;
     /* Every tensor is dense: channels-last, the filter too, or else row-major. A planar problem
      * gets only Winograd and FFT engines, which take no other layout. */
     bool is_planar;

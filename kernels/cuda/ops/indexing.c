@@ -23,7 +23,7 @@ void mn_queue_pool(const struct mn_bound_op *bound) {
         .x_width = (int)x->shape.dims[3],
         .y_height = (int)y->shape.dims[2],
         .y_width = (int)y->shape.dims[3],
-        .window = op->window,
+        .stencil = op->stencil,
         .pooling = op->pooling,
         .key = op->key,
     };
@@ -97,7 +97,7 @@ void mn_queue_image(const struct mn_bound_op *bound) {
     struct mn_image_args args = {
         .x = bound->in[MN_X],
         .mean = bound->in[MN_MEAN],
-        .windows = (const int32_t *)bound->in[MN_INDEX],
+        .crops = (const int32_t *)bound->in[MN_INDEX],
         .y = bound->out[MN_Y],
         .count = mn_element_count(&op->out[MN_Y]),
         .raw_height = (uint32_t)raw[2],

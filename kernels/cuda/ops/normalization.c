@@ -68,7 +68,7 @@ static void queue_trial(void *context) {
 }
 
 /* The rows become one channels-last image. */
-static void offer_to_cudnn(struct mn_bound_op *bound, mn_op_queuer *queue, int window) {
+static void offer_to_cudnn(struct mn_bound_op *bound, mn_op_queuer *queue, int size) {
     const struct mn_shape *shape = &bound->op->in[MN_X].shape;
     struct normalization *norm = bound->state;
     describe(bound->gpu, &norm->tensor, CUDNN_TENSOR_NHWC, 1, shape->dims[1], shape->dims[0]);
@@ -76,7 +76,7 @@ static void offer_to_cudnn(struct mn_bound_op *bound, mn_op_queuer *queue, int w
     if (!mn_memory_check(memory) || !mn_memory_grow_workspace(memory, bound->workspace_bytes))
         return;
     char *problem = mn_format("%s of %s, window %d", mn_op_name(bound->op->kind),
-                              mn_shape_text(shape).text, window);
+                              mn_shape_text(shape).text, size);
     struct trial trial = {bound, queue};
     struct mn_contest contest = {problem, 2, select_candidate, queue_trial, &trial};
     if (!mn_tune(bound->gpu, &contest)) norm->uses_cudnn = false;

@@ -114,7 +114,8 @@ void run_grid(dim3 grid, const std::function<void()> &thread) {
 
 /* Here, unlike on a GPU, a kernel can reach any host memory. This is the one that tries. */
 void check_transfer(const mn_transfer_args &args) {
-    for (const mn_piece *piece = args.pieces; piece < args.pieces + args.piece_count; piece++)
+    for (const mn_transfer_piece *piece = args.pieces; piece < args.pieces + args.piece_count;
+         piece++)
         for (const char *end : {piece->from, (const char *)piece->to})
             if (!is_device_memory(end, 4 * piece->words) &&
                 !is_pinned_memory(end, 4 * piece->words))

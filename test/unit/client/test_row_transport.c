@@ -1,4 +1,4 @@
-/* Tasks' rows and servers' shards, on a network that loses, repeats and reorders letters. */
+/* Tasks' rows and servers' shards, on a network that loses, repeats and reorders packets. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +17,7 @@ static const uint32_t widths[TABLES] = {5, 1024};
 
 struct flight {
     uint64_t from;
-    struct mn_letter letter;
+    struct mn_packet packet;
 };
 
 struct rig {
@@ -30,7 +30,7 @@ struct rig {
     struct mn_shard *shards[SERVERS];
     struct mn_decoder *decoder;
     struct flight *flights;
-    size_t flight_count, letter_count, payload_bytes;
+    size_t flight_count, packet_count, payload_bytes;
     struct mn_error err;
     float *expected[TABLES]; /* by the ids' numbers */
 };
@@ -53,35 +53,41 @@ static void adopt(struct rig *rig) {
 static Mn__ShardMap *deal(bool is_sync, bool is_shared) {
     Mn__ServerAddress addresses[SERVERS], *servers[SERVERS];
     for (size_t i = 0; i < SERVERS; i++) {
-        addresses[i] = (Mn__ServerAddress){MN_MESSAGE(server_address), FIRST_SERVER + i, "there"};
+        addresses[i] = (Mn__ServerAddress){MN_MESSAGE(server_address), .node = FIRST_SERVER + i,
+                                           .address = "there"};
         servers[i] = &addresses[i];
     }
     uint32_t holders[MN_ROW_CHUNKS * MN_PLACES] = {0};
     uint64_t tenures[MN_ROW_CHUNKS * MN_PLACES] = {0};
     for (size_t i = 0; i < MN_ROW_CHUNKS; i++) holders[i * MN_PLACES] = 1 + i % SERVERS;
     Mn__Policy policy = {MN_MESSAGE(policy), .workers = TASKS, .is_sync = is_sync};
-    return mn_message_copy(&(Mn__ShardMap){MN_MESSAGE(shard_map), 0, 1, 1, &policy, is_shared,
-                                           SERVERS, servers, MN_COUNT(holders), holders,
-                                           MN_COUNT(tenures), tenures});
+    return mn_message_copy(
+        &(Mn__ShardMap){MN_MESSAGE(shard_map), .generation = 0, .era = 1, .term = 1,
+                        .policy = &policy, .allow_shared_memory = is_shared, .n_servers = SERVERS,
+                        .servers = servers, .n_holders = MN_COUNT(holders), .holders = holders,
+                        .n_tenures = MN_COUNT(tenures), .tenures = tenures});
 }
 
 static struct rig *open_rig(uint64_t seed, bool is_sync, bool is_shared, unsigned fault_percent) {
     struct rig *rig = mn_alloc(1, sizeof *rig);
     *rig = (struct rig){seed, .fault_percent = fault_percent, .map = deal(is_sync, is_shared),
                         .decoder = mn_decoder_new()};
-    Mn__Table narrow = {MN_MESSAGE(table), "narrow", widths[0], MONSOON_SGD};
-    Mn__Table wide = {MN_MESSAGE(table), "wide", widths[1], MONSOON_SGD};
+    Mn__Table narrow = {MN_MESSAGE(table), .name = "narrow", .width = widths[0],
+                        .method = MONSOON_SGD};
+    Mn__Table wide = {MN_MESSAGE(table), .name = "wide", .width = widths[1], .method = MONSOON_SGD};
     Mn__Model model = {MN_MESSAGE(model), .end_iteration = 1000, .n_tables = TABLES,
                        .tables = (Mn__Table *[]){&narrow, &wide}};
     assert_ok(mn_layout_new(&model, &rig->layout, &rig->err), &rig->err);
     for (size_t i = 0; i < SERVERS; i++) {
         struct mn_shard_config config = {1, FIRST_SERVER + i, .open_window = mn_window_open};
-        Mn__ShardSpec spec = {MN_MESSAGE(shard_spec), &model, rig->map};
+        Mn__ShardSpec spec = {MN_MESSAGE(shard_spec), .model = &model, .map = rig->map};
         assert_ok(mn_shard_new(&config, &spec, &rig->shards[i], &rig->err), &rig->err);
     }
     for (uint32_t i = 0; i < TASKS; i++)
         rig->tasks[i] = mn_rows_new(&(struct mn_exchange_config){
-            {MN_MESSAGE(sender), 1, 0, 1 + i, i}, rig->layout, .pid = (uint32_t)getpid()});
+            {MN_MESSAGE(sender), .job = 1, .generation = 0, .task = 1 + i, .rank = i},
+            rig->layout,
+            .pid = (uint32_t)getpid()});
     for (size_t i = 0; i < TABLES; i++)
         rig->expected[i] = mn_alloc((size_t)IDS * widths[i], sizeof(float));
     adopt(rig);
@@ -89,7 +95,7 @@ static struct rig *open_rig(uint64_t seed, bool is_sync, bool is_shared, unsigne
 }
 
 static void close_rig(struct rig *rig) {
-    for (size_t i = 0; i < rig->flight_count; i++) mn_letter_release(&rig->flights[i].letter);
+    for (size_t i = 0; i < rig->flight_count; i++) mn_packet_release(&rig->flights[i].packet);
     for (size_t i = 0; i < TASKS; i++) mn_rows_free(rig->tasks[i]);
     for (size_t i = 0; i < SERVERS; i++) mn_shard_free(rig->shards[i]);
     for (size_t i = 0; i < TABLES; i++) free(rig->expected[i]);
@@ -101,22 +107,22 @@ static void close_rig(struct rig *rig) {
 }
 
 static void post(struct rig *rig, uint64_t from, struct mn_outbox *outbox) {
-    for (size_t i = 0; i < outbox->letter_count; i++) {
-        assert_in_range(outbox->letters[i].payload_bytes, 0, MN_BATCH_BYTES);
-        rig->letter_count++;
-        rig->payload_bytes += outbox->letters[i].payload_bytes;
-        MN_APPEND(rig->flights, rig->flight_count, (struct flight){from, outbox->letters[i]});
+    for (size_t i = 0; i < outbox->packet_count; i++) {
+        assert_in_range(outbox->packets[i].payload_bytes, 0, MN_BATCH_BYTES);
+        rig->packet_count++;
+        rig->payload_bytes += outbox->packets[i].payload_bytes;
+        MN_APPEND(rig->flights, rig->flight_count, (struct flight){from, outbox->packets[i]});
     }
-    outbox->letter_count = 0;
+    outbox->packet_count = 0;
     mn_outbox_release(outbox);
 }
 
 static int deliver(struct rig *rig, struct flight flight) {
-    struct mn_event event = {rig->now_ms, .from = flight.from, .payload = flight.letter.payload,
-                             .payload_bytes = flight.letter.payload_bytes};
-    MN_TRY(mn_decode(rig->decoder, flight.letter.header, flight.letter.header_bytes, &event.message,
+    struct mn_event event = {rig->now_ms, .from = flight.from, .payload = flight.packet.payload,
+                             .payload_bytes = flight.packet.payload_bytes};
+    MN_TRY(mn_decode(rig->decoder, flight.packet.header, flight.packet.header_bytes, &event.message,
                      &rig->err));
-    uint64_t to = flight.letter.to;
+    uint64_t to = flight.packet.to;
     if (to < FIRST_SERVER) return mn_rows_receive(rig->tasks[to - FIRST_TASK], &event, &rig->err);
     struct mn_outbox outbox = {0};
     int code = mn_shard_receive(rig->shards[to - FIRST_SERVER], &event, &outbox, &rig->err);
@@ -124,7 +130,7 @@ static int deliver(struct rig *rig, struct flight flight) {
     return code;
 }
 
-/* Delivers one letter, or lets a second pass. */
+/* Delivers one packet, or lets a second pass. */
 static int tick(struct rig *rig) {
     assert_true(rig->now_ms < 100000000);
     for (size_t i = 0; i < TASKS; i++) {
@@ -141,7 +147,7 @@ static int tick(struct rig *rig) {
     int code = draw(rig, 100) < rig->fault_percent ? MN_OK : deliver(rig, flight);
     if (draw(rig, 100) < rig->fault_percent) return code; /* it comes again */
     rig->flights[index] = rig->flights[--rig->flight_count];
-    mn_letter_release(&flight.letter);
+    mn_packet_release(&flight.packet);
     return code;
 }
 
@@ -191,8 +197,8 @@ static struct reading begin_reading(struct rig *rig, size_t task, uint32_t table
                               .values = mn_alloc(count * widths[table], sizeof(float))};
     uint64_t *ids = mn_alloc(count, sizeof *ids);
     for (size_t i = 0; i < count; i++) ids[i] = id_of(reading.numbers[i] = draw(rig, IDS));
-    assert_ok(mn_rows_pull(rig->tasks[task], &(Mn__Pull){MN_MESSAGE(pull), iteration}, table, count,
-                           ids, reading.values, &reading.pull, &rig->err),
+    assert_ok(mn_rows_pull(rig->tasks[task], &(Mn__Pull){MN_MESSAGE(pull), .iteration = iteration},
+                           table, count, ids, reading.values, &reading.pull, &rig->err),
               &rig->err);
     free(ids);
     return reading;
@@ -241,7 +247,7 @@ static void test_only_distinct_rows_travel_in_one_message_a_server(void **state)
     struct rig *rig = open_rig(1, false, false, 0);
     mn_rows_push(rig->tasks[0], 1, 0, plain_step());
     AWAIT(rig, mn_rows_is_acknowledged(rig->tasks[0]));
-    assert_int_equal(rig->letter_count, 2 * SERVERS);
+    assert_int_equal(rig->packet_count, 2 * SERVERS);
     assert_int_equal(rig->payload_bytes, 0);
 
     uint64_t ids[] = {UINT64_MAX, 0, UINT64_MAX, UINT64_MAX};
@@ -293,7 +299,7 @@ static void test_the_rows_of_a_push_come_back_with_its_reply(void **state) {
         push_and_read_back(rig, 0, 200, readings);
         for (size_t i = 0; i < TABLES; i++) check_reading(rig, readings[i]);
         size_t attachments = is_shared ? TASKS * SERVERS : 0;
-        assert_int_equal(rig->letter_count, 2 * (attachments + SERVERS));
+        assert_int_equal(rig->packet_count, 2 * (attachments + SERVERS));
         close_rig(rig);
     }
 }
@@ -361,7 +367,7 @@ static void test_pulls_for_the_next_round_wait_and_do_not_block_this_one(void **
             for (int i = 0; i < 100; i++) assert_ok(tick(rig), &rig->err);
             check_reading(rig, begin_reading(rig, 0, 0, 300, round));
 
-            Mn__Pull next = {MN_MESSAGE(pull), round + 1};
+            Mn__Pull next = {MN_MESSAGE(pull), .iteration = round + 1};
             for (size_t task = 0; task < TASKS; task++) {
                 for (int i = 0; i < 100; i++) {
                     assert_int_equal(mn_rows_reach(rig->tasks[0], &next), MN_ROWS_WAITING);

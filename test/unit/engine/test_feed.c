@@ -57,7 +57,7 @@ MN_PRINTF(1, 2) static int open_layer(const char *format, ...) {
 /* Record i has label i. It is 4x4, or with `grows` 4x(4+i), and a pixel is 16 * row + column. */
 static const char *make_database(const char *name, int count, const char *key_format, bool grows) {
     struct mn_lmdb_writer *writer;
-    struct mn_buffer buffer = {0};
+    struct mn_scratch buffer = {0};
     const char *path = mn_test_path(name);
     assert_ok(mn_lmdb_writer_new(path, &writer, &err), &err);
     for (int i = 0; i < count; i++) {
@@ -148,7 +148,7 @@ static void test_crops_of_images_that_differ_in_size(void **state) {
         assert_in_range(crop[0] % 16, 0, 2 + row % 3);
         assert_in_range(crop[0] / 16, 0, 2);
         seen[crop[0] / 16][crop[0] % 16] = true;
-        mirrored += batch.windows[row].mirror;
+        mirrored += batch.crops[row].mirror;
     }
     assert_null(memchr(seen, false, sizeof seen));
     assert_in_range(mirrored, 240, 360);

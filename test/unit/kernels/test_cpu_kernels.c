@@ -244,7 +244,7 @@ static void test_input_transform(void **state) {
     enum { HEIGHT = 4, WIDTH = 270, MOST = 2 * 3 * HEIGHT * WIDTH };
     static float raw[MOST], mean[MOST], results[2][MOST];
     static uint8_t bytes[MOST];
-    int32_t windows[] = {1, 3, 0, 0, 5, 1};
+    int32_t crops[] = {1, 3, 0, 0, 5, 1};
     for (int i = 0; i < MOST; i++) raw[i] = bytes[i] = (uint8_t)(i * 37), mean[i] = (float)(i % 11);
     for (int variant = 0; variant < 12; variant++) {
         int64_t channels = variant % 2 ? 3 : 1;
@@ -259,8 +259,7 @@ static void test_input_transform(void **state) {
         op.out[MN_Y].buffer = 4;
         for (int i = 0; i < 2; i++)
             run_op(i ? &mn_cpu_backend : &mn_reference_backend, &op,
-                   (void *[]){op.image.is_bytes ? (void *)bytes : raw, windows, mean, results[i]},
-                   4);
+                   (void *[]){op.image.is_bytes ? (void *)bytes : raw, crops, mean, results[i]}, 4);
         mn_test_assert_close("image", results[1], results[0], mn_shape_count(&op.out[MN_Y].shape),
                              0);
         /* The second record is mirrored: it starts with the last value of its first row. */

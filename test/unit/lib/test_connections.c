@@ -64,33 +64,33 @@ static void close_pair(struct pair pair) {
     mn_connections_free(pair.server);
 }
 
-static struct mn_letter letter_to(uint64_t peer, size_t header_bytes, size_t payload_bytes) {
-    struct mn_letter letter = {peer,
+static struct mn_packet packet_to(uint64_t peer, size_t header_bytes, size_t payload_bytes) {
+    struct mn_packet packet = {peer,
                                NULL,
                                mn_alloc(header_bytes, 1),
                                header_bytes,
                                mn_alloc(payload_bytes, 1),
                                .payload_bytes = payload_bytes};
-    for (size_t i = 0; i < header_bytes; i++) letter.header[i] = (uint8_t)(i % 251);
-    for (size_t i = 0; i < payload_bytes; i++) ((uint8_t *)letter.payload)[i] = (uint8_t)(i % 241);
-    return letter;
+    for (size_t i = 0; i < header_bytes; i++) packet.header[i] = (uint8_t)(i % 251);
+    for (size_t i = 0; i < payload_bytes; i++) ((uint8_t *)packet.payload)[i] = (uint8_t)(i % 241);
+    return packet;
 }
 
-/* Returns whether the letter was taken. */
+/* Returns whether the packet was taken. */
 static bool ask(struct pair pair, size_t header_bytes, size_t payload_bytes) {
-    struct mn_letter letter = letter_to(server_id(), header_bytes, payload_bytes);
-    letter.address = mn_alloc(1, 1);
-    letter.is_near = pair.is_near;
-    bool is_taken = mn_connections_send(pair.task, &letter);
-    if (!pair.is_near) mn_connections_send_far(pair.task, &pair.address, &letter);
-    mn_letter_release(&letter);
+    struct mn_packet packet = packet_to(server_id(), header_bytes, payload_bytes);
+    packet.address = mn_alloc(1, 1);
+    packet.is_near = pair.is_near;
+    bool is_taken = mn_connections_send(pair.task, &packet);
+    if (!pair.is_near) mn_connections_send_far(pair.task, &pair.address, &packet);
+    mn_packet_release(&packet);
     return is_taken || !pair.is_near;
 }
 
 static bool answer(struct pair pair, size_t header_bytes, size_t payload_bytes) {
-    struct mn_letter letter = letter_to(HEARD_AS, header_bytes, payload_bytes);
-    bool is_taken = mn_connections_send(pair.server, &letter);
-    mn_letter_release(&letter);
+    struct mn_packet packet = packet_to(HEARD_AS, header_bytes, payload_bytes);
+    bool is_taken = mn_connections_send(pair.server, &packet);
+    mn_packet_release(&packet);
     return is_taken;
 }
 
@@ -111,7 +111,7 @@ static void expect(struct pair pair, const struct mn_connections *receiver, size
         assert_false(mn_connections_receive(is_server ? pair.task : pair.server, &arrival));
         await_either(pair);
     }
-    struct mn_letter sent = letter_to(0, header_bytes, payload_bytes);
+    struct mn_packet sent = packet_to(0, header_bytes, payload_bytes);
     assert_int_equal(arrival.from, is_server ? HEARD_AS : server_id());
     assert_int_equal(arrival.is_from_caller, is_server);
     assert_int_equal(arrival.job, is_server ? JOB : 0);
@@ -120,11 +120,11 @@ static void expect(struct pair pair, const struct mn_connections *receiver, size
     assert_int_equal(memcmp(arrival.frames.header, sent.header, header_bytes), 0);
     assert_true(!payload_bytes || memcmp(arrival.frames.payload, sent.payload, payload_bytes) == 0);
     mn_frames_release(&arrival.frames);
-    mn_letter_release(&sent);
+    mn_packet_release(&sent);
 }
 
 /* Around the edges of a short frame and of a read, and more than the sockets hold. */
-static void test_letters_of_any_size_arrive_whole_and_in_order(void **state) {
+static void test_packets_of_any_size_arrive_whole_and_in_order(void **state) {
     (void)state;
     const size_t sizes[] = {0, 1, 255, 256, 4080, 4096, 70001, MN_MAX_FRAME_BYTES, 3};
     enum { COUNT = MN_COUNT(sizes) };
@@ -141,30 +141,30 @@ static void test_letters_of_any_size_arrive_whole_and_in_order(void **state) {
     }
 }
 
-/* The first letters go at once, then one in part, and the rest wait. */
+/* The first packets go at once, then one in part, and the rest wait. */
 static void test_spans_may_change_as_soon_as_they_are_sent(void **state) {
     (void)state;
-    enum { LETTERS = 40, BYTES = 500001, CUT = 70003 };
+    enum { PACKETS = 40, BYTES = 500001, CUT = 70003 };
     for (int is_near = 0; is_near < 2; is_near++) {
         struct pair pair = open_pair(is_near);
         assert_true(ask(pair, 1, 0));
         expect(pair, pair.server, 1, 0);
-        for (size_t i = 0; i < LETTERS; i++) {
-            struct mn_letter letter = letter_to(HEARD_AS, 9, 0), whole = letter_to(0, 0, BYTES - i);
-            free(letter.payload);
-            letter.payload = NULL;
+        for (size_t i = 0; i < PACKETS; i++) {
+            struct mn_packet packet = packet_to(HEARD_AS, 9, 0), whole = packet_to(0, 0, BYTES - i);
+            free(packet.payload);
+            packet.payload = NULL;
             char *bytes = whole.payload;
             struct mn_outbox outbox = {.takes_loans = true};
-            mn_outbox_add(&outbox, &letter);
+            mn_outbox_add(&outbox, &packet);
             mn_outbox_gather(
                 &outbox, (struct iovec[]){{bytes, CUT}, {0}, {bytes + CUT, BYTES - i - CUT}}, 3);
-            assert_true(mn_connections_send(pair.server, outbox.letters));
+            assert_true(mn_connections_send(pair.server, outbox.packets));
             mn_outbox_release(&outbox);
             explicit_bzero(bytes, BYTES - i);
-            mn_letter_release(&whole);
+            mn_packet_release(&whole);
         }
         assert_true(mn_connections_is_backed_up(pair.server));
-        for (size_t i = 0; i < LETTERS; i++) expect(pair, pair.task, 9, BYTES - i);
+        for (size_t i = 0; i < PACKETS; i++) expect(pair, pair.task, 9, BYTES - i);
         close_pair(pair);
     }
 }
@@ -277,14 +277,14 @@ static void test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while(
     close_pair(pair);
 }
 
-static void test_no_letter_goes_to_a_listener_without_the_servers_proof(void **state) {
+static void test_no_packet_goes_to_a_listener_without_the_servers_proof(void **state) {
     (void)state;
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     struct mn_line_pass pass = mn_line_pass_for(&tasks, server_id(), 0);
     struct mn_line *line = mn_line_call(fds[0], pass, TASK);
-    struct mn_letter letter = letter_to(server_id(), 9, 99);
-    mn_line_queue(line, &letter);
+    struct mn_packet packet = packet_to(server_id(), 9, 99);
+    mn_line_queue(line, &packet);
     const struct mn_zmtp_speech answers[] = {
         mn_zmtp_greeting(), mn_zmtp_welcome(),
         mn_zmtp_ready(mn_line_pass_for(&neighbours, server_id(), 0).proof)};
@@ -295,7 +295,7 @@ static void test_no_letter_goes_to_a_listener_without_the_servers_proof(void **s
         assert_true(mn_line_write(line));
     }
     assert_int_equal(read(fds[1], (char[1024]){0}, 1024), mn_zmtp_call(&pass, TASK).size);
-    mn_letter_release(&letter);
+    mn_packet_release(&packet);
     mn_line_free(line);
     close(fds[1]);
 }
@@ -345,13 +345,13 @@ static void test_a_server_out_of_descriptors_answers_earlier_callers_and_recover
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_letters_of_any_size_arrive_whole_and_in_order),
+        cmocka_unit_test(test_packets_of_any_size_arrive_whole_and_in_order),
         cmocka_unit_test(test_spans_may_change_as_soon_as_they_are_sent),
         cmocka_unit_test(test_a_backlog_for_a_frozen_server_is_dropped),
         cmocka_unit_test(test_a_handshake_and_a_message_may_come_a_byte_at_a_time),
         cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
         cmocka_unit_test(test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while),
-        cmocka_unit_test(test_no_letter_goes_to_a_listener_without_the_servers_proof),
+        cmocka_unit_test(test_no_packet_goes_to_a_listener_without_the_servers_proof),
         cmocka_unit_test(test_answers_go_to_a_callers_newest_line),
         cmocka_unit_test(test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers),
     };

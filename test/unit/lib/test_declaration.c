@@ -5,11 +5,13 @@
 #include "support/unit.h"
 
 static Mn__Model *example(void) {
-    Mn__Tensor tensor = {MN_MESSAGE(tensor), "w", 6, .n_shape = 2, .shape = (uint64_t[]){2, 3}};
-    Mn__Table users = {MN_MESSAGE(table), "users", 8, MONSOON_ADAGRAD};
-    Mn__Table items = {MN_MESSAGE(table), "items", 4, MONSOON_FTRL};
-    return mn_message_copy(&(Mn__Model){MN_MESSAGE(model), 1, (Mn__Tensor *[]){&tensor},
-                                        .n_tables = 2, .tables = (Mn__Table *[]){&users, &items}});
+    Mn__Tensor tensor = {MN_MESSAGE(tensor), .name = "w", .count = 6, .n_shape = 2,
+                         .shape = (uint64_t[]){2, 3}};
+    Mn__Table users = {MN_MESSAGE(table), .name = "users", .width = 8, .method = MONSOON_ADAGRAD};
+    Mn__Table items = {MN_MESSAGE(table), .name = "items", .width = 4, .method = MONSOON_FTRL};
+    return mn_message_copy(&(Mn__Model){MN_MESSAGE(model), .n_tensors = 1,
+                                        .tensors = (Mn__Tensor *[]){&tensor}, .n_tables = 2,
+                                        .tables = (Mn__Table *[]){&users, &items}});
 }
 
 #define ASSERT_FAILS(call, change, words)                                                          \
@@ -51,24 +53,30 @@ static void test_a_wrong_declaration_is_refused(void **state) {
 static void test_any_step_fits_a_header(void **state) {
     (void)state;
     Mn__Group group = {
-        MN_MESSAGE(group), 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+        MN_MESSAGE(group),    .has_rate = 1,         .rate = 1,         .has_momentum = 1,
+        .momentum = 1,        .has_square_decay = 1, .square_decay = 1, .has_epsilon = 1,
+        .epsilon = 1,         .has_l2_decay = 1,     .l2_decay = 1,     .has_l1_decay = 1,
+        .l1_decay = 1,        .has_dampening = 1,    .dampening = 1,    .has_rate_decay = 1,
+        .rate_decay = 1,      .has_is_nesterov = 1,  .is_nesterov = 1,  .has_decouples_decay = 1,
+        .decouples_decay = 1, .has_is_centered = 1,  .is_centered = 1,  .has_maximizes = 1,
+        .maximizes = 1};
     static Mn__Group *groups[MN_MAX_GROUPS];
     static uint32_t skipped[MN_MAX_TENSORS], chunks[MN_BATCH_CHUNKS];
     for (size_t i = 0; i < MN_MAX_GROUPS; i++) groups[i] = &group;
     for (uint32_t i = 0; i < MN_MAX_TENSORS; i++) skipped[i] = i;
     Mn__Step step = {MN_MESSAGE(step), .n_groups = MN_COUNT(groups), .groups = groups,
                      .n_skipped = MN_COUNT(skipped), .skipped = skipped};
-    Mn__Transfer transfer = {MN_MESSAGE(transfer), &(Mn__Sender){MN_MESSAGE(sender)},
+    Mn__Transfer transfer = {MN_MESSAGE(transfer), .sender = &(Mn__Sender){MN_MESSAGE(sender)},
                              .n_chunks = MN_COUNT(chunks), .chunks = chunks,
                              .push = &(Mn__Push){MN_MESSAGE(push), .step = &step}};
     struct mn_outbox outbox = {0};
-    struct mn_letter *letter =
+    struct mn_packet *packet =
         mn_outbox_send(&outbox, 2, MN_ENVELOPE(TRANSFER, transfer, &transfer));
-    assert_in_range(letter->header_bytes, 0, MN_MAX_FRAME_BYTES);
+    assert_in_range(packet->header_bytes, 0, MN_MAX_FRAME_BYTES);
     struct mn_decoder *decoder = mn_decoder_new();
     const Mn__Envelope *message;
     struct mn_error err;
-    assert_ok(mn_decode(decoder, letter->header, letter->header_bytes, &message, &err), &err);
+    assert_ok(mn_decode(decoder, packet->header, packet->header_bytes, &message, &err), &err);
     assert_true(mn_message_equal(message->transfer->push->step, &step));
     mn_decoder_free(decoder);
     mn_outbox_release(&outbox);

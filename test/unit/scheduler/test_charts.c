@@ -52,10 +52,11 @@ static int stop(void **state) {
 static void train_to(struct run *run, uint64_t iteration) {
     while (run->moment.iteration < iteration) {
         report(run);
-        Mn__Work ticket = {MN_MESSAGE(work), MN__WORK__KIND__TICKET,
+        Mn__Work ticket = {MN_MESSAGE(work), .kind = MN__WORK__KIND__TICKET,
                            .number = run->moment.iteration++};
         Mn__Totals totals = {MN_MESSAGE(totals), .tickets = 1, .samples = SAMPLES};
-        Mn__StepTimes times = {MN_MESSAGE(step_times), 100, 2000, 900};
+        Mn__StepTimes times = {MN_MESSAGE(step_times), .data_us = 100, .compute_us = 2000,
+                               .network_us = 900};
         Mn__Readings readings = {MN_MESSAGE(readings), .times = &times};
         run->moment.now_ms += STEP_MS;
         run->moment.elapsed_ms += STEP_MS;
@@ -67,8 +68,8 @@ static void train_to(struct run *run, uint64_t iteration) {
 }
 
 static void cut(struct run *run, Mn__Work__Kind kind, float accuracy) {
-    Mn__Work work = {MN_MESSAGE(work), kind, .number = run->moment.iteration};
-    Mn__Score score = {MN_MESSAGE(score), "accuracy", accuracy}, *scores = &score;
+    Mn__Work work = {MN_MESSAGE(work), .kind = kind, .number = run->moment.iteration};
+    Mn__Score score = {MN_MESSAGE(score), .name = "accuracy", .value = accuracy}, *scores = &score;
     Mn__Readings readings = {MN_MESSAGE(readings), .n_scores = 1, .scores = &scores};
     report(run);
     mn_charts_add(run->charts, run->moment, 0,

@@ -41,8 +41,9 @@ static void start(struct job *job, bool is_sync, uint64_t cut_period) {
 static Mn__Work first_lease(struct job *job, uint32_t rank) {
     size_t count;
     Mn__Work *leases = mn_ledger_read_leases(job->ledger, rank, &count);
-    Mn__Work first =
-        count ? leases[0] : (Mn__Work){MN_MESSAGE(work), MN__WORK__KIND__TICKET, (uint64_t)NOTHING};
+    Mn__Work first = count ? leases[0]
+                           : (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__TICKET,
+                                        .number = (uint64_t)NOTHING};
     free(leases);
     return first;
 }
@@ -133,7 +134,7 @@ static void test_old_tickets_are_neither_hoarded_nor_recalled_again(void **state
     open_ledger(&job);
     uint64_t oldest = first_lease(&job, 1).number;
     size_t usual = lease_count(&job, 0);
-    for (int i = 0; i < MN_TICKET_WINDOW / 2; i++) finish_first(&job, 0);
+    for (int i = 0; i < MN_TICKET_SPAN / 2; i++) finish_first(&job, 0);
     assert_true(mn_ledger_is_recalled(job.ledger, 1));
     mn_ledger_give_back(job.ledger, 1);
     pass(&job, 1);
@@ -142,7 +143,7 @@ static void test_old_tickets_are_neither_hoarded_nor_recalled_again(void **state
     assert_int_equal(first_lease(&job, 0).number, oldest);
     assert_false(mn_ledger_is_recalled(job.ledger, 0));
     for (size_t i = 0; i < usual; i++) finish_first(&job, 0);
-    assert_true(mn_ledger_iteration(job.ledger) > MN_TICKET_WINDOW / 2);
+    assert_true(mn_ledger_iteration(job.ledger) > MN_TICKET_SPAN / 2);
     mn_ledger_free(job.ledger);
 }
 

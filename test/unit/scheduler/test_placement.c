@@ -18,8 +18,8 @@ struct cluster {
 };
 
 static struct mn_node *add_server(struct cluster *cluster, const char *host) {
-    Mn__NodeRecord record = {MN_MESSAGE(node_record), cluster->roster.count + 2, (char *)host, 1,
-                             "address"};
+    Mn__NodeRecord record = {MN_MESSAGE(node_record), .id = cluster->roster.count + 2,
+                             .host = (char *)host, .pid = 1, .address = "address"};
     struct mn_node *server = mn_roster_recall(&cluster->roster, &record, 0);
     server->report_sequence = 1;
     return server;

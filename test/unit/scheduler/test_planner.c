@@ -43,8 +43,8 @@ static void step(struct cluster *cluster, uint64_t from, const Mn__Envelope *mes
 static void add_worker(struct cluster *cluster, uint32_t slots, uint32_t gpus) {
     Mn__Resources capacity = mn_resources(gpus, 0, 0);
     Mn__WorkerReport report = {MN_MESSAGE(worker_report),
-                               &(Mn__Node){MN_MESSAGE(node), "host", .sequence = 1}, slots,
-                               .capacity = &capacity};
+                               .node = &(Mn__Node){MN_MESSAGE(node), .host = "host", .sequence = 1},
+                               .slots = slots, .capacity = &capacity};
     step(cluster, FIRST_WORKER + cluster->workers++,
          MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
 }
@@ -52,7 +52,8 @@ static void add_worker(struct cluster *cluster, uint32_t slots, uint32_t gpus) {
 /* Workers count from 0, and that is their process id too. */
 static void report(struct cluster *cluster, uint64_t worker, Mn__WorkerReport report) {
     report.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&mn__worker_report__descriptor);
-    report.node = &(Mn__Node){MN_MESSAGE(node), "host", (uint32_t)worker, 1 + ++cluster->serial};
+    report.node = &(Mn__Node){MN_MESSAGE(node), .host = "host", .pid = (uint32_t)worker,
+                              .sequence = 1 + ++cluster->serial};
     step(cluster, FIRST_WORKER + worker, MN_ENVELOPE(WORKER_REPORT, worker_report, &report));
 }
 
@@ -65,9 +66,9 @@ static uint64_t submit(struct cluster *cluster, struct wish wish) {
     Mn__Resources needs = mn_resources(wish.gpus, 0, 0);
     uint32_t least = MN_MAX(wish.least, 1);
     Mn__JobSpec spec = {MN_MESSAGE(job_spec),
-                        "",
-                        1,
-                        (char *[]){"program"},
+                        .name = "",
+                        .n_command = 1,
+                        .command = (char *[]){"program"},
                         .folder = "",
                         .user = wish.user ? wish.user : "",
                         .workers = MN_MAX(wish.most, least),
@@ -145,7 +146,8 @@ static void test_a_low_priority_gets_every_second_start_once_it_is_overdue(void 
 static void test_shares_divide_the_time_of_one_slot(void **state) {
     (void)state;
     struct cluster cluster = start();
-    ask(&cluster, MN_REQUEST(SET_QUEUE, set_queue, (&(Mn__Queue){MN_MESSAGE(queue), "large", 3})));
+    ask(&cluster, MN_REQUEST(SET_QUEUE, set_queue,
+                             (&(Mn__Queue){MN_MESSAGE(queue), .name = "large", .share = 3})));
     for (int i = 0; i < 80; i++) submit(&cluster, (struct wish){.queue = i < 40 ? NULL : "large"});
     add_worker(&cluster, 1, 0);
     int large_turns = 0;
@@ -190,8 +192,8 @@ static void test_a_faulty_worker_gets_nothing_and_costs_its_jobs_nothing(void **
     add_worker(&cluster, 4, 0);
     uint64_t first = submit(&cluster, (struct wish){0});
     Mn__TaskEnd end = {MN_MESSAGE(task_end), .failure = "its disk is full", .is_host_fault = true};
-    Mn__TaskState task = {MN_MESSAGE(task_state), job_of(&cluster, first)->seats[0].order.task,
-                          &end};
+    Mn__TaskState task = {MN_MESSAGE(task_state),
+                          .task = job_of(&cluster, first)->seats[0].order.task, .end = &end};
     report(&cluster, 0,
            (Mn__WorkerReport){.slots = 4, 1, (Mn__TaskState *[]){&task}, .fault = end.failure});
     uint64_t second = submit(&cluster, (struct wish){0});

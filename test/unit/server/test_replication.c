@@ -18,7 +18,7 @@ enum { COUNT = MN_CODEC_BLOCK, RESEND_MS = 500, MOST_MESSAGES = 1024, ROW = 7 };
 
 struct message {
     enum node from;
-    struct mn_letter letter;
+    struct mn_packet packet;
     bool is_in_flight;
 };
 
@@ -37,12 +37,12 @@ static struct {
 
 static void flush(enum node server, struct mn_outbox *outbox) {
     mn_shard_flush(world.shards[server], world.now_ms, outbox);
-    for (size_t i = 0; i < outbox->letter_count; i++) {
+    for (size_t i = 0; i < outbox->packet_count; i++) {
         assert_true(world.message_count < MOST_MESSAGES);
-        mn_letter_settle(&outbox->letters[i], 0);
-        world.messages[world.message_count++] = (struct message){server, outbox->letters[i], true};
+        mn_packet_settle(&outbox->packets[i], 0);
+        world.messages[world.message_count++] = (struct message){server, outbox->packets[i], true};
     }
-    outbox->letter_count = 0;
+    outbox->packet_count = 0;
     mn_outbox_release(outbox);
 }
 
@@ -57,7 +57,7 @@ static void receive(enum node server, struct mn_event event) {
 static const Mn__Envelope *decode(const struct message *message) {
     const Mn__Envelope *envelope;
     struct mn_error err;
-    assert_ok(mn_decode(world.decoder, message->letter.header, message->letter.header_bytes,
+    assert_ok(mn_decode(world.decoder, message->packet.header, message->packet.header_bytes,
                         &envelope, &err),
               &err);
     return envelope;
@@ -65,7 +65,7 @@ static const Mn__Envelope *decode(const struct message *message) {
 
 static struct message *oldest(enum node from, enum node to) {
     for (struct message *each = world.messages; each < world.messages + world.message_count; each++)
-        if (each->is_in_flight && each->from == from && each->letter.to == to) return each;
+        if (each->is_in_flight && each->from == from && each->packet.to == to) return each;
     return NULL;
 }
 
@@ -78,11 +78,11 @@ static struct message *intercept(enum node from, enum node to) {
 }
 
 static struct message *arrive(struct message *message) {
-    receive((enum node)message->letter.to,
+    receive((enum node)message->packet.to,
             (struct mn_event){.message = decode(message),
                               .from = message->from,
-                              .payload = message->letter.payload,
-                              .payload_bytes = message->letter.payload_bytes});
+                              .payload = message->packet.payload,
+                              .payload_bytes = message->packet.payload_bytes});
     return message;
 }
 
@@ -92,8 +92,8 @@ static struct message *arrive(struct message *message) {
 
 static void deliver_all_between_servers(void) {
     for (struct message *each = world.messages; each < world.messages + world.message_count; each++)
-        if (each->is_in_flight && each->letter.to != TASK)
-            deliver(each->from, (enum node)each->letter.to);
+        if (each->is_in_flight && each->packet.to != TASK)
+            deliver(each->from, (enum node)each->packet.to);
 }
 
 static void wait_ms(int64_t ms) {
@@ -175,7 +175,7 @@ static void push(enum node server, uint64_t ticket, float value) {
 static void assert_reply(enum node server, Mn__ChunkReply__Outcome outcome, float weight) {
     const struct message *reply = intercept(server, TASK);
     assert_int_equal(decode(reply)->transfer_reply->chunks[0]->outcome, outcome);
-    assert_true(*(const float *)reply->letter.payload == weight);
+    assert_true(*(const float *)reply->packet.payload == weight);
 }
 
 static void assert_weight(enum node server, float weight) {
@@ -209,7 +209,7 @@ static void push_row(enum node server, uint64_t ticket, float value) {
 }
 
 static void assert_row_reply(enum node server, float value) {
-    assert_true(*(const float *)intercept(server, TASK)->letter.payload == value);
+    assert_true(*(const float *)intercept(server, TASK)->packet.payload == value);
 }
 
 /* Every timeline begins with A as the primary, and B as its complete follower. */
@@ -251,7 +251,7 @@ static int begin(void **state) {
 
 static int end(void **state) {
     (void)state;
-    for (size_t i = 0; i < world.message_count; i++) mn_letter_release(&world.messages[i].letter);
+    for (size_t i = 0; i < world.message_count; i++) mn_packet_release(&world.messages[i].packet);
     for (enum node server = A; server < TASK; server++) mn_shard_free(world.shards[server]);
     mn_decoder_free(world.decoder);
     mn_message_free(world.map);

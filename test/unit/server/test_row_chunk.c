@@ -95,7 +95,7 @@ static void update_plain(struct plain_table *plain, const Mn__Step *step, struct
 
 static void check_pull(struct mn_row_chunk *chunk, uint64_t iteration, bool is_cut,
                        const struct plain_table *plain) {
-    Mn__Pull pull = {MN_MESSAGE(pull), iteration, .is_cut = is_cut};
+    Mn__Pull pull = {MN_MESSAGE(pull), .iteration = iteration, .is_cut = is_cut};
     assert_true(mn_row_chunk_has(chunk, &pull, &(Mn__ChunkReply){0}));
     mn_row_id ids[IDS];
     float values[IDS][WIDTH];

@@ -47,7 +47,7 @@ static int open_rig(void **state) {
     rig->key = (Mn__PartKey){MN_MESSAGE(part_key), .checkpoint = CHECKPOINT};
     for (size_t i = 0; i < WRITERS; i++)
         rig->writers[i] =
-            (struct writer){{MN_MESSAGE(fetch), &rig->key, .iteration = CUT},
+            (struct writer){{MN_MESSAGE(fetch), .key = &rig->key, .iteration = CUT},
                             mn_row_chunk_new(&rig->tables->rules, rig->tables->pool, CUT)};
     return 0;
 }
@@ -63,7 +63,8 @@ static int close_rig(void **state) {
 }
 
 static void await_writers(struct rig *rig, size_t count) {
-    Mn__Saving order = {MN_MESSAGE(saving), CHECKPOINT, CUT, .n_keepers = count,
+    Mn__Saving order = {MN_MESSAGE(saving), .checkpoint = CHECKPOINT, .iteration = CUT,
+                        .n_keepers = count,
                         .keepers = (uint64_t[]){FIRST_WRITER, FIRST_WRITER + 1}};
     mn_saving_obey(rig->saving, rig->chunks, &order);
 }

@@ -64,8 +64,8 @@ static bool shape_holds(const struct mn_shape *shape, size_t count) {
     return product == count;
 }
 
-int mn_blob_parse(struct mn_bytes message, struct mn_blob *blob, struct mn_error *err) {
-    *blob = (struct mn_blob){.message = message};
+int mn_blob_parse(struct mn_bytes message, struct mn_stored_blob *blob, struct mn_error *err) {
+    *blob = (struct mn_stored_blob){.message = message};
     struct mn_shape legacy = {.rank = LEGACY_RANK};
     size_t floats = 0, doubles = 0;
     struct mn_binary_field field;
@@ -98,7 +98,7 @@ int mn_blob_parse(struct mn_bytes message, struct mn_blob *blob, struct mn_error
                    mn_shape_text(&blob->shape).text, count);
 }
 
-bool mn_blob_has_shape(const struct mn_blob *blob, const struct mn_shape *shape) {
+bool mn_blob_has_shape(const struct mn_stored_blob *blob, const struct mn_shape *shape) {
     if (!blob->is_legacy || shape->rank > LEGACY_RANK) return mn_shape_equal(&blob->shape, shape);
     struct mn_shape padded = {LEGACY_RANK, {1, 1, 1, 1}};
     memcpy(padded.dims + LEGACY_RANK - shape->rank, shape->dims,
@@ -123,7 +123,7 @@ static size_t copy_doubles(const uint8_t *stored, size_t count, float *out) {
     return count;
 }
 
-int mn_blob_read(const struct mn_blob *blob, float *values, struct mn_error *err) {
+int mn_blob_read(const struct mn_stored_blob *blob, float *values, struct mn_error *err) {
     size_t done = 0, item_bytes = blob->is_double ? sizeof(double) : sizeof(float);
     struct mn_bytes rest = blob->message;
     struct mn_binary_field field;
@@ -160,7 +160,7 @@ size_t mn_blob_write(FILE *stream, uint32_t number, const struct mn_shape *shape
 
 static int copy_blob(struct mn_bytes message, struct mn_shape *shape, float **values,
                      struct mn_error *err) {
-    struct mn_blob blob;
+    struct mn_stored_blob blob;
     MN_TRY(mn_blob_parse(message, &blob, err));
     *shape = blob.shape;
     *values = malloc(MN_MAX(mn_shape_count(shape), 1) * sizeof **values);

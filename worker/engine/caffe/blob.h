@@ -5,7 +5,7 @@
 #include "lib/base/shape.h"
 #include "worker/engine/caffe/binary_format.h"
 
-struct mn_blob {
+struct mn_stored_blob {
     struct mn_shape shape;
     bool is_legacy; /* num, channels, height and width, padded with ones on the left */
     bool is_double;
@@ -13,12 +13,12 @@ struct mn_blob {
 };
 
 /* Also checks that the values are as many as the shape says. Errors do not name the blob. */
-int mn_blob_parse(struct mn_bytes message, struct mn_blob *blob, struct mn_error *err);
+int mn_blob_parse(struct mn_bytes message, struct mn_stored_blob *blob, struct mn_error *err);
 
-bool mn_blob_has_shape(const struct mn_blob *blob, const struct mn_shape *shape);
+bool mn_blob_has_shape(const struct mn_stored_blob *blob, const struct mn_shape *shape);
 
 /* Fails at a value that is not finite. With `values` NULL it only checks. */
-int mn_blob_read(const struct mn_blob *blob, float *values, struct mn_error *err);
+int mn_blob_read(const struct mn_stored_blob *blob, float *values, struct mn_error *err);
 
 /* Writes a blob as field `number` of a message; as the writers in binary_format.h. */
 size_t mn_blob_write(FILE *stream, uint32_t number, const struct mn_shape *shape,

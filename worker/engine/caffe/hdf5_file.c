@@ -1,6 +1,5 @@
 #include "worker/engine/caffe/hdf5_file.h"
 
-#include <dlfcn.h>
 #include <hdf5.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,6 +7,7 @@
 #include <unistd.h>
 
 #include "lib/base/guard.h"
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
@@ -20,51 +20,49 @@ enum {
 };
 
 #define SYMBOLS(X)                                                                                 \
-    X(H5dont_atexit);                                                                              \
-    X(H5open);                                                                                     \
-    X(H5Eset_auto2);                                                                               \
-    X(H5Pcreate);                                                                                  \
-    X(H5Pset_cache);                                                                               \
-    X(H5Pset_file_locking);                                                                        \
-    X(H5Pclose);                                                                                   \
-    X(H5Fopen);                                                                                    \
-    X(H5Fclose);                                                                                   \
-    X(H5Lexists);                                                                                  \
-    X(H5Gget_info_by_name);                                                                        \
-    X(H5Lget_name_by_idx);                                                                         \
-    X(H5Dopen2);                                                                                   \
-    X(H5Dclose);                                                                                   \
-    X(H5Dget_space);                                                                               \
-    X(H5Dget_type);                                                                                \
-    X(H5Dread);                                                                                    \
-    X(H5Tget_class);                                                                               \
-    X(H5Tget_size);                                                                                \
-    X(H5Tis_variable_str);                                                                         \
-    X(H5Tclose);                                                                                   \
-    X(H5Sget_simple_extent_ndims);                                                                 \
-    X(H5Sget_simple_extent_dims);                                                                  \
-    X(H5Sselect_hyperslab);                                                                        \
-    X(H5Screate_simple);                                                                           \
-    X(H5Sclose);                                                                                   \
-    X(H5T_NATIVE_FLOAT_g);                                                                         \
-    X(H5T_NATIVE_INT32_g);                                                                         \
-    X(H5P_CLS_FILE_ACCESS_ID_g);                                                                   \
-    X(H5P_CLS_DATASET_CREATE_ID_g);                                                                \
-    X(H5Fcreate);                                                                                  \
-    X(H5Fflush);                                                                                   \
-    X(H5Pset_chunk);                                                                               \
-    X(H5Dcreate2);                                                                                 \
-    X(H5Dset_extent);                                                                              \
+    X(H5dont_atexit)                                                                               \
+    X(H5open)                                                                                      \
+    X(H5Eset_auto2)                                                                                \
+    X(H5Pcreate)                                                                                   \
+    X(H5Pset_cache)                                                                                \
+    X(H5Pset_file_locking)                                                                         \
+    X(H5Pclose)                                                                                    \
+    X(H5Fopen)                                                                                     \
+    X(H5Fclose)                                                                                    \
+    X(H5Lexists)                                                                                   \
+    X(H5Gget_info_by_name)                                                                         \
+    X(H5Lget_name_by_idx)                                                                          \
+    X(H5Dopen2)                                                                                    \
+    X(H5Dclose)                                                                                    \
+    X(H5Dget_space)                                                                                \
+    X(H5Dget_type)                                                                                 \
+    X(H5Dread)                                                                                     \
+    X(H5Tget_class)                                                                                \
+    X(H5Tget_size)                                                                                 \
+    X(H5Tis_variable_str)                                                                          \
+    X(H5Tclose)                                                                                    \
+    X(H5Sget_simple_extent_ndims)                                                                  \
+    X(H5Sget_simple_extent_dims)                                                                   \
+    X(H5Sselect_hyperslab)                                                                         \
+    X(H5Screate_simple)                                                                            \
+    X(H5Sclose)                                                                                    \
+    X(H5T_NATIVE_FLOAT_g)                                                                          \
+    X(H5T_NATIVE_INT32_g)                                                                          \
+    X(H5P_CLS_FILE_ACCESS_ID_g)                                                                    \
+    X(H5P_CLS_DATASET_CREATE_ID_g)                                                                 \
+    X(H5Fcreate)                                                                                   \
+    X(H5Fflush)                                                                                    \
+    X(H5Pset_chunk)                                                                                \
+    X(H5Dcreate2)                                                                                  \
+    X(H5Dset_extent)                                                                               \
     X(H5Dwrite)
 
-#define DECLARE(name) __typeof__ (&(name))(name)
-#define LOOK_UP(name) found &= (*(void **)&h5.name = dlsym(library, #name)) != NULL
-
-static struct { SYMBOLS(DECLARE); } h5;
+static bool start_library(void);
+MN_LIBRARY(h5, MN_HDF5_LIBRARY, SYMBOLS, start_library);
 
 /* The library is not always built for threads. After a fault its state is unknown for good. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static enum { NOT_LOADED, READY, BUSY } library_state;
+static bool is_in_call;
 
 /* An open data set keeps its cache of unpacked chunks. */
 struct data_set {
@@ -89,16 +87,10 @@ struct call {
     const float *values;
 };
 
-static int load_library(struct mn_error *err) {
-    void *library = dlopen(MN_HDF5_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    if (!library) return mn_fail(err, MN_EIO, "cannot load the HDF5 library: %s", dlerror());
-    bool found = true;
-    SYMBOLS(LOOK_UP);
-    if (!found) return mn_fail(err, MN_EIO, "%s lacks a function of HDF5 1.10", MN_HDF5_LIBRARY);
+static bool start_library(void) {
     h5.H5dont_atexit();
     h5.H5open();
-    library_state = READY;
-    return MN_OK;
+    return true;
 }
 
 struct attempt {
@@ -108,17 +100,17 @@ struct attempt {
 
 static int attempt_call(void *context, struct mn_error *err) {
     const struct attempt *attempt = context;
-    library_state = BUSY;
+    is_in_call = true;
     h5.H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* holds for one thread */
     int code = attempt->work(attempt->call, err);
-    library_state = READY;
+    is_in_call = false;
     return code;
 }
 
 static int run(mn_guarded *work, struct call *call, struct mn_error *err) {
     pthread_mutex_lock(&lock);
-    int code = library_state == NOT_LOADED ? load_library(err) : MN_OK;
-    if (library_state == BUSY) code = mn_fail(err, MN_EIO, "a damaged HDF5 file was read before");
+    int code = mn_library_load(&h5_library, err);
+    if (is_in_call) code = mn_fail(err, MN_EIO, "a damaged HDF5 file was read before");
     if (code == MN_OK) code = mn_guard_run(attempt_call, &(struct attempt){work, call}, "it", err);
     pthread_mutex_unlock(&lock);
     return code;

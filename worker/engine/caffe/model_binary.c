@@ -29,7 +29,7 @@ static int read_next_blob(void *context, size_t index, struct mn_blob_target tar
     struct blob_run *run = context;
     struct mn_binary_field field = {0};
     while (mn_binary_next(&run->rest, &field) && field.tag != run->tag) continue;
-    struct mn_blob blob;
+    struct mn_stored_blob blob;
     MN_TRY(mn_blob_parse(field.bytes, &blob, err));
     if (!mn_blob_has_shape(&blob, target.shape))
         return mn_blob_refuse_shape(&blob.shape, target.shape, err);

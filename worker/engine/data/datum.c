@@ -14,7 +14,7 @@ struct mn_sample mn_sample_of_image(const struct mn_image *image) {
 void mn_datum_reader_release(struct mn_datum_reader *reader) {
     mn_image_release(&reader->image);
     free(reader->floats.data);
-    reader->floats = (struct mn_buffer){0};
+    reader->floats = (struct mn_scratch){0};
 }
 
 /* Caffe writes each float as a field of its own, so a run of them gets a loop of its own. Returns
@@ -58,7 +58,7 @@ int mn_datum_unpack(struct mn_datum_reader *reader, struct mn_bytes record,
         case MN_TAG(ENCODED, VARINT): fields->is_encoded = field.integer != 0; break;
         case MN_TAG(FLOAT_DATA, FIXED32):
         case MN_TAG(FLOAT_DATA, BYTES):
-            MN_TRY(mn_buffer_reserve(&reader->floats, record.size, err));
+            MN_TRY(mn_scratch_reserve(&reader->floats, record.size, err));
             fields->floats.data = reader->floats.data;
             fields->floats.size +=
                 gather_floats(&field, &rest, reader->floats.data + fields->floats.size);
@@ -88,14 +88,14 @@ static uint8_t *put_field(uint8_t *out, uint32_t tag, int64_t value) {
     return mn_binary_put_varint(mn_binary_put_varint(out, tag), (uint64_t)value);
 }
 
-int mn_datum_pack(const struct mn_datum *datum, struct mn_buffer *buffer, struct mn_bytes *record,
+int mn_datum_pack(const struct mn_datum *datum, struct mn_scratch *buffer, struct mn_bytes *record,
                   struct mn_error *err) {
     const struct mn_sample *sample = datum->sample;
     struct mn_bytes payload = datum->encoded;
     if (sample)
         payload = (struct mn_bytes){sample->values, mn_shape_count(&sample->shape) *
                                                         (sample->is_bytes ? 1 : sizeof(float))};
-    MN_TRY(mn_buffer_reserve(buffer, payload.size + ENCODED * (1 + MN_VARINT_MAX_BYTES), err));
+    MN_TRY(mn_scratch_reserve(buffer, payload.size + ENCODED * (1 + MN_VARINT_MAX_BYTES), err));
     uint8_t *out = buffer->data;
     for (int axis = 0; sample && axis < 3; axis++)
         out = put_field(out, MN_TAG(CHANNELS + axis, VARINT), sample->shape.dims[axis]);

@@ -17,7 +17,7 @@ struct mn_sample mn_sample_of_image(const struct mn_image *image);
 struct mn_datum_reader {
     enum mn_color color; /* for encoded images */
     struct mn_image image;
-    struct mn_buffer floats;
+    struct mn_scratch floats;
 };
 void mn_datum_reader_release(struct mn_datum_reader *reader);
 
@@ -45,5 +45,5 @@ struct mn_datum {
 };
 
 /* `*record` lies in `buffer`. */
-int mn_datum_pack(const struct mn_datum *datum, struct mn_buffer *buffer, struct mn_bytes *record,
+int mn_datum_pack(const struct mn_datum *datum, struct mn_scratch *buffer, struct mn_bytes *record,
                   struct mn_error *err);

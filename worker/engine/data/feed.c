@@ -16,7 +16,7 @@
 enum { CHECK_BYTES = 8 << 20, CHECK_RECORDS = 8192 };
 
 /* The parts of the job's seed. Order and skip leave the layer out, so that layers stay aligned. */
-enum { ORDER_KEY = 0xfeed0, SKIP_KEY, WINDOW_KEY };
+enum { ORDER_KEY = 0xfeed0, SKIP_KEY, CROP_KEY };
 
 static const struct mn_source_type *const source_types[] = {
     &mn_source_data, &mn_source_memory_data, &mn_source_image_data, &mn_source_hdf5_data,
@@ -33,7 +33,7 @@ struct class_rule {
 struct slot {
     size_t rows;
     void **raw;
-    struct mn_feed_window *windows;
+    struct mn_feed_crop *crops;
 };
 
 struct mn_feed {
@@ -41,7 +41,7 @@ struct mn_feed {
     const struct mn_source_type *type;
     struct mn_data_source *source;
     bool shuffles;
-    uint64_t order_key, window_key, skip;
+    uint64_t order_key, crop_key, skip;
 
     struct mn_feed_top *tops;
     size_t *record_values;     /* by top, in the raw batch */
@@ -109,8 +109,8 @@ static int place_sample(struct mn_feed *feed, size_t t, const struct slot *slot,
     const void *placed = raw;
     if (feed->tops[t].is_image) {
         MN_TRY(mn_transform_place(&feed->transform, sample,
-                                  mn_random_bits(feed->window_key, position), raw,
-                                  &slot->windows[row], err));
+                                  mn_random_bits(feed->crop_key, position), raw, &slot->crops[row],
+                                  err));
     } else if (feed->source->layouts[t].is_transposed) {
         placed = sample->values;
         for (size_t i = 0; i < count; i++)
@@ -143,15 +143,15 @@ static int slot_allocate(const struct mn_feed *feed, struct slot *slot, size_t r
             slot->raw[t] = mn_pages_new(rows * record_bytes(feed, t), "a batch", err);
         if (!slot->raw[t]) return MN_ENOMEM;
     }
-    if (!slot->windows) slot->windows = mn_pages_new(rows * sizeof *slot->windows, "a batch", err);
-    return slot->windows ? MN_OK : MN_ENOMEM;
+    if (!slot->crops) slot->crops = mn_pages_new(rows * sizeof *slot->crops, "a batch", err);
+    return slot->crops ? MN_OK : MN_ENOMEM;
 }
 
 static void slot_release(const struct mn_feed *feed, struct slot *slot) {
     size_t rows = slot->rows;
     for (size_t t = 0; slot->raw && t < feed->layer->n_top; t++)
         mn_pages_free(slot->raw[t], rows * record_bytes(feed, t));
-    mn_pages_free(slot->windows, rows * sizeof *slot->windows);
+    mn_pages_free(slot->crops, rows * sizeof *slot->crops);
     free(slot->raw);
 }
 
@@ -231,9 +231,9 @@ static void derive_keys(struct mn_feed *feed, const struct mn_feed_config *confi
     feed->order_key = mn_random_key(config->seed, ORDER_KEY);
     if (feed->source->rand_skip)
         feed->skip = mn_random_key(config->seed, SKIP_KEY) % feed->source->rand_skip;
-    feed->window_key = mn_random_key(config->seed, WINDOW_KEY + feed->layer->phase);
+    feed->crop_key = mn_random_key(config->seed, CROP_KEY + feed->layer->phase);
     for (const char *c = feed->layer->name; c && *c; c++)
-        feed->window_key = mn_random_key(feed->window_key, (uint8_t)*c);
+        feed->crop_key = mn_random_key(feed->crop_key, (uint8_t)*c);
 }
 
 /* CaffeOnSpark's other classes name Parquet folders and SequenceFiles. */
@@ -352,8 +352,8 @@ int mn_feed_take(struct mn_feed *feed, uint64_t batch, struct mn_feed_batch *out
                  struct mn_error *err) {
     size_t slot;
     MN_TRY(mn_prefetcher_take(feed->prefetcher, batch, &slot, err));
-    *out = (struct mn_feed_batch){(const void *const *)feed->slots[slot].raw,
-                                  feed->slots[slot].windows};
+    *out =
+        (struct mn_feed_batch){(const void *const *)feed->slots[slot].raw, feed->slots[slot].crops};
     return MN_OK;
 }
 

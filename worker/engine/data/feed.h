@@ -32,14 +32,14 @@ struct mn_feed_top {
 };
 
 /* Where one record's crop starts, and whether it is flipped left to right. */
-struct mn_feed_window {
+struct mn_feed_crop {
     int32_t top, left, mirror;
 };
 
 /* Valid until the next mn_feed_take. */
 struct mn_feed_batch {
-    const void *const *raw;               /* one for each top */
-    const struct mn_feed_window *windows; /* one for each record, for the image top */
+    const void *const *raw;           /* one for each top */
+    const struct mn_feed_crop *crops; /* one for each record, for the image top */
 };
 
 /* Whether layers of this type read through a feed. */

@@ -29,7 +29,7 @@ int mn_image_prepare(struct mn_image *image, size_t channels, size_t height, siz
     image->channels = channels;
     image->height = height;
     image->width = width;
-    return mn_buffer_reserve(&image->scratch, channels * height * width, err);
+    return mn_scratch_reserve(&image->scratch, channels * height * width, err);
 }
 
 /* Zero where it lies outside. */
@@ -53,7 +53,7 @@ int mn_tiff_tag(struct mn_bytes tiff, size_t tag) {
 /* Splits `scratch` into planes, turning the image upright on the way. */
 static int make_planes(struct mn_image *image, int orientation, struct mn_error *err) {
     size_t channels = image->channels, area = image->height * image->width;
-    MN_TRY(mn_buffer_reserve(&image->pixels, channels * area, err));
+    MN_TRY(mn_scratch_reserve(&image->pixels, channels * area, err));
     const uint8_t *origin = image->scratch.data;
     ptrdiff_t across = (ptrdiff_t)channels, down = (ptrdiff_t)(channels * image->width);
     if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8) {
@@ -135,7 +135,7 @@ int mn_image_encode(struct mn_image *image, struct mn_error *err) {
     const char *format = mn_image_format(image->encoded);
     bool is_png = !format || strcmp(format, "JPEG") != 0;
     drop_encoded(image);
-    MN_TRY(mn_buffer_reserve(&image->scratch, channels * area, err));
+    MN_TRY(mn_scratch_reserve(&image->scratch, channels * area, err));
     for (size_t c = 0; c < channels; c++)
         for (size_t i = 0; i < area; i++)
             image->scratch.data[i * channels + c] = image->pixels.data[c * area + i];
@@ -166,7 +166,7 @@ int mn_image_resize(struct mn_image *image, size_t height, size_t width, struct 
     if (height == old_height && width == old_width) return MN_OK;
     MN_TRY(mn_image_prepare(image, image->channels, height, width, err));
     size_t taps_offset = mn_round_up(image->channels * height * width, sizeof(struct tap));
-    MN_TRY(mn_buffer_reserve(&image->scratch, taps_offset + width * sizeof(struct tap), err));
+    MN_TRY(mn_scratch_reserve(&image->scratch, taps_offset + width * sizeof(struct tap), err));
     struct tap *across = (struct tap *)(image->scratch.data + taps_offset);
     for (size_t x = 0; x < width; x++) across[x] = tap_at(x, old_width, width, true);
 
@@ -182,7 +182,7 @@ int mn_image_resize(struct mn_image *image, size_t height, size_t width, struct 
                                (down.second_weight * blend_across(lower, &across[x]) >> 16) + 2) >>
                               2);
         }
-    struct mn_buffer resized = image->scratch;
+    struct mn_scratch resized = image->scratch;
     image->scratch = image->pixels;
     image->pixels = resized;
     return MN_OK;

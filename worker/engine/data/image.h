@@ -2,7 +2,7 @@
 #pragma once
 
 #include "worker/engine/caffe/binary_format.h"
-#include "worker/engine/data/buffer.h"
+#include "worker/engine/data/scratch.h"
 
 enum { MN_IMAGE_MAX_PIXELS = 1 << 27, MN_IMAGE_MAX_FILE_BYTES = 1 << 29 };
 
@@ -11,8 +11,8 @@ enum mn_color { MN_COLOR_AS_STORED, MN_COLOR_GRAY, MN_COLOR_BGR };
 /* Starts zeroed, and can be reused: each call replaces the pixels. */
 struct mn_image {
     size_t channels, height, width;
-    struct mn_buffer pixels; /* planes: gray; B, G, R; or B, G, R, alpha */
-    struct mn_buffer scratch;
+    struct mn_scratch pixels; /* planes: gray; B, G, R; or B, G, R, alpha */
+    struct mn_scratch scratch;
     struct mn_bytes encoded; /* from mn_image_read or mn_image_encode; the image owns it */
 };
 void mn_image_release(struct mn_image *image);

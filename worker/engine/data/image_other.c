@@ -2,35 +2,30 @@
  * decoders of their own because OpenCV's pixels come from their libraries' own conversions. */
 #include <FreeImage.h>
 #include <ctype.h>
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/base/library.h"
 #include "lib/base/memory.h"
 #include "worker/engine/data/image_codec.h"
 
 enum { MAXIMUM_DIGITS = 5, TIFF_RGB = 2, UNASSOCIATED_ALPHA = 2 };
 
 #define SYMBOLS(X)                                                                                 \
-    X(SetOutputMessage);                                                                           \
-    X(GetFIFFromFormat);                                                                           \
-    X(LoadFromHandle);                                                                             \
-    X(Unload);                                                                                     \
-    X(GetWidth);                                                                                   \
-    X(GetHeight);                                                                                  \
-    X(GetImageType);                                                                               \
-    X(GetColorType);                                                                               \
-    X(GetScanLine);                                                                                \
-    X(ConvertToGreyscale);                                                                         \
-    X(ConvertTo32Bits)
+    X(FreeImage_SetOutputMessage)                                                                  \
+    X(FreeImage_GetFIFFromFormat)                                                                  \
+    X(FreeImage_LoadFromHandle)                                                                    \
+    X(FreeImage_Unload)                                                                            \
+    X(FreeImage_GetWidth)                                                                          \
+    X(FreeImage_GetHeight)                                                                         \
+    X(FreeImage_GetImageType)                                                                      \
+    X(FreeImage_GetColorType)                                                                      \
+    X(FreeImage_GetScanLine)                                                                       \
+    X(FreeImage_ConvertToGreyscale)                                                                \
+    X(FreeImage_ConvertTo32Bits)
 
-#define DECLARE(name) __typeof__ (&FreeImage_##name)(name)
-#define LOOK_UP(name)                                                                              \
-    is_loaded &= (*(void **)&library.name = dlsym(handle, "FreeImage_" #name)) != NULL
-
-static struct { SYMBOLS(DECLARE); } library;
-static bool is_loaded;
+static bool start_library(void);
+MN_LIBRARY(loaded, MN_FREEIMAGE_LIBRARY, SYMBOLS, start_library);
 static _Thread_local char first_message[200];
 
 static void on_message(FREE_IMAGE_FORMAT format, const char *message) {
@@ -38,12 +33,9 @@ static void on_message(FREE_IMAGE_FORMAT format, const char *message) {
     if (!*first_message) snprintf(first_message, sizeof first_message, "%s", message);
 }
 
-static void load_library(void) {
-    void *handle = dlopen(MN_FREEIMAGE_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    is_loaded = handle != NULL;
-    if (!handle) return;
-    SYMBOLS(LOOK_UP);
-    if (is_loaded) library.SetOutputMessage(on_message);
+static bool start_library(void) {
+    loaded.FreeImage_SetOutputMessage(on_message);
+    return true;
 }
 
 /* Some of the library's readers go on with blank pixels when a file ends early, so we note it. */
@@ -83,10 +75,11 @@ static int load(struct mn_bytes file, const char *format, int flags, FIBITMAP **
         strcmp(format, "JPEG 2000") == 0; /* which is read in blocks, past its end */
     const char *name = is_jpeg_2000 ? "JP2" : strcmp(format, "PNM") == 0 ? "PPM" : format;
     *first_message = '\0';
-    *bitmap = library.LoadFromHandle(library.GetFIFFromFormat(name), &calls, &stream, flags);
+    *bitmap = loaded.FreeImage_LoadFromHandle(loaded.FreeImage_GetFIFFromFormat(name), &calls,
+                                              &stream, flags);
     bool ends_early = stream.has_run_out && !is_jpeg_2000;
     if (*bitmap && !ends_early && !*first_message) return MN_OK;
-    library.Unload(*bitmap);
+    loaded.FreeImage_Unload(*bitmap);
     return mn_fail(err, MN_EINVAL, "the %s image is damaged: %s", format,
                    ends_early       ? "it ends early"
                    : *first_message ? first_message
@@ -95,7 +88,7 @@ static int load(struct mn_bytes file, const char *format, int flags, FIBITMAP **
 
 static size_t count_channels(FIBITMAP *bitmap, enum mn_color color) {
     if (color != MN_COLOR_AS_STORED) return color == MN_COLOR_GRAY ? 1 : 3;
-    FREE_IMAGE_COLOR_TYPE type = library.GetColorType(bitmap);
+    FREE_IMAGE_COLOR_TYPE type = loaded.FreeImage_GetColorType(bitmap);
     return type == FIC_MINISBLACK || type == FIC_MINISWHITE ? 1 : type == FIC_RGBALPHA ? 4 : 3;
 }
 
@@ -103,7 +96,7 @@ static size_t count_channels(FIBITMAP *bitmap, enum mn_color color) {
 static void take_pixels(struct mn_image *image, FIBITMAP *colors, bool applies_alpha) {
     uint8_t *out = image->scratch.data;
     for (size_t y = image->height; y-- > 0;) {
-        const uint8_t *in = library.GetScanLine(colors, (int)y);
+        const uint8_t *in = loaded.FreeImage_GetScanLine(colors, (int)y);
         for (size_t x = 0; x < image->width; x++, in += 4) {
             uint8_t bgra[] = {in[FI_RGBA_BLUE], in[FI_RGBA_GREEN], in[FI_RGBA_RED],
                               in[FI_RGBA_ALPHA]};
@@ -117,15 +110,17 @@ static void take_pixels(struct mn_image *image, FIBITMAP *colors, bool applies_a
 
 static int convert(struct mn_image *image, FIBITMAP *stored, enum mn_color color,
                    bool applies_alpha, struct mn_error *err) {
-    MN_TRY(mn_image_prepare(image, count_channels(stored, color), library.GetHeight(stored),
-                            library.GetWidth(stored), err));
+    MN_TRY(mn_image_prepare(image, count_channels(stored, color),
+                            loaded.FreeImage_GetHeight(stored), loaded.FreeImage_GetWidth(stored),
+                            err));
     /* Of 16 bits, the upper 8 are kept, as in OpenCV. */
-    FIBITMAP *gray =
-        library.GetImageType(stored) == FIT_UINT16 ? library.ConvertToGreyscale(stored) : NULL;
-    FIBITMAP *colors = library.ConvertTo32Bits(gray ? gray : stored);
+    FIBITMAP *gray = loaded.FreeImage_GetImageType(stored) == FIT_UINT16
+                         ? loaded.FreeImage_ConvertToGreyscale(stored)
+                         : NULL;
+    FIBITMAP *colors = loaded.FreeImage_ConvertTo32Bits(gray ? gray : stored);
     if (colors) take_pixels(image, colors, applies_alpha);
-    library.Unload(colors);
-    library.Unload(gray);
+    loaded.FreeImage_Unload(colors);
+    loaded.FreeImage_Unload(gray);
     return colors
                ? MN_OK
                : mn_fail(err, MN_EINVAL, "an image must hold unsigned integers of up to 16 bits");
@@ -170,26 +165,24 @@ static int decode(struct mn_image *image, struct mn_bytes file, const char *form
     /* The header first, so that an image over the limit is refused before it takes any memory. */
     FIBITMAP *bitmap;
     MN_TRY(load(file, format, FIF_LOAD_NOPIXELS, &bitmap, err));
-    size_t height = library.GetHeight(bitmap), width = library.GetWidth(bitmap);
-    library.Unload(bitmap);
+    size_t height = loaded.FreeImage_GetHeight(bitmap), width = loaded.FreeImage_GetWidth(bitmap);
+    loaded.FreeImage_Unload(bitmap);
     MN_TRY(mn_image_prepare(image, 1, height, width, err));
 
     MN_TRY(load(file, format, 0, &bitmap, err));
     int code = convert(image, bitmap, color, applies_alpha, err);
-    library.Unload(bitmap);
+    loaded.FreeImage_Unload(bitmap);
     return code;
 }
 
 int mn_other_image_decode(struct mn_image *image, struct mn_bytes encoded, const char *format,
                           enum mn_color color, int *orientation, struct mn_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_library);
-    if (!is_loaded) return mn_fail(err, MN_EIO, "cannot load the library %s", MN_FREEIMAGE_LIBRARY);
+    MN_TRY(mn_library_load(&loaded_library, err));
     bool is_tiff = strcmp(format, "TIFF") == 0, is_bmp = strcmp(format, "BMP") == 0;
     if (is_tiff) *orientation = mn_tiff_tag(encoded, MN_TIFF_ORIENTATION);
     if (is_bmp || (strcmp(format, "PNM") == 0 && encoded.data[1] >= '5')) {
         /* The planes are made only after this copy has served. */
-        MN_TRY(mn_buffer_reserve(&image->pixels, encoded.size + MAXIMUM_DIGITS, err));
+        MN_TRY(mn_scratch_reserve(&image->pixels, encoded.size + MAXIMUM_DIGITS, err));
         uint8_t *copy = memcpy(image->pixels.data, encoded.data, encoded.size);
         if (is_bmp) shorten_bmp_header(copy, encoded.size);
         encoded =

@@ -1,21 +1,18 @@
 #include "worker/engine/data/npy.h"
 
 #include <assert.h>
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
+#include "lib/base/npy_header.h"
 #include "lib/storage/cache.h"
 #include "worker/engine/caffe/file_kind.h"
 #include "worker/engine/caffe/mapped_file.h"
 
-#define MAGIC "\x93NUMPY"
-
-/* The header has a fixed size, so that it can be written again once the rows are counted. */
-enum { MAGIC_BYTES = 6, PREAMBLE_BYTES = 10, HEADER_BYTES = 320, LONGEST_HEADER_BYTES = 4096 };
+enum { HEADER_BYTES = 320 };
 
 struct mn_npy_writer {
     struct mn_output output;
@@ -24,14 +21,8 @@ struct mn_npy_writer {
 };
 
 static void write_header(const struct mn_npy_writer *writer) {
-    FILE *stream = writer->output.stream;
-    int length = HEADER_BYTES - PREAMBLE_BYTES;
-    fprintf(stream, MAGIC "%c%c%c%c", 1, 0, length & 0xff, length >> 8);
-    length -= fprintf(stream, "{'descr': '<f4', 'fortran_order': False, 'shape': (%zu%s",
-                      writer->row_count, writer->row.rank ? "" : ",");
-    for (int axis = 0; axis < writer->row.rank; axis++)
-        length -= fprintf(stream, ", %" PRId64, writer->row.dims[axis]);
-    fprintf(stream, "%-*s\n", length - 1, "), }");
+    mn_npy_header_write(writer->output.stream, HEADER_BYTES, "<f4", writer->row_count,
+                        &writer->row);
 }
 
 int mn_npy_writer_new(const char *path, const struct mn_shape *row, struct mn_npy_writer **out,
@@ -76,15 +67,8 @@ struct mn_npy {
     bool is_big_endian, is_fortran;
 };
 
-/* The start of a key's value in the header's Python dictionary, or an empty string. */
-static const char *value_of(const char *header, const char *key) {
-    const char *at = strstr(header, key);
-    return at ? at + strlen(key) + strspn(at + strlen(key), "'\": ") : "";
-}
-
 static bool parse_type(struct mn_npy *array, const char *text) {
-    if (strlen(text) < 4 || !strchr("<>|=", text[0]) || !strchr("biuf", text[1]) ||
-        !strchr("1248", text[2]) || !strchr("'\"", text[3]))
+    if (!*text || !strchr("<>|=", text[0]) || !strchr("biuf", text[1]) || !strchr("1248", text[2]))
         return false;
     array->is_big_endian = text[0] == '>';
     array->type = text[1];
@@ -92,42 +76,24 @@ static bool parse_type(struct mn_npy *array, const char *text) {
     return array->type != 'f' || array->item_bytes > 1;
 }
 
-static bool parse_shape(struct mn_npy *array, const char *text, size_t *bytes) {
-    *bytes = array->item_bytes;
-    if (*text++ != '(') return false;
-    while (*(text += strspn(text, ", L")) != ')') {
-        char *end;
-        long long dim = strtoll(text, &end, 10);
-        if (end == text || dim < 0 || array->shape.rank == MN_MAX_RANK ||
-            __builtin_mul_overflow(*bytes, (size_t)dim, bytes))
-            return false;
-        array->shape.dims[array->shape.rank++] = dim;
-        text = end;
-    }
-    return true;
-}
-
 static int read_header(struct mn_npy *array, const char *path, struct mn_error *err) {
     struct mn_bytes file = array->file.bytes;
-    if (file.size < PREAMBLE_BYTES + 2 || memcmp(file.data, MAGIC, MAGIC_BYTES) != 0)
-        return mn_fail(err, MN_EINVAL, "%s is not a NumPy array (.npy)", path);
-    uint32_t length = 0;
-    size_t length_bytes = file.data[MAGIC_BYTES] == 1 ? 2 : 4, start = 8 + length_bytes, bytes;
-    memcpy(&length, file.data + 8, length_bytes);
-    if (length > LONGEST_HEADER_BYTES || length > file.size - start)
-        return mn_fail(err, MN_EINVAL, "%s has a damaged header", path);
-    char header[LONGEST_HEADER_BYTES + 1] = {0};
-    memcpy(header, file.data + start, length);
-    if (!parse_type(array, value_of(header, "descr")))
+    struct mn_npy_header header;
+    FILE *stream = fmemopen((void *)file.data, file.size, "r");
+    if (!stream) return mn_fail_errno(err, "cannot read %s", path);
+    int code = mn_npy_header_read(stream, path, &header, err);
+    size_t start = (size_t)ftello(stream);
+    fclose(stream);
+    MN_TRY(code);
+    if (!parse_type(array, header.type))
         return mn_fail(err, MN_EINVAL, "%s does not hold plain numbers; save it as float32", path);
-    if (!parse_shape(array, value_of(header, "shape"), &bytes))
-        return mn_fail(err, MN_EINVAL, "%s has a damaged shape, or more than %d axes", path,
-                       MN_MAX_RANK);
-    array->is_fortran = *value_of(header, "fortran_order") == 'T';
-    array->values = file.data + start + length;
-    if (bytes > file.size - start - length)
+    array->shape = header.shape;
+    array->is_fortran = header.is_fortran;
+    array->values = file.data + start;
+    size_t bytes = mn_shape_count(&array->shape) * array->item_bytes;
+    if (bytes > file.size - start)
         return mn_fail(err, MN_EINVAL, "%s is truncated: its shape %s needs %zu bytes, not %zu",
-                       path, mn_shape_text(&array->shape).text, bytes, file.size - start - length);
+                       path, mn_shape_text(&array->shape).text, bytes, file.size - start);
     return MN_OK;
 }
 

@@ -23,7 +23,7 @@ struct part {
 
 struct column {
     struct mn_shape row;
-    struct mn_buffer block;
+    struct mn_scratch block;
 };
 
 struct table {
@@ -158,8 +158,8 @@ static int read_block(struct table *table, struct part *part, uint64_t index,
         MN_TRY(mn_hdf5_shape(part->file, name, &shape, err));
         if (mn_shape_span(&shape, 1, shape.rank) != mn_shape_count(&column->row))
             return mn_fail(err, MN_EINVAL, "it changed while it was in use");
-        MN_TRY(mn_buffer_reserve(&column->block,
-                                 count * mn_shape_count(&column->row) * sizeof(float), err));
+        MN_TRY(mn_scratch_reserve(&column->block,
+                                  count * mn_shape_count(&column->row) * sizeof(float), err));
         MN_TRY(mn_hdf5_read(part->file, name, first_row, count, (float *)column->block.data, err));
     }
     table->block_first = index;

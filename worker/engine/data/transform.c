@@ -100,11 +100,10 @@ static int32_t choose_offset(const struct mn_transform *transform, int64_t slack
 }
 
 int mn_transform_place(const struct mn_transform *transform, const struct mn_sample *sample,
-                       uint64_t key, void *raw, struct mn_feed_window *window,
-                       struct mn_error *err) {
+                       uint64_t key, void *raw, struct mn_feed_crop *crop, struct mn_error *err) {
     MN_TRY(check_fit(transform, sample, err));
     const int64_t *dims = sample->shape.dims, *cut = transform->cut.dims;
-    *window = (struct mn_feed_window){
+    *crop = (struct mn_feed_crop){
         .top = choose_offset(transform, dims[1] - cut[1], mn_random_bits(key, 0)),
         .left = choose_offset(transform, dims[2] - cut[2], mn_random_bits(key, 1)),
         .mirror = transform->mirrors && mn_random_bits(key, 2) >> 63,
@@ -118,9 +117,9 @@ int mn_transform_place(const struct mn_transform *transform, const struct mn_sam
     size_t row_bytes = (size_t)cut[2] * item_bytes;
     for (int64_t c = 0; c < cut[0]; c++)
         for (int64_t y = 0; y < cut[1]; y++, out += row_bytes) {
-            size_t first = (size_t)((c * dims[1] + window->top + y) * dims[2] + window->left);
+            size_t first = (size_t)((c * dims[1] + crop->top + y) * dims[2] + crop->left);
             memcpy(out, (const uint8_t *)sample->values + first * item_bytes, row_bytes);
         }
-    window->top = window->left = 0;
+    crop->top = crop->left = 0;
     return MN_OK;
 }

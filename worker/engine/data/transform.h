@@ -24,5 +24,4 @@ void mn_transform_release(struct mn_transform *transform);
 /* Copies a record to its place in the raw batch. `key` decides its random draws. An error does not
  * name the record. */
 int mn_transform_place(const struct mn_transform *transform, const struct mn_sample *sample,
-                       uint64_t key, void *raw, struct mn_feed_window *window,
-                       struct mn_error *err);
+                       uint64_t key, void *raw, struct mn_feed_crop *crop, struct mn_error *err);

@@ -25,7 +25,7 @@ struct mn_feature_file {
     struct mn_npy_writer *array;
     struct mn_output text;
     struct mn_lmdb_writer *database;
-    struct mn_buffer record;
+    struct mn_scratch record;
 };
 
 /* A spreadsheet would take a cell that starts with one of these for a formula. */

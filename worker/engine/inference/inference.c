@@ -168,8 +168,9 @@ static size_t find_blob(const struct mn_net *net, const char *name) {
 static int add_blob(Mn__BatchResult *result, const struct mn_blob_info *info,
                     struct mn_error *err) {
     Mn__BlobValues *blob = mn_alloc(1, sizeof *blob);
-    *blob = (Mn__BlobValues){MN_MESSAGE(blob_values), (char *)info->name, (size_t)info->shape.rank,
-                             mn_copy_bytes(info->shape.dims, sizeof info->shape.dims)};
+    *blob = (Mn__BlobValues){MN_MESSAGE(blob_values), .name = (char *)info->name,
+                             .n_dims = (size_t)info->shape.rank,
+                             .dims = mn_copy_bytes(info->shape.dims, sizeof info->shape.dims)};
     MN_APPEND(result->blobs, result->n_blobs, blob);
     blob->values.len = mn_shape_count(&info->shape) * sizeof(float);
     blob->values.data = malloc(blob->values.len);

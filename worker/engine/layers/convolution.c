@@ -38,8 +38,8 @@ static int read_setting(struct setting setting, int rank, int out[MN_MAX_SPATIAL
     return MN_OK;
 }
 
-static int read_window(const Caffe__ConvolutionParameter *p, int rank, struct mn_window *window,
-                       struct mn_error *err) {
+static int read_stencil(const Caffe__ConvolutionParameter *p, int rank, struct mn_stencil *stencil,
+                        struct mn_error *err) {
     bool has_kernel_sides = p->has_kernel_h || p->has_kernel_w;
     if (!p->n_kernel_size && !has_kernel_sides)
         return mn_fail(err, MN_EINVAL, "convolution_param needs a kernel_size");
@@ -53,10 +53,10 @@ static int read_window(const Caffe__ConvolutionParameter *p, int rank, struct mn
         {"dilation", "dilation", p->n_dilation, p->dilation, false, {0}, 1, 1},
     };
     /* clang-format on */
-    int *targets[] = {window->kernel, window->stride, window->pad, window->dilation};
+    int *targets[] = {stencil->kernel, stencil->stride, stencil->pad, stencil->dilation};
     for (size_t i = 0; i < MN_COUNT(settings); i++)
         MN_TRY(read_setting(settings[i], rank, targets[i], err));
-    window->groups = (int)MN_MIN(p->group, INT32_MAX);
+    stencil->groups = (int)MN_MIN(p->group, INT32_MAX);
     return MN_OK;
 }
 
@@ -74,27 +74,27 @@ int mn_read_convolution_geometry(const Caffe__ConvolutionParameter *settings,
     out->input.rank = 2 + MN_MAX(rank, 2);
     for (int i = 1; i <= rank; i++)
         out->input.dims[out->input.rank - i] = bottom->dims[bottom->rank - i];
-    return read_window(settings, rank, &out->window, err);
+    return read_stencil(settings, rank, &out->stencil, err);
 }
 
-static int64_t reach_of(const struct mn_window *window, int i) {
-    return (int64_t)(window->kernel[i] - 1) * window->dilation[i] + 1;
+static int64_t reach_of(const struct mn_stencil *stencil, int i) {
+    return (int64_t)(stencil->kernel[i] - 1) * stencil->dilation[i] + 1;
 }
 
 int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t channels,
                        struct mn_shape *out, struct mn_error *err) {
-    const struct mn_window *window = &geometry->window;
+    const struct mn_stencil *stencil = &geometry->stencil;
     *out = geometry->input;
     out->dims[1] = channels;
     for (int i = 0; i < out->rank - 2; i++) {
-        int64_t padded = out->dims[2 + i] + 2 * (int64_t)window->pad[i];
-        int64_t reach = reach_of(window, i);
+        int64_t padded = out->dims[2 + i] + 2 * (int64_t)stencil->pad[i];
+        int64_t reach = reach_of(stencil, i);
         /* Caffe's division rounds towards zero, so less than a stride too much gives one output. */
-        if (reach >= padded + window->stride[i])
+        if (reach >= padded + stencil->stride[i])
             return mn_fail(err, MN_EINVAL,
                            "its kernel spans %" PRId64 ", but the padded input (%s) only %" PRId64,
                            reach, mn_shape_text(&geometry->input).text, padded);
-        out->dims[2 + i] = (padded - reach) / window->stride[i] + 1;
+        out->dims[2 + i] = (padded - reach) / stencil->stride[i] + 1;
     }
     return mn_check_size(out, err);
 }
@@ -115,9 +115,9 @@ int mn_convolution_params(struct mn_layer *layer, const struct mn_convolution_ge
     const Caffe__ConvolutionParameter *settings = layer->spec->convolution_param;
     struct mn_shape seen = MN_SHAPE(rows, columns), stored = seen;
     for (int i = 0; i < geometry->input.rank - 2; i++) {
-        seen.dims[seen.rank++] = geometry->window.kernel[i];
+        seen.dims[seen.rank++] = geometry->stencil.kernel[i];
         if (i >= 2 - geometry->spatial_rank)
-            stored.dims[stored.rank++] = geometry->window.kernel[i];
+            stored.dims[stored.rank++] = geometry->stencil.kernel[i];
     }
     MN_TRY(mn_layer_param(layer, stored, settings->weight_filler, 0, weights, err));
     *weights = mn_reinterpret(*weights, seen);
@@ -146,11 +146,11 @@ int mn_convolution_setup(const struct mn_layer *layer, struct mn_convolution_geo
 
 /* Appends zeros where the kernel is larger than the padded input, which the op does not allow. */
 static struct mn_tensor under_kernel(struct mn_graph *graph, struct mn_tensor x,
-                                     const struct mn_window *window) {
+                                     const struct mn_stencil *stencil) {
     struct mn_shape shape = x.shape;
     for (int i = 0; i < shape.rank - 2; i++)
         shape.dims[2 + i] =
-            MN_MAX(shape.dims[2 + i], reach_of(window, i) - 2 * (int64_t)window->pad[i]);
+            MN_MAX(shape.dims[2 + i], reach_of(stencil, i) - 2 * (int64_t)stencil->pad[i]);
     if (mn_shape_equal(&shape, &x.shape)) return x;
     struct mn_tensor larger = mn_new_like(graph, shape, x), corner = larger;
     corner.shape = x.shape;
@@ -167,13 +167,13 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     int64_t outputs = layer->spec->convolution_param->num_output;
     MN_TRY(mn_convolved_shape(&geometry, outputs, &result, err));
     MN_TRY(mn_convolution_params(layer, &geometry, outputs,
-                                 geometry.input.dims[1] / geometry.window.groups, &weights, &bias,
+                                 geometry.input.dims[1] / geometry.stencil.groups, &weights, &bias,
                                  err));
     struct mn_shape top = mn_convolution_top_shape(&geometry, &layer->bottoms[0].shape, &result);
     for (size_t i = 0; i < layer->bottom_count; i++) {
         struct mn_tensor x = mn_reshape(layer->graph, layer->bottoms[i], geometry.input);
-        x = under_kernel(layer->graph, x, &geometry.window);
-        struct mn_tensor y = mn_convolve(layer->graph, x, weights, bias, &geometry.window, result);
+        x = under_kernel(layer->graph, x, &geometry.stencil);
+        struct mn_tensor y = mn_convolve(layer->graph, x, weights, bias, &geometry.stencil, result);
         layer->tops[i] = mn_reshape(layer->graph, y, top);
     }
     return MN_OK;

@@ -7,7 +7,7 @@
  * merged, and spatial axes of size 1 are put first where the blob has fewer than two. */
 struct mn_convolution_geometry {
     int axis, spatial_rank; /* the blob's own */
-    struct mn_window window;
+    struct mn_stencil stencil;
     struct mn_shape input; /* as ops see it */
 };
 
@@ -15,7 +15,7 @@ int mn_read_convolution_geometry(const Caffe__ConvolutionParameter *settings,
                                  const struct mn_shape *bottom, struct mn_convolution_geometry *out,
                                  struct mn_error *err);
 
-/* The result of sliding the window over the input, as ops see it. */
+/* The result of sliding the stencil over the input, as ops see it. */
 int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t channels,
                        struct mn_shape *out, struct mn_error *err);
 

@@ -13,18 +13,18 @@ static struct mn_tensor every_nth(struct mn_tensor x, int axis, int64_t first, i
 
 /* Adds to `y` the part of the tap's view that is not padding. */
 static void copy_tap(struct mn_graph *graph, struct mn_tensor x, struct mn_tensor y,
-                     const struct mn_window *window, int64_t tap) {
+                     const struct mn_stencil *stencil, int64_t tap) {
     for (int axis = x.shape.rank - 1; axis >= 2; axis--) {
         int i = axis - 2;
-        int64_t stride = window->stride[i];
-        int64_t shift = tap % window->kernel[i] * window->dilation[i] - window->pad[i];
+        int64_t stride = stencil->stride[i];
+        int64_t shift = tap % stencil->kernel[i] * stencil->dilation[i] - stencil->pad[i];
         int64_t first = shift < 0 ? (stride - 1 - shift) / stride : 0;
         int64_t end =
             MN_MIN((x.shape.dims[axis] - shift + stride - 1) / stride, y.shape.dims[axis]);
         if (end <= first) return;
         x = every_nth(x, axis, first * stride + shift, stride, end - first);
         y = mn_slice(y, axis, first, end - first);
-        tap /= window->kernel[i];
+        tap /= stencil->kernel[i];
     }
     mn_store_sum(y, mn_read(graph, x), true);
 }
@@ -34,7 +34,7 @@ static int plan_im2col(struct mn_layer *layer, struct mn_error *err) {
     const struct mn_shape *bottom = &layer->bottoms[0].shape;
     struct mn_convolution_geometry geometry;
     MN_TRY(mn_read_convolution_geometry(layer->spec->convolution_param, bottom, &geometry, err));
-    const int *sides = geometry.window.kernel;
+    const int *sides = geometry.stencil.kernel;
     struct mn_shape kernel = MN_SHAPE(sides[0], sides[1], sides[2]), result;
     MN_TRY(mn_check_size(&kernel, err));
     int64_t taps = (int64_t)mn_shape_count(&kernel), channels = geometry.input.dims[1];
@@ -44,7 +44,7 @@ static int plan_im2col(struct mn_layer *layer, struct mn_error *err) {
     struct mn_tensor y = mn_new_tensor(graph, result);
     mn_store(y, mn_number(graph, 0));
     for (int64_t tap = 0; tap < taps && !mn_graph_failed(graph); tap++)
-        copy_tap(graph, x, every_nth(y, 1, tap, taps, channels), &geometry.window, tap);
+        copy_tap(graph, x, every_nth(y, 1, tap, taps, channels), &geometry.stencil, tap);
     layer->tops[0] = mn_reinterpret(y, mn_convolution_top_shape(&geometry, bottom, &result));
     return MN_OK;
 }

@@ -5,15 +5,15 @@ enum { LARGEST_SIZE = 1 << 24 };
 /* Caffe ignores k here. */
 static struct mn_tensor within_channel(struct mn_graph *graph, struct mn_tensor bottom,
                                        struct mn_lrn lrn) {
-    struct mn_window window = {.kernel = {lrn.size, lrn.size},
-                               .stride = {1, 1},
-                               .pad = {lrn.size / 2, lrn.size / 2},
-                               .dilation = {1, 1},
-                               .groups = 1};
+    struct mn_stencil stencil = {.kernel = {lrn.size, lrn.size},
+                                 .stride = {1, 1},
+                                 .pad = {lrn.size / 2, lrn.size / 2},
+                                 .dilation = {1, 1},
+                                 .groups = 1};
     struct mn_term *x = mn_read(graph, bottom);
     struct mn_tensor squares = mn_map(mn_multiply(x, x));
     struct mn_tensor mean =
-        mn_pool(graph, squares, MN_POOL_AVERAGE, &window, bottom.shape, 0).values;
+        mn_pool(graph, squares, MN_POOL_AVERAGE, &stencil, bottom.shape, 0).values;
     struct mn_term *base = mn_plus(mn_times(mn_read(graph, mean), lrn.alpha), 1);
     return mn_map(mn_multiply(x, mn_with_number(MN_POWER, base, -lrn.beta)));
 }

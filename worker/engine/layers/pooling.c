@@ -27,44 +27,44 @@ static int read_setting(struct setting setting, int out[2], struct mn_error *err
     return MN_OK;
 }
 
-static int read_window(const Caffe__PoolingParameter *p, const struct mn_shape *x,
-                       struct mn_window *window, struct mn_error *err) {
+static int read_stencil(const Caffe__PoolingParameter *p, const struct mn_shape *x,
+                        struct mn_stencil *stencil, struct mn_error *err) {
     bool has_kernel = p->has_kernel_size || p->has_kernel_h || p->has_kernel_w;
     if (has_kernel == (bool)p->global_pooling)
         return mn_fail(err, MN_EINVAL, "pooling_param needs either kernel_size or global_pooling");
     MN_TRY(read_setting((struct setting){"stride", "stride", p->has_stride, p->has_stride_h,
                                          p->has_stride_w, p->stride, p->stride_h, p->stride_w, 1},
-                        window->stride, err));
+                        stencil->stride, err));
     MN_TRY(read_setting((struct setting){"pad", "pad", p->has_pad, p->has_pad_h, p->has_pad_w,
                                          p->pad, p->pad_h, p->pad_w, 0},
-                        window->pad, err));
+                        stencil->pad, err));
     if (has_kernel)
         return read_setting((struct setting){"kernel_size", "kernel", p->has_kernel_size,
                                              p->has_kernel_h, p->has_kernel_w, p->kernel_size,
                                              p->kernel_h, p->kernel_w, 1},
-                            window->kernel, err);
+                            stencil->kernel, err);
     for (int i = 0; i < 2; i++) {
-        window->kernel[i] = (int)x->dims[2 + i];
-        if (window->pad[i] || window->stride[i] != 1)
+        stencil->kernel[i] = (int)x->dims[2 + i];
+        if (stencil->pad[i] || stencil->stride[i] != 1)
             return mn_fail(err, MN_EINVAL, "global_pooling takes no pad and no stride");
     }
     return MN_OK;
 }
 
-/* Rounds up unless told not to, and then drops a last window that would start beyond the input. */
-static int pooled_shape(const struct mn_window *window, const struct mn_shape *x, bool rounds_down,
-                        struct mn_shape *out, struct mn_error *err) {
+/* Rounds up unless told not to, and then drops a last patch that would start beyond the input. */
+static int pooled_shape(const struct mn_stencil *stencil, const struct mn_shape *x,
+                        bool rounds_down, struct mn_shape *out, struct mn_error *err) {
     *out = *x;
     for (int i = 0; i < 2; i++) {
-        int64_t size = x->dims[2 + i], pad = window->pad[i], stride = window->stride[i];
-        int64_t travel = size + 2 * pad - window->kernel[i];
-        if (pad >= window->kernel[i])
+        int64_t size = x->dims[2 + i], pad = stencil->pad[i], stride = stencil->stride[i];
+        int64_t travel = size + 2 * pad - stencil->kernel[i];
+        if (pad >= stencil->kernel[i])
             return mn_fail(err, MN_EINVAL, "pad must be smaller than kernel_size");
         if (travel <= (rounds_down ? -1 : -stride))
             return mn_fail(err, MN_EINVAL, "a %dx%d kernel is too large for its bottom, %s",
-                           window->kernel[0], window->kernel[1], mn_shape_text(x).text);
+                           stencil->kernel[0], stencil->kernel[1], mn_shape_text(x).text);
         int64_t steps = (rounds_down ? travel : travel + stride - 1) / stride;
-        if ((window->pad[0] || window->pad[1]) && steps * stride >= size + pad) steps--;
+        if ((stencil->pad[0] || stencil->pad[1]) && steps * stride >= size + pad) steps--;
         out->dims[2 + i] = steps + 1;
     }
     return MN_OK;
@@ -72,10 +72,10 @@ static int pooled_shape(const struct mn_window *window, const struct mn_shape *x
 
 /* What stochastic pooling gives on average: sum(x^2) / sum(x). */
 static struct mn_tensor expected_pick(struct mn_graph *graph, struct mn_tensor x,
-                                      const struct mn_window *window, struct mn_shape shape) {
+                                      const struct mn_stencil *stencil, struct mn_shape shape) {
     struct mn_tensor squares = mn_map(mn_multiply(mn_read(graph, x), mn_read(graph, x)));
-    struct mn_tensor top = mn_pool(graph, squares, MN_POOL_AVERAGE, window, shape, 0).values;
-    struct mn_tensor bottom = mn_pool(graph, x, MN_POOL_AVERAGE, window, shape, 0).values;
+    struct mn_tensor top = mn_pool(graph, squares, MN_POOL_AVERAGE, stencil, shape, 0).values;
+    struct mn_tensor bottom = mn_pool(graph, x, MN_POOL_AVERAGE, stencil, shape, 0).values;
     return mn_map(mn_divide(mn_read(graph, top), mn_plus(mn_read(graph, bottom), FLT_MIN)));
 }
 
@@ -85,20 +85,20 @@ int mn_plan_pooling(struct mn_layer *layer, struct mn_tensor x,
     if (x.shape.rank != 4)
         return mn_fail(err, MN_EINVAL, "its bottom must have 4 axes, but is %s",
                        mn_shape_text(&x.shape).text);
-    struct mn_window window = {.dilation = {1, 1, 1}, .groups = 1};
+    struct mn_stencil stencil = {.dilation = {1, 1, 1}, .groups = 1};
     struct mn_shape shape;
-    MN_TRY(read_window(settings, &x.shape, &window, err));
+    MN_TRY(read_stencil(settings, &x.shape, &stencil, err));
     bool rounds_down = settings->round_mode == CAFFE__POOLING_PARAMETER__ROUND_MODE__FLOOR;
-    MN_TRY(pooled_shape(&window, &x.shape, rounds_down, &shape, err));
+    MN_TRY(pooled_shape(&stencil, &x.shape, rounds_down, &shape, err));
     enum mn_pooling method = MN_POOL_STOCHASTIC;
     if (settings->pool == CAFFE__POOLING_PARAMETER__POOL_METHOD__MAX) method = MN_POOL_MAX;
     if (settings->pool == CAFFE__POOLING_PARAMETER__POOL_METHOD__AVE) method = MN_POOL_AVERAGE;
-    if (method == MN_POOL_STOCHASTIC && (window.pad[0] || window.pad[1]))
+    if (method == MN_POOL_STOCHASTIC && (stencil.pad[0] || stencil.pad[1]))
         return mn_fail(err, MN_EINVAL, "STOCHASTIC pooling takes no pad");
     if (method == MN_POOL_STOCHASTIC && !layer->is_training)
-        *out = (struct mn_picked){.values = expected_pick(layer->graph, x, &window, shape)};
+        *out = (struct mn_picked){.values = expected_pick(layer->graph, x, &stencil, shape)};
     else
-        *out = mn_pool(layer->graph, x, method, &window, shape, key);
+        *out = mn_pool(layer->graph, x, method, &stencil, shape, key);
     return MN_OK;
 }
 

@@ -116,7 +116,7 @@ static void reverse_product(struct backward *b, const struct mn_op *op, struct m
 
 static void reverse_weights(struct backward *b, const struct mn_op *op, struct mn_tensor x,
                             struct mn_tensor dy) {
-    struct mn_op weights = {.kind = MN_OP_CONVOLUTION_WEIGHT_GRADIENT, .window = op->window};
+    struct mn_op weights = {.kind = MN_OP_CONVOLUTION_WEIGHT_GRADIENT, .stencil = op->stencil};
     weights.in[MN_X] = x, weights.in[MN_DY] = dy;
     weights.out[MN_W] = op->in[MN_W], weights.out[MN_BIAS] = op->in[MN_BIAS];
     emit_gradients(b, &weights, MN_W);
@@ -124,14 +124,14 @@ static void reverse_weights(struct backward *b, const struct mn_op *op, struct m
 
 static void reverse_convolution(struct backward *b, const struct mn_op *op, struct mn_tensor dy) {
     dy = before_relu(b, op, dy);
-    struct mn_op data = {.kind = MN_OP_CONVOLUTION_DATA_GRADIENT, .window = op->window};
+    struct mn_op data = {.kind = MN_OP_CONVOLUTION_DATA_GRADIENT, .stencil = op->stencil};
     data.in[MN_DY] = dy, data.in[MN_W] = op->in[MN_W], data.out[MN_X] = op->in[MN_X];
     emit_gradients(b, &data, MN_X);
     reverse_weights(b, op, op->in[MN_X], dy);
 }
 
 static void reverse_deconvolution(struct backward *b, const struct mn_op *op, struct mn_tensor dy) {
-    struct mn_op data = {.kind = MN_OP_CONVOLUTION, .window = op->window};
+    struct mn_op data = {.kind = MN_OP_CONVOLUTION, .stencil = op->stencil};
     data.in[MN_X] = dy, data.in[MN_W] = op->in[MN_W], data.out[MN_Y] = op->in[MN_DY];
     emit_gradients(b, &data, MN_Y);
     reverse_weights(b, op, dy, op->in[MN_DY]);

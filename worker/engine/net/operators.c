@@ -58,9 +58,9 @@ static struct mn_tensor new_image(struct mn_graph *graph, struct mn_shape shape)
 }
 
 struct mn_tensor mn_convolve(struct mn_graph *graph, struct mn_tensor x, struct mn_tensor w,
-                             struct mn_tensor bias, const struct mn_window *window,
+                             struct mn_tensor bias, const struct mn_stencil *stencil,
                              struct mn_shape shape) {
-    struct mn_op op = {.kind = MN_OP_CONVOLUTION, .window = *window};
+    struct mn_op op = {.kind = MN_OP_CONVOLUTION, .stencil = *stencil};
     op.in[MN_X] = mn_channels_last(graph, x);
     op.in[MN_W] = mn_row_major(graph, w);
     op.in[MN_BIAS] = mn_row_major(graph, bias);
@@ -70,8 +70,8 @@ struct mn_tensor mn_convolve(struct mn_graph *graph, struct mn_tensor x, struct 
 }
 
 struct mn_tensor mn_deconvolve(struct mn_graph *graph, struct mn_tensor x, struct mn_tensor w,
-                               const struct mn_window *window, struct mn_shape shape) {
-    struct mn_op op = {.kind = MN_OP_CONVOLUTION_DATA_GRADIENT, .window = *window};
+                               const struct mn_stencil *stencil, struct mn_shape shape) {
+    struct mn_op op = {.kind = MN_OP_CONVOLUTION_DATA_GRADIENT, .stencil = *stencil};
     op.in[MN_DY] = mn_channels_last(graph, x);
     op.in[MN_W] = mn_row_major(graph, w);
     op.out[MN_X] = new_image(graph, shape);
@@ -80,8 +80,8 @@ struct mn_tensor mn_deconvolve(struct mn_graph *graph, struct mn_tensor x, struc
 }
 
 struct mn_picked mn_pool(struct mn_graph *graph, struct mn_tensor x, enum mn_pooling pooling,
-                         const struct mn_window *window, struct mn_shape shape, uint64_t key) {
-    struct mn_op op = {.kind = MN_OP_POOL, .window = *window, .pooling = pooling, .key = key};
+                         const struct mn_stencil *stencil, struct mn_shape shape, uint64_t key) {
+    struct mn_op op = {.kind = MN_OP_POOL, .stencil = *stencil, .pooling = pooling, .key = key};
     op.in[MN_X] = mn_channels_last(graph, x);
     op.out[MN_Y] = new_image(graph, shape);
     if (pooling != MN_POOL_AVERAGE) op.out[MN_INDEX] = mn_detach(new_image(graph, shape));

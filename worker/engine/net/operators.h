@@ -15,10 +15,10 @@ void mn_store_product(struct mn_graph *graph, struct mn_tensor to, struct mn_ten
 
 /* Rank 4 or 5; `shape` is the result's. */
 struct mn_tensor mn_convolve(struct mn_graph *graph, struct mn_tensor x, struct mn_tensor w,
-                             struct mn_tensor bias, const struct mn_window *window,
+                             struct mn_tensor bias, const struct mn_stencil *stencil,
                              struct mn_shape shape);
 struct mn_tensor mn_deconvolve(struct mn_graph *graph, struct mn_tensor x, struct mn_tensor w,
-                               const struct mn_window *window, struct mn_shape shape);
+                               const struct mn_stencil *stencil, struct mn_shape shape);
 
 struct mn_picked {
     struct mn_tensor values, indexes;
@@ -26,7 +26,7 @@ struct mn_picked {
 
 /* Rank 4. `key` is for stochastic pooling. An average has no indexes. */
 struct mn_picked mn_pool(struct mn_graph *graph, struct mn_tensor x, enum mn_pooling pooling,
-                         const struct mn_window *window, struct mn_shape shape, uint64_t key);
+                         const struct mn_stencil *stencil, struct mn_shape shape, uint64_t key);
 
 /* No gradient flows through it. */
 struct mn_picked mn_top_k(struct mn_graph *graph, struct mn_tensor x, int axis, int64_t k);

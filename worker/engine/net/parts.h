@@ -25,7 +25,7 @@ struct mn_params {
     struct mn_name_index shared_names;
 };
 
-/* A data layer. Its tops are the step's inputs from `first_input` on, and the windows follow them.
+/* A data layer. Its tops are the step's inputs from `first_input` on, and the crops follow them.
  */
 struct mn_source {
     struct mn_feed *feed;

@@ -11,12 +11,12 @@ static struct mn_tensor new_input(struct mn_graph *graph, struct mn_shape shape)
 }
 
 static struct mn_tensor cut_images(struct mn_graph *graph, const struct mn_feed_top *top,
-                                   struct mn_tensor raw, struct mn_tensor windows) {
+                                   struct mn_tensor raw, struct mn_tensor crops) {
     struct mn_op op = {.kind = MN_OP_IMAGE, .image = {top->raw_is_bytes, top->scale}};
     const int64_t *dims = top->raw_shape.dims;
     struct mn_shape record = MN_SHAPE(dims[1], dims[2], dims[3]);
     op.in[MN_X] = raw;
-    op.in[MN_INDEX] = windows;
+    op.in[MN_INDEX] = crops;
     if (top->mean) {
         struct mn_shape shape = top->mean_is_per_channel ? MN_SHAPE(dims[1], 1, 1) : record;
         op.in[MN_MEAN] = mn_broadcast(mn_new_constant(graph, shape, top->mean), record);
@@ -69,9 +69,9 @@ int mn_layer_feed(struct mn_layer *layer, struct mn_error *err) {
         if (tops[i].raw_is_bytes) mn_buffer_of(graph, &layer->tops[i])->bytes /= sizeof(float);
         if (tops[i].is_image) records = tops[i].shape.dims[0];
     }
-    struct mn_tensor windows = new_input(graph, MN_SHAPE(records, 3));
+    struct mn_tensor crops = new_input(graph, MN_SHAPE(records, 3));
     for (size_t i = 0; i < layer->top_count; i++)
-        if (tops[i].is_image) layer->tops[i] = cut_images(graph, &tops[i], layer->tops[i], windows);
+        if (tops[i].is_image) layer->tops[i] = cut_images(graph, &tops[i], layer->tops[i], crops);
     return MN_OK;
 }
 
@@ -157,7 +157,7 @@ int mn_sources_take(struct mn_net *net, uint64_t batch, struct mn_error *err) {
             return mn_net_blame(net, source->layer, err);
         const void **inputs = net->inputs + source->first_input;
         for (size_t top = 0; top < source->top_count; top++) inputs[top] = taken.raw[top];
-        inputs[source->top_count] = taken.windows;
+        inputs[source->top_count] = taken.crops;
     }
     return MN_OK;
 }

@@ -148,8 +148,8 @@ static int run_tests(struct mn_trainer *trainer, uint64_t iteration, struct mn_e
     if (interval > 0 && iteration > 0)
         earlier = (iteration - 1) / interval + (settings->test_initialization != 0);
     for (size_t i = 0; i < training->test_net_count; i++) {
-        MN_TRY(mn_test_net_run(training->test_nets[i], earlier, (uint64_t)settings->test_iter[i],
-                               &results[i], err));
+        MN_TRY(mn_tester_run(training->test_nets[i], earlier, (uint64_t)settings->test_iter[i],
+                             &results[i], err));
         note_test(trainer, iteration, i, &results[i]);
         chart_test(trainer, i, &results[i]);
     }

@@ -78,8 +78,8 @@ int mn_tables_declare(struct mn_trainer *trainer, struct mn_error *err) {
 static size_t trained_param(const struct mn_training *training, const struct mn_net *net,
                             size_t param) {
     for (size_t i = 0; i < training->test_net_count; i++)
-        if (mn_test_net_net(training->test_nets[i]) == net)
-            return mn_test_net_trained_param(training->test_nets[i], param);
+        if (mn_tester_net(training->test_nets[i]) == net)
+            return mn_tester_trained_param(training->test_nets[i], param);
     return param;
 }
 
@@ -108,7 +108,7 @@ void mn_tables_connect(struct mn_trainer *trainer) {
     const struct mn_training *training = trainer->training;
     mn_net_fetch_rows_with(training->net, fetch_rows, trainer);
     for (size_t i = 0; i < training->test_net_count; i++)
-        mn_net_fetch_rows_with(mn_test_net_net(training->test_nets[i]), fetch_rows, trainer);
+        mn_net_fetch_rows_with(mn_tester_net(training->test_nets[i]), fetch_rows, trainer);
 }
 
 void mn_tables_introduce(struct mn_trainer *trainer) {

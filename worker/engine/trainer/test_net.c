@@ -8,14 +8,14 @@
 
 #define UNSHARED SIZE_MAX
 
-struct mn_test_net {
+struct mn_tester {
     struct mn_net *net;
     size_t *trained_params; /* for each parameter, the training net's, or UNSHARED */
     float *own_weights;
     size_t own_bytes;
 };
 
-static int share_layer(struct mn_test_net *test_net, const struct mn_param_owner *layer,
+static int share_layer(struct mn_tester *test_net, const struct mn_param_owner *layer,
                        const struct mn_param_owner *trained, const struct mn_param *trained_params,
                        struct mn_error *err) {
     const struct mn_param *own_params = mn_net_params(test_net->net)->params;
@@ -35,7 +35,7 @@ static int share_layer(struct mn_test_net *test_net, const struct mn_param_owner
     return MN_OK;
 }
 
-static int share_layers(struct mn_test_net *test_net, const struct mn_net_spec *spec,
+static int share_layers(struct mn_tester *test_net, const struct mn_net_spec *spec,
                         const struct mn_param_table *trained, struct mn_error *err) {
     const struct mn_param_table *own = mn_net_params(test_net->net);
     test_net->trained_params = mn_alloc(own->param_count, sizeof *test_net->trained_params);
@@ -54,10 +54,10 @@ static int share_layers(struct mn_test_net *test_net, const struct mn_net_spec *
     return MN_OK;
 }
 
-int mn_test_net_plan(const struct mn_net_spec *spec, uint64_t seed,
-                     const struct mn_param_table *trained, struct mn_test_net **out,
-                     struct mn_error *err) {
-    struct mn_test_net *test_net = mn_alloc(1, sizeof *test_net);
+int mn_tester_plan(const struct mn_net_spec *spec, uint64_t seed,
+                   const struct mn_param_table *trained, struct mn_tester **out,
+                   struct mn_error *err) {
+    struct mn_tester *test_net = mn_alloc(1, sizeof *test_net);
     const char **tables = mn_alloc(trained->owner_count, sizeof *tables);
     struct mn_net_config config = {.seed = seed, .tables = tables};
     for (size_t i = 0; i < trained->owner_count; i++) {
@@ -68,12 +68,12 @@ int mn_test_net_plan(const struct mn_net_spec *spec, uint64_t seed,
     int code = mn_net_plan(spec, &config, &test_net->net, err);
     free(tables);
     if (code == MN_OK) code = share_layers(test_net, spec, trained, err);
-    if (code != MN_OK) mn_test_net_free(test_net);
+    if (code != MN_OK) mn_tester_free(test_net);
     *out = code == MN_OK ? test_net : NULL;
     return code;
 }
 
-void mn_test_net_free(struct mn_test_net *test_net) {
+void mn_tester_free(struct mn_tester *test_net) {
     if (!test_net) return;
     mn_net_free(test_net->net);
     mn_pages_free(test_net->own_weights, test_net->own_bytes);
@@ -81,21 +81,21 @@ void mn_test_net_free(struct mn_test_net *test_net) {
     free(test_net);
 }
 
-struct mn_net *mn_test_net_net(const struct mn_test_net *test_net) {
+struct mn_net *mn_tester_net(const struct mn_tester *test_net) {
     return test_net->net;
 }
 
-size_t mn_test_net_trained_param(const struct mn_test_net *test_net, size_t param) {
+size_t mn_tester_trained_param(const struct mn_tester *test_net, size_t param) {
     return test_net->trained_params[param];
 }
 
-int mn_test_net_check_data(struct mn_test_net *test_net, struct mn_error *err) {
+int mn_tester_check_data(struct mn_tester *test_net, struct mn_error *err) {
     return mn_net_check_data(test_net->net, err);
 }
 
 /* Gives every parameter first weights of its own, since a model file is loaded whole. */
-static int make_own_weights(struct mn_test_net *test_net, const char *weights_paths,
-                            float **weights, struct mn_error *err) {
+static int make_own_weights(struct mn_tester *test_net, const char *weights_paths, float **weights,
+                            struct mn_error *err) {
     enum { ALIGNMENT_VALUES = 16 };
     const struct mn_param_table *own = mn_net_params(test_net->net);
     for (size_t i = 0; i < own->param_count; i++)
@@ -111,9 +111,9 @@ static int make_own_weights(struct mn_test_net *test_net, const char *weights_pa
     return weights_paths ? mn_model_load(weights_paths, own, weights, NULL, err) : MN_OK;
 }
 
-int mn_test_net_prepare(struct mn_test_net *test_net, struct mn_device *device,
-                        float *const *trained_weights, const char *weights_paths,
-                        struct mn_error *err) {
+int mn_tester_prepare(struct mn_tester *test_net, struct mn_device *device,
+                      float *const *trained_weights, const char *weights_paths,
+                      struct mn_error *err) {
     size_t count = mn_net_params(test_net->net)->param_count;
     float **weights = mn_alloc(count, sizeof *weights);
     bool has_own = false;
@@ -127,7 +127,7 @@ int mn_test_net_prepare(struct mn_test_net *test_net, struct mn_device *device,
     return code;
 }
 
-int mn_test_net_run(struct mn_test_net *test_net, uint64_t earlier_tests, uint64_t batch_count,
-                    struct mn_evaluation *out, struct mn_error *err) {
+int mn_tester_run(struct mn_tester *test_net, uint64_t earlier_tests, uint64_t batch_count,
+                  struct mn_evaluation *out, struct mn_error *err) {
     return mn_evaluate(test_net->net, earlier_tests * batch_count, batch_count, out, err);
 }

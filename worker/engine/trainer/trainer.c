@@ -114,7 +114,7 @@ static int prepare(struct mn_trainer *trainer, struct mn_error *err) {
     free(gradients);
     mn_tables_connect(trainer);
     for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
-        code = mn_test_net_prepare(
+        code = mn_tester_prepare(
             training->test_nets[i], trainer->device, trainer->weights,
             training->options->snapshot_path ? NULL : training->first_weights_paths, err);
     return code;
@@ -134,10 +134,10 @@ static void release_nets(struct mn_trainer *trainer) {
 static int pin_again(const struct mn_training *training, struct mn_error *err) {
     mn_net_unload(training->net);
     for (size_t i = 0; i < training->test_net_count; i++)
-        mn_net_unload(mn_test_net_net(training->test_nets[i]));
+        mn_net_unload(mn_tester_net(training->test_nets[i]));
     MN_TRY(mn_net_load(training->net, err));
     for (size_t i = 0; i < training->test_net_count; i++)
-        MN_TRY(mn_net_load(mn_test_net_net(training->test_nets[i]), err));
+        MN_TRY(mn_net_load(mn_tester_net(training->test_nets[i]), err));
     return MN_OK;
 }
 

@@ -77,8 +77,8 @@ static int plan_nets(struct mn_training *training, struct mn_error *err) {
     size_t count = mn_solver_spec_test_net_count(training->solver);
     training->test_nets = mn_alloc(count, sizeof *training->test_nets);
     for (size_t i = 0; i < count; i++) {
-        MN_TRY(mn_test_net_plan(mn_solver_spec_test_net(training->solver, i), training->seed,
-                                training->params, &training->test_nets[i], err));
+        MN_TRY(mn_tester_plan(mn_solver_spec_test_net(training->solver, i), training->seed,
+                              training->params, &training->test_nets[i], err));
         training->test_net_count++;
     }
     return MN_OK;
@@ -132,7 +132,7 @@ int mn_training_open(const struct mn_training_options *options, struct mn_traini
 
 void mn_training_free(struct mn_training *training) {
     if (!training) return;
-    for (size_t i = 0; i < training->test_net_count; i++) mn_test_net_free(training->test_nets[i]);
+    for (size_t i = 0; i < training->test_net_count; i++) mn_tester_free(training->test_nets[i]);
     free(training->test_nets);
     mn_net_free(training->net);
     mn_solver_spec_free(training->solver);
@@ -149,7 +149,7 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
     MN_TRY(mn_model_check_size(training->params, monsoon_state_count(training->method), err));
     MN_TRY(mn_net_check_data(training->net, err));
     for (size_t i = 0; i < training->test_net_count; i++)
-        MN_TRY(mn_test_net_check_data(training->test_nets[i], err));
+        MN_TRY(mn_tester_check_data(training->test_nets[i], err));
     if (training->first_weights_paths)
         MN_TRY(mn_model_survey(training->first_weights_paths, training->params, report, err));
     return MN_OK;

@@ -302,10 +302,10 @@ int mn_sandbox_check_location(const char *location, struct mn_error *err) {
 /* In the task's folder such an input is only a link to its owner's files. */
 static void protect_inputs(void) {
     const Mn__JobFiles *job_files = sandbox.spec->job_files;
-    for (size_t i = 0; !sandbox.spec->is_builtin && i < job_files->n_provisions; i++) {
-        const Mn__Provision *provision = job_files->provisions[i];
-        if (provision->is_shipped || mn_url_is_remote(provision->location)) continue;
-        char *path = mn_url_local_path(provision->location);
+    for (size_t i = 0; !sandbox.spec->is_builtin && i < job_files->n_dependencies; i++) {
+        const Mn__Dependency *dependency = job_files->dependencies[i];
+        if (dependency->is_shipped || mn_url_is_remote(dependency->location)) continue;
+        char *path = mn_url_local_path(dependency->location);
         if (mn_sandbox_check_location(path, &(struct mn_error){0}) == MN_OK)
             mn_path_rules_set(&sandbox.task_rules, path, MN_READ_ONLY);
         free(path);
