@@ -115,7 +115,10 @@ struct monsoon_job {
     uint64_t iteration;        /* all before it are done */
     uint32_t starting_workers; /* ranks whose task has been started, and has not asked for work */
     uint32_t missing_workers;  /* ranks that have lost their task, or never had one */
-    uint64_t reserved[2];
+    /* In a job that calls monsoon_progress. */
+    uint64_t stored_steps; /* those of the latest store */
+    bool is_store_wanted;  /* a checkpoint is waiting for a newer one */
+    uint32_t reserved[1];
 };
 
 MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);
@@ -451,6 +454,12 @@ MONSOON_API const void *monsoon_gathered(struct monsoon_session *session, uint32
 MONSOON_API int monsoon_leave(struct monsoon_session *session, int timeout_ms);
 
 /* Saving and loading */
+
+/* For a job whose tasks take the steps themselves, and overwrite the servers' model now and then
+ * with monsoon_store: says how many steps the model has had. Call it before the first store, and
+ * after each step. Status and checkpoints then show these steps as the iteration, and no
+ * checkpoint holds parts of two stores. */
+MONSOON_API int monsoon_progress(struct monsoon_session *session, uint64_t steps);
 
 /* Asks for a cut as soon as may be, as `monsoon save` does. Some task gets it as work, with
  * `is_save_requested`, and the servers write a checkpoint that includes it; see struct monsoon_job.

@@ -8,6 +8,7 @@
 #include "cli/local/state_folder.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
+#include "lib/model/checkpoint_chain.h"
 
 struct command {
     struct mn_remote remote;
@@ -19,7 +20,8 @@ struct command {
 /* Whoever asks for the model of a job that succeeded counts on having its last weights. */
 static int check_age(const struct command *command, const Mn__JobStatus *job,
                      struct mn_error *err) {
-    uint64_t iteration = command->export.manifest->restore->checkpoint->iteration;
+    uint64_t iteration =
+        mn_checkpoint_shown_iteration(command->export.manifest->restore->checkpoint);
     const char *cause = mn_job_has_ended(job)                        ? job->model_loss
                         : command->state && !command->remote.control ? "the run was killed"
                                                                      : job->checkpoint_failure;
@@ -38,7 +40,7 @@ static int write_out(struct command *command, const Mn__JobStatus *job, struct m
     MN_TRY(check_age(command, job, err));
     command->export.job = job->id;
     MN_TRY(mn_model_export(&command->export, err));
-    uint64_t iteration = manifest->restore->checkpoint->iteration;
+    uint64_t iteration = mn_checkpoint_shown_iteration(manifest->restore->checkpoint);
     if (command->remote.as_json)
         mn_print_json(json_pack("{s:o, s:I}", "folder", mn_json_text(command->export.folder),
                                 "iteration", (json_int_t)iteration));

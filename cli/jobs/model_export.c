@@ -61,8 +61,9 @@ static bool is_exported(const Mn__Tensor *tensor) {
 
 static void write_header(const struct reading *reading, FILE *stream) {
     const Mn__Model *model = reading->layout->model;
-    json_t *header = json_pack("{s:{s:s, s:o}}", "__metadata__", "format", "pt", "iteration",
-                               json_sprintf("%" PRIu64, reading->checkpoint->iteration));
+    json_t *header =
+        json_pack("{s:{s:s, s:o}}", "__metadata__", "format", "pt", "iteration",
+                  json_sprintf("%" PRIu64, mn_checkpoint_shown_iteration(reading->checkpoint)));
     json_int_t offset = 0;
     for (size_t i = 0; i < model->n_tensors; i++) {
         const Mn__Tensor *tensor = model->tensors[i];

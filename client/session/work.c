@@ -221,6 +221,12 @@ int monsoon_leave(struct monsoon_session *session, int timeout_ms) {
     return code;
 }
 
+int monsoon_progress(struct monsoon_session *session, uint64_t steps) {
+    MN_ENTER(session);
+    mn_task_progress(session->task, steps);
+    return mn_session_leave(session, MN_OK);
+}
+
 int monsoon_save(struct monsoon_session *session) {
     MN_ENTER(session);
     return mn_session_leave(session, mn_task_save(session->task, &session->error));

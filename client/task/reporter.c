@@ -122,6 +122,7 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->is_known_to_have_left = orders->has_left;
     reporter->has_checkpoint = orders->checkpoint != NULL;
     if (orders->checkpoint) reporter->checkpoint = *orders->checkpoint;
+    if (orders->store) reporter->store_orders = *orders->store;
     reporter->pause = orders->pause;
     reporter->is_recovering = orders->is_recovering;
     reporter->can_checkpoint = orders->can_checkpoint;

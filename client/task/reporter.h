@@ -19,6 +19,8 @@ struct mn_reporter {
     bool is_job_finished, is_recalled, is_patient, is_known_to_have_left, has_checkpoint;
     bool is_recovering, can_checkpoint, is_model_lost;
     Mn__CheckpointMark checkpoint;
+    Mn__StoreReport store; /* `report` has it once the task has told of its progress */
+    Mn__StoreOrders store_orders;
     uint64_t pause;  /* or 0 */
     char *hindrance; /* may be NULL */
     /* Silence is counted in heartbeats, so that time for which we were stopped is not part of it.

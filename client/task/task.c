@@ -338,5 +338,7 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .checkpoint_iteration = task->reporter.checkpoint.iteration,
                                 .iteration = task->iteration,
                                 .starting_workers = task->starting_workers,
-                                .missing_workers = task->missing_workers};
+                                .missing_workers = task->missing_workers,
+                                .stored_steps = task->reporter.store_orders.stored_steps,
+                                .is_store_wanted = task->reporter.store_orders.is_wanted};
 }

@@ -81,6 +81,7 @@ int mn_task_gather(struct mn_task *task, const struct monsoon_gathering *gatheri
                    struct mn_error *err);
 const ProtobufCBinaryData *mn_task_gathered(const struct mn_task *task, uint32_t rank);
 int mn_task_leave(struct mn_task *task, struct mn_error *err);
+void mn_task_progress(struct mn_task *task, uint64_t steps);
 int mn_task_save(struct mn_task *task, struct mn_error *err);
 
 /* For a session that is closing: leaves at once, whatever is under way. */

@@ -49,12 +49,22 @@ static bool move_next(struct mn_task *task) {
 void mn_task_advance_errand(struct mn_task *task) {
     struct mn_task_errand *errand = &task->errand;
     if (task->phase == MN_FINISHING && task->work.kind != MN__WORK__KIND__LOAD) return;
-    if (task->reporter.is_recovering) return;
+    struct mn_reporter *reporter = &task->reporter;
+    Mn__StoreReport *store = &reporter->store;
+    bool needs_leave = errand->kind == MN_STORE && store->wanted > store->done;
+    if (reporter->is_recovering ||
+        (needs_leave && !errand->is_begun && reporter->store_orders.permitted < store->wanted))
+        return;
     while (errand->kind != MN_NO_ERRAND && !errand->is_done) {
         const struct mn_exchange_state *state = mn_exchange_state(task->exchange);
         if (mn_task_is_in_cut(task) && task->is_withdrawn) break;
         if (errand->is_begun && state->unacknowledged + state->undelivered > 0) break;
         errand->is_done = !move_next(task);
+    }
+    if (needs_leave && errand->is_done) {
+        store->done = store->wanted;
+        store->stored_steps = store->steps;
+        mn_reporter_hurry(reporter);
     }
 }
 
@@ -110,8 +120,19 @@ int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err) {
         task->errand = (struct mn_task_errand){.kind = MN_STORE, .overwrites = overwrites};
         mn_task_note_change(task);
         if (!overwrites) mn_task_disown_weights(task);
+        if (overwrites && task->reporter.report.store) {
+            task->reporter.store.wanted++;
+            mn_reporter_hurry(&task->reporter);
+        }
     }
     return mn_task_await_errand(task, err);
+}
+
+void mn_task_progress(struct mn_task *task, uint64_t steps) {
+    struct mn_reporter *reporter = &task->reporter;
+    if (!reporter->report.store) mn__store_report__init(&reporter->store);
+    reporter->report.store = &reporter->store;
+    reporter->store.steps = steps;
 }
 
 float *mn_task_state(struct mn_task *task, size_t index, struct mn_error *err) {

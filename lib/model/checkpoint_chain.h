@@ -12,3 +12,8 @@ static inline const Mn__Checkpoint *mn_checkpoint_link(const Mn__Checkpoint *che
 static inline uint64_t mn_checkpoint_owner(const Mn__Checkpoint *checkpoint, uint64_t job) {
     return checkpoint->has_job ? checkpoint->job : job;
 }
+
+/* What people are told. With own data, tickets and rounds may be other than steps. */
+static inline uint64_t mn_checkpoint_shown_iteration(const Mn__Checkpoint *checkpoint) {
+    return checkpoint->has_steps ? checkpoint->steps : checkpoint->iteration;
+}

@@ -296,6 +296,9 @@ static void supervise_saves(struct mn_job *job) {
      */
     if (job->layout && !job->current.is_builtin && job->checkpoints.failure)
         fail_save(job, mn_format("its checkpoint was not written: %s", job->checkpoints.failure));
+    if (job->checkpoints.kept_count && mn_checkpoints_newest(&job->checkpoints)->has_steps)
+        job->saved_iteration =
+            mn_checkpoint_shown_iteration(mn_checkpoints_newest(&job->checkpoints));
     free(job->save_failure);
     job->save_failure = job->pending_save_failure;
     job->pending_save_failure = NULL;

@@ -7,6 +7,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/text.h"
+#include "lib/model/chunk_version.h"
 #include "scheduler/jobs/job_parts.h"
 
 static bool goes_well(const struct mn_job *job) {
@@ -44,8 +45,9 @@ static void let_servers_go(struct mn_job *job, const char *loss,
         mn_job_note(
             job, context,
             "Its last weights were not kept: %s. The latest checkpoint is of iteration %" PRIu64,
-            loss, newest->iteration);
+            loss, mn_checkpoint_shown_iteration(newest));
     job->is_ending = false;
+    job->iteration = mn_job_shown_iteration(job);
     mn_job_release_run(job, context);
     if (job->outcome != MN__JOB_STATUS__STATE__RUNNING) {
         close_job(job, context);
@@ -109,6 +111,8 @@ void mn_job_supervise_ending(struct mn_job *job, const struct mn_job_context *co
     if (mn_checkpoints_are_owed(job)) return;
     const Mn__Checkpoint *newest = mn_checkpoints_newest(&job->checkpoints);
     if (!job->checkpoints.failure) job->iteration = newest->iteration;
+    if (!job->checkpoints.failure && mn_job_counts_pushes(job))
+        job->totals.tickets = mn_chunk_versions_bounds(newest->versions).least_pushes;
     let_servers_go(job, job->checkpoints.failure, context);
 }
 

@@ -137,6 +137,7 @@ int mn_job_adapt_inheritance(struct mn_job *job, struct mn_error *err) {
     mn_message_free(checkpoints->model);
     checkpoints->model = NULL;
     job->iteration = checkpoint->iteration;
+    mn_stored_model_rewind(job, checkpoint);
     return MN_OK;
 }
 
@@ -200,6 +201,7 @@ void mn_job_supervise(struct mn_job *job, int64_t heard_since_ms,
 bool mn_job_is_pressing(const struct mn_job *job) {
     if (!job->map || job->lost_since_ms != MN_NEVER || job->milestones.is_finished) return false;
     if (!job->ledger) return job->recovery.stage != MN_SURVEYING;
+    if (job->recovery.wants_survey) return true;
     for (uint32_t rank = 0; rank < job->worker_ranks && job->checkpoints.stage == MN_IDLE; rank++)
         if (job->seats[rank].has_left && !job->seats[rank].custody.may_exit) return true;
     return mn_checkpoints_are_pressing(job);
@@ -226,9 +228,11 @@ int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_e
 }
 
 void mn_job_want_checkpoint(struct mn_job *job) {
-    if (mn_job_is_running(job) && job->milestones.is_loaded && !job->milestones.is_finished &&
-        !job->checkpoints.awaits_first)
-        mn_checkpoints_want(&job->checkpoints);
+    if (!mn_job_is_running(job) || !job->milestones.is_loaded || job->milestones.is_finished ||
+        job->checkpoints.awaits_first)
+        return;
+    job->stored_model.wanted_steps = job->stored_model.steps;
+    mn_checkpoints_want(&job->checkpoints);
 }
 
 int mn_job_locate_checkpoint(const struct mn_job *job, const struct mn_roster *roster,

@@ -12,6 +12,7 @@
 #include "scheduler/training/recovery.h"
 #include "scheduler/training/server_memory.h"
 #include "scheduler/training/shard_map.h"
+#include "scheduler/training/stored_model.h"
 
 enum { MN_REASON_BYTES = 1200 };
 
@@ -23,6 +24,7 @@ struct mn_seat {
     bool has_exited, knows_addresses;
     uint32_t saves; /* that its worker has carried out */
     struct mn_seat_custody custody;
+    struct mn_seat_store store;
     uint64_t peer; /* 0 until the task reports */
     int64_t heard_ms;
     uint64_t report_sequence, latest_fact, known_generation;
@@ -90,6 +92,7 @@ struct mn_job {
     struct mn_job_size size;
     Mn__Milestones milestones;
     struct mn_custody custody;
+    struct mn_stored_model stored_model;
 
     /* Once there are servers for it. */
     struct mn_shard_map *map;
@@ -115,6 +118,17 @@ static inline bool mn_job_is_running(const struct mn_job *job) {
 /* Whether its tasks keep what it takes to rebuild a shard. Our own have only benchmarks to lose. */
 static inline bool mn_job_is_rebuildable(const struct mn_job *job) {
     return job->layout && job->layout->model->has_own_data && !job->spec->is_builtin;
+}
+
+/* Async tasks with their own data hold tickets far ahead, so those say little of the progress. */
+static inline bool mn_job_counts_pushes(const struct mn_job *job) {
+    return job->layout && job->layout->model->has_own_data && !job->policy.is_sync &&
+           !job->end_iteration;
+}
+
+static inline uint64_t mn_job_shown_iteration(const struct mn_job *job) {
+    if (job->stored_model.is_used) return job->stored_model.steps;
+    return mn_job_counts_pushes(job) ? job->first_iteration + job->totals.tickets : job->iteration;
 }
 
 static inline bool mn_job_has_final_checkpoint(const struct mn_job *job) {

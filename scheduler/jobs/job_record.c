@@ -143,6 +143,7 @@ static int recall_map(struct mn_job *job, const Mn__JobRecord *record,
     job->recovery.loaded_era = record->loaded_era;
     job->checkpoints.awaits_first = record->awaits_first_checkpoint;
     job->custody.unsaved = MN_MIN(record->unsaved_steps, MN_OF_EXITED_TASK);
+    mn_stored_model_rewind(job, mn_checkpoints_newest(&job->checkpoints));
     /* Manifests of version 0.1 do not say this. */
     for (size_t i = 0; i < job->checkpoints.kept_count; i++) {
         job->checkpoints.kept[i]->has_round_tickets = true;

@@ -36,7 +36,8 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
     /* clang-format off */
     Mn__JobStatus status = {
         MN_MESSAGE(job_status), .id = job->id, .state = job->state, .reason = (char *)job->reason, .name = spec->name, .user = spec->user,
-        .iteration = job->iteration, .first_iteration = job->first_iteration, .end_iteration = job->end_iteration, .totals = (Mn__Totals *)&job->totals,
+        .iteration = mn_job_shown_iteration(job),
+        .first_iteration = job->first_iteration, .end_iteration = job->end_iteration, .totals = (Mn__Totals *)&job->totals,
         .has_loss = job->has_loss, .loss = job->loss,
         .workers = mn_seats_taken(job),
         .redone_iterations = job->redone_iterations,
@@ -69,7 +70,7 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
     status.has_is_checkpoint_due = status.is_checkpoint_due =
         checkpoints->tried < checkpoints->wanted;
     if (status.has_checkpoint)
-        status.checkpoint = checkpoints->kept[checkpoints->kept_count - 1]->iteration;
+        status.checkpoint = mn_checkpoint_shown_iteration(mn_checkpoints_newest(checkpoints));
     if (job->map) {
         status.servers = (uint32_t)job->map->message.n_servers;
         status.copies = mn_placement_copies(job->map->holders, job->layout->chunk_count);

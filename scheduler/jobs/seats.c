@@ -167,6 +167,8 @@ void mn_seats_vacate(struct mn_job *job, uint32_t rank, Mn__TaskStatus__State st
     free(status->reason);
     status->reason = mn_copy_text(reason);
     mn_custody_part(job, &job->seats[rank], state == MN__TASK_STATUS__STATE__SUCCEEDED);
+    mn_recovery_part(job, &job->seats[rank]);
+    mn_stored_model_part(job, &job->seats[rank]);
     reserve(job, rank, -1);
     job->seats[rank] = (struct mn_seat){0};
     if (job->ledger && rank < job->worker_ranks) mn_ledger_vacate(job->ledger, rank);

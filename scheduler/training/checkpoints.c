@@ -115,6 +115,7 @@ static void begin_writing(struct mn_job *job, uint64_t iteration, Mn__ChunkVersi
 
 static void begin_snapshot(struct mn_job *job, const struct mn_job_context *context) {
     struct mn_checkpoints *checkpoints = &job->checkpoints;
+    if (mn_stored_model_is_awaited(job, context->now_ms)) return;
     checkpoints->is_snapshot = true;
     checkpoints->served = checkpoints->wanted;
     if (!has_keeper(context->roster)) {
@@ -132,6 +133,14 @@ static void begin_snapshot(struct mn_job *job, const struct mn_job_context *cont
 static void advance_pause(struct mn_job *job) {
     struct mn_checkpoints *checkpoints = &job->checkpoints;
     if (!checkpoints->awaits_first && !mn_custody_is_paused(job)) return;
+    if (mn_stored_model_is_changing(job)) return;
+    if (job->stored_model.is_torn) {
+        checkpoints->served = checkpoints->wanted;
+        mn_custody_mark(job);
+        conclude(job, "a task was lost halfway through storing its weights");
+        return;
+    }
+    checkpoints->stored_steps = job->stored_model.stored_steps;
     checkpoints->stage = MN_COPYING;
     checkpoints->served = checkpoints->wanted;
     mn_custody_mark(job);
@@ -174,7 +183,15 @@ static void advance_writing(struct mn_job *job, const struct mn_job_context *con
                     manifest->iteration,
                     is_whole ? "has one copy of a part, not two" : "was not written", failure);
     if (is_whole) {
-        MN_APPEND(checkpoints->kept, checkpoints->kept_count, mn_message_copy(manifest));
+        Mn__Checkpoint *kept = mn_message_copy(manifest);
+        kept->has_steps =
+            job->stored_model.is_used || (mn_job_counts_pushes(job) && kept->versions);
+        if (job->stored_model.is_used)
+            kept->steps = checkpoints->stored_steps;
+        else if (kept->has_steps)
+            kept->steps =
+                job->first_iteration + mn_chunk_versions_bounds(kept->versions).least_pushes;
+        MN_APPEND(checkpoints->kept, checkpoints->kept_count, kept);
         if (checkpoints->kept_count > KEPT) mn_checkpoints_forget(job, checkpoints->kept[0]->id);
     }
     conclude(job, is_whole ? NULL : failure);

@@ -10,6 +10,7 @@
  * was loaded or stored, and no task is ever asked for the first weights after it has trained. */
 #pragma once
 
+#include "lib/model/checkpoint_chain.h"
 #include "scheduler/training/draft.h"
 
 struct mn_job;
@@ -24,7 +25,8 @@ struct mn_checkpoints {
     uint64_t id;
     struct mn_draft *draft; /* while WRITING */
     bool is_snapshot;
-    bool has_copy_alone; /* no task will read it again */
+    uint64_t stored_steps; /* that it has; see stored_model.h */
+    bool has_copy_alone;   /* no task will read it again */
 
     bool awaits_first;
     bool is_possible;               /* some server has a disk, and the latest did not fail */

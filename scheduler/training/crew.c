@@ -86,6 +86,8 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
     Mn__CheckpointMark mark;
     Mn__Rebuild rebuild;
     order_custody(job, seat, &orders, &mark, &rebuild);
+    Mn__StoreOrders store = mn_stored_model_orders(job, seat);
+    if (job->stored_model.is_used) orders.store = &store;
     uint32_t scribe = 0;
     while (!job->seats[scribe].peer) scribe++;
     if (rank == scribe)
@@ -178,6 +180,7 @@ static void tell_of_mismatch(const struct mn_job *job, uint64_t peer,
 
 void mn_crew_inform(struct mn_job *job, int also, const struct mn_job_context *context) {
     if (job->mismatch) return;
+    mn_stored_model_permit(job);
     if (pass_barrier(job) || job->has_news_for_tasks) also = MN_EVERY_RANK;
     job->has_news_for_tasks = false;
     for (uint32_t rank = 0; job->ledger && rank < job->worker_ranks; rank++)
@@ -215,6 +218,7 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
     if (fact->finished->save && fact->finished->kind != MN__WORK__KIND__TICKET) {
         job->has_saved_iteration = true;
         job->saved_iteration = fact->finished->number;
+        job->stored_model.wanted_steps = job->stored_model.steps;
         mn_checkpoints_follow_save(job, fact->finished->number);
         mn_job_order_saves(job, fact->finished->save);
     }
@@ -263,6 +267,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
         if (job->ledger) mn_ledger_vacate(job->ledger, rank);
     }
     mn_custody_hear(job, seat, report->custody);
+    mn_stored_model_hear(job, seat, report->store);
     if (is_in_term && report->is_ready && !seat->has_left) {
         mn_ledger_ready(job->ledger, rank, report->is_idle, context->now_ms);
         mn_ledger_look_ahead(job->ledger, report->look_ahead);

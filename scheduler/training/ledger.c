@@ -106,7 +106,7 @@ static void unseat(struct mn_ledger *ledger, uint32_t rank, bool may_have_begun)
 }
 
 void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
-    unseat(ledger, rank, !MN_PLANTED(reuse_of_begun_tickets));
+    unseat(ledger, rank, true);
     ledger->seats[rank].is_ready = ledger->seats[rank].is_benched = false;
 }
 
@@ -260,8 +260,9 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
     bool has_places = ledger->is_sync && ledger->model->has_own_data;
     for (size_t i = 0; i < seat->ticket_count; i++) {
         uint64_t ticket = seat->tickets[i];
-        bool is_void = ledger->is_spoiled[ticket % MN_TICKET_SPAN] ||
-                       (has_places && ticket % ledger->workers != rank);
+        bool is_void =
+            (ledger->is_spoiled[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
+            (has_places && ticket % ledger->workers != rank);
         /* A rank's own ticket comes before its round's void ones. Until it has pushed, it may yet
          * go to a barrier, and the absent come back. */
         size_t at = (*count)++;

@@ -103,6 +103,7 @@ void mn_recovery_begin_era(struct mn_job *job, const Mn__Checkpoint *checkpoint,
         job->custody = (struct mn_custody){0};
     }
     if (!is_rebuild) {
+        mn_stored_model_rewind(job, checkpoint);
         open_ledger(job, bounds, checkpoint ? checkpoint->versions : NULL, context);
         return;
     }
@@ -172,12 +173,32 @@ static void give_up_rebuild(struct mn_job *job, const char *cause,
     job->redone_iterations += job->iteration - MN_MIN(iteration, job->iteration);
     job->iteration = iteration;
     job->totals.tickets = 0;
+    mn_stored_model_rewind(job, mn_checkpoints_newest(&job->checkpoints));
     job->custody = (struct mn_custody){0};
 }
 
 static void enter(struct mn_job *job, enum mn_recovery_stage stage) {
     job->recovery.stage = stage;
     mn_shards_renew(job);
+}
+
+void mn_recovery_part(struct mn_job *job, const struct mn_seat *seat) {
+    if (!job->ledger || !mn_job_is_rebuildable(job) || !seat->is_ready || seat->has_left) return;
+    for (uint32_t rank = 0; job->policy.is_sync && rank < job->worker_ranks; rank++)
+        if (&job->seats[rank] != seat && job->seats[rank].is_ready && !job->seats[rank].has_left)
+            return;
+    job->recovery.wants_survey = true;
+}
+
+/* Only the servers know how far a lost task came. In async mode it had not reported its latest
+ * pushes. In sync mode its tickets are void, so with nobody else left each would be a round with no
+ * step in it. The survey's new generation shuts out whatever of that task's is still on its way. */
+static void survey_after_loss(struct mn_job *job) {
+    job->recovery.wants_survey = false;
+    if (!job->ledger || job->milestones.is_finished || job->checkpoints.awaits_first) return;
+    mn_checkpoints_abandon(job);
+    close_ledger(job);
+    enter(job, MN_DRAINING);
 }
 
 static const char *const of_gone_task =
@@ -264,6 +285,7 @@ void mn_recovery_supervise(struct mn_job *job, int64_t heard_since_ms,
                            const struct mn_job_context *context) {
     struct mn_recovery *recovery = &job->recovery;
     assert((recovery->stage == MN_STEADY) == (job->ledger != NULL));
+    if (recovery->wants_survey) survey_after_loss(job);
     if (recovery->is_rebuild) {
         snprintf(job->reason, sizeof job->reason, "%s",
                  job->shard_spec.restore ? "restoring a checkpoint"

@@ -4,7 +4,7 @@
  *     a new era --(own data)--> REBUILDING --> DRAINING --> SURVEYING --> STEADY
  *
  * A job whose ticket fixes the data goes back to its checkpoint, and needs at most the survey.
- * After a restart, one with its own data begins at DRAINING.
+ * After a restart, or the loss of a task, one with its own data begins at DRAINING.
  *
  * REBUILDING  The servers restore the checkpoint, and the tasks give them all that came after it.
  * DRAINING    The tasks complete the pushes that they had begun, and begin no other.
@@ -17,6 +17,7 @@ struct mn_seat;
 
 struct mn_recovery {
     enum mn_recovery_stage { MN_STEADY, MN_REBUILDING, MN_DRAINING, MN_SURVEYING } stage;
+    bool wants_survey;
     bool is_rebuild;    /* the servers' chunks are not yet known to have every step */
     bool is_count_sure; /* this scheduler has heard of every step that a task has finished */
     uint64_t paused_generation; /* for which the drain's pause was made */
@@ -40,5 +41,8 @@ bool mn_recovery_check_task(struct mn_job *job, const struct mn_seat *seat,
                             const struct mn_job_context *context);
 
 /* For a job that has a map, and no shard lost. */
+/* Before the seat is emptied. */
+void mn_recovery_part(struct mn_job *job, const struct mn_seat *seat);
+
 void mn_recovery_supervise(struct mn_job *job, int64_t heard_since_ms,
                            const struct mn_job_context *context);

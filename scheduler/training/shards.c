@@ -105,7 +105,7 @@ static bool choose_restore(struct mn_job *job, const struct mn_job_context *cont
     snprintf(job->reason, sizeof job->reason,
              "%swaiting for a server whose --state holds the checkpoint of iteration %" PRIu64,
              job->map ? "a shard was lost; " : "",
-             checkpoints->kept[checkpoints->kept_count - 1]->iteration);
+             mn_checkpoint_shown_iteration(mn_checkpoints_newest(checkpoints)));
     return false;
 }
 

@@ -47,7 +47,9 @@ class Job(ctypes.Structure):
         ("has_checkpoint", c_bool),
         *_all(u64, "checkpoint_iteration iteration"),
         *_all(u32, "starting_workers missing_workers"),
-        ("reserved", u64 * 2),
+        ("stored_steps", u64),
+        ("is_store_wanted", c_bool),
+        ("reserved", u32 * 1),
     )
 
 
@@ -184,6 +186,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gather": (c_int, _SESSION, POINTER(Gathering), c_int),
     "gathered": (c_void_p, _SESSION, u32, POINTER(c_size_t)),
     "leave": (c_int, _SESSION, c_int),
+    "progress": (c_int, _SESSION, u64),
     "save": (c_int, _SESSION),
     "log": (c_int, _SESSION, POINTER(c_char_p), POINTER(c_float), c_size_t),
     "state": (c_void_p, _SESSION, c_size_t, c_size_t),

@@ -376,6 +376,7 @@ class Session:
 _open: weakref.WeakSet[Session] = weakref.WeakSet()
 # For the layers above, which may have more to send.
 _before_exit: list[Callable[[], None]] = []
+_before_failure: list[Callable[[], None]] = []
 
 
 def _report(error: BaseException) -> None:
@@ -391,6 +392,8 @@ def _report(error: BaseException) -> None:
 @atexit.register
 def _leave_at_exit() -> None:
     if error := getattr(sys, "last_value", None):
+        for finish in _before_failure:
+            finish()
         return _report(error)
     for finish in _before_exit:
         finish()

@@ -59,7 +59,7 @@ def test_own_data_keeps_the_steps_since_its_checkpoint(cluster, library, kill_at
     cluster.start()
     run = count.submit(cluster)
     reach(cluster, 26)
-    cluster.run("save", run.id)
+    count.check_steps(export(cluster, run), 26)
     assert run.status()["checkpoint"] == 26
     release(cluster, 26)
     reach(cluster, kill_at)
@@ -73,6 +73,20 @@ def test_own_data_keeps_the_steps_since_its_checkpoint(cluster, library, kill_at
         command = [package.torch_python(), "-c", show]
         saved = subprocess.check_output(command, cwd=cluster.job.folder, text=True)
         assert re.findall(r"\d+", saved) == ["200", *[str(FIRST_ROW + 200)] * 2]
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_lost_task_with_its_own_data_leaves_no_iteration_without_a_step(cluster, sync):
+    count = Count(sync=sync, rows=True, holds=(20,))
+    cluster.start()
+    run = count.submit(cluster)
+    reach(cluster, 20)
+    (cluster.job.folder / "die 0").touch()
+    release(cluster, 20)
+    assert run.wait()["iteration"] == 200
+    model = export(cluster, run)
+    count.check(model)
+    assert model["iteration"] == 200
 
 
 def test_the_iteration_counts_every_push_through_a_scheduler_restart(cluster):
@@ -92,7 +106,7 @@ def test_steps_that_are_gone_for_good_fail_the_job_and_leave_it_resumable(cluste
     cluster.start(workers=2, timeout_s=5)
     run = count.submit(cluster)
     run.until(lambda now: now["iteration"] == 40, "both to hold")
-    cluster.run("save", run.id)
+    export(cluster, run)
     release(cluster, 20)
     run.until(lambda now: now["iteration"] == 100, "both to hold")
     cluster.servers[0].stop()
@@ -173,30 +187,51 @@ def test_an_evicted_run_goes_on_from_its_state(monsoon, number):
     count.check(read_export(monsoon.folder / "model"))
 
 
+def start_slowly(cluster, count):
+    (cluster.job.folder / "slowly").touch()
+    run = count.submit(cluster)
+    run.until(lambda now: now["iteration"] >= 5, "a few steps")
+    return run
+
+
 def test_save_and_export_say_that_no_server_keeps_anything(cluster):
     cluster.start(servers=0)
-    cluster.add_server("--state=").restart()
-    run = Count(holds=(5,)).submit(cluster)
-    reach(cluster, 5)
+    cluster.add_server(has_state=False)
+    run = start_slowly(cluster, Count(steps=1000))
     assert "no server has a --state" in cluster.run("save", run.id, status=1).stderr
-    release(cluster, 5)
+    (cluster.job.folder / "slowly").unlink()
     run.wait()
     assert "--state" in cluster.run("export", run.id, "model", status=1).stderr
     assert not (cluster.job.folder / "model").exists()
 
 
 def test_save_says_that_the_disk_is_full(cluster):
-    count = Count(holds=(5,))
     cluster.start(servers=0)
     server = cluster.add_server()
-    run = count.submit(cluster)
-    reach(cluster, 5)
+    run = start_slowly(cluster, Count(steps=10_000))
     limit = ["prlimit", f"--pid={server.pid}"]
     subprocess.run([*limit, "--fsize=100000:"], check=True)
     assert "File too large" in cluster.run("save", run.id, status=1).stderr
     subprocess.run([*limit, "--fsize=unlimited:"], check=True)
     cluster.run("save", run.id)
-    assert run.status()["checkpoint"] == 5
+    assert run.status()["checkpoint"] >= 5
+
+
+@pytest.mark.slow
+def test_where_the_workers_take_the_steps_a_checkpoint_has_the_steps_that_it_names(cluster):
+    count = Count("torch", by_ticket=True, sync=True, workers=2, steps=600, raises_at=590)
+    cluster.start(slots=2)
+    run = start_slowly(cluster, count)
+    for _ in range(3):
+        before = run.status()["iteration"]
+        model = export(cluster, run)
+        assert model["iteration"] >= before
+        count.check_steps(model, model["iteration"])
+    saved = int(cluster.run("save", run.id).stdout.split()[-1])
+    assert run.status()["checkpoint"] == saved >= model["iteration"]
+    (cluster.job.folder / "slowly").unlink()
+    assert run.wait(status=1)["checkpoint"] == 590
+    count.check_steps(export(cluster, run), 590)
 
 
 def test_the_oldest_ended_jobs_make_room(cluster):
@@ -206,7 +241,7 @@ def test_the_oldest_ended_jobs_make_room(cluster):
     for _ in range(4):
         runs.append(count.submit(cluster))
         runs[-1].wait()
-    cluster.until(lambda: [job["id"] for job in cluster.ask("jobs")] == [3, 4], "room")
+    cluster.until(lambda: {int(job["id"]) for job in cluster.ask("jobs")} == {3, 4}, "room")
     cluster.until(lambda: len(cluster.servers[0].parts()) == 2, "the parts to go")
     scheduler = cluster.ask("nodes")[0]
     assert 2 * 4 * count.size <= scheduler["kept_bytes"] <= scheduler["kept_bytes_limit"] == 3 << 20

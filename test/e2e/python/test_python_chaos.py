@@ -24,7 +24,7 @@ def draw(seed, dice):
     count.holds = (count.steps - 20,)
     servers = dice.choice([1, 2, 3])
     replicas = dice.choice([1, 2]) if servers > 1 else 1
-    return count, servers, replicas, dice.choice([0, 0.3])
+    return count, servers, replicas, dice.choice([0, 1])
 
 
 def strike(cluster, run, count, dice):

@@ -89,8 +89,8 @@ class Cluster:
     def daemons(self):
         return [*self.workers, *self.servers, *filter(None, [self.scheduler])]
 
-    def _start(self, role, name, flags, prefix=()):
-        command = [*prefix, PROGRAM, role, f"--state={name}", *map(str, flags)]
+    def _start(self, role, name, flags, prefix=(), has_state=True):
+        command = [*prefix, PROGRAM, role, *[f"--state={name}"] * has_state, *map(str, flags)]
         return Daemon(self.job.folder, name, command)
 
     def add_scheduler(self, *flags, timeout_s=60):
@@ -98,9 +98,9 @@ class Cluster:
             "scheduler", "scheduler", [f"--node-timeout={timeout_s}", *flags]
         )
 
-    def add_server(self, *flags, prefix=()):
-        flags = [f"--cluster={self.file}", *flags]
-        self.servers.append(self._start("server", f"server{len(self.servers)}", flags, prefix))
+    def add_server(self, *flags, prefix=(), has_state=True):
+        flags, name = [f"--cluster={self.file}", *flags], f"server{len(self.servers)}"
+        self.servers.append(self._start("server", name, flags, prefix, has_state))
         return self.servers[-1]
 
     def add_worker(self, slots=1, *flags, prefix=()):

@@ -46,6 +46,8 @@ class Run:
         for kept in kept_folders(self.err):
             if kept.parent == self.temporary:
                 shutil.rmtree(kept)
+        for cache in self.temporary.glob("torchinductor_*"):
+            shutil.rmtree(cache)
         self.temporary.rmdir()
 
     @property

@@ -6,6 +6,7 @@ that a snapshot is a whole job at some step. _rounds.py has the protocol.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,8 +18,8 @@ from typing import Any
 
 import torch
 
-from ..errors import ClusterError, UsageError
-from ..session import Session
+from ..errors import ClusterError, MonsoonError, UsageError
+from ..session import Session, _before_failure
 from . import _collect, _draws, _job
 from ._batches import END
 from ._buffers import Buffers
@@ -34,6 +35,7 @@ _DATA_BYTES = 64 << 10  # in all the slots, which travel in every round
 _VACANCY_S = 3  # for the scheduler to find a lost task a new place
 # Snapshots take a hundredth of the time at most.
 _LEAST_GAP_S, _GAP_FACTOR = 0.25, 100
+_TURN_S = 2  # that each worker gives the one before it to store the last step
 _Scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
@@ -136,6 +138,11 @@ class Replica(Worker):
             self._attend(Want.LOOK)
             _job.set_catching_up(self.is_dealt and self.progress.pass_number > 0)
         self._checksum = self._weigh()
+        self._tell_progress()
+        _before_failure.append(self._keep_last_step)
+
+    def _tell_progress(self) -> None:
+        self.session._handle.call("progress", self.progress.iteration)
 
     @property
     def iteration(self) -> int:
@@ -198,13 +205,16 @@ class Replica(Worker):
             state["start"] = (run.epoch, run.batches.draws(run.epoch)) if run and loaders else None
         if not is_mid_batch:
             self._buffers.stage_for_store(is_whole=True)
+        self._tell_progress()
         self._snapshot.store(self.optimizers, state)
         self._stored = self._identity()
         cost_s = time.monotonic() - began if self._own_steps > 1 else 0
         self._due_s = time.monotonic() + max(_LEAST_GAP_S, _GAP_FACTOR * cost_s)
 
     def _store_if_due(self) -> None:
-        if self._is_leader and not self._is_new and time.monotonic() >= self._due_s:
+        if not self._is_leader or self._is_new:
+            return
+        if time.monotonic() >= self._due_s or self.session._job().is_store_wanted:
             if "frozen" in self.marks and checksum(self.model.left_out) != self.marks["frozen"][1]:
                 raise UsageError(
                     "weights that were frozen when prepare was called have changed, and the "
@@ -532,6 +542,7 @@ class Replica(Worker):
         progress.steps += 1
         progress.busy = sorted({*progress.busy, index})
         progress.iteration += index == 0
+        self._tell_progress()
         progress.is_clean = True
         self._is_junior &= self._is_new
         self._checksum = self._weigh()
@@ -668,3 +679,24 @@ class Replica(Worker):
     def flush(self) -> None:
         if self.progress.is_clean or self._stage == Stage.BETWEEN_PASSES:
             self._store_if_changed(None)
+            self._store_for_leader()
+
+    def _store_for_leader(self) -> None:
+        """At the end. The leader may have died, or may be waiting for this worker in a round."""
+        session, turn = self.session, sum(rank < self.session.rank for rank in self.live)
+        if self._is_leader or self._is_new:
+            return
+        deadline = time.monotonic() + _TURN_S * max(turn, 1)
+        while session._job().stored_steps < self.progress.iteration:
+            if time.monotonic() >= deadline:
+                return self._store()
+            session._work.wait("wait", 0)  # which fails if the job has
+            time.sleep(0.01)
+
+    def _keep_last_step(self) -> None:
+        """After an exception, the script's own state may be in any condition."""
+        session = self.session
+        if session._is_task and not session._handle.is_inherited and not session._work.has_left:
+            with contextlib.suppress(MonsoonError):
+                if self.progress.is_clean and self._checksum in (None, self._weigh()):
+                    self.flush()
