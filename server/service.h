@@ -14,6 +14,7 @@ struct mn_rank {
 
 struct mn_service_config {
     const struct mn_job_rules *rules;
+    const struct mn_held_chunk *chunks;
     uint64_t generation;
     bool is_rebuildable;
     const struct mn_rank *ranks;

@@ -1,4 +1,4 @@
-/* Four things happen to a shard, in this order below: it adopts maps, restores a checkpoint, takes
+/* Four things happen to a shard, in this order below: it restores a checkpoint, adopts maps, takes
  * tasks' and other servers' messages, and gives copies to checkpoints. */
 #include "server/shard.h"
 
@@ -21,13 +21,6 @@
 
 enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
 
-/* Both are NULL if only other servers have the chunk. */
-struct held_chunk {
-    struct mn_chunk *dense;
-    struct mn_row_chunk *rows;
-    bool is_led;
-};
-
 struct mn_shard {
     struct mn_shard_config config;
     struct mn_layout *layout;
@@ -36,20 +29,16 @@ struct mn_shard {
     uint64_t era, generation, first_iteration;
     size_t bytes;
 
-    struct held_chunk *chunks;
+    struct mn_held_chunk *chunks;
     struct mn_row_pool *pool;
     struct mn_rank *ranks;
     struct mn_forwarder *forwarder;
     struct mn_follower *follower;
     struct mn_saving *saving;
 
-    /* Of this generation. The services are NULL before the first, and the chunks where we do not
-     * lead. */
-    struct mn_dense_service *dense_service;
+    struct mn_dense_service *dense_service; /* both of this generation; NULL before the first */
     struct mn_row_service *row_service;
-    struct mn_chunk **led_dense;
-    struct mn_row_chunk *led_rows[MN_ROW_CHUNKS];
-    struct mn_row_records *led_records[MN_ROW_CHUNKS];
+    struct mn_row_records *led_records[MN_ROW_CHUNKS]; /* as saving.h wants them */
 
     uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
     Mn__ChunkVersions *snapshot_versions;
@@ -73,24 +62,19 @@ static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoin
            checkpoint->iteration <= layout->model->end_iteration;
 }
 
-static int check_spec(const struct mn_shard *shard, const Mn__ShardSpec *spec,
-                      struct mn_error *err) {
-    MN_TRY(mn_layout_check_map(shard->layout, spec->map, err));
-    const Mn__Checkpoint *checkpoint = spec->restore ? spec->restore->checkpoint : NULL;
-    if (checkpoint && !fits(shard->layout, checkpoint))
-        return mn_fail(err, MN_EINVAL, "the checkpoint does not fit the model");
-    return MN_OK;
-}
-
 int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec,
                  struct mn_shard **out, struct mn_error *err) {
-    struct mn_shard *shard = mn_alloc(1, sizeof *shard);
-    int code = mn_layout_new(spec->model, &shard->layout, err);
-    if (code == MN_OK) code = check_spec(shard, spec, err);
+    struct mn_layout *layout;
+    MN_TRY(mn_layout_new(spec->model, &layout, err));
+    int code = mn_layout_check_map(layout, spec->map, err);
+    if (code == MN_OK && spec->restore && !fits(layout, spec->restore->checkpoint))
+        code = mn_fail(err, MN_EINVAL, "the checkpoint does not fit the model");
     if (code != MN_OK) {
-        mn_shard_free(shard);
+        mn_layout_free(layout);
         return code;
     }
+    struct mn_shard *shard = *out = mn_alloc(1, sizeof *shard);
+    shard->layout = layout;
     shard->config = *config;
     shard->policy = mn_message_copy(spec->map->policy);
     shard->rules = (struct mn_job_rules){shard->layout, shard->policy};
@@ -100,24 +84,22 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->restore = spec->restore ? mn_message_copy(spec->restore) : NULL;
     shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
     shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
-    shard->led_dense = mn_alloc(shard->layout->dense_chunk_count, sizeof *shard->led_dense);
-    shard->follower = mn_follower_new(&shard->rules);
-    shard->forwarder = mn_forwarder_new(config->job, &shard->rules);
+    shard->follower = mn_follower_new(&shard->rules, shard->chunks);
+    shard->forwarder = mn_forwarder_new(config->job, &shard->rules, shard->chunks);
     shard->pool = mn_row_pool_new();
     shard->saving = mn_saving_new();
     shard->trim_at_ms = shard->rows_deadline_ms = MN_NEVER;
-    *out = shard;
     return MN_OK;
 }
 
-static bool is_held(const struct held_chunk *held) {
+static bool is_held(const struct mn_held_chunk *held) {
     return held->dense || held->rows;
 }
 
-static void drop_chunk(struct held_chunk *held) {
+static void drop_chunk(struct mn_held_chunk *held) {
     mn_chunk_free(held->dense);
     mn_row_chunk_free(held->rows);
-    *held = (struct held_chunk){0};
+    *held = (struct mn_held_chunk){0};
 }
 
 static void close_windows(struct mn_rank *rank) {
@@ -129,7 +111,7 @@ static void close_windows(struct mn_rank *rank) {
 static void end_services(struct mn_shard *shard) {
     mn_dense_service_free(shard->dense_service);
     mn_row_service_free(shard->row_service);
-    for (uint32_t rank = 0; shard->ranks && rank < shard->policy->workers; rank++)
+    for (uint32_t rank = 0; rank < shard->policy->workers; rank++)
         close_windows(&shard->ranks[rank]);
 }
 
@@ -150,8 +132,7 @@ void mn_shard_free(struct mn_shard *shard) {
     end_services(shard);
     mn_forwarder_free(shard->forwarder);
     mn_follower_free(shard->follower);
-    for (uint32_t i = 0; shard->chunks && i < shard->layout->chunk_count; i++)
-        drop_chunk(&shard->chunks[i]);
+    for (uint32_t i = 0; i < shard->layout->chunk_count; i++) drop_chunk(&shard->chunks[i]);
     forget_restore(shard);
     mn_message_free(shard->snapshot_versions);
     mn_saving_free(shard->saving);
@@ -161,143 +142,9 @@ void mn_shard_free(struct mn_shard *shard) {
     free(shard->overflow);
     free(shard->chunks);
     free(shard->ranks);
-    free(shard->led_dense);
     mn_layout_free(shard->layout);
     mn_message_free(shard->policy);
     free(shard);
-}
-
-/* Adopting a map */
-
-static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
-    for (int place = 0; place < MN_PLACES; place++) {
-        uint32_t holder = map->holders[(size_t)chunk * MN_PLACES + place];
-        if (holder && map->servers[holder - 1]->node == shard->config.node) return place;
-    }
-    return NOT_HELD;
-}
-
-static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
-    size_t arrays = 0, weights = 0;
-    bool has_followers = false;
-    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++) {
-        int place = place_in(shard, map, chunk);
-        if (place == NOT_HELD) continue;
-        arrays += mn_chunk_storage_values(&shard->rules, chunk) * sizeof(float);
-        if (place != PRIMARY) continue;
-        weights += mn_layout_chunk_values(shard->layout, chunk) * sizeof(float);
-        has_followers |= map->holders[(size_t)chunk * MN_PLACES + 1] != 0;
-    }
-    return arrays + mn_queue_bytes(shard->policy, weights, has_followers);
-}
-
-/* A chunk that is made here in vain is dropped by the next map that is adopted. */
-static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct mn_error *err) {
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        struct held_chunk *held = &shard->chunks[chunk];
-        if (place_in(shard, map, chunk) == NOT_HELD || is_held(held)) continue;
-        if (mn_layout_is_row_chunk(shard->layout, chunk))
-            held->rows = mn_row_chunk_new(&shard->rules, shard->pool, shard->first_iteration);
-        else
-            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->dense, err));
-    }
-    return MN_OK;
-}
-
-static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
-    struct held_chunk *held = &shard->chunks[chunk];
-    int place = place_in(shard, map, chunk);
-    if (place == NOT_HELD) drop_chunk(held);
-    assert(is_held(held) == (place != NOT_HELD));
-    held->is_led = place == PRIMARY;
-    struct held_chunk led = held->is_led ? *held : (struct held_chunk){0};
-    if (mn_layout_is_row_chunk(shard->layout, chunk)) {
-        uint32_t slice = chunk - shard->layout->dense_chunk_count;
-        shard->led_rows[slice] = led.rows;
-        shard->led_records[slice] = led.rows ? mn_row_chunk_records(led.rows) : NULL;
-    } else {
-        shard->led_dense[chunk] = led.dense;
-    }
-    uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
-    mn_follower_assign(shard->follower, chunk, tenure, held->dense, held->rows);
-    mn_forwarder_assign(shard->forwarder, map, chunk, led.dense, led.rows);
-}
-
-static void begin_restore(struct mn_shard *shard);
-
-int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
-                   size_t *needed_bytes, struct mn_error *err) {
-    assert(map->era == shard->era);
-    MN_TRY(mn_layout_check_map(shard->layout, map, err));
-    size_t bytes = bytes_needed(shard, map);
-    /* A failover promotes chunks that are here already, and must not be refused. */
-    bool grows = false;
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        grows |= place_in(shard, map, chunk) != NOT_HELD && !is_held(&shard->chunks[chunk]);
-    size_t total_bytes = bytes + mn_row_pool_bytes(shard->pool);
-    *needed_bytes = grows && total_bytes > available_bytes ? total_bytes : 0;
-    if (*needed_bytes)
-        return mn_fail(err, MN_ENOMEM,
-                       "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
-                       "are free; use more servers, or give them more memory",
-                       (double)total_bytes / 1e6, (double)available_bytes / 1e6);
-    MN_TRY(make_chunks(shard, map, err));
-
-    /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
-    shard->generation = map->generation;
-    shard->bytes = bytes;
-    free(shard->overflow);
-    shard->overflow = NULL;
-    mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
-    mn_shard_snapshot(shard, 0);
-    end_services(shard);
-    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
-        take_place(shard, map, chunk);
-    mn_forwarder_begin_generation(shard->forwarder);
-    struct mn_service_config config = {&shard->rules, map->generation,  map->is_rebuildable,
-                                       shard->ranks,  shard->forwarder, shard->config.helpers};
-    shard->dense_service = mn_dense_service_new(&config, shard->led_dense);
-    shard->row_service = mn_row_service_new(&config, shard->led_rows);
-    if (shard->restore && !shard->fetcher) begin_restore(shard);
-    return MN_OK;
-}
-
-size_t mn_shard_bytes(const struct mn_shard *shard) {
-    return shard->bytes + mn_row_pool_bytes(shard->pool);
-}
-
-size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
-    if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
-    return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
-}
-
-void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
-    mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
-}
-
-uint64_t mn_shard_era(const struct mn_shard *shard) {
-    return shard->era;
-}
-
-void mn_shard_activate(struct mn_shard *shard) {
-    mn_forwarder_activate(shard->forwarder);
-}
-
-void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
-    state->is_ready = !shard->restore;
-    state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
-    state->has_snapshot = shard->snapshot != 0;
-    state->snapshot = shard->snapshot;
-    state->snapshot_versions = shard->snapshot_versions;
-    state->damage = shard->damage;
-    state->failure = shard->failure;
-    state->has_row_bytes = true;
-    state->row_bytes = mn_row_pool_bytes(shard->pool);
-    /* Rows that once had room are no fault of the job's. How many are still to come is not known.
-     */
-    state->has_needed_bytes = shard->failure && shard->restore;
-    state->needed_bytes = shard->bytes + mn_row_pool_limit(shard->pool) + 1;
-    state->overflow = shard->overflow;
 }
 
 /* Restoring a checkpoint */
@@ -314,8 +161,8 @@ static void note_misfit(struct mn_shard *shard, uint32_t chunk) {
 
 static void end_restore(struct mn_shard *shard) {
     for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++)
-        if (shard->led_dense[chunk] &&
-            !mn_chunk_end_restore(shard->led_dense[chunk], restored_version(shard, chunk)))
+        if (shard->chunks[chunk].is_led &&
+            !mn_chunk_end_restore(shard->chunks[chunk].dense, restored_version(shard, chunk)))
             note_misfit(shard, chunk);
     if (!shard->damage) forget_restore(shard);
 }
@@ -374,6 +221,131 @@ static void take_restored(struct mn_shard *shard, const struct mn_event *event) 
         shard->damage = mn_copy_text(err.text);
     else if (!shard->damage && mn_fetcher_is_done(shard->fetcher))
         end_restore(shard);
+}
+
+/* Adopting a map */
+
+static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
+    for (int place = 0; place < MN_PLACES; place++) {
+        uint32_t holder = map->holders[(size_t)chunk * MN_PLACES + place];
+        if (holder && map->servers[holder - 1]->node == shard->config.node) return place;
+    }
+    return NOT_HELD;
+}
+
+static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
+    size_t arrays = 0, weights = 0;
+    bool has_followers = false;
+    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++) {
+        int place = place_in(shard, map, chunk);
+        if (place == NOT_HELD) continue;
+        arrays += mn_chunk_storage_values(&shard->rules, chunk) * sizeof(float);
+        if (place != PRIMARY) continue;
+        weights += mn_layout_chunk_values(shard->layout, chunk) * sizeof(float);
+        has_followers |= map->holders[(size_t)chunk * MN_PLACES + 1] != 0;
+    }
+    return arrays + mn_queue_bytes(shard->policy, weights, has_followers);
+}
+
+/* A chunk that is made here in vain is dropped by the next map that is adopted. */
+static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct mn_error *err) {
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
+        struct mn_held_chunk *held = &shard->chunks[chunk];
+        if (place_in(shard, map, chunk) == NOT_HELD || is_held(held)) continue;
+        if (mn_layout_is_row_chunk(shard->layout, chunk))
+            held->rows = mn_row_chunk_new(&shard->rules, shard->pool, shard->first_iteration);
+        else
+            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->dense, err));
+    }
+    return MN_OK;
+}
+
+static void take_place(struct mn_shard *shard, const Mn__ShardMap *map, uint32_t chunk) {
+    struct mn_held_chunk *held = &shard->chunks[chunk];
+    int place = place_in(shard, map, chunk);
+    if (place == NOT_HELD) drop_chunk(held);
+    assert(is_held(held) == (place != NOT_HELD));
+    held->is_led = place == PRIMARY;
+    if (mn_layout_is_row_chunk(shard->layout, chunk))
+        shard->led_records[chunk - shard->layout->dense_chunk_count] =
+            held->is_led ? mn_row_chunk_records(held->rows) : NULL;
+    uint64_t tenure = place > PRIMARY ? map->tenures[(size_t)chunk * MN_PLACES + place] : 0;
+    mn_follower_assign(shard->follower, chunk, tenure);
+}
+
+int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t available_bytes,
+                   size_t *needed_bytes, struct mn_error *err) {
+    assert(map->era == shard->era);
+    MN_TRY(mn_layout_check_map(shard->layout, map, err));
+    size_t bytes = bytes_needed(shard, map);
+    /* A failover promotes chunks that are here already, and must not be refused. */
+    bool grows = false;
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        grows |= place_in(shard, map, chunk) != NOT_HELD && !is_held(&shard->chunks[chunk]);
+    size_t total_bytes = bytes + mn_row_pool_bytes(shard->pool);
+    *needed_bytes = grows && total_bytes > available_bytes ? total_bytes : 0;
+    if (*needed_bytes)
+        return mn_fail(err, MN_ENOMEM,
+                       "the shard needs %.1f MB with its optimizer state and buffers, and %.1f MB "
+                       "are free; use more servers, or give them more memory",
+                       (double)total_bytes / 1e6, (double)available_bytes / 1e6);
+    MN_TRY(make_chunks(shard, map, err));
+
+    /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
+    shard->generation = map->generation;
+    shard->bytes = bytes;
+    free(shard->overflow);
+    shard->overflow = NULL;
+    mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
+    mn_shard_snapshot(shard, 0);
+    end_services(shard);
+    for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
+        take_place(shard, map, chunk);
+    mn_forwarder_adopt(shard->forwarder, map);
+    struct mn_service_config config = {&shard->rules,        shard->chunks, map->generation,
+                                       map->is_rebuildable,  shard->ranks,  shard->forwarder,
+                                       shard->config.helpers};
+    shard->dense_service = mn_dense_service_new(&config);
+    shard->row_service = mn_row_service_new(&config);
+    if (shard->restore && !shard->fetcher) begin_restore(shard);
+    return MN_OK;
+}
+
+size_t mn_shard_bytes(const struct mn_shard *shard) {
+    return shard->bytes + mn_row_pool_bytes(shard->pool);
+}
+
+size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
+    if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
+    return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
+}
+
+void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
+    mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
+}
+
+uint64_t mn_shard_era(const struct mn_shard *shard) {
+    return shard->era;
+}
+
+void mn_shard_activate(struct mn_shard *shard) {
+    mn_forwarder_activate(shard->forwarder);
+}
+
+void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
+    state->is_ready = !shard->restore;
+    state->is_synced = state->is_ready && mn_forwarder_is_synced(shard->forwarder);
+    state->has_snapshot = shard->snapshot != 0;
+    state->snapshot = shard->snapshot;
+    state->snapshot_versions = shard->snapshot_versions;
+    state->damage = shard->damage;
+    state->failure = shard->failure;
+    state->has_row_bytes = true;
+    state->row_bytes = mn_row_pool_bytes(shard->pool);
+    /* Rows that once had room are no fault of the job's. Nobody knows how many are to come. */
+    state->has_needed_bytes = shard->failure && shard->restore;
+    state->needed_bytes = shard->bytes + mn_row_pool_limit(shard->pool) + 1;
+    state->overflow = shard->overflow;
 }
 
 /* Messages */
@@ -501,7 +473,7 @@ int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
 static Mn__ChunkVersions *describe_chunks(const struct mn_shard *shard, enum mn_ticket_set set) {
     Mn__ChunkVersions *versions = mn_chunk_versions_new();
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        const struct held_chunk *held = &shard->chunks[chunk];
+        const struct mn_held_chunk *held = &shard->chunks[chunk];
         if (!held->is_led) continue;
         struct mn_chunk_version version;
         if (held->dense)
@@ -531,7 +503,7 @@ void mn_shard_snapshot(struct mn_shard *shard, uint64_t checkpoint) {
     shard->snapshot = checkpoint;
     if (!checkpoint) return;
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++) {
-        const struct held_chunk *held = &shard->chunks[chunk];
+        const struct mn_held_chunk *held = &shard->chunks[chunk];
         if (held->is_led && held->dense) mn_chunk_snapshot(held->dense);
         if (held->is_led && held->rows) mn_row_chunk_snapshot(held->rows);
     }
@@ -561,13 +533,12 @@ void *mn_shard_fetch(struct mn_shard *shard, uint64_t writer, const Mn__Fetch *f
     if (fetch->era != shard->era || fetch->chunk >= shard->layout->chunk_count ||
         !shard->chunks[fetch->chunk].is_led)
         return NULL;
-    if (mn_layout_is_row_chunk(shard->layout, fetch->chunk))
-        return shard->failure ? NULL
-                              : mn_saving_fetch(shard->saving, shard->led_records,
-                                                fetch->chunk - shard->layout->dense_chunk_count,
-                                                writer, &wanted, bytes);
+    uint32_t slice = fetch->chunk - shard->layout->dense_chunk_count;
+    if (shard->chunks[fetch->chunk].rows && shard->failure) return NULL;
+    if (shard->chunks[fetch->chunk].rows)
+        return mn_saving_fetch(shard->saving, shard->led_records, slice, writer, &wanted, bytes);
     *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
     const float *values =
-        mn_chunk_copied_plane(shard->led_dense[fetch->chunk], wanted.iteration, fetch->plane);
+        mn_chunk_copied_plane(shard->chunks[fetch->chunk].dense, wanted.iteration, fetch->plane);
     return values ? mn_copy_bytes(values, *bytes) : NULL;
 }

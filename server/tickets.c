@@ -108,23 +108,18 @@ void mn_tickets_to_version(const struct mn_tickets *tickets, enum mn_ticket_set 
     }
 }
 
-/* Whether they are whole rounds up to the iteration, and at most `most_open` tickets more, among
- * which are the contributors. */
-static bool add_up(const struct mn_tickets *tickets, uint64_t most_open) {
+/* Whether they make whole rounds up to the iteration. In sync mode those have no gaps, and there
+ * may be up to `most_open` tickets more, among which are the contributors. */
+static bool are_possible(const struct mn_tickets *tickets, uint64_t most_open) {
     const Mn__Model *model = tickets->rules->layout->model;
+    if (tickets->iteration < model->first_iteration || tickets->iteration > model->end_iteration)
+        return false;
     uint64_t count = tickets->taken_below, closed = tickets->iteration * tickets->round_size;
     for (size_t i = 0; i < MN_COUNT(tickets->taken); i++)
         count += (uint64_t)__builtin_popcountll(tickets->taken[i]);
-    return tickets->iteration >= model->first_iteration &&
-           tickets->iteration <= model->end_iteration && count >= tickets->taken_below &&
-           count >= closed + tickets->contributors && count <= closed + most_open;
-}
-
-/* In sync mode only the open round has gaps, so no earlier ticket can be taken into it. */
-static bool are_possible(const struct mn_tickets *tickets, uint64_t most_open) {
-    if (!tickets->rules->policy->is_sync) return add_up(tickets, 0);
-    return add_up(tickets, most_open) &&
-           tickets->taken_below >= tickets->iteration * tickets->round_size;
+    if (count < tickets->taken_below || count < closed + tickets->contributors) return false;
+    if (!tickets->rules->policy->is_sync) return count == closed;
+    return tickets->taken_below >= closed && count <= closed + most_open;
 }
 
 bool mn_tickets_from_version(struct mn_tickets *tickets, const Mn__ChunkVersion *version) {

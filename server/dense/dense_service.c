@@ -23,8 +23,7 @@ struct request {
 struct mn_dense_service {
     struct mn_service_config config;
     const struct mn_layout *layout;
-    struct mn_chunk *const *chunks;
-    struct request **requests;     /* for each of those, one for each rank */
+    struct request **requests;     /* for each chunk that it leads, one for each rank */
     float *scratch;                /* room for one chunk's values */
     uint32_t slots[STAGING_SLOTS]; /* the first chunks that it leads: see held_weights.h */
     _Atomic uint32_t busy_slots;   /* a bit for each */
@@ -41,16 +40,14 @@ struct batch {
     char *room; /* for values that lie nowhere else, at their place in the payload */
 };
 
-struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config,
-                                              struct mn_chunk *const *chunks) {
+struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config) {
     const struct mn_layout *layout = config->rules->layout;
     struct mn_dense_service *service = mn_alloc(1, sizeof *service);
     *service = (struct mn_dense_service){
-        *config, layout, chunks,
-        .requests = mn_alloc(layout->dense_chunk_count, sizeof *service->requests),
+        *config, layout, .requests = mn_alloc(layout->dense_chunk_count, sizeof *service->requests),
         .scratch = mn_alloc(layout->chunk_values, sizeof(float))};
     for (uint32_t index = 0, led = 0; index < layout->dense_chunk_count; index++) {
-        if (!chunks[index]) continue;
+        if (!config->chunks[index].is_led) continue;
         service->requests[index] = mn_alloc(config->rules->policy->workers, sizeof(struct request));
         if (led < STAGING_SLOTS) service->slots[led++] = index;
     }
@@ -97,10 +94,10 @@ static int check_transfer(const struct mn_dense_service *service, const struct m
     size_t bytes = 0;
     for (size_t i = 0; i < transfer->n_chunks; i++) {
         uint32_t index = transfer->chunks[i];
-        if (index >= service->layout->dense_chunk_count || !service->chunks[index])
+        if (index >= service->layout->dense_chunk_count || !service->requests[index])
             return mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " is not led by this server", index);
-        if (push)
-            MN_TRY(mn_tickets_check(mn_chunk_tickets(service->chunks[index]), push->ticket, err));
+        const struct mn_chunk *chunk = service->config.chunks[index].dense;
+        if (push) MN_TRY(mn_tickets_check(mn_chunk_tickets(chunk), push->ticket, err));
         bytes += incoming_bytes(service, transfer, index);
     }
     if (bytes != event->payload_bytes)
@@ -148,14 +145,6 @@ static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_byte
     return span->iov_base = batch->room + batch->payload_bytes - bytes;
 }
 
-/* Of the weights that answer a pull. Older ones than the chunk's own are of no use to a rebuild. */
-static void describe_answer(const struct mn_dense_service *service, uint32_t index,
-                            const Mn__Pull *pull, struct mn_chunk_version *version) {
-    const struct mn_chunk *chunk = service->chunks[index];
-    mn_chunk_describe(chunk, MN_TICKETS_APPLIED, version);
-    if (mn_chunk_gives_latest(chunk, pull)) version->generation = service->config.generation;
-}
-
 /* The lowest free slot is taken, so there are never more in use than chunks being served. */
 static void write_staged(struct mn_dense_service *service, struct mn_window *window, uint32_t index,
                          const float *values, const struct mn_chunk_version *version) {
@@ -174,9 +163,10 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
                      .plane = request->plane};
     Mn__Change copy = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COPY, .chunk = index,
                        .number = pull.iteration};
-    if (pull.is_cut && mn_chunk_copy(service->chunks[index], pull.iteration))
+    struct mn_chunk *chunk = service->config.chunks[index].dense;
+    if (pull.is_cut && mn_chunk_copy(chunk, pull.iteration))
         mn_forwarder_record(service->config.forwarder, copy, NULL);
-    const float *values = mn_chunk_pull(service->chunks[index], &pull, service->scratch, entry);
+    const float *values = mn_chunk_pull(chunk, &pull, service->scratch, entry);
     request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
     if (!values) return;
 
@@ -188,11 +178,14 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     assert(request->is_shared ? window != NULL : batch != NULL);
     bool is_versioned = service->config.is_rebuildable && pull.plane == 0;
     /* Weights that carry a version must be right for it, frozen or not. */
-    bool is_unchanged = request->follows_push && layout->frozen_chunks[index] &&
-                        !(is_versioned && mn_chunk_was_stored_since(service->chunks[index],
-                                                                    request->pulled_version));
+    bool is_unchanged =
+        request->follows_push && layout->frozen_chunks[index] &&
+        !(is_versioned && mn_chunk_was_stored_since(chunk, request->pulled_version));
     struct mn_chunk_version version;
-    if (is_versioned) describe_answer(service, index, &pull, &version);
+    if (is_versioned) mn_chunk_describe(chunk, MN_TICKETS_APPLIED, &version);
+    /* Older weights than the chunk's own are of no use to a rebuild, and get no generation. */
+    if (is_versioned && mn_chunk_gives_latest(chunk, &pull))
+        version.generation = service->config.generation;
     if (is_versioned && !request->is_shared) {
         Mn__ChunkVersion message = mn_chunk_version_message(&version);
         entry->held = mn_message_copy(&message);
@@ -220,7 +213,7 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
 /* What a transfer asks of one chunk, if that is news. */
 struct item {
     const char *incoming;
-    uint64_t pulled_version, earlier_progress;
+    uint64_t earlier_progress;
     Mn__ChunkReply entry;
     bool is_served;
 };
@@ -260,22 +253,9 @@ static void note_requests(struct call *call, const char *payload) {
             incoming = (const char *)service->config.ranks[sender->rank].window->gradients +
                        mn_layout_encoded_offset(service->layout, index);
         call->items[call->count++] = (struct item){
-            incoming, transfer->push ? transfer->push->pulled_versions[i] : 0,
-            mn_chunk_progress(service->chunks[index]),
+            incoming, mn_chunk_progress(service->config.chunks[index].dense),
             .entry = {MN_MESSAGE(chunk_reply), .chunk = index, .request = transfer->request}};
     }
-}
-
-static void store(struct mn_dense_service *service, const Mn__Transfer *transfer,
-                  struct item *item) {
-    struct mn_chunk *chunk = service->chunks[item->entry.chunk];
-    const float *values = (const float *)item->incoming;
-    if (transfer->offer)
-        mn_chunk_offer(chunk, transfer->offer, values, &item->entry);
-    else if (transfer->overwrites)
-        mn_chunk_overwrite(chunk, transfer->store_plane, values, &item->entry);
-    else
-        mn_chunk_store(chunk, transfer->store_plane, values, &item->entry);
 }
 
 /* All that touches only the item's own chunk, and so can be done on any thread. Weights go to
@@ -286,13 +266,21 @@ static void update_chunk(void *context, size_t item_index, float *scratch) {
     struct mn_dense_service *service = call->service;
     const Mn__Transfer *transfer = call->transfer;
     uint32_t index = item->entry.chunk, rank = transfer->sender->rank;
-    if (transfer->has_store_plane) store(service, transfer, item);
-    if (transfer->push) {
-        struct mn_push push = {transfer->push->ticket, item->pulled_version, rank,
+    struct mn_chunk *chunk = service->config.chunks[index].dense;
+    const float *values = (const float *)item->incoming;
+    if (transfer->offer) {
+        mn_chunk_offer(chunk, transfer->offer, values, &item->entry);
+    } else if (transfer->has_store_plane && transfer->overwrites) {
+        mn_chunk_overwrite(chunk, transfer->store_plane, values, &item->entry);
+    } else if (transfer->has_store_plane) {
+        mn_chunk_store(chunk, transfer->store_plane, values, &item->entry);
+    } else if (transfer->push) {
+        struct mn_push push = {transfer->push->ticket,
+                               service->requests[index][rank].pulled_version, rank,
                                transfer->push->step, .gradient = NULL};
         if (!push.step->is_void)
             push.gradient = mn_layout_decode(service->layout, index, item->incoming, scratch);
-        mn_chunk_push(service->chunks[index], &push, &item->entry);
+        mn_chunk_push(chunk, &push, &item->entry);
     }
     const Mn__Pull *pull = transfer->pull;
     item->is_served = pull && transfer->is_shared && !pull->is_cut && !pull->has_total_squared_norm;
@@ -327,8 +315,9 @@ static void forward_and_answer(struct mn_dense_service *service, const Mn__Trans
     uint32_t index = item->entry.chunk;
     if (item->entry.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
         forward_values(service, transfer, item);
+    struct mn_chunk *chunk = service->config.chunks[index].dense;
     if (pull && pull->has_total_squared_norm &&
-        mn_chunk_clip(service->chunks[index], pull->iteration, pull->total_squared_norm))
+        mn_chunk_clip(chunk, pull->iteration, pull->total_squared_norm))
         mn_forwarder_record(service->config.forwarder,
                             (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__CLIP,
                                          .chunk = index, .number = pull->iteration,
@@ -378,7 +367,8 @@ int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_e
     size_t advanced_count = 0;
     for (struct item *item = call.items; item < call.items + call.count; item++) {
         forward_and_answer(service, transfer, item, &batch);
-        if (mn_chunk_progress(service->chunks[item->entry.chunk]) != item->earlier_progress)
+        if (mn_chunk_progress(service->config.chunks[item->entry.chunk].dense) !=
+            item->earlier_progress)
             advanced[advanced_count++] = item->entry.chunk;
     }
     flush(&batch);

@@ -9,10 +9,7 @@
 
 struct mn_dense_service;
 
-/* `chunks` has every dense chunk, or NULL where another server leads it. It outlives the service.
- */
-struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config,
-                                              struct mn_chunk *const *chunks);
+struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config);
 void mn_dense_service_free(struct mn_dense_service *service);
 
 /* Takes a Transfer from the task that has its rank. The changes go to the forwarder, and the

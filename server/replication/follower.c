@@ -8,8 +8,6 @@
 #include "server/hyperparameters.h"
 
 struct replica {
-    struct mn_chunk *dense;
-    struct mn_row_chunk *rows;
     uint64_t tenure, position; /* of the latest change that it has made */
     char *fragments;           /* of the next change's payload */
     size_t fragment_bytes;
@@ -17,15 +15,17 @@ struct replica {
 
 struct mn_follower {
     const struct mn_job_rules *rules;
-    struct replica *replicas; /* one for each chunk */
+    const struct mn_held_chunk *chunks;
+    struct replica *replicas; /* one for each of those */
     float *scratch;           /* room for one chunk's gradient */
 };
 
-struct mn_follower *mn_follower_new(const struct mn_job_rules *rules) {
+struct mn_follower *mn_follower_new(const struct mn_job_rules *rules,
+                                    const struct mn_held_chunk *chunks) {
     struct mn_follower *follower = mn_alloc(1, sizeof *follower);
-    *follower =
-        (struct mn_follower){rules, mn_alloc(rules->layout->chunk_count, sizeof(struct replica)),
-                             mn_alloc(rules->layout->chunk_values, sizeof(float))};
+    *follower = (struct mn_follower){rules, chunks,
+                                     mn_alloc(rules->layout->chunk_count, sizeof(struct replica)),
+                                     mn_alloc(rules->layout->chunk_values, sizeof(float))};
     return follower;
 }
 
@@ -40,18 +40,17 @@ void mn_follower_free(struct mn_follower *follower) {
 
 /* A tenure outlasts generations that leave it alone. A new one starts over with the whole chunk, so
  * whatever an earlier primary had yet to send does not matter. */
-void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure,
-                        struct mn_chunk *dense, struct mn_row_chunk *rows) {
-    assert(tenure == 0 || !dense != !rows);
+void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure) {
+    assert(tenure == 0 || !follower->chunks[chunk].dense != !follower->chunks[chunk].rows);
     struct replica *replica = &follower->replicas[chunk];
     if (tenure == replica->tenure) return;
     free(replica->fragments);
-    *replica = (struct replica){dense, rows, .tenure = tenure};
+    *replica = (struct replica){.tenure = tenure};
 }
 
 static bool apply_push(struct mn_follower *follower, const Mn__Change *change,
                        const void *payload) {
-    struct mn_chunk *chunk = follower->replicas[change->chunk].dense;
+    struct mn_chunk *chunk = follower->chunks[change->chunk].dense;
     struct mn_error err;
     bool is_void = change->step && change->step->is_void;
     if (!change->step || !mn_hyperparameters_are_sound(follower->rules, change->step) ||
@@ -72,7 +71,7 @@ static bool apply_push(struct mn_follower *follower, const Mn__Change *change,
 
 static bool apply_to_dense(struct mn_follower *follower, const Mn__Change *change,
                            const void *payload) {
-    struct mn_chunk *chunk = follower->replicas[change->chunk].dense;
+    struct mn_chunk *chunk = follower->chunks[change->chunk].dense;
     size_t count = change->payload_bytes / sizeof(float);
     size_t storage = mn_chunk_storage_values(follower->rules, change->chunk);
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
@@ -137,8 +136,8 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
 static int apply(struct mn_follower *follower, const Mn__Change *change, const void *payload,
                  struct mn_error *err) {
     struct replica *replica = &follower->replicas[change->chunk];
-    if (!replica->rows)
-        return apply_to_dense(follower, change, payload) ? MN_OK : misfit(change, err);
+    struct mn_row_chunk *rows = follower->chunks[change->chunk].rows;
+    if (!rows) return apply_to_dense(follower, change, payload) ? MN_OK : misfit(change, err);
     size_t bytes = replica->fragment_bytes + change->payload_bytes;
     if (change->kind == MN__CHANGE__KIND__FRAGMENT || replica->fragment_bytes) {
         char *fragments = realloc(replica->fragments, bytes + 1);
@@ -151,7 +150,7 @@ static int apply(struct mn_follower *follower, const Mn__Change *change, const v
         replica->fragment_bytes = bytes;
         return MN_OK;
     }
-    MN_TRY(apply_to_rows(replica->rows, change, payload, bytes, err));
+    MN_TRY(apply_to_rows(rows, change, payload, bytes, err));
     free(replica->fragments);
     replica->fragments = NULL;
     replica->fragment_bytes = 0;
@@ -186,7 +185,8 @@ int mn_follower_receive(struct mn_follower *follower, const struct mn_event *eve
          * One after a gap is dropped, since the primary sends again all that is unconfirmed. */
         if (change->position == replica->position + 1) code = apply(follower, change, payload, err);
         if (code == MN_ENOMEM) {
-            *was_filling = mn_row_records_is_filling(mn_row_chunk_records(replica->rows));
+            *was_filling = mn_row_records_is_filling(
+                mn_row_chunk_records(follower->chunks[change->chunk].rows));
             break;
         }
         MN_TRY(code);

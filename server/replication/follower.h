@@ -5,18 +5,17 @@
  * it, and its changes are numbered from 1. */
 #pragma once
 
-#include "server/dense/chunk.h"
-#include "server/rows/row_chunk.h"
+#include "server/held_chunk.h"
 
 struct mn_follower;
 
-/* `rules` outlive the follower. */
-struct mn_follower *mn_follower_new(const struct mn_job_rules *rules);
+/* `rules` and `chunks` outlive the follower. */
+struct mn_follower *mn_follower_new(const struct mn_job_rules *rules,
+                                    const struct mn_held_chunk *chunks);
 void mn_follower_free(struct mn_follower *follower);
 
-/* For every chunk of a new map. The tenure is 0 unless we follow it; then one of the two is it. */
-void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure,
-                        struct mn_chunk *dense, struct mn_row_chunk *rows);
+/* For every chunk of a new map. The tenure is 0 unless we follow it. */
+void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure);
 
 /* Takes a Forward, and confirms how far each of its chunks has come. Fails on what no correct
  * primary would send; or with MN_ENOMEM if rows have no room, and then `*was_filling` says whether

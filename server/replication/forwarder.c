@@ -33,12 +33,6 @@ struct follower {
     struct mn_row_cursor cursor;
 };
 
-struct led_chunk {
-    struct mn_chunk *chunk;
-    struct mn_row_chunk *rows;
-    struct follower followers[FOLLOWERS];
-};
-
 struct waiting_reply {
     uint64_t serial;
     struct mn_packet packet;
@@ -47,7 +41,8 @@ struct waiting_reply {
 struct mn_forwarder {
     uint64_t job;
     const struct mn_job_rules *rules;
-    struct led_chunk *chunks;
+    const struct mn_held_chunk *chunks;
+    struct follower (*followers)[FOLLOWERS]; /* for each of those */
     struct link **links;
     size_t link_count;
     struct waiting_reply *replies;
@@ -57,11 +52,12 @@ struct mn_forwarder {
     size_t filled_below; /* over chunks times followers */
 };
 
-struct mn_forwarder *mn_forwarder_new(uint64_t job, const struct mn_job_rules *rules) {
+struct mn_forwarder *mn_forwarder_new(uint64_t job, const struct mn_job_rules *rules,
+                                      const struct mn_held_chunk *chunks) {
     struct mn_forwarder *forwarder = mn_alloc(1, sizeof *forwarder);
-    forwarder->job = job;
-    forwarder->rules = rules;
-    forwarder->chunks = mn_alloc(rules->layout->chunk_count, sizeof *forwarder->chunks);
+    *forwarder = (struct mn_forwarder){
+        job, rules, chunks,
+        .followers = mn_alloc(rules->layout->chunk_count, sizeof *forwarder->followers)};
     return forwarder;
 }
 
@@ -70,15 +66,15 @@ static size_t follower_count(const struct mn_forwarder *forwarder) {
 }
 
 static struct follower *follower_at(const struct mn_forwarder *forwarder, size_t index) {
-    return &forwarder->chunks[index / FOLLOWERS].followers[index % FOLLOWERS];
+    return &forwarder->followers[index / FOLLOWERS][index % FOLLOWERS];
 }
 
-static bool is_followed(const struct mn_forwarder *forwarder, const struct link *link,
-                        const Mn__Change *change) {
-    const struct follower *followers = forwarder->chunks[change->chunk].followers;
+static const struct follower *find_follower(const struct mn_forwarder *forwarder, uint32_t chunk,
+                                            const struct link *link, uint64_t tenure) {
+    const struct follower *followers = forwarder->followers[chunk];
     for (size_t i = 0; i < FOLLOWERS; i++)
-        if (followers[i].link == link && followers[i].tenure == change->tenure) return true;
-    return false;
+        if (followers[i].link == link && followers[i].tenure == tenure) return &followers[i];
+    return NULL;
 }
 
 static void release_entry(struct entry *entry) {
@@ -90,7 +86,8 @@ static void release_entry(struct entry *entry) {
 static void drop_former_followers(const struct mn_forwarder *forwarder, struct link *link) {
     size_t kept = 0;
     for (size_t i = 0; i < link->count; i++) {
-        if (is_followed(forwarder, link, link->entries[i].change))
+        const Mn__Change *change = link->entries[i].change;
+        if (find_follower(forwarder, change->chunk, link, change->tenure))
             link->entries[kept++] = link->entries[i];
         else
             release_entry(&link->entries[i]);
@@ -102,7 +99,7 @@ static void drop_former_followers(const struct mn_forwarder *forwarder, struct l
 /* A waiting reply may depend on a follower that is gone, so it is dropped. Its task asks again in
  * the new generation, and hears that the ticket is in once the changes that remain are confirmed.
  */
-void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
+static void begin_generation(struct mn_forwarder *forwarder) {
     for (size_t i = 0; i < forwarder->reply_count; i++)
         mn_packet_release(&forwarder->replies[i].packet);
     forwarder->reply_count = forwarder->filled_below = 0;
@@ -123,11 +120,11 @@ void mn_forwarder_begin_generation(struct mn_forwarder *forwarder) {
 
 void mn_forwarder_free(struct mn_forwarder *forwarder) {
     if (!forwarder) return;
-    memset(forwarder->chunks, 0, forwarder->rules->layout->chunk_count * sizeof *forwarder->chunks);
-    mn_forwarder_begin_generation(forwarder);
+    memset(forwarder->followers, 0, follower_count(forwarder) * sizeof(struct follower));
+    begin_generation(forwarder);
     free(forwarder->replies);
     free(forwarder->links);
-    free(forwarder->chunks);
+    free(forwarder->followers);
     free(forwarder);
 }
 
@@ -148,23 +145,24 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
     return MN_APPEND(forwarder->links, forwarder->link_count, link);
 }
 
-void mn_forwarder_assign(struct mn_forwarder *forwarder, const Mn__ShardMap *map, uint32_t chunk,
-                         struct mn_chunk *led, struct mn_row_chunk *led_rows) {
+/* A follower whose tenure goes on keeps its position, and its changes that are unconfirmed. */
+static struct follower follower_in(struct mn_forwarder *forwarder, const Mn__ShardMap *map,
+                                   uint32_t chunk, size_t index) {
+    size_t place = (size_t)chunk * MN_PLACES + 1 + index;
+    if (!forwarder->chunks[chunk].is_led || !map->holders[place]) return (struct follower){0};
+    struct link *link = link_to(forwarder, map->servers[map->holders[place] - 1]);
+    const struct follower *earlier = find_follower(forwarder, chunk, link, map->tenures[place]);
+    return earlier ? *earlier : (struct follower){link, .tenure = map->tenures[place]};
+}
+
+void mn_forwarder_adopt(struct mn_forwarder *forwarder, const Mn__ShardMap *map) {
     forwarder->may_be_near = map->allow_shared_memory;
-    const struct led_chunk before = forwarder->chunks[chunk];
-    struct led_chunk *after = &forwarder->chunks[chunk];
-    *after = (struct led_chunk){.chunk = led, .rows = led_rows};
-    for (size_t i = 0; (led || led_rows) && i < FOLLOWERS; i++) {
-        size_t place = (size_t)chunk * MN_PLACES + 1 + i;
-        if (!map->holders[place]) continue;
-        struct follower *follower = &after->followers[i];
-        *follower = (struct follower){link_to(forwarder, map->servers[map->holders[place] - 1]),
-                                      .tenure = map->tenures[place]};
-        for (size_t j = 0; j < FOLLOWERS; j++)
-            if (before.followers[j].link == follower->link &&
-                before.followers[j].tenure == follower->tenure)
-                *follower = before.followers[j];
+    for (uint32_t chunk = 0; chunk < forwarder->rules->layout->chunk_count; chunk++) {
+        struct follower after[FOLLOWERS];
+        for (size_t i = 0; i < FOLLOWERS; i++) after[i] = follower_in(forwarder, map, chunk, i);
+        memcpy(forwarder->followers[chunk], after, sizeof after);
     }
+    begin_generation(forwarder);
 }
 
 void mn_forwarder_activate(struct mn_forwarder *forwarder) {
@@ -184,8 +182,8 @@ static void enqueue(struct mn_forwarder *forwarder, struct follower *follower, M
 /* A follower that has been sent nothing yet will get the change as part of the whole chunk. It
  * cannot be promoted before that, so no reply need wait for it. */
 void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, const void *payload) {
-    assert(forwarder->chunks[change.chunk].chunk || forwarder->chunks[change.chunk].rows);
-    struct follower *followers = forwarder->chunks[change.chunk].followers;
+    assert(forwarder->chunks[change.chunk].is_led);
+    struct follower *followers = forwarder->followers[change.chunk];
     for (size_t i = 0; i < FOLLOWERS; i++)
         if (followers[i].position > 0) enqueue(forwarder, &followers[i], change, payload);
 }
@@ -202,21 +200,20 @@ static void enqueue_in_fragments(struct mn_forwarder *forwarder, struct follower
 
 bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk) {
     for (size_t i = 0; i < FOLLOWERS; i++)
-        if (forwarder->chunks[chunk].followers[i].is_filling) return true;
+        if (forwarder->followers[chunk][i].is_filling) return true;
     return false;
 }
 
-void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change) {
-    assert(change->journal || !mn_forwarder_is_filling(forwarder, change->change.chunk));
-    Mn__Change page = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__PAGE,
-                       .chunk = change->change.chunk};
+void mn_forwarder_record_rows(struct mn_forwarder *forwarder, Mn__Change change,
+                              const struct mn_row_push *push, struct mn_row_bytes journal) {
+    assert(journal.data || !mn_forwarder_is_filling(forwarder, change.chunk));
+    Mn__Change page = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__PAGE, .chunk = change.chunk};
     for (size_t i = 0; i < FOLLOWERS; i++) {
-        struct follower *follower = &forwarder->chunks[page.chunk].followers[i];
+        struct follower *follower = &forwarder->followers[change.chunk][i];
         if (follower->is_filling)
-            enqueue_in_fragments(forwarder, follower, page, change->journal, change->journal_bytes);
+            enqueue_in_fragments(forwarder, follower, page, journal.data, journal.count);
         else if (follower->position > 0)
-            enqueue_in_fragments(forwarder, follower, change->change, change->payload,
-                                 change->bytes);
+            enqueue_in_fragments(forwarder, follower, change, push->payload, push->bytes);
     }
 }
 
@@ -245,7 +242,7 @@ static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct f
 }
 
 static size_t fill(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
-    struct mn_chunk *chunk = forwarder->chunks[index].chunk;
+    struct mn_chunk *chunk = forwarder->chunks[index].dense;
     Mn__ChunkImage image = mn_chunk_image(chunk);
     enqueue(forwarder, follower,
             (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__IMAGE, .chunk = index,

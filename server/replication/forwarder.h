@@ -6,20 +6,18 @@
  * is first sent the whole chunk, down the same ordered path; a row chunk a few pages at a time. */
 #pragma once
 
-#include "server/dense/chunk.h"
-#include "server/rows/row_chunk.h"
+#include "server/held_chunk.h"
 
 struct mn_forwarder;
 
-struct mn_forwarder *mn_forwarder_new(uint64_t job, const struct mn_job_rules *rules);
+/* `rules` and `chunks` outlive the forwarder. */
+struct mn_forwarder *mn_forwarder_new(uint64_t job, const struct mn_job_rules *rules,
+                                      const struct mn_held_chunk *chunks);
 void mn_forwarder_free(struct mn_forwarder *forwarder);
 
-/* For a new map, assign every chunk (`led` and `led_rows` are NULL unless we are its primary) and
- * then begin the generation, which drops the waiting replies and whatever was meant for former
- * followers. */
-void mn_forwarder_assign(struct mn_forwarder *forwarder, const Mn__ShardMap *map, uint32_t chunk,
-                         struct mn_chunk *led, struct mn_row_chunk *led_rows);
-void mn_forwarder_begin_generation(struct mn_forwarder *forwarder);
+/* Once the chunks are as this map has them. Drops the waiting replies, and whatever was meant for
+ * former followers. */
+void mn_forwarder_adopt(struct mn_forwarder *forwarder, const Mn__ShardMap *map);
 
 /* Lets new followers be filled. */
 void mn_forwarder_activate(struct mn_forwarder *forwarder);
@@ -28,13 +26,9 @@ void mn_forwarder_activate(struct mn_forwarder *forwarder);
 void mn_forwarder_record(struct mn_forwarder *forwarder, Mn__Change change, const void *payload);
 
 /* Likewise a push or a store of rows. A follower that is being filled gets the journal instead. */
-struct mn_row_change {
-    Mn__Change change;
-    const void *payload, *journal;
-    size_t bytes, journal_bytes;
-};
+void mn_forwarder_record_rows(struct mn_forwarder *forwarder, Mn__Change change,
+                              const struct mn_row_push *push, struct mn_row_bytes journal);
 bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk);
-void mn_forwarder_record_rows(struct mn_forwarder *forwarder, const struct mn_row_change *change);
 
 /* Moves the packets of `outbox` from number `first` on into waiting, if they must wait. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first);

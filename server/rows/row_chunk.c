@@ -8,7 +8,6 @@
 
 #include "lib/base/memory.h"
 #include "server/hyperparameters.h"
-#include "server/rows/row_index.h"
 #include "server/rows/row_initializer.h"
 
 enum {
@@ -53,6 +52,25 @@ struct sums {
     size_t count;
     float *room;
 };
+
+/* Finds repeats among the ids of one batch. */
+struct id_index {
+    uint32_t *slots; /* 1 + a place in the caller's array of ids, or 0 */
+    size_t mask;
+};
+
+/* For up to `count` ids. Free `slots`, which is NULL if there is no room. */
+static struct id_index id_index_for(size_t count) {
+    size_t room = mn_room_for(2 * count);
+    return (struct id_index){count < UINT32_MAX ? calloc(room, sizeof(uint32_t)) : NULL, room - 1};
+}
+
+/* The slot that has this id, or the empty one where it belongs. */
+static uint32_t *id_index_slot(struct id_index index, const mn_row_id *ids, uint64_t id) {
+    size_t at = mn_row_hash(id) & index.mask;
+    while (index.slots[at] && ids[index.slots[at] - 1] != id) at = (at + 1) & index.mask;
+    return &index.slots[at];
+}
 
 struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct mn_row_pool *pool,
                                       uint64_t iteration) {
@@ -139,7 +157,7 @@ static bool sum_by_id(const struct ordered_segment *segments, size_t segment_cou
                       struct sums *sums) {
     size_t total = 0, repeated = 0, width = segments->segment.row_values;
     for (size_t i = 0; i < segment_count; i++) total += segments[i].segment.count;
-    struct mn_row_index index = mn_row_index_for(total);
+    struct id_index index = id_index_for(total);
     *sums = (struct sums){malloc((total + 1) * sizeof *sums->ids),
                           malloc((total + 1) * sizeof *sums->gradients),
                           .pushes = malloc((total + 1) * sizeof *sums->pushes)};
@@ -148,7 +166,7 @@ static bool sum_by_id(const struct ordered_segment *segments, size_t segment_cou
         const struct mn_segment *segment = &segments[s].segment;
         for (size_t i = 0; i < segment->count; i++) {
             const float *gradient = segment->values + i * width;
-            uint32_t *slot = mn_row_index_slot(index, sums->ids, segment->ids[i]);
+            uint32_t *slot = id_index_slot(index, sums->ids, segment->ids[i]);
             if (!*slot) {
                 sums->ids[sums->count] = segment->ids[i];
                 sums->gradients[sums->count] = gradient;
@@ -220,14 +238,10 @@ static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct
     return true;
 }
 
-static void return_rows(struct mn_row_chunk *chunk, const struct ordered_segment *segments,
-                        size_t segment_count) {
+static void return_rows(struct mn_row_chunk *chunk, const struct mn_segment *segment,
+                        float *returned) {
     const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
-    for (size_t i = 0; i < segment_count && segments[i].returned; i++) {
-        const struct mn_segment *segment = &segments[i].segment;
-        mn_row_chunk_pull(chunk, &latest, segment->table, segment->ids, segment->count,
-                          segments[i].returned);
-    }
+    mn_row_chunk_pull(chunk, &latest, segment->table, segment->ids, segment->count, returned);
 }
 
 static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segment *segments,
@@ -251,7 +265,8 @@ static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segmen
     bool are_distinct = segment_count == 1 && sums.count == segments->segment.count;
     has_room = has_room && update_rows(chunk, index, &sums, &row_step,
                                        are_distinct ? segments->returned : NULL);
-    if (has_room && !are_distinct) return_rows(chunk, segments, segment_count);
+    for (size_t i = 0; has_room && !are_distinct && segments->returned && i < segment_count; i++)
+        return_rows(chunk, &segments[i].segment, segments[i].returned);
     release_sums(&sums);
     /* A pull may still ask for the iteration that ends here. */
     mn_row_records_sweep(chunk->records, index, SWEPT_ROWS * (store->count - rows_before),
@@ -367,17 +382,6 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
     return has_room;
 }
 
-static void return_as_they_are(struct mn_row_chunk *chunk, const struct mn_row_push *push) {
-    const Mn__Pull latest = {MN_MESSAGE(pull), .iteration = MN_ROWS_LATEST};
-    size_t offset = 0, filled = 0;
-    for (struct mn_segment segment;
-         push->returned && mn_segment_next(push->payload, push->bytes, &offset, &segment);) {
-        mn_row_chunk_pull(chunk, &latest, segment.table, segment.ids, segment.count,
-                          push->returned + filled);
-        filled += (size_t)segment.count * segment.row_values;
-    }
-}
-
 int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push,
                       Mn__ChunkReply *reply, struct mn_error *err) {
     struct mn_row_bytes payload = {(char *)push->payload,
@@ -394,7 +398,12 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
         has_returned = !is_sync && !push->step->is_void;
     }
-    if (!has_returned) return_as_they_are(chunk, push);
+    float *returned = has_returned ? NULL : push->returned;
+    struct mn_segment segment;
+    for (size_t at = 0; returned && mn_segment_next(push->payload, push->bytes, &at, &segment);) {
+        return_rows(chunk, &segment, returned);
+        returned += (size_t)segment.count * segment.row_values;
+    }
     return MN_OK;
 }
 
@@ -455,12 +464,11 @@ static void restore_previous(const struct mn_row_chunk *chunk, uint32_t table, c
     struct mn_segment old;
     for (size_t at = 0; mn_segment_next(chunk->previous.data, chunk->previous.count, &at, &old);) {
         if (old.table != table) continue;
-        struct mn_row_index index = mn_row_index_for(old.count);
+        struct id_index index = id_index_for(old.count);
         if (!index.slots) abort(); /* a small part of what the round took, and has freed */
-        for (uint32_t i = 0; i < old.count; i++)
-            *mn_row_index_slot(index, old.ids, old.ids[i]) = i + 1;
+        for (uint32_t i = 0; i < old.count; i++) *id_index_slot(index, old.ids, old.ids[i]) = i + 1;
         for (size_t i = 0, width = old.row_values; i < count; i++) {
-            uint32_t place = *mn_row_index_slot(index, old.ids, ids[i]);
+            uint32_t place = *id_index_slot(index, old.ids, ids[i]);
             if (place)
                 memcpy(values + i * width, old.values + (place - 1) * width, width * sizeof(float));
         }

@@ -27,11 +27,6 @@ static inline bool mn_row_cursor_is_before(struct mn_row_cursor a, struct mn_row
     return a.store < b.store || (a.store == b.store && a.position < b.position);
 }
 
-struct mn_row_page_head {
-    uint32_t version, store;
-    uint64_t position, backlog;
-};
-
 /* Where the next page begins. Fails unless this is a page of our version. */
 int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
                      struct mn_error *err);

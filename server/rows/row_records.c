@@ -11,12 +11,16 @@ enum {
     STAMP_VALUES = 2,
     SEGMENT_ROWS = 1024,
     SEGMENTS_IN_PAGE = 8,
-    /* A writer takes the chunks in turn, so small pages bring it back soon to each one's backlog.
-     */
+    /* A writer takes the chunks in turn, so small pages bring it back soon to each backlog. */
     SAVED_PAGE_BYTES = 96 << 10,
 };
 
-_Static_assert(sizeof(struct mn_row_page_head) == 24, "no padding");
+struct head {
+    uint32_t version, store;
+    uint64_t position, backlog;
+};
+
+_Static_assert(sizeof(struct head) == 24, "no padding");
 
 struct changed_row {
     uint32_t store;
@@ -217,7 +221,7 @@ const uint64_t *mn_row_records_readable_cut(const struct mn_row_records *records
 
 int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
                      struct mn_error *err) {
-    struct mn_row_page_head head;
+    struct head head;
     if (bytes < sizeof head) return mn_fail(err, MN_EINVAL, "a page of rows is cut short");
     memcpy(&head, page, sizeof head);
     if (head.version != MN_ROW_PAGE_VERSION)
@@ -229,9 +233,8 @@ int mn_row_page_next(const void *page, size_t bytes, struct mn_row_cursor *next,
 }
 
 static void write_head(void *page, struct mn_row_cursor next) {
-    memcpy(page,
-           &(struct mn_row_page_head){MN_ROW_PAGE_VERSION, next.store, next.position, next.backlog},
-           sizeof(struct mn_row_page_head));
+    memcpy(page, &(struct head){MN_ROW_PAGE_VERSION, next.store, next.position, next.backlog},
+           sizeof(struct head));
 }
 
 /* Goes on with a page that has `bytes` so far, up to about `wanted_bytes`: with the cut's records
@@ -265,8 +268,7 @@ static size_t scan_into(const struct mn_row_records *records, bool is_cut, uint6
 
 size_t mn_row_records_fill_page(const struct mn_row_records *records, struct mn_row_cursor *cursor,
                                 void *page) {
-    size_t bytes =
-        scan_into(records, false, 0, cursor, page, sizeof(struct mn_row_page_head), MN_BATCH_BYTES);
+    size_t bytes = scan_into(records, false, 0, cursor, page, sizeof(struct head), MN_BATCH_BYTES);
     if (cursor->store == 2 * records->store_count) cursor->store = MN_NO_MORE_PAGES;
     write_head(page, *cursor);
     return bytes;
@@ -289,7 +291,7 @@ size_t mn_row_records_save_page(const struct mn_row_records *records, uint64_t i
                                 const uint64_t *since, struct mn_row_cursor cursor, void *page) {
     if (mn_row_records_is_saved_by(records, cursor)) {
         write_head(page, (struct mn_row_cursor){.store = MN_NO_MORE_PAGES});
-        return sizeof(struct mn_row_page_head);
+        return sizeof(struct head);
     }
     const struct mn_row_bytes *backlog = &records->backlog;
     size_t start = cursor.backlog - (records->cut == CUT_SAVING ? records->saved.backlog : 0),
@@ -298,12 +300,11 @@ size_t mn_row_records_save_page(const struct mn_row_records *records, uint64_t i
 
     struct mn_segment segment;
     for (size_t next = start; mn_segment_next(backlog->data, backlog->count, &next, &segment) &&
-                              sizeof(struct mn_row_page_head) + next - start <= MN_BATCH_BYTES;)
+                              sizeof(struct head) + next - start <= MN_BATCH_BYTES;)
         end = next;
-    if (end > start)
-        memcpy((char *)page + sizeof(struct mn_row_page_head), backlog->data + start, end - start);
+    if (end > start) memcpy((char *)page + sizeof(struct head), backlog->data + start, end - start);
     cursor.backlog += end - start;
-    size_t bytes = sizeof(struct mn_row_page_head) + end - start;
+    size_t bytes = sizeof(struct head) + end - start;
     /* The scan skips the rows that have changed, so it may not pass one that is left behind. */
     if (end == backlog->count)
         bytes = scan_into(records, true, first_stamp_after(records, since), &cursor, page, bytes,
@@ -366,7 +367,7 @@ int mn_row_records_load_page(struct mn_row_records *records, uint64_t iteration,
                              size_t bytes, struct mn_error *err) {
     struct mn_row_cursor next;
     MN_TRY(mn_row_page_next(page, bytes, &next, err));
-    size_t offset = sizeof(struct mn_row_page_head);
+    size_t offset = sizeof(struct head);
     for (struct mn_segment segment; mn_segment_next(page, bytes, &offset, &segment);) {
         if (segment.table >= (records->is_filling ? 2 : 1) * records->store_count ||
             segment.row_values != STAMP_VALUES + records->stores[segment.table].row_values)
@@ -402,12 +403,12 @@ void mn_row_records_begin_journal(struct mn_row_records *records) {
 
 void *mn_row_records_end_journal(struct mn_row_records *records, size_t *bytes) {
     const struct changed_row *journal = records->journal;
-    size_t room = sizeof(struct mn_row_page_head);
+    size_t room = sizeof(struct head);
     for (size_t i = 0; i < records->journal_count; i++)
         room += MN_SEGMENT_HEAD_BYTES + records->stores[journal[i].store].row_bytes;
     char *page = mn_resize(NULL, room, 1);
     write_head(page, (struct mn_row_cursor){.store = MN_NO_MORE_PAGES});
-    *bytes = sizeof(struct mn_row_page_head);
+    *bytes = sizeof(struct head);
     for (size_t i = 0; i < records->journal_count; i++)
         *bytes += write_segment(records, journal[i].store, &journal[i].row, 1, page + *bytes);
     free(records->journal);

@@ -44,8 +44,7 @@ uint64_t mn_row_records_oldest_stamp(const struct mn_row_records *records, uint3
 struct mn_row *mn_row_records_open(struct mn_row_records *records, uint32_t store, uint64_t id,
                                    struct mn_row *row, uint64_t iteration);
 
-/* Looks at the table's next `count` rows, and frees those that neither `iteration` nor the cut has.
- */
+/* Looks at the table's next `count` rows, and frees those expired at `iteration` and the cut. */
 void mn_row_records_sweep(struct mn_row_records *records, uint32_t table, size_t count,
                           uint64_t iteration);
 

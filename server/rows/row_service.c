@@ -21,8 +21,7 @@ struct lane {
 struct mn_row_service {
     struct mn_service_config config;
     const struct mn_layout *layout;
-    struct mn_row_chunk *const *chunks;
-    uint64_t slices;     /* a bit for each of those that it leads */
+    uint64_t slices;     /* a bit for each row chunk that it leads */
     struct lane **lanes; /* each rank's; NULL until it has sent rows */
     bool has_waiters;    /* some pull has had to wait */
 };
@@ -45,18 +44,17 @@ struct item {
     uint64_t earlier_iteration;
     bool needs_journal; /* for a follower that is being filled */
     Mn__ChunkReply reply;
-    void *journal;
-    size_t journal_bytes;
+    struct mn_row_bytes journal;
 };
 
-struct mn_row_service *mn_row_service_new(const struct mn_service_config *config,
-                                          struct mn_row_chunk *const *chunks) {
+struct mn_row_service *mn_row_service_new(const struct mn_service_config *config) {
     struct mn_row_service *service = mn_alloc(1, sizeof *service);
     *service = (struct mn_row_service){
-        *config, config->rules->layout, chunks,
+        *config, config->rules->layout,
         .lanes = mn_alloc(config->rules->policy->workers, sizeof *service->lanes)};
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
-        service->slices |= (uint64_t)(chunks[slice] != NULL) << slice;
+    uint32_t first = service->layout->dense_chunk_count;
+    for (uint32_t chunk = first; chunk < service->layout->chunk_count; chunk++)
+        service->slices |= (uint64_t)config->chunks[chunk].is_led << (chunk - first);
     return service;
 }
 
@@ -82,9 +80,8 @@ void mn_row_service_free(struct mn_row_service *service) {
 }
 
 static struct mn_row_chunk *chunk_at(const struct mn_row_service *service, uint32_t chunk) {
-    uint32_t slice = chunk - service->layout->dense_chunk_count;
-    assert(slice < MN_ROW_CHUNKS && service->chunks[slice]);
-    return service->chunks[slice];
+    assert(service->config.chunks[chunk].is_led);
+    return service->config.chunks[chunk].rows;
 }
 
 static int check_chunks(const struct call *call, const uint32_t *chunks, size_t count,
@@ -233,9 +230,10 @@ static void wake_waiters(struct mn_row_service *service, struct mn_outbox *outbo
     for (uint32_t rank = 0; rank < service->config.rules->policy->workers; rank++)
         for (size_t i = 0; service->lanes[rank] && i < MN_ROW_LANES; i++) {
             struct lane *lane = &service->lanes[rank][i];
+            if (!lane->waiting) continue;
             struct call call = {service, &service->config.ranks[rank], lane->waiting,
                                 .payload = lane->bytes};
-            if (lane->waiting && try_pull(&call, outbox)) clear_lane(lane);
+            if (try_pull(&call, outbox)) clear_lane(lane);
         }
 }
 
@@ -267,19 +265,7 @@ static void update_chunk(void *context, size_t index, float *scratch) {
     else
         mn_row_chunk_store(item->rows, push->payload, push->bytes, &item->reply, &err);
     if (item->needs_journal)
-        item->journal = mn_row_records_end_journal(records, &item->journal_bytes);
-}
-
-static void forward(struct mn_forwarder *forwarder, const struct item *item) {
-    const struct mn_row_push *push = &item->push;
-    struct mn_row_change change = {
-        {MN_MESSAGE(change), .kind = push->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
-         .chunk = item->chunk, .number = push->ticket, .step = (Mn__Step *)push->step},
-        .payload = push->payload,
-        .bytes = push->bytes,
-        .journal = item->journal,
-        .journal_bytes = item->journal_bytes};
-    mn_forwarder_record_rows(forwarder, &change);
+        item->journal.data = mn_row_records_end_journal(records, &item->journal.count);
 }
 
 /* Check, update each chunk, forward the changes, and reply. */
@@ -299,12 +285,9 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
             push.payload = call->payload + offset;
         MN_TRY(push.step ? mn_row_chunk_check_push(rows, &push, err)
                          : mn_row_chunk_check_store(rows, push.payload, push.bytes, err));
-        items[i] = (struct item){chunk,
-                                 rows,
-                                 push,
-                                 mn_row_chunk_tickets(rows)->iteration,
-                                 mn_forwarder_is_filling(service->config.forwarder, chunk),
-                                 .reply = {MN_MESSAGE(chunk_reply)}};
+        items[i] = (struct item){chunk, rows, push, .reply = {MN_MESSAGE(chunk_reply)}};
+        items[i].earlier_iteration = mn_row_chunk_tickets(rows)->iteration;
+        items[i].needs_journal = mn_forwarder_is_filling(service->config.forwarder, chunk);
     }
     if (message->returns_rows) make_room_for_returns(call, items);
     mn_helpers_run(
@@ -315,7 +298,11 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     bool has_advanced = false;
     for (struct item *item = items; item < items + message->n_chunks; item++) {
         if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED) {
-            forward(service->config.forwarder, item);
+            Mn__Change change = {
+                MN_MESSAGE(change),
+                .kind = message->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
+                .chunk = item->chunk, .number = message->ticket, .step = message->step};
+            mn_forwarder_record_rows(service->config.forwarder, change, &item->push, item->journal);
         } else if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__NOT_FINITE) {
             call->reply.has_bad_table = true;
             call->reply.bad_table = item->reply.bad_tensor;
@@ -323,7 +310,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
             code = mn_row_records_no_room(mn_row_chunk_records(item->rows), err);
         }
         has_advanced |= mn_row_chunk_tickets(item->rows)->iteration != item->earlier_iteration;
-        free(item->journal);
+        free(item->journal.data);
     }
     MN_TRY(code);
 

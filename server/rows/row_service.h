@@ -6,10 +6,7 @@
 
 struct mn_row_service;
 
-/* `chunks` has the MN_ROW_CHUNKS, or NULL for those that another server leads. It outlives the
- * service. */
-struct mn_row_service *mn_row_service_new(const struct mn_service_config *config,
-                                          struct mn_row_chunk *const *chunks);
+struct mn_row_service *mn_row_service_new(const struct mn_service_config *config);
 void mn_row_service_free(struct mn_row_service *service);
 
 /* Drops what the rank's task had under way, once another has replaced it. */
