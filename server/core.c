@@ -94,7 +94,7 @@ static int adopt(struct mn_server *server, struct assignment *assignment, const 
         assignment->shard = NULL;
     }
     struct mn_shard_config config = {assignment->state.job, server->config.node,
-                                     server->config.open_window, server->config.helpers};
+                                     server->config.open_window, server->config.threads};
     if (!assignment->shard) MN_TRY(mn_shard_new(&config, spec, &assignment->shard, err));
     return mn_shard_adopt(assignment->shard, spec->map,
                           bytes_left_for(server, assignment->state.job), needed_bytes, err);

@@ -13,8 +13,8 @@ struct mn_server_config {
     uint64_t node;
     const char *address;
     size_t memory_bytes;
-    mn_window_opener *open_window; /* NULL: no shared memory */
-    struct mn_helpers *helpers;    /* may be NULL */
+    mn_window_opener *open_window;     /* NULL: no shared memory */
+    struct mn_update_threads *threads; /* may be NULL */
     bool has_disk;
     const struct mn_part_name *found_parts; /* read only by mn_server_new */
     size_t found_part_count;

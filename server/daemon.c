@@ -117,7 +117,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     struct mn_address here;
     mn_address_of_this_host(&here);
     struct mn_address_text advertised = mn_address_text(&shell->address);
-    struct mn_helpers *helpers = mn_helpers_new();
+    struct mn_update_threads *threads = mn_update_threads_new();
     struct mn_server *server = mn_server_new(&(struct mn_server_config){
         .membership = {.host = here.host,
                        .pid = (uint32_t)getpid(),
@@ -127,7 +127,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
         .address = advertised.text,
         .memory_bytes = options->memory_bytes,
         .open_window = mn_window_open,
-        .helpers = helpers,
+        .threads = threads,
         .has_disk = shell->store != NULL,
         .found_parts = shell->found_parts,
         .found_part_count = shell->found_part_count,
@@ -139,7 +139,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
     mn_flush_subnormals();
     int code = loop(shell, server, err);
     mn_server_free(server);
-    mn_helpers_free(helpers);
+    mn_update_threads_free(threads);
     return code;
 }
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "lib/transport/window.h"
-#include "server/helpers.h"
 #include "server/replication/forwarder.h"
+#include "server/update_threads.h"
 
 /* The task that has a rank now. */
 struct mn_rank {
@@ -19,5 +19,5 @@ struct mn_service_config {
     bool is_rebuildable;
     const struct mn_rank *ranks;
     struct mn_forwarder *forwarder;
-    struct mn_helpers *helpers; /* may be NULL */
+    struct mn_update_threads *threads; /* may be NULL */
 };

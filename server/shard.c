@@ -304,7 +304,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     mn_forwarder_adopt(shard->forwarder, map);
     struct mn_service_config config = {&shard->rules,        shard->chunks, map->generation,
                                        map->is_rebuildable,  shard->ranks,  shard->forwarder,
-                                       shard->config.helpers};
+                                       shard->config.threads};
     shard->dense_service = mn_dense_service_new(&config);
     shard->row_service = mn_row_service_new(&config);
     if (shard->restore && !shard->fetcher) begin_restore(shard);

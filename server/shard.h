@@ -3,7 +3,7 @@
 
 #include "lib/transport/window.h"
 #include "proto/message.h"
-#include "server/helpers.h"
+#include "server/update_threads.h"
 
 struct mn_shard;
 
@@ -12,9 +12,9 @@ typedef struct mn_window *mn_window_opener(uint32_t pid, uint32_t descriptor, co
 
 struct mn_shard_config {
     uint64_t job;
-    uint64_t node;                 /* this server */
-    mn_window_opener *open_window; /* NULL: no shared memory */
-    struct mn_helpers *helpers;    /* may be NULL */
+    uint64_t node;                     /* this server */
+    mn_window_opener *open_window;     /* NULL: no shared memory */
+    struct mn_update_threads *threads; /* may be NULL */
 };
 
 /* It holds nothing until it adopts a map. */

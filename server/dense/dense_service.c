@@ -359,8 +359,9 @@ int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_e
     call.transfer = transfer;
     note_requests(&call, (const char *)event->payload);
     size_t bytes = call.count * service->layout->chunk_values * sizeof(float);
-    mn_helpers_run(service->config.helpers,
-                   &(struct mn_errand){update_chunk, &call, call.count, bytes, service->scratch});
+    mn_update_threads_run(
+        service->config.threads,
+        &(struct mn_update_work){update_chunk, &call, call.count, bytes, service->scratch});
 
     struct batch batch = {.outbox = outbox, .peer = event->from};
     uint32_t advanced[MN_BATCH_CHUNKS];

@@ -122,12 +122,10 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
         mn_row_chunk_copy(chunk, change->number);
         return MN_OK;
     }
-    if (change->kind == MN__CHANGE__KIND__PUSH && !is_filling && change->step) {
+    if (change->kind == (change->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE) &&
+        !is_filling) {
         MN_TRY(mn_row_chunk_check_push(chunk, &push, err));
         MN_TRY(mn_row_chunk_push(chunk, &push, &reply, err));
-    } else if (change->kind == MN__CHANGE__KIND__STORE && !is_filling) {
-        MN_TRY(mn_row_chunk_check_store(chunk, payload, bytes, err));
-        MN_TRY(mn_row_chunk_store(chunk, payload, bytes, &reply, err));
     }
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED ? MN_OK : misfit(change, err);
 }

@@ -326,6 +326,7 @@ static int check_segments(const struct mn_row_chunk *chunk, const void *payload,
 
 int mn_row_chunk_check_push(const struct mn_row_chunk *chunk, const struct mn_row_push *push,
                             struct mn_error *err) {
+    if (!push->step) return check_segments(chunk, push->payload, push->bytes, true, err);
     MN_TRY(mn_tickets_check(&chunk->tickets, push->ticket, err));
     if (chunk->tickets.iteration - chunk->model->first_iteration + 1 >= MN_NO_STAMP)
         return mn_fail(err, MN_EINVAL, "a job with tables cannot run past 2^%d iterations",
@@ -336,11 +337,6 @@ int mn_row_chunk_check_push(const struct mn_row_chunk *chunk, const struct mn_ro
                        "its rows infinite",
                        push->ticket);
     return check_segments(chunk, push->payload, push->bytes, false, err);
-}
-
-int mn_row_chunk_check_store(const struct mn_row_chunk *chunk, const void *payload, size_t bytes,
-                             struct mn_error *err) {
-    return check_segments(chunk, payload, bytes, true, err);
 }
 
 static bool is_sound(const Mn__Table *table, const struct mn_segment *segment) {
@@ -382,8 +378,37 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
     return has_room;
 }
 
+static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *segment) {
+    const Mn__Table *table = chunk->model->tables[segment->table];
+    for (size_t i = 0; i < segment->count; i++) {
+        struct mn_row *row = mn_row_store_find(store_of(chunk, segment->table), segment->ids[i]);
+        row = mn_row_records_open(chunk->records, segment->table, segment->ids[i], row,
+                                  chunk->tickets.iteration);
+        if (!row) return false;
+        memcpy(row->values, segment->values + i * segment->row_values,
+               segment->row_values * sizeof(float));
+        if (segment->row_values == table->width) mn_row_initialize_state(table, row->values);
+    }
+    return true;
+}
+
+static int store_rows(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
+                      Mn__ChunkReply *reply, struct mn_error *err) {
+    if (!mn_tickets_allow_store(&chunk->tickets)) {
+        reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
+        return MN_OK;
+    }
+    if (!accept_values(chunk, payload, bytes, reply)) return MN_OK;
+    size_t offset = 0;
+    for (struct mn_segment segment; mn_segment_next(payload, bytes, &offset, &segment);)
+        if (!store_segment(chunk, &segment)) return mn_row_records_no_room(chunk->records, err);
+    reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
+    return MN_OK;
+}
+
 int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push,
                       Mn__ChunkReply *reply, struct mn_error *err) {
+    if (!push->step) return store_rows(chunk, push->payload, push->bytes, reply, err);
     struct mn_row_bytes payload = {(char *)push->payload,
                                    .count = push->step->is_void ? 0 : push->bytes};
     bool is_sync = chunk->rules->policy->is_sync, has_returned = false;
@@ -404,34 +429,6 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
         return_rows(chunk, &segment, returned);
         returned += (size_t)segment.count * segment.row_values;
     }
-    return MN_OK;
-}
-
-static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *segment) {
-    const Mn__Table *table = chunk->model->tables[segment->table];
-    for (size_t i = 0; i < segment->count; i++) {
-        struct mn_row *row = mn_row_store_find(store_of(chunk, segment->table), segment->ids[i]);
-        row = mn_row_records_open(chunk->records, segment->table, segment->ids[i], row,
-                                  chunk->tickets.iteration);
-        if (!row) return false;
-        memcpy(row->values, segment->values + i * segment->row_values,
-               segment->row_values * sizeof(float));
-        if (segment->row_values == table->width) mn_row_initialize_state(table, row->values);
-    }
-    return true;
-}
-
-int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
-                       Mn__ChunkReply *reply, struct mn_error *err) {
-    if (!mn_tickets_allow_store(&chunk->tickets)) {
-        reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-        return MN_OK;
-    }
-    if (!accept_values(chunk, payload, bytes, reply)) return MN_OK;
-    size_t offset = 0;
-    for (struct mn_segment segment; mn_segment_next(payload, bytes, &offset, &segment);)
-        if (!store_segment(chunk, &segment)) return mn_row_records_no_room(chunk->records, err);
-    reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     return MN_OK;
 }
 

@@ -21,7 +21,10 @@ const struct mn_tickets *mn_row_chunk_tickets(const struct mn_row_chunk *chunk);
 struct mn_row_records *mn_row_chunk_records(const struct mn_row_chunk *chunk);
 
 /* A table counts an update (Adam's step) if there is a segment for it, so a ticket with a gradient
- * for a table sends one to every chunk, though it be empty. */
+ * for a table sends one to every chunk, though it be empty.
+ *
+ * With no step it is a store, which takes no ticket and sets the rows to the payload's values. A
+ * row without state gets the initial one. */
 struct mn_row_push {
     uint64_t ticket;
     const Mn__Step *step;
@@ -30,18 +33,14 @@ struct mn_row_push {
     float *returned; /* NULL, or room for the rows that it names, as they are afterwards */
 };
 
-/* Fail on what no correct task would send. The calls that change the chunk rely on them. */
+/* Fails on what no correct task would send. The next call relies on it. */
 int mn_row_chunk_check_push(const struct mn_row_chunk *chunk, const struct mn_row_push *push,
                             struct mn_error *err);
-int mn_row_chunk_check_store(const struct mn_row_chunk *chunk, const void *payload, size_t bytes,
-                             struct mn_error *err);
 
-/* With NOT_FINITE, the reply's `bad_tensor` is a table. These two fail only for want of memory,
- * which leaves the chunk fit only to be freed. A stored row without state gets the initial one. */
+/* With NOT_FINITE, the reply's `bad_tensor` is a table. It fails only for want of memory, which
+ * leaves the chunk fit only to be freed. */
 int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push,
                       Mn__ChunkReply *reply, struct mn_error *err);
-int mn_row_chunk_store(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
-                       Mn__ChunkReply *reply, struct mn_error *err);
 
 /* Begins a cut, if the chunk stands at that iteration and has not yet. Returns whether it did. */
 bool mn_row_chunk_copy(struct mn_row_chunk *chunk, uint64_t iteration);

@@ -256,14 +256,10 @@ static void make_room_for_returns(struct call *call, struct item *items) {
 static void update_chunk(void *context, size_t index, float *scratch) {
     (void)scratch;
     struct item *item = (struct item *)context + index;
-    const struct mn_row_push *push = &item->push;
     struct mn_row_records *records = mn_row_chunk_records(item->rows);
     struct mn_error err;
     if (item->needs_journal) mn_row_records_begin_journal(records);
-    if (push->step)
-        mn_row_chunk_push(item->rows, push, &item->reply, &err);
-    else
-        mn_row_chunk_store(item->rows, push->payload, push->bytes, &item->reply, &err);
+    mn_row_chunk_push(item->rows, &item->push, &item->reply, &err);
     if (item->needs_journal)
         item->journal.data = mn_row_records_end_journal(records, &item->journal.count);
 }
@@ -283,16 +279,15 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
                 mn_shared_push(call->rank->row_window, chunk - service->layout->dense_chunk_count);
         else if (push.bytes)
             push.payload = call->payload + offset;
-        MN_TRY(push.step ? mn_row_chunk_check_push(rows, &push, err)
-                         : mn_row_chunk_check_store(rows, push.payload, push.bytes, err));
+        MN_TRY(mn_row_chunk_check_push(rows, &push, err));
         items[i] = (struct item){chunk, rows, push, .reply = {MN_MESSAGE(chunk_reply)}};
         items[i].earlier_iteration = mn_row_chunk_tickets(rows)->iteration;
         items[i].needs_journal = mn_forwarder_is_filling(service->config.forwarder, chunk);
     }
     if (message->returns_rows) make_room_for_returns(call, items);
-    mn_helpers_run(
-        service->config.helpers,
-        &(struct mn_errand){update_chunk, items, message->n_chunks, ROW_EFFORT * offset, NULL});
+    mn_update_threads_run(service->config.threads,
+                          &(struct mn_update_work){update_chunk, items, message->n_chunks,
+                                                   ROW_EFFORT * offset, NULL});
 
     int code = MN_OK;
     bool has_advanced = false;

@@ -275,15 +275,18 @@ static void a_malformed_push_is_refused(void **state) {
         mn_test_assert_contains(err.text, cases[i].cause);
         free(payload.data);
     }
+    /* An addition is for dense chunks, and so has no groups. */
+    Mn__Step addition = {MN_MESSAGE(step), .has_addition = true};
+    struct mn_test_tables *async = mn_test_tables_new(mn_test_table(2), 0);
+    assert_int_equal(mn_row_chunk_check_push(async->chunk, &(struct mn_row_push){.step = &addition},
+                                             &(struct mn_error){0}),
+                     MN_EINVAL);
+    mn_test_tables_free(async);
     mn_test_tables_free(tables);
 }
 
 static Mn__ChunkReply__Outcome store(struct mn_row_chunk *chunk, struct mn_test_payload payload) {
-    Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-    struct mn_error err;
-    assert_ok(mn_row_chunk_check_store(chunk, payload.data, payload.bytes, &err), &err);
-    assert_ok(mn_row_chunk_store(chunk, payload.data, payload.bytes, &reply, &err), &err);
-    return reply.outcome;
+    return mn_test_push_rows(chunk, 0, NULL, payload);
 }
 
 static void rows_are_stored_only_before_training(void **state) {

@@ -4,14 +4,14 @@
 
 #include <stddef.h>
 
-struct mn_helpers;
+struct mn_update_threads;
 
 /* One for each further core that this process may use, within reason; NULL if that is none. They
  * sleep until they are needed. */
-struct mn_helpers *mn_helpers_new(void);
-void mn_helpers_free(struct mn_helpers *helpers);
+struct mn_update_threads *mn_update_threads_new(void);
+void mn_update_threads_free(struct mn_update_threads *threads);
 
-struct mn_errand {
+struct mn_update_work {
     /* `scratch` is the thread's own, with room for any chunk. */
     void (*run)(void *context, size_t item, float *scratch);
     void *context;
@@ -21,4 +21,4 @@ struct mn_errand {
 };
 
 /* Returns when every item is done. The caller takes part, and with NULL does them all, in order. */
-void mn_helpers_run(struct mn_helpers *helpers, const struct mn_errand *errand);
+void mn_update_threads_run(struct mn_update_threads *threads, const struct mn_update_work *work);
