@@ -17,5 +17,6 @@ struct mn_damping {
 
 size_t mn_damping_values(size_t row_length);
 
-/* With s[j] the rows' mean square along direction j, keeps s[last] / s[j] of each component. */
+/* With s[j] the rows' mean square along direction j, keeps s[last] / s[j] of each component.
+ * `damped` may be `gradient` itself. */
 void mn_damp(const struct mn_damping *damping, const float *gradient, float *damped);

@@ -228,10 +228,11 @@ TENSOR_KERNEL(rmsprop) {
 
 /* a += (1 - m) (d - a);  b = q b + (1 - q) d d;  u = a / (sqrt(b) + e), with both biases corrected.
  * AMSGrad has c = max(c, b) under the root. A velocity takes the place of a. */
-SPECIALISED void adam_loop(const struct mn_tensor_step *s, bool has_velocity, bool is_amsgrad) {
+SPECIALISED void adam_loop(const struct mn_tensor_step *s, bool has_velocity, bool is_amsgrad,
+                           bool keeps_moves) {
     double t = (double)++*s->steps, momentum = s->numbers.momentum;
     struct pass p = pass_of(s, has_velocity ? 1 : 1 / (1 - pow(momentum, t)));
-    float intake = (float)(1 - momentum);
+    float intake = (float)(1 - momentum), *moves = s->moves;
     float root_scale = (float)(1 / sqrt(1 - pow(s->numbers.square_decay, t)));
     MN_FOR_EACH(i, s->count) {
         float d = descent(p, i), a = p.a[i] + intake * (d - p.a[i]);
@@ -239,16 +240,40 @@ SPECIALISED void adam_loop(const struct mn_tensor_step *s, bool has_velocity, bo
         p.a[i] = a;
         p.b[i] = square;
         if (is_amsgrad) p.c[i] = square = p.c[i] > square ? p.c[i] : square;
-        move(p, has_velocity, i, (has_velocity ? d : a) / (root_scale * sqrtf(square) + p.e));
+        float u = (has_velocity ? d : a) / (root_scale * sqrtf(square) + p.e);
+        if (keeps_moves)
+            moves[i] = u;
+        else
+            move(p, has_velocity, i, u);
     }
 }
 
 TENSOR_KERNEL(adam) {
-    adam_loop(s, has_velocity, false);
+    if (has_velocity && s->moves)
+        adam_loop(s, true, false, true);
+    else
+        adam_loop(s, has_velocity, false, false);
 }
 
 TENSOR_KERNEL(amsgrad) {
-    adam_loop(s, has_velocity, true);
+    if (has_velocity && s->moves)
+        adam_loop(s, true, true, true);
+    else
+        adam_loop(s, has_velocity, true, false);
+}
+
+/* Damping mixes the moves of a row, but a weight whose gradient is masked must stay where it is. */
+MN_EVERY_WIDTH static void take_moves(const struct mn_tensor_step *s) {
+    struct pass p = pass_of(s, 1);
+    const float *moves = s->moves;
+    MN_FOR_EACH(i, s->count) {
+        float u = moves[i];
+        move(p, true, i, descent(p, i) != 0 ? u : 0);
+    }
+}
+
+void mn_optimizer_take_moves(const struct mn_tensor_step *step) {
+    take_moves(step);
 }
 
 static bool adam_accepts(const struct monsoon_group *numbers) {
@@ -369,11 +394,11 @@ static const struct mn_optimizer optimizers[] = {
     [MONSOON_FULL_RMSPROP] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
         .step = rmsprop, .state_arrays = 3},
     [MONSOON_ADAM] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
-        .accepts = adam_accepts,
+        .damps_moves = true, .accepts = adam_accepts,
         .step = adam, .state_arrays = 2, .steps_export = MN_STEPS_AS_ARRAY,
         .update_row = adam_row, .row_arrays = 2, .row_rate = adam_row_rate},
     [MONSOON_AMSGRAD] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
-        .accepts = adam_accepts,
+        .damps_moves = true, .accepts = adam_accepts,
         .step = amsgrad, .state_arrays = 3, .steps_export = MN_STEPS_AS_ARRAY},
 
     [MONSOON_ROW_ADAGRAD] = {.uses_groups = true,

@@ -28,6 +28,9 @@ struct mn_tensor_step {
     float *velocity;
     float velocity_momentum;
     uint32_t workers;
+    /* Or NULL. Only with a velocity, and for an optimizer that `damps_moves`: the step then leaves
+     * the weights alone, and puts here how far they are to move at a rate of 1. */
+    float *moves;
 };
 
 /* What all rows of a table share in one step. */
@@ -54,6 +57,7 @@ struct mn_optimizer {
     bool has_momentum; /* it reads that number */
     bool is_adaptive;  /* it has state beyond a momentum, which all workers share */
     bool needs_spike_limit; /* nothing bounds the length of its steps */
+    bool damps_moves;       /* damping is for its moves, and not for its gradient */
     bool (*accepts)(const struct monsoon_group *numbers); /* NULL: any that are finite */
 
     /* For tensors; NULL if it is for tables alone. */
@@ -71,6 +75,9 @@ struct mn_optimizer {
 
 /* NULL unless `method` is an enum monsoon_method. */
 const struct mn_optimizer *mn_optimizer_of(uint32_t method);
+
+/* Ends a step that has `moves`, which may have been damped since. */
+void mn_optimizer_take_moves(const struct mn_tensor_step *step);
 
 /* `steps` includes this one. */
 struct mn_row_step mn_optimizer_row_step(const struct mn_optimizer *optimizer,

@@ -5,8 +5,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-static inline bool mn_recipe_damps(uint32_t workers) {
-    return workers > 4;
+/* Adam moves each weight about as far whatever its gradient, so it swings with fewer workers. */
+static inline bool mn_recipe_damps(uint32_t workers, bool damps_moves) {
+    return workers > (damps_moves ? 2 : 4);
 }
 
 /* A worker's momentum must outlast the others' updates between two of its own. Past 0.9 it

@@ -15,11 +15,15 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     policy.staleness_bound = spec->has_staleness_bound ? spec->staleness_bound : usual_bound;
     if (spec->workers == 1 || spec->is_plain_async) return policy;
     policy.slot_momentum = true;
-    policy.has_damps = policy.damps = mn_recipe_damps(spec->workers);
     policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
     bool needs_limit = mn_optimizer_of(model->method)->needs_spike_limit;
-    for (size_t i = 0; i < model->n_tensors; i++)
-        needs_limit |= mn_tensor_optimizer(model, model->tensors[i])->needs_spike_limit;
+    bool damps_moves = false;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const struct mn_optimizer *optimizer = mn_tensor_optimizer(model, model->tensors[i]);
+        needs_limit |= optimizer->needs_spike_limit;
+        damps_moves |= optimizer->damps_moves;
+    }
+    policy.has_damps = policy.damps = mn_recipe_damps(spec->workers, damps_moves);
     if (needs_limit) policy.spike_limit = spike_limit;
     return policy;
 }

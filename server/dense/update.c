@@ -109,9 +109,9 @@ static void limit_spike(struct mn_tensor_step *step, float limit, struct mn_norm
     step->gradient_scale *= hold_spike(history, norm, limit, harmless_distance / reach);
 }
 
-static void damp(struct mn_tensor_step *step, const struct mn_layout *layout,
-                 const struct mn_chunk_values *values, const struct mn_piece *piece,
-                 float *memory) {
+static void step_with_damping(const struct mn_optimizer *optimizer, struct mn_tensor_step *step,
+                              const struct mn_layout *layout, const struct mn_chunk_values *values,
+                              const struct mn_piece *piece, float *memory) {
     size_t length = mn_piece_row_length(piece),
            first = mn_layout_chunk_offset(layout, values->chunk) + piece->offset -
                    layout->offsets[piece->tensor_index];
@@ -122,8 +122,18 @@ static void damp(struct mn_tensor_step *step, const struct mn_layout *layout,
                                  .weight = step->gradient_scale * step->gradient_scale,
                                  .least_kept = 1 / (float)step->workers,
                                  .memory = memory};
-    mn_damp(&damping, step->gradient, values->damping);
-    step->gradient = values->damping;
+    if (optimizer->damps_moves) {
+        /* Its division by the gradient's size would undo much of a cut in the gradient. */
+        step->moves = values->damping;
+        damping.weight = 1;
+        optimizer->step(step);
+        mn_damp(&damping, step->moves, step->moves);
+        mn_optimizer_take_moves(step);
+    } else {
+        mn_damp(&damping, step->gradient, values->damping);
+        step->gradient = values->damping;
+        optimizer->step(step);
+    }
 }
 
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
@@ -163,10 +173,12 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
         }
         if (policy->spike_limit > 0 && optimizer->needs_spike_limit)
             limit_spike(&step, policy->spike_limit, &values->norms[i], gradient->squared_norms[i]);
-        if (policy->damps)
-            damp(&step, rules->layout, values, &piece, values->damping + damping_start);
         step.numbers.rate *= warmth(policy, gradient->iteration - values->first_iteration + 1);
-        optimizer->step(&step);
+        if (policy->damps && mn_recipe_damps(policy->workers, optimizer->damps_moves))
+            step_with_damping(optimizer, &step, rules->layout, values, &piece,
+                              values->damping + damping_start);
+        else
+            optimizer->step(&step);
     }
 }
 

@@ -1,9 +1,12 @@
 /* The recipe for asynchronous training, on a chunk of two pieces. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/monsoon.h"
+#include "kernels/optimizers/optimizer.h"
 #include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "scheduler/training/policy.h"
 #include "server/dense/update.h"
 #include "support/unit.h"
@@ -189,6 +192,42 @@ static void test_adams_own_momentum_holds_where_it_is_higher(void **state) {
     close_rig(rig);
 }
 
+/* Returns the mean move of the first piece's weights in the last of many pushes. Its gradients are
+ * noise around a steady direction, but one weight's is masked after a while. */
+static double push_steadily(enum monsoon_method method, uint32_t workers, bool allows_damping) {
+    struct rig *rig = open_warm_rig(method, workers);
+    rig->policy.damps &= allows_damping;
+    Mn__Group group = {MN_MESSAGE(group), .rate = 0.1, .square_decay = 0.99, .epsilon = 1e-8};
+    rig->step.n_groups = 1;
+    rig->step.groups = (Mn__Group *[]){&group};
+    float gradient[COUNT] = {0};
+    for (uint32_t update = 0; update < 400; update++) {
+        for (size_t i = 0; i < PIECE; i++)
+            gradient[i] = mn_random_bits(update, i) & 1 ? 1.1f : 0.9f;
+        if (update >= 100) gradient[0] = 0;
+        memset(rig->weights, 0, sizeof rig->weights);
+        struct mn_gradient pushed = {gradient, (double[]){PIECE, 0}, 1, 0, update};
+        mn_update_learned(&rig->rules, &rig->values, &rig->step, &pushed);
+    }
+    if (mn_optimizer_of(method)->damps_moves) assert_true(fabsf(rig->weights[0]) < 1e-12f);
+    double sum = 0;
+    for (size_t i = 1; i < PIECE; i++) sum -= rig->weights[i];
+    close_rig(rig);
+    return sum / (PIECE - 1);
+}
+
+static void test_from_three_workers_adam_takes_a_steady_direction_at_syncs_pace(void **state) {
+    (void)state;
+    for (int method = MONSOON_ADAM; method <= MONSOON_AMSGRAD; method++) {
+        for (uint32_t workers = 2; workers <= 5; workers++) {
+            double kept =
+                push_steadily(method, workers, true) / push_steadily(method, workers, false);
+            assert_true(fabs(kept - (workers > 2 ? 1.0 / workers : 1)) <= 0.01);
+        }
+    }
+    assert_true(push_steadily(MONSOON_SGD, 4, true) == push_steadily(MONSOON_SGD, 4, false));
+}
+
 static void test_a_value_that_is_not_finite_names_its_tensor(void **state) {
     (void)state;
     struct rig *rig = open_rig(MONSOON_CAFFE_SGD, 1, false);
@@ -209,6 +248,7 @@ int main(void) {
         cmocka_unit_test(test_a_tiny_gradient_may_grow_at_once),
         cmocka_unit_test(test_adaptive_solvers_share_their_state_but_not_their_momentum),
         cmocka_unit_test(test_adams_own_momentum_holds_where_it_is_higher),
+        cmocka_unit_test(test_from_three_workers_adam_takes_a_steady_direction_at_syncs_pace),
         cmocka_unit_test(test_a_value_that_is_not_finite_names_its_tensor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -25,7 +25,7 @@ static void describe_recipe(struct mn_trainer *trainer) {
                     "over %" PRIu64 " iterations%s%s (--plain-async turns these off)",
                     job->staleness_bound, mn_recipe_momentum(job->workers, momentum), scaling,
                     job->warm_up_iterations, clipping,
-                    mn_recipe_damps(job->workers) ? ", strongest directions damped" : "");
+                    mn_recipe_damps(job->workers, false) ? ", strongest directions damped" : "");
 }
 
 static void describe_consistency(struct mn_trainer *trainer) {

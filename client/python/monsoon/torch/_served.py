@@ -180,12 +180,20 @@ class Served(Worker):
         if job.rank or job.workers == 1 or job.is_sync or self.is_replacement:
             return
         if job.momentum_per_worker and (any(self._descriptors) or self.options.local_steps > 1):
-            least = min(1 - 0.8 / job.workers, 0.9)
-            limit = f"; SGD's gradients are held to {job.spike_limit:g} times their usual norm"
+            has_adam = not {"adam", "amsgrad"}.isdisjoint(self._declared.values())
+            parts = [
+                f"a warm-up of {job.warm_up_iterations} steps",
+                f"a momentum of at least {min(1 - 0.8 / job.workers, 0.9):.2g} for each worker",
+            ]
+            if job.spike_limit:
+                parts.append(
+                    f"a limit on SGD's gradients, at {job.spike_limit:g} times their usual norm"
+                )
+            if job.workers > (2 if has_adam else 4):
+                steps = "steps" if job.workers > 4 else "steps of Adam"
+                parts.append(f"shorter {steps} along each tensor's strongest directions")
             self.session.note(
-                f"To the script's settings async mode adds: a warm-up of {job.warm_up_iterations} "
-                f"steps; a momentum of at least {least:.2g} for each worker"
-                f"{limit * bool(job.spike_limit)}{'; damping' * (job.workers > 4)}. "
+                f"To the script's settings async mode adds: {'; '.join(parts)}. "
                 "--plain-async turns these off"
             )
         for optimizer, found in zip(optimizers, self._descriptors):
