@@ -73,5 +73,5 @@ if(missing_packages)
   message(FATAL_ERROR
     "monsoon cannot be built, because packages are missing. On Debian or Ubuntu, run:\n"
     "  sudo apt-get install --no-install-recommends ${missing_packages}\n"
-    "Elsewhere install their equivalents; see docs/install.md.")
+    "Elsewhere install their equivalents; see docs/guides/install.md.")
 endif()

@@ -1,6 +1,6 @@
 /* Files at any location of url.h. Calls block, retry what may pass, and give up within a bound;
  * any thread may make them. Addresses and credentials come from this process's environment, as
- * docs/data.md lists. Errors name the location, without its credentials. */
+ * docs/reference/stores.md lists. Errors name the location, without its credentials. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,5 +1,5 @@
-/* What the dashboard's server answers: the page, the JSON API and the metrics. docs/dashboard.md
- * has the routes. */
+/* What the dashboard's server answers: the page, the JSON API and the metrics.
+ * docs/reference/http-api.md has the routes. */
 #pragma once
 
 #include "lib/transport/cluster_file.h"

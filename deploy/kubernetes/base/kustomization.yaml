@@ -1,4 +1,4 @@
-# Needs the Secrets monsoon-scheduler and monsoon-cluster; see docs/kubernetes.md.
+# Needs the Secrets monsoon-scheduler and monsoon-cluster; see docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 labels:

@@ -4,6 +4,7 @@ import functools
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import PROGRAM, ROOT
@@ -60,4 +61,18 @@ def test_commands_have_their_flags(page):
 
 
 def test_commands_are_found():
-    assert ["doctor"] in commands(ROOT / "docs/gpu.md")
+    assert ["doctor"] in commands(ROOT / "docs/guides/gpu.md")
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\(([^)#]+\.md)", index.read_text())}
+    assert set(ROOT.glob("docs/**/*.md")) - {index} <= listed
+
+
+def test_pages_that_the_source_names_exist():
+    tops = ["bench", "cli", "client", "cmake", "deploy", "kernels", "lib", "scripts"]
+    tops += ["scheduler", "server", "worker"]
+    for source in filter(Path.is_file, (path for top in tops for path in (ROOT / top).rglob("*"))):
+        for page in re.findall(rb"\bdocs/[a-z/-]+\.md", source.read_bytes()):
+            assert (ROOT / page.decode()).exists(), source

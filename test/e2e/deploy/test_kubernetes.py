@@ -60,7 +60,7 @@ class Deployed(Cluster):
 
 
 def install(api, monsoon, namespace, overlay):
-    """As docs/kubernetes.md has it, under the strictest of the Pod Security Standards."""
+    """As docs/guides/kubernetes.md has it, under the strictest of the Pod Security Standards."""
     api.kubectl("create", "namespace", namespace)
     labels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
     api.kubectl("label", "namespace", namespace, *labels)
