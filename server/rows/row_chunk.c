@@ -66,7 +66,7 @@ static struct id_index id_index_for(size_t count) {
 }
 
 /* The slot that has this id, or the empty one where it belongs. */
-static uint32_t *id_index_slot(struct id_index index, const mn_row_id *ids, uint64_t id) {
+static inline uint32_t *id_index_slot(struct id_index index, const mn_row_id *ids, uint64_t id) {
     size_t at = mn_row_hash(id) & index.mask;
     while (index.slots[at] && ids[index.slots[at] - 1] != id) at = (at + 1) & index.mask;
     return &index.slots[at];
