@@ -167,7 +167,7 @@ def test_a_chain_ends_when_its_changes_outweigh_its_start(cluster):
         "--servers=1", "--checkpoint-interval=3600"
     )
     save(run)
-    (first,) = server.checkpoints()
+    first = server.checkpoints()[0]  # from before the first step
     for _ in range(5):
         save(run)
     cluster.until(lambda: first not in server.checkpoints(), "the first chain to go")
