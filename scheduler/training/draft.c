@@ -166,10 +166,10 @@ Mn__Saving *mn_draft_saving(struct mn_draft *draft, size_t member) {
                                 .iteration = draft->manifest.iteration,
                                 .has_rows_since = part->order.has_rows_since,
                                 .rows_since = part->order.rows_since,
-                                .keepers = part->awaited_keepers};
+                                .writers = part->awaited_keepers};
     for (int i = 0; i < MN_KEEPERS; i++)
         if (part->keepers[i] && !part->keepers[i]->is_dead &&
             !mn_node_find_part(part->keepers[i], &part->key))
-            part->awaited_keepers[part->saving.n_keepers++] = part->keepers[i]->record.id;
+            part->awaited_keepers[part->saving.n_writers++] = part->keepers[i]->record.id;
     return &part->saving;
 }

@@ -69,8 +69,8 @@ static void stop(struct mn_saving *saving, struct mn_row_records *const *chunks)
 }
 
 static bool names(const Mn__Saving *order, uint64_t node) {
-    for (size_t i = 0; i < order->n_keepers; i++)
-        if (order->keepers[i] == node) return true;
+    for (size_t i = 0; i < order->n_writers; i++)
+        if (order->writers[i] == node) return true;
     return false;
 }
 
@@ -79,8 +79,8 @@ void mn_saving_obey(struct mn_saving *saving, struct mn_row_records *const *chun
     if (!order || order->checkpoint != saving->checkpoint) stop(saving, chunks);
     if (!order) return;
     /* A writer that has once been left out may have missed rows, so it is never taken back. */
-    for (size_t i = 0; order->checkpoint != saving->checkpoint && i < order->n_keepers; i++) {
-        struct writer *writer = writer_for(saving, order->checkpoint, order->keepers[i]);
+    for (size_t i = 0; order->checkpoint != saving->checkpoint && i < order->n_writers; i++) {
+        struct writer *writer = writer_for(saving, order->checkpoint, order->writers[i]);
         if (writer) writer->is_awaited = true;
     }
     for (size_t i = 0; i < MAX_WRITERS; i++)

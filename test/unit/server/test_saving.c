@@ -64,8 +64,8 @@ static int close_rig(void **state) {
 
 static void await_writers(struct rig *rig, size_t count) {
     Mn__Saving order = {MN_MESSAGE(saving), .checkpoint = CHECKPOINT, .iteration = CUT,
-                        .n_keepers = count,
-                        .keepers = (uint64_t[]){FIRST_WRITER, FIRST_WRITER + 1}};
+                        .n_writers = count,
+                        .writers = (uint64_t[]){FIRST_WRITER, FIRST_WRITER + 1}};
     mn_saving_obey(rig->saving, rig->chunks, &order);
 }
 
