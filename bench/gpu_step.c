@@ -9,7 +9,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
-#include "worker/engine/net/parts.h"
+#include "worker/engine/net/net.h"
 
 static size_t parameter_count(const struct mn_net *net) {
     const struct mn_param_table *table = mn_net_params(net);
@@ -69,7 +69,8 @@ static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct 
                       duration_ms, &resident, err));
     double kind_seconds[MN_OP_KIND_COUNT] = {0}, conversion_seconds;
     MN_TRY(time_ops(gpu->net, kind_seconds, err));
-    MN_TRY(gpu->device->backend->time_conversions(gpu->net->executable, &conversion_seconds, err));
+    MN_TRY(gpu->device->backend->time_conversions(mn_net_executable(gpu->net), &conversion_seconds,
+                                                  err));
     printf("{\"batch_size\": %zu, \"parameters\": %zu, \"gradient_error\": %.3g, "
            "\"launch_us\": %.1f, \"with_transfers\": %.6g, \"compute_only\": %.6g, "
            "\"conversions_ms\": %.4g, \"ops_ms\": {",

@@ -5,7 +5,7 @@
 #include <sys/types.h>
 
 #include "lib/node/lifecycle.h"
-#include "worker/runner/briefing.h"
+#include "worker/runner/task_setup.h"
 
 struct mn_worker_options {
     const struct mn_cluster *cluster;
@@ -18,7 +18,7 @@ struct mn_worker_options {
     uid_t task_user;          /* that they run as; 0 for our own */
     struct mn_lifecycle *lifecycle;
 
-    /* As in a briefing. */
+    /* As in a setup. */
     bool guards;
     enum mn_isolation isolation;
     char exceptions[MN_EXCEPTIONS_BYTES];

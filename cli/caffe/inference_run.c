@@ -13,7 +13,7 @@
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "lib/storage/parcel.h"
+#include "lib/storage/spool.h"
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"
 #include "proto/message.h"
@@ -26,8 +26,8 @@ struct run {
     struct mn_inference_config config;
     struct mn_inference *inference;
     struct mn_collector *collector;
-    struct mn_parcel *parcel; /* if --output is a URL */
-    char *folder;             /* where the collector writes, or NULL */
+    struct mn_spool *spool; /* if --output is a URL */
+    char *folder;           /* where the collector writes, or NULL */
     struct mn_inference_team *team;
     FILE **share_files;
     size_t share_count;
@@ -166,8 +166,8 @@ static int open_output(struct run *run, struct mn_error *err) {
     const char *output = run->flags.output_folder;
     bool is_remote = output && mn_url_is_remote(output);
     if (is_remote) MN_TRY(mn_store_check_writable(output, err));
-    if (is_remote) MN_TRY(mn_parcel_new(output, &run->parcel, err));
-    run->folder = is_remote ? mn_copy_text(mn_parcel_folder(run->parcel))
+    if (is_remote) MN_TRY(mn_spool_new(output, &run->spool, err));
+    run->folder = is_remote ? mn_copy_text(mn_spool_folder(run->spool))
                   : output  ? mn_url_local_path(output)
                             : NULL;
     return MN_OK;
@@ -188,7 +188,7 @@ static int run_and_collect(struct run *run, struct mn_error *err) {
     mn_progress_free(run->progress);
     if (mn_was_interrupted()) return mn_fail(err, MN_EIO, "interrupted; nothing was written");
     if (code == MN_OK) code = run->collector->finish(run->collector, err);
-    return code == MN_OK && run->parcel ? mn_parcel_send(run->parcel, err) : code;
+    return code == MN_OK && run->spool ? mn_spool_send(run->spool, err) : code;
 }
 
 int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usage, int argc,
@@ -202,7 +202,7 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
     if (code == MN_OK)
         code = run.flags.part == MN_PART_SHARE ? run_share(&run, err) : run_and_collect(&run, err);
     if (run.collector) run.collector->free(run.collector);
-    mn_parcel_free(run.parcel);
+    mn_spool_free(run.spool);
     free(run.folder);
     while (run.share_count) fclose(run.share_files[--run.share_count]);
     free(run.share_files);

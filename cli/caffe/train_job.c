@@ -60,8 +60,8 @@ int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
     MN_TRY(mn_training_open(&flags->training, &training, err));
     int code = check(training, err);
     if (code == MN_OK) code = mn_store_check_writable(training->destination, err);
-    job->summary_path = training->parcel ? mn_url_join(training->destination, "summary.json")
-                                         : mn_training_summary_path(training);
+    job->summary_path = training->spool ? mn_url_join(training->destination, "summary.json")
+                                        : mn_training_summary_path(training);
     mn_training_free(training);
     return code;
 }

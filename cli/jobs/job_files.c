@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/jobs/shipment.h"
+#include "cli/jobs/bundle.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
@@ -21,7 +21,7 @@ struct mn_job_files {
     Mn__JobFiles *message; /* all its parts are from malloc */
     char *folder;
     const char *home_folder;
-    struct mn_shipment shipment;
+    struct mn_bundle bundle;
     size_t earlier_dependencies;
     char **texts; /* that we have lent out */
     size_t text_count;
@@ -45,7 +45,7 @@ int mn_job_files_new(const Mn__JobFiles *earlier, struct mn_job_files **out, str
     job_files->message =
         mn_message_copy(earlier ? earlier : &(Mn__JobFiles){MN_MESSAGE(job_files)});
     job_files->folder = folder;
-    job_files->shipment = (struct mn_shipment){.job_files = job_files->message, .folder = folder};
+    job_files->bundle = (struct mn_bundle){.job_files = job_files->message, .folder = folder};
     job_files->earlier_dependencies = job_files->message->n_dependencies;
     if (!job_files->message->origin) job_files->message->origin = mn_copy_text(folder);
     return MN_OK;
@@ -53,7 +53,7 @@ int mn_job_files_new(const Mn__JobFiles *earlier, struct mn_job_files **out, str
 
 void mn_job_files_free(struct mn_job_files *job_files) {
     if (!job_files) return;
-    mn_shipment_release(&job_files->shipment);
+    mn_bundle_release(&job_files->bundle);
     mn_message_free(job_files->message);
     while (job_files->text_count > 0) free(job_files->texts[--job_files->text_count]);
     free(job_files->texts);
@@ -104,7 +104,7 @@ static int ship_input(struct mn_job_files *job_files, const char *path, Mn__Depe
         mn_log("%s is not on this machine, so the workers will look for it", dependency->location);
         return MN_OK;
     }
-    int code = mn_shipment_add(&job_files->shipment, path, MN_SHIP_DATA, err);
+    int code = mn_bundle_add(&job_files->bundle, path, MN_SHIP_DATA, err);
     dependency->is_shipped = code == MN_OK;
     if (code != MN_ENOMEM) return code;
     mn_log("%s; so it is not sent, and the workers must have it at %s", err->text,
@@ -139,8 +139,8 @@ static int add_dependency(struct mn_job_files *job_files, Mn__Dependency__Kind k
     if (kind == MN__DEPENDENCY__KIND__INPUT) {
         MN_TRY(ship_input(job_files, path, &dependency, err));
     } else {
-        MN_TRY(mn_shipment_add(&job_files->shipment, path, is_archive ? MN_SHIP_FILE : MN_SHIP_TREE,
-                               err));
+        MN_TRY(
+            mn_bundle_add(&job_files->bundle, path, is_archive ? MN_SHIP_FILE : MN_SHIP_TREE, err));
         dependency.is_shipped = true;
     }
     return keep_dependency(job_files, &dependency, err);
@@ -245,7 +245,7 @@ int mn_job_files_add_file(struct mn_job_files *job_files, const char *path, cons
         return MN_OK;
     }
     path = lend(job_files, mn_url_local_path(path));
-    MN_TRY(mn_shipment_add(&job_files->shipment, path, MN_SHIP_FILE, err));
+    MN_TRY(mn_bundle_add(&job_files->bundle, path, MN_SHIP_FILE, err));
     const char *absolute = lend(job_files, mn_path_absolute(path, job_files->folder));
     *task_path = lend(job_files, mn_format(MN_SHIPPED_ROOT "%s", absolute));
     return MN_OK;
@@ -279,7 +279,7 @@ int mn_job_files_add_net(struct mn_job_files *job_files, const struct mn_net_spe
         const char *path = written ? lend(job_files, mn_net_file_path(net, written)) : NULL;
         /* One that is not here may lie beside the data, on the workers. */
         if (path && access(path, F_OK) == 0 &&
-            mn_shipment_add(&job_files->shipment, path, MN_SHIP_FILE, err) != MN_OK)
+            mn_bundle_add(&job_files->bundle, path, MN_SHIP_FILE, err) != MN_OK)
             return mn_net_spec_blame(net, layers->layer[i], err);
     }
     return MN_OK;
@@ -287,10 +287,10 @@ int mn_job_files_add_net(struct mn_job_files *job_files, const struct mn_net_spe
 
 int mn_job_files_ship(struct mn_job_files *job_files, const struct mn_remote *remote,
                       struct mn_error *err) {
-    if (job_files->shipment.count == 0) return MN_OK;
+    if (job_files->bundle.count == 0) return MN_OK;
     struct mn_artifact_client *line;
     MN_TRY(mn_dial_artifacts(remote->cluster_path, mn_artifacts_patience_ms(remote), &line, err));
-    int code = mn_shipment_send(&job_files->shipment, line, err);
+    int code = mn_bundle_send(&job_files->bundle, line, err);
     mn_artifacts_hang_up(line);
     return code;
 }

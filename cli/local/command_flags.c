@@ -6,7 +6,7 @@
 
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
-#include "worker/runner/briefing.h"
+#include "worker/runner/task_setup.h"
 
 static const char *const consistencies[] = {"async", "sync", NULL};
 static const char *const transports[] = {"auto", "tcp", NULL};

@@ -20,11 +20,11 @@ static bool is_given(const struct mn_words *words, const char *flag) {
     return false;
 }
 
-int mn_slurm_job_parse(const struct mn_meeting *meeting, const struct mn_usage *usage,
+int mn_slurm_job_parse(const struct mn_rendezvous *rendezvous, const struct mn_usage *usage,
                        struct mn_slurm_job *job, struct mn_error *err) {
-    const struct mn_allocation *allocation = &meeting->allocation;
-    int at = mn_flags_find_argument(meeting->argc, meeting->argv);
-    const char *kind = at < meeting->argc ? meeting->argv[at] : "";
+    const struct mn_allocation *allocation = &rendezvous->allocation;
+    int at = mn_flags_find_argument(rendezvous->argc, rendezvous->argv);
+    const char *kind = at < rendezvous->argc ? rendezvous->argv[at] : "";
     bool is_named = strcmp(kind, "train") == 0 || strcmp(kind, "run") == 0;
     if (*kind && !is_named && strcmp(kind, "--") != 0)
         return mn_fail(err, MN_EUSAGE,
@@ -35,8 +35,8 @@ int mn_slurm_job_parse(const struct mn_meeting *meeting, const struct mn_usage *
     snprintf(job->workers_flag, sizeof job->workers_flag, "--workers=%" PRIu32,
              MN_MIN(MN_MAX(allocation->ranks, 1), MN_MAX_WORKERS));
     mn_words_add(&job->words, job->workers_flag);
-    for (int i = 0; i < meeting->argc; i++)
-        if (i != at || !is_named) mn_words_add(&job->words, meeting->argv[i]);
+    for (int i = 0; i < rendezvous->argc; i++)
+        if (i != at || !is_named) mn_words_add(&job->words, rendezvous->argv[i]);
     int argc = (int)job->words.count;
     char **argv = (char **)job->words.items;
     if (*kind && strcmp(kind, "train") != 0) return parse_command(usage, argc, argv, job, err);

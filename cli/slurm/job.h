@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/caffe/train_job.h"
-#include "cli/slurm/meeting.h"
+#include "cli/slurm/rendezvous.h"
 
 /* Starts zeroed. */
 struct mn_slurm_job {
@@ -14,7 +14,7 @@ struct mn_slurm_job {
 };
 
 /* `usage` has the flags of `slurm` itself. */
-int mn_slurm_job_parse(const struct mn_meeting *meeting, const struct mn_usage *usage,
+int mn_slurm_job_parse(const struct mn_rendezvous *rendezvous, const struct mn_usage *usage,
                        struct mn_slurm_job *job, struct mn_error *err);
 
 /* Checks it against the allocation, and checks its files. */

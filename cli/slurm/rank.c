@@ -1,17 +1,15 @@
-/* One rank: a worker, and whichever posts it holds. It only starts and watches processes, so that
- * nothing can keep it from its beats. */
+#include "cli/slurm/rank.h"
+
 #include <inttypes.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/slurm/parts.h"
-#include "cli/slurm/post.h"
+#include "cli/slurm/role_lock.h"
+#include "cli/slurm/signals.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
@@ -30,33 +28,13 @@ struct child {
 };
 
 struct rank {
-    const struct mn_meeting *meeting;
+    const struct mn_rendezvous *rendezvous;
     int signals;
-    uint32_t servers;      /* 0 until there is a plan */
-    struct mn_post *posts; /* the scheduler's, then the servers' */
+    uint32_t servers;           /* 0 until there is a plan */
+    struct mn_role_lock *roles; /* the scheduler's, then the servers' */
     struct child *children;
     struct mn_address address; /* of our scheduler; no port until we have had one */
 };
-
-int mn_slurm_open_signals(int *fd, struct mn_error *err) {
-    MN_TRY(mn_signals_open(true, fd, err));
-    sigset_t set;
-    sigprocmask(SIG_BLOCK, NULL, &set);
-    sigaddset(&set, SIGUSR1);
-    sigaddset(&set, SIGUSR2);
-    sigprocmask(SIG_BLOCK, &set, NULL);
-    /* Slurm signals every process of a step. A blocked signal reaches us even so. */
-    signal(SIGUSR1, SIG_IGN);
-    signal(SIGUSR2, SIG_IGN);
-    return signalfd(*fd, &set, 0) >= 0 ? MN_OK : mn_fail_errno(err, "cannot watch for signals");
-}
-
-bool mn_slurm_await_signal(int fd, int64_t wait_ms) {
-    poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)wait_ms);
-    bool is_stop = false;
-    for (int number; (number = mn_signals_next(fd));) is_stop |= number != SIGCHLD;
-    return is_stop;
-}
 
 static const char *role_of(size_t child) {
     static const char *const roles[] = {"worker", "job's leader", "scheduler", "server"};
@@ -97,29 +75,29 @@ static void describe_worker(const struct mn_allocation *allocation, struct texts
 
 static void describe(const struct rank *rank, size_t child, struct texts *words,
                      struct texts *variables) {
-    const struct mn_meeting *meeting = rank->meeting;
+    const struct mn_rendezvous *rendezvous = rank->rendezvous;
     add(words, mn_format("monsoon"));
     if (child == LEAD) {
         add(words, mn_format("slurm"));
         add(words, mn_format("--lead=%s", mn_address_text(&rank->address).text));
-        for (int i = 0; i < meeting->argc; i++) add(words, mn_copy_text(meeting->argv[i]));
+        for (int i = 0; i < rendezvous->argc; i++) add(words, mn_copy_text(rendezvous->argv[i]));
         return;
     }
     add(words, mn_copy_text(role_of(child)));
     add(words, mn_format("--quiet"));
     add(words, mn_format("--ignore-sigterm"));
     if (child == SCHEDULER) {
-        add(words, mn_format("--state=%s/scheduler", meeting->state));
+        add(words, mn_format("--state=%s/scheduler", rendezvous->state));
         add(words, mn_format("--listen=%s", mn_address_text(&rank->address).text));
-        add(words, mn_format("--node-timeout=%" PRId64, meeting->timeout_s));
+        add(words, mn_format("--node-timeout=%" PRId64, rendezvous->timeout_s));
         add(words, mn_format("--history=1"));
         return;
     }
-    add(words, mn_format("--cluster=%s", meeting->cluster_path));
+    add(words, mn_format("--cluster=%s", rendezvous->cluster_path));
     if (child == WORKER)
-        describe_worker(&meeting->allocation, words, variables);
+        describe_worker(&rendezvous->allocation, words, variables);
     else
-        add(words, mn_format("--state=%s/server-%zu", meeting->state, child - FIRST_SERVER));
+        add(words, mn_format("--state=%s/server-%zu", rendezvous->state, child - FIRST_SERVER));
 }
 
 static int start(struct rank *rank, size_t child, struct mn_error *err) {
@@ -154,7 +132,7 @@ static int keep_running(struct rank *rank, size_t index, struct mn_error *err) {
     int status;
     if (waitpid(child->pid, &status, WNOHANG) != child->pid) return MN_OK;
     child->pid = 0;
-    uint32_t number = rank->meeting->allocation.rank;
+    uint32_t number = rank->rendezvous->allocation.rank;
     if (WIFEXITED(status) && (WEXITSTATUS(status) != 0 || index == LEAD))
         return mn_fail(err, MN_ECLUSTER, "the %s of rank %" PRIu32 " exited with status %d",
                        role_of(index), number, WEXITSTATUS(status));
@@ -168,21 +146,21 @@ static int keep_running(struct rank *rank, size_t index, struct mn_error *err) {
     return start(rank, index, err);
 }
 
-static int tend_post(struct rank *rank, uint32_t index, struct mn_error *err) {
-    const struct mn_meeting *meeting = rank->meeting;
-    struct mn_post *post = &rank->posts[index];
+static int tend_role(struct rank *rank, uint32_t index, struct mn_error *err) {
+    const struct mn_rendezvous *rendezvous = rank->rendezvous;
+    struct mn_role_lock *role = &rank->roles[index];
     size_t child = SCHEDULER + index;
-    bool was_ours = post->lock_fd >= 0, is_first = !*post->beat;
-    if (!mn_post_tend(post, meeting)) {
+    bool was_ours = role->lock_fd >= 0, is_first = !*role->beat;
+    if (!mn_role_lock_tend(role, rendezvous)) {
         stop(&rank->children[child], SIGKILL);
         if (child == SCHEDULER) stop(&rank->children[LEAD], SIGKILL);
         return MN_OK;
     }
-    if (!was_ours && !(is_first && post->home == meeting->allocation.rank))
+    if (!was_ours && !(is_first && role->home == rendezvous->allocation.rank))
         mn_log("Rank %" PRIu32 " takes over the %s of a rank that is gone",
-               meeting->allocation.rank, role_of(child));
+               rendezvous->allocation.rank, role_of(child));
     if (!was_ours && child == SCHEDULER)
-        MN_TRY(mn_allocation_choose_address(&meeting->allocation, meeting->interface,
+        MN_TRY(mn_allocation_choose_address(&rendezvous->allocation, rendezvous->interface,
                                             &rank->address, err));
     MN_TRY(keep_running(rank, child, err));
     return child == SCHEDULER ? keep_running(rank, LEAD, err) : MN_OK;
@@ -190,100 +168,102 @@ static int tend_post(struct rank *rank, uint32_t index, struct mn_error *err) {
 
 /* Servers are spread from the last rank down, which with Slurm's usual layout is one a node. */
 static int read_plan(struct rank *rank, struct mn_error *err) {
-    MN_TRY(mn_meeting_read_plan(rank->meeting, &rank->servers, err));
-    uint64_t ranks = rank->meeting->allocation.ranks;
+    MN_TRY(mn_rendezvous_read_plan(rank->rendezvous, &rank->servers, err));
+    uint64_t ranks = rank->rendezvous->allocation.ranks;
     rank->servers = MN_MIN(rank->servers, MN_MAX_SERVERS);
     for (uint32_t i = 0; i < rank->servers; i++)
-        rank->posts[1 + i] =
-            mn_post_start(1 + i, (uint32_t)(ranks - 1 - i * ranks / rank->servers));
+        rank->roles[1 + i] =
+            mn_role_lock_start(1 + i, (uint32_t)(ranks - 1 - i * ranks / rank->servers));
     return MN_OK;
 }
 
 static int tend(struct rank *rank, struct mn_error *err) {
     if (rank->servers == 0) MN_TRY(read_plan(rank, err));
-    for (uint32_t i = 0; i <= rank->servers; i++) MN_TRY(tend_post(rank, i, err));
+    for (uint32_t i = 0; i <= rank->servers; i++) MN_TRY(tend_role(rank, i, err));
     return rank->servers ? keep_running(rank, WORKER, err) : MN_OK;
 }
 
 /* The ranks of a large step look less often, to spare the file system. */
-static int64_t tick_ms(const struct mn_meeting *meeting) {
-    return MN_MIN(50 + 2 * (int64_t)meeting->allocation.ranks, meeting->timeout_s * 1000 / 8);
+static int64_t tick_ms(const struct mn_rendezvous *rendezvous) {
+    return MN_MIN(50 + 2 * (int64_t)rendezvous->allocation.ranks, rendezvous->timeout_s * 1000 / 8);
 }
 
 static struct mn_verdict await_verdict(struct rank *rank, bool is_stopping) {
-    const struct mn_meeting *meeting = rank->meeting;
+    const struct mn_rendezvous *rendezvous = rank->rendezvous;
     struct mn_verdict verdict = {1, .keeps_state = true};
     for (int64_t deadline_ms = MN_NEVER;
-         !mn_meeting_read_verdict(meeting, &verdict) && mn_now_ms() < deadline_ms;) {
-        if (is_stopping) mn_meeting_mark(mn_meeting_path(meeting, "stop"));
+         !mn_rendezvous_read_verdict(rendezvous, &verdict) && mn_now_ms() < deadline_ms;) {
+        if (is_stopping) mn_rendezvous_mark(mn_rendezvous_path(rendezvous, "stop"));
         struct mn_error err;
         int code = deadline_ms != MN_NEVER ? MN_OK
-                   : mn_meeting_has(mn_meeting_path(meeting, "."))
+                   : mn_rendezvous_has(mn_rendezvous_path(rendezvous, "."))
                        ? tend(rank, &err)
-                       : mn_fail(&err, MN_EIO, "%s is gone", meeting->run);
-        if (code != MN_OK) mn_meeting_fail(meeting, &err);
+                       : mn_fail(&err, MN_EIO, "%s is gone", rendezvous->run);
+        if (code != MN_OK) mn_rendezvous_fail(rendezvous, &err);
         /* Whoever has the last word may die before it is out. */
-        if (code != MN_OK || mn_meeting_has(mn_meeting_path(meeting, "ending")))
-            deadline_ms = MN_MIN(deadline_ms, mn_now_ms() + meeting->timeout_s * 1000);
-        is_stopping = mn_slurm_await_signal(rank->signals, tick_ms(meeting));
+        if (code != MN_OK || mn_rendezvous_has(mn_rendezvous_path(rendezvous, "ending")))
+            deadline_ms = MN_MIN(deadline_ms, mn_now_ms() + rendezvous->timeout_s * 1000);
+        is_stopping = mn_slurm_await_signal(rank->signals, tick_ms(rendezvous));
     }
     return verdict;
 }
 
-static bool has_died(const struct mn_meeting *meeting, uint32_t rank) {
-    struct mn_meeting_path path = mn_meeting_path(meeting, "rank-%" PRIu32, rank);
-    int fd = mn_meeting_has(path) ? mn_post_lock(path) : -1;
+static bool has_died(const struct mn_rendezvous *rendezvous, uint32_t rank) {
+    struct mn_rendezvous_path path = mn_rendezvous_path(rendezvous, "rank-%" PRIu32, rank);
+    int fd = mn_rendezvous_has(path) ? mn_try_lock(path) : -1;
     if (fd >= 0) close(fd);
     return fd >= 0;
 }
 
 /* All must have read the verdict, even a rank that has yet to start. */
-static void await_others(const struct mn_meeting *meeting) {
+static void await_others(const struct mn_rendezvous *rendezvous) {
     int64_t start_ms = mn_now_ms();
-    bool has_met = mn_meeting_has(mn_meeting_path(meeting, "met"));
-    int64_t patience_ms = has_met ? 2 * (int64_t)STOP_MS : mn_meeting_patience_ms(meeting);
-    for (uint32_t rank = 0; rank < meeting->allocation.ranks; rank++) {
-        while (!mn_meeting_has(mn_meeting_path(meeting, "left-%" PRIu32, rank)) &&
+    bool has_met = mn_rendezvous_has(mn_rendezvous_path(rendezvous, "met"));
+    int64_t patience_ms = has_met ? 2 * (int64_t)STOP_MS : mn_rendezvous_patience_ms(rendezvous);
+    for (uint32_t rank = 0; rank < rendezvous->allocation.ranks; rank++) {
+        while (!mn_rendezvous_has(mn_rendezvous_path(rendezvous, "left-%" PRIu32, rank)) &&
                mn_now_ms() < start_ms + patience_ms &&
-               !(mn_now_ms() > start_ms + meeting->timeout_s * 1000 / 4 && has_died(meeting, rank)))
+               !(mn_now_ms() > start_ms + rendezvous->timeout_s * 1000 / 4 &&
+                 has_died(rendezvous, rank)))
             usleep(4 * LOOK_US);
     }
 }
 
 /* Only rank 0 makes the run's folder, so finding it proves that the disk is shared. */
 static int arrive(const struct rank *rank, bool *is_stopping, struct mn_error *err) {
-    const struct mn_meeting *meeting = rank->meeting;
-    if (meeting->allocation.rank == 0) {
-        MN_TRY(mn_make_writable_folder(meeting->run, err));
-        return chmod(meeting->state, 0700) == 0
+    const struct mn_rendezvous *rendezvous = rank->rendezvous;
+    if (rendezvous->allocation.rank == 0) {
+        MN_TRY(mn_make_writable_folder(rendezvous->run, err));
+        return chmod(rendezvous->state, 0700) == 0
                    ? MN_OK
-                   : mn_fail_errno(err, "cannot keep others out of %s", meeting->state);
+                   : mn_fail_errno(err, "cannot keep others out of %s", rendezvous->state);
     }
-    char *parent = mn_path_folder(meeting->state);
+    char *parent = mn_path_folder(rendezvous->state);
     int code = mn_make_writable_folder(parent, err);
     free(parent);
-    for (int64_t deadline_ms = mn_now_ms() + mn_meeting_patience_ms(meeting); code == MN_OK;) {
-        mn_refresh_folder_of(meeting->state);
-        mn_refresh_folder_of(meeting->run);
-        if (access(meeting->run, F_OK) == 0) break;
-        *is_stopping |= mn_slurm_await_signal(rank->signals, tick_ms(meeting));
+    for (int64_t deadline_ms = mn_now_ms() + mn_rendezvous_patience_ms(rendezvous);
+         code == MN_OK;) {
+        mn_refresh_folder_of(rendezvous->state);
+        mn_refresh_folder_of(rendezvous->run);
+        if (access(rendezvous->run, F_OK) == 0) break;
+        *is_stopping |= mn_slurm_await_signal(rank->signals, tick_ms(rendezvous));
         if (mn_now_ms() > deadline_ms)
-            code = mn_fail(err, MN_ETIMEOUT, "rank 0 has not come to %s", meeting->run);
+            code = mn_fail(err, MN_ETIMEOUT, "rank 0 has not come to %s", rendezvous->run);
     }
     return code;
 }
 
-int mn_slurm_serve(const struct mn_meeting *meeting, int *status, struct mn_error *err) {
-    struct rank rank = {.meeting = meeting};
+int mn_slurm_serve(const struct mn_rendezvous *rendezvous, int *status, struct mn_error *err) {
+    struct rank rank = {.rendezvous = rendezvous};
     bool is_stopping = false;
     MN_TRY(mn_slurm_open_signals(&rank.signals, err));
     signal(SIGINT, SIG_DFL); /* it stops our daemons, and a shell may have had it ignored */
     MN_TRY(arrive(&rank, &is_stopping, err));
-    uint32_t number = meeting->allocation.rank;
-    int presence = mn_post_lock(mn_meeting_path(meeting, "rank-%" PRIu32, number));
-    rank.posts = mn_alloc(1 + MN_MAX_SERVERS, sizeof *rank.posts);
+    uint32_t number = rendezvous->allocation.rank;
+    int presence = mn_try_lock(mn_rendezvous_path(rendezvous, "rank-%" PRIu32, number));
+    rank.roles = mn_alloc(1 + MN_MAX_SERVERS, sizeof *rank.roles);
     rank.children = mn_alloc(FIRST_SERVER + MN_MAX_SERVERS, sizeof *rank.children);
-    rank.posts[0] = mn_post_start(0, 0);
+    rank.roles[0] = mn_role_lock_start(0, 0);
 
     struct mn_verdict verdict = await_verdict(&rank, is_stopping);
     /* Only a worker has anything to finish; the others' files are always whole. */
@@ -291,13 +271,13 @@ int mn_slurm_serve(const struct mn_meeting *meeting, int *status, struct mn_erro
         stop(&rank.children[i], i == WORKER ? SIGINT : SIGKILL);
     if (presence >= 0) close(presence); /* NFS cannot remove a file that is open */
     for (uint32_t i = 0; i <= rank.servers; i++)
-        if (rank.posts[i].lock_fd >= 0) close(rank.posts[i].lock_fd);
-    mn_meeting_mark(mn_meeting_path(meeting, "left-%" PRIu32, number));
-    if (rank.posts[0].lock_fd >= 0 && !getenv("MONSOON_SLURM_LAUNCH")) {
-        await_others(meeting);
-        mn_meeting_clear(meeting, verdict);
+        if (rank.roles[i].lock_fd >= 0) close(rank.roles[i].lock_fd);
+    mn_rendezvous_mark(mn_rendezvous_path(rendezvous, "left-%" PRIu32, number));
+    if (rank.roles[0].lock_fd >= 0 && !getenv("MONSOON_SLURM_LAUNCH")) {
+        await_others(rendezvous);
+        mn_rendezvous_clear(rendezvous, verdict);
     }
-    free(rank.posts);
+    free(rank.roles);
     free(rank.children);
     *status = verdict.status;
     return MN_OK;

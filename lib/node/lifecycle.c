@@ -9,7 +9,7 @@
 enum { STUCK_MS = 30000, UNHEARD_MS = 6 * MN_HEARTBEAT_MS, LOOK_MS = 1000 };
 enum { SIGTERM_LAG_NS = 900000000 };
 
-static void *take_leave(void *context) {
+static void *run_shutdown(void *context) {
     struct mn_lifecycle *lifecycle = context;
     lifecycle->shutdown(&lifecycle->parting_cluster, lifecycle->node,
                         mn_now_ms() + lifecycle->shutdown_ms);
@@ -28,7 +28,7 @@ bool mn_lifecycle_should_stop(struct mn_lifecycle *lifecycle, int signals, uint6
         if (was_stopping) continue;
         lifecycle->node = node;
         lifecycle->parting_cluster = lifecycle->cluster;
-        if (pthread_create(&lifecycle->thread, NULL, take_leave, lifecycle) != 0) return true;
+        if (pthread_create(&lifecycle->thread, NULL, run_shutdown, lifecycle) != 0) return true;
         pthread_detach(lifecycle->thread);
     }
     return false;

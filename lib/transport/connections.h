@@ -17,33 +17,33 @@ struct mn_connections_config {
     const struct mn_cluster *cluster; /* outlives the connections */
 };
 struct mn_connections *mn_connections_new(struct mn_connections_config config);
-void mn_connections_free(struct mn_connections *board);
+void mn_connections_free(struct mn_connections *connections);
 
 /* For a server. If the system refuses the first, there are just no near lines. The second fills in
  * the port that was taken. */
-void mn_connections_listen_near(struct mn_connections *board);
-int mn_connections_listen_far(struct mn_connections *board, struct mn_address *address,
+void mn_connections_listen_near(struct mn_connections *connections);
+int mn_connections_listen_far(struct mn_connections *connections, struct mn_address *address,
                               struct mn_error *err);
 
 /* Takes an answer to a caller that has a line, or a packet to a server that has a near line. One
  * that `is_near` makes that line if it can. Returns whether the packet was taken. */
-bool mn_connections_send(struct mn_connections *board, struct mn_packet *packet);
+bool mn_connections_send(struct mn_connections *connections, struct mn_packet *packet);
 
 /* Calls the server at a resolved address, unless it has a far line. */
-void mn_connections_send_far(struct mn_connections *board, const struct mn_address *address,
+void mn_connections_send_far(struct mn_connections *connections, const struct mn_address *address,
                              struct mn_packet *packet);
-void mn_connections_hang_up_far(struct mn_connections *board, uint64_t server);
+void mn_connections_hang_up_far(struct mn_connections *connections, uint64_t server);
 
 /* Whether packets wait for room. Only a survey moves them on. */
-bool mn_connections_is_backed_up(const struct mn_connections *board);
+bool mn_connections_is_backed_up(const struct mn_connections *connections);
 
 /* Survey when the descriptor (which may be -1) is readable, and at once while it is stirred. */
-int mn_connections_fd(const struct mn_connections *board);
-bool mn_connections_is_stirred(const struct mn_connections *board);
-void mn_connections_survey(struct mn_connections *board);
+int mn_connections_fd(const struct mn_connections *connections);
+bool mn_connections_is_stirred(const struct mn_connections *connections);
+void mn_connections_survey(struct mn_connections *connections);
 
 /* Call it now and then: it drops lines that have not opened in time. */
-void mn_connections_tidy(struct mn_connections *board, int64_t now_ms);
+void mn_connections_tidy(struct mn_connections *connections, int64_t now_ms);
 
 struct mn_arrival {
     uint64_t from;
@@ -53,4 +53,4 @@ struct mn_arrival {
 };
 
 /* Gives one message at most from each line that the survey found ready, and then returns false. */
-bool mn_connections_receive(struct mn_connections *board, struct mn_arrival *arrival);
+bool mn_connections_receive(struct mn_connections *connections, struct mn_arrival *arrival);

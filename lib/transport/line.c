@@ -61,19 +61,19 @@ static void drop_first(struct mn_line *line) {
     free(outgoing);
 }
 
-static void speak(struct mn_line *line, struct mn_zmtp_speech speech) {
+static void queue_handshake(struct mn_line *line, struct mn_zmtp_handshake handshake) {
     struct outgoing *outgoing = add_outgoing(line);
     outgoing->is_handshake = true;
-    outgoing->packet.header = mn_copy_bytes(speech.bytes, speech.size);
+    outgoing->packet.header = mn_copy_bytes(handshake.bytes, handshake.size);
     outgoing->unwritten[outgoing->part_count++] =
-        (struct iovec){outgoing->packet.header, speech.size};
+        (struct iovec){outgoing->packet.header, handshake.size};
 }
 
 struct mn_line *mn_line_call(int fd, struct mn_line_pass pass, uint64_t routing_id) {
     struct mn_line *line = mn_alloc(1, sizeof *line);
     line->fd = fd;
     line->pass = pass;
-    speak(line, mn_zmtp_call(&pass, routing_id));
+    queue_handshake(line, mn_zmtp_call(&pass, routing_id));
     return line;
 }
 
@@ -84,7 +84,7 @@ struct mn_line *mn_line_answer(int fd, const struct mn_cluster *cluster, uint64_
     line->cluster = cluster;
     line->server = server;
     line->host = host;
-    speak(line, mn_zmtp_greeting());
+    queue_handshake(line, mn_zmtp_greeting());
     return line;
 }
 
@@ -199,12 +199,12 @@ static enum mn_line_news take_command(struct mn_line *line, const uint8_t *comma
         if (!mn_zmtp_is_hello(command, size, &line->pass) ||
             !mn_line_pass_check(line->cluster, line->server, line->host, &line->pass))
             return MN_LINE_BROKEN;
-        speak(line, mn_zmtp_welcome());
+        queue_handshake(line, mn_zmtp_welcome());
         line->stage = INITIATE;
         return MN_LINE_QUIET;
     case INITIATE:
         if (!mn_zmtp_is_initiate(command, size, &line->caller)) return MN_LINE_BROKEN;
-        speak(line, mn_zmtp_ready(line->pass.proof));
+        queue_handshake(line, mn_zmtp_ready(line->pass.proof));
         line->stage = MESSAGES;
         return MN_LINE_OPENED;
     case WELCOME:

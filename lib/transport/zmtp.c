@@ -41,67 +41,68 @@ size_t mn_zmtp_read_head(const uint8_t *bytes, size_t size, struct mn_zmtp_head 
     return head_bytes;
 }
 
-static void say(struct mn_zmtp_speech *speech, size_t size_bytes, const void *bytes, size_t size) {
-    assert(size_bytes + size <= sizeof speech->bytes - speech->size);
-    write_number(size, size_bytes, speech->bytes + speech->size);
-    memcpy(speech->bytes + speech->size + size_bytes, bytes, size);
-    speech->size += size_bytes + size;
+static void append(struct mn_zmtp_handshake *handshake, size_t size_bytes, const void *bytes,
+                   size_t size) {
+    assert(size_bytes + size <= sizeof handshake->bytes - handshake->size);
+    write_number(size, size_bytes, handshake->bytes + handshake->size);
+    memcpy(handshake->bytes + handshake->size + size_bytes, bytes, size);
+    handshake->size += size_bytes + size;
 }
 
-static void say_text(struct mn_zmtp_speech *speech, size_t size_bytes, const char *text) {
-    say(speech, size_bytes, text, strlen(text));
+static void append_text(struct mn_zmtp_handshake *handshake, size_t size_bytes, const char *text) {
+    append(handshake, size_bytes, text, strlen(text));
 }
 
-static struct mn_zmtp_speech command_named(const char *name, const char *socket_type) {
-    struct mn_zmtp_speech command = {0};
-    say_text(&command, SHORT_FIELD, name);
+static struct mn_zmtp_handshake command_named(const char *name, const char *socket_type) {
+    struct mn_zmtp_handshake command = {0};
+    append_text(&command, SHORT_FIELD, name);
     if (!socket_type) return command;
-    say_text(&command, SHORT_FIELD, "Socket-Type");
-    say_text(&command, LONG_FIELD, socket_type);
+    append_text(&command, SHORT_FIELD, "Socket-Type");
+    append_text(&command, LONG_FIELD, socket_type);
     return command;
 }
 
-static struct mn_zmtp_speech followed_by(struct mn_zmtp_speech speech,
-                                         struct mn_zmtp_speech command) {
-    speech.size += mn_zmtp_write_head((struct mn_zmtp_head){command.size, .is_command = true},
-                                      speech.bytes + speech.size);
-    say(&speech, 0, command.bytes, command.size);
-    return speech;
+static struct mn_zmtp_handshake followed_by(struct mn_zmtp_handshake handshake,
+                                            struct mn_zmtp_handshake command) {
+    handshake.size += mn_zmtp_write_head((struct mn_zmtp_head){command.size, .is_command = true},
+                                         handshake.bytes + handshake.size);
+    append(&handshake, 0, command.bytes, command.size);
+    return handshake;
 }
 
-static struct mn_zmtp_speech greeting(bool is_listener) {
-    struct mn_zmtp_speech speech = {
+static struct mn_zmtp_handshake greeting(bool is_listener) {
+    struct mn_zmtp_handshake handshake = {
         {0xff, [SIGNATURE_END] = 0x7f, [MAJOR] = 3, [AS_SERVER] = is_listener},
         MN_ZMTP_GREETING_BYTES};
-    memcpy(speech.bytes + MECHANISM, mechanism, sizeof mechanism);
-    return speech;
+    memcpy(handshake.bytes + MECHANISM, mechanism, sizeof mechanism);
+    return handshake;
 }
 
-struct mn_zmtp_speech mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id) {
+struct mn_zmtp_handshake mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id) {
     char user[32] = "member";
     if (pass->job) snprintf(user, sizeof user, "job-%" PRIu64, pass->job);
-    struct mn_zmtp_speech hello = command_named("HELLO", NULL);
-    say_text(&hello, SHORT_FIELD, user);
-    say_text(&hello, SHORT_FIELD, pass->password);
-    struct mn_zmtp_speech initiate = command_named("INITIATE", "DEALER");
-    say_text(&initiate, SHORT_FIELD, "Identity");
-    say(&initiate, LONG_FIELD, &routing_id, sizeof routing_id);
+    struct mn_zmtp_handshake hello = command_named("HELLO", NULL);
+    append_text(&hello, SHORT_FIELD, user);
+    append_text(&hello, SHORT_FIELD, pass->password);
+    struct mn_zmtp_handshake initiate = command_named("INITIATE", "DEALER");
+    append_text(&initiate, SHORT_FIELD, "Identity");
+    append(&initiate, LONG_FIELD, &routing_id, sizeof routing_id);
     return followed_by(followed_by(greeting(false), hello), initiate);
 }
 
-struct mn_zmtp_speech mn_zmtp_greeting(void) {
+struct mn_zmtp_handshake mn_zmtp_greeting(void) {
     return greeting(true);
 }
 
-struct mn_zmtp_speech mn_zmtp_welcome(void) {
-    return followed_by((struct mn_zmtp_speech){0}, command_named("WELCOME", NULL));
+struct mn_zmtp_handshake mn_zmtp_welcome(void) {
+    return followed_by((struct mn_zmtp_handshake){0}, command_named("WELCOME", NULL));
 }
 
-struct mn_zmtp_speech mn_zmtp_ready(const char *proof) {
-    struct mn_zmtp_speech ready = command_named("READY", "ROUTER");
-    say_text(&ready, SHORT_FIELD, "X-Proof");
-    say_text(&ready, LONG_FIELD, proof);
-    return followed_by((struct mn_zmtp_speech){0}, ready);
+struct mn_zmtp_handshake mn_zmtp_ready(const char *proof) {
+    struct mn_zmtp_handshake ready = command_named("READY", "ROUTER");
+    append_text(&ready, SHORT_FIELD, "X-Proof");
+    append_text(&ready, LONG_FIELD, proof);
+    return followed_by((struct mn_zmtp_handshake){0}, ready);
 }
 
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]) {

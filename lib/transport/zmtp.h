@@ -23,19 +23,19 @@ struct mn_zmtp_head {
 size_t mn_zmtp_write_head(struct mn_zmtp_head head, uint8_t *out);
 size_t mn_zmtp_read_head(const uint8_t *bytes, size_t size, struct mn_zmtp_head *head);
 
-struct mn_zmtp_speech {
+struct mn_zmtp_handshake {
     uint8_t bytes[256];
     size_t size;
 };
 
 /* All of a caller's side of the handshake, which needs no answer on the way. Its user name is
  * "member" or "job-N". */
-struct mn_zmtp_speech mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id);
+struct mn_zmtp_handshake mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id);
 
 /* A listener's side: at once, after a right HELLO, and after an INITIATE. */
-struct mn_zmtp_speech mn_zmtp_greeting(void);
-struct mn_zmtp_speech mn_zmtp_welcome(void);
-struct mn_zmtp_speech mn_zmtp_ready(const char *proof);
+struct mn_zmtp_handshake mn_zmtp_greeting(void);
+struct mn_zmtp_handshake mn_zmtp_welcome(void);
+struct mn_zmtp_handshake mn_zmtp_ready(const char *proof);
 
 /* Whether the other side has said what belongs at each point. */
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]);

@@ -15,7 +15,7 @@ file(GLOB threaded_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/worker/engine/data/feed.c
   ${PROJECT_SOURCE_DIR}/worker/engine/data/lmdb_reader.c
   ${PROJECT_SOURCE_DIR}/worker/engine/data/prefetcher.c
-  ${PROJECT_SOURCE_DIR}/worker/runner/courier.c
+  ${PROJECT_SOURCE_DIR}/worker/runner/log_sender.c
   ${PROJECT_SOURCE_DIR}/worker/runner/runner.c
   ${PROJECT_SOURCE_DIR}/lib/storage/parallel.c)
 add_executable(monsoon_threads EXCLUDE_FROM_ALL ${threaded_sources})

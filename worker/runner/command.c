@@ -78,28 +78,29 @@ static void explain_missing(const char *program, struct mn_error *err) {
     mn_error_set(err, MN_EIO, "cannot start %s: %s", program, cause);
 }
 
-static int launch(const struct mn_porter *porter, const struct mn_framework_setup *setup,
+static int launch(const struct mn_workspace *workspace, const struct mn_framework_setup *setup,
                   const int theirs[4], pid_t *pid, struct mn_error *err) {
-    bool is_builtin = porter->order->spec->is_builtin;
+    bool is_builtin = workspace->order->spec->is_builtin;
     const char **arguments = NULL, **variables = NULL;
     size_t argument_count = 0, variable_count = 0;
     if (is_builtin) MN_APPEND(arguments, argument_count, "monsoon");
     for (char **word = setup->command; *word; word++) MN_APPEND(arguments, argument_count, *word);
     MN_APPEND(arguments, argument_count, NULL);
-    for (size_t i = 0; i < porter->withheld_count; i++)
-        MN_APPEND(variables, variable_count, porter->withheld[i]);
-    char *output = mn_porter_output_variable(porter);
+    for (size_t i = 0; i < workspace->withheld_count; i++)
+        MN_APPEND(variables, variable_count, workspace->withheld[i]);
+    char *output = mn_workspace_output_variable(workspace);
     MN_APPEND(variables, variable_count, output);
     for (char **variable = setup->variables; *variable; variable++)
         MN_APPEND(variables, variable_count, *variable);
-    for (const char *const *variable = mn_staging_variables(porter->staging); *variable; variable++)
+    for (const char *const *variable = mn_staging_variables(workspace->staging); *variable;
+         variable++)
         MN_APPEND(variables, variable_count, *variable);
     MN_APPEND(variables, variable_count, NULL);
 
     struct mn_process_spec process = {is_builtin ? NULL : arguments[0],
                                       arguments,
                                       variables,
-                                      porter->work_folder,
+                                      workspace->work_folder,
                                       .orphan_signal = SIGKILL,
                                       .descriptors = theirs,
                                       .descriptor_count = 4};
@@ -111,14 +112,14 @@ static int launch(const struct mn_porter *porter, const struct mn_framework_setu
     return code;
 }
 
-int mn_command_start(struct mn_porter *porter, const Mn__TaskOrder *order,
+int mn_command_start(struct mn_workspace *workspace, const Mn__TaskOrder *order,
                      struct mn_command *command, struct mn_error *err) {
     struct mn_framework_setup setup = {0};
     int theirs[] = {-1, -1, -1, -1};
-    int code = mn_framework_set_up(order, porter->work_folder, &setup, err);
+    int code = mn_framework_set_up(order, workspace->work_folder, &setup, err);
     if (code == MN_OK) code = open_ends(order->spec, command, theirs, err);
-    if (code == MN_OK) mn_porter_take_stock(porter);
-    if (code == MN_OK) code = launch(porter, &setup, theirs, &command->pid, err);
+    if (code == MN_OK) mn_workspace_mark_start(workspace);
+    if (code == MN_OK) code = launch(workspace, &setup, theirs, &command->pid, err);
     for (size_t i = 0; i < MN_COUNT(theirs); i++)
         if (theirs[i] >= 0) close(theirs[i]);
     mn_framework_setup_release(&setup);

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "worker/runner/porter.h"
+#include "worker/runner/workspace.h"
 
 /* Our ends of what the task is joined to; -1 where there is none. Only `input` blocks. */
 struct mn_command {
@@ -17,7 +17,7 @@ struct mn_command {
 int mn_command_reserve_address(const struct mn_cluster *cluster, struct mn_address_text *address,
                                int *holder, struct mn_error *err);
 
-/* `order` is the porter's, with the other tasks' addresses. The task is killed if the calling
+/* `order` is the workspace's, with the other tasks' addresses. The task is killed if the calling
  * thread ends. */
-int mn_command_start(struct mn_porter *porter, const Mn__TaskOrder *order,
+int mn_command_start(struct mn_workspace *workspace, const Mn__TaskOrder *order,
                      struct mn_command *command, struct mn_error *err);

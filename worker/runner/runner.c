@@ -1,4 +1,5 @@
-/* The main thread never blocks. The porter's work, one chore at a time, has a thread of its own. */
+/* The main thread never blocks. The workspace's work, one operation at a time, has a thread of its
+ * own. */
 #include "worker/runner/runner.h"
 
 #include <errno.h>
@@ -25,7 +26,7 @@
 #include "lib/storage/redact.h"
 #include "worker/runner/command.h"
 #include "worker/runner/isolation/sandbox.h"
-#include "worker/runner/speech.h"
+#include "worker/runner/log_filter.h"
 #include "worker/runner/sweep.h"
 #include "worker/runner/tree.h"
 
@@ -41,10 +42,10 @@ enum {
     REST_FACTOR = 20, /* what is done again and again takes a twentieth of the time at most */
 };
 
-enum stage { PROVIDING, MEETING, RUNNING, KILLING, DELIVERING, LEAVING };
+enum stage { LOCALIZING, MEETING, RUNNING, KILLING, DELIVERING, LEAVING };
 
-struct chore {
-    enum { NO_CHORE, PROVIDE, DELIVER, STREAM } kind;
+struct operation {
+    enum { NO_OPERATION, LOCALIZE, DELIVER, STREAM } kind;
     enum mn_delivery what;
     bool is_for_task; /* which waits for the outcome */
     bool concludes;   /* a task that has succeeded */
@@ -57,14 +58,14 @@ struct chore {
 };
 
 struct runner {
-    struct mn_briefing briefing;
+    struct mn_task_setup setup;
     Mn__TaskOrder *order, *latest; /* the latter has no spec */
     int wake_fd, signals, port_holder;
     char **worker_environment;
-    struct mn_porter porter;
+    struct mn_workspace workspace;
     struct mn_command command;
-    struct mn_speech output, errors;
-    struct chore chore, stream;
+    struct mn_log_filter output, errors;
+    struct operation operation, stream;
 
     enum stage stage;
     Mn__TaskState state;
@@ -97,92 +98,95 @@ static void fail(struct runner *runner, const struct mn_error *err) {
 }
 
 static void stop(struct runner *runner, bool is_gentle) {
-    runner->porter.is_stopping = runner->is_stopping = true;
+    runner->workspace.is_stopping = runner->is_stopping = true;
     end_tree(runner, is_gentle ? mn_task_grace_ms(runner->order->spec) : 0);
 }
 
-static void *do_chore(void *argument) {
-    struct chore *chore = argument;
-    struct runner *runner = chore->runner;
-    struct mn_error *err = &chore->err;
-    err->code = chore->kind == PROVIDE ? mn_porter_provide(&runner->porter, err)
-                : chore->kind == DELIVER
-                    ? mn_porter_deliver(&runner->porter, chore->what, err)
-                    : mn_staging_stream(runner->porter.staging, runner->command.input, err);
-    if (err->code == MN_OK && chore->concludes)
-        err->code = mn_porter_conclude(&runner->porter, err);
-    atomic_store(&chore->is_done, true);
+static void *do_operation(void *argument) {
+    struct operation *operation = argument;
+    struct runner *runner = operation->runner;
+    struct mn_error *err = &operation->err;
+    err->code = operation->kind == LOCALIZE ? mn_workspace_localize(&runner->workspace, err)
+                : operation->kind == DELIVER
+                    ? mn_workspace_deliver(&runner->workspace, operation->what, err)
+                    : mn_staging_stream(runner->workspace.staging, runner->command.input, err);
+    if (err->code == MN_OK && operation->concludes)
+        err->code = mn_workspace_conclude(&runner->workspace, err);
+    atomic_store(&operation->is_done, true);
     eventfd_write(runner->wake_fd, 1);
     return NULL;
 }
 
-static void begin(struct runner *runner, struct chore *chore, int kind, enum mn_delivery what) {
-    if (kind == DELIVER) mn_porter_expect(&runner->porter, 0);
-    *chore = (struct chore){kind,
-                            what,
-                            .saves = runner->latest->saves,
-                            .runner = runner,
-                            .started_ms = mn_now_ms(),
-                            .concludes = what == MN_DELIVER_ALL && runner->status == 0 &&
-                                         !runner->is_stopping};
-    if (pthread_create(&chore->thread, NULL, do_chore, chore) == 0) return;
-    chore->kind = NO_CHORE;
+static void begin(struct runner *runner, struct operation *operation, int kind,
+                  enum mn_delivery what) {
+    if (kind == DELIVER) mn_workspace_expect(&runner->workspace, 0);
+    *operation = (struct operation){kind,
+                                    what,
+                                    .saves = runner->latest->saves,
+                                    .runner = runner,
+                                    .started_ms = mn_now_ms(),
+                                    .concludes = what == MN_DELIVER_ALL && runner->status == 0 &&
+                                                 !runner->is_stopping};
+    if (pthread_create(&operation->thread, NULL, do_operation, operation) == 0) return;
+    operation->kind = NO_OPERATION;
     fail(runner, &(struct mn_error){MN_EIO, "cannot start a thread for the task"});
 }
 
-static bool has_finished(struct chore *chore) {
-    if (chore->kind == NO_CHORE || !atomic_load(&chore->is_done)) return false;
-    pthread_join(chore->thread, NULL);
-    chore->kind = NO_CHORE;
+static bool has_finished(struct operation *operation) {
+    if (operation->kind == NO_OPERATION || !atomic_load(&operation->is_done)) return false;
+    pthread_join(operation->thread, NULL);
+    operation->kind = NO_OPERATION;
     return true;
 }
 
 static void answer_save(struct runner *runner, const char *failure) {
-    if (runner->chore.saves <= runner->state.saves) return;
+    if (runner->operation.saves <= runner->state.saves) return;
     free(runner->state.save_failure);
     runner->state.save_failure = failure ? mn_redact_output(failure) : NULL;
-    runner->state.saves = runner->chore.saves;
+    runner->state.saves = runner->operation.saves;
     runner->state.has_saves = runner->has_news = true;
     runner->save_tries = 0;
 }
 
 static void after_delivery(struct runner *runner) {
-    const struct chore *chore = &runner->chore;
+    const struct operation *operation = &runner->operation;
     int64_t now_ms = mn_now_ms();
-    if (chore->what == MN_DELIVER_EVENTS) {
-        runner->events_ms = now_ms + MN_MAX(EVENTS_MS, REST_FACTOR * (now_ms - chore->started_ms));
-    } else if (chore->is_for_task) {
-        send(runner->command.delivery, &chore->err, sizeof chore->err, MSG_DONTWAIT | MSG_NOSIGNAL);
-    } else if (chore->err.code == MN_OK) {
+    if (operation->what == MN_DELIVER_EVENTS) {
+        runner->events_ms =
+            now_ms + MN_MAX(EVENTS_MS, REST_FACTOR * (now_ms - operation->started_ms));
+    } else if (operation->is_for_task) {
+        send(runner->command.delivery, &operation->err, sizeof operation->err,
+             MSG_DONTWAIT | MSG_NOSIGNAL);
+    } else if (operation->err.code == MN_OK) {
         answer_save(runner, NULL);
-    } else if (chore->what == MN_DELIVER_SAVE) {
+    } else if (operation->what == MN_DELIVER_SAVE) {
         /* A store that refuses has been given its retries already. */
-        bool gives_up = runner->porter.was_refused || ++runner->save_tries == SAVE_TRIES;
-        mn_courier_say(runner->porter.courier, "%s%s", chore->err.text,
-                       gives_up ? "" : "; trying again");
-        if (gives_up) answer_save(runner, chore->err.text);
+        bool gives_up = runner->workspace.was_refused || ++runner->save_tries == SAVE_TRIES;
+        mn_log_sender_note(runner->workspace.log_sender, "%s%s", operation->err.text,
+                           gives_up ? "" : "; trying again");
+        if (gives_up) answer_save(runner, operation->err.text);
         runner->save_ms = now_ms + (gives_up ? 0 : RETRY_MS);
     } else if (runner->status == 0 && !runner->is_stopping) {
-        fail(runner, &chore->err);
+        fail(runner, &operation->err);
     } else {
-        mn_courier_say(runner->porter.courier, "%s", chore->err.text);
+        mn_log_sender_note(runner->workspace.log_sender, "%s", operation->err.text);
     }
-    if (chore->what == MN_DELIVER_ALL) runner->stage = LEAVING;
+    if (operation->what == MN_DELIVER_ALL) runner->stage = LEAVING;
 }
 
 static void take_results(struct runner *runner) {
-    bool was_providing = runner->chore.kind == PROVIDE;
-    if (has_finished(&runner->chore)) {
-        struct mn_error *err = &runner->chore.err;
+    bool was_providing = runner->operation.kind == LOCALIZE;
+    if (has_finished(&runner->operation)) {
+        struct mn_error *err = &runner->operation.err;
         if (!was_providing) after_delivery(runner);
         if (was_providing && err->code == MN_OK && runner->order->spec->framework) {
-            err->code = mn_command_reserve_address(&runner->briefing.cluster, &runner->address,
+            err->code = mn_command_reserve_address(&runner->setup.cluster, &runner->address,
                                                    &runner->port_holder, err);
             if (err->code == MN_OK) runner->state.address = runner->address.text;
             runner->has_news = true;
         }
         if (was_providing && err->code != MN_OK) fail(runner, err);
-        if (was_providing && runner->stage == PROVIDING) runner->stage = MEETING;
+        if (was_providing && runner->stage == LOCALIZING) runner->stage = MEETING;
     }
     if (has_finished(&runner->stream)) {
         /* A command must not take a part of its input for the whole, so then the pipe stays open.
@@ -203,7 +207,7 @@ static void start_task(struct runner *runner) {
     runner->stage = RUNNING;
     runner->events_ms = mn_now_ms() + EVENTS_MS;
     struct mn_error err;
-    if (mn_command_start(&runner->porter, &order, &runner->command, &err) != MN_OK)
+    if (mn_command_start(&runner->workspace, &order, &runner->command, &err) != MN_OK)
         fail(runner, &err);
     else if (runner->command.input >= 0)
         begin(runner, &runner->stream, STREAM, 0);
@@ -220,48 +224,48 @@ static void watch_memory(struct runner *runner) {
     if (bytes == 0) return;
     end_tree(runner, 0);
     runner->end.has_was_over_memory = runner->end.was_over_memory = true;
-    mn_courier_say(runner->porter.courier,
-                   "killed for using %.0f MiB of memory, over its limit of %.0f MiB",
-                   (double)bytes / (1 << 20), (double)limit_bytes / (1 << 20));
+    mn_log_sender_note(runner->workspace.log_sender,
+                       "killed for using %.0f MiB of memory, over its limit of %.0f MiB",
+                       (double)bytes / (1 << 20), (double)limit_bytes / (1 << 20));
 }
 
 /* The task reads its own file again when the scheduler is silent, and so do our own lines. */
 static void follow_scheduler(struct runner *runner, const Mn__TaskOrder *news) {
-    struct mn_cluster moved = runner->briefing.cluster;
+    struct mn_cluster moved = runner->setup.cluster;
     struct mn_error err;
     if (news->n_addresses == 1 &&
         (mn_address_parse(news->addresses[0], &moved.scheduler_address, &err) != MN_OK ||
-         mn_porter_write_cluster_file(&moved, runner->order->job, runner->briefing.folder, &err) !=
+         mn_workspace_write_cluster_file(&moved, runner->order->job, runner->setup.folder, &err) !=
              MN_OK))
-        mn_courier_say(runner->porter.courier, "%s", err.text);
+        mn_log_sender_note(runner->workspace.log_sender, "%s", err.text);
 }
 
 static void deliver_if_wanted(struct runner *runner) {
-    if (runner->chore.kind != NO_CHORE) return;
+    if (runner->operation.kind != NO_OPERATION) return;
     if (runner->task_waits) {
-        begin(runner, &runner->chore, DELIVER, runner->task_wants);
-        runner->chore.is_for_task = true;
+        begin(runner, &runner->operation, DELIVER, runner->task_wants);
+        runner->operation.is_for_task = true;
         runner->task_waits = false;
     } else if (runner->order->spec->is_builtin && is_due(runner, runner->events_ms)) {
-        begin(runner, &runner->chore, DELIVER, MN_DELIVER_EVENTS);
+        begin(runner, &runner->operation, DELIVER, MN_DELIVER_EVENTS);
     } else if (runner->latest->saves > runner->state.saves && is_due(runner, runner->save_ms)) {
-        begin(runner, &runner->chore, DELIVER, MN_DELIVER_SAVE);
+        begin(runner, &runner->operation, DELIVER, MN_DELIVER_SAVE);
     }
 }
 
 /* Returns whether there may be more. */
-static bool read_stream(struct runner *runner, int *fd, struct mn_speech *speech) {
+static bool read_stream(struct runner *runner, int *fd, struct mn_log_filter *filter) {
     char bytes[64 << 10];
     ssize_t count = *fd < 0 ? -1 : read(*fd, bytes, sizeof bytes);
-    if (count > 0) mn_speech_hear(speech, bytes, (size_t)count, mn_now_ms());
+    if (count > 0) mn_log_filter_feed(filter, bytes, (size_t)count, mn_now_ms());
     if (count == 0) {
         close(*fd);
         *fd = -1;
     }
-    if (speech->has_progress) {
-        runner->state.progress = speech->progress;
+    if (filter->has_progress) {
+        runner->state.progress = filter->progress;
         runner->state.has_progress = runner->has_news = true;
-        speech->has_progress = false;
+        filter->has_progress = false;
     }
     return count > 0;
 }
@@ -273,15 +277,15 @@ static void after_tree(struct runner *runner) {
     for (int i = 0;
          i < PIPE_READS && read_stream(runner, &runner->command.output, &runner->output);)
         i++;
-    mn_speech_end(&runner->output);
+    mn_log_filter_end(&runner->output);
     for (int i = 0;
          i < PIPE_READS && read_stream(runner, &runner->command.errors, &runner->errors);)
         i++;
-    mn_speech_end(&runner->errors);
+    mn_log_filter_end(&runner->errors);
     /* What a failed command has made may be worth having. A killed trainer is better replaced. */
     bool was_killed = runner->order->spec->is_builtin && !WIFEXITED(runner->status);
     runner->stage =
-        runner->end.failure || !runner->porter.outputs || was_killed ? LEAVING : DELIVERING;
+        runner->end.failure || !runner->workspace.outputs || was_killed ? LEAVING : DELIVERING;
 }
 
 /* Returns whether it is time to leave. */
@@ -304,26 +308,27 @@ static bool advance(struct runner *runner) {
     /* Our own tasks have delivered all that counts. A command's go on while they get anywhere. */
     if (runner->stage == DELIVERING && runner->is_stopping && runner->order->spec->is_builtin)
         runner->stage = LEAVING;
-    if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE)
-        begin(runner, &runner->chore, DELIVER, MN_DELIVER_ALL);
-    if (runner->stage == DELIVERING && runner->chore.kind == NO_CHORE) runner->stage = LEAVING;
+    if (runner->stage == DELIVERING && runner->operation.kind == NO_OPERATION)
+        begin(runner, &runner->operation, DELIVER, MN_DELIVER_ALL);
+    if (runner->stage == DELIVERING && runner->operation.kind == NO_OPERATION)
+        runner->stage = LEAVING;
     if (runner->stage == DELIVERING && runner->is_stopping &&
-        is_due(runner, runner->porter.due_ms)) {
-        mn_courier_say(runner->porter.courier,
-                       "the stopped task's outputs are not getting through; some are lost");
+        is_due(runner, runner->workspace.due_ms)) {
+        mn_log_sender_note(runner->workspace.log_sender,
+                           "the stopped task's outputs are not getting through; some are lost");
         runner->stage = LEAVING;
     }
-    if (runner->has_news) runner->has_news = !mn_packet_send(MN_WORKER_FD, &runner->state);
+    if (runner->has_news) runner->has_news = !mn_runner_send(MN_WORKER_FD, &runner->state);
     if (runner->stage != LEAVING) return false;
     if (runner->is_stopping)
         runner->leave_ms = MN_MIN(runner->leave_ms, mn_now_ms() + LAST_WORDS_MS);
-    return mn_courier_finish(runner->porter.courier) || is_due(runner, runner->leave_ms);
+    return mn_log_sender_finish(runner->workspace.log_sender) || is_due(runner, runner->leave_ms);
 }
 
 static void hear_worker(struct runner *runner) {
     bool is_over;
     for (Mn__TaskOrder *order;
-         (order = mn_packet_receive(MN_WORKER_FD, &mn__task_order__descriptor, &is_over));) {
+         (order = mn_runner_receive(MN_WORKER_FD, &mn__task_order__descriptor, &is_over));) {
         if (order->task == 0) {
             follow_scheduler(runner, order);
             mn_message_free(order);
@@ -338,8 +343,8 @@ static void hear_worker(struct runner *runner) {
 static void await_events(struct runner *runner) {
     enum { WORKER, SIGNALS, WAKE, OUTPUT, ERRORS, DELIVERY };
     struct mn_command *command = &runner->command;
-    bool listens =
-        runner->stage <= KILLING && is_due(runner, mn_courier_ready_ms(runner->porter.courier));
+    bool listens = runner->stage <= KILLING &&
+                   is_due(runner, mn_log_sender_ready_ms(runner->workspace.log_sender));
     struct pollfd fds[] = {
         [WORKER] = {runner->is_stopping ? -1 : MN_WORKER_FD,
                     .events = POLLIN | (runner->has_news ? POLLOUT : 0)},
@@ -372,69 +377,68 @@ static _Noreturn void leave(struct runner *runner) {
         end->signal = end->was_over_memory ? SIGKILL : SIGTERM;
     if (*runner->errors.last_words) end->last_words = runner->errors.last_words;
     poll(&(struct pollfd){MN_WORKER_FD, POLLOUT, 0}, 1, UNKILLABLE_MS);
-    mn_packet_send(MN_WORKER_FD, &runner->state);
+    mn_runner_send(MN_WORKER_FD, &runner->state);
     close(MN_LOCK_FD); /* NFS cannot remove a file that is open */
     /* Only an exec stops a thread that is still filling the folder. */
-    if (runner->chore.kind != NO_CHORE && chdir("/") == 0)
-        execle("/proc/self/exe", "monsoon", "runner", "--sweep", runner->briefing.folder, NULL,
+    if (runner->operation.kind != NO_OPERATION && chdir("/") == 0)
+        execle("/proc/self/exe", "monsoon", "runner", "--sweep", runner->setup.folder, NULL,
                runner->worker_environment);
-    mn_remove_tree(runner->briefing.folder);
+    mn_remove_tree(runner->setup.folder);
     _exit(0);
 }
 
-static int read_briefing(struct runner *runner, struct mn_error *err) {
+static int read_setup(struct runner *runner, struct mn_error *err) {
     struct stat info;
-    if (fcntl(MN_BRIEFING_FD, F_GET_SEALS) < 0 || fstat(MN_BRIEFING_FD, &info) != 0 ||
-        (size_t)info.st_size <= sizeof runner->briefing)
+    if (fcntl(MN_SETUP_FD, F_GET_SEALS) < 0 || fstat(MN_SETUP_FD, &info) != 0 ||
+        (size_t)info.st_size <= sizeof runner->setup)
         return mn_fail(err, MN_EUSAGE, "only a worker starts `monsoon runner`");
     size_t bytes = (size_t)info.st_size;
-    uint8_t *all = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, MN_BRIEFING_FD, 0);
-    if (all == MAP_FAILED) return mn_fail_errno(err, "cannot read a task's briefing");
-    memcpy(&runner->briefing, all, sizeof runner->briefing);
-    runner->latest = runner->order = mn__task_order__unpack(NULL, bytes - sizeof runner->briefing,
-                                                            all + sizeof runner->briefing);
+    uint8_t *all = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, MN_SETUP_FD, 0);
+    if (all == MAP_FAILED) return mn_fail_errno(err, "cannot read a task's setup");
+    memcpy(&runner->setup, all, sizeof runner->setup);
+    runner->latest = runner->order =
+        mn__task_order__unpack(NULL, bytes - sizeof runner->setup, all + sizeof runner->setup);
     munmap(all, bytes);
-    close(MN_BRIEFING_FD);
+    close(MN_SETUP_FD);
     fcntl(MN_WORKER_FD, F_SETFD, FD_CLOEXEC);
     fcntl(MN_LOCK_FD, F_SETFD, FD_CLOEXEC);
-    return runner->order ? MN_OK : mn_fail(err, MN_EINVAL, "a task's briefing makes no sense");
+    return runner->order ? MN_OK : mn_fail(err, MN_EINVAL, "a task's setup makes no sense");
 }
 
-static void emit(void *porter, const char *line) {
-    mn_courier_add(((struct mn_porter *)porter)->courier, line);
+static void emit(void *workspace, const char *line) {
+    mn_log_sender_add(((struct mn_workspace *)workspace)->log_sender, line);
 }
 
 static int set_up(struct runner *runner, struct mn_error *err) {
     size_t count = 0;
     for (size_t i = 0; i == 0 || environ[i - 1]; i++)
         MN_APPEND(runner->worker_environment, count, environ[i]);
-    runner->porter = (struct mn_porter){&runner->briefing, .order = runner->order};
+    runner->workspace = (struct mn_workspace){&runner->setup, .order = runner->order};
     runner->output.emit = runner->errors.emit = emit;
-    runner->output.context = runner->errors.context = &runner->porter;
+    runner->output.context = runner->errors.context = &runner->workspace;
     runner->command = (struct mn_command){0, -1, -1, -1, -1};
     runner->port_holder = -1;
     runner->leave_ms = MN_NEVER;
     if (!runner->order->spec->job_files)
         runner->order->spec->job_files = mn_message_copy(&(Mn__JobFiles){MN_MESSAGE(job_files)});
-    if (runner->briefing.isolation != MN_ISOLATION_NONE)
-        mn_task_folder_remove_at_exit(runner->briefing.folder);
-    MN_TRY(mn_sandbox_enter(&runner->briefing, runner->order->spec, err));
+    if (runner->setup.isolation != MN_ISOLATION_NONE)
+        mn_task_folder_remove_at_exit(runner->setup.folder);
+    MN_TRY(mn_sandbox_enter(&runner->setup, runner->order->spec, err));
     /* The worker's file may be out of reach now. Only an address is ever taken from this one. */
-    snprintf(runner->briefing.cluster.path, PATH_MAX, "%.4000s/cluster.json",
-             runner->briefing.folder);
+    snprintf(runner->setup.cluster.path, PATH_MAX, "%.4000s/cluster.json", runner->setup.folder);
     mn_tree_adopt_orphans();
     MN_TRY(mn_signals_open(true, &runner->signals, err));
     runner->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (runner->wake_fd < 0) return mn_fail_errno(err, "cannot watch the task");
-    MN_TRY(mn_porter_move_in(&runner->porter, err));
-    runner->output.secrets = runner->errors.secrets = mn_speech_find_secrets();
-    return mn_courier_start(&runner->briefing.cluster, runner->order, runner->wake_fd,
-                            &runner->porter.courier, err);
+    MN_TRY(mn_workspace_enter(&runner->workspace, err));
+    runner->output.secrets = runner->errors.secrets = mn_log_filter_find_secrets();
+    return mn_log_sender_start(&runner->setup.cluster, runner->order, runner->wake_fd,
+                               &runner->workspace.log_sender, err);
 }
 
 int mn_runner_run(struct mn_error *err) {
     static struct runner runner;
-    MN_TRY(read_briefing(&runner, err));
+    MN_TRY(read_setup(&runner, err));
     runner.state = (Mn__TaskState){MN_MESSAGE(task_state), .task = runner.order->task,
                                    .saves = runner.order->saves};
     runner.end = (Mn__TaskEnd){MN_MESSAGE(task_end)};
@@ -443,7 +447,7 @@ int mn_runner_run(struct mn_error *err) {
         runner.end.has_is_host_fault = runner.end.is_host_fault = true;
         leave(&runner);
     }
-    begin(&runner, &runner.chore, PROVIDE, 0);
+    begin(&runner, &runner.operation, LOCALIZE, 0);
     while (!advance(&runner)) await_events(&runner);
     leave(&runner);
 }

@@ -15,9 +15,9 @@
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
 #include "lib/base/text.h"
-#include "worker/runner/briefing.h"
 #include "worker/runner/folders.h"
 #include "worker/runner/gpus.h"
+#include "worker/runner/task_setup.h"
 
 enum {
     STOP_MS = 15000,       /* for a runner to end its task and clear up, after the grace time */
@@ -91,17 +91,17 @@ void mn_slots_also_wake_for(struct mn_slots *slots, int fd) {
 /* Any GPU that the worker offers may be reserved a moment later, so a task that reserves none sees
  * none. In a private cluster nothing is reserved, and our own tasks pick by MONSOON_LOCAL_RANK. */
 static void choose_gpus(struct mn_slots *slots, const Mn__TaskOrder *order,
-                        struct mn_briefing *briefing) {
+                        struct mn_task_setup *setup) {
     const struct mn_worker_options *options = slots->options;
     uint64_t taken = 0;
     for (uint32_t i = 0; i < options->slots; i++) taken |= slots->items[i].gpus;
     /* The core starts no task until there are enough. */
-    uint64_t seen = slots->items[briefing->slot].gpus =
+    uint64_t seen = slots->items[setup->slot].gpus =
         mn_gpus_reserve(taken, order->needs ? order->needs->gpus : 0);
     if (!seen && options->is_private && options->slots > 1 && !order->spec->is_builtin)
-        seen = mn_gpus_deal(options->capacity.gpus, briefing->slot, options->slots);
-    briefing->limits_gpus = seen || (!options->is_private && options->capacity.gpus > 0);
-    mn_gpus_name(seen, briefing->gpus, sizeof briefing->gpus);
+        seen = mn_gpus_deal(options->capacity.gpus, setup->slot, options->slots);
+    setup->limits_gpus = seen || (!options->is_private && options->capacity.gpus > 0);
+    mn_gpus_name(seen, setup->gpus, sizeof setup->gpus);
 }
 
 /* Otherwise each command on the host would start a thread for every core. */
@@ -112,12 +112,12 @@ static uint32_t share_cores(const struct mn_slots *slots, const Mn__TaskOrder *o
 }
 
 static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *order,
-                          const struct mn_briefing *briefing, struct mn_error *err) {
+                          const struct mn_task_setup *setup, struct mn_error *err) {
     const Mn__JobSpec *spec = order->spec;
     const char **arguments = mn_alloc(spec->n_command + 2, sizeof *arguments);
     arguments[0] = "monsoon";
     for (size_t i = 0; i < spec->n_command; i++) arguments[i + 1] = spec->command[i];
-    char **variables = mn_task_variables(order, briefing, slots->options->cluster_path);
+    char **variables = mn_task_variables(order, setup, slots->options->cluster_path);
     struct mn_process_spec process = {
         .program = spec->is_builtin ? NULL : spec->command[0],
         .arguments = spec->is_builtin ? arguments : arguments + 1,
@@ -125,18 +125,18 @@ static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *ord
         .folder = *spec->folder ? spec->folder : NULL,
         .orphan_signal = SIGKILL,
         .ignores_sigterm = spec->is_builtin && slots->options->lifecycle->ignores_sigterm};
-    int code = mn_process_start(&process, &slots->items[briefing->slot].pid, err);
+    int code = mn_process_start(&process, &slots->items[setup->slot].pid, err);
     mn_task_variables_free(variables);
     free(arguments);
     return code;
 }
 
-static int write_briefing(const struct mn_briefing *briefing, const Mn__TaskOrder *order, int *fd,
-                          struct mn_error *err) {
-    size_t bytes = sizeof *briefing + mn__task_order__get_packed_size(order);
-    uint8_t *all = memcpy(mn_alloc(bytes, 1), briefing, sizeof *briefing);
-    mn__task_order__pack(order, all + sizeof *briefing);
-    *fd = memfd_create("briefing", MFD_CLOEXEC);
+static int write_setup(const struct mn_task_setup *setup, const Mn__TaskOrder *order, int *fd,
+                       struct mn_error *err) {
+    size_t bytes = sizeof *setup + mn__task_order__get_packed_size(order);
+    uint8_t *all = memcpy(mn_alloc(bytes, 1), setup, sizeof *setup);
+    mn__task_order__pack(order, all + sizeof *setup);
+    *fd = memfd_create("setup", MFD_CLOEXEC);
     int code = *fd >= 0 && pwrite(*fd, all, bytes, 0) == (ssize_t)bytes
                    ? MN_OK
                    : mn_fail_errno(err, "cannot brief the task's runner");
@@ -145,25 +145,24 @@ static int write_briefing(const struct mn_briefing *briefing, const Mn__TaskOrde
 }
 
 static int start_runner(struct mn_slots *slots, const Mn__TaskOrder *order,
-                        struct mn_briefing *briefing, struct mn_error *err) {
-    struct slot *slot = &slots->items[briefing->slot];
-    int fds[] = {-1, -1, -1, [MN_WORKER_FD] = -1, [MN_BRIEFING_FD] = -1, [MN_LOCK_FD] = -1};
+                        struct mn_task_setup *setup, struct mn_error *err) {
+    struct slot *slot = &slots->items[setup->slot];
+    int fds[] = {-1, -1, -1, [MN_WORKER_FD] = -1, [MN_SETUP_FD] = -1, [MN_LOCK_FD] = -1};
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
         return mn_fail_errno(err, "cannot start the task's runner");
     slot->socket = pair[0];
     fds[MN_WORKER_FD] = pair[1];
     mn_slots_also_wake_for(slots, slot->socket);
-    int code =
-        mn_task_folder_make(slots->root, briefing->user, &slot->folder, &fds[MN_LOCK_FD], err);
+    int code = mn_task_folder_make(slots->root, setup->user, &slot->folder, &fds[MN_LOCK_FD], err);
     if (code == MN_OK) {
-        briefing->cluster = *slots->options->cluster;
-        briefing->guards = slots->options->guards;
-        briefing->isolation = slots->options->isolation;
-        memcpy(briefing->exceptions, slots->options->exceptions, sizeof briefing->exceptions);
-        slot->scheduler_told = mn_address_text(&briefing->cluster.scheduler_address);
-        snprintf(briefing->folder, sizeof briefing->folder, "%s", slot->folder);
-        code = write_briefing(briefing, order, &fds[MN_BRIEFING_FD], err);
+        setup->cluster = *slots->options->cluster;
+        setup->guards = slots->options->guards;
+        setup->isolation = slots->options->isolation;
+        memcpy(setup->exceptions, slots->options->exceptions, sizeof setup->exceptions);
+        slot->scheduler_told = mn_address_text(&setup->cluster.scheduler_address);
+        snprintf(setup->folder, sizeof setup->folder, "%s", slot->folder);
+        code = write_setup(setup, order, &fds[MN_SETUP_FD], err);
     }
     /* If we die it must live on, to end the task's processes; SIGCONT wakes it if need be. */
     struct mn_process_spec process = {.arguments = (const char *[]){"monsoon", "runner", NULL},
@@ -229,15 +228,15 @@ static void start(struct mn_slots *slots, uint32_t index, const Mn__TaskOrder *o
                                         .stop_ms = STOP_MS + mn_task_grace_ms(spec) +
                                                    (spec->is_builtin ? 0 : DELIVERY_MS),
                                         .kill_ms = MN_NEVER};
-    struct mn_briefing briefing = {
+    struct mn_task_setup setup = {
         .user = slots->options->task_user, .slot = index, .threads = share_cores(slots, order)};
-    choose_gpus(slots, order, &briefing);
+    choose_gpus(slots, order, &setup);
     /* Only a member, who has the keys already, can submit a job without JobFiles. */
-    bool has_runner = spec->job_files || briefing.user;
+    bool has_runner = spec->job_files || setup.user;
     struct mn_error err = slots->fault;
-    int code = !has_runner ? start_directly(slots, order, &briefing, &err)
+    int code = !has_runner ? start_directly(slots, order, &setup, &err)
                : err.code  ? err.code
-                           : start_runner(slots, order, &briefing, &err);
+                           : start_runner(slots, order, &setup, &err);
     if (code != MN_OK)
         vacate(slots, index,
                (Mn__TaskEnd){MN_MESSAGE(task_end), .failure = err.text, .has_is_host_fault = true,
@@ -255,7 +254,7 @@ static void stop(struct slot *slot) {
 static void pass_on_changes(struct slot *slot, Mn__TaskOrder order) {
     if (order.saves == slot->saves_told && slot->knows_addresses == (order.n_addresses > 0)) return;
     order.spec = NULL;
-    if (!mn_packet_send(slot->socket, &order)) return;
+    if (!mn_runner_send(slot->socket, &order)) return;
     slot->saves_told = order.saves;
     slot->knows_addresses = order.n_addresses > 0;
 }
@@ -264,7 +263,7 @@ static void pass_on_move(struct slot *slot, struct mn_address_text scheduler) {
     if (strcmp(slot->scheduler_told.text, scheduler.text) == 0) return;
     Mn__TaskOrder news = {MN_MESSAGE(task_order), .n_addresses = 1,
                           .addresses = (char *[]){scheduler.text}};
-    if (mn_packet_send(slot->socket, &news)) slot->scheduler_told = scheduler;
+    if (mn_runner_send(slot->socket, &news)) slot->scheduler_told = scheduler;
 }
 
 /* A healthy worker only asks for the disk's figures, since a write could hold up its heartbeats. */
@@ -305,7 +304,7 @@ static void hear(struct mn_slots *slots, uint32_t index) {
     bool is_over = false;
     for (Mn__TaskState *state;
          slot->socket >= 0 &&
-         (state = mn_packet_receive(slot->socket, &mn__task_state__descriptor, &is_over));
+         (state = mn_runner_receive(slot->socket, &mn__task_state__descriptor, &is_over));
          mn_message_free(state)) {
         mn_worker_task_told(slots->worker, index, state);
         if (state->end && !slot->end) slot->end = mn_message_copy(state->end);

@@ -41,7 +41,7 @@ static struct mn_connections *new_task(const struct mn_cluster *cluster) {
     return mn_connections_new((struct mn_connections_config){TASK, TASK_MASK, cluster});
 }
 
-static struct mn_zmtp_speech call_with(uint64_t job, const char *password, uint64_t routing_id) {
+static struct mn_zmtp_handshake call_with(uint64_t job, const char *password, uint64_t routing_id) {
     struct mn_line_pass pass = {.job = job};
     snprintf(pass.password, sizeof pass.password, "%s", password);
     return mn_zmtp_call(&pass, routing_id);
@@ -194,17 +194,17 @@ static void test_a_handshake_and_a_message_may_come_a_byte_at_a_time(void **stat
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     struct mn_line *line = mn_line_answer(fds[0], &members, server_id(), 0);
-    struct mn_zmtp_speech speech = call_with(0, members.tensor_token, 77);
-    size_t opens_at = speech.size - 1;
+    struct mn_zmtp_handshake handshake = call_with(0, members.tensor_token, 77);
+    size_t opens_at = handshake.size - 1;
     const uint8_t message[] = {1, 1, 'h', 2, 0, 0, 0, 0, 0, 0, 0, 2, 'p', 'q'};
-    memcpy(speech.bytes + speech.size, message, sizeof message);
-    speech.size += sizeof message;
+    memcpy(handshake.bytes + handshake.size, message, sizeof message);
+    handshake.size += sizeof message;
     struct mn_frames frames = {0};
-    for (size_t i = 0; i < speech.size; i++) {
-        assert_int_equal(write(fds[1], speech.bytes + i, 1), 1);
-        assert_int_equal(mn_line_read(line, &frames), i == opens_at          ? MN_LINE_OPENED
-                                                      : i + 1 == speech.size ? MN_LINE_MESSAGE
-                                                                             : MN_LINE_QUIET);
+    for (size_t i = 0; i < handshake.size; i++) {
+        assert_int_equal(write(fds[1], handshake.bytes + i, 1), 1);
+        assert_int_equal(mn_line_read(line, &frames), i == opens_at             ? MN_LINE_OPENED
+                                                      : i + 1 == handshake.size ? MN_LINE_MESSAGE
+                                                                                : MN_LINE_QUIET);
     }
     assert_int_equal(mn_line_caller(line), 77);
     assert_memory_equal(frames.payload, "pq", 2);
@@ -228,10 +228,10 @@ static void expect_hang_up(struct pair pair, int fd) {
 static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
     (void)state;
     struct pair pair = open_pair(false);
-    struct mn_zmtp_speech early = mn_zmtp_greeting(), boastful = early;
+    struct mn_zmtp_handshake early = mn_zmtp_greeting(), boastful = early;
     boastful.size += mn_zmtp_write_head((struct mn_zmtp_head){1 << 20, .is_command = true},
                                         boastful.bytes + boastful.size);
-    const struct mn_zmtp_speech speeches[] = {
+    const struct mn_zmtp_handshake speeches[] = {
         call_with(0, members.tensor_token + 1, TASK),
         call_with(0, "", TASK),
         call_with(0, members.tensor_token, MN_SCHEDULER ^ SERVER_MASK),
@@ -246,10 +246,10 @@ static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
         {"GET / HTTP/1.1", MN_ZMTP_GREETING_BYTES},
     };
     for (size_t i = 0; i < MN_COUNT(speeches); i++) {
-        struct mn_zmtp_speech speech = speeches[i];
-        memcpy(speech.bytes + speech.size, (uint8_t[]){0, 1, 'h'}, 3);
+        struct mn_zmtp_handshake handshake = speeches[i];
+        memcpy(handshake.bytes + handshake.size, (uint8_t[]){0, 1, 'h'}, 3);
         int fd = connect_to(&pair.address);
-        assert_int_equal(write(fd, speech.bytes, speech.size + 3), speech.size + 3);
+        assert_int_equal(write(fd, handshake.bytes, handshake.size + 3), handshake.size + 3);
         expect_hang_up(pair, fd);
     }
     int silent = connect_to(&pair.address);
@@ -285,7 +285,7 @@ static void test_no_packet_goes_to_a_listener_without_the_servers_proof(void **s
     struct mn_line *line = mn_line_call(fds[0], pass, TASK);
     struct mn_packet packet = packet_to(server_id(), 9, 99);
     mn_line_queue(line, &packet);
-    const struct mn_zmtp_speech answers[] = {
+    const struct mn_zmtp_handshake answers[] = {
         mn_zmtp_greeting(), mn_zmtp_welcome(),
         mn_zmtp_ready(mn_line_pass_for(&neighbours, server_id(), 0).proof)};
     for (size_t i = 0; i < MN_COUNT(answers); i++) {

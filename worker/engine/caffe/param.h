@@ -17,7 +17,7 @@ struct mn_param {
      * into `keep * value + contribution`; the contribution takes the gradient's place. */
     bool is_statistic;
     float keep;
-    bool is_table; /* the net holds only a batch of its rows; see worker/engine/net/lookups.h */
+    bool is_table; /* the net holds only a batch of its rows; see worker/engine/net/net.h */
 };
 
 /* A layer of the net, and which parameters its blobs are. */

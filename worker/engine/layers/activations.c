@@ -85,3 +85,15 @@ MN_ONE_TO_ONE_LAYER(sigmoid, "Sigmoid");
 MN_ONE_TO_ONE_LAYER(swish, "Swish");
 MN_ONE_TO_ONE_LAYER(tanh, "TanH");
 MN_ONE_TO_ONE_LAYER(threshold, "Threshold");
+
+static int plan_relu(struct mn_layer *layer, struct mn_error *err) {
+    (void)err;
+    float slope = layer->spec->relu_param ? layer->spec->relu_param->negative_slope : 0;
+    struct mn_term *x = input(layer);
+    return finish(layer, slope == 0
+                             ? mn_unary(MN_RELU, x)
+                             : mn_select(mn_with_number(MN_GREATER, x, 0), x, mn_times(x, slope)));
+}
+
+const struct mn_layer_type mn_relu_layer = {
+    .name = "ReLU", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan_relu};

@@ -10,8 +10,13 @@
 struct mn_layer {
     const Caffe__LayerParameter *spec;
     const struct mn_net_spec *net_spec;
-    struct mn_net *net;
+    const struct mn_net_config *config;
     struct mn_graph *graph;
+    /* What the net's layers have declared so far, through the calls below. */
+    struct mn_params *params;
+    struct mn_sources *sources;
+    struct mn_sink **sinks;
+    struct mn_lookups *lookups;
     bool is_training;
     uint64_t key; /* for random draws; split it with mn_random_key */
     size_t bottom_count, top_count;
@@ -70,6 +75,13 @@ int mn_layer_sink(struct mn_layer *layer, const char *path, struct mn_error *err
 
 /* Sets a top to an array that the net's user supplies under the top's name. */
 void mn_layer_input(struct mn_layer *layer, size_t top, struct mn_shape shape);
+
+/* Adds the file, line and name of that layer to the error, and returns its code. */
+static inline int mn_layer_blame(const struct mn_net_spec *spec, size_t layer,
+                                 struct mn_error *err) {
+    mn_net_spec_blame(spec, mn_net_spec_net(spec)->layer[layer], err);
+    return err->code != MN_OK ? err->code : MN_EINVAL;
+}
 
 /* Turns an axis that may count from the end into one of the shape's. */
 int mn_find_axis(const struct mn_shape *shape, int64_t axis, int *out, struct mn_error *err);

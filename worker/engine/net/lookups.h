@@ -3,21 +3,27 @@
 #pragma once
 
 #include "worker/engine/net/net.h"
+#include "worker/engine/net/params.h"
 
-/* One such layer, in the latest pass. */
-struct mn_lookup {
-    size_t param;
-    size_t count;
-    const uint64_t *ids;
-    float *rows;            /* [count, width] */
-    const float *gradients; /* likewise; NULL if the pass finds none */
-};
+/* Both are the net's, and outlive the result. */
+struct mn_lookups *mn_lookups_new(const struct mn_params *params, const struct mn_graph *graph);
+void mn_lookups_free(struct mn_lookups *lookups);
 
-size_t mn_net_lookup_count(const struct mn_net *net);
-struct mn_lookup mn_net_lookup(const struct mn_net *net, size_t index);
+size_t mn_lookups_count(const struct mn_lookups *lookups);
+struct mn_param_buffers mn_lookups_buffers(const struct mn_lookups *lookups, size_t index);
+struct mn_lookup mn_lookups_get(const struct mn_lookups *lookups, size_t index);
+bool mn_lookups_include(const struct mn_lookups *lookups, size_t layer);
 
-/* Fills in the rows of all the net's lookups. */
-typedef int mn_row_fetcher(void *context, const struct mn_net *net, struct mn_error *err);
+/* Marks the layers that lead to the indexes. They make up the index net. */
+int mn_lookups_find_index_layers(const struct mn_lookups *lookups, const struct mn_net_spec *spec,
+                                 bool *is_needed, struct mn_error *err);
 
-/* A net that has lookups needs this before its first pass. */
-void mn_net_fetch_rows_with(struct mn_net *net, mn_row_fetcher *fetch, void *context);
+/* Has the index net keep a copy of that layer's bottom. */
+void mn_lookups_keep_indexes(struct mn_lookups *lookups, size_t layer, struct mn_graph *index_graph,
+                             struct mn_tensor indexes);
+
+/* Makes room for a batch's rows, and points the step's inputs at it. */
+int mn_lookups_prepare(struct mn_lookups *lookups, const void **inputs, struct mn_error *err);
+
+/* Takes the ids from the index net's latest pass. */
+void mn_lookups_read_indexes(struct mn_lookups *lookups, const struct mn_program *index_program);

@@ -146,5 +146,24 @@ const struct mn_shape *mn_net_top_shapes(const struct mn_net *net, size_t layer)
 /* The layer whose ops do some or all of this one's work, or else `layer`. */
 size_t mn_net_fused_into(const struct mn_net *net, size_t layer);
 
-/* What the back end runs; see kernels/backend.h. */
+/* What the back end runs, and its loaded form; see kernels/backend.h. */
 const struct mn_program *mn_net_program(const struct mn_net *net);
+struct mn_executable *mn_net_executable(const struct mn_net *net);
+
+/* An Embed layer whose weights are a table, in the latest pass. */
+struct mn_lookup {
+    size_t param;
+    size_t count;
+    const uint64_t *ids;
+    float *rows;            /* [count, width] */
+    const float *gradients; /* likewise; NULL if the pass finds none */
+};
+
+size_t mn_net_lookup_count(const struct mn_net *net);
+struct mn_lookup mn_net_lookup(const struct mn_net *net, size_t index);
+
+/* Fills in the rows of all the net's lookups. */
+typedef int mn_row_fetcher(void *context, const struct mn_net *net, struct mn_error *err);
+
+/* A net that has lookups needs this before its first pass. */
+void mn_net_fetch_rows_with(struct mn_net *net, mn_row_fetcher *fetch, void *context);

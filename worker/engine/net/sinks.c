@@ -1,11 +1,12 @@
-/* How blobs leave a net for a file. The file is made by the first pass, so planning harms none. */
+#include "worker/engine/net/sinks.h"
+
 #include <stdlib.h>
 
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "worker/engine/caffe/hdf5_file.h"
-#include "worker/engine/net/parts.h"
+#include "worker/engine/net/net.h"
 
 static const char *const set_names[] = {"data", "label"};
 
@@ -19,16 +20,16 @@ struct mn_sink {
 
 int mn_layer_sink(struct mn_layer *layer, const char *path, struct mn_error *err) {
     /* Tasks share out the training batches, and may run one twice. */
-    if (layer->net->config.backward)
+    if (layer->config->backward)
         return mn_fail(err, MN_EINVAL,
                        "HDF5Output cannot run in training; give it include { phase: TEST }");
     struct mn_sink *sink = mn_alloc(1, sizeof *sink);
-    const char *folder = layer->net->config.sink_folder;
+    const char *folder = layer->config->sink_folder;
     *sink = (struct mn_sink){.path = folder ? mn_format("%s/%s", folder, mn_path_name(path))
                                             : mn_copy_text(path),
                              .layer = layer->graph->layer,
-                             .next = layer->net->sinks};
-    layer->net->sinks = sink;
+                             .next = *layer->sinks};
+    *layer->sinks = sink;
     for (size_t i = 0; i < MN_COUNT(set_names); i++) {
         struct mn_tensor x = mn_detach(layer->bottoms[i]);
         x = mn_align(x, 0, MN_MAX(x.shape.rank, 4)); /* Caffe always writes four axes */
@@ -48,21 +49,18 @@ static int append(const struct mn_graph *graph, struct mn_sink *sink, struct mn_
     return MN_OK;
 }
 
-int mn_sinks_write(struct mn_net *net, struct mn_error *err) {
-    for (struct mn_sink *sink = net->sinks; sink; sink = sink->next) {
-        if (append(&net->graph, sink, err) == MN_OK) continue;
+int mn_sinks_write(struct mn_sink *sinks, const struct mn_net_spec *spec,
+                   const struct mn_graph *graph, struct mn_error *err) {
+    for (struct mn_sink *sink = sinks; sink; sink = sink->next) {
+        if (append(graph, sink, err) == MN_OK) continue;
         mn_error_prefix(err, "%s", sink->path);
-        return mn_net_blame(net, sink->layer, err);
+        return mn_layer_blame(spec, sink->layer, err);
     }
     return MN_OK;
 }
 
-bool mn_net_has_sinks(const struct mn_net *net) {
-    return net->sinks != NULL;
-}
-
-void mn_net_take_over_sinks(struct mn_net *net, struct mn_net *earlier) {
-    for (struct mn_sink *to = net->sinks, *from = earlier->sinks; to && from;
+void mn_sinks_take_over(struct mn_sink *sinks, struct mn_sink *earlier) {
+    for (struct mn_sink *to = sinks, *from = earlier; to && from;
          to = to->next, from = from->next) {
         to->file = from->file;
         to->row_count = from->row_count;

@@ -1,10 +1,37 @@
-/* How data enters a net: from feeds, and from arrays that the net's user supplies. */
-#include <assert.h>
+#include "worker/engine/net/sources.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
 #include "worker/engine/caffe/net_files.h"
-#include "worker/engine/net/parts.h"
+#include "worker/engine/data/feed.h"
+#include "worker/engine/net/net.h"
+
+/* A data layer. Its tops are the step's inputs from `first_input` on, and the crops follow them. */
+struct source {
+    struct mn_feed *feed;
+    size_t layer, top_count, first_input;
+};
+
+struct mn_sources {
+    const struct mn_net_spec *spec;
+    struct source *items;
+    size_t count;
+    struct mn_named_input *named_inputs;
+    size_t named_input_count;
+};
+
+struct mn_sources *mn_sources_new(const struct mn_net_spec *spec) {
+    return mn_copy_bytes(&(struct mn_sources){.spec = spec}, sizeof(struct mn_sources));
+}
+
+void mn_sources_free(struct mn_sources *sources) {
+    for (size_t i = 0; i < sources->count; i++) mn_feed_free(sources->items[i].feed);
+    free(sources->items);
+    free(sources->named_inputs);
+    free(sources);
+}
 
 static struct mn_tensor new_input(struct mn_graph *graph, struct mn_shape shape) {
     return mn_new_buffer(graph, MN_BUFFER_INPUT, mn_tensor_row_major(&shape));
@@ -29,7 +56,7 @@ static struct mn_tensor cut_images(struct mn_graph *graph, const struct mn_feed_
 static int plan_without_data(struct mn_layer *layer, struct mn_error *err) {
     for (size_t i = 0; i < layer->top_count; i++) {
         struct mn_shape shape;
-        MN_TRY(mn_stated_shape(layer->spec, i, layer->net->config.record_shapes, &shape, err));
+        MN_TRY(mn_stated_shape(layer->spec, i, layer->config->record_shapes, &shape, err));
         MN_TRY(mn_check_size(&shape, err));
         layer->tops[i] = new_input(layer->graph, shape);
     }
@@ -39,7 +66,7 @@ static int plan_without_data(struct mn_layer *layer, struct mn_error *err) {
 /* For after the feed has failed to open with `err`. Data that is there, but wrong, stays an error.
  */
 static int do_without_missing_data(struct mn_layer *layer, struct mn_error *err) {
-    if (!layer->net->config.may_lack_data || mn_layer_is_at_hand(layer->net_spec, layer->spec))
+    if (!layer->config->may_lack_data || mn_layer_is_at_hand(layer->net_spec, layer->spec))
         return err->code;
     struct mn_error advice;
     if (plan_without_data(layer, &advice) == MN_OK) return MN_OK;
@@ -47,19 +74,17 @@ static int do_without_missing_data(struct mn_layer *layer, struct mn_error *err)
 }
 
 int mn_layer_feed(struct mn_layer *layer, struct mn_error *err) {
-    struct mn_net *net = layer->net;
     struct mn_graph *graph = layer->graph;
-    struct mn_feed_config config = {.seed = net->config.seed, .shuffle = net->config.shuffle};
-    struct mn_source source = {.layer = graph->layer,
-                               .top_count = layer->top_count,
-                               .first_input = graph->program.input_count};
+    struct mn_feed_config config = {.seed = layer->config->seed, .shuffle = layer->config->shuffle};
+    struct source source = {.layer = graph->layer,
+                            .top_count = layer->top_count,
+                            .first_input = graph->program.input_count};
     for (size_t i = 0; i < layer->top_count; i++)
-        if (mn_record_shapes_find(net->config.record_shapes, layer->spec->top[i]))
+        if (mn_record_shapes_find(layer->config->record_shapes, layer->spec->top[i]))
             return plan_without_data(layer, err);
-    if (mn_feed_open(net->spec, layer->spec, &config, &source.feed, err) != MN_OK)
+    if (mn_feed_open(layer->net_spec, layer->spec, &config, &source.feed, err) != MN_OK)
         return do_without_missing_data(layer, err);
-    net->sources = mn_resize(net->sources, net->source_count + 1, sizeof *net->sources);
-    net->sources[net->source_count++] = source;
+    MN_APPEND(layer->sources->items, layer->sources->count, source);
 
     const struct mn_feed_top *tops = mn_feed_tops(source.feed);
     int64_t records = 1;
@@ -80,8 +105,8 @@ static bool leave_to_feed(struct mn_layer *layer, const struct mn_tensor *indexe
                           const struct mn_index_range *range) {
     const struct mn_buffer *buffer = mn_buffer_of(layer->graph, indexes);
     if (buffer->kind != MN_BUFFER_INPUT || !mn_covers_buffer(layer->graph, indexes)) return false;
-    for (size_t i = 0; i < layer->net->source_count; i++) {
-        const struct mn_source *source = &layer->net->sources[i];
+    for (size_t i = 0; i < layer->sources->count; i++) {
+        const struct source *source = &layer->sources->items[i];
         size_t top = buffer->index - source->first_input;
         if (buffer->index < source->first_input || top >= source->top_count) continue;
         int32_t ignored = (int32_t)fmin(range->ignored, INT32_MAX);
@@ -102,62 +127,51 @@ void mn_layer_check_indexes(struct mn_layer *layer, struct mn_tensor indexes,
 }
 
 void mn_layer_input(struct mn_layer *layer, size_t top, struct mn_shape shape) {
-    struct mn_net *net = layer->net;
     const char *name = layer->spec->top[top];
-    for (size_t i = 0; net->config.input_rows && i < net->config.resized_input_count; i++)
-        if (strcmp(net->config.resized_inputs[i], name) == 0)
-            shape.dims[0] = net->config.input_rows;
-    net->named_inputs =
-        mn_resize(net->named_inputs, net->named_input_count + 1, sizeof *net->named_inputs);
-    net->named_inputs[net->named_input_count++] =
-        (struct mn_named_input){name, shape, layer->graph->program.input_count};
+    for (size_t i = 0; layer->config->input_rows && i < layer->config->resized_input_count; i++)
+        if (strcmp(layer->config->resized_inputs[i], name) == 0)
+            shape.dims[0] = layer->config->input_rows;
+    MN_APPEND(layer->sources->named_inputs, layer->sources->named_input_count,
+              (struct mn_named_input){name, shape, layer->graph->program.input_count});
     layer->tops[top] = new_input(layer->graph, shape);
 }
 
-static const struct mn_named_input *find_input(const struct mn_net *net, const char *name) {
-    for (size_t i = 0; i < net->named_input_count; i++)
-        if (strcmp(net->named_inputs[i].name, name) == 0) return &net->named_inputs[i];
-    return NULL;
+const struct mn_named_input *mn_sources_named_input(const struct mn_sources *sources,
+                                                    size_t index) {
+    return index < sources->named_input_count ? &sources->named_inputs[index] : NULL;
 }
 
-const struct mn_shape *mn_net_input_shape(const struct mn_net *net, const char *name) {
-    const struct mn_named_input *input = find_input(net, name);
-    return input ? &input->shape : NULL;
+uint64_t mn_sources_record_count(const struct mn_sources *sources) {
+    return sources->count ? mn_feed_record_count(sources->items[0].feed) : 0;
 }
 
-void mn_net_set_input(struct mn_net *net, const char *name, const float *values) {
-    const struct mn_named_input *input = find_input(net, name);
-    assert(input);
-    net->inputs[input->input] = values;
+int mn_sources_record_key(struct mn_sources *sources, uint64_t position, char **key,
+                          struct mn_error *err) {
+    if (mn_feed_key(sources->items[0].feed, position, key, err) == MN_OK) return MN_OK;
+    return mn_layer_blame(sources->spec, sources->items[0].layer, err);
 }
 
-uint64_t mn_net_record_count(const struct mn_net *net) {
-    return net->source_count ? mn_feed_record_count(net->sources[0].feed) : 0;
-}
-
-int mn_net_check_data(struct mn_net *net, struct mn_error *err) {
-    for (size_t i = 0; i < net->source_count; i++)
-        if (mn_feed_check(net->sources[i].feed, err) != MN_OK)
-            return mn_net_blame(net, net->sources[i].layer, err);
+int mn_sources_check_data(struct mn_sources *sources, struct mn_error *err) {
+    for (size_t i = 0; i < sources->count; i++)
+        if (mn_feed_check(sources->items[i].feed, err) != MN_OK)
+            return mn_layer_blame(sources->spec, sources->items[i].layer, err);
     return MN_OK;
 }
 
-void mn_net_prefetch(struct mn_net *net, uint64_t batch) {
-    net->upcoming_batch = batch;
-    net->has_upcoming = true;
-    if (net->lookups) mn_net_prefetch(mn_lookups_index_net(net), batch);
-    for (size_t i = 0; i < net->source_count; i++) mn_feed_prefetch(net->sources[i].feed, batch);
+void mn_sources_prefetch(struct mn_sources *sources, uint64_t batch) {
+    for (size_t i = 0; i < sources->count; i++) mn_feed_prefetch(sources->items[i].feed, batch);
 }
 
-int mn_sources_take(struct mn_net *net, uint64_t batch, struct mn_error *err) {
-    for (size_t i = 0; i < net->source_count; i++) {
-        const struct mn_source *source = &net->sources[i];
+int mn_sources_take(struct mn_sources *sources, uint64_t batch, const void **inputs,
+                    struct mn_error *err) {
+    for (size_t i = 0; i < sources->count; i++) {
+        const struct source *source = &sources->items[i];
         struct mn_feed_batch taken;
         if (mn_feed_take(source->feed, batch, &taken, err) != MN_OK)
-            return mn_net_blame(net, source->layer, err);
-        const void **inputs = net->inputs + source->first_input;
-        for (size_t top = 0; top < source->top_count; top++) inputs[top] = taken.raw[top];
-        inputs[source->top_count] = taken.crops;
+            return mn_layer_blame(sources->spec, source->layer, err);
+        const void **own = inputs + source->first_input;
+        for (size_t top = 0; top < source->top_count; top++) own[top] = taken.raw[top];
+        own[source->top_count] = taken.crops;
     }
     return MN_OK;
 }

@@ -1,20 +1,40 @@
 #include "worker/engine/trainer/tables.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "worker/engine/net/lookups.h"
+#include "worker/engine/net/net.h"
+#include "worker/engine/trainer/client_calls.h"
 
-size_t mn_tables_number(const struct mn_training *training, size_t param) {
+struct mn_tables {
+    const struct mn_training *training;
+    struct monsoon_session *session;
+    struct monsoon_group *groups; /* one for each table */
+};
+
+struct mn_tables *mn_tables_new(const struct mn_training *training,
+                                struct monsoon_session *session) {
+    return mn_copy_bytes(&(struct mn_tables){.training = training, .session = session},
+                         sizeof(struct mn_tables));
+}
+
+void mn_tables_free(struct mn_tables *tables) {
+    if (tables) free(tables->groups);
+    free(tables);
+}
+
+/* Tables are numbered in the order of their parameters. */
+static size_t table_of(const struct mn_training *training, size_t param) {
     size_t count = 0;
     for (size_t i = 0; i < param; i++) count += training->params->params[i].is_table;
     return count;
 }
 
 /* RMSProp is Adam with no momentum, but for the correction of its first steps. */
-enum monsoon_method mn_tables_method(const struct mn_training *training) {
+static enum monsoon_method method_of_rows(const struct mn_training *training) {
     if (training->method == MONSOON_CAFFE_ADAGRAD) return MONSOON_ADAGRAD;
     bool is_adam =
         training->method == MONSOON_CAFFE_ADAM || training->method == MONSOON_CAFFE_RMSPROP;
@@ -58,20 +78,20 @@ int mn_tables_check(const struct mn_training *training, struct mn_error *err) {
     return MN_OK;
 }
 
-int mn_tables_declare(struct mn_trainer *trainer, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+int mn_tables_declare(struct mn_tables *tables, struct mn_error *err) {
+    const struct mn_training *training = tables->training;
     uint32_t count = 0;
     for (size_t i = 0; i < training->params->param_count; i++) {
         const struct mn_param *param = &training->params->params[i];
         if (!param->is_table) continue;
         struct monsoon_table table = {.name = param->layer,
                                       .width = (uint32_t)param->shape.dims[1],
-                                      .method = mn_tables_method(training),
+                                      .method = method_of_rows(training),
                                       .group = count++};
-        MN_TRY(
-            mn_trainer_check(trainer, monsoon_declare_table(trainer->session, &table, NULL), err));
+        MN_TRY(mn_client_check(tables->session,
+                               monsoon_declare_table(tables->session, &table, NULL), err));
     }
-    trainer->groups = mn_alloc(count, sizeof *trainer->groups);
+    tables->groups = mn_alloc(count, sizeof *tables->groups);
     return MN_OK;
 }
 
@@ -84,55 +104,56 @@ static size_t trained_param(const struct mn_training *training, const struct mn_
 }
 
 static int fetch_rows(void *context, const struct mn_net *net, struct mn_error *err) {
-    struct mn_trainer *trainer = context;
-    const struct mn_training *training = trainer->training;
+    struct mn_tables *tables = context;
+    const struct mn_training *training = tables->training;
     size_t count = mn_net_lookup_count(net), asked = 0;
     uint64_t *requests = mn_alloc(count, sizeof *requests);
     int code = MONSOON_OK;
     while (code == MONSOON_OK && asked < count) {
         struct mn_lookup lookup = mn_net_lookup(net, asked);
-        size_t table = mn_tables_number(training, trained_param(training, net, lookup.param));
-        code = monsoon_pull_rows(trainer->session, table, lookup.ids, lookup.count, lookup.rows,
+        size_t table = table_of(training, trained_param(training, net, lookup.param));
+        code = monsoon_pull_rows(tables->session, table, lookup.ids, lookup.count, lookup.rows,
                                  &requests[asked]);
         asked += code == MONSOON_OK;
     }
     for (size_t i = 0; i < asked; i++) {
-        int outcome = monsoon_wait(trainer->session, requests[i], MONSOON_FOREVER);
+        int outcome = monsoon_wait(tables->session, requests[i], MONSOON_FOREVER);
         if (code == MONSOON_OK) code = outcome;
     }
     free(requests);
-    return mn_trainer_check(trainer, code, err);
+    return mn_client_check(tables->session, code, err);
 }
 
-void mn_tables_connect(struct mn_trainer *trainer) {
-    const struct mn_training *training = trainer->training;
-    mn_net_fetch_rows_with(training->net, fetch_rows, trainer);
+void mn_tables_connect(struct mn_tables *tables) {
+    const struct mn_training *training = tables->training;
+    mn_net_fetch_rows_with(training->net, fetch_rows, tables);
     for (size_t i = 0; i < training->test_net_count; i++)
-        mn_net_fetch_rows_with(mn_tester_net(training->test_nets[i]), fetch_rows, trainer);
+        mn_net_fetch_rows_with(mn_tester_net(training->test_nets[i]), fetch_rows, tables);
 }
 
-void mn_tables_introduce(struct mn_trainer *trainer) {
-    const struct mn_training *training = trainer->training;
+void mn_tables_introduce(struct mn_tables *tables) {
+    const struct mn_training *training = tables->training;
     const Caffe__SolverParameter *settings = training->settings;
-    bool loses_momentum = mn_tables_method(training) == MONSOON_SGD && settings->momentum != 0;
+    bool loses_momentum = method_of_rows(training) == MONSOON_SGD && settings->momentum != 0;
     for (size_t i = 0; i < training->params->param_count; i++) {
         const struct mn_param *param = &training->params->params[i];
         if (!param->is_table) continue;
-        mn_trainer_note(
-            trainer, "Layer \"%s\" is a table: only the rows of a batch travel and change%s%s",
-            param->layer, loses_momentum ? ", at once by as much as momentum would move them" : "",
-            settings->clip_gradients > 0 ? "; clip_gradients leaves them out" : "");
+        mn_client_note(tables->session,
+                       "Layer \"%s\" is a table: only the rows of a batch travel and change%s%s",
+                       param->layer,
+                       loses_momentum ? ", at once by as much as momentum would move them" : "",
+                       settings->clip_gradients > 0 ? "; clip_gradients leaves them out" : "");
     }
 }
 
-void mn_tables_add_groups(struct mn_trainer *trainer, struct monsoon_step *step) {
-    const struct mn_training *training = trainer->training;
-    bool is_sgd = mn_tables_method(training) == MONSOON_SGD;
-    step->groups = trainer->groups;
+void mn_tables_add_groups(struct mn_tables *tables, struct monsoon_step *step) {
+    const struct mn_training *training = tables->training;
+    bool is_sgd = method_of_rows(training) == MONSOON_SGD;
+    step->groups = tables->groups;
     for (size_t i = 0; i < training->params->param_count; i++) {
         const struct mn_param *param = &training->params->params[i];
         if (!param->is_table) continue;
-        trainer->groups[step->group_count++] = (struct monsoon_group){
+        tables->groups[step->group_count++] = (struct monsoon_group){
             .rate = step->rate * param->lr_mult /
                     (is_sgd && step->momentum < 1 ? 1 - step->momentum : 1),
             .momentum = training->method == MONSOON_CAFFE_ADAM ? step->momentum : 0,
@@ -142,16 +163,149 @@ void mn_tables_add_groups(struct mn_trainer *trainer, struct monsoon_step *step)
     }
 }
 
-int mn_tables_push(struct mn_trainer *trainer, const struct monsoon_step *step,
+int mn_tables_push(struct mn_tables *tables, const struct monsoon_step *step,
                    struct mn_error *err) {
-    const struct mn_net *net = trainer->training->net;
+    const struct mn_net *net = tables->training->net;
     for (size_t i = 0; i < mn_net_lookup_count(net); i++) {
         struct mn_lookup lookup = mn_net_lookup(net, i);
         if (!lookup.gradients) continue;
-        int code =
-            monsoon_push_rows(trainer->session, mn_tables_number(trainer->training, lookup.param),
-                              lookup.ids, lookup.count, lookup.gradients, step);
-        MN_TRY(mn_trainer_check(trainer, code, err));
+        int code = monsoon_push_rows(tables->session, table_of(tables->training, lookup.param),
+                                     lookup.ids, lookup.count, lookup.gradients, step);
+        MN_TRY(mn_client_check(tables->session, code, err));
     }
     return MN_OK;
+}
+
+enum { PAGE_VALUES = 1 << 20 };
+
+static size_t history_count(const struct mn_training *training) {
+    return monsoon_state_count(training->method) * training->params->param_count;
+}
+
+static size_t param_bytes(const struct mn_param *param) {
+    return mn_shape_count(&param->shape) * sizeof(float);
+}
+
+int mn_whole_model_open(struct mn_tables *tables, float *const *weights, bool with_state,
+                        struct mn_whole_model *model, struct mn_error *err) {
+    const struct mn_param *params = tables->training->params->params;
+    size_t count = tables->training->params->param_count, total = history_count(tables->training);
+    *model = (struct mn_whole_model){mn_alloc(count, sizeof *model->weights),
+                                     with_state ? mn_alloc(total, sizeof *model->history) : NULL};
+    for (size_t i = 0; i < count; i++) {
+        model->weights[i] = params[i].is_table
+                                ? mn_pages_new(param_bytes(&params[i]), "a whole table", err)
+                                : weights[i];
+        if (!model->weights[i]) return MN_ENOMEM;
+        for (size_t at = i; with_state && at < total; at += count) {
+            if (params[i].is_table)
+                model->history[at] =
+                    mn_pages_new(param_bytes(&params[i]), "a table's history", err);
+            else if (!(model->history[at] = monsoon_state(tables->session, i, at / count)))
+                mn_client_check(tables->session, MONSOON_ENOMEM, err);
+            if (!model->history[at]) return MN_ENOMEM;
+        }
+    }
+    return MN_OK;
+}
+
+void mn_whole_model_release(struct mn_tables *tables, struct mn_whole_model *model) {
+    const struct mn_param *params = tables->training->params->params;
+    size_t count = tables->training->params->param_count, total = history_count(tables->training);
+    for (size_t i = 0; model->weights && i < count; i++) {
+        if (!params[i].is_table) continue;
+        mn_pages_free(model->weights[i], param_bytes(&params[i]));
+        for (size_t at = i; model->history && at < total; at += count)
+            mn_pages_free(model->history[at], param_bytes(&params[i]));
+    }
+    free(model->weights);
+    free(model->history);
+}
+
+/* The model's arrays that lie side by side in a row on the servers. NULL where it has none. */
+struct columns {
+    size_t table, rows, width, count;
+    float *arrays[3];
+};
+
+static struct columns columns_of(const struct mn_training *training,
+                                 const struct mn_whole_model *model, size_t param) {
+    const struct mn_shape *shape = &training->params->params[param].shape;
+    struct columns columns = {table_of(training, param),
+                              (size_t)shape->dims[0],
+                              (size_t)shape->dims[1],
+                              1,
+                              {model->weights[param]}};
+    if (!model->history || method_of_rows(training) == MONSOON_SGD) return columns;
+    if (training->method == MONSOON_CAFFE_RMSPROP) columns.count++;
+    for (size_t at = param; at < history_count(training); at += training->params->param_count)
+        columns.arrays[columns.count++] = model->history[at];
+    return columns;
+}
+
+static int store_table(struct mn_tables *tables, const struct columns *columns,
+                       struct mn_error *err) {
+    size_t width = columns->width, size = columns->count * width,
+           page_rows = MN_MAX(PAGE_VALUES / size, 1);
+    uint64_t *ids = mn_alloc(page_rows, sizeof *ids);
+    float *page = mn_alloc(page_rows * size, sizeof *page);
+    int code = MONSOON_OK;
+    for (size_t first = 0; code == MONSOON_OK && first < columns->rows; first += page_rows) {
+        size_t count = MN_MIN(page_rows, columns->rows - first);
+        for (size_t i = 0; i < count; i++) {
+            ids[i] = first + i;
+            for (size_t j = 0; j < columns->count; j++)
+                if (columns->arrays[j])
+                    memcpy(page + i * size + j * width, columns->arrays[j] + ids[i] * width,
+                           width * sizeof *page);
+        }
+        code = monsoon_store_rows(tables->session, columns->table, ids, count, page,
+                                  columns->count > 1, MONSOON_FOREVER);
+    }
+    free(ids);
+    free(page);
+    return mn_client_check(tables->session, code, err);
+}
+
+static int read_table(struct mn_tables *tables, const struct columns *columns,
+                      struct mn_error *err) {
+    size_t width = columns->width, size = columns->count * width;
+    struct monsoon_rows page;
+    do {
+        int code = monsoon_read_rows(tables->session, columns->table, columns->count > 1, &page,
+                                     MONSOON_FOREVER);
+        MN_TRY(mn_client_check(tables->session, code, err));
+        for (size_t i = 0; i < page.count; i++) {
+            if (page.ids[i] >= columns->rows)
+                return mn_fail(err, MN_EINVAL, "a table has a row %" PRIu64 ", past its input_dim",
+                               page.ids[i]);
+            for (size_t j = 0; j < columns->count; j++)
+                if (columns->arrays[j])
+                    memcpy(columns->arrays[j] + page.ids[i] * width,
+                           page.values + i * size + j * width, width * sizeof(float));
+        }
+    } while (page.count > 0);
+    return MN_OK;
+}
+
+static int move_tables(struct mn_tables *tables, const struct mn_whole_model *model,
+                       int (*move)(struct mn_tables *, const struct columns *, struct mn_error *),
+                       struct mn_error *err) {
+    const struct mn_training *training = tables->training;
+    for (size_t i = 0; i < training->params->param_count; i++) {
+        if (!training->params->params[i].is_table) continue;
+        struct columns columns = columns_of(training, model, i);
+        MN_TRY(move(tables, &columns, err));
+    }
+    return MN_OK;
+}
+
+int mn_whole_model_store_tables(struct mn_tables *tables, const struct mn_whole_model *model,
+                                struct mn_error *err) {
+    return move_tables(tables, model, store_table, err);
+}
+
+int mn_whole_model_read_tables(struct mn_tables *tables, const struct mn_whole_model *model,
+                               struct mn_error *err) {
+    return move_tables(tables, model, read_table, err);
 }

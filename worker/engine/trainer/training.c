@@ -34,9 +34,9 @@ static int name_outputs(struct mn_training *training, struct mn_error *err) {
     training->destination =
         options->output_folder ? mn_copy_text(options->output_folder) : mn_path_folder(prefix);
     if (mn_url_is_remote(training->destination))
-        MN_TRY(mn_parcel_new(training->destination, &training->parcel, err));
-    training->output_folder = training->parcel ? mn_copy_text(mn_parcel_folder(training->parcel))
-                                               : mn_url_local_path(training->destination);
+        MN_TRY(mn_spool_new(training->destination, &training->spool, err));
+    training->output_folder = training->spool ? mn_copy_text(mn_spool_folder(training->spool))
+                                              : mn_url_local_path(training->destination);
     char *folder = training->output_folder;
     for (size_t end = strlen(folder); end > 1 && folder[end - 1] == '/';) folder[--end] = '\0';
 
@@ -137,7 +137,7 @@ void mn_training_free(struct mn_training *training) {
     mn_net_free(training->net);
     mn_solver_spec_free(training->solver);
     free(training->first_weights_paths);
-    mn_parcel_free(training->parcel);
+    mn_spool_free(training->spool);
     free(training->destination);
     free(training->output_folder);
     free(training->snapshot_stem);
@@ -156,8 +156,8 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
 }
 
 int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
-    if (!training->parcel) return mn_task_deliver(err);
-    MN_TRY(mn_parcel_send(training->parcel, err));
+    if (!training->spool) return mn_task_deliver(err);
+    MN_TRY(mn_spool_send(training->spool, err));
     /* A long job's snapshots would fill the temporary folder. */
     char *pattern = mn_format("%s/*_iter_*", training->output_folder);
     glob_t sent = {0};
@@ -169,7 +169,7 @@ int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
 }
 
 char *mn_training_show_output(const struct mn_training *training, const char *path) {
-    return training->parcel && path ? mn_parcel_show(training->parcel, path) : mn_copy_text(path);
+    return training->spool && path ? mn_spool_show(training->spool, path) : mn_copy_text(path);
 }
 
 char *mn_training_summary_path(const struct mn_training *training) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/monsoon.h"
-#include "lib/storage/parcel.h"
+#include "lib/storage/spool.h"
 #include "worker/engine/caffe/schedule.h"
 #include "worker/engine/caffe/solver_spec.h"
 #include "worker/engine/trainer/test_net.h"
@@ -31,7 +31,7 @@ struct mn_training {
     struct mn_schedule_origin origin;
     char *first_weights_paths; /* NULL: the fillers alone */
     char *destination;         /* of the outputs: a path or a URL */
-    struct mn_parcel *parcel;  /* for a URL */
+    struct mn_spool *spool;    /* for a URL */
     char *output_folder;       /* where they are written */
     char *snapshot_stem;       /* the path up to "_iter_" */
 

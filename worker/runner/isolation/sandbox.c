@@ -35,7 +35,7 @@ enum {
 };
 
 static struct {
-    const struct mn_briefing *briefing; /* NULL unless it guards */
+    const struct mn_task_setup *setup; /* NULL unless it guards */
     const Mn__JobSpec *spec;
     struct mn_path_rules runner_rules, task_rules;
     struct mn_path_rules withheld; /* what the runner can reach, and a command cannot */
@@ -79,7 +79,7 @@ enum mn_isolation mn_sandbox_probe(uid_t user, struct mn_error *why) {
 /* What the operator has said of a variable, with --share or --hide: '+', '-' or 0. */
 static char exception_for(const char *variable) {
     size_t bytes = strcspn(variable, "=");
-    for (const char *word = sandbox.briefing->exceptions; *word; word += strlen(word) + 1)
+    for (const char *word = sandbox.setup->exceptions; *word; word += strlen(word) + 1)
         if (strncmp(word + 1, variable, bytes) == 0 && !word[1 + bytes]) return *word;
     return 0;
 }
@@ -165,7 +165,7 @@ static void plan_persons_cache(const char *root, bool is_own_users) {
         mn_format("%s/%.32s", all, mn_digest_text(mn_digest_of(user, strlen(user)).bytes).text);
     mkdir(all, 0700);
     mn_path_rules_set(&sandbox.runner_rules, all, MN_HIDDEN);
-    bool needs_own = !is_own_users || sandbox.briefing->isolation == MN_ISOLATION_LANDLOCK;
+    bool needs_own = !is_own_users || sandbox.setup->isolation == MN_ISOLATION_LANDLOCK;
     if (needs_own && (mkdir(own, 0700) == 0 || errno == EEXIST)) {
         mn_path_rules_set(&sandbox.runner_rules, own, MN_OPEN);
         if (!job_sets("XDG_CACHE_HOME"))
@@ -181,7 +181,7 @@ static void plan_persons_cache(const char *root, bool is_own_users) {
 static void plan_cache(bool is_own_users) {
     char *cache;
     if (mn_cache_folder_find(&cache, &(struct mn_error){0}) != MN_OK) return;
-    char *root = mn_path_folder(cache), *own = mn_format("%s/cache", sandbox.briefing->folder);
+    char *root = mn_path_folder(cache), *own = mn_format("%s/cache", sandbox.setup->folder);
     bool runner_has_it = !find_job_variable(names_settings_file);
     sandbox.shares_cache = runs_only_our_code();
     mn_path_rules_set(&sandbox.runner_rules, cache, runner_has_it ? MN_OPEN : MN_HIDDEN);
@@ -204,7 +204,7 @@ static void open_in_both_layers(const char *path) {
 }
 
 static void plan_exceptions(void) {
-    for (const char *word = sandbox.briefing->exceptions; *word; word += strlen(word) + 1) {
+    for (const char *word = sandbox.setup->exceptions; *word; word += strlen(word) + 1) {
         if (word[1] == '/' && *word == '+') open_in_both_layers(word + 1);
         if (word[1] == '/' && *word == '-')
             mn_path_rules_set(&sandbox.runner_rules, word + 1, MN_HIDDEN);
@@ -219,7 +219,7 @@ static void limit_inheritance(void) {
 
 static int isolate_runner(const char *tasks_folder, struct mn_error *err) {
     const struct mn_path_rules *rules = &sandbox.runner_rules;
-    bool uses_namespaces = sandbox.briefing->isolation == MN_ISOLATION_NAMESPACES;
+    bool uses_namespaces = sandbox.setup->isolation == MN_ISOLATION_NAMESPACES;
     if (uses_namespaces) {
         prctl(PR_SET_DUMPABLE, 1); /* or our ids could not be mapped */
         MN_TRY(mn_namespaces_enter(err));
@@ -238,18 +238,18 @@ static int isolate_runner(const char *tasks_folder, struct mn_error *err) {
     return MN_OK;
 }
 
-int mn_sandbox_enter(const struct mn_briefing *briefing, const Mn__JobSpec *spec,
+int mn_sandbox_enter(const struct mn_task_setup *setup, const Mn__JobSpec *spec,
                      struct mn_error *err) {
-    if (!briefing->guards) return briefing->user ? mn_become_user(briefing->user, err) : MN_OK;
-    sandbox.briefing = briefing;
+    if (!setup->guards) return setup->user ? mn_become_user(setup->user, err) : MN_OK;
+    sandbox.setup = setup;
     sandbox.spec = spec;
     const struct passwd *own = getpwuid(geteuid());
     bool is_own_users = own && strcmp(own->pw_name, spec->user) == 0;
-    char *tasks_folder = mn_path_folder(briefing->folder);
+    char *tasks_folder = mn_path_folder(setup->folder);
     mn_conceal_secret_variables();
     struct mn_path_rules nodes = {0};
-    mn_hide_nodes(&nodes, briefing->cluster.path, tasks_folder);
-    int code = briefing->user ? mn_become_user(briefing->user, err) : MN_OK;
+    mn_hide_nodes(&nodes, setup->cluster.path, tasks_folder);
+    int code = setup->user ? mn_become_user(setup->user, err) : MN_OK;
     if (code == MN_OK) {
         /* Of two rules for one path the later holds, so the keys come after what might name them.
          */
@@ -260,9 +260,9 @@ int mn_sandbox_enter(const struct mn_briefing *briefing, const Mn__JobSpec *spec
         plan_cache(is_own_users);
         plan_exceptions();
         mn_path_rules_set(&sandbox.runner_rules, tasks_folder, MN_HIDDEN);
-        open_in_both_layers(briefing->folder);
+        open_in_both_layers(setup->folder);
     }
-    if (code == MN_OK && briefing->isolation != MN_ISOLATION_NONE)
+    if (code == MN_OK && setup->isolation != MN_ISOLATION_NONE)
         code = isolate_runner(tasks_folder, err);
     mn_path_rules_release(&nodes);
     free(tasks_folder);
@@ -278,7 +278,7 @@ bool mn_sandbox_shares_cache(void) {
 }
 
 int mn_sandbox_check_file(int fd, struct mn_error *err) {
-    if (!sandbox.briefing) return MN_OK;
+    if (!sandbox.setup) return MN_OK;
     char link[40], path[PATH_MAX] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     if (readlink(link, path, sizeof path - 1) > 0 && !mn_path_is_within(path, "/proc") &&
@@ -326,8 +326,8 @@ static bool isolate_task(void) {
 }
 
 int mn_sandbox_start(struct mn_process_spec process, pid_t *pid, struct mn_error *err) {
-    if (!sandbox.briefing) return mn_process_start(&process, pid, err);
-    enum mn_isolation isolation = sandbox.briefing->isolation;
+    if (!sandbox.setup) return mn_process_start(&process, pid, err);
+    enum mn_isolation isolation = sandbox.setup->isolation;
     if (isolation != MN_ISOLATION_NONE) {
         protect_inputs();
         const struct mn_path_rules *rules = &sandbox.task_rules;

@@ -7,15 +7,15 @@
 #pragma once
 
 #include "lib/base/process.h"
-#include "worker/runner/briefing.h"
+#include "worker/runner/task_setup.h"
 
 /* The best that this host offers to `user` (0 for ourselves). If that is none, `why` says why.
  * Call it before starting a thread. */
 enum mn_isolation mn_sandbox_probe(uid_t user, struct mn_error *why);
 
 /* For a runner, before it starts a thread or takes the job's variables. It also becomes the
- * briefing's user. Both arguments are borrowed for good. */
-int mn_sandbox_enter(const struct mn_briefing *briefing, const Mn__JobSpec *spec,
+ * setup's user. Both arguments are borrowed for good. */
+int mn_sandbox_enter(const struct mn_task_setup *setup, const Mn__JobSpec *spec,
                      struct mn_error *err);
 
 /* A line for the job's log if the job has to do without the worker's credentials; or else NULL. */

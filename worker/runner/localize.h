@@ -1,0 +1,13 @@
+/* Fills a task's private folder with the job's shipped files, archives and inputs. */
+#pragma once
+
+#include "lib/control/artifact_client.h"
+#include "worker/runner/inputs.h"
+
+/* The working directory is the task's, and absolute in `folder`. Free `*staging` afterwards. */
+int mn_localize(const Mn__TaskOrder *order, const char *folder, struct mn_artifact_client *line,
+                struct mn_staging **staging, struct mn_error *err);
+
+/* Brings all that the job's earlier steps left into `folder`. */
+int mn_localize_handoff(const Mn__TaskOrder *order, const char *folder,
+                        struct mn_artifact_client *line, struct mn_error *err);
