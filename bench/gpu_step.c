@@ -98,12 +98,11 @@ int main(int argc, char **argv) {
          .max = 60000},
         {0},
     };
-    const struct mn_usage usage = {"gpu_step",
-                                   "--model NET [FLAGS]",
-                                   "Times a step on the GPU.",
-                                   "gpu_step --model alexnet.prototxt",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {.command = "gpu_step",
+                                   .synopsis = "--model NET [FLAGS]",
+                                   .about = "Times a step on the GPU.",
+                                   .example = "gpu_step --model alexnet.prototxt",
+                                   .flags = flags};
     Caffe__NetState state = CAFFE__NET_STATE__INIT;
     state.has_phase = true;
     state.phase = CAFFE__PHASE__TRAIN;

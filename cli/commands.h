@@ -1,9 +1,9 @@
-/* The commands, one file each. `argv` holds the words after the command's name. */
+/* The commands, one file each. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "lib/base/error.h"
+#include "cli/flags.h"
 
 /* A failure that someone else has been told of, and will print. */
 enum { MN_FAILURE_SHOWN = -2 };
@@ -11,7 +11,6 @@ enum { MN_FAILURE_SHOWN = -2 };
 /* Likewise, with this exit status. */
 #define MN_EXIT_WITH(status) (-1000 - (status))
 
-typedef int mn_command(int argc, char **argv, struct mn_error *err);
 mn_command mn_command_convert;
 mn_command mn_command_test;
 mn_command mn_command_features;
@@ -19,8 +18,6 @@ mn_command mn_command_describe;
 mn_command mn_command_outline;
 mn_command mn_command_doctor;
 mn_command mn_command_completion;
-mn_command mn_command_complete;
-mn_command mn_command_manual;
 mn_command mn_command_train;
 mn_command mn_command_trainer;
 mn_command mn_command_scheduler;
@@ -47,6 +44,10 @@ mn_command mn_command_nodes;
 mn_command mn_command_dashboard;
 mn_command mn_command_drain;
 mn_command mn_command_bench;
+
+/* These two describe all the others, which `program` lists. */
+int mn_command_complete(const struct mn_usage *program, int argc, char **argv);
+int mn_command_manual(const struct mn_usage *program, int argc, char **argv, struct mn_error *err);
 
 /* Whether srun has started several copies of this command, which should then be one job.
  * `argv` begins with the command's name. */

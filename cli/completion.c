@@ -42,6 +42,7 @@ int mn_command_completion(int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {
         .command = "completion",
         .synopsis = "bash|zsh|fish",
+        .actions = (const char *[]){"bash", "zsh", "fish", NULL},
         .about = "Prints the script with which that shell completes commands, flags and choices.",
         .example = "source <(monsoon completion bash)",
         .positional = &shells};
@@ -72,25 +73,22 @@ static const struct mn_help_entry *find_flag(const struct line *line, const char
     return NULL;
 }
 
-static int enter(struct line *line, const char *word, struct mn_error *err) {
+static void enter(struct line *line, const char *word) {
     struct line parent = *line;
-    *line = (struct line){0};
-    int code = mn_help_page_read(word ? &parent.page : NULL, word, &line->page, err);
+    *line = (struct line){.page = mn_help_page_under(&parent.page, word)};
     mn_help_page_free(&parent.page);
     mn_help_page_free(&parent.with_program);
-    if (code == MN_OK && mn_help_page_find(&line->page, "--"))
-        code = mn_help_page_read(&line->page, "--", &line->with_program, err);
-    return code;
+    if (mn_help_page_find(&line->page, "--"))
+        line->with_program = mn_help_page_under(&line->page, "--");
 }
 
-/* Only a word that a page lists is ever passed to the program, so a Tab does nothing. */
-static int take_word(struct line *line, const char *word, struct mn_error *err) {
-    if (strcmp(word, "=") == 0) return MN_OK; /* bash splits --flag=value in three */
+/* Only a word that a page lists is ever passed to a command, so a Tab does nothing. */
+static void take_word(struct line *line, const char *word) {
+    if (strcmp(word, "=") == 0) return; /* bash splits --flag=value in three */
     const struct mn_help_entry *flag = find_flag(line, word);
     bool is_value = line->open_flag;
     line->open_flag = flag && *flag->value && !strchr(word, '=') ? flag : NULL;
-    if (is_value || *word == '-' || !mn_help_page_find(&line->page, word)) return MN_OK;
-    return enter(line, word, err);
+    if (!is_value && *word != '-' && mn_help_page_find(&line->page, word)) enter(line, word);
 }
 
 static bool starts_with(const char *text, const char *start) {
@@ -138,14 +136,13 @@ static void offer(const struct line *line, const char *word) {
 
 /* The last of the words is the one being typed. Prints a candidate a line, with a tab before any
  * description. */
-int mn_command_complete(int argc, char **argv, struct mn_error *err) {
+int mn_command_complete(const struct mn_usage *program, int argc, char **argv) {
     for (int at = 0; at < argc - 1; at++)
         if (strcmp(argv[at], "--") == 0) return MN_OK; /* the rest is another program's */
-    struct line line = {0};
-    int code = enter(&line, NULL, err);
-    for (int at = 0; code == MN_OK && at < argc - 1; at++) code = take_word(&line, argv[at], err);
-    if (code == MN_OK) offer(&line, argc ? argv[argc - 1] : "");
+    struct line line = {.page = mn_help_page_of_program(program)};
+    for (int at = 0; at < argc - 1; at++) take_word(&line, argv[at]);
+    offer(&line, argc ? argv[argc - 1] : "");
     mn_help_page_free(&line.page);
     mn_help_page_free(&line.with_program);
-    return code;
+    return MN_OK;
 }

@@ -15,25 +15,87 @@ void mn_words_add(struct mn_words *words, const char *word) {
     words->items[words->count++] = word;
 }
 
-static void describe_value(const struct mn_flag *flag, char *text, size_t size) {
+char *mn_flag_value_text(const struct mn_flag *flag) {
+    char text[96];
+    size_t size = sizeof text;
     size_t used = (size_t)snprintf(text, size, "%s", flag->value_name ? flag->value_name : "");
     for (size_t i = 0; flag->choices && flag->choices[i] && used < size; i++)
         used += (size_t)snprintf(text + used, size - used, "%s%s", i ? "|" : "", flag->choices[i]);
+    return mn_copy_text(text);
 }
 
-/* cli/help_page.c reads this back: two spaces at least come before a flag's help. */
-static void print_help(const struct mn_usage *usage) {
-    printf("Usage: monsoon %s%s%s\n\n%s\n", usage->command, *usage->synopsis ? " " : "",
-           usage->synopsis, usage->about);
-    if (usage->flags && usage->flags->name) putchar('\n');
+static void print_subcommands(const struct mn_subcommand *all, FILE *stream) {
+    int width = 0;
+    for (const struct mn_subcommand *each = all; each->name; each++)
+        width = MN_MAX(width, (int)strlen(each->name) + 2);
+    for (const struct mn_subcommand *each = all; each->name; each++)
+        if (each->about)
+            fprintf(stream, "  %-*s%-*s%s\n", width, each->name, each->arguments ? 20 : 0,
+                    each->arguments ? each->arguments : "", each->about);
+}
+
+void mn_help_print(const struct mn_usage *usage, FILE *stream) {
+    fprintf(stream, "Usage: monsoon %s%s%s\n\n", usage->command,
+            *usage->command && *usage->synopsis ? " " : "", usage->synopsis);
+    if (usage->subcommands) {
+        print_subcommands(usage->subcommands, stream);
+        fprintf(stream, "\n%s For example:\n  %s\n", usage->about, usage->example);
+        return;
+    }
+    fprintf(stream, "%s\n%s", usage->about, usage->flags && usage->flags->name ? "\n" : "");
     for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++) {
         if (!flag->help) continue;
-        char value[96];
-        describe_value(flag, value, sizeof value);
-        int width = printf("  --%s %s", flag->name, value);
-        printf("%*s%s\n", MN_MAX(30 - width, 2), "", flag->help);
+        char *value = mn_flag_value_text(flag);
+        int width = fprintf(stream, "  --%s %s", flag->name, value);
+        fprintf(stream, "%*s%s\n", MN_MAX(30 - width, 2), "", flag->help);
+        free(value);
     }
-    printf("\nExample:\n  %s\n", usage->example);
+    fprintf(stream, "\nExample:\n  %s\n", usage->example);
+}
+
+static mn_usage_reader *help_reader;
+static void *help_context;
+
+void mn_help_divert(mn_usage_reader *reader, void *context) {
+    help_reader = reader;
+    help_context = context;
+}
+
+bool mn_help_is_diverted(void) {
+    return help_reader != NULL;
+}
+
+int mn_help_show(const struct mn_usage *usage) {
+    if (help_reader)
+        help_reader(usage, help_context);
+    else
+        mn_help_print(usage, stdout);
+    return MN_HELP_SHOWN;
+}
+
+bool mn_word_asks_for_help(const char *word) {
+    word += strspn(word, "-");
+    return strcmp(word, "help") == 0 || strcmp(word, "h") == 0;
+}
+
+const struct mn_subcommand *mn_subcommand_take(const struct mn_usage *usage, int argc,
+                                               char **argv) {
+    for (int at = 0; at < argc && (at == 0 || argv[0][0] == '-'); at++)
+        for (const struct mn_subcommand *each = usage->subcommands; each->name; each++) {
+            char *name = argv[at];
+            if (strcmp(each->name, name) != 0) continue;
+            memmove(argv + 1, argv, (size_t)at * sizeof *argv);
+            argv[0] = name;
+            return each;
+        }
+    return NULL;
+}
+
+const char *mn_subcommand_suggest(const struct mn_usage *usage, const char *word) {
+    struct mn_suggestion suggestion = {.word = word};
+    for (const struct mn_subcommand *each = usage->subcommands; each->name; each++)
+        if (each->about) mn_suggestion_offer(&suggestion, each->name);
+    return suggestion.best;
 }
 
 static int find_flag(const struct mn_usage *usage, const char *name, const struct mn_flag **out,
@@ -61,9 +123,10 @@ static int set_choice(const struct mn_flag *flag, const char *value, struct mn_e
         *flag->choice = i;
         return MN_OK;
     }
-    char choices[96];
-    describe_value(flag, choices, sizeof choices);
-    return mn_fail(err, MN_EUSAGE, "--%s takes %s, not \"%s\"", flag->name, choices, value);
+    char *choices = mn_flag_value_text(flag);
+    mn_error_set(err, MN_EUSAGE, "--%s takes %s, not \"%s\"", flag->name, choices, value);
+    free(choices);
+    return MN_EUSAGE;
 }
 
 static bool set_integer(const struct mn_flag *flag, const char *value) {
@@ -119,10 +182,7 @@ static int parse_flag(const struct mn_usage *usage, int argc, char **argv, int *
     snprintf(name, sizeof name, "%.*s", (int)MN_MIN(length, sizeof name - 1), word);
     for (char *c = name; *c; c++)
         if (*c == '_') *c = '-';
-    if (strcmp(name, "help") == 0 || strcmp(name, "h") == 0) {
-        print_help(usage);
-        return MN_HELP_SHOWN;
-    }
+    if (mn_word_asks_for_help(name)) return mn_help_show(usage);
 
     MN_TRY(find_flag(usage, name, found, err));
     const struct mn_flag *flag = *found;

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #include "lib/base/error.h"
 
@@ -34,6 +35,18 @@ struct mn_flag {
     const char *const *choices;
 };
 
+/* `argv` holds the words after the command's name. */
+typedef int mn_command(int argc, char **argv, struct mn_error *err);
+
+struct mn_subcommand {
+    const char *name; /* NULL ends a list */
+    mn_command *run;
+    const char *about;     /* NULL hides it */
+    const char *arguments; /* may be NULL */
+};
+
+/* The one description of a command, from which come its parsing, its --help, its part of the manual
+ * page and its completion. */
 struct mn_usage {
     const char *command;  /* "convert idx" */
     const char *synopsis; /* what follows the command */
@@ -41,6 +54,9 @@ struct mn_usage {
     const char *example;
     const struct mn_flag *flags;
     struct mn_words *positional; /* NULL if the command takes none */
+    /* Words that choose what it does, ending with NULL; "--" for a program of the user's. */
+    const char *const *actions;
+    const struct mn_subcommand *subcommands; /* for a command that only picks another */
 };
 
 /* Flags that several commands take, and the words that gave them, to be passed on. */
@@ -56,6 +72,27 @@ enum { MN_HELP_SHOWN = -1 };
 int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err);
 int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
                           char **argv, struct mn_error *err);
+
+/* "FILE", "auto|cpu|gpu" or "". Free it. */
+char *mn_flag_value_text(const struct mn_flag *flag);
+
+/* Answers --help, and returns MN_HELP_SHOWN. */
+int mn_help_show(const struct mn_usage *usage);
+void mn_help_print(const struct mn_usage *usage, FILE *stream);
+bool mn_word_asks_for_help(const char *word);
+
+/* A usage points at its command's own variables, so only the running command can give it. While a
+ * reader is set, --help hands the usage to that and prints nothing. NULL ends this. */
+typedef void mn_usage_reader(const struct mn_usage *usage, void *context);
+void mn_help_divert(mn_usage_reader *reader, void *context);
+bool mn_help_is_diverted(void);
+
+/* Finds the subcommand, whose name may come after some of its flags, and moves that to argv[0].
+ * NULL if there is none. */
+const struct mn_subcommand *mn_subcommand_take(const struct mn_usage *usage, int argc, char **argv);
+
+/* The name of a subcommand that is nearest to a misspelt one, or NULL. */
+const char *mn_subcommand_suggest(const struct mn_usage *usage, const char *word);
 
 /* For a look at a command line before its flags are known. */
 

@@ -6,63 +6,67 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "lib/base/log.h"
-#include "lib/base/text.h"
 
-static const struct command {
-    const char *name;
-    mn_command *run;
-    const char *about; /* NULL hides the command */
-} commands[] = {
-    {"train", mn_command_train, "Train a Caffe net on a local cluster"},
-    {"run", mn_command_run, "Run a program of your own on a local cluster"},
-    {"test", mn_command_test, "Score a model on a net's test data"},
-    {"features", mn_command_features, "Write a net's blobs as arrays"},
-    {"describe", mn_command_describe, "List a net's layers, shapes and costs"},
-    {"convert", mn_command_convert, "Make an LMDB or a mean file from other data"},
-    {"doctor", mn_command_doctor, "Report this host's devices, versions and libraries"},
-    {"slurm", mn_command_slurm, "Run a job on a Slurm allocation"},
-    {"scheduler", mn_command_scheduler, "Run a cluster's scheduler"},
-    {"server", mn_command_server, "Run a parameter server"},
-    {"worker", mn_command_worker, "Run a worker"},
-    {"submit", mn_command_submit, "Queue a job on a standing cluster"},
-    {"resubmit", mn_command_resubmit, "Run a job again, with changed flags"},
-    {"status", mn_command_status, "Show how a job stands"},
-    {"wait", mn_command_wait, "Wait for a job to end"},
-    {"logs", mn_command_logs, "Print a job's log"},
-    {"fetch", mn_command_fetch, "Bring a job's outputs to this machine"},
-    {"export", mn_command_export, "Write a job's model as safetensors and NumPy files"},
-    {"cancel", mn_command_cancel, "End a job"},
-    {"save", mn_command_save, "Have a running job save now"},
-    {"jobs", mn_command_jobs, "List a cluster's jobs"},
-    {"queues", mn_command_queues, "List or set up a cluster's queues"},
-    {"credentials", mn_command_credentials, "Issue, list or revoke people's credentials"},
-    {"keys", mn_command_keys, "Make a cluster's keys ahead of time"},
-    {"nodes", mn_command_nodes, "List a cluster's processes"},
-    {"dashboard", mn_command_dashboard, "Print a link to a cluster's dashboard"},
-    {"drain", mn_command_drain, "Move all work off a server or worker"},
-    {"bench", mn_command_bench, "Measure the system on this machine"},
-    {"completion", mn_command_completion, "Print a shell's completion script"},
-    {"manual", mn_command_manual, "Print the manual page"},
-    {"complete", mn_command_complete, NULL},
-    {"trainer", mn_command_trainer, NULL},
-    {"stand-in", mn_command_stand_in, NULL},
-    {"runner", mn_command_runner, NULL},
-    {"outline", mn_command_outline, NULL},
+static mn_command print_manual, complete;
+
+static const struct mn_subcommand commands[] = {
+    {"train", mn_command_train, .about = "Train a Caffe net on a local cluster"},
+    {"run", mn_command_run, .about = "Run a program of your own on a local cluster"},
+    {"test", mn_command_test, .about = "Score a model on a net's test data"},
+    {"features", mn_command_features, .about = "Write a net's blobs as arrays"},
+    {"describe", mn_command_describe, .about = "List a net's layers, shapes and costs"},
+    {"convert", mn_command_convert, .about = "Make an LMDB or a mean file from other data"},
+    {"doctor", mn_command_doctor, .about = "Report this host's devices, versions and libraries"},
+    {"slurm", mn_command_slurm, .about = "Run a job on a Slurm allocation"},
+    {"scheduler", mn_command_scheduler, .about = "Run a cluster's scheduler"},
+    {"server", mn_command_server, .about = "Run a parameter server"},
+    {"worker", mn_command_worker, .about = "Run a worker"},
+    {"submit", mn_command_submit, .about = "Queue a job on a standing cluster"},
+    {"resubmit", mn_command_resubmit, .about = "Run a job again, with changed flags"},
+    {"status", mn_command_status, .about = "Show how a job stands"},
+    {"wait", mn_command_wait, .about = "Wait for a job to end"},
+    {"logs", mn_command_logs, .about = "Print a job's log"},
+    {"fetch", mn_command_fetch, .about = "Bring a job's outputs to this machine"},
+    {"export", mn_command_export, .about = "Write a job's model as safetensors and NumPy files"},
+    {"cancel", mn_command_cancel, .about = "End a job"},
+    {"save", mn_command_save, .about = "Have a running job save now"},
+    {"jobs", mn_command_jobs, .about = "List a cluster's jobs"},
+    {"queues", mn_command_queues, .about = "List or set up a cluster's queues"},
+    {"credentials", mn_command_credentials, .about = "Issue, list or revoke people's credentials"},
+    {"keys", mn_command_keys, .about = "Make a cluster's keys ahead of time"},
+    {"nodes", mn_command_nodes, .about = "List a cluster's processes"},
+    {"dashboard", mn_command_dashboard, .about = "Print a link to a cluster's dashboard"},
+    {"drain", mn_command_drain, .about = "Move all work off a server or worker"},
+    {"bench", mn_command_bench, .about = "Measure the system on this machine"},
+    {"completion", mn_command_completion, .about = "Print a shell's completion script"},
+    {"manual", print_manual, .about = "Print the manual page"},
+    {"complete", complete, .about = NULL},
+    {"trainer", mn_command_trainer, .about = NULL},
+    {"stand-in", mn_command_stand_in, .about = NULL},
+    {"runner", mn_command_runner, .about = NULL},
+    {"outline", mn_command_outline, .about = NULL},
     {0},
 };
 
-static void print_commands(FILE *stream) {
-    fputs("Usage: monsoon COMMAND [FLAGS]\n\n", stream);
-    for (const struct command *command = commands; command->name; command++)
-        if (command->about) fprintf(stream, "  %-13s%s\n", command->name, command->about);
-    fputs("\n`monsoon COMMAND --help` lists a command's flags. For example:\n"
-          "  monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2\n",
-          stream);
+static const struct mn_usage program = {
+    .command = "",
+    .synopsis = "COMMAND [FLAGS]",
+    .about = "`monsoon COMMAND --help` lists a command's flags.",
+    .example = "monsoon train --solver lenet_solver.prototxt --workers 4 --servers 2",
+    .subcommands = commands};
+
+static int print_manual(int argc, char **argv, struct mn_error *err) {
+    return mn_command_manual(&program, argc, argv, err);
+}
+
+static int complete(int argc, char **argv, struct mn_error *err) {
+    (void)err;
+    return mn_command_complete(&program, argc, argv);
 }
 
 static int run(int argc, char **argv, struct mn_error *err) {
     if (argc < 2) {
-        print_commands(stderr);
+        mn_help_print(&program, stderr);
         return mn_fail(err, MN_EUSAGE, "no command given");
     }
     const char *name = argv[1], *bare = name + strspn(name, "-");
@@ -72,26 +76,20 @@ static int run(int argc, char **argv, struct mn_error *err) {
         argv[argc - 1] = "--help";
         return run(argc, argv, err);
     }
-    if (strcmp(bare, "help") == 0 || strcmp(name, "-h") == 0) {
-        print_commands(stdout);
-        return MN_OK;
-    }
+    if (strcmp(bare, "help") == 0 || strcmp(name, "-h") == 0) return mn_help_show(&program);
     if (strcmp(bare, "version") == 0) {
         puts("monsoon " MN_VERSION);
         return MN_OK;
     }
     if (mn_slurm_takes_over(argc - 1, argv + 1)) return mn_command_slurm(argc - 1, argv + 1, err);
-    struct mn_suggestion suggestion = {.word = name};
-    for (const struct command *command = commands; command->name; command++) {
+    for (const struct mn_subcommand *command = commands; command->name; command++)
         if (strcmp(command->name, name) == 0) return command->run(argc - 2, argv + 2, err);
-        if (command->about) mn_suggestion_offer(&suggestion, command->name);
-    }
     if (*name == '-')
         return mn_fail(err, MN_EUSAGE,
                        "flags such as %s go after the command; see `monsoon --help`", name);
-    if (suggestion.best)
-        return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; did you mean %s?", name,
-                       suggestion.best);
+    const char *nearest = mn_subcommand_suggest(&program, name);
+    if (nearest)
+        return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; did you mean %s?", name, nearest);
     return mn_fail(err, MN_EUSAGE, "unknown command \"%s\"; see `monsoon --help`", name);
 }
 

@@ -1,4 +1,4 @@
-/* monsoon manual prints monsoon(1) in roff, with a section for each command's --help. */
+/* monsoon manual prints monsoon(1) in roff, with a section for each command. */
 #include <stdio.h>
 #include <string.h>
 
@@ -62,6 +62,13 @@ static void put_line(const char *request, const char *text) {
     putchar('\n');
 }
 
+/* `first` comes before the first line, and `next` before each of the others. It changes `text`. */
+static void put_lines(const char *first, const char *next, char *text) {
+    char *rest;
+    for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        put_line(line == text ? first : next, line + strspn(line, " "));
+}
+
 static void put_entry(const struct mn_help_entry *entry) {
     fputs(".TP\n\\fB", stdout);
     put_escaped(entry->name);
@@ -77,8 +84,9 @@ static bool is_in(const struct mn_help_page *page, const struct mn_help_entry *e
            strcmp(other->help, entry->help) == 0;
 }
 
-/* A form such as `submit test` has its parent's synopsis, and is told by how its flags differ. */
-static void put_form(const struct mn_help_page *page, const struct mn_help_page *parent) {
+/* An action such as `submit test` has its parent's synopsis, and is told by how its flags differ.
+ */
+static void put_action(const struct mn_help_page *page, const struct mn_help_page *parent) {
     size_t own_count = 0, shared_count = 0;
     for (size_t i = 0; i < page->entry_count; i++) {
         if (is_in(parent, &page->entries[i])) continue;
@@ -94,47 +102,39 @@ static void put_command(const struct mn_help_page *page) {
     put_line(".SS monsoon ", page->command);
     put_line("\\fB", page->synopsis);
     puts("\\fR");
-    for (size_t i = 0; i < page->about.count; i++) put_line(i ? "" : ".PP\n", page->about.items[i]);
+    put_lines(".PP\n", "", page->about);
     for (size_t i = 0; i < page->entry_count; i++)
         if (*page->entries[i].help) put_entry(&page->entries[i]);
     puts(".PP\nExample:\n.RS");
-    for (size_t i = 0; i < page->examples.count; i++)
-        put_line(i ? ".br\n" : "", page->examples.items[i]);
+    put_lines("", ".br\n", page->example);
     puts(".RE");
 }
 
-static int put_commands_under(const struct mn_help_page *parent, struct mn_error *err) {
-    int code = MN_OK;
-    for (size_t i = 0; code == MN_OK && i < parent->entry_count; i++) {
+static void put_commands_under(const struct mn_help_page *parent) {
+    for (size_t i = 0; i < parent->entry_count; i++) {
         if (mn_help_entry_is_flag(&parent->entries[i])) continue;
-        struct mn_help_page page;
-        code = mn_help_page_read(parent, parent->entries[i].name, &page, err);
-        if (code == MN_OK && strcmp(page.synopsis, parent->synopsis) == 0) {
-            put_form(&page, parent);
-        } else if (code == MN_OK) {
+        struct mn_help_page page = mn_help_page_under(parent, parent->entries[i].name);
+        if (page.is_action)
+            put_action(&page, parent);
+        else
             put_command(&page);
-            code = put_commands_under(&page, err);
-        }
+        put_commands_under(&page);
         mn_help_page_free(&page);
     }
-    return code;
 }
 
-int mn_command_manual(int argc, char **argv, struct mn_error *err) {
+int mn_command_manual(const struct mn_usage *program, int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {.command = "manual",
                                    .synopsis = "",
                                    .about = "Prints the manual page, in roff.",
                                    .example = "monsoon manual | man -l -"};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
-    struct mn_help_page first;
-    int code = mn_help_page_read(NULL, NULL, &first, err);
-    if (code == MN_OK) {
-        fputs(opening, stdout);
-        for (size_t i = 0; i < first.entry_count; i++) put_entry(&first.entries[i]);
-        puts(".SH COMMANDS");
-        code = put_commands_under(&first, err);
-    }
-    if (code == MN_OK) fputs(closing, stdout);
+    struct mn_help_page first = mn_help_page_of_program(program);
+    fputs(opening, stdout);
+    for (size_t i = 0; i < first.entry_count; i++) put_entry(&first.entries[i]);
+    puts(".SH COMMANDS");
+    put_commands_under(&first);
+    fputs(closing, stdout);
     mn_help_page_free(&first);
-    return code;
+    return MN_OK;
 }

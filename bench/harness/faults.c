@@ -284,16 +284,16 @@ int mn_bench_faults(int argc, char **argv, struct mn_error *err) {
         {"json", NULL, "Print JSON", .present = &as_json},
         {0},
     };
-    const struct mn_usage usage = {
-        "bench faults",
-        "[FLAGS]",
-        "Kills, freezes and slows the processes of a cluster of its own, and measures the cost to "
-        "a "
-        "synthetic job.\nIt takes about two minutes. With --cluster, only the job's own tasks are "
-        "killed and slowed.",
-        "monsoon bench faults --json",
-        flags,
-        NULL};
+    const struct mn_usage usage = {.command = "bench faults",
+                                   .synopsis = "[FLAGS]",
+                                   .about = "Kills, freezes and slows the processes of a cluster "
+                                            "of its own, and measures the cost to "
+                                            "a "
+                                            "synthetic job.\nIt takes about two minutes. With "
+                                            "--cluster, only the job's own tasks are "
+                                            "killed and slowed.",
+                                   .example = "monsoon bench faults --json",
+                                   .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (bench.servers < 2 && !cluster_path)
         return mn_fail(err, MN_EUSAGE, "a replica needs --servers 2 or more");

@@ -214,15 +214,16 @@ int mn_bench_wire(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "bench wire",
-        "[FLAGS]",
-        "Measures rounds in which each worker pushes a gradient, the servers apply SGD, and the "
-        "weights come back.\nThe weights are checked first. GB/s counts float32 values, pushed "
-        "plus "
-        "pulled, over all workers.",
-        "monsoon bench wire --bytes 1K,1M,100M --workers 1,2 --plot wire.svg",
-        flags,
-        NULL};
+        .command = "bench wire",
+        .synopsis = "[FLAGS]",
+        .about =
+            "Measures rounds in which each worker pushes a gradient, the servers apply SGD, and "
+            "the "
+            "weights come back.\nThe weights are checked first. GB/s counts float32 values, pushed "
+            "plus "
+            "pulled, over all workers.",
+        .example = "monsoon bench wire --bytes 1K,1M,100M --workers 1,2 --plot wire.svg",
+        .flags = flags};
     return run(usage, &options, argc, argv, err);
 }
 
@@ -237,13 +238,14 @@ int mn_bench_sparse(int argc, char **argv, struct mn_error *err) {
          .integer = &options.table_rows, .min = 1, .max = INT32_MAX},
     };
     const struct mn_usage usage = {
-        "bench sparse",
-        "[FLAGS]",
-        "Measures rounds in which each worker pushes gradients for some rows of a table, the "
-        "servers apply SGD, and\nthe rows come back. The table is filled and checked first. GB/s "
-        "counts float32 values, pushed plus pulled.",
-        "monsoon bench sparse --rows 100,10000 --servers 1,2",
-        flags,
-        NULL};
+        .command = "bench sparse",
+        .synopsis = "[FLAGS]",
+        .about =
+            "Measures rounds in which each worker pushes gradients for some rows of a table, the "
+            "servers apply SGD, and\nthe rows come back. The table is filled and checked first. "
+            "GB/s "
+            "counts float32 values, pushed plus pulled.",
+        .example = "monsoon bench sparse --rows 100,10000 --servers 1,2",
+        .flags = flags};
     return run(usage, &options, argc, argv, err);
 }

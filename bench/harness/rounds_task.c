@@ -216,8 +216,11 @@ int mn_bench_rounds_task(int argc, char **argv, struct mn_error *err) {
          .max = INT32_MAX},
         {0},
     };
-    const struct mn_usage usage = {"bench rounds",       "[FLAGS]", "Runs one task of a benchmark.",
-                                   "monsoon bench wire", flags,     NULL};
+    const struct mn_usage usage = {.command = "bench rounds",
+                                   .synopsis = "[FLAGS]",
+                                   .about = "Runs one task of a benchmark.",
+                                   .example = "monsoon bench wire",
+                                   .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (!driver.values == !driver.rows) return mn_fail(err, MN_EUSAGE, "give --values or --rows");
     json_t *figures = json_object();

@@ -98,9 +98,11 @@ int mn_bench_task(int argc, char **argv, struct mn_error *err) {
          .integer = &options.last_rank_steps, .max = INT32_MAX},
         {0},
     };
-    const struct mn_usage usage = {
-        "bench task",           "[FLAGS]", "Runs one task of a synthetic job in plain async mode.",
-        "monsoon bench faults", flags,     NULL};
+    const struct mn_usage usage = {.command = "bench task",
+                                   .synopsis = "[FLAGS]",
+                                   .about = "Runs one task of a synthetic job in plain async mode.",
+                                   .example = "monsoon bench faults",
+                                   .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     struct monsoon_session *session;
     int code = monsoon_connect(&session);

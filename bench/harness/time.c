@@ -229,13 +229,12 @@ int mn_bench_time(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "bench time",
-        "--model NET [FLAGS]",
-        "Times each layer's forward and backward pass on this machine, with no servers.\n"
-        "A fused layer's time counts in the layer that it is fused into.",
-        "monsoon bench time --model lenet.prototxt --threads 1",
-        flags,
-        NULL};
+        .command = "bench time",
+        .synopsis = "--model NET [FLAGS]",
+        .about = "Times each layer's forward and backward pass on this machine, with no servers.\n"
+                 "A fused layer's time counts in the layer that it is fused into.",
+        .example = "monsoon bench time --model lenet.prototxt --threads 1",
+        .flags = flags};
     struct mn_net_spec *spec = NULL;
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = mn_net_choice_read(&choice, &spec, err);

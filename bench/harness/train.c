@@ -287,13 +287,14 @@ int mn_bench_train(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "bench train",
-        "(--solver FILE | --model NET) [FLAGS]",
-        "Times training with each number of workers and servers, and says what limits it and how "
-        "many servers it needs.",
-        "monsoon bench train --solver lenet_solver.prototxt --workers 1,2,4 --servers 1,2",
-        flags,
-        NULL};
+        .command = "bench train",
+        .synopsis = "(--solver FILE | --model NET) [FLAGS]",
+        .about = "Times training with each number of workers and servers, and says what limits it "
+                 "and how "
+                 "many servers it needs.",
+        .example =
+            "monsoon bench train --solver lenet_solver.prototxt --workers 1,2,4 --servers 1,2",
+        .flags = flags};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = mn_seconds_parse(seconds, &bench.duration_ms, err);
     if (code == MN_OK) code = run_in_folder(&bench, &options, err);

@@ -3,48 +3,36 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cli/commands.h"
 #include "cli/interrupt.h"
-#include "cli/subcommand.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
 enum { LEAST_KEY_DIGITS = 8, KEY_BYTES = 512 };
 
-static const struct {
-    const char *name;
-    mn_command *run;
-    const char *synopsis, *about;
-} kinds[] = {
-    {"idx", mn_convert_idx, "IMAGES LABELS OUT", "MNIST-style files to an LMDB"},
-    {"cifar", mn_convert_cifar, "FILE... OUT", "CIFAR-10 or CIFAR-100 batches to an LMDB"},
-    {"images", mn_convert_images, "ROOT [LIST] OUT", "Image files to an LMDB"},
-    {"mean", mn_convert_mean, "DB OUT", "an LMDB's mean image, for mean_file"},
+static const struct mn_subcommand kinds[] = {
+    {"idx", mn_convert_idx, "MNIST-style files to an LMDB", "IMAGES LABELS OUT"},
+    {"cifar", mn_convert_cifar, "CIFAR-10 or CIFAR-100 batches to an LMDB", "FILE... OUT"},
+    {"images", mn_convert_images, "Image files to an LMDB", "ROOT [LIST] OUT"},
+    {"mean", mn_convert_mean, "an LMDB's mean image, for mean_file", "DB OUT"},
+    {0},
 };
 
-static void print_kinds(void) {
-    puts("Usage: monsoon convert KIND ...\n");
-    for (size_t i = 0; i < MN_COUNT(kinds); i++)
-        printf("  %-7s%-20s%s\n", kinds[i].name, kinds[i].synopsis, kinds[i].about);
-    puts("\n`monsoon convert KIND --help` says more. For example:\n"
-         "  monsoon convert idx train-images-idx3-ubyte.gz train-labels-idx1-ubyte.gz train_lmdb");
-}
-
 int mn_command_convert(int argc, char **argv, struct mn_error *err) {
-    struct mn_suggestion suggestion = {.word = argc ? argv[0] : ""};
-    for (int at = 0; at < argc && (at == 0 || argv[0][0] == '-'); at++)
-        for (size_t i = 0; i < MN_COUNT(kinds); i++)
-            if (strcmp(kinds[i].name, argv[at]) == 0)
-                return mn_run_subcommand(kinds[i].run, at, argc, argv, err);
-    for (size_t i = 0; i < MN_COUNT(kinds); i++) mn_suggestion_offer(&suggestion, kinds[i].name);
-    const char *bare = suggestion.word + strspn(suggestion.word, "-");
-    if (strcmp(bare, "help") == 0 || strcmp(bare, "h") == 0) {
-        print_kinds();
-        return MN_HELP_SHOWN;
-    }
-    if (suggestion.best)
-        return mn_fail(err, MN_EUSAGE, "cannot convert \"%s\"; did you mean %s?", suggestion.word,
-                       suggestion.best);
+    const struct mn_usage usage = {
+        .command = "convert",
+        .synopsis = "KIND ...",
+        .about = "`monsoon convert KIND --help` says more.",
+        .example =
+            "monsoon convert idx train-images-idx3-ubyte.gz train-labels-idx1-ubyte.gz train_lmdb",
+        .subcommands = kinds};
+    const struct mn_subcommand *kind = mn_subcommand_take(&usage, argc, argv);
+    if (kind) return kind->run(argc - 1, argv + 1, err);
+    const char *word = argc ? argv[0] : "", *nearest = mn_subcommand_suggest(&usage, word);
+    if (mn_word_asks_for_help(word)) return mn_help_show(&usage);
+    if (nearest)
+        return mn_fail(err, MN_EUSAGE, "cannot convert \"%s\"; did you mean %s?", word, nearest);
     return mn_fail(err, MN_EUSAGE, "convert needs a kind: idx, cifar, images or mean");
 }
 

@@ -97,13 +97,15 @@ int mn_command_credentials(int argc, char **argv, struct mn_error *err) {
                                     MN_JSON_FLAG(remote),
                                     {0}};
     const struct mn_usage usage = {
-        "credentials",
-        "[list | issue NAME [--output FILE] | revoke NAME] [FLAGS]",
-        "For the operator. A credential is a cluster file with which one person can submit "
-        "jobs and manage\nthose, but not run a node.",
-        "monsoon credentials issue analyst --cluster cluster.json",
-        flags,
-        &words};
+        .command = "credentials",
+        .synopsis = "[list | issue NAME [--output FILE] | revoke NAME] [FLAGS]",
+        .actions = (const char *[]){"list", "issue", "revoke", NULL},
+        .about =
+            "For the operator. A credential is a cluster file with which one person can submit "
+            "jobs and manage\nthose, but not run a node.",
+        .example = "monsoon credentials issue analyst --cluster cluster.json",
+        .flags = flags,
+        .positional = &words};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = run(&remote, &usage, output, err);
     mn_control_close(remote.control);

@@ -33,13 +33,13 @@ int mn_command_dashboard(int argc, char **argv, struct mn_error *err) {
                                      .present = &wants_token},
                                     MN_JSON_FLAG(remote),
                                     {0}};
-    const struct mn_usage usage = {"dashboard",
-                                   "[FLAGS]",
-                                   "Prints a link to a cluster's dashboard. It has your token, so "
-                                   "keep it to yourself.",
-                                   "monsoon dashboard --cluster cluster.json",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {
+        .command = "dashboard",
+        .synopsis = "[FLAGS]",
+        .about = "Prints a link to a cluster's dashboard. It has your token, so "
+                 "keep it to yourself.",
+        .example = "monsoon dashboard --cluster cluster.json",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     char *path;
     struct mn_cluster cluster;

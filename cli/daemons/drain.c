@@ -55,13 +55,13 @@ static int drain(struct mn_remote *remote, const char *name, struct mn_error *er
 int mn_command_drain(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
-    const struct mn_usage usage = {"drain",
-                                   "NODE [FLAGS]",
-                                   "Moves all shards or tasks off a node, and waits for that. It "
-                                   "takes no more until it restarts.",
-                                   "monsoon drain 5be0c1d2a3f49687 --cluster cluster.json",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {
+        .command = "drain",
+        .synopsis = "NODE [FLAGS]",
+        .about = "Moves all shards or tasks off a node, and waits for that. It "
+                 "takes no more until it restarts.",
+        .example = "monsoon drain 5be0c1d2a3f49687 --cluster cluster.json",
+        .flags = flags};
     const char *name;
     int code = mn_remote_start(&remote, usage, argc, argv, &name, err);
     if (code == MN_OK) code = drain(&remote, name, err);

@@ -38,12 +38,12 @@ int mn_command_keys(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "keys",
-        "--scheduler HOST:PORT --output DIR [FLAGS]",
-        "Makes a new cluster's keys ahead of time, so that they can be handed out as secrets.",
-        "monsoon keys --scheduler monsoon-scheduler:7400 --output keys",
-        flags,
-        NULL};
+        .command = "keys",
+        .synopsis = "--scheduler HOST:PORT --output DIR [FLAGS]",
+        .about =
+            "Makes a new cluster's keys ahead of time, so that they can be handed out as secrets.",
+        .example = "monsoon keys --scheduler monsoon-scheduler:7400 --output keys",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     struct mn_cluster cluster = {0};
     if (mn_address_parse(address, &cluster.scheduler_address, err) != MN_OK) {

@@ -43,12 +43,11 @@ static void print_nodes(const Mn__NodeList *nodes, bool as_json) {
 int mn_command_nodes(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
-    const struct mn_usage usage = {"nodes",
-                                   "[FLAGS]",
-                                   "Lists a cluster's scheduler, servers and workers.",
-                                   "monsoon nodes --cluster cluster.json",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {.command = "nodes",
+                                   .synopsis = "[FLAGS]",
+                                   .about = "Lists a cluster's scheduler, servers and workers.",
+                                   .example = "monsoon nodes --cluster cluster.json",
+                                   .flags = flags};
     const Mn__Response *response;
     int code = mn_remote_start(&remote, usage, argc, argv, NULL, err);
     if (code == MN_OK)

@@ -58,12 +58,14 @@ int mn_command_queues(int argc, char **argv, struct mn_error *err) {
                                     MN_JSON_FLAG(remote),
                                     {0}};
     const struct mn_usage usage = {
-        "queues",
-        "[list | set NAME --share N | remove NAME] [FLAGS]",
-        "Lists the queues, or lets the operator set them up. A removed queue's jobs go on.",
-        "monsoon queues set research --share 3 --cluster cluster.json",
-        flags,
-        &words};
+        .command = "queues",
+        .synopsis = "[list | set NAME --share N | remove NAME] [FLAGS]",
+        .actions = (const char *[]){"list", "set", "remove", NULL},
+        .about =
+            "Lists the queues, or lets the operator set them up. A removed queue's jobs go on.",
+        .example = "monsoon queues set research --share 3 --cluster cluster.json",
+        .flags = flags,
+        .positional = &words};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = run(&remote, &usage, share, err);
     mn_control_close(remote.control);

@@ -51,12 +51,12 @@ int mn_command_scheduler(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "scheduler",
-        "--state DIR [FLAGS]",
-        "Runs a cluster's scheduler, which assigns shards, leases work and tracks liveness.",
-        "monsoon scheduler --state /var/lib/monsoon --listen 10.0.0.5:7400",
-        flags,
-        NULL};
+        .command = "scheduler",
+        .synopsis = "--state DIR [FLAGS]",
+        .about =
+            "Runs a cluster's scheduler, which assigns shards, leases work and tracks liveness.",
+        .example = "monsoon scheduler --state /var/lib/monsoon --listen 10.0.0.5:7400",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (options.log_limit_bytes && options.log_limit_bytes < 1 << 20)
         return mn_fail(err, MN_EUSAGE, "--log-limit must be 1M at least");

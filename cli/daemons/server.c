@@ -42,12 +42,11 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "server",
-        "--cluster FILE [FLAGS]",
-        "Runs a server, which holds shards of models and applies pushes to them.",
-        "monsoon server --cluster cluster.json --memory 8G",
-        flags,
-        NULL};
+        .command = "server",
+        .synopsis = "--cluster FILE [FLAGS]",
+        .about = "Runs a server, which holds shards of models and applies pushes to them.",
+        .example = "monsoon server --cluster cluster.json --memory 8G",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (memory && !mn_parse_size(memory, &options.memory_bytes))
         return mn_fail(err, MN_EUSAGE, "--memory takes a size such as 512M or 8G, not \"%s\"",

@@ -16,9 +16,11 @@ int mn_command_trainer(int argc, char **argv, struct mn_error *err) {
     bool was_reported = false;
     struct mn_follow_ups ups = {0}; /* the job's later steps carry them out */
     const struct mn_flag ignored[] = {MN_FOLLOW_UP_FLAGS(ups), {0}};
-    const struct mn_usage usage = {
-        "trainer", "FLAGS", "Runs one task of a training job.", "monsoon train --help",
-        ignored,   NULL};
+    const struct mn_usage usage = {.command = "trainer",
+                                   .synopsis = "FLAGS",
+                                   .about = "Runs one task of a training job.",
+                                   .example = "monsoon train --help",
+                                   .flags = ignored};
     /* --cores sets the default, and a --threads after it has the last word. */
     const char *cores = getenv("MONSOON_CORES"), *output_folder = mn_task_enter();
     struct mn_words words = {0};

@@ -120,12 +120,11 @@ int mn_command_worker(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "worker",
-        "--cluster FILE [FLAGS]",
-        "Runs a worker, which starts the tasks that the scheduler places on this host.",
-        "monsoon worker --cluster cluster.json --slots 4",
-        flags,
-        NULL};
+        .command = "worker",
+        .synopsis = "--cluster FILE [FLAGS]",
+        .about = "Runs a worker, which starts the tasks that the scheduler places on this host.",
+        .example = "monsoon worker --cluster cluster.json --slots 4",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (trusts_tasks && hidden.count)
         return mn_fail(err, MN_EUSAGE, "--hide has no effect with --trust-tasks");

@@ -20,12 +20,12 @@ int mn_command_cancel(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
     const struct mn_usage usage = {
-        "cancel",
-        "ID [FLAGS]",
-        "Stops a job's tasks, and keeps its last weights for `export` and `resubmit --resume`.",
-        "monsoon cancel 7 --cluster cluster.json",
-        flags,
-        NULL};
+        .command = "cancel",
+        .synopsis = "ID [FLAGS]",
+        .about =
+            "Stops a job's tasks, and keeps its last weights for `export` and `resubmit --resume`.",
+        .example = "monsoon cancel 7 --cluster cluster.json",
+        .flags = flags};
     uint64_t job;
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &job, err);
     if (code == MN_OK) code = cancel(&remote, job, err);

@@ -216,12 +216,12 @@ int mn_command_fetch(int argc, char **argv, struct mn_error *err) {
         {"list", NULL, "List them with their sizes instead", .present = &fetch.only_lists},
         {0}};
     const struct mn_usage usage = {
-        "fetch",
-        "ID [DIR] [FLAGS]",
-        "Brings the outputs that a job has so far, and prints their paths.",
-        "monsoon fetch 7 --output trained --cluster cluster.json",
-        flags,
-        &words};
+        .command = "fetch",
+        .synopsis = "ID [DIR] [FLAGS]",
+        .about = "Brings the outputs that a job has so far, and prints their paths.",
+        .example = "monsoon fetch 7 --output trained --cluster cluster.json",
+        .flags = flags,
+        .positional = &words};
     struct mn_artifact_client *line = NULL;
     int code = mn_flags_parse(&usage, argc, argv, err);
     fetch.as_json = remote.as_json;

@@ -117,12 +117,11 @@ int mn_command_jobs(int argc, char **argv, struct mn_error *err) {
         MN_JSON_FLAG(listing.remote),
         {0}};
     const struct mn_usage usage = {
-        "jobs",
-        "[FLAGS]",
-        "Lists a cluster's latest jobs, with the newest last.",
-        "monsoon jobs --cluster cluster.json --user analyst --state queued,running",
-        flags,
-        NULL};
+        .command = "jobs",
+        .synopsis = "[FLAGS]",
+        .about = "Lists a cluster's latest jobs, with the newest last.",
+        .example = "monsoon jobs --cluster cluster.json --user analyst --state queued,running",
+        .flags = flags};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = gather(&listing, err);
     if (code == MN_OK) print(&listing);

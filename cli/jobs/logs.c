@@ -65,12 +65,11 @@ int mn_command_logs(int argc, char **argv, struct mn_error *err) {
          .present = &view.as_json},
         {0}};
     const struct mn_usage usage = {
-        "logs",
-        "ID [FLAGS]",
-        "Prints a job's log: its own notes, and each task's output after the task's rank.",
-        "monsoon logs 7 --follow --cluster cluster.json",
-        flags,
-        NULL};
+        .command = "logs",
+        .synopsis = "ID [FLAGS]",
+        .about = "Prints a job's log: its own notes, and each task's output after the task's rank.",
+        .example = "monsoon logs 7 --follow --cluster cluster.json",
+        .flags = flags};
     struct mn_follow_config follow = {.log = MN_LOG_NOWHERE};
     struct mn_artifact_client *line = NULL;
     signal(SIGPIPE, SIG_DFL); /* `logs | head` is no failure to report */

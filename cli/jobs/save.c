@@ -53,13 +53,13 @@ int mn_command_save(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
     const struct mn_usage usage = {
-        "save",
-        "ID [FLAGS]",
-        "Has a running job take a snapshot now, or a command deliver the outputs that it has "
-        "so far,\nand waits for that. The job goes on.",
-        "monsoon save 7 --cluster cluster.json",
-        flags,
-        NULL};
+        .command = "save",
+        .synopsis = "ID [FLAGS]",
+        .about =
+            "Has a running job take a snapshot now, or a command deliver the outputs that it has "
+            "so far,\nand waits for that. The job goes on.",
+        .example = "monsoon save 7 --cluster cluster.json",
+        .flags = flags};
     uint64_t job;
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &job, err);
     if (code == MN_OK) code = save(&remote, job, err);

@@ -5,12 +5,12 @@
 int mn_command_status(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
-    const struct mn_usage usage = {"status",
-                                   "ID [FLAGS]",
-                                   "Shows how a job stands, and why if it waits or has failed.",
-                                   "monsoon status 7 --cluster cluster.json",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {.command = "status",
+                                   .synopsis = "ID [FLAGS]",
+                                   .about =
+                                       "Shows how a job stands, and why if it waits or has failed.",
+                                   .example = "monsoon status 7 --cluster cluster.json",
+                                   .flags = flags};
     Mn__Watch watch = {MN_MESSAGE(watch), .notes_seen = UINT64_MAX, .has_wants_details = true,
                        .wants_details = true};
     const Mn__Response *response;

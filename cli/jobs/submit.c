@@ -7,6 +7,7 @@ int mn_command_submit(int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {
         .command = "submit",
         .synopsis = "[FLAGS] ([train] FLAGS | test FLAGS | features FLAGS | -- COMMAND...)",
+        .actions = (const char *[]){"train", "test", "features", "--", NULL},
         .about = "Queues a job on a standing cluster, and prints its id. --workers and --servers "
                  "also take "
                  "MIN:MAX.\nFor the other kinds, see `monsoon submit test --help`, `features "

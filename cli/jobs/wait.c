@@ -8,13 +8,12 @@
 int mn_command_wait(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
-    const struct mn_usage usage = {
-        "wait",
-        "ID [FLAGS]",
-        "Waits for a job to end, and exits with 0 only if it succeeded. Ctrl-C leaves it running.",
-        "monsoon wait 7 --cluster cluster.json",
-        flags,
-        NULL};
+    const struct mn_usage usage = {.command = "wait",
+                                   .synopsis = "ID [FLAGS]",
+                                   .about = "Waits for a job to end, and exits with 0 only if it "
+                                            "succeeded. Ctrl-C leaves it running.",
+                                   .example = "monsoon wait 7 --cluster cluster.json",
+                                   .flags = flags};
     struct mn_follow_config follow = {.log = MN_LOG_NOWHERE};
     int code = mn_remote_start_with_job(&remote, usage, argc, argv, &follow.job, err);
     follow.control = remote.control;

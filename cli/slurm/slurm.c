@@ -134,18 +134,23 @@ int mn_command_slurm(int argc, char **argv, struct mn_error *err) {
         {0},
     };
     const struct mn_usage usage = {
-        "slurm",
-        "[FLAGS] ([train] FLAGS | -- COMMAND...)",
-        "Runs one job on a Slurm allocation, with a worker on each task and a server on each node. "
-        "SIGTERM and\nSIGUSR1 take a checkpoint and exit with 75; the requeued job resumes. For a "
-        "command's flags, see\n`monsoon slurm --help --`.",
-        "srun -n 8 --gpus-per-task 1 monsoon slurm train --solver solver.prototxt --output "
-        "trained\n"
-        "  srun -n 8 monsoon slurm --consistency sync -- python train.py",
-        flags,
-        NULL};
+        .command = "slurm",
+        .synopsis = "[FLAGS] ([train] FLAGS | -- COMMAND...)",
+        .actions = (const char *[]){"train", "--", NULL},
+        .about = "Runs one job on a Slurm allocation, with a worker on each task and a server on "
+                 "each node. "
+                 "SIGTERM and\nSIGUSR1 take a checkpoint and exit with 75; the requeued job "
+                 "resumes. For a "
+                 "command's flags, see\n`monsoon slurm --help --`.",
+        .example =
+            "srun -n 8 --gpus-per-task 1 monsoon slurm train --solver solver.prototxt --output "
+            "trained\n"
+            "  srun -n 8 monsoon slurm --consistency sync -- python train.py",
+        .flags = flags};
     int status = 0, code = parse_own_flags(&usage, argc, argv, err);
-    bool is_step = mn_allocation_read(&rendezvous.allocation, &(struct mn_error){0}) == MN_OK &&
+    /* The manual and completion ask for our flags, and take no part in a step around them. */
+    bool is_step = !mn_help_is_diverted() &&
+                   mn_allocation_read(&rendezvous.allocation, &(struct mn_error){0}) == MN_OK &&
                    rendezvous.allocation.is_step;
     if (code == MN_OK && !is_step) code = launch(&rendezvous, &usage, parent, &status, err);
     if (code == MN_OK && is_step) code = mn_rendezvous_locate(&rendezvous, parent, err);

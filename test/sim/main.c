@@ -108,12 +108,11 @@ int main(int argc, char **argv) {
         {"large", NULL, "Run 1,000 workers on 100 servers instead", .present = &is_large},
         {0},
     };
-    const struct mn_usage usage = {"simulator",
-                                   "[FLAGS]",
-                                   "Runs the real cores through seeded faults.",
-                                   "simulator --seed 17 --trace",
-                                   flags,
-                                   NULL};
+    const struct mn_usage usage = {.command = "simulator",
+                                   .synopsis = "[FLAGS]",
+                                   .about = "Runs the real cores through seeded faults.",
+                                   .example = "simulator --seed 17 --trace",
+                                   .flags = flags};
     struct mn_error err;
     int code = mn_flags_parse(&usage, argc - 1, argv + 1, &err);
     if (code == MN_EUSAGE) fprintf(stderr, "%s\n", err.text);
