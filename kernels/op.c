@@ -32,8 +32,3 @@ struct mn_convolution_shapes mn_convolution_shapes(const struct mn_op *op) {
         .y = op->kind == MN_OP_CONVOLUTION ? &op->out[MN_Y].shape : &op->in[MN_DY].shape,
     };
 }
-
-bool mn_op_is_copy(const struct mn_op *op) {
-    return op->kind == MN_OP_MAP && op->expression.length == 1 &&
-           op->expression.code[0].function == MN_LOAD;
-}

@@ -171,6 +171,3 @@ struct mn_convolution_shapes {
     const struct mn_shape *x, *w, *y;
 };
 struct mn_convolution_shapes mn_convolution_shapes(const struct mn_op *op);
-
-/* Whether the op is a map that only moves in[0] to Y. */
-bool mn_op_is_copy(const struct mn_op *op);

@@ -2,25 +2,87 @@
  * which takes a last cut that finds each ticket applied once. On the user's cluster only the job's
  * own tasks come to harm. */
 #include <inttypes.h>
+#include <jansson.h>
 #include <pwd.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "bench/harness/bench.h"
-#include "bench/harness/faults_report.h"
 #include "bench/harness/report.h"
 #include "bench/harness/site.h"
 #include "bench/harness/task.h"
+#include "cli/jobs/remote.h"
 #include "lib/base/clock.h"
+#include "lib/base/error.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
 #include "lib/base/text.h"
 #include "scheduler/daemon.h"
+
+/* Shows what `bench faults` has measured; a figure that is missing is left out. */
+
+static json_t *list_outages(const json_t *figures) {
+    static const struct {
+        const char *fault, *field;
+    } outages[] = {{"A replicated server is killed", "kill_recovery_seconds"},
+                   {"A replicated server freezes", "freeze_recovery_seconds"},
+                   {"A task is killed", "task_recovery_seconds"}};
+    static const char *const suffixes[] = {"", "_min", "_max"};
+    json_t *rows = json_array();
+    for (size_t i = 0; i < MN_COUNT(outages); i++) {
+        if (!json_object_get(figures, outages[i].field)) continue;
+        json_t *row = json_pack("{ss}", "fault", outages[i].fault);
+        for (size_t j = 0; j < MN_COUNT(suffixes); j++) {
+            char *from = mn_format("%s%s", outages[i].field, suffixes[j]);
+            char *to = mn_format("seconds%s", suffixes[j]);
+            mn_row_set(row, to, mn_row_get(figures, from));
+            free(from);
+            free(to);
+        }
+        json_array_append_new(rows, row);
+    }
+    return rows;
+}
+
+static void print_figures(const json_t *figures, const json_t *outages) {
+    printf("%.0f workers, %.0f servers, %.0f values, %.0f ms a step\n\n",
+           mn_row_get(figures, "workers"), mn_row_get(figures, "servers"),
+           mn_row_get(figures, "values"), mn_row_get(figures, "step_ms"));
+    mn_report_table(outages, (struct mn_column[]){{"Fault", .field = "fault"},
+                                                  {"Seconds to recover", "seconds", .digits = 2},
+                                                  {0}});
+    puts("");
+    if (json_object_get(figures, "restarting_ratio"))
+        printf("A process restarts every %2.0f s:  %.1f%% of the undisturbed %.1f iterations/s\n",
+               mn_row_get(figures, "restart_period_seconds"),
+               100 * mn_row_get(figures, "restarting_ratio"),
+               mn_row_get(figures, "undisturbed_per_second"));
+    printf("One worker at a quarter speed:  %.1f%% of the workers' summed %.1f iterations/s\n",
+           100 * mn_row_get(figures, "straggler_ratio"), mn_row_get(figures, "summed_per_second"));
+    printf("Each of %.0f tickets was applied exactly once.\n",
+           mn_row_get(figures, "verified_tickets"));
+}
+
+/* `plot_path` may be NULL. */
+static int faults_report(json_t *figures, bool as_json, const char *plot_path,
+                         struct mn_error *err) {
+    json_t *outages = list_outages(figures);
+    if (as_json)
+        mn_print_json(json_incref(figures));
+    else
+        print_figures(figures, outages);
+    struct mn_plot plot = {"What a fault costs", "fault",    "Fault", "seconds",
+                           "Seconds to recover", {"seconds"}};
+    int code = plot_path ? mn_report_bars(plot_path, outages, &plot, err) : MN_OK;
+    json_decref(outages);
+    return code;
+}
 
 enum {
     SLOWDOWN = 4,
@@ -307,7 +369,7 @@ int mn_bench_faults(int argc, char **argv, struct mn_error *err) {
     int code = measure(&bench, cluster_path, signals, err);
     mn_bench_site_close(bench.site);
     close(signals);
-    if (code == MN_OK) code = mn_faults_report(bench.figures, as_json, plot_path, err);
+    if (code == MN_OK) code = faults_report(bench.figures, as_json, plot_path, err);
     json_decref(bench.figures);
     return code;
 }

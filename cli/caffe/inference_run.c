@@ -2,16 +2,22 @@
  * on a cluster. */
 #include "cli/caffe/inference_run.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
-#include "cli/caffe/inference_team.h"
+#include "cli/caffe/inference_flags.h"
 #include "cli/commands.h"
 #include "cli/interrupt.h"
 #include "cli/progress.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
+#include "lib/base/process.h"
 #include "lib/base/text.h"
 #include "lib/storage/spool.h"
 #include "lib/storage/store.h"
@@ -21,6 +27,100 @@
 #include "worker/engine/inference/relay.h"
 #include "worker/runner/isolation/view.h"
 
+/* Child processes that each run every Nth batch of a `test` or `features` command. One that is
+ * killed is started again at the batch that it owes. */
+
+enum { TRIES_PER_BATCH = 3, PIPE_BYTES = 1 << 20 };
+
+struct member {
+    pid_t pid;
+    FILE *results;
+};
+
+struct children {
+    const struct mn_inference_flags *flags;
+    uint32_t size;
+    struct member members[];
+};
+
+static int start_member(struct children *children, uint64_t batch, struct mn_error *err) {
+    uint32_t rank = (uint32_t)(batch % children->size);
+    struct member *member = &children->members[rank];
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) return mn_fail_errno(err, "cannot make a pipe");
+    fcntl(ends[1], F_SETFD, 0);
+    fcntl(ends[1], F_SETPIPE_SZ, PIPE_BYTES);
+    member->results = fdopen(ends[0], "r");
+
+    char *own[] = {mn_format("--relay-fd=%d", ends[1]), mn_format("--first-batch=%" PRIu64, batch)};
+    char *variables[] = {mn_format("MONSOON_RANK=%" PRIu32, rank),
+                         mn_format("MONSOON_LOCAL_RANK=%" PRIu32, rank),
+                         mn_format("MONSOON_WORKERS=%" PRIu32, children->size), NULL};
+    struct mn_words arguments = {0};
+    mn_words_add(&arguments, "monsoon");
+    mn_words_add(&arguments, mn_inference_kind_names[children->flags->kind]);
+    for (size_t i = 0; i < children->flags->words.count; i++)
+        mn_words_add(&arguments, children->flags->words.items[i]);
+    mn_words_add(&arguments, "--part=share");
+    for (size_t i = 0; i < MN_COUNT(own); i++) mn_words_add(&arguments, own[i]);
+    mn_words_add(&arguments, NULL);
+    struct mn_process_spec spec = {.arguments = arguments.items,
+                                   .variables = (const char *const *)variables,
+                                   .orphan_signal = SIGKILL};
+    int code = member->results ? mn_process_start(&spec, &member->pid, err)
+                               : mn_fail_errno(err, "cannot read a pipe");
+    close(ends[1]);
+    for (size_t i = 0; i < MN_COUNT(own); i++) free(own[i]);
+    for (size_t i = 0; i < MN_COUNT(variables); i++) free(variables[i]);
+    free(arguments.items);
+    return code;
+}
+
+/* Returns the status with which it ended. */
+static int stop_member(struct member *member) {
+    int status = 0;
+    if (member->pid) {
+        kill(member->pid, SIGKILL);
+        waitpid(member->pid, &status, 0);
+    }
+    if (member->results) fclose(member->results);
+    *member = (struct member){0};
+    return status;
+}
+
+/* Starts the children. Free them whatever this returns. */
+static int children_start(const struct mn_inference_flags *flags, uint32_t size,
+                          struct children **out, struct mn_error *err) {
+    *out = mn_alloc(1, sizeof **out + size * sizeof(struct member));
+    (*out)->flags = flags;
+    (*out)->size = size;
+    for (uint32_t rank = 0; rank < size; rank++) MN_TRY(start_member(*out, rank, err));
+    return MN_OK;
+}
+
+static void children_free(struct children *children) {
+    for (uint32_t rank = 0; children && rank < children->size; rank++)
+        stop_member(&children->members[rank]);
+    free(children);
+}
+
+/* Take each batch in turn. Free the result with mn_message_free. */
+static int children_take(struct children *children, uint64_t batch, Mn__BatchResult **out,
+                         struct mn_error *err) {
+    uint32_t rank = (uint32_t)(batch % children->size);
+    for (int tries = 1;; tries++) {
+        int code = mn_relay_read(children->members[rank].results, batch, out, err);
+        if (code != MN_EIO || mn_was_interrupted()) return code;
+        int status = stop_member(&children->members[rank]);
+        const char *how = WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited";
+        if (tries == TRIES_PER_BATCH)
+            return mn_fail(err, MN_EIO, "worker %" PRIu32 " keeps dying at batch %" PRIu64 " (%s)",
+                           rank, batch, how);
+        mn_log("worker %" PRIu32 " was lost (%s); starting it again", rank, how);
+        MN_TRY(start_member(children, batch, err));
+    }
+}
+
 struct run {
     struct mn_inference_flags flags;
     struct mn_inference_config config;
@@ -28,7 +128,7 @@ struct run {
     struct mn_collector *collector;
     struct mn_spool *spool; /* if --output is a URL */
     char *folder;           /* where the collector writes, or NULL */
-    struct mn_inference_team *team;
+    struct children *children;
     FILE **share_files;
     size_t share_count;
     struct mn_progress *progress;
@@ -134,11 +234,11 @@ static int collect(struct run *run, struct mn_error *err) {
     for (uint64_t batch = 0, count = 1; batch < count && !mn_was_interrupted(); batch++) {
         Mn__BatchResult *received = NULL;
         const Mn__BatchResult *result = NULL;
-        if (run->inference && !run->team) {
+        if (run->inference && !run->children) {
             MN_TRY(mn_inference_run(run->inference, batch, 1, &result, err));
         } else {
-            MN_TRY(run->team ? mn_inference_team_take(run->team, batch, &received, err)
-                             : read_share(run, batch, shares, &received, err));
+            MN_TRY(run->children ? children_take(run->children, batch, &received, err)
+                                 : read_share(run, batch, shares, &received, err));
             result = received;
         }
         if (batch == 0) count = result->batch_count, shares = result->shares;
@@ -154,7 +254,7 @@ static int start_computing(struct run *run, struct mn_error *err) {
     MN_TRY(open_net(run, false, err));
     MN_TRY(mn_inference_check_weights(run->inference, err));
     uint32_t shares = count_shares(run, (uint32_t)run->flags.workers);
-    if (shares > 1) return mn_inference_team_start(&run->flags, shares, &run->team, err);
+    if (shares > 1) return children_start(&run->flags, shares, &run->children, err);
     if (run->flags.workers == 1) return MN_OK;
     /* The one worker has the cores that were to be shared. */
     mn_inference_free(run->inference);
@@ -206,7 +306,7 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
     free(run.folder);
     while (run.share_count) fclose(run.share_files[--run.share_count]);
     free(run.share_files);
-    mn_inference_team_free(run.team);
+    children_free(run.children);
     mn_inference_free(run.inference);
     mn_inference_flags_release(&run.flags);
     free(trained_model);

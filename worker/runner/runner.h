@@ -6,5 +6,5 @@
 
 #include "lib/base/error.h"
 
-/* Takes its orders from the descriptors of setup.h. It returns only if it has none. */
+/* Takes its orders from the descriptors of task_setup.h. It returns only if it has none. */
 int mn_runner_run(struct mn_error *err);

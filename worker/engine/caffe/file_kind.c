@@ -9,8 +9,9 @@
 #include "lib/base/text.h"
 #include "lib/base/text_file.h"
 #include "proto/caffe.pb-c.h"
+#include "worker/engine/caffe/document.h"
 #include "worker/engine/caffe/mapped_file.h"
-#include "worker/engine/caffe/text_format_value.h"
+#include "worker/engine/caffe/text_format_lexer.h"
 #include "worker/engine/data/image.h"
 
 enum { TEXT_SAMPLE_BYTES = 64 << 10 };

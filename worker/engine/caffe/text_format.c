@@ -1,12 +1,214 @@
 #include "worker/engine/caffe/text_format.h"
 
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/base/text_file.h"
-#include "worker/engine/caffe/text_format_value.h"
+#include "worker/engine/caffe/document.h"
+#include "worker/engine/caffe/text_format_lexer.h"
+
+/* The values of the text format that are not messages: numbers, booleans, enums and strings. */
+
+/* Characters that word processors and other languages bring in, and that are hard to see. */
+static const char *describe_stray(const struct mn_lexer *lexer) {
+    if (lexer->kind == MN_TOKEN_END) return "the end of the text";
+    if (lexer->kind == MN_TOKEN_OPEN_STRING) return "a string with no closing quote on its line";
+    if (mn_lexer_at(lexer, "\u00a0")) return "a no-break space; use a plain one";
+    if (mn_lexer_at(lexer, "\ufeff")) return "a byte-order mark in the middle of the text";
+    if (mn_lexer_at(lexer, "\u201c") || mn_lexer_at(lexer, "\u201d") ||
+        mn_lexer_at(lexer, "\u2018") || mn_lexer_at(lexer, "\u2019"))
+        return "a curly quote; use a straight one";
+    if (mn_lexer_at(lexer, "/")) return "\"/\"; comments start with #";
+    if (lexer->kind == MN_TOKEN_SYMBOL && lexer->length == 1 && (*lexer->start & 0x80))
+        return "a byte that is not UTF-8";
+    return NULL;
+}
+
+/* Fails with "<wanted>, but found <the token>". */
+static MN_PRINTF(3, 4) int text_unexpected(const struct mn_lexer *lexer, struct mn_error *err,
+                                           const char *wanted, ...) {
+    char start[512];
+    va_list args;
+    va_start(args, wanted);
+    vsnprintf(start, sizeof start, wanted, args);
+    va_end(args);
+    const char *stray = describe_stray(lexer);
+    if (stray) return mn_fail(err, MN_EINVAL, "%s, but found %s", start, stray);
+    return mn_fail(err, MN_EINVAL,
+                   lexer->kind == MN_TOKEN_STRING ? "%s, but found the string %s"
+                                                  : "%s, but found \"%s\"",
+                   start, mn_token_text(lexer).text);
+}
+
+static bool take_minus(struct mn_lexer *lexer) {
+    if (!mn_lexer_at(lexer, "-")) return false;
+    mn_lexer_advance(lexer);
+    return true;
+}
+
+/* `*bits` is the value in two's complement. Leaves the lexer on the digits. */
+static int read_integer(struct mn_lexer *lexer, const char *name, bool is_signed, uint64_t most,
+                        uint64_t *bits, struct mn_error *err) {
+    bool negative = take_minus(lexer);
+    char *end = NULL;
+    errno = 0;
+    *bits = lexer->kind == MN_TOKEN_NUMBER ? strtoull(lexer->start, &end, 0) : 0;
+    if (end != lexer->start + lexer->length)
+        return text_unexpected(lexer, err, "%s takes a whole number", name);
+    uint64_t least = is_signed ? most + 1 : 0;
+    if (errno == ERANGE || *bits > (negative ? least : most))
+        return mn_fail(err, MN_EINVAL, "%s must be from %s%" PRIu64 " to %" PRIu64 ", not %s%s",
+                       name, is_signed ? "-" : "", least, most, negative ? "-" : "",
+                       mn_token_text(lexer).text);
+    if (negative) *bits = -*bits;
+    return MN_OK;
+}
+
+static int read_whole(struct mn_lexer *lexer, const ProtobufCFieldDescriptor *field, void *out,
+                      struct mn_error *err) {
+    bool is_wide = mn_field_item_bytes(field) == sizeof(uint64_t);
+    bool is_signed =
+        field->type != PROTOBUF_C_TYPE_UINT32 && field->type != PROTOBUF_C_TYPE_FIXED32 &&
+        field->type != PROTOBUF_C_TYPE_UINT64 && field->type != PROTOBUF_C_TYPE_FIXED64;
+    uint64_t bits, most = (is_wide ? UINT64_MAX : UINT32_MAX) >> is_signed;
+    MN_TRY(read_integer(lexer, field->name, is_signed, most, &bits, err));
+    if (is_wide)
+        *(uint64_t *)out = bits;
+    else
+        *(uint32_t *)out = (uint32_t)bits;
+    return MN_OK;
+}
+
+static bool parse_real(const struct mn_lexer *lexer, double *value) {
+    const char *text = lexer->start;
+    if (lexer->kind == MN_TOKEN_WORD) {
+        struct mn_token_text word = mn_token_text(lexer);
+        *value = strcasecmp(word.text, "nan") == 0 ? NAN : INFINITY;
+        return isnan(*value) || !strcasecmp(word.text, "inf") || !strcasecmp(word.text, "infinity");
+    }
+    /* Protobuf takes no hexadecimal or octal form for a real number. */
+    if (lexer->kind != MN_TOKEN_NUMBER || (text[0] == '0' && strspn(text + 1, "0123456789xX")))
+        return false;
+    char *end;
+    *value = strtod(text, &end);
+    return end + (*end == 'f' || *end == 'F') == text + lexer->length;
+}
+
+static int read_real(struct mn_lexer *lexer, const ProtobufCFieldDescriptor *field, void *out,
+                     struct mn_error *err) {
+    bool negative = take_minus(lexer);
+    double value;
+    if (!parse_real(lexer, &value))
+        return text_unexpected(lexer, err, "%s takes a decimal number", field->name);
+    if (negative) value = -value;
+    if (field->type == PROTOBUF_C_TYPE_DOUBLE)
+        *(double *)out = value;
+    else
+        *(float *)out = (float)value; /* rounded twice, as protobuf does it */
+    return MN_OK;
+}
+
+static int read_boolean(struct mn_lexer *lexer, const char *name, protobuf_c_boolean *out,
+                        struct mn_error *err) {
+    static const char *const words[] = {"false", "true", "False", "True", "f", "t"};
+    for (size_t i = 0; i < MN_COUNT(words); i++) {
+        *out = i % 2 == 1;
+        if (mn_lexer_at(lexer, words[i])) return MN_OK;
+    }
+    uint64_t bits;
+    if (lexer->kind != MN_TOKEN_NUMBER || read_integer(lexer, name, false, 1, &bits, err) != MN_OK)
+        return text_unexpected(lexer, err, "%s takes true or false", name);
+    *out = bits == 1;
+    return MN_OK;
+}
+
+static int refuse_enum(const struct mn_lexer *lexer, const ProtobufCFieldDescriptor *field,
+                       struct mn_error *err) {
+    const ProtobufCEnumDescriptor *type = field->descriptor;
+    struct mn_token_text word = mn_token_text(lexer);
+    bool is_quoted = lexer->kind == MN_TOKEN_STRING;
+    if (is_quoted) word.text[strlen(word.text) - 1] = '\0';
+    struct mn_suggestion suggestion = {.word = word.text + is_quoted};
+    char names[160] = "";
+    size_t used = 0;
+    for (unsigned i = 0; i < type->n_values; i++) {
+        if (lexer->kind == MN_TOKEN_WORD || is_quoted)
+            mn_suggestion_offer(&suggestion, type->values[i].name);
+        if (used < sizeof names)
+            used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "",
+                                     type->values[i].name);
+    }
+    if (suggestion.best)
+        return mn_fail(err, MN_EINVAL, "%s cannot be %s; did you mean %s%s?", field->name,
+                       mn_token_text(lexer).text, suggestion.best,
+                       is_quoted ? ", without quotes" : "");
+    if (used >= sizeof names)
+        return text_unexpected(lexer, err, "%s takes a name such as %s", field->name,
+                               type->values[type->n_values / 2].name);
+    return text_unexpected(lexer, err, "%s takes one of %s", field->name, names);
+}
+
+static int read_enum(struct mn_lexer *lexer, const ProtobufCFieldDescriptor *field, int *out,
+                     struct mn_error *err) {
+    const ProtobufCEnumValue *value = NULL;
+    uint64_t bits;
+    if (lexer->kind == MN_TOKEN_WORD)
+        value = protobuf_c_enum_descriptor_get_value_by_name(field->descriptor,
+                                                             mn_token_text(lexer).text);
+    else if (read_integer(lexer, field->name, true, INT32_MAX, &bits, err) == MN_OK)
+        value = protobuf_c_enum_descriptor_get_value(field->descriptor, (int)(int64_t)bits);
+    if (!value) return refuse_enum(lexer, field, err);
+    *out = value->value;
+    return MN_OK;
+}
+
+/* Adjacent strings are joined. */
+static int read_string(struct mn_lexer *lexer, struct mn_document *document,
+                       const ProtobufCFieldDescriptor *field, void *out, struct mn_error *err) {
+    size_t capacity = 0, used = 0;
+    for (struct mn_lexer ahead = *lexer; ahead.kind == MN_TOKEN_STRING; mn_lexer_advance(&ahead))
+        capacity += ahead.length;
+    if (!capacity) return text_unexpected(lexer, err, "%s takes a quoted string", field->name);
+    char *text = mn_document_alloc(document, capacity, 1);
+    for (; lexer->kind == MN_TOKEN_STRING; mn_lexer_advance(lexer)) {
+        size_t before = used;
+        if (!mn_lexer_unquote(lexer, text, &used))
+            return mn_fail(err, MN_EINVAL, "%s has an unknown escape; write a backslash as \\\\",
+                           mn_token_text(lexer).text);
+        if (field->type == PROTOBUF_C_TYPE_STRING && memchr(text + before, 0, used - before))
+            return mn_fail(err, MN_EINVAL, "%s cannot hold a NUL character", field->name);
+    }
+    if (field->type == PROTOBUF_C_TYPE_STRING)
+        *(char **)out = text;
+    else
+        *(ProtobufCBinaryData *)out = (ProtobufCBinaryData){used, (uint8_t *)text};
+    return MN_OK;
+}
+
+/* Reads one value of `field` into `out` and moves past it. On failure the lexer stands at the token
+ * to blame, and `err` holds no place yet. */
+static int text_value_read(struct mn_lexer *lexer, struct mn_document *document,
+                           const ProtobufCFieldDescriptor *field, void *out, struct mn_error *err) {
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_STRING:
+    case PROTOBUF_C_TYPE_BYTES: return read_string(lexer, document, field, out, err);
+    case PROTOBUF_C_TYPE_FLOAT:
+    case PROTOBUF_C_TYPE_DOUBLE: MN_TRY(read_real(lexer, field, out, err)); break;
+    case PROTOBUF_C_TYPE_BOOL: MN_TRY(read_boolean(lexer, field->name, out, err)); break;
+    case PROTOBUF_C_TYPE_ENUM: MN_TRY(read_enum(lexer, field, out, err)); break;
+    default: MN_TRY(read_whole(lexer, field, out, err));
+    }
+    mn_lexer_advance(lexer);
+    return MN_OK;
+}
 
 /* A message that is being read. */
 struct scope {
@@ -125,7 +327,7 @@ static int refuse_field(struct parser *parser, const char *name) {
 /* Leaves the lexer on the name. */
 static int find_field(struct parser *parser, const ProtobufCFieldDescriptor **field) {
     if (parser->lexer.kind != MN_TOKEN_WORD) {
-        mn_text_unexpected(&parser->lexer, parser->err, "expected a field's name");
+        text_unexpected(&parser->lexer, parser->err, "expected a field's name");
         return MN_EINVAL;
     }
     struct mn_token_text name = mn_token_text(&parser->lexer);
@@ -157,15 +359,15 @@ static int read_message(struct parser *parser, const ProtobufCFieldDescriptor *f
                         struct mn_place place) {
     struct mn_lexer *lexer = &parser->lexer;
     if (!mn_lexer_at(lexer, "{") && !mn_lexer_at(lexer, "<"))
-        return mn_text_unexpected(lexer, parser->err, "%s takes a block in { }", field->name);
+        return text_unexpected(lexer, parser->err, "%s takes a block in { }", field->name);
     const char *closing = *lexer->start == '{' ? "}" : ">";
     MN_TRY(enter(parser, field, add_message(parser, field, place)));
     mn_lexer_advance(lexer);
     while (!take(parser, closing)) {
         if (lexer->kind == MN_TOKEN_END || mn_lexer_at(lexer, "}") || mn_lexer_at(lexer, ">"))
-            return mn_text_unexpected(lexer, parser->err,
-                                      "the %s that opens on line %u needs a \"%s\"", field->name,
-                                      parser->scopes[parser->depth].opening.line, closing);
+            return text_unexpected(lexer, parser->err,
+                                   "the %s that opens on line %u needs a \"%s\"", field->name,
+                                   parser->scopes[parser->depth].opening.line, closing);
         MN_TRY(read_field(parser));
     }
     parser->depth--;
@@ -181,7 +383,7 @@ static int read_value(struct parser *parser, const ProtobufCFieldDescriptor *fie
     if (field->type == PROTOBUF_C_TYPE_MESSAGE) return read_message(parser, field, place);
     void *slot =
         mn_document_add(parser->document, parser->scopes[parser->depth].message, field, place);
-    return mn_text_value_read(&parser->lexer, parser->document, field, slot, parser->err);
+    return text_value_read(&parser->lexer, parser->document, field, slot, parser->err);
 }
 
 static int read_value_or_list(struct parser *parser, const ProtobufCFieldDescriptor *field,
@@ -194,8 +396,8 @@ static int read_value_or_list(struct parser *parser, const ProtobufCFieldDescrip
     do MN_TRY(read_value(parser, field, here(parser)));
     while (take(parser, ","));
     if (take(parser, "]")) return MN_OK;
-    return mn_text_unexpected(&parser->lexer, parser->err, "the list of %s needs a \",\" or \"]\"",
-                              field->name);
+    return text_unexpected(&parser->lexer, parser->err, "the list of %s needs a \",\" or \"]\"",
+                           field->name);
 }
 
 static int read_field(struct parser *parser) {
@@ -208,8 +410,7 @@ static int read_field(struct parser *parser) {
     struct mn_place place = here(parser);
     mn_lexer_advance(&parser->lexer);
     if (!take(parser, ":") && field->type != PROTOBUF_C_TYPE_MESSAGE)
-        return mn_text_unexpected(&parser->lexer, parser->err, "expected \":\" after %s",
-                                  field->name);
+        return text_unexpected(&parser->lexer, parser->err, "expected \":\" after %s", field->name);
     MN_TRY(read_value_or_list(parser, field, place));
     if (!take(parser, ";")) take(parser, ",");
     return MN_OK;
@@ -271,17 +472,15 @@ static int descend(struct parser *parser, const ProtobufCFieldDescriptor *field)
         return mn_fail(parser->err, MN_EINVAL, "%s has no parts; set it as a whole", field->name);
     if (field->label == PROTOBUF_C_LABEL_REPEATED && take(parser, "[")) {
         if (!mn_parse_integer(mn_token_text(&parser->lexer).text, &index) || (size_t)index > count)
-            return mn_text_unexpected(&parser->lexer, parser->err,
-                                      "%s takes an index from 0 to %zu", field->name, count);
+            return text_unexpected(&parser->lexer, parser->err, "%s takes an index from 0 to %zu",
+                                   field->name, count);
         mn_lexer_advance(&parser->lexer);
-        if (!take(parser, "]"))
-            return mn_text_unexpected(&parser->lexer, parser->err, "expected ]");
+        if (!take(parser, "]")) return text_unexpected(&parser->lexer, parser->err, "expected ]");
     } else if (count > 1) {
         return mn_fail(parser->err, MN_EINVAL, "there are %zu of %s; pick one, as in %s[0]", count,
                        field->name, field->name);
     }
-    if (!take(parser, "."))
-        return mn_text_unexpected(&parser->lexer, parser->err, "expected a dot");
+    if (!take(parser, ".")) return text_unexpected(&parser->lexer, parser->err, "expected a dot");
     return enter(parser, field,
                  (size_t)index < count ? *(void **)mn_field_item(message, field, (size_t)index)
                                        : add_message(parser, field, here(parser)));
@@ -305,7 +504,7 @@ static int assign(struct parser *parser, const ProtobufCFieldDescriptor *field) 
     do MN_TRY(read_value_or_list(parser, field, here(parser)));
     while (is_repeated && take(parser, ","));
     if (parser->lexer.kind == MN_TOKEN_END) return MN_OK;
-    return mn_text_unexpected(&parser->lexer, parser->err, "expected the end of the value");
+    return text_unexpected(&parser->lexer, parser->err, "expected the end of the value");
 }
 
 static int read_override(struct parser *parser) {

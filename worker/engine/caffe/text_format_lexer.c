@@ -1,7 +1,9 @@
 #include "worker/engine/caffe/text_format_lexer.h"
+#include "lib/base/memory.h"
 
 #include <ctype.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <string.h>
 
 static bool is_word(char c) {
@@ -145,4 +147,13 @@ bool mn_lexer_unquote(const struct mn_lexer *lexer, char *out, size_t *used) {
             return false;
     }
     return true;
+}
+
+struct mn_token_text mn_token_text(const struct mn_lexer *lexer) {
+    struct mn_token_text out;
+    size_t shown = MN_MIN(lexer->length, sizeof out.text - 4);
+    while (shown && shown < lexer->length && (lexer->start[shown] & 0xc0) == 0x80) shown--;
+    snprintf(out.text, sizeof out.text, "%.*s%s", (int)shown, lexer->start,
+             shown < lexer->length ? "..." : "");
+    return out;
 }

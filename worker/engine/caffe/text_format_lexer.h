@@ -30,3 +30,9 @@ bool mn_lexer_at(const struct mn_lexer *lexer, const char *text);
 /* Appends a string token's value to `out`, which has room for `length` more bytes, and moves
  * `*used`. Returns false at an escape that protobuf does not know. */
 bool mn_lexer_unquote(const struct mn_lexer *lexer, char *out, size_t *used);
+
+/* The token as a string, cut short if it is long. */
+struct mn_token_text {
+    char text[80];
+};
+struct mn_token_text mn_token_text(const struct mn_lexer *lexer);
