@@ -7,6 +7,7 @@ pytestmark = pytest.mark.slow
 SYNC = "--workers 2 --servers 2 --consistency sync"
 
 
+@pytest.mark.smoke
 def test_plain_python_trains_as_torch_optim_does(tmp_path):
     run_checks(tmp_path, "torch_alone.py", python=torch_python())
 
@@ -16,6 +17,7 @@ def test_two_sync_workers_match_one_process(monsoon, name):
     run_job(monsoon, SYNC, "torch_tasks.py", name, torch_python())
 
 
+@pytest.mark.smoke
 def test_each_batch_counts_once_through_a_kill(monsoon):
     run_job(monsoon, SYNC, "torch_tasks.py", "sampled", torch_python())
     assert (monsoon.folder / "killed").exists()
@@ -36,6 +38,7 @@ def test_sync_mode_clips_shares_buffers_and_normalises_as_ddp_does(monsoon):
     run_job(monsoon, SYNC, "torch_tasks.py", "as_ddp", torch_python())
 
 
+@pytest.mark.smoke
 def test_async_mode_loses_no_write_and_no_step(monsoon):
     run_job(monsoon, "--workers 2 --plain-async", "torch_tasks.py", "edits", torch_python())
 
