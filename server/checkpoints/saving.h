@@ -20,9 +20,9 @@ void mn_saving_free(struct mn_saving *saving);
 void mn_saving_obey(struct mn_saving *saving, struct mn_row_records *const *chunks,
                     const Mn__Saving *order);
 
-/* The page that a writer asks for, or NULL if that cut is gone. Free it. */
+/* The page that the writer `node` asks for, or NULL if that cut is gone. Free it. */
 void *mn_saving_fetch(struct mn_saving *saving, struct mn_row_records *const *chunks,
-                      uint32_t slice, uint64_t writer, const Mn__Fetch *fetch, size_t *bytes);
+                      uint32_t slice, uint64_t node, const Mn__Fetch *fetch, size_t *bytes);
 
 /* Until when replies should wait, unless writers make room first; or 0. */
 int64_t mn_saving_pause_until_ms(struct mn_saving *saving, struct mn_row_records *const *chunks,
