@@ -49,6 +49,8 @@ class Dealer:
         self._stride = worker.options.local_steps * worker.options.accumulation
         self._ranges: list[_Range] = []
         self.start = Start()
+        # Of the pass that the latest batch was from: after a rollback, that is an earlier one.
+        self.batch_start = self.start
         self.busy: set[int] = set()  # the optimizers that have stepped here in this pass
         self.position = self.epoch = 0
         self.ticket: int | None = None  # of the batch that the script is on
@@ -118,7 +120,7 @@ class Dealer:
                 )
                 known = known._replace(idle=tuple(idle), ends=ends)
         self.busy = set()
-        self.start = known
+        self.start = self.batch_start = known
         if self._ranges and self._ranges[-1].run.number == run.number:
             self._ranges.pop()
         self._ranges.append(_Range(run, known))
@@ -146,8 +148,8 @@ class Dealer:
         own = self._job_done(), run.has_learned, has_idled, worker.marks
         found = worker.meet_at(run.number, FINISH, pickle.dumps(own))
         views = [pickle.loads(each) for each in found.values()] or [own]
-        run.has_learned = any(each[1] for each in views)
-        if run.has_learned and any(each[2] for each in views):
+        run.has_learned = not found or any(each[1] for each in views)
+        if found and run.has_learned and any(each[2] for each in views):
             raise idle_pass()
         for other, each in zip(found, views):
             if other != self._session.rank:
@@ -166,7 +168,7 @@ class Dealer:
                 time.sleep(min(meetings, 5) * 0.01)
                 meetings += 1
             elif each := self._range_of(ticket):
-                self.ticket, worker.is_spent = ticket, False
+                self.ticket, self.batch_start, worker.is_spent = ticket, each.start, False
                 self._queue = [(each, place) for place in self._places(each, ticket)]
                 return True
             else:

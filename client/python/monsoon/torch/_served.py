@@ -295,7 +295,7 @@ class Served(Worker):
         if not self._slots:
             return []
         own = self._slots[self.session.rank]
-        start = tuple(self.dealer.start) if self.dealer else ()
+        start = tuple(self.dealer.batch_start) if self.dealer else ()
         said = {"start": start, "marks": self.marks, "rates": self._rates}
         own.write_for_push(pickle.dumps({**said, "has_edited": self._has_first_edits}))
         return [own.index]
