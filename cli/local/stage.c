@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "cli/local/torchrun.h"
 #include "client/session/private_cluster.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
@@ -52,6 +53,7 @@ struct mn_stage {
     int *lent; /* as in MONSOON_STAGE */
     size_t lent_count;
     int roll, stop[2];
+    int port_holder, port; /* for torch.distributed */
     uint32_t workers;
     struct player *players; /* by rank, under the lock */
     struct stream *streams;
@@ -159,6 +161,7 @@ static void list_variables(struct mn_stage *stage, const char *folder) {
     }
     MN_APPEND(stage->variables, stage->variable_count, list);
     MN_APPEND(stage->variables, stage->variable_count, mn_format(KEPT "FOLDER=%s", folder));
+    MN_APPEND(stage->variables, stage->variable_count, mn_format(KEPT "PORT=%d", stage->port));
     for (size_t i = 0; i < MN_COUNT(kept_names); i++)
         if (getenv(kept_names[i]))
             MN_APPEND(stage->variables, stage->variable_count,
@@ -174,12 +177,14 @@ static void list_variables(struct mn_stage *stage, const char *folder) {
 int mn_stage_new(uint32_t workers, struct mn_stage **out, struct mn_error *err) {
     struct mn_stage *stage = *out = mn_alloc(1, sizeof *stage);
     *stage = (struct mn_stage){.roll = -1,
+                               .port_holder = -1,
                                .stop = {-1, -1},
                                .workers = workers,
                                .players = mn_alloc(workers, sizeof *stage->players)};
     pthread_mutex_init(&stage->lock, NULL);
     if (!open_descriptors(stage))
         return mn_fail_errno(err, "cannot make pipes for %" PRIu32 " tasks", workers);
+    MN_TRY(mn_torchrun_reserve_port(&stage->port_holder, &stage->port, err));
     char *folder = getcwd(NULL, 0);
     if (!folder) return mn_fail_errno(err, "cannot find the working directory");
     list_variables(stage, folder);
@@ -245,6 +250,7 @@ void mn_stage_free(struct mn_stage *stage) {
     if (stage->has_relay) pthread_join(stage->relay, NULL);
     close(stage->stop[0]);
     close(stage->roll);
+    close(stage->port_holder);
     for (size_t i = 0; i < stage->lent_count; i++) close(stage->lent[i]);
     for (size_t i = 0; i < stage->stream_count; i++) {
         close(stage->streams[i].from);
@@ -296,6 +302,7 @@ static int restore_environment(struct mn_error *err) {
         unsetenv(name);
     }
     unsetenv(KEPT "FOLDER");
+    unsetenv(KEPT "PORT");
     unsetenv("MONSOON_STAGE");
     return MN_OK;
 }
@@ -303,10 +310,12 @@ static int restore_environment(struct mn_error *err) {
 /* With no command, it keeps the task's place for the process that embeds the cluster. */
 int mn_command_stand_in(int argc, char **argv, struct mn_error *err) {
     const char *list = getenv("MONSOON_STAGE"), *rank_text = getenv("MONSOON_RANK");
+    const char *workers = getenv("MONSOON_WORKERS"), *port = getenv(KEPT "PORT");
     int64_t rank;
-    if (!list || !rank_text || !mn_parse_integer(rank_text, &rank))
+    if (!list || !rank_text || !workers || !port || !mn_parse_integer(rank_text, &rank))
         return mn_fail(err, MN_EUSAGE, "only `monsoon run` starts `monsoon stand-in`");
     take_descriptors(list, (uint32_t)rank);
+    mn_torchrun_set_variables(rank_text, workers, port);
     MN_TRY(restore_environment(err));
     if (argc == 0) {
         printf(MN_PRIVATE_CLUSTER_GREETING " %s %s %s\n", getenv("MONSOON_JOB"),

@@ -92,3 +92,12 @@ def test_mistakes_are_named(monsoon):
     )
     assert "command not found" in monsoon.fails("run", "--", "no-such-program")
     assert "name its interpreter" in monsoon.fails("run", "--", "train.py")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "lines"), [("", ["0 2 0 2 0", "1 2 1 2 0"]), ("4,5", ["0 2 0 1 0", "1 2 0 1 1"])]
+)
+def test_tasks_get_torchruns_variables_and_with_gpus_are_nodes(tmp_path, gpus, lines):
+    script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK"
+    with shell(tmp_path, script, "--workers=2", env={"CUDA_VISIBLE_DEVICES": gpus}) as run:
+        assert sorted(run.wait().splitlines()) == lines

@@ -5,11 +5,15 @@ model, optimizer, loader, scheduler = monsoon.torch.prepare(model, optimizer, lo
 
 from ..session import rank, workers
 from ._charts import log
+from ._job import forget_torchrun
 from ._prepare import no_sync, prepare
 from .collectives import all_gather, all_reduce, barrier, broadcast, is_main, iteration
 from .embedding import Embedding, EmbeddingBag
 from .optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from .sampler import TicketSampler
+
+forget_torchrun()
+del forget_torchrun
 
 __all__ = [
     "SGD",

@@ -30,6 +30,15 @@ def joined() -> Session:
     return _session
 
 
+def forget_torchrun() -> None:
+    """`monsoon run` sets torchrun's variables for scripts that know nothing of monsoon. With them,
+    a worker's framework would start DistributedDataParallel as well."""
+    if os.environ.get("TORCHELASTIC_RUN_ID") == "monsoon":
+        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK TORCHELASTIC_RUN_ID"
+        for name in names.split():
+            os.environ.pop(name, None)
+
+
 def refuse_other_launchers() -> None:
     for name, launcher in (("WORLD_SIZE", "torchrun"), ("SLURM_STEP_NUM_TASKS", "srun")):
         if not has_job() and os.environ.get(name, "1") not in ("", "0", "1"):
