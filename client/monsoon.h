@@ -118,6 +118,9 @@ struct monsoon_job {
     /* In a job that calls monsoon_progress. */
     uint64_t stored_steps; /* those of the latest store */
     bool is_store_wanted;  /* a checkpoint is waiting for a newer one */
+    /* Changes when the arrays get new pages; see `were_arrays_renewed`. Within a piece of work,
+     * that happens only in calls that wait. */
+    uint16_t array_renewals;
     uint32_t reserved[1];
 };
 
@@ -142,9 +145,19 @@ enum monsoon_rule {
     MONSOON_SUMMED,  /* to the sum of the round's pushes, finite or not; it uses the codec */
 };
 
+/* A further entry for `monsoon export` to write, of a tensor's first bytes: a second name, or
+ * values of another type that are kept there as bits. */
+struct monsoon_entry {
+    const char *name;
+    const char *type; /* as safetensors names it, such as "F32", "BF16", "I64" or "BOOL" */
+    const uint64_t *shape;
+    size_t dimension_count;
+};
+
 struct monsoon_tensor {
-    const char *name; /* for messages */
-    uint64_t count;   /* of float32 values */
+    const char
+        *name;      /* for messages and `monsoon export`, which omits any that begins with a dot */
+    uint64_t count; /* of float32 values */
     enum monsoon_rule rule;
     float rate_scale;  /* Caffe's methods: multiplies the step's rate */
     float decay_scale; /* Caffe's methods: multiplies the step's decays */
@@ -156,7 +169,9 @@ struct monsoon_tensor {
      * PyTorch's too, with at least as many arrays of state, and not SGD unless this is. This one
      * uses the first of the arrays. */
     uint64_t method;
-    uint64_t reserved[3];
+    const struct monsoon_entry *entries; /* optional */
+    size_t entry_count;
+    uint64_t reserved[1];
 };
 
 /* Tensors are numbered from 0 as they are declared; `tensor` may be NULL. */

@@ -54,29 +54,51 @@ static char *unique_name(json_t *taken, const char *name) {
     return unique;
 }
 
-/* A name that begins with a dot is of the client's own bookkeeping. */
-static bool is_exported(const Mn__Tensor *tensor) {
-    return tensor->name[0] != '.';
+/* An entry of the file, and where its bytes begin in the model's flat range. */
+struct placed_entry {
+    Mn__Entry entry;
+    uint64_t start;
+};
+
+struct contents {
+    struct placed_entry *entries;
+    size_t count;
+};
+
+/* Wider values come first, so that each entry is aligned in the file. A name that begins with a dot
+ * is of the client's own bookkeeping. */
+static struct contents list_contents(const struct mn_layout *layout) {
+    struct contents all = {0};
+    for (size_t width = sizeof(uint64_t); width > 0; width /= 2)
+        for (size_t i = 0; i < layout->model->n_tensors; i++) {
+            Mn__Tensor *tensor = layout->model->tensors[i];
+            bool is_flat = tensor->n_shape == 0 && tensor->count > 1;
+            Mn__Entry own = {MN_MESSAGE(entry), tensor->name, "F32", is_flat ? 1 : tensor->n_shape,
+                             is_flat ? &tensor->count : tensor->shape};
+            for (size_t j = tensor->name[0] == '.'; j <= tensor->n_entries; j++) {
+                struct placed_entry each = {j ? *tensor->entries[j - 1] : own,
+                                            layout->offsets[i] * sizeof(float)};
+                if (mn_entry_value_bytes(&each.entry) == width)
+                    MN_APPEND(all.entries, all.count, each);
+            }
+        }
+    return all;
 }
 
-static void write_header(const struct reading *reading, FILE *stream) {
-    const Mn__Model *model = reading->layout->model;
+static void write_header(const struct reading *reading, struct contents all, FILE *stream) {
     json_t *header =
         json_pack("{s:{s:s, s:o}}", "__metadata__", "format", "pt", "iteration",
                   json_sprintf("%" PRIu64, mn_checkpoint_shown_iteration(reading->checkpoint)));
     json_int_t offset = 0;
-    for (size_t i = 0; i < model->n_tensors; i++) {
-        const Mn__Tensor *tensor = model->tensors[i];
-        if (!is_exported(tensor)) continue;
+    for (size_t i = 0; i < all.count; i++) {
+        const Mn__Entry *entry = &all.entries[i].entry;
         json_t *shape = json_array();
-        for (size_t j = 0; j < tensor->n_shape; j++)
-            json_array_append_new(shape, json_integer((json_int_t)tensor->shape[j]));
-        if (tensor->n_shape == 0 && tensor->count > 1)
-            json_array_append_new(shape, json_integer((json_int_t)tensor->count));
-        json_int_t end = offset + (json_int_t)(tensor->count * sizeof(float));
-        char *name = unique_name(header, tensor->name);
+        for (size_t j = 0; j < entry->n_shape; j++)
+            json_array_append_new(shape, json_integer((json_int_t)entry->shape[j]));
+        json_int_t end = offset + (json_int_t)mn_entry_bytes(entry);
+        char *name = unique_name(header, entry->name);
         json_object_set_new(header, name,
-                            json_pack("{s:s, s:o, s:[I, I]}", "dtype", "F32", "shape", shape,
+                            json_pack("{s:s, s:o, s:[I, I]}", "dtype", entry->type, "shape", shape,
                                       "data_offsets", offset, end));
         free(name);
         offset = end;
@@ -89,26 +111,51 @@ static void write_header(const struct reading *reading, FILE *stream) {
     json_decref(header);
 }
 
-static int take_weights(const struct reading *reading, size_t source, Mn__Fetch fetch, void *stream,
+/* The weights of the chunk that was read last, which most often has the next entry too. */
+struct held_chunk {
+    uint32_t index;
+    void *values;
+};
+
+static int take_weights(const struct reading *reading, size_t source, Mn__Fetch fetch, void *target,
                         struct mn_error *err) {
+    struct held_chunk *held = target;
     void *values;
     size_t bytes;
     MN_TRY(reading->export->read(reading->export->context, source, &fetch, &values, &bytes, err));
-    bool fits = bytes == mn_layout_chunk_values(reading->layout, fetch.chunk) * sizeof(float);
-    struct mn_piece piece;
-    for (uint32_t i = 0; fits && mn_layout_piece(reading->layout, fetch.chunk, i, &piece); i++)
-        if (is_exported(piece.tensor))
-            fwrite((float *)values + piece.offset, sizeof(float), piece.count, stream);
-    free(values);
-    return fits ? MN_OK
-                : mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " has the wrong size", fetch.chunk);
+    if (bytes != mn_layout_chunk_values(reading->layout, fetch.chunk) * sizeof(float)) {
+        free(values);
+        return mn_fail(err, MN_EINVAL, "chunk %" PRIu32 " has the wrong size", fetch.chunk);
+    }
+    free(held->values);
+    *held = (struct held_chunk){fetch.chunk, values};
+    return MN_OK;
+}
+
+static int write_entry(const struct reading *reading, const struct placed_entry *placed,
+                       struct held_chunk *held, FILE *stream, struct mn_error *err) {
+    uint64_t chunk_bytes = reading->layout->chunk_values * sizeof(float);
+    for (uint64_t at = placed->start, end = at + mn_entry_bytes(&placed->entry); at < end;) {
+        uint32_t chunk = (uint32_t)(at / chunk_bytes);
+        if (!held->values || held->index != chunk)
+            MN_TRY(take_from_any(reading, reading->checkpoint, chunk, take_weights, held, err));
+        uint64_t bytes = MN_MIN(end - at, chunk_bytes - at % chunk_bytes);
+        fwrite((char *)held->values + at % chunk_bytes, 1, bytes, stream);
+        at += bytes;
+    }
+    return MN_OK;
 }
 
 static int write_tensors(const struct reading *reading, FILE *stream, struct mn_error *err) {
-    write_header(reading, stream);
-    for (uint32_t chunk = 0; chunk < reading->layout->dense_chunk_count; chunk++)
-        MN_TRY(take_from_any(reading, reading->checkpoint, chunk, take_weights, stream, err));
-    return MN_OK;
+    struct contents all = list_contents(reading->layout);
+    struct held_chunk held = {0};
+    write_header(reading, all, stream);
+    int code = MN_OK;
+    for (size_t i = 0; i < all.count && code == MN_OK; i++)
+        code = write_entry(reading, &all.entries[i], &held, stream, err);
+    free(held.values);
+    free(all.entries);
+    return code;
 }
 
 /* The latest of each row is kept, so pages from a copy that then failed do no harm. */

@@ -12,6 +12,17 @@ static int check_declaring(struct monsoon_session *session, const char *name) {
     return name ? MN_OK : mn_fail(&session->error, MN_EINVAL, "a tensor or table needs a name");
 }
 
+static int check_entries(const struct monsoon_tensor *given, struct mn_error *err) {
+    bool is_whole = given->entry_count <= (given->entries ? MN_MAX_TENSORS : 0);
+    for (size_t i = 0; is_whole && i < given->entry_count; i++) {
+        const struct monsoon_entry *each = &given->entries[i];
+        is_whole = each->name && each->type &&
+                   each->dimension_count <= (each->shape ? MN_MAX_DIMENSIONS : 0);
+    }
+    if (is_whole) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "an entry of %s lacks its name, type or shape", given->name);
+}
+
 static int declare_tensor(struct monsoon_session *session, const struct monsoon_tensor *given,
                           size_t *tensor) {
     MN_TRY(mn_check_reserved(given->reserved, "tensor", &session->error));
@@ -20,6 +31,7 @@ static int declare_tensor(struct monsoon_session *session, const struct monsoon_
         return mn_fail(&session->error, MN_EINVAL,
                        "the shape of %s is NULL, or has over %d dimensions", given->name,
                        MN_MAX_DIMENSIONS);
+    MN_TRY(check_entries(given, &session->error));
     Mn__Tensor message = {MN_MESSAGE(tensor),
                           .name = (char *)given->name,
                           .count = given->count,
@@ -34,6 +46,12 @@ static int declare_tensor(struct monsoon_session *session, const struct monsoon_
                           .n_shape = given->dimension_count,
                           .shape = (uint64_t *)given->shape};
     Mn__Tensor *copy = mn_message_copy(&message);
+    for (size_t i = 0; i < given->entry_count; i++) {
+        const struct monsoon_entry *each = &given->entries[i];
+        Mn__Entry entry = {MN_MESSAGE(entry), (char *)each->name, (char *)each->type,
+                           each->dimension_count, (uint64_t *)each->shape};
+        MN_APPEND(copy->entries, copy->n_entries, mn_message_copy(&entry));
+    }
     if (tensor) *tensor = session->model.n_tensors;
     MN_APPEND(session->model.tensors, session->model.n_tensors, copy);
     return MN_OK;

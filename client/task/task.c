@@ -130,8 +130,11 @@ static void void_work(struct mn_task *task) {
 void mn_task_adopt_next_map(struct mn_task *task) {
     if (!task->next_map || task->failure.code) return;
     struct mn_error err;
-    if (mn_exchange_adopt(task->exchange, task->next_map, &task->were_arrays_renewed, &err) !=
-        MN_OK) {
+    bool was_renewed = false;
+    int code = mn_exchange_adopt(task->exchange, task->next_map, &was_renewed, &err);
+    task->were_arrays_renewed |= was_renewed;
+    task->array_renewals += was_renewed;
+    if (code != MN_OK) {
         mn_task_abort(task, err.text);
         return;
     }
@@ -340,5 +343,6 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .starting_workers = task->starting_workers,
                                 .missing_workers = task->missing_workers,
                                 .stored_steps = task->reporter.store_orders.stored_steps,
-                                .is_store_wanted = task->reporter.store_orders.is_wanted};
+                                .is_store_wanted = task->reporter.store_orders.is_wanted,
+                                .array_renewals = task->array_renewals};
 }

@@ -83,6 +83,7 @@ struct mn_task {
     Mn__ShardMap *map;      /* the one in use */
     Mn__ShardMap *next_map; /* adopted once the application is not using the arrays */
     bool were_arrays_renewed;
+    uint16_t array_renewals;
     struct mn_error failure;
     bool is_dismissed;
     uint64_t iteration; /* these three as in the latest orders */

@@ -12,6 +12,32 @@
 static const uint64_t max_values = UINT64_C(1) << 35;
 static const uint64_t max_iterations = UINT64_C(1) << 48;
 
+size_t mn_entry_value_bytes(const Mn__Entry *entry) {
+    static const struct {
+        const char *name;
+        size_t bytes;
+    } types[] = {{"F64", 8}, {"I64", 8},  {"U64", 8}, {"C64", 8},  {"F32", 4},
+                 {"I32", 4}, {"U32", 4},  {"F16", 2}, {"BF16", 2}, {"I16", 2},
+                 {"U16", 2}, {"BOOL", 1}, {"I8", 1},  {"U8", 1}};
+    for (size_t i = 0; i < MN_COUNT(types); i++)
+        if (strcmp(entry->type, types[i].name) == 0) return types[i].bytes;
+    return 0;
+}
+
+uint64_t mn_entry_bytes(const Mn__Entry *entry) {
+    uint64_t bytes = mn_entry_value_bytes(entry);
+    for (size_t i = 0; i < entry->n_shape; i++)
+        if (__builtin_mul_overflow(bytes, entry->shape[i], &bytes)) return UINT64_MAX;
+    return bytes;
+}
+
+static int check_entry(const Mn__Tensor *tensor, const Mn__Entry *entry, struct mn_error *err) {
+    if (mn_entry_value_bytes(entry) > 0 && mn_entry_bytes(entry) <= tensor->count * sizeof(float))
+        return MN_OK;
+    return mn_fail(err, MN_EINVAL, "the entry %s has an unknown type, or is larger than tensor %s",
+                   entry->name, tensor->name);
+}
+
 static int check_tensor(const Mn__Tensor *tensor, uint64_t room, struct mn_error *err) {
     if (tensor->count == 0 || tensor->count > room)
         return mn_fail(err, MN_EINVAL, "tensor %s is empty, or takes the model past 128 GiB",
@@ -32,6 +58,8 @@ static int check_tensor(const Mn__Tensor *tensor, uint64_t room, struct mn_error
         return mn_fail(err, MN_EINVAL,
                        "the shape of tensor %s does not hold its %" PRIu64 " values", tensor->name,
                        tensor->count);
+    for (size_t i = 0; i < tensor->n_entries; i++)
+        MN_TRY(check_entry(tensor, tensor->entries[i], err));
     return MN_OK;
 }
 

@@ -14,6 +14,12 @@ enum {
 
 int mn_declaration_check(const Mn__Model *model, struct mn_error *err);
 
+/* Of one of the entry's values; 0 for an unknown type. */
+size_t mn_entry_value_bytes(const Mn__Entry *entry);
+
+/* Of all of them; UINT64_MAX if they are too many to count. */
+uint64_t mn_entry_bytes(const Mn__Entry *entry);
+
 /* Fails, naming the first difference, unless the two are the same. */
 int mn_declaration_compare(const Mn__Model *a, const Mn__Model *b, struct mn_error *err);
 

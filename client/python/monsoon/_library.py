@@ -49,7 +49,16 @@ class Job(ctypes.Structure):
         *_all(u32, "starting_workers missing_workers"),
         ("stored_steps", u64),
         ("is_store_wanted", c_bool),
+        ("array_renewals", ctypes.c_uint16),
         ("reserved", u32 * 1),
+    )
+
+
+class Entry(ctypes.Structure):
+    _fields_ = (
+        *_all(c_char_p, "name type"),
+        ("shape", POINTER(u64)),
+        ("dimension_count", c_size_t),
     )
 
 
@@ -63,7 +72,9 @@ class Tensor(ctypes.Structure):
         ("shape", POINTER(u64)),
         ("dimension_count", c_size_t),
         ("method", u64),
-        ("reserved", u64 * 3),
+        ("entries", POINTER(Entry)),
+        ("entry_count", c_size_t),
+        ("reserved", u64 * 1),
     )
 
 

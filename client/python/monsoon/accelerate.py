@@ -156,8 +156,8 @@ class Accelerator(accelerate.Accelerator):
         return no_sync()
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        if _job.worker and loss.numel() == 1 and self.sync_gradients:
-            _job.worker.loss = float(loss.detach())
+        if _job.worker and loss.numel() == 1:
+            _job.worker.figures.set_loss(loss)
         super().backward(loss, **options)
 
     # Collectives.

@@ -18,10 +18,11 @@ from torch.utils.data import DataLoader
 
 from ._handle import has_job
 from .errors import UsageError
-from .torch import _job, all_gather, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
+from .torch import _job, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
 from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._schedules import is_scheduler
+from .torch.collectives import gather_live
 
 
 class _Feed:
@@ -56,6 +57,15 @@ class MonsoonStrategy(SingleDeviceStrategy):
     def is_global_zero(self) -> bool:
         return is_main()
 
+    @property
+    def is_distributed(self) -> bool:
+        """Otherwise Lightning ignores sync_dist."""
+        return has_job()
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        trainer._accelerator_connector.use_distributed_sampler = False  # the job deals the batches
+
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """What is logged with sync_dist is reduced at the end of a training epoch."""
         if not self._can_reduce or not isinstance(tensor, torch.Tensor):
@@ -72,7 +82,7 @@ class MonsoonStrategy(SingleDeviceStrategy):
     def backward(self, closure_loss: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         if _job.worker and closure_loss.numel() == 1:
             window = self.lightning_module.trainer.accumulate_grad_batches
-            _job.worker.loss = float(closure_loss.detach()) * window
+            _job.worker.figures.set_loss(closure_loss.detach() * window)
         return super().backward(closure_loss, *arguments, **options)
 
     def _check(self, trainer: Any, loaders: list[Any]) -> None:
@@ -135,10 +145,16 @@ class MonsoonStrategy(SingleDeviceStrategy):
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
         loop.manual_optimization.optim_step_progress.total.completed = steps * len(self.optimizers)
 
+    def _chart_epoch(self) -> None:
+        """Once it is over. Asking the Trainer for its metrics would compute them unreduced."""
+        metrics = self._trainer._logger_connector._callback_metrics
+        log_results({name: value for name, value in metrics.items() if name != "loss"})
+
     def _run_epoch(self, _: object) -> None:
         trainer, worker, self._can_reduce = self._trainer, _job.worker, False
         loop, window = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
         assert worker
+        self._chart_epoch()
         loop.restarting = trainer.fit_loop.restarting = self._is_at_end = False
         loop.reset()
         limit = trainer.num_training_batches
@@ -171,7 +187,6 @@ class MonsoonStrategy(SingleDeviceStrategy):
         self._set_steps(steps)
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         loop.on_advance_end(None)  # which validates
-        log_results({k: v for k, v in trainer.callback_metrics.items() if k != "loss"})
         self._set_steps(steps)
         self._can_reduce = can_reduce
 
@@ -180,7 +195,7 @@ class MonsoonStrategy(SingleDeviceStrategy):
         trained in this epoch, and so have logged the same names."""
         trainer = self._trainer
         states = [(each.state_dict(), getattr(each, "dirpath", None)) for each in trainer.callbacks]
-        said = all_gather((self._is_behind, rank(), has_trained, trainer.should_stop, states))
+        said = gather_live((self._is_behind, rank(), has_trained, trainer.should_stop, states))
         for each, (state, folder) in zip(trainer.callbacks, min(said.values())[4]):
             if folder:
                 each.dirpath = folder
@@ -198,4 +213,5 @@ class MonsoonStrategy(SingleDeviceStrategy):
         if has_job():
             self._can_reduce = self._is_behind = False
             _job.set_catching_up(False)
+            self._chart_epoch()
             self._agree(False)  # so that all know the best checkpoint, once it is written

@@ -28,6 +28,7 @@ TableMethod = Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"]
 Initializer = Literal["constant", "uniform", "normal"]
 Rule = Literal["learned", "frozen", "added", "shared", "copied", "summed"]
 Codec = Literal["f32", "bf16", "int8"]
+Entry = tuple[str, str, Sequence[int]]  # a name, a type as safetensors names it, and a shape
 
 # Each method's arrays of state, by PyTorch's names.
 STATE_NAMES: Mapping[str, tuple[str, ...]] = {
@@ -79,6 +80,10 @@ def _whole(what: str, value: int, bits: int = 64) -> int:
     return int(value)
 
 
+def _extents(shape: Sequence[int]) -> ctypes.Array[ctypes.c_uint64]:
+    return (ctypes.c_uint64 * len(shape))(*shape)
+
+
 class Session:
     """A task's line to the servers. Outside a job, or if `embedded`, it has a private cluster.
 
@@ -128,15 +133,21 @@ class Session:
         rule: Rule = "learned",
         group: int = 0,
         method: Method | None = None,
+        entries: Sequence[Entry] = (),
     ) -> Tensor:
         """Declares a tensor. Rank 0's `initial` values count, as they are when it starts.
 
         The rules are those of `enum monsoon_rule`; under "added", what is pushed is added to the
         weights. `method` takes the place of that given to `start`, which must keep as much state.
+        `monsoon export` also writes the tensor's first bytes as each of the `entries`.
         """
         values = as_floats(f'tensor "{name}"', initial)
         if values.size == 0:
             raise UsageError(f'tensor "{name}" has no values')
+        listed = [
+            _library.Entry(x.encode(), kind.encode(), _extents(shape), len(shape))
+            for x, kind, shape in entries
+        ]
         declaration = _library.Tensor(
             name=name.encode(),
             count=values.size,
@@ -144,8 +155,10 @@ class Session:
             keep=float(rule == "added"),
             method=choice(_library.Method, method) if method else 0,
             group=self._group(group) if rule == "learned" else 0,
-            shape=(ctypes.c_uint64 * values.ndim)(*values.shape),
+            shape=_extents(values.shape),
             dimension_count=values.ndim,
+            entries=(_library.Entry * len(listed))(*listed),
+            entry_count=len(listed),
         )
         index = ctypes.c_size_t()
         self._handle.call("declare", declaration, index)

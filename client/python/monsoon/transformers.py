@@ -18,11 +18,12 @@ from torch.utils.data import DataLoader
 
 from ._handle import has_job
 from .errors import UsageError
-from .torch import _job, all_gather, barrier, broadcast, is_main, no_sync, prepare
+from .torch import _job, barrier, is_main, no_sync, prepare
 from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._replica import Replica
 from .torch._worker import Worker
+from .torch.collectives import gather_live
 
 _FLAGS = "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop"
 
@@ -228,7 +229,7 @@ class Trainer(transformers.Trainer):
             if remaining:
                 self.control = handler.on_substep_end(args, self.state, self.control)
         loss = torch.stack(losses).sum()
-        self._worker.loss = float(loss)
+        self._worker.figures.set_loss(loss)
         if loss.isfinite() or not args.logging_nan_inf_filter:
             self._tr_loss += loss
             self._own_steps += 1
@@ -269,29 +270,33 @@ class Trainer(transformers.Trainer):
         self._act()
 
     def _act_together(self) -> None:
-        """Evaluates and saves as the callbacks of any worker wish. Each evaluates all the data."""
+        """Evaluates and saves as the callbacks of any worker wish. Each evaluates all the data.
+
+        A replacement may come between any two of the three meetings, so it attends them all."""
         wishes = self._wishes | {name for name in _FLAGS if getattr(self.control, name)}
         self._wishes = set()
         step = self.state.global_step
-        said = {} if _job.is_catching_up else all_gather((wishes, self._is_behind, step))
+        said = {} if _job.is_catching_up else gather_live((wishes, self._is_behind, step))
         if not said or (self._worker.was_late and step < self.state.max_steps):
+            for _ in range(2 if said else 0):
+                gather_live(None)
             self.control.should_evaluate = self.control.should_save = False
             self._globalstep_last_logged = step
             return
         self._set_step(max(step for _, _, step in said.values()))
-        if any(is_behind for _, is_behind, _ in said.values()):
-            self._share_history([each for each, (_, is_behind, _) in said.items() if not is_behind])
+        self._share_history(any(is_behind for _, is_behind, _ in said.values()))
         for name in _FLAGS:
             setattr(self.control, name, any(name in each for each, _, _ in said.values()))
         self._show_role()
         self._act()
         # The main worker's word comes once its files are whole.
         own = self.control.should_training_stop, self.state.best_model_checkpoint
-        words = list(all_gather(own).values())
+        words = [each for each in gather_live(own).values() if each]
         self.control.should_training_stop = any(stops for stops, _ in words)
         self.state.best_model_checkpoint = words[0][1]
 
-    def _share_history(self, knowing: list[int]) -> None:
+    def _share_history(self, is_wanted: bool) -> None:
+        """A worker that lacks it takes another's, or else that of the latest checkpoint."""
         names = "log_history", "best_metric", "best_global_step", "best_model_checkpoint"
         stoppers = [
             each
@@ -299,14 +304,15 @@ class Trainer(transformers.Trainer):
             if isinstance(each, transformers.EarlyStoppingCallback)
         ]
         state, patience = self.state, [each.early_stopping_patience_counter for each in stoppers]
-        folder = self._get_output_dir(trial=self._given["trial"])
-        if not knowing and (saved := _last_state(folder)):
-            state = saved
-        own = {name: getattr(state, name) for name in names}, patience
-        found, patience = broadcast(own, knowing[0] if knowing else None)
-        vars(self.state).update(found)
-        for each, count in zip(stoppers, patience):
-            each.early_stopping_patience_counter = count
+        if self._is_behind:
+            state = _last_state(self._get_output_dir(trial=self._given["trial"])) or state
+        own = self._is_behind, {name: getattr(state, name) for name in names}, patience
+        offers = [each for each in gather_live(own if is_wanted else None).values() if each]
+        if self._is_behind:
+            _, found, patience = min(offers, key=lambda each: each[0])
+            vars(self.state).update(found)
+            for each, count in zip(stoppers, patience):
+                each.early_stopping_patience_counter = count
         self._is_behind = False
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:

@@ -1,14 +1,17 @@
 """For the scripts beside this one, which run where pytest may not be installed."""
 
 import contextlib
+import json
 import os
 import re
+import signal
 import sys
 import time
 import traceback
 from pathlib import Path
 
 HERE = Path(os.environ["HERE"])
+KILLS = os.environ.get("KILLS", "").split()
 
 
 def main(functions):
@@ -52,3 +55,20 @@ def is_first_time(name):
     except FileExistsError:
         return False
     return True
+
+
+def reach(*moment):
+    """The test names the moments at which a rank, all ranks ("*") or a server is killed."""
+    rank = os.environ["MONSOON_RANK"]
+    name = "/".join(map(str, moment))
+    is_named = {f"{rank}/{name}", f"*/{name}"} & set(KILLS)
+    if is_named and is_first_time(f"killed {rank} {name}".replace("/", " ")):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if f"server/{name}" in KILLS:
+        signal_that("waiting")
+        wait_for("go on")
+
+
+def record(name, *values):
+    with open(HERE / name, "a") as file:
+        file.write(json.dumps(values) + "\n")

@@ -2,18 +2,21 @@
 
 import json
 import os
+import re
 import signal
+import struct
 
 import pytest
 from harness import PROGRAM
 from local_runs import Run
-from package import SCRIPTS, environment, run_job, torch_python
+from package import SCRIPTS, environment, run_checks, run_job, torch_python
 
 pytestmark = pytest.mark.slow
+EVERYDAY = "torch_everyday.py"
 SYNC, ASYNC = "--consistency sync", "--plain-async"
 
 
-def run(folder, flags, name, kills="", status=0, **options):
+def run(folder, flags, name, kills="", status=0, script="torch_prepared.py", **options):
     """Returns the job's log. A moment that begins with "server/" kills a server."""
     folder.mkdir(exist_ok=True)
     env = environment(folder) | {"KILLS": kills, "OPTIONS": json.dumps(options)}
@@ -21,7 +24,7 @@ def run(folder, flags, name, kills="", status=0, **options):
         "env",
         f"TMPDIR={env.pop('TMPDIR')}",
         torch_python(),
-        SCRIPTS / "torch_prepared.py",
+        SCRIPTS / script,
         name,
     )
     with Run(folder, PROGRAM, "run", *flags.split(), "--", *command, env=env) as job:
@@ -105,3 +108,56 @@ def test_with_no_replacement_a_sync_job_goes_on_among_the_living(tmp_path):
     assert "Step 3 goes on without task 1" in log
     batches = records(tmp_path / "batches")
     assert sorted(batches) == [[epoch, each] for epoch in range(2) for each in range(11)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"), [(SYNC, {}), ("--consistency async", {}), (SYNC, {"local_steps": 2})]
+)
+def test_an_export_is_the_scripts_last_state_dict(monsoon, monkeypatch, mode, options):
+    run(monsoon.folder, f"--workers 2 --state state {mode}", "exported", **options)
+    monsoon.run("export", "model", "--state", "state")
+    monkeypatch.setenv("EXPORTED", "model/model.safetensors")
+    run_checks(monsoon.folder, "torch_prepared.py", "exported", python=torch_python())
+
+
+def test_async_mode_finds_the_accumulation_and_loses_none_of_it(tmp_path):
+    log = run(tmp_path, f"--workers 2 {ASYNC}", "accumulates", "*/0/2 */1/3", script=EVERYDAY)
+    assert "killed by signal 9" in log
+
+
+@pytest.mark.parametrize("mode", [SYNC, ASYNC])
+def test_a_replacement_bears_empty_epochs_and_stops_with_the_job(tmp_path, mode):
+    log = run(tmp_path, f"--workers 2 {mode}", "stops_early", "*/6/2", script=EVERYDAY)
+    assert "Such epochs now get one batch" in log
+    assert sorted(records(tmp_path / "finished")) == [[0], [1]]
+
+
+def test_a_used_up_schedule_stays_at_its_end_and_a_clamp_settles(tmp_path):
+    log = run(tmp_path, f"--workers 3 {ASYNC}", "counts_its_steps", script=EVERYDAY)
+    assert "while scheduler.last_epoch < 60" in log
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("stops_by_itself", "pass that through monsoon.torch.all_reduce"),
+        ("cycles", "while True: yield from loader"),
+        ("keeps_its_own_average", "Pass that module to monsoon.torch.prepare"),
+    ],
+)
+def test_a_replacement_that_lacks_the_scripts_own_state_fails_the_job(tmp_path, name, cause):
+    assert cause in run(tmp_path, "--workers 1", name, "0/3/1", 1, EVERYDAY)
+    assert (tmp_path / "saved").exists() == (name == "keeps_its_own_average")
+
+
+@pytest.mark.parametrize("flags", [f"--workers 1 {SYNC}", "--workers 2"])
+def test_the_charts_fill_with_no_further_line(tmp_path, flags):
+    run(tmp_path, flags, "charted")
+    events = b"".join(each.read_bytes() for each in (tmp_path / "charts").iterdir())
+
+    def values(name):
+        found = re.findall(name.encode() + b"\x15(....)", events, re.DOTALL)
+        return [struct.unpack("<f", each)[0] for each in found]
+
+    assert set(values("train/loss")) == {3} and 0.25 in values("train/learning_rate")
+    assert max(values("speed/data_ms")) > 0

@@ -5,33 +5,18 @@ import math
 import os
 import random
 import signal
+import time
 
 import monsoon
 import monsoon.torch as served
 import torch
-from checks import HERE, is_first_time, main, raises, signal_that, wait_for
+from checks import HERE, KILLS, is_first_time, main, raises, reach, record, wait_for
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
+from torch_models import Awkward, assert_same, batch
 
 RANK, WORKERS = served.rank(), served.workers()
-KILLS = os.environ.get("KILLS", "").split()
-
-
-def reach(*moment):
-    """The test names the moments at which a rank, all ranks ("*") or a server is killed."""
-    name = "/".join(map(str, moment))
-    is_named = {f"{RANK}/{name}", f"*/{name}"} & set(KILLS)
-    if is_named and is_first_time(f"killed {RANK} {name}".replace("/", " ")):
-        os.kill(os.getpid(), signal.SIGKILL)
-    if f"server/{name}" in KILLS:
-        signal_that("waiting")
-        wait_for("go on")
-
-
-def record(name, *values):
-    with open(HERE / name, "a") as file:
-        file.write(json.dumps(values) + "\n")
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -211,6 +196,44 @@ def unshared_order():
     for _ in loader:
         weight.sum().backward()
         optimizer.step()
+
+
+def exported():
+    """The test passes the folder of `monsoon export` to a second run, which is no job."""
+    import safetensors.torch
+
+    model = Awkward(seed=RANK)
+    model.norm = model.norm_again = nn.BatchNorm1d(3)
+    model.narrow = nn.Linear(3, 1).bfloat16()
+    model.register_buffer("flags", torch.zeros(3, dtype=torch.bool))
+    model.register_buffer("salt", torch.tensor([2**40 + 1]))
+    model.register_buffer("half_sum", torch.zeros(1, dtype=torch.bfloat16))
+    if "EXPORTED" in os.environ:
+        model.load_state_dict(safetensors.torch.load_file(os.environ["EXPORTED"]))
+        return assert_same(model, torch.load(HERE / "final"), 0)
+    optimizer, options = optim.AdamW(model.parameters()), json.loads(os.environ["OPTIONS"])
+    model, optimizer, loader = served.prepare(model, optimizer, DataLoader(range(9)), **options)
+    for step in loader:
+        optimizer.zero_grad()
+        scores = model.norm(model(batch(int(step))[0]))
+        model.narrow(scores.bfloat16()).square().sum().backward()
+        model.half_sum += 1
+        optimizer.step()
+    model.first.bias.data.mul_(0.5)
+    model.flags[1] = True
+    if served.is_main():
+        torch.save(model.state_dict(), HERE / "final")
+
+
+def charted():
+    """The loss is 3 at each step, which the script scales and never logs."""
+    weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+    loader = DataLoader(range(8), collate_fn=lambda _: time.sleep(0.002))
+    optimizer, loader = served.prepare(optim.SGD([weight], 0.25), loader, tensorboard="charts")
+    for _ in loader:
+        scaler.scale(0 * weight.sum() + 3).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
 
 def diverged():

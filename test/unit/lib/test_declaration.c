@@ -14,6 +14,11 @@ static Mn__Model *example(void) {
                                         .tables = (Mn__Table *[]){&users, &items}});
 }
 
+static void add_entry(Mn__Model *model, char *type, uint64_t count) {
+    Mn__Entry entry = {MN_MESSAGE(entry), "bits", type, 1, &count};
+    MN_APPEND(model->tensors[0]->entries, model->tensors[0]->n_entries, mn_message_copy(&entry));
+}
+
 #define ASSERT_FAILS(call, change, words)                                                          \
     do {                                                                                           \
         Mn__Model *known = example(), *model = example();                                          \
@@ -45,6 +50,9 @@ static void test_a_wrong_declaration_is_refused(void **state) {
     ASSERT_REFUSED(model->tensors[0]->shape[0] = UINT64_C(1) << 63 | 2, "the shape of tensor w");
     ASSERT_REFUSED(model->tables[0]->method = MONSOON_RMSPROP, "table users");
     ASSERT_REFUSED(model->method = MONSOON_FTRL, "for tables alone");
+    ASSERT_REFUSED(add_entry(model, "I64", 4), "larger than tensor w");
+    ASSERT_REFUSED(add_entry(model, "I64", UINT64_C(1) << 61), "larger than tensor w");
+    ASSERT_REFUSED(add_entry(model, "int", 1), "unknown type");
     ASSERT_REFUSED(__builtin_memcpy(model->tables[0]->name, "items", 5),
                    "two tables are named items");
 }

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..session import Rule, Session
+from ._model import Model
 from ._values import as_array, as_bytes, write_bytes
 
 
@@ -15,30 +16,37 @@ class _Buffer:
     """Looked up at each use, since a module may put a new tensor under the name."""
 
     def __init__(
-        self, session: Session, name: str, module: torch.nn.Module, key: str, float_rule: Rule
+        self,
+        session: Session,
+        model: Model,
+        prefix: str,
+        module: torch.nn.Module,
+        key: str,
+        float_rule: Rule,
     ) -> None:
         self._buffers, self._key = module._buffers, key
-        local = self._buffers[key]
+        local, name = self._buffers[key], prefix + key
         self.shape, self.dtype = local.shape, local.dtype
         self.is_persistent = key not in getattr(module, "_non_persistent_buffers_set", ())
         self.seen: bytes | None = None  # what was last written to it here
         [data] = as_bytes([local])
-        self._size, self.exported = len(data), None
+        self._size = len(data)
         if self.is_persistent and local.dtype == torch.float32:
-            self.remote = session.tensor(name, as_array(local), rule=float_rule)
+            aliases = model.aliases(name)
+            self.remote = session.tensor(name, as_array(local), rule=float_rule, entries=aliases)
             return
-        padded = np.frombuffer(data + bytes(-len(data) % 4), np.float32)
-        rule: Rule = "copied" if self.is_persistent else "frozen"
-        self.remote = session.tensor(f".bits of {name}", padded, rule=rule)
-        if self.is_persistent and not local.is_complex():
-            self.exported = session.tensor(name, as_array(local), rule="copied")
+        self.remote = session.tensor(
+            f".bits of {name}",
+            np.frombuffer(data + bytes(-len(data) % 4), np.float32),
+            rule="copied" if self.is_persistent else "frozen",
+            entries=model.entries(name, local.dtype),
+        )
 
     def bind(self) -> None:
         self.weights, self.gradient = (
             each.reshape(-1).view(np.uint8)[: self._size]
             for each in (self.remote.weights, self.remote.gradient)
         )
-        self.exported_gradient = self.exported.gradient if self.exported else None
 
     @property
     def local(self) -> torch.Tensor | None:
@@ -55,12 +63,10 @@ class _Buffer:
 class Buffers:
     """Those that are in no state_dict begin as rank 0's, and are then left alone."""
 
-    def __init__(
-        self, session: Session, modules: Sequence[tuple[str, torch.nn.Module]], float_rule: Rule
-    ) -> None:
+    def __init__(self, session: Session, model: Model, float_rule: Rule) -> None:
         self._all = [
-            _Buffer(session, prefix + key, module, key, float_rule)
-            for prefix, module in modules
+            _Buffer(session, model, prefix, module, key, float_rule)
+            for prefix, module in model.modules
             for key, values in module._buffers.items()
             if values is not None
             and not torch.nn.parameter.is_lazy(values)
@@ -93,15 +99,9 @@ class Buffers:
         ]
 
     def _stage(self, changed: Sequence[tuple[_Buffer, bytes]]) -> list[int]:
-        indexes = []
         for each, data in changed:
             each.gradient[:] = np.frombuffer(data, np.uint8)
-            indexes.append(each.remote._index)
-            if each.exported and each.exported_gradient is not None:
-                values = torch.from_numpy(each.gradient).view(each.dtype).view(each.shape)
-                each.exported_gradient[...] = as_array(values)
-                indexes.append(each.exported._index)
-        return indexes
+        return [each.remote._index for each, _ in changed]
 
     def stage(self) -> list[int]:
         """Fills the gradient arrays of those that have changed here, and returns what to push."""
@@ -112,8 +112,6 @@ class Buffers:
         self._stage(changed)
         for each, _ in changed:
             each.weights[:] = each.gradient
-            if each.exported:
-                each.exported.weights[...] = each.exported.gradient
 
     def take(self, mask: int = -1) -> None:
         """Gives the model the servers' values, of the tensors whose indexes are set in `mask`."""

@@ -13,14 +13,16 @@ from .collectives import is_main
 
 
 def log(**figures: float | torch.Tensor) -> None:
-    """`loss` goes to the chart of the training loss, which is the mean of all the workers'. The
-    others are charted as test results, and only the main worker's count."""
+    """`loss` goes to the chart of the training loss, which is the mean of all the workers'. It
+    takes the place of what backward() is called on. The others are charted as test results, and
+    only the main worker's count."""
     if (worker := _job.worker) is None:
         return
-    values = {name: float(torch.as_tensor(x, device="cpu").detach()) for name, x in figures.items()}
-    worker.loss = values.pop("loss", worker.loss)
-    if values and is_main():
-        worker.session.log(values)
+    if (loss := figures.pop("loss", None)) is not None:
+        worker.figures.set_loss(loss)
+    if figures and is_main():
+        values = {name: torch.as_tensor(x, device="cpu").detach() for name, x in figures.items()}
+        worker.session.log({name: float(each) for name, each in values.items()})
 
 
 def log_results(results: Mapping[str, Any]) -> None:

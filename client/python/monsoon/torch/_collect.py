@@ -57,11 +57,15 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def gather(meet: Meet, size: int, value: Any) -> dict[int, Any]:
-    """By rank. A worker that is lost before its last part counts as absent."""
+def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
-    data, size = file.getvalue(), size - 1
+    return file.getvalue()
+
+
+def gather(meet: Meet, size: int, value: Any) -> dict[int, Any]:
+    """By rank. A worker that is lost before its last part counts as absent."""
+    data, size = dumps(value), size - 1
     parts: dict[int, list[bytes]] = {}
     whole: dict[int, Any] = {}
     start = 0

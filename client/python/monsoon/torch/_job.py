@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -66,6 +67,7 @@ def claim_session() -> Session:
 def start_again(session: Session, reason: str) -> NoReturn:
     """Has this task replaced. The replacement joins the job wherever that stands."""
     session.note(f"Task {session.rank} starts again: {reason}")
+    sys.stdout.flush()
     time.sleep(0.2)  # for the note to leave
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError
@@ -82,6 +84,8 @@ def set_catching_up(is_behind: bool) -> None:
         @functools.wraps(theirs)
         def save(obj: object, f: Any, *arguments: Any, **options: Any) -> None:
             if not (is_catching_up and isinstance(f, (str, os.PathLike)) and os.path.exists(f)):
+                if worker:
+                    worker.check_save(obj)
                 theirs(obj, f, *arguments, **options)
 
         vars(save)["spares_files"] = True

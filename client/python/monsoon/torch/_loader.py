@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Generator, Iterator, Mapping
@@ -17,6 +18,15 @@ from ..session import rank, workers
 from . import _draws, _job
 from ._batches import END, Batches, Native, generators_of, shared_kind
 from ._worker import Pass, Worker
+
+
+@functools.lru_cache(maxsize=256)
+def _is_cycle_call(code: types.CodeType, line: int, offset: int) -> bool:
+    """Whether the instruction is `cycle(loader)`."""
+    spans = [range(start, end) for start, end, each in code.co_lines() if each == line]
+    done = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    is_named = any(x.argval == "cycle" for x in done if any(x.offset in span for span in spans))
+    return is_named and "CALL" in done[-1].opname and done[-1].arg == 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,6 +69,7 @@ class Loader(DataLoader):
         self.is_padding = False  # the batch at hand is another worker's
         self._loaded_draws: tuple[int, _draws.State] | None = None
         self._side_passes = (0, 0)
+        self._is_cycled = False
 
     def __getattr__(self, name: str) -> Any:
         if name == "original":
@@ -123,8 +134,10 @@ class Loader(DataLoader):
         self.batches.resume(*self._loaded_draws)
 
     def __iter__(self) -> Iterator[Any]:
-        if _calls(sys._getframe(1), "next", "iter"):
+        caller = sys._getframe(1)
+        if _calls(caller, "next", "iter"):
             return map(self._present, self.original)
+        self._is_cycled = _is_cycle_call(caller.f_code, caller.f_lineno, caller.f_lasti)
         return self._choose()
 
     def train(self) -> Generator[Any, None, None]:
@@ -189,11 +202,17 @@ class Loader(DataLoader):
         if self._run:
             self._end(self._run)
         run = self._run = worker.open_pass(self)
+        if self._is_cycled and worker.is_latecomer:
+            raise UsageError(
+                "this task replaces one that was lost, and with it the batches that "
+                "itertools.cycle had kept. Begin a new pass each time, as in "
+                "`while True: yield from loader`"
+            )
         self.batches.begin(run.epoch)
         own_draws = None if isinstance(self.batches, Native) else _draws.capture()
         try:
             while run.is_open and (batch := worker.next_batch(run)) is not END:
-                worker.samples += _count_samples(batch)
+                worker.figures.samples += _count_samples(batch)
                 if own_draws:
                     _draws.seed(self._seed, "step", *worker.batch_key(run))
                 yield self._present(batch)
@@ -203,8 +222,15 @@ class Loader(DataLoader):
                     "a pass over a prepared loader was begun within another. To evaluate on it in "
                     "the middle of an epoch, use torch.no_grad()"
                 )
+            if run.is_open and not run.count and run.limit is None and worker.needs_batches:
+                worker.begin_rehearsal()
+                with _draws.aside(self.generators):
+                    spare = list(itertools.islice(self.original, 1))
+                yield from map(self._present, spare)
             run.is_complete = run.is_open
         finally:
+            if run is worker.run:
+                worker.end_rehearsal()
             if own_draws and run.is_open:
                 _draws.put(own_draws)
             self._end(run)

@@ -12,11 +12,25 @@ import numpy as np
 import torch
 
 from ..errors import UsageError
+from ..session import Entry
 from ._values import objection
 from .embedding import TableModule
 
 # Frozen weights up to this size cost the servers little, and may then be trained later.
 _SMALL_BYTES = 4 << 20
+_SAFETENSORS_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -62,6 +76,10 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+def _shapes(module: torch.nn.Module) -> list[torch.Size]:
+    return [x.shape for x in module.parameters() if not torch.nn.parameter.is_lazy(x)]
+
+
 class Model:
     """Without `roots`, it is the outermost modules that hold any of the optimizers' parameters."""
 
@@ -76,6 +94,7 @@ class Model:
         self.modules = list(_named_modules(self.roots))
         self.names = self._names(optimizers)  # in the model's order, roughly the forward pass's
         self.tables = self._tables(optimized)
+        self._keys = self._state_dict_keys()
         dense = [each for each in self.names if torch.nn.parameter.is_lazy(each) or each.numel()]
 
         # A frozen copy of a module that is trained, such as a running average, changes with it.
@@ -107,6 +126,40 @@ class Model:
                 names.setdefault(local, given or f"parameter {len(names)}")
         return names
 
+    def _state_dict_keys(self) -> dict[str, tuple[torch.Tensor, list[str]]]:
+        """By its name here, each tensor that a state_dict has, with all its keys there."""
+        prefixes = {module: prefix for prefix, module in self.modules}
+        found: dict[str, tuple[torch.Tensor, list[str]]] = {}
+        earlier: set[torch.nn.Module] = set()
+        for place, root in enumerate(self.roots):
+            for path, module in root.named_modules(earlier, str(place) if place else "", False):
+                unsaved = getattr(module, "_non_persistent_buffers_set", ())
+                for key, each in (*module._parameters.items(), *module._buffers.items()):
+                    if each is not None and key not in unsaved:
+                        name = self.names.get(each, prefixes[module] + key)
+                        found.setdefault(name, (each, []))[1].append(f"{path}.{key}".lstrip("."))
+            earlier |= set(root.modules())
+        return found
+
+    def entries(self, name: str, dtype: torch.dtype = torch.float32) -> list[Entry]:
+        """What `monsoon export` is to write for a tensor that the servers keep in this type."""
+        if name not in self._keys or dtype not in _SAFETENSORS_TYPES:
+            return []
+        local, keys = self._keys[name]
+        return [(key, _SAFETENSORS_TYPES[dtype], local.shape) for key in keys]
+
+    def aliases(self, name: str) -> list[Entry]:
+        """Likewise, for a tensor that it writes under that name anyway."""
+        return [each for each in self.entries(name) if each[0] != name]
+
+    def empty_entries(self) -> list[Entry]:
+        return [
+            entry
+            for name, (each, _) in self._keys.items()
+            if not (torch.nn.parameter.is_lazy(each) or each.numel() or each in self.tables)
+            for entry in self.entries(name)
+        ]
+
     def _tables(self, optimized: Sequence[torch.Tensor]) -> dict[torch.Tensor, TableModule]:
         modules = self.modules
         if strays := [x for x in optimized if not torch.nn.parameter.is_lazy(x) and not x.numel()]:
@@ -127,21 +180,28 @@ class Model:
         return tables
 
     def _copies(self, optimized: set[torch.Tensor]) -> set[torch.Tensor]:
-        def shapes(module: torch.nn.Module) -> list[torch.Size]:
-            return [x.shape for x in module.parameters() if not torch.nn.parameter.is_lazy(x)]
-
         parts = [*self.roots, *(child for root in self.roots for child in root.children())]
         trained = [
-            shapes(part)
+            _shapes(part)
             for part in parts
             if all(each.requires_grad and each in optimized for each in part.parameters())
         ]
         return {
             each
             for part in parts
-            if optimized.isdisjoint(part.parameters()) and shapes(part) in trained
+            if optimized.isdisjoint(part.parameters()) and _shapes(part) in trained
             for each in part.parameters()
         }
+
+    def outside_copies(self) -> list[torch.nn.Module]:
+        """Modules like the job's own that are no part of it, such as a running average."""
+        own = [_shapes(root) for root in self.roots]
+        return [
+            each
+            for each in instances(torch.nn.Module)
+            if "_modules" in vars(each) and _shapes(each) and _shapes(each) in own
+            if not any(x in self.names or x.is_meta for x in each.parameters())
+        ]
 
     def absence(self, local: torch.Tensor) -> UsageError:
         """For a parameter that has to learn, though the servers do not hold it."""

@@ -103,7 +103,7 @@ def _add(worker: Worker, things: Sequence[Any]) -> None:
 def prepare(
     *things: Any,
     local_steps: int = 1,
-    accumulation: int = 1,
+    accumulation: int | None = None,
     codec: Codec = "f32",
     tensorboard: str | os.PathLike[str] | None = None,
 ) -> Any:
@@ -111,13 +111,13 @@ def prepare(
     same order. Only the loaders are new objects. Outside a job, the script trains as it did.
 
     local_steps: for slow links, take this many steps here, and then push the change in the weights.
-    accumulation: the batches for each step, if the script accumulates gradients. In async mode they
-        then go to one worker together, and are done again if it is lost.
+    accumulation: the batches for each step, if the script accumulates gradients. Where the servers
+        take the steps, they then go to one worker together. Async mode finds it by itself.
     codec: "bf16" or "int8" shrinks the gradients on the wire.
     tensorboard: a folder in which a job keeps its charts for TensorBoard.
     """
     check_count("local_steps", local_steps)
-    check_count("accumulation", accumulation)
+    check_count("accumulation", 1 if accumulation is None else accumulation)
     choice(_library.Codec, codec)
     _job.refuse_other_launchers()
     for each in things:

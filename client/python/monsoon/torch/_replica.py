@@ -18,13 +18,14 @@ from typing import Any
 
 import torch
 
+from ..arrays import Tensor
 from ..errors import ClusterError, MonsoonError, UsageError
-from ..session import Session, _before_failure
+from ..session import Group, Session, _before_failure
 from . import _collect, _draws, _job
 from ._batches import END
 from ._buffers import Buffers
 from ._gradients import Gradients
-from ._model import Model, instances, parameters_of
+from ._model import Model, parameters_of
 from ._rounds import PATIENT_ROUNDS, Act, Plan, Slot, Stage, Want, decide
 from ._schedules import numbers_of, optimizer_of, set_numbers
 from ._snapshot import Snapshot
@@ -36,7 +37,6 @@ _VACANCY_S = 3  # for the scheduler to find a lost task a new place
 # Snapshots take a hundredth of the time at most.
 _LEAST_GAP_S, _GAP_FACTOR = 0.25, 100
 _TURN_S = 2  # that each worker gives the one before it to store the last step
-_Scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
 @dataclasses.dataclass
@@ -105,12 +105,9 @@ class Replica(Worker):
         self._restored_rates: dict[int, Any] = {}
         self._own_rates: list[Any] = []
         self._has_noted_copy = False
-        self._scalers: list[Any] | None = None
 
         self._gradients = Gradients(session, model)
-        self._buffers = Buffers(
-            session, model.modules, "copied" if options.is_prepared else "shared"
-        )
+        self._buffers = Buffers(session, model, "copied" if options.is_prepared else "shared")
         self.room = max(_DATA_BYTES // session.workers, 512)
         numbers = pickle.dumps([numbers_of(each) for each in optimizers])
         capacity = (
@@ -179,25 +176,18 @@ class Replica(Worker):
 
     # The snapshot.
 
-    def _find_scalers(self) -> list[Any]:
-        if not self._scalers:
-            self._scalers = [each for each in instances(_Scaler) if each.is_enabled()]
-        return self._scalers
-
     def _identity(self) -> object:
         return self.progress.version, self.progress.steps, checksum(self.model.held)
 
     def _store(self, place: object = None, is_mid_batch: bool = False) -> None:
         began, run = time.monotonic(), self.run
-        scalers = self._scalers if self._scalers is not None and self._own_steps > 1 else None
+        scalers = self._scalers if self._own_steps > 1 and self._stored else self.scalers()
         state: dict[str, Any] = {
             "progress": dataclasses.asdict(self.progress),
             "place": place,
             "buffers": self._buffers.save(is_mid_batch),
             "schedules": [(self._name(each.scheduler), each.save()) for each in self.schedules],
-            "scalers": [
-                x.state_dict() for x in (self._find_scalers() if scalers is None else scalers)
-            ],
+            "scalers": [each.state_dict() for each in scalers],
         }
         if self.session.workers == 1:
             loaders = self.options.loaders
@@ -244,9 +234,7 @@ class Replica(Worker):
             if found := [each for each in waiting if self._name(each.scheduler) == name]:
                 waiting.remove(found[0])
                 found[0].restore(saved, is_mid_batch)
-        for scaler, saved in zip(
-            self._find_scalers() if state["scalers"] else (), state["scalers"]
-        ):
+        for scaler, saved in zip(self.scalers() if state["scalers"] else (), state["scalers"]):
             scaler.load_state_dict(saved)
         if "draws" in state:
             loaders = self.options.loaders
@@ -280,9 +268,11 @@ class Replica(Worker):
         work.need_ticket()
         number, own = work.iteration, self._slots[session.rank]
         own.write_for_push(pickle.dumps((number, *slot[1:])))
-        work.ready.update((own.index, *pushed))
-        session._finish(session._describe(()), self.loss, self.samples, self.data_seconds)
-        self.loss, self.samples, self.data_seconds = None, 0, 0.0
+        work.ready.update((own.index, *pushed, *(self.history.stage() if self.history else ())))
+        # The servers take no step, so the rate is only for the dashboard.
+        rates = [each[0].get("lr", 0) for each in (slot.numbers or ())[:1] if each]
+        groups = [Group(each) for each in rates if 0 <= each < math.inf]
+        session._finish(session._describe(groups), *self.figures.take())
         work.need_ticket()
         if session.workers == 1:
             return {0: slot}
@@ -462,6 +452,8 @@ class Replica(Worker):
             self._attend(Want.JOIN)
 
     def _after_backward(self) -> None:
+        if self.rehearsal:
+            return
         if self.is_accumulating:
             self._has_unsent = True
         elif not self.session._work.has_left:
@@ -659,6 +651,9 @@ class Replica(Worker):
         return self._gather(data, Stage.GOING_ON if goes_on else self._stage)
 
     def sum_in_batch(self, values: torch.Tensor) -> torch.Tensor:
+        if self.rehearsal:
+            return values.clone()
+
         def meet(data: bytes, goes_on: bool) -> dict[int, bytes]:
             found = self._gather(data, Stage.GOING_ON if goes_on else Stage.IN_BATCH)
             self._is_fresh = False
@@ -676,10 +671,17 @@ class Replica(Worker):
             if self._stored != self._identity() and self.progress.steps:
                 self._store_if_changed(self._gathers)
 
+    def _raise_flag(self, flag: Tensor) -> bool:
+        if self.is_latecomer:  # any other has too few batches in each epoch, and always will
+            self._is_new = True
+            self._exchange(self._slot(Want.LOOK), [flag._index])
+        return self.is_latecomer
+
     def flush(self) -> None:
-        if self.progress.is_clean or self._stage == Stage.BETWEEN_PASSES:
-            self._store_if_changed(None)
-            self._store_for_leader()
+        if self._buffers.stage():
+            self._stored = None
+        self._store_if_changed(None)
+        self._store_for_leader()
 
     def _store_for_leader(self) -> None:
         """At the end. The leader may have died, or may be waiting for this worker in a round."""

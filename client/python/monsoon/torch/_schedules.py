@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import warnings
 from typing import Any
 
@@ -76,6 +77,17 @@ def optimizer_of(scheduler: Any) -> Any:
     )
 
 
+def _horizon(scheduler: Any) -> int | None:
+    """The steps that a scheduler was sized for, if its rate would rise again past them."""
+    fields = vars(scheduler)
+    if isinstance(scheduler, torch.optim.lr_scheduler.SequentialLR):
+        last = _horizon(fields["_schedulers"][-1])
+        return last and last + sum(fields["_milestones"][-1:])
+    keywords = getattr(fields.get("lr_lambdas", [None])[0], "keywords", {})  # transformers'
+    steps = fields.get("T_max") or fields.get("total_steps") or keywords.get("num_training_steps")
+    return int(steps) if steps and steps < math.inf else None
+
+
 class Schedule:
     """One that was passed to `prepare` is taken to step with each batch until the script shows
     otherwise. Any other has to show that it does."""
@@ -94,6 +106,11 @@ class Schedule:
         self._position, self._expected, self._batches = 0, self._count, 0
         self._added = 0  # the steps that were taken here and not by the script
         self._has_stepped = self._was_busy = False  # since then, and in this pass
+        self.horizon = _horizon(scheduler)
+        self.epoch_size: int | None = None
+        self._own_count = self._count  # what it would be with only this script's steps
+        self._goes_past = False
+        self.held_batches = 0  # for which the job has been past the horizon
 
     @property
     def _count(self) -> int:
@@ -128,11 +145,26 @@ class Schedule:
                     if self._count % _MARK_STEPS == 0:
                         self._mark()
 
-    def _follow(self) -> None:
+    def _hold(self, count: int, has_batch: bool) -> int:
+        """A script that counts its own steps goes on after the job's have used the schedule up.
+        One process would have stopped there, unless its own steps go past it too."""
+        end = self.horizon
+        self._goes_past |= not end or self._own_count > end
+        if not end or self._goes_past or end == self.epoch_size or count == self._own_count:
+            return count
+        if count < end or not has_batch:
+            return min(count, end)
+        self.held_batches += 1
+        if end - 1 not in self._marks:
+            self._move(end - 1)
+            self._mark()
+        return end - 1  # the script's own step takes it to the end
+
+    def _follow(self, has_batch: bool = True) -> None:
         if self.follows and self._origin and not self.is_lost:
             count, position = self._origin
             before = self._count
-            self._move(count + (self._position - position) // self._period)
+            self._move(self._hold(count + (self._position - position) // self._period, has_batch))
             self._added += self._count - before
         self._expected = self._count
 
@@ -140,6 +172,7 @@ class Schedule:
         """After a step of the optimizer, by what the script has done since."""
         moved = self._count - self._expected
         if moved > 0:
+            self._own_count += moved
             period = max(self._batches // moved, 1)
             self._period = max(self._period, period) if self._proofs else period
             self._proofs += 1
@@ -169,7 +202,7 @@ class Schedule:
         self._was_busy = not is_first and (self._was_busy or self._has_stepped)
         if self._has_stepped or not self._batches or is_idle:
             self._position, self._batches, self._has_stepped = position, 0, False
-            self._follow()
+            self._follow(has_batch)
         self._batches += has_batch
 
     def go_to(self, count: int) -> None:
@@ -190,6 +223,7 @@ class Schedule:
     def save(self) -> dict[str, Any]:
         names = "_is_per_step", "_proofs", "_period", "_origin", "_position", "_expected"
         own = {name: vars(self)[name] for name in (*names, "_added", "_has_stepped", "_was_busy")}
+        own["_goes_past"] = self._goes_past
         return {"scheduler": self.scheduler.state_dict(), **own, "_batches": self._batches}
 
     def restore(self, saved: dict[str, Any], is_mid_batch: bool) -> None:

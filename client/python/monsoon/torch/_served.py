@@ -15,12 +15,13 @@ import torch
 
 from .. import _library
 from .._interrupts import guarded
+from ..arrays import Tensor
 from ..errors import UsageError
 from ..session import STATE_NAMES, Group, Method, Session
 from . import _collect, _job, _methods
 from ._buffers import Buffers
 from ._by_hand import ByHand
-from ._dealer import AFTER, WITHIN, Dealer, Start
+from ._dealer import AFTER, PROBING, Dealer, Start
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
 from ._values import Blob, Parameter, download
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _UNUSED = Group(0, 0, 0, 0)
 _SCALING = ("grad_scale", "found_inf")
+_EDIT_STEPS = 8  # for which a script that has written to its weights is expected to do so again
 
 
 class Served(Worker):
@@ -54,6 +56,9 @@ class Served(Worker):
         self._has_pushed = self._has_first_edits = self.is_spent = False
         self.loaded_state: set[int] = set()  # the optimizers whose `state` the servers have to get
         self._staged: set[int] = set()  # the optimizers that have stepped since the last push
+        self._stepped_on: dict[int, tuple[int, int]] = {}  # each one's latest pass and batch
+        self.is_level = False  # a pass has ended, so all the workers have had the same weights
+        self._edited_at: int | None = 0 if options.loaders else None  # in its own steps
         self._ready: set[Parameter] = set()
         self._updates: dict[Parameter, int] = {}  # as far as this rank knows
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -107,15 +112,14 @@ class Served(Worker):
                 rule="added" if is_added and not found else "learned",
                 group=places[local],
                 method=found.method if found else "sgd",
+                entries=model.aliases(model.names[local]),
             )
             self._declared[each] = found.method if found else None
         self._slots = [
-            Blob(session, f".slot {rank}", 448 + 50 * len(optimizers), "copied")
+            Blob(session, f".slot {rank}", 512 + 50 * len(optimizers), "copied")
             for rank in range(session.workers if session._is_task else 0)
         ]
-        self._buffers = Buffers(
-            session, model.modules, "copied" if self.options.is_prepared else "shared"
-        )
+        self._buffers = Buffers(session, model, "copied" if self.options.is_prepared else "shared")
         self._declare_origin()
 
     def _start(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -279,6 +283,10 @@ class Served(Worker):
         return bool(self.run and self.run.is_open and self.run.count)
 
     @property
+    def has_unsent_steps(self) -> bool:
+        return bool(self._staged)
+
+    @property
     def has_gradients(self) -> bool:
         return any(local.grad is not None for local in self._owners)
 
@@ -296,9 +304,10 @@ class Served(Worker):
             return []
         own = self._slots[self.session.rank]
         start = tuple(self.dealer.batch_start) if self.dealer else ()
-        said = {"start": start, "marks": self.marks, "rates": self._rates}
+        said: dict[str, Any] = {"start": start, "marks": self.marks, "rates": self._rates}
+        said["carries"] = bool(self.dealer and self.dealer.carries_gradients)
         own.write_for_push(pickle.dumps({**said, "has_edited": self._has_first_edits}))
-        return [own.index]
+        return [own.index, *(self.history.stage() if self.history else ())]
 
     def _compare_slots(self) -> None:
         if self._own_steps < 1000 or self._own_steps % 100 == 0:
@@ -312,10 +321,17 @@ class Served(Worker):
             self._rates[index] = self._rates.get(index, (rate,))[0], rate
             return
         before = self._first_slots[self.session.rank]
+        if before["carries"]:
+            raise UsageError(
+                "the task that this one replaces accumulated gradients, and the batches since its "
+                "last step may be lost. Give prepare their number, as in accumulation=4"
+            )
         self.compare({k: mark for k, mark in before["marks"].items() if k == "frozen"})
         first, latest = before["rates"].get(index, (rate, rate))
         own = [each for each in self.schedules if each.optimizer is optimizer]
-        if rate != latest and rate and any(each.is_plateau for each in own):
+        if any(each.is_plateau for each in own) and self.history and self.history.has_told:
+            latest = rate  # the scheduler has had the job's metrics
+        elif rate != latest and rate and any(each.is_plateau for each in own):
             numbers = numbers_of(optimizer)
             set_numbers(optimizer, [{"lr": each["lr"] * latest / rate} for each in numbers])
         elif rate == first != latest and not (own and (self.dealer or own[0].follows)):
@@ -335,19 +351,32 @@ class Served(Worker):
         self.session.pull()
         return not any(each["has_edited"] for each in self._read_slots().values())
 
+    @property
+    def expects_edits(self) -> bool:
+        """Until a write such as a clamp has reached the servers, the other workers make it too, and
+        its difference is added once for each. A whole step later, that would never settle."""
+        is_added = self.session.workers > 1 and not self.session.is_sync and not self._staged
+        lately = self._edited_at is not None and self._own_steps < self._edited_at + _EDIT_STEPS
+        return is_added and lately and self._has_pushed
+
     @guarded
     def send_edits(self, is_last: bool = False) -> None:
-        """A worker keeps its own values of what no optimizer has, such as a running average. The
-        servers get the first worker's at the end."""
+        """A write between passes is one that every worker makes, so it replaces the weights.
+
+        A worker keeps its own values of what no optimizer has, such as a running average. The
+        servers get the first worker's after each pass, and at the end."""
         session, written = self.session, self._written
         if session.ticket is None or self._step:
             return
         has_begun = self._has_pushed or self._local_count > 0 or bool(self._staged)
-        watched = self._trained if has_begun and not is_last else written.all
-        if has_begun and not self._was_loaded:  # a write then travels with the difference
-            watched = [each for each in watched if self._declared[each] or is_last]
+        is_whole = is_last or (self.is_level and session.rank == self.live[0])
+        watched = self._trained if has_begun and not is_whole else written.all
+        # A write to what is stepped here travels with the steps' difference.
+        if has_begun and not (self._was_loaded or self.is_level or is_last):
+            watched = [each for each in watched if self._declared[each]]
         edited, was_loaded, self._was_loaded = written.edited(watched), self._was_loaded, False
-        if not edited and not self.loaded_state:
+        has_more = bool(self.loaded_state or (is_last and self._buffers.stage()))
+        if not edited and not has_more:
             return
         is_shared = session.workers > 1
         if not has_begun:
@@ -358,12 +387,15 @@ class Served(Worker):
                 self._buffers.take()
                 return
         is_difference = has_begun and is_shared and not (session.is_sync or was_loaded)
+        is_difference &= not self.is_level
+        if is_difference and edited:
+            self._edited_at = self._own_steps
         if is_difference and self.options.codec == "f32" and edited:
             written.stage_differences(edited, 1)
             session.add(*(each.remote for each in edited))
             written.accept(edited)
             edited = []
-        if not edited and not self.loaded_state:
+        if not edited and not has_more:
             return
         written.hold()
         if is_difference:
@@ -492,7 +524,7 @@ class Served(Worker):
     def _is_wanted(self) -> bool:
         """False if the batch's ticket has gone to another task, which will learn it."""
         if (sampler := self.options.sampler) is not None:
-            self.samples = samples if (samples := sampler._samples_at_hand()) else 0
+            self.figures.samples = samples if (samples := sampler._samples_at_hand()) else 0
             return samples is not None
         if self.dealer and self.dealer.ticket is not None:
             return self.dealer.ticket == self.session.ticket
@@ -505,7 +537,7 @@ class Served(Worker):
             with torch.enable_grad():
                 loss = closure()
             if torch.is_tensor(loss) and loss.numel() == 1:
-                self.loss = float(loss.detach())
+                self.figures.set_loss(loss)
             closure = lambda: loss  # noqa: E731
         self._count_optimized()
         parameters = parameters_of(optimizer)
@@ -515,7 +547,11 @@ class Served(Worker):
         if self.dealer and self.is_spent and not self._is_in_pass:
             self.dealer.ticket = None
         if self.dealer and not is_here:
-            self.is_spent |= index in self._staged
+            # If a ticket's batches were counted from a first step that had more, it sums two steps.
+            batch = self.pass_number, self.run.count if self.run else 0
+            is_again = self._stepped_on.get(index) == batch or self.options.accumulation is not None
+            self.is_spent |= index in self._staged and is_again
+            self._stepped_on[index] = batch
             self.dealer.check_ticket()
         self._is_finite = self._unscale(optimizer)
         if self._slots and not _job.is_catching_up:
@@ -523,6 +559,7 @@ class Served(Worker):
             self._check_rate(index, optimizer)
         if not self._staged:
             self.send_edits()
+        self.is_level = False
         # What hides the gradients makes the optimizer's own step do nothing.
         self._scaling = {key: vars(optimizer)[key] for key in _SCALING if key in vars(optimizer)}
         vars(optimizer).update(dict.fromkeys(self._scaling))
@@ -548,7 +585,7 @@ class Served(Worker):
         index, dealer = self.optimizers.index(optimizer), self.dealer
         is_here = not self._descriptors[index]
         if dealer:
-            dealer.busy.add(index)
+            dealer.notice_step(index)
         self._local_count += is_here and index == 0
         if not is_here and not self._is_wanted():
             return
@@ -577,9 +614,12 @@ class Served(Worker):
             for each in self._trained
             if each.local.grad is not None and self._owners[each.local] == index
         ]
+        earlier = {each: each.gradient.clone() for each in learning if each in self._ready}
         download(
             [(each, each.gradient, each.local.grad) for each in learning if each not in versions]
         )
+        for each, gradient in earlier.items():
+            each.gradient += gradient
         self._ready.update(learning)
         for module in self.tables.values():
             if self._owners.get(module.weight) == index:
@@ -626,8 +666,7 @@ class Served(Worker):
         stepped, self._ready, self._staged = self._ready, set(), set()
         self._has_pushed = self.is_spent = True
         written.expect(self._trained)
-        session._finish(step, self.loss, self.samples, self.data_seconds)
-        self.loss, self.samples, self.data_seconds = None, 0, 0.0
+        session._finish(step, *self.figures.take())
         if self.dealer and ticket is not None:
             self.dealer.pushed(ticket)
         for each in stepped:
@@ -651,8 +690,15 @@ class Served(Worker):
         self._written.hold()
         self.session.skip()
 
+    def push_slot(self) -> None:
+        """Likewise."""
+        self._written.hold()
+        self.session._work.ready.update(self._stage_slot())
+        self.session._finish(self.session._describe(self._groups()), None, 0)
+        self.session._work.settle()
+
     def end_ticket(self) -> None:
-        """Of a batch that the dealer has handed out."""
+        """Of a batch that the dealer has handed out. The others wait for a probe's slot."""
         assert self.dealer
         if self.is_spent and not self._staged:
             return
@@ -660,6 +706,8 @@ class Served(Worker):
             self._drop()
         elif self._staged:
             self._push()
+        elif self.dealer.stage == PROBING:
+            self.push_slot()
         else:
             self.skip()
         self.is_spent = True
@@ -694,7 +742,7 @@ class Served(Worker):
         work = self.session._work
         barrier = None
         if self.dealer:
-            barrier = max((number << 2 | stage) << 32 | 1, work.barrier_number + 1)
+            barrier = max((number << 3 | stage) << 32 | 1, work.barrier_number + 1)
         if not keeps_ticket:
             self._written.hold()
         found = self._meetings.at(barrier, data, keeps_ticket)
@@ -702,7 +750,7 @@ class Served(Worker):
         return found
 
     def _meet_here(self, data: bytes, keeps_ticket: bool) -> dict[int, bytes]:
-        stage = WITHIN if self._is_in_pass else AFTER
+        stage = self.dealer.stage if self.dealer and self._is_in_pass else AFTER
         return self.meet_at(self.pass_number, stage, data, keeps_ticket)
 
     def meet(self, data: bytes, goes_on: bool = False) -> dict[int, bytes]:
@@ -724,7 +772,17 @@ class Served(Worker):
         if not is_in_pass:
             self.end_schedules()
         if self.dealer and not is_in_pass:
+            self._meet_here(b"", keeps_ticket=True)  # as at the end of a pass
             self.dealer.check_rollback()
+
+    def _raise_flag(self, flag: Tensor) -> bool:
+        if self.session.is_sync or self.options.codec != "f32":
+            self.session.pull()
+            flag.weights[0] = 1
+            self.session.store(overwrite=True)
+        else:
+            self.session.add(flag)
+        return True
 
     def flush(self) -> None:
         if self._staged or self._has_pushed:

@@ -31,7 +31,9 @@ class Snapshot:
     ) -> None:
         self._session, self._model = session, model
         self.parameters = [
-            Parameter(session, model.names[each], each, rule="frozen") for each in model.held
+            Parameter(session, name, each, rule="frozen", entries=model.aliases(name))
+            for each in model.held
+            for name in [model.names[each]]
         ]
         capacity = more + 200_000
         for optimizer in optimizers:

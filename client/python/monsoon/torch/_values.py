@@ -236,13 +236,19 @@ class Blob:
     """Bytes in a tensor on the servers, after their count."""
 
     def __init__(
-        self, session: Session, name: str, capacity: int, rule: Rule, initial: bytes = b""
+        self,
+        session: Session,
+        name: str,
+        capacity: int,
+        rule: Rule,
+        initial: bytes = b"",
+        **options: Any,
     ) -> None:
         self.capacity, count = capacity, 2 + math.ceil(capacity / 4)
         values = np.zeros(count, np.float32) if initial else zeros(count)
         if initial:
             self._write(values, initial)
-        self._remote = session.tensor(name, values, rule=rule)
+        self._remote = session.tensor(name, values, rule=rule, **options)
         self.index = self._remote._index
 
     def bind(self) -> None:

@@ -12,21 +12,27 @@ import dataclasses
 import functools
 import os
 import pickle
+import sys
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_flatten
 
+from ..arrays import Tensor
 from ..errors import MonsoonError, UsageError
-from ..session import Codec, Session, _before_exit
+from ..session import Codec, Session, _before_exit, _before_failure
 from . import _batch_norm, _collect, _draws, _job
 from ._batches import Batches
 from ._by_hand import ByHand
+from ._figures import Figures
+from ._history import History
 from ._model import Model, instances, parameters_of
+from ._rehearsal import Rehearsal
 from ._schedules import Schedule, is_scheduler, optimizer_of, schedulers_made
 from ._values import Blob, as_bytes, checksum, digest, write_bytes
 
@@ -34,7 +40,9 @@ if TYPE_CHECKING:
     from ._loader import Loader
     from .sampler import TicketSampler
 
+Value = TypeVar("Value")
 PLACE_KEY = "monsoon_place"
+_Scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 _COMPARED_BATCHES = 3
 _DIFFERENCES = {
     "order": "the workers' loaders give different batches in the same epoch, so they cannot share "
@@ -49,7 +57,7 @@ _DIFFERENCES = {
 class Options:
     is_prepared: bool = True  # and not one of monsoon.torch's own optimizers
     local_steps: int = 1
-    accumulation: int = 1
+    accumulation: int | None = None  # None if the script has not said
     codec: Codec = "f32"
     tensorboard: str | os.PathLike[str] | None = None
     overlaps: bool = False
@@ -122,8 +130,13 @@ class Worker:
         self.pass_number = self.first_position = self._own_steps = 0
         self.is_accumulating = self._was_loaded = self._knows_place = False
         self.was_late = False  # the job had gone past its latest meeting without it
-        self.loss: float | None = None  # for the dashboard, with the next push
-        self.samples, self.data_seconds = 0, 0.0
+        self.is_latecomer = False  # the job had begun its passes before this task came
+        self.figures = Figures(weakly(self.scalers))
+        self.history: History | None = None
+        self.rehearsal: Rehearsal | None = None
+        self._needs_batches: Tensor | None = None  # above 0 once an empty pass has broken a script
+        self._scalers: list[Any] = []
+        self._outside_copies: dict[torch.nn.Module, int] = {}  # with their first checksums
         self.marks: dict[str, tuple[int, int]] = {}  # for comparing with other workers
         self._stepping: list[torch.optim.Optimizer] = []
         self._inputs: list[int] = []
@@ -143,6 +156,11 @@ class Worker:
     def is_dealt(self) -> bool:
         """Whether the job hands out the batches."""
         return bool(self.options.loaders) or self.options.sampler is not None
+
+    def scalers(self) -> list[Any]:
+        if not self._scalers:
+            self._scalers = [each for each in instances(_Scaler) if each.is_enabled()]
+        return self._scalers
 
     # What the two kinds do in their own ways.
 
@@ -205,6 +223,18 @@ class Worker:
         """Before the task leaves."""
         raise NotImplementedError
 
+    def _raise_flag(self, flag: Tensor) -> bool:
+        """Adds its gradient to it on the servers. Returns False if a replacement would not help."""
+        raise NotImplementedError
+
+    @property
+    def expects_edits(self) -> bool:
+        """Whether the script has lately written to its weights, so `send_edits` is urgent."""
+        return False
+
+    def send_edits(self) -> None:
+        """Gives the servers what the script has written to its weights."""
+
     def _before_forward(self) -> None:
         """Before the first one that will lead to a gradient."""
 
@@ -225,12 +255,18 @@ class Worker:
         seed = zlib.crc32(as_bytes([torch.get_rng_state()])[0])
         capacity = sum(20_000 + 6000 * len(each.generators) for each in self.options.loaders)
         data = pickle.dumps((os.urandom(8).hex(), seed, self._own_weights, draws))
-        self._origin = Blob(self.session, ".origin", 200 + capacity, "frozen", data)
+        empty = self.model.empty_entries()
+        self._origin = Blob(self.session, ".origin", 200 + capacity, "frozen", data, entries=empty)
+        if self.options.loaders:
+            self.history = History(self.session)
+            self._needs_batches = self.session.tensor(".needs batches", [0], rule="added")
 
     def _attach(self) -> None:
         """Once the session has started."""
         if self._origin:
             self._origin.bind()
+            if self.history:
+                self.history.blob.bind()
             self.token, self.seed, self._first_weights, draws = pickle.loads(self._origin.read())
             for place, (loader, each) in enumerate(zip(self.options.loaders, draws)):
                 loader.attach(self, (self.seed, place), each)
@@ -249,7 +285,10 @@ class Worker:
             return
         _job.worker = self
         _before_exit.append(self._flush_at_exit)
-        self._watch_forward()
+        _before_failure.append(self._survive_empty_pass)
+        self.figures.watch_backward()
+        if not self.is_dealt:
+            self._watch_forward()
         if self.session.workers > 1:
             register_optimizer_step_pre_hook(self._refuse_stranger)
             self._share_frozen()
@@ -288,7 +327,9 @@ class Worker:
     def _flush_at_exit(self) -> None:
         if not self.session._handle.is_inherited and not self.session._work.has_left:
             with contextlib.suppress(MonsoonError):
+                self.end_rehearsal()
                 self.end_step()
+                self._check_end()
                 self.flush()
 
     def end_step(self) -> None:
@@ -319,24 +360,28 @@ class Worker:
     ) -> Any:
         """A subclass that calls its base's step may run the hooks twice."""
         closure = arguments[1] if len(arguments) > 1 else options.get("closure")
+        given = (self.rehearsal.disarm if self.rehearsal else self._begin_step)(optimizer, closure)
+        if given is closure:
+            return None
+        if len(arguments) > 1:
+            return (arguments[0], given, *arguments[2:]), options
+        return arguments, {**options, "closure": given}
+
+    def _begin_step(self, optimizer: torch.optim.Optimizer, closure: Any) -> Any:
         self.session._work.need_ticket()
         self._find_schedules()
         for schedule in self.schedules:
             if schedule.optimizer is optimizer:
                 if not self.is_dealt and schedule.follows:
                     schedule.reach(self.position, self.first_position)
+                    self._tell_of_hold(schedule)
                 schedule.before_step()
         self._stepping = [optimizer]
         try:
-            given = self._before_step(optimizer, closure)
+            return self._before_step(optimizer, closure)
         except BaseException:
             self._stepping = []
             raise
-        if given is closure:
-            return None
-        if len(arguments) > 1:
-            return (arguments[0], given, *arguments[2:]), options
-        return arguments, {**options, "closure": given}
 
     def _leave_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._stepping:
@@ -352,6 +397,8 @@ class Worker:
             self._seed_own_data()
             if len(self._inputs) < _COMPARED_BATCHES and self._own_steps < 100:
                 self._watch_forward()
+        if self.expects_edits and not self.options.loaders:
+            self._watch_forward()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -374,7 +421,7 @@ class Worker:
             if each not in known and each not in parts:
                 known.append(each)
                 is_passed = each in self.options.schedulers
-                self.schedules.append(Schedule(each, is_passed, self.options.accumulation))
+                self.schedules.append(Schedule(each, is_passed, self.options.accumulation or 1))
 
     def refuse_first_rate(self) -> UsageError:
         return UsageError(
@@ -388,7 +435,7 @@ class Worker:
 
     def _watch_forward(self) -> None:
         """The hook is on all modules, since one on the model would go into the script's copies."""
-        if not self._forward_hook and not self.is_dealt:
+        if not self._forward_hook:
             register = torch.nn.modules.module.register_module_forward_pre_hook
             self._forward_hook = register(torch.compiler.disable(self.see_forward))
 
@@ -402,7 +449,9 @@ class Worker:
         if not self._own_steps:
             self._before_forward()
             self._seed_own_data()
-        if self.session.workers > 1 and not self.is_dealt:
+        elif self.expects_edits:
+            self.send_edits()
+        if self.session.workers > 1 and not self.is_dealt and len(self._inputs) < _COMPARED_BATCHES:
             self._inputs.append(digest(inputs))
             is_varied = len(set(self._inputs)) == _COMPARED_BATCHES
             if is_varied and instances(torch.utils.data.dataloader._BaseDataLoaderIter):
@@ -469,8 +518,12 @@ class Worker:
 
     def open_pass(self, loader: Loader) -> Pass:
         """A pass that the script only looked into is begun again."""
+        self.end_rehearsal()
         before = self.run
         if before is None:
+            self.is_latecomer = _job.is_catching_up
+            for each in self.model.outside_copies() if self.is_latecomer else ():
+                self._outside_copies[each] = checksum(each.parameters())
             self._take_saved_place()
             if not loader.is_aimed:
                 self._check_place()
@@ -489,7 +542,7 @@ class Worker:
     def hand_over(self, run: Pass, place: int, began: float) -> None:
         """Before the script gets a batch."""
         run.place, run.count = place, run.count + 1
-        self.data_seconds += time.monotonic() - began
+        self.figures.data_seconds += time.monotonic() - began
         _job.set_catching_up(False)
         if (order := run.batches.digest(run.epoch)) is not None:
             self.marks["order"] = run.number, order
@@ -499,16 +552,108 @@ class Worker:
     def _reach(self, schedule: Schedule, has_batch: bool = True, is_first: bool = False) -> None:
         idle = self.idle[self.optimizers.index(schedule.optimizer)]
         first = self.pass_position if schedule.first_position is None else schedule.first_position
+        schedule.epoch_size = self.run.size if self.run else None
         schedule.reach(
             self.position - idle, first if first < 0 else max(first - idle, 0), has_batch, is_first
         )
         if schedule.is_lost:
             raise self.refuse_first_rate()
+        self._tell_of_hold(schedule)
+
+    def _tell_of_hold(self, schedule: Schedule) -> None:
+        if schedule.held_batches == 2 * self.session.workers and self.session.rank == self.live[0]:
+            schedule.held_batches += 1
+            self.session.note(
+                f"The workers have together taken all {schedule.horizon} steps of the "
+                f"{type(schedule.scheduler).__name__}, which now stays at its end. A script that "
+                f"counts its own steps can stop here: loop `while scheduler.last_epoch < "
+                f"{schedule.horizon}`"
+            )
 
     def end_schedules(self) -> None:
         for schedule in self.schedules:
             if self.options.loaders or (schedule.follows and self._own_steps):
                 self._reach(schedule, has_batch=False)
+
+    # A replacement, whose script runs through the epochs that the job has finished.
+
+    def recall(self, result: Value) -> Value:
+        """In place of a collective's result, the one that the job had without this worker."""
+        if not self.history or self.rehearsal or (self.run and self.run.is_open):
+            return result
+        is_alone = self.session.workers == 1
+        is_the_jobs = not (_job.is_catching_up if is_alone else self.was_late)
+        settled: Value = self.history.settle(
+            self.pass_number, result, is_alone or self.was_late, is_the_jobs
+        )
+        return settled
+
+    @property
+    def needs_batches(self) -> bool:
+        """Whether a pass that has no batch for this worker has to rehearse one."""
+        return self._needs_batches is not None and bool(self._needs_batches.weights[0] > 0)
+
+    def _survive_empty_pass(self) -> None:
+        """Most scripts can bear an empty pass, and would record a rehearsed batch as a real one.
+        So they get one only once a task has shown the need, which its replacement finds noted."""
+        self.end_rehearsal()
+        flag, run, error = self._needs_batches, self.run, sys.last_value
+        is_the_scripts = isinstance(error, Exception) and not isinstance(error, MonsoonError)
+        if flag and is_the_scripts and run and run.is_complete and not run.count:
+            with contextlib.suppress(MonsoonError):
+                if self.needs_batches or self.session.ticket is None:
+                    return
+                flag.gradient[0] = 1
+                if self._raise_flag(flag):
+                    _job.start_again(
+                        self.session,
+                        f"an epoch had no batch for it, and the script raised "
+                        f"{type(error).__name__}. Such epochs now get one batch, which changes "
+                        "nothing",
+                    )
+
+    def begin_rehearsal(self) -> None:
+        self._find_schedules()
+        self.rehearsal = Rehearsal(self)
+
+    def end_rehearsal(self) -> None:
+        if self.rehearsal:
+            self.end_step()
+            self.rehearsal.end()
+            self.rehearsal = None
+            self.figures.take()
+
+    def check_save(self, saved: object) -> None:
+        """Before torch.save."""
+        if not self._outside_copies:
+            return
+        leaves = tree_flatten(saved)[0]
+        leaves += [y for x in leaves if isinstance(x, torch.nn.Module) for y in x.parameters()]
+        places = {x.data_ptr() for x in leaves if torch.is_tensor(x) and x.layout == torch.strided}
+        for module, first in self._outside_copies.items():
+            own = list(module.parameters())
+            is_saved = any(each.numel() and each.data_ptr() in places for each in own)
+            if is_saved and all(x.grad is None for x in own) and checksum(own) != first:
+                raise UsageError(
+                    "this task replaces one that was lost, and saves a copy of the model, such as "
+                    "a running average, that knows nothing of the steps before it came. Pass that "
+                    "module to monsoon.torch.prepare too"
+                )
+
+    def _check_end(self) -> None:
+        """A script that saves on rank 0 would have taken an unfinished model for the last."""
+        if not (self.run and _job.is_catching_up and self.pass_number < self.latest_pass):
+            return
+        reason = (
+            f"the replacement of task {self.session.rank} left after epoch {self.pass_number}, "
+            f"though the job is in epoch {self.latest_pass}. If the script stops early by a "
+            "metric, pass that through monsoon.torch.all_reduce or broadcast, which tell a "
+            "replacement its earlier values"
+        )
+        if self.session.rank:
+            self.session.note(reason.capitalize())
+        else:
+            self.session._handle.call("abort", reason.encode())
 
 
 def idle_pass() -> UsageError:

@@ -1,6 +1,7 @@
 """Ways for the live workers to agree. Every worker must make the same calls in the same order.
 
-A replacement that is catching up with the job gets only its own value back.
+A replacement that is catching up with the job gets the results that the job got between those
+epochs, if they were small, and otherwise only its own value.
 """
 
 from __future__ import annotations
@@ -23,20 +24,32 @@ def barrier() -> None:
     """Waits until every other live worker has come to its barrier too, or has left the job. The
     model then shows all their steps."""
     if _job.worker:
+        if _job.worker.rehearsal:
+            return
         _job.worker.end_step()
     if has_job():
         (_job.worker or _job.joined()).barrier()
 
 
-def all_gather(value: Value) -> dict[int, Value]:
-    """Each live worker's value, by rank. It may be anything that pickles; tensors arrive on the
-    CPU. It is meant for metrics and other small things, not for weights."""
-    if not has_job() or workers() == 1:
+def gather_live(value: Value) -> dict[int, Value]:
+    """As all_gather, but a replacement is told nothing of the past."""
+    worker = _job.worker
+    if not has_job() or workers() == 1 or (worker and worker.rehearsal):
         return {rank(): value}
-    if worker := _job.worker:
+    if worker:
         return _collect.gather(worker.meet, worker.room, value)
     session = _job.joined()
     return _collect.gather(_collect.Meetings(session).meet, _collect.room(session), value)
+
+
+def _as_the_job_had(result: Value) -> Value:
+    return _job.worker.recall(result) if _job.worker else result
+
+
+def all_gather(value: Value) -> dict[int, Value]:
+    """Each live worker's value, by rank. It may be anything that pickles; tensors arrive on the
+    CPU. It is meant for metrics and other small things, not for weights."""
+    return _as_the_job_had(gather_live(value))
 
 
 def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -> Value:
@@ -48,10 +61,9 @@ def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -
     )
     if op not in combine:
         raise UsageError(f"op is {op!r}, not one of {', '.join(combine)}")
-    values = list(all_gather(value).values())
+    values = list(gather_live(value).values())
     total: Any = functools.reduce(combine[op], values)
-    if op == "mean":
-        total = total / len(values)
+    total = _as_the_job_had(total / len(values) if op == "mean" else total)
     result: Value = (
         total.detach().to(value.device, copy=True) if isinstance(value, torch.Tensor) else total
     )
@@ -61,13 +73,13 @@ def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -
 def broadcast(value: Value, source: int | None = None) -> Value:
     """The value of rank `source`, or by default of the lowest live rank."""
     if source is None:
-        source = min(all_gather(None))
-    found = all_gather(value if rank() == source else None)
-    if source not in found and not _job.is_catching_up:
+        source = min(gather_live(None))
+    found = gather_live(value if rank() == source else None)
+    if source not in found and not (_job.is_catching_up or (_job.worker and _job.worker.was_late)):
         raise UsageError(
             f"rank {source} was not there to broadcast; the live ranks are {list(found)}"
         )
-    result: Any = found.get(source, value)
+    result: Any = _as_the_job_had(found.get(source, value))
     if isinstance(result, torch.Tensor) and isinstance(value, torch.Tensor):
         result = result.to(value.device)
     taken: Value = result
