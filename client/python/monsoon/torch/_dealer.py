@@ -42,6 +42,10 @@ class Start(NamedTuple):
     stride: int = 0  # a ticket's batches; 0 until the probe has found them
 
 
+def latest(*starts: Start) -> Start:
+    return max(starts, key=lambda each: (each.number, each.stride), default=Start())
+
+
 @dataclasses.dataclass
 class _Range:
     run: Pass
@@ -135,7 +139,7 @@ class Dealer:
         worker.send_edits()
         worker.meet_at(run.number, PROBED, b"")
         worker.take_latest()
-        known = max(self.start, worker.latest_start())
+        known = latest(self.start, worker.latest_start())
         if known.number == run.number:
             self._adopt(known)
         if not known.stride:
@@ -154,7 +158,7 @@ class Dealer:
 
     def _begin(self, run: Pass) -> bool:
         """Returns False for a pass that the job has left behind."""
-        worker, known = self._worker, max(self.start, self._worker.latest_start())
+        worker, known = self._worker, latest(self.start, self._worker.latest_start())
         if run.number < known.number:
             return False
         if run.number == known.number and not worker.has_unsent_steps:
@@ -167,11 +171,14 @@ class Dealer:
             starts, busy = zip(*([pickle.loads(each) for each in found.values()] or [own]))
             worker.take_latest()
             worker.is_level = False
-            known = max(known, worker.latest_start())
+            known = latest(known, worker.latest_start())
             if known.number < run.number:
                 # Only a script that has been seen not to accumulate is spared the next probe.
                 is_plain = known.stride == self._local_steps
-                known, stepped = Start(*map(max, zip(*starts))), set().union(*busy)
+                # The slots cover the dead, so a latecomer works out what the meeting did.
+                self._reached = max(self._reached, worker.reached())
+                known = Start(*map(max, zip(self._propose(run), *starts)))
+                stepped = set().union(*busy)
                 stride = self._given_stride or self._local_steps * (is_plain and bool(stepped))
                 passed = known.position - self.start.position if stepped else 0
                 idle = [x + passed * (index not in stepped) for index, x in enumerate(worker.idle)]

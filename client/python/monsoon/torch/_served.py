@@ -21,7 +21,7 @@ from ..session import STATE_NAMES, Group, Method, Session
 from . import _collect, _job, _methods
 from ._buffers import Buffers
 from ._by_hand import ByHand
-from ._dealer import AFTER, PROBING, Dealer, Start
+from ._dealer import AFTER, PROBING, Dealer, Start, latest
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
 from ._values import Blob, Parameter, download
@@ -297,7 +297,11 @@ class Served(Worker):
         return {rank: pickle.loads(data) for rank, data in found.items() if data}
 
     def latest_start(self) -> Start:
-        return max((Start(*each["start"]) for each in self._read_slots().values()), default=Start())
+        return latest(*(Start(*each["start"]) for each in self._read_slots().values()))
+
+    def reached(self) -> int:
+        """Above every ticket that a slot has come with."""
+        return max((each["ticket"] + 1 for each in self._read_slots().values()), default=0)
 
     def _stage_slot(self) -> list[int]:
         if not self._slots:
@@ -305,6 +309,7 @@ class Served(Worker):
         own = self._slots[self.session.rank]
         start = tuple(self.dealer.batch_start) if self.dealer else ()
         said: dict[str, Any] = {"start": start, "marks": self.marks, "rates": self._rates}
+        said["ticket"] = self.session.ticket
         said["carries"] = bool(self.dealer and self.dealer.carries_gradients)
         own.write_for_push(pickle.dumps({**said, "has_edited": self._has_first_edits}))
         return [own.index, *(self.history.stage() if self.history else ())]
@@ -327,16 +332,16 @@ class Served(Worker):
                 "last step may be lost. Give prepare their number, as in accumulation=4"
             )
         self.compare({k: mark for k, mark in before["marks"].items() if k == "frozen"})
-        first, latest = before["rates"].get(index, (rate, rate))
+        first, last = before["rates"].get(index, (rate, rate))
         own = [each for each in self.schedules if each.optimizer is optimizer]
         if any(each.is_plateau for each in own) and self.history and self.history.has_told:
-            latest = rate  # the scheduler has had the job's metrics
-        elif rate != latest and rate and any(each.is_plateau for each in own):
+            last = rate  # the scheduler has had the job's metrics
+        elif rate != last and rate and any(each.is_plateau for each in own):
             numbers = numbers_of(optimizer)
-            set_numbers(optimizer, [{"lr": each["lr"] * latest / rate} for each in numbers])
-        elif rate == first != latest and not (own and (self.dealer or own[0].follows)):
+            set_numbers(optimizer, [{"lr": each["lr"] * last / rate} for each in numbers])
+        elif rate == first != last and not (own and (self.dealer or own[0].follows)):
             raise self.refuse_first_rate()
-        self._rates[index] = first, latest
+        self._rates[index] = first, last
 
     # The script's own writes.
 
@@ -588,6 +593,10 @@ class Served(Worker):
             dealer.notice_step(index)
         self._local_count += is_here and index == 0
         if not is_here and not self._is_wanted():
+            return
+        # Between passes a push takes a ticket from the next, which a latecomer may be too late for.
+        is_between = dealer is not None and dealer.ticket is None and not self.session.is_sync
+        if is_between and not (self._is_finite and self.has_gradients):
             return
         if not is_here and self._is_finite:
             self._stage_gradients(index)
