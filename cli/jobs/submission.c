@@ -16,23 +16,6 @@
 
 enum { MAX_PRIORITY = 1000000, MAX_ATTEMPTS = 100, LEAST_MEMORY_BYTES = 1 << 20 };
 
-static const struct {
-    const char *name, *task;
-    mn_job_kind *submit;
-} kinds[] = {
-    {"train", "trainer", mn_submit_training},
-    {"test", "test", mn_submit_test},
-    {"features", "features", mn_submit_features},
-};
-
-mn_job_kind *mn_job_kind_find(const char *name, const char *task) {
-    for (size_t i = 0; i < MN_COUNT(kinds); i++)
-        if ((name && strcmp(name, kinds[i].name) == 0) ||
-            (task && strcmp(task, kinds[i].task) == 0))
-            return kinds[i].submit;
-    return NULL;
-}
-
 int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobStatus *earlier,
                       int argc, char **argv, struct mn_error *err) {
     struct mn_submission submission = {usage,

@@ -1,4 +1,3 @@
-#include <dnnl_debug.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,12 +7,6 @@
 #include "kernels/reference/reference.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-
-int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err) {
-    if (status == dnnl_success) return MN_OK;
-    return mn_fail(err, status == dnnl_out_of_memory ? MN_ENOMEM : MN_EDEVICE,
-                   "oneDNN could not %s (%s)", action, dnnl_status2str(status));
-}
 
 /* oneDNN has asked the processor, and obeys ONEDNN_MAX_CPU_ISA, which thus governs us too. */
 static const struct mn_simd *best_simd(void) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <dnnl.h>
+#include <dnnl_debug.h>
 
 #include "kernels/cpu/simd/simd.h"
 
@@ -15,7 +16,11 @@ struct mn_cpu {
     struct mn_thread_pool *thread_pool;
 };
 
-int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err);
+static inline int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err) {
+    if (status == dnnl_success) return MN_OK;
+    return mn_fail(err, status == dnnl_out_of_memory ? MN_ENOMEM : MN_EDEVICE,
+                   "oneDNN could not %s (%s)", action, dnnl_status2str(status));
+}
 
 /* Both are for any of the three convolution ops. The first divides the work among threads; the
  * second uses as many of OpenMP's as are set at the time. */
