@@ -7,7 +7,6 @@ pytestmark = pytest.mark.slow
 SYNC = "--workers 2 --servers 2 --consistency sync"
 
 
-@pytest.mark.smoke
 def test_plain_python_trains_as_torch_optim_does(tmp_path):
     run_checks(tmp_path, "torch_alone.py", python=torch_python())
 
