@@ -1,89 +1,123 @@
-/* The lanes, pushes and stores of rows.h. */
+/* A set of slices has one bit for each row chunk. */
+#include "client/exchange/rows.h"
+
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/exchange/row_parts.h"
-#include "lib/base/clock.h"
+#include "client/exchange/row_batch.h"
 #include "lib/base/memory.h"
 
 /* Enough for a server's threads to share, and little enough that a pull finds the rows cached. */
 enum { SHARED_BATCH_BYTES = 3 * MN_BATCH_BYTES };
 
+enum { PREFETCH_ROWS = 8, CACHE_LINE_VALUES = 16, PREFETCH_VALUES = 128 };
+
 _Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a packet has a span for each slice");
 
-struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
-    struct mn_rows *rows = mn_alloc(1, sizeof *rows);
-    rows->config = *config;
-    rows->latest_request = config->first_request;
-    return rows;
+/* Some of one slice's distinct ids. */
+struct id_run {
+    uint32_t slice, start, count;
+};
+
+struct mn_row_pull {
+    Mn__Pull moment;
+    uint32_t table, width;
+    uint64_t earlier_batch; /* the push that it must not overtake */
+    struct mn_row_ids sorted;
+    bool matches_push; /* that push has the same ids, so its replies can bring the rows */
+    float *values;
+    struct id_run *unsent;
+    size_t unsent_count, missing_runs;
+    bool is_obsolete;
+
+    bool is_scan;
+    struct mn_row_scan scan;
+    void *segment;
+    size_t segment_bytes;
+};
+
+struct lane {
+    uint64_t request; /* 0 if the lane is free */
+    bool is_shared;
+
+    size_t bytes; /* of a push, or of a pull's answer */
+
+    uint64_t slices; /* of a push */
+    size_t sent_bytes;
+    bool returns_rows;
+
+    struct mn_row_pull *pull;
+    struct id_run runs[MN_ROW_CHUNKS];
+    size_t run_count;
+};
+
+struct server {
+    struct mn_server_peer *peer;
+    uint64_t slices;  /* that it leads */
+    uint64_t reached; /* a round that all of them have come to */
+    bool owes_moment;
+    struct lane lanes[MN_ROW_LANES];
+};
+
+struct mn_rows {
+    struct mn_peers peers;
+    const struct mn_layout *layout;
+    struct server *servers; /* for each peer */
+
+    struct mn_row_batch batch;
+    uint64_t batch_number, ticket;
+    Mn__Step *step; /* NULL for a store */
+    uint64_t unsent, unacknowledged;
+
+    struct mn_row_pull **pulls; /* oldest first */
+    size_t pull_count;
+
+    Mn__Pull moment;
+    bool has_moment, is_moment_obsolete;
+};
+
+/* Lanes */
+
+static void want(struct mn_row_pull *pull, struct id_run run) {
+    MN_APPEND(pull->unsent, pull->unsent_count, run);
 }
 
-void mn_rows_free(struct mn_rows *rows) {
-    if (!rows) return;
-    while (rows->pull_count > 0) mn_rows_end_pull(rows, rows->pulls[0]);
-    mn_row_batch_release(&rows->batch);
-    mn_message_free(rows->step);
-    mn_message_free(rows->map);
-    free(rows->pulls);
-    free(rows->servers);
-    free(rows);
+/* Gives up the lane's request, and puts its runs back among those that its pull has yet to send.
+ * The server may still write the lane's values, but only before those of its next request. */
+static void vacate(struct lane *lane) {
+    while (lane->run_count > 0) want(lane->pull, lane->runs[--lane->run_count]);
+    lane->pull = NULL;
+    lane->request = 0;
 }
 
-static void find_servers(struct mn_rows *rows) {
-    const Mn__ShardMap *map = rows->map;
-    const uint32_t *holders =
-        map->holders + (size_t)rows->config.layout->dense_chunk_count * MN_PLACES;
-    free(rows->servers);
-    rows->servers = NULL;
-    rows->server_count = 0;
-    for (size_t i = 0; i < map->n_servers; i++) {
-        uint64_t slices = 0;
-        for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
-            slices |= (uint64_t)(holders[slice * MN_PLACES] == i + 1) << slice;
-        if (!slices) continue;
-        MN_APPEND(rows->servers, rows->server_count,
-                  (struct mn_row_server){map->servers[i], slices,
-                                         .is_attached = !map->allow_shared_memory,
-                                         .owes_moment = rows->has_moment, .resend_at_ms = MN_NEVER,
-                                         .patience_ms = MN_RESEND_MS});
-    }
+static void send_in_lane(struct mn_rows *rows, struct server *server, struct lane *lane,
+                         Mn__RowTransfer transfer, struct mn_outbox *outbox) {
+    assert(!lane->request);
+    lane->request = mn_peers_next_request(&rows->peers);
+    Mn__RowTransfer message = {MN_MESSAGE(row_transfer),
+                               .sender = &rows->peers.config.sender,
+                               .lane = (uint32_t)(lane - server->lanes),
+                               .request = lane->request,
+                               .is_shared = lane->is_shared,
+                               .push = transfer.push,
+                               .pull = transfer.pull};
+    mn_outbox_send_to_server(outbox, server->peer->address,
+                             MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), NULL, 0)
+        ->is_near = lane->is_shared;
 }
+
+/* Pushes and stores */
 
 static bool is_void(const struct mn_rows *rows) {
     return rows->step && rows->step->is_void;
 }
 
-/* Rows that are not sent yet may go under a later ticket, and a store needs no ticket. */
-static void forget_term(struct mn_rows *rows) {
-    for (size_t i = 0; i < rows->pull_count; i++)
-        rows->pulls[i]->is_obsolete |= !rows->map->is_rebuildable || rows->pulls[i]->moment.is_cut;
-    rows->has_moment = false;
-    if (!rows->step || !rows->unacknowledged) return;
-    rows->unacknowledged = 0;
-    if (!is_void(rows)) mn_rows_discard(rows);
-}
-
-int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err) {
-    if (rows->map && map->generation <= rows->map->generation) return MN_OK;
-    MN_TRY(mn_layout_check_map(rows->config.layout, map, err));
-    MN_TRY(mn_row_batch_renew(&rows->batch, err));
-    if (rows->map && rows->map->term != map->term) forget_term(rows);
-    for (size_t i = 0; i < rows->server_count; i++)
-        for (size_t lane = MN_PUSH_LANES; lane < MN_MOMENT_LANE; lane++)
-            mn_rows_vacate(&rows->servers[i].lanes[lane]);
-    rows->unsent = rows->unacknowledged;
-    mn_message_free(rows->map);
-    rows->map = mn_message_copy(map);
-    rows->config.sender.generation = map->generation;
-    find_servers(rows);
-    return MN_OK;
-}
-
 static int check_addition(const struct mn_rows *rows, uint32_t table, struct mn_error *err) {
-    if (table >= rows->config.layout->model->n_tables)
+    if (table >= rows->layout->model->n_tables)
         return mn_fail(err, MN_EINVAL, "no table %" PRIu32, table);
-    if (!rows->map || rows->unacknowledged)
+    if (!rows->peers.map || rows->unacknowledged)
         return mn_fail(err, MN_EINVAL, "rows were given while the servers were not ready for them");
     return MN_OK;
 }
@@ -91,7 +125,7 @@ static int check_addition(const struct mn_rows *rows, uint32_t table, struct mn_
 int mn_rows_add(struct mn_rows *rows, uint32_t table, size_t count, const uint64_t *ids,
                 const float *gradients, struct mn_error *err) {
     MN_TRY(check_addition(rows, table, err));
-    struct mn_row_list list = {table, rows->config.layout->model->tables[table]->width, count, ids,
+    struct mn_row_list list = {table, rows->layout->model->tables[table]->width, count, ids,
                                gradients};
     return mn_row_batch_add(&rows->batch, &list, err);
 }
@@ -99,7 +133,7 @@ int mn_rows_add(struct mn_rows *rows, uint32_t table, size_t count, const uint64
 int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64_t *ids,
                 const float *values, bool with_state, struct mn_error *err) {
     MN_TRY(check_addition(rows, table, err));
-    const Mn__Table *declared = rows->config.layout->model->tables[table];
+    const Mn__Table *declared = rows->layout->model->tables[table];
     struct mn_row_list list = {table, with_state ? mn_table_row_values(declared) : declared->width,
                                count, ids, values};
     return mn_row_batch_set(&rows->batch, &list, err);
@@ -121,8 +155,9 @@ static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {
     return is_void(rows) ? 0 : rows->batch.payloads[slice].bytes;
 }
 
-static void send_batch(struct mn_rows *rows, uint64_t term, uint64_t slices) {
-    if (!rows->map || term != rows->map->term) slices = 0;
+/* A ticket of a term that is over is not sent: the scheduler has forgotten its lease. */
+static void begin_batch(struct mn_rows *rows, uint64_t term, uint64_t slices) {
+    if (!rows->peers.map || term != rows->peers.map->term) slices = 0;
     rows->batch_number++;
     rows->unsent = rows->unacknowledged = slices;
     if (!is_void(rows)) mn_rows_discard(rows);
@@ -134,7 +169,7 @@ void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn
     mn_message_free(rows->step);
     rows->step = mn_message_copy(&for_tables);
     rows->ticket = ticket;
-    send_batch(rows, term, UINT64_MAX);
+    begin_batch(rows, term, UINT64_MAX);
 }
 
 void mn_rows_store(struct mn_rows *rows, uint64_t term) {
@@ -143,22 +178,120 @@ void mn_rows_store(struct mn_rows *rows, uint64_t term) {
         slices |= (uint64_t)(rows->batch.payloads[slice].bytes > 0) << slice;
     mn_message_free(rows->step);
     rows->step = NULL;
-    send_batch(rows, term, slices);
+    begin_batch(rows, term, slices);
 }
 
 bool mn_rows_is_acknowledged(const struct mn_rows *rows) {
     return rows->unacknowledged == 0;
 }
 
+/* Pulls and scans */
+
+static struct mn_row_pull *begin(struct mn_rows *rows, struct mn_row_pull contents) {
+    struct mn_row_pull *pull = mn_copy_bytes(&contents, sizeof contents);
+    pull->earlier_batch = rows->batch_number;
+    MN_APPEND(rows->pulls, rows->pull_count, pull);
+    return pull;
+}
+
+/* In sync mode the rows are due only when the round has closed. */
+static bool matches_push(const struct mn_rows *rows, const struct mn_row_pull *pull) {
+    return rows->unacknowledged && rows->step && !rows->step->is_void && !pull->moment.is_cut &&
+           !rows->peers.map->policy->is_sync &&
+           mn_row_batch_has_ids(&rows->batch, pull->table, &pull->sorted);
+}
+
+/* The pull, if any, that the replies to the push under way can answer. */
+static struct mn_row_pull *matching_pull(const struct mn_rows *rows, uint32_t table) {
+    for (size_t i = 0; i < rows->pull_count; i++) {
+        struct mn_row_pull *pull = rows->pulls[i];
+        if (pull->matches_push && pull->table == table &&
+            pull->earlier_batch == rows->batch_number && !pull->is_obsolete)
+            return pull;
+    }
+    return NULL;
+}
+
+/* Whether every row of the push under way is wanted back. */
+static bool are_rows_wanted_back(const struct mn_rows *rows) {
+    for (uint32_t table = 0; table < rows->layout->model->n_tables; table++)
+        if (rows->batch.has_gradient[table] && !matching_pull(rows, table)) return false;
+    return rows->step && !rows->step->is_void;
+}
+
+int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, size_t count,
+                 const uint64_t *ids, float *values, struct mn_row_pull **out,
+                 struct mn_error *err) {
+    const Mn__Model *model = rows->layout->model;
+    if (table >= model->n_tables) return mn_fail(err, MN_EINVAL, "no table %u", table);
+    struct mn_row_ids sorted = {0};
+    if (mn_row_ids_are_of(&rows->batch.latest_ids, count, ids)) {
+        sorted = rows->batch.latest_ids;
+        rows->batch.latest_ids = (struct mn_row_ids){0};
+    } else {
+        MN_TRY(mn_row_ids_sort(count, ids, &sorted, err));
+    }
+    struct mn_row_pull *pull = *out =
+        begin(rows, (struct mn_row_pull){*moment, table, model->tables[table]->width,
+                                         .sorted = sorted, .values = values});
+    for (uint32_t slice = MN_ROW_CHUNKS; slice-- > 0;) {
+        uint32_t start = sorted.starts[slice], end = sorted.starts[slice + 1];
+        if (start < end) want(pull, (struct id_run){slice, start, end - start});
+    }
+    pull->missing_runs = pull->unsent_count;
+    pull->matches_push = matches_push(rows, pull);
+    return MN_OK;
+}
+
+struct mn_row_pull *mn_rows_scan(struct mn_rows *rows, const struct mn_row_scan *scan) {
+    struct mn_row_pull *pull =
+        begin(rows, (struct mn_row_pull){{MN_MESSAGE(pull), .iteration = scan->cut,
+                                          .is_cut = scan->cut != UINT64_MAX},
+                                         scan->table,
+                                         .width = 1,
+                                         .missing_runs = 1,
+                                         .is_scan = true,
+                                         .scan = *scan});
+    want(pull, (struct id_run){.slice = scan->slice % MN_ROW_CHUNKS});
+    return pull;
+}
+
+struct mn_segment mn_row_pull_segment(const struct mn_row_pull *pull, uint64_t *next_cursor) {
+    struct mn_segment segment = {0};
+    mn_segment_next(pull->segment, pull->segment_bytes, &(size_t){0}, &segment);
+    *next_cursor = pull->scan.cursor;
+    return segment;
+}
+
+enum mn_rows_progress mn_row_pull_progress(const struct mn_row_pull *pull) {
+    if (pull->is_obsolete) return MN_ROWS_OBSOLETE;
+    return pull->missing_runs ? MN_ROWS_WAITING : MN_ROWS_DONE;
+}
+
+void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull) {
+    if (!pull) return;
+    for (size_t i = 0; i < rows->peers.count; i++)
+        for (size_t lane = MN_PUSH_LANES; lane < MN_MOMENT_LANE; lane++)
+            if (rows->servers[i].lanes[lane].pull == pull) vacate(&rows->servers[i].lanes[lane]);
+    size_t kept = 0;
+    for (size_t i = 0; i < rows->pull_count; i++)
+        if (rows->pulls[i] != pull) rows->pulls[kept++] = rows->pulls[i];
+    rows->pull_count = kept;
+    mn_row_ids_release(&pull->sorted);
+    free(pull->unsent);
+    free(pull->segment);
+    free(pull);
+}
+
 enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment) {
-    if (!rows->map) return MN_ROWS_WAITING;
-    if (!moment->is_cut && !rows->map->policy->is_sync && moment->iteration == 0)
+    if (!rows->peers.map) return MN_ROWS_WAITING;
+    if (!moment->is_cut && !rows->peers.map->policy->is_sync && moment->iteration == 0)
         return MN_ROWS_DONE;
     bool is_new = !rows->has_moment || rows->moment.iteration != moment->iteration ||
                   rows->moment.is_cut != moment->is_cut;
     bool is_waiting = false;
-    for (size_t i = 0; i < rows->server_count; i++) {
-        struct mn_row_server *server = &rows->servers[i];
+    for (size_t i = 0; i < rows->peers.count; i++) {
+        struct server *server = &rows->servers[i];
         if (is_new) {
             server->owes_moment = moment->is_cut || server->reached < moment->iteration;
             server->lanes[MN_MOMENT_LANE].request = 0;
@@ -174,29 +307,16 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
     return rows->is_moment_obsolete ? MN_ROWS_OBSOLETE : MN_ROWS_DONE;
 }
 
-void mn_rows_send(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
-                  Mn__RowTransfer transfer, struct mn_outbox *outbox) {
-    lane->request = ++rows->latest_request;
-    Mn__RowTransfer message = {MN_MESSAGE(row_transfer),
-                               .sender = &rows->config.sender,
-                               .lane = (uint32_t)(lane - server->lanes),
-                               .request = lane->request,
-                               .is_shared = lane->is_shared,
-                               .push = transfer.push,
-                               .pull = transfer.pull};
-    mn_outbox_send_to_server(outbox, server->address,
-                             MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), NULL, 0)
-        ->is_near = lane->is_shared;
-}
+/* Sending */
 
 /* Gives a free lane the server's next slices that can share a message. */
-static void fill_lane(struct mn_rows *rows, const struct mn_row_server *server,
-                      struct mn_lane *lane) {
+static void fill_push_lane(struct mn_rows *rows, const struct server *server, struct lane *lane) {
     lane->bytes = lane->sent_bytes = 0;
     for (uint64_t left = rows->unsent & server->slices; left;) {
         uint32_t slice = mn_take_slice(&left);
         size_t bytes = bytes_to_send(rows, slice);
-        bool is_shared = server->is_shared && !rows->batch.payloads[slice].spilled;
+        bool is_shared =
+            server->peer->state == MN_PEER_BY_MEMORY && !rows->batch.payloads[slice].spilled;
         if (lane->slices &&
             (is_shared != lane->is_shared ||
              lane->bytes + bytes > (is_shared ? SHARED_BATCH_BYTES : MN_BATCH_BYTES)))
@@ -208,21 +328,21 @@ static void fill_lane(struct mn_rows *rows, const struct mn_row_server *server,
     rows->unsent &= ~lane->slices;
 }
 
-static size_t frame_bytes(const struct mn_lane *lane) {
+static size_t frame_bytes(const struct lane *lane) {
     return lane->is_shared ? 0 : MN_MIN(lane->bytes - lane->sent_bytes, MN_BATCH_BYTES);
 }
 
 /* Only a slice that has the lane to itself takes more than one frame. */
-static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct mn_lane *lane,
+static void send_push(struct mn_rows *rows, struct server *server, struct lane *lane,
                       struct mn_outbox *outbox) {
     uint32_t chunks[MN_ROW_CHUNKS];
     uint64_t sizes[MN_ROW_CHUNKS];
     struct iovec spans[MN_ROW_CHUNKS];
     size_t count = 0, room = frame_bytes(lane);
-    lane->returns_rows = lane->bytes > 0 && mn_rows_has_riders(rows);
+    lane->returns_rows = lane->bytes > 0 && are_rows_wanted_back(rows);
     for (uint64_t left = lane->slices; left; count++) {
         uint32_t slice = mn_take_slice(&left);
-        chunks[count] = rows->config.layout->dense_chunk_count + slice;
+        chunks[count] = rows->layout->dense_chunk_count + slice;
         sizes[count] = bytes_to_send(rows, slice);
         lane->returns_rows &= sizes[count] <= MN_BATCH_BYTES;
         spans[count] = (struct iovec){mn_row_batch_payload(&rows->batch, slice) + lane->sent_bytes,
@@ -241,70 +361,231 @@ static void send_push(struct mn_rows *rows, struct mn_row_server *server, struct
                         .sent_bytes = lane->sent_bytes,
                         .has_returns_rows = lane->returns_rows,
                         .returns_rows = lane->returns_rows};
-    mn_rows_send(rows, server, lane, (Mn__RowTransfer){.push = &push}, outbox);
+    send_in_lane(rows, server, lane, (Mn__RowTransfer){.push = &push}, outbox);
     mn_outbox_gather(outbox, spans, count);
 }
 
-static void flush_server(struct mn_rows *rows, struct mn_row_server *server,
-                         struct mn_outbox *outbox) {
-    for (struct mn_lane *lane = server->lanes; lane < server->lanes + MN_PUSH_LANES; lane++) {
-        if (!lane->slices) fill_lane(rows, server, lane);
-        if (lane->slices && !lane->request) send_push(rows, server, lane, outbox);
+static uint64_t awaited_round(const struct mn_row_pull *pull) {
+    return pull->moment.iteration == UINT64_MAX ? 0 : pull->moment.iteration;
+}
+
+/* Pulls for a later round give way: it cannot come before this one has been answered. */
+static struct lane *find_lane(struct server *server, const struct mn_row_pull *pull) {
+    struct lane *latest = &server->lanes[MN_PUSH_LANES];
+    for (struct lane *lane = latest; lane < server->lanes + MN_MOMENT_LANE; lane++) {
+        if (!lane->pull) return lane;
+        if (awaited_round(lane->pull) > awaited_round(latest->pull)) latest = lane;
     }
-    mn_rows_flush_pulls(rows, server, outbox);
-    struct mn_lane *lane = &server->lanes[MN_MOMENT_LANE];
-    if (server->owes_moment && !lane->request) {
-        lane->is_shared = server->is_shared;
-        Mn__RowPull pull = {MN_MESSAGE(row_pull), .moment = &rows->moment};
-        mn_rows_send(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, outbox);
+    if (awaited_round(latest->pull) <= awaited_round(pull)) return NULL;
+    vacate(latest);
+    return latest;
+}
+
+static bool wants_from(const struct mn_row_pull *pull, uint64_t slices) {
+    for (size_t i = pull->unsent_count; i-- > 0;)
+        if (slices >> pull->unsent[i].slice & 1) return true;
+    return false;
+}
+
+/* Returns the number of ids. */
+static size_t fill_pull_lane(struct lane *lane, struct mn_row_pull *pull, uint64_t slices) {
+    size_t most = mn_lane_rows(pull->width), count = 0;
+    lane->pull = pull;
+    for (size_t i = pull->unsent_count;
+         i-- > 0 && count < most && lane->run_count < MN_ROW_CHUNKS;) {
+        struct id_run *run = &pull->unsent[i];
+        if (!(slices >> run->slice & 1)) continue;
+        uint32_t taken = (uint32_t)MN_MIN(run->count, most - count);
+        lane->runs[lane->run_count++] = (struct id_run){run->slice, run->start, taken};
+        count += taken;
+        run->start += taken;
+        run->count -= taken;
+        if (run->count > 0)
+            pull->missing_runs++;
+        else
+            *run = pull->unsent[--pull->unsent_count];
+    }
+    return count;
+}
+
+static struct mn_shared_pull shared_part(const struct mn_rows *rows, const struct server *server,
+                                         const struct lane *lane) {
+    return mn_shared_pull(rows->batch.window, server->slices, (uint32_t)(lane - server->lanes));
+}
+
+static void send_pull(struct mn_rows *rows, struct server *server, struct lane *lane,
+                      struct mn_row_pull *pull, uint64_t slices, struct mn_outbox *outbox) {
+    size_t count = fill_pull_lane(lane, pull, slices);
+    lane->bytes = count * pull->width * sizeof(float);
+    lane->is_shared = server->peer->state == MN_PEER_BY_MEMORY && !pull->is_scan;
+    uint32_t chunks[MN_ROW_CHUNKS], counts[MN_ROW_CHUNKS];
+    struct iovec spans[MN_ROW_CHUNKS];
+    for (size_t i = 0, at = 0; i < lane->run_count; at += counts[i++]) {
+        const struct id_run *run = &lane->runs[i];
+        chunks[i] = rows->layout->dense_chunk_count + run->slice;
+        counts[i] = run->count;
+        spans[i] = (struct iovec){run->count ? pull->sorted.ids + run->start : NULL,
+                                  run->count * sizeof(uint64_t)};
+        if (lane->is_shared && run->count)
+            memcpy(shared_part(rows, server, lane).ids + at, spans[i].iov_base, spans[i].iov_len);
+    }
+    Mn__RowPull message = {MN_MESSAGE(row_pull),
+                           .moment = &pull->moment,
+                           .table = pull->table,
+                           .n_chunks = lane->run_count,
+                           .chunks = chunks,
+                           .n_row_counts = lane->run_count,
+                           .row_counts = counts,
+                           .has_cursor = pull->is_scan,
+                           .cursor = pull->scan.cursor,
+                           .has_with_state = pull->is_scan,
+                           .with_state = pull->scan.with_state};
+    send_in_lane(rows, server, lane, (Mn__RowTransfer){.pull = &message}, outbox);
+    if (!lane->is_shared) mn_outbox_gather(outbox, spans, lane->run_count);
+}
+
+/* A pull waits until the push before it is acknowledged. Sent sooner, it could overtake a push that
+ * is lost or late. */
+static void send_pulls(struct mn_rows *rows, struct server *server, struct mn_outbox *outbox) {
+    for (size_t i = 0; i < rows->pull_count; i++) {
+        struct mn_row_pull *pull = rows->pulls[i];
+        uint64_t slices = pull->is_obsolete ? 0 : server->slices;
+        if (pull->earlier_batch == rows->batch_number) slices &= ~rows->unacknowledged;
+        for (struct lane *lane; wants_from(pull, slices) && (lane = find_lane(server, pull));)
+            send_pull(rows, server, lane, pull, slices, outbox);
     }
 }
 
-static bool is_awaited(const struct mn_row_server *server) {
+static void send_ready(void *owner, size_t peer, struct mn_outbox *outbox) {
+    struct mn_rows *rows = owner;
+    struct server *server = &rows->servers[peer];
+    for (struct lane *lane = server->lanes; lane < server->lanes + MN_PUSH_LANES; lane++) {
+        if (!lane->slices) fill_push_lane(rows, server, lane);
+        if (lane->slices && !lane->request) send_push(rows, server, lane, outbox);
+    }
+    send_pulls(rows, server, outbox);
+    struct lane *lane = &server->lanes[MN_MOMENT_LANE];
+    if (server->owes_moment && !lane->request) {
+        lane->is_shared = server->peer->state == MN_PEER_BY_MEMORY;
+        Mn__RowPull pull = {MN_MESSAGE(row_pull), .moment = &rows->moment};
+        send_in_lane(rows, server, lane, (Mn__RowTransfer){.pull = &pull}, outbox);
+    }
+}
+
+static bool has_requests_out(const void *owner, size_t peer) {
+    const struct mn_rows *rows = owner;
     for (size_t i = 0; i < MN_ROW_LANES; i++)
-        if (server->lanes[i].request) return true;
-    return !server->is_attached;
+        if (rows->servers[peer].lanes[i].request) return true;
+    return false;
+}
+
+/* A push lane keeps its slices, and so sends the same frame again. */
+static void requeue(void *owner, size_t peer) {
+    struct mn_rows *rows = owner;
+    for (size_t i = 0; i < MN_ROW_LANES; i++) vacate(&rows->servers[peer].lanes[i]);
 }
 
 void mn_rows_flush(struct mn_rows *rows, int64_t now_ms, struct mn_outbox *outbox) {
-    for (size_t i = 0; i < rows->server_count; i++) {
-        struct mn_row_server *server = &rows->servers[i];
-        if (!is_awaited(server)) server->resend_at_ms = MN_NEVER;
-        if (now_ms >= server->resend_at_ms) {
-            for (size_t lane = 0; lane < MN_ROW_LANES; lane++) mn_rows_vacate(&server->lanes[lane]);
-            server->patience_ms = MN_MIN(2 * server->patience_ms, MN_MAX_RESEND_MS);
-            server->resend_at_ms = MN_NEVER;
-        }
-        if (server->is_attached) {
-            flush_server(rows, server, outbox);
-        } else if (server->resend_at_ms == MN_NEVER) {
-            mn_offer_window(&rows->config, rows->batch.window, server->address, outbox);
-        }
-        if (server->resend_at_ms == MN_NEVER && is_awaited(server))
-            server->resend_at_ms = now_ms + server->patience_ms;
+    mn_peers_flush(&rows->peers, rows->batch.window, now_ms, outbox);
+}
+
+/* Replies */
+
+/* Copies each row to every place that asked for it. */
+static void deliver(const struct mn_row_pull *pull, struct id_run run, const float *values) {
+    const uint32_t *places = pull->sorted.first_places + run.start;
+    size_t width = pull->width;
+    for (uint32_t i = 0; i < run.count; i++) {
+        float *ahead = pull->values + places[MN_MIN(i + PREFETCH_ROWS, run.count - 1)] * width;
+        for (size_t at = 0; at < MN_MIN(width, PREFETCH_VALUES); at += CACHE_LINE_VALUES)
+            __builtin_prefetch(ahead + at, 1);
+        for (uint32_t place = places[i]; place != MN_NO_PLACE;
+             place = pull->sorted.next_places[place])
+            memcpy(pull->values + place * width, values + i * width, width * sizeof *values);
     }
 }
 
-int64_t mn_rows_deadline_ms(const struct mn_rows *rows) {
-    int64_t deadline_ms = MN_NEVER;
-    for (size_t i = 0; i < rows->server_count; i++)
-        deadline_ms = MN_MIN(deadline_ms, rows->servers[i].resend_at_ms);
-    return deadline_ms;
+/* Until a slice's push is acknowledged, its one run has not been sent. */
+static void deliver_slice(struct mn_row_pull *pull, uint32_t slice, const float *values) {
+    for (size_t i = pull->unsent_count; i-- > 0;) {
+        if (pull->unsent[i].slice != slice) continue;
+        deliver(pull, pull->unsent[i], values);
+        pull->unsent[i] = pull->unsent[--pull->unsent_count];
+        pull->missing_runs--;
+        return;
+    }
+}
+
+/* This and the next two return false if the reply is malformed. */
+static bool take_returned(struct mn_rows *rows, const struct lane *lane,
+                          const struct mn_event *event) {
+    size_t taken = 0;
+    for (uint64_t left = lane->slices; left;) {
+        uint32_t slice = mn_take_slice(&left);
+        const char *pushed = mn_row_batch_payload(&rows->batch, slice);
+        size_t offset = 0, bytes = rows->batch.payloads[slice].bytes;
+        size_t count = mn_payload_values(pushed, bytes);
+        if (!lane->is_shared && (taken + count) * sizeof(float) > event->payload_bytes)
+            return false;
+        if (count == 0) continue;
+        const float *values =
+            lane->is_shared ? mn_shared_return(rows->batch.window, slice) : event->payload + taken;
+        taken += count;
+        for (struct mn_segment segment; mn_segment_next(pushed, bytes, &offset, &segment);) {
+            struct mn_row_pull *pull = matching_pull(rows, segment.table);
+            if (pull) deliver_slice(pull, slice, values);
+            values += (size_t)segment.count * segment.row_values;
+        }
+    }
+    return true;
+}
+
+static bool take_scanned(struct mn_row_pull *pull, const Mn__Model *model,
+                         const struct mn_event *event) {
+    struct mn_segment segment;
+    if (pull->table >= model->n_tables ||
+        !mn_segment_next(event->payload, event->payload_bytes, &(size_t){0}, &segment))
+        return false;
+    const Mn__Table *table = model->tables[pull->table];
+    pull->segment = mn_copy_bytes(event->payload, event->payload_bytes);
+    pull->segment_bytes = event->payload_bytes;
+    pull->scan.cursor = event->message->row_reply->cursor;
+    return segment.row_values ==
+           (pull->scan.with_state ? mn_table_row_values(table) : table->width);
+}
+
+static bool take_pulled(struct mn_rows *rows, const struct server *server, struct lane *lane,
+                        const struct mn_event *event) {
+    struct mn_row_pull *pull = lane->pull;
+    if (event->message->row_reply->is_obsolete) {
+        pull->is_obsolete = true;
+    } else if (pull->is_scan) {
+        if (!take_scanned(pull, rows->layout->model, event)) return false;
+    } else {
+        if (event->payload_bytes != (lane->is_shared ? 0 : lane->bytes)) return false;
+        const float *values =
+            lane->is_shared ? shared_part(rows, server, lane).values : event->payload;
+        for (size_t i = 0; i < lane->run_count; i++) {
+            deliver(pull, lane->runs[i], values);
+            values += (size_t)lane->runs[i].count * pull->width;
+        }
+    }
+    assert(pull->missing_runs >= lane->run_count);
+    pull->missing_runs -= lane->run_count;
+    lane->run_count = 0;
+    vacate(lane);
+    return true;
 }
 
 static int fail_not_finite(const struct mn_rows *rows, uint32_t table, struct mn_error *err) {
-    const Mn__Model *model = rows->config.layout->model;
-    const Mn__Policy *policy = rows->map->policy;
+    const Mn__Model *model = rows->layout->model;
     const char *name = model->tables[MN_MIN(table, model->n_tables - 1)]->name;
     if (!rows->step)
         return mn_fail(err, MN_ECLUSTER, "the first rows of %s hold NaN or infinity", name);
-    return mn_fail(err, MN_ECLUSTER,
-                   "training diverged at iteration %" PRIu64
-                   ": the gradient of %s is NaN or infinite; try a lower learning rate",
-                   rows->ticket / (policy->is_sync ? policy->workers : 1), name);
+    return mn_peers_fail_diverged(&rows->peers, rows->ticket, name, err);
 }
 
-static void take_acknowledgement(struct mn_rows *rows, struct mn_lane *lane) {
+static void take_acknowledgement(struct mn_rows *rows, struct lane *lane) {
     lane->sent_bytes += frame_bytes(lane);
     if (!lane->is_shared && lane->sent_bytes < lane->bytes) return;
     rows->unacknowledged &= ~lane->slices;
@@ -312,66 +593,107 @@ static void take_acknowledgement(struct mn_rows *rows, struct mn_lane *lane) {
     if (!is_void(rows)) mn_rows_discard(rows);
 }
 
-static int take_reply(struct mn_rows *rows, struct mn_row_server *server,
-                      const struct mn_event *event, struct mn_error *err) {
+/* Only the answer to a lane's latest request counts, and only once. */
+static int take_reply(void *owner, size_t peer, const struct mn_event *event,
+                      struct mn_error *err) {
+    struct mn_rows *rows = owner;
+    struct server *server = &rows->servers[peer];
     const Mn__RowReply *reply = event->message->row_reply;
-    struct mn_lane *lane = &server->lanes[reply->lane % MN_ROW_LANES];
+    struct lane *lane = &server->lanes[reply->lane % MN_ROW_LANES];
     if (!lane->request || reply->request != lane->request) return MN_OK;
     lane->request = 0;
-    server->patience_ms = MN_RESEND_MS;
-    server->resend_at_ms = MN_NEVER;
+    mn_peer_note_answer(server->peer);
     server->reached = MN_MAX(server->reached, reply->reached);
     bool is_sound = true;
     if (lane->slices) {
         if (reply->has_bad_table) return fail_not_finite(rows, reply->bad_table, err);
-        is_sound = !lane->returns_rows || mn_rows_take_returned(rows, lane, event);
+        is_sound = !lane->returns_rows || take_returned(rows, lane, event);
         take_acknowledgement(rows, lane);
     } else if (!lane->pull) {
         server->owes_moment = false;
         rows->is_moment_obsolete |= reply->is_obsolete != 0;
     } else {
-        is_sound = mn_rows_take_pulled(rows, server, lane, event);
+        is_sound = take_pulled(rows, server, lane, event);
     }
-    if (is_sound) return MN_OK;
-    return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", server->address->address);
+    return is_sound ? MN_OK : mn_peer_fail_malformed(server->peer, err);
 }
 
 int mn_rows_receive(struct mn_rows *rows, const struct mn_event *event, struct mn_error *err) {
-    struct mn_row_server *server = NULL;
-    for (size_t i = 0; i < rows->server_count && !server; i++)
-        if (rows->servers[i].address->node == event->from) server = &rows->servers[i];
-    if (!server) return MN_OK;
+    return mn_peers_receive(&rows->peers, event, err);
+}
 
-    const Mn__Envelope *message = event->message;
-    switch (message->body_case) {
-    case MN__ENVELOPE__BODY_ROW_REPLY: return take_reply(rows, server, event, err);
-    case MN__ENVELOPE__BODY_ATTACHED:
-        if (server->is_attached || !message->attached->is_for_rows ||
-            message->attached->generation != rows->map->generation)
-            return MN_OK;
-        server->is_attached = true;
-        server->is_shared = message->attached->is_shared;
-        return MN_OK;
-    case MN__ENVELOPE__BODY_REFUSAL:
-        return mn_fail(err, MN_ECLUSTER, "the server at %s refused a transfer: %s",
-                       server->address->address, message->refusal->reason);
-    default: return MN_OK;
+/* The servers */
+
+struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
+    static const struct mn_peer_traffic traffic = {true, has_requests_out, requeue, send_ready,
+                                                   take_reply};
+    struct mn_rows *rows = mn_alloc(1, sizeof *rows);
+    rows->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = rows};
+    rows->layout = config->layout;
+    return rows;
+}
+
+void mn_rows_free(struct mn_rows *rows) {
+    if (!rows) return;
+    while (rows->pull_count > 0) mn_rows_end_pull(rows, rows->pulls[0]);
+    mn_row_batch_release(&rows->batch);
+    mn_message_free(rows->step);
+    mn_peers_release(&rows->peers);
+    free(rows->pulls);
+    free(rows->servers);
+    free(rows);
+}
+
+/* Rows that are not sent yet may go under a later ticket, and a store needs no ticket. */
+static void forget_term(struct mn_rows *rows) {
+    for (size_t i = 0; i < rows->pull_count; i++)
+        rows->pulls[i]->is_obsolete |=
+            !rows->peers.map->is_rebuildable || rows->pulls[i]->moment.is_cut;
+    rows->has_moment = false;
+    if (!rows->step || !rows->unacknowledged) return;
+    rows->unacknowledged = 0;
+    if (!is_void(rows)) mn_rows_discard(rows);
+}
+
+/* All that is unanswered goes again, to the new primaries. The shared memory is new each time, so a
+ * server that still serves the old map can touch nothing that is in use. */
+int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err) {
+    if (rows->peers.map && map->generation <= rows->peers.map->generation) return MN_OK;
+    MN_TRY(mn_layout_check_map(rows->layout, map, err));
+    MN_TRY(mn_row_batch_renew(&rows->batch, err));
+    if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
+    for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
+    rows->unsent = rows->unacknowledged;
+    mn_peers_adopt(&rows->peers, map);
+    free(rows->servers);
+    rows->servers = mn_alloc(rows->peers.count, sizeof *rows->servers);
+    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+        uint32_t peer = rows->peers.primaries[slice];
+        rows->servers[peer].peer = &rows->peers.list[peer];
+        rows->servers[peer].slices |= UINT64_C(1) << slice;
+        rows->servers[peer].owes_moment = rows->has_moment;
     }
+    return MN_OK;
+}
+
+int64_t mn_rows_deadline_ms(const struct mn_rows *rows) {
+    return mn_peers_deadline_ms(&rows->peers);
 }
 
 bool mn_rows_is_backed_up(const struct mn_rows *rows) {
     bool is_backed_up = rows->unsent != 0;
     for (size_t i = 0; i < rows->pull_count; i++)
         is_backed_up |= rows->pulls[i]->unsent_count > 0 && !rows->pulls[i]->is_obsolete;
-    for (size_t i = 0; i < rows->server_count; i++)
-        for (const struct mn_lane *lane = rows->servers[i].lanes;
+    for (size_t i = 0; i < rows->peers.count; i++)
+        for (const struct lane *lane = rows->servers[i].lanes;
              lane < rows->servers[i].lanes + MN_MOMENT_LANE; lane++)
             is_backed_up |= lane->request && !lane->is_shared && lane->bytes > MN_UNREAD_BYTES;
     return is_backed_up;
 }
 
 const char *mn_rows_awaited_server(const struct mn_rows *rows) {
-    for (size_t i = 0; i < rows->server_count; i++)
-        if (is_awaited(&rows->servers[i])) return rows->servers[i].address->address;
+    for (size_t i = 0; i < rows->peers.count; i++)
+        if (rows->peers.list[i].state == MN_PEER_ATTACHING || has_requests_out(rows, i))
+            return rows->peers.list[i].address->address;
     return NULL;
 }

@@ -4,7 +4,7 @@
  * which the application never sees, so it can follow a new shard map at any moment. */
 #pragma once
 
-#include "client/exchange/exchange.h"
+#include "client/exchange/peers.h"
 
 struct mn_rows;
 

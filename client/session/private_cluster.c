@@ -19,7 +19,7 @@
 
 enum { START_MS = 60000, LINE_BYTES = PATH_MAX + 128 };
 
-struct mn_embedding {
+struct mn_private_cluster {
     pid_t pid; /* 0 once it has been waited for */
 };
 
@@ -97,10 +97,10 @@ static int await_greeting(int fd, const char *program, struct mn_task_config *co
     return mn_fail(err, MN_EIO, "%s did not start a cluster: %s", program, last_words);
 }
 
-int mn_private_cluster_start(const char *program, struct mn_embedding **out,
+int mn_private_cluster_start(const char *program, struct mn_private_cluster **out,
                              struct mn_task_config *config, struct mn_cluster *cluster,
                              struct mn_error *err) {
-    struct mn_embedding *embedding = *out = mn_alloc(1, sizeof *embedding);
+    struct mn_private_cluster *child = *out = mn_alloc(1, sizeof *child);
     char path[PATH_MAX];
     if (!program) program = find_program(path);
     int ends[2];
@@ -108,7 +108,7 @@ int mn_private_cluster_start(const char *program, struct mn_embedding **out,
     pid_t pid;
     int cause = spawn(program, ends[1], &pid);
     close(ends[1]);
-    if (!cause) embedding->pid = pid;
+    if (!cause) child->pid = pid;
     errno = cause;
     int code = cause ? mn_fail_errno(err, "cannot start %s", program)
                      : await_greeting(ends[0], program, config, cluster, err);
@@ -117,16 +117,16 @@ int mn_private_cluster_start(const char *program, struct mn_embedding **out,
 }
 
 /* The application may have waited for it, and then its id is no longer ours to signal. */
-bool mn_private_cluster_has_ended(struct mn_embedding *embedding) {
-    if (embedding->pid && waitpid(embedding->pid, NULL, WNOHANG) != 0) embedding->pid = 0;
-    return embedding->pid == 0;
+bool mn_private_cluster_has_ended(struct mn_private_cluster *child) {
+    if (child->pid && waitpid(child->pid, NULL, WNOHANG) != 0) child->pid = 0;
+    return child->pid == 0;
 }
 
-void mn_private_cluster_stop(struct mn_embedding *embedding) {
-    if (embedding && !mn_private_cluster_has_ended(embedding)) {
-        kill(embedding->pid, SIGTERM);
-        kill(embedding->pid, SIGCONT);
-        while (waitpid(embedding->pid, NULL, 0) < 0 && errno == EINTR) continue;
+void mn_private_cluster_stop(struct mn_private_cluster *child) {
+    if (child && !mn_private_cluster_has_ended(child)) {
+        kill(child->pid, SIGTERM);
+        kill(child->pid, SIGCONT);
+        while (waitpid(child->pid, NULL, 0) < 0 && errno == EINTR) continue;
     }
-    free(embedding);
+    free(child);
 }

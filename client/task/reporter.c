@@ -6,6 +6,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
+enum { MAX_SCORES = 32 };
 enum { MAX_UNTAKEN_NEWS = 4096 /* stretches, or tests; the rest comes again */ };
 
 /* A report and its answer cost as much as a push of a megabyte. */
@@ -27,7 +28,18 @@ static void forget_facts(struct mn_reporter *reporter, uint64_t acknowledged) {
     report->n_facts = kept;
 }
 
+void mn_reporter_init(struct mn_reporter *reporter, uint64_t job, uint64_t task, uint64_t session) {
+    *reporter = (struct mn_reporter){.report = {MN_MESSAGE(task_report), .job = job, .task = task,
+                                                .has_session = session != 0, .session = session,
+                                                .custody = &reporter->custody},
+                                     .custody = {MN_MESSAGE(custody)},
+                                     .readings = {MN_MESSAGE(readings)},
+                                     .store = {MN_MESSAGE(store_report)}};
+}
+
 void mn_reporter_release(struct mn_reporter *reporter) {
+    mn_reporter_clear_readings(reporter);
+    mn_message_free(reporter->report.offer);
     forget_facts(reporter, UINT64_MAX);
     free(reporter->report.facts);
     free(reporter->leases);
@@ -72,6 +84,7 @@ void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
         reporter->report.look_ahead = MN_MAX(reporter->report.look_ahead, quick_look_ahead);
 }
 
+/* Work of an earlier term may have been rolled back, so a late report of it must not count. */
 void mn_reporter_void_work(struct mn_reporter *reporter) {
     reporter->lease_count = 0;
     for (size_t i = 0; i < reporter->report.n_facts; i++) {
@@ -80,6 +93,75 @@ void mn_reporter_void_work(struct mn_reporter *reporter) {
         fact->finished = NULL;
         fact->has_copied_cut = false;
     }
+}
+
+void mn_reporter_note_change(struct mn_reporter *reporter, uint64_t era) {
+    if (reporter->custody.changes++ > 0) return;
+    reporter->custody.first_era = era;
+    mn_reporter_hurry(reporter);
+}
+
+void mn_reporter_progress(struct mn_reporter *reporter, uint64_t steps) {
+    reporter->report.store = &reporter->store;
+    reporter->store.steps = steps;
+}
+
+void mn_reporter_ask_to_store(struct mn_reporter *reporter) {
+    if (!reporter->report.store) return;
+    reporter->store.wanted++;
+    mn_reporter_hurry(reporter);
+}
+
+/* Stores are numbered, so a late permission for an earlier one permits nothing. */
+bool mn_reporter_may_store(const struct mn_reporter *reporter) {
+    return reporter->store.wanted <= MN_MAX(reporter->store.done, reporter->store_orders.permitted);
+}
+
+void mn_reporter_note_stored(struct mn_reporter *reporter) {
+    if (reporter->store.done == reporter->store.wanted) return;
+    reporter->store.done = reporter->store.wanted;
+    reporter->store.stored_steps = reporter->store.steps;
+    mn_reporter_hurry(reporter);
+}
+
+int mn_reporter_score(struct mn_reporter *reporter, const char *name, float value,
+                      struct mn_error *err) {
+    if (!name) return mn_fail(err, MN_EINVAL, "a score needs a name");
+    Mn__Score score = {MN_MESSAGE(score), .name = mn_format("%.100s", name), .value = value};
+    if (reporter->readings.n_scores < MAX_SCORES)
+        MN_APPEND(reporter->readings.scores, reporter->readings.n_scores, mn_message_copy(&score));
+    free(score.name);
+    return MN_OK;
+}
+
+void mn_reporter_saved(struct mn_reporter *reporter, const char *path) {
+    free(reporter->readings.saved_model);
+    reporter->readings.saved_model = path ? mn_format("%.4096s", path) : NULL;
+}
+
+int mn_reporter_log(struct mn_reporter *reporter, const char *const *names, const float *values,
+                    size_t count, struct mn_error *err) {
+    if (count > MAX_SCORES)
+        return mn_fail(err, MN_EINVAL, "at most %d figures can be logged at once", MAX_SCORES);
+    Mn__Score scores[MAX_SCORES], *list[MAX_SCORES];
+    for (size_t i = 0; i < count; i++) {
+        if (!names || !values || !names[i] || strlen(names[i]) > 100)
+            return mn_fail(err, MN_EINVAL,
+                           "a figure needs a value, and a name of 100 bytes at most");
+        scores[i] = (Mn__Score){MN_MESSAGE(score), .name = (char *)names[i], .value = values[i]};
+        list[i] = &scores[i];
+    }
+    Mn__Readings readings = {MN_MESSAGE(readings), .n_scores = count, .scores = list};
+    mn_reporter_tell(reporter, (Mn__Fact){MN_MESSAGE(fact), .readings = &readings});
+    return MN_OK;
+}
+
+void mn_reporter_clear_readings(struct mn_reporter *reporter) {
+    Mn__Readings *readings = &reporter->readings;
+    for (size_t i = 0; i < readings->n_scores; i++) mn_message_free(readings->scores[i]);
+    free(readings->scores);
+    free(readings->saved_model);
+    mn__readings__init(readings);
 }
 
 void mn_reporter_follow_chart(struct mn_reporter *reporter) {
@@ -116,7 +198,10 @@ static void keep_chart_news(struct mn_reporter *reporter, const Mn__ChartNews *n
 bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders) {
     if (orders->sequence <= reporter->orders_sequence) return false;
     reporter->orders_sequence = orders->sequence;
-    reporter->is_job_finished = orders->is_finished;
+    reporter->iteration = orders->iteration;
+    reporter->starting_workers = orders->starting_workers;
+    reporter->missing_workers = orders->missing_workers;
+    reporter->is_job_finished |= orders->is_finished;
     reporter->is_recalled = orders->is_recalled;
     reporter->is_patient = orders->is_patient;
     reporter->is_known_to_have_left = orders->has_left;
@@ -147,6 +232,7 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
                                          .number = lease->number, .has_save = lease->has_save,
                                          .save = lease->save,     .is_void = lease->is_void};
     }
+    /* These orders may be older than a fact of ours, and still list what that has ended. */
     for (size_t i = 0; i < reporter->report.n_facts; i++)
         drop_leases(reporter, reporter->report.facts[i]);
     return true;

@@ -20,19 +20,17 @@ struct mn_task_config {
     size_t row_log_bytes; /* 0 for the default */
 };
 
-/* task.c */
-
 struct mn_task *mn_task_new(const struct mn_task_config *config);
 void mn_task_free(struct mn_task *task);
 
 int64_t mn_task_deadline_ms(const struct mn_task *task);
 void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_outbox *outbox);
 
-/* Rises whenever a step ends some work or errand. */
-uint64_t mn_task_conclusions(const struct mn_task *task);
+/* Rises whenever a step ends some work or a transfer of all the tensors. */
+uint64_t mn_task_completions(const struct mn_task *task);
 
 /* Sends only a report, if one is due. It may be called from within any of the others. */
-void mn_task_beat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox);
+void mn_task_heartbeat(struct mn_task *task, int64_t now_ms, struct mn_outbox *outbox);
 
 /* Whether transfers would go faster if answers were handled promptly. */
 bool mn_task_is_backed_up(const struct mn_task *task);
@@ -59,6 +57,14 @@ bool mn_task_awaits_servers(const struct mn_task *task);
 
 struct monsoon_job mn_task_job(const struct mn_task *task);
 
+/* For tests to check against. Either map may be NULL. */
+struct mn_task_inspection {
+    const struct mn_task_config *config;
+    const Mn__TaskReport *report;
+    const Mn__ShardMap *map, *next_map;
+};
+struct mn_task_inspection mn_task_inspect(const struct mn_task *task);
+
 /* Asks for the job's chart, should the scheduler choose this task. Taking news gives NULL, or what
  * has come since the last call; release it with mn_message_free. */
 void mn_task_follow_chart(struct mn_task *task);
@@ -70,7 +76,7 @@ void mn_task_abort(struct mn_task *task, const char *reason);
 /* Makes every later call fail in this way, and tells nobody. */
 void mn_task_give_up(struct mn_task *task, const struct mn_error *failure);
 
-/* task_work.c */
+/* Work, barriers and leaving */
 
 int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_error *err);
 int mn_task_finish(struct mn_task *task, const struct monsoon_result *result, struct mn_error *err);
@@ -85,7 +91,7 @@ void mn_task_progress(struct mn_task *task, uint64_t steps);
 int mn_task_save(struct mn_task *task, struct mn_error *err);
 
 /* For a session that is closing: leaves at once, whatever is under way. */
-void mn_task_walk_out(struct mn_task *task);
+void mn_task_leave_now(struct mn_task *task);
 
 /* What is told with the work at hand when it is finished. */
 void mn_task_time(struct mn_task *task, const Mn__StepTimes *times);
@@ -94,7 +100,7 @@ int mn_task_log(struct mn_task *task, const char *const *names, const float *val
                 struct mn_error *err);
 int mn_task_saved(struct mn_task *task, const char *path, struct mn_error *err);
 
-/* task_push.c */
+/* Pushes */
 
 enum mn_push_kind { MN_PUSH_AND_PULL, MN_PUSH_ENCODED, MN_PUSH_ALONE };
 int mn_task_push(struct mn_task *task, size_t tensor, enum mn_push_kind kind,
@@ -111,14 +117,14 @@ struct mn_task_ids {
 int mn_task_push_rows(struct mn_task *task, struct mn_task_ids ids, const float *gradients,
                       const struct monsoon_step *step, struct mn_error *err);
 
-/* task_errand.c */
+/* All the tensors at once */
 
 int mn_task_pull(struct mn_task *task, uint64_t *request, struct mn_error *err);
 int mn_task_pull_state(struct mn_task *task, struct mn_error *err);
 int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err);
 float *mn_task_state(struct mn_task *task, size_t index, struct mn_error *err);
 
-/* task_rows.c */
+/* Rows */
 
 int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows_push,
                       float *values, uint64_t *number, struct mn_error *err);

@@ -12,7 +12,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "client/task/task_parts.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/model/plan.h"
@@ -86,9 +85,12 @@ static bool is_undisturbed(const struct world *world) {
 }
 
 static void check_round(struct world *world, struct process *task) {
-    uint64_t hash = XXH3_64bits(task->task->arrays.window->weights, VALUES * sizeof(float));
+    uint64_t hash =
+        XXH3_64bits(mn_task_arrays(task->task)->window->weights, VALUES * sizeof(float));
     uint64_t *known = &world->own.round_weights[task->work.iteration % OWN_ROUNDS];
-    if (!world->setup.problem.is_sync || task->task->map->era != world->own.latest_era) return;
+    if (!world->setup.problem.is_sync ||
+        mn_task_inspect(task->task).map->era != world->own.latest_era)
+        return;
     if (*known && *known != hash)
         world_fail(world, "tasks saw different weights in round %" PRIu64, task->work.iteration);
     *known = hash;
@@ -124,7 +126,7 @@ static void check_model(struct world *world, struct process *task) {
     bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
         check_count(world, task->script.least, is_calm, i % OWN_RANKS,
-                    task->task->arrays.window->weights[i]);
+                    mn_task_arrays(task->task)->window->weights[i]);
     for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
         check_count(world, task->script.least, is_calm, rank, task->script.rows[rank]);
     world->own.was_read = true;
@@ -137,8 +139,8 @@ void observe_note(struct world *world, const char *note) {
 
 /* Nobody else can know of the steps that it had yet to report. */
 void observe_death(struct world *world, const struct process *task) {
-    uint64_t *confirmed = &world->own.confirmed[task->task->config.rank];
-    const Mn__TaskReport *report = &task->task->reporter.report;
+    uint64_t *confirmed = &world->own.confirmed[mn_task_inspect(task->task).config->rank];
+    const Mn__TaskReport *report = mn_task_inspect(task->task).report;
     for (size_t i = 0; i < report->n_facts; i++)
         *confirmed -= report->facts[i]->totals && *confirmed > 0;
 }
@@ -152,7 +154,7 @@ static void stay_busy(struct world *world, struct process *task) {
 static void confirm_push(struct world *world, struct process *task) {
     /* A task that has been given up, and does not know it yet, pushes tickets that are void. */
     Mn__JobRecord *record = stored_record(world);
-    const struct mn_task_config *config = &task->task->config;
+    const struct mn_task_config *config = mn_task_inspect(task->task).config;
     if (config->rank < record->n_seats && record->seats[config->rank]->task == config->task)
         world->own.confirmed[config->rank] += task->script.has_unconfirmed_push;
     mn_message_free(record);
@@ -161,7 +163,7 @@ static void confirm_push(struct world *world, struct process *task) {
 
 static void end_batch(struct world *world, struct process *task) {
     struct script *script = &task->script;
-    uint32_t rank = task->task->config.rank;
+    uint32_t rank = mn_task_inspect(task->task).config->rank;
     script->stage = script->batch < batches_of(rank) ? FETCHING : MEETING;
     /* Some come to the barrier with a ticket in hand, and some straight from their last push. */
     if ((world->seed + rank) % 2) script->stage = FETCHING;
@@ -176,11 +178,12 @@ static int fetch(struct world *world, struct process *task, struct mn_error *err
         return MN_OK;
     }
     if (task->work.kind == MONSOON_LOAD)
-        memset(task->task->arrays.window->weights, 0, VALUES * sizeof(float));
+        memset(mn_task_arrays(task->task)->window->weights, 0, VALUES * sizeof(float));
     if (task->work.kind != MONSOON_TICKET) return mn_task_finish(task->task, NULL, err);
     confirm_push(world, task);
     check_round(world, task);
-    script->stage = script->batch < batches_of(task->task->config.rank) ? COMPUTING : MEETING;
+    script->stage =
+        script->batch < batches_of(mn_task_inspect(task->task).config->rank) ? COMPUTING : MEETING;
     stay_busy(world, task);
     return MN_OK;
 }
@@ -188,12 +191,12 @@ static int fetch(struct world *world, struct process *task, struct mn_error *err
 /* The two tensors are pushed some time apart, so that a fault can fall between them. */
 static int push(struct world *world, struct process *task, struct mn_error *err) {
     struct script *script = &task->script;
-    uint32_t rank = task->task->config.rank;
+    uint32_t rank = mn_task_inspect(task->task).config->rank;
     struct monsoon_step step = {.groups = &(struct monsoon_group){.rate = 1}, .group_count = 1};
     enum mn_push_kind kind = script->batch % 3 ? MN_PUSH_AND_PULL : MN_PUSH_ALONE;
     if (script->stage == COMPUTING) {
         for (uint32_t i = 0; i < VALUES; i++)
-            task->task->arrays.gradients[i] = i % OWN_RANKS == rank ? -SHARE : 0;
+            mn_task_arrays(task->task)->gradients[i] = i % OWN_RANKS == rank ? -SHARE : 0;
         world->own.begun[rank]++;
         script->stage = PUSHING;
         task->busy_until_ms = world->now_ms + 1 + (int64_t)world_draw(world, 20);
@@ -211,7 +214,7 @@ static int push(struct world *world, struct process *task, struct mn_error *err)
 
 static int meet(struct world *world, struct process *task, struct mn_error *err) {
     struct script *script = &task->script;
-    uint32_t *arrivals = world->own.arrivals, rank = task->task->config.rank;
+    uint32_t *arrivals = world->own.arrivals, rank = mn_task_inspect(task->task).config->rank;
     arrivals[rank] = MN_MAX(arrivals[rank], script->epoch + 1);
     MN_TRY(mn_task_barrier(task->task, err));
     confirm_push(world, task);
@@ -252,8 +255,8 @@ static int advance(struct world *world, struct process *task, struct mn_error *e
 }
 
 bool run_script(struct world *world, struct process *task) {
-    observe_map(&world->own, task->task->map);
-    observe_map(&world->own, task->task->next_map);
+    observe_map(&world->own, mn_task_inspect(task->task).map);
+    observe_map(&world->own, mn_task_inspect(task->task).next_map);
     if (task->busy_until_ms != MN_NEVER && task->busy_until_ms > world->now_ms) return false;
     struct mn_error err;
     int code = advance(world, task, &err);

@@ -1,4 +1,4 @@
-#include "client/task/step.h"
+#include "client/task/convert.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -6,6 +6,7 @@
 
 #include "lib/base/memory.h"
 #include "lib/model/declaration.h"
+#include "lib/model/plan.h"
 
 int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, struct mn_error *err) {
     while (count > 0 && reserved[count - 1] == 0) count--;
@@ -77,7 +78,7 @@ static Mn__Group *convert_group(const struct monsoon_group *group) {
     return message;
 }
 
-int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
+int mn_convert_step(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
                     struct mn_error *err) {
     MN_TRY(check(step, model, err));
     Mn__Step *message = *out = mn_alloc(1, sizeof *message);
@@ -92,5 +93,86 @@ int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn_
                           .clip_norm = MN_MAX(step->clip_norm, 0)};
     for (size_t i = 0; i < step->group_count; i++)
         MN_APPEND(message->groups, message->n_groups, convert_group(&step->groups[i]));
+    return MN_OK;
+}
+
+static int check_entries(const struct monsoon_tensor *given, struct mn_error *err) {
+    bool is_whole = given->entry_count <= (given->entries ? MN_MAX_TENSORS : 0);
+    for (size_t i = 0; is_whole && i < given->entry_count; i++) {
+        const struct monsoon_entry *each = &given->entries[i];
+        is_whole = each->name && each->type &&
+                   each->dimension_count <= (each->shape ? MN_MAX_DIMENSIONS : 0);
+    }
+    if (is_whole) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "an entry of %s lacks its name, type or shape", given->name);
+}
+
+int mn_convert_tensor(const struct monsoon_tensor *given, Mn__Model *model, struct mn_error *err) {
+    MN_TRY(mn_check_reserved(given->reserved, "tensor", err));
+    if (!given->name) return mn_fail(err, MN_EINVAL, "a tensor or table needs a name");
+    if (given->dimension_count > (given->shape ? MN_MAX_DIMENSIONS : 0))
+        return mn_fail(err, MN_EINVAL, "the shape of %s is NULL, or has over %d dimensions",
+                       given->name, MN_MAX_DIMENSIONS);
+    MN_TRY(check_entries(given, err));
+    Mn__Tensor message = {MN_MESSAGE(tensor),
+                          .name = (char *)given->name,
+                          .count = given->count,
+                          .rule = given->rule,
+                          .rate_scale = given->rate_scale,
+                          .decay_scale = given->decay_scale,
+                          .keep = given->keep,
+                          .has_group = given->group > 0,
+                          .group = given->group,
+                          .has_method = given->method > 0,
+                          .method = (uint32_t)MN_MIN(given->method, UINT32_MAX),
+                          .n_shape = given->dimension_count,
+                          .shape = (uint64_t *)given->shape};
+    Mn__Tensor *copy = mn_message_copy(&message);
+    for (size_t i = 0; i < given->entry_count; i++) {
+        const struct monsoon_entry *each = &given->entries[i];
+        Mn__Entry entry = {MN_MESSAGE(entry), .name = (char *)each->name,
+                           .type = (char *)each->type, .n_shape = each->dimension_count,
+                           .shape = (uint64_t *)each->shape};
+        MN_APPEND(copy->entries, copy->n_entries, mn_message_copy(&entry));
+    }
+    MN_APPEND(model->tensors, model->n_tensors, copy);
+    return MN_OK;
+}
+
+int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct mn_error *err) {
+    MN_TRY(mn_check_reserved(given->reserved, "table", err));
+    if (!given->name) return mn_fail(err, MN_EINVAL, "a tensor or table needs a name");
+    Mn__Table message = {MN_MESSAGE(table),
+                         .name = (char *)given->name,
+                         .width = given->width,
+                         .method = given->method,
+                         .group = given->group,
+                         .initializer = given->initializer,
+                         .initial_scale = given->initial_scale,
+                         .seed = given->seed,
+                         .initial_state = given->initial_state,
+                         .admit_count = given->admit_count,
+                         .expiry_iterations = given->expiry_iterations};
+    MN_TRY(mn_table_check(&message, err));
+    Mn__Table *copy = mn_message_copy(&message);
+    MN_APPEND(model->tables, model->n_tables, copy);
+    return MN_OK;
+}
+
+int mn_convert_plan(const struct monsoon_plan *plan, Mn__Model *model, struct mn_error *err) {
+    MN_TRY(mn_check_reserved(plan->reserved, "plan", err));
+    if (plan->cut_period_count > (plan->cut_periods ? MN_MAX_CUT_PERIODS : 0))
+        return mn_fail(err, MN_EINVAL, "the cut periods are NULL, or more than %d",
+                       MN_MAX_CUT_PERIODS);
+    bool is_open =
+        plan->end_iteration == MONSOON_OPEN_END || (plan->has_own_data && plan->end_iteration == 0);
+    model->method = plan->method;
+    model->codec = plan->codec;
+    model->first_iteration = plan->first_iteration;
+    model->end_iteration = is_open ? MN_OPEN_END : plan->end_iteration;
+    model->n_cut_periods = plan->cut_period_count;
+    model->cut_periods = (uint64_t *)plan->cut_periods;
+    model->cut_at_start = plan->cut_at_start;
+    model->has_has_own_data = model->has_own_data = plan->has_own_data;
     return MN_OK;
 }

@@ -1,4 +1,4 @@
-/* A caller's step, as it travels. */
+/* The structs of monsoon.h, checked and turned into the messages that they travel as. */
 #pragma once
 
 #include "client/monsoon.h"
@@ -12,5 +12,12 @@ int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, str
 
 /* Fails, naming the number or group, if the model cannot be updated by it. Release the result with
  * mn_message_free. */
-int mn_step_convert(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
+int mn_convert_step(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
                     struct mn_error *err);
+
+/* These two add a copy to the model. */
+int mn_convert_tensor(const struct monsoon_tensor *given, Mn__Model *model, struct mn_error *err);
+int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct mn_error *err);
+
+/* The model borrows the plan's cut periods. */
+int mn_convert_plan(const struct monsoon_plan *plan, Mn__Model *model, struct mn_error *err);

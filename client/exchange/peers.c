@@ -1,0 +1,131 @@
+#include "client/exchange/peers.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/memory.h"
+
+void mn_peers_release(struct mn_peers *peers) {
+    mn_message_free(peers->map);
+    free(peers->list);
+    free(peers->primaries);
+}
+
+void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map) {
+    assert(!peers->map || map->generation > peers->map->generation);
+    const struct mn_layout *layout = peers->config.layout;
+    size_t first = peers->traffic->is_for_rows ? layout->dense_chunk_count : 0;
+    size_t count = peers->traffic->is_for_rows ? MN_ROW_CHUNKS : layout->dense_chunk_count;
+    const uint32_t *holders = map->holders + first * MN_PLACES;
+    mn_peers_release(peers);
+    peers->map = mn_message_copy(map);
+    peers->config.sender.generation = map->generation;
+    peers->list = mn_alloc(map->n_servers, sizeof *peers->list);
+    peers->primaries = mn_alloc(count, sizeof *peers->primaries);
+    peers->count = 0;
+    uint32_t *led = mn_alloc(map->n_servers, 2 * sizeof *led), *indexes = led + map->n_servers;
+    for (size_t chunk = 0; chunk < count; chunk++) led[holders[chunk * MN_PLACES] - 1]++;
+    for (size_t i = 0; i < map->n_servers; i++) {
+        if (led[i] == 0) continue;
+        indexes[i] = (uint32_t)peers->count;
+        peers->list[peers->count++] = (struct mn_server_peer){
+            .address = peers->map->servers[i],
+            .chunk_count = led[i],
+            .state = map->allow_shared_memory ? MN_PEER_ATTACHING : MN_PEER_BY_SOCKET,
+            .resend_at_ms = MN_NEVER,
+            .resend_after_ms = MN_RESEND_MS};
+    }
+    for (size_t chunk = 0; chunk < count; chunk++)
+        peers->primaries[chunk] = indexes[holders[chunk * MN_PLACES] - 1];
+    free(led);
+}
+
+static void offer_window(struct mn_peers *peers, const struct mn_server_peer *peer,
+                         const struct mn_window *window, struct mn_outbox *outbox) {
+    Mn__Attach attach = {MN_MESSAGE(attach),
+                         .sender = &peers->config.sender,
+                         .pid = peers->config.pid,
+                         .descriptor = (uint32_t)window->fd,
+                         .token = {MN_WINDOW_TOKEN_BYTES, window->token},
+                         .has_is_for_rows = peers->traffic->is_for_rows,
+                         .is_for_rows = peers->traffic->is_for_rows};
+    mn_outbox_send_to_server(outbox, peer->address, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0);
+}
+
+static bool is_awaited(const struct mn_peers *peers, size_t index) {
+    return peers->list[index].state == MN_PEER_ATTACHING ||
+           peers->traffic->has_requests_out(peers->owner, index);
+}
+
+/* It never gives up. Only the scheduler takes a server for dead, and it then sends a new map. */
+void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int64_t now_ms,
+                    struct mn_outbox *outbox) {
+    for (size_t i = 0; i < peers->count; i++) {
+        struct mn_server_peer *peer = &peers->list[i];
+        if (!is_awaited(peers, i)) peer->resend_at_ms = MN_NEVER;
+        if (now_ms >= peer->resend_at_ms) {
+            peers->traffic->requeue(peers->owner, i);
+            peer->resend_after_ms = MN_MIN(2 * peer->resend_after_ms, MN_MAX_RESEND_MS);
+            peer->resend_at_ms = MN_NEVER;
+        }
+        if (peer->state != MN_PEER_ATTACHING)
+            peers->traffic->send(peers->owner, i, outbox);
+        else if (peer->resend_at_ms == MN_NEVER)
+            offer_window(peers, peer, window, outbox);
+        if (peer->resend_at_ms == MN_NEVER && is_awaited(peers, i))
+            peer->resend_at_ms = now_ms + peer->resend_after_ms;
+    }
+}
+
+int64_t mn_peers_deadline_ms(const struct mn_peers *peers) {
+    int64_t deadline_ms = MN_NEVER;
+    for (size_t i = 0; i < peers->count; i++)
+        deadline_ms = MN_MIN(deadline_ms, peers->list[i].resend_at_ms);
+    return deadline_ms;
+}
+
+/* A late answer may be about memory that has been renewed since, so it must be of this generation.
+ * Only the first counts, so that the way that values travel never changes under a request. */
+static void take_attached(const struct mn_peers *peers, struct mn_server_peer *peer,
+                          const Mn__Attached *attached) {
+    if (peer->state == MN_PEER_ATTACHING && attached->generation == peers->map->generation &&
+        (attached->is_for_rows != 0) == peers->traffic->is_for_rows)
+        peer->state = attached->is_shared ? MN_PEER_BY_MEMORY : MN_PEER_BY_SOCKET;
+}
+
+/* A server that has left the map is not heard: what it did may have been lost with it. */
+int mn_peers_receive(struct mn_peers *peers, const struct mn_event *event, struct mn_error *err) {
+    const Mn__Envelope *message = event->message;
+    size_t index = 0;
+    while (index < peers->count && peers->list[index].address->node != event->from) index++;
+    if (index == peers->count) return MN_OK;
+    if (message->body_case == MN__ENVELOPE__BODY_REFUSAL)
+        return mn_fail(err, MN_ECLUSTER, "the server at %s refused a transfer: %s",
+                       peers->list[index].address->address, message->refusal->reason);
+    if (message->body_case == MN__ENVELOPE__BODY_ATTACHED)
+        take_attached(peers, &peers->list[index], message->attached);
+    bool is_reply = peers->traffic->is_for_rows
+                        ? message->body_case == MN__ENVELOPE__BODY_ROW_REPLY
+                        : message->body_case == MN__ENVELOPE__BODY_TRANSFER_REPLY;
+    return is_reply ? peers->traffic->take_reply(peers->owner, index, event, err) : MN_OK;
+}
+
+void mn_peer_note_answer(struct mn_server_peer *peer) {
+    peer->resend_after_ms = MN_RESEND_MS;
+    peer->resend_at_ms = MN_NEVER;
+}
+
+int mn_peer_fail_malformed(const struct mn_server_peer *peer, struct mn_error *err) {
+    return mn_fail(err, MN_ECLUSTER, "a malformed reply from %s", peer->address->address);
+}
+
+int mn_peers_fail_diverged(const struct mn_peers *peers, uint64_t ticket, const char *name,
+                           struct mn_error *err) {
+    const Mn__Policy *policy = peers->map->policy;
+    return mn_fail(err, MN_ECLUSTER,
+                   "training diverged at iteration %" PRIu64
+                   ": the gradient of %s is NaN or infinite; try a lower learning rate",
+                   ticket / (policy->is_sync ? policy->workers : 1), name);
+}

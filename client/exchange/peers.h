@@ -1,0 +1,80 @@
+/* The servers that lead one kind of chunk, dense or row, as a task sees them: the offer of shared
+ * memory to each, and the one loop that sends again after silence. No I/O.
+ *
+ * A request may be sent again at any time. Each sending has a higher number, a server serves only a
+ * number above the latest for that chunk or lane, and only the answer to the latest counts here. A
+ * chunk takes a ticket once, so a push whose answer was lost is not applied again. */
+#pragma once
+
+#include "lib/model/layout.h"
+#include "lib/transport/window.h"
+
+enum {
+    /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
+     * even the slowest link's round trip. */
+    MN_RESEND_MS = 1000,
+    MN_MAX_RESEND_MS = 32000,
+    MN_UNREAD_BYTES = 32 << 10, /* any socket holds this much */
+};
+
+/* The layout and the window outlive their user. The window's `gradients` are as they travel. */
+struct mn_exchange_config {
+    Mn__Sender sender;
+    const struct mn_layout *layout;
+    struct mn_window *window;
+    uint32_t pid;
+    uint64_t first_request; /* its requests are numbered from above this */
+};
+
+struct mn_server_peer {
+    const Mn__ServerAddress *address;
+    uint32_t chunk_count; /* that it leads; at least one */
+    /* How values travel. Nothing but the offer of shared memory is sent until that is settled. */
+    enum { MN_PEER_ATTACHING, MN_PEER_BY_SOCKET, MN_PEER_BY_MEMORY } state;
+    int64_t resend_at_ms, resend_after_ms;
+};
+
+/* What differs between dense chunks and rows. `peer` is an index into the list. */
+struct mn_peer_traffic {
+    bool is_for_rows;
+    bool (*has_requests_out)(const void *owner, size_t peer);
+    void (*requeue)(void *owner, size_t peer); /* gives those up, so that they are sent again */
+    void (*send)(void *owner, size_t peer, struct mn_outbox *outbox);
+    int (*take_reply)(void *owner, size_t peer, const struct mn_event *event, struct mn_error *err);
+};
+
+/* Starts zeroed but for the first three. */
+struct mn_peers {
+    struct mn_exchange_config config;
+    const struct mn_peer_traffic *traffic;
+    void *owner;
+    Mn__ShardMap *map;
+    struct mn_server_peer *list;
+    size_t count;
+    uint32_t *primaries; /* an index into the list, for each chunk of this kind */
+    uint64_t request_count;
+};
+
+void mn_peers_release(struct mn_peers *peers);
+
+/* Starts afresh with the servers of a map that has been checked. */
+void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map);
+
+static inline uint64_t mn_peers_next_request(struct mn_peers *peers) {
+    return peers->config.first_request + ++peers->request_count;
+}
+
+/* Sends what can be sent, and again what has gone unanswered. `window` is the memory on offer. */
+void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int64_t now_ms,
+                    struct mn_outbox *outbox);
+int64_t mn_peers_deadline_ms(const struct mn_peers *peers);
+
+/* Handles any server's message. An error is fatal to the job. */
+int mn_peers_receive(struct mn_peers *peers, const struct mn_event *event, struct mn_error *err);
+
+/* For an answer that counts: the server is at work, so the wait for the next begins anew. */
+void mn_peer_note_answer(struct mn_server_peer *peer);
+
+int mn_peer_fail_malformed(const struct mn_server_peer *peer, struct mn_error *err);
+int mn_peers_fail_diverged(const struct mn_peers *peers, uint64_t ticket, const char *name,
+                           struct mn_error *err);
