@@ -1,18 +1,47 @@
 #include "scheduler/core.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "scheduler/core_parts.h"
-#include "scheduler/jobs/job_parts.h"
+#include "scheduler/jobs/history.h"
+#include "scheduler/jobs/job_record.h"
+#include "scheduler/jobs/job_spec.h"
+#include "scheduler/jobs/job_status.h"
+#include "scheduler/jobs/planner.h"
+#include "scheduler/jobs/sessions.h"
+#include "scheduler/jobs/supervisor.h"
 
 enum {
     PROBED_NODES = 64, /* in a larger cluster, only servers are probed */
     FORGOTTEN_AT_ONCE = 8,
     SPARE_BYTES = 512 << 10,
     SPARE_JOB_BYTES = 8 << 10,
+    NOTES_PER_STATUS = 256,
+    MAX_OPEN_JOBS = 20000,
+    MAX_SPEC_BYTES = 4 << 20,
+    MAX_OPEN_BYTES = 256 << 20,
+    JOBS_PER_PAGE = 500,
+    SUSPECT_MS = 3 * MN_HEARTBEAT_MS,
+    STATES = MN__JOB_STATUS__STATE__CANCELLED + 1,
+};
+
+struct mn_scheduler {
+    struct mn_scheduler_config config;
+    uint64_t serial;
+    struct mn_roster roster;
+    struct mn_news_queue news;
+    struct mn_registry registry;
+    struct mn_history history;
+    struct mn_planner planner;
+    struct mn_job **active; /* those that run, or have yet to be stored */
+    size_t active_count;
+    struct mn_job *ended_job; /* the ended job that was last read back */
+    int64_t next_tick_ms, next_probe_ms;
+    int64_t listening_since_ms;
+    struct mn_disk_fault fault; /* with a cause of its own */
 };
 
 struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) {
@@ -31,55 +60,50 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) 
 void mn_scheduler_free(struct mn_scheduler *scheduler) {
     if (!scheduler) return;
     mn_history_release(&scheduler->history);
-    mn_job_free(scheduler->visitor);
+    mn_job_free(scheduler->ended_job);
     free(scheduler->active);
     free((char *)scheduler->fault.cause);
-    free(scheduler->planner.jobs);
+    free(scheduler->planner.entries);
     mn_registry_release(&scheduler->registry);
-    mn_bulletin_release(&scheduler->bulletin);
+    mn_news_release(&scheduler->news);
     mn_roster_release(&scheduler->roster);
     free(scheduler);
 }
 
 static struct mn_job_context context_at(struct mn_scheduler *scheduler, int64_t now_ms,
                                         struct mn_outbox *outbox) {
-    return (struct mn_job_context){now_ms,
-                                   scheduler->config.timeout_ms,
-                                   &scheduler->roster,
-                                   &scheduler->serial,
-                                   outbox,
-                                   &scheduler->bulletin,
-                                   &scheduler->registry,
-                                   scheduler->config.epoch_ms,
-                                   scheduler->config.charts};
+    return (struct mn_job_context){.now_ms = now_ms,
+                                   .timeout_ms = scheduler->config.timeout_ms,
+                                   .time_ms = (uint64_t)(scheduler->config.epoch_ms + now_ms),
+                                   .roster = &scheduler->roster,
+                                   .serial = &scheduler->serial,
+                                   .outbox = outbox,
+                                   .news = &scheduler->news,
+                                   .registry = &scheduler->registry,
+                                   .charts = scheduler->config.charts};
 }
 
-static bool is_over(const struct mn_job *job) {
-    return job->state > MN__JOB_STATUS__STATE__RUNNING;
-}
-
-void mn_scheduler_activate(struct mn_scheduler *scheduler, struct mn_job *job) {
-    if (job->is_active || job == scheduler->visitor) return;
+/* For a job that has changed, so that it is stored. */
+static void activate(struct mn_scheduler *scheduler, struct mn_job *job) {
+    if (job->is_active || job == scheduler->ended_job) return;
     job->is_active = true;
     MN_APPEND(scheduler->active, scheduler->active_count, job);
 }
 
-void mn_scheduler_enrol(struct mn_scheduler *scheduler, struct mn_job *job) {
+/* Takes over a new job. */
+static void add_job(struct mn_scheduler *scheduler, struct mn_job *job) {
     mn_history_add(&scheduler->history, job);
-    if (is_over(job)) {
+    if (mn_job_has_ended(job)) {
         mn_history_retire(&scheduler->history, job);
         return;
     }
-    job->queue = mn_registry_queue(&scheduler->registry, job->spec->queue);
-    job->queue->job_count++;
-    job->spec_bytes = mn__job_spec__get_packed_size(job->spec);
-    scheduler->open_spec_bytes += job->spec_bytes;
+    job->attempt.queue = mn_registry_queue(&scheduler->registry, job->info.spec->queue);
     mn_planner_add(&scheduler->planner, job);
-    mn_scheduler_activate(scheduler, job);
+    activate(scheduler, job);
 }
 
-static int recall_secrets(const struct mn_scheduler_config *config, Mn__JobRecord *record,
-                          struct mn_error *err) {
+static int load_secrets(const struct mn_scheduler_config *config, Mn__JobRecord *record,
+                        struct mn_error *err) {
     const uint8_t *packed;
     size_t bytes;
     MN_TRY(config->read_secrets(config->reader_context, record->status->id, &packed, &bytes, err));
@@ -98,49 +122,41 @@ static int read_job(struct mn_scheduler *scheduler, uint64_t id, const uint8_t *
     if (!record || record->status->id != id)
         code = mn_fail(err, MN_EINVAL, "it cannot be read");
     else if (record->is_redacted)
-        code = recall_secrets(&scheduler->config, record, err);
-    if (code == MN_OK) code = mn_job_recall(record, &context, job, err);
+        code = load_secrets(&scheduler->config, record, err);
+    if (code == MN_OK) code = mn_job_load(record, &context, job, err);
     mn_message_free(record);
     return code;
 }
 
-int mn_scheduler_recall(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
-                        size_t bytes, struct mn_error *err) {
+int mn_scheduler_load(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
+                      size_t bytes, struct mn_error *err) {
     if (key == MN_REGISTRY_KEY) {
         Mn__Registry *registry = mn__registry__unpack(NULL, bytes, record);
         if (!registry) return mn_fail(err, MN_EINVAL, "it cannot be read");
-        mn_registry_recall(&scheduler->registry, registry);
+        mn_registry_load(&scheduler->registry, registry);
         mn_message_free(registry);
         return MN_OK;
     }
     struct mn_job *job;
     MN_TRY(read_job(scheduler, key, record, bytes, &job, err));
-    if (!is_over(job))
+    if (!mn_job_has_ended(job))
         scheduler->roster.whole_ms = scheduler->config.start_ms + scheduler->config.timeout_ms;
-    mn_scheduler_enrol(scheduler, job);
+    add_job(scheduler, job);
     return MN_OK;
 }
 
 struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id) {
     const struct mn_entry *entry = mn_history_find(&scheduler->history, id);
     if (!entry || entry->job) return entry ? entry->job : NULL;
-    if (scheduler->visitor && scheduler->visitor->id == id) return scheduler->visitor;
-    mn_job_free(scheduler->visitor);
-    scheduler->visitor = NULL;
+    if (scheduler->ended_job && scheduler->ended_job->info.id == id) return scheduler->ended_job;
+    mn_job_free(scheduler->ended_job);
+    scheduler->ended_job = NULL;
     size_t bytes;
     struct mn_error ignored;
     const uint8_t *record =
         scheduler->config.read_record(scheduler->config.reader_context, id, &bytes);
-    if (record) read_job(scheduler, id, record, bytes, &scheduler->visitor, &ignored);
-    return scheduler->visitor;
-}
-
-static void retire(struct mn_scheduler *scheduler, struct mn_job *job) {
-    job->queue->job_count--;
-    scheduler->open_spec_bytes -= job->spec_bytes;
-    mn_planner_remove(&scheduler->planner, job);
-    mn_history_retire(&scheduler->history, job);
-    mn_registry_drop_idle_queues(&scheduler->registry);
+    if (record) read_job(scheduler, id, record, bytes, &scheduler->ended_job, &ignored);
+    return scheduler->ended_job;
 }
 
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes) {
@@ -149,7 +165,7 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
     for (size_t i = 0; !record && i < scheduler->active_count; i++) {
         struct mn_job *job = scheduler->active[i];
         record = mn_job_take_secrets(job, bytes);
-        *key = record ? MN_SECRETS_KEY | job->id : job->id;
+        *key = record ? MN_SECRETS_KEY | job->info.id : job->info.id;
         if (!record) record = mn_job_take_record(job, bytes);
     }
     if (record) return record;
@@ -159,7 +175,10 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
         struct mn_job *job = scheduler->active[i];
         job->is_active = job->state == MN__JOB_STATUS__STATE__RUNNING;
         if (job->is_active) scheduler->active[kept++] = job;
-        if (is_over(job)) retire(scheduler, job);
+        if (!mn_job_has_ended(job)) continue;
+        mn_planner_remove(&scheduler->planner, job);
+        mn_history_retire(&scheduler->history, job);
+        mn_registry_drop_idle_queues(&scheduler->registry);
     }
     scheduler->active_count = kept;
     return NULL;
@@ -168,7 +187,7 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
 /* A record is written beside the one that it replaces. */
 size_t mn_scheduler_spare_bytes(const struct mn_scheduler *scheduler) {
     return SPARE_BYTES + SPARE_JOB_BYTES * scheduler->planner.job_count +
-           2 * scheduler->open_spec_bytes;
+           2 * scheduler->planner.spec_bytes;
 }
 
 void mn_scheduler_set_fault(struct mn_scheduler *scheduler, struct mn_disk_fault fault) {
@@ -178,12 +197,17 @@ void mn_scheduler_set_fault(struct mn_scheduler *scheduler, struct mn_disk_fault
     scheduler->fault = fault;
 }
 
-const char *mn_scheduler_fault(const struct mn_scheduler *scheduler, uint64_t job) {
+/* NULL, or what holds up this job; for job 0, what holds up all. */
+static const char *fault_of(const struct mn_scheduler *scheduler, uint64_t job) {
     return !scheduler->fault.job || scheduler->fault.job == job ? scheduler->fault.cause : NULL;
 }
 
+const struct mn_roster *mn_scheduler_roster(const struct mn_scheduler *scheduler) {
+    return &scheduler->roster;
+}
+
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index) {
-    return index < scheduler->active_count ? scheduler->active[index]->id : 0;
+    return index < scheduler->active_count ? scheduler->active[index]->info.id : 0;
 }
 
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key) {
@@ -191,17 +215,17 @@ const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const 
 }
 
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news) {
-    struct mn_bulletin *bulletin = &scheduler->bulletin;
-    if (bulletin->read_count == bulletin->count) return false;
-    *news = bulletin->items[bulletin->read_count++];
+    struct mn_news_queue *queue = &scheduler->news;
+    if (queue->read_count == queue->count) return false;
+    *news = queue->items[queue->read_count++];
     return true;
 }
 
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended) {
     const struct mn_job *found = mn_scheduler_find_job(scheduler, job);
-    *has_ended = !found || is_over(found);
-    return found ? found->spec : NULL;
+    *has_ended = !found || mn_job_has_ended(found);
+    return found ? found->info.spec : NULL;
 }
 
 bool mn_scheduler_has_retired(const struct mn_scheduler *scheduler, uint64_t job) {
@@ -217,12 +241,14 @@ int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
     return scheduler->next_tick_ms;
 }
 
+/* A part is discarded only if no stored record needs it. Checkpoints' ids are never used again, so
+ * that holds however late the order comes. */
 static void order_server(struct mn_scheduler *scheduler, const struct mn_node *server,
                          struct mn_outbox *outbox) {
     Mn__ServerOrders orders = {MN_MESSAGE(server_orders), .sequence = ++scheduler->serial,
                                .is_draining = server->is_draining};
     for (size_t i = 0; i < scheduler->active_count; i++)
-        mn_job_order_server(scheduler->active[i], server, &orders);
+        mn_recovery_order_server(&scheduler->active[i]->recovery, server, &orders);
     orders.has_parts_edition = server->parts != NULL;
     if (server->parts) orders.parts_edition = server->parts->parts_edition;
     for (size_t i = 0; server->parts && i < server->parts->n_parts; i++) {
@@ -260,13 +286,16 @@ static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *w
     Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), .sequence = ++scheduler->serial,
                                .is_draining = worker->is_draining};
     for (size_t i = 0; i < scheduler->active_count && orders.n_tasks < worker->load; i++)
-        mn_job_order_worker(scheduler->active[i], worker, &orders);
+        mn_attempt_order_worker(&scheduler->active[i]->attempt, worker, &orders);
     Mn__TaskOrder *bare = ration_specs(&orders);
+    assert(orders.n_tasks == worker->load);
     mn_outbox_send(outbox, worker->record.id, MN_ENVELOPE(WORKER_ORDERS, worker_orders, &orders));
     free(bare);
     free(orders.tasks);
 }
 
+/* Orders list all that a node should have, and it keeps the newest. Each report is answered, so a
+ * lost order is made good within a heartbeat. */
 static void send_orders(struct mn_scheduler *scheduler, struct mn_node *node,
                         struct mn_outbox *outbox) {
     node->needs_orders = false;
@@ -297,8 +326,10 @@ static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *e
                    mn_message_equal(node->report, &news);
     mn_message_free(node->report);
     node->report = mn_message_copy(&news);
-    for (size_t i = 0; i < scheduler->active_count; i++)
-        mn_job_hear_server(scheduler->active[i], node, context);
+    for (size_t i = 0; i < scheduler->active_count; i++) {
+        struct mn_job *job = scheduler->active[i];
+        mn_job_take_setback(job, mn_recovery_hear_server(&job->recovery, node, context), context);
+    }
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }
@@ -316,11 +347,11 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
         is_same &= !task->end && (!task->address || task->knows_addresses);
     }
     for (size_t i = 0; i < scheduler->active_count; i++)
-        mn_job_hear_worker(scheduler->active[i], node, report, context);
+        mn_supervisor_hear_worker(scheduler->active[i], node, report, context);
     for (size_t i = 0; report->n_tasks > node->load && i < report->n_tasks; i++)
         if (!report->tasks[i]->end)
-            mn_bulletin_add_task(&scheduler->bulletin, MN_NEWS_TASK_LIVES, 0,
-                                 report->tasks[i]->task);
+            mn_news_add(&scheduler->news,
+                        (struct mn_news){MN_NEWS_TASK_LIVES, .task = report->tasks[i]->task});
     if (is_same) send_orders(scheduler, node, context->outbox);
     return !is_same;
 }
@@ -329,11 +360,477 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
                       const struct mn_job_context *context) {
     const Mn__TaskReport *report = event->message->task_report;
     struct mn_job *job = mn_scheduler_find_job(scheduler, report->job);
-    if (job)
-        mn_job_hear_task(job, event->from, report, context);
+    mn_sessions_hear(job, event->from, report, context);
+    return job && (report->model || !job->attempt.slots || mn_recovery_is_pressing(&job->recovery));
+}
+
+/* A few at a time, because each costs the shell a commit. Returns whether there are more. */
+static bool forget_old_jobs(struct mn_scheduler *scheduler, struct mn_outbox *outbox) {
+    for (int i = 0; i < FORGOTTEN_AT_ONCE; i++) {
+        struct mn_history *history = &scheduler->history;
+        bool has_too_many = history->retired_count > scheduler->config.kept_jobs;
+        if (!has_too_many && history->kept_bytes <= scheduler->config.kept_bytes) return false;
+        uint64_t id = mn_history_forget_one(history, !has_too_many);
+        if (!id) return false;
+        if (!has_too_many)
+            mn_outbox_log(outbox, "job %" PRIu64 " is forgotten, to keep within --history-size",
+                          id);
+        mn_news_add(&scheduler->news, (struct mn_news){MN_NEWS_FORGOTTEN, .job = id});
+    }
+    return true;
+}
+
+static void supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
+    /* Silence counts only if we were listening for the whole of it. */
+    int64_t heard_since_ms = context->now_ms - scheduler->config.timeout_ms;
+    if (heard_since_ms < scheduler->listening_since_ms)
+        heard_since_ms = INT64_MIN;
     else
-        mn_job_dismiss(event->from, "the scheduler does not know this job", context);
-    return job && (report->model || !job->seats || mn_job_is_pressing(job));
+        mn_roster_sweep(&scheduler->roster, heard_since_ms, context->outbox);
+
+    for (size_t i = 0; i < scheduler->active_count; i++)
+        mn_supervise_job(scheduler->active[i], heard_since_ms, context);
+    struct mn_planner *planner = &scheduler->planner;
+    mn_planner_plan(planner, context);
+    for (size_t i = 0; i < planner->job_count; i++)
+        if (planner->entries[i].job->info.is_dirty) activate(scheduler, planner->entries[i].job);
+    bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
+
+    /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
+     */
+    bool probes = context->now_ms >= scheduler->next_probe_ms;
+    if (probes) scheduler->next_probe_ms = context->now_ms + MN_PROBE_MS;
+    for (size_t i = 0; i < scheduler->roster.count; i++) {
+        struct mn_node *node = scheduler->roster.nodes[i];
+        bool is_probed = probes && node->load > 0 &&
+                         (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
+        if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
+    }
+    bool is_busy = scheduler->active_count > 0 || has_more_to_forget;
+    scheduler->next_tick_ms =
+        is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
+}
+
+#define RESPONSE_OF(CASE, field, body)                                                             \
+    ((Mn__Response){MN_MESSAGE(response), .body_case = MN__RESPONSE__BODY_##CASE, .field = (body)})
+
+/* A person's request. Its sender repeats it until it is answered, so none is remembered. */
+struct call {
+    struct mn_scheduler *scheduler;
+    const struct mn_event *event;
+    const Mn__Request *request;
+    const struct mn_job_context *context;
+    const char *person; /* NULL for the operator */
+};
+
+static void respond(const struct call *call, Mn__Response response) {
+    response.serial = call->request->serial;
+    mn_outbox_send(call->context->outbox, call->event->from,
+                   MN_ENVELOPE(RESPONSE, response, &response));
+}
+
+/* After a restart, an answer waits for the servers' account of the job (the request is repeated
+ * meanwhile), so that an iteration never seems to go back. */
+static bool is_unsure(const struct mn_scheduler *scheduler, const struct mn_job *job,
+                      int64_t now_ms) {
+    return mn_recovery_is_under_way(&job->recovery) &&
+           now_ms < scheduler->listening_since_ms + 2 * scheduler->config.timeout_ms;
+}
+
+/* The job's status, with what the scheduler's own fault means for it. */
+static Mn__JobStatus status_of(const struct mn_scheduler *scheduler, const struct mn_job *job) {
+    Mn__JobStatus status = mn_job_status(job);
+    /* An end that has yet to be stored is one that a restart would forget. */
+    if (scheduler->fault.is_stalled && job->is_active &&
+        status.state > MN__JOB_STATUS__STATE__RUNNING)
+        status.state = MN__JOB_STATUS__STATE__RUNNING;
+    const char *fault = fault_of(scheduler, job->info.id);
+    if (status.state <= MN__JOB_STATUS__STATE__RUNNING && fault &&
+        (scheduler->fault.is_stalled || !*status.reason))
+        status.reason = (char *)fault;
+    return status;
+}
+
+/* Free it. */
+static Mn__JobStatus *read_status(const struct mn_scheduler *scheduler,
+                                  const struct mn_entry *entry) {
+    if (entry->job) {
+        Mn__JobStatus status = status_of(scheduler, entry->job);
+        return mn_message_copy(&status);
+    }
+    size_t bytes;
+    const uint8_t *record =
+        scheduler->config.read_record(scheduler->config.reader_context, entry->id, &bytes);
+    Mn__JobSummary *summary = record ? mn__job_summary__unpack(NULL, bytes, record) : NULL;
+    if (!summary) return NULL;
+    Mn__JobStatus *status = summary->status;
+    summary->status = NULL;
+    mn_message_free(summary);
+    while (status->n_notes) free(status->notes[--status->n_notes]);
+    return status;
+}
+
+static bool is_wanted(Mn__JobStatus__State state, const Mn__JobQuery *query) {
+    for (size_t i = 0; i < query->n_states; i++)
+        if (query->states[i] == state) return true;
+    return query->n_states == 0;
+}
+
+static int list_jobs(const struct call *call) {
+    const struct mn_scheduler *scheduler = call->scheduler;
+    Mn__JobQuery query = *call->request->list_jobs;
+    query.n_states = MN_MIN(query.n_states, 4 * STATES);
+    size_t limit = query.has_limit ? MN_MIN(query.limit, JOBS_PER_PAGE) : JOBS_PER_PAGE;
+    Mn__JobStatus *page[JOBS_PER_PAGE];
+    uint64_t counts[STATES] = {0};
+    Mn__JobList list = {MN_MESSAGE(job_list), .n_jobs = 0,        .jobs = page,
+                        .has_older = true,    .n_counts = STATES, .counts = counts};
+    bool is_sure = true;
+    for (size_t i = scheduler->history.count; i-- > 0;) {
+        const struct mn_entry *entry = &scheduler->history.entries[i];
+        if (!mn_entry_matches(entry, &query)) continue;
+        counts[mn_entry_state(entry)]++;
+        if (!is_wanted(mn_entry_state(entry), &query) ||
+            (query.before && entry->id >= query.before))
+            continue;
+        if (list.n_jobs == limit) {
+            list.older++;
+            continue;
+        }
+        is_sure &= !entry->job || !is_unsure(scheduler, entry->job, call->event->now_ms);
+        if ((page[list.n_jobs] = read_status(scheduler, entry))) list.n_jobs++;
+    }
+    for (size_t i = 0; call->person && i < list.n_jobs; i++)
+        if (strcmp(page[i]->user, call->person) != 0) mn_job_hide_last_words(page[i]);
+    if (is_sure) respond(call, RESPONSE_OF(JOBS, jobs, &list));
+    for (size_t i = 0; i < list.n_jobs; i++) mn_message_free(page[i]);
+    return MN_OK;
+}
+
+static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
+    Mn__NodeStatus status = {MN_MESSAGE(node_status),
+                             .id = node->record.id,
+                             .role = mn_node_is_server(node) ? MN__NODE_STATUS__ROLE__SERVER
+                                                             : MN__NODE_STATUS__ROLE__WORKER,
+                             .state = MN__NODE_STATUS__STATE__ALIVE,
+                             .host = node->record.host,
+                             .pid = node->record.pid,
+                             .address = node->record.address,
+                             .slots = (uint32_t)node->capacity.of[MN_SLOTS],
+                             .load = node->load,
+                             .chunks = node->chunks,
+                             .usage = node->usage,
+                             .fault = node->fault,
+                             .sole_user = node->sole_user};
+    if (node->fault) status.state = MN__NODE_STATUS__STATE__FAULTY;
+    if (node->is_draining) status.state = MN__NODE_STATUS__STATE__DRAINING;
+    if (node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0)
+        status.state = MN__NODE_STATUS__STATE__SUSPECT;
+    if (node->is_dead) status.state = MN__NODE_STATUS__STATE__DEAD;
+    return status;
+}
+
+static int list_nodes(const struct call *call) {
+    const struct mn_scheduler *scheduler = call->scheduler;
+    const struct mn_scheduler_config *config = &scheduler->config;
+    size_t count = 1 + scheduler->roster.count;
+    Mn__NodeStatus *nodes = mn_alloc(count, sizeof *nodes);
+    Mn__NodeList list = {MN_MESSAGE(node_list), .n_nodes = count,
+                         .nodes = mn_alloc(count, sizeof *list.nodes)};
+    Mn__Resources *amounts = mn_alloc(2 * count, sizeof *amounts);
+    char *fault = (char *)fault_of(scheduler, 0);
+    nodes[0] = (Mn__NodeStatus){MN_MESSAGE(node_status),
+                                .id = MN_SCHEDULER,
+                                .role = MN__NODE_STATUS__ROLE__SCHEDULER,
+                                .state = fault ? MN__NODE_STATUS__STATE__FAULTY
+                                               : MN__NODE_STATUS__STATE__ALIVE,
+                                .host = (char *)config->host,
+                                .pid = config->pid,
+                                .address = (char *)config->address,
+                                .usage = config->usage,
+                                .dashboard = config->dashboard,
+                                .fault = fault,
+                                .has_kept_bytes = true,
+                                .kept_bytes = scheduler->history.kept_bytes,
+                                .has_kept_bytes_limit = true,
+                                .kept_bytes_limit = config->kept_bytes};
+    for (size_t i = 0; i < count; i++) {
+        list.nodes[i] = &nodes[i];
+        if (i == 0) continue;
+        const struct mn_node *node = scheduler->roster.nodes[i - 1];
+        nodes[i] = describe_node(node, call->event->now_ms);
+        if (mn_node_is_server(node)) continue;
+        nodes[i].capacity = &amounts[2 * i];
+        nodes[i].reserved = &amounts[2 * i + 1];
+        *nodes[i].capacity = mn_amount_resources(node->capacity);
+        *nodes[i].reserved = mn_amount_resources(node->reserved);
+    }
+    respond(call, RESPONSE_OF(NODES, nodes, &list));
+    free(list.nodes);
+    free(amounts);
+    free(nodes);
+    return MN_OK;
+}
+
+static int list_queues(const struct call *call) {
+    const struct mn_scheduler *scheduler = call->scheduler;
+    const struct mn_registry *registry = &scheduler->registry;
+    Mn__QueueList list = {MN_MESSAGE(queue_list), .n_queues = 0, .queues = NULL};
+    for (size_t i = 0; i < registry->queue_count; i++) {
+        const struct mn_queue *queue = registry->queues[i];
+        uint32_t running = 0;
+        for (size_t j = 0; j < scheduler->active_count; j++)
+            running += scheduler->active[j]->attempt.queue == queue &&
+                       mn_job_is_running(scheduler->active[j]);
+        Mn__Resources reserved = mn_amount_resources(queue->reserved);
+        Mn__QueueStatus status = {
+            MN_MESSAGE(queue_status),
+            .queue = &(Mn__Queue){MN_MESSAGE(queue), .name = queue->name, .share = queue->share},
+            .queued = (uint32_t)queue->job_count - running,
+            .running = running,
+            .tasks = (uint32_t)queue->reserved.of[MN_SLOTS],
+            .reserved = &reserved,
+            .use = (float)queue->use};
+        MN_APPEND(list.queues, list.n_queues, mn_message_copy(&status));
+    }
+    respond(call, RESPONSE_OF(QUEUES, queues, &list));
+    for (size_t i = 0; i < list.n_queues; i++) mn_message_free(list.queues[i]);
+    free(list.queues);
+    return MN_OK;
+}
+
+static bool owns(const struct call *call, const struct mn_job *job) {
+    return !call->person || strcmp(call->person, job->info.spec->user) == 0;
+}
+
+static int find_job(const struct call *call, uint64_t id, struct mn_job **job,
+                    struct mn_error *err) {
+    if ((*job = mn_scheduler_find_job(call->scheduler, id))) return MN_OK;
+    bool is_past = id > 0 && id < mn_history_last_id(&call->scheduler->history);
+    return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64 "%s", id,
+                   is_past ? " any more: it has passed out of the history" : "");
+}
+
+static int find_own_job(const struct call *call, uint64_t id, struct mn_job **job,
+                        struct mn_error *err) {
+    MN_TRY(find_job(call, id, job, err));
+    if (owns(call, *job)) return MN_OK;
+    return mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s, and you are %s", id,
+                   (*job)->info.spec->user, call->person);
+}
+
+/* `watch` may be NULL. */
+static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch,
+                    struct mn_error *err) {
+    struct mn_job *job;
+    MN_TRY(find_job(call, id, &job, err));
+    if (is_unsure(call->scheduler, job, call->event->now_ms)) return MN_OK;
+    char *notes[NOTES_PER_STATUS];
+    Mn__JobStatus status = status_of(call->scheduler, job), *detailed = NULL;
+    const struct mn_entry *entry = mn_history_find(&call->scheduler->history, id);
+    status.has_kept_bytes = !entry->job;
+    status.kept_bytes = entry->checkpoint_bytes + entry->file_bytes;
+    if (watch) {
+        status.notes = notes;
+        status.note_count = owns(call, job) ? watch->notes_seen : UINT64_MAX;
+        status.n_notes =
+            mn_notes_read(&job->info.notes, &status.note_count, notes, NOTES_PER_STATUS);
+    }
+    if (watch && watch->wants_details) detailed = mn_job_add_details(job, status, owns(call, job));
+    if (!owns(call, job) && !detailed) detailed = mn_message_copy(&status);
+    if (!owns(call, job)) mn_job_hide_last_words(detailed);
+    respond(call, RESPONSE_OF(JOB, job, detailed ? detailed : &status));
+    mn_message_free(detailed);
+    return MN_OK;
+}
+
+/* The record has the sender and the serial, so a repeat finds its job even after a restart. */
+static int submit(const struct call *call, struct mn_error *err) {
+    struct mn_scheduler *scheduler = call->scheduler;
+    uint64_t id =
+        mn_history_find_request(&scheduler->history, call->event->from, call->request->serial);
+    if (id) return scheduler->fault.is_stalled ? MN_OK : show_job(call, id, NULL, err);
+    if (fault_of(scheduler, 0))
+        return mn_fail(err, MN_EIO, "no new job is taken while the cluster is %s",
+                       scheduler->fault.cause);
+
+    Mn__JobSpec spec = *call->request->submit;
+    if (call->person) spec.user = (char *)call->person;
+    /* Without JobFiles a task has no runner, and so no sandbox. */
+    Mn__JobFiles nothing = MN__JOB_FILES__INIT;
+    if (call->person && !spec.job_files) spec.job_files = &nothing;
+    MN_TRY(mn_job_check_spec(&spec, err));
+    MN_TRY(mn_registry_check_queue(&scheduler->registry, spec.queue, err));
+    if (mn__job_spec__get_packed_size(&spec) > MAX_SPEC_BYTES)
+        return mn_fail(err, MN_EINVAL,
+                       "a job's command and list of files take %d MB at most; ship an archive",
+                       MAX_SPEC_BYTES >> 20);
+    if (scheduler->planner.job_count >= MAX_OPEN_JOBS ||
+        scheduler->planner.spec_bytes >= MAX_OPEN_BYTES)
+        return mn_fail(err, MN_EINVAL, "the queues are full, with %zu jobs",
+                       scheduler->planner.job_count);
+    id = mn_history_last_id(&scheduler->history) + 1;
+    struct mn_job *earlier = NULL;
+    if (spec.resumes) MN_TRY(find_own_job(call, spec.resumes, &earlier, err));
+    struct mn_job *job = mn_job_new(id, &spec, call->context->time_ms);
+    if (earlier && mn_job_inherit(job, earlier, err) != MN_OK) {
+        mn_job_free(job);
+        return err->code;
+    }
+    job->submitter = call->event->from;
+    job->request_serial = call->request->serial;
+    add_job(scheduler, job);
+    mn_news_add(&scheduler->news, (struct mn_news){MN_NEWS_QUEUED, .job = id});
+    supervise(scheduler, call->context);
+    return show_job(call, id, NULL, err);
+}
+
+static int change_job(const struct call *call, uint64_t id, struct mn_error *err) {
+    struct mn_job *job;
+    MN_TRY(find_own_job(call, id, &job, err));
+    switch (call->request->body_case) {
+    case MN__REQUEST__BODY_STOP: mn_job_stop(job, call->context); break;
+    case MN__REQUEST__BODY_CANCEL: mn_job_cancel(job, call->context); break;
+    case MN__REQUEST__BODY_CHECKPOINT: mn_job_want_checkpoint(job); break;
+    default: MN_TRY(mn_job_save(job, call->event->from, call->request->serial, err));
+    }
+    activate(call->scheduler, job);
+    supervise(call->scheduler, call->context);
+    return show_job(call, id, NULL, err);
+}
+
+static int show_manifest(const struct call *call, struct mn_error *err) {
+    struct mn_job *job;
+    Mn__Manifest *manifest;
+    MN_TRY(find_own_job(call, call->request->read_manifest, &job, err));
+    /* After a restart the servers have yet to list their parts. The request is repeated. */
+    const struct mn_scheduler *scheduler = call->scheduler;
+    if (mn_job_locate_checkpoint(job, &scheduler->roster, &manifest, err) != MN_OK)
+        return job->checkpoints.kept_count && call->event->now_ms < scheduler->listening_since_ms +
+                                                                        scheduler->config.timeout_ms
+                   ? MN_OK
+                   : err->code;
+    respond(call, RESPONSE_OF(MANIFEST, manifest, manifest));
+    mn_message_free(manifest);
+    return MN_OK;
+}
+
+/* People have no key to the servers, and often no route. The Fetch says whom the answer is for, so
+ * nothing need be remembered, and a lost one is simply asked for again. */
+static int ask_for_plane(const struct call *call, struct mn_error *err) {
+    const Mn__PlaneQuery *query = call->request->read_plane;
+    struct mn_job *job;
+    MN_TRY(find_own_job(call, query->job, &job, err));
+    const struct mn_node *server = mn_roster_find(&call->scheduler->roster, query->server);
+    if (!mn_checkpoints_need(&job->checkpoints, query->fetch->key->checkpoint))
+        return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has replaced that checkpoint",
+                       job->info.id);
+    if (!server || server->is_dead || !mn_node_is_server(server))
+        return mn_fail(err, MN_EINVAL, "a server with part of the checkpoint has gone");
+    Mn__Fetch fetch = {MN_MESSAGE(fetch),
+                       .key = query->fetch->key,
+                       .chunk = query->fetch->chunk,
+                       .plane = query->fetch->plane,
+                       .iteration = query->fetch->iteration,
+                       .has_reader = true,
+                       .reader = call->event->from,
+                       .has_request = true,
+                       .request = call->request->serial};
+    mn_outbox_send(call->context->outbox, server->record.id, MN_ENVELOPE(FETCH, fetch, &fetch));
+    return MN_OK;
+}
+
+/* Passes a server's Fetched on to the person who asked for that plane. */
+static void relay_plane(const struct mn_event *event, struct mn_outbox *outbox) {
+    const Mn__Fetched *fetched = event->message->fetched;
+    ProtobufCBinaryData plane = {event->payload_bytes, (uint8_t *)event->payload};
+    Mn__Response response = fetched->failure ? RESPONSE_OF(FAILURE, failure, fetched->failure)
+                                             : RESPONSE_OF(PLANE, plane, plane);
+    response.serial = fetched->fetch->request;
+    if (fetched->fetch->reader > MN_SCHEDULER)
+        mn_outbox_send(outbox, fetched->fetch->reader, MN_ENVELOPE(RESPONSE, response, &response));
+}
+
+static int drain(const struct call *call, struct mn_error *err) {
+    struct mn_roster *roster = &call->scheduler->roster;
+    struct mn_node *node = mn_roster_find(roster, call->request->drain);
+    if (!node)
+        return mn_fail(err, MN_EINVAL,
+                       "there is no server or worker %016" PRIx64 "; see `monsoon nodes`",
+                       call->request->drain);
+    mn_roster_drain(roster, node);
+    list_nodes(call);
+    supervise(call->scheduler, call->context);
+    return MN_OK;
+}
+
+static int answer_operator(const struct call *call, struct mn_error *err) {
+    const Mn__Request *request = call->request;
+    struct mn_registry *registry = &call->scheduler->registry;
+    uint64_t time_ms = call->context->time_ms;
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_DRAIN: return drain(call, err);
+    case MN__REQUEST__BODY_SET_QUEUE:
+        MN_TRY(mn_registry_set_queue(registry, request->set_queue, err));
+        return list_queues(call);
+    case MN__REQUEST__BODY_ADMIT:
+        MN_TRY(mn_registry_admit(registry, request->admit, time_ms, err));
+        break;
+    case MN__REQUEST__BODY_REVOKE:
+        MN_TRY(mn_registry_revoke(registry, request->revoke, time_ms, err));
+        break;
+    case MN__REQUEST__BODY_LIST_PEOPLE: break;
+    default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
+    }
+    Mn__PersonList list = {MN_MESSAGE(person_list), .n_people = registry->person_count,
+                           .people = registry->people};
+    respond(call, RESPONSE_OF(PEOPLE, people, &list));
+    return MN_OK;
+}
+
+static bool is_a_change(const Mn__Request *request) {
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_WATCH:
+    case MN__REQUEST__BODY_LIST_JOBS:
+    case MN__REQUEST__BODY_LIST_NODES:
+    case MN__REQUEST__BODY_LIST_QUEUES: return false;
+    default: return true;
+    }
+}
+
+static int answer(const struct call *call, struct mn_error *err) {
+    const Mn__Request *request = call->request;
+    /* This may be the very request whose outcome cannot be stored yet, so it gets no answer. Its
+     * sender repeats it. */
+    if (call->scheduler->fault.is_stalled && is_a_change(request) &&
+        request->body_case != MN__REQUEST__BODY_SUBMIT)
+        return MN_OK;
+    switch (request->body_case) {
+    case MN__REQUEST__BODY_SUBMIT: return submit(call, err);
+    case MN__REQUEST__BODY_WATCH: return show_job(call, request->watch->job, request->watch, err);
+    case MN__REQUEST__BODY_STOP: return change_job(call, request->stop, err);
+    case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
+    case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
+    case MN__REQUEST__BODY_CHECKPOINT: return change_job(call, request->checkpoint, err);
+    case MN__REQUEST__BODY_READ_MANIFEST: return show_manifest(call, err);
+    case MN__REQUEST__BODY_READ_PLANE: return ask_for_plane(call, err);
+    case MN__REQUEST__BODY_LIST_JOBS: return list_jobs(call);
+    case MN__REQUEST__BODY_LIST_NODES: return list_nodes(call);
+    case MN__REQUEST__BODY_LIST_QUEUES: return list_queues(call);
+    default:
+        if (!call->person) return answer_operator(call, err);
+        return mn_fail(err, MN_EINVAL,
+                       "only the operator may do that, with the scheduler's own cluster.json");
+    }
+}
+
+static void serve_request(struct mn_scheduler *scheduler, const struct mn_event *event,
+                          const struct mn_job_context *context) {
+    const Mn__Request *request = event->message->request;
+    struct call call = {scheduler, event, request, context,
+                        event->rights == MN_RIGHTS_MEMBER ? request->on_behalf_of : event->person};
+    struct mn_error err;
+    if (answer(&call, &err) != MN_OK) respond(&call, RESPONSE_OF(FAILURE, failure, err.text));
 }
 
 static bool is_allowed(const struct mn_event *event) {
@@ -359,8 +856,8 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
     case MN__ENVELOPE__BODY_TASK_REPORT: return hear_task(scheduler, event, context);
     case MN__ENVELOPE__BODY_SERVER_REPORT: return hear_server(scheduler, event, context);
     case MN__ENVELOPE__BODY_WORKER_REPORT: return hear_worker(scheduler, event, context);
-    case MN__ENVELOPE__BODY_REQUEST: mn_scheduler_answer(scheduler, event, context); return false;
-    case MN__ENVELOPE__BODY_FETCHED: mn_scheduler_relay_plane(event, context->outbox); return false;
+    case MN__ENVELOPE__BODY_REQUEST: serve_request(scheduler, event, context); return false;
+    case MN__ENVELOPE__BODY_FETCHED: relay_plane(event, context->outbox); return false;
     case MN__ENVELOPE__BODY_REFUSAL:
         mn_outbox_log(context->outbox, "a peer refused a message: %s", message->refusal->reason);
         return false;
@@ -371,58 +868,11 @@ static bool handle(struct mn_scheduler *scheduler, const struct mn_event *event,
     }
 }
 
-/* A few at a time, because each costs the shell a commit. Returns whether there are more. */
-static bool forget_old_jobs(struct mn_scheduler *scheduler, struct mn_outbox *outbox) {
-    for (int i = 0; i < FORGOTTEN_AT_ONCE; i++) {
-        struct mn_history *history = &scheduler->history;
-        bool has_too_many = history->retired_count > scheduler->config.kept_jobs;
-        if (!has_too_many && history->kept_bytes <= scheduler->config.kept_bytes) return false;
-        uint64_t id = mn_history_forget_one(history, !has_too_many);
-        if (!id) return false;
-        if (!has_too_many)
-            mn_outbox_log(outbox, "job %" PRIu64 " is forgotten, to keep within --history-size",
-                          id);
-        mn_bulletin_add(&scheduler->bulletin, MN_NEWS_FORGOTTEN, id, NULL);
-    }
-    return true;
-}
-
-void mn_scheduler_supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
-    /* Silence counts only if we were listening for the whole of it. */
-    int64_t heard_since_ms = context->now_ms - scheduler->config.timeout_ms;
-    if (heard_since_ms < scheduler->listening_since_ms)
-        heard_since_ms = INT64_MIN;
-    else
-        mn_roster_sweep(&scheduler->roster, heard_since_ms, context->outbox);
-
-    for (size_t i = 0; i < scheduler->active_count; i++)
-        mn_job_supervise(scheduler->active[i], heard_since_ms, context);
-    struct mn_planner *planner = &scheduler->planner;
-    mn_planner_plan(planner, context);
-    for (size_t i = 0; i < planner->job_count; i++)
-        if (planner->jobs[i]->is_dirty) mn_scheduler_activate(scheduler, planner->jobs[i]);
-    bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
-
-    /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
-     */
-    bool probes = context->now_ms >= scheduler->next_probe_ms;
-    if (probes) scheduler->next_probe_ms = context->now_ms + MN_PROBE_MS;
-    for (size_t i = 0; i < scheduler->roster.count; i++) {
-        struct mn_node *node = scheduler->roster.nodes[i];
-        bool is_probed = probes && node->load > 0 &&
-                         (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
-        if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
-    }
-    bool is_busy = scheduler->active_count > 0 || has_more_to_forget;
-    scheduler->next_tick_ms =
-        is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
-}
-
 static void cancel_open_jobs(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
     scheduler->config.cancels_open_jobs = false;
     for (size_t i = 0; i < scheduler->active_count; i++) {
         struct mn_job *job = scheduler->active[i];
-        job->must_roll_back = true;
+        mn_recovery_give_up_era(&job->recovery);
         mn_job_cancel(job, context);
     }
 }
@@ -435,13 +885,12 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
             handle(scheduler, event, &context);
         return;
     }
-    mn_bulletin_release(&scheduler->bulletin);
+    mn_news_release(&scheduler->news);
     if (scheduler->config.cancels_open_jobs) cancel_open_jobs(scheduler, &context);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;
     if (has_stalled) scheduler->listening_since_ms = event->now_ms;
     if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);
     bool has_changed =
         event->is_unreachable || (event->message && handle(scheduler, event, &context));
-    if (has_changed || event->now_ms >= scheduler->next_tick_ms)
-        mn_scheduler_supervise(scheduler, &context);
+    if (has_changed || event->now_ms >= scheduler->next_tick_ms) supervise(scheduler, &context);
 }

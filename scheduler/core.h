@@ -3,9 +3,11 @@
 
 #include "proto/message.h"
 #include "proto/state.pb-c.h"
-#include "scheduler/jobs/news.h"
-#include "scheduler/web/charts.h"
+#include "scheduler/attempt/news.h"
+#include "scheduler/charts/charts.h"
 
+struct mn_job;
+struct mn_roster;
 struct mn_scheduler;
 
 enum { MN_KEPT_JOBS = 10000, MN_PATIENCE_S = 3600 }; /* by default */
@@ -36,7 +38,7 @@ struct mn_scheduler_config {
     int64_t patience_ms;    /* see planner.h; 0 for the default */
     size_t kept_jobs;       /* that have ended; likewise */
     uint64_t kept_bytes;    /* of their checkpoints and files; likewise */
-    bool cancels_open_jobs; /* those that it recalls: all their processes are known to be dead */
+    bool cancels_open_jobs; /* those that it loads: all their processes are known to be dead */
     /* A job that has ended leaves memory, and is read back when someone asks about it. */
     mn_record_reader *read_record;
     mn_secrets_reader *read_secrets;
@@ -52,8 +54,8 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config);
 void mn_scheduler_free(struct mn_scheduler *scheduler);
 
 /* Before the first step, give it every stored record in the order of their keys. */
-int mn_scheduler_recall(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
-                        size_t bytes, struct mn_error *err);
+int mn_scheduler_load(struct mn_scheduler *scheduler, uint64_t key, const uint8_t *record,
+                      size_t bytes, struct mn_error *err);
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler);
 void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *event,
@@ -79,9 +81,12 @@ void mn_scheduler_set_fault(struct mn_scheduler *scheduler, struct mn_disk_fault
  * forgotten job's record. */
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news);
 
-/* NULL if there is no such job. It lasts until the next call or step. */
+/* NULL if there is no such job. An ended one lasts until the next call of either, or step. */
+struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id);
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended);
+
+const struct mn_roster *mn_scheduler_roster(const struct mn_scheduler *scheduler);
 
 /* The jobs that may have tasks, from index 0; then 0. */
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index);

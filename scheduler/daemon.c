@@ -13,7 +13,7 @@
 #include "lib/transport/channel.h"
 #include "scheduler/artifacts/artifacts.h"
 #include "scheduler/core.h"
-#include "scheduler/jobs/file_sizes.h"
+#include "scheduler/file_sizes.h"
 #include "scheduler/secrets.h"
 #include "scheduler/store.h"
 
@@ -82,7 +82,7 @@ static int publish(const struct mn_scheduler_options *options, const struct stat
 
 static int recall(void *scheduler, uint64_t key, const uint8_t *record, size_t bytes,
                   struct mn_error *err) {
-    return mn_scheduler_recall(scheduler, key, record, bytes, err);
+    return mn_scheduler_load(scheduler, key, record, bytes, err);
 }
 
 static const uint8_t *read_record(void *state, uint64_t job, size_t *bytes) {

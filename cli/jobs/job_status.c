@@ -5,7 +5,7 @@
 
 #include "cli/jobs/remote.h"
 #include "lib/base/memory.h"
-#include "scheduler/queue/amount.h"
+#include "scheduler/cluster/amount.h"
 
 enum { SHOWN_TASKS = 32 };
 

@@ -12,7 +12,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/redact.h"
-#include "scheduler/queue/amount.h"
+#include "scheduler/cluster/amount.h"
 
 enum { MAX_PRIORITY = 1000000, MAX_ATTEMPTS = 100, LEAST_MEMORY_BYTES = 1 << 20 };
 

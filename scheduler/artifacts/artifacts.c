@@ -15,14 +15,14 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/redact.h"
+#include "scheduler/artifacts/file_store.h"
 #include "scheduler/artifacts/logs.h"
-#include "scheduler/artifacts/shelves.h"
 
 enum { QUEUE_BYTES = 16 << 20, IDLE_MS = 1000, COMPLAINT_MS = 60000, REPEAT_MS = 10000 };
 
 /* A request, or else news. */
-struct errand {
-    struct errand *next;
+struct work_item {
+    struct work_item *next;
     size_t bytes;
     uint64_t job;
     bool has_ended, has_destination;
@@ -42,7 +42,7 @@ struct mn_artifacts {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    struct errand *first, *last;
+    struct work_item *first, *last;
     size_t queued_bytes;
     struct mn_outbox answers;
     bool is_closing;
@@ -52,16 +52,16 @@ struct mn_artifacts {
 
     /* The thread's own. */
     struct mn_artifact_disk disk;
-    struct mn_shelves *shelves;
+    struct mn_file_store *files;
     struct mn_logs *logs;
     int64_t complaint_ms;
 };
 
-static void free_errand(struct errand *errand) {
-    mn_message_free(errand->request);
-    mn_message_free(errand->job_files);
-    free(errand->text);
-    free(errand);
+static void free_item(struct work_item *item) {
+    mn_message_free(item->request);
+    mn_message_free(item->job_files);
+    free(item->text);
+    free(item);
 }
 
 static void respond(uint64_t to, const Mn__ArtifactRequest *request, Mn__ArtifactResponse response,
@@ -71,53 +71,51 @@ static void respond(uint64_t to, const Mn__ArtifactRequest *request, Mn__Artifac
     mn_outbox_send(outbox, to, MN_ENVELOPE(ARTIFACT_RESPONSE, artifact_response, &response));
 }
 
-static int serve(struct mn_artifacts *artifacts, const struct errand *errand,
+static int serve(struct mn_artifacts *artifacts, const struct work_item *item,
                  Mn__ArtifactResponse *response, struct mn_error *err) {
-    const Mn__ArtifactRequest *request = errand->request;
+    const Mn__ArtifactRequest *request = item->request;
     switch (request->body_case) {
     case MN__ARTIFACT_REQUEST__BODY_PUT:
-        return mn_shelves_put(artifacts->shelves, errand->sender, errand->job, request->put,
-                              response, err);
+        return mn_file_store_put(artifacts->files, item->sender, item->job, request->put, response,
+                                 err);
     case MN__ARTIFACT_REQUEST__BODY_GET:
-        return mn_shelves_get(artifacts->shelves, errand->job, request->get, response, err);
+        return mn_file_store_get(artifacts->files, item->job, request->get, response, err);
     case MN__ARTIFACT_REQUEST__BODY_LIST:
-        response->output_folder = errand->text;
-        response->has_has_destination = response->has_destination = errand->has_destination;
-        return mn_shelves_list(artifacts->shelves, errand->job, request->list, response, err);
+        response->output_folder = item->text;
+        response->has_has_destination = response->has_destination = item->has_destination;
+        return mn_file_store_list(artifacts->files, item->job, request->list, response, err);
     case MN__ARTIFACT_REQUEST__BODY_DISCARD_BEFORE:
-        mn_shelves_discard_before(artifacts->shelves, errand->job, request->discard_before, 0);
+        mn_file_store_discard_before(artifacts->files, item->job, request->discard_before, 0);
         return MN_OK;
     case MN__ARTIFACT_REQUEST__BODY_APPEND:
-        return mn_logs_append(artifacts->logs, errand->job, errand->has_ended, request->append,
-                              err);
+        return mn_logs_append(artifacts->logs, item->job, item->has_ended, request->append, err);
     case MN__ARTIFACT_REQUEST__BODY_READ_LOG:
-        return mn_logs_read(artifacts->logs, errand->job, errand->has_ended, request->read_log,
+        return mn_logs_read(artifacts->logs, item->job, item->has_ended, request->read_log,
                             response, err);
     default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
     }
 }
 
-static void answer(struct mn_artifacts *artifacts, const struct errand *errand) {
+static void answer(struct mn_artifacts *artifacts, const struct work_item *item) {
     Mn__ArtifactResponse response = {MN_MESSAGE(artifact_response)};
     struct mn_error err;
-    int code = serve(artifacts, errand, &response, &err);
-    if (code == MN_ENOMEM && errand->job &&
-        errand->request->body_case == MN__ARTIFACT_REQUEST__BODY_PUT) {
+    int code = serve(artifacts, item, &response, &err);
+    if (code == MN_ENOMEM && item->job &&
+        item->request->body_case == MN__ARTIFACT_REQUEST__BODY_PUT) {
         /* A refusal would lose the outputs. With no answer, the task's runner sends them again. */
         pthread_mutex_lock(&artifacts->lock);
         artifacts->shortage = err;
-        artifacts->short_job = errand->job;
+        artifacts->short_job = item->job;
         artifacts->shortage_until_ms = mn_now_ms() + REPEAT_MS;
         pthread_mutex_unlock(&artifacts->lock);
     } else if (code != MN_ETIMEOUT) {
         pthread_mutex_lock(&artifacts->lock);
-        respond(errand->sender, errand->request,
+        respond(item->sender, item->request,
                 code == MN_OK
                     ? response
                     : (Mn__ArtifactResponse){MN_MESSAGE(artifact_response), .failure = err.text},
                 &artifacts->answers);
-        if (response.is_kept && errand->job == artifacts->short_job)
-            artifacts->shortage_until_ms = 0;
+        if (response.is_kept && item->job == artifacts->short_job) artifacts->shortage_until_ms = 0;
         eventfd_write(artifacts->answers_fd, 1);
         pthread_mutex_unlock(&artifacts->lock);
     }
@@ -129,42 +127,42 @@ static void answer(struct mn_artifacts *artifacts, const struct errand *errand) 
     free(response.next_page);
 }
 
-static void write_note(struct mn_artifacts *artifacts, const struct errand *errand) {
-    char *safe = mn_redact_output(errand->text);
+static void write_note(struct mn_artifacts *artifacts, const struct work_item *item) {
+    char *safe = mn_redact_output(item->text);
     mn_make_printable(safe);
     char *line = mn_format("%s\n", safe);
     Mn__LogPiece piece = {MN_MESSAGE(log_piece), .text = {strlen(line), (uint8_t *)line}};
     struct mn_error err;
-    if (mn_logs_append(artifacts->logs, errand->job, errand->has_ended, &piece, &err) != MN_OK &&
+    if (mn_logs_append(artifacts->logs, item->job, item->has_ended, &piece, &err) != MN_OK &&
         mn_now_ms() >= artifacts->complaint_ms) {
-        mn_log("job %" PRIu64 " is losing lines of its log: %s", errand->job, err.text);
+        mn_log("job %" PRIu64 " is losing lines of its log: %s", item->job, err.text);
         artifacts->complaint_ms = mn_now_ms() + COMPLAINT_MS;
     }
     free(line);
     free(safe);
 }
 
-static void act_on_news(struct mn_artifacts *artifacts, const struct errand *errand) {
-    switch (errand->news.kind) {
-    case MN_NEWS_QUEUED: mn_shelves_hold(artifacts->shelves, errand->job, errand->job_files); break;
-    case MN_NEWS_TASK_LIVES: mn_logs_await_task(artifacts->logs, errand->news.task); break;
+static void act_on_news(struct mn_artifacts *artifacts, const struct work_item *item) {
+    switch (item->news.kind) {
+    case MN_NEWS_QUEUED: mn_file_store_hold(artifacts->files, item->job, item->job_files); break;
+    case MN_NEWS_TASK_LIVES: mn_logs_await_task(artifacts->logs, item->news.task); break;
     case MN_NEWS_SUPERSEDED:
-        mn_shelves_discard_before(artifacts->shelves, errand->job, 0, errand->news.task);
+        mn_file_store_discard_before(artifacts->files, item->job, 0, item->news.task);
         break;
-    case MN_NEWS_NOTE: write_note(artifacts, errand); break;
+    case MN_NEWS_NOTE: write_note(artifacts, item); break;
     case MN_NEWS_ENDED:
-        if (errand->text) write_note(artifacts, errand);
-        mn_shelves_end_job(artifacts->shelves, errand->job);
-        mn_logs_end_job(artifacts->logs, errand->job);
+        if (item->text) write_note(artifacts, item);
+        mn_file_store_end_job(artifacts->files, item->job);
+        mn_logs_end_job(artifacts->logs, item->job);
         break;
-    case MN_NEWS_FORGOTTEN: mn_shelves_forget_job(artifacts->shelves, errand->job); break;
+    case MN_NEWS_FORGOTTEN: mn_file_store_forget_job(artifacts->files, item->job); break;
     default: break;
     }
 }
 
 /* NULL at the deadline, or when the artifact store is closing and has no work left. */
-static struct errand *next_errand(struct mn_artifacts *artifacts, int64_t deadline_ms,
-                                  bool *is_over) {
+static struct work_item *next_item(struct mn_artifacts *artifacts, int64_t deadline_ms,
+                                   bool *is_over) {
     struct timespec deadline = {deadline_ms / 1000, deadline_ms % 1000 * 1000000};
     pthread_mutex_lock(&artifacts->lock);
     while (!artifacts->first && !artifacts->is_closing && mn_now_ms() < deadline_ms) {
@@ -173,27 +171,27 @@ static struct errand *next_errand(struct mn_artifacts *artifacts, int64_t deadli
         else
             pthread_cond_timedwait(&artifacts->wake, &artifacts->lock, &deadline);
     }
-    struct errand *errand = artifacts->first;
-    if (errand) {
-        artifacts->first = errand->next;
-        artifacts->queued_bytes -= errand->bytes;
+    struct work_item *item = artifacts->first;
+    if (item) {
+        artifacts->first = item->next;
+        artifacts->queued_bytes -= item->bytes;
     }
-    *is_over = !errand && artifacts->is_closing;
+    *is_over = !item && artifacts->is_closing;
     pthread_mutex_unlock(&artifacts->lock);
-    return errand;
+    return item;
 }
 
 static void *work(void *argument) {
     struct mn_artifacts *artifacts = argument;
     int64_t idle_ms = MN_NEVER;
     for (bool is_over = false; !is_over;) {
-        int64_t shelves_ms = mn_shelves_tidy(artifacts->shelves),
+        int64_t files_ms = mn_file_store_tidy(artifacts->files),
                 logs_ms = mn_logs_tidy(artifacts->logs);
-        struct errand *errand =
-            next_errand(artifacts, MN_MIN(MN_MIN(shelves_ms, logs_ms), idle_ms), &is_over);
-        if (errand) {
-            (errand->request ? answer : act_on_news)(artifacts, errand);
-            free_errand(errand);
+        struct work_item *item =
+            next_item(artifacts, MN_MIN(MN_MIN(files_ms, logs_ms), idle_ms), &is_over);
+        if (item) {
+            (item->request ? answer : act_on_news)(artifacts, item);
+            free_item(item);
             idle_ms = mn_now_ms() + IDLE_MS;
         } else if (mn_now_ms() >= idle_ms) {
             malloc_trim(0); /* or the chunks of a busy spell would stay with us */
@@ -204,45 +202,43 @@ static void *work(void *argument) {
 }
 
 /* A log is worth less than the scheduler's memory, but other news is small and must not be lost. */
-static void enqueue(struct mn_artifacts *artifacts, struct errand described) {
-    struct errand *errand = mn_copy_bytes(&described, sizeof described);
-    errand->bytes = sizeof *errand + (errand->text ? strlen(errand->text) : 0) +
-                    (errand->request ? mn__artifact_request__get_packed_size(errand->request) : 0);
-    size_t limit_bytes =
-        errand->request ? QUEUE_BYTES
-        : errand->news.kind == MN_NEWS_NOTE || errand->news.kind == MN_NEWS_TASK_LIVES
-            ? 2 * QUEUE_BYTES
-            : SIZE_MAX;
+static void enqueue(struct mn_artifacts *artifacts, struct work_item described) {
+    struct work_item *item = mn_copy_bytes(&described, sizeof described);
+    item->bytes = sizeof *item + (item->text ? strlen(item->text) : 0) +
+                  (item->request ? mn__artifact_request__get_packed_size(item->request) : 0);
+    size_t limit_bytes = item->request ? QUEUE_BYTES
+                         : item->news.kind == MN_NEWS_NOTE || item->news.kind == MN_NEWS_TASK_LIVES
+                             ? 2 * QUEUE_BYTES
+                             : SIZE_MAX;
     pthread_mutex_lock(&artifacts->lock);
     bool has_room = artifacts->queued_bytes < limit_bytes;
     if (has_room) {
-        *(artifacts->first ? &artifacts->last->next : &artifacts->first) = errand;
-        artifacts->last = errand;
-        artifacts->queued_bytes += errand->bytes;
+        *(artifacts->first ? &artifacts->last->next : &artifacts->first) = item;
+        artifacts->last = item;
+        artifacts->queued_bytes += item->bytes;
         pthread_cond_signal(&artifacts->wake);
     }
     pthread_mutex_unlock(&artifacts->lock);
-    if (!has_room) free_errand(errand);
+    if (!has_room) free_item(item);
 }
 
 void mn_artifacts_hear(struct mn_artifacts *artifacts, const struct mn_news *news) {
-    struct errand errand = {.job = news->job, .news = {.kind = news->kind, .task = news->task}};
+    struct work_item item = {.job = news->job, .news = {.kind = news->kind, .task = news->task}};
     const Mn__JobSpec *spec =
         news->kind == MN_NEWS_QUEUED || news->kind == MN_NEWS_NOTE
-            ? mn_scheduler_find_spec(artifacts->scheduler, news->job, &errand.has_ended)
+            ? mn_scheduler_find_spec(artifacts->scheduler, news->job, &item.has_ended)
             : NULL;
     if (news->kind == MN_NEWS_NOTE && !spec) return;
-    if (news->kind == MN_NEWS_NOTE) errand.text = mn_copy_text(news->text);
-    if (news->kind == MN_NEWS_ENDED && news->text)
-        errand.text = mn_format("Failed: %s", news->text);
+    if (news->kind == MN_NEWS_NOTE) item.text = mn_copy_text(news->text);
+    if (news->kind == MN_NEWS_ENDED && news->text) item.text = mn_format("Failed: %s", news->text);
     if (news->kind == MN_NEWS_QUEUED && spec && spec->job_files)
-        errand.job_files = mn_message_copy(spec->job_files);
-    enqueue(artifacts, errand);
+        item.job_files = mn_message_copy(spec->job_files);
+    enqueue(artifacts, item);
 }
 
 /* Workers may do anything. A person may ship files, and read what is kept for their own jobs. */
 static int admit(struct mn_artifacts *artifacts, const struct mn_event *event,
-                 struct errand *errand, struct mn_error *err) {
+                 struct work_item *item, struct mn_error *err) {
     const Mn__ArtifactRequest *request = event->message->artifact_request;
     bool is_member = event->rights == MN_RIGHTS_MEMBER;
     if (!is_member && event->rights != MN_RIGHTS_PERSON)
@@ -259,15 +255,15 @@ static int admit(struct mn_artifacts *artifacts, const struct mn_event *event,
     if (is_shipped) return MN_OK;
 
     const Mn__JobSpec *spec =
-        mn_scheduler_find_spec(artifacts->scheduler, request->job, &errand->has_ended);
+        mn_scheduler_find_spec(artifacts->scheduler, request->job, &item->has_ended);
     if (!spec) return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64, request->job);
     if (!is_member && strcmp(spec->user, event->person) != 0)
         return mn_fail(err, MN_EINVAL,
                        "job %" PRIu64 " belongs to %s; only they and the operator can read its "
                        "log and outputs",
                        request->job, spec->user);
-    errand->has_destination = spec->job_files && spec->job_files->output;
-    if (spec->job_files) errand->text = mn_copy_text(spec->job_files->output_folder);
+    item->has_destination = spec->job_files && spec->job_files->output;
+    if (spec->job_files) item->text = mn_copy_text(spec->job_files->output_folder);
     return MN_OK;
 }
 
@@ -276,11 +272,11 @@ bool mn_artifacts_take(struct mn_artifacts *artifacts, const struct mn_event *ev
     if (!event->message || event->message->body_case != MN__ENVELOPE__BODY_ARTIFACT_REQUEST)
         return false;
     const Mn__ArtifactRequest *request = event->message->artifact_request;
-    struct errand errand = {.job = request->job, .sender = event->from};
+    struct work_item item = {.job = request->job, .sender = event->from};
     struct mn_error err;
-    if (admit(artifacts, event, &errand, &err) == MN_OK) {
-        errand.request = mn_message_copy(request);
-        enqueue(artifacts, errand);
+    if (admit(artifacts, event, &item, &err) == MN_OK) {
+        item.request = mn_message_copy(request);
+        enqueue(artifacts, item);
     } else {
         respond(event->from, request,
                 (Mn__ArtifactResponse){MN_MESSAGE(artifact_response), .failure = err.text}, outbox);
@@ -337,7 +333,7 @@ static void catch_up(struct mn_artifacts *artifacts) {
 }
 
 static void free_artifact(struct mn_artifacts *artifacts) {
-    mn_shelves_free(artifacts->shelves);
+    mn_file_store_free(artifacts->files);
     mn_logs_free(artifacts->logs);
     mn_outbox_release(&artifacts->answers);
     if (artifacts->answers_fd >= 0) close(artifacts->answers_fd);
@@ -360,7 +356,7 @@ int mn_artifacts_open(const struct mn_artifacts_config *config, struct mn_schedu
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
     pthread_cond_init(&artifacts->wake, &clock);
-    artifacts->shelves = mn_shelves_new(&artifacts->disk);
+    artifacts->files = mn_file_store_new(&artifacts->disk);
     artifacts->logs = mn_logs_new(
         &artifacts->disk, config->log_limit_bytes ? config->log_limit_bytes : MN_LOG_LIMIT_BYTES);
     struct epoll_event readable = {.events = EPOLLIN};

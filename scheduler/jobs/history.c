@@ -6,7 +6,6 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "scheduler/jobs/job_parts.h"
 
 void mn_history_release(struct mn_history *history) {
     for (size_t i = 0; i < history->count; i++) {
@@ -18,12 +17,13 @@ void mn_history_release(struct mn_history *history) {
 }
 
 void mn_history_add(struct mn_history *history, struct mn_job *job) {
-    const Mn__JobSpec *spec = job->spec;
+    assert(job->info.id > mn_history_last_id(history) || history->count == 0);
+    const Mn__JobSpec *spec = job->info.spec;
     char *labels = mn_format("%s%c%s%c%s", spec->user, '\0',
                              spec->queue ? spec->queue : MN_DEFAULT_QUEUE, '\0', spec->name);
-    MN_APPEND(
-        history->entries, history->count,
-        (struct mn_entry){job->id, job->submitter, job->request_serial, job, .labels = labels});
+    MN_APPEND(history->entries, history->count,
+              (struct mn_entry){job->info.id, job->submitter, job->request_serial, job,
+                                .labels = labels});
 }
 
 static int compare_id(const void *key, const void *entry) {
@@ -46,7 +46,8 @@ uint64_t mn_history_find_request(const struct mn_history *history, uint64_t subm
 }
 
 void mn_history_retire(struct mn_history *history, struct mn_job *job) {
-    struct mn_entry *entry = mn_history_find(history, job->id);
+    struct mn_entry *entry = mn_history_find(history, job->info.id);
+    assert(entry->job == job && mn_job_has_ended(job));
     entry->last_state = job->state;
     entry->ended_ms = job->ended_ms;
     entry->job = NULL;
@@ -102,7 +103,7 @@ void mn_history_count_files(struct mn_history *history, uint64_t id, uint64_t by
 static bool keeps_checkpoint(const struct mn_entry *entry, uint64_t id) {
     for (const uint64_t *link = entry->chain; link && *link; link++)
         if (*link == id) return true;
-    return entry->job && mn_job_keeps_checkpoint(entry->job, id);
+    return entry->job && mn_checkpoints_need(&entry->job->checkpoints, id);
 }
 
 /* No two checkpoints have one id, and a job goes on only from an earlier one. */

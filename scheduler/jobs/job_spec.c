@@ -1,11 +1,12 @@
-/* What a job may ask for. */
+#include "scheduler/jobs/job_spec.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/redact.h"
-#include "scheduler/jobs/job_parts.h"
+#include "scheduler/cluster/packing.h"
 
 enum { MAX_NAME_BYTES = 255, MAX_STEPS = 64 };
 

@@ -1,88 +1,74 @@
-/* A job as people see it. */
+#include "scheduler/jobs/job_status.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/memory.h"
-#include "scheduler/jobs/job_parts.h"
-
-void mn_job_update_progress(struct mn_job *job) {
-    float sum = 0, count = 0;
-    for (uint32_t rank = 0; rank < job->seat_count; rank++) {
-        const struct mn_seat *seat = &job->seats[rank];
-        if (!seat->has_exited && !(seat->status && seat->status->has_progress)) continue;
-        sum += seat->has_exited ? 1 : seat->status->progress;
-        count++;
-    }
-    job->has_progress = true;
-    job->progress = sum / count;
-}
+#include "scheduler/jobs/job_spec.h"
 
 static void add_progress(const struct mn_job *job, Mn__JobStatus *status) {
     status->has_progress = true;
-    if (job->state == MN__JOB_STATUS__STATE__SUCCEEDED && !job->was_stopped)
+    if (job->state == MN__JOB_STATUS__STATE__SUCCEEDED && !job->info.was_stopped)
         status->progress = 1;
-    else if (job->has_progress)
-        status->progress = job->progress;
-    else if (job->end_iteration > job->first_iteration)
-        status->progress = (float)(job->iteration - job->first_iteration) /
-                           (float)(job->end_iteration - job->first_iteration);
+    else if (job->attempt.has_progress)
+        status->progress = job->attempt.progress;
+    else if (job->training.end_iteration > job->training.first_iteration)
+        status->progress = (float)(job->training.iteration - job->training.first_iteration) /
+                           (float)(job->training.end_iteration - job->training.first_iteration);
     else
         status->has_progress = false;
 }
 
 Mn__JobStatus mn_job_status(const struct mn_job *job) {
     const struct mn_checkpoints *checkpoints = &job->checkpoints;
-    const Mn__JobSpec *spec = job->spec;
+    const Mn__JobSpec *spec = job->info.spec;
     /* clang-format off */
     Mn__JobStatus status = {
-        MN_MESSAGE(job_status), .id = job->id, .state = job->state, .reason = (char *)job->reason, .name = spec->name, .user = spec->user,
+        MN_MESSAGE(job_status), .id = job->info.id, .state = job->state,
+        .reason = (char *)job->info.reason, .name = spec->name, .user = spec->user,
         .iteration = mn_job_shown_iteration(job),
-        .first_iteration = job->first_iteration, .end_iteration = job->end_iteration, .totals = (Mn__Totals *)&job->totals,
-        .has_loss = job->has_loss, .loss = job->loss,
-        .workers = mn_seats_taken(job),
-        .redone_iterations = job->redone_iterations,
-        .note_count = job->notes.count,
-        .has_recalled_note_count = job->recalled_note_count > 0,
-        .recalled_note_count = job->recalled_note_count,
+        .first_iteration = job->training.first_iteration,
+        .end_iteration = job->training.end_iteration,
+        .totals = (Mn__Totals *)&job->training.totals,
+        .has_loss = job->training.has_loss, .loss = job->training.loss,
+        .workers = mn_attempt_workers(&job->attempt),
+        .redone_iterations = job->training.redone_iterations,
+        .note_count = job->info.notes.count,
+        .has_recalled_note_count = job->loaded_note_count > 0,
+        .recalled_note_count = job->loaded_note_count,
         .has_checkpoint = checkpoints->kept_count > 0,
         .queue = spec->queue ? spec->queue : MN_DEFAULT_QUEUE,
         .has_priority = true, .priority = spec->priority,
         .has_submitted_ms = job->submitted_ms > 0, .submitted_ms = job->submitted_ms,
         .has_started_ms = job->started_ms > 0, .started_ms = job->started_ms,
         .has_ended_ms = job->ended_ms > 0, .ended_ms = job->ended_ms,
-        .has_attempt = true, .attempt = job->attempt,
+        .has_attempt = true, .attempt = job->attempt.number,
         .has_attempts = true, .attempts = MN_MAX(spec->attempts, 1),
-        .needs = (Mn__Resources *)&job->needs[0],
+        .needs = (Mn__Resources *)&job->attempt.needs[0],
         .has_min_workers = true, .min_workers = spec->min_workers,
         .has_max_workers = true, .max_workers = spec->workers,
         .framework = spec->framework,
-        .has_exit_status = job->exit_status > 0, .exit_status = job->exit_status,
-        .has_saves_asked = true, .saves_asked = job->saves_asked,
-        .has_saves_done = true, .saves_done = job->saves_done,
-        .has_saved_iteration = job->has_saved_iteration, .saved_iteration = job->saved_iteration,
-        .has_step = true, .step = job->step};
+        .has_exit_status = job->attempt.exit_status > 0, .exit_status = job->attempt.exit_status,
+        .has_saves_asked = true, .saves_asked = job->attempt.saves.asked,
+        .has_saves_done = true, .saves_done = job->attempt.saves.done,
+        .has_saved_iteration = job->attempt.saves.has_iteration,
+        .saved_iteration = job->attempt.saves.iteration,
+        .has_step = true, .step = job->info.step};
     /* clang-format on */
     add_progress(job, &status);
-    if (job->is_ending) status.reason = "writing its last weights";
-    status.save_failure = job->save_failure;
+    if (job->training.stage == MN_FLUSHING) status.reason = "writing its last weights";
+    status.save_failure = job->attempt.saves.failure;
     status.model_loss = job->model_loss;
     status.checkpoint_failure = checkpoints->failure;
     status.has_is_checkpoint_due = status.is_checkpoint_due =
         checkpoints->tried < checkpoints->wanted;
     if (status.has_checkpoint)
         status.checkpoint = mn_checkpoint_shown_iteration(mn_checkpoints_newest(checkpoints));
-    if (job->map) {
-        status.servers = (uint32_t)job->map->message.n_servers;
-        status.copies = mn_placement_copies(job->map->holders, job->layout->chunk_count);
+    if (job->training.stage != MN_UNPLACED) {
+        status.servers = (uint32_t)job->training.map->message.n_servers;
+        status.copies = mn_training_copies(&job->training);
     }
     return status;
-}
-
-void mn_job_read_notes(const struct mn_job *job, uint64_t seen, char **lines, size_t capacity,
-                       Mn__JobStatus *status) {
-    status->notes = lines;
-    status->note_count = seen;
-    status->n_notes = mn_notes_read(&job->notes, &status->note_count, lines, capacity);
 }
 
 /* The scheduler's own words come first, and end with a colon where a task's follow. */
@@ -97,7 +83,7 @@ void mn_job_hide_last_words(Mn__JobStatus *status) {
 }
 
 Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners) {
-    const struct mn_shard_map *map = job->map;
+    const struct mn_shard_map *map = job->training.map;
     status.n_shards = map ? map->message.n_servers : 0;
     status.shards = mn_alloc(status.n_shards, sizeof *status.shards);
     Mn__ShardStatus *shards = mn_alloc(status.n_shards, sizeof *shards);
@@ -111,10 +97,10 @@ Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status
     for (size_t i = 0; map && i < map->message.n_holders; i += MN_PLACES)
         shards[map->message.holders[i] - 1].primary_chunks++;
     status.has_is_detailed = status.is_detailed = true;
-    status.n_tasks = job->task_count;
-    status.tasks = job->tasks;
+    status.n_tasks = job->attempt.task_count;
+    status.tasks = job->attempt.tasks;
 
-    Mn__JobSpec *shown = mn_message_copy(job->spec);
+    Mn__JobSpec *shown = mn_message_copy(job->info.spec);
     mn_job_redact_spec(shown);
     status.n_command = is_owners ? shown->n_command : 0;
     status.command = shown->command;

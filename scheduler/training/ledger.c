@@ -1,14 +1,73 @@
 #include "scheduler/training/ledger.h"
 
+#include <assert.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/planted.h"
 #include "lib/model/chunk_version.h"
 #include "lib/model/plan.h"
-#include "scheduler/training/ledger_parts.h"
+
+enum {
+    /* One ticket to run, one to read ahead for, and one to cover the trip to the scheduler. In sync
+     * mode, as many rounds. */
+    LEASE_DEPTH = 3,
+    ASSEMBLY_MS = 5000, /* how long the first ticket waits for all ranks to be ready */
+    STRAGGLER_STEPS = 4,
+    STRAGGLER_MIN_MS = 1000,
+    NOBODY = -1,
+    DONE = -2,
+};
+
+_Static_assert(LEASE_DEPTH *MN_MAX_WORKERS <= MN_TICKET_SPAN, "the span must cover the leases");
+
+struct rank {
+    enum mn_presence presence;
+    /* The newest ticket when it last took an orphan, whose age is not this rank's fault. */
+    uint64_t adopted_at;
+    bool is_ready, is_idle, is_suspended, is_recalled, has_news;
+    uint64_t *tickets; /* ascending */
+    size_t ticket_count;
+    int64_t busy_since_ms;
+    uint64_t latest_round, leased_in_round;
+};
+
+#define NO_ITERATION UINT64_MAX
+
+struct mn_ledger {
+    const Mn__Model *model;
+    Mn__Milestones *milestones;
+    bool is_sync, loads_on_first_rank, defers_finish, has_done_last_cut;
+    uint32_t depth, workers, round_tickets, awaited_ranks;
+    struct rank *ranks;
+
+    uint64_t next_cut; /* the first of the model's that has not been copied */
+    uint64_t done_below, never_leased_from;
+    size_t orphan_count;             /* tickets between them that are neither held nor done */
+    int16_t holders[MN_TICKET_SPAN]; /* a ring over the tickets between the two marks */
+    bool is_void[MN_TICKET_SPAN];    /* likewise: void, since some chunks may have taken it */
+
+    /* The work that is no ticket: the load, or a cut. There is one action at a time. */
+    Mn__Work action;
+    bool has_action;
+    int action_holder;
+
+    uint32_t wanted_save, leased_save;
+    bool wants_copy;
+    uint64_t extra_cut, held_copy; /* iterations, or NO_ITERATION */
+
+    int64_t first_ready_ms, first_lease_ms, last_ticket_ms, round_opened_ms;
+    double step_ms; /* a running mean; negative until a ticket is done */
+};
+
+static int16_t *holder_of(struct mn_ledger *ledger, uint64_t ticket) {
+    return &ledger->holders[ticket % MN_TICKET_SPAN];
+}
+
+static int64_t busy_ms(const struct mn_ledger *ledger, const struct rank *state, int64_t now_ms) {
+    return now_ms - MN_MAX(state->busy_since_ms, ledger->round_opened_ms);
+}
 
 static uint64_t cut_after(const Mn__Model *model, const Mn__Milestones *milestones,
                           uint64_t iteration) {
@@ -39,7 +98,7 @@ static void enter_old_ticket(struct mn_ledger *ledger, uint64_t ticket,
     bool is_done = survey && takers == survey->n_distinct;
     *holder_of(ledger, ticket) = is_done ? DONE : NOBODY;
     ledger->orphan_count += !is_done;
-    ledger->is_spoiled[ticket % MN_TICKET_SPAN] =
+    ledger->is_void[ticket % MN_TICKET_SPAN] =
         ledger->model->has_own_data && !is_done && (takers > 0 || !survey);
 }
 
@@ -56,17 +115,17 @@ struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
     ledger->workers = policy->workers;
     ledger->round_tickets = policy->is_sync ? policy->workers : 1;
     ledger->awaited_ranks = config->awaited_ranks;
-    ledger->seats = mn_alloc(policy->workers, sizeof *ledger->seats);
+    ledger->ranks = mn_alloc(policy->workers, sizeof *ledger->ranks);
     ledger->next_cut = config->milestones->next_cut;
     ledger->done_below = tickets->all_taken_below;
     ledger->never_leased_from = MN_MIN(MN_MAX(tickets->none_taken_from, ledger->done_below),
                                        ledger->done_below + MN_TICKET_SPAN);
     for (uint64_t ticket = ledger->done_below; ticket < ledger->never_leased_from; ticket++)
         enter_old_ticket(ledger, ticket, config->survey);
-    ledger->chore = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__LOAD,
-                               .number = config->model->first_iteration};
-    ledger->has_chore = !config->milestones->is_loaded;
-    ledger->chore_holder = NOBODY;
+    ledger->action = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__LOAD,
+                                .number = config->model->first_iteration};
+    ledger->has_action = !config->milestones->is_loaded;
+    ledger->action_holder = NOBODY;
     ledger->extra_cut = ledger->held_copy = NO_ITERATION;
     ledger->first_ready_ms = ledger->first_lease_ms = MN_NEVER;
     ledger->step_ms = -1;
@@ -75,52 +134,54 @@ struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config) {
 
 void mn_ledger_free(struct mn_ledger *ledger) {
     if (!ledger) return;
-    for (uint32_t rank = 0; rank < ledger->workers; rank++) free(ledger->seats[rank].tickets);
-    free(ledger->seats);
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) free(ledger->ranks[rank].tickets);
+    free(ledger->ranks);
     free(ledger);
 }
 
 void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int64_t now_ms) {
-    ledger->seats[rank].is_ready = true;
-    ledger->seats[rank].is_idle = is_idle;
-    if (is_idle) ledger->seats[rank].is_benched = false;
+    ledger->ranks[rank].is_ready = true;
+    ledger->ranks[rank].is_idle = is_idle;
+    if (is_idle) ledger->ranks[rank].is_suspended = false;
     ledger->first_ready_ms = MN_MIN(ledger->first_ready_ms, now_ms);
 }
 
-void mn_ledger_take_back(struct mn_ledger *ledger, struct seat *seat, bool may_be_begun) {
-    for (size_t i = 0; i < seat->ticket_count; i++) {
-        *holder_of(ledger, seat->tickets[i]) = NOBODY;
-        ledger->is_spoiled[seat->tickets[i] % MN_TICKET_SPAN] |=
+/* `may_be_begun` is false only if the holder has said so. */
+static void take_back(struct mn_ledger *ledger, struct rank *state, bool may_be_begun) {
+    for (size_t i = 0; i < state->ticket_count; i++) {
+        assert(*holder_of(ledger, state->tickets[i]) == state - ledger->ranks);
+        *holder_of(ledger, state->tickets[i]) = NOBODY;
+        ledger->is_void[state->tickets[i] % MN_TICKET_SPAN] |=
             may_be_begun && ledger->model->has_own_data;
     }
-    ledger->orphan_count += seat->ticket_count;
-    seat->ticket_count = 0;
-    seat->has_news = true;
+    ledger->orphan_count += state->ticket_count;
+    state->ticket_count = 0;
+    state->has_news = true;
 }
 
-static void unseat(struct mn_ledger *ledger, uint32_t rank, bool may_have_begun) {
-    struct seat *seat = &ledger->seats[rank];
-    mn_ledger_take_back(ledger, seat, may_have_begun);
-    seat->is_idle = seat->is_recalled = false;
-    if (ledger->chore_holder == (int)rank) ledger->chore_holder = NOBODY;
+static void revoke_leases(struct mn_ledger *ledger, uint32_t rank, bool may_have_begun) {
+    struct rank *state = &ledger->ranks[rank];
+    take_back(ledger, state, may_have_begun);
+    state->is_idle = state->is_recalled = false;
+    if (ledger->action_holder == (int)rank) ledger->action_holder = NOBODY;
 }
 
 void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
-    unseat(ledger, rank, true);
-    ledger->seats[rank].is_ready = ledger->seats[rank].is_benched = false;
+    revoke_leases(ledger, rank, true);
+    ledger->ranks[rank].is_ready = ledger->ranks[rank].is_suspended = false;
 }
 
 void mn_ledger_give_back(struct mn_ledger *ledger, uint32_t rank) {
-    unseat(ledger, rank, false);
-    ledger->seats[rank].is_benched = true;
+    revoke_leases(ledger, rank, false);
+    ledger->ranks[rank].is_suspended = true;
 }
 
 void mn_ledger_set_presence(struct mn_ledger *ledger, uint32_t rank, enum mn_presence presence) {
-    ledger->seats[rank].presence = presence;
+    ledger->ranks[rank].presence = presence;
 }
 
 bool mn_ledger_is_recalled(const struct mn_ledger *ledger, uint32_t rank) {
-    return ledger->seats[rank].is_recalled;
+    return ledger->ranks[rank].is_recalled;
 }
 
 void mn_ledger_look_ahead(struct mn_ledger *ledger, uint32_t tickets) {
@@ -128,32 +189,36 @@ void mn_ledger_look_ahead(struct mn_ledger *ledger, uint32_t tickets) {
     ledger->depth = MN_MAX(ledger->depth, MN_MIN(depth, MN_TICKET_SPAN / ledger->workers));
 }
 
-static void remove_ticket(struct seat *seat, uint64_t ticket) {
+static void remove_ticket(struct rank *state, uint64_t ticket) {
     size_t kept = 0;
-    for (size_t i = 0; i < seat->ticket_count; i++)
-        if (seat->tickets[i] != ticket) seat->tickets[kept++] = seat->tickets[i];
-    seat->ticket_count = kept;
-    seat->has_news = true;
+    for (size_t i = 0; i < state->ticket_count; i++)
+        if (state->tickets[i] != ticket) state->tickets[kept++] = state->tickets[i];
+    assert(kept + 1 == state->ticket_count);
+    state->ticket_count = kept;
+    state->has_news = true;
 }
 
+/* Every chunk has taken the ticket, so it is done even if its lease has since gone to another rank.
+ * A result that comes twice, or from both, is news once. */
 static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t ticket,
                           int64_t now_ms) {
-    struct seat *seat = &ledger->seats[rank];
-    double took_ms = (double)busy_ms(ledger, seat, now_ms);
-    seat->busy_since_ms = now_ms;
-    seat->is_benched = false;
+    struct rank *state = &ledger->ranks[rank];
+    double took_ms = (double)busy_ms(ledger, state, now_ms);
+    state->busy_since_ms = now_ms;
+    state->is_suspended = false;
     int16_t *holder = holder_of(ledger, ticket);
     if (ticket < ledger->done_below || ticket >= ledger->never_leased_from || *holder == DONE)
         return false;
 
     if (*holder == (int)rank)
         ledger->step_ms = ledger->step_ms < 0 ? took_ms : 0.9 * ledger->step_ms + 0.1 * took_ms;
+    assert(*holder != NOBODY || ledger->orphan_count > 0);
     if (*holder == NOBODY)
         ledger->orphan_count--;
     else
-        remove_ticket(&ledger->seats[*holder], ticket);
+        remove_ticket(&ledger->ranks[*holder], ticket);
     *holder = DONE;
-    ledger->is_spoiled[ticket % MN_TICKET_SPAN] = false;
+    ledger->is_void[ticket % MN_TICKET_SPAN] = false;
     ledger->last_ticket_ms = now_ms;
     while (ledger->done_below < ledger->never_leased_from &&
            *holder_of(ledger, ledger->done_below) == DONE)
@@ -163,14 +228,14 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
 }
 
 void mn_ledger_cut_copied(struct mn_ledger *ledger, uint64_t iteration) {
-    if (!ledger->has_chore || ledger->chore.number != iteration) return;
-    if (ledger->chore.kind == MN__WORK__KIND__COPY)
+    if (!ledger->has_action || ledger->action.number != iteration) return;
+    if (ledger->action.kind == MN__WORK__KIND__COPY)
         ledger->extra_cut = NO_ITERATION;
-    else if (ledger->chore.kind == MN__WORK__KIND__CUT && ledger->next_cut == iteration)
+    else if (ledger->action.kind == MN__WORK__KIND__CUT && ledger->next_cut == iteration)
         ledger->next_cut = cut_after(ledger->model, ledger->milestones, iteration);
     else
         return;
-    if (ledger->wanted_save > ledger->dealt_save) return; /* the copy to keep is that save's */
+    if (ledger->wanted_save > ledger->leased_save) return; /* the copy to keep is that save's */
     if (ledger->wants_copy) ledger->held_copy = iteration;
     ledger->wants_copy = false;
 }
@@ -179,18 +244,18 @@ bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *w
                       int64_t now_ms) {
     if (work->kind == MN__WORK__KIND__TICKET)
         return finish_ticket(ledger, rank, work->number, now_ms);
-    if (!ledger->has_chore || work->kind != ledger->chore.kind ||
-        work->number != ledger->chore.number || work->save != ledger->chore.save)
+    if (!ledger->has_action || work->kind != ledger->action.kind ||
+        work->number != ledger->action.number || work->save != ledger->action.save)
         return false;
     mn_ledger_cut_copied(ledger, work->number);
-    if (ledger->chore_holder != NOBODY) ledger->seats[ledger->chore_holder].has_news = true;
-    ledger->seats[rank].busy_since_ms = now_ms;
+    if (ledger->action_holder != NOBODY) ledger->ranks[ledger->action_holder].has_news = true;
+    ledger->ranks[rank].busy_since_ms = now_ms;
     ledger->milestones->is_loaded = true;
     ledger->milestones->next_cut = ledger->next_cut;
     ledger->has_done_last_cut = work->kind == MN__WORK__KIND__LAST_CUT;
     ledger->milestones->is_finished = ledger->has_done_last_cut && !ledger->defers_finish;
-    ledger->has_chore = false;
-    ledger->chore_holder = NOBODY;
+    ledger->has_action = false;
+    ledger->action_holder = NOBODY;
     return true;
 }
 
@@ -198,16 +263,16 @@ static uint64_t first_unleased_iteration(const struct mn_ledger *ledger) {
     return mn_round_up(ledger->never_leased_from, ledger->round_tickets) / ledger->round_tickets;
 }
 
-void mn_ledger_hasten_cut(struct mn_ledger *ledger) {
+static void hasten_cut(struct mn_ledger *ledger) {
     uint64_t iteration = first_unleased_iteration(ledger);
     /* If one of the model's cuts comes as soon, it serves. */
-    if (ledger->extra_cut == NO_ITERATION && !ledger->has_chore && iteration < ledger->next_cut)
+    if (ledger->extra_cut == NO_ITERATION && !ledger->has_action && iteration < ledger->next_cut)
         ledger->extra_cut = iteration;
 }
 
 void mn_ledger_request_copy(struct mn_ledger *ledger) {
     ledger->wants_copy = true;
-    mn_ledger_hasten_cut(ledger);
+    hasten_cut(ledger);
 }
 
 void mn_ledger_request_save(struct mn_ledger *ledger, uint32_t number) {
@@ -224,10 +289,10 @@ void mn_ledger_release_copy(struct mn_ledger *ledger) {
 }
 
 bool mn_ledger_hold_copy(struct mn_ledger *ledger) {
-    /* Tasks with their own data may all have left, so that nobody ever takes the chore. */
-    bool is_chore_idle = ledger->model->has_own_data && ledger->milestones->is_loaded &&
-                         ledger->chore_holder == NOBODY;
-    if (ledger->has_chore && !is_chore_idle) return false;
+    /* Tasks with their own data may all have left, so that nobody ever takes the action. */
+    bool is_action_idle = ledger->model->has_own_data && ledger->milestones->is_loaded &&
+                          ledger->action_holder == NOBODY;
+    if (ledger->has_action && !is_action_idle) return false;
     ledger->held_copy = mn_ledger_iteration(ledger);
     return true;
 }
@@ -238,7 +303,7 @@ bool mn_ledger_has_done_last_cut(const struct mn_ledger *ledger) {
 
 uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger) {
     uint64_t oldest = MN_MIN(ledger->milestones->next_cut, first_unleased_iteration(ledger));
-    return ledger->has_chore ? MN_MIN(oldest, ledger->chore.number) : oldest;
+    return ledger->has_action ? MN_MIN(oldest, ledger->action.number) : oldest;
 }
 
 void mn_ledger_stop(struct mn_ledger *ledger) {
@@ -249,19 +314,19 @@ void mn_ledger_stop(struct mn_ledger *ledger) {
 }
 
 bool mn_ledger_has_news(const struct mn_ledger *ledger, uint32_t rank) {
-    return ledger->seats[rank].has_news;
+    return ledger->ranks[rank].has_news;
 }
 
 Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t *count) {
-    struct seat *seat = &ledger->seats[rank];
-    Mn__Work *leases = mn_alloc(seat->ticket_count + 1, sizeof *leases);
+    struct rank *state = &ledger->ranks[rank];
+    Mn__Work *leases = mn_alloc(state->ticket_count + 1, sizeof *leases);
     *count = 0;
-    if (ledger->chore_holder == (int)rank) leases[(*count)++] = ledger->chore;
+    if (ledger->action_holder == (int)rank) leases[(*count)++] = ledger->action;
     bool has_places = ledger->is_sync && ledger->model->has_own_data;
-    for (size_t i = 0; i < seat->ticket_count; i++) {
-        uint64_t ticket = seat->tickets[i];
+    for (size_t i = 0; i < state->ticket_count; i++) {
+        uint64_t ticket = state->tickets[i];
         bool is_void =
-            (ledger->is_spoiled[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
+            (ledger->is_void[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
             (has_places && ticket % ledger->workers != rank);
         /* A rank's own ticket comes before its round's void ones. Until it has pushed, it may yet
          * go to a barrier, and the absent come back. */
@@ -273,7 +338,7 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
         leases[at] = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__TICKET, .number = ticket,
                                 .has_is_void = is_void, .is_void = is_void};
     }
-    seat->has_news = false;
+    state->has_news = false;
     return leases;
 }
 
@@ -284,4 +349,232 @@ uint64_t mn_ledger_iteration(const struct mn_ledger *ledger) {
 uint64_t mn_ledger_elapsed_ms(const struct mn_ledger *ledger) {
     if (ledger->last_ticket_ms < ledger->first_lease_ms) return 0;
     return (uint64_t)(ledger->last_ticket_ms - ledger->first_lease_ms);
+}
+
+static bool can_take_work(const struct mn_ledger *ledger, uint32_t rank) {
+    const struct rank *state = &ledger->ranks[rank];
+    return state->is_ready && state->presence == MN_PRESENT && !state->is_suspended &&
+           ledger->action_holder != (int)rank;
+}
+
+/* A rank that is waiting for work, and has been given none. */
+static int find_waiting(const struct mn_ledger *ledger) {
+    for (uint32_t rank = 0; rank < ledger->workers; rank++)
+        if (ledger->ranks[rank].is_idle && ledger->ranks[rank].ticket_count == 0 &&
+            can_take_work(ledger, rank))
+            return (int)rank;
+    return NOBODY;
+}
+
+/* The rank with the least to do; in sync mode, first the least leased in this round. */
+static int least_loaded(const struct mn_ledger *ledger, uint64_t round, size_t *load) {
+    int best = NOBODY;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        const struct rank *state = &ledger->ranks[rank];
+        size_t leased =
+            ledger->is_sync && state->latest_round == round ? state->leased_in_round : 0;
+        size_t weight = leased * MN_TICKET_SPAN + state->ticket_count;
+        if (!can_take_work(ledger, rank) || (best != NOBODY && weight >= *load)) continue;
+        best = (int)rank;
+        *load = weight;
+    }
+    return best;
+}
+
+static void lease_to(struct mn_ledger *ledger, int rank, uint64_t ticket, int64_t now_ms) {
+    assert(ticket >= ledger->done_below && ticket - ledger->done_below < MN_TICKET_SPAN);
+    assert(ticket == ledger->never_leased_from || *holder_of(ledger, ticket) == NOBODY);
+    uint64_t round = ticket / ledger->round_tickets;
+    struct rank *state = &ledger->ranks[rank];
+    state->tickets = mn_resize(state->tickets, state->ticket_count + 1, sizeof *state->tickets);
+    size_t at = state->ticket_count++;
+    for (; at > 0 && state->tickets[at - 1] > ticket; at--)
+        state->tickets[at] = state->tickets[at - 1];
+    state->tickets[at] = ticket;
+    if (at == 0) state->busy_since_ms = now_ms;
+    state->leased_in_round = state->latest_round == round ? state->leased_in_round + 1 : 1;
+    state->latest_round = round;
+    state->has_news = true;
+    *holder_of(ledger, ticket) = (int16_t)rank;
+    ledger->first_lease_ms = MN_MIN(ledger->first_lease_ms, now_ms);
+}
+
+static bool lease_ticket(struct mn_ledger *ledger, uint64_t ticket, size_t load_limit,
+                         int64_t now_ms) {
+    size_t load = 0;
+    int rank = least_loaded(ledger, ticket / ledger->round_tickets, &load);
+    if (rank == NOBODY || load >= load_limit) return false;
+    lease_to(ledger, rank, ticket, now_ms);
+    return true;
+}
+
+/* No ticket from this one up may be leased yet. */
+static uint64_t barrier(const struct mn_ledger *ledger) {
+    return MN_MIN(ledger->next_cut, ledger->extra_cut) * ledger->round_tickets;
+}
+
+static bool is_loading(const struct mn_ledger *ledger) {
+    return ledger->has_action && ledger->action.kind == MN__WORK__KIND__LOAD;
+}
+
+static bool awaits_first_rank(const struct mn_ledger *ledger) {
+    return is_loading(ledger) && ledger->loads_on_first_rank &&
+           ledger->ranks[0].presence == MN_PRESENT;
+}
+
+static int choose_for_action(const struct mn_ledger *ledger) {
+    if (awaits_first_rank(ledger)) return can_take_work(ledger, 0) ? 0 : NOBODY;
+    int rank = find_waiting(ledger);
+    size_t load = 0;
+    if (rank != NOBODY || ledger->model->has_own_data) return rank;
+    return least_loaded(ledger, UINT64_MAX, &load);
+}
+
+static void lease_action(struct mn_ledger *ledger) {
+    bool saves = ledger->wanted_save > ledger->leased_save;
+    if (saves) hasten_cut(ledger);
+    if (!ledger->has_action && ledger->held_copy == NO_ITERATION &&
+        ledger->done_below >= barrier(ledger)) {
+        bool is_last = ledger->next_cut == ledger->milestones->end_iteration;
+        ledger->action.kind = is_last ? MN__WORK__KIND__LAST_CUT : MN__WORK__KIND__CUT;
+        if (ledger->extra_cut < ledger->next_cut) ledger->action.kind = MN__WORK__KIND__COPY;
+        ledger->action.number = MN_MIN(ledger->next_cut, ledger->extra_cut);
+        ledger->action.has_save = saves;
+        ledger->action.save = saves ? ledger->wanted_save : 0;
+        ledger->leased_save = ledger->wanted_save;
+        ledger->has_action = true;
+    }
+    if (!ledger->has_action || ledger->action_holder != NOBODY) return;
+    if (ledger->model->has_own_data && ledger->held_copy != NO_ITERATION) return;
+    int rank = choose_for_action(ledger);
+    if (rank == NOBODY) return;
+    /* Its tickets should not wait behind a long test. */
+    take_back(ledger, &ledger->ranks[rank], true);
+    ledger->action_holder = rank;
+}
+
+/* Whoever has sat on the lowest ticket for too long loses its leases, if another rank is waiting,
+ * or (in async mode) has gone on meanwhile. */
+static void suspend_straggler(struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->done_below == ledger->never_leased_from || ledger->step_ms < 0) return;
+    int holder = *holder_of(ledger, ledger->done_below);
+    int64_t limit_ms = MN_MAX(STRAGGLER_MIN_MS, (int64_t)(STRAGGLER_STEPS * ledger->step_ms));
+    if (holder == NOBODY || busy_ms(ledger, &ledger->ranks[holder], now_ms) < limit_ms) return;
+    uint64_t round = ledger->done_below / ledger->round_tickets;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        const struct rank *state = &ledger->ranks[rank];
+        bool is_waiting = state->ticket_count == 0 ||
+                          (ledger->is_sync ? state->tickets[0] / ledger->round_tickets > round
+                                           : busy_ms(ledger, state, now_ms) < limit_ms / 2);
+        if (!is_waiting || !can_take_work(ledger, rank)) continue;
+        take_back(ledger, &ledger->ranks[holder], true);
+        ledger->ranks[holder].is_suspended = true;
+        return;
+    }
+}
+
+static bool has_assembled(const struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->first_lease_ms != MN_NEVER || ledger->first_ready_ms < now_ms - ASSEMBLY_MS)
+        return true;
+    uint32_t ready = 0, present = 0;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        ready += ledger->ranks[rank].is_ready;
+        present += ledger->ranks[rank].presence == MN_PRESENT;
+    }
+    return ready >= MN_MIN(ledger->awaited_ranks, present);
+}
+
+static uint64_t horizon(const struct mn_ledger *ledger) {
+    uint64_t end = ledger->is_sync ? (mn_ledger_iteration(ledger) + ledger->depth) * ledger->workers
+                                   : ledger->done_below + MN_TICKET_SPAN;
+    return MN_MIN(end, barrier(ledger));
+}
+
+/* Tickets are then mere numbers: no data waits for one. */
+static bool any_ticket_will_do(const struct mn_ledger *ledger) {
+    return ledger->model->has_own_data && !ledger->is_sync;
+}
+
+static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
+    for (uint64_t ticket = ledger->done_below; ledger->orphan_count > 0; ticket++) {
+        assert(ticket < ledger->never_leased_from);
+        if (*holder_of(ledger, ticket) != NOBODY) continue;
+        /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
+        bool can_wait = any_ticket_will_do(ledger) && !ledger->is_void[ticket % MN_TICKET_SPAN];
+        if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
+        ledger->ranks[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
+        ledger->orphan_count--;
+    }
+    uint64_t end = horizon(ledger);
+    while (ledger->never_leased_from < end &&
+           lease_ticket(ledger, ledger->never_leased_from,
+                        ledger->is_sync ? SIZE_MAX : ledger->depth, now_ms))
+        ledger->never_leased_from++;
+}
+
+/* Who should pass a void ticket: a rank with its own in the round, as it is held there anyway. */
+static int choose_for_void(struct mn_ledger *ledger, uint64_t ticket) {
+    uint64_t first = ticket - ticket % ledger->workers;
+    int chosen = NOBODY;
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        const struct rank *state = &ledger->ranks[rank];
+        if (!state->is_ready || state->presence != MN_PRESENT) continue;
+        bool has_own = first + rank < ledger->done_below ||
+                       *holder_of(ledger, first + rank) == DONE ||
+                       *holder_of(ledger, first + rank) == (int)rank;
+        if (has_own) return (int)rank;
+        if (chosen == NOBODY) chosen = (int)rank;
+    }
+    return chosen;
+}
+
+/* Rounds of ranks with their own data. */
+static void lease_places(struct mn_ledger *ledger, int64_t now_ms) {
+    for (uint64_t end = horizon(ledger); ledger->never_leased_from < end; ledger->orphan_count++)
+        *holder_of(ledger, ledger->never_leased_from++) = NOBODY;
+    for (int leases_voids = 0; leases_voids <= 1; leases_voids++) {
+        for (uint64_t ticket = ledger->done_below;
+             ledger->orphan_count > 0 && ticket < ledger->never_leased_from; ticket++) {
+            int rank = (int)(ticket % ledger->workers);
+            bool is_void = ledger->is_void[ticket % MN_TICKET_SPAN] ||
+                           ledger->ranks[rank].presence != MN_PRESENT;
+            if (*holder_of(ledger, ticket) != NOBODY || is_void != leases_voids) continue;
+            if (is_void) rank = choose_for_void(ledger, ticket);
+            if (rank == NOBODY || !ledger->ranks[rank].is_ready) continue;
+            lease_to(ledger, rank, ticket, now_ms);
+            ledger->orphan_count--;
+        }
+    }
+}
+
+/* A rank that is busy with something else must hold up neither a cut nor, where any ticket will
+ * do, the other ranks or the count of iterations. */
+static void recall(struct mn_ledger *ledger, int64_t now_ms) {
+    bool is_any_waiting = find_waiting(ledger) != NOBODY && !awaits_first_rank(ledger);
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        struct rank *state = &ledger->ranks[rank];
+        bool is_recalled = is_any_waiting && ledger->action_holder == (int)rank;
+        if (any_ticket_will_do(ledger) && state->ticket_count > 0)
+            is_recalled = is_any_waiting ||
+                          ledger->never_leased_from - MN_MAX(state->tickets[0], state->adopted_at) >
+                              MN_TICKET_SPAN / 2 ||
+                          (ledger->last_ticket_ms > state->busy_since_ms &&
+                           busy_ms(ledger, state, now_ms) > STRAGGLER_MIN_MS);
+        state->has_news |= is_recalled && !state->is_recalled;
+        state->is_recalled = is_recalled;
+    }
+}
+
+void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms) {
+    if (ledger->milestones->is_finished || ledger->has_done_last_cut) return;
+    lease_action(ledger);
+    bool has_own_data = ledger->model->has_own_data;
+    if (!is_loading(ledger) && has_own_data && ledger->is_sync) {
+        lease_places(ledger, now_ms);
+    } else if (!is_loading(ledger)) {
+        if (!has_assembled(ledger, now_ms)) return;
+        if (!has_own_data) suspend_straggler(ledger, now_ms);
+        lease_tickets(ledger, now_ms);
+    }
+    recall(ledger, now_ms);
 }

@@ -37,7 +37,7 @@ struct mn_ledger_config {
 struct mn_ledger *mn_ledger_new(const struct mn_ledger_config *config);
 void mn_ledger_free(struct mn_ledger *ledger);
 
-/* The rank can take work. `is_idle` ends its time on the bench as a straggler. */
+/* The rank can take work. `is_idle` ends its suspension as a straggler. */
 void mn_ledger_ready(struct mn_ledger *ledger, uint32_t rank, bool is_idle, int64_t now_ms);
 
 /* The rank's task is gone; what it held goes to the others. */
@@ -84,7 +84,7 @@ void mn_ledger_request_save(struct mn_ledger *ledger, uint32_t number);
 void mn_ledger_stop(struct mn_ledger *ledger);
 
 /* Leases what can be leased. Call it after the above, and now and then for stragglers. */
-void mn_ledger_deal(struct mn_ledger *ledger, int64_t now_ms);
+void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms);
 
 /* Whether the rank's leases have changed since they were last read. */
 bool mn_ledger_has_news(const struct mn_ledger *ledger, uint32_t rank);

@@ -31,7 +31,7 @@ bool mn_node_has_disk(const struct mn_node *node) {
     return !node->is_dead && node->report && node->report->has_disk;
 }
 
-bool mn_node_can_keep(const struct mn_node *node) {
+bool mn_node_can_write(const struct mn_node *node) {
     return mn_node_is_usable(node) && mn_node_has_disk(node);
 }
 
@@ -56,13 +56,13 @@ static bool lacks_copies(const Mn__Checkpoint *link, uint64_t owner,
             is_used = link->parts[chunk] == part;
         Mn__PartKey key = {MN_MESSAGE(part_key), .job = owner, .checkpoint = link->id,
                            .part = part};
-        size_t copies = 0, keepers = 0;
+        size_t copies = 0, writers = 0;
         for (size_t i = 0; is_used && i < roster->count; i++) {
-            if (!mn_node_can_keep(roster->nodes[i])) continue;
-            keepers++;
+            if (!mn_node_can_write(roster->nodes[i])) continue;
+            writers++;
             copies += mn_node_find_part(roster->nodes[i], &key) != NULL;
         }
-        if (copies < MN_MIN(keepers, MN_KEEPERS)) return true;
+        if (copies < MN_MIN(writers, MN_WRITERS)) return true;
     }
     return false;
 }

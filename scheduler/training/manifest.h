@@ -5,9 +5,9 @@
 #pragma once
 
 #include "lib/model/checkpoint_chain.h"
-#include "scheduler/roster.h"
+#include "scheduler/cluster/roster.h"
 
-enum { MN_KEEPERS = 2 /* of each part */ };
+enum { MN_WRITERS = 2 /* of each part */ };
 
 /* In the calls below, `job` is the one whose record holds the manifest. */
 
@@ -20,7 +20,7 @@ uint64_t mn_manifest_bytes(const Mn__Checkpoint *checkpoint);
 /* A server that is being drained is a last resort: its disk outlasts it, but may be out of reach.
  */
 bool mn_node_has_disk(const struct mn_node *node);
-bool mn_node_can_keep(const struct mn_node *node);
+bool mn_node_can_write(const struct mn_node *node);
 
 /* NULL unless the server has that part, or has failed to write it. */
 const Mn__PartState *mn_node_find_part(const struct mn_node *server, const Mn__PartKey *key);

@@ -1,5 +1,6 @@
 #include "scheduler/training/placement.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,6 +88,7 @@ bool mn_placement_fail_over(struct mn_holder *holders, uint32_t chunk_count, boo
     bool has_changed = false;
     for (uint32_t chunk = 0; chunk < chunk_count; chunk++, holders += MN_PLACES) {
         int first = 0, count = 1;
+        assert(mn_placement_copies(holders, 1) > 0);
         while (!is_live_copy(&holders[first])) first++;
         struct mn_holder wanted[MN_PLACES] = {{holders[first].server, 0, true}};
         for (int place = 1; first == 0 && place < MN_PLACES; place++) {
@@ -233,8 +235,8 @@ bool mn_placement_improve(struct mn_holder *holders, uint32_t chunk_count,
     return has_changed;
 }
 
-void mn_placement_deal(struct mn_holder *holders, uint32_t chunk_count,
-                       const struct mn_placement_goal *goal) {
+void mn_placement_spread(struct mn_holder *holders, uint32_t chunk_count,
+                         const struct mn_placement_goal *goal) {
     memset(holders, 0, (size_t)chunk_count * MN_PLACES * sizeof *holders);
     for (uint32_t chunk = 0; chunk < chunk_count; chunk++)
         holders[(size_t)chunk * MN_PLACES] =

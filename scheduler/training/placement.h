@@ -5,7 +5,7 @@
  * again from nothing: they may be ahead of the new primary, or behind it. */
 #pragma once
 
-#include "scheduler/roster.h"
+#include "scheduler/cluster/roster.h"
 
 struct mn_holder {
     struct mn_node *server; /* NULL for an empty place */
@@ -28,9 +28,9 @@ void mn_placement_choose_servers(const struct mn_roster *roster, const struct mn
                                  uint32_t chunk_count, size_t wanted,
                                  struct mn_placement_goal *goal);
 
-/* Deals the chunks out in turn, which makes equal shards and spreads each layer over them all. */
-void mn_placement_deal(struct mn_holder *holders, uint32_t chunk_count,
-                       const struct mn_placement_goal *goal);
+/* Gives the chunks out in turn, which makes equal shards and spreads each layer over them all. */
+void mn_placement_spread(struct mn_holder *holders, uint32_t chunk_count,
+                         const struct mn_placement_goal *goal);
 
 /* The fewest complete copies on live servers that any chunk has. */
 uint32_t mn_placement_copies(const struct mn_holder *holders, uint32_t chunk_count);

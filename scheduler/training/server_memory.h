@@ -3,22 +3,21 @@
  * the reckoning, so no placement is tried twice in vain. */
 #pragma once
 
-#include "scheduler/jobs/job.h"
-#include "scheduler/training/shard_map.h"
+#include "scheduler/training/training.h"
 
-/* Starts zeroed. */
-struct mn_job_size {
+struct mn_memory {
+    struct mn_training *training;
     uint64_t array_bytes; /* of one replica */
     uint64_t row_bytes;   /* likewise, when the servers last said */
     uint64_t extra_bytes; /* over all servers, as refusals have shown */
 };
 
 /* For a job with a layout and a policy. */
-void mn_memory_measure(struct mn_job *job);
+void mn_memory_measure(struct mn_memory *memory);
 
 /* Sets `goal->servers`. Those that have the room are preferred, and an era begins on fewer than the
  * job's most if only that many have it. */
-void mn_memory_choose_servers(const struct mn_job *job, const struct mn_roster *roster,
+void mn_memory_choose_servers(const struct mn_memory *memory, const struct mn_roster *roster,
                               bool begins_era, struct mn_placement_goal *goal);
 
 enum mn_memory_verdict {
@@ -28,12 +27,15 @@ enum mn_memory_verdict {
 };
 
 /* For a new era. Unless the memory is free, this gives the job its reason. */
-enum mn_memory_verdict mn_memory_judge(struct mn_job *job, const struct mn_roster *roster);
+enum mn_memory_verdict mn_memory_judge(const struct mn_memory *memory,
+                                       const struct mn_roster *roster);
 
-/* Returns whether a running job can begin an era. If not, one that has had no servers yet goes back
- * to the queue, so that it holds no workers; or fails, if no missing server can be the cause. */
-bool mn_memory_admit(struct mn_job *job, const struct mn_job_context *context);
+/* Whether no missing server can be the cause of the lack. If so, this gives the job its reason. */
+bool mn_memory_can_never_fit(const struct mn_memory *memory, const struct mn_job_context *context);
 
 /* Counts a new map's shards against their servers, until those say what they hold. */
-void mn_memory_book(struct mn_job *job);
-void mn_memory_hear(struct mn_job *job, struct mn_member *member, const Mn__ShardState *state);
+void mn_memory_book(struct mn_memory *memory);
+
+/* `lacks_memory`: the server cannot hold its shard, so the era is being given up. */
+void mn_memory_hear(struct mn_memory *memory, struct mn_member *member, const Mn__ShardState *state,
+                    bool lacks_memory);

@@ -1,5 +1,6 @@
 #include "scheduler/training/shard_map.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "lib/base/memory.h"
@@ -27,6 +28,7 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
     map->holders = holders;
     for (size_t i = 0; i < places; i++) {
         struct mn_node *server = holders[i].server;
+        assert(i % MN_PLACES != 0 || (server && holders[i].is_complete));
         if (!server) continue;
         if (!mn_shard_map_member(map, server))
             MN_APPEND(map->members, message->n_servers, (struct mn_member){.server = server});
@@ -44,8 +46,8 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
         message->servers[i] = &member->address;
         member->server->load++;
         member->server->chunks += member->chunks;
-        member->server->needs_orders = true;
     }
+    mn_shard_map_order_members(map);
     return map;
 }
 
@@ -54,6 +56,7 @@ void mn_shard_map_free(struct mn_shard_map *map) {
     for (size_t i = 0; i < map->message.n_servers; i++) {
         mn_message_free(map->members[i].survey);
         mn_message_free(map->members[i].snapshot);
+        assert(map->members[i].server->load > 0);
         map->members[i].server->load--;
         map->members[i].server->booked_bytes -= map->members[i].booked_bytes;
         map->members[i].server->chunks -= map->members[i].chunks;
@@ -65,6 +68,10 @@ void mn_shard_map_free(struct mn_shard_map *map) {
     free(map->members);
     free(map->holders);
     free(map);
+}
+
+void mn_shard_map_order_members(const struct mn_shard_map *map) {
+    for (size_t i = 0; i < map->message.n_servers; i++) map->members[i].server->needs_orders = true;
 }
 
 bool mn_shard_map_is_ready(const struct mn_shard_map *map) {

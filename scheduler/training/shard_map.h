@@ -28,6 +28,9 @@ void mn_shard_map_free(struct mn_shard_map *map);
 
 struct mn_member *mn_shard_map_member(const struct mn_shard_map *map, const struct mn_node *server);
 
+/* Has orders sent to every member. */
+void mn_shard_map_order_members(const struct mn_shard_map *map);
+
 /* Whether that holds for every member. */
 bool mn_shard_map_is_ready(const struct mn_shard_map *map);
 bool mn_shard_map_is_synced(const struct mn_shard_map *map);

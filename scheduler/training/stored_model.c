@@ -1,57 +1,53 @@
 #include "scheduler/training/stored_model.h"
 
 #include "lib/base/memory.h"
-#include "scheduler/jobs/job_parts.h"
 
 enum { PATIENCE_MS = 5000 };
 
-static bool is_storing(const struct mn_seat *seat) {
-    return seat->store.permitted > seat->store.done;
+static bool is_storing(const struct mn_slot *slot) {
+    return slot->store.permitted > slot->store.done;
 }
 
-void mn_stored_model_hear(struct mn_job *job, struct mn_seat *seat, const Mn__StoreReport *report) {
-    struct mn_stored_model *model = &job->stored_model;
+void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
+                          const Mn__StoreReport *report) {
     if (!report) return;
-    if (report->done > seat->store.done) {
+    if (report->done > slot->store.done) {
         model->stored_steps = MN_MAX(model->stored_steps, report->stored_steps);
         model->is_torn = false;
-        job->has_news_for_tasks = true;
+        model->training->has_news_for_tasks = true;
     }
-    seat->store.wanted = report->wanted;
-    seat->store.done = report->done;
-    seat->store.steps = report->steps;
+    slot->store.wanted = report->wanted;
+    slot->store.done = report->done;
+    slot->store.steps = report->steps;
     model->is_used = true;
     model->steps = model->stored_steps;
-    for (uint32_t rank = 0; rank < job->worker_ranks; rank++)
-        model->steps = MN_MAX(model->steps, job->seats[rank].store.steps);
+    MN_EACH_WORKER_SLOT (other, model->training->attempt)
+        model->steps = MN_MAX(model->steps, other->store.steps);
 }
 
-void mn_stored_model_part(struct mn_job *job, const struct mn_seat *seat) {
-    job->stored_model.is_torn |= is_storing(seat);
+void mn_stored_model_drop_task(struct mn_stored_model *model, const struct mn_slot *slot) {
+    model->is_torn |= is_storing(slot);
 }
 
-void mn_stored_model_rewind(struct mn_job *job, const Mn__Checkpoint *checkpoint) {
+void mn_stored_model_rewind(struct mn_stored_model *model, const Mn__Checkpoint *checkpoint) {
     uint64_t steps = checkpoint ? checkpoint->steps : 0;
-    job->stored_model = (struct mn_stored_model){
-        .is_used = job->stored_model.is_used, .steps = steps, .stored_steps = steps};
+    *model = (struct mn_stored_model){model->training, .is_used = model->is_used, .steps = steps,
+                                      .stored_steps = steps};
 }
 
-bool mn_stored_model_is_changing(const struct mn_job *job) {
-    for (uint32_t rank = 0; job->stored_model.is_used && rank < job->worker_ranks; rank++)
-        if (is_storing(&job->seats[rank])) return true;
+bool mn_stored_model_is_changing(const struct mn_stored_model *model) {
+    if (!model->is_used) return false;
+    MN_EACH_WORKER_SLOT (slot, model->training->attempt)
+        if (is_storing(slot)) return true;
     return false;
 }
 
-void mn_stored_model_permit(struct mn_job *job) {
-    enum mn_checkpoint_stage stage = job->checkpoints.stage;
-    if (!job->stored_model.is_used || stage == MN_PAUSING || stage == MN_COPYING ||
-        mn_stored_model_is_changing(job))
-        return;
-    for (uint32_t rank = 0; rank < job->worker_ranks; rank++) {
-        struct mn_seat_store *store = &job->seats[rank].store;
-        if (store->wanted <= store->done) continue;
-        store->permitted = store->wanted;
-        job->has_news_for_tasks = true;
+void mn_stored_model_permit(struct mn_stored_model *model) {
+    if (!model->is_used || mn_stored_model_is_changing(model)) return;
+    MN_EACH_WORKER_SLOT (slot, model->training->attempt) {
+        if (slot->store.wanted <= slot->store.done) continue;
+        slot->store.permitted = slot->store.wanted;
+        model->training->has_news_for_tasks = true;
         return;
     }
 }
@@ -60,20 +56,19 @@ static bool is_wanted(const struct mn_stored_model *model) {
     return model->is_torn || model->stored_steps < model->wanted_steps;
 }
 
-Mn__StoreOrders mn_stored_model_orders(const struct mn_job *job, const struct mn_seat *seat) {
-    return (Mn__StoreOrders){MN_MESSAGE(store_orders), .permitted = seat->store.permitted,
-                             .stored_steps = job->stored_model.stored_steps,
-                             .is_wanted = is_wanted(&job->stored_model)};
+Mn__StoreOrders mn_stored_model_orders(const struct mn_stored_model *model,
+                                       const struct mn_slot *slot) {
+    return (Mn__StoreOrders){MN_MESSAGE(store_orders), .permitted = slot->store.permitted,
+                             .stored_steps = model->stored_steps, .is_wanted = is_wanted(model)};
 }
 
-bool mn_stored_model_is_awaited(struct mn_job *job, int64_t now_ms) {
-    struct mn_stored_model *model = &job->stored_model;
-    if (is_wanted(model) && !job->is_ending && !model->awaited_until_ms) {
+bool mn_stored_model_is_awaited(struct mn_stored_model *model, int64_t now_ms) {
+    bool can_come = is_wanted(model) && model->training->stage != MN_FLUSHING;
+    if (can_come && !model->awaited_until_ms) {
         model->awaited_until_ms = now_ms + PATIENCE_MS;
-        job->has_news_for_tasks = true;
+        model->training->has_news_for_tasks = true;
     }
-    if (is_wanted(model) && !job->is_ending &&
-        (now_ms < model->awaited_until_ms || mn_stored_model_is_changing(job)))
+    if (can_come && (now_ms < model->awaited_until_ms || mn_stored_model_is_changing(model)))
         return true;
     model->awaited_until_ms = 0;
     model->wanted_steps = 0;

@@ -11,7 +11,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/node/gauge.h"
-#include "scheduler/web/chart_store.h"
+#include "scheduler/charts/chart_store.h"
 #include "scheduler/web/site.h"
 
 /* dashboard.json keeps the address that was listened on, for the next start. */

@@ -1,4 +1,5 @@
-/* The cluster's figures in Prometheus's text format. Only running jobs have series of their own. */
+#include "scheduler/web/metrics.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,9 +7,9 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "lib/control/control.h"
 #include "lib/control/job_json.h"
 #include "lib/control/node_json.h"
-#include "scheduler/web/parts.h"
 
 /* The format wants each family's samples together, and they are met node by node and job by job. */
 struct family {
@@ -19,6 +20,9 @@ struct family {
 };
 
 struct sheet {
+    mn_metrics_asker *ask;
+    void *context;
+    struct mn_chart_store *charts;
     struct family **families;
     size_t count;
 };
@@ -133,9 +137,9 @@ static void put_node(struct sheet *sheet, const Mn__NodeStatus *node) {
     free(identity);
 }
 
-static int put_nodes(struct mn_visit *visit, struct sheet *sheet) {
+static int put_nodes(struct sheet *sheet) {
     const Mn__Response *response;
-    MN_TRY(mn_visit_ask(visit, MN_REQUEST(LIST_NODES, list_nodes, true), 500, &response));
+    MN_TRY(sheet->ask(sheet->context, MN_REQUEST(LIST_NODES, list_nodes, true), &response));
     const Mn__NodeList *list = response->nodes;
     for (int role = 0; role <= MN__NODE_STATUS__ROLE__SCHEDULER; role++) {
         char *labels = with_label("", "role", mn_node_role_name(role));
@@ -152,9 +156,9 @@ static int put_nodes(struct mn_visit *visit, struct sheet *sheet) {
     return MN_OK;
 }
 
-static int put_queues(struct mn_visit *visit, struct sheet *sheet) {
+static int put_queues(struct sheet *sheet) {
     const Mn__Response *response;
-    MN_TRY(mn_visit_ask(visit, MN_REQUEST(LIST_QUEUES, list_queues, true), 500, &response));
+    MN_TRY(sheet->ask(sheet->context, MN_REQUEST(LIST_QUEUES, list_queues, true), &response));
     for (size_t i = 0; i < response->queues->n_queues; i++) {
         const Mn__QueueStatus *status = response->queues->queues[i];
         char *labels = with_label("", "queue", status->queue->name);
@@ -192,7 +196,7 @@ static void put_chart(struct sheet *sheet, const char *labels, const Mn__Chart *
     }
 }
 
-static void put_job(struct mn_visit *visit, struct sheet *sheet, const Mn__JobStatus *job) {
+static void put_job(struct sheet *sheet, const Mn__JobStatus *job) {
     char *id = mn_format("job_id=\"%" PRIu64 "\"", job->id);
     char *named = with_label(id, "name", job->name), *owned = with_label(named, "user", job->user);
     put_by(sheet, "job_info", owned, "queue", job->queue ? job->queue : "", 1,
@@ -211,7 +215,7 @@ static void put_job(struct mn_visit *visit, struct sheet *sheet, const Mn__JobSt
             (double)totals->staleness_sum / (double)MN_MAX(totals->updates, 1),
             "Updates between a pull and its push, over the whole job.");
         Mn__Chart *chart;
-        mn_chart_store_read(visit->site->charts, job->id, &chart, &visit->err);
+        mn_chart_store_read(sheet->charts, job->id, &chart, &(struct mn_error){0});
         if (chart) put_chart(sheet, id, chart);
         mn_message_free(chart);
     }
@@ -220,35 +224,31 @@ static void put_job(struct mn_visit *visit, struct sheet *sheet, const Mn__JobSt
     free(id);
 }
 
-static int put_jobs(struct mn_visit *visit, struct sheet *sheet) {
+static int put_jobs(struct sheet *sheet) {
     Mn__JobStatus__State running = MN__JOB_STATUS__STATE__RUNNING;
     Mn__JobQuery query = {MN_MESSAGE(job_query), .n_states = 1, .states = &running};
     for (;;) {
         const Mn__Response *response;
-        MN_TRY(mn_visit_ask(visit, MN_REQUEST(LIST_JOBS, list_jobs, &query), 500, &response));
+        MN_TRY(sheet->ask(sheet->context, MN_REQUEST(LIST_JOBS, list_jobs, &query), &response));
         const Mn__JobList *list = response->jobs;
         for (size_t i = 0; !query.has_before && i < list->n_counts; i++)
             put_by(sheet, "jobs", "", "state", mn_job_state_name((Mn__JobStatus__State)i),
                    (double)list->counts[i], "Jobs in the queues and the history.");
-        for (size_t i = 0; i < list->n_jobs; i++) put_job(visit, sheet, list->jobs[i]);
+        for (size_t i = 0; i < list->n_jobs; i++) put_job(sheet, list->jobs[i]);
         if (list->n_jobs == 0 || list->older == 0) return MN_OK;
         query.has_before = true;
         query.before = list->jobs[list->n_jobs - 1]->id;
     }
 }
 
-int mn_api_metrics(struct mn_visit *visit) {
-    struct sheet sheet = {0};
+int mn_metrics_collect(mn_metrics_asker *ask, void *context, struct mn_chart_store *charts,
+                       char **text, size_t *bytes) {
+    struct sheet sheet = {.ask = ask, .context = context, .charts = charts};
     put_by(&sheet, "build_info", "", "version", MN_VERSION, 1, "The scheduler's version.");
-    int code = put_nodes(visit, &sheet);
-    if (code == MN_OK) code = put_queues(visit, &sheet);
-    if (code == MN_OK) code = put_jobs(visit, &sheet);
-    size_t bytes;
-    char *text = print(&sheet, &bytes);
-    if (code == MN_OK)
-        visit->reply = (struct mn_http_reply){200, "text/plain; version=0.0.4; charset=utf-8",
-                                              bytes, .text = text};
-    else
-        free(text);
+    int code = put_nodes(&sheet);
+    if (code == MN_OK) code = put_queues(&sheet);
+    if (code == MN_OK) code = put_jobs(&sheet);
+    *text = print(&sheet, bytes);
+    if (code != MN_OK) free(*text);
     return code;
 }

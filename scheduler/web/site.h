@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lib/transport/cluster_file.h"
-#include "scheduler/web/chart_store.h"
+#include "scheduler/charts/chart_store.h"
 #include "scheduler/web/http.h"
 
 struct mn_site;

@@ -8,8 +8,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
-#include "scheduler/core_parts.h"
-#include "scheduler/queue/packing.h"
+#include "scheduler/cluster/packing.h"
 #include "sim/world.h"
 
 enum { FIRST_SERIAL = 1 << 30, MEGABYTE = 1 << 20, LOOK_MS = 50 };
@@ -128,7 +127,7 @@ void check_processes(struct world *world, const struct process *worker) {
         world_fail(world, "%s runs more than it can hold", worker->machine->name);
 }
 
-static void add_seats(const Mn__JobRecord *record, uint64_t worker, struct mn_amount *sum) {
+static void add_slots(const Mn__JobRecord *record, uint64_t worker, struct mn_amount *sum) {
     for (size_t rank = 0; record && rank < record->n_seats; rank++) {
         bool is_role =
             record->spec->n_roles && record->status->step == 0 && rank + 1 == record->n_seats;
@@ -142,15 +141,15 @@ void check_reservations(struct world *world) {
         const struct machine *machine = &world->machines[i];
         if (machine->role != WORKER || !machine->daemon) continue;
         struct mn_amount sum = {0};
-        add_seats(world->training_record, machine->daemon->id, &sum);
+        add_slots(world->training_record, machine->daemon->id, &sum);
         for (uint32_t j = 0; j < world->setup.rival_count; j++)
-            add_seats(world->rivals[j].record, machine->daemon->id, &sum);
+            add_slots(world->rivals[j].record, machine->daemon->id, &sum);
         if (!is_within(sum, &world->setup))
             world_fail(world, "%s is booked beyond its capacity", machine->name);
     }
 }
 
-static size_t seated(const Mn__JobRecord *record) {
+static size_t filled_slots(const Mn__JobRecord *record) {
     size_t count = 0;
     for (size_t rank = 0; rank < record->n_seats; rank++)
         count += record->seats[rank]->worker || record->seats[rank]->has_exited;
@@ -166,11 +165,12 @@ void observe_record(struct world *world, uint64_t job, struct stored_record stor
     bool is_gang = record->spec->framework && record->status->step == 0;
     bool is_new_grant = !*latest || (*latest)->n_seats == 0;
     if (record->n_seats && (is_gang || is_new_grant) &&
-        seated(record) < record->spec->min_workers + is_gang)
+        filled_slots(record) < record->spec->min_workers + is_gang)
         world_fail(world, "job %" PRIu64 " was given less than its minimum", job);
     mn_message_free(*latest);
     *latest = record;
-    struct mn_rooms rooms = mn_rooms_empty(&world->machines[0].daemon->scheduler->roster, NULL);
+    struct mn_rooms rooms =
+        mn_rooms_empty(mn_scheduler_roster(world->machines[0].daemon->scheduler), NULL);
     if (job > 1)
         rival_of(world, record->spec)->was_a_worker_away =
             rooms.count < world->setup.worker_machines;

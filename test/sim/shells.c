@@ -40,8 +40,8 @@ static void start_scheduler(struct world *world, struct process *process) {
     struct mn_error err;
     for (uint64_t job = 1; job < MN_COUNT(machine->records); job++) {
         const struct stored_record *record = &machine->records[job];
-        if (record->data && mn_scheduler_recall(process->scheduler, job, record->data,
-                                                record->bytes, &err) != MN_OK)
+        if (record->data &&
+            mn_scheduler_load(process->scheduler, job, record->data, record->bytes, &err) != MN_OK)
             world_fail(world, "recall: %s", err.text);
     }
 }

@@ -7,8 +7,8 @@
 #include "client/task/reporter.h"
 #include "lib/base/file.h"
 #include "lib/base/text.h"
-#include "scheduler/web/chart.h"
-#include "scheduler/web/chart_store.h"
+#include "scheduler/charts/chart.h"
+#include "scheduler/charts/chart_store.h"
 
 enum { JOB = 7, SAMPLES = 8, STEP_MS = 3 };
 
@@ -37,7 +37,7 @@ static int start(void **state) {
     replace_task(run);
     report(run);
     assert_int_equal(mn_charts_next_wanted(run->charts), JOB);
-    mn_charts_recall(run->charts, JOB, NULL);
+    mn_charts_load(run->charts, JOB, NULL);
     return 0;
 }
 

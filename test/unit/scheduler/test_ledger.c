@@ -24,7 +24,7 @@ static void open_ledger(struct job *job) {
                                                            .awaited_ranks = 2});
     mn_ledger_ready(job->ledger, 0, true, job->now_ms);
     mn_ledger_ready(job->ledger, 1, true, job->now_ms);
-    mn_ledger_deal(job->ledger, job->now_ms);
+    mn_ledger_lease(job->ledger, job->now_ms);
 }
 
 static void start(struct job *job, bool is_sync, uint64_t cut_period) {
@@ -50,13 +50,13 @@ static Mn__Work first_lease(struct job *job, uint32_t rank) {
 
 static void pass(struct job *job, int64_t time_ms) {
     job->now_ms += time_ms;
-    mn_ledger_deal(job->ledger, job->now_ms);
+    mn_ledger_lease(job->ledger, job->now_ms);
 }
 
 static void finish_first(struct job *job, uint32_t rank) {
     Mn__Work work = first_lease(job, rank);
     assert_true(mn_ledger_finish(job->ledger, rank, &work, job->now_ms));
-    mn_ledger_deal(job->ledger, job->now_ms);
+    mn_ledger_lease(job->ledger, job->now_ms);
 }
 
 static void test_a_straggler_holds_up_a_round_for_one_timeout(void **state) {

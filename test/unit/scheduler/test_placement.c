@@ -20,7 +20,7 @@ struct cluster {
 static struct mn_node *add_server(struct cluster *cluster, const char *host) {
     Mn__NodeRecord record = {MN_MESSAGE(node_record), .id = cluster->roster.count + 2,
                              .host = (char *)host, .pid = 1, .address = "address"};
-    struct mn_node *server = mn_roster_recall(&cluster->roster, &record, 0);
+    struct mn_node *server = mn_roster_load(&cluster->roster, &record, 0);
     server->report_sequence = 1;
     return server;
 }
@@ -41,7 +41,7 @@ static bool step(struct cluster *cluster, size_t wanted) {
     struct mn_holder before[PLACES];
     memcpy(before, cluster->holders, sizeof before);
     if (is_first)
-        mn_placement_deal(cluster->holders, CHUNKS, &goal);
+        mn_placement_spread(cluster->holders, CHUNKS, &goal);
     else
         has_changed = mn_placement_improve(cluster->holders, CHUNKS, &goal);
     free(goal.servers);

@@ -6,15 +6,15 @@
 
 #include "lib/base/memory.h"
 #include "lib/control/control.h"
-#include "scheduler/core_parts.h"
-#include "scheduler/jobs/job_parts.h"
+#include "scheduler/core.h"
+#include "scheduler/jobs/job_status.h"
 
 enum { PERSON = 2, FIRST_WORKER, PATIENCE_MS = 60000 };
 
 struct cluster {
     struct mn_scheduler *scheduler;
     int64_t now_ms;
-    uint64_t serial, workers;
+    uint64_t serial, workers, jobs;
 };
 
 struct wish {
@@ -80,25 +80,26 @@ static uint64_t submit(struct cluster *cluster, struct wish wish) {
                         .priority = wish.priority,
                         .needs = &needs};
     ask(cluster, MN_REQUEST(SUBMIT, submit, &spec));
-    return mn_history_last_id(&cluster->scheduler->history);
+    return ++cluster->jobs;
 }
 
 static void end(struct cluster *cluster, uint64_t job) {
     ask(cluster, MN_REQUEST(CANCEL, cancel, job));
 }
 
-static uint32_t tasks_of(struct cluster *cluster, uint64_t job) {
-    const struct mn_job *open = mn_history_find(&cluster->scheduler->history, job)->job;
-    return open ? mn_job_status(open).workers : 0;
+/* For one that has not ended. */
+static const struct mn_job *job_of(const struct cluster *cluster, uint64_t job) {
+    return mn_scheduler_find_job(cluster->scheduler, job);
 }
 
-static const struct mn_job *job_of(const struct cluster *cluster, uint64_t job) {
-    return mn_history_find(&cluster->scheduler->history, job)->job;
+static uint32_t tasks_of(struct cluster *cluster, uint64_t job) {
+    if (mn_scheduler_has_retired(cluster->scheduler, job)) return 0;
+    return mn_job_status(job_of(cluster, job)).workers;
 }
 
 static uint64_t the_running_job(const struct cluster *cluster) {
-    assert_int_equal(cluster->scheduler->active_count, 1);
-    return cluster->scheduler->active[0]->id;
+    assert_int_equal(mn_scheduler_active_job(cluster->scheduler, 1), 0);
+    return mn_scheduler_active_job(cluster->scheduler, 0);
 }
 
 static void test_a_stream_of_small_jobs_cannot_starve_a_large_one(void **state) {
@@ -193,18 +194,19 @@ static void test_a_faulty_worker_gets_nothing_and_costs_its_jobs_nothing(void **
     uint64_t first = submit(&cluster, (struct wish){0});
     Mn__TaskEnd end = {MN_MESSAGE(task_end), .failure = "its disk is full", .is_host_fault = true};
     Mn__TaskState task = {MN_MESSAGE(task_state),
-                          .task = job_of(&cluster, first)->seats[0].order.task, .end = &end};
+                          .task = job_of(&cluster, first)->attempt.slots[0].order.task,
+                          .end = &end};
     report(&cluster, 0,
            (Mn__WorkerReport){.slots = 4, 1, (Mn__TaskState *[]){&task}, .fault = end.failure});
     uint64_t second = submit(&cluster, (struct wish){0});
     for (uint64_t job = first; job <= second; job++)
         assert_string_equal(
-            job_of(&cluster, job)->reason,
+            job_of(&cluster, job)->info.reason,
             "waiting for a worker; worker 0 on host takes no tasks: its disk is full");
 
     add_worker(&cluster, 1, 0);
-    assert_int_equal(job_of(&cluster, first)->seats[0].worker->record.id, FIRST_WORKER + 1);
-    assert_int_equal(job_of(&cluster, first)->attempt, 1);
+    assert_int_equal(job_of(&cluster, first)->attempt.slots[0].worker->record.id, FIRST_WORKER + 1);
+    assert_int_equal(job_of(&cluster, first)->attempt.number, 1);
     assert_int_equal(tasks_of(&cluster, second), 0);
     report(&cluster, 0, (Mn__WorkerReport){.slots = 4});
     assert_int_equal(tasks_of(&cluster, second), 1);
@@ -217,13 +219,15 @@ static void test_a_worker_with_a_sole_user_takes_no_other(void **state) {
     report(&cluster, cluster.workers++, (Mn__WorkerReport){.slots = 3, .sole_user = "operator"});
     uint64_t own = submit(&cluster, (struct wish){.most = 2, .user = "operator"});
     uint64_t guest = submit(&cluster, (struct wish){.user = "guest", .priority = 1});
-    assert_non_null(strstr(job_of(&cluster, guest)->reason, "takes only the jobs of operator"));
+    assert_non_null(
+        strstr(job_of(&cluster, guest)->info.reason, "takes only the jobs of operator"));
 
     /* Once it could fit elsewhere, it still neither shrinks a job there nor has room kept. */
     add_worker(&cluster, 1, 0);
     assert_int_equal(tasks_of(&cluster, guest), 1);
     guest = submit(&cluster, (struct wish){.user = "guest", .priority = 1});
-    assert_non_null(strstr(job_of(&cluster, guest)->reason, "takes only the jobs of operator"));
+    assert_non_null(
+        strstr(job_of(&cluster, guest)->info.reason, "takes only the jobs of operator"));
     assert_int_equal(tasks_of(&cluster, submit(&cluster, (struct wish){.user = "operator"})), 1);
     assert_int_equal(tasks_of(&cluster, own), 2);
     mn_scheduler_free(cluster.scheduler);
@@ -247,10 +251,10 @@ static void test_only_losses_at_about_the_same_point_add_up(void **state) {
     assert_int_equal(streak_after((uint64_t[]){1200, 300, 5000, 900}, 4), 1);
     assert_int_equal(streak_after((uint64_t[]){86400, 86400, 86400}, 3), 1);
 
-    struct mn_losses losses = {5, .latest_ms = 1000, 60000, {7, 0.5f}};
+    struct mn_losses losses = {5, .latest_ms = 1000, 60000, 7, 0.5f};
     mn_losses_see_task(&losses, 1000, 100000);
     mn_losses_see_task(&losses, 0, 900000);
-    mn_losses_see_headway(&losses, (struct mn_headway){7, 0.4f});
+    mn_losses_see_progress(&losses, 7, 0.4f);
     assert_int_equal(losses.streak, 5);
     mn_losses_see_task(&losses, 1000, 900000);
     assert_int_equal(losses.streak, 0);

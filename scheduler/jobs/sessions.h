@@ -1,0 +1,15 @@
+/* The scheduler's side of its sessions with a job's tasks: results come in, and leases go out.
+ *
+ * Orders hold all that a task should have, and reports all of its state, so the newest of each
+ * makes up for any that was lost. Only facts are events: a task numbers them, and repeats each
+ * until it is acknowledged. */
+#pragma once
+
+#include "scheduler/jobs/job.h"
+
+/* `job` is NULL if the report names none that is known. */
+void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
+                      const struct mn_job_context *context);
+
+/* Leases the work, and writes to the tasks whose leases changed and to the rank `also`. */
+void mn_sessions_inform(struct mn_job *job, int also, const struct mn_job_context *context);
