@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 

@@ -1,15 +1,13 @@
 /* A task of `bench wire` or `bench sparse`: it does nothing but push and pull, through the public
  * library. All numbers are small integers, so plain SGD has one exact result under every codec. */
-#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
+#include <time.h>
 
 #include "bench/harness/bench.h"
 #include "bench/harness/report.h"
 #include "bench/harness/rounds.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
-#include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
 #include "lib/base/text.h"

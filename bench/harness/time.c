@@ -11,7 +11,6 @@
 #include "cli/local/trace.h"
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
-#include "lib/base/text.h"
 #include "lib/base/usage.h"
 #include "worker/engine/net/timeline.h"
 

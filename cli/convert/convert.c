@@ -1,13 +1,11 @@
 #include "cli/convert/convert.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 #include "cli/commands.h"
 #include "cli/interrupt.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
-#include "lib/base/text.h"
 
 enum { LEAST_KEY_DIGITS = 8, KEY_BYTES = 512 };
 

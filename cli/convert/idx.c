@@ -5,7 +5,6 @@
 #include <zlib.h>
 
 #include "cli/convert/convert.h"
-#include "lib/base/memory.h"
 #include "worker/engine/caffe/file_kind.h"
 
 enum { UNSIGNED_BYTE = 0x08, SIGNED_BYTE, SHORT = 0x0b, INT, FLOAT, DOUBLE };

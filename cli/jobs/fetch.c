@@ -11,7 +11,6 @@
 #include "cli/commands.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
-#include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"

@@ -13,7 +13,6 @@
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 
 enum {
     COMPLAINT_MS = 3000,

@@ -8,7 +8,6 @@
 #include "cli/jobs/follow.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
-#include "lib/base/memory.h"
 
 enum { PAUSE_US = 50000, COMPLAINT_MS = 3000 };
 

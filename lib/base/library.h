@@ -21,6 +21,7 @@ int mn_library_load(struct mn_library *library, struct mn_error *err);
 
 /* Defines `table`, with a typed pointer for each X(symbol) of SYMBOLS(X), and `table_library`,
  * which fills it. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a declarator takes none */
 #define MN_LIBRARY(table, file_name, SYMBOLS, start_function)                                      \
     static struct { SYMBOLS(MN_SYMBOL_POINTER) } table;                                            \
     static struct mn_library table##_library = {                                                   \
@@ -28,3 +29,4 @@ int mn_library_load(struct mn_library *library, struct mn_error *err);
         .start = (start_function)}
 #define MN_SYMBOL_POINTER(name) __typeof__ (&(name))(name);
 #define MN_SYMBOL_NAME(name) #name,
+/* NOLINTEND(bugprone-macro-parentheses) */

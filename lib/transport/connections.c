@@ -363,8 +363,7 @@ static bool read_in(struct mn_connections *connections, struct connection *conne
 bool mn_connections_receive(struct mn_connections *connections, struct mn_arrival *arrival) {
     while (connections->surveyed_count > 0) {
         struct connection *connection = connections->ready[0];
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a connection leaves the list before it is
-         * freed */
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it leaves the list before it is freed */
         leave_ready(connections, connection);
         if (read_in(connections, connection, arrival)) return true;
     }

@@ -12,7 +12,6 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "worker/runner/frameworks.h"
 #include "worker/runner/isolation/sandbox.h"
 #include "worker/runner/isolation/view.h"

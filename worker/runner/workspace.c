@@ -12,7 +12,6 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/storage/cache_folder.h"
-#include "lib/storage/redact.h"
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"
 #include "worker/runner/isolation/sandbox.h"

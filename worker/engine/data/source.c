@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <unistd.h>
 
-#include "lib/base/text.h"
 #include "lib/storage/cache.h"
 #include "lib/storage/redact.h"
 #include "lib/storage/url.h"

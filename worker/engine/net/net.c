@@ -461,7 +461,10 @@ int mn_net_prepare(struct mn_net *net, struct mn_device *device, float *const *w
     char *next = net->host_memory;
     for (size_t i = 1; i < program->buffer_count; i++) {
         struct mn_buffer *buffer = &program->buffers[i];
-        if (buffer->kind == MN_BUFFER_WEIGHTS) buffer->host = weights[buffer->index];
+        if (buffer->kind == MN_BUFFER_WEIGHTS) {
+            assert(weights); /* only an index net, which has no parameters, is given none */
+            buffer->host = weights[buffer->index];
+        }
         if (buffer->kind == MN_BUFFER_GRADIENT && gradients)
             buffer->host = gradients[buffer->index];
         if (buffer->kind == MN_BUFFER_OUTPUT) buffer->host = next;
