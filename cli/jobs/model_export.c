@@ -73,8 +73,9 @@ static struct contents list_contents(const struct mn_layout *layout) {
         for (size_t i = 0; i < layout->model->n_tensors; i++) {
             Mn__Tensor *tensor = layout->model->tensors[i];
             bool is_flat = tensor->n_shape == 0 && tensor->count > 1;
-            Mn__Entry own = {MN_MESSAGE(entry), tensor->name, "F32", is_flat ? 1 : tensor->n_shape,
-                             is_flat ? &tensor->count : tensor->shape};
+            Mn__Entry own = {MN_MESSAGE(entry), .name = tensor->name, .type = "F32",
+                             .n_shape = is_flat ? 1 : tensor->n_shape,
+                             .shape = is_flat ? &tensor->count : tensor->shape};
             for (size_t j = tensor->name[0] == '.'; j <= tensor->n_entries; j++) {
                 struct placed_entry each = {j ? *tensor->entries[j - 1] : own,
                                             layout->offsets[i] * sizeof(float)};

@@ -15,7 +15,8 @@ static Mn__Model *example(void) {
 }
 
 static void add_entry(Mn__Model *model, char *type, uint64_t count) {
-    Mn__Entry entry = {MN_MESSAGE(entry), "bits", type, 1, &count};
+    Mn__Entry entry = {MN_MESSAGE(entry), .name = "bits", .type = type, .n_shape = 1,
+                       .shape = &count};
     MN_APPEND(model->tensors[0]->entries, model->tensors[0]->n_entries, mn_message_copy(&entry));
 }
 
