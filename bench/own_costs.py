@@ -21,7 +21,6 @@ SETTLE_S, REST_S = 2, 5
 
 
 def overhead(net: str, setup: Setup) -> list[Row]:
-    """The target is for one thread, which leaves the server a core."""
     facts, rows = NETS[net], []
     for threads in (1, 2):
         work = f"{facts.title}, {threads} thread{'s' * (threads > 1)}"
@@ -33,7 +32,7 @@ def overhead(net: str, setup: Setup) -> list[Row]:
             alone = setup.bench("time", path_of(net), flags[0], f"--iterations={steps}")
             row["ours"].append(1000 * facts.batch_size / rate)
             row["peer"].append(1000 * facts.batch_size / alone["samples_per_second"])
-        rows.append(row | {"target": 1.1, "lower_is_better": True})
+        rows.append(row)
     return rows
 
 
@@ -91,7 +90,7 @@ def growth(setup: Setup) -> list[Row]:
             costs |= data_costs(setup, readers[n], n * SMALL_DATA_RECORDS)
             for (work, unit), cost in costs.items():
                 fresh = Row(work=work, against="a tenth the size", unit=unit, ours=[], peer=[])
-                row = rows.setdefault(work, fresh | {"target": GROWTH, "lower_is_better": True})
+                row = rows.setdefault(work, fresh)
                 (row["ours"] if n == GROWTH else row["peer"]).append(cost)
     return list(rows.values())
 

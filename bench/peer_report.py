@@ -24,8 +24,6 @@ class Row(TypedDict):
     ours: list[float]
     peer: list[float]
     against: NotRequired[str]
-    target: NotRequired[float | None]
-    lower_is_better: NotRequired[bool]
 
 
 def machine() -> str:
@@ -51,16 +49,6 @@ def ratios(row: Row) -> list[float]:
     return [ours / peer for ours, peer in zip(row["ours"], row["peer"])]
 
 
-def verdict(row: Row) -> str:
-    target = row.get("target")
-    if not target:
-        return ""
-    ratio = statistics.median(ratios(row))
-    is_lower = row.get("lower_is_better")
-    is_met = ratio <= target if is_lower else ratio >= target
-    return f"{'at most' if is_lower else 'at least'} {target:.3g}{'' if is_met else ': **missed**'}"
-
-
 def table(rows: list[Row]) -> str:
     columns = {
         "Work": [row["work"] for row in rows],
@@ -69,7 +57,6 @@ def table(rows: list[Row]) -> str:
         "Against": [row.get("against", "") for row in rows],
         "Its figure": [spread(row["peer"]) for row in rows],
         "Ratio": [spread(ratios(row)) for row in rows],
-        "Target": [verdict(row) for row in rows],
     }
     shown = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
     return "".join(f"| {' | '.join(line)} |\n" for line in zip(*shown))

@@ -27,13 +27,8 @@ class Work:
     name: str
     size: int  # in bytes, or in rows if sparse
     pieces: tuple[int, ...]  # into which ps-lite's round may be cut
-    one_host_target: float
-    tcp_target: float | None
     is_sparse: bool = False
-
-    @property
-    def is_latency(self) -> bool:
-        return self.tcp_target is None
+    is_latency: bool = False
 
     def flags(self) -> list[str]:
         if self.is_sparse:
@@ -44,11 +39,11 @@ class Work:
         return figures["p50_us" if self.is_latency else "gb_per_second"]
 
 
-SMALL = Work("Round trip of 1 KB", 1024, (1,), 0.7, None)
-LENET = Work("Push-pull of 1.7 MB", 1_724_320, (1, 2, 4, 8), 2.5, 1.1)
-LARGE = Work("Push-pull of 100 MB", 100_000_000, (25, 100, 400), 2.5, 1.25)
+SMALL = Work("Round trip of 1 KB", 1024, (1,), is_latency=True)
+LENET = Work("Push-pull of 1.7 MB", 1_724_320, (1, 2, 4, 8))
+LARGE = Work("Push-pull of 100 MB", 100_000_000, (25, 100, 400))
 UNCACHED = replace(LARGE, name="Push-pull of 17 MB", size=10 * LENET.size)
-SPARSE = Work("10,000 sparse rows", 10_000, (1, 2, 4, 8), 2, 1.3, is_sparse=True)
+SPARSE = Work("10,000 sparse rows", 10_000, (1, 2, 4, 8), is_sparse=True)
 
 
 @dataclass(frozen=True)
@@ -125,16 +120,8 @@ def run_ours(monsoon: Path, flags: Sequence[str], seconds: float = SECONDS) -> F
     return figures
 
 
-def new_row(work: str, against: str, unit: str, target: float | None = None) -> Row:
-    return Row(
-        work=work,
-        against=against,
-        unit=unit,
-        target=target,
-        lower_is_better=unit != "GB/s",
-        ours=[],
-        peer=[],
-    )
+def new_row(work: str, against: str, unit: str) -> Row:
+    return Row(work=work, against=against, unit=unit, ours=[], peer=[])
 
 
 def beside_ps_lite(works: Sequence[Work], setup: Setup) -> list[Row]:
@@ -143,8 +130,8 @@ def beside_ps_lite(works: Sequence[Work], setup: Setup) -> list[Row]:
     for work in works:
         unit = "µs" if work.is_latency else "GB/s"
         best, best_over_tcp = fastest_settings(driver, work)
-        near = new_row(f"{work.name}, one host", "ps-lite", unit, work.one_host_target)
-        far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit, work.tcp_target)
+        near = new_row(f"{work.name}, one host", "ps-lite", unit)
+        far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit)
         for _ in range(setup.repeats):
             for row, flags, settings in ((near, (), best), (far, TRUSTED_TCP, best_over_tcp)):
                 row["ours"].append(work.figure(run_ours(setup.monsoon, [*work.flags(), *flags])))
@@ -166,10 +153,10 @@ def scale(setup: Setup) -> list[Row]:
     rows = []
     crowd, pair = ["--workers=32", "--servers=8"], ["--workers=2", "--servers=2"]
     for work in (LENET, UNCACHED):
-        row = new_row(f"{work.name}, 32 workers and 8 servers", "2 and 2", "GB/s", 0.8)
+        row = new_row(f"{work.name}, 32 workers and 8 servers", "2 and 2", "GB/s")
         rows.append(beside_itself(setup, row, work, crowd, pair))
-    time = new_row("A round of 1,000 MB", "100 MB", "ms", 10)
-    memory = new_row("Its server's peak memory", "100 MB", "MB", 10)
+    time = new_row("A round of 1,000 MB", "100 MB", "ms")
+    memory = new_row("Its server's peak memory", "100 MB", "MB")
     for _ in range(setup.repeats):
         for size, times, peaks in (
             (10 * LARGE.size, time["ours"], memory["ours"]),

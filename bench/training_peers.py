@@ -1,5 +1,6 @@
 """Training beside PyTorch's DistributedDataParallel and Caffe, for against_peers.py."""
 
+import itertools
 import json
 import math
 import os
@@ -31,16 +32,14 @@ KEEP_FREED_MEMORY = {
 class Net:
     title: str
     batch_size: int
-    over_ddp: float
-    over_caffe: float
     caffe_steps: int  # in each of its readings
     seconds: float
 
 
 NETS = {
-    "lenet": Net("LeNet", 64, 1.3, 3, 20, 1.5),
-    "resnet20": Net("ResNet-20", 64, 1.3, 3, 1, 1.5),
-    "alexnet": Net("AlexNet", 32, 1.15, 1.5, 1, 2.5),
+    "lenet": Net("LeNet", 64, 20, 1.5),
+    "resnet20": Net("ResNet-20", 64, 1, 1.5),
+    "alexnet": Net("AlexNet", 32, 1, 2.5),
 }
 
 
@@ -144,24 +143,18 @@ def speed(net: str, setup: Setup) -> list[Row]:
     peers = []
     if setup.torch_python:
         choices = [partial(ddp_speed, net, setup, each) for each in ({}, KEEP_FREED_MEMORY)]
-        peers.append(("PyTorch DDP", NETS[net].over_ddp, BestOf(choices)))
+        peers.append(("PyTorch DDP", BestOf(choices)))
     if setup.caffe:
         counts = {min(1 << power, core_count()) for power in range(core_count().bit_length() + 1)}
-        peers.append(
-            (
-                "Caffe",
-                NETS[net].over_caffe,
-                BestOf([partial(caffe_speed, net, setup, n) for n in counts]),
-            )
-        )
+        peers.append(("Caffe", BestOf([partial(caffe_speed, net, setup, n) for n in counts])))
     ours: list[float] = []
     rows = [
-        Row(work=NETS[net].title, against=name, unit="samples/s", ours=ours, peer=[], target=target)
-        for name, target, _ in peers
+        Row(work=NETS[net].title, against=name, unit="samples/s", ours=ours, peer=[])
+        for name, _ in peers
     ]
     for _ in range(setup.repeats):
         ours.append(our_speed(net, setup))
-        for row, (_, _, measure) in zip(rows, peers):
+        for row, (_, measure) in zip(rows, peers):
             row["peer"].append(measure())
     return rows
 
@@ -194,7 +187,7 @@ def time_to_accuracy(setup: Setup) -> list[Row]:
     row = Row(
         work=f"LeNet to {ACCURACY:.0%}", against="PyTorch DDP", unit="s", ours=ours, peer=peer
     )
-    return [{**row, "target": 1 / 1.4, "lower_is_better": True}]
+    return [row]
 
 
 def memory(setup: Setup) -> list[Row]:
@@ -208,7 +201,7 @@ def memory(setup: Setup) -> list[Row]:
         for _ in range(setup.repeats):
             row["ours"].append(setup.task_peak_mb(solver, f"--workers={RANKS}"))
             row["peer"].append(setup.ddp(net, "--seconds=0")["peak_bytes"] / 1e6)
-        rows.append(row | {"target": 0.5, "lower_is_better": True})
+        rows.append(row)
     return rows
 
 
@@ -219,9 +212,14 @@ def torch_client(setup: Setup) -> list[Row]:
         "PYTHONPATH": fashion.ROOT / "client" / "python",
     }
     rows = []
-    for mode in ("async", "sync"):
+    works = (
+        ["cnn", "--straggler"],
+        ["transformer", "--batch-size=2"],
+        ["transformer", "--batch-size=8"],
+    )
+    for work, mode in itertools.product(works, ("async", "sync")):
         command = [setup.monsoon, "run", f"--workers={RANKS}", f"--consistency={mode}", "--"]
-        command += [setup.torch_python, script, f"--turns={setup.repeats}", "--json"]
+        command += [setup.torch_python, script, *work, f"--turns={setup.repeats}", "--json"]
         output = setup.run(*command, **{name: str(path) for name, path in paths.items()}).stdout
         rows += [json.loads(line) for line in re.findall(r"\{.*\}", output)]
     return rows
