@@ -6,6 +6,7 @@ from monsoon.transformers import Trainer
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from .torch._worker import Worker
 from .torch.collectives import gather_live
 
 _FLAGS = "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop"
+_ROLES = {"is_world_process_zero", "is_local_process_zero"}
 
 
 class _Endless(DataLoader):
@@ -143,11 +145,21 @@ class Trainer(transformers.Trainer):
             self._is_behind = _job.is_catching_up
             self._schedule = self._worker.schedule_of(self.lr_scheduler)
             self._schedule.go_to(self.state.global_step)
+            self._has_been_main = is_main()
             self._show_role()
         return model, loader
 
     def _show_role(self) -> None:
         self.state.is_world_process_zero = self.state.is_local_process_zero = is_main()
+        if is_main() and not self._has_been_main:
+            self._has_been_main = True
+            # What a callback opens only on the main process, such as the progress bar, is missing.
+            for each in self.callback_handler.callbacks:
+                code = getattr(each.on_train_begin, "__code__", None)
+                if code and not _ROLES.isdisjoint(code.co_names):
+                    handler = copy.copy(self.callback_handler)
+                    handler.callbacks = [each]
+                    handler.call_event("on_train_begin", self.args, self.state, self.control)
 
     # Training.
 

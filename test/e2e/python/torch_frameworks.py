@@ -55,7 +55,7 @@ def trainer():
             save_steps=5,
             logging_steps=3,
             load_best_model_at_end=True,
-            disable_tqdm=True,
+            disable_tqdm=False,  # only a main worker opens the bar, and all the later ones use it
             dataloader_pin_memory=False,
         )
         made = kind(model, args, None, texts(64), texts(9), callbacks=list(callbacks))
