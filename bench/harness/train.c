@@ -224,7 +224,7 @@ static int compute(struct mn_bench_step *step, struct expectation *expected, str
     return mn_net_run(step->net, &(struct mn_pass){.batch = batch}, &expected->losses[batch], err);
 }
 
-static int expect(const struct mn_training_options *options, bool is_local,
+static int expect(const struct mn_net_training_options *options, bool is_local,
                   struct expectation *expected, bool *was_possible, bool *is_old_style,
                   struct mn_error *err) {
     struct mn_solver_spec *solver;
@@ -255,8 +255,9 @@ static double find_loss(const json_t *records, int64_t number) {
     return NAN;
 }
 
-static int compare(const struct expectation *expected, const struct mn_training_options *options,
-                   const json_t *records, struct mn_error *err) {
+static int compare(const struct expectation *expected,
+                   const struct mn_net_training_options *options, const json_t *records,
+                   struct mn_error *err) {
     static const double tolerances[] = {
         [MN_PRECISION_F32] = 1e-3, [MN_PRECISION_TF32] = 1e-2, [MN_PRECISION_BF16] = 5e-2};
     double tolerance =

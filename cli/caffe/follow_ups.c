@@ -8,7 +8,7 @@
 static int add(enum mn_inference_kind kind, const struct mn_follow_ups *ups,
                const struct mn_train_flags *training, uint32_t cores,
                struct mn_job_files *job_files, struct mn_job_steps *steps, struct mn_error *err) {
-    const struct mn_training_options *options = &training->training;
+    const struct mn_net_training_options *options = &training->training;
     struct mn_inference_flags flags = {kind,
                                        {ups->model, CAFFE__PHASE__TEST, .level = MN_NO_LEVEL},
                                        .solver_path = ups->model ? NULL : options->solver_path,

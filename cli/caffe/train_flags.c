@@ -15,7 +15,7 @@ static const char *const codecs[] = {
 int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
                          struct mn_train_flags *flags, struct mn_error *err) {
     *flags = (struct mn_train_flags){0};
-    struct mn_training_options *training = &flags->training;
+    struct mn_net_training_options *training = &flags->training;
     int64_t max_iter = -1, workers = 1, servers = 1, replicas = 1, staleness = -1, threads = 0,
             seed = 0;
     int64_t least_workers = 1, least_servers = 0, checkpoint_s = 60;

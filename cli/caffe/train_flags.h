@@ -7,7 +7,7 @@
 #include "worker/engine/trainer/training.h"
 
 struct mn_train_flags {
-    struct mn_training_options training;
+    struct mn_net_training_options training;
     Mn__JobSpec job;       /* all but its name, user, command and folder */
     struct mn_words words; /* that gave these flags */
 

@@ -17,9 +17,9 @@
 #include "worker/engine/caffe/file_kind.h"
 #include "worker/engine/caffe/net_files.h"
 
-static int check(struct mn_training *training, struct mn_error *err) {
+static int check(struct mn_net_training *training, struct mn_error *err) {
     char *report;
-    MN_TRY(mn_training_check(training, &report, err));
+    MN_TRY(mn_net_training_check(training, &report, err));
     const char *state_path = training->options->snapshot_path;
     char *shown = state_path ? mn_redact(state_path) : NULL;
     if (shown)
@@ -56,13 +56,13 @@ static int describe(struct mn_train_flags *flags, struct mn_train_job *job, stru
 int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
                          struct mn_error *err) {
     MN_TRY(describe(flags, job, err));
-    struct mn_training *training;
-    MN_TRY(mn_training_open(&flags->training, &training, err));
+    struct mn_net_training *training;
+    MN_TRY(mn_net_training_open(&flags->training, &training, err));
     int code = check(training, err);
     if (code == MN_OK) code = mn_store_check_writable(training->destination, err);
     job->summary_path = training->spool ? mn_url_join(training->destination, "summary.json")
-                                        : mn_training_summary_path(training);
-    mn_training_free(training);
+                                        : mn_net_training_summary_path(training);
+    mn_net_training_free(training);
     return code;
 }
 
@@ -70,7 +70,7 @@ static bool is_here(const char *path) {
     return path && !strstr(path, "://") && !mn_job_files_is_task_path(path);
 }
 
-static int check_with_data(struct mn_training_options options, char **model_path,
+static int check_with_data(struct mn_net_training_options options, char **model_path,
                            struct mn_error *err) {
     if (!is_here(options.weights_paths)) options.weights_paths = NULL;
     if (!is_here(options.snapshot_path)) options.snapshot_path = NULL;
@@ -81,17 +81,17 @@ static int check_with_data(struct mn_training_options options, char **model_path
     mn_words_add(&overrides, "weights=");
     options.overrides = overrides.items;
     options.override_count = overrides.count;
-    struct mn_training *training;
-    int code = mn_training_open(&options, &training, err);
+    struct mn_net_training *training;
+    int code = mn_net_training_open(&options, &training, err);
     if (code == MN_OK && options.snapshot_path)
         *model_path = mn_copy_text(training->first_weights_paths);
     if (code == MN_OK) code = check(training, err);
-    mn_training_free(training);
+    mn_net_training_free(training);
     free(overrides.items);
     return code;
 }
 
-static int pack_nets(struct mn_training_options *options, struct mn_train_job *job,
+static int pack_nets(struct mn_net_training_options *options, struct mn_train_job *job,
                      struct mn_job_files *job_files, char **model_path, struct mn_error *err) {
     struct mn_solver_spec *solver;
     MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
@@ -148,7 +148,7 @@ static int pack_file(struct mn_train_job *job, struct mn_job_files *job_files, c
 int mn_train_job_pack(struct mn_train_flags *flags, struct mn_job_files *job_files,
                       struct mn_train_job *job, struct mn_error *err) {
     MN_TRY(describe(flags, job, err));
-    struct mn_training_options *options = &flags->training;
+    struct mn_net_training_options *options = &flags->training;
     MN_TRY(check_kind(options->weights_paths, MN_FILE_MODEL, err));
     MN_TRY(check_kind(options->snapshot_path, MN_FILE_STATE, err));
     char *model_path = NULL;

@@ -37,7 +37,7 @@ struct mn_host_array mn_gradient_destination(const struct mn_program *program,
 }
 
 static void add_gradient(struct mn_placement *placement, struct load *load, uint32_t id) {
-    struct mn_memory *memory = &placement->memory;
+    struct mn_gpu_memory *memory = &placement->memory;
     const struct mn_buffer *buffer = &placement->program->buffers[id];
     const struct mn_encoding *encoding = &placement->program->encoding;
     const struct mn_host_array *destination = &placement->arrays[id];
@@ -66,7 +66,7 @@ static void add_gradient(struct mn_placement *placement, struct load *load, uint
 
 static void close_bucket(struct mn_downloads *downloads, struct load *load, size_t last_op) {
     struct mn_placement *placement = downloads->placement;
-    struct mn_memory *memory = &placement->memory;
+    struct mn_gpu_memory *memory = &placement->memory;
     const struct mn_encoding *encoding = &placement->program->encoding;
     struct bucket *bucket = &downloads->buckets[downloads->bucket_count++];
     bucket->last_op = last_op;

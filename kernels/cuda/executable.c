@@ -49,7 +49,7 @@ static const struct mn_op_handler handlers[MN_OP_KIND_COUNT] = {
 
 static bool place_buffers(struct mn_placement *placement) {
     const struct mn_program *program = placement->program;
-    struct mn_memory *memory = &placement->memory;
+    struct mn_gpu_memory *memory = &placement->memory;
     char *arena = mn_memory_new(memory, program->arena_bytes);
     for (size_t i = 1; i < program->buffer_count; i++) {
         const struct mn_buffer *buffer = &program->buffers[i];

@@ -26,7 +26,7 @@ struct mn_owned_block {
     struct mn_pinned_span *span;
 };
 
-static void keep(struct mn_memory *memory, struct mn_owned_block block) {
+static void keep(struct mn_gpu_memory *memory, struct mn_owned_block block) {
     block.next = memory->blocks;
     memory->blocks = mn_alloc(1, sizeof block);
     *memory->blocks = block;
@@ -41,7 +41,7 @@ static void leave_span(struct mn_gpu *gpu, struct mn_pinned_span *span) {
     free(span);
 }
 
-void mn_memory_release(struct mn_memory *memory) {
+void mn_memory_release(struct mn_gpu_memory *memory) {
     cudaDeviceSynchronize();
     while (memory->blocks) {
         struct mn_owned_block *block = memory->blocks;
@@ -64,7 +64,7 @@ static void *allocate(struct mn_gpu *gpu, size_t bytes) {
     return status == cudaSuccess ? address : NULL;
 }
 
-void *mn_memory_new(struct mn_memory *memory, size_t bytes) {
+void *mn_memory_new(struct mn_gpu_memory *memory, size_t bytes) {
     bool has_run_out = memory->wanted_bytes > memory->held_bytes;
     memory->wanted_bytes += bytes;
     void *address = has_run_out || bytes == 0 ? NULL : allocate(memory->gpu, bytes);
@@ -75,7 +75,7 @@ void *mn_memory_new(struct mn_memory *memory, size_t bytes) {
     return address;
 }
 
-void *mn_memory_copy(struct mn_memory *memory, const void *host, size_t bytes) {
+void *mn_memory_copy(struct mn_gpu_memory *memory, const void *host, size_t bytes) {
     struct mn_gpu *gpu = memory->gpu;
     void *address = mn_memory_new(memory, bytes);
     if (!address) return NULL;
@@ -84,7 +84,7 @@ void *mn_memory_copy(struct mn_memory *memory, const void *host, size_t bytes) {
     return address;
 }
 
-static void fail_for_room(struct mn_memory *memory, size_t workspace_bytes) {
+static void fail_for_room(struct mn_gpu_memory *memory, size_t workspace_bytes) {
     struct mn_gpu *gpu = memory->gpu;
     size_t free_bytes = 0, total_bytes = 0;
     if (mn_gpu_failed(gpu) || !MN_CUDA(gpu, cudaMemGetInfo(&free_bytes, &total_bytes))) return;
@@ -96,12 +96,12 @@ static void fail_for_room(struct mn_memory *memory, size_t workspace_bytes) {
                  (double)total_bytes / 1e6);
 }
 
-bool mn_memory_check(struct mn_memory *memory) {
+bool mn_memory_check(struct mn_gpu_memory *memory) {
     if (memory->wanted_bytes > memory->held_bytes) fail_for_room(memory, memory->workspace_bytes);
     return !mn_gpu_failed(memory->gpu);
 }
 
-bool mn_memory_resize_workspace(struct mn_memory *memory, size_t bytes) {
+bool mn_memory_resize_workspace(struct mn_gpu_memory *memory, size_t bytes) {
     struct mn_gpu *gpu = memory->gpu;
     if (bytes == memory->workspace_bytes) return true;
     MN_CUDA(gpu, cudaStreamSynchronize(gpu->compute));
@@ -112,18 +112,18 @@ bool mn_memory_resize_workspace(struct mn_memory *memory, size_t bytes) {
     return !mn_gpu_failed(gpu);
 }
 
-bool mn_memory_grow_workspace(struct mn_memory *memory, size_t bytes) {
+bool mn_memory_grow_workspace(struct mn_gpu_memory *memory, size_t bytes) {
     return mn_memory_resize_workspace(memory, MN_MAX(bytes, memory->workspace_bytes));
 }
 
-void *mn_memory_new_pinned(struct mn_memory *memory, size_t bytes) {
+void *mn_memory_new_pinned(struct mn_gpu_memory *memory, size_t bytes) {
     void *address = NULL;
     if (!MN_CUDA(memory->gpu, cudaHostAlloc(&address, bytes, cudaHostAllocMapped))) return NULL;
     keep(memory, (struct mn_owned_block){.pinned = address});
     return memset(address, 0, bytes);
 }
 
-void mn_memory_stage(struct mn_memory *memory, struct mn_host_array *array) {
+void mn_memory_stage(struct mn_gpu_memory *memory, struct mn_host_array *array) {
     array->mapped = mn_memory_new_pinned(memory, mn_round_up(array->bytes, sizeof(float)));
     array->is_staged = true;
 }
@@ -132,7 +132,7 @@ static char *end_of(const struct mn_host_array *array) {
     return (char *)array->host + array->bytes;
 }
 
-static bool join_span(struct mn_memory *memory, struct mn_host_array *array) {
+static bool join_span(struct mn_gpu_memory *memory, struct mn_host_array *array) {
     for (struct mn_pinned_span *span = memory->gpu->spans; span; span = span->next) {
         if ((char *)array->host < span->start || end_of(array) > span->end) continue;
         span->users++;
@@ -172,7 +172,7 @@ static int by_address(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-void mn_memory_pin(struct mn_memory *memory, struct mn_host_array *arrays, size_t count) {
+void mn_memory_pin(struct mn_gpu_memory *memory, struct mn_host_array *arrays, size_t count) {
     struct mn_host_array **loose = mn_alloc(count, sizeof *loose);
     size_t loose_count = 0;
     for (size_t i = 0; i < count; i++)
@@ -201,7 +201,8 @@ void mn_manifest_add(struct mn_manifest *manifest, const void *from, void *to, s
         };
 }
 
-struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest, struct mn_memory *memory,
+struct mn_transfer_args mn_manifest_finish(struct mn_manifest *manifest,
+                                           struct mn_gpu_memory *memory,
                                            const struct mn_step_values *step,
                                            enum mn_transfer_kind kind) {
     size_t count = manifest->piece_count;

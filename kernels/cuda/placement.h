@@ -6,7 +6,7 @@
 struct mn_placement {
     struct mn_gpu *gpu;
     const struct mn_program *program;
-    struct mn_memory memory;
+    struct mn_gpu_memory memory;
     char **addresses; /* of each buffer, on the device */
     struct mn_host_array
         *arrays;                 /* for each buffer that comes from or goes to the caller's array */

@@ -72,7 +72,7 @@ static void offer_to_cudnn(struct mn_bound_op *bound, mn_op_queuer *queue, int s
     const struct mn_shape *shape = &bound->op->in[MN_X].shape;
     struct normalization *norm = bound->state;
     describe(bound->gpu, &norm->tensor, CUDNN_TENSOR_NHWC, 1, shape->dims[1], shape->dims[0]);
-    struct mn_memory *memory = &bound->placement->memory;
+    struct mn_gpu_memory *memory = &bound->placement->memory;
     if (!mn_memory_check(memory) || !mn_memory_grow_workspace(memory, bound->workspace_bytes))
         return;
     char *problem = mn_format("%s of %s, window %d", mn_op_name(bound->op->kind),

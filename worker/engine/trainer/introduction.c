@@ -98,7 +98,7 @@ static void explain_device(const struct mn_introduction *about) {
 }
 
 void mn_introduce_job(const struct mn_introduction *about) {
-    const struct mn_training *training = about->training;
+    const struct mn_net_training *training = about->training;
     const struct monsoon_job *job = &about->job;
     size_t values = 0;
     for (size_t i = 0; i < training->params->param_count; i++)

@@ -4,7 +4,7 @@
 #include "worker/engine/trainer/training.h"
 
 struct mn_introduction {
-    const struct mn_training *training;
+    const struct mn_net_training *training;
     const struct mn_device *device;
     struct monsoon_job job;
     struct monsoon_session *session;

@@ -10,12 +10,12 @@
 #include "worker/engine/trainer/client_calls.h"
 
 struct mn_tables {
-    const struct mn_training *training;
+    const struct mn_net_training *training;
     struct monsoon_session *session;
     struct monsoon_group *groups; /* one for each table */
 };
 
-struct mn_tables *mn_tables_new(const struct mn_training *training,
+struct mn_tables *mn_tables_new(const struct mn_net_training *training,
                                 struct monsoon_session *session) {
     return mn_copy_bytes(&(struct mn_tables){.training = training, .session = session},
                          sizeof(struct mn_tables));
@@ -27,21 +27,22 @@ void mn_tables_free(struct mn_tables *tables) {
 }
 
 /* Tables are numbered in the order of their parameters. */
-static size_t table_of(const struct mn_training *training, size_t param) {
+static size_t table_of(const struct mn_net_training *training, size_t param) {
     size_t count = 0;
     for (size_t i = 0; i < param; i++) count += training->params->params[i].is_table;
     return count;
 }
 
 /* RMSProp is Adam with no momentum, but for the correction of its first steps. */
-static enum monsoon_method method_of_rows(const struct mn_training *training) {
+static enum monsoon_method method_of_rows(const struct mn_net_training *training) {
     if (training->method == MONSOON_CAFFE_ADAGRAD) return MONSOON_ADAGRAD;
     bool is_adam =
         training->method == MONSOON_CAFFE_ADAM || training->method == MONSOON_CAFFE_RMSPROP;
     return is_adam ? MONSOON_ADAM : MONSOON_SGD;
 }
 
-static int check_name(const struct mn_training *training, const char *name, struct mn_error *err) {
+static int check_name(const struct mn_net_training *training, const char *name,
+                      struct mn_error *err) {
     const struct mn_param_table *params = training->params;
     struct mn_suggestion suggestion = {.word = name};
     for (size_t i = 0; i < params->owner_count; i++) {
@@ -64,8 +65,8 @@ static int check_name(const struct mn_training *training, const char *name, stru
         suggestion.best);
 }
 
-int mn_tables_check(const struct mn_training *training, struct mn_error *err) {
-    const struct mn_training_options *options = training->options;
+int mn_tables_check(const struct mn_net_training *training, struct mn_error *err) {
+    const struct mn_net_training_options *options = training->options;
     const Caffe__SolverParameter *settings = training->settings;
     if (options->table_count == 0) return MN_OK;
     for (size_t i = 0; i < options->table_count; i++)
@@ -79,7 +80,7 @@ int mn_tables_check(const struct mn_training *training, struct mn_error *err) {
 }
 
 int mn_tables_declare(struct mn_tables *tables, struct mn_error *err) {
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     uint32_t count = 0;
     for (size_t i = 0; i < training->params->param_count; i++) {
         const struct mn_param *param = &training->params->params[i];
@@ -95,7 +96,7 @@ int mn_tables_declare(struct mn_tables *tables, struct mn_error *err) {
     return MN_OK;
 }
 
-static size_t trained_param(const struct mn_training *training, const struct mn_net *net,
+static size_t trained_param(const struct mn_net_training *training, const struct mn_net *net,
                             size_t param) {
     for (size_t i = 0; i < training->test_net_count; i++)
         if (mn_tester_net(training->test_nets[i]) == net)
@@ -105,7 +106,7 @@ static size_t trained_param(const struct mn_training *training, const struct mn_
 
 static int fetch_rows(void *context, const struct mn_net *net, struct mn_error *err) {
     struct mn_tables *tables = context;
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     size_t count = mn_net_lookup_count(net), asked = 0;
     uint64_t *requests = mn_alloc(count, sizeof *requests);
     int code = MONSOON_OK;
@@ -125,14 +126,14 @@ static int fetch_rows(void *context, const struct mn_net *net, struct mn_error *
 }
 
 void mn_tables_connect(struct mn_tables *tables) {
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     mn_net_fetch_rows_with(training->net, fetch_rows, tables);
     for (size_t i = 0; i < training->test_net_count; i++)
         mn_net_fetch_rows_with(mn_tester_net(training->test_nets[i]), fetch_rows, tables);
 }
 
 void mn_tables_introduce(struct mn_tables *tables) {
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     const Caffe__SolverParameter *settings = training->settings;
     bool loses_momentum = method_of_rows(training) == MONSOON_SGD && settings->momentum != 0;
     for (size_t i = 0; i < training->params->param_count; i++) {
@@ -147,7 +148,7 @@ void mn_tables_introduce(struct mn_tables *tables) {
 }
 
 void mn_tables_add_groups(struct mn_tables *tables, struct monsoon_step *step) {
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     bool is_sgd = method_of_rows(training) == MONSOON_SGD;
     step->groups = tables->groups;
     for (size_t i = 0; i < training->params->param_count; i++) {
@@ -178,7 +179,7 @@ int mn_tables_push(struct mn_tables *tables, const struct monsoon_step *step,
 
 enum { PAGE_VALUES = 1 << 20 };
 
-static size_t history_count(const struct mn_training *training) {
+static size_t history_count(const struct mn_net_training *training) {
     return monsoon_state_count(training->method) * training->params->param_count;
 }
 
@@ -228,7 +229,7 @@ struct columns {
     float *arrays[3];
 };
 
-static struct columns columns_of(const struct mn_training *training,
+static struct columns columns_of(const struct mn_net_training *training,
                                  const struct mn_whole_model *model, size_t param) {
     const struct mn_shape *shape = &training->params->params[param].shape;
     struct columns columns = {table_of(training, param),
@@ -291,7 +292,7 @@ static int read_table(struct mn_tables *tables, const struct columns *columns,
 static int move_tables(struct mn_tables *tables, const struct mn_whole_model *model,
                        int (*move)(struct mn_tables *, const struct columns *, struct mn_error *),
                        struct mn_error *err) {
-    const struct mn_training *training = tables->training;
+    const struct mn_net_training *training = tables->training;
     for (size_t i = 0; i < training->params->param_count; i++) {
         if (!training->params->params[i].is_table) continue;
         struct columns columns = columns_of(training, model, i);

@@ -5,12 +5,12 @@
 #include "worker/engine/trainer/training.h"
 
 /* Fails if the solver asks for what a table cannot do. */
-int mn_tables_check(const struct mn_training *training, struct mn_error *err);
+int mn_tables_check(const struct mn_net_training *training, struct mn_error *err);
 
 struct mn_tables;
 
 /* Both outlive the result. */
-struct mn_tables *mn_tables_new(const struct mn_training *training,
+struct mn_tables *mn_tables_new(const struct mn_net_training *training,
                                 struct monsoon_session *session);
 void mn_tables_free(struct mn_tables *tables);
 

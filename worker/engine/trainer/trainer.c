@@ -20,7 +20,7 @@
 #include "worker/runner/isolation/view.h"
 
 struct trainer {
-    struct mn_training *training;
+    struct mn_net_training *training;
     struct monsoon_session *session;
     struct monsoon_job job;
     struct mn_device *device;
@@ -39,7 +39,7 @@ struct trainer {
  * up, and the worker then ends the task. */
 enum { WAIT_MS = 30000 };
 
-static enum monsoon_rule rule_for(const struct mn_training *training,
+static enum monsoon_rule rule_for(const struct mn_net_training *training,
                                   const struct mn_param *param) {
     if (param->is_table) return MONSOON_FROZEN;
     if (param->is_statistic) return MONSOON_RUNNING;
@@ -52,7 +52,7 @@ static enum monsoon_rule rule_for(const struct mn_training *training,
 }
 
 static int declare(struct trainer *trainer, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+    const struct mn_net_training *training = trainer->training;
     const Caffe__SolverParameter *settings = training->settings;
     for (size_t i = 0; i < training->params->param_count; i++) {
         const struct mn_param *param = &training->params->params[i];
@@ -91,8 +91,8 @@ static int declare(struct trainer *trainer, struct mn_error *err) {
 
 /* In sync mode it is the round's sum that is clipped, by the servers. */
 static void leave_encoding_to_device(struct trainer *trainer) {
-    const struct mn_training *training = trainer->training;
-    const struct mn_training_options *options = training->options;
+    const struct mn_net_training *training = trainer->training;
+    const struct mn_net_training_options *options = training->options;
     trainer->device_clips = !options->is_sync && training->settings->clip_gradients > 0;
     if (!trainer->device_clips && options->codec == MONSOON_F32) return;
     for (size_t i = 0; i < training->params->param_count; i++)
@@ -106,7 +106,7 @@ static void leave_encoding_to_device(struct trainer *trainer) {
 }
 
 static int prepare(struct trainer *trainer, struct mn_error *err) {
-    struct mn_training *training = trainer->training;
+    struct mn_net_training *training = trainer->training;
     size_t count = training->params->param_count;
     MN_TRY(mn_device_open(&training->options->device, &trainer->device, err));
     /* Every task says this, since the one that introduces the job may have had better luck. */
@@ -135,7 +135,7 @@ static int prepare(struct trainer *trainer, struct mn_error *err) {
 
 static void release_nets(struct trainer *trainer) {
     mn_recorder_free(trainer->recorder);
-    mn_training_free(trainer->training);
+    mn_net_training_free(trainer->training);
     if (trainer->device) mn_device_close(trainer->device);
     free(trainer->weights);
     free(trainer->encoded);
@@ -144,7 +144,7 @@ static void release_nets(struct trainer *trainer) {
 }
 
 /* A GPU has pinned the arrays' old pages, and keeps to those until the last net has let go. */
-static int pin_again(const struct mn_training *training, struct mn_error *err) {
+static int pin_again(const struct mn_net_training *training, struct mn_error *err) {
     mn_net_unload(training->net);
     for (size_t i = 0; i < training->test_net_count; i++)
         mn_net_unload(mn_tester_net(training->test_nets[i]));
@@ -154,8 +154,8 @@ static int pin_again(const struct mn_training *training, struct mn_error *err) {
     return MN_OK;
 }
 
-static int read_first_model(const struct mn_training *training, const struct mn_whole_model *model,
-                            struct mn_error *err) {
+static int read_first_model(const struct mn_net_training *training,
+                            const struct mn_whole_model *model, struct mn_error *err) {
     mn_net_fill(training->net, model->weights);
     if (training->first_weights_paths)
         MN_TRY(mn_model_load(training->first_weights_paths, training->params, model->weights, NULL,
@@ -203,9 +203,9 @@ static int check_weights(const struct trainer *trainer, uint64_t iteration, stru
     return MN_OK;
 }
 
-static int write_snapshot(const struct mn_training *training, const struct mn_whole_model *model,
-                          const struct mn_solver_state *state, const char *state_path,
-                          struct mn_error *err) {
+static int write_snapshot(const struct mn_net_training *training,
+                          const struct mn_whole_model *model, const struct mn_solver_state *state,
+                          const char *state_path, struct mn_error *err) {
     /* The model goes first, so that no state file names a model that is missing. */
     MN_TRY(mn_model_save(state->model_path, training->params, model->weights, err));
     return mn_solver_state_save(state_path, training->params, monsoon_state_count(training->method),
@@ -227,7 +227,7 @@ static int hand_off(struct trainer *trainer, struct mn_error *err) {
 
 static int save_snapshot(struct trainer *trainer, uint64_t iteration, char *model_path,
                          const char *state_path, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+    const struct mn_net_training *training = trainer->training;
     mn_net_release_gradients(training->net); /* to make room for the state */
     MN_TRY(mn_client_check(trainer->session, monsoon_pull_state(trainer->session, MONSOON_FOREVER),
                            err));
@@ -240,15 +240,15 @@ static int save_snapshot(struct trainer *trainer, uint64_t iteration, char *mode
     if (code == MN_OK) code = mn_whole_model_read_tables(trainer->tables, &model, err);
     if (code == MN_OK) code = write_snapshot(training, &model, &state, state_path, err);
     mn_whole_model_release(trainer->tables, &model);
-    if (code == MN_OK) code = mn_training_deliver(trainer->training, err);
-    char *shown = mn_training_show_output(training, model_path);
+    if (code == MN_OK) code = mn_net_training_deliver(trainer->training, err);
+    char *shown = mn_net_training_show_output(training, model_path);
     if (code == MN_OK) mn_client_note(trainer->session, "Snapshot %s", shown);
     if (code == MN_OK) monsoon_saved(trainer->session, shown);
     free(shown);
     return code;
 }
 
-static char *snapshot_path(const struct mn_training *training, uint64_t iteration,
+static char *snapshot_path(const struct mn_net_training *training, uint64_t iteration,
                            const char *kind) {
     return mn_format("%s_iter_%" PRIu64 ".%s", training->snapshot_stem, iteration, kind);
 }
@@ -259,13 +259,13 @@ static char *snapshot_path(const struct mn_training *training, uint64_t iteratio
  * No cut can come after a ticket that cannot be done. But no round ends without it either, so in
  * sync mode or with one worker, the servers hold exactly the iterations before it. */
 static int keep_progress(struct trainer *trainer, uint64_t iteration, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+    const struct mn_net_training *training = trainer->training;
     if ((err->code != MN_EINVAL && err->code != MN_EIO) ||
         iteration <= (uint64_t)training->origin.iteration)
         return err->code;
     char *model_path = snapshot_path(training, iteration, "caffemodel");
     char *state_path = snapshot_path(training, iteration, "solverstate");
-    char *shown = mn_training_show_output(training, state_path);
+    char *shown = mn_net_training_show_output(training, state_path);
     struct mn_error why;
     if (check_weights(trainer, iteration, &why) == MN_OK &&
         save_snapshot(trainer, iteration, model_path, state_path, &why) == MN_OK)
@@ -319,7 +319,7 @@ static void chart_test(struct trainer *trainer, size_t net,
 
 static int run_tests(struct trainer *trainer, uint64_t iteration, struct mn_evaluation *results,
                      struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+    const struct mn_net_training *training = trainer->training;
     const Caffe__SolverParameter *settings = training->settings;
     uint64_t interval = (uint64_t)settings->test_interval, earlier = 0;
     if (interval > 0 && iteration > 0)
@@ -338,7 +338,7 @@ static bool falls_on(uint64_t iteration, int32_t period) {
 }
 
 static int do_cut(struct trainer *trainer, const struct monsoon_work *work, struct mn_error *err) {
-    const struct mn_training *training = trainer->training;
+    const struct mn_net_training *training = trainer->training;
     const Caffe__SolverParameter *settings = training->settings;
     uint64_t iteration = work->iteration;
     bool was_stopped = work->is_last_cut && iteration < (uint64_t)settings->max_iter;
@@ -354,9 +354,9 @@ static int do_cut(struct trainer *trainer, const struct monsoon_work *work, stru
     char *model_path = saves ? snapshot_path(training, iteration, "caffemodel") : NULL;
     char *state_path = saves ? snapshot_path(training, iteration, "solverstate") : NULL;
     struct mn_evaluation *results = mn_alloc(training->test_net_count, sizeof *results);
-    char *summary_path = mn_training_summary_path(training);
-    char *shown_model = mn_training_show_output(training, model_path);
-    char *shown_state = mn_training_show_output(training, state_path);
+    char *summary_path = mn_net_training_summary_path(training);
+    char *shown_model = mn_net_training_show_output(training, model_path);
+    char *shown_state = mn_net_training_show_output(training, state_path);
     struct mn_summary summary = {work,        &trainer->job,
                                  was_stopped, training->seed,
                                  results,     tests ? training->test_net_count : 0,
@@ -367,7 +367,7 @@ static int do_cut(struct trainer *trainer, const struct monsoon_work *work, stru
         keep_progress(trainer, iteration, err);
     if (code == MN_OK && work->is_last_cut) code = mn_summary_write(summary_path, &summary, err);
     if (code == MN_OK && work->is_last_cut) code = hand_off(trainer, err);
-    if (code == MN_OK && work->is_last_cut) code = mn_training_deliver(trainer->training, err);
+    if (code == MN_OK && work->is_last_cut) code = mn_net_training_deliver(trainer->training, err);
     if (code == MN_OK && work->is_last_cut) code = mn_task_deliver_last(err);
     if (code == MN_OK)
         code = mn_client_check(trainer->session, monsoon_finish(trainer->session, NULL), err);
@@ -399,13 +399,13 @@ static void push_gradient(void *context, size_t param) {
                        : monsoon_push_pull(trainer->session, param, &pusher->step);
 }
 
-static float square_decay_of(const struct mn_training *training) {
+static float square_decay_of(const struct mn_net_training *training) {
     if (training->method == MONSOON_CAFFE_RMSPROP) return training->settings->rms_decay;
     if (training->method == MONSOON_CAFFE_ADADELTA) return training->settings->momentum;
     return training->settings->momentum2;
 }
 
-static struct monsoon_step step_at(const struct mn_training *training, uint64_t iteration) {
+static struct monsoon_step step_at(const struct mn_net_training *training, uint64_t iteration) {
     const Caffe__SolverParameter *settings = training->settings;
     bool is_l1 = strcmp(settings->regularization_type, "L1") == 0;
     /* Caffe clips a limit of 0 to nothing, where the library reads 0 as no limit and no scale. */
@@ -475,7 +475,7 @@ static int send_last_events(struct trainer *trainer) {
     if (mn_recorder_write(trainer->recorder, trainer->device, trainer->training->output_folder,
                           &err) != MN_OK)
         mn_log("This task's record was lost: %s", err.text);
-    if (trainer->training->spool && mn_training_deliver(trainer->training, &err) != MN_OK)
+    if (trainer->training->spool && mn_net_training_deliver(trainer->training, &err) != MN_OK)
         mn_log("TensorBoard's last events were not sent: %s", err.text);
     return MN_OK;
 }
@@ -508,12 +508,12 @@ static void die_of_device_fault(struct trainer *trainer, const struct mn_error *
     raise(SIGKILL);
 }
 
-int mn_trainer_run(const struct mn_training_options *options, bool *was_reported,
+int mn_trainer_run(const struct mn_net_training_options *options, bool *was_reported,
                    struct mn_error *err) {
     struct trainer trainer = {.recorder = mn_recorder_new()};
     int code = monsoon_connect(&trainer.session);
     code = mn_client_check(trainer.session, code, err);
-    if (code == MN_OK) code = mn_training_open(options, &trainer.training, err);
+    if (code == MN_OK) code = mn_net_training_open(options, &trainer.training, err);
     if (code == MN_OK) code = declare(&trainer, err);
     if (code == MN_OK) code = prepare(&trainer, err);
     if (code == MN_OK) {

@@ -27,8 +27,8 @@ static enum monsoon_method method_of(const struct mn_solver_spec *solver) {
     }
 }
 
-static int name_outputs(struct mn_training *training, struct mn_error *err) {
-    const struct mn_training_options *options = training->options;
+static int name_outputs(struct mn_net_training *training, struct mn_error *err) {
+    const struct mn_net_training_options *options = training->options;
     const char *prefix =
         training->settings->snapshot_prefix ? training->settings->snapshot_prefix : "";
     training->destination =
@@ -59,7 +59,7 @@ static int check_reach(const struct mn_solver_spec *solver, struct mn_error *err
     return MN_OK;
 }
 
-static int plan_nets(struct mn_training *training, struct mn_error *err) {
+static int plan_nets(struct mn_net_training *training, struct mn_error *err) {
     const struct mn_net_spec *spec = mn_solver_spec_train_net(training->solver);
     struct mn_net_config config = {.seed = training->seed,
                                    .shuffle = training->options->shuffle,
@@ -84,7 +84,7 @@ static int plan_nets(struct mn_training *training, struct mn_error *err) {
     return MN_OK;
 }
 
-static int find_origin(struct mn_training *training, struct mn_error *err) {
+static int find_origin(struct mn_net_training *training, struct mn_error *err) {
     const char *path = training->options->snapshot_path;
     if (!path) {
         const char *given = training->options->weights_paths;
@@ -106,8 +106,8 @@ static int find_origin(struct mn_training *training, struct mn_error *err) {
     return MN_EINVAL;
 }
 
-static int read_all(struct mn_training *training, struct mn_error *err) {
-    const struct mn_training_options *options = training->options;
+static int read_all(struct mn_net_training *training, struct mn_error *err) {
+    const struct mn_net_training_options *options = training->options;
     MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
                                &training->solver, err));
     training->settings = mn_solver_spec_settings(training->solver);
@@ -120,17 +120,17 @@ static int read_all(struct mn_training *training, struct mn_error *err) {
     return find_origin(training, err);
 }
 
-int mn_training_open(const struct mn_training_options *options, struct mn_training **out,
-                     struct mn_error *err) {
-    struct mn_training *training = mn_alloc(1, sizeof *training);
+int mn_net_training_open(const struct mn_net_training_options *options,
+                         struct mn_net_training **out, struct mn_error *err) {
+    struct mn_net_training *training = mn_alloc(1, sizeof *training);
     training->options = options;
     int code = read_all(training, err);
-    if (code != MN_OK) mn_training_free(training);
+    if (code != MN_OK) mn_net_training_free(training);
     *out = code == MN_OK ? training : NULL;
     return code;
 }
 
-void mn_training_free(struct mn_training *training) {
+void mn_net_training_free(struct mn_net_training *training) {
     if (!training) return;
     for (size_t i = 0; i < training->test_net_count; i++) mn_tester_free(training->test_nets[i]);
     free(training->test_nets);
@@ -144,7 +144,7 @@ void mn_training_free(struct mn_training *training) {
     free(training);
 }
 
-int mn_training_check(struct mn_training *training, char **report, struct mn_error *err) {
+int mn_net_training_check(struct mn_net_training *training, char **report, struct mn_error *err) {
     *report = NULL;
     MN_TRY(mn_model_check_size(training->params, monsoon_state_count(training->method), err));
     MN_TRY(mn_net_check_data(training->net, err));
@@ -155,7 +155,7 @@ int mn_training_check(struct mn_training *training, char **report, struct mn_err
     return MN_OK;
 }
 
-int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
+int mn_net_training_deliver(struct mn_net_training *training, struct mn_error *err) {
     if (!training->spool) return mn_task_deliver(err);
     MN_TRY(mn_spool_send(training->spool, err));
     /* A long job's snapshots would fill the temporary folder. */
@@ -168,11 +168,11 @@ int mn_training_deliver(struct mn_training *training, struct mn_error *err) {
     return MN_OK;
 }
 
-char *mn_training_show_output(const struct mn_training *training, const char *path) {
+char *mn_net_training_show_output(const struct mn_net_training *training, const char *path) {
     return training->spool && path ? mn_spool_show(training->spool, path) : mn_copy_text(path);
 }
 
-char *mn_training_summary_path(const struct mn_training *training) {
+char *mn_net_training_summary_path(const struct mn_net_training *training) {
     if (strcmp(training->output_folder, ".") == 0) return mn_format("summary.json");
     return mn_format("%s/summary.json", training->output_folder);
 }

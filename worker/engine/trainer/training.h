@@ -8,7 +8,7 @@
 #include "worker/engine/caffe/solver_spec.h"
 #include "worker/engine/trainer/test_net.h"
 
-struct mn_training_options {
+struct mn_net_training_options {
     const char *solver_path;
     const char *const *overrides; /* FIELD=VALUE */
     size_t override_count;
@@ -22,8 +22,8 @@ struct mn_training_options {
     struct mn_device_config device;
 };
 
-struct mn_training {
-    const struct mn_training_options *options;
+struct mn_net_training {
+    const struct mn_net_training_options *options;
     struct mn_solver_spec *solver;
     const Caffe__SolverParameter *settings;
     enum monsoon_method method;
@@ -42,19 +42,19 @@ struct mn_training {
 };
 
 /* `options` outlives the training. */
-int mn_training_open(const struct mn_training_options *options, struct mn_training **out,
-                     struct mn_error *err);
-void mn_training_free(struct mn_training *training);
+int mn_net_training_open(const struct mn_net_training_options *options,
+                         struct mn_net_training **out, struct mn_error *err);
+void mn_net_training_free(struct mn_net_training *training);
 
 /* The slower checks: a sample of the data, and the first weights. `*report`, to
  * be freed, says what the first weights fill, or is NULL. */
-int mn_training_check(struct mn_training *training, char **report, struct mn_error *err);
+int mn_net_training_check(struct mn_net_training *training, char **report, struct mn_error *err);
 
 /* Returns once the files that were written so far are where the job's outputs belong. */
-int mn_training_deliver(struct mn_training *training, struct mn_error *err);
+int mn_net_training_deliver(struct mn_net_training *training, struct mn_error *err);
 
 /* Where a file in the output folder, or NULL, ends up, for people to read. Free it. */
-char *mn_training_show_output(const struct mn_training *training, const char *path);
+char *mn_net_training_show_output(const struct mn_net_training *training, const char *path);
 
 /* The path of summary.json. Free it. */
-char *mn_training_summary_path(const struct mn_training *training);
+char *mn_net_training_summary_path(const struct mn_net_training *training);
