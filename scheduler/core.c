@@ -1,3 +1,4 @@
+/* In order: the table of jobs, the nodes' reports and orders, people's requests, and the step. */
 #include "scheduler/core.h"
 
 #include <assert.h>
@@ -476,7 +477,7 @@ static bool is_wanted(Mn__JobStatus__State state, const Mn__JobQuery *query) {
     return query->n_states == 0;
 }
 
-static int list_jobs(const struct call *call) {
+static void list_jobs(const struct call *call) {
     const struct mn_scheduler *scheduler = call->scheduler;
     Mn__JobQuery query = *call->request->list_jobs;
     query.n_states = MN_MIN(query.n_states, 4 * STATES);
@@ -504,7 +505,6 @@ static int list_jobs(const struct call *call) {
         if (strcmp(page[i]->user, call->person) != 0) mn_job_hide_last_words(page[i]);
     if (is_sure) respond(call, RESPONSE_OF(JOBS, jobs, &list));
     for (size_t i = 0; i < list.n_jobs; i++) mn_message_free(page[i]);
-    return MN_OK;
 }
 
 static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
@@ -530,7 +530,7 @@ static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) 
     return status;
 }
 
-static int list_nodes(const struct call *call) {
+static void list_nodes(const struct call *call) {
     const struct mn_scheduler *scheduler = call->scheduler;
     const struct mn_scheduler_config *config = &scheduler->config;
     size_t count = 1 + scheduler->roster.count;
@@ -569,10 +569,9 @@ static int list_nodes(const struct call *call) {
     free(list.nodes);
     free(amounts);
     free(nodes);
-    return MN_OK;
 }
 
-static int list_queues(const struct call *call) {
+static void list_queues(const struct call *call) {
     const struct mn_scheduler *scheduler = call->scheduler;
     const struct mn_registry *registry = &scheduler->registry;
     Mn__QueueList list = {MN_MESSAGE(queue_list), .n_queues = 0, .queues = NULL};
@@ -596,7 +595,6 @@ static int list_queues(const struct call *call) {
     respond(call, RESPONSE_OF(QUEUES, queues, &list));
     for (size_t i = 0; i < list.n_queues; i++) mn_message_free(list.queues[i]);
     free(list.queues);
-    return MN_OK;
 }
 
 static bool owns(const struct call *call, const struct mn_job *job) {
@@ -705,11 +703,9 @@ static int show_manifest(const struct call *call, struct mn_error *err) {
     MN_TRY(find_own_job(call, call->request->read_manifest, &job, err));
     /* After a restart the servers have yet to list their parts. The request is repeated. */
     const struct mn_scheduler *scheduler = call->scheduler;
+    int64_t listed_ms = scheduler->listening_since_ms + scheduler->config.timeout_ms;
     if (mn_job_locate_checkpoint(job, &scheduler->roster, &manifest, err) != MN_OK)
-        return job->checkpoints.kept_count && call->event->now_ms < scheduler->listening_since_ms +
-                                                                        scheduler->config.timeout_ms
-                   ? MN_OK
-                   : err->code;
+        return job->checkpoints.kept_count && call->event->now_ms < listed_ms ? MN_OK : err->code;
     respond(call, RESPONSE_OF(MANIFEST, manifest, manifest));
     mn_message_free(manifest);
     return MN_OK;
@@ -767,17 +763,17 @@ static int drain(const struct call *call, struct mn_error *err) {
 static int answer_operator(const struct call *call, struct mn_error *err) {
     const Mn__Request *request = call->request;
     struct mn_registry *registry = &call->scheduler->registry;
-    uint64_t time_ms = call->context->time_ms;
     switch (request->body_case) {
     case MN__REQUEST__BODY_DRAIN: return drain(call, err);
     case MN__REQUEST__BODY_SET_QUEUE:
         MN_TRY(mn_registry_set_queue(registry, request->set_queue, err));
-        return list_queues(call);
+        list_queues(call);
+        return MN_OK;
     case MN__REQUEST__BODY_ADMIT:
-        MN_TRY(mn_registry_admit(registry, request->admit, time_ms, err));
+        MN_TRY(mn_registry_admit(registry, request->admit, call->context->time_ms, err));
         break;
     case MN__REQUEST__BODY_REVOKE:
-        MN_TRY(mn_registry_revoke(registry, request->revoke, time_ms, err));
+        MN_TRY(mn_registry_revoke(registry, request->revoke, call->context->time_ms, err));
         break;
     case MN__REQUEST__BODY_LIST_PEOPLE: break;
     default: return mn_fail(err, MN_EINVAL, "a request that this scheduler does not know");
@@ -788,35 +784,26 @@ static int answer_operator(const struct call *call, struct mn_error *err) {
     return MN_OK;
 }
 
-static bool is_a_change(const Mn__Request *request) {
-    switch (request->body_case) {
-    case MN__REQUEST__BODY_WATCH:
-    case MN__REQUEST__BODY_LIST_JOBS:
-    case MN__REQUEST__BODY_LIST_NODES:
-    case MN__REQUEST__BODY_LIST_QUEUES: return false;
-    default: return true;
-    }
-}
-
 static int answer(const struct call *call, struct mn_error *err) {
     const Mn__Request *request = call->request;
-    /* This may be the very request whose outcome cannot be stored yet, so it gets no answer. Its
-     * sender repeats it. */
-    if (call->scheduler->fault.is_stalled && is_a_change(request) &&
-        request->body_case != MN__REQUEST__BODY_SUBMIT)
-        return MN_OK;
     switch (request->body_case) {
     case MN__REQUEST__BODY_SUBMIT: return submit(call, err);
     case MN__REQUEST__BODY_WATCH: return show_job(call, request->watch->job, request->watch, err);
+    case MN__REQUEST__BODY_LIST_JOBS: list_jobs(call); return MN_OK;
+    case MN__REQUEST__BODY_LIST_NODES: list_nodes(call); return MN_OK;
+    case MN__REQUEST__BODY_LIST_QUEUES: list_queues(call); return MN_OK;
+    default: break;
+    }
+    /* Any other may be the very request whose outcome cannot be stored yet, so it gets no answer.
+     * Its sender repeats it. */
+    if (call->scheduler->fault.is_stalled) return MN_OK;
+    switch (request->body_case) {
     case MN__REQUEST__BODY_STOP: return change_job(call, request->stop, err);
     case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
     case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
     case MN__REQUEST__BODY_CHECKPOINT: return change_job(call, request->checkpoint, err);
     case MN__REQUEST__BODY_READ_MANIFEST: return show_manifest(call, err);
     case MN__REQUEST__BODY_READ_PLANE: return ask_for_plane(call, err);
-    case MN__REQUEST__BODY_LIST_JOBS: return list_jobs(call);
-    case MN__REQUEST__BODY_LIST_NODES: return list_nodes(call);
-    case MN__REQUEST__BODY_LIST_QUEUES: return list_queues(call);
     default:
         if (!call->person) return answer_operator(call, err);
         return mn_fail(err, MN_EINVAL,

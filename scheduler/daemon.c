@@ -12,6 +12,7 @@
 #include "lib/base/text.h"
 #include "lib/transport/channel.h"
 #include "scheduler/artifacts/artifacts.h"
+#include "scheduler/artifacts/records.h"
 #include "scheduler/core.h"
 #include "scheduler/file_sizes.h"
 #include "scheduler/secrets.h"
@@ -80,8 +81,8 @@ static int publish(const struct mn_scheduler_options *options, const struct stat
     return MN_OK;
 }
 
-static int recall(void *scheduler, uint64_t key, const uint8_t *record, size_t bytes,
-                  struct mn_error *err) {
+static int load_record(void *scheduler, uint64_t key, const uint8_t *record, size_t bytes,
+                       struct mn_error *err) {
     return mn_scheduler_load(scheduler, key, record, bytes, err);
 }
 
@@ -188,12 +189,6 @@ static int store_changes(struct shell *shell, struct mn_error *err) {
     return code;
 }
 
-static int64_t epoch_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000 - mn_now_ms();
-}
-
 static int serve(const struct mn_scheduler_options *options, struct state *state,
                  struct mn_channel *channel, int signals, struct mn_error *err) {
     struct mn_address here;
@@ -204,7 +199,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
                                          (uint32_t)getpid(),
                                          mn_now_ms(),
                                          options->timeout_ms,
-                                         .epoch_ms = epoch_ms(),
+                                         .epoch_ms = mn_wall_clock_ms() - mn_now_ms(),
                                          .patience_ms = 1000 * options->patience_s,
                                          .kept_jobs = (size_t)options->kept_jobs,
                                          .kept_bytes = options->kept_bytes,
@@ -221,7 +216,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     struct mn_scheduler *scheduler = mn_scheduler_new(&config);
     mn_channel_admit_people(channel, find_person, scheduler);
     mn_channel_admit_jobs(channel, list_job, scheduler);
-    int code = mn_store_read_all(state->store, recall, scheduler, err);
+    int code = mn_store_read_all(state->store, load_record, scheduler, err);
     if (code == MN_OK) mn_secrets_sweep(state->secrets, is_open, scheduler);
     struct mn_artifacts *artifacts = NULL;
     struct mn_artifacts_config keeping = {options->state_folder, !options->is_temporary,

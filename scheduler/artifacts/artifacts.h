@@ -17,7 +17,7 @@ struct mn_artifacts_config {
     int also_fd;              /* see mn_artifacts_descriptor */
 };
 
-/* `scheduler` has recalled its jobs, and outlives the artifact store. */
+/* `scheduler` has loaded its jobs, and outlives the artifact store. */
 int mn_artifacts_open(const struct mn_artifacts_config *config, struct mn_scheduler *scheduler,
                       struct mn_artifacts **out, struct mn_error *err);
 

@@ -20,13 +20,13 @@ enum {
     KEPT_FILES = 8,
     MAX_PIECE_BYTES = 128 << 10,
     READ_BYTES = 256 << 10,
-    MAX_SPEAKERS = 4 * MN_MAX_WORKERS,
+    MAX_SOURCES = 4 * MN_MAX_WORKERS,
     /* An ended job's tasks are stopped, and still send what they said last. A lost one never does.
      */
     LAST_WORDS_MS = 3000,
 };
 
-struct speaker {
+struct source {
     uint64_t task, sequence;
     bool is_done;
 };
@@ -36,8 +36,8 @@ struct open_log {
     uint64_t job;
     uint32_t file;
     uint64_t end; /* of that file's last whole record; 0 if it is yet to be made */
-    struct speaker *speakers;
-    size_t speaker_count;
+    struct source *sources;
+    size_t source_count;
     int64_t close_ms;
 };
 
@@ -61,7 +61,7 @@ struct mn_logs *mn_logs_new(const struct mn_artifact_disk *disk, uint64_t limit_
 
 void mn_logs_free(struct mn_logs *logs) {
     if (!logs) return;
-    for (size_t i = 0; i < logs->open_count; i++) free(logs->open[i].speakers);
+    for (size_t i = 0; i < logs->open_count; i++) free(logs->open[i].sources);
     free(logs->open);
     free(logs);
 }
@@ -108,22 +108,22 @@ static int open_file(const struct mn_logs *logs, uint64_t job, uint32_t file, in
     return code;
 }
 
-static struct speaker *find_speaker(struct open_log *log, uint64_t task) {
-    for (size_t i = log->speaker_count; i-- > 0;)
-        if (log->speakers[i].task == task) return &log->speakers[i];
-    if (log->speaker_count == MAX_SPEAKERS)
-        memmove(log->speakers, log->speakers + 1, --log->speaker_count * sizeof *log->speakers);
-    MN_APPEND(log->speakers, log->speaker_count, (struct speaker){.task = task});
-    return &log->speakers[log->speaker_count - 1];
+static struct source *find_source(struct open_log *log, uint64_t task) {
+    for (size_t i = log->source_count; i-- > 0;)
+        if (log->sources[i].task == task) return &log->sources[i];
+    if (log->source_count == MAX_SOURCES)
+        memmove(log->sources, log->sources + 1, --log->source_count * sizeof *log->sources);
+    MN_APPEND(log->sources, log->source_count, (struct source){.task = task});
+    return &log->sources[log->source_count - 1];
 }
 
 static void note_piece(struct open_log *log, const Mn__LogPiece *piece) {
     if (piece->task)
-        *find_speaker(log, piece->task) =
-            (struct speaker){piece->task, piece->sequence, piece->is_last};
+        *find_source(log, piece->task) =
+            (struct source){piece->task, piece->sequence, piece->is_last};
 }
 
-static int recall(const struct mn_logs *logs, struct open_log *log, struct mn_error *err) {
+static int load_log(const struct mn_logs *logs, struct open_log *log, struct mn_error *err) {
     struct span span = find_span(logs, log->job);
     for (uint32_t file = 0; file <= span.last; file = file_after(span, file)) {
         int fd;
@@ -195,15 +195,15 @@ int mn_logs_append(struct mn_logs *logs, uint64_t job, bool has_ended, const Mn_
         return mn_fail(err, MN_EINVAL, "a piece of a log is over %d bytes", MAX_PIECE_BYTES);
     struct open_log *log = find_log(logs, job);
     if (!log) {
-        struct open_log recalled = {job, .close_ms = MN_NEVER};
-        int code = recall(logs, &recalled, err);
-        if (code != MN_OK) free(recalled.speakers);
+        struct open_log loaded = {job, .close_ms = MN_NEVER};
+        int code = load_log(logs, &loaded, err);
+        if (code != MN_OK) free(loaded.sources);
         MN_TRY(code);
-        MN_APPEND(logs->open, logs->open_count, recalled);
+        MN_APPEND(logs->open, logs->open_count, loaded);
         log = &logs->open[logs->open_count - 1];
     }
     if (has_ended) log->close_ms = mn_now_ms() + LAST_WORDS_MS;
-    if (piece->task && piece->sequence <= find_speaker(log, piece->task)->sequence) return MN_OK;
+    if (piece->task && piece->sequence <= find_source(log, piece->task)->sequence) return MN_OK;
     Mn__LogPiece dated = *piece;
     dated.time_ms = mn_wall_clock_ms();
     note_piece(log, piece);
@@ -242,9 +242,9 @@ static bool read_pieces(int fd, uint64_t *offset, uint64_t start, Mn__ArtifactRe
     return false;
 }
 
-static bool has_speakers(const struct open_log *log) {
-    for (size_t i = 0; log && i < log->speaker_count; i++)
-        if (!log->speakers[i].is_done) return true;
+static bool has_sources(const struct open_log *log) {
+    for (size_t i = 0; log && i < log->source_count; i++)
+        if (!log->sources[i].is_done) return true;
     return false;
 }
 
@@ -268,7 +268,7 @@ int mn_logs_read(struct mn_logs *logs, uint64_t job, bool has_ended, const Mn__R
     bool is_file_done = fd < 0 || read_pieces(fd, &offset, start, response);
     if (fd >= 0) close(fd);
     response->is_at_end = is_file_done && file >= span.last;
-    response->is_complete = response->is_at_end && has_ended && !has_speakers(find_log(logs, job));
+    response->is_complete = response->is_at_end && has_ended && !has_sources(find_log(logs, job));
     response->has_is_ending = response->is_ending = has_ended && !response->is_complete;
     response->cursor =
         is_file_done && file < span.last ? cursor_at(file + 1, 0) : cursor_at(file, offset);
@@ -283,8 +283,8 @@ void mn_logs_end_job(struct mn_logs *logs, uint64_t job) {
 void mn_logs_await_task(struct mn_logs *logs, uint64_t task) {
     for (size_t at = 0; at < logs->open_count; at++) {
         struct open_log *log = &logs->open[at];
-        for (size_t i = 0; log->close_ms != MN_NEVER && i < log->speaker_count; i++)
-            if (log->speakers[i].task == task) log->close_ms = mn_now_ms() + LAST_WORDS_MS;
+        for (size_t i = 0; log->close_ms != MN_NEVER && i < log->source_count; i++)
+            if (log->sources[i].task == task) log->close_ms = mn_now_ms() + LAST_WORDS_MS;
     }
 }
 
@@ -297,7 +297,7 @@ int64_t mn_logs_tidy(struct mn_logs *logs) {
             continue;
         }
         sync_file(logs, log);
-        free(log->speakers);
+        free(log->sources);
         *log = logs->open[--logs->open_count];
     }
     return next_ms;

@@ -1,13 +1,37 @@
 /* What every part of a job needs: which job it is, what it runs, and where to tell its owner. */
 #pragma once
 
+#include <stdarg.h>
+#include <stdio.h>
+
 #include "scheduler/attempt/news.h"
-#include "scheduler/attempt/notes.h"
 #include "scheduler/charts/charts.h"
 #include "scheduler/cluster/registry.h"
 #include "scheduler/cluster/roster.h"
 
-enum { MN_REASON_BYTES = 1200 };
+enum { MN_REASON_BYTES = 1200, MN_KEPT_NOTES = 4096 };
+
+/* In a function that ends with `format, ...`: declares `text`, and prints the arguments into it. */
+#define MN_FORMAT_REASON(text, format)                                                             \
+    char text[MN_REASON_BYTES];                                                                    \
+    va_list args;                                                                                  \
+    va_start(args, format);                                                                        \
+    vsnprintf(text, sizeof text, format, args);                                                    \
+    va_end(args)
+
+/* The latest lines of a job's log. Starts zeroed. */
+struct mn_notes {
+    char **lines;   /* a ring */
+    uint64_t first; /* the number of the first line that was added here */
+    uint64_t count; /* and of the next */
+};
+
+/* Keeps a copy, cut to a sensible length. */
+void mn_notes_add(struct mn_notes *notes, const char *line);
+void mn_notes_release(struct mn_notes *notes);
+
+/* Borrows up to `capacity` lines from number `*seen` on, and moves `*seen` past them. */
+size_t mn_notes_read(const struct mn_notes *notes, uint64_t *seen, char **lines, size_t capacity);
 
 /* What a job needs of the scheduler for the length of one step. */
 struct mn_job_context {
@@ -34,7 +58,7 @@ struct mn_job_info {
 
 void mn_job_enter_step(struct mn_job_info *info, uint32_t step);
 
-/* Sets the reason, into which no argument may point. */
+/* Sets the reason. */
 void mn_job_explain(struct mn_job_info *info, const char *format, ...) MN_PRINTF(2, 3);
 
 /* Adds a line to the job's log and to the scheduler's. */

@@ -14,7 +14,7 @@ enum {
 
 struct course {
     uint64_t job, first_iteration;
-    Mn__Chart *chart; /* NULL until it is recalled */
+    Mn__Chart *chart; /* NULL until it is loaded */
     int64_t heard_ms, published_ms;
     bool has_changed, is_final;
 

@@ -130,7 +130,6 @@ void mn_roster_drain(struct mn_roster *roster, struct mn_node *node) {
 
 uint32_t mn_roster_usable_servers(const struct mn_roster *roster) {
     uint32_t count = 0;
-    for (size_t i = 0; i < roster->count; i++)
-        count += mn_node_is_server(roster->nodes[i]) && mn_node_is_usable(roster->nodes[i]);
+    for (size_t i = 0; i < roster->count; i++) count += mn_node_can_hold(roster->nodes[i]);
     return count;
 }

@@ -44,6 +44,11 @@ static inline bool mn_node_is_usable(const struct mn_node *node) {
     return !node->is_dead && !node->is_draining && !node->fault && node->report_sequence > 0;
 }
 
+/* Whether it is a server that can be given shards. */
+static inline bool mn_node_can_hold(const struct mn_node *node) {
+    return mn_node_is_server(node) && mn_node_is_usable(node);
+}
+
 static inline bool mn_node_serves(const struct mn_node *worker, const char *user) {
     return !worker->sole_user || strcmp(worker->sole_user, user) == 0;
 }

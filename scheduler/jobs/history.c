@@ -19,11 +19,10 @@ void mn_history_release(struct mn_history *history) {
 void mn_history_add(struct mn_history *history, struct mn_job *job) {
     assert(job->info.id > mn_history_last_id(history) || history->count == 0);
     const Mn__JobSpec *spec = job->info.spec;
-    char *labels = mn_format("%s%c%s%c%s", spec->user, '\0',
+    struct mn_entry entry = {job->info.id, job->submitter, job->request_serial, .job = job};
+    entry.labels = mn_format("%s%c%s%c%s", spec->user, '\0',
                              spec->queue ? spec->queue : MN_DEFAULT_QUEUE, '\0', spec->name);
-    MN_APPEND(history->entries, history->count,
-              (struct mn_entry){job->info.id, job->submitter, job->request_serial, job,
-                                .labels = labels});
+    MN_APPEND(history->entries, history->count, entry);
 }
 
 static int compare_id(const void *key, const void *entry) {

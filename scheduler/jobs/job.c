@@ -2,8 +2,6 @@
 
 #include <assert.h>
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "lib/base/clock.h"
@@ -200,11 +198,7 @@ void mn_job_supervise_flush(struct mn_job *job, const struct mn_job_context *con
 
 void mn_job_fail(struct mn_job *job, const struct mn_job_context *context, const char *format,
                  ...) {
-    char cause[MN_REASON_BYTES];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(cause, sizeof cause, format, args);
-    va_end(args);
+    MN_FORMAT_REASON(cause, format);
     if (job->training.stage == MN_FLUSHING) {
         end_with_loss(job, cause, context);
         return;
@@ -216,11 +210,7 @@ void mn_job_fail(struct mn_job *job, const struct mn_job_context *context, const
 void mn_job_fail_attempt(struct mn_job *job, const struct mn_job_context *context,
                          const char *format, ...) {
     assert(mn_job_is_running(job));
-    char cause[MN_REASON_BYTES];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(cause, sizeof cause, format, args);
-    va_end(args);
+    MN_FORMAT_REASON(cause, format);
     struct mn_attempt *attempt = &job->attempt;
     uint32_t attempts = MN_MAX(job->info.spec->attempts, 1);
     if (attempt->number < attempts && !job->training.milestones.is_finished) {

@@ -30,13 +30,11 @@ static void describe_map(const struct mn_job *job, Mn__JobRecord *record) {
 
 /* Returns the array to free. */
 static char **describe_notes(const struct mn_job *job, Mn__JobDetail *detail) {
-    size_t count = MN_MIN(job->info.notes.count,
-                          mn_job_is_running(job) ? RUNNING_NOTES : MN_KEPT_NOTES),
-           bytes = 0;
+    const struct mn_notes *notes = &job->info.notes;
+    size_t count = MN_MIN(notes->count, mn_job_is_running(job) ? RUNNING_NOTES : MN_KEPT_NOTES);
     char **lines = mn_alloc(count, sizeof *lines);
-    count =
-        mn_notes_read(&job->info.notes, &(uint64_t){job->info.notes.count - count}, lines, count);
-    while (detail->n_notes < count && bytes < NOTE_BYTES)
+    count = mn_notes_read(notes, &(uint64_t){notes->count - count}, lines, count);
+    for (size_t bytes = 0; detail->n_notes < count && bytes < NOTE_BYTES;)
         bytes += strlen(lines[count - ++detail->n_notes]);
     detail->notes = lines + count - detail->n_notes;
     return lines;
@@ -74,7 +72,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .submitter = job->submitter,
                             .request_serial = job->request_serial,
                             .was_stopped = job->info.was_stopped,
-                            .n_seats = job->attempt.slot_count,
+                            .n_slots = job->attempt.slot_count,
                             .model = job->training.layout ? job->training.layout->model : NULL,
                             .milestones = job->training.layout ? &job->training.milestones : NULL,
                             .n_checkpoints = job->checkpoints.kept_count,
@@ -91,11 +89,11 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .checkpoint_model = job->checkpoints.model,
                             .has_outcome = job->training.stage == MN_FLUSHING,
                             .outcome = job->outcome};
-    Mn__SeatRecord *slots = mn_alloc(record.n_seats, sizeof *slots);
-    record.seats = mn_alloc(record.n_seats, sizeof *record.seats);
-    for (size_t rank = 0; rank < record.n_seats; rank++) {
+    Mn__SlotRecord *slots = mn_alloc(record.n_slots, sizeof *slots);
+    record.slots = mn_alloc(record.n_slots, sizeof *record.slots);
+    for (size_t rank = 0; rank < record.n_slots; rank++) {
         const struct mn_slot *slot = &job->attempt.slots[rank];
-        slots[rank] = (Mn__SeatRecord){MN_MESSAGE(seat_record),
+        slots[rank] = (Mn__SlotRecord){MN_MESSAGE(slot_record),
                                        .task = slot->order.task,
                                        .worker = slot->worker ? &slot->worker->record : NULL,
                                        .has_exited = slot->has_exited,
@@ -106,7 +104,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                                        .has_left = slot->has_left,
                                        .has_is_saved = slot->steps.is_saved,
                                        .is_saved = slot->steps.is_saved};
-        record.seats[rank] = &slots[rank];
+        record.slots[rank] = &slots[rank];
     }
     if (job->training.stage != MN_UNPLACED) describe_map(job, &record);
 
@@ -114,7 +112,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     *bytes = mn__job_record__pack(&record, packed);
     free(notes);
     free(slots);
-    free(record.seats);
+    free(record.slots);
     free(record.servers);
     free(record.is_complete);
     return packed;
@@ -122,9 +120,9 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
 
 static void load_slots(struct mn_attempt *attempt, const Mn__JobRecord *record,
                        const struct mn_job_context *context) {
-    mn_attempt_open(attempt, (uint32_t)record->n_seats - mn_attempt_role_slots(attempt));
-    for (uint32_t rank = 0; rank < record->n_seats; rank++) {
-        const Mn__SeatRecord *stored = record->seats[rank];
+    mn_attempt_open(attempt, (uint32_t)record->n_slots - mn_attempt_role_slots(attempt));
+    for (uint32_t rank = 0; rank < record->n_slots; rank++) {
+        const Mn__SlotRecord *stored = record->slots[rank];
         struct mn_slot *slot = &attempt->slots[rank];
         if (stored->worker)
             mn_attempt_fill(attempt, rank,
@@ -143,9 +141,10 @@ static void load_slots(struct mn_attempt *attempt, const Mn__JobRecord *record,
 
 static int load_run(struct mn_job *job, const Mn__JobRecord *record,
                     const struct mn_job_context *context, struct mn_error *err) {
-    size_t others = mn_attempt_role_slots(&job->attempt), slots = record->n_seats;
-    if ((slots && (slots <= others || slots > others + job->info.current.workers)) ||
-        !record->model != !record->milestones)
+    size_t others = mn_attempt_role_slots(&job->attempt), slots = record->n_slots;
+    /* One that is writing its last weights has no tasks. */
+    size_t most = record->has_outcome ? 0 : others + job->info.current.workers;
+    if ((slots && (slots <= others || slots > most)) || !record->model != !record->milestones)
         return mn_fail(err, MN_EINVAL, "it lacks its tasks or its progress");
     job->attempt.queue = mn_registry_queue(context->registry, job->info.spec->queue);
     if (slots) load_slots(&job->attempt, record, context);
@@ -170,10 +169,12 @@ static void load_attempt(struct mn_job *job, const Mn__JobRecord *record) {
     job->attempt.number = MN_MAX(status->attempt, 1);
     job->attempt.restarts = record->restarts;
     job->attempt.exit_status = status->exit_status;
-    job->attempt.saves.asked = status->saves_asked;
-    job->attempt.saves.ordered = record->saves_ordered;
-    job->attempt.saves.done = status->saves_done;
-    job->attempt.saves.failure = mn_copy_text(status->save_failure);
+    job->attempt.saves = (struct mn_saves){.asked = status->saves_asked,
+                                           .ordered = record->saves_ordered,
+                                           .done = status->saves_done,
+                                           .has_iteration = status->has_saved_iteration,
+                                           .iteration = status->saved_iteration,
+                                           .failure = mn_copy_text(status->save_failure)};
     job->model_loss = mn_copy_text(status->model_loss);
     job->checkpoints.failure = mn_copy_text(record->map ? NULL : status->checkpoint_failure);
     if (record->checkpoint_model)
@@ -181,13 +182,10 @@ static void load_attempt(struct mn_job *job, const Mn__JobRecord *record) {
     for (size_t i = 0; i < record->n_checkpoints; i++)
         MN_APPEND(job->checkpoints.kept, job->checkpoints.kept_count,
                   mn_message_copy(record->checkpoints[i]));
-    job->attempt.saves.has_iteration = status->has_saved_iteration;
-    job->attempt.saves.iteration = status->saved_iteration;
     job->attempt.has_progress = status->has_progress && !record->model;
     job->attempt.progress = status->progress;
     mn_job_enter_step(&job->info, status->step);
-    for (size_t kind = 0; kind < MN_MIN(record->n_memory_bytes, 1 + job->info.spec->n_roles);
-         kind++)
+    for (size_t kind = 0; kind < record->n_memory_bytes && kind <= record->spec->n_roles; kind++)
         job->attempt.needs[kind].memory_bytes = record->memory_bytes[kind];
     for (size_t i = 0; record->detail && i < record->detail->n_tasks; i++)
         MN_APPEND(job->attempt.tasks, job->attempt.task_count,

@@ -13,6 +13,7 @@
 enum {
     DEPTH = 100, /* behind this many waiting jobs, no more are tried */
     SERVED_MEMORY_MS = 600000,
+    NEEDS_BYTES = 160,
 };
 
 struct plan {
@@ -28,9 +29,8 @@ struct plan {
 };
 
 static bool is_more_urgent(const struct mn_job *a, const struct mn_job *b) {
-    return a->info.spec->priority != b->info.spec->priority
-               ? a->info.spec->priority > b->info.spec->priority
-               : a->info.id < b->info.id;
+    int32_t x = a->info.spec->priority, y = b->info.spec->priority;
+    return x != y ? x > y : a->info.id < b->info.id;
 }
 
 static size_t place_of(const struct mn_planner *planner, const struct mn_job *job) {
@@ -157,26 +157,24 @@ struct offer {
 /* Shares count only if the loser stays at or above the winner, so that nothing is traded back. */
 static bool must_yield(const struct plan *plan, const struct request *request,
                        const struct mn_job *job, const struct offer *offers, size_t offer_count) {
-    const struct mn_job *claimant = request->job;
-    const struct mn_demands *demands = request->demands;
+    const struct mn_queue *queue = job->attempt.queue, *own = request->job->attempt.queue;
     bool is_growth = request->claim == CLAIM_GROWTH;
-    bool is_lower = job->info.spec->priority < claimant->info.spec->priority;
+    bool is_lower = job->info.spec->priority < request->job->info.spec->priority;
     if (is_growth && !mn_job_is_elastic(job)) return false;
     if (request->claim == CLAIM_OVERDUE || (is_lower && !is_growth)) return true;
-    if (job->attempt.queue == claimant->attempt.queue) return is_lower;
+    if (queue == own) return is_lower;
 
-    struct mn_amount theirs = job->attempt.queue->reserved,
-                     ours = claimant->attempt.queue->reserved;
+    struct mn_amount theirs = queue->reserved, ours = own->reserved;
     mn_amount_add(&theirs, -1, mn_attempt_size(&job->attempt, 0));
     for (size_t i = 0; i < offer_count; i++)
-        if (offers[i].job->attempt.queue == job->attempt.queue)
+        if (offers[i].job->attempt.queue == queue)
             mn_amount_add(&theirs, -1, mn_attempt_size(&offers[i].job->attempt, 0));
-    for (size_t i = 0; i < demands->count; i++)
-        mn_amount_add(&ours, demands->kinds[i].count, demands->kinds[i].size);
+    for (size_t i = 0; i < request->demands->count; i++)
+        mn_amount_add(&ours, request->demands->kinds[i].count, request->demands->kinds[i].size);
     /* A queue that holds nothing gets its first job whatever the shares. */
-    return (!is_growth && claimant->attempt.queue->reserved.of[MN_SLOTS] == 0) ||
-           mn_amount_part(theirs, plan->whole) / job->attempt.queue->share >=
-               mn_amount_part(ours, plan->whole) / claimant->attempt.queue->share;
+    return (!is_growth && own->reserved.of[MN_SLOTS] == 0) ||
+           mn_amount_part(theirs, plan->whole) / queue->share >=
+               mn_amount_part(ours, plan->whole) / own->share;
 }
 
 /* NULL unless the worker could ever hold one of the tasks. */
@@ -261,42 +259,41 @@ static void keep_room(struct plan *plan, const struct mn_job *job,
     for (size_t i = 0; i < plan->unkept.count; i++) {
         if (!mn_node_serves(plan->unkept.items[i].worker, job->info.spec->user)) continue;
         struct mn_amount *left = &plan->unkept.items[i].left;
-        for (const struct mn_demand *kind = demands->kinds; kind < demands->kinds + demands->count;
-             kind++) {
-            int64_t fits = mn_amount_fits(*left, kind->size);
-            mn_amount_add(left, -MN_MIN(fits, kind->count), kind->size);
+        for (size_t j = 0; j < demands->count; j++) {
+            int64_t fits = mn_amount_fits(*left, demands->kinds[j].size);
+            mn_amount_add(left, -MN_MIN(fits, demands->kinds[j].count), demands->kinds[j].size);
         }
     }
     if (!plan->first_waiting) plan->first_waiting = job;
     plan->waiting_count++;
 }
 
-static void describe_demand(struct mn_demand demand, char *text, size_t size) {
-    struct mn_amount_text each = mn_amount_text(demand.size, demand.size);
-    snprintf(text, size, "%" PRIu32 " task%s%s%s%s", demand.count, demand.count == 1 ? "" : "s",
-             *each.text ? " with " : "", each.text, *each.text && demand.count > 1 ? " each" : "");
-}
-
-/* The first kind that does not fit even by itself, or NULL. */
+/* Returns the first kind that does not fit even by itself, or NULL; and says so in `needs`. */
 static const struct mn_demand *scarce_kind(const struct mn_rooms *rooms,
-                                           const struct mn_demands *demands) {
-    for (size_t i = 0; i < demands->count; i++)
-        if (mn_rooms_fit(rooms, demands->kinds[i].size) < demands->kinds[i].count)
-            return &demands->kinds[i];
+                                           const struct mn_demands *demands, char *needs) {
+    strcpy(needs, "its workers and other roles at once");
+    for (size_t i = 0; i < demands->count; i++) {
+        const struct mn_demand *kind = &demands->kinds[i];
+        if (mn_rooms_fit(rooms, kind->size) >= kind->count) continue;
+        struct mn_amount_text each = mn_amount_text(kind->size, kind->size);
+        snprintf(needs, NEEDS_BYTES, "%" PRIu32 " task%s%s%s%s", kind->count,
+                 kind->count == 1 ? "" : "s", *each.text ? " with " : "", each.text,
+                 *each.text && kind->count > 1 ? " each" : "");
+        return kind;
+    }
     return NULL;
 }
 
 static void explain_misfit(const struct plan *plan, struct mn_job *job,
                            const struct mn_demands *demands) {
     struct mn_rooms rooms = mn_rooms_empty(plan->context->roster, demands->user);
-    const struct mn_demand *kind = scarce_kind(&rooms, demands);
+    char needs[NEEDS_BYTES], have[200] = "they are too small";
+    const struct mn_demand *kind = scarce_kind(&rooms, demands, needs);
     struct mn_amount most = {0};
     for (size_t i = 0; i < rooms.count; i++)
         for (int j = 0; j < MN_DIMENSIONS; j++)
             most.of[j] = MN_MAX(most.of[j], rooms.items[i].left.of[j]);
-    char needs[160] = "its workers and other roles at once", have[200] = "they are too small";
     int64_t fits = kind ? mn_rooms_fit(&rooms, kind->size) : 0;
-    if (kind) describe_demand(*kind, needs, sizeof needs);
     if (fits)
         snprintf(have, sizeof have, "they have room for %" PRId64 " when idle", fits);
     else if (kind && mn_amount_fits(most, kind->size))
@@ -355,9 +352,8 @@ static bool could_start(const struct plan *plan, struct mn_queue_entry *entry) {
 
 static void explain_wait(struct plan *plan, struct mn_job *job, const struct mn_demands *demands) {
     const struct mn_rooms *rooms = free_rooms(plan, job);
-    const struct mn_demand *kind = scarce_kind(rooms, demands);
-    char needs[160] = "its workers and other roles at once", ahead[64] = "";
-    if (kind) describe_demand(*kind, needs, sizeof needs);
+    char needs[NEEDS_BYTES], ahead[64] = "";
+    const struct mn_demand *kind = scarce_kind(rooms, demands, needs);
     if (plan->first_waiting)
         snprintf(ahead, sizeof ahead, " behind job %" PRIu64 ", and", plan->first_waiting->info.id);
     mn_job_explain(&job->info, "waiting%s for room for %s (%" PRId64 " would fit now)", ahead,

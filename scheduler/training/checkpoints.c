@@ -125,10 +125,10 @@ static void begin_writing(struct mn_checkpoints *checkpoints, uint64_t iteration
                           Mn__ChunkVersions *versions, const struct mn_job_context *context) {
     assert(checkpoints->phase == (checkpoints->is_snapshot ? MN_COPYING : MN_IDLE));
     checkpoints->phase = MN_WRITING;
-    struct mn_pending_config config = {
-        checkpoints->training, .id = checkpoints->id, .iteration = iteration,
-        .newest = mn_checkpoints_newest(checkpoints), .versions = versions};
-    checkpoints->pending = mn_pending_new(&config, context->roster);
+    Mn__Checkpoint head = {MN_MESSAGE(checkpoint), .id = checkpoints->id, .iteration = iteration,
+                           .versions = versions};
+    checkpoints->pending = mn_pending_new(checkpoints->training, head,
+                                          mn_checkpoints_newest(checkpoints), context->roster);
 }
 
 /* From here on the snapshot serves every request so far, and has the steps of all that have left.
@@ -170,15 +170,15 @@ static void advance_pause(struct mn_checkpoints *checkpoints) {
     checkpoints->stored_steps = checkpoints->stored_model.stored_steps;
     checkpoints->phase = MN_COPYING;
     for (size_t i = 0; i < training->map->message.n_servers; i++) {
-        mn_message_free(training->map->members[i].snapshot);
-        training->map->members[i].snapshot = NULL;
+        mn_message_free(training->map->members[i].versions[MN_SNAPSHOT]);
+        training->map->members[i].versions[MN_SNAPSHOT] = NULL;
     }
     mn_shard_map_order_members(training->map);
 }
 
 static void advance_copy(struct mn_checkpoints *checkpoints, const struct mn_job_context *context) {
     struct mn_training *training = checkpoints->training;
-    Mn__ChunkVersions *versions = mn_shard_map_snapshot(training->map);
+    Mn__ChunkVersions *versions = mn_shard_map_versions(training->map, MN_SNAPSHOT);
     if (!versions) return;
     struct mn_version_bounds bounds = mn_chunk_versions_bounds(versions);
     /* A rollback to it would compute a round from mixed weights, and so change the bits. */

@@ -42,18 +42,17 @@ static struct mn_node *pick_writer(const struct mn_roster *roster, const struct 
 
 /* The checkpoint to build on, or NULL if this should have all the rows: when the chain is long, is
  * another job's, has lost copies, or would take twice as long to restore. */
-static const Mn__Checkpoint *choose_base(const struct mn_pending_config *config,
+static const Mn__Checkpoint *choose_base(const struct mn_training *training,
+                                         const Mn__Checkpoint *newest,
                                          const struct mn_roster *roster) {
-    const Mn__Checkpoint *newest = config->newest;
-    if (config->training->layout->model->n_tables == 0 || !newest || newest->has_job) return NULL;
+    if (training->layout->model->n_tables == 0 || !newest || newest->has_job) return NULL;
     uint64_t changed_bytes = 0;
     for (size_t i = 1; i <= newest->n_bases; i++)
         changed_bytes += mn_checkpoint_link(newest, i)->row_bytes;
     bool is_worn = newest->n_bases + 1 >= MAX_CHAIN ||
                    changed_bytes >= mn_checkpoint_link(newest, 0)->row_bytes;
-    return is_worn || mn_manifest_has_lost_copies(newest, config->training->info->id, roster)
-               ? NULL
-               : newest;
+    if (is_worn) return NULL;
+    return mn_manifest_has_lost_copies(newest, training->info->id, roster) ? NULL : newest;
 }
 
 static void build_on(Mn__Checkpoint *manifest, const Mn__Checkpoint *base) {
@@ -65,34 +64,30 @@ static void build_on(Mn__Checkpoint *manifest, const Mn__Checkpoint *base) {
     }
 }
 
-struct mn_pending *mn_pending_new(const struct mn_pending_config *config,
-                                  const struct mn_roster *roster) {
-    const Mn__ShardMap *map = &config->training->map->message;
-    const struct mn_layout *layout = config->training->layout;
+struct mn_pending *mn_pending_new(const struct mn_training *training, Mn__Checkpoint head,
+                                  const Mn__Checkpoint *newest, const struct mn_roster *roster) {
+    const Mn__ShardMap *map = &training->map->message;
+    const struct mn_layout *layout = training->layout;
     struct mn_pending *pending = mn_alloc(1, sizeof *pending);
-    pending->manifest =
-        (Mn__Checkpoint){MN_MESSAGE(checkpoint),
-                         .id = config->id,
-                         .iteration = config->iteration,
-                         .n_parts = layout->chunk_count,
-                         .parts = mn_alloc(layout->chunk_count, sizeof(uint32_t)),
-                         .versions = config->versions,
-                         .has_round_tickets = true,
-                         .round_tickets = map->policy->is_sync ? map->policy->workers : 0};
-    const Mn__Checkpoint *base = choose_base(config, roster);
+    head.n_parts = layout->chunk_count;
+    head.parts = mn_alloc(layout->chunk_count, sizeof *head.parts);
+    head.has_round_tickets = true;
+    head.round_tickets = map->policy->is_sync ? map->policy->workers : 0;
+    pending->manifest = head;
+    const Mn__Checkpoint *base = choose_base(training, newest, roster);
     if (base) build_on(&pending->manifest, base);
     pending->part_count = map->n_servers;
     pending->parts = mn_alloc(pending->part_count, sizeof *pending->parts);
     for (uint32_t i = 0; i < pending->part_count; i++) {
         struct part *part = &pending->parts[i];
-        part->key = (Mn__PartKey){MN_MESSAGE(part_key), .job = config->training->info->id,
-                                  .checkpoint = config->id, .part = i};
+        part->key = (Mn__PartKey){MN_MESSAGE(part_key), .job = training->info->id,
+                                  .checkpoint = head.id, .part = i};
         part->source =
             (Mn__PartSource){MN_MESSAGE(part_source), .part = i, .server = map->servers[i]};
         part->order = (Mn__PartOrder){MN_MESSAGE(part_order),
                                       .key = &part->key,
                                       .era = map->era,
-                                      .iteration = config->iteration,
+                                      .iteration = head.iteration,
                                       .planes = mn_layout_planes(layout),
                                       .source = &part->source,
                                       .has_first_row_chunk = layout->model->n_tables > 0,
@@ -101,12 +96,11 @@ struct mn_pending *mn_pending_new(const struct mn_pending_config *config,
                                       .rows_since = base ? base->iteration : 0};
     }
     for (uint32_t chunk = 0; chunk < layout->chunk_count; chunk++) {
-        uint32_t index = pending->manifest.parts[chunk] =
-            map->holders[(size_t)chunk * MN_PLACES] - 1;
+        uint32_t index = head.parts[chunk] = map->holders[(size_t)chunk * MN_PLACES] - 1;
         struct part *part = &pending->parts[index];
         for (int i = 0; i < MN_WRITERS && part->order.n_chunks == 0; i++) {
             part->writers[i] =
-                pick_writer(roster, config->training->map->members[index].server, part->writers[0]);
+                pick_writer(roster, training->map->members[index].server, part->writers[0]);
             if (part->writers[i]) part->writers[i]->needs_orders = true;
         }
         MN_APPEND(part->order.chunks, part->order.n_chunks, chunk);

@@ -7,16 +7,10 @@
 
 struct mn_pending;
 
-/* The map does not change while the checkpoint is pending. */
-struct mn_pending_config {
-    const struct mn_training *training;
-    uint64_t id, iteration;
-    const Mn__Checkpoint *newest; /* that it may build on; or NULL */
-    Mn__ChunkVersions *versions;  /* of the snapshot, taken over; NULL for a cut */
-};
-
-struct mn_pending *mn_pending_new(const struct mn_pending_config *config,
-                                  const struct mn_roster *roster);
+/* `head` has the id, the iteration and, unless this is of a cut, the snapshot's versions, which are
+ * taken over. It may build on `newest`, or NULL. The map must not change while it is pending. */
+struct mn_pending *mn_pending_new(const struct mn_training *training, Mn__Checkpoint head,
+                                  const Mn__Checkpoint *newest, const struct mn_roster *roster);
 void mn_pending_free(struct mn_pending *pending);
 
 const Mn__Checkpoint *mn_pending_manifest(const struct mn_pending *pending);

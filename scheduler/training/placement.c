@@ -39,7 +39,7 @@ void mn_placement_choose_servers(const struct mn_roster *roster, const struct mn
     size_t count = 0;
     for (size_t i = 0; i < roster->count; i++) {
         struct mn_node *server = roster->nodes[i];
-        if (!mn_node_is_server(server) || !mn_node_is_usable(server)) continue;
+        if (!mn_node_can_hold(server)) continue;
         /* The load of other jobs, with a tie going to a server that would need no move. */
         bool is_member = holds_any(holders, chunk_count, server);
         candidates[count++] =

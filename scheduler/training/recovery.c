@@ -53,7 +53,7 @@ static void publish(struct mn_recovery *recovery, struct mn_holder *holders, uin
     header.era = era ? era : generation;
     header.term = term ? term : generation;
     header.allow_shared_memory = training->info->spec->allow_shared_memory;
-    header.is_rebuildable = mn_is_rebuildable(training);
+    header.has_is_rebuildable = header.is_rebuildable = mn_is_rebuildable(training);
     mn_checkpoints_abandon(recovery->checkpoints);
     mn_shard_map_free(training->map);
     training->map = mn_shard_map_new(&header, holders, training->layout->chunk_count);
@@ -259,9 +259,9 @@ static void begin_era(struct mn_recovery *recovery, const struct mn_placement_go
                       (checkpoint || (milestones->is_loaded && !training->awaits_first_checkpoint));
     if (!is_first && !is_rebuild) note_rollback(recovery, checkpoint != NULL, iteration, context);
 
+    struct mn_holder *holders = mn_alloc((size_t)layout->chunk_count * MN_PLACES, sizeof *holders);
     /* Dense chunks and row chunks differ in size, so each kind is balanced by itself. */
     uint32_t dense = layout->dense_chunk_count;
-    struct mn_holder *holders = mn_alloc((size_t)layout->chunk_count * MN_PLACES, sizeof *holders);
     mn_placement_spread(holders, dense, goal);
     mn_placement_spread(holders + (size_t)dense * MN_PLACES, layout->chunk_count - dense, goal);
     publish(recovery, holders, goal->generation, 0,
@@ -271,10 +271,9 @@ static void begin_era(struct mn_recovery *recovery, const struct mn_placement_go
     set_health(recovery, MN_WHOLE);
     context->roster->version++;
 
-    uint64_t each = round_tickets(training);
-    struct mn_version_bounds bounds = {.least_pushes =
-                                           (iteration - training->first_iteration) * each};
-    bounds.all_taken_below = bounds.none_taken_from = iteration * each;
+    uint64_t each = round_tickets(training), ticket = iteration * each;
+    struct mn_version_bounds bounds = {.all_taken_below = ticket, .none_taken_from = ticket};
+    bounds.least_pushes = ticket - training->first_iteration * each;
     if (checkpoint && checkpoint->versions) bounds = mn_chunk_versions_bounds(checkpoint->versions);
     if (!milestones->is_finished)
         mn_milestones_rewind(milestones, layout->model, bounds.all_taken_below / each,
@@ -514,7 +513,7 @@ static void note_rebuild(struct mn_recovery *recovery, const struct mn_job_conte
 static struct mn_setback advance_survey(struct mn_recovery *recovery,
                                         const struct mn_job_context *context) {
     struct mn_training *training = recovery->training;
-    Mn__ChunkVersions *survey = mn_shard_map_survey(training->map);
+    Mn__ChunkVersions *survey = mn_shard_map_versions(training->map, MN_SURVEY);
     if (!survey) return no_setback;
     struct mn_version_bounds bounds = mn_chunk_versions_bounds(survey);
     bool is_whole = !recovery->is_rebuild || has_every_step(recovery, bounds);
@@ -602,10 +601,11 @@ static void hear_progress(struct mn_recovery *recovery, struct mn_member *member
     member->has_adopted = true;
     member->is_ready = state->is_ready;
     member->is_synced = state->is_synced;
-    if (state->survey && !member->survey) member->survey = mn_message_copy(state->survey);
-    if (state->snapshot_versions && !member->snapshot &&
+    Mn__ChunkVersions **listed = member->versions;
+    if (state->survey && !listed[MN_SURVEY]) listed[MN_SURVEY] = mn_message_copy(state->survey);
+    if (state->snapshot_versions && !listed[MN_SNAPSHOT] &&
         state->snapshot == recovery->checkpoints->id)
-        member->snapshot = mn_message_copy(state->snapshot_versions);
+        listed[MN_SNAPSHOT] = mn_message_copy(state->snapshot_versions);
     if (!mn_shard_map_is_ready(map)) return;
 
     if (!was_ready) mn_shard_map_order_members(map);
@@ -737,7 +737,6 @@ void mn_recovery_release(struct mn_recovery *recovery, uint64_t time_ms) {
     mn_message_free(recovery->shard_spec.restore);
     recovery->shard_spec.restore = NULL;
     recovery->wants_survey = recovery->is_rebuild = false;
-    recovery->loaded_era = 0;
     set_health(recovery, MN_ERA_DUE);
 }
 

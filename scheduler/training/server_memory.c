@@ -7,10 +7,9 @@
 #include "lib/model/footprint.h"
 
 void mn_memory_measure(struct mn_memory *memory) {
-    struct mn_training *training = memory->training;
-    struct mn_job_rules rules = {training->layout, &training->policy};
-    *memory = (struct mn_memory){.training = memory->training};
-    for (uint32_t chunk = 0; chunk < training->layout->dense_chunk_count; chunk++)
+    struct mn_job_rules rules = {memory->training->layout, &memory->training->policy};
+    memory->array_bytes = memory->row_bytes = memory->extra_bytes = 0;
+    for (uint32_t chunk = 0; chunk < rules.layout->dense_chunk_count; chunk++)
         memory->array_bytes += mn_chunk_storage_values(&rules, chunk) * sizeof(float);
 }
 
@@ -53,16 +52,11 @@ static uint64_t free_bytes(const struct mn_memory *memory, const struct mn_node 
     return capacity_of(server) - MN_MIN(capacity_of(server), taken);
 }
 
-static bool is_usable_server(const struct mn_node *node) {
-    return mn_node_is_server(node) && mn_node_is_usable(node);
-}
-
 static size_t most_servers(const struct mn_memory *memory) {
-    struct mn_training *training = memory->training;
-    uint32_t dense = training->layout->dense_chunk_count,
-             rows = training->layout->chunk_count - dense;
-    return MN_MIN(training->info->spec->servers,
-                  MN_MAX(dense, rows) * training->info->spec->replicas);
+    const struct mn_layout *layout = memory->training->layout;
+    const Mn__JobSpec *spec = memory->training->info->spec;
+    uint32_t dense = layout->dense_chunk_count, rows = layout->chunk_count - dense;
+    return MN_MIN(spec->servers, MN_MAX(dense, rows) * spec->replicas);
 }
 
 static int compare_falling(const void *a, const void *b) {
@@ -88,7 +82,7 @@ static struct fit find_fit(const struct mn_memory *memory, const struct mn_roste
     size_t count = 0;
     for (size_t i = 0; i < roster->count; i++) {
         const struct mn_node *node = roster->nodes[i];
-        if (is_usable_server(node) || (supposition == IF_ALL_RETURN_IDLE && node->report))
+        if (mn_node_can_hold(node) || (supposition == IF_ALL_RETURN_IDLE && node->report))
             rooms[count++] =
                 supposition == AS_THEY_ARE ? free_bytes(memory, node) : capacity_of(node);
     }
@@ -115,7 +109,7 @@ void mn_memory_choose_servers(const struct mn_memory *memory, const struct mn_ro
     for (size_t i = 0; wanted > 0 && i < roster->count; i++) {
         const struct mn_node *node = roster->nodes[i];
         bool holds_it = !begins_era && mn_shard_map_member(training->map, node);
-        lacks_room[i] = is_usable_server(node) && !holds_it &&
+        lacks_room[i] = mn_node_can_hold(node) && !holds_it &&
                         free_bytes(memory, node) < shard_bytes(memory, wanted);
     }
     goal->lacks_room = lacks_room;
@@ -174,10 +168,9 @@ static void book(struct mn_member *member, uint64_t bytes) {
 }
 
 void mn_memory_book(struct mn_memory *memory) {
-    struct mn_training *training = memory->training;
-    size_t servers = training->map->message.n_servers;
-    for (struct mn_member *member = training->map->members;
-         member < training->map->members + servers; member++)
+    const struct mn_shard_map *map = memory->training->map;
+    size_t servers = map->message.n_servers;
+    for (struct mn_member *member = map->members; member < map->members + servers; member++)
         book(member, shard_bytes(memory, servers) + headroom_on(memory, member->server));
 }
 

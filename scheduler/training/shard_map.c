@@ -18,13 +18,10 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
     size_t places = (size_t)chunk_count * MN_PLACES;
     struct mn_shard_map *map = mn_alloc(1, sizeof *map);
     Mn__ShardMap *message = &map->message;
-    *message = (Mn__ShardMap){
-        MN_MESSAGE(shard_map),    .generation = header->generation,
-        .era = header->era,       .term = header->term,
-        .policy = header->policy, .allow_shared_memory = header->allow_shared_memory,
-        .n_holders = places,      .holders = mn_alloc(places, sizeof *message->holders),
-        .n_tenures = places,      .tenures = mn_alloc(places, sizeof *message->tenures)};
-    message->has_is_rebuildable = message->is_rebuildable = header->is_rebuildable;
+    *message = *header;
+    message->n_holders = message->n_tenures = places;
+    message->holders = mn_alloc(places, sizeof *message->holders);
+    message->tenures = mn_alloc(places, sizeof *message->tenures);
     map->holders = holders;
     for (size_t i = 0; i < places; i++) {
         struct mn_node *server = holders[i].server;
@@ -54,8 +51,8 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
 void mn_shard_map_free(struct mn_shard_map *map) {
     if (!map) return;
     for (size_t i = 0; i < map->message.n_servers; i++) {
-        mn_message_free(map->members[i].survey);
-        mn_message_free(map->members[i].snapshot);
+        mn_message_free(map->members[i].versions[MN_SURVEY]);
+        mn_message_free(map->members[i].versions[MN_SNAPSHOT]);
         assert(map->members[i].server->load > 0);
         map->members[i].server->load--;
         map->members[i].server->booked_bytes -= map->members[i].booked_bytes;
@@ -86,21 +83,17 @@ bool mn_shard_map_is_synced(const struct mn_shard_map *map) {
     return true;
 }
 
-static const Mn__ChunkVersions *list_of(const struct mn_member *member, bool is_snapshot) {
-    return is_snapshot ? member->snapshot : member->survey;
-}
-
 /* Each member lists the chunks that it leads, in rising order. */
-static Mn__ChunkVersions *combine(const struct mn_shard_map *map, bool is_snapshot) {
+Mn__ChunkVersions *mn_shard_map_versions(const struct mn_shard_map *map, enum mn_listing listing) {
     const Mn__ShardMap *message = &map->message;
     for (size_t i = 0; i < message->n_servers; i++)
-        if (!list_of(&map->members[i], is_snapshot)) return NULL;
+        if (!map->members[i].versions[listing]) return NULL;
     Mn__ChunkVersions *all = mn_chunk_versions_new();
     size_t *seen = mn_alloc(message->n_servers, sizeof *seen);
     for (size_t place = 0; all && place < message->n_holders; place += MN_PLACES) {
         size_t i = message->holders[place] - 1;
         const Mn__ChunkVersion *version =
-            mn_chunk_versions_at(list_of(&map->members[i], is_snapshot), seen[i]++);
+            mn_chunk_versions_at(map->members[i].versions[listing], seen[i]++);
         if (version) {
             mn_chunk_versions_add(all, version);
         } else {
@@ -111,12 +104,4 @@ static Mn__ChunkVersions *combine(const struct mn_shard_map *map, bool is_snapsh
     if (all) mn_chunk_versions_close(all);
     free(seen);
     return all;
-}
-
-Mn__ChunkVersions *mn_shard_map_survey(const struct mn_shard_map *map) {
-    return combine(map, false);
-}
-
-Mn__ChunkVersions *mn_shard_map_snapshot(const struct mn_shard_map *map) {
-    return combine(map, true);
 }

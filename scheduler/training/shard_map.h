@@ -4,6 +4,9 @@
 
 #include "scheduler/training/placement.h"
 
+/* Servers list their chunks' versions when asked for a survey, and with each snapshot. */
+enum mn_listing { MN_SURVEY, MN_SNAPSHOT, MN_LISTINGS };
+
 struct mn_member {
     struct mn_node *server;
     Mn__ServerAddress address;
@@ -11,8 +14,7 @@ struct mn_member {
     uint32_t chunks;
     uint64_t booked_bytes, row_bytes; /* see server_memory.h */
     bool has_adopted, is_ready, is_synced;
-    Mn__ChunkVersions *survey;   /* or NULL */
-    Mn__ChunkVersions *snapshot; /* likewise, for the checkpoint under way */
+    Mn__ChunkVersions *versions[MN_LISTINGS]; /* NULL until it has given them */
 };
 
 struct mn_shard_map {
@@ -35,7 +37,5 @@ void mn_shard_map_order_members(const struct mn_shard_map *map);
 bool mn_shard_map_is_ready(const struct mn_shard_map *map);
 bool mn_shard_map_is_synced(const struct mn_shard_map *map);
 
-/* The versions of all chunks, by the members' surveys or by their snapshots; or NULL until every
- * member has given them. Free them with mn_message_free. */
-Mn__ChunkVersions *mn_shard_map_survey(const struct mn_shard_map *map);
-Mn__ChunkVersions *mn_shard_map_snapshot(const struct mn_shard_map *map);
+/* Of all chunks; or NULL until every member has given them. Free them with mn_message_free. */
+Mn__ChunkVersions *mn_shard_map_versions(const struct mn_shard_map *map, enum mn_listing listing);

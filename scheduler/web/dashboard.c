@@ -27,7 +27,7 @@ struct mn_dashboard {
     char *url;
 };
 
-static int recall_address(const char *path, struct mn_address *address, struct mn_error *err) {
+static int load_address(const char *path, struct mn_address *address, struct mn_error *err) {
     json_t *root = json_load_file(path, 0, NULL);
     const char *format = "", *listen = "";
     json_int_t version = 0;
@@ -61,7 +61,7 @@ static int keep_address(const char *path, const struct mn_address *address, stru
 static int listen_as_before(const char *wanted, const char *path, struct mn_address *address,
                             int *fd, struct mn_error *err) {
     struct mn_address earlier = {"127.0.0.1", 0};
-    if (access(path, F_OK) == 0) MN_TRY(recall_address(path, &earlier, err));
+    if (access(path, F_OK) == 0) MN_TRY(load_address(path, &earlier, err));
     *address = earlier;
     if (wanted && mn_address_parse(wanted, address, err) != MN_OK)
         return mn_error_prefix(err, "--http");

@@ -16,7 +16,6 @@
 #include "lib/base/library.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
-#include "lib/base/text.h"
 
 enum {
     /* Well under the usual limit of 1,024 descriptors, which the cluster's nodes need too. */

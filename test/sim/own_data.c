@@ -155,7 +155,7 @@ static void confirm_push(struct world *world, struct process *task) {
     /* A task that has been given up, and does not know it yet, pushes tickets that are void. */
     Mn__JobRecord *record = stored_record(world);
     const struct mn_task_config *config = mn_task_inspect(task->task).config;
-    if (config->rank < record->n_seats && record->seats[config->rank]->task == config->task)
+    if (config->rank < record->n_slots && record->slots[config->rank]->task == config->task)
         world->own.confirmed[config->rank] += task->script.has_unconfirmed_push;
     mn_message_free(record);
     task->script.has_unconfirmed_push = false;

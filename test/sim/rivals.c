@@ -128,10 +128,10 @@ void check_processes(struct world *world, const struct process *worker) {
 }
 
 static void add_slots(const Mn__JobRecord *record, uint64_t worker, struct mn_amount *sum) {
-    for (size_t rank = 0; record && rank < record->n_seats; rank++) {
+    for (size_t rank = 0; record && rank < record->n_slots; rank++) {
         bool is_role =
-            record->spec->n_roles && record->status->step == 0 && rank + 1 == record->n_seats;
-        if (record->seats[rank]->worker && record->seats[rank]->worker->id == worker)
+            record->spec->n_roles && record->status->step == 0 && rank + 1 == record->n_slots;
+        if (record->slots[rank]->worker && record->slots[rank]->worker->id == worker)
             mn_amount_add(sum, 1, mn_amount_of(1, is_role ? NULL : record->status->needs));
     }
 }
@@ -151,8 +151,8 @@ void check_reservations(struct world *world) {
 
 static size_t filled_slots(const Mn__JobRecord *record) {
     size_t count = 0;
-    for (size_t rank = 0; rank < record->n_seats; rank++)
-        count += record->seats[rank]->worker || record->seats[rank]->has_exited;
+    for (size_t rank = 0; rank < record->n_slots; rank++)
+        count += record->slots[rank]->worker || record->slots[rank]->has_exited;
     return count;
 }
 
@@ -163,8 +163,8 @@ void observe_record(struct world *world, uint64_t job, struct stored_record stor
     if (*latest && (*latest)->status->id != job)
         world_fail(world, "a repeated submission made a second job");
     bool is_gang = record->spec->framework && record->status->step == 0;
-    bool is_new_grant = !*latest || (*latest)->n_seats == 0;
-    if (record->n_seats && (is_gang || is_new_grant) &&
+    bool is_new_grant = !*latest || (*latest)->n_slots == 0;
+    if (record->n_slots && (is_gang || is_new_grant) &&
         filled_slots(record) < record->spec->min_workers + is_gang)
         world_fail(world, "job %" PRIu64 " was given less than its minimum", job);
     mn_message_free(*latest);

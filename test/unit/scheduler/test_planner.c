@@ -7,6 +7,7 @@
 #include "lib/base/memory.h"
 #include "lib/control/control.h"
 #include "scheduler/core.h"
+#include "scheduler/jobs/job_record.h"
 #include "scheduler/jobs/job_status.h"
 
 enum { PERSON = 2, FIRST_WORKER, PATIENCE_MS = 60000 };
@@ -233,6 +234,43 @@ static void test_a_worker_with_a_sole_user_takes_no_other(void **state) {
     mn_scheduler_free(cluster.scheduler);
 }
 
+static int load_into_new_scheduler(const Mn__JobRecord *record) {
+    uint8_t packed[4096];
+    assert_true(mn__job_record__get_packed_size(record) <= sizeof packed);
+    struct cluster cluster = start();
+    struct mn_error err;
+    int code = mn_scheduler_load(cluster.scheduler, record->status->id, packed,
+                                 mn__job_record__pack(record, packed), &err);
+    mn_scheduler_free(cluster.scheduler);
+    return code;
+}
+
+static void test_a_stored_job_in_an_impossible_state_is_an_error(void **state) {
+    (void)state;
+    struct cluster cluster = start();
+    add_worker(&cluster, 1, 0);
+    struct mn_job *job =
+        mn_scheduler_find_job(cluster.scheduler, submit(&cluster, (struct wish){0}));
+    job->info.is_dirty = true;
+    size_t bytes;
+    uint8_t *packed = mn_job_take_record(job, &bytes);
+    Mn__JobRecord *sound = mn__job_record__unpack(NULL, bytes, packed), record = *sound;
+    assert_int_equal(load_into_new_scheduler(&record), MN_OK);
+
+    /* It writes its last weights, yet has a task; or has none, and goes on to a step that it lacks.
+     */
+    record.has_outcome = true;
+    record.outcome = MN__JOB_STATUS__STATE__SUCCEEDED;
+    assert_int_equal(load_into_new_scheduler(&record), MN_EINVAL);
+    record.n_slots = 0;
+    assert_int_equal(load_into_new_scheduler(&record), MN_OK);
+    record.outcome = MN__JOB_STATUS__STATE__RUNNING;
+    assert_int_equal(load_into_new_scheduler(&record), MN_EINVAL);
+    mn_message_free(sound);
+    free(packed);
+    mn_scheduler_free(cluster.scheduler);
+}
+
 static uint32_t streak_after(const uint64_t *lives_s, size_t count) {
     struct mn_losses losses = {0};
     uint64_t now_ms = 0;
@@ -269,6 +307,7 @@ int main(void) {
         cmocka_unit_test(test_a_faulty_worker_gets_nothing_and_costs_its_jobs_nothing),
         cmocka_unit_test(test_a_worker_with_a_sole_user_takes_no_other),
         cmocka_unit_test(test_only_losses_at_about_the_same_point_add_up),
+        cmocka_unit_test(test_a_stored_job_in_an_impossible_state_is_an_error),
         cmocka_unit_test(test_nothing_shrinks_in_vain),
         cmocka_unit_test(test_a_queue_wins_its_share_back_from_an_elastic_job),
     };
