@@ -330,10 +330,6 @@ static void send_queued(void *owner, size_t peer, struct mn_outbox *outbox) {
             exchange, &exchange->peers.list[peer], queue, outbox);
 }
 
-void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox) {
-    mn_peers_flush(&exchange->peers, exchange->window, now_ms, outbox);
-}
-
 /* Replies */
 
 /* A chunk that says REPEATED took the ticket earlier, from us or from another task. That is as good
@@ -412,9 +408,8 @@ static size_t delivered_bytes(const struct mn_layout *layout, const Mn__ChunkRep
     return is_inline ? mn_layout_chunk_values(layout, reply->chunk) * sizeof(float) : 0;
 }
 
-/* An answer to any request but the latest is dropped: the latest may still be waiting to be served,
- * and may yet write to our memory. One that comes twice finds its chunk idle, or changes nothing.
- */
+/* An answer to any request but the latest is dropped: the latest may be served yet, and write to
+ * our memory. One that comes twice finds its chunk idle, or changes nothing. */
 static int take_reply(void *owner, size_t peer, const struct mn_event *event,
                       struct mn_error *err) {
     struct mn_exchange *exchange = owner;
@@ -437,11 +432,6 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
     }
     share_total_norm(exchange);
     return MN_OK;
-}
-
-int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *event,
-                        struct mn_error *err) {
-    return mn_peers_receive(&exchange->peers, event, err);
 }
 
 /* The servers */
@@ -496,7 +486,7 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
         *was_renewed = true;
     }
     free_queues(exchange);
-    mn_peers_adopt(peers, map);
+    mn_peers_adopt(peers, map, exchange->window);
     exchange->queues = mn_alloc(peers->count, sizeof *exchange->queues);
     for (size_t i = 0; i < peers->count; i++)
         exchange->queues[i].heap = mn_alloc(peers->list[i].chunk_count, sizeof(uint32_t));
@@ -510,8 +500,8 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
     return MN_OK;
 }
 
-int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange) {
-    return mn_peers_deadline_ms(&exchange->peers);
+struct mn_peers *mn_exchange_peers(struct mn_exchange *exchange) {
+    return exchange ? &exchange->peers : NULL;
 }
 
 bool mn_exchange_is_backed_up(const struct mn_exchange *exchange) {

@@ -54,13 +54,8 @@ struct mn_exchange_progress {
 };
 const struct mn_exchange_progress *mn_exchange_progress(const struct mn_exchange *exchange);
 
-/* Handles a server's message. An error is fatal to the job. */
-int mn_exchange_receive(struct mn_exchange *exchange, const struct mn_event *event,
-                        struct mn_error *err);
-
-/* Sends what can be sent. Call it after anything above, and at the deadline. */
-void mn_exchange_flush(struct mn_exchange *exchange, int64_t now_ms, struct mn_outbox *outbox);
-int64_t mn_exchange_deadline_ms(const struct mn_exchange *exchange);
+/* The calls above only queue. Sending and receiving go through this, which is NULL for NULL. */
+struct mn_peers *mn_exchange_peers(struct mn_exchange *exchange);
 
 /* Whether answers have to be read soon: to make room for other chunks, or for themselves. */
 bool mn_exchange_is_backed_up(const struct mn_exchange *exchange);

@@ -13,7 +13,8 @@ void mn_peers_release(struct mn_peers *peers) {
     free(peers->primaries);
 }
 
-void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map) {
+void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
+                    const struct mn_window *window) {
     assert(!peers->map || map->generation > peers->map->generation);
     const struct mn_layout *layout = peers->config.layout;
     size_t first = peers->traffic->is_for_rows ? layout->dense_chunk_count : 0;
@@ -21,6 +22,7 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map) {
     const uint32_t *holders = map->holders + first * MN_PLACES;
     mn_peers_release(peers);
     peers->map = mn_message_copy(map);
+    peers->window = window;
     peers->config.sender.generation = map->generation;
     peers->list = mn_alloc(map->n_servers, sizeof *peers->list);
     peers->primaries = mn_alloc(count, sizeof *peers->primaries);
@@ -43,12 +45,12 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map) {
 }
 
 static void offer_window(struct mn_peers *peers, const struct mn_server_peer *peer,
-                         const struct mn_window *window, struct mn_outbox *outbox) {
+                         struct mn_outbox *outbox) {
     Mn__Attach attach = {MN_MESSAGE(attach),
                          .sender = &peers->config.sender,
                          .pid = peers->config.pid,
-                         .descriptor = (uint32_t)window->fd,
-                         .token = {MN_WINDOW_TOKEN_BYTES, window->token},
+                         .descriptor = (uint32_t)peers->window->fd,
+                         .token = {MN_WINDOW_TOKEN_BYTES, peers->window->token},
                          .has_is_for_rows = peers->traffic->is_for_rows,
                          .is_for_rows = peers->traffic->is_for_rows};
     mn_outbox_send_to_server(outbox, peer->address, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0);
@@ -60,9 +62,8 @@ static bool is_awaited(const struct mn_peers *peers, size_t index) {
 }
 
 /* It never gives up. Only the scheduler takes a server for dead, and it then sends a new map. */
-void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int64_t now_ms,
-                    struct mn_outbox *outbox) {
-    for (size_t i = 0; i < peers->count; i++) {
+void mn_peers_flush(struct mn_peers *peers, int64_t now_ms, struct mn_outbox *outbox) {
+    for (size_t i = 0; peers && i < peers->count; i++) {
         struct mn_server_peer *peer = &peers->list[i];
         if (!is_awaited(peers, i)) peer->resend_at_ms = MN_NEVER;
         if (now_ms >= peer->resend_at_ms) {
@@ -73,7 +74,7 @@ void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int6
         if (peer->state != MN_PEER_ATTACHING)
             peers->traffic->send(peers->owner, i, outbox);
         else if (peer->resend_at_ms == MN_NEVER)
-            offer_window(peers, peer, window, outbox);
+            offer_window(peers, peer, outbox);
         if (peer->resend_at_ms == MN_NEVER && is_awaited(peers, i))
             peer->resend_at_ms = now_ms + peer->resend_after_ms;
     }
@@ -81,7 +82,7 @@ void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int6
 
 int64_t mn_peers_deadline_ms(const struct mn_peers *peers) {
     int64_t deadline_ms = MN_NEVER;
-    for (size_t i = 0; i < peers->count; i++)
+    for (size_t i = 0; peers && i < peers->count; i++)
         deadline_ms = MN_MIN(deadline_ms, peers->list[i].resend_at_ms);
     return deadline_ms;
 }
@@ -97,6 +98,7 @@ static void take_attached(const struct mn_peers *peers, struct mn_server_peer *p
 
 /* A server that has left the map is not heard: what it did may have been lost with it. */
 int mn_peers_receive(struct mn_peers *peers, const struct mn_event *event, struct mn_error *err) {
+    if (!peers) return MN_OK;
     const Mn__Envelope *message = event->message;
     size_t index = 0;
     while (index < peers->count && peers->list[index].address->node != event->from) index++;

@@ -49,24 +49,31 @@ struct mn_peers {
     const struct mn_peer_traffic *traffic;
     void *owner;
     Mn__ShardMap *map;
+    const struct mn_window *window;
     struct mn_server_peer *list;
     size_t count;
     uint32_t *primaries; /* an index into the list, for each chunk of this kind */
     uint64_t request_count;
 };
 
+/* Either may be NULL. */
+struct mn_live_peers {
+    struct mn_peers *dense, *rows;
+};
+
 void mn_peers_release(struct mn_peers *peers);
 
-/* Starts afresh with the servers of a map that has been checked. */
-void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map);
+/* Starts afresh with the servers of a map that has been checked. They are offered the window. */
+void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
+                    const struct mn_window *window);
 
 static inline uint64_t mn_peers_next_request(struct mn_peers *peers) {
     return peers->config.first_request + ++peers->request_count;
 }
 
-/* Sends what can be sent, and again what has gone unanswered. `window` is the memory on offer. */
-void mn_peers_flush(struct mn_peers *peers, const struct mn_window *window, int64_t now_ms,
-                    struct mn_outbox *outbox);
+/* Sends what can be sent, and again what has gone unanswered. Call it after any change, and at the
+ * deadline. This and the next two accept NULL, and do nothing. */
+void mn_peers_flush(struct mn_peers *peers, int64_t now_ms, struct mn_outbox *outbox);
 int64_t mn_peers_deadline_ms(const struct mn_peers *peers);
 
 /* Handles any server's message. An error is fatal to the job. */

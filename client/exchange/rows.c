@@ -485,10 +485,6 @@ static void requeue(void *owner, size_t peer) {
     for (size_t i = 0; i < MN_ROW_LANES; i++) vacate(&rows->servers[peer].lanes[i]);
 }
 
-void mn_rows_flush(struct mn_rows *rows, int64_t now_ms, struct mn_outbox *outbox) {
-    mn_peers_flush(&rows->peers, rows->batch.window, now_ms, outbox);
-}
-
 /* Replies */
 
 /* Copies each row to every place that asked for it. */
@@ -618,10 +614,6 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
     return is_sound ? MN_OK : mn_peer_fail_malformed(server->peer, err);
 }
 
-int mn_rows_receive(struct mn_rows *rows, const struct mn_event *event, struct mn_error *err) {
-    return mn_peers_receive(&rows->peers, event, err);
-}
-
 /* The servers */
 
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
@@ -664,7 +656,7 @@ int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error
     if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
     for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
     rows->unsent = rows->unacknowledged;
-    mn_peers_adopt(&rows->peers, map);
+    mn_peers_adopt(&rows->peers, map, rows->batch.window);
     free(rows->servers);
     rows->servers = mn_alloc(rows->peers.count, sizeof *rows->servers);
     for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
@@ -676,8 +668,8 @@ int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error
     return MN_OK;
 }
 
-int64_t mn_rows_deadline_ms(const struct mn_rows *rows) {
-    return mn_peers_deadline_ms(&rows->peers);
+struct mn_peers *mn_rows_peers(struct mn_rows *rows) {
+    return rows ? &rows->peers : NULL;
 }
 
 bool mn_rows_is_backed_up(const struct mn_rows *rows) {

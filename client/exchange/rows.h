@@ -87,8 +87,6 @@ enum mn_rows_progress mn_row_pull_progress(const struct mn_row_pull *pull);
 void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull);
 
 /* As their namesakes in exchange.h. Give every server's message to both. */
-int mn_rows_receive(struct mn_rows *rows, const struct mn_event *event, struct mn_error *err);
-void mn_rows_flush(struct mn_rows *rows, int64_t now_ms, struct mn_outbox *outbox);
-int64_t mn_rows_deadline_ms(const struct mn_rows *rows);
+struct mn_peers *mn_rows_peers(struct mn_rows *rows);
 bool mn_rows_is_backed_up(const struct mn_rows *rows);
 const char *mn_rows_awaited_server(const struct mn_rows *rows);

@@ -19,10 +19,6 @@
 
 enum { START_MS = 60000, LINE_BYTES = PATH_MAX + 128 };
 
-struct mn_private_cluster {
-    pid_t pid; /* 0 once it has been waited for */
-};
-
 /* Beside the library in a build, and under the same prefix once installed. */
 static const char *find_program(char path[PATH_MAX]) {
     static const char *const places[] = {"monsoon", "../bin/monsoon", "../../bin/monsoon"};
@@ -97,10 +93,8 @@ static int await_greeting(int fd, const char *program, struct mn_task_config *co
     return mn_fail(err, MN_EIO, "%s did not start a cluster: %s", program, last_words);
 }
 
-int mn_private_cluster_start(const char *program, struct mn_private_cluster **out,
-                             struct mn_task_config *config, struct mn_cluster *cluster,
-                             struct mn_error *err) {
-    struct mn_private_cluster *child = *out = mn_alloc(1, sizeof *child);
+int mn_private_cluster_start(const char *program, pid_t *child, struct mn_task_config *config,
+                             struct mn_cluster *cluster, struct mn_error *err) {
     char path[PATH_MAX];
     if (!program) program = find_program(path);
     int ends[2];
@@ -108,7 +102,7 @@ int mn_private_cluster_start(const char *program, struct mn_private_cluster **ou
     pid_t pid;
     int cause = spawn(program, ends[1], &pid);
     close(ends[1]);
-    if (!cause) child->pid = pid;
+    if (!cause) *child = pid;
     errno = cause;
     int code = cause ? mn_fail_errno(err, "cannot start %s", program)
                      : await_greeting(ends[0], program, config, cluster, err);
@@ -117,16 +111,14 @@ int mn_private_cluster_start(const char *program, struct mn_private_cluster **ou
 }
 
 /* The application may have waited for it, and then its id is no longer ours to signal. */
-bool mn_private_cluster_has_ended(struct mn_private_cluster *child) {
-    if (child->pid && waitpid(child->pid, NULL, WNOHANG) != 0) child->pid = 0;
-    return child->pid == 0;
+bool mn_private_cluster_has_ended(pid_t *child) {
+    if (*child && waitpid(*child, NULL, WNOHANG) != 0) *child = 0;
+    return *child == 0;
 }
 
-void mn_private_cluster_stop(struct mn_private_cluster *child) {
-    if (child && !mn_private_cluster_has_ended(child)) {
-        kill(child->pid, SIGTERM);
-        kill(child->pid, SIGCONT);
-        while (waitpid(child->pid, NULL, 0) < 0 && errno == EINTR) continue;
-    }
-    free(child);
+void mn_private_cluster_stop(pid_t child) {
+    if (mn_private_cluster_has_ended(&child)) return;
+    kill(child, SIGTERM);
+    kill(child, SIGCONT);
+    while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
 }

@@ -8,13 +8,12 @@
 /* The line that the stand-in prints: this, its job and task, and the path of its cluster file. */
 #define MN_PRIVATE_CLUSTER_GREETING "monsoon " MN_VERSION " lends"
 
-struct mn_private_cluster;
+/* `program` may be NULL. `*child` starts as 0, and is to be stopped even if this fails. */
+int mn_private_cluster_start(const char *program, pid_t *child, struct mn_task_config *config,
+                             struct mn_cluster *cluster, struct mn_error *err);
 
-/* `program` may be NULL. `*out` is to be stopped even if this fails. */
-int mn_private_cluster_start(const char *program, struct mn_private_cluster **out,
-                             struct mn_task_config *config, struct mn_cluster *cluster,
-                             struct mn_error *err);
-bool mn_private_cluster_has_ended(struct mn_private_cluster *child);
+/* If so, `*child` becomes 0. */
+bool mn_private_cluster_has_ended(pid_t *child);
 
-/* Waits until its processes and files are gone. Accepts NULL. */
-void mn_private_cluster_stop(struct mn_private_cluster *child);
+/* Waits until its processes and files are gone. Accepts 0. */
+void mn_private_cluster_stop(pid_t child);

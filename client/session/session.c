@@ -1,5 +1,4 @@
-/* The functions of monsoon.h: a blocking shell around the task, which owns the sockets and the
- * clock.
+/* The functions of monsoon.h: a blocking shell around the task. It owns the sockets and clock.
  *
  * A call takes the lock, changes the task, sends what that has queued, and perhaps waits. The
  * calling thread drives the sockets itself, so that a push or a reply costs no hop between threads.
@@ -42,8 +41,9 @@ struct file_transfer {
 struct monsoon_session {
     struct mn_error error;
     pid_t pid;
-    struct mn_private_cluster *private_cluster; /* may be NULL */
-    struct mn_task *task;                       /* NULL if connecting failed */
+    bool embeds;
+    pid_t private_cluster; /* if it embeds, until that has ended */
+    struct mn_task *task;  /* NULL if connecting failed */
     struct mn_channel *channel;
     struct mn_outbox outbox;
     int64_t patience_ms, explained_silence_ms;
@@ -180,8 +180,7 @@ static int refuse_null(struct monsoon_session *session, const char *what) {
 
 /* Waiting */
 
-/* A note would reach the job's log only once the wait is over. Each line comes after twice as long.
- */
+/* A note would reach the job's log only after the wait. Each line comes after twice as long. */
 static void explain_silence(struct monsoon_session *session, int64_t silence_ms) {
     if (silence_ms < session->explained_silence_ms) session->explained_silence_ms = 0;
     if (silence_ms < MN_MAX(2 * session->explained_silence_ms, FIRST_COMPLAINT_MS)) return;
@@ -193,8 +192,8 @@ static void explain_silence(struct monsoon_session *session, int64_t silence_ms)
 static int check_cluster(struct monsoon_session *session) {
     int64_t silence_ms = mn_task_silence_ms(session->task);
     explain_silence(session, silence_ms);
-    if (silence_ms > 0 && session->private_cluster &&
-        mn_private_cluster_has_ended(session->private_cluster))
+    if (silence_ms > 0 && session->embeds &&
+        mn_private_cluster_has_ended(&session->private_cluster))
         mn_error_set(&session->error, MN_ELOST,
                      "the cluster is lost: the embedded monsoon has ended");
     else if (silence_ms >= session->patience_ms)
@@ -217,8 +216,8 @@ struct wait {
 };
 
 static struct wait begin_wait(struct monsoon_session *session, int timeout_ms) {
-    int64_t now_us = mn_now_us(),
-            deadline_ms = timeout_ms < 0 ? MN_NEVER : now_us / 1000 + timeout_ms;
+    int64_t now_us = mn_now_us();
+    int64_t deadline_ms = timeout_ms < 0 ? MN_NEVER : now_us / 1000 + timeout_ms;
     bool is_on_network = mn_task_awaits_servers(session->task);
     catch_up(session);
     return (struct wait){session, now_us, now_us, deadline_ms, is_on_network, MN_ETIMEOUT};
@@ -283,8 +282,8 @@ int monsoon_skip(struct monsoon_session *session, size_t tensor) {
 static void end_file_transfer(struct monsoon_session *session) {
     struct file_transfer *transfer = &session->transfer;
     if (!transfer->prefix) return;
-    if (transfer->writer) mn_table_writer_free(transfer->writer);
-    if (transfer->reader) mn_table_reader_free(transfer->reader);
+    mn_table_writer_free(transfer->writer);
+    mn_table_reader_free(transfer->reader);
     mn_task_stop_reading(session->task);
     free(transfer->prefix);
     *transfer = (struct file_transfer){0};
@@ -783,14 +782,14 @@ static int read_patience(int64_t *patience_ms, struct mn_error *err) {
     return MN_OK;
 }
 
-static int open_session(struct monsoon_session *session, bool embeds, const char *program,
+static int open_session(struct monsoon_session *session, const char *program,
                         struct mn_error *err) {
     struct mn_task_config config = {.workers = 1};
     struct mn_cluster cluster;
     MN_TRY(read_patience(&session->patience_ms, err));
-    MN_TRY(embeds ? mn_private_cluster_start(program, &session->private_cluster, &config, &cluster,
-                                             err)
-                  : read_environment(&config, &cluster, err));
+    MN_TRY(session->embeds ? mn_private_cluster_start(program, &session->private_cluster, &config,
+                                                      &cluster, err)
+                           : read_environment(&config, &cluster, err));
     session->scheduler = mn_address_text(&cluster.scheduler_address);
     MN_TRY(mn_channel_new(&cluster, &session->channel, err));
     config.pid = (uint32_t)session->pid;
@@ -806,10 +805,10 @@ static int open_session(struct monsoon_session *session, bool embeds, const char
     return session->has_thread ? MN_OK : mn_fail(err, MN_EIO, "cannot start a thread");
 }
 
-static int open_in_trap(struct monsoon_session *session, bool embeds, const char *program) {
+static int open_in_trap(struct monsoon_session *session, const char *program) {
     if (setjmp(session->trap)) return fail_for_memory(session);
     mn_set_memory_trap(&session->trap);
-    return open_session(session, embeds, program, &session->error);
+    return open_session(session, program, &session->error);
 }
 
 static int begin(struct monsoon_session **out, bool embeds, const char *program) {
@@ -817,11 +816,12 @@ static int begin(struct monsoon_session **out, bool embeds, const char *program)
     struct monsoon_session *session = *out = calloc(1, sizeof *session);
     if (!session) return MN_ENOMEM;
     session->pid = getpid();
+    session->embeds = embeds;
     session->outbox.takes_loans = true;
     mn__model__init(&session->model);
     pthread_mutex_init(&session->lock, NULL);
     pthread_cond_init(&session->wake, NULL);
-    int code = open_in_trap(session, embeds, program);
+    int code = open_in_trap(session, program);
     mn_set_memory_trap(NULL);
     return code;
 }
@@ -876,7 +876,7 @@ void monsoon_close(struct monsoon_session *session) {
     /* After fork, all of it is still the parent's. */
     if (!session || getpid() != session->pid) return;
     if (session->has_thread) {
-        if (!session->private_cluster) leave_job(session);
+        if (!session->embeds) leave_job(session);
         pthread_mutex_lock(&session->lock);
         session->is_closing = true;
         pthread_cond_signal(&session->wake);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/planted.h"
 
@@ -133,6 +132,11 @@ bool mn_rebuild_is_under_way(const struct mn_rebuild *rebuild) {
     return rebuild->map != NULL;
 }
 
+struct mn_live_peers mn_rebuild_peers(const struct mn_rebuild *rebuild) {
+    return (struct mn_live_peers){mn_exchange_peers(rebuild->exchange),
+                                  mn_rows_peers(rebuild->rows)};
+}
+
 /* Where the row chunks must stand before they can take this ticket. They stood there when it was
  * first sent, by tickets that had been sent earlier. Those are in the checkpoint or ahead of it in
  * some log, so the tasks cannot all be waiting. */
@@ -154,48 +158,30 @@ static void replay_next(struct mn_rebuild *rebuild) {
     rebuild->next++;
 }
 
-/* Returns whether the servers have all of it. */
-static bool send_all(struct mn_rebuild *rebuild, int64_t now_ms, struct mn_outbox *outbox) {
-    if (rebuild->exchange) mn_exchange_flush(rebuild->exchange, now_ms, outbox);
-    if (rebuild->rows) {
-        replay_next(rebuild);
-        mn_rows_flush(rebuild->rows, now_ms, outbox);
-        if (rebuild->next < rebuild->replay_end || !mn_rows_is_acknowledged(rebuild->rows))
-            return false;
-    }
-    return !rebuild->exchange || mn_exchange_progress(rebuild->exchange)->unacknowledged == 0;
+static bool is_all_acknowledged(const struct mn_rebuild *rebuild) {
+    return (!rebuild->exchange || mn_exchange_progress(rebuild->exchange)->unacknowledged == 0) &&
+           (!rebuild->rows ||
+            (rebuild->next == rebuild->replay_end && mn_rows_is_acknowledged(rebuild->rows)));
 }
 
-void mn_rebuild_flush(struct mn_rebuild *rebuild, int64_t now_ms, struct mn_outbox *outbox) {
+void mn_rebuild_advance(struct mn_rebuild *rebuild) {
     struct mn_reporter *reporter = rebuild->reporter;
     const struct mn_view *view = rebuild->view;
+    if (rebuild->rows) replay_next(rebuild);
     /* A later map says that the scheduler has gone on, with our part or without it. */
     if (rebuild->map && (mn_view_latest_map(view)->generation > rebuild->map->generation ||
-                         send_all(rebuild, now_ms, outbox))) {
+                         is_all_acknowledged(rebuild))) {
         stop(rebuild);
         reporter->custody.has_rebuilt = true;
         mn_reporter_hurry(reporter);
     }
-    /* With no checkpoint to wait for, the oldest rows go. A rebuild then says that it lacks them.
-     */
+    /* With no checkpoint to wait for, the oldest rows go. A rebuild then reports their lack. */
     if (view->map && !rebuild->map && !reporter->is_recovering)
         trim(rebuild, age_of(reporter->has_checkpoint ? &reporter->checkpoint : NULL, view->map),
              reporter->can_checkpoint ? SIZE_MAX : rebuild->limit_bytes);
     bool wants_checkpoint = reporter->can_checkpoint && rebuild->bytes > rebuild->limit_bytes / 2;
     if (wants_checkpoint != reporter->custody.wants_checkpoint) mn_reporter_hurry(reporter);
     reporter->custody.wants_checkpoint = wants_checkpoint;
-}
-
-int mn_rebuild_receive(struct mn_rebuild *rebuild, const struct mn_event *event,
-                       struct mn_error *err) {
-    if (rebuild->rows) MN_TRY(mn_rows_receive(rebuild->rows, event, err));
-    return rebuild->exchange ? mn_exchange_receive(rebuild->exchange, event, err) : MN_OK;
-}
-
-int64_t mn_rebuild_deadline_ms(const struct mn_rebuild *rebuild) {
-    int64_t rows_ms = rebuild->rows ? mn_rows_deadline_ms(rebuild->rows) : MN_NEVER;
-    return rebuild->exchange ? MN_MIN(rows_ms, mn_exchange_deadline_ms(rebuild->exchange))
-                             : rows_ms;
 }
 
 struct mn_rebuild *mn_rebuild_new(struct mn_view *view, struct mn_reporter *reporter,

@@ -34,9 +34,8 @@ bool mn_rebuild_is_log_full(const struct mn_rebuild *rebuild);
 /* Ignores an order that is late or repeated. */
 int mn_rebuild_begin(struct mn_rebuild *rebuild, const Mn__Rebuild *order, struct mn_error *err);
 bool mn_rebuild_is_under_way(const struct mn_rebuild *rebuild);
+struct mn_live_peers mn_rebuild_peers(const struct mn_rebuild *rebuild);
 
-/* As their namesakes in exchange.h. Flushing also trims the log, so call it after every event. */
-int mn_rebuild_receive(struct mn_rebuild *rebuild, const struct mn_event *event,
-                       struct mn_error *err);
-void mn_rebuild_flush(struct mn_rebuild *rebuild, int64_t now_ms, struct mn_outbox *outbox);
-int64_t mn_rebuild_deadline_ms(const struct mn_rebuild *rebuild);
+/* Queues the next of the log, ends a rebuild that is over, and trims the log. Call it after every
+ * event. */
+void mn_rebuild_advance(struct mn_rebuild *rebuild);

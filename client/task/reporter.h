@@ -10,7 +10,7 @@
 /* The task's other modules keep their parts of `report` and `custody` current. */
 struct mn_reporter {
     Mn__TaskReport report;
-    Mn__Custody custody;
+    Mn__Custody custody;   /* its changes to the model, and its part in pauses and rebuilds */
     Mn__Readings readings; /* to be told with the cut at hand */
     uint64_t latest_fact, orders_sequence;
     int64_t next_report_ms;
@@ -33,8 +33,7 @@ struct mn_reporter {
     char *hindrance; /* may be NULL */
 
     Mn__StoreReport store; /* `report` has it once the task has told of its progress */
-    /* Silence is counted in heartbeats, so that it leaves out any time for which we were stopped.
-     */
+    /* Silence is counted in heartbeats, which leaves out any time for which we were stopped. */
     uint64_t unanswered_beats;
     int64_t next_beat_ms;
     Mn__ChartCursor chart_cursor;

@@ -125,8 +125,7 @@ static int check_call(const struct mn_task *task, bool is_in_place, const char *
     return is_in_place ? MN_OK : mn_fail(err, MN_EINVAL, "%s belongs %s", call, place);
 }
 
-/* Makes way for another use of the exchange. A pull is broken off, but a store has to be complete.
- */
+/* Frees the exchange for another use. A pull is broken off, but a store has to be complete. */
 static int end_transfer(struct mn_task *task, const char *call, struct mn_error *err) {
     if (task->is_storing_rows || (mn_tensor_transfer_is_store(&task->transfer) &&
                                   mn_tensor_transfer_is_under_way(&task->transfer)))
@@ -814,13 +813,19 @@ static void hear_scheduler(struct mn_task *task, const Mn__Envelope *message) {
     if (dismissal && !task->failure.code) mn_error_set(&task->failure, code, "%s", dismissal);
 }
 
+/* A rebuild has the servers to itself. */
+static struct mn_live_peers live_peers(const struct mn_task *task) {
+    if (task->failure.code) return (struct mn_live_peers){0};
+    return mn_rebuild_is_under_way(task->rebuild) ? mn_rebuild_peers(task->rebuild)
+                                                  : mn_view_peers(&task->view);
+}
+
 static void hear_server(struct mn_task *task, const struct mn_event *event) {
-    if (task->failure.code) return;
+    struct mn_live_peers live = live_peers(task);
     struct mn_error err;
-    int code = mn_rebuild_is_under_way(task->rebuild)
-                   ? mn_rebuild_receive(task->rebuild, event, &err)
-                   : mn_view_receive(&task->view, event, &err);
-    if (code != MN_OK) mn_task_abort(task, err.text);
+    if (mn_peers_receive(live.dense, event, &err) != MN_OK ||
+        mn_peers_receive(live.rows, event, &err) != MN_OK)
+        mn_task_abort(task, err.text);
 }
 
 /* Once a task has reported a pause, no push of its is under way or will begin, so a snapshot has
@@ -857,11 +862,12 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
         advance_work(task);
         advance_requests(task);
     }
-    if (!task->failure.code) {
-        mn_view_flush(&task->view, event->now_ms, outbox);
-        mn_rebuild_flush(task->rebuild, event->now_ms, outbox);
-        report_pause(task);
-    }
+    if (!task->failure.code) mn_rebuild_advance(task->rebuild);
+
+    struct mn_live_peers live = live_peers(task);
+    mn_peers_flush(live.dense, event->now_ms, outbox);
+    mn_peers_flush(live.rows, event->now_ms, outbox);
+    if (!task->failure.code) report_pause(task);
     report_idleness(task);
     mn_task_heartbeat(task, event->now_ms, outbox);
 }
@@ -871,11 +877,10 @@ void mn_task_heartbeat(struct mn_task *task, int64_t now_ms, struct mn_outbox *o
 }
 
 int64_t mn_task_deadline_ms(const struct mn_task *task) {
-    if (task->failure.code) return task->is_dismissed ? MN_NEVER : task->reporter.next_report_ms;
-    int64_t resend_ms = mn_rebuild_is_under_way(task->rebuild)
-                            ? mn_rebuild_deadline_ms(task->rebuild)
-                            : mn_view_deadline_ms(&task->view);
-    return MN_MIN(resend_ms, task->reporter.next_report_ms);
+    if (task->is_dismissed) return MN_NEVER;
+    struct mn_live_peers live = live_peers(task);
+    int64_t dense_ms = mn_peers_deadline_ms(live.dense), rows_ms = mn_peers_deadline_ms(live.rows);
+    return MN_MIN(MN_MIN(dense_ms, rows_ms), task->reporter.next_report_ms);
 }
 
 /* The task's life, and what it tells the scheduler */

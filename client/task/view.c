@@ -2,7 +2,6 @@
 
 #include <assert.h>
 
-#include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/model/held_weights.h"
 
@@ -35,8 +34,8 @@ bool mn_view_is_later(const struct mn_view *view, const Mn__ShardMap *map) {
     return !latest || map->generation > latest->generation;
 }
 
-/* A job that can be rebuilt never goes back, so its rounds outlast a term. */
-static bool changes_term(struct mn_view *view, const Mn__ShardMap *from, const Mn__ShardMap *to) {
+/* Returns whether the term changes. A rebuildable job never goes back, so its rounds stay. */
+static bool note_term(struct mn_view *view, const Mn__ShardMap *from, const Mn__ShardMap *to) {
     bool is_new_term = from && from->term != to->term;
     if (is_new_term && !to->is_rebuildable) view->pushed_rounds = 0;
     return is_new_term;
@@ -44,7 +43,7 @@ static bool changes_term(struct mn_view *view, const Mn__ShardMap *from, const M
 
 int mn_view_keep_map(struct mn_view *view, const Mn__ShardMap *map, struct mn_error *err) {
     assert(view->layout && mn_view_is_later(view, map));
-    changes_term(view, mn_view_latest_map(view), map);
+    note_term(view, mn_view_latest_map(view), map);
     mn_message_free(view->next_map);
     view->next_map = mn_message_copy(map);
     return view->rows ? mn_rows_adopt(view->rows, map, err) : MN_OK;
@@ -56,7 +55,7 @@ int mn_view_adopt_next_map(struct mn_view *view, bool is_recovering, struct mn_m
     bool was_renewed = false;
     MN_TRY(mn_exchange_adopt(view->exchange, map, &was_renewed, err));
     view->array_renewals += was_renewed;
-    change->is_new_term = changes_term(view, view->map, map);
+    change->is_new_term = note_term(view, view->map, map);
     change->is_rebuilt =
         view->map && view->map->era != map->era && map->is_rebuildable && is_recovering;
     if (change->is_new_term || change->is_rebuilt) {
@@ -117,34 +116,19 @@ bool mn_view_is_acknowledged(const struct mn_view *view) {
            (!view->rows || mn_rows_is_acknowledged(view->rows));
 }
 
-static bool is_exchange_live(const struct mn_view *view) {
-    return view->map && view->map->generation > view->suspended_through;
-}
-
-static bool are_rows_live(const struct mn_view *view) {
-    return view->rows && view->map &&
-           mn_view_latest_map(view)->generation > view->suspended_through;
-}
-
-int mn_view_receive(struct mn_view *view, const struct mn_event *event, struct mn_error *err) {
-    if (are_rows_live(view)) MN_TRY(mn_rows_receive(view->rows, event, err));
-    return is_exchange_live(view) ? mn_exchange_receive(view->exchange, event, err) : MN_OK;
-}
-
-void mn_view_flush(struct mn_view *view, int64_t now_ms, struct mn_outbox *outbox) {
-    if (is_exchange_live(view)) mn_exchange_flush(view->exchange, now_ms, outbox);
-    if (are_rows_live(view)) mn_rows_flush(view->rows, now_ms, outbox);
-}
-
-int64_t mn_view_deadline_ms(const struct mn_view *view) {
-    int64_t dense_ms = is_exchange_live(view) ? mn_exchange_deadline_ms(view->exchange) : MN_NEVER;
-    int64_t rows_ms = are_rows_live(view) ? mn_rows_deadline_ms(view->rows) : MN_NEVER;
-    return MN_MIN(dense_ms, rows_ms);
+struct mn_live_peers mn_view_peers(const struct mn_view *view) {
+    struct mn_live_peers live = {0};
+    if (view->map && view->map->generation > view->suspended_through)
+        live.dense = mn_exchange_peers(view->exchange);
+    if (view->map && mn_view_latest_map(view)->generation > view->suspended_through)
+        live.rows = mn_rows_peers(view->rows);
+    return live;
 }
 
 bool mn_view_is_backed_up(const struct mn_view *view) {
-    return (is_exchange_live(view) && mn_exchange_is_backed_up(view->exchange)) ||
-           (are_rows_live(view) && mn_rows_is_backed_up(view->rows));
+    struct mn_live_peers live = mn_view_peers(view);
+    return (live.dense && mn_exchange_is_backed_up(view->exchange)) ||
+           (live.rows && mn_rows_is_backed_up(view->rows));
 }
 
 const char *mn_view_awaited_server(const struct mn_view *view) {

@@ -79,9 +79,9 @@ void mn_view_push(struct mn_view *view, const Mn__Work *ticket, const Mn__Step *
 /* Whether the servers have taken all of the latest push or store, of tensors and of rows. */
 bool mn_view_is_acknowledged(const struct mn_view *view);
 
+/* Those that have a map and are not suspended. */
+struct mn_live_peers mn_view_peers(const struct mn_view *view);
+
 /* As their namesakes in exchange.h, for dense chunks and rows together. */
-int mn_view_receive(struct mn_view *view, const struct mn_event *event, struct mn_error *err);
-void mn_view_flush(struct mn_view *view, int64_t now_ms, struct mn_outbox *outbox);
-int64_t mn_view_deadline_ms(const struct mn_view *view);
 bool mn_view_is_backed_up(const struct mn_view *view);
 const char *mn_view_awaited_server(const struct mn_view *view);

@@ -123,7 +123,8 @@ static int deliver(struct rig *rig, struct flight flight) {
     MN_TRY(mn_decode(rig->decoder, flight.packet.header, flight.packet.header_bytes, &event.message,
                      &rig->err));
     uint64_t to = flight.packet.to;
-    if (to < FIRST_SERVER) return mn_rows_receive(rig->tasks[to - FIRST_TASK], &event, &rig->err);
+    if (to < FIRST_SERVER)
+        return mn_peers_receive(mn_rows_peers(rig->tasks[to - FIRST_TASK]), &event, &rig->err);
     struct mn_outbox outbox = {0};
     int code = mn_shard_receive(rig->shards[to - FIRST_SERVER], &event, &outbox, &rig->err);
     post(rig, to, &outbox);
@@ -135,7 +136,7 @@ static int tick(struct rig *rig) {
     assert_true(rig->now_ms < 100000000);
     for (size_t i = 0; i < TASKS; i++) {
         struct mn_outbox outbox = {0};
-        mn_rows_flush(rig->tasks[i], rig->now_ms, &outbox);
+        mn_peers_flush(mn_rows_peers(rig->tasks[i]), rig->now_ms, &outbox);
         post(rig, FIRST_TASK + i, &outbox);
     }
     if (rig->flight_count == 0 || draw(rig, 400) < rig->fault_percent) {
