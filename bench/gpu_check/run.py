@@ -68,6 +68,10 @@ PARTS = {
             Check(f"PyTorch's {model}", partial(torch_checks.compare_speed, model), 220, True)
             for model in ("resnet50", "gpt2")
         ),
+        *(
+            Check(f"PyTorch's copies, {way}", partial(torch_checks.count_calls, way))
+            for way in torch_checks.COUNTED_WAYS
+        ),
     ],
     "caffe-speed": [PYTORCH, *caffe_timings("lenet", "resnet20", "alexnet")],
     "caffe-resnet50": [PYTORCH, *caffe_timings("resnet50")],

@@ -49,6 +49,7 @@ def dense(
     dtype: torch.dtype = torch.float32,
     autocast: torch.dtype | None = None,
     set_defaults: Callable[[], None] = lambda: None,
+    clips: bool = False,
     **keywords: Any,
 ) -> float:
     """One of monsoon's optimizers. torch.optim steps float32 copies with the same gradients."""
@@ -72,6 +73,8 @@ def dense(
         buffers = [each.float().clone() for each in model.buffers()]
         delay()
         scaler.scale(loss * (float("inf") if overflows else 1)).backward()
+        if clips:  # after the backward pass has copied it
+            model[4].weight.grad.data.clamp_(-1e-3, 1e-3)
         for copy, weight in zip(copies, model.parameters()):
             copy.grad = weight.grad.float() / scaler.get_scale()
         delay()
@@ -174,6 +177,7 @@ CASES: dict[str, Callable[[str], float]] = {
     "GradScaler": lambda device: dense(device, SGD, autocast=torch.float16),
     "tables": tables,
     "own-stream": on_own_stream,
+    "clipped": lambda device: dense(device, SGD, clips=True),
     "default-dtype": lambda device: dense(
         device, SGD, set_defaults=lambda: torch.set_default_dtype(torch.bfloat16)
     ),

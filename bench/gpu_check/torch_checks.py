@@ -13,10 +13,12 @@ CASES = {
     "sync-autocast": TWO_IN_SYNC,
     "sync-GradScaler": TWO_IN_SYNC,
     **dict.fromkeys(["float32", "overlap", "autocast", "bf16-weights", "GradScaler", "tables"]),
-    **dict.fromkeys(["own-stream", "default-dtype", "default-device"]),
+    **dict.fromkeys(["own-stream", "clipped", "default-dtype", "default-device"]),
 }
 # Those of torch_timing.py, likewise.
 TIMED_WAYS = {"sync": ["--consistency=sync"], "async": ["--consistency=async"], "overlap": []}
+COUNTED_WAYS = {"sync": TWO_IN_SYNC, "async": ["--workers=2"], "overlap": []}
+MOST_COPIES = 20  # in a step of ResNet-50: five buckets each way, and a few small ones
 TARGET_RATIOS = {"resnet50": 0.8}  # of the fastest way to plain PyTorch
 
 
@@ -75,6 +77,19 @@ def lose_server(context: Context) -> str:
     if hurt["digest"] != trained(context, start_cnn(context, flags))["digest"]:
         raise Failed("the model differs from that of an undisturbed run")
     return f"the same bytes as undisturbed; accuracy {hurt['accuracy']:.3f}"
+
+
+def count_calls(way: str, context: Context) -> str:
+    words = python(context, "torch_timing.py", "resnet50", "--brief", "--count", f"--way={way}")
+    command = context.run(MONSOON, "run", *COUNTED_WAYS[way], "--", *words, is_pytorch=True)
+    context.note_slower_ways(command)
+    found = command.result()
+    context.record(**found)
+    if not (found["copies"] or context.is_rehearsal):
+        context.misses.append("the profiler saw no copies")
+    if found["copies"] > MOST_COPIES or found["unpinned_copies"] or found["stream_waits"]:
+        context.misses.append(f"the target is {MOST_COPIES} copies, pinned, and only event waits")
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in found.items())
 
 
 def compare_speed(model: str, context: Context) -> str:

@@ -1,14 +1,17 @@
 """Time a training step of ResNet-50 or GPT-2 small under bfloat16 autocast, and print JSON.
 
 The batch is already on the device. Plain PyTorch has a fused optimizer, which `prepare` is given in
-the ways "sync" and "async". The way "overlap" has one of monsoon's optimizers.
+the ways "sync" and "async". The way "overlap" has one of monsoon's optimizers. With `--count`,
+it counts a step's copies and waits instead, as PyTorch's profiler sees them.
 """
 
 import argparse
 import json
 import math
+import re
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,12 +113,32 @@ def make_optimizer(work: Workload, way: str) -> Any:
     return optimizer if way == "plain" else monsoon.torch.prepare(work.model, optimizer)[1]
 
 
+def count_calls(step: Callable[[], None]) -> dict[str, int]:
+    """The least of a few steps, since a sync worker now and then stores its whole state."""
+    patterns = {
+        "copies": "Memcpy (DtoH|HtoD)",
+        "unpinned_copies": "Memcpy.*Pageable",
+        "stream_waits": "cudaStreamSynchronize",
+        "event_waits": "cudaEventSynchronize",
+    }
+    counts = []
+    for _ in range(3):
+        with torch.profiler.profile() as profile:
+            step()
+        names = [each.name for each in profile.events()]
+        counts.append(
+            {key: sum(bool(re.match(x, n)) for n in names) for key, x in patterns.items()}
+        )
+    return {key: min(each[key] for each in counts) for key in patterns}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["resnet50", "gpt2"])
     parser.add_argument("--way", choices=["plain", "sync", "async", "overlap"], required=True)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--brief", action="store_true", help="a few steps on a tiny batch")
+    parser.add_argument("--count", action="store_true", help="the copies and waits, not the time")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
@@ -124,19 +147,25 @@ def main() -> None:
     inputs, labels = work.inputs.to(args.device), work.labels.to(args.device)
     optimizer, losses = make_optimizer(work, args.way), []
 
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(args.device, torch.bfloat16):
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+
     def seconds_each(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
-            optimizer.zero_grad()
-            with torch.autocast(args.device, torch.bfloat16):
-                loss = nn.functional.cross_entropy(model(inputs), labels)
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
+            step()
         torch.get_device_module(args.device).synchronize()
         return (time.perf_counter() - start) / steps
 
     seconds_each(1 if args.brief else WARM_UP_STEPS)
+    if args.count:
+        print(json.dumps(count_calls(step)))
+        return
     seconds = seconds_each(1 if args.brief else max(5, int(TIMED_S / seconds_each(3))))
     first, last = float(losses[0]), float(losses[-1])
     if not math.isfinite(last) or last == first:

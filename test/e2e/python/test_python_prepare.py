@@ -1,43 +1,14 @@
 """monsoon.torch.prepare in jobs."""
 
-import json
-import os
 import re
-import signal
 import struct
 
 import pytest
-from harness import PROGRAM
-from local_runs import Run
-from package import SCRIPTS, environment, run_checks, run_job, torch_python
+from package import run_checks, run_job, torch_python
+from prepared_jobs import ASYNC, SYNC, records, run
 
 pytestmark = pytest.mark.slow
 EVERYDAY = "torch_everyday.py"
-SYNC, ASYNC = "--consistency sync", "--plain-async"
-
-
-def run(folder, flags, name, kills="", status=0, script="torch_prepared.py", **options):
-    """Returns the job's log. A moment that begins with "server/" kills a server."""
-    folder.mkdir(exist_ok=True)
-    env = environment(folder) | {"KILLS": kills, "OPTIONS": json.dumps(options)}
-    command = (
-        "env",
-        f"TMPDIR={env.pop('TMPDIR')}",
-        torch_python(),
-        SCRIPTS / script,
-        name,
-    )
-    with Run(folder, PROGRAM, "run", *flags.split(), "--", *command, env=env) as job:
-        if "server/" in kills:
-            job.await_file("waiting")
-            os.kill(job.processes("server")[0], signal.SIGKILL)
-            (folder / "go on").touch()
-        job.wait(status)
-        return job.err
-
-
-def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.mark.parametrize("flags", ["--workers 1", f"--workers 2 --servers 2 {SYNC}"])

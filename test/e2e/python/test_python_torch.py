@@ -27,12 +27,6 @@ def test_a_replacement_goes_on_from_the_current_weights(monsoon):
     run_job(monsoon, "--workers 1", "torch_tasks.py", "replaced", torch_python())
 
 
-def test_a_failure_to_pin_is_in_the_log_once(monsoon):
-    result = run_job(monsoon, "--workers 1", "torch_tasks.py", "unpinned", torch_python())
-    assert result.stderr.count("cannot pin memory") == 1
-    assert "no room" in result.stderr
-
-
 def test_sync_mode_clips_shares_buffers_and_normalises_as_ddp_does(monsoon):
     run_job(monsoon, SYNC, "torch_tasks.py", "as_ddp", torch_python())
 

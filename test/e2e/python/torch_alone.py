@@ -14,6 +14,7 @@ import monsoon.torch as served
 import numpy as np
 import torch
 from checks import HERE, main, raises
+from fake_cuda import Gpu
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -241,17 +242,14 @@ def check_other_types_and_sparse_gradients():
 
 
 def check_the_path_for_cuda_tensors():
-    """With the CPU standing in for the device: the copies are real, but no pinning or stream."""
-    waits = mock.Mock()
-    with mock.patch.multiple(
-        served._values, _is_pinned_for=torch.is_tensor, _wait_for_device=waits
-    ):
-        both = pair("Adam", lr=0.01)
-        for model, optimizer in both:
-            model.load_state_dict(Awkward(seed=5).state_dict())
-            train(model, optimizer, range(5))
-    assert waits.called
-    assert_same(both[0][0], both[1][0])
+    for option in ({}, {"overlap": True}, {"local_steps": 5}):
+        with Gpu() as gpu:
+            both = pair("Adam", ours=option, lr=0.01)
+            for model, optimizer in both:
+                model.load_state_dict(Awkward(seed=5).state_dict())
+                train(model, optimizer, range(5))
+        assert gpu.counts["to the device"] and gpu.counts["to the host"]
+        assert_same(both[0][0], both[1][0])
 
 
 def check_the_default_type_and_device_change_nothing():
@@ -261,12 +259,7 @@ def check_the_default_type_and_device_change_nothing():
         rows = {"weight": torch.ones(3, 1)}
         torch.set_default_dtype(dtype)
         try:
-            with (
-                torch.device(device),
-                mock.patch.multiple(
-                    served._values, _is_pinned_for=torch.is_tensor, _wait_for_device=mock.Mock()
-                ),
-            ):
+            with torch.device(device), Gpu():
                 model[1].load_state_dict(rows)
                 optimizer = served.Adagrad(model.parameters(), 1e-4, initial_accumulator_value=0.1)
                 for _ in range(301):

@@ -3,7 +3,6 @@
 import copy
 import os
 import signal
-from unittest import mock
 
 import monsoon
 import monsoon.torch as served
@@ -226,21 +225,6 @@ def schedule_from_the_top():
         scheduler.step()
         if step == 50 and is_first_time("killed"):
             os.kill(os.getpid(), signal.SIGKILL)
-
-
-def unpinned():
-    layer = nn.Linear(2, 2)
-    with (
-        mock.patch.multiple(
-            served._values, _is_pinned_for=torch.is_tensor, _wait_for_device=mock.Mock()
-        ),
-        mock.patch.object(torch.Tensor, "pin_memory", side_effect=RuntimeError("no room")),
-    ):
-        optimizer = served.SGD(layer.parameters(), lr=1)
-        before = layer.bias.detach().clone()
-        layer.bias.sum().backward()
-        optimizer.step()
-    assert_same(layer.bias.detach(), before - 1)
 
 
 def replaced():

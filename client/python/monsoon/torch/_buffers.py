@@ -54,11 +54,6 @@ class _Buffer:
         values = self._buffers[self._key] if self._key in self._buffers else None  # noqa: SIM401
         return values if values is not None and values.shape == self.shape else None
 
-    def write(self, data: bytes) -> None:
-        if (local := self.local) is not None:
-            write_bytes(local, data, self.dtype)
-            self.seen = data
-
 
 class Buffers:
     """Those that are in no state_dict begin as rank 0's, and are then left alone."""
@@ -88,9 +83,8 @@ class Buffers:
 
     def _write(self, wanted: Sequence[tuple[_Buffer, bytes]]) -> None:
         held = self._read([each for each, _ in wanted])
+        write_bytes([(x.local, data, x.dtype) for x, data in wanted if held.get(x, data) != data])
         for each, data in wanted:
-            if held.get(each, data) != data:
-                each.write(data)
             each.seen = data
 
     def _changed(self) -> list[tuple[_Buffer, bytes]]:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from ..session import Session
+from . import _cuda
 from ._model import Model
-from ._values import Shared, download, upload, zeros
+from ._values import Shared, bind, download, upload, zeros
 
 
 class Gradients:
     def __init__(self, session: Session, model: Model) -> None:
+        self._session = session
         self.locals = [each for each in model.held if each not in model.copies]
         self._sums = [
             Shared(session, f".gradient of {model.names[each]}", zeros(*each.shape), rule="summed")
@@ -23,16 +25,21 @@ class Gradients:
         self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
         self._passes: set[int] = set()  # the backward passes whose ends are awaited
 
-    def bind(self, at_end: Callable[[], None]) -> list[Any]:
-        """Returns the hooks' handles."""
-        for each in self._sums:
-            each.bind()
+    def bind(self, at_end: Callable[[], None], is_wanted: Callable[[], bool]) -> list[Any]:
+        """Returns the hooks' handles. `is_wanted` is whether a backward pass's will be pushed."""
+        bind(self._session, self._sums)
+        places = {x: total.place for x, total in zip(self.locals, self._sums) if _cuda.is_on_gpu(x)}
+        backward = _cuda.Backward(places)
+
+        def notice(parameter: torch.Tensor) -> None:
+            self._await_end()
+            if is_wanted():
+                backward.notice(parameter)
+
         self._at_end, handles = at_end, []
         for each in self.locals:
-            learns = each.requires_grad
-            handles.append(
-                each.requires_grad_().register_post_accumulate_grad_hook(self._await_end)
-            )
+            learns, hook = each.requires_grad, notice if each in places else self._await_end
+            handles.append(each.requires_grad_().register_post_accumulate_grad_hook(hook))
             each.requires_grad_(learns)
         return handles
 
@@ -56,7 +63,7 @@ class Gradients:
             for each in self.locals
         )
         given = [(total, x.grad) for total, x in zip(self._sums, self.locals) if x.grad is not None]
-        download([(total, total.gradient, gradient) for total, gradient in given])
+        download(given)
         return kinds + b"\0", [total.index for total, _ in given]
 
     def take_mean(self, kinds: Sequence[bytes]) -> None:

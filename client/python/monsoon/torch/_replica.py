@@ -125,7 +125,7 @@ class Replica(Worker):
         self._snapshot.bind()
         self._buffers.bind()
         self._snapshot.take_weights()
-        self._handles += self._gradients.bind(self._after_backward)
+        self._handles += self._gradients.bind(self._after_backward, self.may_copy_gradients)
         self._handles += [
             each.register_load_state_dict_post_hook(self._notice_state) for each in optimizers
         ]

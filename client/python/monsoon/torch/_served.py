@@ -18,13 +18,13 @@ from .._interrupts import guarded
 from ..arrays import Tensor
 from ..errors import UsageError
 from ..session import STATE_NAMES, Group, Method, Session
-from . import _collect, _job, _methods
+from . import _collect, _cuda, _job, _methods
 from ._buffers import Buffers
 from ._by_hand import ByHand
 from ._dealer import AFTER, PROBING, Dealer, Start, latest
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
-from ._values import Blob, Parameter, download
+from ._values import Blob, Parameter, bind, download
 from ._worker import Options, Pass, Worker, weakly
 from ._written import Written
 from .embedding import TableModule
@@ -145,13 +145,15 @@ class Served(Worker):
         )
         for module, table in declared:
             module.attach(session, table)
-        for each in self.parameters.values():
-            each.bind()
+        bind(session, list(self.parameters.values()))
         for slot in self._slots:
             slot.bind()
         self._buffers.bind()
         self._written = Written(list(self.parameters.values()))
         self._written.refresh(self._written.all)
+        on_gpus = [x for x, method in self._declared.items() if method and _cuda.is_on_gpu(x.local)]
+        self._backward = _cuda.Backward({each.local: each.place for each in on_gpus})
+        self._on_gpus = set(on_gpus)
         self._count_optimized()
         self._first_slots = self._read_slots()
         self.is_replacement = session.rank in self._first_slots
@@ -219,8 +221,9 @@ class Served(Worker):
                     f'"{each.name}" can only be added to the first optimizer, or to one of its kind'
                 )
             is_known = local in self._owners and self._optimized_count
-            if each and self.options.overlaps and local.requires_grad and not is_known:
-                hook = weakly(self._push_early)
+            is_early = self.options.overlaps or each in self._on_gpus
+            if each and is_early and local.requires_grad and not is_known:
+                hook = weakly(self._push_early if self.options.overlaps else self._copy_early)
                 self._handles.append(local.register_post_accumulate_grad_hook(hook))
         self._owners, self._optimized_count = owners, len(owners)
         self._trained = [each for local, each in self.parameters.items() if local in owners]
@@ -411,7 +414,7 @@ class Served(Worker):
             for each in edited:
                 each.weights += each.gradient
         else:
-            download([(each, each.weights, each.local) for each in edited])
+            download([(each, each.local) for each in edited], to_gradients=False)
         self._buffers.stage_for_store()
         session.store(self._state_to_store(), overwrite=has_begun or is_shared)
         self._forget_loaded_state()
@@ -624,15 +627,19 @@ class Served(Worker):
             if each.local.grad is not None and self._owners[each.local] == index
         ]
         earlier = {each: each.gradient.clone() for each in learning if each in self._ready}
-        download(
-            [(each, each.gradient, each.local.grad) for each in learning if each not in versions]
-        )
+        sent = self.session._work.sent
+        download([(each, each.local.grad) for each in learning if each.index not in sent])
         for each, gradient in earlier.items():
             each.gradient += gradient
         self._ready.update(learning)
         for module in self.tables.values():
             if self._owners.get(module.weight) == index:
                 module.push(self.session)
+
+    def _copy_early(self, local: torch.Tensor) -> None:
+        """During the backward pass. Another optimizer's step may have filled arrays already."""
+        if self.may_copy_gradients() and not self._ready:
+            self._backward.notice(local)
 
     def _push_early(self, local: torch.Tensor) -> None:
         """With overlap, during the backward pass."""
@@ -652,9 +659,15 @@ class Served(Worker):
                 "accumulate, run all but the last backward pass under optimizer.no_sync(); and "
                 "give torch.utils.checkpoint use_reentrant=False"
             )
-        download([(each, each.gradient, local.grad)])
-        self.session._work.send(each.index, self._step)
         self._early_versions[each] = local.grad._version
+        if each in self._on_gpus:
+            self._backward.notice(local)
+            arrived = [self.parameters[x] for x in self._backward.take_arrived()]
+        else:
+            download([(each, local.grad)])
+            arrived = [each]
+        for ready in arrived:
+            self.session._work.send(ready.index, self._step)
 
     @guarded
     def _push(self) -> None:

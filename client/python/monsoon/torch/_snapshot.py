@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import math
+import struct
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from ..session import Session
 from ._methods import state_arrays
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
-from ._values import Blob, Parameter, checksum, download, upload
+from ._values import Blob, Parameter, as_bytes, bind, checksum, download, upload
 
 _FORMAT = 1
 
@@ -46,8 +47,7 @@ class Snapshot:
 
     def bind(self) -> None:
         self._blob.bind()
-        for each in self.parameters:
-            each.bind()
+        bind(self._session, self.parameters)
 
     def take_weights(self) -> None:
         upload([(each, each.local) for each in self.parameters])
@@ -63,15 +63,16 @@ class Snapshot:
             (numbers_of(each), {names[x]: held for x, held in each.state.items() if x in names})
             for each in optimizers
         ]
-        for each in self.parameters:
-            if not math.isfinite(each.local.detach().sum(dtype=torch.float32)):
+        sums = as_bytes([each.local.detach().sum(dtype=torch.float32) for each in self.parameters])
+        for each, total in zip(self.parameters, sums):
+            if not math.isfinite(*struct.unpack("f", total)):
                 reason = (
                     f"training diverged by step {state['progress']['steps']}: {each.name} is NaN "
                     "or infinite; try a lower learning rate"
                 )
                 self._session._handle.call("abort", reason.encode())
                 raise ClusterError(reason)
-        download([(each, each.weights, each.local) for each in self.parameters])
+        download([(each, each.local) for each in self.parameters], to_gradients=False)
         file = io.BytesIO()
         torch.save({**state, "format": _FORMAT, "weights": self._checksum()}, file)
         data = file.getbuffer()

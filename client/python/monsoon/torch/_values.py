@@ -7,8 +7,8 @@ travel in row-major order, whatever a tensor's own layout.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
-import weakref
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,12 +20,12 @@ from numpy.typing import NDArray
 from ..arrays import Floats
 from ..errors import UsageError, WrongTypeError
 from ..session import Rule, Session
+from . import _cuda
 
 _CONVERTED = (torch.float32, torch.float16, torch.bfloat16)
 _Memory = ctypes.c_char * (1 << 46)  # longer than any tensor; it is only laid over an address
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-_unpinned: weakref.WeakSet[Session] = weakref.WeakSet()  # those whose log says so
 
 
 def objection(name: str, parameter: torch.Tensor) -> UsageError | None:
@@ -81,11 +81,19 @@ def _host_bits(values: torch.Tensor) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8, values.nbytes)
 
 
-def is_unchanged(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Of two tensors of one type and device. NaN differs from itself, but its bits do not."""
+def _is_unchanged(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """NaN differs from itself, but its bits do not."""
+    if one.dtype != other.dtype or one.device != other.device:
+        other = other.to(one)
     if one.shape == other.shape and _is_in_host_memory(one) and _is_in_host_memory(other):
         return not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)
     return bool(torch.equal(one, other) or torch.equal(bits(one), bits(other)))
+
+
+def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """For each two tensors of one shape, in the first one's type."""
+    on_gpus = iter(_cuda.differ([pair for pair in pairs if _cuda.is_on_gpu(pair[0])]))
+    return [next(on_gpus) if _cuda.is_on_gpu(x) else not _is_unchanged(x, y) for x, y in pairs]
 
 
 def as_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
@@ -95,16 +103,28 @@ def as_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     flat, found = [bits(each) for each in tensors], {}
     for device in {each.device for each in flat}:
         places = [place for place, each in enumerate(flat) if each.device == device]
-        joined, start = torch.cat([flat[place] for place in places]).cpu().numpy(), 0
+        joined, start = torch.cat([flat[place] for place in places]), 0
+        joined = (_cuda.fetch(joined) if _cuda.is_on_gpu(joined) else joined.cpu()).numpy()
         for place in places:
             found[place] = joined[start : start + len(flat[place])].tobytes()
             start += len(flat[place])
     return [found[place] for place in range(len(flat))]
 
 
-def write_bytes(target: torch.Tensor, data: bytes, dtype: torch.dtype) -> None:
-    values = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(dtype)
-    target.data.copy_(values.view(target.shape))
+def write_bytes(writes: Sequence[tuple[torch.Tensor, bytes, torch.dtype]]) -> None:
+    """Gives each target the values whose bits these are, with one copy to each device."""
+    for device in {target.device for target, _, _ in writes}:
+        own = [each for each in writes if each[0].device == device]
+        padded = [data + bytes(-len(data) % 16) for _, data, _ in own]
+        joined = torch.frombuffer(bytearray().join(padded), dtype=torch.uint8)
+        joined = _cuda.send(joined, device) if _cuda.is_on_gpu(own[0][0]) else joined.to(device)
+        starts = itertools.accumulate(map(len, padded), initial=0)
+        _cuda.copy_all(
+            [
+                (target, joined[start : start + len(data)].view(dtype).view(target.shape))
+                for (target, data, dtype), start in zip(own, starts)
+            ]
+        )
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
@@ -137,84 +157,58 @@ def digest(batch: object) -> int:
     return zlib.crc32(repr(batch).encode()) if isinstance(batch, (str, int, float)) else 0
 
 
-def _is_pinned_for(tensor: torch.Tensor) -> bool:
-    return bool(tensor.is_cuda)
-
-
-def _wait_for_device(device: torch.device) -> None:
-    torch.cuda.current_stream(device).synchronize()
-
-
-def _pinned(session: Session, shape: torch.Size) -> torch.Tensor:
-    """float32 in the host's memory, whatever the script has made PyTorch's defaults."""
-    plain = torch.empty(shape, dtype=torch.float32, device="cpu")
-    try:
-        return plain.pin_memory()
-    except RuntimeError as error:
-        if session not in _unpinned:
-            _unpinned.add(session)
-            cause = str(error).partition("\n")[0]
-            session.note(
-                f"Task {session.rank} cannot pin memory, so its copies to and from the GPU are "
-                f"slower: {cause}"
-            )
-        return plain
-
-
 class Shared:
-    """One tensor on the servers. `weights` and `gradient` are there once it is bound."""
+    """One tensor on the servers. Its arrays and its place are there once it is bound."""
 
     weights: torch.Tensor
     gradient: torch.Tensor
+    place: _cuda.Place
 
     def __init__(self, session: Session, name: str, initial: Floats, **options: Any) -> None:
-        self.name, self.shape, self._session = name, torch.Size(initial.shape), session
-        self._staging: torch.Tensor | None = None
+        self.name, self.shape = name, torch.Size(initial.shape)
         self.remote = session.tensor(name, initial, **options)
         self.index = self.remote._index
 
-    def bind(self) -> None:
-        self.weights = torch.from_numpy(self.remote.weights)
-        self.gradient = torch.from_numpy(self.remote.gradient)
 
-    def staging(self) -> torch.Tensor:
-        if self._staging is None:
-            self._staging = _pinned(self._session, self.shape)
-        return self._staging
+def bind(session: Session, tensors: Sequence[Shared]) -> None:
+    """Once the session has started."""
+    assert all(one.index + 1 == other.index for one, other in itertools.pairwise(tensors))
+    for each in tensors:
+        each.weights = torch.from_numpy(each.remote.weights)
+        each.gradient = torch.from_numpy(each.remote.gradient)
+    arrays = [each.weights for each in tensors], [each.gradient for each in tensors]
+    for each, place in zip(tensors, _cuda.places(session, *arrays) if tensors else ()):
+        each.place = place
 
 
-def download(copies: Sequence[tuple[Shared, torch.Tensor, torch.Tensor]]) -> None:
-    """Copies to the session's arrays; for each tensor, to one of them from a source."""
-    staged = []
+def download(copies: Sequence[tuple[Shared, torch.Tensor]], to_gradients: bool = True) -> None:
+    """Copies each source to its tensor's gradient array, or else to its weights."""
+    from_gpus = []
     with torch.no_grad():
-        for shared, array, source in copies:
+        for shared, source in copies:
             dense = source if source.layout is torch.strided else source.to_dense()
-            if _is_pinned_for(source):
-                shared.staging().copy_(dense, non_blocking=True)
-                staged.append((shared, array, source.device))
+            if _cuda.is_on_gpu(source):
+                from_gpus.append((shared.place, dense))
             else:
-                array.copy_(dense)
-    for device in {device for _, _, device in staged}:
-        _wait_for_device(device)
-    for shared, array, _ in staged:
-        array.copy_(shared.staging())
+                (shared.gradient if to_gradients else shared.weights).copy_(dense)
+        if from_gpus:
+            _cuda.download(from_gpus, to_gradients)
 
 
 def upload(copies: Sequence[tuple[Shared, torch.Tensor]], divisor: int = 1) -> None:
     """Copies the servers' weights to each target, without counting as a change to it."""
-    devices = set()
+    to_gpus = []
     for shared, target in copies:
-        is_staged = _is_pinned_for(target)
-        place = shared.staging() if is_staged else target.data
-        if divisor == 1:
-            place.copy_(shared.weights)
+        if _cuda.is_on_gpu(target):
+            to_gpus.append((shared.place, target))
+        elif divisor == 1:
+            target.data.copy_(shared.weights)
+        elif target.is_cpu:
+            torch.div(shared.weights, divisor, out=target.data)
         else:
-            torch.div(shared.weights, divisor, out=place)
-        if is_staged:
-            target.data.copy_(place, non_blocking=True)
-            devices.add(target.device)
-    for device in devices:  # the staging memory may be written again at once
-        _wait_for_device(device)
+            target.data.copy_(shared.weights / divisor)
+    if to_gpus:
+        _cuda.upload(to_gpus, divisor)
 
 
 class Parameter(Shared):

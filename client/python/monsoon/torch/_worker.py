@@ -301,7 +301,7 @@ class Worker:
             for each in frozen if len(set(sums.values())) > 1 else ():
                 own = as_bytes([each])[0] if self.session.rank == min(sums) else None
                 if data := _collect.gather(meet, room, own).get(min(sums)):
-                    write_bytes(each, data, each.dtype)
+                    write_bytes([(each, data, each.dtype)])
 
     def add_loader(self, loader: Loader) -> None:
         loader.is_main = not self.options.loaders
@@ -399,6 +399,12 @@ class Worker:
                 self._watch_forward()
         if self.expects_edits and not self.options.loaders:
             self._watch_forward()
+
+    def may_copy_gradients(self) -> bool:
+        """In a backward pass: whether they are wanted, and their arrays may be written."""
+        return self.session._work.ticket is not None and not (
+            self.is_accumulating or self.rehearsal
+        )
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -6,18 +6,13 @@ to change the array.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from . import _values
-from ._values import Parameter, download, is_unchanged, upload
-
-
-def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.dtype != other.dtype or one.device != other.device:
-        other = other.to(one)
-    return is_unchanged(one, other)
+from . import _cuda
+from ._values import Parameter, differ, download, upload
 
 
 class Written:
@@ -52,12 +47,13 @@ class Written:
     ) -> None:
         """Gives the model the servers' values, and on top the differences that they lack."""
         upload([(each, each.local) for each in parameters])
+        copied = []
         for each in parameters:
-            local = each.local
-            if local.dtype == torch.float32 and not _values._is_pinned_for(local):
+            if each.local.dtype == torch.float32 and not _cuda.is_on_gpu(each.local):
                 self._copies.pop(each, None)
             else:
-                self.accept([each])
+                copied.append(each)
+        self.accept(copied)
         for each, difference in unsent.items():
             each.local.data.add_(difference)
         self._expected = ()
@@ -65,14 +61,19 @@ class Written:
     def accept(self, parameters: Sequence[Parameter]) -> None:
         """The servers have what the script has written to these."""
         for each in parameters:
-            self._copies[each] = each.local.detach().clone()
+            old, local = self._copies.get(each), each.local
+            if old is None or (old.dtype, old.device) != (local.dtype, local.device):
+                with torch.inference_mode(False):
+                    self._copies[each] = torch.empty_like(local)
+        _cuda.copy_all([(self._copies[each], each.local) for each in parameters])
 
     def edited(self, parameters: Sequence[Parameter]) -> list[Parameter]:
         self._finish()
         for each in parameters:
             if each.local.shape != each.shape or each.local.dtype != torch.float32:
                 each.check()
-        return [each for each in parameters if not _is_same(each.local.data, self._values(each))]
+        found = differ([(each.local.data, self._values(each)) for each in parameters])
+        return list(itertools.compress(parameters, found))
 
     def _difference(self, each: Parameter) -> torch.Tensor:
         local = each.local.detach().float()
@@ -85,4 +86,4 @@ class Written:
     def stage_differences(self, parameters: Sequence[Parameter], sign: int) -> None:
         """Fills the gradient arrays."""
         self._finish()
-        download([(each, each.gradient, self._difference(each).mul_(sign)) for each in parameters])
+        download([(each, self._difference(each).mul_(sign)) for each in parameters])
