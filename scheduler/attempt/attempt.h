@@ -85,8 +85,8 @@ struct mn_attempt {
 #define MN_EACH_WORKER_SLOT(slot, attempt) MN_EACH_SLOT_BELOW(slot, attempt, worker_ranks)
 #define MN_EACH_SLOT(slot, attempt) MN_EACH_SLOT_BELOW(slot, attempt, slot_count)
 #define MN_EACH_SLOT_BELOW(slot, attempt, end)                                                     \
-    for (struct mn_slot *slot = (attempt)->slots;                                                  \
-         slot && slot < (attempt)->slots + (attempt)->end; slot++)
+    for (struct mn_slot * (slot) = (attempt)->slots;                                               \
+         (slot) && (slot) < (attempt)->slots + (attempt)->end; (slot)++)
 
 void mn_attempt_init(struct mn_attempt *attempt, struct mn_job_info *info);
 void mn_attempt_release(struct mn_attempt *attempt); /* once it is closed */

@@ -16,7 +16,7 @@ enum { MN_REASON_BYTES = 1200, MN_KEPT_NOTES = 4096 };
     char text[MN_REASON_BYTES];                                                                    \
     va_list args;                                                                                  \
     va_start(args, format);                                                                        \
-    vsnprintf(text, sizeof text, format, args);                                                    \
+    vsnprintf(text, sizeof(text), format, args);                                                   \
     va_end(args)
 
 /* The latest lines of a job's log. Starts zeroed. */
