@@ -34,13 +34,15 @@ def test_program(name: str, context: Context) -> str:
 
 
 def failed_captures(context: Context) -> str:
-    """These copies of the module each have a planted bug that spoils the step's capture."""
-    modules = sorted((PROGRAMS / "planted").iterdir())
-    for module in modules:
-        command = context.start(PROGRAMS / "test_gpu_step", MONSOON_CUDA_MODULE=str(module)).wait()
-        if NO_GRAPH not in command.log():
-            raise Failed(f"the capture did not fail with {module.name}")
-    return f"the steps were right without a graph, after {len(modules)} kinds of failure"
+    """Each of these planted bugs spoils the step's capture."""
+    bugs, module = ("allocation_in_capture", "stream_not_joined"), PROGRAMS / "libcuda_with_bugs.so"
+    for bug in bugs:
+        command = context.start(
+            PROGRAMS / "test_gpu_step", MONSOON_CUDA_MODULE=str(module), MN_PLANTED_BUG=bug
+        )
+        if NO_GRAPH not in command.wait().log():
+            raise Failed(f"the capture did not fail with {bug}")
+    return f"the steps were right without a graph, after {len(bugs)} kinds of failure"
 
 
 def conformance(context: Context) -> str:

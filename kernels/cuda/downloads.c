@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 
 /* The gradients that become ready after the previous bucket's last op, up to this one's. */
 struct bucket {
@@ -134,7 +135,7 @@ void mn_downloads_queue_after(struct mn_downloads *downloads, size_t op) {
     struct bucket *bucket = &downloads->buckets[downloads->next_bucket];
     if (downloads->next_bucket == downloads->bucket_count || bucket->last_op != op) return;
     downloads->next_bucket++;
-    mn_gpu_order(gpu, gpu->compute, gpu->download);
+    mn_gpu_order(gpu, MN_PLANTED(gradient_sent_early) ? gpu->upload : gpu->compute, gpu->download);
     dim3 pieces = {bucket->gradients.piece_count, 1, 1};
     MN_LAUNCH(gpu, gpu->download, collect, pieces, bucket->gradients);
     if (bucket->gradients.scale)
@@ -149,7 +150,8 @@ void mn_downloads_queue_after(struct mn_downloads *downloads, size_t op) {
 void mn_downloads_queue_end(struct mn_downloads *downloads) {
     struct mn_gpu *gpu = downloads->placement->gpu;
     mn_queue_transfer(gpu, gpu->compute, downloads->outputs);
-    if (downloads->bucket_count) mn_gpu_order(gpu, gpu->download, gpu->compute);
+    if (downloads->bucket_count && !MN_PLANTED(stream_not_joined))
+        mn_gpu_order(gpu, gpu->download, gpu->compute);
     downloads->next_bucket = 0;
 }
 
@@ -162,7 +164,10 @@ void mn_downloads_receive_gradients(struct mn_downloads *downloads, const struct
     if (mn_gpu_failed(placement->gpu)) return;
     for (size_t number = 0, i = 0; number < downloads->bucket_count; number++) {
         const struct bucket *bucket = &downloads->buckets[number];
-        if (!MN_CUDA(placement->gpu, cudaEventSynchronize(bucket->delivered))) return;
+        if (!MN_PLANTED(gradient_not_awaited) &&
+            !MN_CUDA(placement->gpu, cudaEventSynchronize(bucket->delivered)))
+            return;
+        if (MN_PLANTED(host_reads_device_memory) && placement->step->is_partial) return;
         if (*(volatile uint64_t *)placement->fault) return;
         for (; i <= bucket->last_op; i++) {
             const struct mn_op *op = &placement->program->ops[i];

@@ -12,6 +12,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 
 struct mn_executable {
     struct mn_placement placement;
@@ -125,6 +126,9 @@ static void queue_step(void *context) {
     struct mn_gpu *gpu = placement->gpu;
     MN_CUDA(gpu, cudaMemcpyAsync(placement->step, executable->values, sizeof *placement->step,
                                  cudaMemcpyHostToDevice, gpu->compute));
+    if (MN_PLANTED(batch_frozen_by_capture))
+        cudaMemsetAsync(placement->step, (int)executable->values->batch, 1, gpu->compute);
+    if (MN_PLANTED(allocation_in_capture)) mn_memory_new(&executable->placement.memory, 4);
     mn_uploads_queue_start(executable->uploads);
     for (size_t i = 0; i < placement->program->op_count && !mn_gpu_failed(gpu); i++) {
         const struct mn_bound_op *bound = &executable->ops[i];

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 
 struct bucket {
     size_t first_op; /* that reads any of it */
@@ -121,7 +122,7 @@ void mn_uploads_queue_wait(struct mn_uploads *uploads, size_t op) {
     struct mn_gpu *gpu = uploads->placement->gpu;
     for (; uploads->next_bucket < uploads->bucket_count; uploads->next_bucket++) {
         const struct bucket *bucket = &uploads->buckets[uploads->next_bucket];
-        if (bucket->first_op > op) return;
+        if (bucket->first_op + MN_PLANTED(weights_not_awaited) > op) return;
         MN_CUDA(gpu, cudaStreamWaitEvent(gpu->compute, bucket->arrived, cudaEventWaitDefault));
     }
 }
@@ -149,7 +150,8 @@ void mn_uploads_begin_step(struct mn_uploads *uploads, const struct mn_step *ste
         if (!uploads->has_upcoming || uploads->upcoming_batch != step->batch)
             send_inputs(uploads, step->inputs);
         uploads->has_upcoming = false;
-        MN_CUDA(gpu, cudaStreamWaitEvent(gpu->compute, uploads->landed, cudaEventWaitDefault));
+        if (!MN_PLANTED(inputs_not_awaited))
+            MN_CUDA(gpu, cudaStreamWaitEvent(gpu->compute, uploads->landed, cudaEventWaitDefault));
     }
     values->input_offset = uploads->half_offset;
     values->same_weights = uploads->has_weights && (step->same_weights || step->accumulate);

@@ -64,41 +64,11 @@ standin_test(test_gpu_plans a100 STANDIN_DRY=1 STANDIN_GPUS=a100)
 standin_test(test_layers standin)
 standin_test(test_layer_gradients standin STANDIN_SCHEDULE=eager)
 
-# planted_bug(NAME FILE RIGHT WRONG) builds the module with one mistake, which test/e2e/gpu/test_gpu.py
-# expects the programs above to find.
-function(planted_bug name file right wrong)
-  set(original ${PROJECT_SOURCE_DIR}/kernels/cuda/${file})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
-  file(READ ${original} text)
-  string(REPLACE "${right}" "${wrong}" changed "${text}")
-  if(changed STREQUAL text)
-    message(FATAL_ERROR "Cannot plant ${name}: ${file} no longer has \"${right}\"")
-  endif()
-  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${name}.new "${changed}")
-  configure_file(${CMAKE_CURRENT_BINARY_DIR}/${name}.new ${name}.c COPYONLY)
-  add_library(${name} MODULE
-    ${CMAKE_CURRENT_BINARY_DIR}/${name}.c ${PROJECT_SOURCE_DIR}/kernels/cuda/module.c)
-  target_compile_options(${name} PRIVATE -w)
-  target_link_libraries(${name} PRIVATE mn_cuda)
-  set_target_properties(${name} PROPERTIES PREFIX "" EXPORT_COMPILE_COMMANDS OFF
-    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/planted)
-endfunction()
-
-planted_bug(weights_not_awaited uploads.c
-  "if (bucket->first_op > op) return;" "if (bucket->first_op + 1 > op) return;")
-planted_bug(inputs_not_awaited uploads.c
-  "cudaStreamWaitEvent(gpu->compute, uploads->landed, cudaEventWaitDefault)" "cudaSuccess")
-planted_bug(gradient_sent_early downloads.c
-  "mn_gpu_order(gpu, gpu->compute, gpu->download)" "mn_gpu_order(gpu, gpu->upload, gpu->download)")
-planted_bug(gradient_not_awaited downloads.c
-  "cudaEventSynchronize(bucket->delivered)" "cudaSuccess")
-planted_bug(stream_not_joined downloads.c "mn_gpu_order(gpu, gpu->download, gpu->compute)" "")
-planted_bug(leading_dimension_swapped ops/algebra.c
-  "CUBLAS_OP_N, (int)matrix->strides[0]" "CUBLAS_OP_N, (int)matrix->shape.dims[0]")
-planted_bug(batch_frozen_by_capture executable.c
-  "mn_uploads_queue_start("
-  "cudaMemsetAsync(placement->step, executable->values->batch, 1, gpu->compute); mn_uploads_queue_start(")
-planted_bug(allocation_in_capture executable.c
-  "mn_uploads_queue_start(" "mn_memory_new(&executable->placement.memory, 4); mn_uploads_queue_start(")
-planted_bug(host_reads_device_memory downloads.c
-  "*(volatile uint64_t *)placement->fault" "placement->step->is_partial")
+# The module with its planted bugs (lib/base/planted.h), which test/e2e/gpu/test_gpu.py expects the
+# programs above to find.
+monsoon_files_with_planted_bugs(planted_sources kernels/cuda)
+add_library(cuda_with_bugs MODULE ${planted_sources} ${PROJECT_SOURCE_DIR}/kernels/cuda/module.c)
+target_compile_definitions(cuda_with_bugs PRIVATE MN_HAS_PLANTED_BUGS)
+target_link_libraries(cuda_with_bugs PRIVATE mn_cuda)
+set_target_properties(cuda_with_bugs PROPERTIES EXPORT_COMPILE_COMMANDS OFF
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

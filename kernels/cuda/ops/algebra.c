@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/ops/ops.h"
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 
 enum {
     WARP = 32,
@@ -149,7 +150,9 @@ struct blas_matrix {
 
 static struct blas_matrix transpose_of(const struct mn_tensor *matrix) {
     if (matrix->strides[1] == 1 && matrix->strides[0] >= matrix->shape.dims[1])
-        return (struct blas_matrix){CUBLAS_OP_N, (int)matrix->strides[0]};
+        return (struct blas_matrix){CUBLAS_OP_N, (int)(MN_PLANTED(leading_dimension_swapped)
+                                                           ? matrix->shape.dims[0]
+                                                           : matrix->strides[0])};
     return (struct blas_matrix){CUBLAS_OP_T, (int)matrix->strides[1]};
 }
 

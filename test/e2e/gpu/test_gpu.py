@@ -372,17 +372,18 @@ def test_conformance(gpu, schedule):
     ],
 )
 def test_the_standin_catches_a_planted_bug(gpu, bug, schedule, program, sign):
-    """test/cuda/CMakeLists.txt plants them in copies of the module."""
     test = "test_matrix_products" if program == "test_gpu_ops" else "test_each_step_*"
 
     def run(module):
-        env = gpu.env(STANDIN_SCHEDULE=schedule, MONSOON_CUDA_MODULE=str(module))
+        env = gpu.env(
+            STANDIN_SCHEDULE=schedule, MONSOON_CUDA_MODULE=str(module), MN_PLANTED_BUG=bug
+        )
         return subprocess.run(
             [BUILD / program, test], env=env, capture_output=True, text=True, check=False
         )
 
     assert run(MODULE).returncode == 0
-    result = run(BUILD / "planted" / f"{bug}.so")
+    result = run(BUILD / "libcuda_with_bugs.so")
     if bug in ("stream_not_joined", "allocation_in_capture"):  # these spoil only the graph
         assert result.returncode == 0 and NO_GRAPH in result.stderr
     else:
