@@ -65,7 +65,7 @@ monsoon_prints(_monsoon ${CMAKE_INSTALL_DATADIR}/zsh/site-functions completion z
 monsoon_prints(monsoon.fish ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d completion fish)
 
 # In the checkout's layout, so that the pages' links to one another and to the examples hold.
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples deploy TYPE DOC
   PATTERN __pycache__ EXCLUDE PATTERN "*_lmdb" EXCLUDE PATTERN "*.caffemodel" EXCLUDE
   PATTERN "*.solverstate" EXCLUDE)

@@ -45,7 +45,7 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
         .command = "server",
         .synopsis = "--cluster FILE [FLAGS]",
         .about = "Runs a server, which holds shards of models and applies pushes to them.",
-        .example = "monsoon server --cluster cluster.json --memory 8G",
+        .example = "monsoon server --cluster cluster.json --state /var/lib/monsoon --memory 8G",
         .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (memory && !mn_parse_size(memory, &options.memory_bytes))
@@ -58,6 +58,8 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     options.lifecycle->shutdown_ms = 1000 * drain_s;
     options.cluster = &options.lifecycle->cluster;
     if (!options.listen || !options.advertise) await_route(&options.lifecycle->cluster);
+    if (!node.state_folder && !node.quiet)
+        mn_log("there is no --state, so this server keeps no checkpoint of any job's model");
     options.quiet = node.quiet;
     options.state_folder = node.state_folder;
     return mn_server_run(&options, err);

@@ -74,6 +74,10 @@ def test_image_folders_are_labelled_by_folder_or_by_list(spark, ms, monsoon, ses
     with pytest.raises(RuntimeError, match=r'list.txt:2: there is no PNG or JPEG file "dog/x.png"'):
         ms.read_images(spark, root, "list.txt")
 
+    monsoon.write("mixed/ant/a.BMP", "BM")
+    with pytest.raises(RuntimeError, match=r'"ant/a.BMP" is no PNG or JPEG file'):
+        ms.read_images(spark, monsoon.folder / "mixed")
+
 
 def test_sequence_file_keys_are_java_s_own(spark, ms, monsoon):
     """The JVM writes the keys that we read, and reads those that we write."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Sequence
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -16,18 +17,21 @@ from ._records import Image, suffix_of
 
 _LONGEST_NAME_BYTES = 200
 _LISTED = re.compile(r"""(?:"(.+)"|'(.+)'|(.+?))\s+([+-]?\d+)""")
+_READ = ("png", "jpg", "jpeg")
+_NOT_READ = ("bmp", "gif", "jp2", "pbm", "pgm", "ppm", "tif", "tiff", "webp")
 
 
-def read_files(spark: SparkSession, root: Place) -> DataFrame:
+def read_files(spark: SparkSession, root: Place, suffixes: Sequence[str] = _READ) -> DataFrame:
     """The images below `root`, as `file`, which is relative to it, and `content`."""
     if not root.is_folder():
         raise MonsoonError(f"{root} is a file, not a folder of images")
+    any_case = ("".join(f"[{letter}{letter.upper()}]" for letter in each) for each in suffixes)
     with one_message(f"cannot read {root}"):
         files = spark.read.load(
             re.sub(r"([\\*?\[\]{}])", r"\\\1", root.url),
             format="binaryFile",
             recursiveFileLookup="true",
-            pathGlobFilter="*.{[pP][nN][gG],[jJ][pP][gG],[jJ][pP][eE][gG]}",
+            pathGlobFilter="*.{" + ",".join(any_case) + "}",
         )
     inner = sql.substring("path", len(root.url.rstrip("/")) + 2, 1 << 16)
     return files.select(inner.alias("file"), "content")
@@ -81,6 +85,12 @@ def read_images(spark: SparkSession, root: PathLike, labels: PathLike | None = N
     with one_message(f"cannot list {folder}"):
         names = {row.file for row in files.select("file").collect()}
     if labels is None:
+        # To pass these by would drop images, and could shift the classes' numbers.
+        if other := read_files(spark, folder, _NOT_READ).select("file").first():
+            raise MonsoonError(
+                f'{folder}: "{other.file}" is no PNG or JPEG file; convert it, or give a list '
+                "that leaves it out"
+            )
         entries = _label_by_folder(names, folder)
     else:
         listing = Place(context, labels)
