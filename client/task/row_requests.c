@@ -8,10 +8,12 @@
 static int begin_pull(struct mn_rows *rows, struct mn_row_request *request, Mn__Pull moment,
                       struct mn_error *err) {
     mn_rows_end_pull(rows, request->pull);
-    request->pull = NULL;
+    struct mn_row_pull *pull = NULL;
+    int code = mn_rows_pull(rows, &moment, request->table, request->count, request->ids,
+                            request->values, &pull, err);
+    request->pull = pull;
     request->moment = moment;
-    return mn_rows_pull(rows, &moment, request->table, request->count, request->ids,
-                        request->values, &request->pull, err);
+    return code;
 }
 
 static void end_request(struct mn_rows *rows, const struct mn_row_request *request) {
