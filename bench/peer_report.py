@@ -38,28 +38,29 @@ def number(value: float) -> str:
     return f"{round(value, digits):,.{max(digits, 0)}f}"
 
 
-def spread(values: list[float]) -> str:
-    if not values:
-        return ""
-    ends = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-    return number(statistics.median(values)) + ends
+def median(row: Row, values: list[float]) -> str:
+    return f"{number(statistics.median(values))} {row['unit']}"
 
 
-def ratios(row: Row) -> list[float]:
-    return [ours / peer for ours, peer in zip(row["ours"], row["peer"])]
+def ratio(row: Row) -> str:
+    ratios = [ours / peer for ours, peer in zip(row["ours"], row["peer"])]
+    ends = f" ({number(min(ratios))}–{number(max(ratios))})" if len(ratios) > 1 else ""
+    return number(statistics.median(ratios)) + ends
 
 
 def table(rows: list[Row]) -> str:
     columns = {
         "Work": [row["work"] for row in rows],
-        "Unit": [row["unit"] for row in rows],
-        "monsoon": [spread(row["ours"]) for row in rows],
-        "Against": [row.get("against", "") for row in rows],
-        "Its figure": [spread(row["peer"]) for row in rows],
-        "Ratio": [spread(ratios(row)) for row in rows],
+        "monsoon": [median(row, row["ours"]) for row in rows],
+        "Against": [
+            f"{row.get('against')}: {number(statistics.median(row['peer']))}" if row["peer"] else ""
+            for row in rows
+        ],
+        "Ratio": [ratio(row) if row["peer"] else "" for row in rows],
     }
-    shown = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in zip(*shown))
+    shown = [(title, cells) for title, cells in columns.items() if any(cells)]
+    head, *body = (f"| {' | '.join(line)} |\n" for line in zip(*([t, *c] for t, c in shown)))
+    return f"{head}{'|---' * len(shown)}|\n{''.join(body)}"
 
 
 def load(docs: Path, part: str) -> tuple[str | None, list[Row]]:

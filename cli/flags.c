@@ -50,6 +50,7 @@ void mn_help_print(const struct mn_usage *usage, FILE *stream) {
         fprintf(stream, "%*s%s\n", MN_MAX(30 - width, 2), "", flag->help);
         free(value);
     }
+    if (usage->fields) fprintf(stream, "\nThe JSON has:\n%s", usage->fields);
     fprintf(stream, "\nExample:\n  %s\n", usage->example);
 }
 

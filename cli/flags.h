@@ -52,6 +52,7 @@ struct mn_usage {
     const char *synopsis; /* what follows the command */
     const char *about;
     const char *example;
+    const char *fields; /* lines for --help that explain its JSON, or NULL */
     const struct mn_flag *flags;
     struct mn_words *positional; /* NULL if the command takes none */
     /* Words that choose what it does, ending with NULL; "--" for a program of the user's. */

@@ -1,4 +1,17 @@
-"""Times the Caffe trainer beside eager PyTorch, after checking a step against the CPU."""
+"""Times the Caffe trainer beside eager PyTorch, after checking a step against the CPU.
+
+The report has these figures for each net and precision:
+
+pytorch         Samples a second of forward, backward and SGD, on a batch that is on the GPU.
+train           Samples a second of `monsoon train` with one worker. AlexNet also has
+                train_with_iter_size, with 8 passes to an update.
+bus_bound       The samples a second that the bus allows, if each step copies the model both ways.
+with_transfers  Samples a second of a step with no servers. compute_only leaves out those copies.
+launch_us       The host's time to launch a step.
+ops_ms          A step's time by kind of op. Launched one by one, they take longer than a graph.
+conversions_ms  The kernels that convert each convolution's operands and result. If bf16 is slower
+                than tf32 by less than the difference in this figure, they are the cause.
+"""
 
 from typing import Any
 

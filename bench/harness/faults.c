@@ -322,6 +322,15 @@ static int measure(struct bench *bench, const char *cluster_path, int signals,
     return MN_OK;
 }
 
+static const char fields[] =
+    "    kill_recovery_seconds, freeze_recovery_seconds: from a replicated server's death\n"
+    "      or freeze until training moves again. Each has a _min and a _max.\n"
+    "    task_recovery_seconds: likewise, until a killed task's replacement is at work.\n"
+    "    restarting_ratio: the speed with a daemon killed every restart_period_seconds,\n"
+    "      over the undisturbed speed.\n"
+    "    straggler_ratio: with one worker at a quarter of the speed, over the sum of theirs.\n"
+    "    verified_tickets: those that were found applied exactly once.\n";
+
 int mn_bench_faults(int argc, char **argv, struct mn_error *err) {
     struct bench bench = {.values = LENET_VALUES,
                           .step_ms = 50,
@@ -346,16 +355,15 @@ int mn_bench_faults(int argc, char **argv, struct mn_error *err) {
         {"json", NULL, "Print JSON", .present = &as_json},
         {0},
     };
-    const struct mn_usage usage = {.command = "bench faults",
-                                   .synopsis = "[FLAGS]",
-                                   .about = "Kills, freezes and slows the processes of a cluster "
-                                            "of its own, and measures the cost to "
-                                            "a "
-                                            "synthetic job.\nIt takes about two minutes. With "
-                                            "--cluster, only the job's own tasks are "
-                                            "killed and slowed.",
-                                   .example = "monsoon bench faults --json",
-                                   .flags = flags};
+    const struct mn_usage usage = {
+        .command = "bench faults",
+        .synopsis = "[FLAGS]",
+        .about = "Kills, freezes and slows the processes of a cluster of its own, and measures\n"
+                 "the cost to a synthetic job. It takes about two minutes. With --cluster, only\n"
+                 "the job's own tasks are killed and slowed.",
+        .fields = fields,
+        .example = "monsoon bench faults --json",
+        .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     if (bench.servers < 2 && !cluster_path)
         return mn_fail(err, MN_EUSAGE, "a replica needs --servers 2 or more");

@@ -328,6 +328,17 @@ static int report(const struct options *options, json_t *rows, struct mn_error *
     return options->plot_path ? mn_report_plot(options->plot_path, rows, &plot, err) : MN_OK;
 }
 
+static const char fields[] =
+    "    results: a row for each combination. The fastest one's fields are at the top too.\n"
+    "    bytes, codec, or rows, width, table_rows: the work of a round.\n"
+    "    workers, servers, replicas, transport, trusted_network: the combination.\n"
+    "    gb_per_second, rounds_per_second, rows_per_second: the median of the parts, over\n"
+    "      all workers. Each has a _min and a _max.\n"
+    "    p50_us, p90_us, p99_us, max_us: a round.\n"
+    "    worker_cores, server_cores: kept busy by all tasks, and by all servers.\n"
+    "    worker_peak_bytes, server_peak_bytes: of the largest, with shared pages. The\n"
+    "      servers' figures are null if the run was too short for a reading.\n";
+
 static int run(struct mn_usage usage, struct options *options, int argc, char **argv,
                struct mn_error *err) {
     options->worker_text = options->server_text = "1";
@@ -340,7 +351,7 @@ static int run(struct mn_usage usage, struct options *options, int argc, char **
         usage.flags[2],
         {"workers", "N,...", "Tasks that push and pull (default 1)", .text = &options->worker_text},
         {"servers", "M,...", "Default 1", .text = &options->server_text},
-        {"transport", "auto|tcp", "auto shares memory with servers on the same host",
+        {"transport", NULL, "auto shares memory with servers on the same host",
          .choice = &options->transport, .choices = transports},
         {"trusted-network", NULL, "Do not encrypt tensors", .present = &options->is_trusted},
         {"seconds", "S", "Of timing for each combination (default 3)",
@@ -382,19 +393,16 @@ int mn_bench_wire(int argc, char **argv, struct mn_error *err) {
     const struct mn_flag flags[] = {
         {"bytes", "N,...", "The model's size, such as 1K,100M (default: LeNet's 1.7 MB)",
          .text = &options.size_text},
-        {"codec", "f32|bf16|int8", "How gradients travel", .choice = &options.codec,
-         .choices = codecs},
+        {"codec", NULL, "How gradients travel", .choice = &options.codec, .choices = codecs},
         {0},
     };
     const struct mn_usage usage = {
         .command = "bench wire",
         .synopsis = "[FLAGS]",
-        .about =
-            "Measures rounds in which each worker pushes a gradient, the servers apply SGD, and "
-            "the "
-            "weights come back.\nThe weights are checked first. GB/s counts float32 values, pushed "
-            "plus "
-            "pulled, over all workers.",
+        .about = "Measures rounds in which each worker pushes a gradient, the servers apply SGD,\n"
+                 "and the weights come back. The weights are checked first. GB/s counts float32\n"
+                 "values, pushed plus pulled, over all workers.",
+        .fields = fields,
         .example = "monsoon bench wire --bytes 1K,1M,100M --workers 1,2 --plot wire.svg",
         .flags = flags};
     return run(usage, &options, argc, argv, err);
@@ -413,11 +421,10 @@ int mn_bench_sparse(int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {
         .command = "bench sparse",
         .synopsis = "[FLAGS]",
-        .about =
-            "Measures rounds in which each worker pushes gradients for some rows of a table, the "
-            "servers apply SGD, and\nthe rows come back. The table is filled and checked first. "
-            "GB/s "
-            "counts float32 values, pushed plus pulled.",
+        .about = "Measures rounds in which each worker pushes gradients for some rows of a table,\n"
+                 "the servers apply SGD, and the rows come back. The table is filled and checked\n"
+                 "first. GB/s counts float32 values, pushed plus pulled.",
+        .fields = fields,
         .example = "monsoon bench sparse --rows 100,10000 --servers 1,2",
         .flags = flags};
     return run(usage, &options, argc, argv, err);

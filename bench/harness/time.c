@@ -203,6 +203,15 @@ static int run(struct bench *bench, const struct mn_bench_step_config *config,
     return code == MN_OK && bench->timeline ? write_trace(bench, outputs->trace_path, err) : code;
 }
 
+static const char fields[] =
+    "    layers: each one's name, type, median forward_ms and backward_ms, and gflops, as\n"
+    "      if convolutions were summed directly. fused_into names the layer with its time.\n"
+    "    forward_ms, backward_ms, data_ms: the layers' sums, and the wait for a batch.\n"
+    "    step_ms, step_ms_min, step_ms_max, p99_ms: a whole step.\n"
+    "    samples_per_second, cpu_cores, peak_bytes: over all the timed steps.\n"
+    "    verified_against, output_error, gradient_error: how one batch was checked, with\n"
+    "      nothing fused, and the relative errors.\n";
+
 int mn_bench_time(int argc, char **argv, struct mn_error *err) {
     struct mn_net_choice choice = {.level = MN_NO_LEVEL};
     struct mn_bench_step_config config = {0};
@@ -232,6 +241,7 @@ int mn_bench_time(int argc, char **argv, struct mn_error *err) {
         .synopsis = "--model NET [FLAGS]",
         .about = "Times each layer's forward and backward pass on this machine, with no servers.\n"
                  "A fused layer's time counts in the layer that it is fused into.",
+        .fields = fields,
         .example = "monsoon bench time --model lenet.prototxt --threads 1",
         .flags = flags};
     struct mn_net_spec *spec = NULL;

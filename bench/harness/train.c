@@ -680,6 +680,24 @@ static int run_in_folder(struct train_bench *bench, struct options *options, str
     return code;
 }
 
+static const char fields[] =
+    "    results: a row for each combination. The fastest one's fields are at the top too.\n"
+    "    workers, servers, threads, device: the combination.\n"
+    "    verified: whether a sync step's losses matched ones computed here. With --cluster\n"
+    "      that needs the data on this machine too.\n"
+    "    samples_per_second: the median of the runs, with a _min and a _max.\n"
+    "    p50_ms, p99_ms: a step, with its wait for fresh weights.\n"
+    "    compute_ratio, data_ratio, wait_ratio: parts of a task's time. Pushes are waiting.\n"
+    "    worker_cores, server_cores: kept busy by all tasks, and by all servers.\n"
+    "    task_peak_bytes, server_peak_bytes: of the largest. With --cluster, other jobs\n"
+    "      count in a server's figures.\n"
+    "    servers_needed: for the workers not to wait, if each server has a core and a link\n"
+    "      of its own, and is 70% busy at most.\n"
+    "    limit: `data` if tasks wait for batches a fifth of the time, and no less than for\n"
+    "      weights. `compute` if they wait for weights under a fifth of the time, or fill\n"
+    "      a local cluster's cores. `servers` if the busiest one's load explains half the\n"
+    "      wait, or no network is used. Otherwise `network`.\n";
+
 int mn_bench_train(int argc, char **argv, struct mn_error *err) {
     struct options options = {.workers = "1", .servers = "1", .repeats = 3};
     struct train_bench bench = {0};
@@ -718,9 +736,9 @@ int mn_bench_train(int argc, char **argv, struct mn_error *err) {
     const struct mn_usage usage = {
         .command = "bench train",
         .synopsis = "(--solver FILE | --model NET) [FLAGS]",
-        .about = "Times training with each number of workers and servers, and says what limits it "
-                 "and how "
-                 "many servers it needs.",
+        .about = "Times training with each number of workers and servers, and says what limits it\n"
+                 "and how many servers it needs.",
+        .fields = fields,
         .example =
             "monsoon bench train --solver lenet_solver.prototxt --workers 1,2,4 --servers 1,2",
         .flags = flags};

@@ -1,7 +1,10 @@
 /* Moves rows of tables between a task and the servers. No I/O.
  *
  * One push or store at a time, and any number of pulls beside it. It has shared memory of its own,
- * which the application never sees, so it can follow a new shard map at any moment. */
+ * which the application never sees, so it can follow a new shard map at any moment.
+ *
+ * Repeated ids are summed and asked for once, and a server's row chunks share a message unless they
+ * outgrow it. In async mode a pull of just the ids that are being pushed rides on the push. */
 #pragma once
 
 #include "client/exchange/peers.h"

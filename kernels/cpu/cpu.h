@@ -1,6 +1,18 @@
 /* The CPU back end: oneDNN for matrix products and convolutions, our own SIMD code for the rest.
  * The choice of a kernel follows from shape, processor and thread count, never from timing, and
- * work is cut into shares in a fixed way, so every run gives the same bits. */
+ * work is cut into shares in a fixed way, so every run gives the same bits.
+ *
+ * Each share has its own partial sums, and any thread may run it, so when another program takes a
+ * thread's core the others do its shares. oneDNN runs inside the shares, on one thread each. It
+ * gets OpenMP's threads only for a convolution whose batch or weights cannot be divided.
+ *
+ * - 3x3 and 5x5 convolutions of stride 1 with 16 channels or more: Winograd's method on 4x4 tiles,
+ *   which differs from a direct sum by a few parts in a million.
+ * - Other 2-D convolutions, while the weights fit in cache: direct, reading patches in place.
+ * - All other convolutions, and matrix products but a wide layer's on a small batch: oneDNN.
+ * - Maps and sums: an interpreter over tiles of 256 values.
+ * - Pooling, LRN, batch norm, softmax and the input transform: simd/, which is compiled for
+ *   AVX-512, AVX2 and 128-bit vectors. */
 #pragma once
 
 #include <dnnl.h>

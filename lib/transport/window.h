@@ -1,6 +1,9 @@
 /* Memory that a task shares with the servers on its host: a sealed memfd, so nothing has a name
  * and nothing outlives the processes. A server reaches it through /proc, and knows it for the
- * right one by a random token; on another host, or as another user, that fails and TCP is used. */
+ * right one by a random token; on another host, or as another user, that fails and TCP is used.
+ *
+ * A task has one for all its servers, so that a tensor is one array however its chunks are spread,
+ * and nothing is copied. */
 #pragma once
 
 #include <stddef.h>

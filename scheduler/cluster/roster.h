@@ -1,5 +1,8 @@
 /* The servers and workers that the scheduler knows, and whether they live. A process that restarts
- * is a new node. */
+ * is a new node.
+ *
+ * Liveness is by heartbeats, which never wait behind computation. After a restart or a stall of its
+ * own, the scheduler listens for a full timeout before it takes silence for death. */
 #pragma once
 
 #include <string.h>

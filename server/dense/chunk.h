@@ -5,7 +5,9 @@
  *   weights takes no ticket, and is applied once too.
  * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
  *   round before are kept for a replacement that still has to compute one of them. The
- *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone. */
+ *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone.
+ * - To clip a sync round, it returns its sum's norm. Any task adds the norms in chunk order, and
+ *   sends the total. */
 #pragma once
 
 #include "server/dense/update.h"

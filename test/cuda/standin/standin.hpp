@@ -1,7 +1,22 @@
 /* A host stand-in for the NVIDIA driver, the CUDA runtime, cuBLAS, and cuDNN's execution calls.
  * With its folder on LD_LIBRARY_PATH, the real CUDA module runs with no GPU. It is as strict as
- * CUDA's rules allow, so that a mistake gives a wrong answer or a crash. docs/gpu-checks.md lists
- * its settings. For one thread. */
+ * CUDA's rules allow, so that a mistake gives a wrong answer or a crash. For one thread.
+ *
+ * Device memory faults when the host touches it, and ends at a guard page. Work runs only when the
+ * host waits for it. A capture freezes arguments, and fails on an allocation, a wait or a stream
+ * that was not joined. Pinning holds on to shared pages, whatever is mapped at their address later.
+ * TF32 and bfloat16 engines round their inputs, and a fused ReLU makes 0 of NaN unless its engine
+ * promises otherwise.
+ *
+ *   STANDIN_SCHEDULE   lazy (the default) or eager; see is_eager
+ *   STANDIN_GPUS       a list of h100 (the default), a100 and t4
+ *   STANDIN_REFUSE     a list of pinning, capture, graphs, fusion, channels-last, convolution and
+ *                      normalization, to force the other paths
+ *   STANDIN_MEMORY_MB  the device's memory
+ *   STANDIN_DRIVER     the driver's version
+ *   STANDIN_FAULT_AT   the number of a graph launch that faults
+ *   STANDIN_DRY        skips the arithmetic
+ *   STANDIN_TRACE      a folder for a list of each process's calls */
 #pragma once
 
 #include <cuda_runtime_api.h>
