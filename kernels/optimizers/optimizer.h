@@ -55,7 +55,7 @@ enum mn_steps_export {
 struct mn_optimizer {
     bool uses_groups;  /* its numbers come from a step's groups, and not from the step itself */
     bool has_momentum; /* it reads that number */
-    bool is_adaptive;  /* it has state beyond a momentum, which all workers share */
+    bool is_adaptive;  /* its state is shared by all workers, even under the recipe */
     bool needs_spike_limit; /* nothing bounds the length of its steps */
     bool damps_moves;       /* damping is for its moves, and not for its gradient */
     bool (*accepts)(const struct monsoon_group *numbers); /* NULL: any that are finite */
