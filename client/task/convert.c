@@ -28,10 +28,9 @@ static int check_user(const struct monsoon_step *step, const char *name, uint32_
         return mn_fail(err, MN_EINVAL, "%s is in group %" PRIu32 ", but the step has %zu groups",
                        name, group, step->group_count);
     const struct monsoon_group *numbers = &step->groups[group];
-    bool is_adam = method == MONSOON_ADAM || method == MONSOON_AMSGRAD;
-    if (is_adam && !(numbers->momentum >= 0 && numbers->momentum < 1 &&
-                     numbers->square_decay >= 0 && numbers->square_decay < 1))
-        return mn_fail(err, MN_EINVAL, "Adam's betas for %s must be from 0 to below 1", name);
+    const struct mn_optimizer *optimizer = mn_optimizer_of(method);
+    if (optimizer->accepts && (numbers->momentum < 0 || !optimizer->accepts(numbers)))
+        return mn_fail(err, MN_EINVAL, "the betas for %s must be from 0 to below 1", name);
     return MN_OK;
 }
 

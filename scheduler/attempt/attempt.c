@@ -156,6 +156,8 @@ void mn_attempt_vacate(struct mn_attempt *attempt, uint32_t rank, Mn__TaskStatus
     free(status->reason);
     status->reason = mn_copy_text(reason);
     reserve(attempt, rank, -1);
+    free(attempt->slots[rank].failure.how);
+    free(attempt->slots[rank].failure.cause);
     attempt->slots[rank] = (struct mn_slot){0};
 }
 

@@ -19,6 +19,14 @@ struct mn_slot {
     bool has_exited, knows_addresses;
     uint32_t saves; /* that its worker has carried out */
 
+    /* Until the other tasks have completed their pushes; see task_failure.h. */
+    struct mn_task_failure {
+        char *how, *cause; /* for the task's status, and for the job's */
+        uint32_t exit_status;
+        bool was_over_memory;
+        int64_t at_ms;
+    } failure;
+
     /* From the task's own reports. */
     uint64_t peer; /* 0 until the first */
     int64_t heard_ms;
@@ -40,6 +48,10 @@ struct mn_slot {
         uint64_t wanted, permitted, done, steps;
     } store;
 };
+
+static inline bool mn_slot_has_failed(const struct mn_slot *slot) {
+    return slot->failure.cause != NULL;
+}
 
 /* Requests to deliver the outputs now. They are counts, so an order may be lost or repeated. */
 struct mn_saves {

@@ -21,6 +21,7 @@ struct mn_job *mn_job_new(uint64_t id, const Mn__JobSpec *spec, uint64_t time_ms
         (struct mn_checkpoints){training, .stored_model.training = training, .due_ms = MN_NEVER};
     job->recovery = (struct mn_recovery){training, &job->checkpoints, .memory.training = training,
                                          .shard_spec = MN__SHARD_SPEC__INIT};
+    job->stopping.recovery = &job->recovery;
     job->submitted_ms = time_ms;
     return job;
 }
@@ -82,6 +83,11 @@ void mn_job_start(struct mn_job *job, struct mn_node **workers, uint32_t worker_
     /* Its model is known, so it takes the servers' memory before another can count on that. */
     if (job->training.layout && job->training.stage == MN_UNPLACED)
         mn_job_take_setback(job, mn_recovery_place(&job->recovery, context), context);
+}
+
+/* Where tickets fix the data, another task sends what is missing of a push. */
+bool mn_job_can_spare_task(struct mn_job *job, const struct mn_job_context *context) {
+    return !mn_has_own_data(&job->training) || mn_stopping_is_safe(&job->stopping, false, context);
 }
 
 uint64_t mn_job_shown_iteration(const struct mn_job *job) {
@@ -167,7 +173,8 @@ static void begin_ending(struct mn_job *job, Mn__JobStatus__State outcome,
                          const struct mn_job_context *context) {
     assert(!mn_job_has_ended(job) && job->training.stage != MN_FLUSHING);
     const char *failure = job->checkpoints.failure;
-    job->outcome = outcome;
+    job->outcome = job->is_cancelled ? MN__JOB_STATUS__STATE__CANCELLED : outcome;
+    if (job->is_cancelled) mn_job_explain(&job->info, "cancelled");
     mn_recovery_drop_tasks(&job->recovery, context->time_ms);
     if (!needs_flush(job))
         let_servers_go(job, NULL, context);
@@ -257,9 +264,12 @@ void mn_job_cancel(struct mn_job *job, const struct mn_job_context *context) {
     if (mn_job_has_ended(job) || (is_flushing && job->outcome != MN__JOB_STATUS__STATE__RUNNING))
         return;
     mn_job_explain(&job->info, "cancelled");
-    job->outcome = MN__JOB_STATUS__STATE__CANCELLED;
-    job->info.is_dirty = true;
-    if (!is_flushing) begin_ending(job, job->outcome, context);
+    job->info.is_dirty |= !job->is_cancelled;
+    job->is_cancelled = true;
+    if (is_flushing)
+        job->outcome = MN__JOB_STATUS__STATE__CANCELLED;
+    else if (mn_stopping_is_safe(&job->stopping, true, context))
+        begin_ending(job, MN__JOB_STATUS__STATE__CANCELLED, context);
 }
 
 void mn_job_stop(struct mn_job *job, const struct mn_job_context *context) {

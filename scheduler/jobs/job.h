@@ -3,11 +3,11 @@
  *
  *     QUEUED <-> RUNNING -> SUCCEEDED, FAILED or CANCELLED        QUEUED -> CANCELLED
  *
- * At the end its tasks go at once, but its servers only when they have written its last weights
+ * At the end its tasks go first, and its servers only when they have written its last weights
  * (MN_FLUSHING). Until then it shows as running, so whoever waits for it finds those weights. */
 #pragma once
 
-#include "scheduler/training/recovery.h"
+#include "scheduler/training/stopping.h"
 
 struct mn_job {
     struct mn_job_info info;
@@ -15,9 +15,11 @@ struct mn_job {
     struct mn_training training;
     struct mn_checkpoints checkpoints;
     struct mn_recovery recovery;
+    struct mn_stopping stopping;
 
     Mn__JobStatus__State state;
     Mn__JobStatus__State outcome; /* that follows MN_FLUSHING; RUNNING stands for its next step */
+    bool is_cancelled;            /* even while it waits for its tasks to pause */
     char *model_loss;             /* why its last weights were not kept, or NULL */
     uint64_t submitted_ms, started_ms, ended_ms; /* since 1970; 0 until then */
 
@@ -57,6 +59,9 @@ int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_e
  * `worker_count`, and then its other roles. */
 void mn_job_start(struct mn_job *job, struct mn_node **workers, uint32_t worker_count,
                   const struct mn_job_context *context);
+
+/* Whether a healthy task can be stopped now while the job goes on. If not, ask again soon. */
+bool mn_job_can_spare_task(struct mn_job *job, const struct mn_job_context *context);
 
 /* Stops all its tasks, and fails the job unless it has attempts left. */
 void mn_job_fail_attempt(struct mn_job *job, const struct mn_job_context *context,

@@ -88,7 +88,9 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .is_redacted = job->redacted_spec != NULL,
                             .checkpoint_model = job->checkpoints.model,
                             .has_outcome = job->training.stage == MN_FLUSHING,
-                            .outcome = job->outcome};
+                            .outcome = job->outcome,
+                            .has_is_cancelled = job->is_cancelled,
+                            .is_cancelled = job->is_cancelled};
     Mn__SlotRecord *slots = mn_alloc(record.n_slots, sizeof *slots);
     record.slots = mn_alloc(record.n_slots, sizeof *record.slots);
     for (size_t rank = 0; rank < record.n_slots; rank++) {
@@ -161,6 +163,7 @@ static int load_run(struct mn_job *job, const Mn__JobRecord *record,
 static void load_attempt(struct mn_job *job, const Mn__JobRecord *record) {
     const Mn__JobStatus *status = record->status;
     job->state = status->state;
+    job->is_cancelled = record->is_cancelled;
     job->submitter = record->submitter;
     job->request_serial = record->request_serial;
     job->submitted_ms = status->submitted_ms;

@@ -248,6 +248,13 @@ static struct mn_node **find_workers(struct plan *plan, struct request request) 
             workers = mn_rooms_pack(&plan->rooms, request.demands);
         }
     }
+    bool are_spared = true;
+    for (size_t i = 0; workers && i < count; i++)
+        are_spared &= mn_job_can_spare_task(offers[i].job, plan->context);
+    if (!are_spared) {
+        free(workers);
+        workers = NULL;
+    }
     if (workers) take_needed(offers, count, request.job, plan->context);
     free(offers);
     return workers;

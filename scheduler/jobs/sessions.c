@@ -1,5 +1,7 @@
 #include "scheduler/jobs/sessions.h"
 
+#include "scheduler/jobs/task_failure.h"
+
 #include <assert.h>
 #include <stdlib.h>
 
@@ -266,7 +268,7 @@ void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
     }
     struct mn_slot *slot = &job->attempt.slots[rank];
     /* A late report has nothing that the newer one lacks. */
-    if (report->sequence <= slot->report_sequence) return;
+    if (report->sequence <= slot->report_sequence || mn_slot_has_failed(slot)) return;
     slot->session = report->session;
     slot->report_sequence = report->sequence;
     slot->peer = peer;
@@ -286,9 +288,8 @@ void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
         MN_EACH_WORKER_SLOT (other, &job->attempt)
             if (other->peer) dismiss(other->peer, err.text, true, context);
     } else {
-        mn_recovery_drop_task(&job->recovery, (uint32_t)rank, MN__TASK_STATUS__STATE__FAILED,
-                              err.text, context->time_ms);
-        mn_job_fail_attempt(job, context, "%s", err.text);
-        dismiss(peer, err.text, false, context);
+        mn_job_fail_task(job, (uint32_t)rank,
+                         (struct mn_task_failure){.how = err.text, .cause = err.text}, context);
+        if (!job->attempt.slots) dismiss(peer, err.text, false, context);
     }
 }

@@ -9,31 +9,13 @@
 #include "lib/base/text.h"
 #include "lib/model/plan.h"
 #include "scheduler/jobs/sessions.h"
+#include "scheduler/jobs/task_failure.h"
 
 enum {
     EXIT_GRACE_MS = 10000,    /* for our own tasks to exit once all the work is done */
     MAX_RESTARTS = 10,        /* for each task with its own data */
     MISMATCH_GRACE_MS = 3000, /* for a user's tasks to report that error and exit */
-    MEMORY_GRAIN_BYTES = 1 << 20,
 };
-
-static struct mn_amount_text memory_text(const struct mn_attempt *attempt, size_t kind) {
-    return mn_amount_text(mn_attempt_size(attempt, kind), (struct mn_amount){.of[MN_MEMORY] = 1});
-}
-
-/* Twice as much, or the most with which the job still fits. Returns whether that is more. */
-static bool raise_memory(struct mn_attempt *attempt, size_t kind, const struct mn_roster *roster) {
-    struct mn_demands demands = mn_attempt_minimum(attempt);
-    int64_t *bytes = &demands.kinds[kind].size.of[MN_MEMORY], before = *bytes, fitting = before;
-    /* Some workers must be away just now, and the others tell nothing of what will fit. */
-    if (!mn_demands_can_fit(&demands, roster)) fitting = 2 * before;
-    for (int64_t step = before; step >= MEMORY_GRAIN_BYTES && fitting < 2 * before; step /= 2) {
-        *bytes = fitting + step;
-        if (mn_demands_can_fit(&demands, roster)) fitting = *bytes;
-    }
-    attempt->needs[kind].memory_bytes = (uint64_t)fitting;
-    return fitting > before;
-}
 
 static bool is_service(const struct mn_job *job, uint32_t rank) {
     size_t kind = mn_attempt_kind(&job->attempt, rank);
@@ -130,8 +112,8 @@ static void describe_end(const struct mn_job *job, size_t kind, const Mn__TaskEn
         used = snprintf(how, size, "could not run on its worker: %.800s",
                         end->failure ? end->failure : "");
     else if (end->was_over_memory)
-        used =
-            snprintf(how, size, "went over its limit of %s", memory_text(&job->attempt, kind).text);
+        used = snprintf(how, size, "went over its limit of %s",
+                        mn_memory_limit_text(&job->attempt, kind).text);
     else if (end->failure)
         used = snprintf(how, size, "failed: %.800s", end->failure);
     else if (end->signal)
@@ -149,27 +131,17 @@ static bool is_own_fault(const struct mn_job *job, const Mn__TaskEnd *end) {
     return end->signal == SIGINT || (!was_killed && ends_with_its_tasks(job));
 }
 
-/* Ends the attempt. If the task lacked memory, the next attempt gives it more. */
-static void fail_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end, const char *how,
+static void fail_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end, char *how,
                       const struct mn_job_context *context) {
-    struct mn_attempt *attempt = &job->attempt;
-    const struct mn_slot *slot = &attempt->slots[rank];
-    size_t kind = mn_attempt_kind(attempt, rank);
-    attempt->exit_status = end->signal ? 128 + end->signal : end->exit_status;
-    bool is_plain = kind == 0 && job->info.step == 0;
+    const struct mn_slot *slot = &job->attempt.slots[rank];
+    bool is_plain = mn_attempt_kind(&job->attempt, rank) == 0 && job->info.step == 0;
     char cause[MN_REASON_BYTES];
     snprintf(cause, sizeof cause, "task %" PRIu32 "%s%s%s of %s %s", rank, is_plain ? "" : " (",
              is_plain ? "" : slot->status->role, is_plain ? "" : ")", slot->worker->name, how);
-    mn_recovery_drop_task(&job->recovery, rank, MN__TASK_STATUS__STATE__FAILED, how,
-                          context->time_ms);
-    mn_job_fail_attempt(job, context, "%s", cause);
-    if (!end->was_over_memory || !mn_job_is_running(job)) return;
-    if (raise_memory(attempt, kind, context->roster)) {
-        mn_job_note(&job->info, context, "Such tasks now get %s", memory_text(attempt, kind).text);
-    } else {
-        attempt->number--;
-        mn_job_fail(job, context, "%s; the workers have no more to give it", cause);
-    }
+    struct mn_task_failure failure = {how, cause, .was_over_memory = end->was_over_memory,
+                                      .exit_status =
+                                          end->signal ? 128 + end->signal : end->exit_status};
+    mn_job_fail_task(job, rank, failure, context);
 }
 
 static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
@@ -197,7 +169,7 @@ static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
 }
 
 /* A worker reports a task's end until its orders no longer list the task. The first such report
- * empties the slot, so the repeats find none. */
+ * empties the slot or marks it as failed, so the repeats change nothing. */
 void mn_supervisor_hear_worker(struct mn_job *job, const struct mn_node *worker,
                                const Mn__WorkerReport *report,
                                const struct mn_job_context *context) {
@@ -206,7 +178,8 @@ void mn_supervisor_hear_worker(struct mn_job *job, const struct mn_node *worker,
         int rank = mn_attempt_find(&job->attempt, state->task);
         if (rank == MN_NO_RANK || job->attempt.slots[rank].worker != worker) continue;
         mn_attempt_hear_worker(&job->attempt, (uint32_t)rank, state);
-        if (state->end) end_task(job, (uint32_t)rank, state->end, context);
+        if (state->end && !mn_slot_has_failed(&job->attempt.slots[rank]))
+            end_task(job, (uint32_t)rank, state->end, context);
     }
 }
 
@@ -276,15 +249,16 @@ static void supervise_tasks(struct mn_job *job, int64_t heard_since_ms,
     /* By rank, since the loss of one task can close the attempt. */
     for (uint32_t rank = 0; rank < attempt->slot_count; rank++) {
         const struct mn_slot *slot = &attempt->slots[rank];
-        if (!slot->worker) continue;
+        if (!slot->worker || mn_slot_has_failed(slot)) continue;
         if (slot->worker->is_dead)
             lose_task(job, rank, "was lost with its worker", false, context);
-        else if (slot->worker->is_draining)
+        else if (slot->worker->is_draining && mn_job_can_spare_task(job, context))
             lose_task(job, rank, "left a draining worker", false, context);
         else if (slot->heard_ms && slot->heard_ms < heard_since_ms && !may_be_silent &&
                  !slot->has_left)
             lose_task(job, rank, "fell silent", false, context);
     }
+    mn_job_supervise_failures(job, context);
     if (attempt->slots) supervise_saves(job);
     if (attempt->slots) end_if_all_have_exited(job, context);
 }
@@ -307,6 +281,8 @@ static void supervise_model(struct mn_job *job, int64_t heard_since_ms,
 void mn_supervise_job(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context) {
     struct mn_job_info *info = &job->info;
+    mn_stopping_review(&job->stopping);
+    if (job->is_cancelled) mn_job_cancel(job, context);
     if (job->training.stage == MN_FLUSHING) mn_job_supervise_flush(job, context);
     if (!mn_job_is_running(job)) return;
     info->reason[0] = '\0';

@@ -4,10 +4,6 @@
 
 enum { PATIENCE_MS = 5000 };
 
-static bool is_storing(const struct mn_slot *slot) {
-    return slot->store.permitted > slot->store.done;
-}
-
 void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
                           const Mn__StoreReport *report) {
     if (!report) return;
@@ -26,7 +22,7 @@ void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
 }
 
 void mn_stored_model_drop_task(struct mn_stored_model *model, const struct mn_slot *slot) {
-    model->is_torn |= is_storing(slot);
+    model->is_torn |= mn_slot_is_storing(slot);
 }
 
 void mn_stored_model_rewind(struct mn_stored_model *model, const Mn__Checkpoint *checkpoint) {
@@ -38,7 +34,7 @@ void mn_stored_model_rewind(struct mn_stored_model *model, const Mn__Checkpoint 
 bool mn_stored_model_is_changing(const struct mn_stored_model *model) {
     if (!model->is_used) return false;
     MN_EACH_WORKER_SLOT (slot, model->training->attempt)
-        if (is_storing(slot)) return true;
+        if (mn_slot_is_storing(slot)) return true;
     return false;
 }
 

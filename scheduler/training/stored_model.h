@@ -1,5 +1,5 @@
 /* The model of a job whose tasks take the steps themselves (monsoon_progress), and store it on the
- * servers now and then. A store is not atomic, so the scheduler gives leave for one at a time and
+ * servers now and then. A store is not atomic, so the scheduler permits one at a time and
  * takes no snapshot meanwhile. If the task is lost halfway, the servers hold parts of two models,
  * and no checkpoint is taken until another store is complete.
  *
@@ -17,6 +17,10 @@ struct mn_stored_model {
     int64_t awaited_until_ms; /* 0 unless a checkpoint is waiting for a store */
 };
 
+static inline bool mn_slot_is_storing(const struct mn_slot *slot) {
+    return slot->store.permitted > slot->store.done;
+}
+
 void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
                           const Mn__StoreReport *report);
 
@@ -26,7 +30,7 @@ void mn_stored_model_drop_task(struct mn_stored_model *model, const struct mn_sl
 /* The servers go back to a checkpoint, or with NULL to the start. */
 void mn_stored_model_rewind(struct mn_stored_model *model, const Mn__Checkpoint *checkpoint);
 
-/* Gives leave for a store, if one is waiting and no other is under way. */
+/* Permits a store, if one is waiting and no other is under way. */
 void mn_stored_model_permit(struct mn_stored_model *model);
 Mn__StoreOrders mn_stored_model_orders(const struct mn_stored_model *model,
                                        const struct mn_slot *slot);

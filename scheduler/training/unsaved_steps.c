@@ -38,7 +38,7 @@ void mn_unsaved_drop_task(struct mn_unsaved *unsaved, const struct mn_training *
 bool mn_tasks_are_paused(const struct mn_training *training, bool is_rebuild) {
     MN_EACH_WORKER_SLOT (slot, training->attempt)
         if (mn_slot_holds_steps(slot) && (!slot->has_left || is_rebuild) &&
-            slot->steps.report.paused != training->pause)
+            !mn_slot_has_failed(slot) && slot->steps.report.paused != training->pause)
             return false;
     return true;
 }

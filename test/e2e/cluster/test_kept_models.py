@@ -5,9 +5,11 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 
 import package
 import pytest
+from cluster import Submitted
 from counting import FIRST_ROW, Count, export, read_export
 from harness import PROGRAM
 from local_runs import Run, kept_folders
@@ -146,13 +148,35 @@ def test_a_running_a_failed_and_a_resumed_job_are_exported(cluster, by_ticket):
     count.check_steps(export(cluster, run), 120)
 
 
-def test_a_cancelled_job_keeps_its_last_weights(cluster):
-    count = Count(rows=True, holds=(30,))
-    cluster.start()
-    run = count.submit(cluster)
-    reach(cluster, 30)
-    cluster.run("cancel", run.id)
-    count.check_steps(export(cluster, run), 30)
+@pytest.mark.parametrize("cause", ["cancel", "failure", "drain", "priority"])
+def test_a_healthy_task_is_never_stopped_in_the_middle_of_a_push(cluster, cause):
+    """A frozen server holds up the push, of which the other server has its part."""
+    count = Count(rows=True, workers=2, steps=6, size=3_000_000, holds=(3,))
+    count.raises_at = 3 if cause == "failure" else None
+    cluster.start(servers=2, workers=2)
+    run = count.submit(cluster, "--workers=1:2 --servers=2 --transport=tcp")
+    for name in ("0 at 3", "1 at 3"):
+        cluster.until((cluster.job.folder / name).exists, name)
+    worker = run.tasks("running")[1]["node"]
+    cluster.servers[1].send(signal.SIGSTOP)
+    release(cluster, 3)
+    cluster.until((cluster.job.folder / "1 past 3").exists, "the push")
+    threading.Timer(1.5, cluster.servers[1].send, [signal.SIGCONT]).start()
+    if cause in ("cancel", "failure"):
+        if cause == "cancel":
+            cluster.run("cancel", run.id)
+        assert {"cancel": "cancelled", "failure": "a typo"}[cause] in run.wait(status=1)["reason"]
+        model = export(cluster, run)
+        assert model["iteration"] == model["each"].sum() >= 6
+        count.check_steps(model, model["iteration"])
+        return
+    if cause == "drain":
+        cluster.run("drain", worker)
+        cluster.add_worker()
+    else:
+        cluster.submit_script("true", "--priority=1").wait()
+    run.wait()
+    count.check(export(cluster, run))
 
 
 def test_a_local_run_that_fails_names_its_checkpoint_and_goes_on_from_it(monsoon):
@@ -229,7 +253,14 @@ def test_where_the_workers_take_the_steps_a_checkpoint_has_the_steps_that_it_nam
         count.check_steps(model, model["iteration"])
     saved = int(cluster.run("save", run.id).stdout.split()[-1])
     assert run.status()["checkpoint"] == saved >= model["iteration"]
+    cancelled_after = run.advance()["iteration"]
+    cluster.run("cancel", run.id)
+    model = export(cluster, run)
+    assert model["iteration"] >= cancelled_after > saved
+    count.check_steps(model, model["iteration"])
+
     (cluster.job.folder / "slowly").unlink()
+    run = Submitted(cluster, ps.Cluster(cluster.file).resubmit(run.id, resume=True))
     assert run.wait(status=1)["checkpoint"] == 590
     count.check_steps(export(cluster, run), 590)
 

@@ -22,8 +22,10 @@ def between_steps(step):
     """Holds, is slow, or dies, as the test asks."""
     if step in OPTIONS.get("holds", []):
         signal_that(f"at {step}")
+        signal_that(f"{RANK} at {step}")
         wait_for(f"past {step}")
-    if step == OPTIONS.get("raises_at") and is_first_time("raised"):
+        signal_that(f"{RANK} past {step}")
+    if step == OPTIONS.get("raises_at") and RANK == 0 and is_first_time("raised"):
         raise RuntimeError("a typo")
     if (HERE / "slowly").exists():
         time.sleep(0.02)
