@@ -7,11 +7,13 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "scheduler/jobs/copies.h"
 #include "scheduler/jobs/history.h"
 #include "scheduler/jobs/job_record.h"
 #include "scheduler/jobs/job_spec.h"
 #include "scheduler/jobs/job_status.h"
 #include "scheduler/jobs/planner.h"
+#include "scheduler/jobs/readers.h"
 #include "scheduler/jobs/sessions.h"
 #include "scheduler/jobs/supervisor.h"
 
@@ -36,6 +38,8 @@ struct mn_scheduler {
     struct mn_news_queue news;
     struct mn_registry registry;
     struct mn_history history;
+    struct mn_copies copies;
+    struct mn_readers readers;
     struct mn_planner planner;
     struct mn_job **active; /* those that run, or have yet to be stored */
     size_t active_count;
@@ -61,6 +65,8 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) 
 void mn_scheduler_free(struct mn_scheduler *scheduler) {
     if (!scheduler) return;
     mn_history_release(&scheduler->history);
+    mn_copies_release(&scheduler->copies);
+    mn_readers_release(&scheduler->readers);
     mn_job_free(scheduler->ended_job);
     free(scheduler->active);
     free((char *)scheduler->fault.cause);
@@ -250,12 +256,14 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
                                .is_draining = server->is_draining};
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_recovery_order_server(&scheduler->active[i]->recovery, server, &orders);
+    mn_copies_order_server(&scheduler->copies, server, &orders);
     orders.has_parts_edition = server->parts != NULL;
     if (server->parts) orders.parts_edition = server->parts->parts_edition;
     for (size_t i = 0; server->parts && i < server->parts->n_parts; i++) {
         Mn__PartKey *key = server->parts->parts[i]->key;
         if (key->job <= mn_history_last_id(&scheduler->history) &&
-            !mn_history_keeps_part(&scheduler->history, key))
+            !mn_history_keeps_part(&scheduler->history, key) &&
+            !mn_readers_need(&scheduler->readers, key->checkpoint))
             MN_APPEND(orders.discards, orders.n_discards, key);
     }
     mn_outbox_send(outbox, server->record.id, MN_ENVELOPE(SERVER_ORDERS, server_orders, &orders));
@@ -322,6 +330,7 @@ static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *e
         mn_message_free(node->parts);
         node->parts = mn_message_copy(report);
         node->needs_orders = true;
+        mn_copies_hurry(&scheduler->copies);
     }
     bool is_same = !has_new_parts && node->report && version == scheduler->roster.version &&
                    mn_message_equal(node->report, &news);
@@ -396,6 +405,8 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
     for (size_t i = 0; i < planner->job_count; i++)
         if (planner->entries[i].job->info.is_dirty) activate(scheduler, planner->entries[i].job);
     bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
+    mn_copies_plan(&scheduler->copies, &scheduler->history, scheduler->listening_since_ms, context);
+    mn_readers_drop(&scheduler->readers, 0, context->now_ms);
 
     /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
      */
@@ -507,6 +518,10 @@ static void list_jobs(const struct call *call) {
     for (size_t i = 0; i < list.n_jobs; i++) mn_message_free(page[i]);
 }
 
+static bool is_silent(const struct mn_node *node, int64_t now_ms) {
+    return node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0;
+}
+
 static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) {
     Mn__NodeStatus status = {MN_MESSAGE(node_status),
                              .id = node->record.id,
@@ -521,11 +536,15 @@ static Mn__NodeStatus describe_node(const struct mn_node *node, int64_t now_ms) 
                              .chunks = node->chunks,
                              .usage = node->usage,
                              .fault = node->fault,
-                             .sole_user = node->sole_user};
+                             .sole_user = node->sole_user,
+                             .has_has_disk = true,
+                             .has_disk = mn_node_has_disk(node),
+                             .has_parts_to_copy = true,
+                             .parts_to_copy = node->parts_to_copy,
+                             .copy_failure = node->copy_failure};
     if (node->fault) status.state = MN__NODE_STATUS__STATE__FAULTY;
     if (node->is_draining) status.state = MN__NODE_STATUS__STATE__DRAINING;
-    if (node->heard_ms < now_ms - SUSPECT_MS || node->report_sequence == 0)
-        status.state = MN__NODE_STATUS__STATE__SUSPECT;
+    if (is_silent(node, now_ms)) status.state = MN__NODE_STATUS__STATE__SUSPECT;
     if (node->is_dead) status.state = MN__NODE_STATUS__STATE__DEAD;
     return status;
 }
@@ -706,9 +725,21 @@ static int show_manifest(const struct call *call, struct mn_error *err) {
     int64_t listed_ms = scheduler->listening_since_ms + scheduler->config.timeout_ms;
     if (mn_job_locate_checkpoint(job, &scheduler->roster, &manifest, err) != MN_OK)
         return job->checkpoints.kept_count && call->event->now_ms < listed_ms ? MN_OK : err->code;
+    mn_readers_add(&call->scheduler->readers, (struct mn_reading){call->event->from, job->info.id},
+                   manifest->restore->checkpoint, call->event->now_ms);
     respond(call, RESPONSE_OF(MANIFEST, manifest, manifest));
     mn_message_free(manifest);
     return MN_OK;
+}
+
+static bool has_responsive_holder(const struct call *call, const Mn__PartKey *key) {
+    const struct mn_roster *roster = &call->scheduler->roster;
+    for (size_t i = 0; i < roster->count; i++) {
+        const struct mn_node *node = roster->nodes[i];
+        if (node->is_dead || is_silent(node, call->event->now_ms)) continue;
+        if (mn_node_find_part(node, key)) return true;
+    }
+    return false;
 }
 
 /* People have no key to the servers, and often no route. The Fetch says whom the answer is for, so
@@ -718,11 +749,19 @@ static int ask_for_plane(const struct call *call, struct mn_error *err) {
     struct mn_job *job;
     MN_TRY(find_own_job(call, query->job, &job, err));
     const struct mn_node *server = mn_roster_find(&call->scheduler->roster, query->server);
-    if (!mn_checkpoints_need(&job->checkpoints, query->fetch->key->checkpoint))
+    const Mn__PartKey *key = query->fetch->key;
+    struct mn_reading reading = {call->event->from, job->info.id};
+    if (!mn_readers_renew(&call->scheduler->readers, reading, key->checkpoint,
+                          call->event->now_ms) &&
+        !mn_checkpoints_need(&job->checkpoints, key->checkpoint))
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has replaced that checkpoint",
                        job->info.id);
     if (!server || server->is_dead || !mn_node_is_server(server))
         return mn_fail(err, MN_EINVAL, "a server with part of the checkpoint has gone");
+    /* It may be long until it is taken for dead. The reader turns to the other copy. */
+    if (is_silent(server, call->event->now_ms) && has_responsive_holder(call, key))
+        return mn_fail(err, MN_EINVAL, "%s has part of the checkpoint, and is silent",
+                       server->name);
     Mn__Fetch fetch = {MN_MESSAGE(fetch),
                        .key = query->fetch->key,
                        .chunk = query->fetch->chunk,
@@ -755,8 +794,9 @@ static int drain(const struct call *call, struct mn_error *err) {
                        "there is no server or worker %016" PRIx64 "; see `monsoon nodes`",
                        call->request->drain);
     mn_roster_drain(roster, node);
-    list_nodes(call);
+    mn_copies_hurry(&call->scheduler->copies);
     supervise(call->scheduler, call->context);
+    list_nodes(call);
     return MN_OK;
 }
 
@@ -804,6 +844,9 @@ static int answer(const struct call *call, struct mn_error *err) {
     case MN__REQUEST__BODY_CHECKPOINT: return change_job(call, request->checkpoint, err);
     case MN__REQUEST__BODY_READ_MANIFEST: return show_manifest(call, err);
     case MN__REQUEST__BODY_READ_PLANE: return ask_for_plane(call, err);
+    case MN__REQUEST__BODY_END_READING:
+        mn_readers_drop(&call->scheduler->readers, call->event->from, call->event->now_ms);
+        return show_job(call, request->end_reading, NULL, err);
     default:
         if (!call->person) return answer_operator(call, err);
         return mn_fail(err, MN_EINVAL,

@@ -192,7 +192,8 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
     case MN__ENVELOPE__BODY_FETCHED:
         job = message->fetched->fetch->has_for_job ? message->fetched->fetch->for_job
                                                    : message->fetched->fetch->key->job;
-        if (message->fetched->fetch->has_era) mn_checkpointer_receive(server->checkpointer, event);
+        if (message->fetched->fetch->has_era || message->fetched->fetch->is_for_copy)
+            mn_checkpointer_receive(server->checkpointer, event);
         break;
     case MN__ENVELOPE__BODY_FETCH: answer_fetch(server, event, outbox); return MN_OK;
     case MN__ENVELOPE__BODY_SERVER_ORDERS: obey(server, event, outbox); return MN_OK;

@@ -7,6 +7,7 @@
 #include "cli/jobs/job_status.h"
 #include "cli/jobs/remote.h"
 #include "lib/base/text.h"
+#include "lib/node/key_files.h"
 
 static json_t *person_json(const Mn__Person *person) {
     return json_pack("{so ss so so}", "name", mn_json_text(person->name), "state",
@@ -40,6 +41,7 @@ static int issue(struct mn_remote *remote, const char *name, const char *path,
     MN_TRY(mn_cluster_for_person(&remote->cluster, &theirs, err));
     /* The file comes first, so that no key is admitted that nobody holds. */
     MN_TRY(mn_cluster_write(path, &theirs, err));
+    mn_key_files_note(path);
     const Mn__Response *response;
     Mn__Person person = {MN_MESSAGE(person), .name = (char *)name,
                          .public_key = theirs.own.public_key};

@@ -6,6 +6,7 @@
 #include "cli/jobs/remote.h"
 #include "lib/base/file.h"
 #include "lib/base/text.h"
+#include "lib/node/key_files.h"
 
 static int write_both(struct mn_cluster *cluster, const char *own_path, const char *members_path,
                       struct mn_error *err) {
@@ -21,6 +22,8 @@ static int write_both(struct mn_cluster *cluster, const char *own_path, const ch
         unlink(own_path);
         return err->code;
     }
+    mn_key_files_note(own_path);
+    mn_key_files_note(members_path);
     mn_print_line("%s is for `monsoon scheduler --keys` alone", own_path);
     mn_print_line("%s is for the servers, the workers and the operator", members_path);
     return MN_OK;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "cli/daemons/drain.h"
 #include "cli/jobs/job_status.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
@@ -87,19 +88,14 @@ static int save_jobs(struct shutdown *shutdown, struct mn_error *err) {
     return code;
 }
 
-static int move_shards(struct shutdown *shutdown, struct mn_error *err) {
+static int drain(struct shutdown *shutdown, struct mn_error *err) {
     for (;; usleep(LOOK_US)) {
         MN_TRY(ask(shutdown, MN_REQUEST(DRAIN, drain, shutdown->node), err));
-        const Mn__NodeList *nodes = shutdown->response->nodes;
-        bool is_empty = true, has_heir = false;
-        for (size_t i = 0; i < nodes->n_nodes; i++) {
-            const Mn__NodeStatus *node = nodes->nodes[i];
-            if (node->id == shutdown->node) is_empty = node->load == 0;
-            has_heir |= node->role == MN__NODE_STATUS__ROLE__SERVER &&
-                        node->state <= MN__NODE_STATUS__STATE__SUSPECT;
-        }
-        if (is_empty) return MN_OK;
-        if (!has_heir) return mn_fail(err, MN_ECLUSTER, "no other server can take the shards");
+        enum mn_drain_state state = mn_drain_look(shutdown->response->nodes, shutdown->node, err);
+        if (state == MN_DRAINED) return MN_OK;
+        if (state != MN_DRAIN_UNDER_WAY) return err->code;
+        if (mn_now_ms() + 2 * LOOK_US / 1000 >= shutdown->deadline_ms)
+            return mn_error_prefix(err, "--drain-timeout has passed");
     }
 }
 
@@ -108,7 +104,7 @@ void mn_server_shutdown(const struct mn_cluster *cluster, uint64_t node, int64_t
     struct mn_error err;
     mn_log("draining before it stops");
     if (mn_control_open(cluster, &shutdown.control, &err) == MN_OK &&
-        save_jobs(&shutdown, &err) == MN_OK && move_shards(&shutdown, &err) == MN_OK)
+        save_jobs(&shutdown, &err) == MN_OK && drain(&shutdown, &err) == MN_OK)
         mn_log("drained");
     else
         mn_log("stopping undrained: %s", err.text);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "cli/jobs/git_ignores.h"
+#include "cli/jobs/link_targets.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
@@ -39,6 +40,8 @@ struct walk {
 
     struct mn_git_ignores ignores;
     bool is_git_asked; /* about the folder at hand, or one above it */
+    struct mn_link_targets links;
+    bool is_behind_link;
     char left_out[200];
     size_t left_out_count;
 };
@@ -67,15 +70,23 @@ static int ask_git(struct walk *walk, const char *path, int depth, struct mn_err
 }
 
 /* Data is often ignored just because it is data, so there only the likes of .env stay behind. */
-static bool leave_out(struct walk *walk, const char *path) {
+static int walk_entry(struct walk *walk, const char *path, int depth, struct mn_error *err) {
     const char *name = mn_path_name(path);
-    if (strcmp(name, ".git") == 0) return true;
-    if ((walk->is_data && *name != '.') || !mn_git_ignores_has(&walk->ignores, path)) return false;
+    if (strcmp(name, ".git") == 0) return MN_OK;
+    bool is_ignored = (!walk->is_data || *name == '.') && mn_git_ignores_has(&walk->ignores, path);
+    struct stat info;
+    bool was_behind_link = walk->is_behind_link;
+    walk->is_behind_link |= lstat(path, &info) == 0 && S_ISLNK(info.st_mode);
+    int code = walk->is_behind_link && !is_ignored
+                   ? mn_link_leads_to_ignored(&walk->links, path, &is_ignored, err)
+                   : MN_OK;
+    if (code == MN_OK && !is_ignored) code = walk_into(walk, path, depth, err);
+    walk->is_behind_link = was_behind_link;
     size_t used = strlen(walk->left_out);
-    if (walk->left_out_count++ < NAMES_SHOWN)
+    if (is_ignored && walk->left_out_count++ < NAMES_SHOWN)
         snprintf(walk->left_out + used, sizeof walk->left_out - used, "%s%s", used ? ", " : "",
                  path + strlen(walk->top) + 1);
-    return true;
+    return code;
 }
 
 static int walk_folder(struct walk *walk, const char *path, int depth, struct mn_error *err) {
@@ -87,7 +98,7 @@ static int walk_folder(struct walk *walk, const char *path, int depth, struct mn
     for (const struct dirent *entry; code == MN_OK && (entry = readdir(listing));) {
         if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
         char *inner = mn_format("%s/%s", path, entry->d_name);
-        if (!leave_out(walk, inner)) code = walk_into(walk, inner, depth + 1, err);
+        code = walk_entry(walk, inner, depth + 1, err);
         free(inner);
     }
     walk->is_git_asked = was_git_asked;
@@ -145,9 +156,11 @@ int mn_bundle_add(struct mn_bundle *bundle, const char *path, enum mn_ship what,
     if (what == MN_SHIP_FILE && stat(path, &info) == 0 && S_ISDIR(info.st_mode))
         return mn_fail(err, MN_EINVAL, "%s is a folder, not a file", path);
     struct walk walk = {path, bundle->folder, what == MN_SHIP_DATA,
-                        .room = MAX_FILES - bundle->count};
+                        .room = MAX_FILES - bundle->count,
+                        .links = {path, .is_data = what == MN_SHIP_DATA}};
     int code = walk_into(&walk, path, 0, err);
     mn_git_ignores_release(&walk.ignores);
+    mn_link_targets_release(&walk.links);
     mn_make_printable(walk.left_out);
     if (code == MN_OK && walk.left_out_count)
         mn_log(

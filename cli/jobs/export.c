@@ -6,14 +6,17 @@
 #include "cli/jobs/job_status.h"
 #include "cli/jobs/remote.h"
 #include "cli/local/state_folder.h"
+#include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/model/checkpoint_chain.h"
 
+enum { TRIES = 3, LAST_ANSWER_MS = 1000 };
+
 struct command {
     struct mn_remote remote;
     const char *state;
-    bool takes_older;
+    bool takes_older, has_failed_to_read;
     struct mn_model_export export;
 };
 
@@ -53,16 +56,36 @@ static int write_out(struct command *command, const Mn__JobStatus *job, struct m
 static int read_remotely(void *context, size_t source, const Mn__Fetch *fetch, void **data,
                          size_t *bytes, struct mn_error *err) {
     struct command *command = context;
+    const Mn__ServerAddress *server = command->export.manifest->restore->sources[source]->server;
     Mn__PlaneQuery query = {MN_MESSAGE(plane_query), .job = command->export.job,
-                            .server =
-                                command->export.manifest->restore->sources[source]->server->node,
-                            .fetch = (Mn__Fetch *)fetch};
+                            .server = server->node, .fetch = (Mn__Fetch *)fetch};
     const Mn__Response *response;
-    MN_TRY(mn_remote_ask(&command->remote, MN_REQUEST(READ_PLANE, read_plane, &query), &response,
-                         err));
+    int code =
+        mn_remote_ask(&command->remote, MN_REQUEST(READ_PLANE, read_plane, &query), &response, err);
+    command->has_failed_to_read = code != MN_OK;
+    if (code == MN_ETIMEOUT)
+        return mn_fail(err, code,
+                       "no answer from the server at %s, which has part of the checkpoint; "
+                       "see `monsoon nodes`",
+                       server->address);
+    MN_TRY(code);
     *bytes = response->plane.len;
     *data = mn_copy_bytes(response->plane.data, *bytes);
     return MN_OK;
+}
+
+static int export_newest(struct command *command, const Mn__JobStatus *job, struct mn_error *err) {
+    const Mn__Response *response;
+    command->has_failed_to_read = false;
+    MN_TRY(mn_remote_ask(&command->remote, MN_REQUEST(READ_MANIFEST, read_manifest, job->id),
+                         &response, err));
+    Mn__Manifest *manifest = mn_message_copy(response->manifest);
+    command->export.manifest = manifest;
+    command->export.read = read_remotely;
+    command->export.context = command;
+    int code = write_out(command, job, err);
+    mn_message_free(manifest);
+    return code;
 }
 
 /* A job that lacks its servers can write nothing newer than it has. */
@@ -82,16 +105,15 @@ static int export_from_cluster(struct command *command, uint64_t id, struct mn_e
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(CHECKPOINT, checkpoint, id), &response, err));
     MN_TRY(mn_remote_await(remote, id, has_tried_checkpoint, "write a checkpoint", &response, err));
     Mn__JobStatus *job = mn_message_copy(response->job);
-    Mn__Manifest *manifest = NULL;
     if (job->is_checkpoint_due) mn_log("The job can write no new checkpoint now: %s", job->reason);
-    int code = mn_remote_ask(remote, MN_REQUEST(READ_MANIFEST, read_manifest, id), &response, err);
-    if (code == MN_OK) {
-        command->export.manifest = manifest = mn_message_copy(response->manifest);
-        command->export.read = read_remotely;
-        command->export.context = command;
-        code = write_out(command, job, err);
-    }
-    mn_message_free(manifest);
+    /* Servers may restart or be drained meanwhile, and the scheduler may restart. */
+    int code = export_newest(command, job, err);
+    for (int i = 1; i < TRIES && code == MN_ECLUSTER && command->has_failed_to_read; i++)
+        code = export_newest(command, job, err);
+    /* If this is lost, the scheduler lets the checkpoint go a little later. */
+    if (code != MN_ETIMEOUT)
+        mn_control_ask(remote->control, MN_REQUEST(END_READING, end_reading, id),
+                       mn_now_ms() + LAST_ANSWER_MS, -1, &response, &(struct mn_error){0});
     mn_message_free(job);
     return code;
 }

@@ -9,11 +9,14 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"
+
+enum { LOOK_MS = 20, COMPLAINT_MS = 3000 };
 
 static bool matches(const char *pattern, const char *name) {
     return strcmp(pattern, name) == 0 || fnmatch(pattern, name, FNM_LEADING_DIR) == 0;
@@ -188,6 +191,29 @@ int mn_fetch_outputs(struct mn_artifact_client *line, const struct mn_fetch *fet
     return code;
 }
 
+static void skip_line(void *context, const struct mn_log_line *line) {
+    (void)context, (void)line;
+}
+
+/* A job ends before its stopped tasks do. Each ends its log only once it has delivered its outputs.
+ */
+static int await_stopped_tasks(struct mn_artifact_client *line, uint64_t job, int64_t timeout_s,
+                               struct mn_error *err) {
+    struct mn_log_reader log = {.job = job, .tail_bytes = 1};
+    int64_t start_ms = mn_now_ms();
+    for (int64_t complaint_ms = start_ms + COMPLAINT_MS;; usleep(1000 * LOOK_MS)) {
+        MN_TRY(mn_artifacts_read_log(line, &log, skip_line, NULL, err));
+        if (!log.is_ending) return MN_OK;
+        if (timeout_s && mn_now_ms() >= start_ms + 1000 * timeout_s)
+            return mn_fail(err, MN_ETIMEOUT,
+                           "timed out waiting for the outputs of job %" PRIu64 "'s stopped tasks",
+                           job);
+        if (mn_now_ms() < complaint_ms) continue;
+        mn_log("Still waiting for the outputs of job %" PRIu64 "'s stopped tasks", job);
+        complaint_ms += COMPLAINT_MS;
+    }
+}
+
 static int read_arguments(const struct mn_words *words, struct mn_fetch *fetch,
                           struct mn_error *err) {
     int64_t id;
@@ -228,6 +254,7 @@ int mn_command_fetch(int argc, char **argv, struct mn_error *err) {
     if (code == MN_OK)
         code =
             mn_dial_artifacts(remote.cluster_path, mn_artifacts_patience_ms(&remote), &line, err);
+    if (code == MN_OK) code = await_stopped_tasks(line, fetch.job, remote.timeout_s, err);
     if (code == MN_OK) code = mn_fetch_outputs(line, &fetch, err);
     mn_artifacts_hang_up(line);
     free(fetch.names.items);

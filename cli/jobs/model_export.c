@@ -5,7 +5,9 @@
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "cli/jobs/earlier_export.h"
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -18,6 +20,7 @@ struct reading {
     const struct mn_model_export *export;
     const Mn__Checkpoint *checkpoint;
     struct mn_layout *layout;
+    char *table_names; /* see MN_TABLES_KEY */
 };
 
 /* Does something with one chunk, from one source. */
@@ -88,8 +91,9 @@ static struct contents list_contents(const struct mn_layout *layout) {
 
 static void write_header(const struct reading *reading, struct contents all, FILE *stream) {
     json_t *header =
-        json_pack("{s:{s:s, s:o}}", "__metadata__", "format", "pt", "iteration",
-                  json_sprintf("%" PRIu64, mn_checkpoint_shown_iteration(reading->checkpoint)));
+        json_pack("{s:{s:s, s:o, s:s*}}", "__metadata__", "format", "pt", "iteration",
+                  json_sprintf("%" PRIu64, mn_checkpoint_shown_iteration(reading->checkpoint)),
+                  MN_TABLES_KEY, reading->table_names);
     json_int_t offset = 0;
     for (size_t i = 0; i < all.count; i++) {
         const Mn__Entry *entry = &all.entries[i].entry;
@@ -212,39 +216,55 @@ static int write_row_chunk(const struct reading *reading, uint32_t chunk,
     return code;
 }
 
-static int open_tables(const struct reading *reading, struct mn_table_writer **writers,
-                       struct mn_error *err) {
-    const Mn__Model *model = reading->layout->model;
+/* Their files' prefixes, between slashes; NULL if there are none. Free it. */
+static char *name_tables(const Mn__Model *model) {
     json_t *taken = json_object();
-    int code = MN_OK;
-    for (size_t i = 0; i < model->n_tables && code == MN_OK; i++) {
+    char *names = NULL;
+    for (size_t i = 0; i < model->n_tables; i++) {
         char *flat = mn_copy_text(model->tables[i]->name);
         for (char *slash = flat; (slash = strchr(slash, '/'));) *slash = '_';
         char *name = unique_name(taken, flat);
-        char *prefix = mn_format("%s/%s", reading->export->folder, name);
         json_object_set_new(taken, name, json_true());
-        code = mn_table_writer_open(prefix, model->tables[i], true, &writers[i], err);
-        free(prefix);
+        char *longer = names ? mn_format("%s/%s", names, name) : mn_copy_text(name);
+        free(names);
+        names = longer;
         free(name);
         free(flat);
     }
     json_decref(taken);
-    return code;
+    return names;
 }
 
-static int write_tables(const struct reading *reading, struct mn_error *err) {
+static int write_tables(const struct reading *reading, struct mn_table_writer **writers,
+                        struct mn_error *err) {
     const struct mn_layout *layout = reading->layout;
-    size_t count = layout->model->n_tables;
-    struct mn_table_writer **writers = mn_alloc(count, sizeof *writers);
-    int code = open_tables(reading, writers, err);
-    for (uint32_t chunk = layout->dense_chunk_count; chunk < layout->chunk_count && code == MN_OK;
-         chunk++)
-        code = write_row_chunk(reading, chunk, writers, err);
-    for (size_t i = 0; i < count && code == MN_OK; i++)
-        code = mn_table_writer_commit(writers[i], err);
-    for (size_t i = 0; i < count; i++) mn_table_writer_free(writers[i]);
-    free(writers);
-    return code;
+    const char *name = reading->table_names;
+    for (size_t i = 0; i < layout->model->n_tables; i++) {
+        int bytes = (int)strcspn(name, "/");
+        char *prefix = mn_format("%s/%.*s", reading->export->folder, bytes, name);
+        int code = mn_table_writer_open(prefix, layout->model->tables[i], true, &writers[i], err);
+        free(prefix);
+        MN_TRY(code);
+        name += bytes + 1;
+    }
+    for (uint32_t chunk = layout->dense_chunk_count; chunk < layout->chunk_count; chunk++)
+        MN_TRY(write_row_chunk(reading, chunk, writers, err));
+    return MN_OK;
+}
+
+/* An earlier model goes only once all of this one is on the disk, and before any of it shows. So
+ * the folder never has files of both. */
+static int write_files(const struct reading *reading, struct mn_output *output,
+                       struct mn_table_writer **writers, struct mn_error *err) {
+    size_t count = reading->layout->model->n_tables;
+    MN_TRY(write_tensors(reading, output->stream, err));
+    MN_TRY(write_tables(reading, writers, err));
+    if (fflush(output->stream) != 0 || ferror(output->stream) || fsync(fileno(output->stream)) != 0)
+        return mn_fail_errno(err, "cannot write %s", output->path);
+    for (size_t i = 0; i < count; i++) MN_TRY(mn_table_writer_flush(writers[i], err));
+    MN_TRY(mn_earlier_export_remove(reading->export->folder, err));
+    for (size_t i = 0; i < count; i++) MN_TRY(mn_table_writer_commit(writers[i], err));
+    return mn_output_commit(output, err);
 }
 
 static int write_model(const struct reading *reading, struct mn_error *err) {
@@ -252,12 +272,14 @@ static int write_model(const struct reading *reading, struct mn_error *err) {
         if (mn_checkpoint_link(reading->checkpoint, i)->n_parts != reading->layout->chunk_count)
             return mn_fail(err, MN_EINVAL, "the checkpoint does not fit its model");
     MN_TRY(mn_make_writable_folder(reading->export->folder, err));
-    char *path = mn_format("%s/model.safetensors", reading->export->folder);
+    char *path = mn_format("%s/" MN_MODEL_FILE, reading->export->folder);
     struct mn_output output = {0};
     int code = mn_output_open(&output, path, 0666, err);
-    if (code == MN_OK) code = write_tensors(reading, output.stream, err);
-    if (code == MN_OK) code = write_tables(reading, err);
-    if (code == MN_OK) code = mn_output_commit(&output, err);
+    size_t count = reading->layout->model->n_tables;
+    struct mn_table_writer **writers = mn_alloc(count, sizeof *writers);
+    if (code == MN_OK) code = write_files(reading, &output, writers, err);
+    for (size_t i = 0; i < count; i++) mn_table_writer_free(writers[i]);
+    free(writers);
     mn_output_discard(&output);
     free(path);
     return code;
@@ -267,7 +289,9 @@ int mn_model_export(const struct mn_model_export *export, struct mn_error *err) 
     struct reading reading = {.export = export,
                               .checkpoint = export->manifest->restore->checkpoint};
     MN_TRY(mn_layout_new(export->manifest->model, &reading.layout, err));
+    reading.table_names = name_tables(reading.layout->model);
     int code = write_model(&reading, err);
+    free(reading.table_names);
     mn_layout_free(reading.layout);
     return code;
 }

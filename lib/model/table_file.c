@@ -85,8 +85,17 @@ static int remove_file(const char *path, struct mn_error *err) {
                                                 : mn_fail_errno(err, "cannot replace %s", path);
 }
 
-int mn_table_writer_commit(struct mn_table_writer *writer, struct mn_error *err) {
-    /* A full disk shows here, while an earlier export is still whole. */
+int mn_table_files_remove(const char *prefix, struct mn_error *err) {
+    int code = MN_OK;
+    for (enum array array = IDS; code == MN_OK && array < ARRAYS; array++) {
+        char *path = path_of(prefix, array);
+        code = remove_file(path, err);
+        free(path);
+    }
+    return code;
+}
+
+int mn_table_writer_flush(struct mn_table_writer *writer, struct mn_error *err) {
     for (enum array array = IDS; array < writer->array_count; array++) {
         FILE *stream = writer->outputs[array].stream;
         bool is_at_start = fseek(stream, 0, SEEK_SET) == 0;
@@ -94,6 +103,11 @@ int mn_table_writer_commit(struct mn_table_writer *writer, struct mn_error *err)
         if (!is_at_start || fflush(stream) != 0 || ferror(stream) || fsync(fileno(stream)) != 0)
             return mn_fail_errno(err, "cannot write %s", writer->outputs[array].path);
     }
+    return MN_OK;
+}
+
+int mn_table_writer_commit(struct mn_table_writer *writer, struct mn_error *err) {
+    MN_TRY(mn_table_writer_flush(writer, err));
     MN_TRY(remove_file(writer->outputs[IDS].path, err));
     MN_TRY(remove_file(writer->state_path, err));
     for (size_t array = writer->array_count; array-- > 0;)

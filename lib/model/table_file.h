@@ -17,8 +17,12 @@ int mn_table_writer_open(const char *prefix, const Mn__Table *table, bool with_s
                          struct mn_table_writer **out, struct mn_error *err);
 int mn_table_writer_append(struct mn_table_writer *writer, const struct mn_segment *rows,
                            struct mn_error *err);
+/* A full disk shows here, while an earlier export is still whole. A commit begins with it. */
+int mn_table_writer_flush(struct mn_table_writer *writer, struct mn_error *err);
 int mn_table_writer_commit(struct mn_table_writer *writer, struct mn_error *err);
 void mn_table_writer_free(struct mn_table_writer *writer); /* discards what was not committed */
+
+int mn_table_files_remove(const char *prefix, struct mn_error *err);
 
 struct mn_table_reader;
 

@@ -15,6 +15,7 @@ static void free_node(struct mn_node *node) {
     free(node->record.address);
     free(node->name);
     mn_message_free(node->parts);
+    free(node->copy_failure);
     free(node->fault);
     free(node->sole_user);
     free(node);

@@ -22,6 +22,8 @@ struct mn_node {
     uint64_t booked_bytes;    /* for those shards */
     Mn__ServerReport *report; /* a server's latest, without its parts */
     Mn__ServerReport *parts;  /* the latest that listed them */
+    uint32_t parts_to_copy;   /* see NodeStatus, and jobs/copies.h */
+    char *copy_failure;
     bool is_dead, is_draining;
     bool needs_orders;
     uint64_t report_sequence; /* 0 if it is known only from the store */

@@ -17,6 +17,7 @@ struct part {
     Mn__PartOrder *order;       /* while it is being written */
     struct mn_fetcher *fetcher; /* likewise */
     size_t appends;
+    uint64_t writing; /* a copy that was given up may be ordered again before its writes return */
 };
 
 struct mn_checkpointer {
@@ -24,6 +25,7 @@ struct mn_checkpointer {
     size_t part_count, reads;
     size_t writing_count; /* these come first, so that a step need not look at the others */
     uint64_t edition, known_edition; /* of the list of whole parts; and the scheduler's */
+    uint64_t writings;
     struct mn_disk_queue requests;
     bool has_news;
 };
@@ -107,12 +109,16 @@ static void begin_part(struct mn_checkpointer *checkpointer, const Mn__PartOrder
     struct part *part = add_part(checkpointer, name_of(order->key));
     swap_parts(checkpointer, checkpointer->writing_count++, checkpointer->part_count - 1);
     part->order = mn_message_copy(order);
+    part->writing = ++checkpointer->writings;
     part->state.has_bytes = true;
     part->state.has_row_bytes = order->has_first_row_chunk;
     part->fetcher = mn_fetcher_new(&(struct mn_fetcher_config){
         order->key->job, order->key->checkpoint, order->era, order->planes,
         order->has_rows_since ? &part->order->rows_since : NULL, &part->order->source,
-        .source_count = 1});
+        .source_count = 1, .is_copy = order->era == 0});
+    if (order->era == 0)
+        mn_fetcher_want(part->fetcher,
+                        (struct mn_wanted_chunk){order->key->checkpoint, .part = order->key->part});
     for (size_t i = 0; i < order->n_chunks; i++)
         mn_fetcher_want(part->fetcher,
                         (struct mn_wanted_chunk){order->key->checkpoint, order->iteration,
@@ -121,13 +127,16 @@ static void begin_part(struct mn_checkpointer *checkpointer, const Mn__PartOrder
 }
 
 /* A whole part goes only when it is named, since the scheduler may not have heard of it yet. A
- * write that the orders no longer list has been given up. */
+ * write that the orders no longer list has been given up, and so has one that they list with
+ * another source. */
 static bool is_unwanted(const struct part *part, const Mn__ServerOrders *orders) {
     struct mn_part_name name = name_of(&part->key);
     for (size_t i = 0; i < orders->n_discards; i++)
         if (mn_part_name_equal(name_of(orders->discards[i]), name)) return true;
     for (size_t i = 0; i < orders->n_parts; i++)
-        if (mn_part_name_equal(name_of(orders->parts[i]->key), name)) return false;
+        if (mn_part_name_equal(name_of(orders->parts[i]->key), name))
+            return part->order &&
+                   part->order->source->server->node != orders->parts[i]->source->server->node;
     return part->order || part->state.failure;
 }
 
@@ -160,9 +169,11 @@ static void take_plane(struct mn_checkpointer *checkpointer, const struct mn_eve
         fail_part(checkpointer, part, err.text);
     } else if (is_wanted) {
         struct mn_disk_request *append = request(checkpointer, MN_DISK_APPEND, &part->key);
-        append->iteration = part->order->iteration;
-        append->chunk = fetch->chunk;
-        append->plane = fetch->plane;
+        const Mn__PartPlane *found = event->message->fetched->found;
+        append->writing = part->writing;
+        append->iteration = found ? found->iteration : part->order->iteration;
+        append->chunk = found ? found->chunk : fetch->chunk;
+        append->plane = found ? found->plane : fetch->plane;
         append->data = mn_copy_bytes(event->payload, event->payload_bytes);
         append->bytes = event->payload_bytes;
         part->appends++;
@@ -176,7 +187,8 @@ void mn_checkpointer_receive(struct mn_checkpointer *checkpointer, const struct 
         take_plane(checkpointer, event);
     } else if (checkpointer->reads < MAX_READS) {
         const Mn__Fetch *fetch = event->message->fetch;
-        struct mn_disk_request *read = request(checkpointer, MN_DISK_READ, fetch->key);
+        struct mn_disk_request *read =
+            request(checkpointer, fetch->is_for_copy ? MN_DISK_READ_NTH : MN_DISK_READ, fetch->key);
         read->iteration = fetch->iteration;
         read->chunk = fetch->chunk;
         read->plane = fetch->plane;
@@ -190,25 +202,36 @@ struct mn_disk_request *mn_checkpointer_next_request(struct mn_checkpointer *che
     return mn_disk_queue_pop(&checkpointer->requests);
 }
 
-void mn_send_fetched(struct mn_outbox *outbox, uint64_t peer, const Mn__Fetch *fetch, void *data,
-                     size_t bytes, const char *failure) {
-    Mn__Fetched fetched = {MN_MESSAGE(fetched), .fetch = (Mn__Fetch *)fetch,
-                           .failure = data ? NULL : (char *)failure};
+static void send_fetched(struct mn_outbox *outbox, uint64_t peer, Mn__Fetched fetched, void *data,
+                         size_t bytes) {
+    if (data) fetched.failure = NULL;
     struct mn_packet *packet =
         mn_outbox_send(outbox, peer, MN_ENVELOPE(FETCHED, fetched, &fetched));
     packet->payload = data;
     packet->payload_bytes = data ? bytes : 0;
 }
 
+void mn_send_fetched(struct mn_outbox *outbox, uint64_t peer, const Mn__Fetch *fetch, void *data,
+                     size_t bytes, const char *failure) {
+    Mn__Fetched fetched = {MN_MESSAGE(fetched), .fetch = (Mn__Fetch *)fetch,
+                           .failure = (char *)failure};
+    send_fetched(outbox, peer, fetched, data, bytes);
+}
+
 void mn_checkpointer_request_done(struct mn_checkpointer *checkpointer,
                                   struct mn_disk_request *done, struct mn_outbox *outbox) {
     struct part *part = find_part(checkpointer, done->name);
-    if (done->verb == MN_DISK_READ) {
-        mn_send_fetched(outbox, done->peer, done->fetch, done->data, done->bytes, done->error.text);
+    if (done->verb == MN_DISK_READ || done->verb == MN_DISK_READ_NTH) {
+        Mn__PartPlane found = {MN_MESSAGE(part_plane), .chunk = done->chunk, .plane = done->plane,
+                               .iteration = done->iteration, .count = done->plane_count};
+        Mn__Fetched fetched = {MN_MESSAGE(fetched), .fetch = done->fetch,
+                               .failure = done->error.text,
+                               .found = done->verb == MN_DISK_READ_NTH ? &found : NULL};
+        send_fetched(outbox, done->peer, fetched, done->data, done->bytes);
         done->data = NULL;
         assert(checkpointer->reads > 0);
         checkpointer->reads--;
-    } else if (done->verb != MN_DISK_REMOVE && part && part->order) {
+    } else if (part && part->order && done->writing == part->writing) {
         if (done->error.code != MN_OK) {
             fail_part(checkpointer, part, done->error.text);
         } else if (done->verb == MN_DISK_COMMIT) {
@@ -216,7 +239,7 @@ void mn_checkpointer_request_done(struct mn_checkpointer *checkpointer,
             checkpointer->has_news = true;
         } else if (--part->appends == 0 && mn_fetcher_is_done(part->fetcher)) {
             /* Only now, when no append can still fail. */
-            request(checkpointer, MN_DISK_COMMIT, &part->key);
+            request(checkpointer, MN_DISK_COMMIT, &part->key)->writing = part->writing;
         }
     }
     if (done->error.code != MN_OK) mn_outbox_log(outbox, "%s", done->error.text);

@@ -1,5 +1,5 @@
-/* The parts of checkpoints that one server keeps: writing them as ordered, reading them for
- * whoever restores, and removing them when told. No I/O. */
+/* The parts of checkpoints that one server keeps: writing or copying them as ordered, reading them
+ * for whoever restores, and removing them when told. No I/O. */
 #pragma once
 
 #include "proto/message.h"
@@ -13,7 +13,7 @@ void mn_checkpointer_free(struct mn_checkpointer *checkpointer);
 
 void mn_checkpointer_obey(struct mn_checkpointer *checkpointer, const Mn__ServerOrders *orders);
 
-/* Takes a Fetch of a part on the disk, or a Fetched from a cut's copy. */
+/* Takes a Fetch of a part on the disk, or a Fetched for a part that is being written. */
 void mn_checkpointer_receive(struct mn_checkpointer *checkpointer, const struct mn_event *event);
 
 struct mn_disk_request *mn_checkpointer_next_request(struct mn_checkpointer *checkpointer);

@@ -22,6 +22,8 @@ enum mn_disk_verb {
     MN_DISK_COMMIT, /* until this, a crash leaves no part */
     MN_DISK_REMOVE, /* the part, whether whole or begun */
     MN_DISK_READ,
+    MN_DISK_READ_NTH, /* number `plane` of all the part's; sets iteration, chunk, plane, plane_count
+                       */
 };
 
 struct mn_disk_request {
@@ -29,8 +31,9 @@ struct mn_disk_request {
     enum mn_disk_verb verb;
     struct mn_part_name name;
     uint64_t iteration;
-    uint32_t chunk, plane;
-    void *data; /* from malloc: given with an append, set by a read */
+    uint32_t chunk, plane, plane_count;
+    uint64_t writing; /* which try at the part a write belongs to */
+    void *data;       /* from malloc: given with an append, set by a read */
     size_t bytes;
     uint64_t peer; /* who asked for a read, and with what message */
     Mn__Fetch *fetch;

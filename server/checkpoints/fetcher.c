@@ -40,7 +40,9 @@ struct mn_fetcher {
 
 struct mn_fetcher *mn_fetcher_new(const struct mn_fetcher_config *config) {
     struct mn_fetcher *fetcher = mn_alloc(1, sizeof *fetcher);
+    assert(!config->is_copy || (config->source_count == 1 && config->era == 0));
     fetcher->config = *config;
+    if (config->is_copy) fetcher->config.planes = 1;
     return fetcher;
 }
 
@@ -83,7 +85,10 @@ static size_t sources_of(const struct mn_fetcher *fetcher, const struct mn_wante
  */
 static struct slot *slot_for(struct mn_fetcher *fetcher, const struct mn_event *event) {
     const Mn__Fetch *fetch = event->message->fetched->fetch;
-    if (fetch->era != fetcher->config.era) return NULL;
+    const struct mn_fetcher_config *config = &fetcher->config;
+    if (fetch->era != config->era || (bool)fetch->is_for_copy != config->is_copy) return NULL;
+    /* An earlier try may have had another source, whose pages are not these. */
+    if (config->is_copy && event->from != config->sources[0]->server->node) return NULL;
     for (struct slot *slot = fetcher->slots; slot < fetcher->slots + AT_ONCE; slot++)
         if (slot->is_busy && slot->wanted.checkpoint == fetch->key->checkpoint &&
             slot->wanted.chunk == fetch->chunk && slot->plane == fetch->plane)
@@ -110,6 +115,16 @@ static int take_page(struct mn_fetcher *fetcher, struct slot *slot, const struct
     return MN_OK;
 }
 
+static int take_count(struct mn_fetcher *fetcher, const Mn__Fetched *fetched,
+                      struct mn_error *err) {
+    if (!fetched->found) return mn_fail(err, MN_EINVAL, "a plane to copy came without its name");
+    if (fetched->fetch->plane > 0 || fetched->found->count <= 1) return MN_OK;
+    fetcher->config.planes = fetched->found->count;
+    fetcher->next_chunk = 0;
+    fetcher->next_plane = 1;
+    return MN_OK;
+}
+
 int mn_fetcher_receive(struct mn_fetcher *fetcher, const struct mn_event *event, bool *is_wanted,
                        struct mn_error *err) {
     const Mn__Fetched *fetched = event->message->fetched;
@@ -118,6 +133,7 @@ int mn_fetcher_receive(struct mn_fetcher *fetcher, const struct mn_event *event,
     if (!slot) return MN_OK;
     if (!fetched->failure) {
         if (slot->wanted.has_rows) MN_TRY(take_page(fetcher, slot, event, err));
+        if (fetcher->config.is_copy) MN_TRY(take_count(fetcher, fetched, err));
         slot->is_busy = false;
         *is_wanted = true;
         return MN_OK;
@@ -158,7 +174,9 @@ static void ask(const struct mn_fetcher *fetcher, struct slot *slot, struct mn_o
                        .has_backlog = wanted->has_rows,
                        .backlog = slot->cursor.backlog,
                        .has_for_job = config->for_job != 0,
-                       .for_job = config->for_job};
+                       .for_job = config->for_job,
+                       .has_is_for_copy = config->is_copy,
+                       .is_for_copy = config->is_copy};
     for (size_t tried = 0; tried < count; tried++) {
         size_t i = slot->turn++ % count;
         if (slot->refused >> i & 1 || (slot->page_source && slot->page_source != sources[i]->node))

@@ -1,6 +1,6 @@
 /* Collects all of some chunks from other servers (or this one), a few planes or pages at a time:
- * from the copies of a cut to write a checkpoint, or from their disks to restore one. A source that
- * is silent, or says that it cannot help, is passed over for the next. No I/O. */
+ * from the copies of a cut to write a checkpoint, or from their disks to restore or copy one. A
+ * source that is silent, or says that it cannot help, is passed over for the next. No I/O. */
 #pragma once
 
 #include "proto/message.h"
@@ -16,6 +16,8 @@ struct mn_fetcher_config {
     Mn__PartSource *const *sources; /* these, and that, outlive the fetcher */
     size_t source_count;
     uint64_t for_job; /* see Fetch; or 0 */
+    /* All of one part from one source, which says how many planes that has. Want just one chunk. */
+    bool is_copy;
 };
 
 struct mn_wanted_chunk {

@@ -99,6 +99,7 @@ struct mn_part_reader {
     int fd;
     struct entry *entries; /* sorted */
     size_t entry_count;
+    uint64_t iteration;
 };
 
 static int damaged(const struct mn_part_reader *reader, const char *how, struct mn_error *err) {
@@ -135,9 +136,10 @@ static int read_index(struct mn_part_reader *reader, struct mn_part_name name, u
         return damaged(reader, "its index has a wrong checksum", err);
     if (!mn_part_name_equal(name,
                             (struct mn_part_name){footer.job, footer.checkpoint, footer.part}) ||
-        footer.iteration != iteration)
+        (footer.iteration != iteration && iteration != MN_ANY_ITERATION))
         return mn_fail(err, MN_EINVAL, "%s holds another part than its name says", reader->path);
     reader->entry_count = footer.entry_count;
+    reader->iteration = footer.iteration;
     qsort(reader->entries, reader->entry_count, sizeof(struct entry), compare_entries);
     return MN_OK;
 }
@@ -159,6 +161,18 @@ void mn_part_reader_free(struct mn_part_reader *reader) {
     free(reader->entries);
     free(reader->path);
     free(reader);
+}
+
+int mn_part_reader_find_nth(const struct mn_part_reader *reader, struct mn_disk_request *request,
+                            struct mn_error *err) {
+    if (request->plane >= reader->entry_count)
+        return mn_fail(err, MN_EINVAL, "%s has only %zu planes", reader->path, reader->entry_count);
+    const struct entry *entry = &reader->entries[request->plane];
+    request->iteration = reader->iteration;
+    request->chunk = entry->chunk;
+    request->plane = entry->plane;
+    request->plane_count = (uint32_t)reader->entry_count;
+    return MN_OK;
 }
 
 int mn_part_reader_read(struct mn_part_reader *reader, uint32_t chunk, uint32_t plane, void **data,

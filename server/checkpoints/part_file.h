@@ -26,10 +26,16 @@ void mn_part_writer_free(struct mn_part_writer *writer);
 
 struct mn_part_reader;
 
+#define MN_ANY_ITERATION UINT64_MAX
+
 /* Fails unless the file is whole, and is that part at that iteration. */
 int mn_part_reader_open(const char *path, struct mn_part_name name, uint64_t iteration,
                         struct mn_part_reader **out, struct mn_error *err);
 void mn_part_reader_free(struct mn_part_reader *reader);
+
+/* Turns a request for MN_DISK_READ_NTH into the plane that it means. */
+int mn_part_reader_find_nth(const struct mn_part_reader *reader, struct mn_disk_request *request,
+                            struct mn_error *err);
 
 /* Free `*data`. */
 int mn_part_reader_read(struct mn_part_reader *reader, uint32_t chunk, uint32_t plane, void **data,

@@ -54,6 +54,12 @@ static int perform_on(struct open_part *part, const char *path, struct mn_disk_r
     case MN_DISK_COMMIT:
         return part->writer ? mn_part_writer_commit(part->writer, err)
                             : mn_fail(err, MN_EIO, "%s was never begun", path);
+    case MN_DISK_READ_NTH:
+        if (!part->reader)
+            MN_TRY(mn_part_reader_open(path, part->name, MN_ANY_ITERATION, &part->reader, err));
+        MN_TRY(mn_part_reader_find_nth(part->reader, request, err));
+        return mn_part_reader_read(part->reader, request->chunk, request->plane, &request->data,
+                                   &request->bytes, err);
     case MN_DISK_READ:
         if (!part->reader)
             MN_TRY(mn_part_reader_open(path, part->name, request->iteration, &part->reader, err));

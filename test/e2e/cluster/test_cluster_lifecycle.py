@@ -85,7 +85,7 @@ def test_sigterm_drains_a_server_and_the_last_one_keeps_a_checkpoint(cluster):
 
     reached = run.status()["iteration"]
     assert second.stop(signal.SIGTERM) == 0
-    assert "no other server can take the shards" in second.log()
+    assert "no other server to take them" in second.log()
     second.start()
     cluster.until(run.rollbacks, "the rollback")
     assert run.rollbacks()[0][0] >= reached

@@ -9,6 +9,7 @@ import threading
 
 import package
 import pytest
+import wire
 from cluster import Submitted
 from counting import FIRST_ROW, Count, export, read_export
 from harness import PROGRAM
@@ -177,6 +178,92 @@ def test_a_healthy_task_is_never_stopped_in_the_middle_of_a_push(cluster, cause)
         cluster.submit_script("true", "--priority=1").wait()
     run.wait()
     count.check(export(cluster, run))
+
+
+def test_a_drain_takes_the_checkpoints_of_ended_and_queued_jobs_along(cluster):
+    count = Count(rows=True, steps=20, raises_at=10)
+    cluster.start(servers=0)
+    first = cluster.add_server()
+    run = count.submit(cluster)
+    run.wait(status=1)
+    cluster.workers[0].stop(signal.SIGTERM)
+    queued = type(run)(cluster, cluster.run("resubmit", run.id, "--resume").stdout)
+
+    def complaint():
+        return cluster.run("drain", cluster.node(first)["id"], "--timeout=1", status=1).stderr
+
+    assert "no other server with a --state" in complaint()
+    second = cluster.add_server("--drain-timeout=1000", prefix=["prlimit", "--fsize=100000:"])
+    cluster.until(lambda: "File too large" in complaint(), "the cause")
+    subprocess.run(["prlimit", f"--pid={second.pid}", "--fsize=unlimited:"], check=True)
+    cluster.run("drain", cluster.node(first)["id"])
+    first.stop(signal.SIGTERM)
+
+    cluster.add_server()
+    cluster.await_nodes()
+    assert second.stop(signal.SIGTERM) == 0
+    assert second.log().endswith(": drained\n")
+    count.check_steps(export(cluster, run), 10)
+    cluster.workers[0].start()
+    queued.wait()
+    count.check(export(cluster, queued))
+
+
+def test_an_ended_jobs_checkpoint_outlives_one_server_after_another(cluster):
+    count = Count(rows=True, steps=5)
+    cluster.start(servers=2)
+    run = count.submit(cluster, "--servers=2")
+    run.wait()
+    # The one that joined first is asked first, and is not taken for dead in a minute.
+    gone, old = sorted(
+        cluster.servers, key=lambda server: cluster.scheduler.log().index(f" {server.pid} ")
+    )
+    gone.stop()
+    count.check(export(cluster, run))
+
+    cluster.scheduler.command.append("--node-timeout=2")
+    cluster.scheduler.restart()
+    new = cluster.add_server()
+
+    def names(server):
+        return [path.name for path in server.parts()]
+
+    cluster.until(lambda: names(new) == names(old), "second copies")
+    old.stop()
+    cluster.await_nodes()
+    count.check(export(cluster, run))
+
+
+def test_a_checkpoint_stays_while_it_is_exported(cluster):
+    cluster.start()
+    run = start_slowly(cluster, Count(steps=10_000))
+    with wire.Peer(cluster.file) as peer:
+        manifest = wire.decode(peer.request({wire.READ_MANIFEST: run.id})[wire.MANIFEST])
+        checkpoint = wire.decode(wire.decode(manifest[2])[1])
+        for _ in range(5):
+            cluster.run("save", run.id)
+        fetch = {1: {1: run.id, 2: checkpoint[1], 3: 0}, 2: 0, 3: 0, 4: checkpoint[2]}
+        server = int(cluster.node(cluster.servers[0])["id"], 16)
+        assert wire.PLANE in peer.request({wire.READ_PLANE: {1: run.id, 2: server, 3: fetch}})
+        peer.request({wire.END_READING: run.id})
+    cluster.until(lambda: not cluster.servers[0].parts(checkpoint[1]), "it to go")
+
+
+def test_a_cancelled_job_keeps_its_last_weights(cluster):
+    count = Count(rows=True, holds=(30,))
+    cluster.start()
+    run = count.submit(cluster)
+    reach(cluster, 30)
+    cluster.run("cancel", run.id)
+    count.check_steps(export(cluster, run), 30)
+
+    # Another model takes its place in the folder, and the user's own files stay.
+    folder = cluster.job.folder / "exported"
+    shutil.copy(folder / "rows.values.npy", folder / "mine.values.npy")
+    other = Count(steps=3).submit(cluster)
+    other.wait()
+    export(cluster, other)
+    assert sorted(os.listdir(folder)) == ["mine.values.npy", "model.safetensors"]
 
 
 def test_a_local_run_that_fails_names_its_checkpoint_and_goes_on_from_it(monsoon):

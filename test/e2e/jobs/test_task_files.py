@@ -89,6 +89,13 @@ def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
     monsoon.write("project/.gitignore", ".env\r\n*.log\n/build/\n")
     monsoon.write("project/sub/.gitignore", "key\n!*.log\n")
     kept += [".gitignore", "sub/.gitignore"]
+    monsoon.write("elsewhere/real", "")
+    links = {"envlink": ".env", "new/up": "../.env", "deep": "build/deep"}
+    links |= {"out.log": "../elsewhere/real", "hop": "out.log"}
+    links |= {"alias": "new", "again.py": "train.py", "far": "../elsewhere/real"}
+    kept += ["alias/a.py", "again.py", "far"]
+    for name, target in links.items():
+        (monsoon.folder / "project" / name).symlink_to(target)
 
     def arrive(*flags):
         run = succeed(cluster, "find -L . -type f | cut -c3-", *flags)
@@ -97,6 +104,7 @@ def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
     assert arrive("--files=project#.") == sorted(set(kept) - {"forced.log"})
     for words in (["init", "sub"], ["init"], ["add", "-f", "forced.log", "train.py"]):
         subprocess.run(["git", *words], cwd=monsoon.folder / "project", check=True)
+    (monsoon.folder / "project/conf").symlink_to(".git/config")
     assert arrive("--files=project#.") == sorted(kept)
     assert arrive("--files=project/new/") == ["new/a.py"]
     # What is named is sent, and so is data.
@@ -105,8 +113,10 @@ def test_a_folder_goes_without_git_and_what_it_ignores(cluster, monsoon):
     assert arrive("--files=project/build") == ["build/deep/x"]
     data = arrive("--input=project")
     assert "project/rows/1.log" in data
+    assert not {"project/envlink", "project/new/up", "project/conf"} & set(data)
     assert not [name for name in data if name.endswith(".env") or ".git/" in name]
-    assert "(.env)" in cluster.run("submit", "--files=project/new", "--", "true").stderr
+    said_so = cluster.run("submit", "--files=project/new", "--", "true").stderr
+    assert "(.env, up)" in said_so or "(up, .env)" in said_so
     flags = ["--files=project", "--", "true"]
     assert "install git" in cluster.run("submit", *flags, status=1, env={"PATH": "/none"}).stderr
 

@@ -92,6 +92,12 @@ def test_a_task_reads_no_keys_no_secrets_and_nothing_of_another_job(
     flags = ["--hide=SITE_WORD", "--hide=home/diary", "--share=LENT_TOKEN", "--share=home/.kube"]
     start(cluster, means, *flags, servers=1, slots=2)
     cluster.run("credentials", "issue", "analyst", "--output=scheduler/analyst.json")
+    monsoon.run("keys", "--scheduler=127.0.0.1:7400", "--output=far/keys")
+    cluster.run("credentials", "issue", "guest", "--output=far/guest.json")
+    secrets += [
+        monsoon.folder / "far" / f"{name}.json"
+        for name in ("guest", "keys/cluster", "keys/scheduler")
+    ]
 
     text = "echo mine > notes; echo at $$ $PWD; sleep 600"
     other = cluster.submit_script(text, "--input=hdfs:///in/rows", "--env=OWN=1")

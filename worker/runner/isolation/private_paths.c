@@ -11,6 +11,7 @@
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "lib/node/key_files.h"
 
 enum { PROCESS_BYTES = 1 << 20, CLUSTER_FILE_BYTES = 4096 };
 
@@ -96,6 +97,15 @@ static char *read_text(const char *path, size_t limit_bytes, size_t *bytes) {
                                                                                          : NULL;
 }
 
+static void hide_if_keys(void *rules, const char *path) {
+    struct stat info;
+    size_t bytes;
+    bool is_plain = stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    char *text = is_plain ? read_text(path, CLUSTER_FILE_BYTES, &bytes) : NULL;
+    if (text && strstr(text, "\"monsoon-cluster\"")) mn_path_rules_set(rules, path, MN_HIDDEN);
+    free(text);
+}
+
 /* Beside it may lie the scheduler's own, and people's credentials. */
 static void hide_cluster_file(struct mn_path_rules *rules, const char *path) {
     struct stat info;
@@ -104,13 +114,7 @@ static void hide_cluster_file(struct mn_path_rules *rules, const char *path) {
     char *folder = S_ISDIR(info.st_mode) ? mn_copy_text(path) : mn_path_folder(path);
     if (S_ISREG(info.st_mode)) mn_path_rules_set(rules, path, MN_HIDDEN);
     glob_t found = find(folder, "*.json");
-    for (size_t i = 0, bytes; i < found.gl_pathc; i++) {
-        bool is_plain = stat(found.gl_pathv[i], &info) == 0 && S_ISREG(info.st_mode);
-        char *text = is_plain ? read_text(found.gl_pathv[i], CLUSTER_FILE_BYTES, &bytes) : NULL;
-        if (text && strstr(text, "\"monsoon-cluster\""))
-            mn_path_rules_set(rules, found.gl_pathv[i], MN_HIDDEN);
-        free(text);
-    }
+    for (size_t i = 0; i < found.gl_pathc; i++) hide_if_keys(rules, found.gl_pathv[i]);
     globfree(&found);
     /* The second is how Kubernetes keeps a Secret. */
     found = find(folder, "{jobs.mdb*,..data}");
@@ -191,6 +195,7 @@ void mn_hide_nodes(struct mn_path_rules *rules, const char *cluster_path,
             "{etc/monsoon,var/lib/monsoon/{scheduler,server,worker},tmp/monsoon-tasks-*}",
             MN_HIDDEN);
     set_in_homes(rules, ".config/monsoon", MN_HIDDEN);
+    for (int which = 0; which < 2; which++) mn_key_files_visit(home(which), hide_if_keys, rules);
     const char *settings = getenv("XDG_CONFIG_HOME");
     if (settings && *settings) set_all(rules, settings, "monsoon", MN_HIDDEN);
 

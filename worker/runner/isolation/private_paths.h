@@ -4,7 +4,7 @@
 #include "worker/runner/isolation/path_rules.h"
 
 /* Hides the keys and state of this worker, of the nodes that run on this host, and of those whose
- * folders lie beside `tasks_folder`. */
+ * folders lie beside `tasks_folder`; and the keys that this user's commands have written. */
 void mn_hide_nodes(struct mn_path_rules *rules, const char *cluster_path, const char *tasks_folder);
 
 /* Hides the credentials in the usual places of this user, and the sockets that act for them. What
