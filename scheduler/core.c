@@ -166,6 +166,15 @@ struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id
     return scheduler->ended_job;
 }
 
+int mn_scheduler_explain_absence(const struct mn_scheduler *scheduler, uint64_t job,
+                                 struct mn_error *err) {
+    bool is_past = job > 0 && job < mn_history_last_id(&scheduler->history);
+    return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64 "%s", job,
+                   is_past ? " any more: it has passed out of the history, which the scheduler's "
+                             "--history and --history-size limit"
+                           : "");
+}
+
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes) {
     *key = MN_REGISTRY_KEY;
     uint8_t *record = mn_registry_take_record(&scheduler->registry, bytes);
@@ -623,9 +632,7 @@ static bool owns(const struct call *call, const struct mn_job *job) {
 static int find_job(const struct call *call, uint64_t id, struct mn_job **job,
                     struct mn_error *err) {
     if ((*job = mn_scheduler_find_job(call->scheduler, id))) return MN_OK;
-    bool is_past = id > 0 && id < mn_history_last_id(&call->scheduler->history);
-    return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64 "%s", id,
-                   is_past ? " any more: it has passed out of the history" : "");
+    return mn_scheduler_explain_absence(call->scheduler, id, err);
 }
 
 static int find_own_job(const struct call *call, uint64_t id, struct mn_job **job,

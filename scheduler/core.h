@@ -86,6 +86,10 @@ struct mn_job *mn_scheduler_find_job(struct mn_scheduler *scheduler, uint64_t id
 const Mn__JobSpec *mn_scheduler_find_spec(struct mn_scheduler *scheduler, uint64_t job,
                                           bool *has_ended);
 
+/* Fails, saying why there is no such job. */
+int mn_scheduler_explain_absence(const struct mn_scheduler *scheduler, uint64_t job,
+                                 struct mn_error *err);
+
 const struct mn_roster *mn_scheduler_roster(const struct mn_scheduler *scheduler);
 
 /* The jobs that may have tasks, from index 0; then 0. */

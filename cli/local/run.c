@@ -19,6 +19,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
 #include "lib/base/text.h"
+#include "lib/model/checkpoint_chain.h"
 
 enum {
     ASK_MS = 1000,
@@ -141,8 +142,12 @@ static int find_earlier_job(struct run *run, uint64_t *id, struct mn_error *err)
     return MN_OK;
 }
 
-static void keep_checkpoint(const struct run *run) {
+static void keep_checkpoint(const struct run *run, const char *failure) {
     const char *folder = mn_local_cluster_keep(run->cluster);
+    if (strstr(failure, MN_DAMAGED_CHECKPOINT)) {
+        mn_log("To start afresh, remove %s or give another --state", folder);
+        return;
+    }
     mn_log("The checkpoint of iteration %" PRIu64
            " is kept in %s. `monsoon run --state %s` goes on "
            "from it, and `monsoon export DIR --state %s` writes its model",
@@ -166,7 +171,7 @@ static int host(struct run *run, struct mn_error *err) {
     if (!run->embedder) mn_local_cluster_show_dashboard(run->cluster, run->control, id);
     run->submission = *MN_REQUEST(SUBMIT, submit, &run->spec);
     int code = follow(run, err);
-    if (code != MN_OK && run->checkpoint && !run->embedder) keep_checkpoint(run);
+    if (code != MN_OK && run->checkpoint && !run->embedder) keep_checkpoint(run, err->text);
     return code;
 }
 

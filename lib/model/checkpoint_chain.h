@@ -3,6 +3,9 @@
 
 #include "proto/message.h"
 
+/* The reason of a job that fails because no copy of what it resumes from can be read. */
+#define MN_DAMAGED_CHECKPOINT "the checkpoint to go on from is damaged"
+
 static inline const Mn__Checkpoint *mn_checkpoint_link(const Mn__Checkpoint *checkpoint,
                                                        size_t index) {
     return index < checkpoint->n_bases ? checkpoint->bases[index] : checkpoint;

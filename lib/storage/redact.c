@@ -37,7 +37,7 @@ static bool is_secret_name(const char *name, size_t bytes) {
         "token",      "secret",        "password",    "passwd",      "passphrase",  "pgpassword",
         "credential", "signature",     "delegation",  "apikey",      "api_key",     "access_key",
         "secret_key", "access_key_id", "private_key", "account_key", "credentials", "pass",
-        "auth",       "pat",           "mysql_pwd"};
+        "auth",       "pat",           "mysql_pwd",   "pgpass",      "sshpass"};
     /* A flag's "key" is usually a column or a field, and a variable's usually a secret. */
     if (bytes > 4 && strncmp(name + bytes - 4, "_KEY", 4) == 0) return true;
     for (size_t i = 0; i < MN_COUNT(endings); i++)

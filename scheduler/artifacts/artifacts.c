@@ -256,7 +256,7 @@ static int admit(struct mn_artifacts *artifacts, const struct mn_event *event,
 
     const Mn__JobSpec *spec =
         mn_scheduler_find_spec(artifacts->scheduler, request->job, &item->has_ended);
-    if (!spec) return mn_fail(err, MN_EINVAL, "there is no job %" PRIu64, request->job);
+    if (!spec) return mn_scheduler_explain_absence(artifacts->scheduler, request->job, err);
     if (!is_member && strcmp(spec->user, event->person) != 0)
         return mn_fail(err, MN_EINVAL,
                        "job %" PRIu64 " belongs to %s; only they and the operator can read its "

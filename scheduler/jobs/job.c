@@ -180,6 +180,8 @@ static void begin_ending(struct mn_job *job, Mn__JobStatus__State outcome,
         let_servers_go(job, NULL, context);
     else if (job->training.milestones.is_finished && (failure || has_lost_a_shard(job)))
         let_servers_go(job, failure ? failure : "a server was lost", context);
+    else if (strcmp(job->info.reason, MN_DAMAGED_CHECKPOINT) == 0)
+        let_servers_go(job, MN_DAMAGED_CHECKPOINT, context);
     else if (has_lost_a_shard(job))
         end_with_loss(job, "a server was lost", context);
     else

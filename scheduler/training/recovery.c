@@ -327,8 +327,7 @@ static struct mn_setback try_new_era(struct mn_recovery *recovery,
     if (goal.server_count == 0)
         mn_job_explain(training->info, "waiting for a server");
     else if (!choose_restore(recovery, context, &restore))
-        setback = (struct mn_setback){MN_FAIL_JOB,
-                                      mn_copy_text("the checkpoint to go on from is damaged")};
+        setback = (struct mn_setback){MN_FAIL_JOB, mn_copy_text(MN_DAMAGED_CHECKPOINT)};
     else if (restore || recovery->checkpoints->kept_count == 0)
         begin_era(recovery, &goal, restore, context);
     else

@@ -274,6 +274,13 @@ def test_a_local_run_that_fails_names_its_checkpoint_and_goes_on_from_it(monsoon
         state = shutil.copytree(*kept_folders(run.err), monsoon.folder / "moved")
     monsoon.run("export", "model", "--state", state)
     count.check_steps(read_export(monsoon.folder / "model"), 120)
+    damaged = shutil.copytree(state, monsoon.folder / "damaged")
+    for path in damaged.rglob("job-*-part-?"):
+        os.truncate(path, 100)
+    with local_run(monsoon.folder, count, "--state", damaged) as run:
+        run.wait(1)
+        assert "is damaged" in run.err and "To start afresh" in run.err
+        assert "server was lost" not in run.err and "goes on from it" not in run.err
     with local_run(monsoon.folder, count, "--state", state) as run:
         run.wait()
         assert "Going on from the checkpoint of iteration 120" in run.err
@@ -365,4 +372,5 @@ def test_the_oldest_ended_jobs_make_room(cluster):
     assert 2 * 4 * count.size <= scheduler["kept_bytes"] <= scheduler["kept_bytes_limit"] == 3 << 20
     assert runs[3].status()["kept_bytes"] >= 4 * count.size
     count.check(export(cluster, runs[2]))
-    cluster.run("export", runs[0].id, "model", status=1)
+    for command in ("export", "fetch"):
+        assert "--history-size" in cluster.run(command, runs[0].id, "model", status=1).stderr

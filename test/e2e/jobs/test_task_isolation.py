@@ -83,6 +83,8 @@ def test_a_task_reads_no_keys_no_secrets_and_nothing_of_another_job(
     cluster, monsoon, monkeypatch, hdfs, means
 ):
     names = ["AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "HF_TOKEN", "SITE_WORD", "LENT_TOKEN"]
+    names += ["PGPASS", "ADMINPASS", "DB_PASS", "DB_PWD", "PASSWD_2"]
+    monkeypatch.setenv("FIRST_PWD", str(monsoon.folder / "home"))
     for name in [*names, "SITE_NAME"]:
         monkeypatch.setenv(name, f"value-of-{name}")
     monkeypatch.setenv("DATABASE_URL", "postgres://name:swordfish@127.0.0.1/x")

@@ -26,6 +26,10 @@ static bool is_redacted(const char *text) {
 
 bool mn_variable_is_secret(const char *variable) {
     if (matches(variable, "AWS_*REGION|AWS_CA_BUNDLE")) return false;
+    /* PWD may be a working directory, which must not be hidden as a secret's file would be. */
+    if (matches(variable, "*_PWD") && strncmp(variable + strcspn(variable, "="), "=/", 2) != 0)
+        return true;
+    if (matches(variable, "*PASS?(FILE)") && !matches(variable, "*@(BY|COM)PASS")) return true;
     return is_redacted(variable) ||
            matches(variable, "AWS_!(ENDPOINT_URL*)|AZURE_*|ARM_*_KEY|CLOUDSDK_CONFIG|KUBECONFIG|"
                              "KRB5CCNAME|KRB5*KTNAME|NETRC|SSH_AUTH_SOCK|DBUS_SESSION_BUS_ADDRESS|"
