@@ -118,10 +118,12 @@ struct monsoon_job {
     /* In a job that calls monsoon_progress. */
     uint64_t stored_steps; /* those of the latest store */
     bool is_store_wanted;  /* a checkpoint is waiting for a newer one */
+    /* The checkpoint that monsoon_checkpoint asked for has been neither written nor given up. */
+    bool awaits_checkpoint;
     /* Changes when the arrays get new pages; see `were_arrays_renewed`. Within a piece of work,
      * that happens only in calls that wait. */
     uint16_t array_renewals;
-    uint32_t reserved[1];
+    uint32_t era; /* changes when the servers go back to a checkpoint */
 };
 
 MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);
@@ -480,6 +482,10 @@ MONSOON_API int monsoon_progress(struct monsoon_session *session, uint64_t steps
  * `is_save_requested`, and the servers write a checkpoint that includes it; see struct monsoon_job.
  */
 MONSOON_API int monsoon_save(struct monsoon_session *session);
+
+/* Asks for a checkpoint of what the servers have, with no cut, so no ticket has to be done first.
+ * See `awaits_checkpoint` in struct monsoon_job. */
+MONSOON_API int monsoon_checkpoint(struct monsoon_session *session);
 
 /* In a cut, for the dashboard and TensorBoard: a test's result (32 at most are kept), and where the
  * model was saved. They count once the cut is finished. */

@@ -655,6 +655,11 @@ int monsoon_save(struct monsoon_session *session) {
     return send_and_unlock(session, mn_task_save(session->task, &session->error));
 }
 
+int monsoon_checkpoint(struct monsoon_session *session) {
+    ENTER(session);
+    return send_and_unlock(session, mn_task_checkpoint(session->task, &session->error));
+}
+
 int monsoon_score(struct monsoon_session *session, const char *name, float value) {
     ENTER(session);
     return send_and_unlock(session, mn_task_score(session->task, name, value, &session->error));

@@ -207,6 +207,8 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->is_known_to_have_left = orders->has_left;
     reporter->has_checkpoint = orders->checkpoint != NULL;
     if (orders->checkpoint) reporter->checkpoint = *orders->checkpoint;
+    if (orders->has_answered_checkpoints)
+        reporter->answered_checkpoints = orders->answered_checkpoints;
     if (orders->store) reporter->store_orders = *orders->store;
     reporter->pause = orders->pause;
     reporter->is_recovering = orders->is_recovering;
@@ -252,6 +254,7 @@ void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_o
     report->has_look_ahead = report->look_ahead > 0;
     report->has_reached_barriers = report->reached_barriers > 0;
     report->has_passed_barriers = report->passed_barriers > 0;
+    report->has_asked_checkpoints = report->asked_checkpoints > 0;
     report->has_has_left = report->has_left;
     mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(TASK_REPORT, task_report, report));
 }

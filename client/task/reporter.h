@@ -27,6 +27,7 @@ struct mn_reporter {
     uint32_t starting_workers, missing_workers;
     bool is_job_finished, is_recalled, is_patient, is_known_to_have_left, has_checkpoint;
     bool is_recovering, can_checkpoint, is_model_lost;
+    uint64_t answered_checkpoints;
     Mn__CheckpointMark checkpoint;
     Mn__StoreOrders store_orders;
     uint64_t pause;  /* or 0 */

@@ -940,6 +940,13 @@ int mn_task_save(struct mn_task *task, struct mn_error *err) {
     return MN_OK;
 }
 
+int mn_task_checkpoint(struct mn_task *task, struct mn_error *err) {
+    MN_TRY(check_call(task, task->view.layout, "monsoon_checkpoint", "after monsoon_start", err));
+    task->reporter.report.asked_checkpoints++;
+    mn_reporter_hurry(&task->reporter);
+    return MN_OK;
+}
+
 void mn_task_progress(struct mn_task *task, uint64_t steps) {
     mn_reporter_progress(&task->reporter, steps);
 }
@@ -1072,5 +1079,8 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .missing_workers = task->reporter.missing_workers,
                                 .stored_steps = task->reporter.store_orders.stored_steps,
                                 .is_store_wanted = task->reporter.store_orders.is_wanted,
-                                .array_renewals = (uint16_t)task->view.array_renewals};
+                                .awaits_checkpoint = task->reporter.answered_checkpoints <
+                                                     task->reporter.report.asked_checkpoints,
+                                .array_renewals = (uint16_t)task->view.array_renewals,
+                                .era = (uint32_t)task->view.map->era};
 }

@@ -89,6 +89,7 @@ const ProtobufCBinaryData *mn_task_gathered(const struct mn_task *task, uint32_t
 int mn_task_leave(struct mn_task *task, struct mn_error *err);
 void mn_task_progress(struct mn_task *task, uint64_t steps);
 int mn_task_save(struct mn_task *task, struct mn_error *err);
+int mn_task_checkpoint(struct mn_task *task, struct mn_error *err);
 
 /* For a session that is closing: leaves at once, whatever is under way. */
 void mn_task_leave_now(struct mn_task *task);

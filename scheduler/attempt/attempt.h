@@ -43,6 +43,9 @@ struct mn_slot {
         bool may_exit;           /* that, or no checkpoint is worth waiting for */
     } steps;
 
+    /* Its calls of monsoon_checkpoint, and the number of the job's request for the latest. */
+    uint64_t asked_checkpoints, checkpoint_request;
+
     /* Its stores of the model; see stored_model.h. */
     struct mn_slot_store {
         uint64_t wanted, permitted, done, steps;

@@ -44,6 +44,8 @@ static void order_recovery(struct mn_job *job, const struct mn_slot *slot, Mn__T
                                      .iteration = newest->iteration};
         orders->checkpoint = mark;
     }
+    orders->has_answered_checkpoints = job->checkpoints.tried >= slot->checkpoint_request;
+    orders->answered_checkpoints = slot->asked_checkpoints;
     orders->has_pause = training->pause != 0;
     orders->pause = training->pause;
     orders->has_is_model_lost = orders->is_model_lost =
@@ -234,6 +236,12 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     if (report->has_left && !slot->has_left) {
         slot->has_left = job->info.is_dirty = true;
         if (leases) mn_ledger_vacate(training->ledger, rank);
+    }
+    /* The count is in every report, so a scheduler that has restarted is asked again. */
+    if (report->asked_checkpoints > slot->asked_checkpoints) {
+        mn_job_want_checkpoint(job);
+        slot->asked_checkpoints = report->asked_checkpoints;
+        slot->checkpoint_request = job->checkpoints.wanted;
     }
     mn_unsaved_hear(training, slot, report->custody, job->checkpoints.kept_count > 0);
     mn_stored_model_hear(&job->checkpoints.stored_model, slot, report->store);

@@ -512,6 +512,24 @@ static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
         ledger->never_leased_from++;
 }
 
+/* The first rank back from a barrier gets all the open rounds' tickets, and may then wait at
+ * another for ranks that wait for work. Those get its spare ones. If it has begun one after all,
+ * that is computed twice and taken once. */
+static void share_round(struct mn_ledger *ledger, int64_t now_ms) {
+    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+        struct rank *state = &ledger->ranks[rank];
+        while (state->ticket_count > 1 && state->tickets[1] / ledger->round_tickets ==
+                                              state->tickets[0] / ledger->round_tickets) {
+            int waiting = find_waiting(ledger);
+            if (waiting == NOBODY) return;
+            uint64_t ticket = state->tickets[1];
+            remove_ticket(state, ticket);
+            *holder_of(ledger, ticket) = NOBODY;
+            lease_to(ledger, waiting, ticket, now_ms);
+        }
+    }
+}
+
 /* Who should pass a void ticket: a rank with its own in the round, as it is held there anyway. */
 static int choose_for_void(struct mn_ledger *ledger, uint64_t ticket) {
     uint64_t first = ticket - ticket % ledger->workers;
@@ -575,6 +593,7 @@ void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms) {
         if (!has_assembled(ledger, now_ms)) return;
         if (!has_own_data) suspend_straggler(ledger, now_ms);
         lease_tickets(ledger, now_ms);
+        if (ledger->is_sync) share_round(ledger, now_ms);
     }
     recall(ledger, now_ms);
 }

@@ -49,8 +49,9 @@ class Job(ctypes.Structure):
         *_all(u32, "starting_workers missing_workers"),
         ("stored_steps", u64),
         ("is_store_wanted", c_bool),
+        ("awaits_checkpoint", c_bool),
         ("array_renewals", ctypes.c_uint16),
-        ("reserved", u32 * 1),
+        ("era", u32),
     )
 
 
@@ -199,6 +200,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "leave": (c_int, _SESSION, c_int),
     "progress": (c_int, _SESSION, u64),
     "save": (c_int, _SESSION),
+    "checkpoint": (c_int, _SESSION),
     "log": (c_int, _SESSION, POINTER(c_char_p), POINTER(c_float), c_size_t),
     "state": (c_void_p, _SESSION, c_size_t, c_size_t),
     "pull_state": (c_int, _SESSION, c_int),

@@ -30,7 +30,7 @@ class _Loader(Loader):
         super().__init__(original)
         self._accelerator, self._device, self.pads = accelerator, device, True
 
-    def __len__(self) -> int:
+    def _length(self) -> int:
         return -(-len(self.original) // workers())
 
     def set_epoch(self, epoch: int) -> None:
@@ -177,12 +177,17 @@ class Accelerator(accelerate.Accelerator):
             return super().gather_for_metrics(input_data, use_gather_object)
         is_padding = self._latest_loader is not None and self._latest_loader.is_padding
         found = all_gather((is_padding, input_data)).values()
-        parts = [each for pads, each in found if not pads] or [input_data]
+        parts = [each for pads, each in found if not pads]
         try:
             recursively_apply(lambda each: each, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
-        return [x for part in parts for x in part] if use_gather_object else self._join(parts)
+        if use_gather_object:
+            return [x for part in parts for x in part]
+        # There is none if the worker with this turn's only batch is lost.
+        return self._join(
+            parts or [recursively_apply(lambda x: torch.atleast_1d(x)[:0], input_data)]
+        )
 
     def reduce(self, tensor: Any, reduction: Any = "sum", scale: float = 1.0) -> Any:
         if not has_job():

@@ -69,6 +69,7 @@ class Trainer(transformers.Trainer):
 
     control: Any
     state: Any
+    _globalstep_last_logged: int
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _job.refuse_other_launchers()
@@ -86,6 +87,7 @@ class Trainer(transformers.Trainer):
             )
         self._is_behind = False  # its log and best metric lack what came before it
         self._own_steps = 0  # since its last log
+        self._missed_steps = 0  # of which it has no loss
         self._wishes: set[str] = set()  # of the callbacks, for the end of the stretch
 
     @property
@@ -293,6 +295,7 @@ class Trainer(transformers.Trainer):
             for _ in range(2 if said else 0):
                 gather_live(None)
             self.control.should_evaluate = self.control.should_save = False
+            self._missed_steps += step - self._globalstep_last_logged
             self._globalstep_last_logged = step
             return
         self._set_step(max(step for _, _, step in said.values()))
@@ -307,6 +310,15 @@ class Trainer(transformers.Trainer):
         self.control.should_training_stop = any(stops for stops, _ in words)
         self.state.best_model_checkpoint = words[0][1]
 
+    def _sum_loss(self, state: Any) -> float:
+        """Over all the job's steps. Those that it missed count as logged, or else as its own."""
+        step = self.state.global_step
+        unlogged = (step - self._globalstep_last_logged) / max(self._own_steps, 1)
+        total = float(self._total_loss_scalar + self._tr_loss * unlogged)
+        logged = [x["loss"] for x in state.log_history if "loss" in x]
+        mean = sum(logged) / len(logged) if logged else total / max(step - self._missed_steps, 1)
+        return total + self._missed_steps * float(mean)
+
     def _share_history(self, is_wanted: bool) -> None:
         """A worker that lacks it takes another's, or else that of the latest checkpoint."""
         names = "log_history", "best_metric", "best_global_step", "best_model_checkpoint"
@@ -318,10 +330,13 @@ class Trainer(transformers.Trainer):
         state, patience = self.state, [each.early_stopping_patience_counter for each in stoppers]
         if self._is_behind:
             state = _last_state(self._get_output_dir(trial=self._given["trial"])) or state
-        own = self._is_behind, {name: getattr(state, name) for name in names}, patience
+        fields = {name: getattr(state, name) for name in names}
+        own = self._is_behind, fields, patience, self._sum_loss(state) if is_wanted else 0
         offers = [each for each in gather_live(own if is_wanted else None).values() if each]
         if self._is_behind:
-            _, found, patience = min(offers, key=lambda each: each[0])
+            _, found, patience, total = min(offers, key=lambda each: each[0])
+            self._missed_steps = 0
+            self._total_loss_scalar += total - self._sum_loss(state)
             vars(self.state).update(found)
             for each, count in zip(stoppers, patience):
                 each.early_stopping_patience_counter = count

@@ -92,8 +92,33 @@ def test_an_export_is_the_scripts_last_state_dict(monsoon, monkeypatch, mode, op
 
 
 def test_async_mode_finds_the_accumulation_and_loses_none_of_it(tmp_path):
-    log = run(tmp_path, f"--workers 2 {ASYNC}", "accumulates", "*/0/2 */1/3", script=EVERYDAY)
+    kills = "*/0/2 */1/3 server/2/end"
+    log = run(tmp_path, f"--workers 2 --servers 2 {ASYNC}", "accumulates", kills, script=EVERYDAY)
     assert "killed by signal 9" in log
+
+
+@pytest.mark.parametrize(
+    ("mode", "kills", "options"),
+    [
+        (ASYNC, "0/0/evaluation/1 server/2/1 1/3/sum", {}),
+        (ASYNC, "server/1/sum", {"accumulation": 4}),
+        (SYNC, "0/0/evaluation/1 1/3/sum", {}),
+    ],
+)
+def test_each_epoch_keeps_its_settings_its_tail_and_its_metric(tmp_path, mode, kills, options):
+    flags = f"--workers 2 --servers 2 {mode}"
+    run(tmp_path, flags, "changes_between_epochs", kills, script=EVERYDAY, **options)
+
+
+def test_a_sync_job_on_the_servers_resumes_from_the_end_of_an_epoch(tmp_path):
+    flags = f"--workers 2 --state state {SYNC}"
+    run(tmp_path, flags, "fails_after_an_epoch", status=1, script=EVERYDAY)
+    run(tmp_path, flags, "fails_after_an_epoch", script=EVERYDAY, is_mended=True)
+
+
+def test_a_last_step_that_never_comes_fails_the_job(tmp_path):
+    log = run(tmp_path, f"--workers 2 {SYNC}", "keeps_the_length", status=1, script=EVERYDAY)
+    assert "Write len(loader) in the comparison" in log
 
 
 @pytest.mark.parametrize("mode", [SYNC, ASYNC])

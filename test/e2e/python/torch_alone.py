@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import io
+import itertools
 import os
 import warnings
 from unittest import mock
@@ -15,6 +16,8 @@ import numpy as np
 import torch
 from checks import HERE, main, raises
 from fake_cuda import Gpu
+from monsoon.torch import _prepare
+from monsoon.torch._worker import Options
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -65,6 +68,26 @@ def check_each_optimizer_and_its_state_dict_both_ways():
         train(twin, reference, range(10, 20))
         assert_same(resumed[0][0], twin)
         assert_same(resumed[1][0], twin)
+
+
+def check_any_two_optimizers_in_one_job():
+    variants = [*VARIANTS[1::2], VARIANTS[4], VARIANTS[6]]
+    for mix in itertools.permutations(variants, 2):
+        ours, theirs = ([nn.Parameter(torch.linspace(1, 2, 5)) for _ in mix] for _ in range(2))
+        optimizers = [
+            getattr(torch.optim, name)([each], **options)
+            for each, (name, options) in zip(ours + theirs, mix * 2)
+        ]
+        worker = _prepare.start([nn.ParameterList(ours)], optimizers[:2], Options(False))
+        for _ in range(4):
+            for each, optimizer in zip(ours + theirs, optimizers):
+                optimizer.zero_grad()
+                each.square().sum().backward()
+                optimizer.step()
+        torch.testing.assert_close(ours, theirs)
+        for optimizer, reference in zip(optimizers, optimizers[2:]):
+            assert_same(optimizer.state_dict()["state"], reference.state_dict()["state"])
+        worker.close()
 
 
 def check_positional_arguments_are_the_namesakes():

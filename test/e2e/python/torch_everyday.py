@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import os
 
 import monsoon.torch as served
@@ -32,10 +33,73 @@ def accumulates():
             if (index + 1) % 4 == 0:
                 optimizer.step()
                 optimizer.zero_grad()
+        reach(epoch, "end")
         optimizer.step()
         optimizer.zero_grad()
     served.barrier()
     assert model.weight.flatten().tolist() == [3] * 50, model.weight.flatten()
+
+
+def changes_between_epochs():
+    """Each epoch has its own rate and weight of the loss, ends with a short step, and is followed
+    by a write to the weights and a shared evaluation."""
+    options = json.loads(os.environ["OPTIONS"])
+    model, optimizer = counter(22)
+    idle = optim.SGD([nn.Parameter(torch.zeros(1))], 1)
+    halving, counting = lr_scheduler.StepLR(optimizer, 1, 0.5), lr_scheduler.StepLR(idle, 1)
+    loaders = DataLoader(range(22), shuffle=True), DataLoader(range(13), 2)
+    loader, held_out, *_ = served.prepare(
+        *loaders, model, optimizer, idle, halving, counting, **options
+    )
+    expected = 0
+    for epoch in range(5):
+        for index, ids in enumerate(loader):
+            reach(epoch, index)
+            ((epoch + 1) * model(ids).sum()).backward()
+            if (index + 1) % 4 == 0 or index + 1 == len(loader):
+                for each in (optimizer, idle):
+                    each.step()
+                    each.zero_grad()
+                counting.step()
+        halving.step()
+        expected += (epoch + 1) / 2**epoch / (WORKERS if IS_SYNC else 1)
+        if served.is_main():
+            assert model.weight.flatten().tolist() == [expected] * 22, (epoch, model.weight)
+        seen = torch.zeros(13)
+        with torch.no_grad():
+            for index, ids in enumerate(held_out):
+                reach(epoch, "evaluation", index)
+                seen[ids] += 1
+        reach(epoch, "sum")
+        assert served.all_reduce(seen).tolist() == [1] * 13
+        if epoch == 1:
+            model.weight.data.mul_(2)
+            expected *= 2
+    assert counting.last_epoch == 30 and served.iteration() == (15 if IS_SYNC else 30)
+
+
+def fails_after_an_epoch():
+    """With local steps, the servers take the steps in sync mode too."""
+    model, optimizer = counter(8)
+    loader = served.prepare(model, optimizer, DataLoader(range(8)), local_steps=2)[2]
+    for epoch in range(3):
+        for ids in loader:
+            optimizer.zero_grad()
+            model(ids).sum().backward()
+            optimizer.step()
+        assert epoch != 1 or json.loads(os.environ["OPTIONS"])
+    assert model.weight.flatten().tolist() == [1.5] * 8, model.weight
+
+
+def keeps_the_length():
+    model, optimizer = counter(9)
+    model, optimizer, loader = served.prepare(model, optimizer, DataLoader(range(9)))
+    last = len(loader) - 1
+    for index, ids in enumerate(loader):
+        model(ids).sum().backward()
+        if (index + 1) % 4 == 0 or index == last:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def stops_early():

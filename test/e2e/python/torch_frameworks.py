@@ -60,7 +60,9 @@ def trainer():
         )
         made = kind(model, args, None, texts(64), texts(9), callbacks=list(callbacks))
         before = made.evaluate()["eval_loss"]
-        made.train()
+        mean = made.train().training_loss
+        logged = [each["loss"] for each in made.state.log_history if "loss" in each]
+        assert min(logged) < mean < max(logged), (mean, logged)
         return made, before
 
     ours, before = train(Trainer, "ours", 2, [Watch()])
@@ -100,12 +102,19 @@ def accelerator():
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+        counts.eval()
+        seen = []
+        for ids in held_out:
+            if epoch == 2 and RANK == 0 and seen and is_first_time("killed in evaluation"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            with torch.no_grad():
+                seen += accelerator.gather_for_metrics(ids).tolist()
+        assert sorted(seen) == list(range(9)), seen
     accelerator.wait_for_everyone()
     assert counts.weight.flatten().tolist() == [3 / 2 / (WORKERS if IS_SYNC else 1)] * 44
     assert scheduler.scheduler.last_epoch == 66
-    counts.eval()
     seen = torch.cat([accelerator.gather_for_metrics(ids) for ids in held_out])
-    assert seen.tolist() == list(range(9))
+    assert sorted(seen.tolist()) == list(range(9))
     accelerator.save_state(HERE / f"state {RANK}")
     assert (HERE / f"state {RANK}").exists() == accelerator.is_main_process
 

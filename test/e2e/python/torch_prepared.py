@@ -10,7 +10,7 @@ import time
 import monsoon
 import monsoon.torch as served
 import torch
-from checks import HERE, KILLS, is_first_time, main, raises, reach, record, wait_for
+from checks import HERE, is_first_time, main, raises, reach, record, wait_for
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
@@ -95,7 +95,7 @@ def counted():
                 schedule.step()
         with torch.no_grad():
             seen = served.all_gather([each for ids in held_out for each in ids.tolist()])
-        assert KILLS or sorted(x for each in seen.values() for x in each) == list(range(7)), seen
+        assert sorted(x for each in seen.values() for x in each) == list(range(7)), seen
     served.barrier()
     expected = torch.tensor([4.0] * 47 + [2]) / (WORKERS if is_sync else 1)
     torch.testing.assert_close([counts.data, other.data], [expected] * 2)

@@ -1,16 +1,17 @@
 """Shares a prepared loader's batches by ticket, where the servers take the steps.
 
 Each pass has a range of tickets. The workers meet before it, to agree where that begins, and after
-it, until every ticket in it is done: so a lost worker's batches are learned in their own epoch.
+it, until every ticket in it is done and in a checkpoint. So whether a worker or a server is lost,
+batches are learned in their own epoch, with whatever the script has set for that one.
 
 A ticket has all the batches of one push, so that a worker's death loses no accumulated gradient.
 Where their number is not known, the pass's first ticket is a probe: it gets batches until the
-script steps, and its push tells the other workers how many that took.
+script steps, and its push tells the other workers how many that took. It also shows whether the
+schedulers step with each batch.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import pickle
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,14 +43,19 @@ class Start(NamedTuple):
     stride: int = 0  # a ticket's batches; 0 until the probe has found them
 
 
+class _View(NamedTuple):
+    """What a worker says at the end of a pass."""
+
+    done: int
+    is_kept: bool
+    has_learned: bool
+    has_idled: bool
+    has_tail: bool  # a gradient with no step
+    marks: dict[str, tuple[int, int]]
+
+
 def latest(*starts: Start) -> Start:
     return max(starts, key=lambda each: (each.number, each.stride), default=Start())
-
-
-@dataclasses.dataclass
-class _Range:
-    run: Pass
-    start: Start
 
 
 class Dealer:
@@ -64,34 +70,58 @@ class Dealer:
         self._probed = 0  # the batches that the probe at hand has had
         self._backward_passes = 0  # as of the latest batch or step
         self._steps = self._carried = 0  # those tickets that have left their gradient to the next
-        self._ranges: list[_Range] = []
+        self._run: Pass | None = None  # the latest that it has joined
         self.start = Start()
-        # Of the pass that the latest batch was from: after a rollback, that is an earlier one.
-        self.batch_start = self.start
+        self._is_guessing = False  # at a scheduler's habit, which the probe is to show
+        self._has_stepped_tail = False  # on the pass's last batches, however few they were
+        self._is_out_of_step = False  # the script's count of batches was, as its ticket began
         self.busy: set[int] = set()  # the optimizers that have stepped here in this pass
-        self.position = self.epoch = 0
+        self.position = 0
         self.ticket: int | None = None  # of the batch that the script is on
-        self._queue: list[tuple[_Range, int]] = []  # that ticket's other batches
+        self._queue: list[int] = []  # that ticket's other batches
         self._reached = 0  # above every ticket that this worker has pushed
         self._done = 0  # above every ticket of the passes that it has seen to their end
 
-    def _places(self, each: _Range, ticket: int) -> range:
+    def _places(self, ticket: int) -> range:
         """In sync mode, each of a round's steps takes the next batches, one for each rank."""
-        turn, seat = divmod(ticket - each.start.ticket, self._width)
-        span = self._width * (each.start.stride or 1)
-        first = each.start.first_place + turn * span + seat
+        turn, seat = divmod(ticket - self.start.ticket, self._width)
+        span = self._width * (self.start.stride or 1)
+        first = self.start.first_place + turn * span + seat
         return range(first, first + span, self._width)
 
-    def _end(self, each: _Range) -> int | None:
-        size = each.run.size
+    def _end(self, run: Pass) -> int | None:
+        size = run.size
         if size is None:
             return None
-        span = self._width * (each.start.stride or 1)
-        turns = -(-max(size - each.start.first_place, 0) // span)
-        return each.start.ticket + turns * self._width
+        span = self._width * (self.start.stride or 1)
+        turns = -(-max(size - self.start.first_place, 0) // span)
+        return self.start.ticket + turns * self._width
 
     def _job_done(self) -> int:
         return int(self._session._job().iteration) * self._width
+
+    @property
+    def iteration(self) -> int:
+        """The ticket at hand says little, since each worker holds several."""
+        return -(-max(self._job_done(), self._reached, self._done) // self._width)
+
+    @property
+    def _window(self) -> int:
+        """The batches of one step."""
+        return max(self.start.stride // self._local_steps, 1)
+
+    def is_last(self, run: Pass, size: int) -> bool:
+        """After the short last ticket a worker may get a lost one, of which the script's count
+        would leave the end with no step."""
+        return run.place + self._width >= size or (self._is_out_of_step and not self._queue)
+
+    @property
+    def may_step_twice(self) -> bool:
+        return self._worker.options.accumulation is None or self._is_out_of_step
+
+    def _past_tail(self, position: int) -> int:
+        """A short step takes a scheduler as far as a whole one."""
+        return position + -position % self._window * self._has_stepped_tail
 
     def place(self, run: Pass) -> int:
         turns = max(self._job_done() - self.start.ticket, 0) // self._width
@@ -119,40 +149,46 @@ class Dealer:
         self.busy.add(optimizer)
         self._steps += 1
         self._backward_passes = self._worker.figures.backward_passes
-        if self._probed:
-            each, window = self._ranges[-1], self._probed
+        if not (run := self._run):
+            return
+        self._has_stepped_tail |= run.is_complete
+        if window := self._probed:
             self._end_probe(window * self._local_steps)
-            size, places = each.run.size, self._places(each, each.start.ticket)[window:]
-            self._queue = [(each, x) for x in places if size is None or x < size]
+            places = self._places(self.start.ticket)[window:]
+            self._queue = [x for x in places if run.size is None or x < run.size]
 
     def _end_probe(self, stride: int) -> None:
         self._probed = 0
-        self._adopt(self.start._replace(stride=stride))
+        self.start = self.start._replace(stride=stride)
 
-    def _adopt(self, start: Start) -> None:
-        self.start = self.batch_start = self._ranges[-1].start = start
-
-    def _await_stride(self, run: Pass) -> bool:
+    def _await_probe(self, run: Pass) -> bool:
         """The meeting gives the tickets back, so a lost probe goes to another worker. Only a slot
         tells the stride, so a latecomer finds the same. Returns False if the pass is long over."""
-        worker, self.stage = self._worker, WITHIN
+        worker = self._worker
+        if self.stage == PROBING and self._is_guessing:
+            worker.end_schedules()  # which judges them
+        self.stage = WITHIN
         worker.send_edits()
-        worker.meet_at(run.number, PROBED, b"")
+        for each in worker.meet_at(run.number, PROBED, pickle.dumps(worker.periods)).values():
+            worker.learn_periods(pickle.loads(each))
         worker.take_latest()
+        worker.learn_from_slots()
+        self._is_guessing &= self._job_done() <= self.start.ticket
         known = latest(self.start, worker.latest_start())
         if known.number == run.number:
-            self._adopt(known)
+            self.start = known
         if not known.stride:
             time.sleep(0.01)
         return known.number == run.number
 
     def _propose(self, run: Pass) -> Start:
         ticket, position = max(self._reached, self._done, self.start.ticket), self.start.position
-        before = self._ranges[-1].run if self._ranges else None
+        before = self._run
         if before and before.has_learned:
             size = before.size
             taken = (ticket - self.start.ticket) * self.start.stride
             position += taken if size is None else min(taken, size - self.start.first_place)
+            position = self._past_tail(position)
         ticket = -(-ticket // self._width) * self._width
         return Start(run.number, ticket, min(self._job_done(), ticket), position, run.first_place)
 
@@ -166,9 +202,12 @@ class Dealer:
         self.stage, self._probed = WITHIN, 0
         if run.number > known.number:
             worker.settle_step()
-            own = tuple(self._propose(run)), self.busy
+            worker.keep_changes()
+            own = tuple(self._propose(run)), self.busy, worker.periods
             found = worker.meet_at(run.number, START, pickle.dumps(own))
-            starts, busy = zip(*([pickle.loads(each) for each in found.values()] or [own]))
+            starts, busy, periods = zip(*([pickle.loads(x) for x in found.values()] or [own]))
+            for each in periods:
+                worker.learn_periods(each)
             worker.take_latest()
             worker.is_level = False
             known = latest(known, worker.latest_start())
@@ -188,64 +227,70 @@ class Dealer:
                     else self.start.ends
                 )
                 known = known._replace(idle=tuple(idle), ends=ends, stride=stride)
-        self.busy = set()
-        self.start = self.batch_start = known
-        if self._ranges and self._ranges[-1].run.number == run.number:
-            self._ranges.pop()
-        self._ranges.append(_Range(run, known))
+        self.busy, self._has_stepped_tail = set(), False
+        self.start, self._run = known, run
         self.position, self._queue = known.position, []
+        worker.learn_from_slots()
+        self._is_guessing = self._width == 1 and any(x.is_guessed for x in worker.schedules)
         return run.number == known.number
 
-    def _range_of(self, ticket: int) -> _Range | None:
-        """None for a ticket that has no batch."""
-        current = self._ranges[-1]
-        if ticket >= current.start.floor:
-            return current if ticket >= current.start.ticket else None
-        # The job has rolled back to a checkpoint from before this pass.
-        for each in reversed(self._ranges):
-            if each.start.floor <= ticket < each.start.ticket:
-                return None
-            if each.start.ticket <= ticket and each.run.batches is current.run.batches:
-                return each
-            if each.start.ticket <= ticket:
-                break
-        _job.start_again(self._session, "the job has rolled back to an epoch that it cannot read")
-
     def _is_finished(self, run: Pass, end: int) -> bool:
+        """Once all is done, one worker has a checkpoint taken, and says so at the next meeting.
+        After a rollback in between, the tickets are not done, and the pass goes on."""
         worker = self._worker
         worker.send_edits()
         has_idled = run.count > 1 and not (run.has_learned or worker.has_gradients)
-        own = self._job_done(), run.has_learned, has_idled, worker.marks
-        found = worker.meet_at(run.number, FINISH, pickle.dumps(own))
-        views = [pickle.loads(each) for each in found.values()] or [own]
-        run.has_learned = not found or any(each[1] for each in views)
-        if found and run.has_learned and any(each[2] for each in views):
-            raise idle_pass()
-        for other, each in zip(found, views):
-            if other != self._session.rank:
-                worker.compare(each[3])
-        return bool(max(each[0] for each in views) >= end)
+        is_kept = False
+        while True:
+            own = _View(
+                self._job_done(),
+                is_kept,
+                run.has_learned,
+                has_idled,
+                worker.has_unstepped_gradient,
+                worker.marks,
+            )
+            found = worker.meet_at(run.number, FINISH, pickle.dumps(tuple(own)))
+            views = [_View(*pickle.loads(each)) for each in found.values()] or [own]
+            run.has_learned = not found or any(each.has_learned for each in views)
+            self._has_stepped_tail = not any(each.has_tail for each in views)
+            if found and run.has_learned and any(each.has_idled for each in views):
+                raise idle_pass()
+            for other, each in zip(found, views):
+                if other != self._session.rank:
+                    worker.compare(each.marks)
+            if any(each.is_kept for each in views):
+                return True
+            if max(each.done for each in views) < end:
+                return False
+            if self._session.rank == min(found, default=self._session.rank):
+                era = self._session._job().era
+                is_kept = worker.take_checkpoint(era) and self._job_done() >= end
 
     def _take_ticket(self, run: Pass) -> bool:
         """Fills the queue. Returns False at the end of the pass."""
-        worker, current, meetings = self._worker, self._ranges[-1], 0
+        worker, meetings = self._worker, 0
         while (ticket := self._session.ticket) is not None:
-            end = self._end(current)
-            is_unknown = not current.start.stride and end != current.start.ticket
-            if self.stage == PROBING or (is_unknown and ticket > current.start.ticket):
-                if not self._await_stride(run):
+            # Its script cannot go back to that epoch, but a replacement's begins there.
+            if self._job_done() < self.start.floor:
+                _job.start_again(self._session, "the job has rolled back to an earlier epoch")
+            end, first = self._end(run), self.start.ticket
+            needs_probe = (self._is_guessing or not self.start.stride) and end != first
+            if self.stage == PROBING or (needs_probe and ticket > first):
+                if not self._await_probe(run):
                     return False
             elif end is not None and ticket >= end:
                 if self._is_finished(run, end):
-                    self._done = end
+                    self._done, worker.has_unkept_changes = end, False
                     return False
                 time.sleep(min(meetings, 5) * 0.01)
                 meetings += 1
-            elif each := self._range_of(ticket):
-                self.ticket, self.batch_start, worker.is_spent = ticket, each.start, False
-                self._queue = [(each, place) for place in self._places(each, ticket)]
-                if not each.start.stride and each is current:
-                    self.stage, self._probed = PROBING, 1
+            elif ticket >= first:
+                self.ticket, worker.is_spent, worker.has_unkept_changes = ticket, False, True
+                self._queue = list(self._places(ticket))
+                self._is_out_of_step = run.count % self._window > 0
+                if needs_probe:
+                    self.stage, self._probed = PROBING, int(not self.start.stride)
                 return True
             else:
                 worker.skip()
@@ -258,35 +303,30 @@ class Dealer:
             return END
         worker.is_level = False
         if self._probed and self._has_new_gradient and self._probed < _LONGEST_PROBE:
-            self._queue = [(self._ranges[-1], self.start.first_place + self._probed)]
+            self._queue = [self.start.first_place + self._probed]
             self._probed += 1
         while True:
             if self._queue and self.ticket == self._session.ticket:
                 if worker.expects_edits:
                     worker.send_edits()
-                each, place = self._queue.pop(0)
-                began, batches, epoch = time.monotonic(), each.run.batches, each.run.epoch
+                place, began, batches = self._queue.pop(0), time.monotonic(), run.batches
                 ahead = self._session.upcoming(batches.depth) if batches.depth else []
-                upcoming = [
-                    x for t in ahead if t >= each.start.ticket for x in self._places(each, t)
-                ]
-                upcoming = ([x for _, x in self._queue] + upcoming)[: batches.depth]
-                is_past = each.run.size is not None and place >= each.run.size
-                if (batch := END if is_past else batches.get(epoch, place, upcoming)) is not END:
-                    size = each.run.size
-                    self._queue = [x for x in self._queue if size is None or x[1] < size]
-                    self.position = each.start.position + place - each.start.first_place
+                upcoming = [x for t in ahead if t >= self.start.ticket for x in self._places(t)]
+                upcoming = (self._queue + upcoming)[: batches.depth]
+                is_past = run.size is not None and place >= run.size
+                if (
+                    batch := END if is_past else batches.get(run.epoch, place, upcoming)
+                ) is not END:
+                    size, offset = run.size, place - self.start.first_place
+                    self._queue = [x for x in self._queue if size is None or x < size]
+                    # A round's batches all have the rate of its first.
+                    self.position = self.start.position + offset - offset % self._width
                     self._backward_passes = worker.figures.backward_passes
                     worker.hand_over(run, place, began)
-                    self.epoch, worker.is_spent = epoch, False
+                    worker.is_spent = False
                     return batch
-                end = self._end(each)
-                if (
-                    each.run is run
-                    and end is not None
-                    and self.ticket is not None
-                    and self.ticket >= end
-                ):
+                end = self._end(run)
+                if end is not None and self.ticket is not None and self.ticket >= end:
                     self.ticket = None  # it belongs to the next pass
             self._queue = []
             if self._probed:
@@ -300,13 +340,13 @@ class Dealer:
         size = run.size
         if size is not None and (run.has_learned or worker.is_replacement):
             run.has_learned = True
-            self.position = self.start.position + size - self.start.first_place
+            self.position = self._past_tail(self.start.position + size - self.start.first_place)
         worker.take_latest()
         # No worker may write to the weights until all have these, or its write would be repeated.
         worker.meet_at(run.number, LEVEL, b"", keeps_ticket=True)
         worker.is_level = True
         worker.end_schedules()
-        _job.set_catching_up(False)
+        _job.set_catching_up(worker.latest_pass > run.number)
         return END
 
     def check_ticket(self) -> None:

@@ -17,10 +17,12 @@ from ..errors import UsageError
 from ..session import Session
 
 if TYPE_CHECKING:
+    from ._share import Share
     from ._worker import Worker
 
 worker: Worker | None = None
 is_catching_up = False
+share: Share | None = None  # of the latest evaluation, unless the script has trained since
 start_by_hand: Callable[[], None] | None = None  # while prepare has had no optimizer
 _session: Session | None = None
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import itertools
 import sys
-import types
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,34 +12,10 @@ from torch.utils.data import DataLoader
 
 from ..errors import UsageError
 from ..session import rank, workers
-from . import _draws, _job
+from . import _draws, _job, _source
 from ._batches import END, Batches, Native, generators_of, shared_kind
+from ._share import Share
 from ._worker import Pass, Worker
-
-
-@functools.lru_cache(maxsize=256)
-def _is_cycle_call(code: types.CodeType, line: int, offset: int) -> bool:
-    """Whether the instruction is `cycle(loader)`."""
-    spans = [range(start, end) for start, end, each in code.co_lines() if each == line]
-    done = [each for each in dis.get_instructions(code) if each.offset <= offset]
-    is_named = any(x.argval == "cycle" for x in done if any(x.offset in span for span in spans))
-    return is_named and "CALL" in done[-1].opname and done[-1].arg == 1
-
-
-@functools.lru_cache(maxsize=256)
-def _names_in_line(code: types.CodeType, line: int) -> frozenset[str]:
-    spans = [range(start, end) for start, end, each in code.co_lines() if each == line]
-    return frozenset(
-        each.argval
-        for each in dis.get_instructions(code)
-        if each.opname in ("LOAD_NAME", "LOAD_GLOBAL") and any(each.offset in x for x in spans)
-    )
-
-
-def _calls(frame: types.FrameType, *names: str) -> bool:
-    """Only the script's own line shows that it wants one batch to look at, rather than an epoch.
-    A replacement has to know before the first batch, since a finished epoch gives it none."""
-    return _names_in_line(frame.f_code, frame.f_lineno).issuperset(names)
 
 
 def _count_samples(batch: Any) -> int:
@@ -80,6 +53,17 @@ class Loader(DataLoader):
         object.__setattr__(self, name, value)
 
     def __len__(self) -> int:
+        """A worker's count of its batches never comes to the epoch's. So for a line that compares
+        the two, as in `i + 1 == len(loader)`, the length at the last batch is that count."""
+        length, run = self._length(), self._run
+        if self._worker and run and run.is_open and run.count:
+            size = len(self.original) if run.size is None else run.size
+            is_last = workers() > 1 and self._worker.is_last(run, size)
+            if is_last and _source.compares_length(sys._getframe(1)):
+                return run.count
+        return length
+
+    def _length(self) -> int:
         return len(self.original)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -135,9 +119,9 @@ class Loader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         caller = sys._getframe(1)
-        if _calls(caller, "next", "iter"):
+        if _source.calls(caller, "next", "iter"):
             return map(self._present, self.original)
-        self._is_cycled = _is_cycle_call(caller.f_code, caller.f_lineno, caller.f_lasti)
+        self._is_cycled = _source.calls_cycle(caller)
         return self._choose()
 
     def train(self) -> Generator[Any, None, None]:
@@ -159,7 +143,7 @@ class Loader(DataLoader):
         roots = worker.model.roots if worker else []
         is_training = any(each.training for each in roots) or not roots
         is_beside = worker and worker.run and worker.run.is_open and worker.run is not self._run
-        is_usual = is_training and not is_beside and not _calls(sys._getframe(1), "next")
+        is_usual = is_training and not is_beside and not _source.calls(sys._getframe(1), "next")
         is_for_training = torch.is_grad_enabled() and (self.is_main or is_usual)
         is_for_training &= not (is_beside and worker and worker.run and worker.run.count)
         if worker and is_for_training:
@@ -201,6 +185,7 @@ class Loader(DataLoader):
     def _train(self, worker: Worker) -> Generator[Any, None, None]:
         if self._run:
             self._end(self._run)
+        worker.check_tail()
         run = self._run = worker.open_pass(self)
         if self._is_cycled and worker.is_latecomer:
             raise UsageError(
@@ -214,7 +199,7 @@ class Loader(DataLoader):
             while run.is_open and (batch := worker.next_batch(run)) is not END:
                 worker.figures.samples += _count_samples(batch)
                 if own_draws:
-                    _draws.seed(self._seed, "step", *worker.batch_key(run))
+                    _draws.seed(self._seed, "step", run.epoch, run.place)
                 yield self._present(batch)
                 worker.end_step()
             if not run.is_open and run.has_learned:
@@ -227,7 +212,10 @@ class Loader(DataLoader):
                 with _draws.aside(self.generators):
                     spare = list(itertools.islice(self.original, 1))
                 yield from map(self._present, spare)
-            run.is_complete = run.is_open
+            run.is_complete, _job.share = run.is_open, None
+            if workers() > 1 and run.count and run.size and worker.has_unstepped_gradient:
+                loop = _source.consumer(sys._getframe())
+                worker.has_missed_tail = _source.awaits_count(loop, run.count, run.size)
         finally:
             if run is worker.run:
                 worker.end_rehearsal()
@@ -240,30 +228,35 @@ class Loader(DataLoader):
             self.attach(None, self._seed, {})
         return self.batches
 
-    def _read(self, key: tuple[int, ...], place: int, stride: int) -> Any:
-        batches = self._side_batches()
+    def _read(self, key: tuple[int, ...], place: int, upcoming: Sequence[int]) -> Any:
         with _draws.aside():
-            return batches.get(
-                key, place, range(place + stride, place + stride * (batches.depth + 1), stride)
-            )
+            return self._side_batches().get(key, place, upcoming)
 
     def _share(self) -> Iterator[Any]:
         """For evaluation: the live workers take the batches in turn."""
-        worker = self._worker or _job.worker
-        live = sorted({*(worker.live if worker else range(workers())), rank()})
-        key, place = (worker.pass_number if worker else 0, -1), live.index(rank())
+        worker, batches = self._worker or _job.worker, self._side_batches()
+        key = worker.pass_number if worker else 0, -1
+        share = Share(worker, is_loop=not _source.calls(_source.consumer(sys._getframe()), "next"))
+        todo: Sequence[int] = range(sys.maxsize)
         try:
-            while (batch := self._read(key, place, len(live))) is not END:
-                yield self._present(batch)
-                place += len(live)
-            first = place - place % len(live)
-            if self.pads and (batch := self._read(key, first, len(live))) is not END:
-                self.is_padding = True
-                yield self._present(batch)
+            while todo:
+                seat, seats = share.deal(todo)
+                for first in range(0, len(todo), seats):
+                    own = todo[first + seat :: seats][: batches.depth + 1]
+                    batch = self._read(key, own[0], own[1:]) if own else END
+                    self.is_padding = batch is END
+                    if batch is END and self.pads:
+                        batch = self._read(key, todo[first], ())
+                    if batch is END:
+                        break
+                    share.begin_turn(first)
+                    yield self._present(batch)
+                self.is_padding = False
+                todo = share.left_over(batches.size(key) or 0)
         finally:
-            self.is_padding = False
+            self.is_padding = share.is_open = False
             if not (self._run and self._run.is_open):
-                self.batches.rest()
+                batches.rest()
 
     def _follow(self, worker: Worker) -> Iterator[Any]:
         """For a loader that is read beside the training one: it keeps pace with that."""
@@ -283,7 +276,8 @@ class Loader(DataLoader):
                 else:
                     place += workers()
                 before = run, run.place if run else 0
-                if (batch := self._read(key, place, workers())) is END:
+                ahead = range(place + workers(), sys.maxsize, workers())[: self.batches.depth]
+                if (batch := self._read(key, place, ahead)) is END:
                     return
                 yield self._present(batch)
         finally:

@@ -539,6 +539,8 @@ class Replica(Worker):
         self._is_junior &= self._is_new
         self._checksum = self._weigh()
         self._stepped.add(index)
+        if self.run and self.run.is_complete:
+            self._pass_tail()
         if not self.is_dealt and len(self._stepped) == len(self._optimizers):
             self._stepped.clear()
             self._is_fresh = True
@@ -562,6 +564,8 @@ class Replica(Worker):
             progress.is_open = bool(progress.again) or progress.cursor < min(
                 sizes, default=math.inf
             )
+            if progress.is_clean and not (progress.is_open or count):
+                self._pass_tail()
         progress.version += 1
         self._take_buffers(slots)
         self._is_fresh, self._checksum = True, slots[self.session.rank].checksum
@@ -601,6 +605,20 @@ class Replica(Worker):
 
     def has_more(self, run: Pass) -> bool:
         return any(run.size is None or place < run.size for place in self.upcoming(1))
+
+    def is_last(self, run: Pass, size: int) -> bool:
+        """The same on all the workers of a step: none of them has another batch."""
+        members = self.progress.members
+        return not members or self.progress.place(self._deals, members[0]) >= size
+
+    @property
+    def has_unstepped_gradient(self) -> bool:
+        return self._has_unsent or not self.progress.is_clean
+
+    def _pass_tail(self) -> None:
+        """A short step at the end of a pass takes a scheduler as far as a whole one."""
+        window = max((each.period or 1 for each in self.schedules), default=1)
+        self.progress.position += -self.progress.position % window
 
     def accept(self, run: Pass, place: int, began: float) -> None:
         self.hand_over(run, place, began)
@@ -646,6 +664,10 @@ class Replica(Worker):
     @property
     def _stage(self) -> Stage:
         return Stage.IN_BATCH if self.run and self.run.is_open else Stage.BETWEEN_PASSES
+
+    @property
+    def awaits_replacements(self) -> bool:
+        return self._stage == Stage.BETWEEN_PASSES
 
     def meet(self, data: bytes, goes_on: bool = False) -> dict[int, bytes]:
         return self._gather(data, Stage.GOING_ON if goes_on else self._stage)

@@ -124,6 +124,23 @@ class Schedule:
         return self._is_per_step and (self.is_passed or self._proofs >= _PROOF_STEPS)
 
     @property
+    def is_guessed(self) -> bool:
+        """Whether it follows only because it was passed."""
+        return self.follows and not self._proofs
+
+    @property
+    def period(self) -> int | None:
+        """The batches for each of its steps, 0 if it is left alone, or None until that is seen."""
+        return 0 if not self._is_per_step else self._period if self._proofs else None
+
+    def learn(self, period: int | None) -> None:
+        """What another worker has seen."""
+        if self.period is None and period:
+            self._period, self._proofs = period, 1
+        elif self.period is None and period == 0:
+            self._leave_alone()
+
+    @property
     def is_lost(self) -> bool:
         return self.follows and self._origin is not None and self._origin[1] < 0
 

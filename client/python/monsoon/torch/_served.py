@@ -8,6 +8,7 @@ written to it from the servers.
 from __future__ import annotations
 
 import pickle
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,10 @@ if TYPE_CHECKING:
 
 _UNUSED = Group(0, 0, 0, 0)
 _SCALING = ("grad_scale", "found_inf")
+_PART_BITS = 14  # of a barrier's number, for the meetings that go on from it
 _EDIT_STEPS = 8  # for which a script that has written to its weights is expected to do so again
+
+_Numbers = dict[torch.Tensor | None, tuple[Any, Group]]  # by parameter, with its group
 
 
 class Served(Worker):
@@ -59,6 +63,9 @@ class Served(Worker):
         self._stepped_on: dict[int, tuple[int, int]] = {}  # each one's latest pass and batch
         self.is_level = False  # a pass has ended, so all the workers have had the same weights
         self._edited_at: int | None = 0 if options.loaders else None  # in its own steps
+        self.has_unkept_changes = False  # it has made some that no checkpoint may have
+        self._late_steps = 0  # since the latest pass
+        self._numbers: dict[int, _Numbers] = {}  # of the staged optimizers, as they stepped
         self._ready: set[Parameter] = set()
         self._updates: dict[Parameter, int] = {}  # as far as this rank knows
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -231,7 +238,7 @@ class Served(Worker):
 
     @property
     def iteration(self) -> int:
-        return self.session.iteration
+        return self.dealer.iteration if self.dealer else self.session.iteration
 
     @property
     def position(self) -> int:
@@ -263,15 +270,16 @@ class Served(Worker):
 
     def next_batch(self, run: Pass) -> Any:
         assert self.dealer
+        self._late_steps = 0
         return self.dealer.next_batch(run)
 
     def has_more(self, run: Pass) -> bool:
         assert self.dealer
         return not self.dealer.is_ticket_over
 
-    def batch_key(self, run: Pass) -> tuple[int, int]:
+    def is_last(self, run: Pass, size: int) -> bool:
         assert self.dealer
-        return self.dealer.epoch, run.place
+        return self.dealer.is_last(run, size)
 
     def add_loader(self, loader: Loader) -> None:
         if not self.dealer:
@@ -306,13 +314,17 @@ class Served(Worker):
         """Above every ticket that a slot has come with."""
         return max((each["ticket"] + 1 for each in self._read_slots().values()), default=0)
 
+    def learn_from_slots(self) -> None:
+        for each in self._read_slots().values():
+            self.learn_periods(each.get("periods", ()))
+
     def _stage_slot(self) -> list[int]:
         if not self._slots:
             return []
         own = self._slots[self.session.rank]
-        start = tuple(self.dealer.batch_start) if self.dealer else ()
+        start = tuple(self.dealer.start) if self.dealer else ()
         said: dict[str, Any] = {"start": start, "marks": self.marks, "rates": self._rates}
-        said["ticket"] = self.session.ticket
+        said["ticket"], said["periods"] = self.session.ticket, self.periods
         said["carries"] = bool(self.dealer and self.dealer.carries_gradients)
         own.write_for_push(pickle.dumps({**said, "has_edited": self._has_first_edits}))
         return [own.index, *(self.history.stage() if self.history else ())]
@@ -401,6 +413,7 @@ class Served(Worker):
         if is_difference and self.options.codec == "f32" and edited:
             written.stage_differences(edited, 1)
             session.add(*(each.remote for each in edited))
+            self.has_unkept_changes = True
             written.accept(edited)
             edited = []
         if not edited and not has_more:
@@ -408,19 +421,44 @@ class Served(Worker):
         written.hold()
         if is_difference:
             written.stage_differences(edited, 1)
-        if is_shared and has_begun:
-            session.pull()
-        if is_difference:
-            for each in edited:
-                each.weights += each.gradient
-        else:
-            download([(each, each.local) for each in edited], to_gradients=False)
-        self._buffers.stage_for_store()
-        session.store(self._state_to_store(), overwrite=has_begun or is_shared)
+        is_between = self.dealer is not None and has_begun and not self._is_in_pass
+        while True:
+            era = session._job().era
+            if is_shared and has_begun:
+                session.pull()
+            if is_difference:
+                for each in edited:
+                    each.weights += each.gradient
+            else:
+                download([(each, each.local) for each in edited], to_gradients=False)
+            self._buffers.stage_for_store()
+            session.store(self._state_to_store(), overwrite=has_begun or is_shared)
+            # No batch would make this write again after a rollback, and repeating it does no harm.
+            if is_difference or is_last or not is_between or self.take_checkpoint(era):
+                break
+        self.has_unkept_changes |= is_difference
         self._forget_loaded_state()
         written.accept(edited)
         if not has_begun:
             written.refresh(written.all)
+
+    def take_checkpoint(self, era: int) -> bool:
+        """Returns whether it has all that was done in that era. One that cannot be written is not
+        waited for. A cut could hold it up, but none is due while this task has a ticket."""
+        session, pause_s = self.session, 0.0002
+        if session.ticket is None:
+            return True
+        session._handle.call("checkpoint")
+        while (job := session._job()).awaits_checkpoint:
+            session._work.wait("wait", 0)  # which fails if the job has
+            time.sleep(pause_s := min(1.2 * pause_s, 0.02))
+        return bool(job.era == era)
+
+    def keep_changes(self) -> None:
+        """Before a pass: those of one that the script broke out of, and of steps outside any."""
+        if self.has_unkept_changes:
+            self.has_unkept_changes = False
+            self.take_checkpoint(self.session._job().era)
 
     def _check_state(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         numbers = [number for group in state["param_groups"] for number in group["params"]]
@@ -497,16 +535,22 @@ class Served(Worker):
 
     # Steps.
 
+    def _numbers_of(self, index: int) -> _Numbers:
+        by_parameter: _Numbers = {}
+        found = self._descriptors[index]
+        for group in self.optimizers[index].param_groups:
+            if found and group.get("amsgrad") and found.method != "amsgrad":
+                raise UsageError("amsgrad cannot be turned on after the optimizer has been made")
+            numbers = found.numbers(group) if found else Group(rate=1)
+            by_parameter.update(dict.fromkeys(group["params"], (group, numbers)))
+        return by_parameter
+
     def _groups(self) -> list[Group]:
-        by_parameter: dict[torch.Tensor | None, tuple[Any, Group]] = {}
-        for optimizer, found in zip(self.optimizers, self._descriptors):
-            for group in optimizer.param_groups:
-                if found and group.get("amsgrad") and found.method != "amsgrad":
-                    raise UsageError(
-                        "amsgrad cannot be turned on after the optimizer has been made"
-                    )
-                numbers = found.numbers(group) if found else Group(rate=1)
-                by_parameter.update(dict.fromkeys(group["params"], (group, numbers)))
+        """A push may come after a scheduler has moved on from the step's numbers."""
+        by_parameter: _Numbers = {}
+        for index in range(len(self.optimizers)):
+            is_kept = index in self._staged and index in self._numbers
+            by_parameter |= self._numbers[index] if is_kept else self._numbers_of(index)
         known = [by_parameter.get(leader) for leader in self._leaders]
         groups = [each[1] if each else _UNUSED for each in known]
         for place, module in self.tables.items():
@@ -557,7 +601,7 @@ class Served(Worker):
         if self.dealer and not is_here:
             # If a ticket's batches were counted from a first step that had more, it sums two steps.
             batch = self.pass_number, self.run.count if self.run else 0
-            is_again = self._stepped_on.get(index) == batch or self.options.accumulation is not None
+            is_again = self._stepped_on.get(index) == batch or not self.dealer.may_step_twice
             self.is_spent |= index in self._staged and is_again
             self._stepped_on[index] = batch
             self.dealer.check_ticket()
@@ -603,6 +647,7 @@ class Served(Worker):
             return
         if not is_here and self._is_finite:
             self._stage_gradients(index)
+            self._numbers[index] = self._numbers_of(index)
         if is_here or self._is_finite:
             self._staged.add(index)
         if dealer and dealer.ticket is not None:
@@ -611,7 +656,28 @@ class Served(Worker):
             if is_complete and dealer.is_ticket_over:
                 self.end_ticket()
         elif not is_here or self._local_count % self.options.local_steps == 0:
-            self._push() if self._staged else self.skip()
+            self._late_steps += 1
+            if is_between and not is_here and self._late_steps <= len(self._descriptors):
+                self._push_tail(index)
+            else:
+                self._push() if self._staged else self.skip()
+
+    def _push_tail(self, index: int) -> None:
+        """A step after the loop, on what a pass has left over. No rollback would compute it again,
+        so it is pushed until a checkpoint has it, which this task's slot then shows."""
+        session = self.session
+        while True:
+            era, ticket, is_dropped = session._job().era, session.ticket, _job.is_catching_up
+            self._push()
+            while not (is_dropped or self.take_checkpoint(era)):
+                era = session._job().era
+            self._written.hold()
+            session.pull()
+            if is_dropped or self._read_slots().get(session.rank, {}).get("ticket") == ticket:
+                self.has_unkept_changes = False
+                return
+            self._stage_gradients(index)
+            self._staged.add(index)
 
     def _stage_gradients(self, index: int) -> None:
         versions, self._early_versions = self._early_versions, {}
@@ -686,7 +752,7 @@ class Served(Worker):
         work.ready.update((*self._buffers.stage(), *self._stage_slot()))
         step, self._step = self._step or session._describe(self._groups()), None
         stepped, self._ready, self._staged = self._ready, set(), set()
-        self._has_pushed = self.is_spent = True
+        self._has_pushed = self.is_spent = self.has_unkept_changes = True
         written.expect(self._trained)
         session._finish(step, *self.figures.take())
         if self.dealer and ticket is not None:
@@ -760,11 +826,13 @@ class Served(Worker):
     def meet_at(
         self, number: int, stage: int, data: bytes, keeps_ticket: bool = False
     ) -> dict[int, bytes]:
-        """Barriers are numbered by their place in the script, so that a replacement's match."""
+        """Barriers are numbered by their place in the script, so that a replacement's match. The
+        numbers between are for meetings that go on from one, which not all workers need attend."""
         work = self.session._work
         barrier = None
         if self.dealer:
-            barrier = max((number << 3 | stage) << 32 | 1, work.barrier_number + 1)
+            following = (work.barrier_number >> _PART_BITS) + 1 << _PART_BITS
+            barrier = max((number << 3 | stage) << 36, following)
         if not keeps_ticket:
             self._written.hold()
         found = self._meetings.at(barrier, data, keeps_ticket)
@@ -775,7 +843,13 @@ class Served(Worker):
         stage = self.dealer.stage if self.dealer and self._is_in_pass else AFTER
         return self.meet_at(self.pass_number, stage, data, keeps_ticket)
 
+    @property
+    def can_meet_aside(self) -> bool:
+        return self.dealer is not None
+
     def meet(self, data: bytes, goes_on: bool = False) -> dict[int, bytes]:
+        if goes_on and self.dealer:
+            return self._meetings.meet(data)
         has_batch = self.options.sampler is not None or (self._is_in_pass and not self.is_spent)
         return self._meet_here(data, has_batch or bool(self._staged) or self._step is not None)
 
@@ -791,6 +865,8 @@ class Served(Worker):
             self._written.hold()
             self.session.pull()
         self.take_latest()
+        if self.dealer and self.was_late and self.latest_pass > self.pass_number:
+            _job.set_catching_up(True)  # these weights are no longer those of its epoch
         if not is_in_pass:
             self.end_schedules()
         if self.dealer and not is_in_pass:

@@ -129,6 +129,8 @@ class Worker:
         self.run: Pass | None = None
         self.pass_number = self.first_position = self._own_steps = 0
         self.is_accumulating = self._was_loaded = self._knows_place = False
+        self.has_missed_tail = False  # the script's step on a pass's last batch has not come
+        self._stepped_passes = 0  # the backward passes as of the latest step
         self.was_late = False  # the job had gone past its latest meeting without it
         self.is_latecomer = False  # the job had begun its passes before this task came
         self.figures = Figures(weakly(self.scalers))
@@ -199,13 +201,23 @@ class Worker:
         """Whether this worker's next batch may go into the same step as the one at hand."""
         raise NotImplementedError
 
-    def batch_key(self, run: Pass) -> tuple[int, int]:
-        """The epoch and place of the batch at hand."""
-        return run.epoch, run.place
+    def is_last(self, run: Pass, size: int) -> bool:
+        """Whether a script that accumulates has to step on this batch, whatever its count."""
+        raise NotImplementedError
 
     def meet(self, data: bytes, goes_on: bool = False) -> dict[int, bytes]:
         """What each live worker brings. It `goes_on` from the meeting before, with those ranks."""
         raise NotImplementedError
+
+    @property
+    def can_meet_aside(self) -> bool:
+        """Whether a meeting that goes on is held apart from the collectives of other workers."""
+        return True
+
+    @property
+    def awaits_replacements(self) -> bool:
+        """Whether the next collective does, so that one redoes what the lost worker had."""
+        return False
 
     def barrier(self) -> None:
         raise NotImplementedError
@@ -330,6 +342,7 @@ class Worker:
                 self.end_rehearsal()
                 self.end_step()
                 self._check_end()
+                self._check_last_tail()
                 self.flush()
 
     def end_step(self) -> None:
@@ -388,6 +401,7 @@ class Worker:
             return
         self._stepping = []
         self._own_steps += 1
+        self._stepped_passes, _job.share = self.figures.backward_passes, None
         if self.run:
             self.run.has_learned |= self.run.is_open
         self._after_step(optimizer)
@@ -522,6 +536,26 @@ class Worker:
         self.pass_number += count
         return count
 
+    @property
+    def has_unstepped_gradient(self) -> bool:
+        return self.figures.backward_passes > self._stepped_passes
+
+    def check_tail(self) -> None:
+        """Only when the script goes on is it certain that no step comes after the loop."""
+        if self.has_missed_tail and self.has_unstepped_gradient:
+            raise UsageError(
+                "the last batches of an epoch got no step. The loop compares its count with a "
+                "length that it has kept, but a worker gets only some of the batches. Write "
+                "len(loader) in the comparison itself, as in `i + 1 == len(loader)`"
+            )
+        self.has_missed_tail = False
+
+    def _check_last_tail(self) -> None:
+        try:
+            self.check_tail()
+        except UsageError as error:
+            self.session._handle.call("abort", str(error).encode())
+
     def open_pass(self, loader: Loader) -> Pass:
         """A pass that the script only looked into is begun again."""
         self.end_rehearsal()
@@ -547,7 +581,7 @@ class Worker:
 
     def hand_over(self, run: Pass, place: int, began: float) -> None:
         """Before the script gets a batch."""
-        run.place, run.count = place, run.count + 1
+        run.place, run.count, _job.share = place, run.count + 1, None
         self.figures.data_seconds += time.monotonic() - began
         _job.set_catching_up(False)
         if (order := run.batches.digest(run.epoch)) is not None:
@@ -575,6 +609,18 @@ class Worker:
                 f"counts its own steps can stop here: loop `while scheduler.last_epoch < "
                 f"{schedule.horizon}`"
             )
+
+    @property
+    def periods(self) -> list[int | None]:
+        """Of the schedulers that were passed, for other workers to learn."""
+        passed = {id(each.scheduler): each.period for each in self.schedules}
+        return [passed.get(id(each)) for each in self.options.schedulers]
+
+    def learn_periods(self, periods: Sequence[int | None]) -> None:
+        for scheduler, period in zip(self.options.schedulers, periods):
+            for each in self.schedules:
+                if each.scheduler is scheduler:
+                    each.learn(period)
 
     def end_schedules(self) -> None:
         for schedule in self.schedules:

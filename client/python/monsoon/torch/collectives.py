@@ -15,7 +15,7 @@ import torch
 from .._handle import has_job
 from ..errors import UsageError
 from ..session import rank, workers
-from . import _collect, _job
+from . import _collect, _job, _share
 
 Value = TypeVar("Value")
 
@@ -42,14 +42,20 @@ def gather_live(value: Value) -> dict[int, Value]:
     return _collect.gather(_collect.Meetings(session).meet, _collect.room(session), value)
 
 
+def _gather_parts(value: Value) -> dict[int, Value]:
+    return _share.gather(value, gather_live)
+
+
 def _as_the_job_had(result: Value) -> Value:
+    if _job.share and _job.share.is_open:
+        return _job.share.recall(result)
     return _job.worker.recall(result) if _job.worker else result
 
 
 def all_gather(value: Value) -> dict[int, Value]:
     """Each live worker's value, by rank. It may be anything that pickles; tensors arrive on the
     CPU. It is meant for metrics and other small things, not for weights."""
-    return _as_the_job_had(gather_live(value))
+    return _as_the_job_had(_gather_parts(value))
 
 
 def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -> Value:
@@ -61,7 +67,7 @@ def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -
     )
     if op not in combine:
         raise UsageError(f"op is {op!r}, not one of {', '.join(combine)}")
-    values = list(gather_live(value).values())
+    values = list(_gather_parts(value).values())
     total: Any = functools.reduce(combine[op], values)
     total = _as_the_job_had(total / len(values) if op == "mean" else total)
     result: Value = (

@@ -1,0 +1,140 @@
+"""Has each batch of an evaluation counted once, whichever workers are lost or come late.
+
+Those who evaluate together are a group, which only shrinks. They meet after their last batches, or
+with each batch if the script gathers there, and take over the batches of any who are missing. So a
+latecomer, whom nobody meets, evaluates all the data by itself. The collectives that follow take
+the values of one whole group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from .._handle import has_job
+from ..errors import ClusterError
+from ..session import rank, workers
+from . import _collect, _job
+
+if TYPE_CHECKING:
+    from ._worker import Worker
+
+Value = TypeVar("Value")
+Ranks = tuple[int, ...]
+
+
+class Share:
+    """It `is_loop` unless the script takes single batches, and so may stop anywhere."""
+
+    def __init__(self, worker: Worker | None, is_loop: bool) -> None:
+        self._worker, before = worker, _job.share
+        self.group: Ranks = tuple(sorted({*(worker.live if worker else range(workers())), rank()}))
+        # Those whose results the next collective needs, if they are more than the group.
+        self._earlier: Ranks = ()
+        if before and not before.is_gathered:
+            self.group, self._earlier = before.group, before.holders
+        self.is_open = bool(is_loop and worker and worker.can_meet_aside and not worker.rehearsal)
+        self.is_gathered: bool = False
+        self._todo: Sequence[int] = ()
+        self._seats: Ranks = ()
+        self._turn = self._calls = 0
+        self._has_gathered_within = False
+        self._held: dict[int, list[int]] = {}  # the places of which only that rank has the results
+        self._lost_from: dict[int, int] = {}  # the turn at which a rank was missed
+        _job.share = self
+
+    @property
+    def holders(self) -> Ranks:
+        return self._earlier or self.group
+
+    def deal(self, todo: Sequence[int]) -> tuple[int, int]:
+        """Returns this worker's seat, and how many there are."""
+        self._todo, self._seats, self._lost_from = todo, self.group, {}
+        return self.group.index(rank()), len(self.group)
+
+    def begin_turn(self, first: int) -> None:
+        self._turn, self._calls = first, 0
+
+    def _meet(self, label: object, value: Value) -> dict[int, Value]:
+        """With those of the group who are at the same point."""
+        worker, label = self._worker, (self.group, label)
+        assert worker
+        if len(self.group) == 1:
+            return {rank(): value}
+        said = _collect.gather(lambda data, _: worker.meet(data, True), worker.room, (label, value))
+        found = {other: each[1] for other, each in said.items() if each[0] == label}
+        if not _job.is_catching_up:
+            self._shrink(tuple(found))
+        return found
+
+    def _shrink(self, group: Ranks) -> None:
+        self._lost_from |= {other: self._turn for other in self.group if other not in group}
+        self.group = group
+
+    def recall(self, result: Value) -> Value:
+        """The job remembers a turn's result only if all its workers had a part in it. From the
+        first that it cannot tell a replacement, that one goes on by itself."""
+        assert self._worker
+        told = self._worker.recall(result) if len(self.group) == workers() else result
+        if _job.is_catching_up and told is result:
+            self._shrink((rank(),))
+        return told
+
+    def gather_within(self, value: Value) -> dict[int, Value]:
+        """A turn's results reach all the workers, so only a lost one's later turns are owed."""
+        before, self._has_gathered_within = self.group, True
+        found = self._meet((self._todo[self._turn], self._calls), value)
+        assert self._worker
+        self._worker.was_late = _job.is_catching_up
+        if self.group != before and self._calls:
+            self.give_up()
+        if self.group != before and self._todo[self._turn]:  # the script may keep a sum as well
+            self._earlier = self._earlier or before
+        self._calls += 1
+        return found
+
+    def left_over(self, size: int) -> list[int]:
+        """After this worker's last turn: the places that the group has yet to take."""
+        worker, seats = self._worker, self._seats
+        if not (worker and self.is_open):
+            return []
+        todo = self._todo[:size]
+        if self._has_gathered_within:
+            lost = self._lost_from.items()
+            return sorted(x for r, turn in lost for x in todo[turn + seats.index(r) :: len(seats)])
+        if worker.awaits_replacements:
+            return []
+        for seat, other in enumerate(seats):
+            self._held.setdefault(other, []).extend(todo[seat :: len(seats)])
+        self.group = tuple(self._meet("end", None))
+        return sorted(x for other in seats if other not in self.group for x in self._held[other])
+
+    def give_up(self) -> NoReturn:
+        reason = "a worker was lost with its part of an evaluation, too late to have it taken over"
+        if self._worker and self._worker.options.loaders:
+            _job.start_again(self._worker.session, reason)
+        raise ClusterError(f"{reason}. Leave that loader out of prepare, so that each reads it all")
+
+
+def gather(value: Value, gather_live: Callable[[Any], dict[int, Any]]) -> dict[int, Value]:
+    """The live workers' values, without those that would count a batch twice."""
+    share, worker = _job.share, _job.worker
+    if not has_job() or workers() == 1:
+        return {rank(): value}
+    if share and share.is_open:
+        return share.gather_within(value)
+    batches = worker.run.count if worker and worker.run else 0
+    said = gather_live((share.holders if share else (), batches, value))
+    groups = {other: each[0] for other, each in said.items()}
+    whole = [
+        group
+        for group in sorted(set(groups.values()))
+        if group and all(groups.get(other) in (group, ()) for other in group)
+    ]
+    if share:
+        share.is_gathered = True
+        if not (whole or _job.is_catching_up or (worker and worker.was_late)):
+            share.give_up()
+    # The value may be of the training instead, so the group that has done most of that counts.
+    chosen = max(whole, key=lambda group: sum(said[other][1] for other in group), default=None)
+    return {other: each[2] for other, each in said.items() if not chosen or each[0] in (chosen, ())}
