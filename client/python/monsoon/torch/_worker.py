@@ -562,6 +562,8 @@ class Worker:
         before = self.run
         if before is None:
             self.is_latecomer = _job.is_catching_up
+            for optimizer in self.optimizers if self.is_latecomer else ():
+                optimizer._opt_called = True  # or its scheduler warns that it has yet to step
             for each in self.model.outside_copies() if self.is_latecomer else ():
                 self._outside_copies[each] = checksum(each.parameters())
             self._take_saved_place()
