@@ -373,11 +373,8 @@ static bool admit(struct mn_shard *shard, const Mn__Sender *sender, uint64_t pee
 }
 
 /* A repeat finds the window open, and gets the same answer. */
-static int attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
-                  struct mn_error *err) {
+static void attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox) {
     const Mn__Attach *attach = event->message->attach;
-    if (attach->token.len != MN_WINDOW_TOKEN_BYTES)
-        return mn_fail(err, MN_EINVAL, "a token of the wrong size");
     struct mn_rank *rank = &shard->ranks[attach->sender->rank];
     mn_window_opener *open_window = shard->config.open_window;
     struct mn_window **window = attach->is_for_rows ? &rank->row_window : &rank->window;
@@ -389,7 +386,19 @@ static int attach(struct mn_shard *shard, const struct mn_event *event, struct m
         MN_MESSAGE(attached), .generation = shard->generation, .is_shared = *window != NULL,
         .has_is_for_rows = attach->has_is_for_rows, .is_for_rows = attach->is_for_rows};
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
-    return MN_OK;
+}
+
+static int check_request(struct mn_shard *shard, const struct mn_event *event,
+                         struct mn_error *err) {
+    switch (event->message->body_case) {
+    case MN__ENVELOPE__BODY_TRANSFER:
+        return mn_dense_service_check(shard->dense_service, event, err);
+    case MN__ENVELOPE__BODY_ROW_TRANSFER:
+        return mn_row_service_check(shard->row_service, event, err);
+    default:
+        if (event->message->attach->token.len == MN_WINDOW_TOKEN_BYTES) return MN_OK;
+        return mn_fail(err, MN_EINVAL, "a token of the wrong size");
+    }
 }
 
 static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
@@ -398,9 +407,13 @@ static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
     if (!is_current(shard, sender)) return MN_OK;
     if (sender->rank >= shard->policy->workers)
         return mn_fail(err, MN_EINVAL, "the job has no rank %" PRIu32, sender->rank);
+    /* Before it is admitted, so that a malformed message displaces nobody. */
+    MN_TRY(check_request(shard, event, err));
     if (!admit(shard, sender, event->from)) return MN_OK;
-    if (event->message->body_case == MN__ENVELOPE__BODY_ATTACH)
-        return attach(shard, event, outbox, err);
+    if (event->message->body_case == MN__ENVELOPE__BODY_ATTACH) {
+        attach(shard, event, outbox);
+        return MN_OK;
+    }
 
     size_t first_reply = outbox->packet_count;
     int code = event->message->body_case == MN__ENVELOPE__BODY_TRANSFER

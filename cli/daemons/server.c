@@ -58,8 +58,6 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     options.lifecycle->shutdown_ms = 1000 * drain_s;
     options.cluster = &options.lifecycle->cluster;
     if (!options.listen || !options.advertise) await_route(&options.lifecycle->cluster);
-    if (!node.state_folder && !node.quiet)
-        mn_log("there is no --state, so this server keeps no checkpoint of any job's model");
     options.quiet = node.quiet;
     options.state_folder = node.state_folder;
     return mn_server_run(&options, err);

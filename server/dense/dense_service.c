@@ -70,8 +70,8 @@ static size_t incoming_bytes(const struct mn_dense_service *service, const Mn__T
     return is_inline ? mn_layout_push_bytes(service->layout, index) : 0;
 }
 
-static int check_transfer(const struct mn_dense_service *service, const struct mn_event *event,
-                          struct mn_error *err) {
+int mn_dense_service_check(const struct mn_dense_service *service, const struct mn_event *event,
+                           struct mn_error *err) {
     const Mn__Transfer *transfer = event->message->transfer;
     const Mn__Push *push = transfer->push;
     const Mn__Pull *pull = transfer->pull;
@@ -103,8 +103,6 @@ static int check_transfer(const struct mn_dense_service *service, const struct m
     if (bytes != event->payload_bytes)
         return mn_fail(err, MN_EINVAL, "a payload of %zu bytes where %zu belong",
                        event->payload_bytes, bytes);
-    if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].window)
-        return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
     return MN_OK;
 }
 
@@ -352,7 +350,8 @@ static void wake_waiters(struct mn_dense_service *service, const uint32_t *index
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__Transfer *transfer = event->message->transfer;
-    MN_TRY(check_transfer(service, event, err));
+    if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].window)
+        return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
 
     struct call call;
     call.service = service;

@@ -12,7 +12,11 @@ struct mn_dense_service;
 struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *config);
 void mn_dense_service_free(struct mn_dense_service *service);
 
-/* Takes a Transfer from the task that has its rank. The changes go to the forwarder, and the
- * replies to the outbox. Fails, having changed nothing, on what no correct task would send. */
+/* Fails on a Transfer that no correct task would send. */
+int mn_dense_service_check(const struct mn_dense_service *service, const struct mn_event *event,
+                           struct mn_error *err);
+
+/* Takes a checked Transfer from the task that has its rank. The changes go to the forwarder, and
+ * the replies to the outbox. */
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err);

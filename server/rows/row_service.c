@@ -97,8 +97,15 @@ static int check_chunks(const struct call *call, const uint32_t *chunks, size_t 
     return MN_OK;
 }
 
-static int check_push(const struct call *call, size_t payload_bytes, size_t *total_bytes,
-                      struct mn_error *err) {
+/* Of a whole push. */
+static size_t bytes_in_messages(const Mn__RowTransfer *transfer) {
+    size_t bytes = 0;
+    for (size_t i = 0; !transfer->is_shared && i < transfer->push->n_sizes; i++)
+        bytes += transfer->push->sizes[i];
+    return bytes;
+}
+
+static int check_push(const struct call *call, size_t payload_bytes, struct mn_error *err) {
     const Mn__RowPush *push = call->transfer->push;
     MN_TRY(check_chunks(call, push->chunks, push->n_chunks, push->n_sizes, err));
     for (size_t i = 1; i < push->n_chunks; i++)
@@ -107,16 +114,15 @@ static int check_push(const struct call *call, size_t payload_bytes, size_t *tot
     if (push->returns_rows && !push->step)
         return mn_fail(err, MN_EINVAL, "a store returns no rows");
     bool is_shared = call->transfer->is_shared, fits = true;
-    *total_bytes = 0;
+    size_t total_bytes = bytes_in_messages(call->transfer);
     for (size_t i = 0; i < push->n_sizes && fits; i++) {
         fits = push->sizes[i] <= (is_shared ? MN_SHARED_PUSH_BYTES : UINT64_C(1) << 48) &&
                push->sizes[i] % sizeof(float) == 0;
         fits &= !push->returns_rows || push->sizes[i] <= MN_BATCH_BYTES;
-        *total_bytes += is_shared ? 0 : push->sizes[i];
     }
-    fits &= !push->returns_rows || *total_bytes <= MN_BATCH_BYTES;
-    if (!fits || push->sent_bytes > *total_bytes ||
-        payload_bytes != MN_MIN(*total_bytes - push->sent_bytes, MN_BATCH_BYTES))
+    fits &= !push->returns_rows || total_bytes <= MN_BATCH_BYTES;
+    if (!fits || push->sent_bytes > total_bytes ||
+        payload_bytes != MN_MIN(total_bytes - push->sent_bytes, MN_BATCH_BYTES))
         return mn_fail(err, MN_EINVAL, "a push of rows whose sizes do not fit its payload");
     return MN_OK;
 }
@@ -365,16 +371,22 @@ static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
     return MN_OK;
 }
 
+int mn_row_service_check(struct mn_row_service *service, const struct mn_event *event,
+                         struct mn_error *err) {
+    const Mn__RowTransfer *transfer = event->message->row_transfer;
+    struct call call = {service, .transfer = transfer};
+    if (!service->slices || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
+        return mn_fail(err, MN_EINVAL, "a transfer of rows that this server has no lane for");
+    return transfer->push ? check_push(&call, event->payload_bytes, err)
+                          : check_pull(&call, event->payload_bytes, err);
+}
+
 int mn_row_service_receive(struct mn_row_service *service, const struct mn_event *event,
                            struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__RowTransfer *transfer = event->message->row_transfer;
     struct call call = {service, &service->config.ranks[transfer->sender->rank], transfer,
                         .payload = (const char *)event->payload};
-    if (!service->slices || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
-        return mn_fail(err, MN_EINVAL, "a transfer of rows that this server has no lane for");
-    size_t total_bytes = 0;
-    MN_TRY(transfer->push ? check_push(&call, event->payload_bytes, &total_bytes, err)
-                          : check_pull(&call, event->payload_bytes, err));
+    size_t total_bytes = transfer->push ? bytes_in_messages(transfer) : 0;
     int code = serve(&call, event->payload_bytes, total_bytes, outbox, err);
     free(call.frame.payload); /* if there was no answer */
     return code;

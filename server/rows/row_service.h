@@ -12,6 +12,9 @@ void mn_row_service_free(struct mn_row_service *service);
 /* Drops what the rank's task had under way, once another has replaced it. */
 void mn_row_service_forget(struct mn_row_service *service, uint32_t rank);
 
+int mn_row_service_check(struct mn_row_service *service, const struct mn_event *event,
+                         struct mn_error *err);
+
 /* As mn_dense_service_receive, for a RowTransfer. MN_ENOMEM says that the rows have outgrown the
  * server, and leaves the chunks fit only to be freed. */
 int mn_row_service_receive(struct mn_row_service *service, const struct mn_event *event,

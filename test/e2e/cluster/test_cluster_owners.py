@@ -125,14 +125,14 @@ def test_a_tasks_key_reaches_its_own_job_and_nothing_else(cluster, monsoon, trus
         assert "does not allow" in peer.refusal(TASK_REPORT)
 
     def sender(job):
-        return {1: job.id, 2: 1, 3: 0, 4: 99}
+        return {1: job.id, 2: 1, 3: 0, 4: 0}
 
     def transfer(job):
         return {TRANSFER: {1: sender(job), 2: 1, 3: 10**6, 4: False, 5: 0}}
 
     server = cluster.node(cluster.servers[0])["address"]
     with Peer(path, server) as peer:
-        assert "has no rank 99" in peer.refusal(PREFIX + encode(transfer(second)))
+        assert "not led by this server" in peer.refusal(PREFIX + encode(transfer(second)))
         messages = [transfer(first), {ATTACH: {1: sender(first), 2: 1, 3: 0, 4: bytes(16)}}]
         for job in (first, second):
             part = {1: {1: job.id, 2: 1, 3: 0}, 2: 0, 3: 0, 4: 0}
