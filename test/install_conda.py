@@ -4,6 +4,7 @@ Debian has no conda client, and this library is the conda project's own.
 """
 
 import asyncio
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,4 +22,12 @@ async def install(prefix, *lists):
     await rattler.install(records, prefix, show_progress=False)
 
 
+def compile_modules(prefix):
+    """The packages' bytecode is stale or missing, which would double each start of PyTorch. A few
+    files are for newer Pythons, so failures do not count."""
+    command = [Path(prefix, "bin", "python"), "-m", "compileall", "-qq", "-j0", "-x", "/tests?/"]
+    subprocess.run([*command, *Path(prefix).glob("lib/python3.??")], check=False)
+
+
 asyncio.run(install(*sys.argv[1:]))
+compile_modules(sys.argv[1])

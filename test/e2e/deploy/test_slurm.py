@@ -246,7 +246,8 @@ def test_a_command_resumes_in_a_smaller_allocation_after_sigterm(slurm, job):
     assert 10 < saved < 600
     smaller = slurm.run("srun", "-n1", PROGRAM, "slurm", *flags)
     assert f"Resuming at iteration {saved} " in smaller.stderr
-    assert not any((job.folder / "kept").iterdir())
+    exported = slurm.run(PROGRAM, "export", "model", "--state=kept")
+    assert "iteration 600" in exported.stdout + exported.stderr
 
 
 def test_an_embedded_cluster_is_its_own_ranks(monsoon):
