@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import tempfile
 
 from harness import PROGRAM
 from local_runs import Run
@@ -15,14 +16,11 @@ def run(folder, flags, name, kills="", status=0, script="torch_prepared.py", **o
     """Returns the job's log. A moment that begins with "server/" kills a server."""
     folder.mkdir(exist_ok=True)
     env = environment(folder) | {"KILLS": kills, "OPTIONS": json.dumps(options)}
-    command = (
-        "env",
-        f"TMPDIR={env.pop('TMPDIR')}",
-        torch_python(),
-        SCRIPTS / script,
-        name,
-    )
-    with Run(folder, PROGRAM, "run", *flags.split(), "--", *command, env=env) as job:
+    del env["TMPDIR"]
+    # PyTorch leaves files there, and makes sockets, for which the test's folder is too deep.
+    temporary = tempfile.TemporaryDirectory()
+    command = ("env", f"TMPDIR={temporary.name}", torch_python(), SCRIPTS / script, name)
+    with temporary, Run(folder, PROGRAM, "run", *flags.split(), "--", *command, env=env) as job:
         if "server/" in kills:
             job.await_file("waiting")
             os.kill(job.processes("server")[0], signal.SIGKILL)
