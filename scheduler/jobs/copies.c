@@ -110,7 +110,7 @@ static struct mn_node *pick_target(const struct plan *plan, struct part part, ui
             const struct mn_node *holder = part.holdings[j].server;
             is_fit = holder != node;
             is_apart &=
-                !mn_node_can_write(holder) || strcmp(holder->record.host, node->record.host);
+                !mn_node_can_write(holder) || strcmp(holder->record.host, node->record.host) != 0;
         }
         if (!is_fit || (best && !is_apart)) continue;
         best = node;

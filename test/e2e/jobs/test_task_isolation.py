@@ -139,6 +139,9 @@ def test_a_runner_uses_the_workers_credentials_and_hands_none_over(cluster, mons
     succeed(cluster, links, "--input=hdfs:///in/rows", "--output=hdfs:///out")
     assert hdfs.data.tree("/out") == {"made": b"rows\n"}
 
+    succeed(cluster, "echo made > made", f"--output={monsoon.folder}/beside the state")
+    assert (monsoon.folder / "beside the state/made").read_text() == "made\n"
+
     succeed(cluster, '! (mkdir -p "$HERE/home/.aws"; echo > "$HERE/home/.aws/config")')
 
     monsoon.write("links/plain", "")
@@ -150,6 +153,7 @@ def test_a_runner_uses_the_workers_credentials_and_hands_none_over(cluster, mons
         [f"--output={cluster.scheduler.state}/new"],
     ]:
         assert "hidden from tasks" in reason(cluster.submit_script("cat", *flags))
+    assert not (cluster.scheduler.state / "new").exists()
 
     with DataNode() as data, NameNode(data) as node:
         node.token = hdfs.token

@@ -238,6 +238,15 @@ static int isolate_runner(const char *tasks_folder, struct mn_error *err) {
     return MN_OK;
 }
 
+/* Landlock lets nothing be made beside a hidden path, but opens a folder that is there already. A
+ * failure shows later, when the runner tries the folder. */
+static void make_output_folder(const char *output) {
+    struct mn_error err;
+    if (output && *output == '/' && !strstr(output, "/..") &&
+        mn_sandbox_check_location(output, &err) == MN_OK)
+        mn_make_writable_folder(output, &err);
+}
+
 int mn_sandbox_enter(const struct mn_task_setup *setup, const Mn__JobSpec *spec,
                      struct mn_error *err) {
     if (!setup->guards) return setup->user ? mn_become_user(setup->user, err) : MN_OK;
@@ -261,6 +270,7 @@ int mn_sandbox_enter(const struct mn_task_setup *setup, const Mn__JobSpec *spec,
         plan_exceptions();
         mn_path_rules_set(&sandbox.runner_rules, tasks_folder, MN_HIDDEN);
         open_in_both_layers(setup->folder);
+        make_output_folder(spec->job_files->output);
     }
     if (code == MN_OK && setup->isolation != MN_ISOLATION_NONE)
         code = isolate_runner(tasks_folder, err);
