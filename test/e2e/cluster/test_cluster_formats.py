@@ -13,6 +13,7 @@ import struct
 import lmdb
 import pytest
 from cluster import Submitted
+from counting import Count, export
 from harness import ROOT
 
 SAMPLE = ROOT / "test" / "files" / "cluster-1"
@@ -54,6 +55,15 @@ def test_the_sample_resumes(cluster):
     run.finish()
     assert "cannot be restored" not in run.log()
     assert cluster.submit_tally().id == 3
+
+
+def test_the_sample_of_an_ended_jobs_model_is_exported(cluster):
+    shutil.copytree(SAMPLE.with_name("kept-1"), cluster.job.folder, dirs_exist_ok=True)
+    move_to_a_free_port(cluster)
+    cluster.start(workers=0)
+    model = export(cluster, Submitted(cluster, 1))
+    assert model["iteration"] == cluster.ask("status", 1)["checkpoint"] == 7
+    Count(rows=True).check_steps(model, 7)
 
 
 def test_the_sample_of_people_and_queues_opens(cluster, monsoon):
