@@ -97,8 +97,7 @@ void mn_outbox_log(struct mn_outbox *outbox, const char *format, ...) {
     va_start(args, format);
     if (vasprintf(&line, format, args) < 0) mn_out_of_memory();
     va_end(args);
-    outbox->log_lines = mn_resize(outbox->log_lines, outbox->log_line_count + 1, sizeof line);
-    outbox->log_lines[outbox->log_line_count++] = line;
+    MN_APPEND(outbox->log_lines, outbox->log_line_count, line);
 }
 
 void mn_outbox_empty(struct mn_outbox *outbox) {
@@ -183,7 +182,7 @@ bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes) {
            header[PREFIX_BYTES] == REFUSAL_TAG;
 }
 
-static uint8_t *pack(const ProtobufCMessage *message, size_t *bytes) {
+uint8_t *mn_message_pack(const void *message, size_t *bytes) {
     uint8_t *packed = mn_resize(NULL, protobuf_c_message_get_packed_size(message), 1);
     *bytes = protobuf_c_message_pack(message, packed);
     return packed;
@@ -192,7 +191,7 @@ static uint8_t *pack(const ProtobufCMessage *message, size_t *bytes) {
 void *mn_message_copy(const void *message) {
     const ProtobufCMessage *original = message;
     size_t bytes;
-    uint8_t *packed = pack(original, &bytes);
+    uint8_t *packed = mn_message_pack(original, &bytes);
     void *copy = protobuf_c_message_unpack(original->descriptor, NULL, bytes, packed);
     if (!copy) mn_out_of_memory();
     free(packed);
@@ -205,7 +204,7 @@ void mn_message_free(void *message) {
 
 bool mn_message_equal(const void *a, const void *b) {
     size_t a_bytes, b_bytes;
-    uint8_t *a_packed = pack(a, &a_bytes), *b_packed = pack(b, &b_bytes);
+    uint8_t *a_packed = mn_message_pack(a, &a_bytes), *b_packed = mn_message_pack(b, &b_bytes);
     bool equal = a_bytes == b_bytes && memcmp(a_packed, b_packed, a_bytes) == 0;
     free(a_packed);
     free(b_packed);

@@ -130,6 +130,9 @@ int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_b
 /* Whether a header that could not be decoded is a refusal, of whichever version. */
 bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes);
 
+/* The encoding of any protobuf-c message. Free it. */
+uint8_t *mn_message_pack(const void *message, size_t *bytes);
+
 /* Deep copies and comparisons of any protobuf-c message. mn_message_free accepts NULL. */
 void *mn_message_copy(const void *message);
 void mn_message_free(void *message);

@@ -9,7 +9,6 @@
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "lib/transport/channel.h"
 #include "scheduler/artifacts/artifacts.h"
 #include "scheduler/artifacts/records.h"
@@ -24,17 +23,17 @@ enum { LOOK_MS = 1000 };
  * which has its secret key and the address as it binds it. */
 struct state {
     int lock_fd;
-    char *own_path, *members_path;
+    struct mn_path own_path, members_path;
     struct mn_cluster cluster;
     struct mn_address named_address; /* as the keys have it */
     struct mn_store *store;
-    struct mn_secrets *secrets;
+    struct mn_secrets secrets;
 };
 
 static int open_keys(const struct mn_scheduler_options *options, struct state *state,
                      struct mn_error *err) {
     struct mn_cluster *cluster = &state->cluster;
-    const char *path = options->keys_path ? options->keys_path : state->own_path;
+    const char *path = options->keys_path ? options->keys_path : state->own_path.text;
     *cluster = (struct mn_cluster){.scheduler_address = {"127.0.0.1", 0}};
     MN_TRY(options->keys_path || access(path, F_OK) == 0 ? mn_cluster_read(path, cluster, err)
                                                          : mn_cluster_make_keys(cluster, err));
@@ -64,7 +63,7 @@ static int open_state(const struct mn_scheduler_options *options, struct state *
 
 static int publish(const struct mn_scheduler_options *options, const struct state *state,
                    struct mn_error *err) {
-    if (!options->keys_path) MN_TRY(mn_cluster_write(state->own_path, &state->cluster, err));
+    if (!options->keys_path) MN_TRY(mn_cluster_write(state->own_path.text, &state->cluster, err));
     struct mn_cluster members = state->cluster;
     struct mn_address *address = &members.scheduler_address;
     members.scheduler.secret_key[0] = '\0';
@@ -74,10 +73,10 @@ static int publish(const struct mn_scheduler_options *options, const struct stat
         *address = state->named_address;
     else if (mn_address_is_any(address))
         mn_address_of_this_host(address);
-    MN_TRY(mn_cluster_write(state->members_path, &members, err));
+    MN_TRY(mn_cluster_write(state->members_path.text, &members, err));
     if (!options->quiet)
         mn_log("listening on %s; the cluster file is %s",
-               mn_address_text(&state->cluster.scheduler_address).text, state->members_path);
+               mn_address_text(&state->cluster.scheduler_address).text, state->members_path.text);
     return MN_OK;
 }
 
@@ -92,7 +91,7 @@ static const uint8_t *read_record(void *state, uint64_t job, size_t *bytes) {
 
 static int read_secrets(void *state, uint64_t job, const uint8_t **spec, size_t *bytes,
                         struct mn_error *err) {
-    return mn_secrets_get(((struct state *)state)->secrets, job, spec, bytes, err);
+    return mn_secrets_get(&((struct state *)state)->secrets, job, spec, bytes, err);
 }
 
 static bool is_open(void *scheduler, uint64_t job) {
@@ -111,7 +110,7 @@ static uint64_t list_job(void *scheduler, size_t index) {
 /* What the loop works with. */
 struct shell {
     const struct mn_scheduler_options *options;
-    const struct state *state;
+    struct state *state;
     struct mn_channel *channel;
     int signals;
     struct mn_scheduler *scheduler;
@@ -161,10 +160,10 @@ static void answer_questions(struct shell *shell, int64_t until_ms) {
 /* Tries until it succeeds, so that nobody is told what the disk lacks. A NULL record is deleted. */
 static int store(struct shell *shell, uint64_t key, const uint8_t *record, size_t bytes,
                  struct mn_error *err) {
-    const struct state *state = shell->state;
+    struct state *state = shell->state;
     for (bool is_first = true;; is_first = false) {
         int code = key != MN_REGISTRY_KEY && (key & MN_SECRETS_KEY)
-                       ? mn_secrets_put(state->secrets, key - MN_SECRETS_KEY, record, bytes, err)
+                       ? mn_secrets_put(&state->secrets, key - MN_SECRETS_KEY, record, bytes, err)
                        : mn_store_put(state->store, key, record, bytes, err);
         if (code != MN_EIO) {
             if (!is_first) mn_scheduler_set_fault(shell->scheduler, (struct mn_disk_fault){0});
@@ -217,7 +216,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
     mn_channel_admit_people(channel, find_person, scheduler);
     mn_channel_admit_jobs(channel, list_job, scheduler);
     int code = mn_store_read_all(state->store, load_record, scheduler, err);
-    if (code == MN_OK) mn_secrets_sweep(state->secrets, is_open, scheduler);
+    if (code == MN_OK) mn_secrets_sweep(&state->secrets, is_open, scheduler);
     struct mn_artifacts *artifacts = NULL;
     struct mn_artifacts_config keeping = {options->state_folder, !options->is_temporary,
                                           options->log_limit_bytes, signals};
@@ -242,7 +241,7 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
         mn_scheduler_step(scheduler, &event, &outbox);
         code = store_changes(&shell, err);
         for (struct mn_news news; code == MN_OK && mn_scheduler_next_news(scheduler, &news);) {
-            if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(state->secrets, news.job);
+            if (news.kind == MN_NEWS_ENDED) mn_secrets_remove(&state->secrets, news.job);
             if (news.kind == MN_NEWS_FORGOTTEN) code = store(&shell, news.job, NULL, 0, err);
             mn_file_sizes_hear(sizes, &news, event.now_ms);
             mn_artifacts_hear(artifacts, &news);
@@ -264,9 +263,9 @@ int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error
     int signals;
     MN_TRY(mn_signals_open(false, &signals, err));
     struct state state = {.lock_fd = -1,
-                          .secrets = mn_secrets_new(options->state_folder),
-                          .own_path = mn_format("%s/scheduler.json", options->state_folder),
-                          .members_path = mn_format("%s/cluster.json", options->state_folder)};
+                          .secrets.state_folder = options->state_folder,
+                          .own_path = mn_path("%s/scheduler.json", options->state_folder),
+                          .members_path = mn_path("%s/cluster.json", options->state_folder)};
     struct mn_channel *channel = NULL;
     int code = open_state(options, &state, err);
     if (code == MN_OK) code = mn_channel_new(&state.cluster, &channel, err);
@@ -276,11 +275,9 @@ int mn_scheduler_run(const struct mn_scheduler_options *options, struct mn_error
     if (code == MN_OK) code = serve(options, &state, channel, signals, err);
 
     mn_store_close(state.store);
-    mn_secrets_free(state.secrets);
+    free(state.secrets.contents);
     mn_channel_free(channel);
     if (state.lock_fd >= 0) close(state.lock_fd);
-    free(state.own_path);
-    free(state.members_path);
     close(signals);
     return code;
 }

@@ -7,13 +7,14 @@
 #include <sys/stat.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
 enum { SETTLE_MS = 500 /* for the files to be written */, TURN_MS = 10 };
 
 struct mn_file_sizes {
-    char *folder;
+    struct mn_path folder;
     struct due {
         uint64_t job;
         int64_t at_ms;
@@ -24,8 +25,8 @@ struct mn_file_sizes {
 
 struct mn_file_sizes *mn_file_sizes_new(const char *state_folder) {
     struct mn_file_sizes *sizes = mn_alloc(1, sizeof *sizes);
-    sizes->folder = mn_format("%s/vault/jobs", state_folder);
-    DIR *listing = opendir(sizes->folder);
+    sizes->folder = mn_path("%s/vault/jobs", state_folder);
+    DIR *listing = opendir(sizes->folder.text);
     int64_t job;
     for (const struct dirent *entry; listing && (entry = readdir(listing));)
         if (mn_parse_integer(entry->d_name, &job))
@@ -35,7 +36,6 @@ struct mn_file_sizes *mn_file_sizes_new(const char *state_folder) {
 }
 
 void mn_file_sizes_free(struct mn_file_sizes *sizes) {
-    free(sizes->folder);
     free(sizes->due);
     free(sizes);
 }
@@ -63,15 +63,14 @@ void mn_file_sizes_hear(struct mn_file_sizes *sizes, const struct mn_news *news,
 /* A file that was sent with several jobs has a link from each, and one more. They share its size.
  */
 static uint64_t measure(const struct mn_file_sizes *sizes, uint64_t job) {
-    char *path = mn_format("%s/%" PRIu64, sizes->folder, job);
-    FTS *walk = fts_open((char *[]){path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    struct mn_path path = mn_path("%s/%" PRIu64, sizes->folder.text, job);
+    FTS *walk = fts_open((char *[]){path.text, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
     uint64_t bytes = 0;
     for (const FTSENT *entry; walk && (entry = fts_read(walk));)
         if (entry->fts_info == FTS_F)
             bytes +=
                 (uint64_t)entry->fts_statp->st_size / MN_MAX(entry->fts_statp->st_nlink - 1, 1);
     if (walk) fts_close(walk);
-    free(path);
     return bytes;
 }
 

@@ -20,38 +20,23 @@ struct header {
 };
 static const struct header current = {"MNSECRET", VERSION};
 
-struct mn_secrets {
-    char *folder;
-    char *contents; /* of the file last read */
-};
+#define FOLDER "%s/secrets"
 
-struct mn_secrets *mn_secrets_new(const char *state_folder) {
-    struct mn_secrets *secrets = mn_alloc(1, sizeof *secrets);
-    secrets->folder = mn_format("%s/secrets", state_folder);
-    return secrets;
-}
-
-void mn_secrets_free(struct mn_secrets *secrets) {
-    if (!secrets) return;
-    free(secrets->folder);
-    free(secrets->contents);
-    free(secrets);
-}
-
-static char *path_of(const struct mn_secrets *secrets, uint64_t job) {
-    return mn_format("%s/job-%" PRIu64, secrets->folder, job);
+static struct mn_path path_of(const struct mn_secrets *secrets, uint64_t job) {
+    return mn_path(FOLDER "/job-%" PRIu64, secrets->state_folder, job);
 }
 
 int mn_secrets_put(struct mn_secrets *secrets, uint64_t job, const uint8_t *spec, size_t bytes,
                    struct mn_error *err) {
-    if (mkdir(secrets->folder, 0700) == 0) mn_sync_folder_of(secrets->folder);
+    struct mn_path folder = mn_path(FOLDER, secrets->state_folder);
+    if (mkdir(folder.text, 0700) == 0) mn_sync_folder_of(folder.text);
     size_t checked = sizeof current + bytes;
-    char *contents = mn_alloc(checked + sizeof(uint64_t), 1), *path = path_of(secrets, job);
+    char *contents = mn_alloc(checked + sizeof(uint64_t), 1);
     memcpy(mempcpy(contents, &current, sizeof current), spec, bytes);
     memcpy(contents + checked, &(uint64_t){XXH3_64bits(contents, checked)}, sizeof(uint64_t));
-    int code = mn_file_write(path, contents, checked + sizeof(uint64_t), 0600, err);
+    int code =
+        mn_file_write(path_of(secrets, job).text, contents, checked + sizeof(uint64_t), 0600, err);
     free(contents);
-    free(path);
     return code;
 }
 
@@ -72,27 +57,22 @@ static int check(const char *path, const char *contents, size_t bytes, struct mn
 
 int mn_secrets_get(struct mn_secrets *secrets, uint64_t job, const uint8_t **spec, size_t *bytes,
                    struct mn_error *err) {
-    char *path = path_of(secrets, job);
-    free(secrets->contents);
-    secrets->contents = NULL;
-    int code = mn_file_read(path, LARGEST_BYTES, &secrets->contents, bytes, err);
-    if (code == MN_OK) code = check(path, secrets->contents, *bytes, err);
-    free(path);
-    MN_TRY(code);
+    struct mn_path path = path_of(secrets, job);
+    mn_replace_text(&secrets->contents, NULL);
+    MN_TRY(mn_file_read(path.text, LARGEST_BYTES, &secrets->contents, bytes, err));
+    MN_TRY(check(path.text, secrets->contents, *bytes, err));
     *spec = (const uint8_t *)secrets->contents + sizeof current;
     *bytes -= sizeof current + sizeof(uint64_t);
     return MN_OK;
 }
 
 void mn_secrets_remove(const struct mn_secrets *secrets, uint64_t job) {
-    char *path = path_of(secrets, job);
-    unlink(path);
-    free(path);
+    unlink(path_of(secrets, job).text);
 }
 
 void mn_secrets_sweep(const struct mn_secrets *secrets,
                       bool (*is_open)(void *context, uint64_t job), void *context) {
-    DIR *folder = opendir(secrets->folder);
+    DIR *folder = opendir(mn_path(FOLDER, secrets->state_folder).text);
     if (!folder) return;
     for (const struct dirent *entry; (entry = readdir(folder));) {
         int64_t job;

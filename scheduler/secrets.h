@@ -10,10 +10,11 @@
 
 #include "lib/base/error.h"
 
-struct mn_secrets;
-
-struct mn_secrets *mn_secrets_new(const char *state_folder);
-void mn_secrets_free(struct mn_secrets *secrets);
+/* Set `state_folder`, and free `contents` at the end. */
+struct mn_secrets {
+    const char *state_folder;
+    char *contents; /* of the file last read */
+};
 
 int mn_secrets_put(struct mn_secrets *secrets, uint64_t job, const uint8_t *spec, size_t bytes,
                    struct mn_error *err);

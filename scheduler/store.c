@@ -222,11 +222,8 @@ static int read_found_record(struct walk *walk, uint64_t id, const void *data, s
 
 int mn_store_read_folder(const char *folder, mn_store_reader *take, void *context,
                          struct mn_error *err) {
-    char *path = mn_format("%s/jobs.mdb", folder);
-    int code = walk_file(
-        path, (struct walk){.visit = read_found_record, .take = take, .context = context}, err);
-    free(path);
-    return code;
+    struct walk walk = {.visit = read_found_record, .take = take, .context = context};
+    return walk_file(mn_path("%s/jobs.mdb", folder).text, walk, err);
 }
 
 /* LMDB has no checksums of its own, and a write to a damaged page could do anything. So the file
@@ -251,8 +248,7 @@ int mn_store_open(const char *folder, bool syncs, struct mn_store **out, struct 
     store->path = mn_format("%s.tmp", path);
     int code = renew(store, path, syncs, err);
     if (code != MN_OK) unlink(store->path);
-    free(store->path);
-    store->path = path;
+    mn_replace_text(&store->path, path);
     if (code != MN_OK) mn_store_close(store);
     *out = code == MN_OK ? store : NULL;
     return code;

@@ -13,7 +13,6 @@
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "lib/node/gauge.h"
 #include "lib/transport/channel.h"
 #include "server/checkpoints/part_store.h"
@@ -50,12 +49,10 @@ static int open_store(struct shell *shell, struct mn_error *err) {
     const struct mn_server_options *options = shell->options;
     MN_TRY(mn_lock_folder(options->state_folder, &shell->lock_fd, err));
     const char *key = options->cluster->scheduler.public_key;
-    char *folder = mn_format("%s/checkpoints-%016" PRIx64, options->state_folder,
-                             (uint64_t)XXH3_64bits(key, strlen(key)));
-    int code = mn_part_store_open(folder, &shell->store, &shell->found_parts,
-                                  &shell->found_part_count, err);
-    free(folder);
-    return code;
+    struct mn_path folder = mn_path("%s/checkpoints-%016" PRIx64, options->state_folder,
+                                    (uint64_t)XXH3_64bits(key, strlen(key)));
+    return mn_part_store_open(folder.text, &shell->store, &shell->found_parts,
+                              &shell->found_part_count, err);
 }
 
 static int wake_on(const struct shell *shell, int fd, struct mn_error *err) {

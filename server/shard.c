@@ -294,8 +294,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
     shard->generation = map->generation;
     shard->bytes = bytes;
-    free(shard->overflow);
-    shard->overflow = NULL;
+    mn_replace_text(&shard->overflow, NULL);
     mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
     mn_shard_snapshot(shard, 0);
     end_services(shard);

@@ -5,7 +5,6 @@
  * The background thread gets the lock only between calls, while the application computes, and then
  * sends the heartbeats and keeps tensors moving. */
 #include <inttypes.h>
-#include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -16,6 +15,7 @@
 #include "client/session/private_cluster.h"
 #include "client/task/convert.h"
 #include "client/task/task.h"
+#include "lib/base/background.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
@@ -56,10 +56,8 @@ struct monsoon_session {
     struct file_transfer transfer;
     uint64_t *page_ids; /* for monsoon_read_rows */
 
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    pthread_t thread;
-    bool has_thread, is_thread_idle, was_backed_up, is_closing;
+    struct mn_background background;
+    bool has_thread, is_thread_idle, was_backed_up;
     /* Memory ran out in the middle of a change, so the task cannot be trusted even to be freed. */
     bool is_broken;
     jmp_buf trap; /* of whoever has the lock */
@@ -105,24 +103,22 @@ static void work_in_background(struct monsoon_session *session) {
         return;
     }
     mn_set_memory_trap(&trap);
-    while (!session->is_closing && !session->is_broken) {
+    while (!session->background.is_closing && !session->is_broken) {
         catch_up(session);
         /* Staying up after a backlog spares the next call the cost of waking us. */
         session->is_thread_idle = !session->was_backed_up && !is_backed_up(session);
         session->was_backed_up = false;
-        int64_t at_ms =
-            mn_now_ms() + 1 + (session->is_thread_idle ? BACKGROUND_IDLE_MS : BACKGROUND_BUSY_MS);
-        struct timespec at = {at_ms / 1000, at_ms % 1000 * 1000000};
-        pthread_cond_clockwait(&session->wake, &session->lock, CLOCK_MONOTONIC, &at);
+        int64_t pause_ms = session->is_thread_idle ? BACKGROUND_IDLE_MS : BACKGROUND_BUSY_MS;
+        mn_background_sleep(&session->background, mn_now_ms() + 1 + pause_ms);
     }
     mn_set_memory_trap(NULL);
 }
 
 static void *run_thread(void *context) {
     struct monsoon_session *session = context;
-    pthread_mutex_lock(&session->lock);
+    pthread_mutex_lock(&session->background.lock);
     work_in_background(session);
-    pthread_mutex_unlock(&session->lock);
+    pthread_mutex_unlock(&session->background.lock);
     return NULL;
 }
 
@@ -135,7 +131,7 @@ static int fail_for_memory(struct monsoon_session *session) {
 static int break_session(struct monsoon_session *session) {
     session->is_broken = true;
     mn_set_memory_trap(NULL);
-    pthread_mutex_unlock(&session->lock);
+    pthread_mutex_unlock(&session->background.lock);
     return fail_for_memory(session);
 }
 
@@ -144,7 +140,7 @@ static int lock(struct monsoon_session *session) {
     if (!session->has_thread) return session->error.code; /* which says why it never connected */
     if (getpid() != session->pid)
         return mn_fail(&session->error, MN_EINVAL, "a session cannot be used after fork");
-    pthread_mutex_lock(&session->lock);
+    pthread_mutex_lock(&session->background.lock);
     if (session->is_broken) return break_session(session);
     mn_set_memory_trap(&session->trap);
     return MN_OK;
@@ -160,9 +156,10 @@ static int lock(struct monsoon_session *session) {
 /* Leaves any backlog to the background thread. */
 static void unlock(struct monsoon_session *session) {
     session->was_backed_up |= is_backed_up(session);
-    if (session->was_backed_up && session->is_thread_idle) pthread_cond_signal(&session->wake);
+    if (session->was_backed_up && session->is_thread_idle)
+        pthread_cond_signal(&session->background.wake);
     mn_set_memory_trap(NULL);
-    pthread_mutex_unlock(&session->lock);
+    pthread_mutex_unlock(&session->background.lock);
 }
 
 /* Ends a call. One that has queued nothing still sends a heartbeat that is due, since a caller that
@@ -532,7 +529,7 @@ static int open_file_transfer(struct monsoon_session *session, size_t table, con
 
 /* Flushing gigabytes takes long, and the background thread has to send heartbeats meanwhile. */
 static int commit(struct monsoon_session *session) {
-    pthread_mutex_unlock(&session->lock);
+    pthread_mutex_unlock(&session->background.lock);
     jmp_buf trap;
     volatile int code = MN_ENOMEM;
     if (setjmp(trap) == 0) {
@@ -540,7 +537,7 @@ static int commit(struct monsoon_session *session) {
         code = mn_table_writer_commit(session->transfer.writer, &session->error);
     }
     mn_set_memory_trap(&session->trap);
-    pthread_mutex_lock(&session->lock);
+    pthread_mutex_lock(&session->background.lock);
     if (code == MN_ENOMEM || session->is_broken) mn_out_of_memory();
     return code;
 }
@@ -805,7 +802,7 @@ static int open_session(struct monsoon_session *session, const char *program,
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    session->has_thread = pthread_create(&session->thread, NULL, run_thread, session) == 0;
+    session->has_thread = mn_background_start(&session->background, run_thread, session);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return session->has_thread ? MN_OK : mn_fail(err, MN_EIO, "cannot start a thread");
 }
@@ -824,8 +821,6 @@ static int begin(struct monsoon_session **out, bool embeds, const char *program)
     session->embeds = embeds;
     session->outbox.takes_loans = true;
     mn__model__init(&session->model);
-    pthread_mutex_init(&session->lock, NULL);
-    pthread_cond_init(&session->wake, NULL);
     int code = open_in_trap(session, program);
     mn_set_memory_trap(NULL);
     return code;
@@ -882,11 +877,7 @@ void monsoon_close(struct monsoon_session *session) {
     if (!session || getpid() != session->pid) return;
     if (session->has_thread) {
         if (!session->embeds) leave_job(session);
-        pthread_mutex_lock(&session->lock);
-        session->is_closing = true;
-        pthread_cond_signal(&session->wake);
-        pthread_mutex_unlock(&session->lock);
-        pthread_join(session->thread, NULL);
+        mn_background_stop(&session->background);
     }
     mn_channel_free(session->channel);
     mn_private_cluster_stop(session->private_cluster);
@@ -894,8 +885,6 @@ void monsoon_close(struct monsoon_session *session) {
         release_model(session);
     else if (mn_task_arrays(session->task))
         mn_arrays_release(mn_task_arrays(session->task));
-    pthread_mutex_destroy(&session->lock);
-    pthread_cond_destroy(&session->wake);
     free(session);
 }
 

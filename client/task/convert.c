@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "lib/base/memory.h"
 #include "lib/model/declaration.h"

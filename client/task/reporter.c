@@ -62,8 +62,7 @@ void mn_reporter_hurry(struct mn_reporter *reporter) {
 void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact) {
     Mn__TaskReport *report = &reporter->report;
     fact.serial = ++reporter->latest_fact;
-    report->facts = mn_resize(report->facts, report->n_facts + 1, sizeof *report->facts);
-    report->facts[report->n_facts++] = mn_message_copy(&fact);
+    MN_APPEND(report->facts, report->n_facts, mn_message_copy(&fact));
     drop_leases(reporter, &fact);
     mn_reporter_hurry(reporter);
 }
@@ -135,8 +134,7 @@ int mn_reporter_score(struct mn_reporter *reporter, const char *name, float valu
 }
 
 void mn_reporter_saved(struct mn_reporter *reporter, const char *path) {
-    free(reporter->readings.saved_model);
-    reporter->readings.saved_model = path ? mn_format("%.4096s", path) : NULL;
+    mn_replace_text(&reporter->readings.saved_model, path ? mn_format("%.4096s", path) : NULL);
 }
 
 int mn_reporter_log(struct mn_reporter *reporter, const char *const *names, const float *values,
@@ -217,9 +215,7 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->unanswered_beats = 0;
     reporter->report.passed_barriers =
         MN_MAX(reporter->report.passed_barriers, orders->passed_barriers);
-    free(reporter->hindrance);
-    reporter->hindrance = NULL;
-    if (orders->hindrance) reporter->hindrance = mn_copy_text(orders->hindrance);
+    mn_replace_text(&reporter->hindrance, mn_copy_text(orders->hindrance));
     if (orders->totals) reporter->totals = *orders->totals;
     if (orders->chart_news && reporter->report.chart_cursor)
         keep_chart_news(reporter, orders->chart_news);

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -11,6 +12,15 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+
+struct mn_path mn_path(const char *format, ...) {
+    struct mn_path path;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(path.text, sizeof path.text, format, args);
+    va_end(args);
+    return path;
+}
 
 static int read_all(int fd, const char *path, size_t limit_bytes, char **data, size_t *bytes,
                     struct mn_error *err) {

@@ -2,12 +2,20 @@
  * sees the old contents or the new, and a failure loses nothing. */
 #pragma once
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <sys/types.h>
 
 #include "lib/base/error.h"
+
+/* A path that needs no freeing. Keep the struct in a variable, or use mn_path(...).text inside one
+ * expression. One that does not fit is still too long for the system, which refuses it. */
+struct mn_path {
+    char text[PATH_MAX + NAME_MAX];
+};
+struct mn_path mn_path(const char *format, ...) MN_PRINTF(1, 2);
 
 /* Reads a whole file or pipe. `*data` ends with a NUL that `*bytes` does not count; free it. */
 int mn_file_read(const char *path, size_t limit_bytes, char **data, size_t *bytes,

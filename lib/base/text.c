@@ -24,6 +24,11 @@ char *mn_copy_text(const char *text) {
     return text ? mn_format("%s", text) : NULL;
 }
 
+void mn_replace_text(char **place, char *text) {
+    free(*place);
+    *place = text;
+}
+
 /* A byte that starts no well-formed UTF-8 stands for itself, as it does to a terminal in Latin-1.
  */
 static size_t read_character(const uint8_t *text, uint32_t *point) {

@@ -11,6 +11,9 @@
 char *mn_format(const char *format, ...) MN_PRINTF(1, 2) __attribute__((returns_nonnull));
 char *mn_copy_text(const char *text);
 
+/* Frees `*place` and puts `text` there, which it takes over. Either may be NULL. */
+void mn_replace_text(char **place, char *text);
+
 /* Replaces control characters with '?', so that a user's text cannot drive a terminal or
  * reorder what it shows. The text may get shorter. */
 void mn_make_printable(char *text);

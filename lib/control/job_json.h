@@ -16,6 +16,13 @@ double mn_job_samples_per_second(const Mn__JobStatus *status);
 /* A JSON string, with anything that is not UTF-8 replaced; null for NULL. */
 json_t *mn_json_text(const char *text);
 
+/* Both give null for an unknown value, and the second also for one that is not finite. */
+json_t *mn_json_whole(bool is_known, uint64_t value);
+json_t *mn_json_real(bool is_known, double value);
+
+/* Takes over `value`. `name` is ASCII. */
+void mn_json_set(json_t *object, const char *name, json_t *value);
+
 /* A time since 1970; null for 0. */
 json_t *mn_json_time_ms(uint64_t time_ms);
 

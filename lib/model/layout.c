@@ -132,11 +132,6 @@ void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const floa
     }
 }
 
-int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
-                         struct mn_error *err) {
-    return mn_declaration_compare(layout->model, model, err);
-}
-
 int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
                         struct mn_error *err) {
     if (map->is_rebuildable && !layout->model->has_own_data)

@@ -25,10 +25,6 @@ struct mn_layout {
 int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err);
 void mn_layout_free(struct mn_layout *layout);
 
-/* Fails, naming the difference, unless this is the model that the layout was made from. */
-int mn_layout_check_same(const struct mn_layout *layout, const Mn__Model *model,
-                         struct mn_error *err);
-
 static inline size_t mn_layout_chunk_offset(const struct mn_layout *layout, uint32_t chunk) {
     return chunk * layout->chunk_values;
 }

@@ -16,11 +16,9 @@ enum array { IDS, VALUES, STATE, ARRAYS };
 
 enum { HEADER_BYTES = 128, PAGE_BYTES = 4 << 20 };
 
-static char *path_of(const char *prefix, enum array array) {
-    return mn_format("%s.%s.npy", prefix,
-                     array == IDS      ? "ids"
-                     : array == VALUES ? "values"
-                                       : "state");
+static struct mn_path path_of(const char *prefix, enum array array) {
+    static const char *const names[] = {[IDS] = "ids", [VALUES] = "values", [STATE] = "state"};
+    return mn_path("%s.%s.npy", prefix, names[array]);
 }
 
 static uint32_t columns_of(const Mn__Table *table, enum array array) {
@@ -31,7 +29,7 @@ struct mn_table_writer {
     const Mn__Table *table;
     struct mn_output outputs[ARRAYS];
     size_t array_count;
-    char *state_path;
+    struct mn_path state_path;
     uint64_t row_count;
 };
 
@@ -47,12 +45,10 @@ int mn_table_writer_open(const char *prefix, const Mn__Table *table, bool with_s
     writer->table = table;
     writer->array_count = with_state && columns_of(table, STATE) > 0 ? ARRAYS : STATE;
     writer->state_path = path_of(prefix, STATE);
-    int code = mn_make_folder_of(writer->state_path, err);
+    int code = mn_make_folder_of(writer->state_path.text, err);
     for (enum array array = IDS; code == MN_OK && array < writer->array_count; array++) {
-        char *path = path_of(prefix, array);
-        code = mn_output_open(&writer->outputs[array], path, 0666, err);
+        code = mn_output_open(&writer->outputs[array], path_of(prefix, array).text, 0666, err);
         if (code == MN_OK) write_header(writer, array);
-        free(path);
     }
     if (code != MN_OK) mn_table_writer_free(writer);
     *out = code == MN_OK ? writer : NULL;
@@ -86,13 +82,9 @@ static int remove_file(const char *path, struct mn_error *err) {
 }
 
 int mn_table_files_remove(const char *prefix, struct mn_error *err) {
-    int code = MN_OK;
-    for (enum array array = IDS; code == MN_OK && array < ARRAYS; array++) {
-        char *path = path_of(prefix, array);
-        code = remove_file(path, err);
-        free(path);
-    }
-    return code;
+    for (enum array array = IDS; array < ARRAYS; array++)
+        MN_TRY(remove_file(path_of(prefix, array).text, err));
+    return MN_OK;
 }
 
 int mn_table_writer_flush(struct mn_table_writer *writer, struct mn_error *err) {
@@ -109,7 +101,7 @@ int mn_table_writer_flush(struct mn_table_writer *writer, struct mn_error *err) 
 int mn_table_writer_commit(struct mn_table_writer *writer, struct mn_error *err) {
     MN_TRY(mn_table_writer_flush(writer, err));
     MN_TRY(remove_file(writer->outputs[IDS].path, err));
-    MN_TRY(remove_file(writer->state_path, err));
+    MN_TRY(remove_file(writer->state_path.text, err));
     for (size_t array = writer->array_count; array-- > 0;)
         MN_TRY(mn_output_commit(&writer->outputs[array], err));
     return MN_OK;
@@ -119,7 +111,6 @@ void mn_table_writer_free(struct mn_table_writer *writer) {
     if (!writer) return;
     for (enum array array = IDS; array < ARRAYS; array++)
         mn_output_discard(&writer->outputs[array]);
-    free(writer->state_path);
     free(writer);
 }
 
@@ -176,7 +167,7 @@ static int check_array(const struct mn_table_reader *reader, enum array array,
 static int open_inputs(struct mn_table_reader *reader, const char *prefix, struct mn_error *err) {
     for (enum array array = IDS; array < ARRAYS; array++) {
         struct input *input = &reader->inputs[array];
-        input->path = path_of(prefix, array);
+        input->path = mn_copy_text(path_of(prefix, array).text);
         input->stream = fopen(input->path, "rbe");
         if (!input->stream && array == STATE && errno == ENOENT) break;
         if (!input->stream) return mn_fail_errno(err, "cannot open %s", input->path);

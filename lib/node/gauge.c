@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/usage.h"
 #include "lib/node/gpu_gauge.h"
 
 enum { PERIOD_MS = 950 /* just under two heartbeats */ };
@@ -92,9 +92,7 @@ static void measure_memory(Mn__Usage *usage) {
 }
 
 static void measure_process(struct mn_gauge *gauge, int64_t now_ms) {
-    struct timespec spent;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &spent);
-    double process_ms = (double)spent.tv_sec * 1e3 + (double)spent.tv_nsec / 1e6;
+    double process_ms = 1e3 * mn_cpu_seconds(0);
     gauge->usage.has_process_cores = gauge->measured_ms != 0;
     gauge->usage.process_cores =
         (float)((process_ms - gauge->process_ms) / (double)(now_ms - gauge->measured_ms));

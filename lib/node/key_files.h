@@ -5,6 +5,7 @@
 /* Adds a file, and drops those that are gone. A failure is only logged. */
 void mn_key_files_note(const char *path);
 
-/* Visits the absolute path of each that has been noted under `home`. */
+/* Visits the absolute path of each that has been noted under `home`. With no `visit`, it
+ * drops those whose files are gone. */
 void mn_key_files_visit(const char *home, void (*visit)(void *context, const char *path),
                         void *context);

@@ -128,11 +128,8 @@ static int try_to_hold(struct entry *entry, bool *is_held, struct mn_error *err)
 }
 
 static off_t measure_partial(const struct entry *entry) {
-    char *path = mn_format("%s/" PARTIAL, entry->folder);
     struct stat info;
-    off_t bytes = stat(path, &info) == 0 ? info.st_size : 0;
-    free(path);
-    return bytes;
+    return stat(mn_path("%s/" PARTIAL, entry->folder).text, &info) == 0 ? info.st_size : 0;
 }
 
 static int hold(struct entry *entry, struct mn_error *err) {

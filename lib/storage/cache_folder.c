@@ -40,21 +40,16 @@ int mn_cache_folder_find(char **path, struct mn_error *err) {
     const char *named = mn_setting("MONSOON_CACHE"), *caches = mn_setting("XDG_CACHE_HOME");
     const char *home = mn_setting("HOME");
     if (named) return make_private(named, path, err);
-    char *root = caches ? mn_format("%s/monsoon", caches)
-                 : home ? mn_format("%s/.cache/monsoon", home)
-                        : NULL;
-    int code = root ? make_private(root, path, err) : MN_EIO;
-    free(root);
-    if (code == MN_OK) return MN_OK;
+    struct mn_path root =
+        caches ? mn_path("%s/monsoon", caches) : mn_path("%s/.cache/monsoon", home ? home : "");
+    if ((caches || home) && make_private(root.text, path, err) == MN_OK) return MN_OK;
     /* A service's user often has no home. */
-    root = mn_format("/var/tmp/monsoon-cache-%u", (unsigned)geteuid());
+    root = mn_path("/var/tmp/monsoon-cache-%u", (unsigned)geteuid());
     struct stat info;
-    mkdir(root, 0700);
-    code = lstat(root, &info) == 0 && info.st_uid == geteuid()
-               ? make_private(root, path, err)
-               : mn_fail(err, MN_EIO, "set MONSOON_CACHE to a folder for copies of remote data");
-    free(root);
-    return code;
+    mkdir(root.text, 0700);
+    if (lstat(root.text, &info) == 0 && info.st_uid == geteuid())
+        return make_private(root.text, path, err);
+    return mn_fail(err, MN_EIO, "set MONSOON_CACHE to a folder for copies of remote data");
 }
 
 void mn_cache_folder_fix(void) {
@@ -66,11 +61,8 @@ void mn_cache_folder_fix(void) {
 }
 
 int mn_cache_folder_open_locks(const char *path, int *fd, struct mn_error *err) {
-    char *locks = mn_format("%s/.locks", path);
-    *fd = open(locks, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    int code = *fd >= 0 ? MN_OK : mn_fail_errno(err, "cannot write in the cache %s", path);
-    free(locks);
-    return code;
+    *fd = open(mn_path("%s/.locks", path).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    return *fd >= 0 ? MN_OK : mn_fail_errno(err, "cannot write in the cache %s", path);
 }
 
 bool mn_cache_folder_lock(int fd, const char *name, short kind) {
@@ -127,10 +119,9 @@ static int compare_use(const void *a, const void *b) {
 static bool evict(const char *root, const struct entry *entry) {
     int fd;
     if (mn_cache_folder_open_locks(root, &fd, &(struct mn_error){0}) != MN_OK) return false;
-    char *path = mn_format("%s/%s", root, entry->name);
-    bool is_gone = mn_cache_folder_lock(fd, entry->name, F_WRLCK) && mn_remove_tree(path);
+    struct mn_path path = mn_path("%s/%s", root, entry->name);
+    bool is_gone = mn_cache_folder_lock(fd, entry->name, F_WRLCK) && mn_remove_tree(path.text);
     close(fd);
-    free(path);
     return is_gone;
 }
 
@@ -170,11 +161,10 @@ static int update_usage(const char *root, int fd, uint64_t bytes, struct mn_erro
 }
 
 int mn_cache_folder_admit(const char *path, uint64_t bytes, struct mn_error *err) {
-    char *usage = mn_format("%s/.usage", path);
-    int fd = open(usage, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    int code =
-        fd >= 0 ? update_usage(path, fd, bytes, err) : mn_fail_errno(err, "cannot write %s", usage);
-    if (fd >= 0) close(fd);
-    free(usage);
+    struct mn_path usage = mn_path("%s/.usage", path);
+    int fd = open(usage.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0) return mn_fail_errno(err, "cannot write %s", usage.text);
+    int code = update_usage(path, fd, bytes, err);
+    close(fd);
     return code;
 }

@@ -147,10 +147,7 @@ void mn_index_add_page(const struct mn_page_address *address, const char *html,
         char *href = read_href(&next);
         if (href && is_word(tag, bytes, "a")) mn_index_add_link(address, base, href, names);
         char *new_base = href && is_word(tag, bytes, "base") ? resolve(base, href) : NULL;
-        if (new_base) {
-            free(base);
-            base = new_base;
-        }
+        if (new_base) mn_replace_text(&base, new_base);
         free(href);
         if (is_word(tag, bytes, "script")) next = strcasestr(next, "</script");
     }

@@ -83,18 +83,17 @@ static int read_file(struct mn_download *sink, struct mn_error *err) {
 /* The temporary name is random, since tasks on several hosts may share the folder. */
 static int write_file(const struct mn_upload *upload, const char *path, struct mn_error *err) {
     struct stat info;
-    char *temporary = mn_format("%s.XXXXXX.tmp", path);
+    struct mn_path temporary = mn_path("%s.XXXXXX.tmp", path);
     struct mn_download sink = {&(struct mn_object){.bytes = upload->bytes},
-                               mkostemps(temporary, strlen(".tmp"), O_CLOEXEC), 0};
-    int code = sink.fd >= 0 ? copy_rest(upload->fd, &sink, err)
-                            : mn_fail(err, MN_EIO, "%s", strerror(errno));
+                               mkostemps(temporary.text, strlen(".tmp"), O_CLOEXEC), 0};
+    if (sink.fd < 0) return mn_fail(err, MN_EIO, "%s", strerror(errno));
+    int code = copy_rest(upload->fd, &sink, err);
     if (code == MN_OK && fstat(upload->fd, &info) == 0) fchmod(sink.fd, info.st_mode & 0777);
-    if (code == MN_OK && (fsync(sink.fd) != 0 || rename(temporary, path) != 0))
+    if (code == MN_OK && (fsync(sink.fd) != 0 || rename(temporary.text, path) != 0))
         code = mn_fail(err, MN_EIO, "%s", strerror(errno));
     if (code == MN_OK) mn_sync_folder_of(path);
-    if (sink.fd >= 0 && code != MN_OK) unlink(temporary);
-    if (sink.fd >= 0) close(sink.fd);
-    free(temporary);
+    if (code != MN_OK) unlink(temporary.text);
+    close(sink.fd);
     return code;
 }
 

@@ -126,9 +126,7 @@ char *mn_redact_output(const char *line) {
     for (char **variable = environ; *variable; variable++) {
         const char *equals = strchr(*variable, '=');
         if (!equals || !is_secret_name(*variable, (size_t)(equals - *variable))) continue;
-        char *before = copy;
-        copy = mn_redact_value(before, equals + 1);
-        free(before);
+        mn_replace_text(&copy, mn_redact_value(copy, equals + 1));
     }
     char *redacted = redact(copy, false);
     free(copy);

@@ -1,4 +1,3 @@
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -43,10 +42,7 @@ static int conclude(int code, const char *verb, const char *location, struct mn_
 
 static int find(const char *location, struct mn_object *object, struct mn_error *err) {
     *object = (struct mn_object){.location = mn_copy_text(location), .name = mn_url_name(location)};
-    if (!mn_is_inner_path(object->name)) {
-        free(object->name);
-        object->name = mn_copy_text("file");
-    }
+    if (!mn_is_inner_path(object->name)) mn_replace_text(&object->name, mn_copy_text("file"));
     struct mn_retry retry = {0};
     int code;
     do code = driver_of(location)->find(location, object, err);

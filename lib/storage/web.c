@@ -129,9 +129,7 @@ static int find_entry(void *context, size_t index, struct mn_error *err) {
     free(location);
     if (code == MN_OK) return MN_OK;
     if (code != MN_STORE_FOLDER) return mn_error_prefix(err, "%.200s", entry->name);
-    char *bare = entry->name;
-    entry->name = mn_format("%s/", bare);
-    free(bare);
+    mn_replace_text(&entry->name, mn_format("%s/", entry->name));
     return MN_OK;
 }
 

@@ -182,6 +182,18 @@ bool mn_cluster_follow(struct mn_cluster *cluster) {
     return now.port != before.port || strcmp(now.host, before.host) != 0;
 }
 
+int mn_private_json_write(const char *path, json_t *root, struct mn_error *err) {
+    struct mn_output output;
+    int code = mn_output_open(&output, path, 0600, err);
+    if (code == MN_OK) {
+        json_dumpf(root, output.stream, JSON_INDENT(2));
+        fputc('\n', output.stream);
+        code = mn_output_commit(&output, err);
+    }
+    json_decref(root);
+    return code;
+}
+
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err) {
     const char *secret = cluster->scheduler.secret_key;
     json_t *root = json_pack(
@@ -194,13 +206,5 @@ int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct 
         "tensor_token", *cluster->tensor_token ? cluster->tensor_token : NULL);
     if (!root) return mn_fail(err, MN_EINVAL, "cannot write %s: the address is not UTF-8", path);
     if (cluster->job) json_object_set_new(root, "job", json_integer((json_int_t)cluster->job));
-    struct mn_output output;
-    int code = mn_output_open(&output, path, 0600, err);
-    if (code == MN_OK) {
-        json_dumpf(root, output.stream, JSON_INDENT(2));
-        fputc('\n', output.stream);
-        code = mn_output_commit(&output, err);
-    }
-    json_decref(root);
-    return code;
+    return mn_private_json_write(path, root, err);
 }

@@ -51,5 +51,9 @@ int mn_cluster_read(const char *path, struct mn_cluster *out, struct mn_error *e
  * Returns whether the address has changed. */
 bool mn_cluster_follow(struct mn_cluster *cluster);
 
+/* Writes a document with mode 0600, as a cluster file has. Takes over `root`. */
+struct json_t;
+int mn_private_json_write(const char *path, struct json_t *root, struct mn_error *err);
+
 /* Mode 0600. Leaves out the scheduler's secret if it is empty. */
 int mn_cluster_write(const char *path, const struct mn_cluster *cluster, struct mn_error *err);

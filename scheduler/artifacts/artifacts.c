@@ -3,14 +3,15 @@
 #include <dirent.h>
 #include <inttypes.h>
 #include <malloc.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "lib/base/background.h"
 #include "lib/base/clock.h"
+#include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -39,13 +40,10 @@ struct mn_artifacts {
     struct mn_scheduler *scheduler;
     int answers_fd, epoll_fd;
 
-    pthread_t thread;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    struct mn_background background;
     struct work_item *first, *last;
     size_t queued_bytes;
     struct mn_outbox answers;
-    bool is_closing;
     struct mn_error shortage; /* the latest that has held a job's outputs up */
     uint64_t short_job;
     int64_t shortage_until_ms;
@@ -103,13 +101,13 @@ static void answer(struct mn_artifacts *artifacts, const struct work_item *item)
     if (code == MN_ENOMEM && item->job &&
         item->request->body_case == MN__ARTIFACT_REQUEST__BODY_PUT) {
         /* A refusal would lose the outputs. With no answer, the task's runner sends them again. */
-        pthread_mutex_lock(&artifacts->lock);
+        pthread_mutex_lock(&artifacts->background.lock);
         artifacts->shortage = err;
         artifacts->short_job = item->job;
         artifacts->shortage_until_ms = mn_now_ms() + REPEAT_MS;
-        pthread_mutex_unlock(&artifacts->lock);
+        pthread_mutex_unlock(&artifacts->background.lock);
     } else if (code != MN_ETIMEOUT) {
-        pthread_mutex_lock(&artifacts->lock);
+        pthread_mutex_lock(&artifacts->background.lock);
         respond(item->sender, item->request,
                 code == MN_OK
                     ? response
@@ -117,7 +115,7 @@ static void answer(struct mn_artifacts *artifacts, const struct work_item *item)
                 &artifacts->answers);
         if (response.is_kept && item->job == artifacts->short_job) artifacts->shortage_until_ms = 0;
         eventfd_write(artifacts->answers_fd, 1);
-        pthread_mutex_unlock(&artifacts->lock);
+        pthread_mutex_unlock(&artifacts->background.lock);
     }
     for (size_t i = 0; i < response.n_files; i++) mn_message_free(response.files[i]);
     for (size_t i = 0; i < response.n_pieces; i++) mn_message_free(response.pieces[i]);
@@ -163,21 +161,16 @@ static void act_on_news(struct mn_artifacts *artifacts, const struct work_item *
 /* NULL at the deadline, or when the artifact store is closing and has no work left. */
 static struct work_item *next_item(struct mn_artifacts *artifacts, int64_t deadline_ms,
                                    bool *is_over) {
-    struct timespec deadline = {deadline_ms / 1000, deadline_ms % 1000 * 1000000};
-    pthread_mutex_lock(&artifacts->lock);
-    while (!artifacts->first && !artifacts->is_closing && mn_now_ms() < deadline_ms) {
-        if (deadline_ms == MN_NEVER)
-            pthread_cond_wait(&artifacts->wake, &artifacts->lock);
-        else
-            pthread_cond_timedwait(&artifacts->wake, &artifacts->lock, &deadline);
-    }
+    pthread_mutex_lock(&artifacts->background.lock);
+    while (!artifacts->first && !artifacts->background.is_closing && mn_now_ms() < deadline_ms)
+        mn_background_sleep(&artifacts->background, deadline_ms);
     struct work_item *item = artifacts->first;
     if (item) {
         artifacts->first = item->next;
         artifacts->queued_bytes -= item->bytes;
     }
-    *is_over = !item && artifacts->is_closing;
-    pthread_mutex_unlock(&artifacts->lock);
+    *is_over = !item && artifacts->background.is_closing;
+    pthread_mutex_unlock(&artifacts->background.lock);
     return item;
 }
 
@@ -210,15 +203,15 @@ static void enqueue(struct mn_artifacts *artifacts, struct work_item described) 
                          : item->news.kind == MN_NEWS_NOTE || item->news.kind == MN_NEWS_TASK_LIVES
                              ? 2 * QUEUE_BYTES
                              : SIZE_MAX;
-    pthread_mutex_lock(&artifacts->lock);
+    pthread_mutex_lock(&artifacts->background.lock);
     bool has_room = artifacts->queued_bytes < limit_bytes;
     if (has_room) {
         *(artifacts->first ? &artifacts->last->next : &artifacts->first) = item;
         artifacts->last = item;
         artifacts->queued_bytes += item->bytes;
-        pthread_cond_signal(&artifacts->wake);
+        pthread_cond_signal(&artifacts->background.wake);
     }
-    pthread_mutex_unlock(&artifacts->lock);
+    pthread_mutex_unlock(&artifacts->background.lock);
     if (!has_room) free_item(item);
 }
 
@@ -286,10 +279,10 @@ bool mn_artifacts_take(struct mn_artifacts *artifacts, const struct mn_event *ev
 
 int mn_artifacts_check(struct mn_artifacts *artifacts, uint64_t *job, struct mn_error *err) {
     MN_TRY(mn_artifacts_check_room(&artifacts->disk, 0, err));
-    pthread_mutex_lock(&artifacts->lock);
+    pthread_mutex_lock(&artifacts->background.lock);
     bool is_short = mn_now_ms() < artifacts->shortage_until_ms;
     if (is_short) *err = artifacts->shortage, *job = artifacts->short_job;
-    pthread_mutex_unlock(&artifacts->lock);
+    pthread_mutex_unlock(&artifacts->background.lock);
     return is_short ? err->code : MN_OK;
 }
 
@@ -298,12 +291,12 @@ int mn_artifacts_descriptor(const struct mn_artifacts *artifacts) {
 }
 
 void mn_artifacts_collect(struct mn_artifacts *artifacts, struct mn_outbox *outbox) {
-    pthread_mutex_lock(&artifacts->lock);
+    pthread_mutex_lock(&artifacts->background.lock);
     eventfd_read(artifacts->answers_fd, &(eventfd_t){0});
     for (size_t i = 0; i < artifacts->answers.packet_count; i++)
         mn_outbox_add(outbox, &artifacts->answers.packets[i]);
     artifacts->answers.packet_count = 0;
-    pthread_mutex_unlock(&artifacts->lock);
+    pthread_mutex_unlock(&artifacts->background.lock);
 }
 
 /* Returns whether the job is known. */
@@ -319,8 +312,7 @@ static bool repeat_news(struct mn_artifacts *artifacts, uint64_t job) {
 
 /* The last scheduler may have died with news in its queue. */
 static void catch_up(struct mn_artifacts *artifacts) {
-    char *folder = mn_format("%s/jobs", artifacts->disk.folder);
-    DIR *listing = opendir(folder);
+    DIR *listing = opendir(mn_path("%s/jobs", artifacts->disk.folder).text);
     int64_t job, latest = 0;
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
         if (!mn_parse_integer(entry->d_name, &job) || job < 1) continue;
@@ -329,7 +321,6 @@ static void catch_up(struct mn_artifacts *artifacts) {
     }
     while (repeat_news(artifacts, (uint64_t)latest + 1)) latest++;
     if (listing) closedir(listing);
-    free(folder);
 }
 
 static void free_artifact(struct mn_artifacts *artifacts) {
@@ -347,22 +338,16 @@ int mn_artifacts_open(const struct mn_artifacts_config *config, struct mn_schedu
     struct mn_artifacts *artifacts = mn_alloc(1, sizeof *artifacts);
     *artifacts = (struct mn_artifacts){
         scheduler, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), epoll_create1(EPOLL_CLOEXEC),
-        .lock = PTHREAD_MUTEX_INITIALIZER,
         .disk = {mn_format("%s/vault", config->state_folder), config->is_durable}};
-    char *jobs = mn_format("%s/jobs", artifacts->disk.folder);
-    mn_artifacts_make_way(&artifacts->disk, jobs); /* or the disk's room could not be asked for */
-    free(jobs);
-    pthread_condattr_t clock;
-    pthread_condattr_init(&clock);
-    pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
-    pthread_cond_init(&artifacts->wake, &clock);
+    /* Otherwise the disk's room could not be asked for. */
+    mn_artifacts_make_way(&artifacts->disk, mn_path("%s/jobs", artifacts->disk.folder).text);
     artifacts->files = mn_file_store_new(&artifacts->disk);
     artifacts->logs = mn_logs_new(
         &artifacts->disk, config->log_limit_bytes ? config->log_limit_bytes : MN_LOG_LIMIT_BYTES);
     struct epoll_event readable = {.events = EPOLLIN};
     if (epoll_ctl(artifacts->epoll_fd, EPOLL_CTL_ADD, artifacts->answers_fd, &readable) != 0 ||
         epoll_ctl(artifacts->epoll_fd, EPOLL_CTL_ADD, config->also_fd, &readable) != 0 ||
-        pthread_create(&artifacts->thread, NULL, work, artifacts) != 0) {
+        !mn_background_start(&artifacts->background, work, artifacts)) {
         free_artifact(artifacts);
         return mn_fail(err, MN_EIO, "cannot start the thread that keeps the jobs' files");
     }
@@ -373,10 +358,6 @@ int mn_artifacts_open(const struct mn_artifacts_config *config, struct mn_schedu
 
 void mn_artifacts_close(struct mn_artifacts *artifacts) {
     if (!artifacts) return;
-    pthread_mutex_lock(&artifacts->lock);
-    artifacts->is_closing = true;
-    pthread_cond_signal(&artifacts->wake);
-    pthread_mutex_unlock(&artifacts->lock);
-    pthread_join(artifacts->thread, NULL);
+    mn_background_stop(&artifacts->background);
     free_artifact(artifacts);
 }

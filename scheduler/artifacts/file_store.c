@@ -43,15 +43,10 @@ struct mn_file_store {
     int64_t sweep_ms;
 };
 
-static void remove_and_free(char *path) {
-    mn_remove_tree(path);
-    free(path);
-}
-
 struct mn_file_store *mn_file_store_new(const struct mn_artifact_disk *disk) {
     struct mn_file_store *store = mn_alloc(1, sizeof *store);
     *store = (struct mn_file_store){disk, .sweep_ms = mn_now_ms() + GRACE_MS};
-    remove_and_free(mn_format("%s/incoming", disk->folder));
+    mn_remove_tree(mn_path("%s/incoming", disk->folder).text);
     return store;
 }
 
@@ -60,14 +55,14 @@ void mn_file_store_free(struct mn_file_store *store) {
     free(store);
 }
 
-static char *folder_of(const struct mn_file_store *store, uint64_t job, Mn__Shelf shelf) {
-    if (shelf == MN__SHELF__SHIPPED) return mn_format("%s/shipped", store->disk->folder);
+static struct mn_path folder_of(const struct mn_file_store *store, uint64_t job, Mn__Shelf shelf) {
+    if (shelf == MN__SHELF__SHIPPED) return mn_path("%s/shipped", store->disk->folder);
     return mn_artifacts_job_path(store->disk, job,
                                  shelf == MN__SHELF__HANDOFF ? "handoff" : "outputs");
 }
 
 static int locate(const struct mn_file_store *store, uint64_t job, Mn__Shelf shelf,
-                  const Mn__KeptFile *file, char **path, struct mn_error *err) {
+                  const Mn__KeptFile *file, struct mn_path *path, struct mn_error *err) {
     struct mn_digest key = mn_digest_of(file->name, strlen(file->name));
     if (strlen(file->name) + (file->location ? strlen(file->location) : 0) > 2 * MAX_NAME_BYTES ||
         (shelf != MN__SHELF__SHIPPED && !mn_is_inner_path(file->name)))
@@ -77,9 +72,7 @@ static int locate(const struct mn_file_store *store, uint64_t job, Mn__Shelf she
             return mn_fail(err, MN_EINVAL, "a shipped file needs its digest and its contents");
         memcpy(key.bytes, file->digest.data, MN_DIGEST_BYTES);
     }
-    char *folder = folder_of(store, job, shelf);
-    *path = mn_format("%s/%s", folder, mn_digest_text(key.bytes).text);
-    free(folder);
+    *path = mn_path("%s/%s", folder_of(store, job, shelf).text, mn_digest_text(key.bytes).text);
     return MN_OK;
 }
 
@@ -100,12 +93,13 @@ static int load_entry(const char *path, Mn__KeptFile **entry, struct mn_error *e
     return code;
 }
 
-static char *incoming_path(const struct mn_file_store *store, const struct upload *upload) {
-    return mn_format("%s/incoming/%016" PRIx64, store->disk->folder, upload->sender);
+static struct mn_path incoming_path(const struct mn_file_store *store,
+                                    const struct upload *upload) {
+    return mn_path("%s/incoming/%016" PRIx64, store->disk->folder, upload->sender);
 }
 
 static void drop_upload(struct mn_file_store *store, struct upload *upload) {
-    if (!upload->is_kept) remove_and_free(incoming_path(store, upload));
+    if (!upload->is_kept) mn_remove_tree(incoming_path(store, upload).text);
     *upload = store->uploads[--store->upload_count];
 }
 
@@ -195,11 +189,8 @@ static int put_at(struct mn_file_store *store, uint64_t sender, const Mn__Put *p
     if (put->upload > upload->number) *upload = (struct upload){sender, .number = put->upload};
     upload->heard_ms = mn_now_ms();
     int code = MN_OK;
-    if (!upload->is_kept && put->offset == upload->received) {
-        char *partial = incoming_path(store, upload);
-        code = take_chunk(store, upload, put, partial, path, err);
-        free(partial);
-    }
+    if (!upload->is_kept && put->offset == upload->received)
+        code = take_chunk(store, upload, put, incoming_path(store, upload).text, path, err);
     response->received = upload->received;
     response->is_kept = upload->is_kept;
     if (code != MN_OK) drop_upload(store, upload);
@@ -212,11 +203,10 @@ static void plan_sweep(struct mn_file_store *store) {
 
 int mn_file_store_put(struct mn_file_store *store, uint64_t sender, uint64_t job,
                       const Mn__Put *put, Mn__ArtifactResponse *response, struct mn_error *err) {
-    char *path;
+    struct mn_path path;
     MN_TRY(locate(store, job, put->shelf, put->file, &path, err));
-    int code = put_at(store, sender, put, path, response, err);
+    int code = put_at(store, sender, put, path.text, response, err);
     if (put->shelf == MN__SHELF__SHIPPED) plan_sweep(store);
-    free(path);
     return code;
 }
 
@@ -236,16 +226,15 @@ static int read_chunk(int fd, const char *path, const Mn__Get *get, Mn__Artifact
 
 int mn_file_store_get(struct mn_file_store *store, uint64_t job, const Mn__Get *get,
                       Mn__ArtifactResponse *response, struct mn_error *err) {
-    char *path;
+    struct mn_path path;
     MN_TRY(locate(store, job, get->shelf, get->file, &path, err));
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    int code = fd >= 0 ? read_chunk(fd, path, get, response, err)
-               : errno != ENOENT
-                   ? mn_fail_errno(err, "cannot open %s", path)
-                   : mn_fail(err, MN_EINVAL, "the cluster keeps no file %s for job %" PRIu64,
-                             get->file->name, job);
-    if (fd >= 0) close(fd);
-    free(path);
+    int fd = open(path.text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && errno != ENOENT) return mn_fail_errno(err, "cannot open %s", path.text);
+    if (fd < 0)
+        return mn_fail(err, MN_EINVAL, "the cluster keeps no file %s for job %" PRIu64,
+                       get->file->name, job);
+    int code = read_chunk(fd, path.text, get, response, err);
+    close(fd);
     return code;
 }
 
@@ -257,17 +246,16 @@ int mn_file_store_list(struct mn_file_store *store, uint64_t job, const Mn__List
                        Mn__ArtifactResponse *response, struct mn_error *err) {
     if (list->shelf == MN__SHELF__SHIPPED)
         return mn_fail(err, MN_EINVAL, "shipped files are not listed");
-    char *folder = folder_of(store, job, list->shelf);
+    struct mn_path folder = folder_of(store, job, list->shelf);
     struct dirent **found = NULL;
-    int count = scandir(folder, &found, is_stored_file, alphasort), code = MN_OK;
-    if (count < 0 && errno != ENOENT) code = mn_fail_errno(err, "cannot read %s", folder);
+    int count = scandir(folder.text, &found, is_stored_file, alphasort), code = MN_OK;
+    if (count < 0 && errno != ENOENT) code = mn_fail_errno(err, "cannot read %s", folder.text);
     for (int i = 0; i < count; free(found[i++])) {
         const char *name = found[i]->d_name;
         if (code || response->next_page || (list->after && strcmp(name, list->after) <= 0))
             continue;
-        char *path = mn_format("%s/%s", folder, name);
         Mn__KeptFile *entry;
-        code = load_entry(path, &entry, err);
+        code = load_entry(mn_path("%s/%s", folder.text, name).text, &entry, err);
         /* One file's damage must not keep the others from their owner. */
         if (code == MN_EIO) {
             char *stand_in = mn_format("damaged-%.16s", name);
@@ -277,83 +265,72 @@ int mn_file_store_list(struct mn_file_store *store, uint64_t job, const Mn__List
         }
         if (code == MN_OK) MN_APPEND(response->files, response->n_files, entry);
         if (response->n_files == PAGE_FILES) response->next_page = mn_copy_text(name);
-        free(path);
     }
     free(found);
-    free(folder);
     return code;
 }
 
 void mn_file_store_discard_before(struct mn_file_store *store, uint64_t job, uint32_t attempt,
                                   uint64_t task) {
-    char *folder = folder_of(store, job, MN__SHELF__OUTPUTS);
-    DIR *listing = opendir(folder);
+    struct mn_path folder = folder_of(store, job, MN__SHELF__OUTPUTS);
+    DIR *listing = opendir(folder.text);
     for (const struct dirent *found; listing && (found = readdir(listing));) {
-        char *path = mn_format("%s/%s", folder, found->d_name);
+        struct mn_path path = mn_path("%s/%s", folder.text, found->d_name);
         Mn__KeptFile *entry = NULL;
-        if (is_stored_file(found) && load_entry(path, &entry, &(struct mn_error){0}) == MN_OK &&
+        if (is_stored_file(found) &&
+            load_entry(path.text, &entry, &(struct mn_error){0}) == MN_OK &&
             (entry->attempt < attempt || (entry->task && entry->task < task)))
-            unlink(path);
+            unlink(path.text);
         mn_message_free(entry);
-        free(path);
     }
     if (listing) closedir(listing);
-    free(folder);
 }
 
 void mn_file_store_hold(struct mn_file_store *store, uint64_t job, const Mn__JobFiles *job_files) {
-    char *folder = mn_artifacts_job_path(store->disk, job, "shipped/");
-    mn_artifacts_make_way(store->disk, folder);
+    struct mn_path folder = mn_artifacts_job_path(store->disk, job, "shipped/");
+    mn_artifacts_make_way(store->disk, folder.text);
     for (size_t i = 0; job_files && i < job_files->n_files; i++) {
         if (job_files->files[i]->digest.len != MN_DIGEST_BYTES) continue;
         struct mn_digest_text name = mn_digest_text(job_files->files[i]->digest.data);
-        char *shared = mn_format("%s/shipped/%s", store->disk->folder, name.text);
-        char *held = mn_format("%s%s", folder, name.text);
+        struct mn_path shared = mn_path("%s/shipped/%s", store->disk->folder, name.text);
+        struct mn_path held = mn_path("%s%s", folder.text, name.text);
         /* A file with too many links, or on a disk with none, is kept for good instead. */
-        if (link(shared, held) != 0 && errno != EEXIST) chmod(shared, 0400);
-        free(shared);
-        free(held);
+        if (link(shared.text, held.text) != 0 && errno != EEXIST) chmod(shared.text, 0400);
     }
-    if (store->disk->is_durable && job_files && job_files->n_files) mn_sync_folder_of(folder);
-    free(folder);
+    if (store->disk->is_durable && job_files && job_files->n_files) mn_sync_folder_of(folder.text);
 }
 
 void mn_file_store_end_job(struct mn_file_store *store, uint64_t job) {
-    remove_and_free(folder_of(store, job, MN__SHELF__HANDOFF));
+    mn_remove_tree(folder_of(store, job, MN__SHELF__HANDOFF).text);
 }
 
 /* Removes those files named in `folder` that have `links` links and were not offered lately. */
 static void sweep(struct mn_file_store *store, const char *folder, nlink_t links) {
     DIR *listing = opendir(folder);
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
-        char *path = mn_format("%s/shipped/%s", store->disk->folder, entry->d_name);
+        struct mn_path path = mn_path("%s/shipped/%s", store->disk->folder, entry->d_name);
         struct stat info;
-        if (is_stored_file(entry) && stat(path, &info) == 0 && info.st_nlink == links &&
+        if (is_stored_file(entry) && stat(path.text, &info) == 0 && info.st_nlink == links &&
             (info.st_mode & S_IWUSR)) {
             if (info.st_mtime < time(NULL) - GRACE_MS / 1000)
-                unlink(path);
+                unlink(path.text);
             else
                 plan_sweep(store);
         }
-        free(path);
     }
     if (listing) closedir(listing);
 }
 
 void mn_file_store_forget_job(struct mn_file_store *store, uint64_t job) {
-    char *held = mn_artifacts_job_path(store->disk, job, "shipped");
-    sweep(store, held, 2);
-    free(held);
-    remove_and_free(mn_artifacts_job_path(store->disk, job, ""));
+    sweep(store, mn_artifacts_job_path(store->disk, job, "shipped").text, 2);
+    mn_remove_tree(mn_artifacts_job_path(store->disk, job, "").text);
 }
 
 int64_t mn_file_store_tidy(struct mn_file_store *store) {
     int64_t now_ms = mn_now_ms();
     if (now_ms >= store->sweep_ms) {
         store->sweep_ms = MN_NEVER;
-        char *folder = folder_of(store, 0, MN__SHELF__SHIPPED);
-        sweep(store, folder, 1);
-        free(folder);
+        sweep(store, folder_of(store, 0, MN__SHELF__SHIPPED).text, 1);
     }
     int64_t next_ms = store->sweep_ms;
     for (size_t i = store->upload_count; i-- > 0;) {

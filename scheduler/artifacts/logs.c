@@ -66,15 +66,12 @@ void mn_logs_free(struct mn_logs *logs) {
     free(logs);
 }
 
-static char *file_path(const struct mn_logs *logs, uint64_t job, uint32_t file) {
-    char name[24];
-    snprintf(name, sizeof name, "log-%" PRIu32, file);
-    return mn_artifacts_job_path(logs->disk, job, name);
+static struct mn_path file_path(const struct mn_logs *logs, uint64_t job, uint32_t file) {
+    return mn_artifacts_job_path(logs->disk, job, mn_path("log-%" PRIu32, file).text);
 }
 
 static struct span find_span(const struct mn_logs *logs, uint64_t job) {
-    char *folder = mn_artifacts_job_path(logs->disk, job, "");
-    DIR *listing = opendir(folder);
+    DIR *listing = opendir(mn_artifacts_job_path(logs->disk, job, "").text);
     struct span span = {UINT32_MAX, 0};
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
         int64_t file;
@@ -84,7 +81,6 @@ static struct span find_span(const struct mn_logs *logs, uint64_t job) {
         span = (struct span){MN_MIN(span.first, (uint32_t)file), MN_MAX(span.last, (uint32_t)file)};
     }
     if (listing) closedir(listing);
-    free(folder);
     return span;
 }
 
@@ -95,17 +91,14 @@ static uint32_t file_after(struct span span, uint32_t file) {
 /* `*fd` is -1 for a file that is missing, or that a crash left without its preamble. */
 static int open_file(const struct mn_logs *logs, uint64_t job, uint32_t file, int *fd,
                      struct mn_error *err) {
-    char *path = file_path(logs, job, file);
-    *fd = open(path, O_RDONLY | O_CLOEXEC);
-    int code = MN_OK;
-    if (*fd < 0 && errno != ENOENT) code = mn_fail_errno(err, "cannot open %s", path);
-    if (*fd >= 0 && (code = mn_preamble_check(*fd, LETTERS, path, err)) != MN_OK) {
-        close(*fd);
-        *fd = -1;
-        if (code == MN_EIO) code = MN_OK;
-    }
-    free(path);
-    return code;
+    struct mn_path path = file_path(logs, job, file);
+    *fd = open(path.text, O_RDONLY | O_CLOEXEC);
+    if (*fd < 0) return errno == ENOENT ? MN_OK : mn_fail_errno(err, "cannot open %s", path.text);
+    int code = mn_preamble_check(*fd, LETTERS, path.text, err);
+    if (code == MN_OK) return MN_OK;
+    close(*fd);
+    *fd = -1;
+    return code == MN_EIO ? MN_OK : code;
 }
 
 static struct source *find_source(struct open_log *log, uint64_t task) {
@@ -148,14 +141,12 @@ static struct open_log *find_log(struct mn_logs *logs, uint64_t job) {
 
 static void sync_file(const struct mn_logs *logs, const struct open_log *log) {
     if (!logs->disk->is_durable) return;
-    char *path = file_path(logs, log->job, log->file);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        fsync(fd);
-        close(fd);
-        mn_sync_folder_of(path);
-    }
-    free(path);
+    struct mn_path path = file_path(logs, log->job, log->file);
+    int fd = open(path.text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    fsync(fd);
+    close(fd);
+    mn_sync_folder_of(path.text);
 }
 
 static void turn_to_next_file(const struct mn_logs *logs, struct open_log *log) {
@@ -163,11 +154,8 @@ static void turn_to_next_file(const struct mn_logs *logs, struct open_log *log) 
     log->end = 0;
     struct span span = find_span(logs, log->job);
     for (uint32_t file = span.first; file <= span.last && file + KEPT_FILES - 1 <= log->file;
-         file++) {
-        char *path = file_path(logs, log->job, file);
-        unlink(path);
-        free(path);
-    }
+         file++)
+        unlink(file_path(logs, log->job, file).text);
 }
 
 static int write_piece(const struct mn_logs *logs, struct open_log *log, const Mn__LogPiece *piece,
@@ -175,17 +163,16 @@ static int write_piece(const struct mn_logs *logs, struct open_log *log, const M
     MN_TRY(mn_artifacts_check_room(logs->disk, piece->text.len, err));
     if (log->end > MN_PREAMBLE_BYTES && log->end + piece->text.len > logs->file_bytes)
         turn_to_next_file(logs, log);
-    char *path = file_path(logs, log->job, log->file);
-    if (log->end == 0) mn_artifacts_make_way(logs->disk, path);
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-    int code = fd < 0 ? mn_fail_errno(err, "cannot write %s", path) : MN_OK;
-    if (code == MN_OK && log->end == 0) code = mn_preamble_write(fd, LETTERS, path, err);
+    struct mn_path path = file_path(logs, log->job, log->file);
+    if (log->end == 0) mn_artifacts_make_way(logs->disk, path.text);
+    int fd = open(path.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0) return mn_fail_errno(err, "cannot write %s", path.text);
+    int code = log->end == 0 ? mn_preamble_write(fd, LETTERS, path.text, err) : MN_OK;
     if (code == MN_OK) {
         log->end = MN_MAX(log->end, MN_PREAMBLE_BYTES);
-        code = mn_record_write(fd, piece, &log->end, path, err);
+        code = mn_record_write(fd, piece, &log->end, path.text, err);
     }
-    if (fd >= 0) close(fd);
-    free(path);
+    close(fd);
     return code;
 }
 
@@ -218,10 +205,9 @@ static uint64_t cursor_at(uint32_t file, uint64_t offset) {
 static uint64_t find_tail(const struct mn_logs *logs, uint64_t job, struct span span,
                           uint64_t bytes) {
     for (uint32_t file = span.last;; file = file > span.first ? file - 1 : 0) {
-        char *path = file_path(logs, job, file);
         struct stat info;
-        uint64_t size = stat(path, &info) == 0 ? (uint64_t)info.st_size : 0;
-        free(path);
+        uint64_t size =
+            stat(file_path(logs, job, file).text, &info) == 0 ? (uint64_t)info.st_size : 0;
         if (size >= bytes || file == 0) return cursor_at(file, size - MN_MIN(size, bytes));
         bytes -= size;
     }

@@ -99,8 +99,9 @@ int mn_artifacts_check_room(const struct mn_artifact_disk *disk, uint64_t bytes,
         bytes, disk->folder);
 }
 
-char *mn_artifacts_job_path(const struct mn_artifact_disk *disk, uint64_t job, const char *name) {
-    return mn_format("%s/jobs/%" PRIu64 "%s%s", disk->folder, job, *name ? "/" : "", name);
+struct mn_path mn_artifacts_job_path(const struct mn_artifact_disk *disk, uint64_t job,
+                                     const char *name) {
+    return mn_path("%s/jobs/%" PRIu64 "%s%s", disk->folder, job, *name ? "/" : "", name);
 }
 
 void mn_artifacts_make_way(const struct mn_artifact_disk *disk, const char *path) {

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "lib/base/error.h"
+#include "lib/base/file.h"
 
 enum { MN_ARTIFACT_VERSION = 1, MN_PREAMBLE_BYTES = 12, MN_RECORD_HEAD_BYTES = 8 };
 
@@ -36,8 +36,9 @@ void *mn_record_read(int fd, const ProtobufCMessageDescriptor *type, uint64_t *o
 int mn_artifacts_check_room(const struct mn_artifact_disk *disk, uint64_t bytes,
                             struct mn_error *err);
 
-/* The path of `name` in a job's folder. Free it. */
-char *mn_artifacts_job_path(const struct mn_artifact_disk *disk, uint64_t job, const char *name);
+/* The path of `name` in a job's folder. */
+struct mn_path mn_artifacts_job_path(const struct mn_artifact_disk *disk, uint64_t job,
+                                     const char *name);
 
 /* Makes the folders that lead to `path`, which lies in the artifact store. */
 void mn_artifacts_make_way(const struct mn_artifact_disk *disk, const char *path);

@@ -153,8 +153,7 @@ void mn_attempt_vacate(struct mn_attempt *attempt, uint32_t rank, Mn__TaskStatus
     status->state = state;
     status->has_ended_ms = true;
     status->ended_ms = time_ms;
-    free(status->reason);
-    status->reason = mn_copy_text(reason);
+    mn_replace_text(&status->reason, mn_copy_text(reason));
     reserve(attempt, rank, -1);
     free(attempt->slots[rank].failure.how);
     free(attempt->slots[rank].failure.cause);
@@ -242,8 +241,7 @@ void mn_attempt_order_saves(struct mn_attempt *attempt, uint32_t saves) {
 }
 
 void mn_attempt_fail_save(struct mn_attempt *attempt, char *cause) {
-    free(attempt->saves.pending_failure);
-    attempt->saves.pending_failure = cause;
+    mn_replace_text(&attempt->saves.pending_failure, cause);
 }
 
 /* Forgets the offers for barriers below `barrier`, and that of `replaced`'s rank and barrier. */

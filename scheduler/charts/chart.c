@@ -93,11 +93,8 @@ void mn_chart_add_test(Mn__Chart *chart, const Mn__Finding *test) {
         remove_finding(chart->tests, &chart->n_tests, least_missed(chart->tests, chart->n_tests));
     Mn__Finding *copy = MN_APPEND(chart->tests, chart->n_tests, mn_message_copy(test));
     while (copy->n_scores > MN_CHART_SCORES) mn_message_free(copy->scores[--copy->n_scores]);
-    for (size_t i = 0; i < copy->n_scores; i++) {
-        char *name = copy->scores[i]->name;
-        copy->scores[i]->name = mn_format("%.100s", name);
-        free(name);
-    }
+    for (size_t i = 0; i < copy->n_scores; i++)
+        mn_replace_text(&copy->scores[i]->name, mn_format("%.100s", copy->scores[i]->name));
 }
 
 void mn_chart_add_save(Mn__Chart *chart, const Mn__Finding *save) {

@@ -2,12 +2,12 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "lib/base/background.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
@@ -33,17 +33,14 @@ struct update {
 
 struct mn_chart_store {
     char *folder;
-    pthread_t writer;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    struct mn_background background;
     struct update *updates;
     size_t update_count;
     uint64_t latest_serial;
-    bool is_closing;
 };
 
-static char *path_of(const struct mn_chart_store *store, uint64_t job) {
-    return mn_format("%s/job-%" PRIu64, store->folder, job);
+static struct mn_path path_of(const struct mn_chart_store *store, uint64_t job) {
+    return mn_path("%s/job-%" PRIu64, store->folder, job);
 }
 
 static struct update *find_update(const struct mn_chart_store *store, uint64_t job) {
@@ -54,14 +51,10 @@ static struct update *find_update(const struct mn_chart_store *store, uint64_t j
 
 static int write_file(const struct mn_chart_store *store, const struct update *update,
                       struct mn_error *err) {
-    char *path = path_of(store, update->job);
-    int code = MN_OK;
-    if (update->image)
-        code = mn_file_write(path, update->image, update->bytes, 0600, err);
-    else
-        unlink(path);
-    free(path);
-    return code;
+    struct mn_path path = path_of(store, update->job);
+    if (update->image) return mn_file_write(path.text, update->image, update->bytes, 0600, err);
+    unlink(path.text);
+    return MN_OK;
 }
 
 /* The update stays for readers until it is written, and afterwards if it has changed meanwhile. */
@@ -69,10 +62,10 @@ static int write_update(struct mn_chart_store *store, struct update *update, str
     struct update taken = *update;
     taken.image = update->image ? mn_copy_bytes(update->image, update->bytes) : NULL;
     update->due_ms = MN_NEVER;
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
     int code = write_file(store, &taken, err);
     free(taken.image);
-    pthread_mutex_lock(&store->lock);
+    pthread_mutex_lock(&store->background.lock);
     update = find_update(store, taken.job);
     if (update->serial == taken.serial) {
         free(update->image);
@@ -84,16 +77,13 @@ static int write_update(struct mn_chart_store *store, struct update *update, str
 static void *write_updates(void *context) {
     struct mn_chart_store *store = context;
     bool is_failing = false;
-    pthread_mutex_lock(&store->lock);
-    while (!store->is_closing || store->update_count > 0) {
+    pthread_mutex_lock(&store->background.lock);
+    while (!store->background.is_closing || store->update_count > 0) {
         struct update *first = NULL;
         for (size_t i = 0; i < store->update_count; i++)
             if (!first || store->updates[i].due_ms < first->due_ms) first = &store->updates[i];
-        if (!first) {
-            pthread_cond_wait(&store->wake, &store->lock);
-        } else if (first->due_ms > mn_now_ms() && !store->is_closing) {
-            struct timespec at = {first->due_ms / 1000, first->due_ms % 1000 * 1000000};
-            pthread_cond_clockwait(&store->wake, &store->lock, CLOCK_MONOTONIC, &at);
+        if (!first || (first->due_ms > mn_now_ms() && !store->background.is_closing)) {
+            mn_background_sleep(&store->background, first ? first->due_ms : MN_NEVER);
         } else {
             struct mn_error err;
             bool has_failed = write_update(store, first, &err) != MN_OK;
@@ -101,13 +91,11 @@ static void *write_updates(void *context) {
             is_failing = has_failed;
         }
     }
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
     return NULL;
 }
 
 static void free_store(struct mn_chart_store *store) {
-    pthread_mutex_destroy(&store->lock);
-    pthread_cond_destroy(&store->wake);
     free(store->updates);
     free(store->folder);
     free(store);
@@ -117,9 +105,7 @@ int mn_chart_store_open(const char *folder, struct mn_chart_store **out, struct 
     MN_TRY(mn_make_writable_folder(folder, err));
     struct mn_chart_store *store = mn_alloc(1, sizeof *store);
     store->folder = mn_copy_text(folder);
-    pthread_mutex_init(&store->lock, NULL);
-    pthread_cond_init(&store->wake, NULL);
-    if (pthread_create(&store->writer, NULL, write_updates, store) != 0) {
+    if (!mn_background_start(&store->background, write_updates, store)) {
         free_store(store);
         return mn_fail(err, MN_EIO, "cannot start a thread");
     }
@@ -129,27 +115,23 @@ int mn_chart_store_open(const char *folder, struct mn_chart_store **out, struct 
 
 void mn_chart_store_close(struct mn_chart_store *store) {
     if (!store) return;
-    pthread_mutex_lock(&store->lock);
-    store->is_closing = true;
-    pthread_cond_signal(&store->wake);
-    pthread_mutex_unlock(&store->lock);
-    pthread_join(store->writer, NULL);
+    mn_background_stop(&store->background);
     free_store(store);
 }
 
 static void put(struct mn_chart_store *store, struct update next) {
-    pthread_mutex_lock(&store->lock);
+    pthread_mutex_lock(&store->background.lock);
     struct update *update = find_update(store, next.job);
     if (!update) {
         MN_APPEND(store->updates, store->update_count, (struct update){.due_ms = MN_NEVER});
         update = &store->updates[store->update_count - 1];
     }
-    if (next.due_ms < update->due_ms) pthread_cond_signal(&store->wake);
+    if (next.due_ms < update->due_ms) pthread_cond_signal(&store->background.wake);
     next.due_ms = MN_MIN(next.due_ms, update->due_ms);
     next.serial = ++store->latest_serial;
     free(update->image);
     *update = next;
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
 }
 
 void mn_chart_store_forget(struct mn_chart_store *store, uint64_t job) {
@@ -183,19 +165,18 @@ static int decode(const char *image, size_t bytes, Mn__Chart **out, struct mn_er
 int mn_chart_store_read(struct mn_chart_store *store, uint64_t job, Mn__Chart **out,
                         struct mn_error *err) {
     *out = NULL;
-    pthread_mutex_lock(&store->lock);
+    pthread_mutex_lock(&store->background.lock);
     const struct update *update = find_update(store, job);
     size_t bytes = update ? update->bytes : 0;
     char *image = bytes ? mn_copy_bytes(update->image, bytes) : NULL;
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
 
-    char *path = path_of(store, job);
+    struct mn_path path = path_of(store, job);
     int code = MN_OK;
-    if (!update && (access(path, F_OK) == 0 || errno != ENOENT))
-        code = mn_file_read(path, LIMIT_BYTES, &image, &bytes, err);
+    if (!update && (access(path.text, F_OK) == 0 || errno != ENOENT))
+        code = mn_file_read(path.text, LIMIT_BYTES, &image, &bytes, err);
     if (code == MN_OK && image) code = decode(image, bytes, out, err);
     free(image);
-    free(path);
     return code == MN_OK ? MN_OK : mn_error_prefix(err, "cannot read job %" PRIu64 "'s chart", job);
 }
 

@@ -46,8 +46,7 @@ uint8_t *mn_registry_take_record(struct mn_registry *registry, size_t *bytes) {
         queues[i] = (Mn__Queue){MN_MESSAGE(queue), .name = queue->name, .share = queue->share};
         if (queue->is_configured) MN_APPEND(record.queues, record.n_queues, &queues[i]);
     }
-    uint8_t *packed = mn_alloc(mn__registry__get_packed_size(&record), 1);
-    *bytes = mn__registry__pack(&record, packed);
+    uint8_t *packed = mn_message_pack(&record, bytes);
     free(record.queues);
     free(queues);
     return packed;
@@ -108,8 +107,7 @@ int mn_registry_revoke(struct mn_registry *registry, const char *name, uint64_t 
         return mn_fail(err, MN_EINVAL, "\"%.100s\" has no credential; see `monsoon credentials`",
                        name);
     if (!person->public_key) return MN_OK;
-    free(person->public_key);
-    person->public_key = NULL;
+    mn_replace_text(&person->public_key, NULL);
     person->revoked_ms = time_ms;
     person->has_revoked_ms = registry->is_dirty = true;
     return MN_OK;

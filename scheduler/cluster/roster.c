@@ -81,8 +81,7 @@ struct mn_node *mn_roster_hear(struct mn_roster *roster, const struct mn_event *
 /* Returns whether that is a change. Either may be NULL. */
 static bool replace_text(char **text, const char *latest) {
     if (*text && latest ? strcmp(*text, latest) == 0 : *text == latest) return false;
-    free(*text);
-    *text = mn_copy_text(latest);
+    mn_replace_text(text, mn_copy_text(latest));
     return true;
 }
 

@@ -88,8 +88,7 @@ static bool settle(struct mn_copy *copy, const struct mn_job_context *context) {
     if (!state && is_lasting(target, context) && !is_away(source, context)) return true;
     end_try(copy);
     if (!state) return false;
-    free(copy->failure);
-    copy->failure = mn_copy_text(state->failure);
+    mn_replace_text(&copy->failure, mn_copy_text(state->failure));
     if (!state->failure) return false;
     copy->retry_ms = context->now_ms + (MN_HEARTBEAT_MS << MN_MIN(copy->failures, MAX_DOUBLINGS));
     copy->failures++;
@@ -236,8 +235,7 @@ static void survey_servers(struct plan *plan, int64_t listening_since_ms) {
         writers += is_lasting(node, context);
         plan->awaits_servers |= is_away(node, context) && node->parts && node->heard_ms > lately_ms;
         node->parts_to_copy = unlisted_parts(plan->history, node);
-        free(node->copy_failure);
-        node->copy_failure = NULL;
+        mn_replace_text(&node->copy_failure, NULL);
     }
     plan->wanted_copies = MN_MAX(MN_MIN(writers, MN_WRITERS), 1);
 }

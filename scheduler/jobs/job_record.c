@@ -50,9 +50,7 @@ uint8_t *mn_job_take_secrets(struct mn_job *job, size_t *bytes) {
         return NULL;
     }
     job->redacted_spec = redacted;
-    uint8_t *packed = mn_resize(NULL, mn__job_spec__get_packed_size(job->info.spec), 1);
-    *bytes = mn__job_spec__pack(job->info.spec, packed);
-    return packed;
+    return mn_message_pack(job->info.spec, bytes);
 }
 
 uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
@@ -110,8 +108,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
     }
     if (job->training.stage != MN_UNPLACED) describe_map(job, &record);
 
-    uint8_t *packed = mn_resize(NULL, mn__job_record__get_packed_size(&record), 1);
-    *bytes = mn__job_record__pack(&record, packed);
+    uint8_t *packed = mn_message_pack(&record, bytes);
     free(notes);
     free(slots);
     free(record.slots);

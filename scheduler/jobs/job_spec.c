@@ -51,10 +51,7 @@ int mn_job_check_spec(const Mn__JobSpec *spec, struct mn_error *err) {
 }
 
 static void redact(char **text) {
-    if (!*text) return;
-    char *clean = mn_redact(*text);
-    free(*text);
-    *text = clean;
+    if (*text) mn_replace_text(text, mn_redact(*text));
 }
 
 /* A word may be a secret only because of the one before it, as after --password. */
@@ -65,8 +62,7 @@ static void redact_command(char **words, size_t count) {
             continue;
         char *pair = mn_format("%s=x", words[i - 1]), *clean = mn_redact(pair);
         if (strcmp(pair, clean) != 0) {
-            free(words[i]);
-            words[i] = mn_copy_text("***");
+            mn_replace_text(&words[i], mn_copy_text("***"));
         }
         free(pair);
         free(clean);

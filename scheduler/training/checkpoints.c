@@ -105,8 +105,7 @@ static bool has_writer(const struct mn_roster *roster) {
 /* `failure` is NULL if the checkpoint stands. Nobody waits for it any longer, either way. */
 static void conclude(struct mn_checkpoints *checkpoints, const char *failure) {
     struct mn_training *training = checkpoints->training;
-    free(checkpoints->failure);
-    checkpoints->failure = mn_copy_text(failure);
+    mn_replace_text(&checkpoints->failure, mn_copy_text(failure));
     checkpoints->is_possible &= !failure;
     checkpoints->due_ms = MN_NEVER;
     if (checkpoints->is_snapshot) {

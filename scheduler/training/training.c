@@ -7,7 +7,7 @@
 
 int mn_training_accept_model(struct mn_training *training, const Mn__Model *model,
                              struct mn_error *err) {
-    if (training->layout) return mn_layout_check_same(training->layout, model, err);
+    if (training->layout) return mn_declaration_compare(training->layout->model, model, err);
     MN_TRY(mn_layout_new(model, &training->layout, err));
     struct mn_attempt *attempt = training->attempt;
     const Mn__JobSpec *spec = &training->info->current;

@@ -46,15 +46,7 @@ static int load_address(const char *path, struct mn_address *address, struct mn_
 static int keep_address(const char *path, const struct mn_address *address, struct mn_error *err) {
     json_t *root = json_pack("{ss si ss}", "format", format_name, "version", FORMAT_VERSION,
                              "listen", mn_address_text(address).text);
-    struct mn_output output;
-    int code = mn_output_open(&output, path, 0600, err);
-    if (code == MN_OK) {
-        json_dumpf(root, output.stream, JSON_INDENT(2));
-        fputc('\n', output.stream);
-        code = mn_output_commit(&output, err);
-    }
-    json_decref(root);
-    return code;
+    return mn_private_json_write(path, root, err);
 }
 
 /* A port that nobody chose is no reason to keep a cluster down, if it has been taken meanwhile. */
@@ -87,10 +79,8 @@ static int open_web(struct mn_dashboard *dashboard, const struct mn_dashboard_co
                     struct mn_error *err) {
     struct mn_address address, here;
     int fd = -1;
-    char *path = mn_format("%s/dashboard.json", config->state_folder);
-    int code = listen_as_before(config->options.listen, path, &address, &fd, err);
-    free(path);
-    MN_TRY(code);
+    struct mn_path path = mn_path("%s/dashboard.json", config->state_folder);
+    MN_TRY(listen_as_before(config->options.listen, path.text, &address, &fd, err));
 
     mn_address_of_this_host(&here);
     const char *advertise = config->advertise ? config->advertise : here.host;
@@ -112,9 +102,8 @@ int mn_dashboard_open(const struct mn_dashboard_config *config, struct mn_schedu
     struct mn_dashboard *dashboard = mn_alloc(1, sizeof *dashboard);
     dashboard->gauge = mn_gauge_new(false);
     dashboard->charts = mn_charts_new(core->epoch_ms);
-    char *folder = mn_format("%s/charts", config->state_folder);
-    int code = mn_chart_store_open(folder, &dashboard->store, err);
-    free(folder);
+    struct mn_path folder = mn_path("%s/charts", config->state_folder);
+    int code = mn_chart_store_open(folder.text, &dashboard->store, err);
     if (code == MN_OK) code = open_web(dashboard, config, err);
     if (code != MN_OK) {
         mn_dashboard_close(dashboard);

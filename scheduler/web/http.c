@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <microhttpd.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
@@ -161,25 +160,20 @@ static void *await_first_client(void *context) {
 
 int mn_http_listen(struct mn_address *address, int *fd, struct mn_error *err) {
     MN_TRY(mn_address_resolve(address, err));
-    char port[16];
-    snprintf(port, sizeof port, "%d", address->port);
-    struct addrinfo *found, hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-    int status = getaddrinfo(address->host, port, &hints, &found);
-    if (status != 0) return mn_fail(err, MN_EIO, "%s: %s", address->host, gai_strerror(status));
-
+    struct mn_socket_name name;
+    MN_TRY(mn_address_look_up(address, &name, err));
     struct sockaddr_in6 bound = {0}; /* an IPv4 address has its port in the same place */
-    *fd = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    bool listens =
-        *fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
-        bind(*fd, found->ai_addr, found->ai_addrlen) == 0 && listen(*fd, MAX_CONNECTIONS) == 0 &&
-        getsockname(*fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) == 0;
-    if (listens)
+    *fd = socket(name.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (*fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+        bind(*fd, (struct sockaddr *)&name.storage, name.size) == 0 &&
+        listen(*fd, MAX_CONNECTIONS) == 0 &&
+        getsockname(*fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) == 0) {
         address->port = ntohs(bound.sin6_port);
-    else
-        mn_error_set_errno(err, "cannot listen on %s", mn_address_text(address).text);
-    if (!listens && *fd >= 0) close(*fd);
-    freeaddrinfo(found);
-    return listens ? MN_OK : MN_EIO;
+        return MN_OK;
+    }
+    mn_error_set_errno(err, "cannot listen on %s", mn_address_text(address).text);
+    if (*fd >= 0) close(*fd);
+    return MN_EIO;
 }
 
 int mn_http_start(int fd, mn_http_handler *handler, void *context, struct mn_http **out,

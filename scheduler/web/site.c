@@ -75,7 +75,7 @@ struct mn_site *mn_site_new(const struct mn_cluster *cluster, const char *host_n
 void mn_site_free(struct mn_site *site) {
     if (!site) return;
     mn_control_close(site->control);
-    if (site->artifacts) mn_artifacts_hang_up(site->artifacts);
+    mn_artifacts_hang_up(site->artifacts);
     for (size_t i = 0; i < KEPT_LINKS; i++) free(site->links[i].name);
     free(site->host_names);
     free(site);
@@ -229,9 +229,8 @@ static int check_own_job(struct call *call) {
 enum { STATES = MN__JOB_STATUS__STATE__CANCELLED + 1, DEFAULT_PAGE = 50, LARGEST_PAGE = 500 };
 
 static int answer_me(struct call *call) {
-    return reply_json(call, json_pack("{so ss}", "user",
-                                      call->person ? mn_json_text(call->person) : json_null(),
-                                      "version", MN_VERSION));
+    return reply_json(
+        call, json_pack("{so ss}", "user", mn_json_text(call->person), "version", MN_VERSION));
 }
 
 static int answer_nodes(struct call *call) {
@@ -336,10 +335,6 @@ static int answer_cancel(struct call *call) {
     return act(call, MN_REQUEST(CANCEL, cancel, call->job));
 }
 
-static json_t *number(bool is_known, double value) {
-    return is_known && isfinite(value) ? json_real(value) : json_null();
-}
-
 static json_t *point_json(const Mn__Stretch *stretch) {
     json_t *point =
         json_pack("{sI sI sI}", "iteration", (json_int_t)stretch->end_iteration - 1, "time_ms",
@@ -347,7 +342,7 @@ static json_t *point_json(const Mn__Stretch *stretch) {
     struct mn_measures measures = mn_measures_of(stretch);
     for (const struct mn_measure *item = measures.items; item < measures.items + MN_MEASURES;
          item++)
-        json_object_set_new(point, item->field, number(item->is_known, item->value));
+        json_object_set_new(point, item->field, mn_json_real(item->is_known, item->value));
     return point;
 }
 
@@ -355,7 +350,8 @@ static json_t *test_json(const Mn__Finding *test) {
     json_t *scores = json_object();
     for (size_t i = 0; i < test->n_scores; i++) {
         json_t *name = mn_json_text(test->scores[i]->name);
-        json_object_set_new(scores, json_string_value(name), number(true, test->scores[i]->value));
+        json_object_set_new(scores, json_string_value(name),
+                            mn_json_real(true, test->scores[i]->value));
         json_decref(name);
     }
     return json_pack("{sI sI so}", "iteration", (json_int_t)test->iteration, "time_ms",

@@ -3,12 +3,12 @@
 #include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "lib/base/background.h"
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -27,11 +27,8 @@ struct open_part {
 struct mn_part_store {
     char *folder;
     int event_fd;
-    pthread_t thread;
-    pthread_mutex_t lock; /* over the queues and `is_closing` */
-    pthread_cond_t wake;
+    struct mn_background background; /* its lock is over the queues */
     struct mn_disk_queue waiting, finished;
-    bool is_closing;
 
     struct open_part *parts; /* the thread's own */
     size_t part_count;
@@ -85,9 +82,9 @@ static void perform(struct mn_part_store *store, struct mn_disk_request *request
     if (i == store->part_count)
         MN_APPEND(store->parts, store->part_count, (struct open_part){.name = name});
     struct open_part *part = &store->parts[i];
-    char *path = mn_format("%s/" FILE_NAME, store->folder, name.job, name.checkpoint, name.part);
-    perform_on(part, path, request);
-    free(path);
+    struct mn_path path =
+        mn_path("%s/" FILE_NAME, store->folder, name.job, name.checkpoint, name.part);
+    perform_on(part, path.text, request);
     if (request->verb == MN_DISK_COMMIT || request->verb == MN_DISK_REMOVE ||
         !(part->writer || part->reader))
         close_part(store, part);
@@ -95,20 +92,20 @@ static void perform(struct mn_part_store *store, struct mn_disk_request *request
 
 static void *work(void *context) {
     struct mn_part_store *store = context;
-    pthread_mutex_lock(&store->lock);
-    while (!store->is_closing) {
+    pthread_mutex_lock(&store->background.lock);
+    while (!store->background.is_closing) {
         struct mn_disk_request *request = mn_disk_queue_pop(&store->waiting);
         if (!request) {
-            pthread_cond_wait(&store->wake, &store->lock);
+            pthread_cond_wait(&store->background.wake, &store->background.lock);
             continue;
         }
-        pthread_mutex_unlock(&store->lock);
+        pthread_mutex_unlock(&store->background.lock);
         perform(store, request);
-        pthread_mutex_lock(&store->lock);
+        pthread_mutex_lock(&store->background.lock);
         mn_disk_queue_push(&store->finished, request);
         eventfd_write(store->event_fd, 1);
     }
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
     return NULL;
 }
 
@@ -135,10 +132,9 @@ int mn_part_store_open(const char *folder, struct mn_part_store **out, struct mn
     MN_TRY(mn_make_writable_folder(folder, err));
     MN_TRY(scan(folder, found, found_count, err));
     struct mn_part_store *store = mn_alloc(1, sizeof *store);
-    *store =
-        (struct mn_part_store){mn_copy_text(folder), eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-                               .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    if (store->event_fd >= 0 && pthread_create(&store->thread, NULL, work, store) == 0) {
+    store->folder = mn_copy_text(folder);
+    store->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (store->event_fd >= 0 && mn_background_start(&store->background, work, store)) {
         *out = store;
         return MN_OK;
     }
@@ -150,11 +146,7 @@ int mn_part_store_open(const char *folder, struct mn_part_store **out, struct mn
 
 void mn_part_store_close(struct mn_part_store *store) {
     if (!store) return;
-    pthread_mutex_lock(&store->lock);
-    store->is_closing = true;
-    pthread_cond_signal(&store->wake);
-    pthread_mutex_unlock(&store->lock);
-    pthread_join(store->thread, NULL);
+    mn_background_stop(&store->background);
     while (store->part_count > 0) close_part(store, &store->parts[store->part_count - 1]);
     mn_disk_queue_release(&store->waiting);
     mn_disk_queue_release(&store->finished);
@@ -165,10 +157,10 @@ void mn_part_store_close(struct mn_part_store *store) {
 }
 
 void mn_part_store_submit(struct mn_part_store *store, struct mn_disk_request *request) {
-    pthread_mutex_lock(&store->lock);
+    pthread_mutex_lock(&store->background.lock);
     mn_disk_queue_push(&store->waiting, request);
-    pthread_cond_signal(&store->wake);
-    pthread_mutex_unlock(&store->lock);
+    pthread_cond_signal(&store->background.wake);
+    pthread_mutex_unlock(&store->background.lock);
 }
 
 int mn_part_store_fd(const struct mn_part_store *store) {
@@ -176,9 +168,9 @@ int mn_part_store_fd(const struct mn_part_store *store) {
 }
 
 struct mn_disk_request *mn_part_store_collect(struct mn_part_store *store) {
-    pthread_mutex_lock(&store->lock);
+    pthread_mutex_lock(&store->background.lock);
     struct mn_disk_request *request = mn_disk_queue_pop(&store->finished);
     if (!request) eventfd_read(store->event_fd, &(eventfd_t){0});
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&store->background.lock);
     return request;
 }

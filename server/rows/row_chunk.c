@@ -1,6 +1,5 @@
 #include "server/rows/row_chunk.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>

@@ -126,11 +126,10 @@ static int hdfs_address_find(const char *location, struct hdfs_address *address,
     return address->node_count ? MN_OK : mn_fail(err, MN_EINVAL, "no NameNode is named");
 }
 
-static void hdfs_address_release(struct hdfs_address *address) {
+static void hdfs_address_release(const struct hdfs_address *address) {
     for (size_t i = 0; i < address->node_count; i++) free(address->origins[i]);
     free(address->origins);
     free(address->path);
-    *address = (struct hdfs_address){0};
 }
 
 enum { LARGEST_TOKEN_BYTES = 64 << 10, MOST_DATANODES = 3 /* as a block has replicas */ };
@@ -284,8 +283,7 @@ static int judge(const struct session *session, struct mn_error *err) {
 }
 
 static int ask_node(struct session *session, const char *origin, struct mn_error *err) {
-    free(session->datanode);
-    session->datanode = NULL;
+    mn_replace_text(&session->datanode, NULL);
     MN_TRY(send_to_namenode(session, origin, false, err));
     bool negotiates = session->reply.status == 401 && !session->token;
     if (negotiates) MN_TRY(send_to_namenode(session, origin, true, err));

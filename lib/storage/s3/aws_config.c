@@ -57,8 +57,7 @@ static void read_text(struct mn_aws_config *config, char *text) {
         if (*line == '[' || indent <= parent_indent) parent = NULL;
         char *divider = strpbrk(line, "=:");
         if (*line == '[') {
-            free(section);
-            section = name_section(line);
+            mn_replace_text(&section, name_section(line));
             add(config, section, mn_copy_text(""), "");
         } else if (section && divider) {
             *divider = '\0';
@@ -76,18 +75,17 @@ static int read_file(struct mn_aws_config *config, const char *variable, const c
                      struct mn_error *err) {
     const char *named = mn_setting(variable), *home = mn_setting("HOME");
     if (!named && !home) return MN_OK;
-    char *path = !named                                 ? mn_format("%s/.aws/%s", home, usual_name)
-                 : home && strncmp(named, "~/", 2) == 0 ? mn_format("%s%s", home, named + 1)
-                                                        : mn_copy_text(named);
-    char *text = NULL;
+    struct mn_path path = !named ? mn_path("%s/.aws/%s", home, usual_name)
+                          : home && strncmp(named, "~/", 2) == 0 ? mn_path("%s%s", home, named + 1)
+                                                                 : mn_path("%s", named);
+    if (access(path.text, F_OK) != 0) return MN_OK;
+    char *text;
     size_t bytes;
-    int code = access(path, F_OK) == 0 ? mn_file_read(path, LARGEST_FILE_BYTES, &text, &bytes, err)
-                                       : MN_OK;
-    if (text && strlen(text) != bytes) code = mn_fail(err, MN_EINVAL, "%s is not UTF-8 text", path);
-    if (text) read_text(config, text + (strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
+    MN_TRY(mn_file_read(path.text, LARGEST_FILE_BYTES, &text, &bytes, err));
+    bool is_text = strlen(text) == bytes;
+    read_text(config, text + (strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
     free(text);
-    free(path);
-    return code;
+    return is_text ? MN_OK : mn_fail(err, MN_EINVAL, "%s is not UTF-8 text", path.text);
 }
 
 int mn_aws_config_load(struct mn_aws_config *config, struct mn_error *err) {

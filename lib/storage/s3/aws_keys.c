@@ -115,10 +115,9 @@ static int aws_run_process(const char *command, struct mn_aws_keys *keys, struct
 
 static void add_parameter(char **form, const char *name, const char *value) {
     if (!value) return;
-    char *before = *form, *escaped = mn_url_escape(value, "");
-    *form = mn_format("%s&%s=%s", before, name, escaped);
+    char *escaped = mn_url_escape(value, "");
+    mn_replace_text(form, mn_format("%s&%s=%s", *form, name, escaped));
     free(escaped);
-    free(before);
 }
 
 static char *make_form(const struct aws_role *role, const char *web_token) {

@@ -205,8 +205,7 @@ struct page {
 };
 
 static void keep(char **field, const char *text) {
-    free(*field);
-    *field = mn_copy_text(text);
+    mn_replace_text(field, mn_copy_text(text));
 }
 
 static void read_element(void *context, const char *element, const char *text) {

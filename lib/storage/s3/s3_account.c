@@ -20,17 +20,14 @@ static struct home *find_home(const char *bucket) {
 }
 
 void mn_s3_account_move(struct mn_s3_account *account, const char *region) {
-    free(account->region);
-    account->region = mn_copy_text(region);
+    mn_replace_text(&account->region, mn_copy_text(region));
     pthread_mutex_lock(&homes_lock);
     struct home *home = find_home(account->bucket);
-    if (home) {
-        free(home->region);
-        home->region = mn_copy_text(region);
-    } else {
+    if (home)
+        mn_replace_text(&home->region, mn_copy_text(region));
+    else
         MN_APPEND(homes, home_count,
                   (struct home){mn_copy_text(account->bucket), mn_copy_text(region)});
-    }
     pthread_mutex_unlock(&homes_lock);
 }
 

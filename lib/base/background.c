@@ -1,0 +1,25 @@
+#include "lib/base/background.h"
+
+#include "lib/base/clock.h"
+
+bool mn_background_start(struct mn_background *background, void *(*run)(void *), void *context) {
+    *background =
+        (struct mn_background){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    return pthread_create(&background->thread, NULL, run, context) == 0;
+}
+
+void mn_background_sleep(struct mn_background *background, int64_t until_ms) {
+    struct timespec until = {until_ms / 1000, until_ms % 1000 * 1000000};
+    if (until_ms == MN_NEVER)
+        pthread_cond_wait(&background->wake, &background->lock);
+    else
+        pthread_cond_clockwait(&background->wake, &background->lock, CLOCK_MONOTONIC, &until);
+}
+
+void mn_background_stop(struct mn_background *background) {
+    pthread_mutex_lock(&background->lock);
+    background->is_closing = true;
+    pthread_cond_signal(&background->wake);
+    pthread_mutex_unlock(&background->lock);
+    pthread_join(background->thread, NULL);
+}
