@@ -47,7 +47,7 @@ static void place_buffers(struct mn_executable *executable) {
 }
 
 static int prepare(struct mn_executable *executable, struct mn_device *device,
-                   mn_kernel_chooser *choose, struct mn_error *err) {
+                   struct mn_error *err) {
     const struct mn_program *program = executable->program;
     place_buffers(executable);
     executable->memory = mn_pages_new(executable->memory_bytes, "the net's state", err);
@@ -57,7 +57,7 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
         const struct mn_op *op = &program->ops[i];
         struct mn_kernel *kernel = &executable->kernels[i];
         if (op->kind == MN_OP_GRADIENT_READY) continue;
-        if (choose(device, op, kernel, err) != MN_OK)
+        if (executable->device->choose(device, op, kernel, err) != MN_OK)
             return mn_error_prefix(err, "layer \"%s\": %s", program->layer_names[op->layer],
                                    mn_op_name(op->kind));
         workspace_bytes = MN_MAX(workspace_bytes, kernel->workspace_bytes);
@@ -68,14 +68,14 @@ static int prepare(struct mn_executable *executable, struct mn_device *device,
 }
 
 int mn_host_load(struct mn_device *device, const struct mn_program *program,
-                 mn_kernel_chooser *choose, struct mn_executable **out, struct mn_error *err) {
+                 struct mn_executable **out, struct mn_error *err) {
     struct mn_executable *executable = mn_alloc(1, sizeof *executable);
     executable->device = (struct mn_host_device *)device;
     executable->program = program;
     executable->kernels = mn_alloc(program->op_count, sizeof *executable->kernels);
     executable->places = mn_alloc(program->buffer_count, sizeof *executable->places);
     executable->addresses = mn_alloc(program->buffer_count, sizeof *executable->addresses);
-    int code = prepare(executable, device, choose, err);
+    int code = prepare(executable, device, err);
     if (code == MN_OK)
         *out = executable;
     else
@@ -138,8 +138,6 @@ static void call_kernel(const struct mn_executable *executable, size_t index,
                         struct mn_call *call) {
     call->op = &executable->program->ops[index];
     call->state = executable->kernels[index].state;
-    call->thread_pool = executable->kernels[index].thread_pool;
-    call->threads = executable->kernels[index].threads;
     for (int role = 0; role < MN_ROLE_COUNT; role++) {
         call->in[role] = address(executable, &call->op->in[role]);
         call->out[role] = address(executable, &call->op->out[role]);
@@ -153,6 +151,8 @@ int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
     bind_buffers(executable, step);
     struct mn_call call = {.batch = step->batch,
                            .workspace = executable->device->scratch + executable->workspace_at,
+                           .thread_pool = executable->device->thread_pool,
+                           .threads = executable->device->threads,
                            .fault = fault,
                            .err = err};
     err->code = MN_OK;

@@ -1,7 +1,6 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/reference/reference.h"
@@ -24,36 +23,10 @@ static void confine_onednn(void) {
     omp_set_num_threads(1);
 }
 
-static void close_cpu(struct mn_device *device) {
-    struct mn_cpu *cpu = (struct mn_cpu *)device;
-    mn_thread_pool_free(cpu->thread_pool);
-    if (cpu->engine) dnnl_engine_destroy(cpu->engine);
-    mn_host_device_clear(&cpu->host);
-    free(cpu);
-}
-
-static int open_cpu(const struct mn_device_config *config, struct mn_device **out,
-                    struct mn_error *err) {
-    struct mn_cpu *cpu = mn_alloc(1, sizeof *cpu);
-    cpu->host.device.backend = &mn_cpu_backend;
-    cpu->threads = config->threads > 0 ? config->threads : mn_core_count();
-    cpu->thread_pool = mn_thread_pool_new(cpu->threads, MN_IDLE_SPINS, confine_onednn);
-    cpu->simd = best_simd();
-    const dnnl_version_t *version = dnnl_version();
-    snprintf(cpu->host.device.description, sizeof cpu->host.device.description,
-             "CPU (oneDNN %d.%d.%d, %s, %d thread%s)", version->major, version->minor,
-             version->patch, cpu->simd->name, cpu->threads, cpu->threads == 1 ? "" : "s");
-    dnnl_status_t status = dnnl_engine_create(&cpu->engine, dnnl_cpu, 0);
-    if (status == dnnl_success)
-        *out = &cpu->host.device;
-    else
-        close_cpu(&cpu->host.device);
-    return mn_dnnl_check(status, "start", err);
-}
-
-static int find_kernel(const struct mn_cpu *cpu, const struct mn_op *op, struct mn_kernel *kernel,
-                       struct mn_error *err) {
-    if (cpu->simd->choose(op, cpu->threads, kernel)) return MN_OK;
+static int choose(struct mn_device *device, const struct mn_op *op, struct mn_kernel *kernel,
+                  struct mn_error *err) {
+    const struct mn_cpu *cpu = (struct mn_cpu *)device;
+    if (cpu->simd->choose(op, cpu->host.threads, kernel)) return MN_OK;
     switch (op->kind) {
     case MN_OP_GEMM: kernel->run = mn_dnnl_gemm; break;
     case MN_OP_POOL: kernel->run = mn_reference_pool; break; /* stochastic */
@@ -66,19 +39,38 @@ static int find_kernel(const struct mn_cpu *cpu, const struct mn_op *op, struct 
     return MN_OK;
 }
 
-static int choose(struct mn_device *device, const struct mn_op *op, struct mn_kernel *kernel,
-                  struct mn_error *err) {
-    const struct mn_cpu *cpu = (struct mn_cpu *)device;
-    int code = find_kernel(cpu, op, kernel, err);
-    kernel->thread_pool = cpu->thread_pool;
-    kernel->threads = cpu->threads;
-    return code;
+static void close_cpu(struct mn_device *device) {
+    struct mn_cpu *cpu = (struct mn_cpu *)device;
+    mn_thread_pool_free(cpu->host.thread_pool);
+    if (cpu->engine) dnnl_engine_destroy(cpu->engine);
+    mn_host_device_clear(&cpu->host);
+    free(cpu);
+}
+
+static int open_cpu(const struct mn_device_config *config, struct mn_device **out,
+                    struct mn_error *err) {
+    struct mn_cpu *cpu = mn_alloc(1, sizeof *cpu);
+    cpu->host.device.backend = &mn_cpu_backend;
+    cpu->host.threads = config->threads > 0 ? config->threads : mn_core_count();
+    cpu->host.thread_pool = mn_thread_pool_new(cpu->host.threads, MN_IDLE_SPINS, confine_onednn);
+    cpu->host.choose = choose;
+    cpu->simd = best_simd();
+    const dnnl_version_t *version = dnnl_version();
+    snprintf(cpu->host.device.description, sizeof cpu->host.device.description,
+             "CPU (oneDNN %d.%d.%d, %s, %d thread%s)", version->major, version->minor,
+             version->patch, cpu->simd->name, cpu->host.threads, cpu->host.threads == 1 ? "" : "s");
+    dnnl_status_t status = dnnl_engine_create(&cpu->engine, dnnl_cpu, 0);
+    if (status == dnnl_success)
+        *out = &cpu->host.device;
+    else
+        close_cpu(&cpu->host.device);
+    return mn_dnnl_check(status, "start", err);
 }
 
 static int load(struct mn_device *device, const struct mn_program *program,
                 struct mn_executable **out, struct mn_error *err) {
     confine_onednn();
-    return mn_host_load(device, program, choose, out, err);
+    return mn_host_load(device, program, out, err);
 }
 
 static int run(struct mn_executable *executable, const struct mn_step *step, struct mn_fault *fault,

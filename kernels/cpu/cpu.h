@@ -22,10 +22,8 @@
 
 struct mn_cpu {
     struct mn_host_device host;
-    int threads;
     const struct mn_simd *simd;
     dnnl_engine_t engine;
-    struct mn_thread_pool *thread_pool;
 };
 
 static inline int mn_dnnl_check(dnnl_status_t status, const char *action, struct mn_error *err) {

@@ -120,12 +120,12 @@ int mn_split_convolution(const struct mn_cpu *cpu, const struct mn_op *op, struc
                          struct mn_error *err) {
     struct mn_convolution_shapes shapes = mn_convolution_shapes(op);
     size_t weight_count = mn_shape_count(shapes.w);
-    int64_t count = MN_MIN(MN_MIN(cpu->threads, shapes.x->dims[0]),
+    int64_t count = MN_MIN(MN_MIN(cpu->host.threads, shapes.x->dims[0]),
                            (int64_t)(MOST_WEIGHT_BYTES / sizeof(float) / weight_count));
-    bool uses_pool = 2 * count > cpu->threads;
+    bool uses_pool = 2 * count > cpu->host.threads;
     struct split *split = mn_alloc(1, sizeof *split);
     *split = (struct split){.count = uses_pool ? (int)count : 1,
-                            .inner_threads = uses_pool ? 1 : cpu->threads};
+                            .inner_threads = uses_pool ? 1 : cpu->host.threads};
     split->parts = mn_alloc((size_t)split->count, sizeof *split->parts);
     if (split->count > 1 && op->out[MN_W].buffer) split->weight_count = weight_count;
     if (split->count > 1 && op->out[MN_BIAS].buffer) split->bias_count = (size_t)shapes.y->dims[1];

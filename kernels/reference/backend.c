@@ -1,4 +1,3 @@
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "kernels/reference/reference.h"
@@ -34,8 +33,10 @@ static int choose(struct mn_device *device, const struct mn_op *op, struct mn_ke
 static int open_reference(const struct mn_device_config *config, struct mn_device **out,
                           struct mn_error *err) {
     (void)config, (void)err;
-    *out = mn_alloc(1, sizeof(struct mn_host_device));
-    **out = (struct mn_device){.backend = &mn_reference_backend, .description = "reference loops"};
+    struct mn_host_device *host = mn_alloc(1, sizeof *host);
+    *host = (struct mn_host_device){{&mn_reference_backend, .description = "reference loops"},
+                                    .choose = choose};
+    *out = &host->device;
     return MN_OK;
 }
 
@@ -44,15 +45,10 @@ static void close_reference(struct mn_device *device) {
     free(device);
 }
 
-static int load(struct mn_device *device, const struct mn_program *program,
-                struct mn_executable **out, struct mn_error *err) {
-    return mn_host_load(device, program, choose, out, err);
-}
-
 const struct mn_backend mn_reference_backend = {
     .open = open_reference,
     .close = close_reference,
-    .load = load,
+    .load = mn_host_load,
     .unload = mn_host_unload,
     .run = mn_host_run,
 };

@@ -12,6 +12,7 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
+#include "lib/base/text.h"
 #include "worker/runner/frameworks.h"
 #include "worker/runner/isolation/sandbox.h"
 #include "worker/runner/isolation/view.h"
@@ -87,13 +88,12 @@ static int launch(const struct mn_workspace *workspace, const struct mn_framewor
     MN_APPEND(arguments, argument_count, NULL);
     for (size_t i = 0; i < workspace->withheld_count; i++)
         MN_APPEND(variables, variable_count, workspace->withheld[i]);
-    char *output = mn_workspace_output_variable(workspace);
+    char *output = mn_format("MONSOON_OUTPUT=%s", workspace->output_folder);
     MN_APPEND(variables, variable_count, output);
     for (char **variable = setup->variables; *variable; variable++)
         MN_APPEND(variables, variable_count, *variable);
-    for (const char *const *variable = mn_staging_variables(workspace->staging); *variable;
-         variable++)
-        MN_APPEND(variables, variable_count, *variable);
+    if (workspace->staging.list_variable)
+        MN_APPEND(variables, variable_count, workspace->staging.list_variable);
     MN_APPEND(variables, variable_count, NULL);
 
     struct mn_process_spec process = {is_builtin ? NULL : arguments[0],

@@ -1,7 +1,6 @@
 #include "worker/runner/folders.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdio.h>

@@ -11,11 +11,12 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/transport/address.h"
+#include "worker/runner/task_setup.h"
 
 enum { ANY_COUNT = 1024 };
 
 /* One task's view of its job. */
-struct team {
+struct mn_team {
     const Mn__TaskOrder *order;
     const char *folder;
     uint32_t workers, size;
@@ -26,7 +27,7 @@ struct team {
     size_t variable_count;
 };
 
-static void set(struct team *team, char *variable) {
+static void set(struct mn_team *team, char *variable) {
     MN_APPEND(team->setup->variables, team->variable_count, variable);
 }
 
@@ -36,7 +37,7 @@ static void set_command(struct mn_framework_setup *setup, const char *const *wor
 }
 
 /* Returns how many tasks have the role, and sets the rank of the first. */
-static uint32_t find_role(const struct team *team, const char *name, uint32_t *first) {
+static uint32_t find_role(const struct mn_team *team, const char *name, uint32_t *first) {
     const Mn__JobSpec *spec = team->order->spec;
     *first = team->workers;
     for (size_t i = 0; i < spec->n_roles; *first += spec->roles[i++]->count)
@@ -44,8 +45,8 @@ static uint32_t find_role(const struct team *team, const char *name, uint32_t *f
     return 0;
 }
 
-static int find_leader(const struct team *team, const char *role, const struct mn_address **address,
-                       struct mn_error *err) {
+static int find_leader(const struct mn_team *team, const char *role,
+                       const struct mn_address **address, struct mn_error *err) {
     uint32_t rank;
     if (!find_role(team, role, &rank)) return mn_fail(err, MN_EINVAL, "the job has no %s", role);
     *address = &team->addresses[rank];
@@ -53,7 +54,7 @@ static int find_leader(const struct team *team, const char *role, const struct m
 }
 
 /* Gloo would take the address of the host's name, which on many hosts only the host can reach. */
-static void name_interface(struct team *team) {
+static void name_interface(struct mn_team *team) {
     struct ifaddrs *all;
     if (getenv("GLOO_SOCKET_IFNAME") || getifaddrs(&all) != 0) return;
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
@@ -70,7 +71,7 @@ static void name_interface(struct team *team) {
     freeifaddrs(all);
 }
 
-static int set_up_pytorch(struct team *team, struct mn_error *err) {
+static int set_up_pytorch(struct mn_team *team, struct mn_error *err) {
     (void)err;
     const struct mn_address *master = &team->addresses[0];
     set(team, mn_format("MASTER_ADDR=%s", master->host));
@@ -96,7 +97,7 @@ static int set_up_pytorch(struct team *team, struct mn_error *err) {
     return MN_OK;
 }
 
-static void list_role(const struct team *team, const char *role, uint32_t first, uint32_t count,
+static void list_role(const struct mn_team *team, const char *role, uint32_t first, uint32_t count,
                       json_t *cluster) {
     if (!count) return;
     json_t *list = json_array();
@@ -105,7 +106,7 @@ static void list_role(const struct team *team, const char *role, uint32_t first,
     json_object_set_new(cluster, role, list);
 }
 
-static int set_up_tensorflow(struct team *team, struct mn_error *err) {
+static int set_up_tensorflow(struct mn_team *team, struct mn_error *err) {
     json_t *cluster = json_object();
     list_role(team, "worker", 0, team->workers, cluster);
     /* TensorFlow counts no evaluator as a part of the training cluster. */
@@ -132,7 +133,7 @@ static int set_up_tensorflow(struct team *team, struct mn_error *err) {
     return code;
 }
 
-static void set_dmlc(struct team *team) {
+static void set_dmlc(struct mn_team *team) {
     uint32_t first;
     set(team, mn_format("DMLC_ROLE=%s", team->role));
     set(team, mn_format("DMLC_TASK_ID=%u", team->index));
@@ -140,7 +141,7 @@ static void set_dmlc(struct team *team) {
     set(team, mn_format("DMLC_NUM_SERVER=%u", find_role(team, "server", &first)));
 }
 
-static int set_up_mxnet(struct team *team, struct mn_error *err) {
+static int set_up_mxnet(struct mn_team *team, struct mn_error *err) {
     const struct mn_address *scheduler;
     MN_TRY(find_leader(team, "scheduler", &scheduler, err));
     set_dmlc(team);
@@ -166,7 +167,7 @@ static const char tracker_program[] =
     "    tracker.start(workers)\n"
     "    tracker.join()\n";
 
-static int set_up_xgboost(struct team *team, struct mn_error *err) {
+static int set_up_xgboost(struct mn_team *team, struct mn_error *err) {
     const struct mn_address *tracker;
     MN_TRY(find_leader(team, "tracker", &tracker, err));
     set_dmlc(team);
@@ -180,7 +181,7 @@ static int set_up_xgboost(struct team *team, struct mn_error *err) {
     return MN_OK;
 }
 
-static int set_up_lightgbm(struct team *team, struct mn_error *err) {
+static int set_up_lightgbm(struct mn_team *team, struct mn_error *err) {
     size_t room = team->workers * sizeof(struct mn_address_text) + 1;
     char *machines = mn_alloc(room, 1), *lines = mn_alloc(room, 1);
     char *machines_end = machines, *lines_end = lines;
@@ -201,38 +202,31 @@ static int set_up_lightgbm(struct team *team, struct mn_error *err) {
     return code;
 }
 
-static const struct recipe {
-    struct mn_framework framework;
-    int (*set_up)(struct team *team, struct mn_error *err);
-} recipes[] = {
-    {{.name = "pytorch"}, set_up_pytorch},
-    {{"tensorflow",
-      {{"ps", 0, ANY_COUNT, true}, {"chief", 0, 1, false}, {"evaluator", 0, 1, false}},
-      3},
+static const struct mn_framework frameworks[] = {
+    {"pytorch", .set_up = set_up_pytorch},
+    {"tensorflow",
+     {{"ps", 0, ANY_COUNT, true}, {"chief", 0, 1, false}, {"evaluator", 0, 1, false}},
+     3,
      set_up_tensorflow},
-    {{"mxnet", {{"server", 1, ANY_COUNT, true}, {"scheduler", 1, 1, true}}, 2}, set_up_mxnet},
-    {{"xgboost", {{"tracker", 1, 1, true}}, 1}, set_up_xgboost},
-    {{.name = "lightgbm"}, set_up_lightgbm},
+    {"mxnet", {{"server", 1, ANY_COUNT, true}, {"scheduler", 1, 1, true}}, 2, set_up_mxnet},
+    {"xgboost", {{"tracker", 1, 1, true}}, 1, set_up_xgboost},
+    {"lightgbm", .set_up = set_up_lightgbm},
 };
 
-static int find_recipe(const char *name, const struct recipe **recipe, struct mn_error *err) {
-    for (*recipe = recipes; *recipe < recipes + MN_COUNT(recipes); ++*recipe)
-        if (strcmp((*recipe)->framework.name, name) == 0) return MN_OK;
+int mn_framework_find(const char *name, const struct mn_framework **framework,
+                      struct mn_error *err) {
+    for (size_t i = 0; i < MN_COUNT(frameworks); i++) {
+        if (strcmp(frameworks[i].name, name) != 0) continue;
+        *framework = &frameworks[i];
+        return MN_OK;
+    }
     return mn_fail(err, MN_EUSAGE,
                    "unknown framework \"%s\"; there are pytorch, tensorflow, mxnet, xgboost and "
                    "lightgbm",
                    name);
 }
 
-int mn_framework_find(const char *name, const struct mn_framework **framework,
-                      struct mn_error *err) {
-    const struct recipe *recipe;
-    MN_TRY(find_recipe(name, &recipe, err));
-    *framework = &recipe->framework;
-    return MN_OK;
-}
-
-static void find_own_role(struct team *team) {
+static void find_own_role(struct mn_team *team) {
     const Mn__TaskOrder *order = team->order;
     team->size = team->workers = order->has_workers ? order->workers : order->spec->workers;
     team->role = "worker";
@@ -244,41 +238,36 @@ static void find_own_role(struct team *team) {
     }
 }
 
-static int follow_recipe(struct team *team, struct mn_error *err) {
+static int join_team(struct mn_team *team, struct mn_error *err) {
     const Mn__TaskOrder *order = team->order;
-    const struct recipe *recipe;
-    MN_TRY(find_recipe(order->spec->framework, &recipe, err));
+    const struct mn_framework *framework;
+    MN_TRY(mn_framework_find(order->spec->framework, &framework, err));
     if (order->n_addresses != team->size || order->rank >= team->size)
         return mn_fail(err, MN_EINVAL, "task %u has %zu addresses for the job's %u tasks",
                        order->rank, order->n_addresses, team->size);
     team->addresses = mn_alloc(team->size, sizeof *team->addresses);
     for (uint32_t rank = 0; rank < team->size; rank++)
         MN_TRY(mn_address_parse(order->addresses[rank], &team->addresses[rank], err));
-    return recipe->set_up(team, err);
+    return framework->set_up(team, err);
 }
 
 int mn_framework_set_up(const Mn__TaskOrder *order, const char *folder,
                         struct mn_framework_setup *setup, struct mn_error *err) {
     const Mn__JobSpec *spec = order->spec;
-    struct team team = {.order = order, .folder = folder, .setup = setup};
+    struct mn_team team = {.order = order, .folder = folder, .setup = setup};
     *setup = (struct mn_framework_setup){0};
     if (!spec->n_command) return mn_fail(err, MN_EINVAL, "the job has no command");
     find_own_role(&team);
     set(&team, mn_format("MONSOON_ROLE=%s", team.role));
-    int code = spec->framework && *spec->framework ? follow_recipe(&team, err) : MN_OK;
+    int code = spec->framework && *spec->framework ? join_team(&team, err) : MN_OK;
     set(&team, NULL);
     if (!setup->command) set_command(setup, (const char *const *)spec->command, spec->n_command);
     free(team.addresses);
     return code;
 }
 
-static void free_words(char **words) {
-    for (char **word = words; word && *word; word++) free(*word);
-    free(words);
-}
-
 void mn_framework_setup_release(struct mn_framework_setup *setup) {
-    free_words(setup->variables);
-    free_words(setup->command);
+    mn_words_free(setup->variables);
+    mn_words_free(setup->command);
     *setup = (struct mn_framework_setup){0};
 }

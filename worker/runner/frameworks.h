@@ -15,10 +15,13 @@ struct mn_framework_role {
     bool is_service;      /* it may never end, so the job does not wait for it */
 };
 
+struct mn_team;
+
 struct mn_framework {
     const char *name;
     struct mn_framework_role roles[3];
     size_t role_count;
+    int (*set_up)(struct mn_team *team, struct mn_error *err); /* for mn_framework_set_up */
 };
 
 /* The error lists the names that are known. */

@@ -1,8 +1,11 @@
 #include "worker/runner/inputs.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,17 +21,10 @@
 #include "lib/storage/redact.h"
 #include "lib/storage/url.h"
 #include "worker/runner/isolation/sandbox.h"
-#include "worker/runner/stream.h"
 
 /* Linux takes no longer variable. */
 enum { LONGEST_VARIABLE_BYTES = 120 << 10, COPY_BYTES = 1 << 30 };
 enum { LARGE_BYTES = 16 << 20, MAX_HELD = 256 };
-
-struct mn_staging {
-    struct mn_listing *shares; /* one for each input */
-    size_t share_count;
-    char *variables[2];
-};
 
 int mn_input_mode_parse(const char *text, enum mn_input_mode *mode, struct mn_error *err) {
     static const char *const names[] = {"whole", "divide", "list", "stream"};
@@ -245,9 +241,8 @@ static int stage_input(const struct mn_staging_request *request, const struct mn
     return code;
 }
 
-int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging **out,
+int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging *staging,
                     struct mn_error *err) {
-    struct mn_staging *staging = mn_alloc(1, sizeof *staging);
     staging->shares = mn_alloc(request->input_count, sizeof *staging->shares);
     staging->share_count = request->input_count;
     size_t single_count = 0;
@@ -264,22 +259,93 @@ int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging 
         free(path);
     }
     if (code == MN_OK && request->mode == MN_INPUT_LIST)
-        staging->variables[0] = make_list_variable(request, staging);
-    if (code != MN_OK) mn_staging_free(staging);
-    *out = code == MN_OK ? staging : NULL;
+        staging->list_variable = make_list_variable(request, staging);
     return code;
 }
 
-void mn_staging_free(struct mn_staging *staging) {
-    if (!staging) return;
-    for (size_t i = 0; i < staging->share_count; i++) mn_listing_release(&staging->shares[i]);
-    free(staging->shares);
-    free(staging->variables[0]);
-    free(staging);
+/* Writing files one after another to a command's standard input. */
+
+struct stream {
+    int fd;              /* a blocking pipe */
+    bool is_within_line; /* the file before was text, and had no newline at its end */
+};
+
+/* A store writes to a descriptor, so a thread of its own fills a pipe from which we pass it on. */
+struct reading {
+    const struct mn_object *object;
+    int to;
+    struct mn_error err;
+};
+
+/* It is read as it was opened, since the task may be changing the links to it. */
+static int read_local(struct mn_object object, int to, struct mn_error *err) {
+    char *path = mn_url_local_path(object.location);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int code = fd < 0 ? mn_fail_errno(err, "cannot read %s", path) : mn_sandbox_check_file(fd, err);
+    object.location = mn_format("/proc/self/fd/%d", fd);
+    if (code == MN_OK && mn_store_read(&object, 0, to, err) != MN_OK)
+        code = mn_error_prefix(err, "%s", path);
+    if (fd >= 0) close(fd);
+    free(object.location);
+    free(path);
+    return code;
 }
 
-const char *const *mn_staging_variables(const struct mn_staging *staging) {
-    return (const char *const *)staging->variables;
+static void *read_object(void *argument) {
+    struct reading *reading = argument;
+    reading->err.code = mn_url_is_remote(reading->object->location)
+                            ? mn_store_read(reading->object, 0, reading->to, &reading->err)
+                            : read_local(*reading->object, reading->to, &reading->err);
+    close(reading->to);
+    return NULL;
+}
+
+static bool write_all(int fd, const unsigned char *bytes, size_t count) {
+    while (count > 0) {
+        ssize_t written = write(fd, bytes, count);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) bytes += written, count -= (size_t)written;
+    }
+    return true;
+}
+
+static bool pass_on(struct stream *stream, int from) {
+    unsigned char bytes[64 << 10];
+    bool is_text = true, is_first = true;
+    for (ssize_t count; (count = read(from, bytes, sizeof bytes)) != 0;) {
+        if (count < 0 && errno == EINTR) continue;
+        if (count < 0) return false;
+        for (ssize_t i = 0; is_text && i < count; i++)
+            is_text = bytes[i] >= ' ' || isspace(bytes[i]);
+        bool needs_newline = is_first && stream->is_within_line && is_text;
+        if ((needs_newline && !write_all(stream->fd, (const unsigned char *)"\n", 1)) ||
+            !write_all(stream->fd, bytes, (size_t)count))
+            return false;
+        stream->is_within_line = is_text && bytes[count - 1] != '\n';
+        is_first = false;
+    }
+    return true;
+}
+
+/* A newline goes between two files only in that case and if the next is text too, so that two lines
+ * never become one and binary records stay as they are. Text is whatever has no control character
+ * but white space. */
+static int stream_add(struct stream *stream, const struct mn_object *object, struct mn_error *err) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) return mn_fail_errno(err, "cannot stream the input");
+    struct reading reading = {object, .to = ends[1]};
+    pthread_t thread;
+    bool has_thread = (errno = pthread_create(&thread, NULL, read_object, &reading)) == 0;
+    int code = has_thread && pass_on(stream, ends[0])
+                   ? MN_OK
+                   : mn_fail_errno(err, "cannot stream the input");
+    close(ends[0]);
+    if (has_thread)
+        pthread_join(thread, NULL);
+    else
+        close(ends[1]);
+    if (code == MN_OK && reading.err.code != MN_OK) *err = reading.err;
+    return code == MN_OK ? reading.err.code : code;
 }
 
 static bool has_reader_left(int fd) {
@@ -288,11 +354,11 @@ static bool has_reader_left(int fd) {
 }
 
 int mn_staging_stream(const struct mn_staging *staging, int fd, struct mn_error *err) {
-    struct mn_stream stream = {.fd = fd};
+    struct stream stream = {.fd = fd};
     for (size_t i = 0; i < staging->share_count; i++) {
         const struct mn_listing *share = &staging->shares[i];
         for (size_t j = 0; j < share->count; j++)
-            if (mn_stream_add(&stream, &share->objects[j], err) != MN_OK)
+            if (stream_add(&stream, &share->objects[j], err) != MN_OK)
                 return has_reader_left(fd) ? MN_OK : err->code;
     }
     return MN_OK;

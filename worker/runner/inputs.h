@@ -35,14 +35,15 @@ struct mn_staging_request {
     bool only_reads;        /* the task is our own, so it can share the cache's files uncopied */
 };
 
-struct mn_staging;
+/* Starts zeroed, and lasts as long as the process, since the task may be using its cached files. */
+struct mn_staging {
+    struct mn_listing *shares; /* one for each input */
+    size_t share_count;
+    char *list_variable; /* NAME=VALUE for the command, or NULL */
+};
 
-int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging **out,
+int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging *staging,
                     struct mn_error *err);
-void mn_staging_free(struct mn_staging *staging);
-
-/* NAME=VALUE for the command, ending with NULL. They belong to the staging. */
-const char *const *mn_staging_variables(const struct mn_staging *staging);
 
 /* With MN_INPUT_STREAM: writes the share to `fd`, a blocking pipe, while the command runs. A reader
  * that leaves early is no failure; SIGPIPE must be ignored. After a failure, kill the command

@@ -4,9 +4,9 @@
 #include "lib/control/artifact_client.h"
 #include "worker/runner/inputs.h"
 
-/* The working directory is the task's, and absolute in `folder`. Free `*staging` afterwards. */
+/* The working directory is the task's, and absolute in `folder`. */
 int mn_localize(const Mn__TaskOrder *order, const char *folder, struct mn_artifact_client *line,
-                struct mn_staging **staging, struct mn_error *err);
+                struct mn_staging *staging, struct mn_error *err);
 
 /* Brings all that the job's earlier steps left into `folder`. */
 int mn_localize_handoff(const Mn__TaskOrder *order, const char *folder,

@@ -2,17 +2,24 @@
 #pragma once
 
 #include "lib/control/artifact_client.h"
-#include "worker/runner/destination.h"
+
+/* Where the outputs of a task that is being stopped may still go. */
+enum mn_route {
+    MN_TO_DESTINATION,
+    MN_TO_ARTIFACT, /* a later task writes the same names, and only the artifact store tells the two
+                       apart */
+    MN_ASIDE, /* the scheduler is silent, so to a folder of the task's own at the destination */
+};
 
 /* The strings are borrowed. */
 struct mn_outputs_config {
     const char *folder;
     struct mn_artifact_place place;
     const char *prefix; /* of each name: "", or a folder and a slash */
-    const char
-        *destination; /* a URL or path that gets the files instead; the artifact store lists them */
-    bool is_in_place; /* `folder` is that destination */
-    bool is_builtin;  /* so unfinished files can be told, and sent snapshots can go */
+    /* A URL or path that gets the files instead; the artifact store lists them. */
+    const char *destination;
+    bool is_in_place;              /* `folder` is that destination */
+    bool is_builtin;               /* so unfinished files can be told, and sent snapshots can go */
     const Mn__JobFiles *job_files; /* whose inputs lie in `folder`; may be NULL */
     const char *apart; /* a folder in `folder` whose files are sent apart; may be NULL */
     uint32_t attempt;
@@ -39,8 +46,8 @@ enum mn_delivery {
 struct mn_receipt {
     size_t count;
     size_t left_out; /* of the files beside `apart`, since they were too many */
-    struct mn_error
-        refusal; /* by the destination; the artifact store then took that file and the rest */
+    /* By the destination; the artifact store then took that file and the rest. */
+    struct mn_error refusal;
 };
 
 /* Sends what is new or changed since the last call. */

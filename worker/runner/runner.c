@@ -109,7 +109,7 @@ static void *do_operation(void *argument) {
     err->code = operation->kind == LOCALIZE ? mn_workspace_localize(&runner->workspace, err)
                 : operation->kind == DELIVER
                     ? mn_workspace_deliver(&runner->workspace, operation->what, err)
-                    : mn_staging_stream(runner->workspace.staging, runner->command.input, err);
+                    : mn_staging_stream(&runner->workspace.staging, runner->command.input, err);
     if (err->code == MN_OK && operation->concludes)
         err->code = mn_workspace_conclude(&runner->workspace, err);
     atomic_store(&operation->is_done, true);
@@ -270,18 +270,16 @@ static bool read_stream(struct runner *runner, int *fd, struct mn_log_filter *fi
     return count > 0;
 }
 
+static void drain(struct runner *runner, int *fd, struct mn_log_filter *filter) {
+    /* More than a pipe holds; a process that we could not kill may go on. */
+    enum { PIPE_READS = 32 };
+    for (int i = 0; i < PIPE_READS && read_stream(runner, fd, filter); i++) continue;
+    mn_log_filter_end(filter);
+}
+
 static void after_tree(struct runner *runner) {
-    enum {
-        PIPE_READS = 32
-    }; /* more than a pipe holds; a process that we could not kill may go on */
-    for (int i = 0;
-         i < PIPE_READS && read_stream(runner, &runner->command.output, &runner->output);)
-        i++;
-    mn_log_filter_end(&runner->output);
-    for (int i = 0;
-         i < PIPE_READS && read_stream(runner, &runner->command.errors, &runner->errors);)
-        i++;
-    mn_log_filter_end(&runner->errors);
+    drain(runner, &runner->command.output, &runner->output);
+    drain(runner, &runner->command.errors, &runner->errors);
     /* What a failed command has made may be worth having. A killed trainer is better replaced. */
     bool was_killed = runner->order->spec->is_builtin && !WIFEXITED(runner->status);
     runner->stage =

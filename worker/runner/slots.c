@@ -113,8 +113,7 @@ static void sweep_leftovers(const char *root) {
     size_t count = 0;
     while (folders[count]) count++;
     if (count) start_sweeper((const char *const *)folders, count);
-    while (count > 0) free(folders[--count]);
-    free(folders);
+    mn_words_free(folders);
 }
 
 int mn_slots_new(const struct mn_worker_options *options, struct mn_worker *worker,
@@ -175,7 +174,7 @@ static int start_directly(const struct mn_slots *slots, const Mn__TaskOrder *ord
         .orphan_signal = SIGKILL,
         .ignores_sigterm = spec->is_builtin && slots->options->lifecycle->ignores_sigterm};
     int code = mn_process_start(&process, &slots->items[setup->slot].pid, err);
-    mn_task_variables_free(variables);
+    mn_words_free(variables);
     free(arguments);
     return code;
 }

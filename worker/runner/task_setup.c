@@ -86,7 +86,7 @@ char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_task_setup 
     return all.items;
 }
 
-void mn_task_variables_free(char **variables) {
-    for (size_t i = 0; variables[i]; i++) free(variables[i]);
-    free(variables);
+void mn_words_free(char **words) {
+    for (char **word = words; word && *word; word++) free(*word);
+    free(words);
 }

@@ -44,4 +44,6 @@ void *mn_runner_receive(int socket, const ProtobufCMessageDescriptor *type, bool
  * No name comes twice. */
 char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_task_setup *setup,
                          const char *cluster_path);
-void mn_task_variables_free(char **variables);
+
+/* Frees a list that ends with NULL, and all in it. Accepts NULL. */
+void mn_words_free(char **words);

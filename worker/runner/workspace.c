@@ -11,6 +11,7 @@
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "lib/control/control.h"
 #include "lib/storage/cache_folder.h"
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"
@@ -73,7 +74,7 @@ static int set_variables(struct mn_workspace *workspace, struct mn_error *err) {
         *value = '\0';
         setenv(variables[i], value + 1, 1);
     }
-    mn_task_variables_free(variables);
+    mn_words_free(variables);
     setenv("PWD", workspace->work_folder, 1);
     setenv("MONSOON_FOLDER", workspace->work_folder, 1);
     setenv("MONSOON_ORIGIN",
@@ -138,12 +139,37 @@ int mn_workspace_localize(struct mn_workspace *workspace, struct mn_error *err) 
     return mn_make_writable_folder(workspace->output_folder, err);
 }
 
-char *mn_workspace_output_variable(const struct mn_workspace *workspace) {
-    return mn_format("MONSOON_OUTPUT=%s", workspace->output_folder);
-}
-
 void mn_workspace_expect(struct mn_workspace *workspace, uint64_t bytes) {
     workspace->due_ms = mn_now_ms() + FILE_MS + (int64_t)(bytes / BYTES_PER_MS);
+}
+
+enum { PATIENCE_MS = 10000 };
+
+static bool has_successor(const Mn__JobStatus *job, const Mn__TaskOrder *order) {
+    for (size_t i = 0; i < job->n_tasks; i++) {
+        const Mn__TaskStatus *task = job->tasks[i];
+        if (task->task > order->task &&
+            (task->rank == order->rank || task->attempt > order->attempt))
+            return true;
+    }
+    return false;
+}
+
+/* Asks the scheduler, for a few seconds at most. */
+static enum mn_route route_of_stopped_task(const struct mn_cluster *cluster,
+                                           const Mn__TaskOrder *order) {
+    struct mn_control *control = NULL;
+    struct mn_error err;
+    const Mn__Response *response;
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = order->job, .notes_seen = UINT64_MAX,
+                       .has_wants_details = true, .wants_details = true};
+    enum mn_route route = MN_ASIDE;
+    if (mn_control_open(cluster, &control, &err) == MN_OK &&
+        mn_control_ask(control, MN_REQUEST(WATCH, watch, &watch), mn_now_ms() + PATIENCE_MS, -1,
+                       &response, &err) == MN_OK)
+        route = has_successor(response->job, order) ? MN_TO_ARTIFACT : MN_TO_DESTINATION;
+    mn_control_close(control);
+    return route;
 }
 
 /* A stopped task may have a replacement at work, whose files it must not overwrite. So it asks
@@ -154,7 +180,7 @@ static enum mn_route begin_file(void *context, uint64_t bytes) {
     if (!workspace->is_stopping || !workspace->destination || workspace->order->spec->is_builtin ||
         workspace->route != MN_TO_DESTINATION)
         return workspace->route;
-    workspace->route = mn_route_of_stopped_task(&workspace->setup->cluster, workspace->order);
+    workspace->route = route_of_stopped_task(&workspace->setup->cluster, workspace->order);
     if (workspace->route == MN_TO_ARTIFACT)
         mn_log_sender_note(workspace->log_sender,
                            "another task has taken this one's place, so the cluster "

@@ -19,7 +19,7 @@ struct mn_workspace {
     struct mn_log_sender *log_sender;
 
     char *work_folder;
-    struct mn_staging *staging;
+    struct mn_staging staging;
     char **withheld; /* NAME=VALUE that are for the task alone */
     size_t withheld_count;
     const char *destination; /* of the outputs, unless the artifact store keeps them */
@@ -41,9 +41,6 @@ struct mn_workspace {
 int mn_workspace_enter(struct mn_workspace *workspace, struct mn_error *err);
 
 int mn_workspace_localize(struct mn_workspace *workspace, struct mn_error *err);
-
-/* NAME=VALUE for the task, known once its files are there. Free it. */
-char *mn_workspace_output_variable(const struct mn_workspace *workspace);
 
 /* Call just before the task starts: what is made from then on is an output. */
 void mn_workspace_mark_start(struct mn_workspace *workspace);

@@ -85,6 +85,7 @@ struct call {
     void *out;
     const struct mn_shape *shape;
     const float *values;
+    int (*work)(struct call *call, struct mn_error *err);
 };
 
 static bool start_library(void) {
@@ -93,31 +94,25 @@ static bool start_library(void) {
     return true;
 }
 
-struct attempt {
-    mn_guarded *work;
-    struct call *call;
-};
-
 static int attempt_call(void *context, struct mn_error *err) {
-    const struct attempt *attempt = context;
+    struct call *call = context;
     is_in_call = true;
     h5.H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* holds for one thread */
-    int code = attempt->work(attempt->call, err);
+    int code = call->work(call, err);
     is_in_call = false;
     return code;
 }
 
-static int run(mn_guarded *work, struct call *call, struct mn_error *err) {
+static int run(struct call *call, struct mn_error *err) {
     pthread_mutex_lock(&lock);
     int code = mn_library_load(&h5_library, err);
     if (is_in_call) code = mn_fail(err, MN_EIO, "a damaged HDF5 file was read before");
-    if (code == MN_OK) code = mn_guard_run(attempt_call, &(struct attempt){work, call}, "it", err);
+    if (code == MN_OK) code = mn_guard_run(attempt_call, call, "it", err);
     pthread_mutex_unlock(&lock);
     return code;
 }
 
-static int open_file(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int open_file(struct call *call, struct mn_error *err) {
     if (access(call->name, R_OK) != 0) return mn_fail_errno(err, "cannot open it");
     hid_t options = h5.H5Pcreate(*h5.H5P_CLS_FILE_ACCESS_ID_g);
     h5.H5Pset_cache(options, 0, CHUNK_CACHE_SLOTS, CHUNK_CACHE_BYTES, 1);
@@ -129,20 +124,17 @@ static int open_file(void *context, struct mn_error *err) {
     return mn_fail(err, MN_EINVAL, "it is truncated, damaged or not an HDF5 file");
 }
 
-static int start(mn_guarded *work, const char *path, struct mn_hdf5_file **out,
-                 struct mn_error *err) {
-    *out = mn_alloc(1, sizeof **out);
+static int start(struct call *call, struct mn_hdf5_file **out, struct mn_error *err) {
+    call->file = mn_alloc(1, sizeof *call->file);
     mn_guard_install();
-    int code = run(work, &(struct call){.file = *out, .name = path}, err);
-    if (code != MN_OK) {
-        free(*out);
-        *out = NULL;
-    }
+    int code = run(call, err);
+    if (code != MN_OK) free(call->file);
+    *out = code == MN_OK ? call->file : NULL;
     return code;
 }
 
 int mn_hdf5_open(const char *path, struct mn_hdf5_file **out, struct mn_error *err) {
-    return start(open_file, path, out, err);
+    return start(&(struct call){.name = path, .work = open_file}, out, err);
 }
 
 static void close_set(struct data_set *set) {
@@ -154,33 +146,30 @@ static void close_set(struct data_set *set) {
     set->name = NULL;
 }
 
-static int close_file(void *context, struct mn_error *err) {
+static int close_file(struct call *call, struct mn_error *err) {
     (void)err;
-    struct mn_hdf5_file *file = ((struct call *)context)->file;
-    for (size_t i = 0; i < KEPT_SETS; i++) close_set(&file->sets[i]);
-    h5.H5Fclose(file->id);
+    for (size_t i = 0; i < KEPT_SETS; i++) close_set(&call->file->sets[i]);
+    h5.H5Fclose(call->file->id);
     return MN_OK;
 }
 
 void mn_hdf5_free(struct mn_hdf5_file *file) {
     struct mn_error ignored;
-    if (file) run(close_file, &(struct call){.file = file}, &ignored);
+    if (file) run(&(struct call){file, .work = close_file}, &ignored);
     free(file);
 }
 
-static int find_link(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int find_link(struct call *call, struct mn_error *err) {
     if (h5.H5Lexists(call->file->id, call->name, H5P_DEFAULT) > 0) return MN_OK;
     return mn_fail(err, MN_EINVAL, "it has no \"%s\"", call->name);
 }
 
 bool mn_hdf5_has(struct mn_hdf5_file *file, const char *name) {
     struct mn_error ignored;
-    return run(find_link, &(struct call){.file = file, .name = name}, &ignored) == MN_OK;
+    return run(&(struct call){file, name, .work = find_link}, &ignored) == MN_OK;
 }
 
-static int list_group(void *context, struct mn_error *err) {
-    struct call *call = context;
+static int list_group(struct call *call, struct mn_error *err) {
     H5G_info_t info;
     if (h5.H5Gget_info_by_name(call->file->id, call->name, &info, H5P_DEFAULT) < 0)
         return mn_fail(err, MN_EINVAL, "it has no group \"%s\"", call->name);
@@ -197,8 +186,8 @@ static int list_group(void *context, struct mn_error *err) {
 
 int mn_hdf5_list(struct mn_hdf5_file *file, const char *group, char ***names, size_t *count,
                  struct mn_error *err) {
-    struct call call = {.file = file, .name = group};
-    int code = run(list_group, &call, err);
+    struct call call = {file, group, .work = list_group};
+    int code = run(&call, err);
     *names = call.out;
     *count = call.count;
     return code;
@@ -235,8 +224,7 @@ static int open_set(const struct call *call, struct data_set **out, struct mn_er
                    call->name, MN_MAX_RANK);
 }
 
-static int get_shape(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int get_shape(struct call *call, struct mn_error *err) {
     struct data_set *set;
     MN_TRY(open_set(call, &set, err));
     H5T_class_t class = h5.H5Tget_class(set->type);
@@ -248,7 +236,7 @@ static int get_shape(void *context, struct mn_error *err) {
 
 int mn_hdf5_shape(struct mn_hdf5_file *file, const char *name, struct mn_shape *shape,
                   struct mn_error *err) {
-    return run(get_shape, &(struct call){.file = file, .name = name, .out = shape}, err);
+    return run(&(struct call){file, name, .out = shape, .work = get_shape}, err);
 }
 
 static int unreadable(const struct call *call, struct mn_error *err) {
@@ -256,8 +244,7 @@ static int unreadable(const struct call *call, struct mn_error *err) {
                    call->name);
 }
 
-static int read_rows(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int read_rows(struct call *call, struct mn_error *err) {
     struct data_set *set;
     MN_TRY(open_set(call, &set, err));
     hsize_t start[MN_MAX_RANK] = {call->first_row}, dims[MN_MAX_RANK] = {call->count};
@@ -273,11 +260,11 @@ static int read_rows(void *context, struct mn_error *err) {
 
 int mn_hdf5_read(struct mn_hdf5_file *file, const char *name, size_t first_row, size_t row_count,
                  float *out, struct mn_error *err) {
-    return run(read_rows, &(struct call){file, name, first_row, row_count, .out = out}, err);
+    return run(&(struct call){file, name, first_row, row_count, .out = out, .work = read_rows},
+               err);
 }
 
-static int read_integer(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int read_integer(struct call *call, struct mn_error *err) {
     struct data_set *set;
     MN_TRY(open_set(call, &set, err));
     if (mn_shape_count(&set->shape) != 1 ||
@@ -288,11 +275,10 @@ static int read_integer(void *context, struct mn_error *err) {
 
 int mn_hdf5_read_integer(struct mn_hdf5_file *file, const char *name, int32_t *out,
                          struct mn_error *err) {
-    return run(read_integer, &(struct call){.file = file, .name = name, .out = out}, err);
+    return run(&(struct call){file, name, .out = out, .work = read_integer}, err);
 }
 
-static int read_text(void *context, struct mn_error *err) {
-    struct call *call = context;
+static int read_text(struct call *call, struct mn_error *err) {
     struct data_set *set;
     char text[LONGEST_TEXT] = "";
     MN_TRY(open_set(call, &set, err));
@@ -306,14 +292,13 @@ static int read_text(void *context, struct mn_error *err) {
 
 int mn_hdf5_read_text(struct mn_hdf5_file *file, const char *name, char **out,
                       struct mn_error *err) {
-    struct call call = {.file = file, .name = name};
-    int code = run(read_text, &call, err);
+    struct call call = {file, name, .work = read_text};
+    int code = run(&call, err);
     *out = call.out;
     return code;
 }
 
-static int create_file(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int create_file(struct call *call, struct mn_error *err) {
     call->file->id = h5.H5Fcreate(call->name, 2 /* truncate; the macro calls the library */,
                                   H5P_DEFAULT, H5P_DEFAULT);
     if (call->file->id >= 0) return MN_OK;
@@ -322,7 +307,7 @@ static int create_file(void *context, struct mn_error *err) {
 }
 
 int mn_hdf5_create(const char *path, struct mn_hdf5_file **out, struct mn_error *err) {
-    return start(create_file, path, out, err);
+    return start(&(struct call){.name = path, .work = create_file}, out, err);
 }
 
 static hid_t create_growing_set(hid_t file, const char *name, const struct mn_shape *rows) {
@@ -344,8 +329,7 @@ static hid_t create_growing_set(hid_t file, const char *name, const struct mn_sh
     return set;
 }
 
-static int write_rows(void *context, struct mn_error *err) {
-    const struct call *call = context;
+static int write_rows(struct call *call, struct mn_error *err) {
     hsize_t first[MN_MAX_RANK] = {call->first_row}, size[MN_MAX_RANK], total[MN_MAX_RANK];
     for (int i = 0; i < call->shape->rank; i++) {
         size[i] = (hsize_t)call->shape->dims[i];
@@ -368,6 +352,6 @@ static int write_rows(void *context, struct mn_error *err) {
 int mn_hdf5_append(struct mn_hdf5_file *file, const char *name, size_t first_row,
                    const struct mn_shape *shape, const float *values, struct mn_error *err) {
     struct call call = {
-        .file = file, .name = name, .first_row = first_row, .shape = shape, .values = values};
-    return run(write_rows, &call, err);
+        file, name, .first_row = first_row, .shape = shape, .values = values, .work = write_rows};
+    return run(&call, err);
 }

@@ -1,5 +1,5 @@
 /* Matches the blobs of a stored model or solver state to a net's parameters. The two formats that
- * offer those blobs, binary protobuf and HDF5, come last; their errors do not name the file. */
+ * offer those blobs, binary protobuf and HDF5, follow; their errors do not name the file. */
 #include "worker/engine/caffe/model_file.h"
 
 #include <stdlib.h>
@@ -13,13 +13,11 @@
 #include "lib/storage/redact.h"
 #include "lib/storage/url.h"
 #include "proto/message.h"
-#include "worker/engine/caffe/binary_format.h"
 #include "worker/engine/caffe/blob.h"
+#include "worker/engine/caffe/document.h"
 #include "worker/engine/caffe/file_kind.h"
 #include "worker/engine/caffe/hdf5_file.h"
 #include "worker/engine/caffe/mapped_file.h"
-
-struct model_loader;
 
 /* Where one stored blob belongs. */
 struct blob_target {
@@ -31,18 +29,6 @@ struct blob_target {
  * that is stored under the layer that it is shared with. */
 enum { BLOB_ABSENT = -1 };
 typedef int blob_reader(void *layer, size_t index, struct blob_target target, struct mn_error *err);
-
-/* Called by a format once it has counted a solver state's history. */
-struct history_loader;
-
-static int binary_model_read(struct mn_bytes file, struct model_loader *loader,
-                             struct mn_error *err);
-static int binary_state_read(struct mn_bytes file, const struct history_loader *loader,
-                             struct mn_solver_state *state, struct mn_error *err);
-
-static int hdf5_model_read(const char *path, struct model_loader *loader, struct mn_error *err);
-static int hdf5_state_read(const char *path, const struct history_loader *loader,
-                           struct mn_solver_state *state, struct mn_error *err);
 
 enum { NAMES_SHOWN = 8 };
 
@@ -64,6 +50,7 @@ struct history_loader {
     const struct mn_param_table *table;
     size_t history_count;
     float *const *history;
+    struct mn_solver_state *state;
 };
 
 static void list_name(struct name_list *list, const char *name) {
@@ -130,106 +117,7 @@ static int model_offer_own_blobs(struct model_loader *loader, const char *name, 
     return model_offer_layer(loader, name, blob_count, read, layer, err);
 }
 
-static int read_model(struct model_loader *loader, const char *path, struct mn_bytes bytes,
-                      struct mn_error *err) {
-    memset(loader->matched, 0, loader->table->owner_count * sizeof *loader->matched);
-    loader->match_count = 0;
-    bool is_hdf5 = mn_file_kind_of_bytes(bytes) == MN_FILE_HDF5;
-    int code = is_hdf5 ? hdf5_model_read(path, loader, err) : binary_model_read(bytes, loader, err);
-    if (code == MN_OK && !loader->match_count && loader->table->param_count)
-        code =
-            mn_fail(err, MN_EINVAL, "it has weights for no layer of this net; it has them for: %s",
-                    loader->unused.count ? loader->unused.text : "none");
-    if (code == MN_OK) return MN_OK;
-    mn_error_prefix(err, "%s", path);
-    return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_MODEL, err);
-}
-
-static int load_path(struct model_loader *loader, const char *path, struct mn_error *err) {
-    struct mn_mapped_file file;
-    if (mn_mapped_file_open(path, &file, err))
-        return mn_file_kind_explain(path, MN_FILE_MODEL, err);
-    int code = read_model(loader, path, file.bytes, err);
-    mn_mapped_file_close(&file);
-    return code;
-}
-
-static int load_file(struct model_loader *loader, const char *location, struct mn_error *err) {
-    char *path;
-    MN_TRY(mn_cache_localize(location, &path, NULL, err));
-    int code = load_path(loader, path, err);
-    free(path);
-    return code == MN_OK ? MN_OK : mn_cache_explain(err);
-}
-
-/* A comma between a URL's hosts, or in its query, divides nothing unless another URL follows. */
-static size_t measure_location(const char *list) {
-    const char *end = list + strcspn(list, ","), *slashes = strstr(list, "://");
-    if (!slashes || slashes > end) return (size_t)(end - list);
-    end = slashes + 3 + strcspn(slashes + 3, "/");
-    end += strcspn(end, ",?");
-    if (*end == '?')
-        while (*end && (*end != ',' || !mn_url_is_remote(end + 1))) end++;
-    return (size_t)(end - list);
-}
-
-static int load_files(struct model_loader *loader, const char *paths, struct mn_error *err) {
-    /* A comma may be part of one file's name. */
-    if (!paths[strspn(paths, ",")] || access(paths, F_OK) == 0)
-        return load_file(loader, paths, err);
-    int code = MN_OK;
-    while (code == MN_OK && *(paths += strspn(paths, ","))) {
-        char *location = mn_format("%.*s", (int)measure_location(paths), paths);
-        code = load_file(loader, location, err);
-        paths += strlen(location);
-        free(location);
-    }
-    return code;
-}
-
-static char *report_of(const struct model_loader *loader) {
-    struct name_list filled = {0}, left = {0};
-    for (size_t i = 0; i < loader->table->owner_count; i++) {
-        const struct mn_param_owner *owner = &loader->table->owners[i];
-        if (owner->blob_count)
-            list_name(loader->loaded[owner->params[0]] ? &filled : &left, owner->layer->name);
-    }
-    const struct name_list *lists[] = {&filled, &loader->unused, &left};
-    static const char *const titles[] = {"layers loaded", "; skipped", "; left at their fillers"};
-    char text[MN_COUNT(lists) * (sizeof filled.text + 64)] = "";
-    for (size_t i = 0, used = 0; i < MN_COUNT(lists); i++)
-        if (lists[i]->count || i == 0)
-            used += (size_t)snprintf(text + used, sizeof text - used, "%s: %zu (%s)", titles[i],
-                                     lists[i]->count, lists[i]->text);
-    mn_make_printable(text);
-    return mn_copy_text(text);
-}
-
-static int load(const char *paths, const struct mn_param_table *table, float *const *values,
-                bool *loaded, char **report, struct mn_error *err) {
-    struct model_loader loader = {.table = table,
-                                  .values = values,
-                                  .loaded = mn_alloc(table->param_count, sizeof(bool)),
-                                  .matched = mn_alloc(table->owner_count, sizeof(bool))};
-    int code = load_files(&loader, paths, err);
-    for (size_t i = 0; loaded && i < table->param_count; i++)
-        if (loader.loaded[i]) loaded[i] = true;
-    if (report) *report = code == MN_OK ? report_of(&loader) : NULL;
-    free(loader.loaded);
-    free(loader.matched);
-    return code;
-}
-
-int mn_model_load(const char *paths, const struct mn_param_table *table, float *const *values,
-                  bool *loaded, struct mn_error *err) {
-    return load(paths, table, values, loaded, NULL, err);
-}
-
-int mn_model_survey(const char *paths, const struct mn_param_table *table, char **report,
-                    struct mn_error *err) {
-    return load(paths, table, NULL, NULL, report, err);
-}
-
+/* Called by a format once it has counted a solver state's history. */
 static int history_offer(const struct history_loader *loader, size_t blob_count, blob_reader *read,
                          void *history, struct mn_error *err) {
     size_t param_count = loader->table->param_count;
@@ -248,67 +136,6 @@ static int history_offer(const struct history_loader *loader, size_t blob_count,
                                    param->index);
     }
     return MN_OK;
-}
-
-/* The last choice finds a pair of files that was moved together. */
-static int find_model(const char *state_path, char **model_path, struct mn_error *err) {
-    char *written = *model_path;
-    if (mn_url_is_remote(state_path)) {
-        *model_path = mn_url_beside(state_path, mn_path_name(written));
-        free(written);
-        return MN_OK;
-    }
-    char *folder = mn_path_folder(state_path);
-    *model_path = mn_path_resolve(written, state_path);
-    if (access(*model_path, F_OK) != 0) {
-        free(*model_path);
-        *model_path = mn_format("%s/%s", folder, mn_path_name(written));
-    }
-    int code =
-        access(*model_path, F_OK) == 0
-            ? MN_OK
-            : mn_fail(err, MN_EINVAL, "its weights are in %s, which is neither there nor in %s",
-                      written, folder);
-    free(folder);
-    free(written);
-    return code;
-}
-
-static int check_state(const char *path, struct mn_solver_state *state, struct mn_error *err) {
-    if (state->iteration < 0 || state->current_step < 0)
-        return mn_fail(err, MN_EINVAL, "its iteration or current_step is negative");
-    if (!state->model_path || !*state->model_path)
-        return mn_fail(err, MN_EINVAL, "it names no .caffemodel");
-    return find_model(path, &state->model_path, err);
-}
-
-static int load_state(const char *path, const char *origin, const struct history_loader *loader,
-                      struct mn_solver_state *state, struct mn_error *err) {
-    struct mn_mapped_file file;
-    if (mn_mapped_file_open(path, &file, err))
-        return mn_file_kind_explain(path, MN_FILE_STATE, err);
-    bool is_hdf5 = mn_file_kind_of_bytes(file.bytes) == MN_FILE_HDF5;
-    int code = is_hdf5 ? hdf5_state_read(path, loader, state, err)
-                       : binary_state_read(file.bytes, loader, state, err);
-    mn_mapped_file_close(&file);
-    if (code == MN_OK) code = check_state(origin, state, err);
-    if (code == MN_OK) return MN_OK;
-    free(state->model_path);
-    state->model_path = NULL;
-    mn_error_prefix(err, "%s", path);
-    return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_STATE, err);
-}
-
-int mn_solver_state_load(const char *path, const struct mn_param_table *table, size_t history_count,
-                         float *const *history, struct mn_solver_state *state,
-                         struct mn_error *err) {
-    struct history_loader loader = {table, history_count, history};
-    char *file;
-    *state = (struct mn_solver_state){0};
-    MN_TRY(mn_cache_localize(path, &file, NULL, err));
-    int code = load_state(file, mn_url_is_remote(path) ? path : file, &loader, state, err);
-    free(file);
-    return code == MN_OK ? MN_OK : mn_cache_explain(err);
 }
 
 /* Models and solver states as binary protobuf. They are written field by field from the caller's
@@ -382,7 +209,7 @@ static int binary_model_read(struct mn_bytes file, struct model_loader *loader,
 }
 
 static int binary_state_read(struct mn_bytes file, const struct history_loader *loader,
-                             struct mn_solver_state *state, struct mn_error *err) {
+                             struct mn_error *err) {
     struct blob_run run = {file, MN_TAG(STATE_HISTORY, BYTES)};
     struct mn_bytes model = {0};
     struct mn_binary_field field;
@@ -390,15 +217,16 @@ static int binary_state_read(struct mn_bytes file, const struct history_loader *
     bool has_iteration = false;
     while (mn_binary_next(&file, &field)) {
         has_iteration |= field.tag == MN_TAG(STATE_ITERATION, VARINT);
-        if (field.tag == MN_TAG(STATE_ITERATION, VARINT)) state->iteration = (int32_t)field.integer;
+        if (field.tag == MN_TAG(STATE_ITERATION, VARINT))
+            loader->state->iteration = (int32_t)field.integer;
         if (field.tag == MN_TAG(STATE_MODEL, BYTES)) model = field.bytes;
         if (field.tag == MN_TAG(STATE_CURRENT_STEP, VARINT))
-            state->current_step = (int32_t)field.integer;
+            loader->state->current_step = (int32_t)field.integer;
         blob_count += field.tag == run.tag;
     }
     if (file.size || !has_iteration)
         return mn_fail(err, MN_EINVAL, "it is truncated, damaged or not a .solverstate");
-    state->model_path = copy_string(model);
+    loader->state->model_path = copy_string(model);
     return history_offer(loader, blob_count, read_next_blob, &run, err);
 }
 
@@ -406,21 +234,13 @@ static int binary_state_read(struct mn_bytes file, const struct history_loader *
 static void redact_urls(ProtobufCMessage *message) {
     for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
         const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
-        if (field->type != PROTOBUF_C_TYPE_STRING && field->type != PROTOBUF_C_TYPE_MESSAGE)
-            continue;
-        bool is_repeated = field->label == PROTOBUF_C_LABEL_REPEATED;
-        void *member = (char *)message + field->offset;
-        void **items = is_repeated ? *(void ***)member : member;
-        size_t count = is_repeated ? *(size_t *)((char *)message + field->quantifier_offset) : 1;
-        for (size_t j = 0; j < count; j++) {
-            void *item = items[j];
-            if (!item || item == field->default_value) continue;
-            if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
-                redact_urls(item);
-            } else if (strstr(item, ":/")) {
-                items[j] = mn_redact(item);
-                free(item);
-            }
+        for (size_t j = 0; j < mn_field_count(message, field); j++) {
+            void *item = mn_field_item(message, field, j);
+            if (field->type == PROTOBUF_C_TYPE_MESSAGE) redact_urls(*(void **)item);
+            char *written = field->type == PROTOBUF_C_TYPE_STRING ? *(char **)item : NULL;
+            if (!written || !strstr(written, ":/")) continue;
+            *(char **)item = mn_redact(written);
+            free(written);
         }
     }
 }
@@ -572,25 +392,183 @@ static int hdf5_model_read(const char *path, struct model_loader *loader, struct
 }
 
 static int read_state(struct group *history, const struct history_loader *loader,
-                      struct mn_solver_state *state, struct mn_error *err) {
+                      struct mn_error *err) {
     struct mn_hdf5_file *file = history->file;
     int32_t iteration;
     if (!mn_hdf5_has(file, "iter"))
         return mn_fail(err, MN_EINVAL, "it is not a solver state; a model goes with --weights");
     MN_TRY(mn_hdf5_read_integer(file, "iter", &iteration, err));
-    state->iteration = iteration;
-    MN_TRY(mn_hdf5_read_integer(file, "current_step", &state->current_step, err));
-    MN_TRY(mn_hdf5_read_text(file, "learned_net", &state->model_path, err));
+    loader->state->iteration = iteration;
+    MN_TRY(mn_hdf5_read_integer(file, "current_step", &loader->state->current_step, err));
+    MN_TRY(mn_hdf5_read_text(file, "learned_net", &loader->state->model_path, err));
     MN_TRY(mn_hdf5_list(file, history->path, &history->names, &history->count, err));
     return history_offer(loader, history->count, read_blob, history, err);
 }
 
 static int hdf5_state_read(const char *path, const struct history_loader *loader,
-                           struct mn_solver_state *state, struct mn_error *err) {
+                           struct mn_error *err) {
     struct group history = {.path = "history"};
     MN_TRY(mn_hdf5_open(path, &history.file, err));
-    int code = read_state(&history, loader, state, err);
+    int code = read_state(&history, loader, err);
     release_names(&history);
     mn_hdf5_free(history.file);
     return code;
+}
+
+/* Finding the files, and telling their formats. */
+
+static int read_model(struct model_loader *loader, const char *path, struct mn_error *err) {
+    struct mn_mapped_file file;
+    if (mn_mapped_file_open(path, &file, err))
+        return mn_file_kind_explain(path, MN_FILE_MODEL, err);
+    memset(loader->matched, 0, loader->table->owner_count * sizeof *loader->matched);
+    loader->match_count = 0;
+    bool is_hdf5 = mn_file_kind_of_bytes(file.bytes) == MN_FILE_HDF5;
+    int code =
+        is_hdf5 ? hdf5_model_read(path, loader, err) : binary_model_read(file.bytes, loader, err);
+    mn_mapped_file_close(&file);
+    if (code == MN_OK && !loader->match_count && loader->table->param_count)
+        code =
+            mn_fail(err, MN_EINVAL, "it has weights for no layer of this net; it has them for: %s",
+                    loader->unused.count ? loader->unused.text : "none");
+    if (code == MN_OK) return MN_OK;
+    mn_error_prefix(err, "%s", path);
+    return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_MODEL, err);
+}
+
+static int load_file(struct model_loader *loader, const char *location, struct mn_error *err) {
+    char *path;
+    MN_TRY(mn_cache_localize(location, &path, NULL, err));
+    int code = read_model(loader, path, err);
+    free(path);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
+}
+
+/* A comma between a URL's hosts, or in its query, divides nothing unless another URL follows. */
+static size_t measure_location(const char *list) {
+    const char *end = list + strcspn(list, ","), *slashes = strstr(list, "://");
+    if (!slashes || slashes > end) return (size_t)(end - list);
+    end = slashes + 3 + strcspn(slashes + 3, "/");
+    end += strcspn(end, ",?");
+    if (*end == '?')
+        while (*end && (*end != ',' || !mn_url_is_remote(end + 1))) end++;
+    return (size_t)(end - list);
+}
+
+static int load_files(struct model_loader *loader, const char *paths, struct mn_error *err) {
+    /* A comma may be part of one file's name. */
+    if (!paths[strspn(paths, ",")] || access(paths, F_OK) == 0)
+        return load_file(loader, paths, err);
+    int code = MN_OK;
+    while (code == MN_OK && *(paths += strspn(paths, ","))) {
+        char *location = mn_format("%.*s", (int)measure_location(paths), paths);
+        code = load_file(loader, location, err);
+        paths += strlen(location);
+        free(location);
+    }
+    return code;
+}
+
+static char *report_of(const struct model_loader *loader) {
+    struct name_list filled = {0}, left = {0};
+    for (size_t i = 0; i < loader->table->owner_count; i++) {
+        const struct mn_param_owner *owner = &loader->table->owners[i];
+        if (owner->blob_count)
+            list_name(loader->loaded[owner->params[0]] ? &filled : &left, owner->layer->name);
+    }
+    const struct name_list *lists[] = {&filled, &loader->unused, &left};
+    static const char *const titles[] = {"layers loaded", "; skipped", "; left at their fillers"};
+    char text[MN_COUNT(lists) * (sizeof filled.text + 64)] = "";
+    for (size_t i = 0, used = 0; i < MN_COUNT(lists); i++)
+        if (lists[i]->count || i == 0)
+            used += (size_t)snprintf(text + used, sizeof text - used, "%s: %zu (%s)", titles[i],
+                                     lists[i]->count, lists[i]->text);
+    mn_make_printable(text);
+    return mn_copy_text(text);
+}
+
+static int load(const char *paths, const struct mn_param_table *table, float *const *values,
+                bool *loaded, char **report, struct mn_error *err) {
+    struct model_loader loader = {.table = table,
+                                  .values = values,
+                                  .loaded = mn_alloc(table->param_count, sizeof(bool)),
+                                  .matched = mn_alloc(table->owner_count, sizeof(bool))};
+    int code = load_files(&loader, paths, err);
+    for (size_t i = 0; loaded && i < table->param_count; i++)
+        if (loader.loaded[i]) loaded[i] = true;
+    if (report) *report = code == MN_OK ? report_of(&loader) : NULL;
+    free(loader.loaded);
+    free(loader.matched);
+    return code;
+}
+
+int mn_model_load(const char *paths, const struct mn_param_table *table, float *const *values,
+                  bool *loaded, struct mn_error *err) {
+    return load(paths, table, values, loaded, NULL, err);
+}
+
+int mn_model_survey(const char *paths, const struct mn_param_table *table, char **report,
+                    struct mn_error *err) {
+    return load(paths, table, NULL, NULL, report, err);
+}
+
+/* The last choice finds a pair of files that was moved together. */
+static int find_model(const char *state_path, char **model_path, struct mn_error *err) {
+    char *written = *model_path;
+    if (mn_url_is_remote(state_path)) {
+        *model_path = mn_url_beside(state_path, mn_path_name(written));
+        free(written);
+        return MN_OK;
+    }
+    char *folder = mn_path_folder(state_path);
+    *model_path = mn_path_resolve(written, state_path);
+    if (access(*model_path, F_OK) != 0) {
+        free(*model_path);
+        *model_path = mn_format("%s/%s", folder, mn_path_name(written));
+    }
+    int code =
+        access(*model_path, F_OK) == 0
+            ? MN_OK
+            : mn_fail(err, MN_EINVAL, "its weights are in %s, which is neither there nor in %s",
+                      written, folder);
+    free(folder);
+    free(written);
+    return code;
+}
+
+static int check_state(const char *path, struct mn_solver_state *state, struct mn_error *err) {
+    if (state->iteration < 0 || state->current_step < 0)
+        return mn_fail(err, MN_EINVAL, "its iteration or current_step is negative");
+    if (!state->model_path || !*state->model_path)
+        return mn_fail(err, MN_EINVAL, "it names no .caffemodel");
+    return find_model(path, &state->model_path, err);
+}
+
+static int load_state(const char *path, const char *origin, const struct history_loader *loader,
+                      struct mn_error *err) {
+    struct mn_mapped_file file;
+    if (mn_mapped_file_open(path, &file, err))
+        return mn_file_kind_explain(path, MN_FILE_STATE, err);
+    bool is_hdf5 = mn_file_kind_of_bytes(file.bytes) == MN_FILE_HDF5;
+    int code =
+        is_hdf5 ? hdf5_state_read(path, loader, err) : binary_state_read(file.bytes, loader, err);
+    mn_mapped_file_close(&file);
+    if (code == MN_OK) code = check_state(origin, loader->state, err);
+    if (code == MN_OK) return MN_OK;
+    free(loader->state->model_path);
+    loader->state->model_path = NULL;
+    mn_error_prefix(err, "%s", path);
+    return is_hdf5 ? code : mn_file_kind_explain(path, MN_FILE_STATE, err);
+}
+
+int mn_solver_state_load(const char *path, const struct mn_param_table *table, size_t history_count,
+                         float *const *history, struct mn_solver_state *state,
+                         struct mn_error *err) {
+    struct history_loader loader = {table, history_count, history, state};
+    char *file;
+    *state = (struct mn_solver_state){0};
+    MN_TRY(mn_cache_localize(path, &file, NULL, err));
+    int code = load_state(file, mn_url_is_remote(path) ? path : file, &loader, err);
+    free(file);
+    return code == MN_OK ? MN_OK : mn_cache_explain(err);
 }

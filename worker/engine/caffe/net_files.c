@@ -11,6 +11,7 @@
 #include "lib/storage/url.h"
 #include "lib/transport/address.h"
 #include "worker/engine/caffe/name_index.h"
+#include "worker/engine/data/source_file.h"
 #include "worker/engine/layers/layers.h"
 
 const char *mn_layer_data_source(const Caffe__LayerParameter *layer) {
@@ -39,21 +40,8 @@ const char *mn_layer_side_file(const Caffe__LayerParameter *layer) {
     return layer->transform_param ? layer->transform_param->mean_file : NULL;
 }
 
-char *mn_staged_path(const char *written) {
-    static const char prefix[] = "$MONSOON_STAGED/";
-    const char *folder = getenv("MONSOON_STAGED");
-    if (!folder || strncmp(written, prefix, strlen(prefix)) != 0) return NULL;
-    return mn_format("%s/%s", folder, written + strlen(prefix));
-}
-
 char *mn_net_file_path(const struct mn_net_spec *net, const char *written) {
-    if (mn_url_is_remote(written)) return NULL;
-    char *staged = mn_staged_path(written);
-    if (staged) return staged;
-    char *local = mn_url_local_path(written);
-    char *path = mn_path_resolve(local, mn_net_spec_path(net));
-    free(local);
-    return path;
+    return mn_url_is_remote(written) ? NULL : mn_source_resolve(written, mn_net_spec_path(net));
 }
 
 static int check_reach(const struct mn_net_spec *net, const char *written, bool takes_url,

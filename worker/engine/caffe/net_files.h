@@ -9,10 +9,6 @@
 const char *mn_layer_data_source(const Caffe__LayerParameter *layer);
 const char *mn_layer_side_file(const Caffe__LayerParameter *layer);
 
-/* monsoon.spark gives each worker its data in a folder of its own, and writes a source as
- * "$MONSOON_STAGED/NAME". Returns that path for the caller to free, or NULL for any other. */
-char *mn_staged_path(const char *written);
-
 /* Where a net's file is on this machine, if anywhere, or NULL for a URL. Free it. */
 char *mn_net_file_path(const struct mn_net_spec *net, const char *written);
 

@@ -68,32 +68,23 @@ static void copy_field(struct mn_document *document, void *to, const void *from,
                mn_field_item_bytes(field));
 }
 
-static Caffe__ParamSpec *param_at(struct mn_document *document, Caffe__LayerParameter *layer,
-                                  size_t index) {
-    struct mn_place place = {.source = mn_document_path(document)};
-    while (layer->n_param <= index)
-        *(void **)mn_document_add(document, layer, field_of(layer, "param"), place) =
-            mn_document_message(document, &caffe__param_spec__descriptor, place);
-    return layer->param[index];
-}
-
 static void upgrade_v1_params(struct mn_document *document, const Caffe__V1LayerParameter *old,
                               Caffe__LayerParameter *layer) {
-    for (size_t i = 0; i < old->n_param; i++) param_at(document, layer, i)->name = old->param[i];
-    for (size_t i = 0; i < old->n_blob_share_mode; i++) {
-        Caffe__ParamSpec *param = param_at(document, layer, i);
-        param->has_share_mode = true;
-        param->share_mode = (Caffe__ParamSpec__DimCheckMode)old->blob_share_mode[i];
-    }
-    for (size_t i = 0; i < old->n_blobs_lr; i++) {
-        Caffe__ParamSpec *param = param_at(document, layer, i);
-        param->has_lr_mult = true;
-        param->lr_mult = old->blobs_lr[i];
-    }
-    for (size_t i = 0; i < old->n_weight_decay; i++) {
-        Caffe__ParamSpec *param = param_at(document, layer, i);
-        param->has_decay_mult = true;
-        param->decay_mult = old->weight_decay[i];
+    size_t count = MN_MAX(MN_MAX(old->n_param, old->n_blob_share_mode),
+                          MN_MAX(old->n_blobs_lr, old->n_weight_decay));
+    struct mn_place place = {.source = mn_document_path(document)};
+    for (size_t i = 0; i < count; i++) {
+        Caffe__ParamSpec *param =
+            mn_document_message(document, &caffe__param_spec__descriptor, place);
+        *(void **)mn_document_add(document, layer, field_of(layer, "param"), place) = param;
+        param->name = i < old->n_param ? old->param[i] : NULL;
+        param->has_share_mode = i < old->n_blob_share_mode;
+        param->has_lr_mult = i < old->n_blobs_lr;
+        param->has_decay_mult = i < old->n_weight_decay;
+        if (param->has_share_mode)
+            param->share_mode = (Caffe__ParamSpec__DimCheckMode)old->blob_share_mode[i];
+        if (param->has_lr_mult) param->lr_mult = old->blobs_lr[i];
+        if (param->has_decay_mult) param->decay_mult = old->weight_decay[i];
     }
 }
 

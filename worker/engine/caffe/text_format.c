@@ -12,7 +12,6 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/base/text_file.h"
-#include "worker/engine/caffe/document.h"
 #include "worker/engine/caffe/text_format_lexer.h"
 
 /* The values of the text format that are not messages: numbers, booleans, enums and strings. */
@@ -48,8 +47,8 @@ static MN_PRINTF(3, 4) int text_unexpected(const struct mn_lexer *lexer, struct 
                    start, mn_token_text(lexer).text);
 }
 
-static bool take_minus(struct mn_lexer *lexer) {
-    if (!mn_lexer_at(lexer, "-")) return false;
+static bool take(struct mn_lexer *lexer, const char *symbol) {
+    if (!mn_lexer_at(lexer, symbol)) return false;
     mn_lexer_advance(lexer);
     return true;
 }
@@ -57,7 +56,7 @@ static bool take_minus(struct mn_lexer *lexer) {
 /* `*bits` is the value in two's complement. Leaves the lexer on the digits. */
 static int read_integer(struct mn_lexer *lexer, const char *name, bool is_signed, uint64_t most,
                         uint64_t *bits, struct mn_error *err) {
-    bool negative = take_minus(lexer);
+    bool negative = take(lexer, "-");
     char *end = NULL;
     errno = 0;
     *bits = lexer->kind == MN_TOKEN_NUMBER ? strtoull(lexer->start, &end, 0) : 0;
@@ -104,7 +103,7 @@ static bool parse_real(const struct mn_lexer *lexer, double *value) {
 
 static int read_real(struct mn_lexer *lexer, const ProtobufCFieldDescriptor *field, void *out,
                      struct mn_error *err) {
-    bool negative = take_minus(lexer);
+    bool negative = take(lexer, "-");
     double value;
     if (!parse_real(lexer, &value))
         return text_unexpected(lexer, err, "%s takes a decimal number", field->name);
@@ -243,12 +242,6 @@ static struct mn_place here(const struct parser *parser) {
     return (struct mn_place){parser->source, parser->lexer.line, parser->lexer.column};
 }
 
-static bool take(struct parser *parser, const char *symbol) {
-    if (!mn_lexer_at(&parser->lexer, symbol)) return false;
-    mn_lexer_advance(&parser->lexer);
-    return true;
-}
-
 /* The one sub-message of `type` that has a field called `name`. */
 static const char *only_holder_of(const ProtobufCMessageDescriptor *type, const char *name) {
     const char *holder = NULL;
@@ -271,8 +264,7 @@ static bool find_string(const struct scope *scope, const char *field, struct mn_
         depth -= mn_lexer_at(&lexer, "}") + mn_lexer_at(&lexer, ">");
         bool is_field = depth == 1 && mn_lexer_at(&lexer, field);
         mn_lexer_advance(&lexer);
-        if (!is_field || !mn_lexer_at(&lexer, ":")) continue;
-        mn_lexer_advance(&lexer);
+        if (!is_field || !take(&lexer, ":")) continue;
         if (lexer.kind != MN_TOKEN_STRING) return false;
         lexer.start++;
         lexer.length -= 2;
@@ -363,7 +355,7 @@ static int read_message(struct parser *parser, const ProtobufCFieldDescriptor *f
     const char *closing = *lexer->start == '{' ? "}" : ">";
     MN_TRY(enter(parser, field, add_message(parser, field, place)));
     mn_lexer_advance(lexer);
-    while (!take(parser, closing)) {
+    while (!take(lexer, closing)) {
         if (lexer->kind == MN_TOKEN_END || mn_lexer_at(lexer, "}") || mn_lexer_at(lexer, ">"))
             return text_unexpected(lexer, parser->err,
                                    "the %s that opens on line %u needs a \"%s\"", field->name,
@@ -392,10 +384,10 @@ static int read_value_or_list(struct parser *parser, const ProtobufCFieldDescrip
     if (field->label != PROTOBUF_C_LABEL_REPEATED)
         return mn_fail(parser->err, MN_EINVAL, "%s takes one value, not a list", field->name);
     mn_lexer_advance(&parser->lexer);
-    if (take(parser, "]")) return MN_OK;
+    if (take(&parser->lexer, "]")) return MN_OK;
     do MN_TRY(read_value(parser, field, here(parser)));
-    while (take(parser, ","));
-    if (take(parser, "]")) return MN_OK;
+    while (take(&parser->lexer, ","));
+    if (take(&parser->lexer, "]")) return MN_OK;
     return text_unexpected(&parser->lexer, parser->err, "the list of %s needs a \",\" or \"]\"",
                            field->name);
 }
@@ -409,10 +401,10 @@ static int read_field(struct parser *parser) {
                        field->name, MN_MAX(mn_place_of(message, field->name).line, 1));
     struct mn_place place = here(parser);
     mn_lexer_advance(&parser->lexer);
-    if (!take(parser, ":") && field->type != PROTOBUF_C_TYPE_MESSAGE)
+    if (!take(&parser->lexer, ":") && field->type != PROTOBUF_C_TYPE_MESSAGE)
         return text_unexpected(&parser->lexer, parser->err, "expected \":\" after %s", field->name);
     MN_TRY(read_value_or_list(parser, field, place));
-    if (!take(parser, ";")) take(parser, ",");
+    if (!take(&parser->lexer, ";")) take(&parser->lexer, ",");
     return MN_OK;
 }
 
@@ -470,17 +462,19 @@ static int descend(struct parser *parser, const ProtobufCFieldDescriptor *field)
     int64_t index = 0;
     if (field->type != PROTOBUF_C_TYPE_MESSAGE)
         return mn_fail(parser->err, MN_EINVAL, "%s has no parts; set it as a whole", field->name);
-    if (field->label == PROTOBUF_C_LABEL_REPEATED && take(parser, "[")) {
+    if (field->label == PROTOBUF_C_LABEL_REPEATED && take(&parser->lexer, "[")) {
         if (!mn_parse_integer(mn_token_text(&parser->lexer).text, &index) || (size_t)index > count)
             return text_unexpected(&parser->lexer, parser->err, "%s takes an index from 0 to %zu",
                                    field->name, count);
         mn_lexer_advance(&parser->lexer);
-        if (!take(parser, "]")) return text_unexpected(&parser->lexer, parser->err, "expected ]");
+        if (!take(&parser->lexer, "]"))
+            return text_unexpected(&parser->lexer, parser->err, "expected ]");
     } else if (count > 1) {
         return mn_fail(parser->err, MN_EINVAL, "there are %zu of %s; pick one, as in %s[0]", count,
                        field->name, field->name);
     }
-    if (!take(parser, ".")) return text_unexpected(&parser->lexer, parser->err, "expected a dot");
+    if (!take(&parser->lexer, "."))
+        return text_unexpected(&parser->lexer, parser->err, "expected a dot");
     return enter(parser, field,
                  (size_t)index < count ? *(void **)mn_field_item(message, field, (size_t)index)
                                        : add_message(parser, field, here(parser)));
@@ -502,7 +496,7 @@ static int assign(struct parser *parser, const ProtobufCFieldDescriptor *field) 
     }
     mn_lexer_advance(&parser->lexer);
     do MN_TRY(read_value_or_list(parser, field, here(parser)));
-    while (is_repeated && take(parser, ","));
+    while (is_repeated && take(&parser->lexer, ","));
     if (parser->lexer.kind == MN_TOKEN_END) return MN_OK;
     return text_unexpected(&parser->lexer, parser->err, "expected the end of the value");
 }

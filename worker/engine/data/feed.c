@@ -38,9 +38,7 @@ struct slot {
 
 struct mn_feed {
     const Caffe__LayerParameter *layer;
-    const struct mn_source_type *type;
     struct mn_data_source *source;
-    bool shuffles;
     uint64_t order_key, crop_key, skip;
 
     struct mn_feed_top *tops;
@@ -71,7 +69,7 @@ static size_t record_bytes(const struct mn_feed *feed, size_t top) {
 static uint64_t index_at(const struct mn_feed *feed, uint64_t position) {
     uint64_t count = feed->source->record_count;
     position += feed->skip;
-    if (!feed->shuffles) return position % count;
+    if (!feed->source->shuffles) return position % count;
     return mn_shuffled_index(mn_random_key(feed->order_key, position / count), count,
                              position % count);
 }
@@ -126,10 +124,10 @@ static int place_sample(struct mn_feed *feed, size_t t, const struct slot *slot,
 
 static int read_record(struct mn_feed *feed, const struct slot *slot, size_t row, uint64_t position,
                        uint64_t index, struct mn_error *err) {
-    MN_TRY(feed->type->read(feed->source, index, feed->samples, err));
+    MN_TRY(feed->source->type->read(feed->source, index, feed->samples, err));
     for (size_t t = 0; t < feed->layer->n_top; t++)
         if (place_sample(feed, t, slot, row, position, err) != MN_OK)
-            return mn_source_blame(feed->source, feed->type, index, err);
+            return mn_source_blame(feed->source, index, err);
     return MN_OK;
 }
 
@@ -158,7 +156,6 @@ static void slot_release(const struct mn_feed *feed, struct slot *slot) {
 /* The arguments of work that runs under a guard. */
 struct job {
     struct mn_feed *feed;
-    const char *net_path;
     struct slot *slot;
     uint64_t position;
     char **key;
@@ -192,7 +189,7 @@ static int batch_shape(const struct mn_feed *feed, const struct mn_shape *record
                    mn_shape_text(batch).text);
 }
 
-static int plan_top(struct mn_feed *feed, size_t t, const char *net_path, struct mn_error *err) {
+static int plan_top(struct mn_feed *feed, size_t t, struct mn_error *err) {
     struct mn_feed_top *top = &feed->tops[t];
     const struct mn_top_layout *layout = &feed->source->layouts[t];
     const struct mn_sample *sample = &feed->samples[t];
@@ -201,8 +198,8 @@ static int plan_top(struct mn_feed *feed, size_t t, const char *net_path, struct
         .raw_is_bytes = sample->is_bytes, .is_image = layout->is_image, .scale = 1};
     if (top->is_image) {
         struct mn_transform *transform = &feed->transform;
-        MN_TRY(mn_transform_plan(transform, layout->transform, feed->layer->phase, net_path, sample,
-                                 err));
+        MN_TRY(mn_transform_plan(transform, layout->transform, feed->layer->phase,
+                                 feed->source->net_path, sample, err));
         top->mean = transform->mean;
         top->mean_is_per_channel = transform->mean_is_per_channel;
         top->scale = transform->scale;
@@ -219,15 +216,13 @@ static int plan_top(struct mn_feed *feed, size_t t, const char *net_path, struct
 }
 
 static int plan_tops(void *context, struct mn_error *err) {
-    const struct job *job = context;
-    struct mn_feed *feed = job->feed;
-    MN_TRY(feed->type->read(feed->source, 0, feed->samples, err));
-    for (size_t t = 0; t < feed->layer->n_top; t++) MN_TRY(plan_top(feed, t, job->net_path, err));
+    struct mn_feed *feed = context;
+    MN_TRY(feed->source->type->read(feed->source, 0, feed->samples, err));
+    for (size_t t = 0; t < feed->layer->n_top; t++) MN_TRY(plan_top(feed, t, err));
     return MN_OK;
 }
 
 static void derive_keys(struct mn_feed *feed, const struct mn_feed_config *config) {
-    feed->shuffles = config->shuffle || feed->source->shuffles;
     feed->order_key = mn_random_key(config->seed, ORDER_KEY);
     if (feed->source->rand_skip)
         feed->skip = mn_random_key(config->seed, SKIP_KEY) % feed->source->rand_skip;
@@ -245,16 +240,14 @@ static int explain_source_class(const Caffe__LayerParameter *layer, struct mn_er
         name);
 }
 
-static int open_source(struct mn_feed *feed, const struct mn_source_request *request,
-                       struct mn_error *err) {
+static int open_source(struct mn_feed *feed, struct mn_error *err) {
     const Caffe__LayerParameter *layer = feed->layer;
     if (!layer->n_top) return mn_fail(err, MN_EINVAL, "a %s layer needs a top", layer->type);
-    if (feed->type->open(feed->source, request, err) != MN_OK)
+    if (feed->source->type->open(feed->source, err) != MN_OK)
         return feed->source->path ? explain_source_class(layer, err) : err->code;
     if (!feed->source->batch_size) return mn_fail(err, MN_EINVAL, "batch_size must be 1 or more");
 
-    return mn_guard_run(plan_tops, &(struct job){.feed = feed, .net_path = request->net_path},
-                        feed->source->path, err);
+    return mn_guard_run(plan_tops, feed, feed->source->path, err);
 }
 
 int mn_feed_open(const struct mn_net_spec *spec, const Caffe__LayerParameter *layer,
@@ -264,15 +257,15 @@ int mn_feed_open(const struct mn_net_spec *spec, const Caffe__LayerParameter *la
     if (!type) return mn_fail(err, MN_EINVAL, "a %s layer reads no data", layer->type);
     struct mn_feed *feed = mn_alloc(1, sizeof *feed);
     feed->layer = layer;
-    feed->type = type;
     feed->source = mn_alloc(1, type->state_bytes);
+    *feed->source =
+        (struct mn_data_source){type, layer, mn_net_spec_path(spec), .shuffles = config->shuffle};
     feed->source->layouts = mn_alloc(layer->n_top, sizeof *feed->source->layouts);
     feed->record_values = mn_alloc(layer->n_top, sizeof *feed->record_values);
     feed->tops = mn_alloc(layer->n_top, sizeof *feed->tops);
     feed->samples = mn_alloc(MN_MAX(layer->n_top, 2), sizeof *feed->samples);
     feed->prefetcher = mn_prefetcher_new(fill_slot, feed);
-    struct mn_source_request request = {layer, mn_net_spec_path(spec), config->shuffle};
-    int code = open_source(feed, &request, err);
+    int code = open_source(feed, err);
     if (code != MN_OK) {
         mn_feed_free(feed);
         return code;
@@ -287,8 +280,8 @@ void mn_feed_free(struct mn_feed *feed) {
     mn_prefetcher_free(feed->prefetcher);
     for (size_t i = 0; i < MN_PREFETCH_SLOTS; i++) slot_release(feed, &feed->slots[i]);
     for (size_t i = 0; i < feed->rule_count; i++) free(feed->rules[i].reader);
-    mn_transform_release(&feed->transform);
-    feed->type->close(feed->source);
+    free(feed->transform.mean);
+    feed->source->type->close(feed->source);
     free(feed->source->path);
     free(feed->source->layouts);
     free(feed->record_values);
@@ -310,9 +303,9 @@ uint64_t mn_feed_record_count(const struct mn_feed *feed) {
 void mn_feed_expect_classes(struct mn_feed *feed, size_t top, int64_t classes,
                             const int32_t *ignored, const char *reader) {
     mn_prefetcher_pause(feed->prefetcher);
-    feed->rules = mn_resize(feed->rules, feed->rule_count + 1, sizeof *feed->rules);
-    feed->rules[feed->rule_count++] = (struct class_rule){
-        top, classes, ignored != NULL, ignored ? *ignored : 0, mn_copy_text(reader)};
+    struct class_rule rule = {top, classes, ignored != NULL, ignored ? *ignored : 0,
+                              mn_copy_text(reader)};
+    MN_APPEND(feed->rules, feed->rule_count, rule);
     mn_prefetcher_resume(feed->prefetcher);
 }
 
@@ -359,8 +352,8 @@ int mn_feed_take(struct mn_feed *feed, uint64_t batch, struct mn_feed_batch *out
 
 static int read_key(void *context, struct mn_error *err) {
     const struct job *job = context;
-    return job->feed->type->key(job->feed->source, index_at(job->feed, job->position), job->key,
-                                err);
+    return job->feed->source->type->key(job->feed->source, index_at(job->feed, job->position),
+                                        job->key, err);
 }
 
 int mn_feed_key(struct mn_feed *feed, uint64_t position, char **key, struct mn_error *err) {

@@ -34,7 +34,8 @@ enum {
 #define NOWHERE UINT64_MAX
 
 struct mn_lmdb_reader {
-    char *path;
+    char *path; /* for messages */
+    char *file; /* the data file, on this host */
     size_t file_bytes;
     bool skips_read_ahead;
     MDB_env *env;
@@ -151,7 +152,7 @@ static void on_assertion(MDB_env *env, const char *message) {
     mn_guard_trip();
 }
 
-static int begin(struct mn_lmdb_reader *reader, const char *file) {
+static int begin(struct mn_lmdb_reader *reader) {
     struct mn_mapped_file *mapping = &reader->mapping;
     if (mn_lmdb_tree_recognizes(mapping->bytes)) {
         if (reader->skips_read_ahead && mapping->is_mapped)
@@ -165,7 +166,7 @@ static int begin(struct mn_lmdb_reader *reader, const char *file) {
     /* Raised to the size in use. The size stored in old databases is a terabyte. */
     if (!status) status = mdb_env_set_mapsize(reader->env, LEAST_FILE_BYTES);
     if (!status)
-        status = mdb_env_open(reader->env, file,
+        status = mdb_env_open(reader->env, reader->file,
                               flags | (reader->skips_read_ahead ? MDB_NORDAHEAD : 0), 0);
     if (!status) status = mdb_txn_begin(reader->env, NULL, MDB_RDONLY, &reader->txn);
     if (!status) status = mdb_dbi_open(reader->txn, NULL, 0, &reader->dbi);
@@ -242,17 +243,10 @@ static int read_header(struct mn_lmdb_reader *reader, struct mn_error *err) {
                    reader->file_bytes, expected_bytes);
 }
 
-struct opening {
-    struct mn_lmdb_reader *reader;
-    const char *file;
-    bool scattered;
-};
-
 static int open_file(void *context, struct mn_error *err) {
-    const struct opening *opening = context;
-    struct mn_lmdb_reader *reader = opening->reader;
+    struct mn_lmdb_reader *reader = context;
     struct stat info;
-    if (stat(opening->file, &info) != 0)
+    if (stat(reader->file, &info) != 0)
         return mn_fail_errno(err, "cannot open the database %s", reader->path);
     if (!S_ISREG(info.st_mode))
         return mn_fail(err, MN_EINVAL, "%s is not an LMDB database", reader->path);
@@ -262,9 +256,9 @@ static int open_file(void *context, struct mn_error *err) {
                        "%s is truncated or not an LMDB database: it has only %zu "
                        "bytes",
                        reader->path, reader->file_bytes);
-    reader->skips_read_ahead = opening->scattered && reader->file_bytes > LARGE_FILE_BYTES;
-    MN_TRY(mn_mapped_file_open(opening->file, &reader->mapping, err));
-    int status = begin(reader, opening->file);
+    reader->skips_read_ahead &= reader->file_bytes > LARGE_FILE_BYTES;
+    MN_TRY(mn_mapped_file_open(reader->file, &reader->mapping, err));
+    int status = begin(reader);
     if (status == MDB_INVALID)
         return mn_fail(err, MN_EINVAL, "%s is damaged or not an LMDB database", reader->path);
     if (status)
@@ -299,18 +293,17 @@ int mn_lmdb_reader_open(const char *path, bool scattered, struct mn_lmdb_reader 
     else
         file = mn_format("%s%s", path,
                          stat(path, &info) == 0 && S_ISDIR(info.st_mode) ? "/data.mdb" : "");
-    *out = mn_alloc(1, sizeof **out);
-    (*out)->path = is_remote ? mn_redact(path) : mn_copy_text(path);
+    struct mn_lmdb_reader *reader = mn_alloc(1, sizeof *reader);
+    *reader = (struct mn_lmdb_reader){is_remote ? mn_redact(path) : mn_copy_text(path), file,
+                                      .skips_read_ahead = scattered};
     mn_guard_install();
-    int code = mn_guard_run(open_file, &(struct opening){*out, file, scattered}, (*out)->path, err);
-    if (code != MN_OK) {
-        mn_lmdb_reader_free(*out);
-        *out = NULL;
-        mn_file_kind_explain(access(file, F_OK) == 0 ? file : path, MN_FILE_LMDB, err);
-        code = mn_cache_explain(err);
+    if (mn_guard_run(open_file, reader, reader->path, err) == MN_OK) {
+        *out = reader;
+        return MN_OK;
     }
-    free(file);
-    return code;
+    mn_file_kind_explain(access(file, F_OK) == 0 ? file : path, MN_FILE_LMDB, err);
+    mn_lmdb_reader_free(reader);
+    return mn_cache_explain(err);
 }
 
 void mn_lmdb_reader_free(struct mn_lmdb_reader *reader) {
@@ -321,6 +314,7 @@ void mn_lmdb_reader_free(struct mn_lmdb_reader *reader) {
     mn_mapped_file_close(&reader->mapping);
     free(reader->landmarks);
     free(reader->path);
+    free(reader->file);
     free(reader);
 }
 

@@ -8,21 +8,20 @@
 #include "lib/storage/url.h"
 #include "worker/engine/data/source_file.h"
 
-char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed,
-                               const char *net_path) {
+char *mn_source_resolve_listed(const struct mn_data_source *source, const char *listed) {
     bool is_remote = mn_url_is_remote(source->location);
-    char *path = mn_source_resolve(listed, is_remote ? net_path : source->path);
+    char *path = mn_source_resolve(listed, is_remote ? source->net_path : source->path);
     if (mn_url_is_remote(path) || *path == '/' || access(path, F_OK) == 0) return path;
     free(path);
     return is_remote ? mn_url_beside(source->location, listed)
-                     : mn_source_resolve(listed, net_path);
+                     : mn_source_resolve(listed, source->net_path);
 }
 
-int mn_source_locate(struct mn_data_source *source, const struct mn_source_request *request,
-                     const char *block, const char *written, struct mn_error *err) {
+int mn_source_locate(struct mn_data_source *source, const char *block, const char *written,
+                     struct mn_error *err) {
     if (!written || !*written) return mn_fail(err, MN_EINVAL, "%s needs a source", block);
     bool is_remote = mn_url_is_remote(written);
-    source->path = is_remote ? mn_redact(written) : mn_source_resolve(written, request->net_path);
+    source->path = is_remote ? mn_redact(written) : mn_source_resolve(written, source->net_path);
     source->location = is_remote ? written : source->path;
     return mn_url_check(written, err);
 }
@@ -48,20 +47,18 @@ int mn_source_find_listed(char *location, bool *exists, struct mn_error *err) {
     return is_remote && code == MN_EIO ? code : MN_OK;
 }
 
-int mn_source_lay_out_images(struct mn_data_source *source, const Caffe__LayerParameter *layer,
-                             struct mn_error *err) {
+int mn_source_lay_out_images(struct mn_data_source *source, struct mn_error *err) {
     source->layouts[0] =
-        (struct mn_top_layout){.is_image = true, .transform = layer->transform_param};
-    if (layer->n_top <= 2) return MN_OK;
+        (struct mn_top_layout){.is_image = true, .transform = source->layer->transform_param};
+    if (source->layer->n_top <= 2) return MN_OK;
     return mn_fail(err, MN_EINVAL, "a %s layer has at most two tops, data and label, not %zu",
-                   layer->type, layer->n_top);
+                   source->layer->type, source->layer->n_top);
 }
 
-int mn_source_blame(struct mn_data_source *source, const struct mn_source_type *type,
-                    uint64_t index, struct mn_error *err) {
+int mn_source_blame(struct mn_data_source *source, uint64_t index, struct mn_error *err) {
     char *key = NULL;
     struct mn_error ignored;
-    type->key(source, index, &key, &ignored);
+    source->type->key(source, index, &key, &ignored);
     mn_error_prefix(err, "%s: record %" PRIu64 " (\"%.300s\")", source->path, index,
                     key ? key : "");
     free(key);

@@ -58,15 +58,14 @@ static int plan_column(struct column *column, struct mn_top_layout *layout, stru
                               : mn_fail(err, MN_EINVAL, "it is over the limit of 2^31 values");
 }
 
-static int open_rows(struct mn_data_source *source, const struct mn_source_request *request,
-                     struct mn_error *err) {
+static int open_rows(struct mn_data_source *source, struct mn_error *err) {
     struct rows *rows = (struct rows *)source;
-    const Caffe__CoSDataParameter *param = request->layer->cos_data_param;
-    MN_TRY(mn_source_locate(source, request, "cos_data_param", param ? param->source : NULL, err));
-    if (param->n_top != request->layer->n_top)
+    const Caffe__CoSDataParameter *param = source->layer->cos_data_param;
+    MN_TRY(mn_source_locate(source, "cos_data_param", param ? param->source : NULL, err));
+    if (param->n_top != source->layer->n_top)
         return mn_fail(err, MN_EINVAL, "the layer has %zu tops, but cos_data_param describes %zu",
-                       request->layer->n_top, param->n_top);
-    if (request->layer->transform_param)
+                       source->layer->n_top, param->n_top);
+    if (source->layer->transform_param)
         return mn_fail(err, MN_EINVAL, "transform_param belongs inside the image's top { }");
     rows->column_count = param->n_top;
     rows->columns = mn_alloc(param->n_top, sizeof *rows->columns);
@@ -84,9 +83,8 @@ static int open_rows(struct mn_data_source *source, const struct mn_source_reque
                        "one CoSData layer reads one image; give each a layer of its own "
                        "with the same source, and they stay aligned");
     source->batch_size = param->batch_size;
-    source->shuffles = param->shuffle;
-    MN_TRY(mn_lmdb_reader_open(source->location, request->shuffle || param->shuffle, &rows->reader,
-                               err));
+    source->shuffles |= param->shuffle != 0;
+    MN_TRY(mn_lmdb_reader_open(source->location, source->shuffles, &rows->reader, err));
     source->record_count = mn_lmdb_reader_count(rows->reader);
     return MN_OK;
 }
@@ -156,7 +154,7 @@ static int read_row(struct mn_data_source *source, uint64_t index, struct mn_sam
     for (size_t t = 0; t < rows->column_count; t++) {
         if (read_column(&rows->columns[t], record, &samples[t], err) == MN_OK) continue;
         mn_error_prefix(err, "field \"%s\"", rows->columns[t].top->name);
-        return mn_source_blame(source, &mn_source_cos_data, index, err);
+        return mn_source_blame(source, index, err);
     }
     return MN_OK;
 }

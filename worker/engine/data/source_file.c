@@ -1,18 +1,22 @@
 #include "worker/engine/data/source_file.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/file.h"
 #include "lib/base/text.h"
 #include "lib/storage/cache.h"
 #include "lib/storage/url.h"
 #include "worker/engine/caffe/blob.h"
-#include "worker/engine/caffe/net_files.h"
 
 char *mn_source_resolve(const char *written, const char *named_in) {
     if (mn_url_is_remote(written)) return mn_copy_text(written);
-    char *staged = mn_staged_path(written);
-    if (staged) return staged;
+    /* monsoon.spark gives each worker its data in a folder of its own, and writes a source as
+     * "$MONSOON_STAGED/NAME". */
+    static const char prefix[] = "$MONSOON_STAGED/";
+    const char *staged = getenv("MONSOON_STAGED");
+    if (staged && strncmp(written, prefix, strlen(prefix)) == 0)
+        return mn_format("%s/%s", staged, written + strlen(prefix));
     char *local = mn_url_local_path(written), *path = mn_path_resolve(local, named_in);
     free(local);
     return path;

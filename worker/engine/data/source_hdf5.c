@@ -1,7 +1,6 @@
 /* The HDF5Data layer: the rows of the files in a list, one data set for each top. Rows are read in
  * blocks when they are wanted in order and singly when not, so memory does not follow file size. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
@@ -28,7 +27,6 @@ struct column {
 
 struct table {
     struct mn_data_source source;
-    const Caffe__LayerParameter *layer;
     struct part *parts;
     size_t part_count;
     struct part *open_parts[OPEN_FILES];
@@ -53,12 +51,11 @@ static int open_part(struct table *table, struct part *part, struct mn_error *er
 
 static int measure_column(struct table *table, struct part *part, size_t top,
                           struct mn_error *err) {
-    const char *name = table->layer->top[top];
+    const char *name = table->source.layer->top[top];
     struct mn_shape shape, *known = &table->columns[top].row;
     MN_TRY(mn_hdf5_shape(part->file, name, &shape, err));
     if (shape.rank == 0) return mn_fail(err, MN_EINVAL, "data set \"%s\" has no rows", name);
-    struct mn_shape row = {.rank = shape.rank - 1};
-    memcpy(row.dims, shape.dims + 1, (size_t)row.rank * sizeof *row.dims);
+    struct mn_shape row = mn_shape_row(&shape);
     if (!mn_shape_count(&row) || mn_shape_count(&row) > INT32_MAX)
         return mn_fail(err, MN_EINVAL,
                        "the rows of \"%s\" are %s; they must hold from 1 to 2^31 "
@@ -71,21 +68,20 @@ static int measure_column(struct table *table, struct part *part, size_t top,
                        mn_shape_text(&row).text, mn_shape_text(known).text);
     if ((uint64_t)shape.dims[0] != part->row_count)
         return mn_fail(err, MN_EINVAL, "\"%s\" has %" PRId64 " rows, but \"%s\" has %" PRIu64, name,
-                       shape.dims[0], table->layer->top[0], part->row_count);
+                       shape.dims[0], table->source.layer->top[0], part->row_count);
     return MN_OK;
 }
 
-static int measure_parts(struct table *table, const struct mn_list *list, const char *net_path,
-                         struct mn_error *err) {
+static int measure_parts(struct table *table, const struct mn_list *list, struct mn_error *err) {
     struct mn_data_source *source = &table->source;
     table->parts = mn_alloc(list->count, sizeof *table->parts);
     for (size_t i = 0; i < list->count; i++) {
         struct part *part = &table->parts[table->part_count++];
-        part->location = mn_source_resolve_listed(source, list->entries[i].path, net_path);
+        part->location = mn_source_resolve_listed(source, list->entries[i].path);
         part->path = mn_redact(part->location);
         part->first_record = source->record_count;
         int code = open_part(table, part, err);
-        for (size_t top = 0; top < table->layer->n_top && code == MN_OK; top++)
+        for (size_t top = 0; top < source->layer->n_top && code == MN_OK; top++)
             code = measure_column(table, part, top, err);
         if (code != MN_OK)
             return mn_error_prefix(err, "%s:%u: %s", source->path, list->entries[i].line,
@@ -96,42 +92,31 @@ static int measure_parts(struct table *table, const struct mn_list *list, const 
     return mn_fail(err, MN_EINVAL, "the files listed in %s hold no rows", source->path);
 }
 
-struct listed {
-    const struct mn_data_source *source;
-    const char *net_path;
-};
-
-static int find_file(const void *context, const char *name, bool *exists, struct mn_error *err) {
-    const struct listed *listed = context;
-    return mn_source_find_listed(mn_source_resolve_listed(listed->source, name, listed->net_path),
-                                 exists, err);
+static int find_file(const void *source, const char *name, bool *exists, struct mn_error *err) {
+    return mn_source_find_listed(mn_source_resolve_listed(source, name), exists, err);
 }
 
-static int open_table(struct mn_data_source *source, const struct mn_source_request *request,
-                      struct mn_error *err) {
+static int open_table(struct mn_data_source *source, struct mn_error *err) {
     struct table *table = (struct table *)source;
-    const Caffe__HDF5DataParameter *param = request->layer->hdf5_data_param;
-    table->layer = request->layer;
-    table->columns = mn_alloc(table->layer->n_top, sizeof *table->columns);
-    if (table->layer->transform_param)
+    const Caffe__HDF5DataParameter *param = source->layer->hdf5_data_param;
+    table->columns = mn_alloc(source->layer->n_top, sizeof *table->columns);
+    if (source->layer->transform_param)
         return mn_fail(err, MN_EINVAL,
                        "an HDF5Data layer takes no transform_param; follow it with "
                        "a Power or Crop layer");
-    MN_TRY(mn_source_locate(source, request, "hdf5_data_param", param ? param->source : NULL, err));
+    MN_TRY(mn_source_locate(source, "hdf5_data_param", param ? param->source : NULL, err));
     source->batch_size = param->batch_size;
-    source->shuffles = param->shuffle;
+    source->shuffles |= param->shuffle != 0;
 
     struct mn_list list;
-    int code = mn_source_read_list(
-        source,
-        &(struct mn_list_rules){false, find_file, &(struct listed){source, request->net_path}},
-        &list, err);
-    if (code == MN_OK) code = measure_parts(table, &list, request->net_path, err);
+    int code =
+        mn_source_read_list(source, &(struct mn_list_rules){false, find_file, source}, &list, err);
+    if (code == MN_OK) code = measure_parts(table, &list, err);
     mn_list_release(&list);
     size_t row_bytes = 1;
-    for (size_t top = 0; top < table->layer->n_top; top++)
+    for (size_t top = 0; top < source->layer->n_top; top++)
         row_bytes += mn_shape_count(&table->columns[top].row) * sizeof(float);
-    table->most_block_rows = source->shuffles || request->shuffle ? 1 : 1 + BLOCK_BYTES / row_bytes;
+    table->most_block_rows = source->shuffles ? 1 : 1 + BLOCK_BYTES / row_bytes;
     return code;
 }
 
@@ -151,10 +136,10 @@ static int read_block(struct table *table, struct part *part, uint64_t index,
     uint64_t count = MN_MIN(table->most_block_rows, part->row_count - first_row);
     table->block_count = 0;
     MN_TRY(open_part(table, part, err));
-    for (size_t top = 0; top < table->layer->n_top; top++) {
+    for (size_t top = 0; top < table->source.layer->n_top; top++) {
         struct column *column = &table->columns[top];
         struct mn_shape shape;
-        const char *name = table->layer->top[top];
+        const char *name = table->source.layer->top[top];
         MN_TRY(mn_hdf5_shape(part->file, name, &shape, err));
         if (mn_shape_span(&shape, 1, shape.rank) != mn_shape_count(&column->row))
             return mn_fail(err, MN_EINVAL, "it changed while it was in use");
@@ -174,7 +159,7 @@ static int read_row(struct mn_data_source *source, uint64_t index, struct mn_sam
         struct part *part = part_of(table, index);
         if (read_block(table, part, index, err)) return mn_error_prefix(err, "%s", part->path);
     }
-    for (size_t top = 0; top < table->layer->n_top; top++) {
+    for (size_t top = 0; top < source->layer->n_top; top++) {
         const struct column *column = &table->columns[top];
         size_t offset = (index - table->block_first) * mn_shape_count(&column->row) * sizeof(float);
         samples[top] =
@@ -200,7 +185,7 @@ static void close_table(struct mn_data_source *source) {
         free(table->parts[i].location);
         free(table->parts[i].path);
     }
-    for (size_t top = 0; table->columns && top < table->layer->n_top; top++)
+    for (size_t top = 0; table->columns && top < source->layer->n_top; top++)
         free(table->columns[top].block.data);
     free(table->parts);
     free(table->columns);

@@ -11,7 +11,6 @@
 struct images {
     struct mn_data_source source;
     const Caffe__ImageDataParameter *param;
-    const char *net_path;
     struct mn_list list;
     struct mn_sighting *sightings; /* one for each entry; untouched by local files */
     struct mn_image image;
@@ -26,7 +25,7 @@ static char *find_image(const struct images *images, const char *name) {
     bool lacks_slash = *root && root[strlen(root) - 1] != '/';
     for (const char *between = "";; between = "/") {
         char *joined = mn_format("%s%s%s", root, between, name);
-        char *path = mn_source_resolve_listed(&images->source, joined, images->net_path);
+        char *path = mn_source_resolve_listed(&images->source, joined);
         free(joined);
         if (!lacks_slash || *between || access(path, F_OK) == 0) return path;
         free(path);
@@ -37,15 +36,12 @@ static int find_file(const void *images, const char *listed, bool *exists, struc
     return mn_source_find_listed(find_image(images, listed), exists, err);
 }
 
-static int open_images(struct mn_data_source *source, const struct mn_source_request *request,
-                       struct mn_error *err) {
+static int open_images(struct mn_data_source *source, struct mn_error *err) {
     struct images *images = (struct images *)source;
-    const Caffe__ImageDataParameter *param = images->param = request->layer->image_data_param;
-    MN_TRY(
-        mn_source_locate(source, request, "image_data_param", param ? param->source : NULL, err));
+    const Caffe__ImageDataParameter *param = images->param = source->layer->image_data_param;
+    MN_TRY(mn_source_locate(source, "image_data_param", param ? param->source : NULL, err));
     if (!param->new_height != !param->new_width)
         return mn_fail(err, MN_EINVAL, "new_height and new_width must be set together");
-    images->net_path = request->net_path;
     MN_TRY(mn_source_read_list(source, &(struct mn_list_rules){true, find_file, images},
                                &images->list, err));
     images->sightings = calloc(images->list.count, sizeof *images->sightings);
@@ -53,8 +49,8 @@ static int open_images(struct mn_data_source *source, const struct mn_source_req
     source->record_count = images->list.count;
     source->batch_size = param->batch_size;
     source->rand_skip = param->rand_skip;
-    source->shuffles = param->shuffle;
-    return mn_source_lay_out_images(source, request->layer, err);
+    source->shuffles |= param->shuffle != 0;
+    return mn_source_lay_out_images(source, err);
 }
 
 static int read_image(struct mn_data_source *source, uint64_t index, struct mn_sample *samples,

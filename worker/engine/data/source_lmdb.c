@@ -7,39 +7,35 @@ struct database {
     struct mn_lmdb_reader *reader;
     struct mn_datum_reader datum;
     const Caffe__MemoryDataParameter *declared; /* the shape of its records; NULL for Data */
-    uint32_t crop_size;
     float label;
 };
 
-static int open_database(struct database *database, const struct mn_source_request *request,
-                         const char *block, const char *path, struct mn_error *err) {
-    const Caffe__TransformationParameter *transform = request->layer->transform_param;
+static int open_database(struct mn_data_source *source, const char *block, const char *path,
+                         struct mn_error *err) {
+    struct database *database = (struct database *)source;
+    const Caffe__TransformationParameter *transform = source->layer->transform_param;
     if (transform && transform->force_color && transform->force_gray)
         return mn_fail(err, MN_EINVAL, "force_color and force_gray cannot both be set");
     if (transform && transform->force_color) database->datum.color = MN_COLOR_BGR;
     if (transform && transform->force_gray) database->datum.color = MN_COLOR_GRAY;
-    if (transform) database->crop_size = transform->crop_size;
-    struct mn_data_source *source = &database->source;
-    MN_TRY(mn_source_locate(source, request, block, path, err));
-    MN_TRY(mn_lmdb_reader_open(source->location, request->shuffle, &database->reader, err));
+    MN_TRY(mn_source_locate(source, block, path, err));
+    MN_TRY(mn_lmdb_reader_open(source->location, source->shuffles, &database->reader, err));
     source->record_count = mn_lmdb_reader_count(database->reader);
-    return mn_source_lay_out_images(source, request->layer, err);
+    return mn_source_lay_out_images(source, err);
 }
 
-static int open_data(struct mn_data_source *source, const struct mn_source_request *request,
-                     struct mn_error *err) {
+static int open_data(struct mn_data_source *source, struct mn_error *err) {
     struct database *database = (struct database *)source;
-    const Caffe__DataParameter *param = request->layer->data_param;
+    const Caffe__DataParameter *param = source->layer->data_param;
     if (!param) return mn_fail(err, MN_EINVAL, "a Data layer needs a data_param");
     source->batch_size = param->batch_size;
     if (param->force_encoded_color) database->datum.color = MN_COLOR_BGR;
-    return open_database(database, request, "data_param", param->source, err);
+    return open_database(source, "data_param", param->source, err);
 }
 
-static int open_memory_data(struct mn_data_source *source, const struct mn_source_request *request,
-                            struct mn_error *err) {
+static int open_memory_data(struct mn_data_source *source, struct mn_error *err) {
     struct database *database = (struct database *)source;
-    const Caffe__MemoryDataParameter *param = request->layer->memory_data_param;
+    const Caffe__MemoryDataParameter *param = source->layer->memory_data_param;
     if (!param || !param->channels || !param->height || !param->width)
         return mn_fail(err, MN_EINVAL, "memory_data_param needs channels, height and width");
     if (!param->source)
@@ -50,7 +46,7 @@ static int open_memory_data(struct mn_data_source *source, const struct mn_sourc
     database->declared = param;
     if (param->channels == 1) database->datum.color = MN_COLOR_GRAY;
     if (param->channels == 3) database->datum.color = MN_COLOR_BGR;
-    return open_database(database, request, "memory_data_param", param->source, err);
+    return open_database(source, "memory_data_param", param->source, err);
 }
 
 /* An encoded image takes the declared size; anything else must have it, or be cut to it. */
@@ -61,9 +57,10 @@ static int fit_declared(struct database *database, struct mn_sample *sample, str
         MN_TRY(mn_image_resize(&database->datum.image, param->height, param->width, err));
         *sample = mn_sample_of_image(&database->datum.image);
     }
+    const Caffe__TransformationParameter *transform = database->source.layer->transform_param;
+    uint32_t crop = transform ? transform->crop_size : 0;
     if (mn_shape_equal(&sample->shape, &shape) ||
-        (sample->shape.dims[0] == shape.dims[0] && database->crop_size == param->height &&
-         database->crop_size == param->width))
+        (sample->shape.dims[0] == shape.dims[0] && crop == param->height && crop == param->width))
         return MN_OK;
     return mn_fail(err, MN_EINVAL, "its shape is %s, but memory_data_param says %s",
                    mn_shape_text(&sample->shape).text, mn_shape_text(&shape).text);
@@ -77,7 +74,7 @@ static int read_record(struct mn_data_source *source, uint64_t index, struct mn_
     MN_TRY(mn_lmdb_reader_get(database->reader, index, &value, err));
     if (mn_datum_read(&database->datum, value, &samples[0], &label, err) != MN_OK ||
         (database->declared && fit_declared(database, &samples[0], err) != MN_OK))
-        return mn_source_blame(source, &mn_source_data, index, err);
+        return mn_source_blame(source, index, err);
     database->label = (float)label;
     samples[1] = (struct mn_sample){.values = &database->label};
     return MN_OK;

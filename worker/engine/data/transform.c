@@ -68,11 +68,6 @@ int mn_transform_plan(struct mn_transform *transform, const Caffe__Transformatio
     return plan_mean(transform, param, net_path, err);
 }
 
-void mn_transform_release(struct mn_transform *transform) {
-    free(transform->mean);
-    transform->mean = NULL;
-}
-
 static int check_fit(const struct mn_transform *transform, const struct mn_sample *sample,
                      struct mn_error *err) {
     const int64_t *dims = sample->shape.dims, *cut = transform->cut.dims;

@@ -11,7 +11,7 @@ struct mn_transform {
     struct mn_shape raw;    /* of a record in the raw batch */
     struct mn_shape cut;    /* of a record in the top */
     bool is_bytes, cuts_on_host, crops_at_random, mirrors;
-    float *mean;
+    float *mean; /* for the owner to free */
     bool mean_is_per_channel;
     float scale;
 };
@@ -19,7 +19,6 @@ struct mn_transform {
 int mn_transform_plan(struct mn_transform *transform, const Caffe__TransformationParameter *param,
                       Caffe__Phase phase, const char *net_path, const struct mn_sample *first,
                       struct mn_error *err);
-void mn_transform_release(struct mn_transform *transform);
 
 /* Copies a record to its place in the raw batch. `key` decides its random draws. An error does not
  * name the record. */

@@ -20,6 +20,7 @@ enum { LMDB_KEY_BYTES = 511 };
 const char *const mn_feature_format_names[] = {"npy", "jsonl", "csv", "lmdb", NULL};
 
 struct feature_file {
+    char *path;
     enum mn_feature_format format;
     struct mn_shape row;
     size_t row_size;
@@ -100,26 +101,23 @@ static int put_datum(struct feature_file *file, const char *key, const float *va
     return mn_lmdb_writer_put(file->database, numbered, record, err);
 }
 
-/* `*out` is set even on failure. */
-static int feature_file_new(enum mn_feature_format format, const char *path, const char *blob,
-                            const struct mn_shape *row, struct feature_file **out,
-                            struct mn_error *err) {
-    struct feature_file *file = *out = mn_alloc(1, sizeof *file);
-    *file = (struct feature_file){format, *row, .row_size = mn_shape_count(row)};
-    if (format == MN_FEATURES_NPY) return mn_npy_writer_new(path, row, &file->array, err);
-    if (format == MN_FEATURES_LMDB) return mn_lmdb_writer_new(path, &file->database, err);
-    MN_TRY(mn_output_open(&file->text, path, 0666, err));
-    if (format == MN_FEATURES_CSV) write_csv_header(file, blob);
+/* Release the file after a failure too. */
+static int feature_file_open(struct feature_file *file, const char *blob, struct mn_error *err) {
+    if (file->format == MN_FEATURES_NPY)
+        return mn_npy_writer_new(file->path, &file->row, &file->array, err);
+    if (file->format == MN_FEATURES_LMDB)
+        return mn_lmdb_writer_new(file->path, &file->database, err);
+    MN_TRY(mn_output_open(&file->text, file->path, 0666, err));
+    if (file->format == MN_FEATURES_CSV) write_csv_header(file, blob);
     return MN_OK;
 }
 
-static void feature_file_free(struct feature_file *file) {
-    if (!file) return;
+static void feature_file_release(struct feature_file *file) {
     mn_npy_writer_free(file->array);
     mn_output_discard(&file->text);
     mn_lmdb_writer_free(file->database);
     free(file->record.data);
-    free(file);
+    free(file->path);
 }
 
 /* `key` is NULL for a row that belongs to no one record. */
@@ -143,18 +141,11 @@ static int feature_file_commit(struct feature_file *file, struct mn_error *err) 
     return mn_output_commit(&file->text, err);
 }
 
-struct feature {
-    char *path;
-    struct mn_shape row;
-    uint64_t row_count;
-    struct feature_file *file;
-};
-
 struct features {
     struct mn_collector collector;
     enum mn_feature_format format;
     const char *folder;
-    struct feature *items;
+    struct feature_file *items;
     size_t count;
     struct mn_output keys; /* for npy, whose arrays have no room for them */
 };
@@ -186,9 +177,9 @@ static int open_feature(struct features *features, const char *blob, const struc
     char *path =
         mn_format("%s/%s.%s", features->folder, stem, mn_feature_format_names[features->format]);
     free(stem);
-    MN_APPEND(features->items, features->count, (struct feature){path, .row = *row});
-    return feature_file_new(features->format, path, blob, row,
-                            &features->items[features->count - 1].file, err);
+    MN_APPEND(features->items, features->count,
+              (struct feature_file){path, features->format, *row, .row_size = mn_shape_count(row)});
+    return feature_file_open(&features->items[features->count - 1], blob, err);
 }
 
 static int add_blob(struct features *features, const Mn__BatchResult *result, size_t index,
@@ -196,7 +187,7 @@ static int add_blob(struct features *features, const Mn__BatchResult *result, si
     const Mn__BlobValues *blob = result->blobs[index];
     struct mn_shape shape = mn_blob_values_shape(blob), row = mn_shape_row(&shape);
     if (index == features->count) MN_TRY(open_feature(features, blob->name, &row, err));
-    struct feature *feature = &features->items[index];
+    struct feature_file *feature = &features->items[index];
     if (!mn_shape_equal(&row, &feature->row))
         return mn_fail(err, MN_EINVAL,
                        "blob \"%s\" changes shape with the batch size, so the inputs' rows must "
@@ -205,9 +196,8 @@ static int add_blob(struct features *features, const Mn__BatchResult *result, si
     size_t row_size = mn_shape_count(&row), rows = mn_shape_count(&shape) / row_size;
     bool has_keys = blob->is_by_record && rows == result->n_keys;
     for (size_t i = 0; i < rows; i++)
-        MN_TRY(feature_file_add(feature->file, has_keys ? result->keys[i] : NULL,
+        MN_TRY(feature_file_add(feature, has_keys ? result->keys[i] : NULL,
                                 (const float *)blob->values.data + i * row_size, err));
-    feature->row_count += rows;
     return MN_OK;
 }
 
@@ -224,8 +214,8 @@ static int finish(struct mn_collector *collector, struct mn_error *err) {
     struct features *features = (struct features *)collector;
     if (features->keys.stream) MN_TRY(mn_output_commit(&features->keys, err));
     for (size_t i = 0; i < features->count; i++) {
-        const struct feature *feature = &features->items[i];
-        MN_TRY(feature_file_commit(feature->file, err));
+        struct feature_file *feature = &features->items[i];
+        MN_TRY(feature_file_commit(feature, err));
         mn_log("wrote %s: %" PRIu64 " rows, each %s", feature->path, feature->row_count,
                mn_shape_text(&feature->row).text);
     }
@@ -234,10 +224,7 @@ static int finish(struct mn_collector *collector, struct mn_error *err) {
 
 static void free_features(struct mn_collector *collector) {
     struct features *features = (struct features *)collector;
-    for (size_t i = 0; i < features->count; i++) {
-        feature_file_free(features->items[i].file);
-        free(features->items[i].path);
-    }
+    for (size_t i = 0; i < features->count; i++) feature_file_release(&features->items[i]);
     mn_output_discard(&features->keys);
     free(features->items);
     free(features);

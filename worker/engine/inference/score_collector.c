@@ -4,7 +4,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "worker/engine/inference/collector.h"
-#include "worker/engine/net/evaluation_json.h"
+#include "worker/engine/net/evaluation.h"
 
 struct scores {
     struct mn_collector collector;

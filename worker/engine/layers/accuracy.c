@@ -1,7 +1,6 @@
 #include <inttypes.h>
 
 #include "worker/engine/layers/labels.h"
-#include "worker/engine/layers/layers.h"
 
 /* Whether fewer than k classes come before the label; of equal scores, the higher class is first.
  * A label whose score is NaN is never right. */
@@ -22,7 +21,7 @@ static struct mn_tensor ratio(struct mn_tensor part, struct mn_term *whole) {
     return mn_map(mn_divide(mn_read(whole->graph, part), mn_with_number(MN_MAXIMUM, whole, 1)));
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_accuracy(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__AccuracyParameter *settings =
         MN_OR_DEFAULT(layer->spec->accuracy_param, CAFFE__ACCURACY_PARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -46,6 +45,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[1] = mn_reshape(graph, ratio(right, mn_read(graph, seen)), MN_SHAPE(classes));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_accuracy_layer = {
-    .name = "Accuracy", .bottoms = {2, 2}, .tops = {1, 2}, .plan = plan};

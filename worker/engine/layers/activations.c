@@ -10,28 +10,28 @@ static int finish(struct mn_layer *layer, struct mn_term *y) {
     return MN_OK;
 }
 
-static int plan_abs_val(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_abs_val(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     return finish(layer, mn_unary(MN_ABS, input(layer)));
 }
 
-static int plan_sigmoid(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_sigmoid(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     return finish(layer, mn_unary(MN_SIGMOID, input(layer)));
 }
 
-static int plan_tanh(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_tanh(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     return finish(layer, mn_unary(MN_TANH, input(layer)));
 }
 
-static int plan_bnll(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_bnll(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     struct mn_term *x = input(layer);
     return finish(layer, mn_with_slope(mn_softplus(x), x, mn_unary(MN_SIGMOID, x)));
 }
 
-static int plan_elu(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_elu(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     float alpha = MN_OR_DEFAULT(layer->spec->elu_param, CAFFE__ELUPARAMETER__INIT)->alpha;
     struct mn_term *x = input(layer);
@@ -40,7 +40,7 @@ static int plan_elu(struct mn_layer *layer, struct mn_error *err) {
     return finish(layer, mn_select(mn_with_number(MN_GREATER, x, 0), x, mn_times(below, alpha)));
 }
 
-static int plan_swish(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_swish(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     float beta = MN_OR_DEFAULT(layer->spec->swish_param, CAFFE__SWISH_PARAMETER__INIT)->beta;
     struct mn_term *x = input(layer);
@@ -48,7 +48,7 @@ static int plan_swish(struct mn_layer *layer, struct mn_error *err) {
 }
 
 /* As in Caffe, a value on a bound still gets its gradient. */
-static int plan_clip(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_clip(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ClipParameter *bounds = layer->spec->clip_param;
     if (!bounds || !bounds->has_min || !bounds->has_max)
         return mn_fail(err, MN_EINVAL, "clip_param needs both min and max");
@@ -56,14 +56,14 @@ static int plan_clip(struct mn_layer *layer, struct mn_error *err) {
     return finish(layer, mn_with_number(MN_MAXIMUM, capped, bounds->min));
 }
 
-static int plan_threshold(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_threshold(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     float threshold = layer->spec->threshold_param ? layer->spec->threshold_param->threshold : 0;
     struct mn_term *x = mn_read(layer->graph, mn_detach(layer->bottoms[0]));
     return finish(layer, mn_with_number(MN_GREATER, x, threshold));
 }
 
-static int plan_prelu(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_prelu(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__PReLUParameter *settings =
         MN_OR_DEFAULT(layer->spec->prelu_param, CAFFE__PRE_LUPARAMETER__INIT);
     const struct mn_shape *shape = &layer->bottoms[0].shape;
@@ -76,17 +76,7 @@ static int plan_prelu(struct mn_layer *layer, struct mn_error *err) {
     return finish(layer, mn_select(mn_with_number(MN_GREATER, x, 0), x, mn_multiply(x, slope)));
 }
 
-MN_ONE_TO_ONE_LAYER(abs_val, "AbsVal");
-MN_ONE_TO_ONE_LAYER(bnll, "BNLL");
-MN_ONE_TO_ONE_LAYER(clip, "Clip");
-MN_ONE_TO_ONE_LAYER(elu, "ELU");
-MN_ONE_TO_ONE_LAYER(prelu, "PReLU");
-MN_ONE_TO_ONE_LAYER(sigmoid, "Sigmoid");
-MN_ONE_TO_ONE_LAYER(swish, "Swish");
-MN_ONE_TO_ONE_LAYER(tanh, "TanH");
-MN_ONE_TO_ONE_LAYER(threshold, "Threshold");
-
-static int plan_relu(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_relu(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     float slope = layer->spec->relu_param ? layer->spec->relu_param->negative_slope : 0;
     struct mn_term *x = input(layer);
@@ -94,6 +84,3 @@ static int plan_relu(struct mn_layer *layer, struct mn_error *err) {
                              ? mn_unary(MN_RELU, x)
                              : mn_select(mn_with_number(MN_GREATER, x, 0), x, mn_times(x, slope)));
 }
-
-const struct mn_layer_type mn_relu_layer = {
-    .name = "ReLU", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan_relu};

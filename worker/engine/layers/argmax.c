@@ -16,7 +16,7 @@ static struct mn_tensor for_each_sample(struct mn_graph *graph, struct mn_picked
     return mn_align(y, 0, MN_MAX(rank, 3));
 }
 
-static int plan_argmax(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_argmax(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ArgMaxParameter *settings =
         MN_OR_DEFAULT(layer->spec->argmax_param, CAFFE__ARG_MAX_PARAMETER__INIT);
     struct mn_tensor x = mn_detach(layer->bottoms[0]);
@@ -36,5 +36,3 @@ static int plan_argmax(struct mn_layer *layer, struct mn_error *err) {
         layer->tops[0] = for_each_sample(layer->graph, top, rank, settings->out_max_val);
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(argmax, "ArgMax");

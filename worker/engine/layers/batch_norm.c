@@ -1,5 +1,5 @@
 /* The blobs are decayed sums of means and of variances, and the weight that divides both. */
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
 struct sums {
     struct mn_tensor mean, variance, weight;
@@ -20,7 +20,7 @@ static struct mn_tensor by_stored_sums(struct mn_graph *graph, struct mn_tensor 
     return mn_map(mn_multiply(centred, mn_read(graph, mn_align(gain, axis, rank))));
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_batch_norm(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__BatchNormParameter *settings =
         MN_OR_DEFAULT(layer->spec->batch_norm_param, CAFFE__BATCH_NORM_PARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -46,6 +46,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     mn_layer_update_statistic(layer, sums.weight, keep, mn_number(graph, 1));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_batch_norm_layer = {
-    .name = "BatchNorm", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan};

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "worker/engine/data/source_file.h"
-#include "worker/engine/layers/common.h"
 #include "worker/engine/layers/labels.h"
 
 /* Caffe raises probabilities to this before it takes their logarithm. */
@@ -21,7 +20,7 @@ static int read_samples(const struct mn_layer *layer, struct mn_term **scores,
     return mn_read_labels(&flattened, 1, NULL, labels, err);
 }
 
-static int plan_hinge(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_hinge_loss(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__HingeLossParameter *settings =
         MN_OR_DEFAULT(layer->spec->hinge_loss_param, CAFFE__HINGE_LOSS_PARAMETER__INIT);
     struct mn_term *scores;
@@ -34,7 +33,7 @@ static int plan_hinge(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_multinomial(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_multinomial_logistic_loss(struct mn_layer *layer, struct mn_error *err) {
     struct mn_graph *graph = layer->graph;
     struct mn_term *scores;
     struct mn_labels labels;
@@ -81,7 +80,7 @@ static int read_gains(struct mn_layer *layer, const char *source, int axis, stru
     return MN_OK;
 }
 
-static int plan_infogain(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_infogain_loss(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__InfogainLossParameter *settings =
         MN_OR_DEFAULT(layer->spec->infogain_loss_param, CAFFE__INFOGAIN_LOSS_PARAMETER__INIT);
     const Caffe__LossParameter *loss_settings =
@@ -109,18 +108,3 @@ static int plan_infogain(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_total(mn_divide(mn_multiply(loss, labels.counts), divisor));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_hinge_loss_layer = {
-    .name = "HingeLoss", .bottoms = {2, 2}, .tops = {1, 1}, .is_loss = true, .plan = plan_hinge};
-
-const struct mn_layer_type mn_multinomial_logistic_loss_layer = {.name = "MultinomialLogisticLoss",
-                                                                 .bottoms = {2, 2},
-                                                                 .tops = {1, 1},
-                                                                 .is_loss = true,
-                                                                 .plan = plan_multinomial};
-
-const struct mn_layer_type mn_infogain_loss_layer = {.name = "InfogainLoss",
-                                                     .bottoms = {2, 3},
-                                                     .tops = {1, 2},
-                                                     .is_loss = true,
-                                                     .plan = plan_infogain};

@@ -1,4 +1,4 @@
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
 static int joined_shape(const struct mn_layer *layer, int axis, struct mn_shape *out,
                         struct mn_error *err) {
@@ -17,7 +17,7 @@ static int joined_shape(const struct mn_layer *layer, int axis, struct mn_shape 
     return mn_check_size(out, err);
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_concat(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ConcatParameter *settings =
         MN_OR_DEFAULT(layer->spec->concat_param, CAFFE__CONCAT_PARAMETER__INIT);
     if (settings->has_axis && settings->has_concat_dim)
@@ -40,6 +40,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-const struct mn_layer_type mn_concat_layer = {
-    .name = "Concat", .bottoms = {1, MN_ANY_NUMBER}, .tops = {1, 1}, .plan = plan};

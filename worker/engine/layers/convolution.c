@@ -3,7 +3,6 @@
 #include <inttypes.h>
 
 #include "lib/base/memory.h"
-#include "worker/engine/layers/layers.h"
 
 enum { LARGEST_SETTING = 1 << 24 };
 
@@ -109,7 +108,8 @@ struct mn_shape mn_convolution_top_shape(const struct mn_convolution_geometry *g
     return top;
 }
 
-int mn_convolution_params(struct mn_layer *layer, const struct mn_convolution_geometry *geometry,
+/* Declares weights [rows, columns, kernel...], as ops see them, and the bias if there is one. */
+static int declare_params(struct mn_layer *layer, const struct mn_convolution_geometry *geometry,
                           int64_t rows, int64_t columns, struct mn_tensor *weights,
                           struct mn_tensor *bias, struct mn_error *err) {
     const Caffe__ConvolutionParameter *settings = layer->spec->convolution_param;
@@ -127,7 +127,8 @@ int mn_convolution_params(struct mn_layer *layer, const struct mn_convolution_ge
                           err);
 }
 
-int mn_convolution_setup(const struct mn_layer *layer, struct mn_convolution_geometry *out,
+/* Checks the bottoms, tops, num_output and group. */
+static int read_geometry(const struct mn_layer *layer, struct mn_convolution_geometry *out,
                          struct mn_error *err) {
     const Caffe__ConvolutionParameter *settings = layer->spec->convolution_param;
     if (layer->top_count != layer->bottom_count)
@@ -159,25 +160,52 @@ static struct mn_tensor under_kernel(struct mn_graph *graph, struct mn_tensor x,
     return larger;
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+static int spread_shape(const struct mn_convolution_geometry *geometry, int64_t channels,
+                        struct mn_shape *out, struct mn_error *err) {
+    const struct mn_stencil *stencil = &geometry->stencil;
+    *out = geometry->input;
+    out->dims[1] = channels;
+    for (int i = 0; i < out->rank - 2; i++) {
+        int64_t size = (out->dims[2 + i] - 1) * stencil->stride[i] + reach_of(stencil, i);
+        out->dims[2 + i] = size - 2 * (int64_t)stencil->pad[i];
+        if (out->dims[2 + i] < 1)
+            return mn_fail(err, MN_EINVAL,
+                           "a pad of %d leaves nothing of an output %" PRId64 " wide",
+                           stencil->pad[i], size);
+    }
+    return mn_check_size(out, err);
+}
+
+/* A deconvolution is the transpose of a convolution, with weights [inputs, outputs / group,
+ * kernel...]. */
+static int plan(struct mn_layer *layer, bool is_transposed, struct mn_error *err) {
+    struct mn_graph *graph = layer->graph;
     struct mn_convolution_geometry geometry;
     struct mn_shape result;
     struct mn_tensor weights, bias;
-    MN_TRY(mn_convolution_setup(layer, &geometry, err));
-    int64_t outputs = layer->spec->convolution_param->num_output;
-    MN_TRY(mn_convolved_shape(&geometry, outputs, &result, err));
-    MN_TRY(mn_convolution_params(layer, &geometry, outputs,
-                                 geometry.input.dims[1] / geometry.stencil.groups, &weights, &bias,
-                                 err));
+    MN_TRY(read_geometry(layer, &geometry, err));
+    const struct mn_stencil *stencil = &geometry.stencil;
+    int64_t inputs = geometry.input.dims[1], outputs = layer->spec->convolution_param->num_output;
+    MN_TRY((is_transposed ? spread_shape : mn_convolved_shape)(&geometry, outputs, &result, err));
+    int64_t rows = is_transposed ? inputs : outputs, columns = is_transposed ? outputs : inputs;
+    MN_TRY(declare_params(layer, &geometry, rows, columns / stencil->groups, &weights, &bias, err));
     struct mn_shape top = mn_convolution_top_shape(&geometry, &layer->bottoms[0].shape, &result);
     for (size_t i = 0; i < layer->bottom_count; i++) {
-        struct mn_tensor x = mn_reshape(layer->graph, layer->bottoms[i], geometry.input);
-        x = under_kernel(layer->graph, x, &geometry.stencil);
-        struct mn_tensor y = mn_convolve(layer->graph, x, weights, bias, &geometry.stencil, result);
-        layer->tops[i] = mn_reshape(layer->graph, y, top);
+        struct mn_tensor x = mn_reshape(graph, layer->bottoms[i], geometry.input);
+        struct mn_tensor y = is_transposed ? mn_deconvolve(graph, x, weights, stencil, result)
+                                           : mn_convolve(graph, under_kernel(graph, x, stencil),
+                                                         weights, bias, stencil, result);
+        if (is_transposed && bias.buffer)
+            y = mn_map(mn_add(mn_read(graph, y), mn_read(graph, mn_align(bias, 1, result.rank))));
+        layer->tops[i] = mn_reshape(graph, y, top);
     }
     return MN_OK;
 }
 
-const struct mn_layer_type mn_convolution_layer = {
-    .name = "Convolution", .bottoms = {1, MN_ANY_NUMBER}, .tops = {1, MN_ANY_NUMBER}, .plan = plan};
+int mn_plan_convolution(struct mn_layer *layer, struct mn_error *err) {
+    return plan(layer, false, err);
+}
+
+int mn_plan_deconvolution(struct mn_layer *layer, struct mn_error *err) {
+    return plan(layer, true, err);
+}

@@ -1,7 +1,7 @@
 /* The geometry in a convolution_param, for the layers that take one. */
 #pragma once
 
-#include "worker/engine/net/layer.h"
+#include "worker/engine/layers/common.h"
 
 /* Ops see a blob as [samples, channels, 2 or 3 spatial axes]: the axes before the channel axis are
  * merged, and spatial axes of size 1 are put first where the blob has fewer than two. */
@@ -23,12 +23,3 @@ int mn_convolved_shape(const struct mn_convolution_geometry *geometry, int64_t c
 struct mn_shape mn_convolution_top_shape(const struct mn_convolution_geometry *geometry,
                                          const struct mn_shape *bottom,
                                          const struct mn_shape *result);
-
-/* Declares weights [rows, columns, kernel...], as ops see them, and the bias if there is one. */
-int mn_convolution_params(struct mn_layer *layer, const struct mn_convolution_geometry *geometry,
-                          int64_t rows, int64_t columns, struct mn_tensor *weights,
-                          struct mn_tensor *bias, struct mn_error *err);
-
-/* Checks the bottoms, tops, num_output and group of a Convolution or Deconvolution layer. */
-int mn_convolution_setup(const struct mn_layer *layer, struct mn_convolution_geometry *out,
-                         struct mn_error *err);

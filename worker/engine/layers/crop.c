@@ -1,7 +1,7 @@
 /* Cuts the first bottom to the size of the second, from `axis` on. */
 #include "worker/engine/layers/common.h"
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_crop(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__CropParameter *settings =
         MN_OR_DEFAULT(layer->spec->crop_param, CAFFE__CROP_PARAMETER__INIT);
     const struct mn_shape *whole = &layer->bottoms[0].shape, *model = &layer->bottoms[1].shape;
@@ -22,6 +22,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-const struct mn_layer_type mn_crop_layer = {
-    .name = "Crop", .bottoms = {2, 2}, .tops = {1, 1}, .plan = plan};

@@ -1,6 +1,6 @@
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_dropout(struct mn_layer *layer, struct mn_error *err) {
     float ratio =
         MN_OR_DEFAULT(layer->spec->dropout_param, CAFFE__DROPOUT_PARAMETER__INIT)->dropout_ratio;
     if (!(ratio >= 0 && ratio < 1))
@@ -15,6 +15,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
                                       mn_times(mn_read(layer->graph, x), 1 / (1 - ratio))));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_dropout_layer = {
-    .name = "Dropout", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan};

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "lib/base/memory.h"
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 #include "worker/engine/net/filler.h"
 
 /* A repeated field has one entry for all tops, or one for each. */
@@ -67,7 +67,7 @@ static int bilinear(struct mn_graph *graph, const struct mn_filler *filler, stru
     return MN_OK;
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_dummy_data(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__DummyDataParameter *settings =
         MN_OR_DEFAULT(layer->spec->dummy_data_param, CAFFE__DUMMY_DATA_PARAMETER__INIT);
     for (size_t i = 0; i < layer->top_count; i++) {
@@ -90,6 +90,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-const struct mn_layer_type mn_dummy_data_layer = {
-    .name = "DummyData", .tops = {1, MN_ANY_NUMBER}, .plan = plan};

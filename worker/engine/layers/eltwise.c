@@ -1,6 +1,6 @@
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_eltwise(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__EltwiseParameter *settings =
         MN_OR_DEFAULT(layer->spec->eltwise_param, CAFFE__ELTWISE_PARAMETER__INIT);
     enum mn_function function = MN_ADD;
@@ -24,6 +24,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-const struct mn_layer_type mn_eltwise_layer = {
-    .name = "Eltwise", .bottoms = {2, MN_ANY_NUMBER}, .tops = {1, 1}, .plan = plan};

@@ -4,7 +4,7 @@
 #include "worker/engine/layers/common.h"
 
 /* SSD's. The axes that `order` leaves out come last, as they were. */
-static int plan_permute(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_permute(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__PermuteParameter *settings =
         MN_OR_DEFAULT(layer->spec->permute_param, CAFFE__PERMUTE_PARAMETER__INIT);
     struct mn_tensor x = layer->bottoms[0];
@@ -27,7 +27,7 @@ static int plan_permute(struct mn_layer *layer, struct mn_error *err) {
 
 /* SSD's: x / sqrt(sum(x^2) + eps) times a learned scale, over a sample or over one place's
  * channels. */
-static int plan_normalize(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_normalize(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__NormalizeParameter *settings =
         MN_OR_DEFAULT(layer->spec->norm_param, CAFFE__NORMALIZE_PARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -47,7 +47,7 @@ static int plan_normalize(struct mn_layer *layer, struct mn_error *err) {
 }
 
 /* SENet's: a x + y, with one a for each channel of each sample. */
-static int plan_axpy(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_axpy(struct mn_layer *layer, struct mn_error *err) {
     struct mn_graph *graph = layer->graph;
     const struct mn_shape *shape = &layer->bottoms[1].shape;
     MN_TRY(mn_layer_expect_rank(layer, 1, 2, MN_MAX_RANK, err));
@@ -64,7 +64,7 @@ static int plan_axpy(struct mn_layer *layer, struct mn_error *err) {
 }
 
 /* ShuffleNet's: the channels, seen as [group, channels / group], are transposed. */
-static int plan_shuffle_channel(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_shuffle_channel(struct mn_layer *layer, struct mn_error *err) {
     int64_t groups =
         layer->spec->shuffle_channel_param ? layer->spec->shuffle_channel_param->group : 1;
     struct mn_shape shape = layer->bottoms[0].shape;
@@ -80,7 +80,7 @@ static int plan_shuffle_channel(struct mn_layer *layer, struct mn_error *err) {
 }
 
 /* MobileNet's: a Convolution with a group and an output for each channel, whatever `group` says. */
-static int plan_convolution_depthwise(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_convolution_depthwise(struct mn_layer *layer, struct mn_error *err) {
     if (!layer->spec->convolution_param)
         return mn_fail(err, MN_EINVAL, "it needs a convolution_param");
     MN_TRY(mn_layer_expect_rank(layer, 0, 4, 4, err));
@@ -96,13 +96,5 @@ static int plan_convolution_depthwise(struct mn_layer *layer, struct mn_error *e
     spec.convolution_param = &settings;
     struct mn_layer grouped = *layer;
     grouped.spec = &spec;
-    return mn_convolution_layer.plan(&grouped, err);
+    return mn_plan_convolution(&grouped, err);
 }
-
-MN_ONE_TO_ONE_LAYER(convolution_depthwise, "ConvolutionDepthwise");
-MN_ONE_TO_ONE_LAYER(normalize, "Normalize");
-MN_ONE_TO_ONE_LAYER(permute, "Permute");
-MN_ONE_TO_ONE_LAYER(shuffle_channel, "ShuffleChannel");
-
-const struct mn_layer_type mn_axpy_layer = {
-    .name = "Axpy", .bottoms = {3, 3}, .tops = {1, 1}, .plan = plan_axpy};

@@ -1,7 +1,6 @@
 /* Channel c * taps + t of the top is what tap t of a convolution's kernel would see of channel c.
  * Each tap is one strided copy, since a view must not show an element twice. */
 #include "lib/base/memory.h"
-#include "worker/engine/layers/common.h"
 #include "worker/engine/layers/convolution.h"
 
 static struct mn_tensor every_nth(struct mn_tensor x, int axis, int64_t first, int64_t step,
@@ -29,7 +28,7 @@ static void copy_tap(struct mn_graph *graph, struct mn_tensor x, struct mn_tenso
     mn_store_sum(y, mn_read(graph, x), true);
 }
 
-static int plan_im2col(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_im2col(struct mn_layer *layer, struct mn_error *err) {
     struct mn_graph *graph = layer->graph;
     const struct mn_shape *bottom = &layer->bottoms[0].shape;
     struct mn_convolution_geometry geometry;
@@ -48,5 +47,3 @@ static int plan_im2col(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_reinterpret(y, mn_convolution_top_shape(&geometry, bottom, &result));
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(im2col, "Im2col");

@@ -1,6 +1,6 @@
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_inner_product(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__InnerProductParameter *settings = layer->spec->inner_product_param;
     if (!settings || !settings->num_output)
         return mn_fail(err, MN_EINVAL, "inner_product_param needs a num_output of at least 1");
@@ -23,6 +23,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_reshape(layer->graph, mn_product(layer->graph, x, weights, bias), shape);
     return MN_OK;
 }
-
-const struct mn_layer_type mn_inner_product_layer = {
-    .name = "InnerProduct", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan};

@@ -1,7 +1,7 @@
 /* Input and HDF5Output, by which blobs come from the net's user and go to a file. */
 #include "worker/engine/layers/common.h"
 
-static int plan_input(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_input(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__InputParameter *settings = layer->spec->input_param;
     if (!settings || (settings->n_shape != 1 && settings->n_shape != layer->top_count))
         return mn_fail(err, MN_EINVAL, "input_param needs one shape, or one for each top");
@@ -13,10 +13,7 @@ static int plan_input(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-const struct mn_layer_type mn_input_layer = {
-    .name = "Input", .tops = {1, MN_ANY_NUMBER}, .plan = plan_input};
-
-static int plan_hdf5_output(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_hdf5_output(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__HDF5OutputParameter *settings = layer->spec->hdf5_output_param;
     if (!settings || !settings->file_name || !*settings->file_name)
         return mn_fail(err, MN_EINVAL, "hdf5_output_param needs a file_name");
@@ -27,6 +24,3 @@ static int plan_hdf5_output(struct mn_layer *layer, struct mn_error *err) {
                        layer->spec->bottom[0], layer->spec->bottom[1]);
     return mn_layer_sink(layer, settings->file_name, err);
 }
-
-const struct mn_layer_type mn_hdf5_output_layer = {
-    .name = "HDF5Output", .bottoms = {2, 2}, .plan = plan_hdf5_output};

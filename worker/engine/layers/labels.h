@@ -1,7 +1,7 @@
 /* For layers whose first bottom scores classes and whose second says which is right. */
 #pragma once
 
-#include "worker/engine/net/layer.h"
+#include "worker/engine/layers/common.h"
 
 /* The terms have the scores' rank; those for each prediction have size 1 on the class axis. */
 struct mn_labels {

@@ -6,7 +6,7 @@ static void check_indexes(struct mn_layer *layer, struct mn_tensor rows, struct 
                            (struct mn_index_range){.limit = rows.shape.dims[0], .noun = "index"});
 }
 
-static int plan_embed(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_embed(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__EmbedParameter *settings = layer->spec->embed_param;
     struct mn_graph *graph = layer->graph;
     if (!settings || !settings->num_output || !settings->input_dim)
@@ -31,7 +31,7 @@ static int plan_embed(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_batch_reindex(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_batch_reindex(struct mn_layer *layer, struct mn_error *err) {
     MN_TRY(mn_layer_expect_rank(layer, 0, 1, MN_MAX_RANK, err));
     MN_TRY(mn_layer_expect_rank(layer, 1, 1, 1, err));
     struct mn_shape shape = layer->bottoms[0].shape;
@@ -43,8 +43,3 @@ static int plan_batch_reindex(struct mn_layer *layer, struct mn_error *err) {
         mn_reshape(layer->graph, mn_gather(layer->graph, samples, layer->bottoms[1]), shape);
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(embed, "Embed");
-
-const struct mn_layer_type mn_batch_reindex_layer = {
-    .name = "BatchReindex", .bottoms = {2, 2}, .tops = {1, 1}, .plan = plan_batch_reindex};

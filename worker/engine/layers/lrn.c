@@ -1,4 +1,4 @@
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
 enum { LARGEST_SIZE = 1 << 24 };
 
@@ -18,7 +18,7 @@ static struct mn_tensor within_channel(struct mn_graph *graph, struct mn_tensor 
     return mn_map(mn_multiply(x, mn_with_number(MN_POWER, base, -lrn.beta)));
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_lrn(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__LRNParameter *settings =
         MN_OR_DEFAULT(layer->spec->lrn_param, CAFFE__LRNPARAMETER__INIT);
     struct mn_tensor x = layer->bottoms[0];
@@ -33,6 +33,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = (is_within ? within_channel : mn_lrn)(layer->graph, x, lrn);
     return MN_OK;
 }
-
-const struct mn_layer_type mn_lrn_layer = {
-    .name = "LRN", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan};

@@ -6,7 +6,7 @@ static struct mn_term *mean_from(int axis, struct mn_term *term) {
     return mn_times(mn_read(term->graph, mn_sum(term, mn_axes(axis, 4))), share);
 }
 
-static int plan_mvn(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_mvn(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__MVNParameter *settings =
         MN_OR_DEFAULT(layer->spec->mvn_param, CAFFE__MVNPARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -25,5 +25,3 @@ static int plan_mvn(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_map(mn_divide(centred, mn_read(graph, divisor)));
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(mvn, "MVN");

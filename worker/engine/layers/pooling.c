@@ -1,8 +1,7 @@
-#include "worker/engine/layers/pooling.h"
 
 #include <float.h>
 
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
 enum { LARGEST_SETTING = 1 << 24 };
 
@@ -79,9 +78,9 @@ static struct mn_tensor expected_pick(struct mn_graph *graph, struct mn_tensor x
     return mn_map(mn_divide(mn_read(graph, top), mn_plus(mn_read(graph, bottom), FLT_MIN)));
 }
 
-int mn_plan_pooling(struct mn_layer *layer, struct mn_tensor x,
-                    const Caffe__PoolingParameter *settings, uint64_t key, struct mn_picked *out,
-                    struct mn_error *err) {
+int mn_layer_pool(struct mn_layer *layer, struct mn_tensor x,
+                  const Caffe__PoolingParameter *settings, uint64_t key, struct mn_picked *out,
+                  struct mn_error *err) {
     if (x.shape.rank != 4)
         return mn_fail(err, MN_EINVAL, "its bottom must have 4 axes, but is %s",
                        mn_shape_text(&x.shape).text);
@@ -102,17 +101,14 @@ int mn_plan_pooling(struct mn_layer *layer, struct mn_tensor x,
     return MN_OK;
 }
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_pooling(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__PoolingParameter *settings =
         MN_OR_DEFAULT(layer->spec->pooling_param, CAFFE__POOLING_PARAMETER__INIT);
     if (layer->top_count > 1 && settings->pool != CAFFE__POOLING_PARAMETER__POOL_METHOD__MAX)
         return mn_fail(err, MN_EINVAL, "only MAX pooling has a second top");
     struct mn_picked pooled;
-    MN_TRY(mn_plan_pooling(layer, layer->bottoms[0], settings, layer->key, &pooled, err));
+    MN_TRY(mn_layer_pool(layer, layer->bottoms[0], settings, layer->key, &pooled, err));
     layer->tops[0] = pooled.values;
     if (layer->top_count > 1) layer->tops[1] = pooled.indexes;
     return MN_OK;
 }
-
-const struct mn_layer_type mn_pooling_layer = {
-    .name = "Pooling", .bottoms = {1, 1}, .tops = {1, 2}, .plan = plan};

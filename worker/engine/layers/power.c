@@ -11,7 +11,7 @@ static int log_of_base(float base, float *out, struct mn_error *err) {
     return mn_fail(err, MN_EINVAL, "base must be positive, or -1 for e, not %g", base);
 }
 
-static int plan_exp(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_exp(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ExpParameter *settings =
         MN_OR_DEFAULT(layer->spec->exp_param, CAFFE__EXP_PARAMETER__INIT);
     float log_base;
@@ -21,7 +21,7 @@ static int plan_exp(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_log(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_log(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__LogParameter *settings =
         MN_OR_DEFAULT(layer->spec->log_param, CAFFE__LOG_PARAMETER__INIT);
     float log_base;
@@ -32,7 +32,7 @@ static int plan_log(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_power(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_power(struct mn_layer *layer, struct mn_error *err) {
     (void)err;
     const Caffe__PowerParameter *settings =
         MN_OR_DEFAULT(layer->spec->power_param, CAFFE__POWER_PARAMETER__INIT);
@@ -52,7 +52,3 @@ static int plan_power(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_map(y);
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(exp, "Exp");
-MN_ONE_TO_ONE_LAYER(log, "Log");
-MN_ONE_TO_ONE_LAYER(power, "Power");

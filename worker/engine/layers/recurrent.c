@@ -175,16 +175,16 @@ static int plan_recurrent(struct mn_layer *layer, bool is_lstm, struct mn_error 
     return MN_OK;
 }
 
-static int plan_lstm(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_lstm(struct mn_layer *layer, struct mn_error *err) {
     return plan_recurrent(layer, true, err);
 }
 
-static int plan_rnn(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_rnn(struct mn_layer *layer, struct mn_error *err) {
     return plan_recurrent(layer, false, err);
 }
 
 /* Bottoms: the cell, the gates and cont. Tops: the new cell and the hidden state. */
-static int plan_lstm_unit(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_lstm_unit(struct mn_layer *layer, struct mn_error *err) {
     struct mn_graph *graph = layer->graph;
     const struct mn_tensor *bottoms = layer->bottoms;
     MN_TRY(mn_layer_expect_rank(layer, 0, 3, 3, err));
@@ -201,12 +201,3 @@ static int plan_lstm_unit(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[1] = mn_align(hidden, 1, 3);
     return MN_OK;
 }
-
-const struct mn_layer_type mn_lstm_layer = {
-    .name = "LSTM", .bottoms = {2, 5}, .tops = {1, 3}, .plan = plan_lstm};
-
-const struct mn_layer_type mn_rnn_layer = {
-    .name = "RNN", .bottoms = {2, 4}, .tops = {1, 2}, .plan = plan_rnn};
-
-const struct mn_layer_type mn_lstm_unit_layer = {
-    .name = "LSTMUnit", .bottoms = {3, 3}, .tops = {2, 2}, .plan = plan_lstm_unit};

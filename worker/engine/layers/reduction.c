@@ -1,7 +1,7 @@
 /* Reduces all the axes from `axis` on. */
 #include "worker/engine/layers/common.h"
 
-static int plan_reduction(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_reduction(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ReductionParameter *settings =
         MN_OR_DEFAULT(layer->spec->reduction_param, CAFFE__REDUCTION_PARAMETER__INIT);
     struct mn_shape shape = layer->bottoms[0].shape;
@@ -22,5 +22,3 @@ static int plan_reduction(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_reinterpret(sums, shape);
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(reduction, "Reduction");

@@ -3,21 +3,14 @@
 
 #include "worker/engine/layers/common.h"
 
-/* `shape` with its axes [first, end) replaced by those of `middle`. */
-static int splice(const struct mn_shape *shape, int first, int end, const struct mn_shape *middle,
-                  struct mn_shape *out, struct mn_error *err) {
-    *out = *shape;
-    out->rank = first;
-    for (int i = 0; i < middle->rank; i++) MN_TRY(mn_append_axis(out, middle->dims[i], err));
-    for (int i = end; i < shape->rank; i++) MN_TRY(mn_append_axis(out, shape->dims[i], err));
-    return MN_OK;
-}
-
+/* The top is the bottom with its axes [first, end) replaced by those of `middle`. */
 static int replace_axes(struct mn_layer *layer, int first, int end, struct mn_shape middle,
                         struct mn_error *err) {
-    struct mn_shape shape;
-    MN_TRY(splice(&layer->bottoms[0].shape, first, end, &middle, &shape, err));
-    layer->tops[0] = mn_reshape(layer->graph, layer->bottoms[0], shape);
+    struct mn_shape bottom = layer->bottoms[0].shape, top = bottom;
+    top.rank = first;
+    for (int i = 0; i < middle.rank; i++) MN_TRY(mn_append_axis(&top, middle.dims[i], err));
+    for (int i = end; i < bottom.rank; i++) MN_TRY(mn_append_axis(&top, bottom.dims[i], err));
+    layer->tops[0] = mn_reshape(layer->graph, layer->bottoms[0], top);
     return MN_OK;
 }
 
@@ -48,7 +41,7 @@ static int resolve_dims(const Caffe__BlobShape *spec, const struct mn_shape *bot
                    count, mn_shape_text(bottom).text, mn_shape_text(&written).text);
 }
 
-static int plan_reshape(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_reshape(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ReshapeParameter *settings =
         MN_OR_DEFAULT(layer->spec->reshape_param, CAFFE__RESHAPE_PARAMETER__INIT);
     const struct mn_shape *bottom = &layer->bottoms[0].shape;
@@ -64,7 +57,7 @@ static int plan_reshape(struct mn_layer *layer, struct mn_error *err) {
     return replace_axes(layer, first, end, middle, err);
 }
 
-static int plan_flatten(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_flatten(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__FlattenParameter *settings =
         MN_OR_DEFAULT(layer->spec->flatten_param, CAFFE__FLATTEN_PARAMETER__INIT);
     const struct mn_shape *bottom = &layer->bottoms[0].shape;
@@ -77,6 +70,3 @@ static int plan_flatten(struct mn_layer *layer, struct mn_error *err) {
     return replace_axes(layer, first, last + 1,
                         MN_SHAPE((int64_t)mn_shape_span(bottom, first, last + 1)), err);
 }
-
-MN_ONE_TO_ONE_LAYER(flatten, "Flatten");
-MN_ONE_TO_ONE_LAYER(reshape, "Reshape");

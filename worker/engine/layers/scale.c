@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
 /* The shape of the bottom's axes [axis, axis + count); a count of -1 means all that are left. */
 static int span_of(const struct mn_shape *bottom, int axis, int count, struct mn_shape *out,
@@ -43,7 +43,7 @@ static int find_operand(struct mn_layer *layer, struct operand_settings settings
                    mn_shape_text(&out->shape).text, mn_shape_text(&shape).text, *axis);
 }
 
-static int plan_scale(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_scale(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ScaleParameter *p =
         MN_OR_DEFAULT(layer->spec->scale_param, CAFFE__SCALE_PARAMETER__INIT);
     struct mn_tensor gain, shift;
@@ -58,7 +58,7 @@ static int plan_scale(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_bias(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_bias(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__BiasParameter *p =
         MN_OR_DEFAULT(layer->spec->bias_param, CAFFE__BIAS_PARAMETER__INIT);
     struct mn_tensor shift;
@@ -68,9 +68,3 @@ static int plan_bias(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = apply(layer->graph, MN_ADD, layer->bottoms[0], shift, axis);
     return MN_OK;
 }
-
-const struct mn_layer_type mn_scale_layer = {
-    .name = "Scale", .bottoms = {1, 2}, .tops = {1, 1}, .plan = plan_scale};
-
-const struct mn_layer_type mn_bias_layer = {
-    .name = "Bias", .bottoms = {1, 2}, .tops = {1, 1}, .plan = plan_bias};

@@ -1,8 +1,8 @@
 #include <inttypes.h>
 
-#include "worker/engine/layers/layers.h"
+#include "worker/engine/layers/common.h"
 
-static int plan(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_slice(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__SliceParameter *settings =
         MN_OR_DEFAULT(layer->spec->slice_param, CAFFE__SLICE_PARAMETER__INIT);
     struct mn_tensor x = layer->bottoms[0];
@@ -30,6 +30,3 @@ static int plan(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-const struct mn_layer_type mn_slice_layer = {
-    .name = "Slice", .bottoms = {1, 1}, .tops = {1, MN_ANY_NUMBER}, .plan = plan};

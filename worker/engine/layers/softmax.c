@@ -1,20 +1,19 @@
 #include <float.h>
 
 #include "worker/engine/layers/labels.h"
-#include "worker/engine/layers/layers.h"
 
 static int softmax_axis(const struct mn_layer *layer) {
     return MN_OR_DEFAULT(layer->spec->softmax_param, CAFFE__SOFTMAX_PARAMETER__INIT)->axis;
 }
 
-static int plan_softmax(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_softmax(struct mn_layer *layer, struct mn_error *err) {
     int axis;
     MN_TRY(mn_find_axis(&layer->bottoms[0].shape, softmax_axis(layer), &axis, err));
     layer->tops[0] = mn_softmax(layer->graph, layer->bottoms[0], axis);
     return MN_OK;
 }
 
-static int plan_loss(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_softmax_with_loss(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__LossParameter *settings =
         MN_OR_DEFAULT(layer->spec->loss_param, CAFFE__LOSS_PARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -40,12 +39,3 @@ static int plan_loss(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_total(mn_divide(mn_multiply(loss, labels.counts), divisor));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_softmax_layer = {
-    .name = "Softmax", .bottoms = {1, 1}, .tops = {1, 1}, .plan = plan_softmax};
-
-const struct mn_layer_type mn_softmax_with_loss_layer = {.name = "SoftmaxWithLoss",
-                                                         .bottoms = {2, 2},
-                                                         .tops = {1, 2},
-                                                         .is_loss = true,
-                                                         .plan = plan_loss};

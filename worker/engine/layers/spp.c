@@ -1,6 +1,5 @@
 /* Spatial pyramid pooling: level l pools to about 2^l by 2^l bins, and the levels are joined. */
 #include "worker/engine/layers/common.h"
-#include "worker/engine/layers/pooling.h"
 
 /* Pooling refuses a level with more bins than pixels, and a side has fewer than 2^31 of those. */
 enum { MOST_LEVELS = 32 };
@@ -25,12 +24,12 @@ static int pool_level(struct mn_layer *layer, int level, struct mn_tensor *out,
         return mn_fail(err, MN_EINVAL, "its bottom, %s, allows a pyramid_height of at most %d",
                        mn_shape_text(&x.shape).text, level);
     struct mn_picked pooled;
-    MN_TRY(mn_plan_pooling(layer, x, &p, mn_random_key(layer->key, (uint64_t)level), &pooled, err));
+    MN_TRY(mn_layer_pool(layer, x, &p, mn_random_key(layer->key, (uint64_t)level), &pooled, err));
     *out = pooled.values;
     return MN_OK;
 }
 
-static int plan_spp(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_spp(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__SPPParameter *settings = layer->spec->spp_param;
     if (!settings || settings->pyramid_height < 1 || settings->pyramid_height > MOST_LEVELS)
         return mn_fail(err, MN_EINVAL, "spp_param needs a pyramid_height from 1 to %d",
@@ -54,5 +53,3 @@ static int plan_spp(struct mn_layer *layer, struct mn_error *err) {
     }
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(spp, "SPP");

@@ -1,7 +1,6 @@
 /* Losses that compare two blobs value by value. */
 #include <inttypes.h>
 
-#include "worker/engine/layers/common.h"
 #include "worker/engine/layers/labels.h"
 
 /* The second bottom, in the shape of the first. */
@@ -31,7 +30,7 @@ static struct mn_tensor half_mean(struct mn_term *loss) {
     return mn_total(mn_times(loss, 0.5f / (float)loss->shape.dims[0]));
 }
 
-static int plan_euclidean(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_euclidean_loss(struct mn_layer *layer, struct mn_error *err) {
     struct mn_term *squares;
     MN_TRY(read_squared_difference(layer, &squares, err));
     layer->tops[0] = half_mean(squares);
@@ -50,7 +49,7 @@ static struct mn_term *repulsion(const Caffe__ContrastiveLossParameter *settings
                          mn_unary(MN_NEGATE, mn_divide(gap, mn_plus(distance, 1e-4f))));
 }
 
-static int plan_contrastive(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_contrastive_loss(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__ContrastiveLossParameter *settings =
         MN_OR_DEFAULT(layer->spec->contrastive_loss_param, CAFFE__CONTRASTIVE_LOSS_PARAMETER__INIT);
     struct mn_graph *graph = layer->graph;
@@ -69,7 +68,7 @@ static int plan_contrastive(struct mn_layer *layer, struct mn_error *err) {
     return MN_OK;
 }
 
-static int plan_sigmoid_cross_entropy(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_sigmoid_cross_entropy_loss(struct mn_layer *layer, struct mn_error *err) {
     Caffe__LossParameter settings =
         *MN_OR_DEFAULT(layer->spec->loss_param, CAFFE__LOSS_PARAMETER__INIT);
     if (!settings.has_normalization && !settings.has_normalize)
@@ -92,22 +91,3 @@ static int plan_sigmoid_cross_entropy(struct mn_layer *layer, struct mn_error *e
     layer->tops[0] = mn_total(mn_divide(loss, divisor));
     return MN_OK;
 }
-
-const struct mn_layer_type mn_euclidean_loss_layer = {.name = "EuclideanLoss",
-                                                      .bottoms = {2, 2},
-                                                      .tops = {1, 1},
-                                                      .is_loss = true,
-                                                      .plan = plan_euclidean};
-
-const struct mn_layer_type mn_contrastive_loss_layer = {.name = "ContrastiveLoss",
-                                                        .bottoms = {3, 3},
-                                                        .tops = {1, 1},
-                                                        .is_loss = true,
-                                                        .plan = plan_contrastive};
-
-const struct mn_layer_type mn_sigmoid_cross_entropy_loss_layer = {.name = "SigmoidCrossEntropyLoss",
-                                                                  .bottoms = {2, 2},
-                                                                  .tops = {1, 1},
-                                                                  .is_loss = true,
-                                                                  .plan =
-                                                                      plan_sigmoid_cross_entropy};

@@ -1,6 +1,6 @@
 #include "worker/engine/layers/common.h"
 
-static int plan_tile(struct mn_layer *layer, struct mn_error *err) {
+int mn_plan_tile(struct mn_layer *layer, struct mn_error *err) {
     const Caffe__TileParameter *settings = layer->spec->tile_param;
     if (!settings || settings->tiles < 1)
         return mn_fail(err, MN_EINVAL, "tile_param needs `tiles` of at least 1");
@@ -16,5 +16,3 @@ static int plan_tile(struct mn_layer *layer, struct mn_error *err) {
     layer->tops[0] = mn_reinterpret(tiled, shape);
     return MN_OK;
 }
-
-MN_ONE_TO_ONE_LAYER(tile, "Tile");

@@ -1,6 +1,8 @@
 /* A test: the mean of each of a net's outputs over some batches. */
 #pragma once
 
+#include <jansson.h>
+
 #include "worker/engine/net/net.h"
 
 struct mn_score {
@@ -19,3 +21,7 @@ struct mn_evaluation {
 int mn_evaluate(struct mn_net *net, uint64_t first_batch, uint64_t batch_count,
                 struct mn_evaluation *out, struct mn_error *err);
 void mn_evaluation_clear(struct mn_evaluation *evaluation);
+
+/* A new object from each output's name to its mean, or to an array if it has several values. JSON
+ * has no NaN or infinity: those become null. */
+json_t *mn_evaluation_json(const struct mn_evaluation *evaluation);

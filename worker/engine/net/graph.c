@@ -8,9 +8,8 @@
 #include "worker/engine/net/term.h"
 
 void mn_graph_init(struct mn_graph *graph) {
-    *graph = (struct mn_graph){.buffer_capacity = 64};
-    graph->program.buffers = mn_alloc(graph->buffer_capacity, sizeof(struct mn_buffer));
-    graph->program.buffer_count = 1;
+    *graph = (struct mn_graph){0};
+    MN_APPEND(graph->program.buffers, graph->program.buffer_count, (struct mn_buffer){0});
 }
 
 void mn_graph_clear(struct mn_graph *graph) {
@@ -68,15 +67,10 @@ struct mn_tensor mn_new_buffer(struct mn_graph *graph, enum mn_buffer_kind kind,
     struct mn_program *program = &graph->program;
     if (mn_graph_failed(graph) || mn_check_size(&layout.shape, &graph->error) != MN_OK)
         return (struct mn_tensor){.shape = layout.shape};
-    if (program->buffer_count == graph->buffer_capacity) {
-        graph->buffer_capacity *= 2;
-        program->buffers =
-            mn_resize(program->buffers, graph->buffer_capacity, sizeof *program->buffers);
-    }
-    layout.buffer = (uint32_t)program->buffer_count++;
-    program->buffers[layout.buffer] = (struct mn_buffer){
-        .kind = kind, .bytes = mn_shape_count(&layout.shape) * sizeof(float), .keep = 1};
-    if (kind == MN_BUFFER_INPUT) program->buffers[layout.buffer].index = program->input_count++;
+    struct mn_buffer buffer = {kind, mn_shape_count(&layout.shape) * sizeof(float), .keep = 1};
+    if (kind == MN_BUFFER_INPUT) buffer.index = program->input_count++;
+    layout.buffer = (uint32_t)program->buffer_count;
+    MN_APPEND(program->buffers, program->buffer_count, buffer);
     return layout;
 }
 
@@ -122,6 +116,12 @@ struct mn_tensor mn_new_constant(struct mn_graph *graph, struct mn_shape shape,
 
 struct mn_tensor mn_new_state(struct mn_graph *graph, struct mn_shape shape) {
     return mn_detach(mn_new_buffer(graph, MN_BUFFER_STATE, mn_tensor_row_major(&shape)));
+}
+
+struct mn_tensor mn_new_output(struct mn_graph *graph, struct mn_tensor x) {
+    struct mn_tensor copy = mn_new_buffer(graph, MN_BUFFER_OUTPUT, mn_tensor_row_major(&x.shape));
+    mn_store(copy, mn_read(graph, x));
+    return copy;
 }
 
 struct mn_tensor mn_detach(struct mn_tensor x) {

@@ -19,7 +19,7 @@ enum { MN_MAX_OPS = 1 << 17 };
 
 struct mn_graph {
     struct mn_program program;
-    size_t op_capacity, buffer_capacity;
+    size_t op_capacity;
     size_t layer; /* these two are stamped on new ops */
     bool is_backward;
     struct mn_term *terms; /* all of them, for freeing */
@@ -59,6 +59,9 @@ struct mn_tensor mn_new_constant(struct mn_graph *graph, struct mn_shape shape,
 /* Zero at first, then what the previous pass stored in it. A store takes effect at the very end of
  * its pass. No gradient flows through. */
 struct mn_tensor mn_new_state(struct mn_graph *graph, struct mn_shape shape);
+
+/* A row-major copy of x, which each pass leaves in host memory. */
+struct mn_tensor mn_new_output(struct mn_graph *graph, struct mn_tensor x);
 
 /* Views, which cost nothing. */
 struct mn_tensor mn_detach(struct mn_tensor x);

@@ -30,12 +30,14 @@ struct mn_count_range {
     size_t min, max;
 };
 
+/* The net adds the file, line and layer to an error. */
+typedef int mn_planner(struct mn_layer *layer, struct mn_error *err);
+
 struct mn_layer_type {
     const char *name;
     struct mn_count_range bottoms, tops;
     bool is_loss; /* its first top has weight 1 by default, and need not be named */
-    /* The planner adds the file, line and layer to an error. */
-    int (*plan)(struct mn_layer *layer, struct mn_error *err);
+    mn_planner *plan;
 };
 
 /* A layer's settings, or the defaults if the file has none: MN_OR_DEFAULT(layer->spec->lrn_param,
@@ -82,11 +84,3 @@ static inline int mn_layer_blame(const struct mn_net_spec *spec, size_t layer,
     mn_net_spec_blame(spec, mn_net_spec_net(spec)->layer[layer], err);
     return err->code != MN_OK ? err->code : MN_EINVAL;
 }
-
-/* Turns an axis that may count from the end into one of the shape's. */
-int mn_find_axis(const struct mn_shape *shape, int64_t axis, int *out, struct mn_error *err);
-
-int mn_read_blob_shape(const Caffe__BlobShape *spec, struct mn_shape *out, struct mn_error *err);
-
-/* Fails unless every bottom has the shape of the first. */
-int mn_layer_expect_equal_bottoms(const struct mn_layer *layer, struct mn_error *err);

@@ -106,10 +106,7 @@ int mn_lookups_find_index_layers(const struct mn_lookups *lookups, const struct 
 
 void mn_lookups_keep_indexes(struct mn_lookups *lookups, size_t layer, struct mn_graph *index_graph,
                              struct mn_tensor indexes) {
-    struct mn_tensor copy =
-        mn_new_buffer(index_graph, MN_BUFFER_OUTPUT, mn_tensor_row_major(&indexes.shape));
-    mn_store(copy, mn_read(index_graph, indexes));
-    lookup_of(lookups, layer)->indexes = copy.buffer;
+    lookup_of(lookups, layer)->indexes = mn_new_output(index_graph, indexes).buffer;
 }
 
 int mn_lookups_prepare(struct mn_lookups *lookups, const void **inputs, struct mn_error *err) {

@@ -238,9 +238,8 @@ static int name_tops(struct mn_net *net, const struct mn_layer *layer, struct mn
                            spec->top[i]);
         if (!blob) {
             mn_name_index_set(&net->blob_names, spec->top[i], net->blob_count);
-            net->blobs =
-                mn_resize(net->blobs, mn_room_for(net->blob_count + 1), sizeof *net->blobs);
-            blob = &net->blobs[net->blob_count++];
+            MN_APPEND(net->blobs, net->blob_count, (struct blob){0});
+            blob = &net->blobs[net->blob_count - 1];
         }
         shapes[i] = layer->tops[i].shape;
         *blob = (struct blob){.info = {spec->top[i], shapes[i], true}, .tensor = layer->tops[i]};
@@ -321,11 +320,7 @@ static int plan_layer(struct mn_net *net, size_t index, struct mn_error *err) {
 }
 
 static void keep(struct mn_net *net, struct blob *blob) {
-    if (blob->copy) return;
-    struct mn_tensor copy =
-        mn_new_buffer(&net->graph, MN_BUFFER_OUTPUT, mn_tensor_row_major(&blob->info.shape));
-    mn_store(copy, mn_read(&net->graph, mn_detach(blob->tensor)));
-    blob->copy = copy.buffer;
+    if (!blob->copy) blob->copy = mn_new_output(&net->graph, mn_detach(blob->tensor)).buffer;
 }
 
 static int keep_blobs(struct mn_net *net, struct mn_error *err) {

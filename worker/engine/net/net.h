@@ -14,7 +14,6 @@
 #include "worker/engine/data/stated_shapes.h"
 
 struct mn_net;
-struct mn_program;
 
 struct mn_net_config {
     uint64_t seed;

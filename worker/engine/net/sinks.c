@@ -33,9 +33,7 @@ int mn_layer_sink(struct mn_layer *layer, const char *path, struct mn_error *err
     for (size_t i = 0; i < MN_COUNT(set_names); i++) {
         struct mn_tensor x = mn_detach(layer->bottoms[i]);
         x = mn_align(x, 0, MN_MAX(x.shape.rank, 4)); /* Caffe always writes four axes */
-        sink->copies[i] =
-            mn_new_buffer(layer->graph, MN_BUFFER_OUTPUT, mn_tensor_row_major(&x.shape));
-        mn_store(sink->copies[i], mn_read(layer->graph, x));
+        sink->copies[i] = mn_new_output(layer->graph, x);
     }
     return MN_OK;
 }

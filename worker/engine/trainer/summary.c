@@ -6,7 +6,6 @@
 #include "lib/base/text.h"
 #include "lib/storage/cache.h"
 #include "lib/storage/redact.h"
-#include "worker/engine/net/evaluation_json.h"
 
 static json_t *path_json(const char *path) {
     json_t *text = path ? json_string(path) : NULL;

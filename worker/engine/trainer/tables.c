@@ -9,23 +9,6 @@
 #include "worker/engine/net/net.h"
 #include "worker/engine/trainer/client_calls.h"
 
-struct mn_tables {
-    const struct mn_net_training *training;
-    struct monsoon_session *session;
-    struct monsoon_group *groups; /* one for each table */
-};
-
-struct mn_tables *mn_tables_new(const struct mn_net_training *training,
-                                struct monsoon_session *session) {
-    return mn_copy_bytes(&(struct mn_tables){.training = training, .session = session},
-                         sizeof(struct mn_tables));
-}
-
-void mn_tables_free(struct mn_tables *tables) {
-    if (tables) free(tables->groups);
-    free(tables);
-}
-
 /* Tables are numbered in the order of their parameters. */
 static size_t table_of(const struct mn_net_training *training, size_t param) {
     size_t count = 0;
@@ -99,8 +82,7 @@ int mn_tables_declare(struct mn_tables *tables, struct mn_error *err) {
 static size_t trained_param(const struct mn_net_training *training, const struct mn_net *net,
                             size_t param) {
     for (size_t i = 0; i < training->test_net_count; i++)
-        if (mn_tester_net(training->test_nets[i]) == net)
-            return mn_tester_trained_param(training->test_nets[i], param);
+        if (training->test_nets[i].net == net) return training->test_nets[i].trained_params[param];
     return param;
 }
 
@@ -129,7 +111,7 @@ void mn_tables_connect(struct mn_tables *tables) {
     const struct mn_net_training *training = tables->training;
     mn_net_fetch_rows_with(training->net, fetch_rows, tables);
     for (size_t i = 0; i < training->test_net_count; i++)
-        mn_net_fetch_rows_with(mn_tester_net(training->test_nets[i]), fetch_rows, tables);
+        mn_net_fetch_rows_with(training->test_nets[i].net, fetch_rows, tables);
 }
 
 void mn_tables_introduce(struct mn_tables *tables) {
@@ -289,24 +271,13 @@ static int read_table(struct mn_tables *tables, const struct columns *columns,
     return MN_OK;
 }
 
-static int move_tables(struct mn_tables *tables, const struct mn_whole_model *model,
-                       int (*move)(struct mn_tables *, const struct columns *, struct mn_error *),
-                       struct mn_error *err) {
+int mn_whole_model_move_tables(struct mn_tables *tables, const struct mn_whole_model *model,
+                               enum mn_table_way way, struct mn_error *err) {
     const struct mn_net_training *training = tables->training;
     for (size_t i = 0; i < training->params->param_count; i++) {
         if (!training->params->params[i].is_table) continue;
         struct columns columns = columns_of(training, model, i);
-        MN_TRY(move(tables, &columns, err));
+        MN_TRY((way == MN_TO_SERVERS ? store_table : read_table)(tables, &columns, err));
     }
     return MN_OK;
-}
-
-int mn_whole_model_store_tables(struct mn_tables *tables, const struct mn_whole_model *model,
-                                struct mn_error *err) {
-    return move_tables(tables, model, store_table, err);
-}
-
-int mn_whole_model_read_tables(struct mn_tables *tables, const struct mn_whole_model *model,
-                               struct mn_error *err) {
-    return move_tables(tables, model, read_table, err);
 }

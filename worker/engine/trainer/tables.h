@@ -7,12 +7,12 @@
 /* Fails if the solver asks for what a table cannot do. */
 int mn_tables_check(const struct mn_net_training *training, struct mn_error *err);
 
-struct mn_tables;
-
-/* Both outlive the result. */
-struct mn_tables *mn_tables_new(const struct mn_net_training *training,
-                                struct monsoon_session *session);
-void mn_tables_free(struct mn_tables *tables);
+/* Set the first two; free `groups` at the end. */
+struct mn_tables {
+    const struct mn_net_training *training;
+    struct monsoon_session *session;
+    struct monsoon_group *groups; /* one for each table */
+};
 
 int mn_tables_declare(struct mn_tables *tables, struct mn_error *err);
 
@@ -39,7 +39,6 @@ int mn_whole_model_open(struct mn_tables *tables, float *const *weights, bool wi
 void mn_whole_model_release(struct mn_tables *tables, struct mn_whole_model *model);
 
 /* From the model to the servers in a load, and back in a cut. */
-int mn_whole_model_store_tables(struct mn_tables *tables, const struct mn_whole_model *model,
-                                struct mn_error *err);
-int mn_whole_model_read_tables(struct mn_tables *tables, const struct mn_whole_model *model,
-                               struct mn_error *err);
+enum mn_table_way { MN_TO_SERVERS, MN_FROM_SERVERS };
+int mn_whole_model_move_tables(struct mn_tables *tables, const struct mn_whole_model *model,
+                               enum mn_table_way way, struct mn_error *err);

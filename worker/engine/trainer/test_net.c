@@ -8,13 +8,6 @@
 
 #define UNSHARED SIZE_MAX
 
-struct mn_tester {
-    struct mn_net *net;
-    size_t *trained_params; /* for each parameter, the training net's, or UNSHARED */
-    float *own_weights;
-    size_t own_bytes;
-};
-
 static int share_layer(struct mn_tester *test_net, const struct mn_param_owner *layer,
                        const struct mn_param_owner *trained, const struct mn_param *trained_params,
                        struct mn_error *err) {
@@ -55,9 +48,8 @@ static int share_layers(struct mn_tester *test_net, const struct mn_net_spec *sp
 }
 
 int mn_tester_plan(const struct mn_net_spec *spec, uint64_t seed,
-                   const struct mn_param_table *trained, struct mn_tester **out,
+                   const struct mn_param_table *trained, struct mn_tester *test_net,
                    struct mn_error *err) {
-    struct mn_tester *test_net = mn_alloc(1, sizeof *test_net);
     const char **tables = mn_alloc(trained->owner_count, sizeof *tables);
     struct mn_net_config config = {.seed = seed, .tables = tables};
     for (size_t i = 0; i < trained->owner_count; i++) {
@@ -67,30 +59,13 @@ int mn_tester_plan(const struct mn_net_spec *spec, uint64_t seed,
     }
     int code = mn_net_plan(spec, &config, &test_net->net, err);
     free(tables);
-    if (code == MN_OK) code = share_layers(test_net, spec, trained, err);
-    if (code != MN_OK) mn_tester_free(test_net);
-    *out = code == MN_OK ? test_net : NULL;
-    return code;
+    return code == MN_OK ? share_layers(test_net, spec, trained, err) : code;
 }
 
-void mn_tester_free(struct mn_tester *test_net) {
-    if (!test_net) return;
+void mn_tester_release(struct mn_tester *test_net) {
     mn_net_free(test_net->net);
     mn_pages_free(test_net->own_weights, test_net->own_bytes);
     free(test_net->trained_params);
-    free(test_net);
-}
-
-struct mn_net *mn_tester_net(const struct mn_tester *test_net) {
-    return test_net->net;
-}
-
-size_t mn_tester_trained_param(const struct mn_tester *test_net, size_t param) {
-    return test_net->trained_params[param];
-}
-
-int mn_tester_check_data(struct mn_tester *test_net, struct mn_error *err) {
-    return mn_net_check_data(test_net->net, err);
 }
 
 /* Gives every parameter first weights of its own, since a model file is loaded whole. */
@@ -125,9 +100,4 @@ int mn_tester_prepare(struct mn_tester *test_net, struct mn_device *device,
     if (code == MN_OK) code = mn_net_prepare(test_net->net, device, weights, NULL, err);
     free(weights);
     return code;
-}
-
-int mn_tester_run(struct mn_tester *test_net, uint64_t earlier_tests, uint64_t batch_count,
-                  struct mn_evaluation *out, struct mn_error *err) {
-    return mn_evaluate(test_net->net, earlier_tests * batch_count, batch_count, out, err);
 }

@@ -28,7 +28,7 @@ struct trainer {
     /* For each parameter, where the device itself delivers its gradient encoded, or NULL. */
     void **encoded;
     bool device_clips;
-    struct mn_tables *tables;
+    struct mn_tables tables;
     struct mn_recorder *recorder; /* may be NULL */
 
     float *recent_losses; /* a ring of average_loss, for the display */
@@ -72,8 +72,8 @@ static int declare(struct trainer *trainer, struct mn_error *err) {
         free(name);
         MN_TRY(mn_client_check(trainer->session, code, err));
     }
-    trainer->tables = mn_tables_new(training, trainer->session);
-    MN_TRY(mn_tables_declare(trainer->tables, err));
+    trainer->tables = (struct mn_tables){training, .session = trainer->session};
+    MN_TRY(mn_tables_declare(&trainer->tables, err));
     uint64_t first = (uint64_t)training->origin.iteration;
     uint64_t test_interval = training->test_net_count ? (uint64_t)settings->test_interval : 0;
     uint64_t periods[] = {test_interval, (uint64_t)settings->snapshot};
@@ -125,10 +125,10 @@ static int prepare(struct trainer *trainer, struct mn_error *err) {
     if (trainer->device->backend->encodes) leave_encoding_to_device(trainer);
     int code = mn_net_prepare(training->net, trainer->device, trainer->weights, gradients, err);
     free(gradients);
-    mn_tables_connect(trainer->tables);
+    mn_tables_connect(&trainer->tables);
     for (size_t i = 0; code == MN_OK && i < training->test_net_count; i++)
         code = mn_tester_prepare(
-            training->test_nets[i], trainer->device, trainer->weights,
+            &training->test_nets[i], trainer->device, trainer->weights,
             training->options->snapshot_path ? NULL : training->first_weights_paths, err);
     return code;
 }
@@ -136,21 +136,20 @@ static int prepare(struct trainer *trainer, struct mn_error *err) {
 static void release_nets(struct trainer *trainer) {
     mn_recorder_free(trainer->recorder);
     mn_net_training_free(trainer->training);
-    if (trainer->device) mn_device_close(trainer->device);
+    mn_device_close(trainer->device);
     free(trainer->weights);
     free(trainer->encoded);
-    mn_tables_free(trainer->tables);
+    free(trainer->tables.groups);
     free(trainer->recent_losses);
 }
 
 /* A GPU has pinned the arrays' old pages, and keeps to those until the last net has let go. */
 static int pin_again(const struct mn_net_training *training, struct mn_error *err) {
     mn_net_unload(training->net);
-    for (size_t i = 0; i < training->test_net_count; i++)
-        mn_net_unload(mn_tester_net(training->test_nets[i]));
+    for (size_t i = 0; i < training->test_net_count; i++) mn_net_unload(training->test_nets[i].net);
     MN_TRY(mn_net_load(training->net, err));
     for (size_t i = 0; i < training->test_net_count; i++)
-        MN_TRY(mn_net_load(mn_tester_net(training->test_nets[i]), err));
+        MN_TRY(mn_net_load(training->test_nets[i].net, err));
     return MN_OK;
 }
 
@@ -172,13 +171,14 @@ static int read_first_model(const struct mn_net_training *training,
 static int load(struct trainer *trainer, struct mn_error *err) {
     mn_introduce_job(&(struct mn_introduction){trainer->training, trainer->device, trainer->job,
                                                trainer->session});
-    mn_tables_introduce(trainer->tables);
+    mn_tables_introduce(&trainer->tables);
     struct mn_whole_model model;
     bool resumes = trainer->training->options->snapshot_path != NULL;
-    int code = mn_whole_model_open(trainer->tables, trainer->weights, resumes, &model, err);
+    int code = mn_whole_model_open(&trainer->tables, trainer->weights, resumes, &model, err);
     if (code == MN_OK) code = read_first_model(trainer->training, &model, err);
-    if (code == MN_OK) code = mn_whole_model_store_tables(trainer->tables, &model, err);
-    mn_whole_model_release(trainer->tables, &model);
+    if (code == MN_OK)
+        code = mn_whole_model_move_tables(&trainer->tables, &model, MN_TO_SERVERS, err);
+    mn_whole_model_release(&trainer->tables, &model);
     if (code != MN_OK && code != MN_EWITHDRAWN) return code;
     return mn_client_check(trainer->session, monsoon_finish(trainer->session, NULL), err);
 }
@@ -203,24 +203,30 @@ static int check_weights(const struct trainer *trainer, uint64_t iteration, stru
     return MN_OK;
 }
 
-static int write_snapshot(const struct mn_net_training *training,
-                          const struct mn_whole_model *model, const struct mn_solver_state *state,
-                          const char *state_path, struct mn_error *err) {
+/* Writes the model, and then the solver's state if it is given. */
+static int write_model(struct trainer *trainer, const char *model_path,
+                       const struct mn_solver_state *state, const char *state_path,
+                       struct mn_error *err) {
+    const struct mn_net_training *training = trainer->training;
+    struct mn_whole_model model;
+    int code = mn_whole_model_open(&trainer->tables, trainer->weights, state != NULL, &model, err);
+    if (code == MN_OK)
+        code = mn_whole_model_move_tables(&trainer->tables, &model, MN_FROM_SERVERS, err);
     /* The model goes first, so that no state file names a model that is missing. */
-    MN_TRY(mn_model_save(state->model_path, training->params, model->weights, err));
-    return mn_solver_state_save(state_path, training->params, monsoon_state_count(training->method),
-                                model->history, state, err);
+    if (code == MN_OK) code = mn_model_save(model_path, training->params, model.weights, err);
+    if (code == MN_OK && state)
+        code =
+            mn_solver_state_save(state_path, training->params,
+                                 monsoon_state_count(training->method), model.history, state, err);
+    mn_whole_model_release(&trainer->tables, &model);
+    return code;
 }
 
 /* Leaves the last weights for the job's later steps, if it has any. */
 static int hand_off(struct trainer *trainer, struct mn_error *err) {
     if (!mn_task_handoff_folder()) return MN_OK;
     char *path = mn_format("%s/model.caffemodel", mn_task_handoff_folder());
-    struct mn_whole_model model;
-    int code = mn_whole_model_open(trainer->tables, trainer->weights, false, &model, err);
-    if (code == MN_OK) code = mn_whole_model_read_tables(trainer->tables, &model, err);
-    if (code == MN_OK) code = mn_model_save(path, trainer->training->params, model.weights, err);
-    mn_whole_model_release(trainer->tables, &model);
+    int code = write_model(trainer, path, NULL, NULL, err);
     free(path);
     return code;
 }
@@ -235,17 +241,13 @@ static int save_snapshot(struct trainer *trainer, uint64_t iteration, char *mode
         (int64_t)iteration,
         mn_schedule_current_step(training->settings, training->origin, (int64_t)iteration),
         model_path};
-    struct mn_whole_model model;
-    int code = mn_whole_model_open(trainer->tables, trainer->weights, true, &model, err);
-    if (code == MN_OK) code = mn_whole_model_read_tables(trainer->tables, &model, err);
-    if (code == MN_OK) code = write_snapshot(training, &model, &state, state_path, err);
-    mn_whole_model_release(trainer->tables, &model);
-    if (code == MN_OK) code = mn_net_training_deliver(trainer->training, err);
+    MN_TRY(write_model(trainer, model_path, &state, state_path, err));
+    MN_TRY(mn_net_training_deliver(trainer->training, err));
     char *shown = mn_net_training_show_output(training, model_path);
-    if (code == MN_OK) mn_client_note(trainer->session, "Snapshot %s", shown);
-    if (code == MN_OK) monsoon_saved(trainer->session, shown);
+    mn_client_note(trainer->session, "Snapshot %s", shown);
+    monsoon_saved(trainer->session, shown);
     free(shown);
-    return code;
+    return MN_OK;
 }
 
 static char *snapshot_path(const struct mn_net_training *training, uint64_t iteration,
@@ -325,8 +327,10 @@ static int run_tests(struct trainer *trainer, uint64_t iteration, struct mn_eval
     if (interval > 0 && iteration > 0)
         earlier = (iteration - 1) / interval + (settings->test_initialization != 0);
     for (size_t i = 0; i < training->test_net_count; i++) {
-        MN_TRY(mn_tester_run(training->test_nets[i], earlier, (uint64_t)settings->test_iter[i],
-                             &results[i], err));
+        /* Each test goes on through the data from where the one before it stopped. */
+        uint64_t batches = (uint64_t)settings->test_iter[i];
+        MN_TRY(
+            mn_evaluate(training->test_nets[i].net, earlier * batches, batches, &results[i], err));
         note_test(trainer, iteration, i, &results[i]);
         chart_test(trainer, i, &results[i]);
     }
@@ -440,7 +444,7 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
     uint64_t passes = (uint64_t)trainer->training->settings->iter_size;
     struct pusher pusher = {trainer, step_at(trainer->training, work->iteration), MONSOON_OK};
     if (trainer->device_clips) pusher.step.clip_norm = 0;
-    mn_tables_add_groups(trainer->tables, &pusher.step);
+    mn_tables_add_groups(&trainer->tables, &pusher.step);
     struct monsoon_result result = {.samples = passes * mn_net_batch_size(net)};
     int64_t earlier_wait_us = mn_net_data_wait_us(net);
     for (uint64_t i = 0; i < passes; i++) {
@@ -455,7 +459,7 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
         float loss;
         if (mn_recorder_run(trainer->recorder, net, &pass, &loss, err) != MN_OK)
             return keep_progress(trainer, work->iteration, err);
-        if (isfinite(loss)) MN_TRY(mn_tables_push(trainer->tables, &pusher.step, err));
+        if (isfinite(loss)) MN_TRY(mn_tables_push(&trainer->tables, &pusher.step, err));
         result.loss += loss / (float)passes;
     }
     result.data_seconds = (double)(mn_net_data_wait_us(net) - earlier_wait_us) / 1e6;

@@ -53,12 +53,6 @@ static int name_outputs(struct mn_net_training *training, struct mn_error *err) 
     return MN_OK;
 }
 
-static int check_reach(const struct mn_solver_spec *solver, struct mn_error *err) {
-    for (size_t i = 0; i <= mn_solver_spec_test_net_count(solver); i++)
-        MN_TRY(mn_net_check_reach(mn_solver_spec_net(solver, i), err));
-    return MN_OK;
-}
-
 static int plan_nets(struct mn_net_training *training, struct mn_error *err) {
     const struct mn_net_spec *spec = mn_solver_spec_train_net(training->solver);
     struct mn_net_config config = {.seed = training->seed,
@@ -74,13 +68,11 @@ static int plan_nets(struct mn_net_training *training, struct mn_error *err) {
 
     MN_TRY(mn_tables_check(training, err));
 
-    size_t count = mn_solver_spec_test_net_count(training->solver);
-    training->test_nets = mn_alloc(count, sizeof *training->test_nets);
-    for (size_t i = 0; i < count; i++) {
+    training->test_net_count = mn_solver_spec_test_net_count(training->solver);
+    training->test_nets = mn_alloc(training->test_net_count, sizeof *training->test_nets);
+    for (size_t i = 0; i < training->test_net_count; i++)
         MN_TRY(mn_tester_plan(mn_solver_spec_test_net(training->solver, i), training->seed,
                               training->params, &training->test_nets[i], err));
-        training->test_net_count++;
-    }
     return MN_OK;
 }
 
@@ -115,7 +107,9 @@ static int read_all(struct mn_net_training *training, struct mn_error *err) {
     int64_t seed = training->settings->random_seed;
     training->seed = seed >= 0 ? (uint64_t)seed : options->default_seed;
     MN_TRY(name_outputs(training, err));
-    if (mn_task_is_entered()) MN_TRY(check_reach(training->solver, err));
+    size_t net_count = 1 + mn_solver_spec_test_net_count(training->solver);
+    for (size_t i = 0; mn_task_is_entered() && i < net_count; i++)
+        MN_TRY(mn_net_check_reach(mn_solver_spec_net(training->solver, i), err));
     MN_TRY(plan_nets(training, err));
     return find_origin(training, err);
 }
@@ -132,7 +126,8 @@ int mn_net_training_open(const struct mn_net_training_options *options,
 
 void mn_net_training_free(struct mn_net_training *training) {
     if (!training) return;
-    for (size_t i = 0; i < training->test_net_count; i++) mn_tester_free(training->test_nets[i]);
+    for (size_t i = 0; i < training->test_net_count; i++)
+        mn_tester_release(&training->test_nets[i]);
     free(training->test_nets);
     mn_net_free(training->net);
     mn_solver_spec_free(training->solver);
@@ -149,7 +144,7 @@ int mn_net_training_check(struct mn_net_training *training, char **report, struc
     MN_TRY(mn_model_check_size(training->params, monsoon_state_count(training->method), err));
     MN_TRY(mn_net_check_data(training->net, err));
     for (size_t i = 0; i < training->test_net_count; i++)
-        MN_TRY(mn_tester_check_data(training->test_nets[i], err));
+        MN_TRY(mn_net_check_data(training->test_nets[i].net, err));
     if (training->first_weights_paths)
         MN_TRY(mn_model_survey(training->first_weights_paths, training->params, report, err));
     return MN_OK;

@@ -37,7 +37,7 @@ struct mn_net_training {
 
     struct mn_net *net;
     const struct mn_param_table *params;
-    struct mn_tester **test_nets;
+    struct mn_tester *test_nets;
     size_t test_net_count;
 };
 

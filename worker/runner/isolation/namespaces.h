@@ -6,8 +6,6 @@
  * server must in order to map a task's gradients. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "lib/base/error.h"
 #include "worker/runner/isolation/path_rules.h"
 
