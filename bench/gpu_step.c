@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "bench/harness/step.h"
-#include "cli/flags.h"
+#include "cli/caffe/net_choice.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
@@ -16,10 +16,6 @@ static size_t parameter_count(const struct mn_net *net) {
     size_t count = 0;
     for (size_t i = 0; i < table->param_count; i++) count += mn_learned_count(&table->params[i]);
     return count;
-}
-
-static void ignore_gradient(void *context, size_t param) {
-    (void)context, (void)param;
 }
 
 struct timing {
@@ -63,7 +59,7 @@ static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct 
     int verdict = mn_bench_step_verify(gpu, &check, err);
     if (!isfinite(check.gradient_error)) return verdict;
     struct timing whole, resident;
-    MN_TRY(time_steps(gpu->net, (struct mn_pass){.on_gradient = ignore_gradient}, duration_ms,
+    MN_TRY(time_steps(gpu->net, (struct mn_pass){.on_gradient = mn_ignore_gradient}, duration_ms,
                       &whole, err));
     MN_TRY(time_steps(gpu->net, (struct mn_pass){.is_partial = true, .same_weights = true},
                       duration_ms, &resident, err));
@@ -88,11 +84,11 @@ static int measure(const struct mn_bench_step *gpu, int64_t duration_ms, struct 
 }
 
 int main(int argc, char **argv) {
-    const char *model = NULL;
+    struct mn_net_choice choice = {.phase = CAFFE__PHASE__TRAIN, .level = MN_NO_LEVEL};
     int precision = MN_PRECISION_F32;
     int64_t duration_ms = 1000;
     const struct mn_flag flags[] = {
-        {"model", "NET", "the net's prototxt file", .required = true, .text = &model},
+        {"model", "NET", "the net's prototxt file", .required = true, .text = &choice.model},
         {"precision", NULL, "(default f32)", .choice = &precision, .choices = mn_precision_names},
         {"milliseconds", "T", "for each timing (default 1000)", .integer = &duration_ms,
          .max = 60000},
@@ -103,15 +99,12 @@ int main(int argc, char **argv) {
                                    .about = "Times a step on the GPU.",
                                    .example = "gpu_step --model alexnet.prototxt",
                                    .flags = flags};
-    Caffe__NetState state = CAFFE__NET_STATE__INIT;
-    state.has_phase = true;
-    state.phase = CAFFE__PHASE__TRAIN;
     struct mn_net_spec *spec = NULL;
     struct mn_bench_step gpu = {0};
     struct mn_error err;
     int code = mn_flags_parse(&usage, argc - 1, argv + 1, &err);
     struct mn_device_config on_gpu = {.kind = MN_DEVICE_GPU, .precision = precision};
-    if (code == MN_OK) code = mn_net_spec_read(model, &state, &spec, &err);
+    if (code == MN_OK) code = mn_net_choice_read(&choice, &spec, &err);
     struct mn_bench_step_config config = {spec, .device = on_gpu, .backward = true};
     if (code == MN_OK) code = mn_bench_step_open(&gpu, &config, &err);
     if (code == MN_OK) code = measure(&gpu, duration_ms, &err);

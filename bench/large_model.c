@@ -10,9 +10,11 @@
 #include <time.h>
 
 #include "client/monsoon.h"
+#include "lib/base/clock.h"
 #include "lib/base/error.h"
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
+#include "lib/base/usage.h"
 
 enum { WIDTH = 64, BATCH = 10000 };
 
@@ -22,15 +24,13 @@ static const struct monsoon_step step = {.groups = &group, .group_count = 1};
 struct run {
     struct monsoon_session *session;
     struct monsoon_work work;
-    const char *server_pid;
+    pid_t server_pid;
     uint64_t ids[BATCH];
     float rows[BATCH][WIDTH];
 };
 
 static double now_ms(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec * 1e3 + (double)time.tv_nsec / 1e6;
+    return (double)mn_now_us() / 1e3;
 }
 
 static int next_ticket(struct run *run) {
@@ -50,14 +50,7 @@ static int checkpoint_of(struct run *run, uint64_t *iteration) {
 
 /* Of the server's greatest resident size so far: the whole process, less the rows' own values. */
 static double overhead_bytes(const struct run *run, uint64_t rows) {
-    char path[64], line[256];
-    snprintf(path, sizeof path, "/proc/%s/status", run->server_pid);
-    FILE *status = fopen(path, "re");
-    double kilobytes = 0;
-    while (status && fgets(line, sizeof line, status))
-        if (strncmp(line, "VmHWM:", 6) == 0) kilobytes = strtod(line + 6, NULL);
-    if (status) fclose(status);
-    return kilobytes * 1024 / (double)rows - WIDTH * sizeof(float);
+    return (double)mn_peak_bytes(run->server_pid) / (double)rows - WIDTH * sizeof(float);
 }
 
 struct phase {
@@ -222,7 +215,7 @@ int main(int count, char **arguments) {
         return 2;
     }
     struct run *run = mn_alloc(1, sizeof *run);
-    run->server_pid = arguments[count - 1];
+    run->server_pid = is_table ? (pid_t)strtol(arguments[3], NULL, 10) : 0;
     uint64_t size = strtoull(arguments[2], NULL, 10);
     int code = monsoon_connect(&run->session);
     if (code == MONSOON_OK)

@@ -95,7 +95,6 @@ int mn_command_doctor(int argc, char **argv, struct mn_error *err) {
         .about = "Reports this host's devices, the one that --device auto takes, and the libraries "
                  "in use.",
         .example = "monsoon doctor",
-        .flags = (const struct mn_flag[]){{0}},
     };
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
     print_row("monsoon", MN_VERSION);

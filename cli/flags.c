@@ -2,18 +2,12 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-
-void mn_words_add(struct mn_words *words, const char *word) {
-    words->items = mn_resize(words->items, words->count + 1, sizeof *words->items);
-    words->items[words->count++] = word;
-}
 
 char *mn_flag_value_text(const struct mn_flag *flag) {
     char text[96];
@@ -237,20 +231,23 @@ int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct m
     return parse_words(usage, 0, NULL, argc, argv, err);
 }
 
-int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
-                          char **argv, struct mn_error *err) {
+struct mn_flag *mn_flags_join(const struct mn_flag *first, const struct mn_flag *second) {
     struct mn_flag *all = NULL;
     size_t count = 0;
-    for (const struct mn_flag *flag = shared.flags; flag->name; flag++)
-        MN_APPEND(all, count, *flag);
-    size_t shared_count = count;
-    for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
-        MN_APPEND(all, count, *flag);
+    for (; first->name; first++) MN_APPEND(all, count, *first);
+    for (; second && second->name; second++) MN_APPEND(all, count, *second);
     MN_APPEND(all, count, (struct mn_flag){0});
+    return all;
+}
+
+int mn_flags_parse_shared(const struct mn_usage *usage, const struct mn_flag *shared,
+                          struct mn_words *words, int argc, char **argv, struct mn_error *err) {
+    size_t shared_count = 0;
+    while (shared[shared_count].name) shared_count++;
     struct mn_usage merged = *usage;
-    merged.flags = all;
-    int code = parse_words(&merged, shared_count, shared.words, argc, argv, err);
-    free(all);
+    merged.flags = mn_flags_join(shared, usage->flags);
+    int code = parse_words(&merged, shared_count, words, argc, argv, err);
+    free((void *)merged.flags);
     return code;
 }
 

@@ -2,19 +2,9 @@
  * positional arguments. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <stdio.h>
 
-#include "lib/base/error.h"
-
-/* Borrowed strings; the array is the owner's to free. */
-struct mn_words {
-    const char **items;
-    size_t count;
-};
-void mn_words_add(struct mn_words *words, const char *word);
+#include "cli/words.h"
 
 /* Exactly one target is set. What it holds before parsing is the default. */
 struct mn_flag {
@@ -60,19 +50,19 @@ struct mn_usage {
     const struct mn_subcommand *subcommands; /* for a command that only picks another */
 };
 
-/* Flags that several commands take, and the words that gave them, to be passed on. */
-struct mn_shared_flags {
-    const struct mn_flag *flags;
-    struct mn_words *words;
-};
-
 /* Not an error: the help was printed, and the command should return this at once. */
 enum { MN_HELP_SHOWN = -1 };
 
 /* `argv` holds the words after the command's name. Returns MN_OK, MN_HELP_SHOWN or MN_EUSAGE. */
 int mn_flags_parse(const struct mn_usage *usage, int argc, char **argv, struct mn_error *err);
-int mn_flags_parse_shared(const struct mn_usage *usage, struct mn_shared_flags shared, int argc,
-                          char **argv, struct mn_error *err);
+
+/* Likewise with `shared`, which several commands take, before the usage's own flags. The words that
+ * gave those are added to `words`, unless it is NULL, to be passed on. */
+int mn_flags_parse_shared(const struct mn_usage *usage, const struct mn_flag *shared,
+                          struct mn_words *words, int argc, char **argv, struct mn_error *err);
+
+/* One list with the flags of both. `second` may be NULL. Free it. */
+struct mn_flag *mn_flags_join(const struct mn_flag *first, const struct mn_flag *second);
 
 /* "FILE", "auto|cpu|gpu" or "". Free it. */
 char *mn_flag_value_text(const struct mn_flag *flag);

@@ -7,30 +7,30 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
-static void add_word(struct mn_help_page *page, const char *name, const char *value,
-                     const char *help, mn_command *run) {
-    MN_APPEND(page->entries, page->entry_count,
-              (struct mn_help_entry){mn_copy_text(name), mn_copy_text(value ? value : ""),
-                                     mn_copy_text(help), run});
+static void add_entry(struct mn_help_page *page, struct mn_help_entry entry) {
+    MN_APPEND(page->entries, page->entry_count, entry);
 }
 
 static void copy_usage(const struct mn_usage *usage, void *context) {
     struct mn_help_page *page = context;
-    page->synopsis =
-        mn_format("monsoon %s%s%s", usage->command, *usage->synopsis ? " " : "", usage->synopsis);
-    page->about = mn_copy_text(usage->subcommands ? "" : usage->about);
-    page->example = mn_copy_text(usage->example);
+    struct mn_words *texts = &page->texts;
+    page->synopsis = mn_words_format(texts, "monsoon %s%s%s", usage->command,
+                                     *usage->synopsis ? " " : "", usage->synopsis);
+    page->about = mn_words_format(texts, "%s", usage->subcommands ? "" : usage->about);
+    page->example = mn_words_format(texts, "%s", usage->example);
     for (const struct mn_subcommand *each = usage->subcommands; each && each->name; each++)
-        if (each->about) add_word(page, each->name, each->arguments, each->about, each->run);
+        if (each->about)
+            add_entry(page,
+                      (struct mn_help_entry){each->name, each->arguments ? each->arguments : "",
+                                             each->about, each->run});
     for (const struct mn_flag *flag = usage->flags; flag && flag->name; flag++)
         if (flag->help)
-            MN_APPEND(page->entries, page->entry_count,
-                      (struct mn_help_entry){mn_format("--%s", flag->name),
-                                             mn_flag_value_text(flag), mn_copy_text(flag->help),
-                                             NULL});
+            add_entry(page, (struct mn_help_entry){mn_words_format(texts, "--%s", flag->name),
+                                                   mn_words_keep(texts, mn_flag_value_text(flag)),
+                                                   flag->help, NULL});
     for (const char *const *action = usage->actions; !page->is_action && action && *action;
          action++)
-        add_word(page, *action, NULL, "", NULL);
+        add_entry(page, (struct mn_help_entry){*action, "", "", NULL});
 }
 
 struct mn_help_page mn_help_page_of_program(const struct mn_usage *program) {
@@ -56,16 +56,9 @@ struct mn_help_page mn_help_page_under(const struct mn_help_page *parent, const 
 }
 
 void mn_help_page_free(struct mn_help_page *page) {
-    for (size_t i = 0; i < page->entry_count; i++) {
-        free(page->entries[i].name);
-        free(page->entries[i].value);
-        free(page->entries[i].help);
-    }
+    mn_words_release(&page->texts);
     free(page->entries);
     free(page->command);
-    free(page->synopsis);
-    free(page->about);
-    free(page->example);
 }
 
 const struct mn_help_entry *mn_help_page_find(const struct mn_help_page *page, const char *name) {

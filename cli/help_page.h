@@ -5,10 +5,10 @@
 #include "cli/flags.h"
 
 struct mn_help_entry {
-    char *name;      /* a flag with its dashes, or a word that may follow the command */
-    char *value;     /* "FILE", "auto|cpu|gpu" or "" */
-    char *help;      /* "" for an action */
-    mn_command *run; /* of a subcommand */
+    const char *name;  /* a flag with its dashes, or a word that may follow the command */
+    const char *value; /* "FILE", "auto|cpu|gpu" or "" */
+    const char *help;  /* "" for an action */
+    mn_command *run;   /* of a subcommand */
 };
 
 struct mn_help_page {
@@ -18,7 +18,8 @@ struct mn_help_page {
     struct mn_help_entry *entries;
     size_t entry_count;
     mn_command *run;
-    bool is_action; /* such as `submit test`: its parent's command, with other flags */
+    bool is_action;        /* such as `submit test`: its parent's command, with other flags */
+    struct mn_words texts; /* owns the strings that are no literals */
 };
 
 struct mn_help_page mn_help_page_of_program(const struct mn_usage *program);

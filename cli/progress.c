@@ -45,6 +45,18 @@ struct mn_progress *mn_progress_new(const char *label, uint64_t done, uint64_t t
     return progress;
 }
 
+struct mn_time_text mn_duration_text(uint64_t seconds) {
+    struct mn_time_text out;
+    unsigned long long hours = seconds / 3600, minutes = seconds / 60 % 60, rest = seconds % 60;
+    if (hours)
+        snprintf(out.text, sizeof out.text, "%lluh %02llum", hours, minutes);
+    else if (minutes)
+        snprintf(out.text, sizeof out.text, "%llum %02llus", minutes, rest);
+    else
+        snprintf(out.text, sizeof out.text, "%llus", rest);
+    return out;
+}
+
 static void describe_time(const struct mn_progress *progress, char *text, size_t size) {
     bool is_done = progress->done >= progress->total;
     *text = '\0';
@@ -52,14 +64,8 @@ static void describe_time(const struct mn_progress *progress, char *text, size_t
     double ms = is_done ? (double)(progress->shown_ms - progress->started_ms)
                         : (double)(progress->total - progress->done) * progress->recent_ms /
                               progress->recent_items;
-    long seconds = lround(fmin(ms / 1000, 1e9));
-    const char *before = is_done ? "in " : "", *after = is_done ? "" : " left";
-    if (seconds >= 3600)
-        snprintf(text, size, "  %s%ldh %02ldm%s", before, seconds / 3600, seconds / 60 % 60, after);
-    else if (seconds >= 60)
-        snprintf(text, size, "  %s%ldm %02lds%s", before, seconds / 60, seconds % 60, after);
-    else
-        snprintf(text, size, "  %s%lds%s", before, seconds, after);
+    snprintf(text, size, is_done ? "  in %s" : "  %s left",
+             mn_duration_text((uint64_t)lround(fmin(ms / 1000, 1e9))).text);
 }
 
 /* A line that wrapped could not be redrawn, so the bar gives way first and then the text is cut. */

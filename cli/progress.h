@@ -6,6 +6,12 @@
 
 #include "lib/base/error.h"
 
+/* "1h 05m", "3m 07s" or "12s". */
+struct mn_time_text {
+    char text[32];
+};
+struct mn_time_text mn_duration_text(uint64_t seconds);
+
 struct mn_progress;
 
 /* Counts from `done` to `total`. The label, such as "iteration", is borrowed. */

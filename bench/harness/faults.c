@@ -3,18 +3,14 @@
  * own tasks come to harm. */
 #include <inttypes.h>
 #include <jansson.h>
-#include <pwd.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "bench/harness/bench.h"
 #include "bench/harness/report.h"
 #include "bench/harness/site.h"
-#include "bench/harness/task.h"
 #include "cli/jobs/remote.h"
 #include "lib/base/clock.h"
 #include "lib/base/error.h"
@@ -22,7 +18,6 @@
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "scheduler/daemon.h"
 
 /* Shows what `bench faults` has measured; a figure that is missing is left out. */
@@ -33,18 +28,14 @@ static json_t *list_outages(const json_t *figures) {
     } outages[] = {{"A replicated server is killed", "kill_recovery_seconds"},
                    {"A replicated server freezes", "freeze_recovery_seconds"},
                    {"A task is killed", "task_recovery_seconds"}};
-    static const char *const suffixes[] = {"", "_min", "_max"};
     json_t *rows = json_array();
     for (size_t i = 0; i < MN_COUNT(outages); i++) {
-        if (!json_object_get(figures, outages[i].field)) continue;
+        const char *field = outages[i].field;
+        if (!json_object_get(figures, field)) continue;
         json_t *row = json_pack("{ss}", "fault", outages[i].fault);
-        for (size_t j = 0; j < MN_COUNT(suffixes); j++) {
-            char *from = mn_format("%s%s", outages[i].field, suffixes[j]);
-            char *to = mn_format("seconds%s", suffixes[j]);
-            mn_row_set(row, to, mn_row_get(figures, from));
-            free(from);
-            free(to);
-        }
+        mn_row_set(row, "seconds", mn_row_get(figures, field));
+        mn_row_set(row, "seconds_min", mn_row_bound(figures, field, "_min"));
+        mn_row_set(row, "seconds_max", mn_row_bound(figures, field, "_max"));
         json_array_append_new(rows, row);
     }
     return rows;
@@ -105,58 +96,54 @@ struct bench {
     struct schedule schedule;
     int64_t values, step_ms, timeout_s;
     int64_t workers, servers;
-    struct mn_bench_site *site;
-    struct mn_local_cluster *local; /* NULL on the user's cluster */
+    struct mn_bench_site site;
     json_t *figures;
     uint64_t verified_tickets;
     Mn__JobSpec spec;
-    const Mn__JobStatus *status; /* the latest of the current job */
 };
 
 static int look_again(struct bench *bench, int64_t since_ms, struct mn_error *err) {
     if (mn_now_ms() > since_ms + PATIENCE_MS)
         return mn_fail(err, MN_ETIMEOUT, "the job is stuck at iteration %" PRIu64 ": %s",
-                       bench->status->iteration, bench->status->reason);
-    return mn_bench_site_look(bench->site, LOOK_MS, &bench->status, err);
+                       bench->site.status->iteration, bench->site.status->reason);
+    return mn_bench_site_look(&bench->site, LOOK_MS, err);
 }
 
 /* Waits until the job has had all its workers and copies for some iterations. */
 static int settle(struct bench *bench, struct mn_error *err) {
     int64_t start_ms = mn_now_ms();
-    uint64_t whole_since = bench->status->iteration;
+    uint64_t whole_since = bench->site.status->iteration;
     do {
         MN_TRY(look_again(bench, start_ms, err));
-        const Mn__JobStatus *status = bench->status;
+        const Mn__JobStatus *status = bench->site.status;
         if (status->workers != bench->spec.workers || status->copies != bench->spec.replicas)
             whole_since = status->iteration;
-    } while (bench->status->iteration < whole_since + 4 * (uint64_t)bench->spec.workers);
+    } while (bench->site.status->iteration < whole_since + 4 * (uint64_t)bench->spec.workers);
     return MN_OK;
 }
 
 /* The last rank takes `slowdown` times as long for a step, and dies `deaths` times. */
 static int start_job(struct bench *bench, int64_t workers, int slowdown, int deaths,
                      struct mn_error *err) {
-    char *flags[] = {mn_format("--values=%" PRId64, bench->values),
-                     mn_format("--step-ms=%" PRId64, bench->step_ms),
-                     mn_format("--last-rank-step-ms=%" PRId64, slowdown * bench->step_ms),
-                     mn_format("--last-rank-steps=%d", deaths ? STEPS_OF_A_LIFE : 0)};
-    char *command[] = {"bench", "task", flags[0], flags[1], flags[2], flags[3]};
-    bench->spec.workers = bench->spec.min_workers = (uint32_t)workers;
-    Mn__JobSpec spec = bench->spec;
-    spec.n_command = MN_COUNT(command);
-    spec.command = command;
-    int code = mn_bench_site_submit(bench->site, &spec, err);
-    for (size_t i = 0; i < MN_COUNT(flags); i++) free(flags[i]);
-    if (code == MN_OK) code = mn_bench_site_look(bench->site, 0, &bench->status, err);
-    return code == MN_OK && !deaths ? settle(bench, err) : code;
+    struct mn_words command = {0};
+    mn_words_add(&command, "bench");
+    mn_words_add(&command, "task");
+    mn_words_format(&command, "--values=%" PRId64, bench->values);
+    mn_words_format(&command, "--step-ms=%" PRId64, bench->step_ms);
+    mn_words_format(&command, "--last-rank-step-ms=%" PRId64, slowdown * bench->step_ms);
+    mn_words_format(&command, "--last-rank-steps=%d", deaths ? STEPS_OF_A_LIFE : 0);
+    bench->spec.workers = (uint32_t)workers;
+    MN_TRY(mn_bench_site_submit_tasks(&bench->site, bench->spec, &command, err));
+    MN_TRY(mn_bench_site_look(&bench->site, 0, err));
+    return deaths ? MN_OK : settle(bench, err);
 }
 
 static int verify_job(struct bench *bench, struct mn_error *err) {
-    MN_TRY(mn_bench_site_finish(bench->site, &bench->status, err));
-    if (bench->status->redone_iterations)
+    MN_TRY(mn_bench_site_finish(&bench->site, err));
+    if (bench->site.status->redone_iterations)
         return mn_fail(err, MN_ECLUSTER,
                        "the job lost both copies of a shard; is this machine overloaded?");
-    bench->verified_tickets += bench->status->iteration;
+    bench->verified_tickets += bench->site.status->iteration;
     return MN_OK;
 }
 
@@ -164,14 +151,14 @@ static int strike_server(struct bench *bench, uint32_t server, int signal_number
                          struct mn_error *err) {
     MN_TRY(settle(bench, err));
     /* Work that was already acknowledged may still be reported, and does not count as movement. */
-    uint64_t last_under_way = bench->status->iteration + bench->spec.workers;
+    uint64_t last_under_way = bench->site.status->iteration + bench->spec.workers;
     int64_t struck_ms = mn_now_ms();
-    mn_local_cluster_signal(bench->local, MN_LOCAL_SERVER, server, signal_number);
+    mn_local_cluster_signal(bench->site.local, MN_LOCAL_SERVER, server, signal_number);
     int code = MN_OK;
-    while (code == MN_OK && bench->status->iteration <= last_under_way)
+    while (code == MN_OK && bench->site.status->iteration <= last_under_way)
         code = look_again(bench, struck_ms, err);
     *seconds = (double)(mn_now_ms() - struck_ms) / 1000;
-    mn_local_cluster_signal(bench->local, MN_LOCAL_SERVER, server, SIGCONT);
+    mn_local_cluster_signal(bench->site.local, MN_LOCAL_SERVER, server, SIGCONT);
     return code;
 }
 
@@ -185,18 +172,11 @@ static int measure_outages(struct bench *bench, int signal_number, int trials, c
     return MN_OK;
 }
 
-/* Lets `ms` pass, starting again whatever was killed. The scheduler may be among those. */
-static int pass(struct bench *bench, int64_t ms, struct mn_error *err) {
-    int64_t end_ms = mn_now_ms() + ms;
-    while (mn_now_ms() < end_ms) MN_TRY(mn_bench_site_pause(bench->site, LOOK_MS, err));
-    return MN_OK;
-}
-
 /* Ends just as an iteration does, so that a slow job's rate is not rounded. */
 static int await_iteration(struct bench *bench, struct mn_error *err) {
-    MN_TRY(mn_bench_site_look(bench->site, 0, &bench->status, err));
+    MN_TRY(mn_bench_site_look(&bench->site, 0, err));
     int64_t start_ms = mn_now_ms();
-    for (uint64_t seen = bench->status->iteration; bench->status->iteration == seen;)
+    for (uint64_t seen = bench->site.status->iteration; bench->site.status->iteration == seen;)
         MN_TRY(look_again(bench, start_ms, err));
     return MN_OK;
 }
@@ -207,15 +187,18 @@ static int measure_rate(struct bench *bench, int restarts, int64_t period_ms, do
     static const enum mn_local_role victims[] = {MN_LOCAL_SERVER, MN_LOCAL_WORKER,
                                                  MN_LOCAL_SCHEDULER};
     MN_TRY(await_iteration(bench, err));
-    double first = (double)bench->status->iteration;
+    double first = (double)bench->site.status->iteration;
     int64_t start_ms = mn_now_ms();
     for (int i = 0; i < MN_MAX(restarts, 1); i++) {
         if (restarts)
-            mn_local_cluster_signal(bench->local, victims[i % MN_COUNT(victims)], 0, SIGKILL);
-        MN_TRY(pass(bench, period_ms, err));
+            mn_local_cluster_signal(bench->site.local, victims[i % MN_COUNT(victims)], 0, SIGKILL);
+        /* A pause starts again whatever was killed. The scheduler may be among those. */
+        for (int64_t end_ms = mn_now_ms() + period_ms; mn_now_ms() < end_ms;)
+            MN_TRY(mn_bench_site_pause(&bench->site, LOOK_MS, err));
     }
     MN_TRY(await_iteration(bench, err));
-    *rate = 1000 * ((double)bench->status->iteration - first) / (double)(mn_now_ms() - start_ms);
+    *rate =
+        1000 * ((double)bench->site.status->iteration - first) / (double)(mn_now_ms() - start_ms);
     return MN_OK;
 }
 
@@ -241,13 +224,10 @@ static int measure_daemon_deaths(struct bench *bench, struct mn_error *err) {
 }
 
 static int await_notes(struct bench *bench, const char *line, int wanted, struct mn_error *err) {
-    for (int64_t start_ms = mn_now_ms();;) {
-        int count = 0;
-        for (size_t i = 0; i < bench->status->n_notes; i++)
-            count += strcmp(bench->status->notes[i], line) == 0;
-        if (count >= wanted) return MN_OK;
+    int64_t start_ms = mn_now_ms();
+    while (mn_bench_site_count_notes(&bench->site, line) < (size_t)wanted)
         MN_TRY(look_again(bench, start_ms, err));
-    }
+    return MN_OK;
 }
 
 static int measure_task_deaths(struct bench *bench, struct mn_error *err) {
@@ -297,24 +277,11 @@ static int measure(struct bench *bench, const char *cluster_path, int signals,
                                              .workers = (uint32_t)bench->workers,
                                              .slots = 1,
                                              .timeout_s = bench->timeout_s};
-    const struct passwd *user = getpwuid(geteuid());
-    char name[256];
-    snprintf(name, sizeof name, "%s", user ? user->pw_name : "");
-    bench->spec = (Mn__JobSpec){MN_MESSAGE(job_spec),
-                                .has_discards_model = true,
-                                .discards_model = true,
-                                .name = "bench faults",
-                                .is_builtin = true,
-                                .folder = "",
-                                .servers = config.servers,
-                                .min_servers = config.servers,
-                                .is_plain_async = true,
-                                .allow_shared_memory = true,
-                                .checkpoint_period_ms = CHECKPOINT_MS,
-                                .user = name};
-    MN_TRY(mn_bench_site_open(cluster_path, &config, signals, &bench->site, err));
-    bench->local = mn_bench_site_local(bench->site);
-    if (bench->local) MN_TRY(measure_daemon_deaths(bench, err));
+    bench->spec =
+        (Mn__JobSpec){MN_MESSAGE(job_spec), .name = "bench faults", .servers = config.servers,
+                      .allow_shared_memory = true, .checkpoint_period_ms = CHECKPOINT_MS};
+    MN_TRY(mn_bench_site_open(&bench->site, cluster_path, &config, signals, err));
+    if (bench->site.local) MN_TRY(measure_daemon_deaths(bench, err));
     MN_TRY(measure_task_deaths(bench, err));
     MN_TRY(measure_straggler(bench, err));
     json_object_set_new(bench->figures, "verified_tickets",
@@ -375,7 +342,7 @@ int mn_bench_faults(int argc, char **argv, struct mn_error *err) {
                               (json_int_t)bench.servers, "values", (json_int_t)bench.values,
                               "step_ms", (json_int_t)bench.step_ms);
     int code = measure(&bench, cluster_path, signals, err);
-    mn_bench_site_close(bench.site);
+    mn_bench_site_close(&bench.site);
     close(signals);
     if (code == MN_OK) code = faults_report(bench.figures, as_json, plot_path, err);
     json_decref(bench.figures);

@@ -88,13 +88,6 @@ static double part_of(struct axis axis, double value) {
     return value / (axis.step * axis.steps);
 }
 
-static double bound(const json_t *row, const char *field, const char *suffix) {
-    char *name = mn_format("%s%s", field, suffix);
-    double value = mn_row_get(row, json_object_get(row, name) ? name : field);
-    free(name);
-    return value;
-}
-
 /* "2 servers, tcp" */
 static char *series_name(const json_t *row, const struct mn_plot *plot) {
     char *name = mn_copy_text("");
@@ -134,7 +127,7 @@ static struct frame put_frame(FILE *svg, const json_t *rows, const struct mn_plo
         const json_t *row = json_array_get(rows, i);
         frame.least_x = fmin(frame.least_x, fmax(mn_row_get(row, plot->x_field), 1));
         frame.most_x = fmax(frame.most_x, mn_row_get(row, plot->x_field));
-        most_y = fmax(most_y, bound(row, plot->y_field, "_max"));
+        most_y = fmax(most_y, mn_row_bound(row, plot->y_field, "_max"));
     }
     frame.y = axis_to(most_y);
     for (int i = 0; i <= frame.y.steps; i++) {
@@ -174,8 +167,8 @@ int mn_report_plot(const char *svg_path, const json_t *rows, const struct mn_plo
             put_line(svg, lines[at].x, lines[at].y, point.x, point.y, colour(at));
         else if (*point.name)
             put_legend(svg, at, point.name);
-        put_line(svg, point.x, y_at(&frame, bound(row, plot->y_field, "_min")), point.x,
-                 y_at(&frame, bound(row, plot->y_field, "_max")), colour(at));
+        put_line(svg, point.x, y_at(&frame, mn_row_bound(row, plot->y_field, "_min")), point.x,
+                 y_at(&frame, mn_row_bound(row, plot->y_field, "_max")), colour(at));
         fprintf(svg, "<circle cx='%.1f' cy='%.1f' r='3.5' fill='%s'/>\n", point.x, point.y,
                 colour(at));
         free(lines[at].name);

@@ -4,34 +4,33 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 
-static bool parse_value(const struct mn_sweep_flag *flag, const char *word, int64_t *value) {
+static bool parse_value(const struct mn_sweep *sweep, const char *word, int64_t *value) {
     size_t bytes;
-    if (flag->takes_units && mn_parse_size(word, &bytes) && bytes <= INT64_MAX)
+    if (sweep->takes_units && mn_parse_size(word, &bytes) && bytes <= INT64_MAX)
         *value = (int64_t)bytes;
     else if (!mn_parse_integer(word, value))
         return false;
-    return *value >= flag->min && *value <= flag->max;
+    return *value >= sweep->min && *value <= sweep->max;
 }
 
-int mn_sweep_parse(struct mn_sweep_flag flag, struct mn_sweep *sweep, struct mn_error *err) {
-    char *copy = mn_copy_text(flag.text), *rest = copy;
+int mn_sweep_parse(struct mn_sweep *sweep, struct mn_error *err) {
+    char *copy = mn_copy_text(sweep->text), *rest = copy;
     bool is_valid = true;
     for (sweep->count = 0; is_valid && rest && sweep->count < MN_MAX_SWEEP; sweep->count++)
-        is_valid = parse_value(&flag, strsep(&rest, ","), &sweep->values[sweep->count]);
+        is_valid = parse_value(sweep, strsep(&rest, ","), &sweep->values[sweep->count]);
     bool is_too_long = is_valid && rest;
     free(copy);
     if (is_too_long)
-        return mn_fail(err, MN_EUSAGE, "--%s takes %d values at most", flag.name, MN_MAX_SWEEP);
+        return mn_fail(err, MN_EUSAGE, "--%s takes %d values at most", sweep->name, MN_MAX_SWEEP);
     if (is_valid) return MN_OK;
     return mn_fail(err, MN_EUSAGE,
                    "--%s takes a number from %" PRId64 " to %" PRId64
                    ", or several with commas between, not \"%s\"",
-                   flag.name, flag.min, flag.max, flag.text);
+                   sweep->name, sweep->min, sweep->max, sweep->text);
 }
 
 int mn_seconds_parse(const char *text, int64_t *ms, struct mn_error *err) {
@@ -65,6 +64,21 @@ double mn_row_get(const json_t *row, const char *field) {
     return json_number_value(json_object_get(row, field));
 }
 
+double mn_row_bound(const json_t *row, const char *field, const char *suffix) {
+    char *name = mn_format("%s%s", field, suffix);
+    double value = mn_row_get(row, json_object_get(row, name) ? name : field);
+    free(name);
+    return value;
+}
+
+json_t *mn_row_best(const json_t *rows, const char *field) {
+    json_t *best = json_array_get(rows, 0);
+    for (size_t i = 1; i < json_array_size(rows); i++)
+        if (mn_row_get(json_array_get(rows, i), field) > mn_row_get(best, field))
+            best = json_array_get(rows, i);
+    return best;
+}
+
 void mn_row_set_spread(json_t *row, const char *field, double *values, size_t count) {
     static const char *const suffixes[] = {"", "_min", "_max"};
     static const double parts[] = {0.5, 0, 1};
@@ -83,11 +97,8 @@ static char *cell_text(const json_t *row, const struct mn_column *column) {
         return text;
     }
     double scale = column->scale != 0 ? column->scale : 1, number = json_number_value(value);
-    char *min_field = mn_format("%s_min", column->field);
-    char *max_field = mn_format("%s_max", column->field);
-    double least = mn_row_get(row, min_field), most = mn_row_get(row, max_field);
-    free(min_field);
-    free(max_field);
+    double least = mn_row_bound(row, column->field, "_min");
+    double most = mn_row_bound(row, column->field, "_max");
     int digits = column->digits;
     if (least == most) return mn_format("%.*f", digits, number * scale);
     return mn_format("%.*f (%.*f to %.*f)", digits, number * scale, digits, least * scale, digits,

@@ -11,17 +11,15 @@
 enum { MN_MAX_SWEEP = 32 };
 
 struct mn_sweep {
-    int64_t values[MN_MAX_SWEEP];
-    size_t count;
-};
-
-struct mn_sweep_flag {
-    const char *name; /* without dashes */
+    const char *name; /* of its flag, without dashes */
     const char *text; /* such as "1,2,4" */
     int64_t min, max;
     bool takes_units; /* such as "1K,100M" */
+
+    int64_t values[MN_MAX_SWEEP]; /* once it is parsed */
+    size_t count;
 };
-int mn_sweep_parse(struct mn_sweep_flag flag, struct mn_sweep *sweep, struct mn_error *err);
+int mn_sweep_parse(struct mn_sweep *sweep, struct mn_error *err);
 
 /* The value of --seconds, which may have a fraction. */
 int mn_seconds_parse(const char *text, int64_t *ms, struct mn_error *err);
@@ -38,6 +36,12 @@ void mn_row_set(json_t *row, const char *field, double value);
 
 /* 0 unless the field holds a number. */
 double mn_row_get(const json_t *row, const char *field);
+
+/* The "_min" or "_max" of a field, or the field itself if it has no spread. */
+double mn_row_bound(const json_t *row, const char *field, const char *suffix);
+
+/* The first of the rows with the most in `field`. */
+json_t *mn_row_best(const json_t *rows, const char *field);
 
 /* Shows a string, or a number times `scale` (1 if 0), followed by its spread if it has one. */
 struct mn_column {

@@ -1,10 +1,8 @@
 /* `bench wire` and `bench sparse`: how fast the servers take pushes and answer pulls. */
-#include "bench/harness/rounds.h"
 
 #include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -12,22 +10,31 @@
 #include "bench/harness/bench.h"
 #include "bench/harness/report.h"
 #include "bench/harness/site.h"
+#include "cli/caffe/train_flags.h"
 #include "cli/flags.h"
-#include "cli/jobs/job_status.h"
+#include "cli/jobs/job_options.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "lib/model/row_format.h"
 
+struct options {
+    bool is_sparse;
+    const char *seconds_text;
+    const char *cluster_path, *plot_path;
+    int64_t width, table_rows, replicas, repeats, total_ms;
+    int transport, codec; /* the latter is an enum monsoon_codec */
+    bool is_trusted, as_json;
+    struct mn_sweep sizes, workers, servers;
+};
+
 struct rounds_job {
+    const struct options *options;
     int64_t values;               /* of a dense tensor; or 0, and: */
     int64_t rows, width, batches; /* the table has `batches` times the rows of a round */
-    uint32_t workers, servers, replicas;
-    bool allows_shared_memory;
-    int codec; /* enum monsoon_codec */
-    int64_t repeats, repeat_ms;
+    uint32_t workers, servers;
+    int64_t repeat_ms;
 };
 
 /* One measurement of `bench wire` or `bench sparse`: a job whose tasks only push and pull. */
@@ -35,61 +42,42 @@ struct rounds_job {
 enum { START_PAUSE_MS = 20, TIMING_PAUSE_MS = 200 };
 
 static int submit(struct mn_bench_site *site, const struct rounds_job *job, struct mn_error *err) {
-    char *command[] = {mn_copy_text("bench"),
-                       mn_copy_text("rounds"),
-                       mn_format("--values=%" PRId64, job->values),
-                       mn_format("--rows=%" PRId64, job->rows),
-                       mn_format("--width=%" PRId64, MN_MAX(job->width, 1)),
-                       mn_format("--batches=%" PRId64, MN_MAX(job->batches, 1)),
-                       mn_format("--codec=%d", job->codec),
-                       mn_format("--repeats=%" PRId64, job->repeats),
-                       mn_format("--repeat-ms=%" PRId64, job->repeat_ms)};
-    const struct passwd *user = getpwuid(geteuid());
+    struct mn_words command = {0};
+    mn_words_add(&command, "bench");
+    mn_words_add(&command, "rounds");
+    mn_words_format(&command, "--values=%" PRId64, job->values);
+    mn_words_format(&command, "--rows=%" PRId64, job->rows);
+    mn_words_format(&command, "--width=%" PRId64, MN_MAX(job->width, 1));
+    mn_words_format(&command, "--batches=%" PRId64, MN_MAX(job->batches, 1));
+    mn_words_format(&command, "--codec=%d", job->options->codec);
+    mn_words_format(&command, "--repeats=%" PRId64, job->options->repeats);
+    mn_words_format(&command, "--repeat-ms=%" PRId64, job->repeat_ms);
     Mn__JobSpec spec = {MN_MESSAGE(job_spec),
-                        .has_discards_model = true,
-                        .discards_model = true,
                         .name = job->rows ? "bench sparse" : "bench wire",
-                        .n_command = MN_COUNT(command),
-                        .command = command,
-                        .is_builtin = true,
-                        .folder = "",
                         .workers = job->workers,
-                        .min_workers = job->workers,
                         .servers = job->servers,
-                        .min_servers = job->servers,
-                        .replicas = job->replicas,
+                        .replicas = (uint32_t)job->options->replicas,
                         .has_staleness_bound = true,
                         .staleness_bound = INT32_MAX, /* every push counts */
-                        .is_plain_async = true,
-                        .allow_shared_memory = job->allows_shared_memory,
-                        .user = user ? user->pw_name : ""};
-    int code = mn_bench_site_submit(site, &spec, err);
-    for (size_t i = 0; i < MN_COUNT(command); i++) free(command[i]);
-    return code;
-}
-
-static size_t count_notes(const Mn__JobStatus *status, const char *start) {
-    size_t count = 0;
-    for (size_t i = 0; i < status->n_notes; i++)
-        count += strncmp(status->notes[i], start, strlen(start)) == 0;
-    return count;
+                        .allow_shared_memory = job->options->transport == 0};
+    return mn_bench_site_submit_tasks(site, spec, &command, err);
 }
 
 /* The load is the last that was read while the servers were still at work. */
 static int follow(struct mn_bench_site *site, const struct rounds_job *job,
-                  const Mn__JobStatus **status, struct mn_server_load *load, struct mn_error *err) {
-    int pause_ms = (int)MN_MIN(TIMING_PAUSE_MS, job->repeats * job->repeat_ms / 4 + 1);
+                  struct mn_server_load *load, struct mn_error *err) {
+    int pause_ms = (int)MN_MIN(TIMING_PAUSE_MS, job->options->repeats * job->repeat_ms / 4 + 1);
     struct mn_server_load latest = {0};
     bool is_timing = false;
     for (;;) {
-        MN_TRY(mn_bench_site_look(site, is_timing ? pause_ms : START_PAUSE_MS, status, err));
-        if (mn_job_has_ended(*status)) return MN_OK;
-        if (count_notes(*status, MN_FIGURES_NOTE)) {
+        MN_TRY(mn_bench_site_look(site, is_timing ? pause_ms : START_PAUSE_MS, err));
+        if (mn_job_has_ended(site->status)) return MN_OK;
+        if (mn_bench_site_count_notes(site, MN_FIGURES_NOTE)) {
             is_timing = false;
         } else if (is_timing) {
             MN_TRY(mn_bench_site_read_load(site, &latest, err));
             if (latest.peak_bytes > 0) *load = latest;
-        } else if (count_notes(*status, MN_TIMING_NOTE)) {
+        } else if (mn_bench_site_count_notes(site, MN_TIMING_NOTE)) {
             is_timing = true;
             MN_TRY(mn_bench_site_start_load(site, err));
         }
@@ -136,7 +124,7 @@ static void add_latencies(json_t *row, const json_t *tasks, size_t repeats) {
 }
 
 static void add_rates(json_t *row, const json_t *tasks, const struct rounds_job *job) {
-    size_t repeats = (size_t)job->repeats;
+    size_t repeats = (size_t)job->options->repeats;
     double rounds[MN_MOST_BENCH_REPEATS], gigabytes[MN_MOST_BENCH_REPEATS];
     double rows[MN_MOST_BENCH_REPEATS], cpu_seconds = 0, seconds = 0, peak_bytes = 0;
     double round_bytes = 2.0 * sizeof(float) * (double)(job->values + job->rows * job->width);
@@ -164,10 +152,10 @@ static void add_rates(json_t *row, const json_t *tasks, const struct rounds_job 
 /* Adds the figures to `row`. */
 static int rounds_job_run(struct mn_bench_site *site, const struct rounds_job *job, json_t *row,
                           struct mn_error *err) {
-    const Mn__JobStatus *status;
     struct mn_server_load load = {0};
     MN_TRY(submit(site, job, err));
-    MN_TRY(follow(site, job, &status, &load, err));
+    MN_TRY(follow(site, job, &load, err));
+    const Mn__JobStatus *status = site->status;
     json_t *tasks = json_array();
     for (size_t i = 0; i < status->n_notes; i++)
         if (strncmp(status->notes[i], MN_FIGURES_NOTE, strlen(MN_FIGURES_NOTE)) == 0)
@@ -176,7 +164,7 @@ static int rounds_job_run(struct mn_bench_site *site, const struct rounds_job *j
     bool is_whole = json_array_size(tasks) == job->workers && status->redone_iterations == 0;
     if (is_whole) {
         add_rates(row, tasks, job);
-        add_latencies(row, tasks, (size_t)job->repeats);
+        add_latencies(row, tasks, (size_t)job->options->repeats);
         /* A run can be over before there is a reading. */
         bool is_read = load.peak_bytes > 0;
         mn_row_set(row, "server_cores", is_read ? load.cores : NAN);
@@ -191,30 +179,10 @@ static int rounds_job_run(struct mn_bench_site *site, const struct rounds_job *j
 /* On a crowded host a process may go unscheduled for long, and nothing here is meant to die. */
 enum { NODE_TIMEOUT_S = 60 };
 
-static const char *const transports[] = {"auto", "tcp", NULL};
-static const char *const codecs[] = {"f32", "bf16", "int8", NULL};
-
-struct options {
-    bool is_sparse;
-    const char *size_text, *worker_text, *server_text, *seconds_text;
-    const char *cluster_path, *plot_path;
-    int64_t width, table_rows, replicas, repeats, total_ms;
-    int transport, codec;
-    bool is_trusted, as_json;
-    struct mn_sweep sizes, workers, servers;
-};
-
 static int check(struct options *options, struct mn_error *err) {
-    struct mn_sweep_flag size = {"bytes", options->size_text, sizeof(float), INT64_C(1) << 37,
-                                 true};
-    if (options->is_sparse) size = (struct mn_sweep_flag){"rows", size.text, 1, INT32_MAX, false};
-    MN_TRY(mn_sweep_parse(size, &options->sizes, err));
-    MN_TRY(mn_sweep_parse(
-        (struct mn_sweep_flag){"workers", options->worker_text, 1, MN_MOST_BENCH_WORKERS, false},
-        &options->workers, err));
-    MN_TRY(mn_sweep_parse(
-        (struct mn_sweep_flag){"servers", options->server_text, 1, MN_MAX_SERVERS, false},
-        &options->servers, err));
+    MN_TRY(mn_sweep_parse(&options->sizes, err));
+    MN_TRY(mn_sweep_parse(&options->workers, err));
+    MN_TRY(mn_sweep_parse(&options->servers, err));
     MN_TRY(mn_seconds_parse(options->seconds_text, &options->total_ms, err));
     for (size_t i = 0; i < options->servers.count; i++)
         if (options->servers.values[i] < options->replicas)
@@ -231,10 +199,10 @@ static json_t *describe(const struct options *options, const struct rounds_job *
                                                  "width", (json_int_t)job->width, "table_rows",
                                                  (json_int_t)job->rows * job->batches)
                                      : json_pack("{sI ss}", "bytes", (json_int_t)job->values * 4,
-                                                 "codec", codecs[job->codec]);
+                                                 "codec", mn_codec_names[options->codec]);
     json_object_update_new(row, json_pack("{si si si ss}", "workers", (int)job->workers, "servers",
-                                          (int)job->servers, "replicas", (int)job->replicas,
-                                          "transport", transports[options->transport]));
+                                          (int)job->servers, "replicas", (int)options->replicas,
+                                          "transport", mn_transport_names[options->transport]));
     if (!options->cluster_path)
         json_object_set_new(row, "trusted_network", json_boolean(options->is_trusted));
     return row;
@@ -250,22 +218,18 @@ static int measure(const struct options *options, const struct rounds_job *job, 
                                             .slots = job->workers,
                                             .timeout_s = NODE_TIMEOUT_S,
                                             .is_trusted = options->is_trusted};
-    struct mn_bench_site *site;
-    MN_TRY(mn_bench_site_open(options->cluster_path, &local, signals, &site, err));
+    struct mn_bench_site site;
     json_t *row = describe(options, job);
-    int code = rounds_job_run(site, job, row, err);
+    int code = mn_bench_site_open(&site, options->cluster_path, &local, signals, err);
+    if (code == MN_OK) code = rounds_job_run(&site, job, row, err);
     if (code == MN_OK) json_array_append(rows, row);
     json_decref(row);
-    mn_bench_site_close(site);
+    mn_bench_site_close(&site);
     return code;
 }
 
 static int sweep(const struct options *options, int signals, json_t *rows, struct mn_error *err) {
-    struct rounds_job job = {.replicas = (uint32_t)options->replicas,
-                             .allows_shared_memory = options->transport == 0,
-                             .codec = options->codec,
-                             .repeats = options->repeats,
-                             .repeat_ms = MN_MAX(options->total_ms / options->repeats, 1)};
+    struct rounds_job job = {options, .repeat_ms = MN_MAX(options->total_ms / options->repeats, 1)};
     for (size_t i = 0; i < options->sizes.count; i++) {
         int64_t size = options->sizes.values[i];
         if (options->is_sparse) {
@@ -286,18 +250,13 @@ static int sweep(const struct options *options, int signals, json_t *rows, struc
 
 /* The fastest result's fields, and all the results. */
 static void print_json(json_t *rows) {
-    json_t *best = json_array_get(rows, 0);
-    for (size_t i = 1; i < json_array_size(rows); i++)
-        if (mn_row_get(json_array_get(rows, i), "gb_per_second") >
-            mn_row_get(best, "gb_per_second"))
-            best = json_array_get(rows, i);
-    json_t *whole = json_copy(best);
+    json_t *whole = json_copy(mn_row_best(rows, "gb_per_second"));
     json_object_set(whole, "results", rows);
     mn_print_json(whole);
 }
 
 static int report(const struct options *options, json_t *rows, struct mn_error *err) {
-    const char *size = options->is_sparse ? "rows" : "bytes";
+    const char *size = options->sizes.name;
     const struct mn_column columns[] = {
         {options->is_sparse ? "Rows" : "Bytes", size, .digits = 0},
         {"Workers", "workers", .digits = 0},
@@ -341,18 +300,17 @@ static const char fields[] =
 
 static int run(struct mn_usage usage, struct options *options, int argc, char **argv,
                struct mn_error *err) {
-    options->worker_text = options->server_text = "1";
+    options->workers = (struct mn_sweep){"workers", "1", .min = 1, .max = MN_MOST_BENCH_WORKERS};
+    options->servers = (struct mn_sweep){"servers", "1", .min = 1, .max = MN_MAX_SERVERS};
     options->seconds_text = "3";
     options->replicas = 1;
     options->repeats = 5;
     const struct mn_flag flags[] = {
-        usage.flags[0],
-        usage.flags[1],
-        usage.flags[2],
-        {"workers", "N,...", "Tasks that push and pull (default 1)", .text = &options->worker_text},
-        {"servers", "M,...", "Default 1", .text = &options->server_text},
+        {"workers", "N,...", "Tasks that push and pull (default 1)",
+         .text = &options->workers.text},
+        {"servers", "M,...", "Default 1", .text = &options->servers.text},
         {"transport", NULL, "auto shares memory with servers on the same host",
-         .choice = &options->transport, .choices = transports},
+         .choice = &options->transport, .choices = mn_transport_names},
         {"trusted-network", NULL, "Do not encrypt tensors", .present = &options->is_trusted},
         {"seconds", "S", "Of timing for each combination (default 3)",
          .text = &options->seconds_text},
@@ -367,11 +325,9 @@ static int run(struct mn_usage usage, struct options *options, int argc, char **
          .present = &options->as_json},
         {0},
     };
-    struct mn_flag named[MN_COUNT(flags)] = {0};
-    for (size_t i = 0, count = 0; i < MN_COUNT(flags); i++)
-        if (flags[i].name) named[count++] = flags[i];
-    usage.flags = named;
-    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    const struct mn_flag *own = usage.flags;
+    usage.flags = flags;
+    MN_TRY(mn_flags_parse_shared(&usage, own, NULL, argc, argv, err));
     MN_TRY(check(options, err));
     int signals;
     MN_TRY(mn_signals_open(false, &signals, err));
@@ -389,11 +345,13 @@ static int run(struct mn_usage usage, struct options *options, int argc, char **
 }
 
 int mn_bench_wire(int argc, char **argv, struct mn_error *err) {
-    struct options options = {.size_text = "1724320"};
+    struct options options = {
+        .sizes = {"bytes", "1724320", sizeof(float), INT64_C(1) << 37, .takes_units = true}};
     const struct mn_flag flags[] = {
         {"bytes", "N,...", "The model's size, such as 1K,100M (default: LeNet's 1.7 MB)",
-         .text = &options.size_text},
-        {"codec", NULL, "How gradients travel", .choice = &options.codec, .choices = codecs},
+         .text = &options.sizes.text},
+        {"codec", NULL, "How gradients travel", .choice = &options.codec,
+         .choices = mn_codec_names},
         {0},
     };
     const struct mn_usage usage = {
@@ -409,14 +367,17 @@ int mn_bench_wire(int argc, char **argv, struct mn_error *err) {
 }
 
 int mn_bench_sparse(int argc, char **argv, struct mn_error *err) {
-    struct options options = {
-        .is_sparse = true, .size_text = "10000", .width = 64, .table_rows = 1000000};
+    struct options options = {.is_sparse = true,
+                              .sizes = {"rows", "10000", .min = 1, .max = INT32_MAX},
+                              .width = 64,
+                              .table_rows = 1000000};
     const struct mn_flag flags[] = {
-        {"rows", "N,...", "Distinct ids in a round (default 10000)", .text = &options.size_text},
+        {"rows", "N,...", "Distinct ids in a round (default 10000)", .text = &options.sizes.text},
         {"width", "N", "Values in a row (default 64)", .integer = &options.width, .min = 1,
          .max = MN_MAX_ROW_WIDTH},
         {"table-rows", "N", "Rows in the table, which rounds go through in turn (default 1000000)",
          .integer = &options.table_rows, .min = 1, .max = INT32_MAX},
+        {0},
     };
     const struct mn_usage usage = {
         .command = "bench sparse",

@@ -1,17 +1,16 @@
 /* A task of `bench wire` or `bench sparse`: it does nothing but push and pull, through the public
  * library. All numbers are small integers, so plain SGD has one exact result under every codec. */
 #include <stdlib.h>
-#include <time.h>
 
 #include "bench/harness/bench.h"
 #include "bench/harness/report.h"
-#include "bench/harness/rounds.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
 #include "lib/base/text.h"
 #include "lib/base/usage.h"
+#include "worker/engine/net/timeline.h"
 
 enum { CHECKED_ROUNDS = 2 };
 
@@ -129,20 +128,14 @@ static void add_number(json_t *figures, const char *list, double value) {
     json_array_append_new(json_object_get(figures, list), json_real(value));
 }
 
-static double now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
-}
-
 static int time_repeat(struct driver *driver, json_t *figures) {
     MN_TRY(meet(driver));
     size_t rounds_before = driver->round_count;
-    double cpu_before = mn_cpu_seconds(0), first_us = now_us(), latest_us = first_us;
+    double cpu_before = mn_cpu_seconds(0), first_us = mn_timeline_now_us(), latest_us = first_us;
     while (latest_us < first_us + 1000 * (double)driver->repeat_ms) {
         MN_TRY(do_round(driver, driver->next_batch++ % (size_t)driver->batches));
         double before_us = latest_us;
-        latest_us = now_us();
+        latest_us = mn_timeline_now_us();
         MN_APPEND(driver->latencies_us, driver->round_count, latest_us - before_us);
     }
     add_number(figures, "rounds", (double)(driver->round_count - rounds_before));

@@ -2,8 +2,12 @@
 
 #include <inttypes.h>
 #include <poll.h>
+#include <pwd.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
+#include "cli/jobs/job_status.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
@@ -12,57 +16,29 @@
 
 enum { COMPLAINT_MS = 3000, CANCEL_MS = 2000, ENDING_PAUSE_MS = 10 };
 
-struct reading {
+struct mn_cpu_reading {
     uint64_t node;
     double cpu_seconds;
 };
 
-struct mn_bench_site {
-    struct mn_local_cluster *local;
-    struct mn_remote remote;
-    int signals;
-    uint64_t job; /* 0 once it has ended */
-    int64_t complaint_ms;
-
-    struct reading *readings; /* of our own servers, at `load_start_us` */
-    size_t reading_count;
-    int64_t load_start_us;
-};
-
-int mn_bench_site_open(const char *cluster_path, const struct mn_local_cluster_config *local,
-                       int signals, struct mn_bench_site **out, struct mn_error *err) {
-    struct mn_bench_site *site = mn_alloc(1, sizeof *site);
-    site->signals = signals;
-    site->remote.cluster_path = cluster_path;
-    int code = cluster_path ? mn_remote_open(&site->remote, err)
-                            : mn_local_cluster_start(local, &site->local, err);
-    if (site->local)
-        code = mn_control_open(mn_local_cluster_file(site->local), &site->remote.control, err);
-    if (code != MN_OK) mn_bench_site_close(site);
-    *out = code == MN_OK ? site : NULL;
-    return code;
+int mn_bench_site_open(struct mn_bench_site *site, const char *cluster_path,
+                       const struct mn_local_cluster_config *local, int signals,
+                       struct mn_error *err) {
+    *site = (struct mn_bench_site){.remote.cluster_path = cluster_path, .signals = signals};
+    if (cluster_path) return mn_remote_open(&site->remote, err);
+    return mn_local_cluster_start(local, &site->local, &site->remote.control, err);
 }
 
 void mn_bench_site_close(struct mn_bench_site *site) {
-    if (!site) return;
     const Mn__Response *response;
     struct mn_error err;
-    if (site->job && !site->local &&
-        mn_control_ask(site->remote.control, MN_REQUEST(CANCEL, cancel, site->job),
+    if (site->remote.job && !site->local &&
+        mn_control_ask(site->remote.control, MN_REQUEST(CANCEL, cancel, site->remote.job),
                        mn_now_ms() + CANCEL_MS, -1, &response, &err) != MN_OK)
-        mn_log("Job %" PRIu64 " could not be cancelled: %s", site->job, err.text);
+        mn_log("Job %" PRIu64 " could not be cancelled: %s", site->remote.job, err.text);
     mn_control_close(site->remote.control);
     mn_local_cluster_stop(site->local);
     free(site->readings);
-    free(site);
-}
-
-const struct mn_remote *mn_bench_site_remote(const struct mn_bench_site *site) {
-    return &site->remote;
-}
-
-struct mn_local_cluster *mn_bench_site_local(const struct mn_bench_site *site) {
-    return site->local;
 }
 
 int mn_bench_site_pause(struct mn_bench_site *site, int pause_ms, struct mn_error *err) {
@@ -97,42 +73,60 @@ static int check_size(struct mn_bench_site *site, const Mn__JobSpec *spec, struc
 }
 
 int mn_bench_site_submit(struct mn_bench_site *site, Mn__JobSpec *spec, struct mn_error *err) {
+    spec->min_workers = spec->workers;
+    spec->min_servers = spec->servers;
     if (!site->local) MN_TRY(check_size(site, spec, err));
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(&site->remote, MN_REQUEST(SUBMIT, submit, spec), &response, err));
-    site->job = response->job->id;
+    site->remote.job = response->job->id;
     site->complaint_ms = mn_now_ms() + COMPLAINT_MS;
     return MN_OK;
 }
 
-static int ask(struct mn_bench_site *site, Mn__Request *request, const Mn__JobStatus **out,
-               struct mn_error *err) {
+int mn_bench_site_submit_tasks(struct mn_bench_site *site, Mn__JobSpec spec,
+                               struct mn_words *command, struct mn_error *err) {
+    const struct passwd *user = getpwuid(geteuid());
+    spec.user = user ? user->pw_name : "";
+    spec.folder = "";
+    spec.n_command = command->count;
+    spec.command = (char **)command->items;
+    spec.is_builtin = spec.is_plain_async = spec.has_discards_model = spec.discards_model = true;
+    int code = mn_bench_site_submit(site, &spec, err);
+    mn_words_release(command);
+    return code;
+}
+
+static int ask(struct mn_bench_site *site, Mn__Request *request, struct mn_error *err) {
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(&site->remote, request, &response, err));
-    const Mn__JobStatus *status = *out = response->job;
-    if (mn_job_has_ended(status)) site->job = 0;
+    const Mn__JobStatus *status = site->status = response->job;
+    if (mn_job_has_ended(status)) site->remote.job = 0;
     if (status->state == MN__JOB_STATUS__STATE__FAILED)
         return mn_fail(err, MN_ECLUSTER, "%s", status->reason);
     if (status->state == MN__JOB_STATUS__STATE__CANCELLED)
         return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " was cancelled", status->id);
-    bool is_waiting = site->job && *status->reason, is_due = mn_now_ms() >= site->complaint_ms;
-    if (is_waiting && is_due) mn_log("Job %" PRIu64 ": %s", status->id, status->reason);
-    if (!is_waiting || is_due) site->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    if (mn_job_is_held_up(status, &site->complaint_ms, COMPLAINT_MS))
+        mn_log("Job %" PRIu64 ": %s", status->id, status->reason);
     return MN_OK;
 }
 
-int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, const Mn__JobStatus **status,
-                       struct mn_error *err) {
+int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, struct mn_error *err) {
     MN_TRY(mn_bench_site_pause(site, pause_ms, err));
-    Mn__Watch watch = {MN_MESSAGE(watch), .job = site->job, .notes_seen = 0};
-    return ask(site, MN_REQUEST(WATCH, watch, &watch), status, err);
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = site->remote.job, .notes_seen = 0};
+    return ask(site, MN_REQUEST(WATCH, watch, &watch), err);
 }
 
-int mn_bench_site_finish(struct mn_bench_site *site, const Mn__JobStatus **status,
-                         struct mn_error *err) {
-    MN_TRY(mn_bench_site_look(site, 0, status, err));
-    if (site->job) MN_TRY(ask(site, MN_REQUEST(STOP, stop, site->job), status, err));
-    while (site->job) MN_TRY(mn_bench_site_look(site, ENDING_PAUSE_MS, status, err));
+size_t mn_bench_site_count_notes(const struct mn_bench_site *site, const char *start) {
+    size_t count = 0;
+    for (size_t i = 0; i < site->status->n_notes; i++)
+        count += strncmp(site->status->notes[i], start, strlen(start)) == 0;
+    return count;
+}
+
+int mn_bench_site_finish(struct mn_bench_site *site, struct mn_error *err) {
+    MN_TRY(mn_bench_site_look(site, 0, err));
+    if (site->remote.job) MN_TRY(ask(site, MN_REQUEST(STOP, stop, site->remote.job), err));
+    while (site->remote.job) MN_TRY(mn_bench_site_look(site, ENDING_PAUSE_MS, err));
     return MN_OK;
 }
 
@@ -149,9 +143,9 @@ int mn_bench_site_start_load(struct mn_bench_site *site, struct mn_error *err) {
     site->load_start_us = mn_now_us();
     for (size_t i = 0; i < nodes->n_nodes; i++)
         if (holds_a_shard(nodes->nodes[i]))
-            MN_APPEND(
-                site->readings, site->reading_count,
-                (struct reading){nodes->nodes[i]->id, mn_cpu_seconds((pid_t)nodes->nodes[i]->pid)});
+            MN_APPEND(site->readings, site->reading_count,
+                      (struct mn_cpu_reading){nodes->nodes[i]->id,
+                                              mn_cpu_seconds((pid_t)nodes->nodes[i]->pid)});
     return MN_OK;
 }
 

@@ -4,35 +4,49 @@
 #include "cli/jobs/remote.h"
 #include "cli/local/local_cluster.h"
 
-struct mn_bench_site;
+/* Starts zeroed. */
+struct mn_bench_site {
+    struct mn_local_cluster *local; /* NULL on the user's cluster */
+    struct mn_remote remote;        /* its job is 0 once that has ended */
+    const Mn__JobStatus
+        *status; /* the latest, with all its notes, valid until the site's next call */
 
-/* `local` is used if `cluster_path` is NULL. `signals` is from mn_signals_open(false, ...). */
-int mn_bench_site_open(const char *cluster_path, const struct mn_local_cluster_config *local,
-                       int signals, struct mn_bench_site **out, struct mn_error *err);
+    int signals;
+    int64_t complaint_ms;
+    struct mn_cpu_reading *readings; /* of our own servers, at `load_start_us` */
+    size_t reading_count;
+    int64_t load_start_us;
+};
 
-/* Cancels a job that has not ended. Accepts NULL. */
+/* `local` is used if `cluster_path` is NULL. `signals` is from mn_signals_open(false, ...). Close
+ * the site whatever this returns. */
+int mn_bench_site_open(struct mn_bench_site *site, const char *cluster_path,
+                       const struct mn_local_cluster_config *local, int signals,
+                       struct mn_error *err);
+
+/* Cancels a job that has not ended. */
 void mn_bench_site_close(struct mn_bench_site *site);
-
-/* For shipping a job's files. */
-const struct mn_remote *mn_bench_site_remote(const struct mn_bench_site *site);
-
-/* NULL on the user's cluster. */
-struct mn_local_cluster *mn_bench_site_local(const struct mn_bench_site *site);
 
 /* Asks the scheduler nothing, and starts again the local daemons that were killed. */
 int mn_bench_site_pause(struct mn_bench_site *site, int pause_ms, struct mn_error *err);
 
-/* Fails if the cluster has too few slots or servers for the job ever to start. */
+/* The job needs all its workers and servers. Fails if the cluster has too few for it ever to start.
+ */
 int mn_bench_site_submit(struct mn_bench_site *site, Mn__JobSpec *spec, struct mn_error *err);
 
-/* Pauses, then gives the job's status with all its notes, valid until the site's next call. It
- * fails if the job failed or was cancelled, and on Ctrl-C. */
-int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, const Mn__JobStatus **status,
-                       struct mn_error *err);
+/* Likewise for a synthetic job in plain async mode, whose tasks run `monsoon` with the words of
+ * `command`. It releases those. */
+int mn_bench_site_submit_tasks(struct mn_bench_site *site, Mn__JobSpec spec,
+                               struct mn_words *command, struct mn_error *err);
+
+/* Pauses, then renews `status`. It fails if the job failed or was cancelled, and on Ctrl-C. */
+int mn_bench_site_look(struct mn_bench_site *site, int pause_ms, struct mn_error *err);
+
+/* How many of the job's notes begin so. */
+size_t mn_bench_site_count_notes(const struct mn_bench_site *site, const char *start);
 
 /* Stops the job with a last cut, and waits for it to succeed. */
-int mn_bench_site_finish(struct mn_bench_site *site, const Mn__JobStatus **status,
-                         struct mn_error *err);
+int mn_bench_site_finish(struct mn_bench_site *site, struct mn_error *err);
 
 /* Of the servers that hold a shard, between the two calls below. On the user's cluster these are
  * the servers' own readings of the latest second, and other jobs count too. */

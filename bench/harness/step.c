@@ -28,6 +28,10 @@ double mn_op_flops(const struct mn_op *op) {
            (double)mn_shape_span(shapes.w, 1, shapes.w->rank);
 }
 
+void mn_ignore_gradient(void *context, size_t param) {
+    (void)context, (void)param;
+}
+
 static int run_first_pass(struct mn_bench_step *step, bool is_unfused, float *const *weights,
                           struct mn_error *err) {
     const struct mn_bench_step_config *config = &step->config;

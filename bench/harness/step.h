@@ -42,3 +42,6 @@ size_t mn_learned_count(const struct mn_param *param);
 
 /* Two for each term of a convolution or a product, as if summed directly; 0 for other ops. */
 double mn_op_flops(const struct mn_op *op);
+
+/* For a pass whose gradients go nowhere. */
+void mn_ignore_gradient(void *context, size_t param);

@@ -6,7 +6,6 @@
 #include <time.h>
 
 #include "bench/harness/bench.h"
-#include "bench/harness/task.h"
 #include "cli/flags.h"
 #include "client/monsoon.h"
 #include "lib/base/clock.h"

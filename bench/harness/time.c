@@ -18,6 +18,9 @@ enum { FORWARD, BACKWARD, DIRECTIONS };
 enum { WARM_UP_PASSES = 2, MOST_ITERATIONS = 100000 };
 
 struct bench {
+    bool as_json;
+    const char *plot_path, *trace_path;
+
     struct mn_bench_step step;
     const struct mn_program *program;
     size_t layer_count, iterations;
@@ -30,13 +33,9 @@ struct bench {
     double cpu_seconds;
 };
 
-static void ignore_gradient(void *context, size_t param) {
-    (void)context, (void)param;
-}
-
 static int run_pass(struct bench *bench, double *op_seconds, struct mn_error *err) {
     struct mn_pass pass = {
-        .batch = ++bench->batch, .on_gradient = ignore_gradient, .op_seconds = op_seconds};
+        .batch = ++bench->batch, .on_gradient = mn_ignore_gradient, .op_seconds = op_seconds};
     mn_net_prefetch(bench->step.net, pass.batch + 1);
     return mn_net_run(bench->step.net, &pass, &(float){0}, err);
 }
@@ -173,18 +172,13 @@ static int write_trace(const struct bench *bench, const char *path, struct mn_er
     return code;
 }
 
-struct outputs {
-    bool as_json;
-    const char *plot_path, *trace_path;
-};
-
 static int run(struct bench *bench, const struct mn_bench_step_config *config,
-               const struct outputs *outputs, struct mn_error *err) {
+               struct mn_error *err) {
     static const struct mn_plot plot = {"Time in each layer", "name", .y_label = "ms a step",
                                         .series = {"forward_ms", "backward_ms"}};
-    MN_TRY(mn_check_output_path(outputs->plot_path, err));
-    MN_TRY(mn_check_output_path(outputs->trace_path, err));
-    if (outputs->trace_path) bench->timeline = mn_timeline_new();
+    MN_TRY(mn_check_output_path(bench->plot_path, err));
+    MN_TRY(mn_check_output_path(bench->trace_path, err));
+    if (bench->trace_path) bench->timeline = mn_timeline_new();
     MN_TRY(mn_bench_step_open(&bench->step, config, err));
     uint64_t peak_bytes = mn_peak_bytes(0); /* the check holds a second net */
     struct mn_step_check check;
@@ -192,15 +186,15 @@ static int run(struct bench *bench, const struct mn_bench_step_config *config,
     MN_TRY(measure(bench, err));
 
     json_t *report = summarize(bench, &check, peak_bytes);
-    if (outputs->as_json)
+    if (bench->as_json)
         mn_print_json(json_incref(report));
     else
         print_report(report);
     int code = MN_OK;
-    if (outputs->plot_path)
-        code = mn_report_bars(outputs->plot_path, json_object_get(report, "layers"), &plot, err);
+    if (bench->plot_path)
+        code = mn_report_bars(bench->plot_path, json_object_get(report, "layers"), &plot, err);
     json_decref(report);
-    return code == MN_OK && bench->timeline ? write_trace(bench, outputs->trace_path, err) : code;
+    return code == MN_OK && bench->timeline ? write_trace(bench, bench->trace_path, err) : code;
 }
 
 static const char fields[] =
@@ -215,7 +209,7 @@ static const char fields[] =
 int mn_bench_time(int argc, char **argv, struct mn_error *err) {
     struct mn_net_choice choice = {.level = MN_NO_LEVEL};
     struct mn_bench_step_config config = {0};
-    struct outputs outputs = {0};
+    struct bench bench = {0};
     int64_t iterations = 50, threads = 0;
     int device = 0, precision = 0;
     const struct mn_flag flags[] = {
@@ -231,9 +225,9 @@ int mn_bench_time(int argc, char **argv, struct mn_error *err) {
         {"precision", NULL, "Of a GPU's convolutions and products (default f32)",
          .choice = &precision, .choices = mn_precision_names},
         {"threads", "T", "(default: the cores)", .integer = &threads, .min = 1, .max = 1024},
-        {"json", NULL, "Print JSON", .present = &outputs.as_json},
-        {"plot", "FILE", "Draw the layers' times, as SVG", .text = &outputs.plot_path},
-        MN_TRACE_FLAG(outputs.trace_path),
+        {"json", NULL, "Print JSON", .present = &bench.as_json},
+        {"plot", "FILE", "Draw the layers' times, as SVG", .text = &bench.plot_path},
+        MN_TRACE_FLAG(bench.trace_path),
         {0},
     };
     const struct mn_usage usage = {
@@ -252,8 +246,8 @@ int mn_bench_time(int argc, char **argv, struct mn_error *err) {
     config.device = (struct mn_device_config){.kind = (enum mn_device_kind)device,
                                               .precision = (enum mn_precision)precision,
                                               .threads = (int)threads};
-    struct bench bench = {.iterations = (size_t)iterations};
-    if (code == MN_OK) code = run(&bench, &config, &outputs, err);
+    bench.iterations = (size_t)iterations;
+    if (code == MN_OK) code = run(&bench, &config, err);
     mn_timeline_free(bench.timeline);
     mn_bench_step_close(&bench.step);
     mn_net_spec_free(spec);

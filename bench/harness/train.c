@@ -57,7 +57,6 @@ struct bench_job {
 enum {
     LOOK_MS = 50,
     NODE_TIMEOUT_S = 10, /* as for `train` */
-    FETCH_MS = 60000,
     /* For each worker. The first tickets touch fresh memory, here and on the servers. */
     WARM_UP_TICKETS = 3,
     LEAST_TICKETS = 3,
@@ -90,11 +89,10 @@ static int await_tickets(struct mn_bench_site *site, const struct train_run *run
     uint64_t goal = *ticket + each_worker * (uint64_t)run->workers;
     int64_t end_ms = mn_now_ms() + duration_ms;
     do {
-        const Mn__JobStatus *status;
-        MN_TRY(mn_bench_site_look(site, LOOK_MS, &status, err));
-        if (mn_job_has_ended(status))
-            return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " was stopped early", status->id);
-        *ticket = status->iteration * (run->is_sync ? (uint64_t)run->workers : 1);
+        MN_TRY(mn_bench_site_look(site, LOOK_MS, err));
+        if (mn_job_has_ended(site->status))
+            return mn_fail(err, MN_ECLUSTER, "job %" PRIu64 " was stopped early", site->status->id);
+        *ticket = site->status->iteration * (run->is_sync ? (uint64_t)run->workers : 1);
     } while (*ticket < goal || mn_now_ms() < end_ms);
     return MN_OK;
 }
@@ -112,15 +110,6 @@ static int time_job(const struct train_bench *bench, struct mn_bench_site *site,
     return mn_bench_site_read_load(site, &run->load, err);
 }
 
-static int fetch_records(const struct train_bench *bench, uint64_t job, struct mn_error *err) {
-    struct mn_artifact_client *line;
-    MN_TRY(mn_dial_artifacts(bench->cluster_path, FETCH_MS, &line, err));
-    struct mn_fetch fetch = {job, bench->folder, .is_quiet = true};
-    int code = mn_fetch_outputs(line, &fetch, err);
-    mn_artifacts_hang_up(line);
-    return code;
-}
-
 static int follow(const struct train_bench *bench, struct mn_bench_site *site, Mn__JobSpec spec,
                   bool is_timed, struct train_run *run, struct mn_error *err) {
     char *variable = run->wants_timeline ? MN_RECORD_VARIABLE "=benchmark,timeline"
@@ -128,29 +117,17 @@ static int follow(const struct train_bench *bench, struct mn_bench_site *site, M
     spec.name = "bench train";
     spec.variables = &variable;
     spec.n_variables = 1;
-    spec.min_workers = spec.workers;
-    spec.min_servers = spec.servers;
     MN_TRY(mn_bench_site_submit(site, &spec, err));
-    const Mn__JobStatus *status;
     if (is_timed) {
         MN_TRY(time_job(bench, site, run, err));
-        MN_TRY(mn_bench_site_finish(site, &status, err));
+        MN_TRY(mn_bench_site_finish(site, err));
     } else {
-        do MN_TRY(mn_bench_site_look(site, LOOK_MS, &status, err));
-        while (!mn_job_has_ended(status));
+        do MN_TRY(mn_bench_site_look(site, LOOK_MS, err));
+        while (!mn_job_has_ended(site->status));
     }
-    if (bench->cluster_path) MN_TRY(fetch_records(bench, status->id, err));
+    if (bench->cluster_path)
+        MN_TRY(mn_fetch_quietly(bench->cluster_path, site->status->id, bench->folder, err));
     return mn_records_take(bench->folder, run->records, err);
-}
-
-static int pack(const struct train_bench *bench, struct mn_train_flags *flags,
-                struct mn_bench_site *site, struct mn_job_files **job_files,
-                struct mn_train_job *job, struct mn_error *err) {
-    MN_TRY(mn_job_files_new(NULL, job_files, err));
-    MN_TRY(mn_job_files_add_flags(*job_files, &bench->job_files_flags, NULL, true, err));
-    MN_TRY(mn_train_job_pack(flags, *job_files, job, err));
-    job->spec.job_files = mn_job_files_message(*job_files);
-    return mn_job_files_ship(*job_files, mn_bench_site_remote(site), err);
 }
 
 /* Runs the job to its end, or if `is_timed` for the bench's duration after a warm-up. */
@@ -163,18 +140,22 @@ static int train_bench_run(const struct train_bench *bench, struct mn_train_flag
                                             .workers = 1,
                                             .slots = flags->job.workers,
                                             .timeout_s = NODE_TIMEOUT_S};
-    struct mn_bench_site *site = NULL;
-    struct mn_job_files *job_files = NULL;
+    struct mn_bench_site site = {0};
+    struct mn_job_files job_files = {0};
     struct mn_train_job job = {0};
     int code = bench->cluster_path ? MN_OK : mn_train_job_prepare(flags, &job, err);
     if (code == MN_OK)
-        code = mn_bench_site_open(bench->cluster_path, &local, bench->signals, &site, err);
-    if (code == MN_OK && bench->cluster_path)
-        code = pack(bench, flags, site, &job_files, &job, err);
-    if (code == MN_OK) code = follow(bench, site, job.spec, is_timed, run, err);
-    mn_bench_site_close(site);
+        code = mn_bench_site_open(&site, bench->cluster_path, &local, bench->signals, err);
+    if (code == MN_OK && bench->cluster_path) {
+        code = mn_job_files_open(&job_files, NULL, &bench->job_files_flags, NULL, true, err);
+        if (code == MN_OK) code = mn_train_job_pack(flags, &job_files, &job, err);
+        if (code == MN_OK) code = mn_job_files_ship(&job_files, &site.remote, err);
+        job.spec.job_files = job_files.message;
+    }
+    if (code == MN_OK) code = follow(bench, &site, job.spec, is_timed, run, err);
+    mn_bench_site_close(&site);
     mn_train_job_release(&job);
-    if (job_files) mn_job_files_free(job_files);
+    mn_job_files_release(&job_files);
     return code;
 }
 
@@ -187,6 +168,7 @@ static const double planned_fall = 0.05;
 
 struct expectation {
     int64_t workers;
+    bool is_old_style; /* the solver has a solver_type */
     float rate;
     float losses[MOST_WORKERS + 1]; /* of the first round's tickets, and of the one after */
 };
@@ -225,12 +207,11 @@ static int compute(struct mn_bench_step *step, struct expectation *expected, str
 }
 
 static int expect(const struct mn_net_training_options *options, bool is_local,
-                  struct expectation *expected, bool *was_possible, bool *is_old_style,
-                  struct mn_error *err) {
+                  struct expectation *expected, bool *was_possible, struct mn_error *err) {
     struct mn_solver_spec *solver;
     MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
                                &solver, err));
-    *is_old_style = mn_solver_spec_settings(solver)->has_solver_type;
+    expected->is_old_style = mn_solver_spec_settings(solver)->has_solver_type;
     struct mn_bench_step_config config = {mn_solver_spec_train_net(solver), options->weights_paths,
                                           .device.kind = MN_DEVICE_CPU, .backward = true,
                                           .shuffle = options->shuffle};
@@ -274,11 +255,11 @@ static int compare(const struct expectation *expected,
 }
 
 static int perform(const struct train_bench *bench, struct train_run run,
-                   const struct expectation *expected, bool is_old_style, struct mn_error *err) {
+                   const struct expectation *expected, struct mn_error *err) {
     char rate[48], seed[32];
     snprintf(rate, sizeof rate, "--set=base_lr=%.9g", expected->rate);
     snprintf(seed, sizeof seed, "--set=random_seed=%d", MN_BENCH_SEED);
-    const char *plain_sgd[] = {is_old_style ? "--set=solver_type=SGD" : "--set=type=SGD",
+    const char *plain_sgd[] = {expected->is_old_style ? "--set=solver_type=SGD" : "--set=type=SGD",
                                rate,
                                seed,
                                "--set=lr_policy=fixed",
@@ -306,13 +287,11 @@ static int train_bench_rehearse(const struct train_bench *bench, struct train_ru
                                 bool *was_checked, struct mn_error *err) {
     struct expectation expected = {.workers = MN_MIN(run.workers, MOST_WORKERS)};
     struct bench_job job;
-    bool is_old_style = false;
     int code = train_bench_parse(bench, &run, (const char *[]){NULL}, &job, err);
     if (code == MN_OK)
-        code = expect(&job.flags.training, !bench->cluster_path, &expected, was_checked,
-                      &is_old_style, err);
+        code = expect(&job.flags.training, !bench->cluster_path, &expected, was_checked, err);
     mn_train_flags_release(&job.flags);
-    return code == MN_OK && *was_checked ? perform(bench, run, &expected, is_old_style, err) : code;
+    return code == MN_OK && *was_checked ? perform(bench, run, &expected, err) : code;
 }
 
 /* From the tasks' records of some runs to a row of the report. */
@@ -432,15 +411,17 @@ static json_t *make_row(const struct train_run *run, double (*figures)[FIGURE_CO
     return row;
 }
 
-/* A row for several runs of one shape. It fails if their records do not cover the timed tickets. */
+/* Adds a row for several runs of one shape. It fails if their records do not cover the timed
+ * tickets. */
 static int train_bench_analyse(const struct train_run *runs, size_t count, bool is_local,
-                               json_t **row, struct mn_error *err) {
+                               json_t *rows, struct mn_error *err) {
     double(*figures)[FIGURE_COUNT] = mn_alloc(count, sizeof *figures);
     struct tally tally = {0};
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < count; i++)
         code = measure_run(&runs[i], figures[i], &tally, err);
-    if (code == MN_OK) *row = make_row(runs, figures, count, is_local, &tally);
+    if (code == MN_OK)
+        json_array_append_new(rows, make_row(runs, figures, count, is_local, &tally));
     free(tally.step_ms);
     free(figures);
     return code;
@@ -481,19 +462,13 @@ static int write_solver(const char *model, const char *path, struct mn_error *er
 }
 
 static void gather_words(struct train_bench *bench, const struct options *options) {
-    for (size_t i = 0; i < MN_COUNT(handed_on); i++) {
-        if (!options->values[i]) continue;
-        mn_words_add(&bench->words, handed_on[i]);
-        mn_words_add(&bench->words, options->values[i]);
-    }
-    for (size_t i = 0; i < options->overrides.count; i++) {
-        mn_words_add(&bench->words, "--set");
-        mn_words_add(&bench->words, options->overrides.items[i]);
-    }
-    if (options->shuffle) mn_words_add(&bench->words, "--shuffle");
-    if (bench->cluster_path) return;
-    mn_words_add(&bench->words, "--output");
-    mn_words_add(&bench->words, bench->folder);
+    struct mn_words *words = &bench->words;
+    for (size_t i = 0; i < MN_COUNT(handed_on); i++)
+        mn_words_add_flag(words, handed_on[i], options->values[i]);
+    for (size_t i = 0; i < options->overrides.count; i++)
+        mn_words_add_flag(words, "--set", options->overrides.items[i]);
+    if (options->shuffle) mn_words_add(words, "--shuffle");
+    if (!bench->cluster_path) mn_words_add_flag(words, "--output", bench->folder);
 }
 
 /* With `runs_it` false, this only checks the flags. */
@@ -518,13 +493,10 @@ static struct train_run *run_of(const struct plan *plan, size_t shape, size_t re
 }
 
 static int make_plan(const struct options *options, struct plan *plan, struct mn_error *err) {
-    struct mn_sweep workers, servers;
-    MN_TRY(mn_sweep_parse(
-        (struct mn_sweep_flag){"workers", options->workers, .min = 1, .max = MN_MAX_WORKERS},
-        &workers, err));
-    MN_TRY(mn_sweep_parse(
-        (struct mn_sweep_flag){"servers", options->servers, .min = 1, .max = MN_MAX_SERVERS},
-        &servers, err));
+    struct mn_sweep workers = {"workers", options->workers, .min = 1, .max = MN_MAX_WORKERS};
+    struct mn_sweep servers = {"servers", options->servers, .min = 1, .max = MN_MAX_SERVERS};
+    MN_TRY(mn_sweep_parse(&workers, err));
+    MN_TRY(mn_sweep_parse(&servers, err));
     plan->shapes = workers.count * servers.count;
     plan->repeats = (size_t)options->repeats;
     plan->runs = mn_alloc(plan->shapes * (plan->repeats + 1), sizeof *plan->runs);
@@ -556,12 +528,9 @@ static int measure(const struct train_bench *bench, const struct plan *plan, jso
                    run->servers, repeat + 1, plan->repeats);
             MN_TRY(time_run(bench, run, true, err));
         }
-    for (size_t shape = 0; shape < plan->shapes; shape++) {
-        json_t *row;
+    for (size_t shape = 0; shape < plan->shapes; shape++)
         MN_TRY(train_bench_analyse(run_of(plan, shape, 0), plan->repeats, !bench->cluster_path,
-                                   &row, err));
-        json_array_append_new(rows, row);
-    }
+                                   rows, err));
     return MN_OK;
 }
 
@@ -584,16 +553,6 @@ static int trace(struct train_bench bench, const struct plan *plan, const char *
     if (code == MN_OK) code = mn_trace_write(path, records, err);
     json_decref(records);
     return code;
-}
-
-static json_t *fastest(const json_t *rows) {
-    json_t *best = json_array_get(rows, 0);
-    for (size_t i = 1; i < json_array_size(rows); i++) {
-        json_t *row = json_array_get(rows, i);
-        if (mn_row_get(row, "samples_per_second") > mn_row_get(best, "samples_per_second"))
-            best = row;
-    }
-    return best;
 }
 
 static void advise(const json_t *row) {
@@ -628,14 +587,14 @@ static void print_report(json_t *rows, bool was_checked, bool as_json) {
                                                {"Servers needed", .field = "servers_needed"},
                                                {0}};
     if (as_json) {
-        json_t *report = json_copy(fastest(rows));
+        json_t *report = json_copy(mn_row_best(rows, "samples_per_second"));
         json_object_set_new(report, "verified", json_boolean(was_checked));
         json_object_set(report, "results", rows);
         mn_print_json(report);
         return;
     }
     mn_report_table(rows, columns);
-    advise(fastest(rows));
+    advise(mn_row_best(rows, "samples_per_second"));
 }
 
 static int run(struct train_bench *bench, const struct options *options, struct mn_error *err) {

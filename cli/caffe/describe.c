@@ -6,6 +6,7 @@
 
 #include "cli/caffe/net_choice.h"
 #include "cli/commands.h"
+#include "cli/jobs/remote.h"
 #include "kernels/backend.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -85,14 +86,11 @@ static void print_json(const struct summary *summary) {
     }
     for (size_t i = 0; i < summary->table->owner_count; i++)
         json_array_append_new(layers, layer_json(&summary->table->owners[i], &summary->layers[i]));
-    json_t *result =
-        json_pack("{s:o?, s:I, s:I, s:I, s:o, s:o}", "name", json_string(summary->table->net_name),
-                  "parameters", (json_int_t)summary->total.parameters, "multiply_adds",
-                  (json_int_t)summary->total.multiply_adds, "memory_bytes",
-                  (json_int_t)summary->memory_bytes, "blobs", blobs, "layers", layers);
-    json_dumpf(result, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
-    putchar('\n');
-    json_decref(result);
+    mn_print_json(json_pack("{s:o?, s:I, s:I, s:I, s:o, s:o}", "name",
+                            json_string(summary->table->net_name), "parameters",
+                            (json_int_t)summary->total.parameters, "multiply_adds",
+                            (json_int_t)summary->total.multiply_adds, "memory_bytes",
+                            (json_int_t)summary->memory_bytes, "blobs", blobs, "layers", layers));
 }
 
 enum column { LAYER, TYPE, TOP, SHAPE, PARAMETERS, MULTIPLY_ADDS, SIZE, COLUMN_COUNT };

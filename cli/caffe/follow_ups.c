@@ -1,7 +1,6 @@
 #include "cli/caffe/follow_ups.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
 #include "cli/caffe/train_flags.h"
 
@@ -29,12 +28,6 @@ static int add(enum mn_inference_kind kind, const struct mn_follow_ups *ups,
     return code == MN_OK ? MN_OK : mn_error_prefix(err, "--then-%s", mn_inference_kind_names[kind]);
 }
 
-static void remember(struct mn_words *words, const char *flag, const char *value) {
-    if (!value) return;
-    mn_words_add(words, flag);
-    mn_words_add(words, value);
-}
-
 int mn_follow_ups_add(struct mn_follow_ups *ups, struct mn_train_flags *training, uint32_t cores,
                       struct mn_job_files *job_files, struct mn_job_steps *steps,
                       struct mn_error *err) {
@@ -46,12 +39,13 @@ int mn_follow_ups_add(struct mn_follow_ups *ups, struct mn_train_flags *training
 
     const char *model = NULL;
     if (ups->model) MN_TRY(mn_job_files_add_file(job_files, ups->model, &model, err));
-    snprintf(ups->iterations_text, sizeof ups->iterations_text, "%" PRId64, ups->iterations);
     struct mn_words *words = &training->words;
     if (ups->tests) mn_words_add(words, "--then-test");
-    remember(words, "--then-features", ups->blob_list);
-    remember(words, "--then-model", model);
-    remember(words, "--then-iterations", ups->iterations ? ups->iterations_text : NULL);
-    remember(words, "--then-format", ups->format ? mn_feature_format_names[ups->format] : NULL);
+    mn_words_add_flag(words, "--then-features", ups->blob_list);
+    mn_words_add_flag(words, "--then-model", model);
+    if (ups->iterations) mn_words_add(words, "--then-iterations");
+    if (ups->iterations) mn_words_format(words, "%" PRId64, ups->iterations);
+    mn_words_add_flag(words, "--then-format",
+                      ups->format ? mn_feature_format_names[ups->format] : NULL);
     return MN_OK;
 }

@@ -9,8 +9,6 @@ struct mn_follow_ups {
     const char *blob_list, *model;
     int format;
     int64_t iterations;
-
-    char iterations_text[24];
 };
 
 /* clang-format off */

@@ -73,12 +73,10 @@ int mn_inference_flags_parse(enum mn_inference_kind kind, const struct mn_usage 
          .repeated = &flags->inputs},
         {0},
     };
-    struct mn_flag all[MN_COUNT(common) + MN_COUNT(of_features)];
-    memcpy(all, common, sizeof common);
-    memcpy(all + MN_COUNT(common) - 1, kind == MN_TEST ? of_test : of_features,
-           kind == MN_TEST ? sizeof of_test : sizeof of_features);
-    MN_TRY(mn_flags_parse_shared(usage, (struct mn_shared_flags){all, &flags->words}, argc, argv,
-                                 err));
+    struct mn_flag *all = mn_flags_join(common, kind == MN_TEST ? of_test : of_features);
+    int code = mn_flags_parse_shared(usage, all, &flags->words, argc, argv, err);
+    free(all);
+    MN_TRY(code);
     return kind == MN_FEATURES ? mn_inference_flags_split_blobs(flags, err) : MN_OK;
 }
 

@@ -13,10 +13,6 @@ void mn_job_steps_release(struct mn_job_steps *steps) {
     free(steps->items);
 }
 
-static bool is_here(const char *path) {
-    return !strstr(path, "://") && !mn_job_files_is_task_path(path);
-}
-
 /* Data that is not on this machine is left for the tasks to check. */
 static int check(struct mn_inference_flags *flags, struct mn_inference_config *config,
                  struct mn_error *err) {
@@ -24,13 +20,13 @@ static int check(struct mn_inference_flags *flags, struct mn_inference_config *c
     bool is_at_hand = mn_net_is_at_hand(config->spec);
     for (size_t i = 0; i < flags->inputs.count; i++) {
         const char *equals = strchr(flags->inputs.items[i], '=');
-        is_at_hand &= !equals || is_here(equals + 1);
+        is_at_hand &= !equals || mn_path_is_here(equals + 1);
     }
     if (!is_at_hand) return MN_OK;
     struct mn_inference *inference;
     MN_TRY(mn_inference_open(config, &inference, err));
-    bool are_weights_elsewhere =
-        flags->uses_trained_model || (flags->weights_paths && !is_here(flags->weights_paths));
+    bool are_weights_elsewhere = flags->uses_trained_model ||
+                                 (flags->weights_paths && !mn_path_is_here(flags->weights_paths));
     int code = are_weights_elsewhere ? MN_OK : mn_inference_check_weights(inference, err);
     mn_inference_free(inference);
     return code;

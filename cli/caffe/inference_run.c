@@ -1,6 +1,5 @@
-/* Shares reach whoever joins them through pipes on one host, and through the job's hand-off folder
- * on a cluster. */
-#include "cli/caffe/inference_run.h"
+/* Carries out a `test` or `features` command, or this process's part of one. Shares reach whoever
+ * joins them through pipes on one host, and through the job's hand-off folder on a cluster. */
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -40,7 +39,7 @@ struct member {
 struct children {
     const struct mn_inference_flags *flags;
     uint32_t size;
-    struct member members[];
+    struct member *members; /* NULL if there are no children */
 };
 
 static int start_member(struct children *children, uint64_t batch, struct mn_error *err) {
@@ -51,28 +50,26 @@ static int start_member(struct children *children, uint64_t batch, struct mn_err
     fcntl(ends[1], F_SETFD, 0);
     fcntl(ends[1], F_SETPIPE_SZ, PIPE_BYTES);
     member->results = fdopen(ends[0], "r");
+    if (!member->results) {
+        mn_error_set_errno(err, "cannot read a pipe");
+        close(ends[1]);
+        return MN_EIO;
+    }
 
-    char *own[] = {mn_format("--relay-fd=%d", ends[1]), mn_format("--first-batch=%" PRIu64, batch)};
-    char *variables[] = {mn_format("MONSOON_RANK=%" PRIu32, rank),
-                         mn_format("MONSOON_LOCAL_RANK=%" PRIu32, rank),
-                         mn_format("MONSOON_WORKERS=%" PRIu32, children->size), NULL};
-    struct mn_words arguments = {0};
+    struct mn_words variables = {0}, arguments = {0};
+    mn_words_format(&variables, "MONSOON_RANK=%" PRIu32, rank);
+    mn_words_format(&variables, "MONSOON_LOCAL_RANK=%" PRIu32, rank);
+    mn_words_format(&variables, "MONSOON_WORKERS=%" PRIu32, children->size);
     mn_words_add(&arguments, "monsoon");
     mn_words_add(&arguments, mn_inference_kind_names[children->flags->kind]);
     for (size_t i = 0; i < children->flags->words.count; i++)
         mn_words_add(&arguments, children->flags->words.items[i]);
     mn_words_add(&arguments, "--part=share");
-    for (size_t i = 0; i < MN_COUNT(own); i++) mn_words_add(&arguments, own[i]);
-    mn_words_add(&arguments, NULL);
-    struct mn_process_spec spec = {.arguments = arguments.items,
-                                   .variables = (const char *const *)variables,
-                                   .orphan_signal = SIGKILL};
-    int code = member->results ? mn_process_start(&spec, &member->pid, err)
-                               : mn_fail_errno(err, "cannot read a pipe");
+    mn_words_format(&arguments, "--relay-fd=%d", ends[1]);
+    mn_words_format(&arguments, "--first-batch=%" PRIu64, batch);
+    struct mn_process_spec spec = {.orphan_signal = SIGKILL};
+    int code = mn_words_start(spec, &arguments, &variables, &member->pid, err);
     close(ends[1]);
-    for (size_t i = 0; i < MN_COUNT(own); i++) free(own[i]);
-    for (size_t i = 0; i < MN_COUNT(variables); i++) free(variables[i]);
-    free(arguments.items);
     return code;
 }
 
@@ -86,22 +83,6 @@ static int stop_member(struct member *member) {
     if (member->results) fclose(member->results);
     *member = (struct member){0};
     return status;
-}
-
-/* Starts the children. Free them whatever this returns. */
-static int children_start(const struct mn_inference_flags *flags, uint32_t size,
-                          struct children **out, struct mn_error *err) {
-    *out = mn_alloc(1, sizeof **out + size * sizeof(struct member));
-    (*out)->flags = flags;
-    (*out)->size = size;
-    for (uint32_t rank = 0; rank < size; rank++) MN_TRY(start_member(*out, rank, err));
-    return MN_OK;
-}
-
-static void children_free(struct children *children) {
-    for (uint32_t rank = 0; children && rank < children->size; rank++)
-        stop_member(&children->members[rank]);
-    free(children);
 }
 
 /* Take each batch in turn. Free the result with mn_message_free. */
@@ -128,7 +109,7 @@ struct run {
     struct mn_collector *collector;
     struct mn_spool *spool; /* if --output is a URL */
     char *folder;           /* where the collector writes, or NULL */
-    struct children *children;
+    struct children children;
     FILE **share_files;
     size_t share_count;
     struct mn_progress *progress;
@@ -234,11 +215,11 @@ static int collect(struct run *run, struct mn_error *err) {
     for (uint64_t batch = 0, count = 1; batch < count && !mn_was_interrupted(); batch++) {
         Mn__BatchResult *received = NULL;
         const Mn__BatchResult *result = NULL;
-        if (run->inference && !run->children) {
+        if (run->inference && !run->children.members) {
             MN_TRY(mn_inference_run(run->inference, batch, 1, &result, err));
         } else {
-            MN_TRY(run->children ? children_take(run->children, batch, &received, err)
-                                 : read_share(run, batch, shares, &received, err));
+            MN_TRY(run->children.members ? children_take(&run->children, batch, &received, err)
+                                         : read_share(run, batch, shares, &received, err));
             result = received;
         }
         if (batch == 0) count = result->batch_count, shares = result->shares;
@@ -254,8 +235,12 @@ static int start_computing(struct run *run, struct mn_error *err) {
     MN_TRY(open_net(run, false, err));
     MN_TRY(mn_inference_check_weights(run->inference, err));
     uint32_t shares = count_shares(run, (uint32_t)run->flags.workers);
-    if (shares > 1) return children_start(&run->flags, shares, &run->children, err);
-    if (run->flags.workers == 1) return MN_OK;
+    if (shares > 1)
+        run->children =
+            (struct children){&run->flags, shares, mn_alloc(shares, sizeof(struct member))};
+    for (uint32_t rank = 0; rank < run->children.size; rank++)
+        MN_TRY(start_member(&run->children, rank, err));
+    if (shares > 1 || run->flags.workers == 1) return MN_OK;
     /* The one worker has the cores that were to be shared. */
     mn_inference_free(run->inference);
     run->config.device.threads = (int)run->flags.threads;
@@ -291,8 +276,8 @@ static int run_and_collect(struct run *run, struct mn_error *err) {
     return code == MN_OK && run->spool ? mn_spool_send(run->spool, err) : code;
 }
 
-int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usage, int argc,
-                         char **argv, struct mn_error *err) {
+static int run_command(enum mn_inference_kind kind, const struct mn_usage *usage, int argc,
+                       char **argv, struct mn_error *err) {
     struct run run = {0};
     int code = mn_inference_flags_parse(kind, usage, argc, argv, &run.flags, err);
     const char *task_output = mn_task_enter();
@@ -306,9 +291,34 @@ int mn_inference_command(enum mn_inference_kind kind, const struct mn_usage *usa
     free(run.folder);
     while (run.share_count) fclose(run.share_files[--run.share_count]);
     free(run.share_files);
-    children_free(run.children);
+    for (uint32_t rank = 0; rank < run.children.size; rank++)
+        stop_member(&run.children.members[rank]);
+    free(run.children.members);
     mn_inference_free(run.inference);
     mn_inference_flags_release(&run.flags);
     free(trained_model);
     return code;
+}
+
+int mn_command_test(int argc, char **argv, struct mn_error *err) {
+    const struct mn_usage usage = {
+        .command = "test",
+        .synopsis = "--model NET --weights FILE [FLAGS]",
+        .about = "Runs a net's TEST phase, and prints the mean of each output.",
+        .example = "monsoon test --model lenet.prototxt --weights lenet_iter_4000.caffemodel "
+                   "--iterations 100",
+    };
+    return run_command(MN_TEST, &usage, argc, argv, err);
+}
+
+int mn_command_features(int argc, char **argv, struct mn_error *err) {
+    const struct mn_usage usage = {
+        .command = "features",
+        .synopsis = "--model NET --weights FILE --blobs A,B --output DIR [FLAGS]",
+        .about = "Runs a net's TEST phase, and writes each blob to DIR/<blob>.<format>, in record "
+                 "order.",
+        .example = "monsoon features --model lenet.prototxt --weights lenet_iter_4000.caffemodel "
+                   "--blobs f1,label --output features",
+    };
+    return run_command(MN_FEATURES, &usage, argc, argv, err);
 }

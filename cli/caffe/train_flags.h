@@ -6,6 +6,8 @@
 #include "proto/message.h"
 #include "worker/engine/trainer/training.h"
 
+extern const char *const mn_codec_names[];
+
 struct mn_train_flags {
     struct mn_net_training_options training;
     Mn__JobSpec job;       /* all but its name, user, command and folder */
@@ -14,7 +16,6 @@ struct mn_train_flags {
     int64_t threads; /* as given, or 0 */
 
     struct mn_words tables, overrides;
-    char max_iter_override[32];
 };
 
 /* `usage` has the command's own flags. Release `*flags` whatever this returns. */

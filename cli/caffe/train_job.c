@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <pwd.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -38,10 +37,9 @@ static int describe(struct mn_train_flags *flags, struct mn_train_job *job, stru
     uint32_t seed;
     if (getrandom(&seed, sizeof seed, 0) < 0) return mn_fail_errno(err, "cannot draw a seed");
     flags->training.default_seed = seed;
-    snprintf(job->seed_flag, sizeof job->seed_flag, "--default-seed=%" PRIu32, seed);
 
     mn_words_add(&job->command, "trainer");
-    mn_words_add(&job->command, job->seed_flag);
+    mn_words_format(&job->command, "--default-seed=%" PRIu32, seed);
     for (size_t i = 0; i < flags->words.count; i++)
         mn_words_add(&job->command, flags->words.items[i]);
     const struct passwd *user = getpwuid(getuid());
@@ -66,14 +64,10 @@ int mn_train_job_prepare(struct mn_train_flags *flags, struct mn_train_job *job,
     return code;
 }
 
-static bool is_here(const char *path) {
-    return path && !strstr(path, "://") && !mn_job_files_is_task_path(path);
-}
-
 static int check_with_data(struct mn_net_training_options options, char **model_path,
                            struct mn_error *err) {
-    if (!is_here(options.weights_paths)) options.weights_paths = NULL;
-    if (!is_here(options.snapshot_path)) options.snapshot_path = NULL;
+    if (!mn_path_is_here(options.weights_paths)) options.weights_paths = NULL;
+    if (!mn_path_is_here(options.snapshot_path)) options.snapshot_path = NULL;
     /* The solver's own weights are among the options by now, if they count and are here. */
     struct mn_words overrides = {0};
     for (size_t i = 0; i < options.override_count; i++)
@@ -97,7 +91,7 @@ static int pack_nets(struct mn_net_training_options *options, struct mn_train_jo
     MN_TRY(mn_solver_spec_read(options->solver_path, options->overrides, options->override_count,
                                &solver, err));
     if (!options->weights_paths && !options->snapshot_path &&
-        is_here(mn_solver_spec_weights(solver)))
+        mn_path_is_here(mn_solver_spec_weights(solver)))
         options->weights_paths = job->solver_weights = mn_copy_text(mn_solver_spec_weights(solver));
     size_t count = 1 + mn_solver_spec_test_net_count(solver), at_hand = 0;
     while (at_hand < count && mn_net_is_at_hand(mn_solver_spec_net(solver, at_hand))) at_hand++;
@@ -112,7 +106,7 @@ static int pack_nets(struct mn_net_training_options *options, struct mn_train_jo
 }
 
 static int check_kind(const char *path, enum mn_file_kind wanted, struct mn_error *err) {
-    enum mn_file_kind kind = is_here(path) ? mn_file_kind_of(path) : wanted;
+    enum mn_file_kind kind = mn_path_is_here(path) ? mn_file_kind_of(path) : wanted;
     if (kind == wanted || kind == MN_FILE_HDF5 || kind == MN_FILE_UNKNOWN) return MN_OK;
     mn_error_set(err, MN_EINVAL, "%s is another kind of file than that flag takes", path);
     return mn_file_kind_explain(path, wanted, err);
@@ -138,8 +132,7 @@ static int pack_file(struct mn_train_job *job, struct mn_job_files *job_files, c
                ? mn_job_files_add_weights(job_files, path, &task_path, err)
                : mn_job_files_add_file(job_files, path, &task_path, err));
     if (strcmp(task_path, path) == 0) return MN_OK;
-    mn_words_add(&job->command, flag);
-    mn_words_add(&job->command, task_path);
+    mn_words_add_flag(&job->command, flag, task_path);
     job->spec.n_command = job->command.count;
     job->spec.command = (char **)job->command.items;
     return MN_OK;
@@ -155,7 +148,7 @@ int mn_train_job_pack(struct mn_train_flags *flags, struct mn_job_files *job_fil
     int code = mn_job_files_is_task_path(options->solver_path)
                    ? MN_OK
                    : pack_nets(options, job, job_files, &model_path, err);
-    if (!model_path && is_here(options->snapshot_path))
+    if (!model_path && mn_path_is_here(options->snapshot_path))
         model_path = guess_model(options->snapshot_path);
     if (code == MN_OK && model_path)
         code = mn_job_files_add_file(job_files, model_path, &(const char *){NULL}, err);
@@ -169,6 +162,6 @@ int mn_train_job_pack(struct mn_train_flags *flags, struct mn_job_files *job_fil
 void mn_train_job_release(struct mn_train_job *job) {
     free(job->summary_path);
     free(job->solver_weights);
-    free(job->command.items);
+    mn_words_release(&job->command);
     free(job->folder);
 }

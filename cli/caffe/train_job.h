@@ -9,7 +9,6 @@ struct mn_train_job {
     char *summary_path;
 
     struct mn_words command;
-    char seed_flag[32];
     char *folder, *solver_weights;
 };
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli/convert/convert.h"
+#include "cli/jobs/remote.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -22,10 +23,10 @@ struct options {
 
 struct conversion {
     struct options options;
-    const char *root, *list_path; /* without a list, `list` owns its paths */
+    const char *root, *list_path;
     struct mn_list list;
-    char **classes;
-    size_t class_count, skipped_count;
+    struct mn_words classes, found; /* `found` has the paths of `list`, if there is no list file */
+    size_t skipped_count;
     struct mn_image image;
     struct mn_shape first_shape;
     bool sizes_differ;
@@ -57,11 +58,7 @@ static int scan_entry(struct conversion *conversion, const char *name, int depth
     bool is_folder = stat(path, &info) == 0 && S_ISDIR(info.st_mode);
     bool is_wanted = !is_folder && is_image(path);
     free(path);
-    if (is_folder && depth == 1) {
-        conversion->classes =
-            mn_resize(conversion->classes, conversion->class_count + 1, sizeof(char *));
-        conversion->classes[conversion->class_count++] = mn_copy_text(name);
-    }
+    if (is_folder && depth == 1) mn_words_format(&conversion->classes, "%s", name);
     if (is_folder) return scan_folder(conversion, name, depth, err);
     if (is_wanted && depth == 1)
         return mn_fail(err, MN_EINVAL,
@@ -70,10 +67,9 @@ static int scan_entry(struct conversion *conversion, const char *name, int depth
                        conversion->root, name);
     conversion->skipped_count += !is_wanted;
     if (!is_wanted) return MN_OK;
-    struct mn_list_entry entry = {.label = (int32_t)conversion->class_count - 1};
-    MN_TRY(mn_list_add(&conversion->list, entry, err));
-    conversion->list.entries[conversion->list.count - 1].path = mn_copy_text(name);
-    return MN_OK;
+    struct mn_list_entry entry = {.path = mn_words_format(&conversion->found, "%s", name),
+                                  .label = (int32_t)conversion->classes.count - 1};
+    return mn_list_add(&conversion->list, entry, err);
 }
 
 static int scan_folder(struct conversion *conversion, const char *name, int depth,
@@ -167,15 +163,13 @@ static int add_images(struct conversion *conversion, const char *output_path,
 }
 
 static void report(const struct conversion *conversion) {
-    for (size_t i = 0; i < conversion->class_count; i++) {
-        mn_make_printable(conversion->classes[i]);
-        printf("%zu %s\n", i, conversion->classes[i]);
-    }
+    for (size_t i = 0; i < conversion->classes.count; i++)
+        mn_print_line("%zu %s", i, conversion->classes.items[i]);
     if (conversion->skipped_count)
         mn_log("passed over %zu file(s) that are not images", conversion->skipped_count);
     if (conversion->sizes_differ)
         mn_log("the images differ in size, so a net needs a crop_size; --resize makes them equal");
-    if (conversion->class_count > 1 && !conversion->options.shuffle)
+    if (conversion->classes.count > 1 && !conversion->options.shuffle)
         mn_log("the records are sorted by class: train with --shuffle, or convert with it");
 }
 
@@ -203,10 +197,8 @@ static int convert(const char *const *paths, size_t count, const void *options,
     int code =
         mn_convert_end(&conversion.output, add_images(&conversion, paths[count - 1], err), err);
     if (code == MN_OK) report(&conversion);
-    for (size_t i = 0; i < conversion.class_count; i++) free(conversion.classes[i]);
-    for (size_t i = 0; i < conversion.list.count && !conversion.list_path; i++)
-        free((char *)conversion.list.entries[i].path);
-    free(conversion.classes);
+    mn_words_release(&conversion.classes);
+    mn_words_release(&conversion.found);
     mn_list_release(&conversion.list);
     mn_image_release(&conversion.image);
     return code;

@@ -90,7 +90,6 @@ static int run(struct mn_remote *remote, const struct mn_usage *usage, const cha
 
 int mn_command_credentials(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
-    struct mn_words words = {0};
     const char *output = NULL;
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote),
                                     {"output", "FILE",
@@ -107,10 +106,9 @@ int mn_command_credentials(int argc, char **argv, struct mn_error *err) {
             "jobs and manage\nthose, but not run a node.",
         .example = "monsoon credentials issue analyst --cluster cluster.json",
         .flags = flags,
-        .positional = &words};
+        .positional = &remote.words};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = run(&remote, &usage, output, err);
-    mn_control_close(remote.control);
-    free(words.items);
+    mn_remote_close(&remote);
     return code;
 }

@@ -1,8 +1,8 @@
 /* What the server and worker commands have in common. */
 #pragma once
 
-#include "cli/daemons/health.h"
 #include "cli/flags.h"
+#include "lib/node/lifecycle.h"
 
 struct mn_node_flags {
     const char *cluster_path, *state_folder, *http;

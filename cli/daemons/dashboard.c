@@ -41,17 +41,13 @@ int mn_command_dashboard(int argc, char **argv, struct mn_error *err) {
         .example = "monsoon dashboard --cluster cluster.json",
         .flags = flags};
     MN_TRY(mn_flags_parse(&usage, argc, argv, err));
-    char *path;
-    struct mn_cluster cluster;
-    MN_TRY(mn_cluster_locate(remote.cluster_path, &path, err));
-    int code = mn_cluster_read(path, &cluster, err);
-    free(path);
-    MN_TRY(code);
-    struct mn_dashboard_token token = mn_dashboard_token(&cluster);
+    MN_TRY(mn_cluster_load(remote.cluster_path, &remote.cluster, err));
+    struct mn_dashboard_token token = mn_dashboard_token(&remote.cluster);
+    int code = MN_OK;
     if (wants_token && !remote.as_json)
         mn_print_line("%s", token.text);
     else
         code = print_link(&remote, token.text, err);
-    mn_control_close(remote.control);
+    mn_remote_close(&remote);
     return code;
 }

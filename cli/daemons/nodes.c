@@ -30,29 +30,23 @@ static void print_node(const Mn__NodeStatus *node) {
                       node->sole_user);
 }
 
-static void print_nodes(const Mn__NodeList *nodes, bool as_json) {
-    if (as_json) {
-        mn_print_json(mn_nodes_json(nodes));
-        return;
+static int list_nodes(struct mn_remote *remote, struct mn_error *err) {
+    const Mn__Response *response;
+    MN_TRY(mn_remote_ask(remote, MN_REQUEST(LIST_NODES, list_nodes, true), &response, err));
+    if (remote->as_json) {
+        mn_print_json(mn_nodes_json(response->nodes));
+        return MN_OK;
     }
     mn_print_line("%-16s  %-9s  %-8s  %-16s  %7s  %4s  %6s", "ID", "ROLE", "STATE", "HOST", "PID",
                   "CPU", "MEMORY");
-    for (size_t i = 0; i < nodes->n_nodes; i++) print_node(nodes->nodes[i]);
+    for (size_t i = 0; i < response->nodes->n_nodes; i++) print_node(response->nodes->nodes[i]);
+    return MN_OK;
 }
 
 int mn_command_nodes(int argc, char **argv, struct mn_error *err) {
-    struct mn_remote remote = {0};
-    const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
     const struct mn_usage usage = {.command = "nodes",
                                    .synopsis = "[FLAGS]",
                                    .about = "Lists a cluster's scheduler, servers and workers.",
-                                   .example = "monsoon nodes --cluster cluster.json",
-                                   .flags = flags};
-    const Mn__Response *response;
-    int code = mn_remote_start(&remote, usage, argc, argv, NULL, err);
-    if (code == MN_OK)
-        code = mn_remote_ask(&remote, MN_REQUEST(LIST_NODES, list_nodes, true), &response, err);
-    if (code == MN_OK) print_nodes(response->nodes, remote.as_json);
-    mn_control_close(remote.control);
-    return code;
+                                   .example = "monsoon nodes --cluster cluster.json"};
+    return mn_remote_run(usage, MN_TAKES_NOTHING, list_nodes, argc, argv, err);
 }

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/commands.h"
@@ -50,7 +49,6 @@ static int run(struct mn_remote *remote, const struct mn_usage *usage, int64_t s
 
 int mn_command_queues(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
-    struct mn_words words = {0};
     int64_t share = 0;
     const struct mn_flag flags[] = {MN_REMOTE_FLAGS(remote),
                                     {"share", "N", "The queue's weight against the others",
@@ -65,10 +63,9 @@ int mn_command_queues(int argc, char **argv, struct mn_error *err) {
             "Lists the queues, or lets the operator set them up. A removed queue's jobs go on.",
         .example = "monsoon queues set research --share 3 --cluster cluster.json",
         .flags = flags,
-        .positional = &words};
+        .positional = &remote.words};
     int code = mn_flags_parse(&usage, argc, argv, err);
     if (code == MN_OK) code = run(&remote, &usage, share, err);
-    mn_control_close(remote.control);
-    free(words.items);
+    mn_remote_close(&remote);
     return code;
 }

@@ -2,8 +2,8 @@
 
 #include "cli/commands.h"
 #include "cli/daemons/daemon_flags.h"
+#include "cli/daemons/drain.h"
 #include "cli/daemons/host.h"
-#include "cli/daemons/shutdown.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"

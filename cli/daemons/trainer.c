@@ -1,7 +1,6 @@
 /* The command that a worker runs as a training job's task. It is not for people. */
 #include "worker/engine/trainer/trainer.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "cli/caffe/follow_ups.h"
@@ -25,16 +24,13 @@ int mn_command_trainer(int argc, char **argv, struct mn_error *err) {
     const char *cores = getenv("MONSOON_CORES"), *output_folder = mn_task_enter();
     struct mn_words words = {0};
     int64_t threads;
-    char threads_flag[32];
-    if (cores && mn_parse_integer(cores, &threads)) {
-        snprintf(threads_flag, sizeof threads_flag, "--threads=%d", (int)MN_MIN(threads, 1024));
-        mn_words_add(&words, threads_flag);
-    }
+    if (cores && mn_parse_integer(cores, &threads))
+        mn_words_format(&words, "--threads=%d", (int)MN_MIN(threads, 1024));
     for (int i = 0; i < argc; i++) mn_words_add(&words, argv[i]);
     int code = mn_train_flags_parse(&usage, (int)words.count, (char **)words.items, &flags, err);
     if (output_folder) flags.training.output_folder = output_folder;
     if (code == MN_OK) code = mn_trainer_run(&flags.training, &was_reported, err);
     mn_train_flags_release(&flags);
-    free(words.items);
+    mn_words_release(&words);
     return was_reported ? MN_FAILURE_SHOWN : code;
 }

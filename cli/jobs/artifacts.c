@@ -1,7 +1,6 @@
 #include "cli/jobs/artifacts.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "lib/base/text.h"
 
@@ -9,12 +8,9 @@ enum { PATIENCE_S = 30, MEGABYTE = 1000000 };
 
 int mn_dial_artifacts(const char *cluster_path, int64_t patience_ms,
                       struct mn_artifact_client **line, struct mn_error *err) {
-    char *path;
     struct mn_cluster cluster;
-    MN_TRY(mn_cluster_locate(cluster_path, &path, err));
-    int code = mn_cluster_read(path, &cluster, err);
-    free(path);
-    return code == MN_OK ? mn_artifacts_dial(&cluster, patience_ms, line, err) : code;
+    MN_TRY(mn_cluster_load(cluster_path, &cluster, err));
+    return mn_artifacts_dial(&cluster, patience_ms, line, err);
 }
 
 int64_t mn_artifacts_patience_ms(const struct mn_remote *remote) {

@@ -48,25 +48,18 @@ struct walk {
 
 static int walk_into(struct walk *walk, const char *path, int depth, struct mn_error *err);
 
-static bool has_entry(const char *folder, const char *name) {
-    char *path = mn_format("%s/%s", folder, name);
-    bool is_there = access(path, F_OK) == 0;
-    free(path);
-    return is_there;
-}
-
 /* An answer about a folder holds below it, but not in another repository or behind a link. Data is
  * seldom in need of one, and git may not be installed where only data is. */
 static int ask_git(struct walk *walk, const char *path, int depth, struct mn_error *err) {
     struct stat info;
     bool is_apart = depth == 0 || (lstat(path, &info) == 0 && S_ISLNK(info.st_mode));
-    if (is_apart || has_entry(path, ".git")) walk->is_git_asked = false;
-    if (walk->is_git_asked || !(has_entry(path, ".git") || has_entry(path, ".gitignore") ||
+    if (is_apart || mn_folder_has(path, ".git")) walk->is_git_asked = false;
+    if (walk->is_git_asked || !(mn_folder_has(path, ".git") || mn_folder_has(path, ".gitignore") ||
                                 (is_apart && mn_git_has_repository(path))))
         return MN_OK;
     walk->is_git_asked = true;
     int code = mn_git_ignores_add(&walk->ignores, path, err);
-    return walk->is_data && !has_entry(path, ".git") ? MN_OK : code;
+    return walk->is_data && !mn_folder_has(path, ".git") ? MN_OK : code;
 }
 
 /* Data is often ignored just because it is data, so there only the likes of .env stay behind. */

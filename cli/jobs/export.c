@@ -1,9 +1,7 @@
 /* Finds a job's checkpoint, on a cluster or in a folder, and has it written out. */
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/jobs/job_status.h"
 #include "cli/jobs/remote.h"
 #include "cli/local/state_folder.h"
 #include "lib/base/clock.h"
@@ -93,17 +91,17 @@ static bool has_tried_checkpoint(const Mn__JobStatus *job) {
     return !job->is_checkpoint_due || job->copies == 0;
 }
 
-static int export_from_cluster(struct command *command, uint64_t id, struct mn_error *err) {
+static int export_from_cluster(struct command *command, struct mn_error *err) {
     struct mn_remote *remote = &command->remote;
     const Mn__Response *response;
     MN_TRY(mn_remote_open(remote, err));
-    if (!id) {
+    if (!remote->job) {
         Mn__JobQuery latest = {MN_MESSAGE(job_query), .has_limit = true, .limit = 1};
         MN_TRY(mn_remote_ask(remote, MN_REQUEST(LIST_JOBS, list_jobs, &latest), &response, err));
-        id = response->jobs->n_jobs ? response->jobs->jobs[0]->id : 1;
+        remote->job = response->jobs->n_jobs ? response->jobs->jobs[0]->id : 1;
     }
-    MN_TRY(mn_remote_ask(remote, MN_REQUEST(CHECKPOINT, checkpoint, id), &response, err));
-    MN_TRY(mn_remote_await(remote, id, has_tried_checkpoint, "write a checkpoint", &response, err));
+    MN_TRY(mn_remote_ask(remote, MN_REQUEST(CHECKPOINT, checkpoint, remote->job), &response, err));
+    MN_TRY(mn_remote_await(remote, has_tried_checkpoint, "write a checkpoint", &response, err));
     Mn__JobStatus *job = mn_message_copy(response->job);
     if (job->is_checkpoint_due) mn_log("The job can write no new checkpoint now: %s", job->reason);
     /* Servers may restart or be drained meanwhile, and the scheduler may restart. */
@@ -112,7 +110,7 @@ static int export_from_cluster(struct command *command, uint64_t id, struct mn_e
         code = export_newest(command, job, err);
     /* If this is lost, the scheduler lets the checkpoint go a little later. */
     if (code != MN_ETIMEOUT)
-        mn_control_ask(remote->control, MN_REQUEST(END_READING, end_reading, id),
+        mn_control_ask(remote->control, MN_REQUEST(END_READING, end_reading, remote->job),
                        mn_now_ms() + LAST_ANSWER_MS, -1, &response, &(struct mn_error){0});
     mn_message_free(job);
     return code;
@@ -121,7 +119,7 @@ static int export_from_cluster(struct command *command, uint64_t id, struct mn_e
 static int export_from_folder(struct command *command, struct mn_state_folder *folder,
                               struct mn_error *err) {
     command->remote.cluster_path = mn_state_folder_live_cluster(folder);
-    if (command->remote.cluster_path) return export_from_cluster(command, 0, err);
+    if (command->remote.cluster_path) return export_from_cluster(command, err);
     const Mn__JobStatus *job;
     MN_TRY(mn_state_folder_find_checkpoint(folder, &job, &command->export.manifest, err));
     command->export.read = mn_state_folder_read;
@@ -138,9 +136,8 @@ static int export_model(struct command *command, const struct mn_words *words,
             "usage: monsoon export ID DIR --cluster FILE, or monsoon export DIR --state DIR");
     command->export.folder = words->items[words->count - 1];
     if (!command->state) {
-        uint64_t id;
-        MN_TRY(mn_parse_job(words->items[0], &id, err));
-        return export_from_cluster(command, id, err);
+        MN_TRY(mn_parse_job(words->items[0], &command->remote.job, err));
+        return export_from_cluster(command, err);
     }
     struct mn_state_folder *folder;
     int code = mn_state_folder_open(command->state, &folder, err);
@@ -151,7 +148,6 @@ static int export_model(struct command *command, const struct mn_words *words,
 
 int mn_command_export(int argc, char **argv, struct mn_error *err) {
     struct command command = {0};
-    struct mn_words words = {0};
     const struct mn_flag flags[] = {
         MN_REMOTE_FLAGS(command.remote),
         {"state", "DIR", "In place of ID: the --state folder of `run` or `slurm`",
@@ -169,10 +165,9 @@ int mn_command_export(int argc, char **argv, struct mn_error *err) {
             "ended.",
         .example = "monsoon export 7 model --cluster cluster.json",
         .flags = flags,
-        .positional = &words};
+        .positional = &command.remote.words};
     int code = mn_flags_parse(&usage, argc, argv, err);
-    if (code == MN_OK) code = export_model(&command, &words, err);
-    mn_control_close(command.remote.control);
-    free(words.items);
+    if (code == MN_OK) code = export_model(&command, &command.remote.words, err);
+    mn_remote_close(&command.remote);
     return code;
 }

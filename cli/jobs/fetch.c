@@ -16,13 +16,21 @@
 #include "lib/storage/store.h"
 #include "lib/storage/url.h"
 
-enum { LOOK_MS = 20, COMPLAINT_MS = 3000 };
+enum { LOOK_MS = 20, COMPLAINT_MS = 3000, QUIET_PATIENCE_MS = 60000 };
+
+struct fetch {
+    uint64_t job;
+    const char *folder;    /* NULL for the job's relative --output, or else job-ID */
+    struct mn_words names; /* patterns or folders; none means all */
+    bool only_lists, as_json;
+    bool is_quiet; /* nothing goes to standard output */
+};
 
 static bool matches(const char *pattern, const char *name) {
     return strcmp(pattern, name) == 0 || fnmatch(pattern, name, FNM_LEADING_DIR) == 0;
 }
 
-static bool is_wanted(const struct mn_fetch *fetch, const char *name) {
+static bool is_wanted(const struct fetch *fetch, const char *name) {
     for (size_t i = 0; i < fetch->names.count; i++)
         if (matches(fetch->names.items[i], name)) return true;
     return fetch->names.count == 0;
@@ -102,7 +110,7 @@ static int bring(struct mn_artifact_client *line, uint64_t job, const Mn__KeptFi
 }
 
 /* Someone else's job must not choose where our files go. */
-static char *choose_folder(const struct mn_fetch *fetch, const char *jobs_own) {
+static char *choose_folder(const struct fetch *fetch, const char *jobs_own) {
     if (fetch->folder) return mn_copy_text(fetch->folder);
     if (jobs_own && mn_is_inner_path(jobs_own) && jobs_own[0] != '.') return mn_copy_text(jobs_own);
     return mn_format("job-%" PRIu64, fetch->job);
@@ -116,7 +124,7 @@ static json_t *describe(const Mn__KeptFile *file, const char *path) {
     return entry;
 }
 
-static void show(const struct mn_fetch *fetch, json_t *all, const char *folder) {
+static void show(const struct fetch *fetch, json_t *all, const char *folder) {
     size_t count = json_array_size(all);
     if (fetch->is_quiet && count)
         mn_log("Fetched %zu file%s to %s", count, count == 1 ? "" : "s", folder);
@@ -133,7 +141,7 @@ static void show(const struct mn_fetch *fetch, json_t *all, const char *folder) 
     }
 }
 
-static int check_names(const struct mn_fetch *fetch, const struct mn_artifact_listing *listing,
+static int check_names(const struct fetch *fetch, const struct mn_artifact_listing *listing,
                        struct mn_error *err) {
     for (size_t i = 0; i < fetch->names.count; i++) {
         size_t j = 0;
@@ -146,7 +154,7 @@ static int check_names(const struct mn_fetch *fetch, const struct mn_artifact_li
 }
 
 /* One file's failure does not keep the others back. The last failure is the result. */
-static int bring_all(struct mn_artifact_client *line, const struct mn_fetch *fetch,
+static int bring_all(struct mn_artifact_client *line, const struct fetch *fetch,
                      const struct mn_artifact_listing *listing, struct mn_error *err) {
     char *folder = choose_folder(fetch, listing->output_folder);
     json_t *all = json_array();
@@ -179,8 +187,8 @@ static int bring_all(struct mn_artifact_client *line, const struct mn_fetch *fet
     return result;
 }
 
-int mn_fetch_outputs(struct mn_artifact_client *line, const struct mn_fetch *fetch,
-                     struct mn_error *err) {
+static int fetch_outputs(struct mn_artifact_client *line, const struct fetch *fetch,
+                         struct mn_error *err) {
     struct mn_artifact_listing listing;
     int code = mn_artifacts_list(line, (struct mn_artifact_place){fetch->job, MN__SHELF__OUTPUTS},
                                  &listing, err);
@@ -188,6 +196,15 @@ int mn_fetch_outputs(struct mn_artifact_client *line, const struct mn_fetch *fet
     if (code == MN_OK && listing.count == 0) mn_log("Job %" PRIu64 " has no outputs", fetch->job);
     if (code == MN_OK) code = bring_all(line, fetch, &listing, err);
     mn_artifact_listing_release(&listing);
+    return code;
+}
+
+int mn_fetch_quietly(const char *cluster_path, uint64_t job, const char *folder,
+                     struct mn_error *err) {
+    struct mn_artifact_client *line;
+    MN_TRY(mn_dial_artifacts(cluster_path, QUIET_PATIENCE_MS, &line, err));
+    int code = fetch_outputs(line, &(struct fetch){job, folder, .is_quiet = true}, err);
+    mn_artifacts_hang_up(line);
     return code;
 }
 
@@ -214,23 +231,17 @@ static int await_stopped_tasks(struct mn_artifact_client *line, uint64_t job, in
     }
 }
 
-static int read_arguments(const struct mn_words *words, struct mn_fetch *fetch,
-                          struct mn_error *err) {
-    int64_t id;
+static int read_arguments(const struct mn_words *words, struct fetch *fetch, struct mn_error *err) {
     if (words->count == 0 || words->count > (fetch->folder ? 1 : 2))
         return mn_fail(err, MN_EUSAGE, "usage: monsoon fetch ID [DIR] [FLAGS]");
-    if (!mn_parse_integer(words->items[0], &id) || id < 1)
-        return mn_fail(err, MN_EUSAGE, "\"%s\" is not a job's id; see `monsoon jobs`",
-                       words->items[0]);
-    fetch->job = (uint64_t)id;
+    MN_TRY(mn_parse_job(words->items[0], &fetch->job, err));
     if (words->count == 2) fetch->folder = words->items[1];
     return MN_OK;
 }
 
 int mn_command_fetch(int argc, char **argv, struct mn_error *err) {
     struct mn_remote remote = {0};
-    struct mn_fetch fetch = {0};
-    struct mn_words words = {0};
+    struct fetch fetch = {0};
     const struct mn_flag flags[] = {
         MN_REMOTE_FLAGS(remote),
         MN_JSON_FLAG(remote),
@@ -246,18 +257,18 @@ int mn_command_fetch(int argc, char **argv, struct mn_error *err) {
         .about = "Brings the outputs that a job has so far, and prints their paths.",
         .example = "monsoon fetch 7 --output trained --cluster cluster.json",
         .flags = flags,
-        .positional = &words};
+        .positional = &remote.words};
     struct mn_artifact_client *line = NULL;
     int code = mn_flags_parse(&usage, argc, argv, err);
     fetch.as_json = remote.as_json;
-    if (code == MN_OK) code = read_arguments(&words, &fetch, err);
+    if (code == MN_OK) code = read_arguments(&remote.words, &fetch, err);
     if (code == MN_OK)
         code =
             mn_dial_artifacts(remote.cluster_path, mn_artifacts_patience_ms(&remote), &line, err);
     if (code == MN_OK) code = await_stopped_tasks(line, fetch.job, remote.timeout_s, err);
-    if (code == MN_OK) code = mn_fetch_outputs(line, &fetch, err);
+    if (code == MN_OK) code = fetch_outputs(line, &fetch, err);
     mn_artifacts_hang_up(line);
     free(fetch.names.items);
-    free(words.items);
+    mn_remote_close(&remote);
     return code;
 }

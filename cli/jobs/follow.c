@@ -8,7 +8,6 @@
 
 #include "cli/jobs/fetch.h"
 #include "cli/jobs/job_status.h"
-#include "cli/jobs/remote.h"
 #include "cli/progress.h"
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
@@ -21,7 +20,6 @@ enum {
     LONGEST_PAUSE_MS = 100,
     /* `timeout` and some terminals send one signal twice, to the process and to its group. */
     REPEAT_MS = 200,
-    FETCH_PATIENCE_MS = 60000,
 };
 
 struct follower {
@@ -60,38 +58,38 @@ static void show_line(void *context, const struct mn_log_line *line) {
     free(text);
 }
 
+void mn_follow_show_training(struct mn_progress **progress, const Mn__JobStatus *status,
+                             uint64_t first) {
+    if (status->totals->elapsed_ms == 0) return;
+    if (!*progress) *progress = mn_progress_new("iteration", first, status->end_iteration);
+    mn_progress_status(*progress, "loss %.4g  %.0f samples/s", status->loss,
+                       mn_job_samples_per_second(status));
+    mn_progress_update(*progress, status->iteration);
+}
+
 static void show_progress(struct follower *follower, const Mn__JobStatus *status) {
     if (status->end_iteration == 0 && status->progress > 0) {
         if (!follower->progress) follower->progress = mn_progress_new("percent", 0, 100);
         mn_progress_update(follower->progress, (uint64_t)(100 * status->progress + 0.5f));
     }
-    if (status->totals->elapsed_ms == 0) return;
-    if (!follower->progress)
-        follower->progress =
-            mn_progress_new("iteration", status->first_iteration, status->end_iteration);
-    mn_progress_status(follower->progress, "loss %.4g  %.0f samples/s", status->loss,
-                       mn_job_samples_per_second(status));
-    mn_progress_update(follower->progress, status->iteration);
+    mn_follow_show_training(&follower->progress, status, status->first_iteration);
 }
 
 static void show(struct follower *follower, const Mn__JobStatus *status) {
     for (size_t i = 0; i < status->n_notes; i++)
         mn_progress_log(follower->progress, "%s", status->notes[i]);
     if (follower->watch.notes_seen != UINT64_MAX) follower->watch.notes_seen = status->note_count;
-    bool is_waiting = *status->reason && !mn_job_has_ended(status);
-    if (is_waiting && mn_now_ms() >= follower->complaint_ms)
+    if (mn_job_is_held_up(status, &follower->complaint_ms, COMPLAINT_MS))
         mn_progress_log(follower->progress, "Job %" PRIu64 ": %s", status->id, status->reason);
-    if (!is_waiting || mn_now_ms() >= follower->complaint_ms)
-        follower->complaint_ms = mn_now_ms() + COMPLAINT_MS;
-    if (follower->config->log == MN_LOG_WITH_PROGRESS) show_progress(follower, status);
+    if (follower->config->shows_log) show_progress(follower, status);
 }
 
 static int ask(struct follower *follower, Mn__Request *request, const Mn__JobStatus **status,
                struct mn_error *err) {
-    const struct mn_follow_config *config = follower->config;
+    const struct mn_remote *remote = follower->config->remote;
     const Mn__Response *response;
-    MN_TRY(mn_control_ask(config->control, request,
-                          MN_MIN(mn_now_ms() + COMPLAINT_MS, config->deadline_ms),
+    MN_TRY(mn_control_ask(remote->control, request,
+                          MN_MIN(mn_now_ms() + COMPLAINT_MS, remote->deadline_ms),
                           follower->signals.fd, &response, err));
     *status = response->job;
     return MN_OK;
@@ -140,7 +138,7 @@ static int follow(struct follower *follower, struct mn_error *err) {
         MN_TRY(handle_signals(follower, err));
         int code = look(follower, &has_ended, err);
         if (has_ended || (code != MN_OK && code != MN_ETIMEOUT)) return code;
-        if (mn_now_ms() >= follower->config->deadline_ms)
+        if (mn_now_ms() >= follower->config->remote->deadline_ms)
             return mn_fail(err, MN_ETIMEOUT, "timed out waiting for job %" PRIu64 ", which goes on",
                            follower->watch.job);
         if (code == MN_ETIMEOUT && poll(&follower->signals, 1, 0) == 0)
@@ -151,24 +149,13 @@ static int follow(struct follower *follower, struct mn_error *err) {
     }
 }
 
-static int fetch(const struct mn_follow_config *config, struct mn_error *err) {
-    struct mn_artifact_client *line;
-    MN_TRY(mn_dial_artifacts(config->cluster_path, FETCH_PATIENCE_MS, &line, err));
-    int code = mn_fetch_outputs(
-        line, &(struct mn_fetch){config->job, config->fetch_folder, .is_quiet = true}, err);
-    mn_artifacts_hang_up(line);
-    if (code == MN_OK) return MN_OK;
-    return mn_error_prefix(
-        err, "job %" PRIu64 " succeeded, but its outputs still need `monsoon fetch`", config->job);
-}
-
 /* Only the job's owner is told; it has succeeded whatever happens here. */
-static void warn_of_strayed_outputs(const struct mn_follow_config *config) {
+static void warn_of_strayed_outputs(const struct mn_remote *remote) {
     struct mn_artifact_client *line;
     struct mn_artifact_listing listing;
     struct mn_error ignored;
-    if (mn_dial_artifacts(config->cluster_path, COMPLAINT_MS, &line, &ignored) != MN_OK) return;
-    mn_artifacts_list(line, (struct mn_artifact_place){config->job, MN__SHELF__OUTPUTS}, &listing,
+    if (mn_dial_artifacts(remote->cluster_path, COMPLAINT_MS, &line, &ignored) != MN_OK) return;
+    mn_artifacts_list(line, (struct mn_artifact_place){remote->job, MN__SHELF__OUTPUTS}, &listing,
                       &ignored);
     size_t count = 0;
     for (size_t i = 0; listing.has_destination && i < listing.count; i++)
@@ -177,27 +164,31 @@ static void warn_of_strayed_outputs(const struct mn_follow_config *config) {
         mn_progress_log(NULL,
                         "%zu file%s could not be written to --output, as the job's log says; use "
                         "`monsoon fetch %" PRIu64 "`",
-                        count, count == 1 ? "" : "s", config->job);
+                        count, count == 1 ? "" : "s", remote->job);
     mn_artifact_listing_release(&listing);
     mn_artifacts_hang_up(line);
 }
 
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
-    bool shows_log = config->log != MN_LOG_NOWHERE;
+    const struct mn_remote *remote = config->remote;
     struct follower follower = {
         config,
         {config->local ? config->signals : -1, POLLIN, 0},
         .submission = *MN_REQUEST(SUBMIT, submit, config->spec),
-        .watch = {MN_MESSAGE(watch), .job = config->job,
-                  .notes_seen = shows_log && config->local ? 0 : UINT64_MAX},
-        .log = {.job = config->job},
+        .watch = {MN_MESSAGE(watch), .job = remote->job,
+                  .notes_seen = config->shows_log && config->local ? 0 : UINT64_MAX},
+        .log = {.job = remote->job},
         .stop_requested_ms = MN_NEVER,
         .complaint_ms = mn_now_ms() + COMPLAINT_MS};
-    if (shows_log && !config->local)
-        MN_TRY(mn_dial_artifacts(config->cluster_path, COMPLAINT_MS, &follower.artifacts, err));
+    if (config->shows_log && !config->local)
+        MN_TRY(mn_dial_artifacts(remote->cluster_path, COMPLAINT_MS, &follower.artifacts, err));
     int code = follow(&follower, err);
-    if (follower.progress) mn_progress_free(follower.progress);
+    mn_progress_free(follower.progress);
     mn_artifacts_hang_up(follower.artifacts);
-    if (code == MN_OK && !config->local && !config->fetch_folder) warn_of_strayed_outputs(config);
-    return code == MN_OK && config->fetch_folder ? fetch(config, err) : code;
+    if (code == MN_OK && !config->local && !config->fetch_folder) warn_of_strayed_outputs(remote);
+    if (code != MN_OK || !config->fetch_folder) return code;
+    if (mn_fetch_quietly(remote->cluster_path, remote->job, config->fetch_folder, err) == MN_OK)
+        return MN_OK;
+    return mn_error_prefix(
+        err, "job %" PRIu64 " succeeded, but its outputs still need `monsoon fetch`", remote->job);
 }

@@ -1,23 +1,15 @@
 /* Waits for a job to end, showing its log and progress. It outlasts a restart of the scheduler. */
 #pragma once
 
+#include "cli/jobs/remote.h"
 #include "cli/local/local_cluster.h"
-#include "lib/control/control.h"
-
-enum mn_follow_log {
-    MN_LOG_NOWHERE,
-    MN_LOG_WITH_PROGRESS /* on standard error */
-};
 
 struct mn_follow_config {
-    struct mn_control *control;
-    uint64_t job;
-    int64_t deadline_ms;
-    enum mn_follow_log log;
-    bool prints_json; /* the last status */
+    const struct mn_remote *remote; /* has the job, and the deadline */
+    bool shows_log;                 /* and the progress, on standard error */
+    bool prints_json;               /* the last status */
 
     /* For a standing cluster. */
-    const char *cluster_path; /* the flag's value */
     const char *fetch_folder; /* gets the outputs of a job that succeeds; may be NULL */
 
     /* For a job on our own cluster, which is submitted here. The first SIGINT, SIGTERM or SIGHUP
@@ -30,3 +22,8 @@ struct mn_follow_config {
 
 /* Fails, with the job's reason, unless the job succeeded. */
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err);
+
+/* Shows a training job's iteration, loss and speed, once it has any. Makes `*progress` then,
+ * counting from `first`. */
+void mn_follow_show_training(struct mn_progress **progress, const Mn__JobStatus *status,
+                             uint64_t first);

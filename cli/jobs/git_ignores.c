@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/flags.h"
+#include "cli/words.h"
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
@@ -16,15 +16,20 @@
 
 enum { NOT_IGNORED = 1, NO_GIT = -1 }; /* beside git's other exit statuses */
 
+bool mn_folder_has(const char *folder, const char *name) {
+    char *path = mn_format("%s/%s", folder, name);
+    bool is_there = access(path, F_OK) == 0;
+    free(path);
+    return is_there;
+}
+
 bool mn_git_has_repository(const char *folder) {
     char *real = realpath(folder, NULL);
     bool is_found = false;
     for (char *end = real ? real + strlen(real) : NULL; end && !is_found;
          end = strrchr(real, '/')) {
         *end = '\0';
-        char *path = mn_format("%s/.git", real);
-        is_found = access(path, F_OK) == 0;
-        free(path);
+        is_found = mn_folder_has(real, ".git");
     }
     free(real);
     return is_found;
@@ -38,20 +43,15 @@ static int run_git(const char *folder, const char *repository, const char *const
                                  "--git-dir", repository, "--work-tree=."};
     for (size_t i = 0; i < (repository ? MN_COUNT(start) : 3); i++) mn_words_add(&words, start[i]);
     for (; *command; command++) mn_words_add(&words, *command);
-    mn_words_add(&words, NULL);
     int nothing = open("/dev/null", O_WRONLY | O_CLOEXEC), status = 0;
-    struct mn_process_spec spec = {"git",
-                                   words.items,
-                                   .folder = folder,
-                                   .orphan_signal = SIGKILL,
-                                   .descriptors =
-                                       (int[]){-1, output < 0 ? nothing : output, nothing},
-                                   .descriptor_count = 3};
+    struct mn_process_spec spec = {
+        "git", .folder = folder, .orphan_signal = SIGKILL,
+        .descriptors = (int[]){-1, output < 0 ? nothing : output, nothing}, .descriptor_count = 3};
     pid_t pid;
-    bool has_run = mn_process_start(&spec, &pid, &(struct mn_error){0}) == MN_OK &&
-                   waitpid(pid, &status, 0) == pid && WIFEXITED(status);
+    bool has_run =
+        mn_words_start(spec, &words, &(struct mn_words){0}, &pid, &(struct mn_error){0}) == MN_OK &&
+        waitpid(pid, &status, 0) == pid && WIFEXITED(status);
     if (nothing >= 0) close(nothing);
-    free(words.items);
     return has_run ? WEXITSTATUS(status) : NO_GIT;
 }
 
@@ -96,12 +96,10 @@ static bool list_outside_repository(struct mn_git_ignores *ignores, const char *
 }
 
 int mn_git_ignores_add(struct mn_git_ignores *ignores, const char *folder, struct mn_error *err) {
-    char *own = mn_format("%s/.git", folder);
-    bool is_top = access(own, F_OK) == 0;
-    free(own);
     /* A repository's top is never ignored, although a pattern such as "*" matches it. */
-    int status = is_top ? NOT_IGNORED
-                        : run_git(folder, NULL, (const char *[]){"check-ignore", ".", NULL}, -1);
+    int status = mn_folder_has(folder, ".git")
+                     ? NOT_IGNORED
+                     : run_git(folder, NULL, (const char *[]){"check-ignore", ".", NULL}, -1);
     if (status == 0 || (status == NOT_IGNORED && list(ignores, folder, NULL)) ||
         list_outside_repository(ignores, folder))
         return MN_OK;

@@ -12,6 +12,8 @@ struct mn_git_ignores {
     size_t count;
 };
 
+bool mn_folder_has(const char *folder, const char *name);
+
 /* Whether the folder, or one above it, has a .git. */
 bool mn_git_has_repository(const char *folder);
 

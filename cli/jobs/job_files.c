@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/jobs/bundle.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
@@ -16,16 +15,6 @@
 #include "worker/engine/caffe/net_files.h"
 #include "worker/runner/inputs.h"
 #include "worker/runner/isolation/view.h"
-
-struct mn_job_files {
-    Mn__JobFiles *message; /* all its parts are from malloc */
-    char *folder;
-    const char *home_folder;
-    struct mn_bundle bundle;
-    size_t earlier_dependencies;
-    char **texts; /* that we have lent out */
-    size_t text_count;
-};
 
 void mn_job_files_flags_release(struct mn_job_files_flags *flags) {
     free(flags->files.items);
@@ -38,40 +27,14 @@ static void replace(char **field, char *text) {
     *field = text;
 }
 
-int mn_job_files_new(const Mn__JobFiles *earlier, struct mn_job_files **out, struct mn_error *err) {
-    char *folder = getcwd(NULL, 0);
-    if (!folder) return mn_fail_errno(err, "cannot find the working directory");
-    struct mn_job_files *job_files = *out = mn_alloc(1, sizeof *job_files);
-    job_files->message =
-        mn_message_copy(earlier ? earlier : &(Mn__JobFiles){MN_MESSAGE(job_files)});
-    job_files->folder = folder;
-    job_files->bundle = (struct mn_bundle){.job_files = job_files->message, .folder = folder};
-    job_files->earlier_dependencies = job_files->message->n_dependencies;
-    if (!job_files->message->origin) job_files->message->origin = mn_copy_text(folder);
-    return MN_OK;
-}
-
-void mn_job_files_free(struct mn_job_files *job_files) {
-    if (!job_files) return;
+void mn_job_files_release(struct mn_job_files *job_files) {
     mn_bundle_release(&job_files->bundle);
     mn_message_free(job_files->message);
-    while (job_files->text_count > 0) free(job_files->texts[--job_files->text_count]);
-    free(job_files->texts);
-    free(job_files->folder);
-    free(job_files);
-}
-
-Mn__JobFiles *mn_job_files_message(struct mn_job_files *job_files) {
-    return job_files->message;
-}
-
-const char *mn_job_files_home_folder(const struct mn_job_files *job_files) {
-    return job_files->home_folder;
+    mn_words_release(&job_files->texts);
 }
 
 static const char *lend(struct mn_job_files *job_files, char *text) {
-    MN_APPEND(job_files->texts, job_files->text_count, text);
-    return text;
+    return mn_words_keep(&job_files->texts, text);
 }
 
 /* A name that a job had before is replaced; two new ones are a mistake. */
@@ -133,7 +96,7 @@ static int add_dependency(struct mn_job_files *job_files, Mn__Dependency__Kind k
     if (mn_url_is_remote(input.location)) return keep_dependency(job_files, &dependency, err);
 
     const char *path = lend(job_files, mn_url_local_path(input.location));
-    dependency.location = (char *)lend(job_files, mn_path_absolute(path, job_files->folder));
+    dependency.location = (char *)lend(job_files, mn_path_absolute(path, job_files->bundle.folder));
     if (strcmp(path, input.location) != 0)
         return keep_dependency(job_files, &dependency, err); /* file: */
     if (kind == MN__DEPENDENCY__KIND__INPUT) {
@@ -147,10 +110,11 @@ static int add_dependency(struct mn_job_files *job_files, Mn__Dependency__Kind k
 }
 
 /* A comma separates paths, unless it is part of one's name. */
-static struct mn_words split(struct mn_job_files *job_files, const char *list) {
+static struct mn_words split(struct mn_job_files *job_files, const char *list, bool is_one) {
     struct mn_words words = {0};
     char *copy = (char *)lend(job_files, mn_format("%.*s", (int)strcspn(list, "#"), list)), *rest;
-    if (access(list, F_OK) == 0 || (access(copy, F_OK) == 0 && !strchr(list + strlen(copy), ',')) ||
+    if (is_one || access(list, F_OK) == 0 ||
+        (access(copy, F_OK) == 0 && !strchr(list + strlen(copy), ',')) ||
         !list[strspn(list, ",")]) {
         mn_words_add(&words, list);
         return words;
@@ -166,11 +130,8 @@ static int add_dependencies(struct mn_job_files *job_files, Mn__Dependency__Kind
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < lists->count; i++) {
         const char *list = lists->items[i];
-        struct mn_words words = {0};
-        if (kind == MN__DEPENDENCY__KIND__INPUT || mn_url_is_remote(list))
-            mn_words_add(&words, list);
-        else
-            words = split(job_files, list);
+        struct mn_words words =
+            split(job_files, list, kind == MN__DEPENDENCY__KIND__INPUT || mn_url_is_remote(list));
         for (size_t j = 0; code == MN_OK && j < words.count; j++)
             code = add_dependency(job_files, kind, words.items[j], err);
         free(words.items);
@@ -213,8 +174,16 @@ static int set_output(struct mn_job_files *job_files, const char *output, bool i
     return MN_OK;
 }
 
-int mn_job_files_add_flags(struct mn_job_files *job_files, const struct mn_job_files_flags *flags,
-                           const char *output, bool is_builtin, struct mn_error *err) {
+int mn_job_files_open(struct mn_job_files *job_files, const Mn__JobFiles *earlier,
+                      const struct mn_job_files_flags *flags, const char *output, bool is_builtin,
+                      struct mn_error *err) {
+    char *folder = getcwd(NULL, 0);
+    if (!folder) return mn_fail_errno(err, "cannot find the working directory");
+    job_files->message =
+        mn_message_copy(earlier ? earlier : &(Mn__JobFiles){MN_MESSAGE(job_files)});
+    job_files->bundle = (struct mn_bundle){job_files->message, .folder = lend(job_files, folder)};
+    job_files->earlier_dependencies = job_files->message->n_dependencies;
+    if (!job_files->message->origin) job_files->message->origin = mn_copy_text(folder);
     if (flags->input_mode) {
         enum mn_input_mode mode;
         if (mn_input_mode_parse(flags->input_mode, &mode, err) != MN_OK)
@@ -237,6 +206,10 @@ bool mn_job_files_is_task_path(const char *path) {
            access(path, F_OK) != 0;
 }
 
+bool mn_path_is_here(const char *path) {
+    return path && !strstr(path, "://") && !mn_job_files_is_task_path(path);
+}
+
 int mn_job_files_add_file(struct mn_job_files *job_files, const char *path, const char **task_path,
                           struct mn_error *err) {
     if (mn_url_is_remote(path)) MN_TRY(mn_url_check(path, err));
@@ -246,7 +219,7 @@ int mn_job_files_add_file(struct mn_job_files *job_files, const char *path, cons
     }
     path = lend(job_files, mn_url_local_path(path));
     MN_TRY(mn_bundle_add(&job_files->bundle, path, MN_SHIP_FILE, err));
-    const char *absolute = lend(job_files, mn_path_absolute(path, job_files->folder));
+    const char *absolute = lend(job_files, mn_path_absolute(path, job_files->bundle.folder));
     *task_path = lend(job_files, mn_format(MN_SHIPPED_ROOT "%s", absolute));
     return MN_OK;
 }
@@ -255,7 +228,7 @@ int mn_job_files_add_weights(struct mn_job_files *job_files, const char *paths,
                              const char **task_paths, struct mn_error *err) {
     if (mn_job_files_is_task_path(paths) || mn_url_is_remote(paths))
         return mn_job_files_add_file(job_files, paths, task_paths, err);
-    struct mn_words words = split(job_files, paths);
+    struct mn_words words = split(job_files, paths, false);
     int code = MN_OK;
     for (size_t i = 0; code == MN_OK && i < words.count; i++) {
         const char *one;
@@ -270,7 +243,7 @@ int mn_job_files_add_weights(struct mn_job_files *job_files, const char *paths,
 int mn_job_files_add_net(struct mn_job_files *job_files, const struct mn_net_spec *net,
                          struct mn_error *err) {
     /* Its relative paths start here, even in a job that was first submitted from elsewhere. */
-    replace(&job_files->message->origin, mn_copy_text(job_files->folder));
+    replace(&job_files->message->origin, mn_copy_text(job_files->bundle.folder));
     const char *ignored;
     MN_TRY(mn_job_files_add_file(job_files, mn_net_spec_path(net), &ignored, err));
     const Caffe__NetParameter *layers = mn_net_spec_net(net);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cli/flags.h"
+#include "cli/jobs/bundle.h"
 #include "cli/jobs/remote.h"
 #include "worker/engine/caffe/net_spec.h"
 
@@ -24,16 +25,24 @@ struct mn_job_files_flags {
 
 void mn_job_files_flags_release(struct mn_job_files_flags *flags);
 
-struct mn_job_files;
+/* Starts zeroed. */
+struct mn_job_files {
+    Mn__JobFiles *message; /* for the JobSpec; all its parts are from malloc */
+    /* A relative --output, which a submitter who waits expects to find filled; or else NULL. */
+    const char *home_folder;
+
+    struct mn_bundle bundle;
+    size_t earlier_dependencies;
+    struct mn_words texts; /* that we have lent out */
+};
 
 /* `earlier` is NULL, or the files of a job that is run again. They stay as they were then,
- * but for those that are added again. */
-int mn_job_files_new(const Mn__JobFiles *earlier, struct mn_job_files **out, struct mn_error *err);
-void mn_job_files_free(struct mn_job_files *job_files);
-
-/* `output` is the value of --output, or NULL. */
-int mn_job_files_add_flags(struct mn_job_files *job_files, const struct mn_job_files_flags *flags,
-                           const char *output, bool is_builtin, struct mn_error *err);
+ * but for those that are added again. `output` is the value of --output, or NULL. Release
+ * `job_files` whatever this returns. */
+int mn_job_files_open(struct mn_job_files *job_files, const Mn__JobFiles *earlier,
+                      const struct mn_job_files_flags *flags, const char *output, bool is_builtin,
+                      struct mn_error *err);
+void mn_job_files_release(struct mn_job_files *job_files);
 
 /* For one of our own tasks. `*task_path` is what the task should open, and belongs to `job_files`.
  * A URL, or a task path from an earlier job, is passed on as it is. */
@@ -51,11 +60,8 @@ int mn_job_files_add_net(struct mn_job_files *job_files, const struct mn_net_spe
 /* Whether `path` is a task path, which means nothing on this machine. */
 bool mn_job_files_is_task_path(const char *path);
 
-/* For the JobSpec. It belongs to `job_files`. */
-Mn__JobFiles *mn_job_files_message(struct mn_job_files *job_files);
-
-/* A relative --output, which a submitter who waits expects to find filled; or else NULL. */
-const char *mn_job_files_home_folder(const struct mn_job_files *job_files);
+/* Whether `path` is neither that, nor a URL, nor NULL. */
+bool mn_path_is_here(const char *path);
 
 /* Sends what the artifact store lacks. Call it last before submitting. */
 int mn_job_files_ship(struct mn_job_files *job_files, const struct mn_remote *remote,

@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "cli/jobs/remote.h"
+#include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "scheduler/cluster/amount.h"
 
@@ -18,19 +19,16 @@ struct mn_time_text mn_time_text(uint64_t time_ms) {
 }
 
 struct mn_time_text mn_run_time_text(uint64_t started_ms, uint64_t ended_ms) {
-    struct mn_time_text out = {"-"};
+    if (!started_ms) return (struct mn_time_text){"-"};
     if (!ended_ms) ended_ms = (uint64_t)time(NULL) * 1000;
-    uint64_t seconds = (ended_ms - MN_MIN(started_ms, ended_ms)) / 1000;
-    if (!started_ms) return out;
-    if (seconds >= 3600)
-        snprintf(out.text, sizeof out.text, "%" PRIu64 "h %02" PRIu64 "m", seconds / 3600,
-                 seconds / 60 % 60);
-    else if (seconds >= 60)
-        snprintf(out.text, sizeof out.text, "%" PRIu64 "m %02" PRIu64 "s", seconds / 60,
-                 seconds % 60);
-    else
-        snprintf(out.text, sizeof out.text, "%" PRIu64 "s", seconds);
-    return out;
+    return mn_duration_text((ended_ms - MN_MIN(started_ms, ended_ms)) / 1000);
+}
+
+bool mn_job_is_held_up(const Mn__JobStatus *status, int64_t *due_ms, int64_t period_ms) {
+    bool is_waiting = *status->reason && !mn_job_has_ended(status);
+    if (is_waiting && mn_now_ms() < *due_ms) return false;
+    *due_ms = mn_now_ms() + period_ms;
+    return is_waiting;
 }
 
 static void print_tasks(const Mn__JobStatus *status) {

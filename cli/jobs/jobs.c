@@ -127,6 +127,6 @@ int mn_command_jobs(int argc, char **argv, struct mn_error *err) {
     if (code == MN_OK) print(&listing);
     for (size_t i = 0; i < listing.count; i++) mn_message_free(listing.jobs[i]);
     free(listing.jobs);
-    mn_control_close(listing.remote.control);
+    mn_remote_close(&listing.remote);
     return code;
 }

@@ -10,19 +10,12 @@
 
 enum { MAX_HOPS = 40 /* as in the kernel */ };
 
-static bool has_entry(const char *folder, const char *name) {
-    char *path = mn_format("%s/%s", folder, name);
-    bool is_there = access(path, F_OK) == 0;
-    free(path);
-    return is_there;
-}
-
 static int ask_once(struct mn_link_targets *targets, const char *folder, struct mn_error *err) {
     for (size_t i = 0; i < targets->asked.count; i++)
         if (strcmp(targets->asked.items[i], folder) == 0) return MN_OK;
-    mn_words_add(&targets->asked, mn_copy_text(folder));
+    mn_words_format(&targets->asked, "%s", folder);
     int code = mn_git_ignores_add(&targets->ignores, folder, err);
-    return targets->is_data && !has_entry(folder, ".git") ? MN_OK : code;
+    return targets->is_data && !mn_folder_has(folder, ".git") ? MN_OK : code;
 }
 
 /* The length of the folder whose rules decide: the named one, or else the nearest repository's top,
@@ -37,7 +30,7 @@ static size_t base_bytes(const struct mn_link_targets *targets, const char *real
     bytes = (size_t)(strrchr(way, '/') - way);
     for (char *end; (end = strrchr(way, '/')) && end > way;) {
         *end = '\0';
-        if (!has_entry(way, ".git")) continue;
+        if (!mn_folder_has(way, ".git")) continue;
         bytes = strlen(way);
         break;
     }
@@ -57,9 +50,10 @@ static int judge(struct mn_link_targets *targets, char *real, bool *is_ignored,
     for (char *end = first; end && code == MN_OK && !*is_ignored; end = strchr(end + 1, '/')) {
         *end = '\0';
         *is_ignored = end > first && mn_git_ignores_has(&targets->ignores, real);
-        bool has_rules = end > real && !*is_ignored &&
-                         (has_entry(real, ".git") || (!is_asked && has_entry(real, ".gitignore")) ||
-                          (end == first && mn_git_has_repository(real)));
+        bool has_rules =
+            end > real && !*is_ignored &&
+            (mn_folder_has(real, ".git") || (!is_asked && mn_folder_has(real, ".gitignore")) ||
+             (end == first && mn_git_has_repository(real)));
         if (has_rules) code = ask_once(targets, real, err);
         is_asked |= has_rules;
         *end = '/';
@@ -108,6 +102,5 @@ int mn_link_leads_to_ignored(struct mn_link_targets *targets, const char *path, 
 
 void mn_link_targets_release(struct mn_link_targets *targets) {
     mn_git_ignores_release(&targets->ignores);
-    for (size_t i = 0; i < targets->asked.count; i++) free((char *)targets->asked.items[i]);
-    free(targets->asked.items);
+    mn_words_release(&targets->asked);
 }

@@ -1,8 +1,8 @@
 /* Whether a symbolic link would carry off a file that is not sent under its own name. */
 #pragma once
 
-#include "cli/flags.h"
 #include "cli/jobs/git_ignores.h"
+#include "cli/words.h"
 
 /* Starts zeroed, but for the first two. */
 struct mn_link_targets {

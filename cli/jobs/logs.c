@@ -36,8 +36,8 @@ static void print_line(void *context, const struct mn_log_line *line) {
 }
 
 static int print_log(const struct mn_remote *remote, struct mn_artifact_client *line,
-                     struct view *view, uint64_t job, struct mn_error *err) {
-    for (struct mn_log_reader reader = {.job = job};;) {
+                     struct view *view, struct mn_error *err) {
+    for (struct mn_log_reader reader = {.job = remote->job};;) {
         int code = mn_artifacts_read_log(line, &reader, print_line, view, err);
         if (code != MN_OK && (code != MN_ETIMEOUT || !view->follows)) return code;
         if (fflush(stdout) != 0) return mn_fail_errno(err, "cannot write to standard output");
@@ -45,7 +45,7 @@ static int print_log(const struct mn_remote *remote, struct mn_artifact_client *
             return MN_OK;
         if (mn_now_ms() >= remote->deadline_ms)
             return mn_fail(err, MN_ETIMEOUT, "timed out waiting for job %" PRIu64 ", which goes on",
-                           job);
+                           remote->job);
         if (code != MN_OK) mn_log("Still waiting: %s", err->text);
         if (reader.is_at_end) usleep(PAUSE_US);
     }
@@ -69,21 +69,18 @@ int mn_command_logs(int argc, char **argv, struct mn_error *err) {
         .about = "Prints a job's log: its own notes, and each task's output after the task's rank.",
         .example = "monsoon logs 7 --follow --cluster cluster.json",
         .flags = flags};
-    struct mn_follow_config follow = {.log = MN_LOG_NOWHERE};
     struct mn_artifact_client *line = NULL;
     signal(SIGPIPE, SIG_DFL); /* `logs | head` is no failure to report */
-    int code = mn_remote_start_with_job(&remote, usage, argc, argv, &follow.job, err);
+    int code = mn_remote_start(&remote, usage, MN_TAKES_JOB, argc, argv, err);
     if (code == MN_OK)
         code = mn_dial_artifacts(remote.cluster_path,
                                  view.follows ? COMPLAINT_MS : mn_artifacts_patience_ms(&remote),
                                  &line, err);
-    if (code == MN_OK) code = print_log(&remote, line, &view, follow.job, err);
+    if (code == MN_OK) code = print_log(&remote, line, &view, err);
     if (code == MN_OK && view.as_json && !view.follows) puts(view.count ? "\n]" : "[]");
-    follow.control = remote.control;
-    follow.cluster_path = remote.cluster_path;
-    follow.deadline_ms = remote.deadline_ms;
-    if (code == MN_OK && view.follows) code = mn_follow_job(&follow, err);
+    if (code == MN_OK && view.follows)
+        code = mn_follow_job(&(struct mn_follow_config){.remote = &remote}, err);
     mn_artifacts_hang_up(line);
-    mn_control_close(remote.control);
+    mn_remote_close(&remote);
     return code;
 }

@@ -1,13 +1,13 @@
 #include "cli/jobs/model_export.h"
 
 #include <endian.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/jobs/earlier_export.h"
 #include "lib/base/file.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -15,6 +15,9 @@
 #include "lib/model/checkpoint_chain.h"
 #include "lib/model/table_file.h"
 #include "server/rows/row_chunk.h"
+
+#define MN_MODEL_FILE "model.safetensors"
+#define MN_TABLES_KEY "tables" /* in its metadata: the tables' prefixes, between slashes */
 
 struct reading {
     const struct mn_model_export *export;
@@ -252,6 +255,44 @@ static int write_tables(const struct reading *reading, struct mn_table_writer **
     return MN_OK;
 }
 
+enum { MAX_HEADER_BYTES = 100 << 20 /* the format's own limit */ };
+
+/* NULL if there is no such file, or it is of another format. */
+static json_t *read_header(const char *path) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) return NULL;
+    uint64_t bytes;
+    json_t *header = NULL;
+    if (fread(&bytes, sizeof bytes, 1, file) == 1 && (bytes = le64toh(bytes)) <= MAX_HEADER_BYTES) {
+        char *text = mn_alloc(bytes, 1);
+        if (fread(text, 1, bytes, file) == bytes) header = json_loadb(text, bytes, 0, NULL);
+        free(text);
+    }
+    fclose(file);
+    return header;
+}
+
+/* Clears a folder of the model that was exported there before. That model's file names its tables,
+ * so no other file is touched. */
+static int remove_earlier(const char *folder, struct mn_error *err) {
+    char *path = mn_format("%s/" MN_MODEL_FILE, folder);
+    json_t *header = read_header(path);
+    char *names = mn_copy_text(
+        json_string_value(json_object_get(json_object_get(header, "__metadata__"), MN_TABLES_KEY)));
+    int code = MN_OK;
+    for (char *rest = names, *name; code == MN_OK && (name = strsep(&rest, "/"));) {
+        char *prefix = mn_format("%s/%s", folder, name);
+        code = mn_table_files_remove(prefix, err);
+        free(prefix);
+    }
+    if (code == MN_OK && unlink(path) != 0 && errno != ENOENT)
+        code = mn_fail_errno(err, "cannot replace %s", path);
+    free(names);
+    json_decref(header);
+    free(path);
+    return code;
+}
+
 /* An earlier model goes only once all of this one is on the disk, and before any of it shows. So
  * the folder never has files of both. */
 static int write_files(const struct reading *reading, struct mn_output *output,
@@ -262,7 +303,7 @@ static int write_files(const struct reading *reading, struct mn_output *output,
     if (fflush(output->stream) != 0 || ferror(output->stream) || fsync(fileno(output->stream)) != 0)
         return mn_fail_errno(err, "cannot write %s", output->path);
     for (size_t i = 0; i < count; i++) MN_TRY(mn_table_writer_flush(writers[i], err));
-    MN_TRY(mn_earlier_export_remove(reading->export->folder, err));
+    MN_TRY(remove_earlier(reading->export->folder, err));
     for (size_t i = 0; i < count; i++) MN_TRY(mn_table_writer_commit(writers[i], err));
     return mn_output_commit(output, err);
 }

@@ -12,32 +12,23 @@
 
 enum { ANSWER_MS = 10000, COMPLAINT_MS = 3000, LOOK_MS = 20 };
 
-int mn_remote_open(struct mn_remote *remote, struct mn_error *err) {
-    remote->deadline_ms = remote->timeout_s ? mn_now_ms() + 1000 * remote->timeout_s : MN_NEVER;
+int mn_cluster_load(const char *flag, struct mn_cluster *cluster, struct mn_error *err) {
     char *path;
-    MN_TRY(mn_cluster_locate(remote->cluster_path, &path, err));
-    int code = mn_cluster_read(path, &remote->cluster, err);
+    MN_TRY(mn_cluster_locate(flag, &path, err));
+    int code = mn_cluster_read(path, cluster, err);
     free(path);
-    return code == MN_OK ? mn_control_open(&remote->cluster, &remote->control, err) : code;
-}
-
-static int parse(struct mn_usage *usage, int argc, char **argv, const char **argument,
-                 struct mn_error *err) {
-    struct mn_words words = {0};
-    usage->positional = argument ? &words : NULL;
-    int code = mn_flags_parse(usage, argc, argv, err);
-    usage->positional = NULL;
-    if (code == MN_OK && argument && words.count != 1)
-        code = mn_fail(err, MN_EUSAGE, "usage: monsoon %s %s", usage->command, usage->synopsis);
-    if (code == MN_OK && argument) *argument = words.items[0];
-    free(words.items);
     return code;
 }
 
-int mn_remote_start(struct mn_remote *remote, struct mn_usage usage, int argc, char **argv,
-                    const char **argument, struct mn_error *err) {
-    MN_TRY(parse(&usage, argc, argv, argument, err));
-    return mn_remote_open(remote, err);
+int mn_remote_open(struct mn_remote *remote, struct mn_error *err) {
+    remote->deadline_ms = remote->timeout_s ? mn_now_ms() + 1000 * remote->timeout_s : MN_NEVER;
+    MN_TRY(mn_cluster_load(remote->cluster_path, &remote->cluster, err));
+    return mn_control_open(&remote->cluster, &remote->control, err);
+}
+
+void mn_remote_close(struct mn_remote *remote) {
+    mn_control_close(remote->control);
+    free(remote->words.items);
 }
 
 int mn_parse_job(const char *word, uint64_t *job, struct mn_error *err) {
@@ -48,12 +39,24 @@ int mn_parse_job(const char *word, uint64_t *job, struct mn_error *err) {
     return MN_OK;
 }
 
-int mn_remote_start_with_job(struct mn_remote *remote, struct mn_usage usage, int argc, char **argv,
-                             uint64_t *job, struct mn_error *err) {
-    const char *word;
-    MN_TRY(parse(&usage, argc, argv, &word, err));
-    MN_TRY(mn_parse_job(word, job, err));
+int mn_remote_start(struct mn_remote *remote, struct mn_usage usage, enum mn_takes takes, int argc,
+                    char **argv, struct mn_error *err) {
+    if (takes != MN_TAKES_NOTHING) usage.positional = &remote->words;
+    MN_TRY(mn_flags_parse(&usage, argc, argv, err));
+    if (takes != MN_TAKES_NOTHING && remote->words.count != 1)
+        return mn_fail(err, MN_EUSAGE, "usage: monsoon %s %s", usage.command, usage.synopsis);
+    if (takes == MN_TAKES_JOB) MN_TRY(mn_parse_job(remote->words.items[0], &remote->job, err));
     return mn_remote_open(remote, err);
+}
+
+int mn_remote_run(struct mn_usage usage, enum mn_takes takes, mn_remote_action *act, int argc,
+                  char **argv, struct mn_error *err) {
+    struct mn_remote remote = {0};
+    usage.flags = (const struct mn_flag[]){MN_REMOTE_FLAGS(remote), MN_JSON_FLAG(remote), {0}};
+    int code = mn_remote_start(&remote, usage, takes, argc, argv, err);
+    if (code == MN_OK) code = act(&remote, err);
+    mn_remote_close(&remote);
+    return code;
 }
 
 int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Response **response,
@@ -68,9 +71,16 @@ int mn_remote_ask(struct mn_remote *remote, Mn__Request *request, const Mn__Resp
     }
 }
 
-int mn_remote_await(struct mn_remote *remote, uint64_t job,
-                    bool (*is_reached)(const Mn__JobStatus *), const char *purpose,
-                    const Mn__Response **response, struct mn_error *err) {
+int mn_remote_ask_details(struct mn_remote *remote, const Mn__Response **response,
+                          struct mn_error *err) {
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = remote->job, .notes_seen = UINT64_MAX,
+                       .has_wants_details = true, .wants_details = true};
+    return mn_remote_ask(remote, MN_REQUEST(WATCH, watch, &watch), response, err);
+}
+
+int mn_remote_await(struct mn_remote *remote, bool (*is_reached)(const Mn__JobStatus *),
+                    const char *purpose, const Mn__Response **response, struct mn_error *err) {
+    uint64_t job = remote->job;
     Mn__Watch watch = {MN_MESSAGE(watch), .job = job, .notes_seen = UINT64_MAX};
     for (int64_t complaint_ms = mn_now_ms() + COMPLAINT_MS; !is_reached((*response)->job);) {
         const char *reason = (*response)->job->reason;

@@ -28,18 +28,15 @@ static int read_job(int argc, char **argv, int id_at, Mn__JobStatus **job, struc
     struct mn_remote remote = {0};
     struct mn_usage first = usage;
     first.flags = (const struct mn_flag[]){MN_REMOTE_FLAGS(remote), {0}};
-    Mn__Watch watch = {MN_MESSAGE(watch), .notes_seen = UINT64_MAX, .has_wants_details = true,
-                       .wants_details = true};
     const Mn__Response *response;
-    int code = mn_remote_start_with_job(&remote, first, (int)words.count, (char **)words.items,
-                                        &watch.job, err);
-    if (code == MN_OK)
-        code = mn_remote_ask(&remote, MN_REQUEST(WATCH, watch, &watch), &response, err);
+    int code =
+        mn_remote_start(&remote, first, MN_TAKES_JOB, (int)words.count, (char **)words.items, err);
+    if (code == MN_OK) code = mn_remote_ask_details(&remote, &response, err);
     if (code == MN_OK && !response->job->spec)
-        code = mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s", watch.job,
+        code = mn_fail(err, MN_EINVAL, "job %" PRIu64 " belongs to %s", remote.job,
                        response->job->user);
     if (code == MN_OK) *job = mn_message_copy(response->job);
-    mn_control_close(remote.control);
+    mn_remote_close(&remote);
     free(words.items);
     return code;
 }

@@ -33,13 +33,6 @@ int mn_roles_start(struct mn_roles *roles, const char *framework, Mn__Resources 
     return MN_OK;
 }
 
-bool mn_roles_set_servers(struct mn_roles *roles, uint32_t count) {
-    Mn__Role *role = find(roles, "ps");
-    if (!role) role = find(roles, "server");
-    if (role) role->count = count;
-    return role != NULL;
-}
-
 static int fail_unknown(const struct mn_framework *framework, const char *name,
                         struct mn_error *err) {
     char known[128] = "";
@@ -87,14 +80,7 @@ static int set(struct mn_roles *roles, const char *text, char *rest, struct mn_e
     return MN_OK;
 }
 
-int mn_roles_set(struct mn_roles *roles, const char *text, struct mn_error *err) {
-    char *scratch = mn_copy_text(text);
-    int code = set(roles, text, scratch, err);
-    free(scratch);
-    return code;
-}
-
-void mn_roles_fill(struct mn_roles *roles, Mn__JobSpec *spec) {
+static void fill(struct mn_roles *roles, Mn__JobSpec *spec) {
     spec->framework = (char *)roles->framework->name;
     spec->roles = roles->listed;
     spec->n_roles = 0;
@@ -104,4 +90,19 @@ void mn_roles_fill(struct mn_roles *roles, Mn__JobSpec *spec) {
     const Mn__Role *chief = find(roles, "chief"), *servers = find(roles, "ps");
     spec->has_are_workers_services = true;
     spec->are_workers_services = chief && servers && chief->count && servers->count;
+}
+
+int mn_roles_finish(struct mn_roles *roles, int64_t *servers, const struct mn_words *texts,
+                    Mn__JobSpec *spec, struct mn_error *err) {
+    Mn__Role *own = find(roles, "ps") ? find(roles, "ps") : find(roles, "server");
+    if (own && *servers) own->count = (uint32_t)*servers;
+    if (own) *servers = 0;
+    for (size_t i = 0; i < texts->count; i++) {
+        char *scratch = mn_copy_text(texts->items[i]);
+        int code = set(roles, texts->items[i], scratch, err);
+        free(scratch);
+        MN_TRY(code);
+    }
+    fill(roles, spec);
+    return MN_OK;
 }

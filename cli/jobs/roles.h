@@ -1,7 +1,7 @@
 /* The roles of a framework's job, from --role NAME=COUNT[,gpus=G][,cores=C][,memory=SIZE]. */
 #pragma once
 
-#include "cli/flags.h"
+#include "cli/words.h"
 #include "proto/message.h"
 #include "worker/runner/frameworks.h"
 
@@ -20,9 +20,7 @@ struct mn_roles {
 int mn_roles_start(struct mn_roles *roles, const char *framework, Mn__Resources worker,
                    const Mn__JobSpec *earlier, struct mn_error *err);
 
-/* Returns false if the framework has no parameter servers of its own. */
-bool mn_roles_set_servers(struct mn_roles *roles, uint32_t count);
-int mn_roles_set(struct mn_roles *roles, const char *text, struct mn_error *err);
-
-/* The spec then borrows from `roles`. */
-void mn_roles_fill(struct mn_roles *roles, Mn__JobSpec *spec);
+/* Takes `*servers` and leaves 0 there, if the framework has parameter servers of its own. Then
+ * applies each value of --role. The spec borrows from `roles`. */
+int mn_roles_finish(struct mn_roles *roles, int64_t *servers, const struct mn_words *texts,
+                    Mn__JobSpec *spec, struct mn_error *err);

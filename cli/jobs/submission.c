@@ -51,9 +51,9 @@ int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSta
     };
     submission.usage.flags = flags;
     int code = kind(&submission, argc, argv, err);
-    if (submission.job_files) mn_job_files_free(submission.job_files);
+    mn_job_files_release(&submission.job_files);
     mn_job_files_flags_release(&submission.job_files_flags);
-    mn_control_close(submission.remote.control);
+    mn_remote_close(&submission.remote);
     free(submission.variables.items);
     return code;
 }
@@ -79,10 +79,9 @@ int mn_submission_open(struct mn_submission *submission, const char *output, boo
     if (submission->memory_bytes > MN_MAX_MEMORY_BYTES)
         return mn_fail(err, MN_EUSAGE, "--memory is 64T at most");
     MN_TRY(mn_remote_open(&submission->remote, err));
-    MN_TRY(mn_job_files_new(submission->earlier ? submission->earlier->job_files : NULL,
-                            &submission->job_files, err));
-    return mn_job_files_add_flags(submission->job_files, &submission->job_files_flags, output,
-                                  is_builtin, err);
+    return mn_job_files_open(&submission->job_files,
+                             submission->earlier ? submission->earlier->job_files : NULL,
+                             &submission->job_files_flags, output, is_builtin, err);
 }
 
 static int64_t choose(int64_t given, int64_t earlier) {
@@ -137,7 +136,7 @@ static int check_credentials(const Mn__JobSpec *spec, struct mn_error *err) {
 static int queue_job(struct mn_submission *submission, Mn__JobSpec *spec, struct mn_error *err) {
     struct mn_remote *remote = &submission->remote;
     if (submission->earlier) MN_TRY(check_credentials(spec, err));
-    MN_TRY(mn_job_files_ship(submission->job_files, remote, err));
+    MN_TRY(mn_job_files_ship(&submission->job_files, remote, err));
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(SUBMIT, submit, spec), &response, err));
     const Mn__JobStatus *job = response->job;
@@ -145,18 +144,14 @@ static int queue_job(struct mn_submission *submission, Mn__JobSpec *spec, struct
     fflush(stdout);
     if (job->state == MN__JOB_STATUS__STATE__QUEUED)
         mn_log("Job %" PRIu64 " is queued: %s", job->id, job->reason);
-    struct mn_follow_config follow = {
-        remote->control,
-        job->id,
-        remote->deadline_ms,
-        .log = submission->follows ? MN_LOG_WITH_PROGRESS : MN_LOG_NOWHERE,
-        .cluster_path = remote->cluster_path,
-        .fetch_folder = mn_job_files_home_folder(submission->job_files)};
+    remote->job = job->id;
+    struct mn_follow_config follow = {remote, submission->follows,
+                                      .fetch_folder = submission->job_files.home_folder};
     if (!submission->waits && !submission->follows) return MN_OK;
     MN_TRY(mn_follow_job(&follow, err));
     if (spec->is_builtin && !follow.fetch_folder && !spec->job_files->output)
         mn_log("Job %" PRIu64 " succeeded; `monsoon fetch %" PRIu64 "` brings its outputs",
-               follow.job, follow.job);
+               remote->job, remote->job);
     return MN_OK;
 }
 
@@ -174,7 +169,7 @@ int mn_submission_send(struct mn_submission *submission, Mn__JobSpec spec, struc
     spec.needs = &needs;
     spec.has_resumes = submission->resumes;
     spec.resumes = submission->resumes ? submission->earlier_job : 0;
-    spec.job_files = mn_job_files_message(submission->job_files);
+    spec.job_files = submission->job_files.message;
     spec.variables = NULL;
     spec.n_variables = 0;
     for (size_t i = 0; i < earlier->n_variables; i++) set_variable(&spec, earlier->variables[i]);

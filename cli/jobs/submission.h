@@ -11,7 +11,7 @@ struct mn_submission {
     const Mn__JobSpec *earlier; /* of the job that is run again, or NULL */
     uint64_t earlier_job;
     struct mn_remote remote;
-    struct mn_job_files *job_files; /* once it is open */
+    struct mn_job_files job_files; /* once it is open */
 
     /* The flags. Each number is MN_NOT_GIVEN until it is. */
     const char *name, *queue;
@@ -28,9 +28,6 @@ struct mn_submission {
  * flags of the earlier job's command that are not given anew. */
 typedef int mn_job_kind(struct mn_submission *submission, int argc, char **argv,
                         struct mn_error *err);
-mn_job_kind mn_submit_training;
-mn_job_kind mn_submit_test;
-mn_job_kind mn_submit_features;
 mn_job_kind mn_submit_command;
 
 /* The kind that `submit NAME` means, or else the one whose tasks run our own command `task`. Either

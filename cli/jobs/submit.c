@@ -29,8 +29,8 @@ static int send_inference(struct mn_submission *submission, struct mn_inference_
     sort_inputs(&flags->inputs, &submission->job_files_flags.inputs);
     submission->follows |= submission->waits && flags->kind == MN_TEST; /* the log has the scores */
     MN_TRY(mn_submission_open(submission, flags->output_folder, true, err));
-    MN_TRY(mn_inference_job_add(flags, mn_submission_needs(submission).cores, submission->job_files,
-                                steps, err));
+    MN_TRY(mn_inference_job_add(flags, mn_submission_needs(submission).cores,
+                                &submission->job_files, steps, err));
     const char *net = flags->solver_path ? flags->solver_path : flags->net.model;
     return mn_submission_send(
         submission,
@@ -53,43 +53,34 @@ static int submit_inference(enum mn_inference_kind kind, struct mn_submission *s
     return code;
 }
 
-int mn_submit_test(struct mn_submission *submission, int argc, char **argv, struct mn_error *err) {
+static int submit_test(struct mn_submission *submission, int argc, char **argv,
+                       struct mn_error *err) {
     return submit_inference(MN_TEST, submission, argc, argv, err);
 }
 
-int mn_submit_features(struct mn_submission *submission, int argc, char **argv,
-                       struct mn_error *err) {
+static int submit_features(struct mn_submission *submission, int argc, char **argv,
+                           struct mn_error *err) {
     return submit_inference(MN_FEATURES, submission, argc, argv, err);
 }
 
-static int parse_training(struct mn_usage usage, int argc, char **argv,
-                          struct mn_train_flags *flags, struct mn_follow_ups *ups,
-                          struct mn_error *err) {
-    const struct mn_flag last[] = {MN_FOLLOW_UP_FLAGS(*ups), {0}};
-    struct mn_flag *all = NULL;
-    size_t count = 0;
-    for (const struct mn_flag *flag = usage.flags; flag->name; flag++) MN_APPEND(all, count, *flag);
-    for (size_t i = 0; i < MN_COUNT(last); i++) MN_APPEND(all, count, last[i]);
-    usage.flags = all;
-    int code = mn_train_flags_parse(&usage, argc, argv, flags, err);
-    free(all);
-    return code;
-}
-
-int mn_submit_training(struct mn_submission *submission, int argc, char **argv,
-                       struct mn_error *err) {
+static int submit_training(struct mn_submission *submission, int argc, char **argv,
+                           struct mn_error *err) {
     struct mn_train_flags flags;
     struct mn_follow_ups ups = {0};
     struct mn_job_steps steps = {0};
     struct mn_train_job job = {0};
-    int code = parse_training(submission->usage, argc, argv, &flags, &ups, err);
+    struct mn_flag *all = mn_flags_join(submission->usage.flags,
+                                        (const struct mn_flag[]){MN_FOLLOW_UP_FLAGS(ups), {0}});
+    submission->usage.flags = all;
+    int code = mn_train_flags_parse(&submission->usage, argc, argv, &flags, err);
+    free(all);
     if (code == MN_OK)
         code = mn_submission_open(submission, flags.training.output_folder, true, err);
 
     uint32_t cores = mn_submission_needs(submission).cores;
     if (code == MN_OK)
-        code = mn_follow_ups_add(&ups, &flags, cores, submission->job_files, &steps, err);
-    if (code == MN_OK) code = mn_train_job_pack(&flags, submission->job_files, &job, err);
+        code = mn_follow_ups_add(&ups, &flags, cores, &submission->job_files, &steps, err);
+    if (code == MN_OK) code = mn_train_job_pack(&flags, &submission->job_files, &job, err);
     job.spec.n_steps = steps.count;
     job.spec.steps = steps.items;
     if (code == MN_OK) code = mn_submission_send(submission, job.spec, err);
@@ -103,9 +94,9 @@ static const struct {
     const char *name, *task;
     mn_job_kind *submit;
 } kinds[] = {
-    {"train", "trainer", mn_submit_training},
-    {"test", "test", mn_submit_test},
-    {"features", "features", mn_submit_features},
+    {"train", "trainer", submit_training},
+    {"test", "test", submit_test},
+    {"features", "features", submit_features},
 };
 
 mn_job_kind *mn_job_kind_find(const char *name, const char *task) {
@@ -130,7 +121,7 @@ int mn_command_submit(int argc, char **argv, struct mn_error *err) {
                    "  monsoon submit --workers 4 --gpus 1 --framework pytorch --files train.py -- "
                    "python train.py"};
     int at = mn_flags_find_argument(argc, argv);
-    if (at == argc) return mn_submission_run(mn_submit_training, usage, NULL, argc, argv, err);
+    if (at == argc) return mn_submission_run(submit_training, usage, NULL, argc, argv, err);
     for (int i = 0; i < at && strcmp(argv[at], "--") == 0; i = mn_flags_skip(argc, argv, i))
         if (mn_flag_is(argv[i], "solver"))
             return mn_fail(err, MN_EUSAGE, "give --solver or a command after --, not both");

@@ -4,36 +4,32 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/jobs/job_options.h"
 #include "lib/base/file.h"
-#include "lib/base/memory.h"
 #include "worker/runner/task_setup.h"
-
-static const char *const consistencies[] = {"async", "sync", NULL};
-static const char *const transports[] = {"auto", "tcp", NULL};
 
 int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, Mn__JobSpec *spec,
                            struct mn_error *err) {
-    int64_t workers = 1, servers = 0, replicas = 1, staleness = -1, checkpoint_s = 60, grace_s = -1;
-    int is_sync = 0, is_tcp = 0;
-    bool is_plain = false;
+    struct mn_job_options job = mn_job_options_of(NULL);
     const struct mn_flag flags[] = {
-        {"workers", "N", "Copies of the command to run (default 1)", .integer = &workers, .min = 1,
-         .max = MN_MAX_WORKERS},
-        {"servers", "M", "Parameter servers (default: as many as replicas)", .integer = &servers,
-         .min = 1, .max = MN_MAX_SERVERS},
-        {"replicas", "R", "Copies of each shard: 1 (the default) or 2", .integer = &replicas,
+        {"workers", "N", "Copies of the command to run (default 1)", .integer = &job.workers,
+         .min = 1, .max = MN_MAX_WORKERS},
+        {"servers", "M", "Parameter servers (default: as many as replicas)",
+         .integer = &job.servers, .min = 1, .max = MN_MAX_SERVERS},
+        {"replicas", "R", "Copies of each shard: 1 (the default) or 2", .integer = &job.replicas,
          .min = 1, .max = 2},
         {"consistency", NULL, "Apply each push on arrival (the default), or average a round's",
-         .choice = &is_sync, .choices = consistencies},
+         .choice = &job.is_sync, .choices = mn_consistency_names},
         {"staleness", "K", "Refuse a gradient that is more updates late than this",
-         .integer = &staleness, .max = INT32_MAX},
-        {"plain-async", NULL, "No momentum per worker, warm-up or clipping", .present = &is_plain},
+         .integer = &job.staleness, .max = INT32_MAX},
+        {"plain-async", NULL, "No momentum per worker, warm-up or clipping",
+         .present = &job.is_plain},
         {"checkpoint-interval", "SECONDS", "Between periodic checkpoints (default 60; 0 for none)",
-         .integer = &checkpoint_s, .max = INT32_MAX},
+         .integer = &job.checkpoint_s, .max = INT32_MAX},
         {"grace", "SECONDS", "From SIGTERM to SIGKILL, for a task that is stopped (default 30)",
-         .integer = &grace_s, .max = MN_MAX_GRACE_S},
-        {"transport", NULL, "auto shares memory on one host", .choice = &is_tcp,
-         .choices = transports},
+         .integer = &job.grace_s, .max = MN_MAX_GRACE_S},
+        {"transport", NULL, "auto shares memory on one host", .choice = &job.is_tcp,
+         .choices = mn_transport_names},
         {0},
     };
     int end = 0;
@@ -41,32 +37,16 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
     int stray = mn_flags_find_argument(end, argv);
     if (stray < end && end == argc)
         return mn_fail(err, MN_EUSAGE, "put -- before the command, as in: -- %s", argv[stray]);
-    MN_TRY(mn_flags_parse_shared(usage, (struct mn_shared_flags){flags, NULL}, end, argv, err));
-    if (is_sync && (staleness >= 0 || is_plain))
-        return mn_fail(err, MN_EUSAGE, "--%s is for async training, not --consistency sync",
-                       is_plain ? "plain-async" : "staleness");
-    if (servers && servers < replicas)
-        return mn_fail(err, MN_EUSAGE, "--replicas 2 needs at least two --servers");
+    MN_TRY(mn_flags_parse_shared(usage, flags, NULL, end, argv, err));
+    job.least_workers = job.workers;
+    job.least_servers = job.servers;
+    MN_TRY(mn_job_options_check(&job, err));
     bool has_command = end + 1 < argc && *argv[end + 1];
     const struct passwd *user = getpwuid(getuid());
-    *spec = (Mn__JobSpec){MN_MESSAGE(job_spec),
-                          .name = has_command ? (char *)mn_path_name(argv[end + 1]) : "command",
-                          .n_command = has_command ? (size_t)(argc - end - 1) : 0,
-                          .command = has_command ? argv + end + 1 : NULL,
-                          .folder = "",
-                          .workers = (uint32_t)workers,
-                          .servers = (uint32_t)MN_MAX(servers, replicas),
-                          .is_sync = is_sync,
-                          .has_staleness_bound = staleness >= 0,
-                          .staleness_bound = (uint64_t)staleness,
-                          .is_plain_async = is_plain,
-                          .allow_shared_memory = !is_tcp,
-                          .min_workers = (uint32_t)workers,
-                          .min_servers = (uint32_t)MN_MAX(servers, replicas),
-                          .replicas = (uint32_t)replicas,
-                          .checkpoint_period_ms = 1000 * (uint64_t)checkpoint_s,
-                          .has_grace_ms = grace_s >= 0,
-                          .grace_ms = 1000 * (uint64_t)MN_MAX(grace_s, 0),
-                          .user = user ? user->pw_name : ""};
+    *spec = mn_job_options_spec(&job);
+    spec->name = has_command ? (char *)mn_path_name(argv[end + 1]) : "command";
+    spec->n_command = has_command ? (size_t)(argc - end - 1) : 0;
+    spec->command = has_command ? argv + end + 1 : NULL;
+    spec->user = user ? user->pw_name : "";
     return MN_OK;
 }

@@ -2,13 +2,13 @@
 
 #include <inttypes.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/words.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
@@ -46,46 +46,40 @@ static const char *role_of(const struct mn_local_cluster *local, size_t daemon) 
     return daemon == SCHEDULER ? "scheduler" : daemon < first_server(local) ? "worker" : "server";
 }
 
+static void describe(const struct mn_local_cluster *local, size_t daemon, struct mn_words *words) {
+    const struct mn_local_cluster_config *config = &local->config;
+    mn_words_add(words, "monsoon");
+    mn_words_add(words, role_of(local, daemon));
+    mn_words_add(words, "--quiet");
+    if (daemon == SCHEDULER) {
+        mn_words_keep(words, config->state_folder ? mn_format("--history=1")
+                                                  : mn_format("--temporary-for=%d", (int)getpid()));
+        mn_words_add_flag(words, "--state", local->folder);
+        mn_words_format(words, "--node-timeout=%" PRId64, config->timeout_s);
+        if (config->is_trusted) mn_words_add(words, "--trusted-network");
+        if (!local->has_started) mn_words_add(words, "--cancel-open-jobs");
+        return;
+    }
+    bool is_worker = daemon < first_server(local);
+    if (is_worker)
+        mn_words_format(words, "--slots=%u", config->slots);
+    else
+        mn_words_format(words, "--state=%s/server-%zu", local->folder,
+                        daemon - first_server(local));
+    mn_words_add_flag(words, "--cluster", local->cluster_path);
+    if (is_worker) mn_words_add(words, "--private");
+}
+
 static int start_daemon(struct mn_local_cluster *local, size_t daemon, struct mn_error *err) {
-    char *own_flag =
-        daemon == SCHEDULER ? local->config.state_folder
-                                  ? mn_format("--history=1")
-                                  : mn_format("--temporary-for=%d", (int)getpid())
-        : daemon < first_server(local)
-            ? mn_format("--slots=%u", local->config.slots)
-            : mn_format("--state=%s/server-%zu", local->folder, daemon - first_server(local));
-    char timeout[48];
-    snprintf(timeout, sizeof timeout, "--node-timeout=%" PRId64, local->config.timeout_s);
-    const char *scheduler[10] = {"monsoon", "scheduler",   "--quiet", own_flag,
-                                 "--state", local->folder, timeout};
-    const char **more = scheduler + 7;
-    if (local->config.is_trusted) *more++ = "--trusted-network";
-    if (!local->has_started) *more = "--cancel-open-jobs";
-    const char *node[] = {"monsoon",
-                          role_of(local, daemon),
-                          "--quiet",
-                          own_flag,
-                          "--cluster",
-                          local->cluster_path,
-                          daemon < first_server(local) ? "--private" : NULL,
-                          NULL};
-    /* The tasks' temporary files then go with the cluster's, however it ends. */
-    char *temporary = mn_format("TMPDIR=%s", local->scratch);
-    const char **variables = NULL;
-    size_t count = 0;
+    struct mn_words words = {0}, variables = {0};
+    describe(local, daemon, &words);
     for (const char *const *each = local->config.variables; each && *each; each++)
-        MN_APPEND(variables, count, *each);
-    MN_APPEND(variables, count, temporary);
-    MN_APPEND(variables, count, NULL);
-    struct mn_process_spec spec = {.arguments = daemon == SCHEDULER ? scheduler : node,
-                                   .variables = variables,
-                                   .orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
+        mn_words_add(&variables, *each);
+    /* The tasks' temporary files then go with the cluster's, however it ends. */
+    mn_words_format(&variables, "TMPDIR=%s", local->scratch);
+    struct mn_process_spec spec = {.orphan_signal = daemon == SCHEDULER ? SIGTERM : SIGKILL};
     local->started_ms[daemon] = mn_now_ms();
-    int code = mn_process_start(&spec, &local->pids[daemon], err);
-    free(variables);
-    free(temporary);
-    free(own_flag);
-    return code;
+    return mn_words_start(spec, &words, &variables, &local->pids[daemon], err);
 }
 
 int mn_local_cluster_tend(struct mn_local_cluster *local, struct mn_progress *progress,
@@ -172,10 +166,12 @@ static int start_all(struct mn_local_cluster *local, struct mn_error *err) {
 }
 
 int mn_local_cluster_start(const struct mn_local_cluster_config *config,
-                           struct mn_local_cluster **out, struct mn_error *err) {
+                           struct mn_local_cluster **out, struct mn_control **control,
+                           struct mn_error *err) {
     struct mn_local_cluster *local = mn_alloc(1, sizeof *local);
     local->config = *config;
     int code = start_all(local, err);
+    if (code == MN_OK) code = mn_control_open(&local->cluster, control, err);
     if (code != MN_OK) mn_local_cluster_stop(local);
     *out = code == MN_OK ? local : NULL;
     return code;
@@ -220,10 +216,6 @@ void mn_local_cluster_signal(const struct mn_local_cluster *local, enum mn_local
 const char *mn_local_cluster_keep(struct mn_local_cluster *local) {
     local->is_kept = true;
     return local->config.state_folder ? local->config.state_folder : local->folder;
-}
-
-const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local) {
-    return &local->cluster;
 }
 
 static bool is_private(int fd) {

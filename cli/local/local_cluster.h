@@ -20,16 +20,16 @@ struct mn_local_cluster_config {
     bool is_trusted;   /* tensors are not encrypted */
 };
 
+/* Also opens `*control` to its scheduler, for the caller to close. */
 int mn_local_cluster_start(const struct mn_local_cluster_config *config,
-                           struct mn_local_cluster **out, struct mn_error *err);
+                           struct mn_local_cluster **out, struct mn_control **control,
+                           struct mn_error *err);
 
 /* Stops the daemons and waits for them. */
 void mn_local_cluster_stop(struct mn_local_cluster *local);
 
 /* Has its state outlast it, and returns that folder. */
 const char *mn_local_cluster_keep(struct mn_local_cluster *local);
-
-const struct mn_cluster *mn_local_cluster_file(const struct mn_local_cluster *local);
 
 /* Says on standard error where a job can be watched. The token is left out unless that is a
  * terminal, or a file that nobody else can read. */

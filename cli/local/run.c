@@ -86,10 +86,8 @@ static void show(struct run *run, const Mn__JobStatus *status) {
     for (size_t i = 0; i < status->n_notes; i++) mn_log("%s", status->notes[i]);
     if (!run->ending_signal) run->watch.notes_seen = status->note_count;
     run->checkpoint = status->checkpoint > status->first_iteration ? status->checkpoint : 0;
-    bool is_waiting = *status->reason && !mn_job_has_ended(status);
-    if (is_waiting && mn_now_ms() < run->complaint_ms) return;
-    if (is_waiting) mn_log("The job is held up: %s", status->reason);
-    run->complaint_ms = mn_now_ms() + COMPLAINT_MS;
+    if (mn_job_is_held_up(status, &run->complaint_ms, COMPLAINT_MS))
+        mn_log("The job is held up: %s", status->reason);
 }
 
 /* Gives MN_ETIMEOUT while the job goes on. */
@@ -164,8 +162,7 @@ static int host(struct run *run, struct mn_error *err) {
                                                  run->embedder ? EMBEDDED_TIMEOUT_S : TIMEOUT_S,
                                              .variables = mn_stage_variables(run->stage),
                                              .state_folder = run->state};
-    MN_TRY(mn_local_cluster_start(&config, &run->cluster, err));
-    MN_TRY(mn_control_open(mn_local_cluster_file(run->cluster), &run->control, err));
+    MN_TRY(mn_local_cluster_start(&config, &run->cluster, &run->control, err));
     uint64_t id = 1;
     if (run->state) MN_TRY(find_earlier_job(run, &id, err));
     if (!run->embedder) mn_local_cluster_show_dashboard(run->cluster, run->control, id);
@@ -199,10 +196,10 @@ static int check_program(const char *name, struct mn_error *err) {
 
 int mn_command_run(int argc, char **argv, struct mn_error *err) {
     int64_t embedder = 0;
-    const char *state = NULL;
+    struct run run = {.signals = -1, .watch = {MN_MESSAGE(watch)}, .interrupted_ms = MN_NEVER};
     const struct mn_flag flags[] = {
         {"state", "DIR", "Keep the checkpoints here, and go on from them when run again",
-         .text = &state},
+         .text = &run.state},
         {"embedded", "PID", NULL, .integer = &embedder, .min = 1, .max = INT32_MAX},
         {0}};
     const struct mn_usage usage = {
@@ -213,11 +210,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
                  "that failed.",
         .example = "monsoon run --workers 2 --servers 2 --consistency sync -- python train.py",
         .flags = flags};
-    struct run run = {.signals = -1, .watch = {MN_MESSAGE(watch)}, .interrupted_ms = MN_NEVER};
     MN_TRY(mn_command_flags_parse(&usage, argc, argv, &run.spec, err));
     run.embedder = (pid_t)embedder;
-    run.state = state;
-    run.spec.has_discards_model = run.spec.discards_model = !state;
+    run.spec.has_discards_model = run.spec.discards_model = !run.state;
     if (!embedder && run.spec.n_command == 0)
         return mn_fail(err, MN_EUSAGE, "give a command after --");
     if (!embedder) MN_TRY(check_program(run.spec.command[0], err));
@@ -234,8 +229,7 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
     for (size_t i = 0; i < run.spec.n_command; i++) mn_words_add(&command, run.spec.command[i]);
     /* Even an empty JobFiles gives a task a runner, which ends every process that it has started.
      */
-    Mn__JobFiles job_files = MN__JOB_FILES__INIT;
-    run.spec.job_files = &job_files;
+    run.spec.job_files = &(Mn__JobFiles)MN__JOB_FILES__INIT;
     run.spec.n_command = command.count;
     run.spec.command = (char **)command.items;
 

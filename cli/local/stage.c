@@ -14,6 +14,7 @@
 
 #include "cli/commands.h"
 #include "cli/local/torchrun.h"
+#include "cli/words.h"
 #include "client/session/private_cluster.h"
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
@@ -48,8 +49,7 @@ struct player {
 };
 
 struct mn_stage {
-    char **variables;
-    size_t variable_count;
+    struct mn_words variables;
     int *lent; /* as in MONSOON_STAGE */
     size_t lent_count;
     int roll, stop[2];
@@ -159,19 +159,18 @@ static void list_variables(struct mn_stage *stage, const char *folder) {
         free(list);
         list = longer;
     }
-    MN_APPEND(stage->variables, stage->variable_count, list);
-    MN_APPEND(stage->variables, stage->variable_count, mn_format(KEPT "FOLDER=%s", folder));
-    MN_APPEND(stage->variables, stage->variable_count, mn_format(KEPT "PORT=%d", stage->port));
+    struct mn_words *variables = &stage->variables;
+    mn_words_keep(variables, list);
+    mn_words_format(variables, KEPT "FOLDER=%s", folder);
+    mn_words_format(variables, KEPT "PORT=%d", stage->port);
     for (size_t i = 0; i < MN_COUNT(kept_names); i++)
         if (getenv(kept_names[i]))
-            MN_APPEND(stage->variables, stage->variable_count,
-                      mn_format(KEPT "%s=%s", kept_names[i], getenv(kept_names[i])));
+            mn_words_format(variables, KEPT "%s=%s", kept_names[i], getenv(kept_names[i]));
     /* Otherwise each task would start a thread for every core. */
     if (stage->workers > 1 && !getenv("OMP_NUM_THREADS"))
-        MN_APPEND(
-            stage->variables, stage->variable_count,
-            mn_format("OMP_NUM_THREADS=%d", MN_MAX(mn_core_count() / (int)stage->workers, 1)));
-    MN_APPEND(stage->variables, stage->variable_count, NULL);
+        mn_words_format(variables, "OMP_NUM_THREADS=%d",
+                        MN_MAX(mn_core_count() / (int)stage->workers, 1));
+    mn_words_add(variables, NULL);
 }
 
 int mn_stage_new(uint32_t workers, struct mn_stage **out, struct mn_error *err) {
@@ -194,7 +193,7 @@ int mn_stage_new(uint32_t workers, struct mn_stage **out, struct mn_error *err) 
 }
 
 const char *const *mn_stage_variables(const struct mn_stage *stage) {
-    return (const char *const *)stage->variables;
+    return stage->variables.items;
 }
 
 size_t mn_stage_interrupt(struct mn_stage *stage) {
@@ -260,9 +259,8 @@ void mn_stage_free(struct mn_stage *stage) {
         if (stage->players[rank].pid) close(stage->players[rank].pidfd);
         if (stage->players[rank].pid) close(stage->players[rank].runner_pidfd);
     }
-    for (size_t i = 0; i < stage->variable_count; i++) free(stage->variables[i]);
     pthread_mutex_destroy(&stage->lock);
-    free(stage->variables);
+    mn_words_release(&stage->variables);
     free(stage->lent);
     free(stage->streams);
     free(stage->players);

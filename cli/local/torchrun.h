@@ -2,8 +2,6 @@
  * script which uses torch.distributed runs as it is. */
 #pragma once
 
-#include <stdint.h>
-
 #include "lib/base/error.h"
 
 /* Keeps a loopback port from other programs until `*fd` is closed. Rank 0 can still listen on it.

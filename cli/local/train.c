@@ -1,6 +1,5 @@
 /* Runs one training job on a local cluster. */
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -22,17 +21,14 @@ static int run(Mn__JobSpec *spec, int *stop_signal, struct mn_error *err) {
     spec->min_workers = spec->workers;
     spec->has_discards_model = spec->discards_model = true;
 
-    struct mn_follow_config follow = {.deadline_ms = MN_NEVER,
-                                      .log = MN_LOG_WITH_PROGRESS,
-                                      .spec = spec,
+    struct mn_remote remote = {.deadline_ms = MN_NEVER};
+    struct mn_follow_config follow = {&remote, .shows_log = true, .spec = spec,
                                       .stop_signal = stop_signal};
     MN_TRY(mn_signals_open(true, &follow.signals, err));
-    int code = mn_local_cluster_start(&cluster, &follow.local, err);
-    if (code == MN_OK)
-        code = mn_control_open(mn_local_cluster_file(follow.local), &follow.control, err);
-    if (code == MN_OK) mn_local_cluster_show_dashboard(follow.local, follow.control, 1);
+    int code = mn_local_cluster_start(&cluster, &follow.local, &remote.control, err);
+    if (code == MN_OK) mn_local_cluster_show_dashboard(follow.local, remote.control, 1);
     if (code == MN_OK) code = mn_follow_job(&follow, err);
-    mn_control_close(follow.control);
+    mn_control_close(remote.control);
     mn_local_cluster_stop(follow.local);
     close(follow.signals);
     return code;

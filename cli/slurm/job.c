@@ -2,17 +2,10 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/local/command_flags.h"
 #include "lib/base/memory.h"
-
-static int parse_command(const struct mn_usage *usage, int argc, char **argv,
-                         struct mn_slurm_job *job, struct mn_error *err) {
-    MN_TRY(mn_command_flags_parse(usage, argc, argv, &job->spec, err));
-    return job->spec.n_command ? MN_OK : mn_fail(err, MN_EUSAGE, "give a command after --");
-}
 
 static bool is_given(const struct mn_words *words, const char *flag) {
     for (size_t i = 0; i < words->count && strcmp(words->items[i], "--") != 0; i++)
@@ -32,14 +25,16 @@ int mn_slurm_job_parse(const struct mn_rendezvous *rendezvous, const struct mn_u
                        "program",
                        kind);
     /* A later --workers replaces this one. */
-    snprintf(job->workers_flag, sizeof job->workers_flag, "--workers=%" PRIu32,
-             MN_MIN(MN_MAX(allocation->ranks, 1), MN_MAX_WORKERS));
-    mn_words_add(&job->words, job->workers_flag);
+    mn_words_format(&job->words, "--workers=%" PRIu32,
+                    MN_MIN(MN_MAX(allocation->ranks, 1), MN_MAX_WORKERS));
     for (int i = 0; i < rendezvous->argc; i++)
         if (i != at || !is_named) mn_words_add(&job->words, rendezvous->argv[i]);
     int argc = (int)job->words.count;
     char **argv = (char **)job->words.items;
-    if (*kind && strcmp(kind, "train") != 0) return parse_command(usage, argc, argv, job, err);
+    if (*kind && strcmp(kind, "train") != 0) {
+        MN_TRY(mn_command_flags_parse(usage, argc, argv, &job->spec, err));
+        return job->spec.n_command ? MN_OK : mn_fail(err, MN_EUSAGE, "give a command after --");
+    }
     MN_TRY(mn_train_flags_parse(usage, argc, argv, &job->flags, err));
     job->spec = job->flags.job;
     return MN_OK;
@@ -76,5 +71,5 @@ int mn_slurm_job_prepare(const struct mn_allocation *allocation, struct mn_slurm
 void mn_slurm_job_release(struct mn_slurm_job *job) {
     mn_train_job_release(&job->training);
     mn_train_flags_release(&job->flags);
-    free(job->words.items);
+    mn_words_release(&job->words);
 }

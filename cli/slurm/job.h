@@ -10,7 +10,6 @@ struct mn_slurm_job {
     struct mn_train_flags flags;
     struct mn_train_job training;
     struct mn_words words;
-    char workers_flag[32];
 };
 
 /* `usage` has the flags of `slurm` itself. */

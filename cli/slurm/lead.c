@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "cli/jobs/follow.h"
 #include "cli/jobs/job_status.h"
 #include "cli/progress.h"
 #include "cli/slurm/job.h"
@@ -150,17 +151,10 @@ static int look(struct leader *leader, const Mn__JobStatus **out, struct mn_erro
     for (size_t i = 0; i < job->n_notes; i++)
         mn_progress_log(leader->progress, "%s", job->notes[i]);
     leader->watch.notes_seen = job->note_count;
-    bool is_waiting = *job->reason && !mn_job_has_ended(job),
-         is_due = mn_now_ms() >= leader->complaint_ms;
-    if (is_waiting && is_due)
+    if (mn_job_is_held_up(job, &leader->complaint_ms, COMPLAINT_MS))
         mn_progress_log(leader->progress, "The job is held up: %s", job->reason);
-    if (!is_waiting || is_due) leader->complaint_ms = mn_now_ms() + COMPLAINT_MS;
-    if (job->totals->elapsed_ms == 0 || !leader->job.spec.is_builtin) return MN_OK;
-    if (!leader->progress)
-        leader->progress = mn_progress_new("iteration", job->iteration, job->end_iteration);
-    mn_progress_status(leader->progress, "loss %.4g  %.0f samples/s", job->loss,
-                       mn_job_samples_per_second(job));
-    mn_progress_update(leader->progress, job->iteration);
+    if (leader->job.spec.is_builtin)
+        mn_follow_show_training(&leader->progress, job, job->iteration);
     return MN_OK;
 }
 
@@ -203,7 +197,7 @@ static int follow(struct leader *leader, struct mn_error *err) {
     do MN_TRY(look(leader, &job, err));
     while (mn_job_has_ended(job) ? job->n_notes > 0 : !is_stopping(leader));
     MN_TRY(save(leader, &job, err));
-    if (leader->progress) mn_progress_free(leader->progress);
+    mn_progress_free(leader->progress);
     leader->progress = NULL;
 
     if (job->state == MN__JOB_STATUS__STATE__SUCCEEDED) {
@@ -252,7 +246,7 @@ void mn_slurm_lead(const struct mn_rendezvous *rendezvous, const struct mn_usage
         mn_rendezvous_end(rendezvous, (struct mn_verdict){0}, NULL);
     else if (code != MN_OK)
         mn_rendezvous_fail(rendezvous, &err);
-    if (leader.progress) mn_progress_free(leader.progress);
+    mn_progress_free(leader.progress);
     mn_control_close(leader.control);
     mn_slurm_job_release(&leader.job);
 }

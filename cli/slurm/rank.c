@@ -10,12 +10,12 @@
 
 #include "cli/slurm/role_lock.h"
 #include "cli/slurm/signals.h"
+#include "cli/words.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
-#include "lib/base/text.h"
 #include "proto/message.h"
 
 enum { STOP_MS = 5000, LOOK_US = 5000, SHORT_LIFE_MS = 5000, MAX_SHORT_LIVES = 10 };
@@ -41,80 +41,59 @@ static const char *role_of(size_t child) {
     return roles[MN_MIN(child, FIRST_SERVER)];
 }
 
-struct texts {
-    char **items;
-    size_t count;
-};
-
-static void add(struct texts *texts, char *text) {
-    MN_APPEND(texts->items, texts->count, text);
-}
-
-static void release(struct texts *texts) {
-    while (texts->count > 0) free(texts->items[--texts->count]);
-    free(texts->items);
-}
-
-static void describe_worker(const struct mn_allocation *allocation, struct texts *words,
-                            struct texts *variables) {
+static void describe_worker(const struct mn_allocation *allocation, struct mn_words *words,
+                            struct mn_words *variables) {
     /* Its one task reserves nothing, and inherits all that the rank has. */
-    add(words, mn_format("--private"));
-    add(words, mn_format("--slots=1"));
-    add(words, mn_format("--gpus=0"));
-    add(words, mn_format("--cores=%" PRIu32, allocation->cores));
-    add(variables, mn_format("MONSOON_CORES=%" PRIu32, allocation->cores));
+    mn_words_add(words, "--private");
+    mn_words_add(words, "--slots=1");
+    mn_words_add(words, "--gpus=0");
+    mn_words_format(words, "--cores=%" PRIu32, allocation->cores);
+    mn_words_format(variables, "MONSOON_CORES=%" PRIu32, allocation->cores);
     if (!getenv("OMP_NUM_THREADS"))
-        add(variables, mn_format("OMP_NUM_THREADS=%" PRIu32, allocation->cores));
+        mn_words_format(variables, "OMP_NUM_THREADS=%" PRIu32, allocation->cores);
     /* An OpenMP thread that spins between steps takes the core that a server needs just then. */
     if (!getenv("GOMP_SPINCOUNT") && !getenv("OMP_WAIT_POLICY"))
-        add(variables, mn_format("GOMP_SPINCOUNT=10000"));
+        mn_words_add(variables, "GOMP_SPINCOUNT=10000");
     char *gpus = mn_allocation_deal_gpus(allocation);
-    if (gpus) add(variables, mn_format("CUDA_VISIBLE_DEVICES=%s", gpus));
+    if (gpus) mn_words_format(variables, "CUDA_VISIBLE_DEVICES=%s", gpus);
     free(gpus);
 }
 
-static void describe(const struct rank *rank, size_t child, struct texts *words,
-                     struct texts *variables) {
+static void describe(const struct rank *rank, size_t child, struct mn_words *words,
+                     struct mn_words *variables) {
     const struct mn_rendezvous *rendezvous = rank->rendezvous;
-    add(words, mn_format("monsoon"));
+    mn_words_add(words, "monsoon");
     if (child == LEAD) {
-        add(words, mn_format("slurm"));
-        add(words, mn_format("--lead=%s", mn_address_text(&rank->address).text));
-        for (int i = 0; i < rendezvous->argc; i++) add(words, mn_copy_text(rendezvous->argv[i]));
+        mn_words_add(words, "slurm");
+        mn_words_format(words, "--lead=%s", mn_address_text(&rank->address).text);
+        for (int i = 0; i < rendezvous->argc; i++) mn_words_add(words, rendezvous->argv[i]);
         return;
     }
-    add(words, mn_copy_text(role_of(child)));
-    add(words, mn_format("--quiet"));
-    add(words, mn_format("--ignore-sigterm"));
+    mn_words_add(words, role_of(child));
+    mn_words_add(words, "--quiet");
+    mn_words_add(words, "--ignore-sigterm");
     if (child == SCHEDULER) {
-        add(words, mn_format("--state=%s/scheduler", rendezvous->state));
-        add(words, mn_format("--listen=%s", mn_address_text(&rank->address).text));
-        add(words, mn_format("--node-timeout=%" PRId64, rendezvous->timeout_s));
-        add(words, mn_format("--history=1"));
+        mn_words_format(words, "--state=%s/scheduler", rendezvous->state);
+        mn_words_format(words, "--listen=%s", mn_address_text(&rank->address).text);
+        mn_words_format(words, "--node-timeout=%" PRId64, rendezvous->timeout_s);
+        mn_words_add(words, "--history=1");
         return;
     }
-    add(words, mn_format("--cluster=%s", rendezvous->cluster_path));
+    mn_words_format(words, "--cluster=%s", rendezvous->cluster_path);
     if (child == WORKER)
         describe_worker(&rendezvous->allocation, words, variables);
     else
-        add(words, mn_format("--state=%s/server-%zu", rendezvous->state, child - FIRST_SERVER));
+        mn_words_format(words, "--state=%s/server-%zu", rendezvous->state, child - FIRST_SERVER);
 }
 
 static int start(struct rank *rank, size_t child, struct mn_error *err) {
-    struct texts words = {0}, variables = {0};
+    struct mn_words words = {0}, variables = {0};
     describe(rank, child, &words, &variables);
-    add(&words, NULL);
-    add(&variables, NULL);
     /* A worker needs a moment to end what its task has started. */
-    struct mn_process_spec spec = {.arguments = (const char *const *)words.items,
-                                   .variables = (const char *const *)variables.items,
-                                   .orphan_signal = child == WORKER ? SIGINT : SIGKILL,
+    struct mn_process_spec spec = {.orphan_signal = child == WORKER ? SIGINT : SIGKILL,
                                    .ignores_sigterm = true};
     rank->children[child].started_ms = mn_now_ms();
-    int code = mn_process_start(&spec, &rank->children[child].pid, err);
-    release(&words);
-    release(&variables);
-    return code;
+    return mn_words_start(spec, &words, &variables, &rank->children[child].pid, err);
 }
 
 static void stop(struct child *child, int number) {

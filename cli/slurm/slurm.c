@@ -65,12 +65,9 @@ static int start_srun(const struct mn_rendezvous *rendezvous, pid_t *pid, struct
     mn_words_add(&words, program);
     mn_words_add(&words, "slurm");
     for (int i = 0; i < rendezvous->argc; i++) mn_words_add(&words, rendezvous->argv[i]);
-    mn_words_add(&words, NULL);
     /* If we are killed, the ranks still save: srun passes this signal on. */
-    int code = mn_process_start(
-        &(struct mn_process_spec){"srun", words.items, .orphan_signal = SIGUSR1}, pid, err);
-    free(words.items);
-    return code;
+    struct mn_process_spec spec = {"srun", .orphan_signal = SIGUSR1};
+    return mn_words_start(spec, &words, &(struct mn_words){0}, pid, err);
 }
 
 /* srun's own status is the worst of its tasks', even if the job outlived a killed one. So when we
