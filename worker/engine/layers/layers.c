@@ -91,7 +91,8 @@ static const struct {
 };
 
 int mn_find_layer_type(const char *name, const struct mn_layer_type **out, struct mn_error *err) {
-    static const char *const feed_names[] = {"Data", "ImageData", "HDF5Data", "MemoryData"};
+    static const char *const feed_names[] = {"Data", "ImageData", "HDF5Data", "MemoryData",
+                                             "CoSData"};
     *out = &feed_layer;
     if (mn_feed_handles(name)) return MN_OK;
     for (size_t i = 0; i < MN_COUNT(types); i++) {
