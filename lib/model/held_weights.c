@@ -54,6 +54,7 @@ static size_t chunk_bytes(const struct mn_layout *layout, uint32_t chunk) {
 void mn_held_weights_watch(struct mn_window *window, const struct mn_layout *layout) {
     window->watched = label_of(window, layout, 0);
     window->watched_bytes = label_bytes(layout);
+    window->own_count = chunked_values(layout);
 }
 
 /* Returns the sequence at which the entry counts as staged. */

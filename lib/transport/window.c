@@ -68,29 +68,37 @@ int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err) {
     return MN_OK;
 }
 
-/* Pages that were never touched stay so. */
-static bool copy_contents(const struct mn_window *window, int fd) {
-    for (off_t at = PAGE_BYTES; (at = lseek(window->fd, at, SEEK_DATA)) >= 0;) {
-        for (off_t end = lseek(window->fd, at, SEEK_HOLE); at < end;) {
+/* Copies the bytes from `at` to `end`. Pages that were never touched stay so. With `moves` it frees
+ * each piece behind it, so that the next can reuse those pages. */
+static bool copy_range(const struct mn_window *window, int fd, off_t at, off_t end, bool moves) {
+    while ((at = lseek(window->fd, at, SEEK_DATA)) >= 0 && at < end) {
+        for (off_t hole = MN_MIN(lseek(window->fd, at, SEEK_HOLE), end); at < hole;) {
             ssize_t written =
-                pwrite(fd, window->token + at, (size_t)MN_MIN(end - at, PULSE_BYTES), at);
+                pwrite(fd, window->token + at, (size_t)MN_MIN(hole - at, PULSE_BYTES), at);
             if (written <= 0) return false;
+            if (moves)
+                fallocate(window->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, written);
             if (written == PULSE_BYTES && window->pulse) window->pulse(window->pulse_context);
             at += written;
         }
     }
-    return errno == ENXIO;
+    return at >= 0 || errno == ENXIO;
 }
 
+/* What no server writes needs only one pass. A server that could still read it in the old pages is
+ * of an earlier generation, whose work no longer counts. */
 static bool copy_when_still(const struct mn_window *window, int fd) {
-    if (window->watched_bytes == 0) return copy_contents(window, fd);
-    bool is_copied, has_changed;
-    do {
+    off_t written =
+        (off_t)(PAGE_BYTES + window->own_count * sizeof(float) / PAGE_BYTES * PAGE_BYTES);
+    off_t end = (off_t)total_bytes(window->count);
+    if (window->watched_bytes == 0) return copy_range(window, fd, PAGE_BYTES, end, true);
+    bool is_copied = copy_range(window, fd, PAGE_BYTES, written, true);
+    for (bool has_changed = true; is_copied && has_changed;) {
         void *before = mn_copy_bytes(window->watched, window->watched_bytes);
-        is_copied = copy_contents(window, fd);
+        is_copied = copy_range(window, fd, written, end, false);
         has_changed = memcmp(before, window->watched, window->watched_bytes) != 0;
         free(before);
-    } while (is_copied && has_changed);
+    }
     return is_copied;
 }
 

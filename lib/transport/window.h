@@ -25,12 +25,14 @@ struct mn_window {
     /* If these bytes change during a renewal, a server was still writing, and it begins again. */
     const void *watched;
     size_t watched_bytes;
+    size_t own_count; /* of the first gradients, which no server writes */
 };
 
 int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);
 
 /* Puts new memory with the same contents at the same address, which cuts off every server that has
- * the old: one that was given up for dead may yet wake and finish a write. */
+ * the old: one that was given up for dead may yet wake and finish a write. A failure may lose
+ * the contents. */
 int mn_window_renew(struct mn_window *window, struct mn_error *err);
 
 /* NULL unless that descriptor of that process is a window of this size with this token. */
