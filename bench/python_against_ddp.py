@@ -100,7 +100,8 @@ def make_trainers(work: Work, is_sync: bool) -> tuple[Trainer, Trainer]:
     loader = DataLoader(work.data, batch_sampler=batches)
     ours = Trainer(work, *monsoon.torch.prepare(work.model, optimizer, loader))
 
-    for trainer in (theirs, ours) * 3:
+    # Not in turns, since a worker waits at its first batch until another asks for its second.
+    for trainer in [theirs] * 3 + [ours] * 3:
         trainer.step()
     if is_sync:
         mine, other = [*work.model.parameters()], [*peer.parameters()]

@@ -212,11 +212,7 @@ def torch_client(setup: Setup) -> list[Row]:
         "PYTHONPATH": fashion.ROOT / "client" / "python",
     }
     rows = []
-    works = (
-        ["cnn", "--straggler"],
-        ["transformer", "--batch-size=2"],
-        ["transformer", "--batch-size=8"],
-    )
+    works = (["cnn", "--straggler"], ["transformer", "--batch-size=2"])
     for work, mode in itertools.product(works, ("async", "sync")):
         command = [setup.monsoon, "run", f"--workers={RANKS}", f"--consistency={mode}", "--"]
         command += [setup.torch_python, script, *work, f"--turns={setup.repeats}", "--json"]

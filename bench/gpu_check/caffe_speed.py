@@ -84,6 +84,7 @@ def compare(net: str, precision: str, context: Context) -> str:
     if step["launch_us"] >= TARGET_LAUNCH_US:
         misses.append(f"a launch takes {step['launch_us']:.0f} us, not under {TARGET_LAUNCH_US}")
     if context.is_rehearsal:
-        return f"gradients within {step['gradient_error']} of the CPU's"
+        judged = "" if precision == "f32" else ", which is only reported in this precision"
+        return f"outputs match the CPU's; gradients differ by {step['gradient_error']}{judged}"
     context.misses += misses
     return detail
