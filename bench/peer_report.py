@@ -44,7 +44,7 @@ def median(row: Row, values: list[float]) -> str:
 
 def ratio(row: Row) -> str:
     ratios = [ours / peer for ours, peer in zip(row["ours"], row["peer"])]
-    ends = f" ({number(min(ratios))}–{number(max(ratios))})" if len(ratios) > 1 else ""
+    ends = f" ({number(min(ratios))} to {number(max(ratios))})" if len(ratios) > 1 else ""
     return number(statistics.median(ratios)) + ends
 
 

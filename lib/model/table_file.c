@@ -1,5 +1,6 @@
 #include "lib/model/table_file.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ enum { HEADER_BYTES = 128, PAGE_BYTES = 4 << 20 };
 
 static struct mn_path path_of(const char *prefix, enum array array) {
     static const char *const names[] = {[IDS] = "ids", [VALUES] = "values", [STATE] = "state"};
+    assert(array < ARRAYS);
     return mn_path("%s.%s.npy", prefix, names[array]);
 }
 

@@ -158,6 +158,7 @@ def test_a_healthy_task_is_never_stopped_in_the_middle_of_a_push(cluster, cause)
     run = count.submit(cluster, "--workers=1:2 --servers=2 --transport=tcp")
     for name in ("0 at 3", "1 at 3"):
         cluster.until((cluster.job.folder / name).exists, name)
+    cluster.until(lambda: len(run.tasks("running")) == 2, "the worker's report")
     worker = run.tasks("running")[1]["node"]
     cluster.servers[1].send(signal.SIGSTOP)
     release(cluster, 3)
