@@ -17,13 +17,10 @@ from functools import partial
 from pathlib import Path
 
 import fashion
-import own_costs
-import peer_report
-import ps_lite
 import slow_link
-import training_peers
-from peer_report import Row
-from training_peers import NETS, Setup
+from peers import own_costs, ps_lite, report, training
+from peers.report import Row
+from peers.training import NETS, Setup
 
 # What keeps each library to AVX2. monsoon follows oneDNN's.
 AVX2_VARIABLES = {
@@ -36,10 +33,10 @@ AVX2_VARIABLES = {
 
 # For each part: how to measure it, and the peers of which it needs one.
 PARTS: dict[str, tuple[Callable[[Setup], list[Row]], tuple[str, ...]]] = {
-    **{net: (partial(training_peers.speed, net), ("torch_python", "caffe")) for net in NETS},
-    "accuracy": (training_peers.time_to_accuracy, ("torch_python",)),
-    "memory": (training_peers.memory, ("torch_python",)),
-    "torch_client": (training_peers.torch_client, ("torch_python",)),
+    **{net: (partial(training.speed, net), ("torch_python", "caffe")) for net in NETS},
+    "accuracy": (training.time_to_accuracy, ("torch_python",)),
+    "memory": (training.memory, ("torch_python",)),
+    "torch_client": (training.torch_client, ("torch_python",)),
     "wire": (
         partial(ps_lite.beside_ps_lite, (ps_lite.SMALL, ps_lite.LENET, ps_lite.LARGE)),
         ("ps_lite",),
@@ -103,8 +100,8 @@ def main() -> None:
             except subprocess.CalledProcessError as failure:
                 sys.exit(f"{(failure.stderr or '')[-2000:]}\n{part}: {failure}")
             stem = f"avx2_{part}" if args.avx2 else part
-            print(peer_report.store(args.docs, stem, rows, args.append), flush=True)
-    peer_report.rewrite(args.docs)
+            print(report.store(args.docs, stem, rows, args.append), flush=True)
+    report.rewrite(args.docs)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import fashion
-from peer_report import Row
-from training_peers import Setup
+from peers.report import Row
+from peers.training import Setup
 
 CODECS = ("f32", "bf16", "int8")
 NEAR, FAR = "10.77.0.1", "10.77.0.2"

@@ -88,13 +88,13 @@ static void reserve(const struct mn_server *server, struct assignment *assignmen
 
 static int adopt(struct mn_server *server, struct assignment *assignment, const Mn__ShardSpec *spec,
                  size_t *needed_bytes, struct mn_error *err) {
-    /* A new era is a rollback, which voids all the weights that we have. */
+    /* A new era is a rollback, which outdates all the weights that we have. */
     if (assignment->shard && mn_shard_era(assignment->shard) != spec->map->era) {
         mn_shard_free(assignment->shard);
         assignment->shard = NULL;
     }
     struct mn_shard_config config = {assignment->state.job, server->config.node,
-                                     server->config.open_window, server->config.threads};
+                                     server->config.open_region, server->config.threads};
     if (!assignment->shard) MN_TRY(mn_shard_new(&config, spec, &assignment->shard, err));
     return mn_shard_adopt(assignment->shard, spec->map,
                           bytes_left_for(server, assignment->state.job), needed_bytes, err);

@@ -13,7 +13,7 @@ struct mn_server_config {
     uint64_t node;
     const char *address;
     size_t memory_bytes;
-    mn_window_opener *open_window;     /* NULL: no shared memory */
+    mn_region_opener *open_region;     /* NULL: no shared memory */
     struct mn_update_threads *threads; /* may be NULL */
     bool has_disk;
     const struct mn_part_name *found_parts; /* read only by mn_server_new */

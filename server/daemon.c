@@ -123,7 +123,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
         .node = mn_channel_id(shell->channel),
         .address = advertised.text,
         .memory_bytes = options->memory_bytes,
-        .open_window = mn_window_open,
+        .open_region = mn_region_open,
         .threads = threads,
         .has_disk = shell->store != NULL,
         .found_parts = shell->found_parts,

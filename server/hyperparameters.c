@@ -57,7 +57,7 @@ static bool has_group(const Mn__Step *step, uint32_t index, uint32_t method) {
 }
 
 bool mn_hyperparameters_are_sound(const struct mn_job_rules *rules, const Mn__Step *step) {
-    if (step->is_void) return true;
+    if (step->is_noop) return true;
     const Mn__Model *model = rules->layout->model;
     if (!are_sound(own_numbers(step, 1), NULL) || !isfinite(step->gradient_scale) ||
         !isfinite(step->clip_norm))

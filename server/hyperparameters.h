@@ -4,7 +4,7 @@
 #include "lib/model/footprint.h"
 
 /* Whether the step has numbers for every tensor and table, and none that would wreck the weights.
- * The other two calls take only such steps, and not void ones. */
+ * The other two calls take only such steps, and not no-ops. */
 bool mn_hyperparameters_are_sound(const struct mn_job_rules *rules, const Mn__Step *step);
 
 struct monsoon_group mn_hyperparameters_of_group(const Mn__Step *step, uint32_t index);

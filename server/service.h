@@ -2,14 +2,14 @@
  * dense/dense_service.h and rows/row_service.h. */
 #pragma once
 
-#include "lib/transport/window.h"
+#include "lib/transport/region.h"
 #include "server/replication/forwarder.h"
 #include "server/update_threads.h"
 
 /* The task that has a rank now. */
 struct mn_rank {
     uint64_t task, peer;
-    struct mn_window *window, *row_window; /* NULL unless it has attached them */
+    struct mn_region *region, *row_region; /* NULL unless it has attached them */
 };
 
 struct mn_service_config {

@@ -102,17 +102,17 @@ static void drop_chunk(struct mn_held_chunk *held) {
     *held = (struct mn_held_chunk){0};
 }
 
-static void close_windows(struct mn_rank *rank) {
-    mn_window_free(rank->window);
-    mn_window_free(rank->row_window);
-    rank->window = rank->row_window = NULL;
+static void close_regions(struct mn_rank *rank) {
+    mn_region_free(rank->region);
+    mn_region_free(rank->row_region);
+    rank->region = rank->row_region = NULL;
 }
 
 static void end_services(struct mn_shard *shard) {
     mn_dense_service_free(shard->dense_service);
     mn_row_service_free(shard->row_service);
     for (uint32_t rank = 0; rank < shard->policy->workers; rank++)
-        close_windows(&shard->ranks[rank]);
+        close_regions(&shard->ranks[rank]);
 }
 
 /* Keeps the first reason. */
@@ -364,25 +364,25 @@ static bool admit(struct mn_shard *shard, const Mn__Sender *sender, uint64_t pee
     if (sender->task < rank->task) return false;
     if (sender->task > rank->task) {
         mn_row_service_forget(shard->row_service, sender->rank);
-        close_windows(rank);
+        close_regions(rank);
     }
     rank->task = sender->task;
     rank->peer = peer;
     return true;
 }
 
-/* A repeat finds the window open, and gets the same answer. */
+/* A repeat finds the region open, and gets the same answer. */
 static void attach(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox) {
     const Mn__Attach *attach = event->message->attach;
     struct mn_rank *rank = &shard->ranks[attach->sender->rank];
-    mn_window_opener *open_window = shard->config.open_window;
-    struct mn_window **window = attach->is_for_rows ? &rank->row_window : &rank->window;
-    if (!*window && open_window)
-        *window = open_window(attach->pid, attach->descriptor, attach->token.data,
-                              attach->is_for_rows ? MN_ROW_WINDOW_VALUES
-                                                  : mn_window_values(shard->layout));
+    mn_region_opener *open_region = shard->config.open_region;
+    struct mn_region **region = attach->is_for_rows ? &rank->row_region : &rank->region;
+    if (!*region && open_region)
+        *region = open_region(attach->pid, attach->descriptor, attach->token.data,
+                              attach->is_for_rows ? MN_ROW_REGION_VALUES
+                                                  : mn_region_values(shard->layout));
     Mn__Attached attached = {
-        MN_MESSAGE(attached), .generation = shard->generation, .is_shared = *window != NULL,
+        MN_MESSAGE(attached), .generation = shard->generation, .is_shared = *region != NULL,
         .has_is_for_rows = attach->has_is_for_rows, .is_for_rows = attach->is_for_rows};
     mn_outbox_send(outbox, event->from, MN_ENVELOPE(ATTACHED, attached, &attached));
 }
@@ -395,7 +395,7 @@ static int check_request(struct mn_shard *shard, const struct mn_event *event,
     case MN__ENVELOPE__BODY_ROW_TRANSFER:
         return mn_row_service_check(shard->row_service, event, err);
     default:
-        if (event->message->attach->token.len == MN_WINDOW_TOKEN_BYTES) return MN_OK;
+        if (event->message->attach->token.len == MN_REGION_TOKEN_BYTES) return MN_OK;
         return mn_fail(err, MN_EINVAL, "a token of the wrong size");
     }
 }

@@ -1,19 +1,19 @@
 /* The chunks of one job that one server holds, as primary or as follower, within one era. */
 #pragma once
 
-#include "lib/transport/window.h"
+#include "lib/transport/region.h"
 #include "proto/message.h"
 #include "server/update_threads.h"
 
 struct mn_shard;
 
-typedef struct mn_window *mn_window_opener(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+typedef struct mn_region *mn_region_opener(uint32_t pid, uint32_t descriptor, const uint8_t *token,
                                            size_t count);
 
 struct mn_shard_config {
     uint64_t job;
     uint64_t node;                     /* this server */
-    mn_window_opener *open_window;     /* NULL: no shared memory */
+    mn_region_opener *open_region;     /* NULL: no shared memory */
     struct mn_update_threads *threads; /* may be NULL */
 };
 

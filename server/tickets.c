@@ -53,10 +53,10 @@ static void keep_step(struct mn_tickets *tickets, const Mn__Step *step, uint32_t
 void mn_tickets_take(struct mn_tickets *tickets, uint64_t ticket, const Mn__Step *step) {
     assert(is_expected(tickets, ticket) && !mn_tickets_have(tickets, ticket));
     tickets->has_begun = true;
-    tickets->pushes += !step->is_void || step->is_counted;
+    tickets->pushes += !step->is_noop || step->is_counted;
     flip(tickets, ticket);
     while (mn_tickets_have(tickets, tickets->taken_below)) flip(tickets, tickets->taken_below++);
-    if (!tickets->rules->policy->is_sync || step->is_void) return;
+    if (!tickets->rules->policy->is_sync || step->is_noop) return;
 
     /* The lowest ticket's numbers count, so the order of arrival changes no result. */
     uint32_t place = (uint32_t)(ticket % tickets->round_size);
@@ -97,7 +97,7 @@ void mn_tickets_to_version(const struct mn_tickets *tickets, enum mn_ticket_set 
         version->taken_below = tickets->iteration * tickets->round_size;
         return;
     }
-    /* The ring's word at the mark holds both ends of the window. */
+    /* The ring's word at the mark holds both ends of the span. */
     uint64_t far_end = (UINT64_C(1) << tickets->taken_below % 64) - 1;
     for (size_t i = 0; i < MN_TAKEN_WORDS; i++) {
         uint64_t word = tickets->taken[(tickets->taken_below / 64 + i) % MN_COUNT(tickets->taken)];
@@ -167,7 +167,7 @@ bool mn_tickets_from_image(struct mn_tickets *tickets, const Mn__ChunkImage *ima
     if (image->n_taken != MN_COUNT(read.taken)) return false;
     memcpy(read.taken, image->taken, sizeof read.taken);
     if (!are_possible(&read, read.round_size) ||
-        (read.contributors && (step->is_void || !mn_hyperparameters_are_sound(read.rules, step))))
+        (read.contributors && (step->is_noop || !mn_hyperparameters_are_sound(read.rules, step))))
         return false;
     *tickets = read;
     keep_step(tickets, step, image->step_place);

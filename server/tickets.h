@@ -14,12 +14,12 @@ struct mn_tickets {
     uint32_t round_size;
     uint64_t iteration; /* the job's first, plus the rounds closed since */
     bool has_begun;     /* false until the first is taken, or the chunk is in a checkpoint */
-    uint64_t pushes;    /* those that were not void */
+    uint64_t pushes;    /* those that were not no-ops */
     uint64_t taken_below;
     uint64_t taken[MN_TICKET_SPAN / 64]; /* a ring over the tickets from taken_below up */
 
-    /* Sync only. A contributor is a ticket that is not void. A round of voids alone leaves the step
-     * as it was, and so clips if the other chunks do. */
+    /* Sync only. A contributor is a ticket that is not a no-op. A round of no-ops alone leaves the
+     * step as it was, and so clips if the other chunks do. */
     uint32_t contributors, last_contributors; /* of the open round, and of the one before */
     Mn__Step *step;                           /* of the lowest contributor */
     uint32_t step_place;                      /* which has this place in its round */

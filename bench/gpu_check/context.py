@@ -87,7 +87,7 @@ class Command:
     def kill_server(self) -> None:
         """One that has a task's memory mapped, so that the task must pin new pages."""
         for pid in processes.with_subcommand(self.process.pid, "server"):
-            if "monsoon-window" in processes.read(pid, "maps"):
+            if "monsoon-region" in processes.read(pid, "maps"):
                 os.kill(pid, signal.SIGKILL)
                 return
         raise Failed("no server shares memory with a task")

@@ -37,7 +37,7 @@ struct queue {
 struct mn_exchange {
     struct mn_peers peers;
     const struct mn_layout *layout;
-    struct mn_window *window;
+    struct mn_region *region;
     struct chunk *chunks;
     struct queue *queues; /* for each peer */
 
@@ -171,7 +171,7 @@ void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *valu
 }
 
 static void take_gradient(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step) {
-    exchange->values = exchange->window->weights;
+    exchange->values = exchange->region->weights;
     exchange->plane = 0;
     exchange->ticket = ticket;
     mn_exchange_replace_step(exchange, step);
@@ -218,8 +218,8 @@ static struct iovec outgoing(const struct mn_exchange *exchange, const Mn__Trans
     if (transfer->has_store_plane)
         return (struct iovec){exchange->values + mn_layout_chunk_offset(layout, index),
                               mn_layout_chunk_values(layout, index) * sizeof(float)};
-    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
-    return (struct iovec){(char *)exchange->window->gradients +
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop;
+    return (struct iovec){(char *)exchange->region->gradients +
                               mn_layout_encoded_offset(layout, index),
                           is_inline ? mn_layout_push_bytes(layout, index) : 0};
 }
@@ -268,7 +268,7 @@ static void send_offer(struct mn_exchange *exchange, const struct mn_server_peer
     size_t count = mn_layout_chunk_values(layout, index);
     float *values = mn_resize(NULL, count, sizeof *values);
     struct mn_chunk_version version;
-    mn_held_weights_read(exchange->window, layout, index, values, &version);
+    mn_held_weights_read(exchange->region, layout, index, values, &version);
     Mn__ChunkVersion offer = mn_chunk_version_message(&version);
     Mn__Transfer transfer = {MN_MESSAGE(transfer),
                              .sender = &exchange->peers.config.sender,
@@ -388,7 +388,7 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
         struct mn_chunk_version held;
         if (reply->held && exchange->peers.map->is_rebuildable &&
             mn_chunk_version_read(reply->held, &held))
-            mn_held_weights_label(exchange->window, layout, reply->chunk, &held);
+            mn_held_weights_label(exchange->region, layout, reply->chunk, &held);
         chunk->version = reply->version;
         chunk->needs_values = false;
         assert(exchange->progress.undelivered > 0);
@@ -442,7 +442,7 @@ struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
     struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = exchange};
     exchange->layout = config->layout;
-    exchange->window = config->window;
+    exchange->region = config->region;
     exchange->chunks = mn_alloc(config->layout->dense_chunk_count, sizeof *exchange->chunks);
     return exchange;
 }
@@ -468,7 +468,7 @@ static bool has_lost_a_sharer(const struct mn_peers *peers, const Mn__ShardMap *
         bool is_harmless = peers->list[i].state != MN_PEER_BY_MEMORY;
         for (size_t j = 0; j < map->n_servers && !is_harmless; j++)
             is_harmless = map->servers[j]->node == peers->list[i].address->node;
-        if (!is_harmless && !MN_PLANTED(no_fresh_window)) return true;
+        if (!is_harmless && !MN_PLANTED(no_fresh_region)) return true;
     }
     return false;
 }
@@ -480,13 +480,13 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
     struct mn_peers *peers = &exchange->peers;
     MN_TRY(mn_layout_check_map(exchange->layout, map, err));
     if (has_lost_a_sharer(peers, map)) {
-        MN_TRY(mn_window_renew(exchange->window, err));
+        MN_TRY(mn_region_renew(exchange->region, err));
         if (exchange->layout->model->has_own_data)
-            mn_held_weights_repair(exchange->window, exchange->layout);
+            mn_held_weights_repair(exchange->region, exchange->layout);
         *was_renewed = true;
     }
     free_queues(exchange);
-    mn_peers_adopt(peers, map, exchange->window);
+    mn_peers_adopt(peers, map, exchange->region);
     exchange->queues = mn_alloc(peers->count, sizeof *exchange->queues);
     for (size_t i = 0; i < peers->count; i++)
         exchange->queues[i].heap = mn_alloc(peers->list[i].chunk_count, sizeof(uint32_t));

@@ -14,7 +14,7 @@ struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config);
 void mn_exchange_free(struct mn_exchange *exchange);
 
 /* Moves to a shard map, the first or a later one, and asks its servers again for all that is
- * outstanding. Nobody may be using the window: it is renewed, and `*was_renewed` set, if a server
+ * outstanding. Nobody may be using the region: it is renewed, and `*was_renewed` set, if a server
  * that shared it has left the map. */
 int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, bool *was_renewed,
                       struct mn_error *err);
@@ -28,15 +28,15 @@ void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float 
 void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values,
                        bool overwrites);
 
-/* `pull` (which may be NULL) goes with the push, and fills the window's weights. Nothing is sent
- * for a chunk until it is queued. The step is copied; a void one sends no values. */
+/* `pull` (which may be NULL) goes with the push, and fills the region's weights. Nothing is sent
+ * for a chunk until it is queued. The step is copied; a no-op sends no values. */
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull);
 void mn_exchange_queue(struct mn_exchange *exchange, uint32_t index);
 void mn_exchange_queue_all(struct mn_exchange *exchange);
 
-/* For the servers of a rebuild. The first offers them the window's weights, each chunk with its
- * version. The second sends all of the gradient that is still in the window, with no pull. */
+/* For the servers of a rebuild. The first offers them the region's weights, each chunk with its
+ * version. The second sends all of the gradient that is still in the region, with no pull. */
 void mn_exchange_offer(struct mn_exchange *exchange);
 void mn_exchange_repeat_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step);
 bool mn_exchange_is_repeating(const struct mn_exchange *exchange);

@@ -14,7 +14,7 @@ void mn_peers_release(struct mn_peers *peers) {
 }
 
 void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
-                    const struct mn_window *window) {
+                    const struct mn_region *region) {
     assert(!peers->map || map->generation > peers->map->generation);
     const struct mn_layout *layout = peers->config.layout;
     size_t first = peers->traffic->is_for_rows ? layout->dense_chunk_count : 0;
@@ -22,7 +22,7 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
     const uint32_t *holders = map->holders + first * MN_PLACES;
     mn_peers_release(peers);
     peers->map = mn_message_copy(map);
-    peers->window = window;
+    peers->region = region;
     peers->config.sender.generation = map->generation;
     peers->list = mn_alloc(map->n_servers, sizeof *peers->list);
     peers->primaries = mn_alloc(count, sizeof *peers->primaries);
@@ -44,13 +44,13 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
     free(led);
 }
 
-static void offer_window(struct mn_peers *peers, const struct mn_server_peer *peer,
+static void offer_region(struct mn_peers *peers, const struct mn_server_peer *peer,
                          struct mn_outbox *outbox) {
     Mn__Attach attach = {MN_MESSAGE(attach),
                          .sender = &peers->config.sender,
                          .pid = peers->config.pid,
-                         .descriptor = (uint32_t)peers->window->fd,
-                         .token = {MN_WINDOW_TOKEN_BYTES, peers->window->token},
+                         .descriptor = (uint32_t)peers->region->fd,
+                         .token = {MN_REGION_TOKEN_BYTES, peers->region->token},
                          .has_is_for_rows = peers->traffic->is_for_rows,
                          .is_for_rows = peers->traffic->is_for_rows};
     mn_outbox_send_to_server(outbox, peer->address, MN_ENVELOPE(ATTACH, attach, &attach), NULL, 0);
@@ -74,7 +74,7 @@ void mn_peers_flush(struct mn_peers *peers, int64_t now_ms, struct mn_outbox *ou
         if (peer->state != MN_PEER_ATTACHING)
             peers->traffic->send(peers->owner, i, outbox);
         else if (peer->resend_at_ms == MN_NEVER)
-            offer_window(peers, peer, outbox);
+            offer_region(peers, peer, outbox);
         if (peer->resend_at_ms == MN_NEVER && is_awaited(peers, i))
             peer->resend_at_ms = now_ms + peer->resend_after_ms;
     }

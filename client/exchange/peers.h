@@ -7,21 +7,21 @@
 #pragma once
 
 #include "lib/model/layout.h"
-#include "lib/transport/window.h"
+#include "lib/transport/region.h"
 
 enum {
-    /* Doubles with each try: a resend voids the answers on their way, so the wait has to outgrow
+    /* Doubles with each try: a resend cancels the answers on their way, so the wait has to outgrow
      * even the slowest link's round trip. */
     MN_RESEND_MS = 1000,
     MN_MAX_RESEND_MS = 32000,
     MN_UNREAD_BYTES = 32 << 10, /* any socket holds this much */
 };
 
-/* The layout and the window outlive their user. The window's `gradients` are as they travel. */
+/* The layout and the region outlive their user. The region's `gradients` are as they travel. */
 struct mn_exchange_config {
     Mn__Sender sender;
     const struct mn_layout *layout;
-    struct mn_window *window;
+    struct mn_region *region;
     uint32_t pid;
     uint64_t first_request; /* its requests are numbered from above this */
 };
@@ -49,7 +49,7 @@ struct mn_peers {
     const struct mn_peer_traffic *traffic;
     void *owner;
     Mn__ShardMap *map;
-    const struct mn_window *window;
+    const struct mn_region *region;
     struct mn_server_peer *list;
     size_t count;
     uint32_t *primaries; /* an index into the list, for each chunk of this kind */
@@ -63,9 +63,9 @@ struct mn_live_peers {
 
 void mn_peers_release(struct mn_peers *peers);
 
-/* Starts afresh with the servers of a map that has been checked. They are offered the window. */
+/* Starts afresh with the servers of a map that has been checked. They are offered the region. */
 void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
-                    const struct mn_window *window);
+                    const struct mn_region *region);
 
 static inline uint64_t mn_peers_next_request(struct mn_peers *peers) {
     return peers->config.first_request + ++peers->request_count;

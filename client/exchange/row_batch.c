@@ -11,31 +11,31 @@ enum { PREFETCH_ROWS = 8, CACHE_LINE_VALUES = 16, PREFETCH_VALUES = 128 };
 
 char *mn_row_batch_payload(const struct mn_row_batch *batch, uint32_t slice) {
     char *spilled = batch->payloads[slice].spilled;
-    return spilled ? spilled : mn_shared_push(batch->window, slice);
+    return spilled ? spilled : mn_shared_push(batch->region, slice);
 }
 
 int mn_row_batch_renew(struct mn_row_batch *batch, struct mn_error *err) {
-    struct mn_window *window;
-    MN_TRY(mn_window_new(MN_ROW_WINDOW_VALUES, &window, err));
-    for (uint32_t slice = 0; batch->window && slice < MN_ROW_CHUNKS; slice++)
+    struct mn_region *region;
+    MN_TRY(mn_region_new(MN_ROW_REGION_VALUES, &region, err));
+    for (uint32_t slice = 0; batch->region && slice < MN_ROW_CHUNKS; slice++)
         if (!batch->payloads[slice].spilled)
-            memcpy(mn_shared_push(window, slice), mn_shared_push(batch->window, slice),
+            memcpy(mn_shared_push(region, slice), mn_shared_push(batch->region, slice),
                    batch->payloads[slice].bytes);
-    mn_window_free(batch->window);
-    batch->window = window;
+    mn_region_free(batch->region);
+    batch->region = region;
     return MN_OK;
 }
 
 void mn_row_batch_empty(struct mn_row_batch *batch) {
     for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) free(batch->payloads[slice].spilled);
     mn_row_ids_release(&batch->latest_ids);
-    *batch = (struct mn_row_batch){.window = batch->window};
+    *batch = (struct mn_row_batch){.region = batch->region};
 }
 
 void mn_row_batch_release(struct mn_row_batch *batch) {
     mn_row_batch_empty(batch);
-    mn_window_free(batch->window);
-    batch->window = NULL;
+    mn_region_free(batch->region);
+    batch->region = NULL;
 }
 
 static int make_room(struct mn_row_batch *batch, const struct mn_row_ids *sorted,
@@ -49,7 +49,7 @@ static int make_room(struct mn_row_batch *batch, const struct mn_row_ids *sorted
         if (!spilled)
             return mn_fail(err, MN_ENOMEM, "out of memory: %.1f MB of rows", (double)bytes / 1e6);
         if (!payload->spilled)
-            memcpy(spilled, mn_shared_push(batch->window, slice), payload->bytes);
+            memcpy(spilled, mn_shared_push(batch->region, slice), payload->bytes);
         payload->spilled = spilled;
     }
     return MN_OK;

@@ -1,22 +1,22 @@
 /* The rows of one push or store, laid out as each row chunk's payload. They are written straight
- * into the shared window, but for those of a chunk that has outgrown its place there. */
+ * into the shared region, but for those of a chunk that has outgrown its place there. */
 #pragma once
 
 #include "client/exchange/row_ids.h"
 #include "lib/model/row_lanes.h"
 
-/* Starts zeroed, and needs a window before any rows. */
+/* Starts zeroed, and needs a region before any rows. */
 struct mn_row_batch {
-    struct mn_window *window;
+    struct mn_region *region;
     struct mn_row_payload {
         size_t bytes;
-        char *spilled; /* NULL while it is in the window */
+        char *spilled; /* NULL while it is in the region */
     } payloads[MN_ROW_CHUNKS];
     bool has_gradient[MN_MAX_TABLES];
     struct mn_row_ids latest_ids; /* for a pull of the same list to take over */
 };
 
-/* Moves to a new window, which cuts off every server that has the old. */
+/* Moves to a new region, which cuts off every server that has the old. */
 int mn_row_batch_renew(struct mn_row_batch *batch, struct mn_error *err);
 void mn_row_batch_empty(struct mn_row_batch *batch);
 void mn_row_batch_release(struct mn_row_batch *batch);

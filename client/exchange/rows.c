@@ -110,8 +110,8 @@ static void send_in_lane(struct mn_rows *rows, struct server *server, struct lan
 
 /* Pushes and stores */
 
-static bool is_void(const struct mn_rows *rows) {
-    return rows->step && rows->step->is_void;
+static bool is_noop(const struct mn_rows *rows) {
+    return rows->step && rows->step->is_noop;
 }
 
 static int check_addition(const struct mn_rows *rows, uint32_t table, struct mn_error *err) {
@@ -152,7 +152,7 @@ void mn_rows_discard(struct mn_rows *rows) {
 }
 
 static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {
-    return is_void(rows) ? 0 : rows->batch.payloads[slice].bytes;
+    return is_noop(rows) ? 0 : rows->batch.payloads[slice].bytes;
 }
 
 /* A ticket of a term that is over is not sent: the scheduler has forgotten its lease. */
@@ -160,7 +160,7 @@ static void begin_batch(struct mn_rows *rows, uint64_t term, uint64_t slices) {
     if (!rows->peers.map || term != rows->peers.map->term) slices = 0;
     rows->batch_number++;
     rows->unsent = rows->unacknowledged = slices;
-    if (!is_void(rows)) mn_rows_discard(rows);
+    if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
 void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn__Step *step) {
@@ -196,7 +196,7 @@ static struct mn_row_pull *begin(struct mn_rows *rows, struct mn_row_pull conten
 
 /* In sync mode the rows are due only when the round has closed. */
 static bool matches_push(const struct mn_rows *rows, const struct mn_row_pull *pull) {
-    return rows->unacknowledged && rows->step && !rows->step->is_void && !pull->moment.is_cut &&
+    return rows->unacknowledged && rows->step && !rows->step->is_noop && !pull->moment.is_cut &&
            !rows->peers.map->policy->is_sync &&
            mn_row_batch_has_ids(&rows->batch, pull->table, &pull->sorted);
 }
@@ -216,7 +216,7 @@ static struct mn_row_pull *matching_pull(const struct mn_rows *rows, uint32_t ta
 static bool are_rows_wanted_back(const struct mn_rows *rows) {
     for (uint32_t table = 0; table < rows->layout->model->n_tables; table++)
         if (rows->batch.has_gradient[table] && !matching_pull(rows, table)) return false;
-    return rows->step && !rows->step->is_void;
+    return rows->step && !rows->step->is_noop;
 }
 
 int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, size_t count,
@@ -410,7 +410,7 @@ static size_t fill_pull_lane(struct lane *lane, struct mn_row_pull *pull, uint64
 
 static struct mn_shared_pull shared_part(const struct mn_rows *rows, const struct server *server,
                                          const struct lane *lane) {
-    return mn_shared_pull(rows->batch.window, server->slices, (uint32_t)(lane - server->lanes));
+    return mn_shared_pull(rows->batch.region, server->slices, (uint32_t)(lane - server->lanes));
 }
 
 static void send_pull(struct mn_rows *rows, struct server *server, struct lane *lane,
@@ -525,7 +525,7 @@ static bool take_returned(struct mn_rows *rows, const struct lane *lane,
             return false;
         if (count == 0) continue;
         const float *values =
-            lane->is_shared ? mn_shared_return(rows->batch.window, slice) : event->payload + taken;
+            lane->is_shared ? mn_shared_return(rows->batch.region, slice) : event->payload + taken;
         taken += count;
         for (struct mn_segment segment; mn_segment_next(pushed, bytes, &offset, &segment);) {
             struct mn_row_pull *pull = matching_pull(rows, segment.table);
@@ -586,7 +586,7 @@ static void take_acknowledgement(struct mn_rows *rows, struct lane *lane) {
     if (!lane->is_shared && lane->sent_bytes < lane->bytes) return;
     rows->unacknowledged &= ~lane->slices;
     lane->slices = 0;
-    if (!is_void(rows)) mn_rows_discard(rows);
+    if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
 /* Only the answer to a lane's latest request counts, and only once. */
@@ -644,7 +644,7 @@ static void forget_term(struct mn_rows *rows) {
     rows->has_moment = false;
     if (!rows->step || !rows->unacknowledged) return;
     rows->unacknowledged = 0;
-    if (!is_void(rows)) mn_rows_discard(rows);
+    if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
 /* All that is unanswered goes again, to the new primaries. The shared memory is new each time, so a
@@ -656,7 +656,7 @@ int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error
     if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
     for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
     rows->unsent = rows->unacknowledged;
-    mn_peers_adopt(&rows->peers, map, rows->batch.window);
+    mn_peers_adopt(&rows->peers, map, rows->batch.region);
     free(rows->servers);
     rows->servers = mn_alloc(rows->peers.count, sizeof *rows->servers);
     for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {

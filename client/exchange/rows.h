@@ -11,7 +11,7 @@
 
 struct mn_rows;
 
-/* The layout has tables, and outlives the result. The config's window is not used. */
+/* The layout has tables, and outlives the result. The config's region is not used. */
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config);
 void mn_rows_free(struct mn_rows *rows);
 
@@ -32,7 +32,7 @@ int mn_rows_add(struct mn_rows *rows, uint32_t table, size_t count, const uint64
 int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64_t *ids,
                 const float *values, bool with_state, struct mn_error *err);
 
-/* Sends what has been added, and a mark to every other row chunk; a void step sends only marks,
+/* Sends what has been added, and a mark to every other row chunk; a no-op sends only marks,
  * and keeps the rows for the next push.
  * The step is copied. `term` is that of the ticket's lease: if it is over, nothing is sent. */
 void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn__Step *step);

@@ -410,7 +410,7 @@ static const struct mn_arrays *arrays_with(struct monsoon_session *session, size
 
 float *monsoon_weights(struct monsoon_session *session, size_t tensor) {
     const struct mn_arrays *arrays = arrays_with(session, tensor);
-    return arrays ? arrays->window->weights + arrays->layout->offsets[tensor] : NULL;
+    return arrays ? arrays->region->weights + arrays->layout->offsets[tensor] : NULL;
 }
 
 float *monsoon_gradient(struct monsoon_session *session, size_t tensor) {
@@ -732,9 +732,9 @@ static int start(struct monsoon_session *session, const struct monsoon_plan *pla
     Mn__Model model = session->model;
     MN_TRY(mn_convert_plan(plan, &model, &session->error));
     MN_TRY(mn_task_start(session->task, &model, &session->error));
-    struct mn_window *window = mn_task_arrays(session->task)->window;
-    window->pulse = send_heartbeat;
-    window->pulse_context = session;
+    struct mn_region *region = mn_task_arrays(session->task)->region;
+    region->pulse = send_heartbeat;
+    region->pulse_context = session;
     if (plan->events_folder) {
         session->events = mn_event_file_new(plan->events_folder);
         mn_task_follow_chart(session->task);

@@ -17,9 +17,9 @@ static size_t state_bytes(const struct mn_arrays *arrays) {
 
 int mn_arrays_init(struct mn_arrays *arrays, const struct mn_layout *layout, struct mn_error *err) {
     arrays->layout = layout;
-    MN_TRY(mn_window_new(mn_window_values(layout), &arrays->window, err));
-    if (layout->model->has_own_data) mn_held_weights_watch(arrays->window, layout);
-    arrays->gradients = arrays->window->gradients;
+    MN_TRY(mn_region_new(mn_region_values(layout), &arrays->region, err));
+    if (layout->model->has_own_data) mn_held_weights_watch(arrays->region, layout);
+    arrays->gradients = arrays->region->gradients;
     if (layout->model->codec == MONSOON_F32) return MN_OK;
     /* The residuals' pages are never touched unless they are needed. */
     arrays->gradients = mn_pages_new(plane_bytes(arrays), "gradients", err);
@@ -28,17 +28,17 @@ int mn_arrays_init(struct mn_arrays *arrays, const struct mn_layout *layout, str
 }
 
 void mn_arrays_release(struct mn_arrays *arrays) {
-    if (!arrays->window) return;
+    if (!arrays->region) return;
     mn_arrays_drop_state(arrays);
-    if (arrays->gradients != arrays->window->gradients)
+    if (arrays->gradients != arrays->region->gradients)
         mn_pages_free(arrays->gradients, plane_bytes(arrays));
     mn_pages_free(arrays->residuals, plane_bytes(arrays));
-    mn_window_free(arrays->window);
+    mn_region_free(arrays->region);
     *arrays = (struct mn_arrays){0};
 }
 
 float *mn_arrays_plane(struct mn_arrays *arrays, uint32_t plane, struct mn_error *err) {
-    if (plane == 0) return arrays->window->weights;
+    if (plane == 0) return arrays->region->weights;
     if (!arrays->state) arrays->state = mn_pages_new(state_bytes(arrays), "optimizer state", err);
     return arrays->state ? arrays->state + (plane - 1) * arrays->layout->count : NULL;
 }
@@ -49,7 +49,7 @@ void mn_arrays_drop_state(struct mn_arrays *arrays) {
 }
 
 void *mn_arrays_encoded_gradient(const struct mn_arrays *arrays, size_t tensor) {
-    return (char *)arrays->window->gradients + arrays->layout->encoded_offsets[tensor];
+    return (char *)arrays->region->gradients + arrays->layout->encoded_offsets[tensor];
 }
 
 void mn_arrays_encode(struct mn_arrays *arrays, size_t tensor, bool carry_residual) {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "lib/model/layout.h"
-#include "lib/transport/window.h"
+#include "lib/transport/region.h"
 
 struct mn_arrays {
     const struct mn_layout *layout;
-    struct mn_window *window; /* the weights, and the gradients as they travel */
-    float *gradients;         /* the window's own, unless there is a codec */
+    struct mn_region *region; /* the weights, and the gradients as they travel */
+    float *gradients;         /* the region's own, unless there is a codec */
     float *residuals;         /* what int8 has lost so far */
     float *state;             /* NULL, or each of the optimizer's planes in turn */
 };

@@ -216,7 +216,7 @@ void mn_push_close(struct mn_task_push *push, const struct monsoon_result *resul
     /* With no step, all was frozen or skipped. */
     if (!push->step)
         push->step =
-            mn_message_copy(&(Mn__Step){MN_MESSAGE(step), .has_is_void = true, .is_void = true,
+            mn_message_copy(&(Mn__Step){MN_MESSAGE(step), .has_is_noop = true, .is_noop = true,
                                         .has_is_counted = true, .is_counted = true});
 }
 
@@ -233,10 +233,10 @@ static void send_rows(struct mn_task_push *push, uint64_t ticket, const Mn__Step
     mn_rows_push(view->rows, view->map->term, ticket, step);
 }
 
-void mn_push_send_void(struct mn_task_push *push, Mn__Work *ticket) {
+void mn_push_send_noop(struct mn_task_push *push, Mn__Work *ticket) {
     assert(push->state != MN_PUSH_STREAMING);
-    ticket->is_void = true;
-    Mn__Step step = {MN_MESSAGE(step), .has_is_void = true, .is_void = true};
+    ticket->is_noop = true;
+    Mn__Step step = {MN_MESSAGE(step), .has_is_noop = true, .is_noop = true};
     begin_exchange(push, ticket, &step, mn_view_is_sync(push->view));
     mn_exchange_queue_all(push->view->exchange);
     send_rows(push, ticket->number, &step);
@@ -244,7 +244,7 @@ void mn_push_send_void(struct mn_task_push *push, Mn__Work *ticket) {
 
 void mn_push_send(struct mn_task_push *push, Mn__Work *ticket) {
     if (push->state == MN_PUSH_HELD_PASS) {
-        mn_push_send_void(push, ticket);
+        mn_push_send_noop(push, ticket);
         enter(push, MN_PUSH_EMPTY);
         return;
     }
@@ -297,13 +297,13 @@ bool mn_push_report(struct mn_task_push *push, Mn__Work *ticket) {
     Mn__Readings readings = {MN_MESSAGE(readings), .times = push->has_times ? &push->times : NULL};
     /* A refused ticket keeps its lease, and comes round again with the weights just pulled. */
     Mn__Fact fact = {MN_MESSAGE(fact), .totals = &totals, .finished = was_taken ? ticket : NULL};
-    if (was_taken && !ticket->is_void) {
+    if (was_taken && !ticket->is_noop) {
         totals.tickets = 1;
         totals.samples = push->result.samples;
         fact.has_loss = !isnan(push->result.loss);
         fact.loss = push->result.loss;
         fact.readings = &readings;
-        readings.has_rate = !push->step->is_void;
+        readings.has_rate = !push->step->is_noop;
         readings.rate = push->step->rate == 0 && push->step->n_groups
                             ? (float)push->step->groups[0]->rate
                             : push->step->rate;

@@ -1,7 +1,7 @@
 /* The gradient of one ticket, from its first tensor until the servers have it. No I/O.
  *
  * Each dense chunk is queued as soon as all its tensors have come, and the rows when the ticket is
- * finished. Every ticket goes to every chunk, if only as a void, since a chunk waits for them all.
+ * finished. Every ticket goes to every chunk, if only as a no-op, since a chunk waits for them all.
  *
  * A gradient that is finished during a pause is held until that is over. With own data it cannot be
  * computed again, so it also outlasts its lease: a slow task gives its tickets back when others
@@ -17,7 +17,7 @@ enum mn_push_state {
     MN_PUSH_STREAMING,  /* likewise, but whole chunks go out */
     MN_PUSH_HELD,       /* finished, and waiting for a ticket or for a pause to end */
     MN_PUSH_HELD_PASS,  /* the same for a ticket with no gradient */
-    MN_PUSH_SENT,       /* all has gone, and is still in the window for a rebuild */
+    MN_PUSH_SENT,       /* all has gone, and is still in the region for a rebuild */
 };
 
 struct mn_task_push;
@@ -57,13 +57,13 @@ void mn_push_set_times(struct mn_task_push *push, const Mn__StepTimes *times);
 void mn_push_close(struct mn_task_push *push, const struct monsoon_result *result);
 void mn_push_pass(struct mn_task_push *push);
 
-/* One of these three follows a close or a pass. A pass makes the ticket void. */
+/* One of these three follows a close or a pass. A pass makes the ticket a no-op. */
 void mn_push_send(struct mn_task_push *push, Mn__Work *ticket);
 void mn_push_hold(struct mn_task_push *push);
 void mn_push_drop(struct mn_task_push *push);
 
 /* Sends the ticket with no gradient, and leaves any that is held as it is. */
-void mn_push_send_void(struct mn_task_push *push, Mn__Work *ticket);
+void mn_push_send_noop(struct mn_task_push *push, Mn__Work *ticket);
 
 /* Drops a held push, if there is one, that stands in the way of a load. */
 void mn_push_forfeit(struct mn_task_push *push);

@@ -15,7 +15,7 @@ enum { DEFAULT_LOG_BYTES = 256 << 20, ENTRY_BYTES = 512 /* about, with its step 
 struct entry {
     uint64_t ticket, age;
     Mn__Step *step;
-    void *rows; /* from mn_rows_pack; NULL for a void */
+    void *rows; /* from mn_rows_pack; NULL for a no-op */
     size_t row_bytes;
 };
 
@@ -45,7 +45,7 @@ void mn_rebuild_log_rows(struct mn_rebuild *rebuild, uint64_t ticket, uint64_t a
     /* The log is trimmed from its start, so an entry counts as no older than the one before. */
     if (rebuild->first < rebuild->end) age = MN_MAX(age, rebuild->entries[rebuild->end - 1].age);
     struct entry entry = {.ticket = ticket, .age = age, .step = mn_message_copy(&for_tables)};
-    if (!step->is_void) entry.rows = mn_rows_pack(rebuild->view->rows, &entry.row_bytes);
+    if (!step->is_noop) entry.rows = mn_rows_pack(rebuild->view->rows, &entry.row_bytes);
     MN_APPEND(rebuild->entries, rebuild->end, entry);
     rebuild->bytes += ENTRY_BYTES + entry.row_bytes;
 }

@@ -1,7 +1,7 @@
 /* What a task keeps so that lost shards can be rebuilt, and its part in a rebuild. No I/O.
  *
  * In a job with its own data no step can be computed again. So each step that the task has pushed
- * is in the weights that it holds, or else its gradient is still in the window (see push.h); and
+ * is in the weights that it holds, or else its gradient is still in the region (see push.h); and
  * its rows are in the latest checkpoint, or else in the log that is kept here.
  *
  * In a rebuild the task offers the new servers its weights, and sends them its log. That needs

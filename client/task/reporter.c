@@ -84,7 +84,7 @@ void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
 }
 
 /* Work of an earlier term may have been rolled back, so a late report of it must not count. */
-void mn_reporter_void_work(struct mn_reporter *reporter) {
+void mn_reporter_withdraw_work(struct mn_reporter *reporter) {
     reporter->lease_count = 0;
     for (size_t i = 0; i < reporter->report.n_facts; i++) {
         Mn__Fact *fact = reporter->report.facts[i];
@@ -228,7 +228,7 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
         const Mn__Work *lease = orders->leases[i];
         reporter->leases[i] = (Mn__Work){MN_MESSAGE(work),        .kind = lease->kind,
                                          .number = lease->number, .has_save = lease->has_save,
-                                         .save = lease->save,     .is_void = lease->is_void};
+                                         .save = lease->save,     .is_noop = lease->is_noop};
     }
     /* These orders may be older than a fact of ours, and still list what that has ended. */
     for (size_t i = 0; i < reporter->report.n_facts; i++)

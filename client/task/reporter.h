@@ -75,7 +75,7 @@ void mn_reporter_clear_readings(struct mn_reporter *reporter);
 void mn_reporter_follow_chart(struct mn_reporter *reporter);
 
 /* Drops the leases, and all that the facts say about work. */
-void mn_reporter_void_work(struct mn_reporter *reporter);
+void mn_reporter_withdraw_work(struct mn_reporter *reporter);
 
 /* Returns false for orders older than some already seen. */
 bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orders);

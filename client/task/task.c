@@ -35,7 +35,7 @@ struct mn_task {
     bool is_dismissed;       /* nor to the scheduler */
     bool is_asking;          /* the application is waiting for what a lease would bring */
     bool wants_ticket;       /* for the push, if that is held */
-    bool has_paused_void;    /* a void lease is ready to be sent, but for a pause */
+    bool has_paused_noop;    /* a no-op lease is ready to be sent, but for a pause */
     bool is_storing_rows;
     uint64_t shown_renewals;                 /* of the arrays, as of the latest work */
     uint64_t latest_request, tensor_request; /* as the application knows them */
@@ -82,7 +82,7 @@ static bool is_load(const Mn__Work *work) {
 }
 
 static bool is_real_ticket(const Mn__Work *work) {
-    return is_ticket(work) && !work->is_void;
+    return is_ticket(work) && !work->is_noop;
 }
 
 static bool has_work(const struct mn_task *task) {
@@ -261,8 +261,9 @@ static void conclude_if_acknowledged(struct mn_task *task) {
         mn_reporter_tell(&task->reporter, (Mn__Fact){MN_MESSAGE(fact), .finished = &task->work,
                                                      .readings = &task->reporter.readings});
     } else if (!mn_push_report(task->push, &task->work) && has_own_data(task)) {
-        /* Its batch will not come again, and some chunks may have taken it. The rest get a void. */
-        mn_push_send_void(task->push, &task->work);
+        /* Its batch will not come again, and some chunks may have taken it. The rest get a no-op.
+         */
+        mn_push_send_noop(task->push, &task->work);
         return;
     }
     enter(task, SEEKING);
@@ -274,7 +275,7 @@ static enum mn_rows_progress fetch_weights(struct mn_task *task, Mn__Pull wanted
 }
 
 static enum mn_rows_progress fetch_for_lease(struct mn_task *task, const Mn__Work *lease) {
-    if (is_load(lease) || (lease->is_void && !is_sync(task))) return MN_ROWS_DONE;
+    if (is_load(lease) || (lease->is_noop && !is_sync(task))) return MN_ROWS_DONE;
     Mn__Pull wanted = {MN_MESSAGE(pull), .is_cut = is_cut(lease)};
     if (wanted.is_cut || is_sync(task)) wanted.iteration = mn_view_iteration(&task->view, lease);
     return fetch_weights(task, wanted);
@@ -284,7 +285,7 @@ static enum mn_rows_progress fetch_for_lease(struct mn_task *task, const Mn__Wor
  * see, and its weights are here. If it cannot be shown one, a cut that holds up our own push is
  * done unseen. */
 static bool work_through_leases(struct mn_task *task, bool can_show) {
-    task->has_paused_void = false;
+    task->has_paused_noop = false;
     if (!task->view.map || task->state != SEEKING ||
         mn_tensor_transfer_is_under_way(&task->transfer) ||
         !mn_exchange_is_attached(task->view.exchange))
@@ -292,17 +293,17 @@ static bool work_through_leases(struct mn_task *task, bool can_show) {
     while (first_lease(task)) {
         Mn__Work lease = *first_lease(task);
         if (is_load(&lease) && !can_show) mn_push_forfeit(task->push);
-        bool is_shown = lease.kind == MN__WORK__KIND__COPY ? lease.has_save : !lease.is_void;
+        bool is_shown = lease.kind == MN__WORK__KIND__COPY ? lease.has_save : !lease.is_noop;
         if (mn_push_is_held(task->push) ? is_real_ticket(&lease) : is_shown && !can_show)
             return false;
         enum mn_rows_progress progress = fetch_for_lease(task, &lease);
         if (progress == MN_ROWS_WAITING) return false;
         if (progress == MN_ROWS_DONE && is_shown && can_show) return true;
-        if (progress == MN_ROWS_DONE && lease.is_void) {
-            task->has_paused_void = task->reporter.pause != 0;
-            if (task->has_paused_void) return false;
+        if (progress == MN_ROWS_DONE && lease.is_noop) {
+            task->has_paused_noop = task->reporter.pause != 0;
+            if (task->has_paused_noop) return false;
             task->work = lease;
-            mn_push_send_void(task->push, &task->work);
+            mn_push_send_noop(task->push, &task->work);
             enter(task, FINISHING);
             return false;
         }
@@ -334,7 +335,7 @@ static struct monsoon_totals job_totals(const Mn__Totals *totals) {
 static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     task->work = *first_lease(task);
     /* No server may still be writing to the arrays that the application gets. */
-    assert(is_load(&task->work) || task->work.is_void ||
+    assert(is_load(&task->work) || task->work.is_noop ||
            mn_exchange_progress(task->view.exchange)->undelivered == 0);
     enter(task, WORKING);
     task->is_asking = false;
@@ -449,7 +450,7 @@ static void advance_work(struct mn_task *task) {
 
 /* Shard maps */
 
-/* A new term voids the work at hand at once, though the arrays have to wait for the new map. */
+/* A new term cancels the work at hand at once, though the arrays have to wait for the new map. */
 static void keep_map(struct mn_task *task, const Mn__ShardMap *map) {
     if (!task->view.layout || task->failure.code || !mn_view_is_later(&task->view, map)) return;
     const Mn__ShardMap *latest = mn_view_latest_map(&task->view);
@@ -460,8 +461,8 @@ static void keep_map(struct mn_task *task, const Mn__ShardMap *map) {
 
 /* The scheduler asks the servers which tickets they have, and leases the rest again. With own data,
  * a new term begins only once no push is under way. */
-static void void_work(struct mn_task *task) {
-    mn_reporter_void_work(&task->reporter);
+static void withdraw_work(struct mn_task *task) {
+    mn_reporter_withdraw_work(&task->reporter);
     if (mn_push_is_held(task->push) && !has_own_data(task)) mn_push_drop(task->push);
     if (task->state != FINISHING) return;
     if (is_load(&task->work)) mn_tensor_transfer_end(&task->transfer);
@@ -480,7 +481,7 @@ static void adopt_next_map(struct mn_task *task) {
         return;
     }
     if (change.is_new_term || change.is_rebuilt) mn_tensor_transfer_restart(&task->transfer);
-    if (change.is_new_term) void_work(task);
+    if (change.is_new_term) withdraw_work(task);
     if (change.is_rebuilt) {
         /* Only a gradient need be repeated. The scheduler leases anything else again. */
         if (task->state == FINISHING && !is_real_ticket(&task->work)) enter(task, SEEKING);
@@ -741,7 +742,7 @@ static int drain(struct mn_task *task, const char *call, struct mn_error *err) {
     if (task->state == SEEKING && view->pushed_rounds && has_own_data(task) &&
         !task->reporter.is_job_finished) {
         const Mn__Work *first = first_lease(task);
-        if (first && first->is_void && mn_view_iteration(view, first) < view->pushed_rounds) {
+        if (first && first->is_noop && mn_view_iteration(view, first) < view->pushed_rounds) {
             work_through_leases(task, false);
             return MN_ETIMEOUT;
         }
@@ -837,7 +838,7 @@ static void report_pause(struct mn_task *task) {
                       (task->state == FINISHING && is_ticket(&task->work)) ||
                       (task->view.map && mn_exchange_is_repeating(task->view.exchange));
     uint64_t paused = reporter->pause && !is_pushing ? reporter->pause : report->paused;
-    bool is_held_up = reporter->pause && (mn_push_is_held(task->push) || task->has_paused_void);
+    bool is_held_up = reporter->pause && (mn_push_is_held(task->push) || task->has_paused_noop);
     if (paused != report->paused || (is_held_up && !report->is_held_up))
         mn_reporter_hurry(reporter);
     report->paused = paused;

@@ -13,7 +13,7 @@ int mn_view_start(struct mn_view *view, const Mn__Model *model, Mn__Sender sende
         return err->code;
     }
     view->config = (struct mn_exchange_config){
-        .sender = sender, .layout = view->layout, .window = view->arrays.window, .pid = pid};
+        .sender = sender, .layout = view->layout, .region = view->arrays.region, .pid = pid};
     view->exchange = mn_exchange_new(&view->config);
     if (model->n_tables) view->rows = mn_rows_new(&view->config);
     return MN_OK;
@@ -76,7 +76,7 @@ void mn_view_suspend(struct mn_view *view, uint64_t generation) {
 enum mn_rows_progress mn_view_fetch(struct mn_view *view, Mn__Pull wanted) {
     if (!view->has_weights || view->weights.is_cut != wanted.is_cut ||
         view->weights.iteration != wanted.iteration) {
-        mn_exchange_pull(view->exchange, &wanted, view->arrays.window->weights);
+        mn_exchange_pull(view->exchange, &wanted, view->arrays.region->weights);
         view->weights = wanted;
         view->has_weights = true;
     }
@@ -97,7 +97,7 @@ void mn_view_forget_rounds(struct mn_view *view) {
 void mn_view_disown_weights(struct mn_view *view) {
     if (!view->map->is_rebuildable) return;
     for (uint32_t chunk = 0; chunk < view->layout->dense_chunk_count; chunk++)
-        mn_held_weights_label(view->arrays.window, view->layout, chunk,
+        mn_held_weights_label(view->arrays.region, view->layout, chunk,
                               &(struct mn_chunk_version){0});
 }
 

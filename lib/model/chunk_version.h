@@ -10,7 +10,7 @@ struct mn_chunk_version {
     uint64_t generation; /* in which the values were read; 0 if they are of no known version */
     uint64_t iteration;
     uint64_t stores;
-    uint64_t pushes; /* the tickets that were not void */
+    uint64_t pushes; /* the tickets that were not no-ops */
     uint64_t taken_below;
     /* A bit for each later ticket that is taken, from the multiple of 64 at or under that mark. */
     uint64_t word_count, taken[MN_TAKEN_WORDS];

@@ -1,9 +1,9 @@
 /* What a task and a server agree on about the lanes that rows travel in (see transfer.proto), and
- * the window that they share for them. Most of its pages are never touched. */
+ * the region that they share for them. Most of its pages are never touched. */
 #pragma once
 
 #include "lib/model/row_format.h"
-#include "lib/transport/window.h"
+#include "lib/transport/region.h"
 
 enum {
     /* Between one task and one server: lanes for pushes, for pulls, and one for the moment. */
@@ -19,12 +19,12 @@ enum {
     MN_RETURN_BYTES = MN_BATCH_BYTES + 17 * 4096 + 64, /* likewise, of a push that returns rows */
 };
 
-#define MN_ROW_WINDOW_VALUES                                                                       \
+#define MN_ROW_REGION_VALUES                                                                       \
     ((size_t)MN_ROW_CHUNKS *                                                                       \
      (MN_SHARED_PUSH_BYTES + sizeof(uint64_t) * MN_PULL_LANES * MN_LANE_IDS) / sizeof(float))
 
-static inline char *mn_shared_push(const struct mn_window *window, uint32_t slice) {
-    return (char *)window->gradients + (size_t)slice * MN_SHARED_PUSH_BYTES;
+static inline char *mn_shared_push(const struct mn_region *region, uint32_t slice) {
+    return (char *)region->gradients + (size_t)slice * MN_SHARED_PUSH_BYTES;
 }
 
 struct mn_shared_pull {
@@ -33,21 +33,21 @@ struct mn_shared_pull {
 };
 
 /* A server's lanes are told from another's by the first of the slices that it leads. */
-static inline struct mn_shared_pull mn_shared_pull(const struct mn_window *window, uint64_t slices,
+static inline struct mn_shared_pull mn_shared_pull(const struct mn_region *region, uint64_t slices,
                                                    uint32_t lane) {
     size_t place = (size_t)__builtin_ctzll(slices) * MN_PULL_LANES + lane - MN_PUSH_LANES;
-    mn_row_id *ids = (mn_row_id *)mn_shared_push(window, MN_ROW_CHUNKS);
+    mn_row_id *ids = (mn_row_id *)mn_shared_push(region, MN_ROW_CHUNKS);
     return (struct mn_shared_pull){ids + place * MN_LANE_IDS,
-                                   window->weights + place * (MN_BATCH_BYTES / sizeof(float))};
+                                   region->weights + place * (MN_BATCH_BYTES / sizeof(float))};
 }
 
 /* After the pulls' values. */
-static inline float *mn_shared_return(const struct mn_window *window, uint32_t slice) {
+static inline float *mn_shared_return(const struct mn_region *region, uint32_t slice) {
     size_t pulls_bytes = (size_t)MN_ROW_CHUNKS * MN_PULL_LANES * MN_BATCH_BYTES;
-    return window->weights + (pulls_bytes + (size_t)slice * MN_RETURN_BYTES) / sizeof(float);
+    return region->weights + (pulls_bytes + (size_t)slice * MN_RETURN_BYTES) / sizeof(float);
 }
 
-_Static_assert(MN_ROW_WINDOW_VALUES * sizeof(float) / MN_ROW_CHUNKS >=
+_Static_assert(MN_ROW_REGION_VALUES * sizeof(float) / MN_ROW_CHUNKS >=
                    MN_PULL_LANES * MN_BATCH_BYTES + MN_RETURN_BYTES,
                "the returned rows fit");
 

@@ -46,7 +46,7 @@ struct mn_ledger {
     uint64_t done_below, never_leased_from;
     size_t orphan_count;             /* tickets between them that are neither held nor done */
     int16_t holders[MN_TICKET_SPAN]; /* a ring over the tickets between the two marks */
-    bool is_void[MN_TICKET_SPAN];    /* likewise: void, since some chunks may have taken it */
+    bool is_noop[MN_TICKET_SPAN];    /* likewise: a no-op, since some chunks may have taken it */
 
     /* The work that is no ticket: the load, or a cut. There is one action at a time. */
     Mn__Work action;
@@ -98,7 +98,7 @@ static void enter_old_ticket(struct mn_ledger *ledger, uint64_t ticket,
     bool is_done = survey && takers == survey->n_distinct;
     *holder_of(ledger, ticket) = is_done ? DONE : NOBODY;
     ledger->orphan_count += !is_done;
-    ledger->is_void[ticket % MN_TICKET_SPAN] =
+    ledger->is_noop[ticket % MN_TICKET_SPAN] =
         ledger->model->has_own_data && !is_done && (takers > 0 || !survey);
 }
 
@@ -151,7 +151,7 @@ static void take_back(struct mn_ledger *ledger, struct rank *state, bool may_be_
     for (size_t i = 0; i < state->ticket_count; i++) {
         assert(*holder_of(ledger, state->tickets[i]) == state - ledger->ranks);
         *holder_of(ledger, state->tickets[i]) = NOBODY;
-        ledger->is_void[state->tickets[i] % MN_TICKET_SPAN] |=
+        ledger->is_noop[state->tickets[i] % MN_TICKET_SPAN] |=
             may_be_begun && ledger->model->has_own_data;
     }
     ledger->orphan_count += state->ticket_count;
@@ -218,7 +218,7 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
     else
         remove_ticket(&ledger->ranks[*holder], ticket);
     *holder = DONE;
-    ledger->is_void[ticket % MN_TICKET_SPAN] = false;
+    ledger->is_noop[ticket % MN_TICKET_SPAN] = false;
     ledger->last_ticket_ms = now_ms;
     while (ledger->done_below < ledger->never_leased_from &&
            *holder_of(ledger, ledger->done_below) == DONE)
@@ -325,18 +325,18 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
     bool has_places = ledger->is_sync && ledger->model->has_own_data;
     for (size_t i = 0; i < state->ticket_count; i++) {
         uint64_t ticket = state->tickets[i];
-        bool is_void =
-            (ledger->is_void[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
+        bool is_noop =
+            (ledger->is_noop[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
             (has_places && ticket % ledger->workers != rank);
-        /* A rank's own ticket comes before its round's void ones. Until it has pushed, it may yet
+        /* A rank's own ticket comes before its round's no-ops. Until it has pushed, it may yet
          * go to a barrier, and the absent come back. */
         size_t at = (*count)++;
-        for (; has_places && !is_void && at > 0 && leases[at - 1].is_void &&
+        for (; has_places && !is_noop && at > 0 && leases[at - 1].is_noop &&
                leases[at - 1].number / ledger->workers == ticket / ledger->workers;
              at--)
             leases[at] = leases[at - 1];
         leases[at] = (Mn__Work){MN_MESSAGE(work), .kind = MN__WORK__KIND__TICKET, .number = ticket,
-                                .has_is_void = is_void, .is_void = is_void};
+                                .has_is_noop = is_noop, .is_noop = is_noop};
     }
     state->has_news = false;
     return leases;
@@ -500,7 +500,7 @@ static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
         assert(ticket < ledger->never_leased_from);
         if (*holder_of(ledger, ticket) != NOBODY) continue;
         /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
-        bool can_wait = any_ticket_will_do(ledger) && !ledger->is_void[ticket % MN_TICKET_SPAN];
+        bool can_wait = any_ticket_will_do(ledger) && !ledger->is_noop[ticket % MN_TICKET_SPAN];
         if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
         ledger->ranks[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
         ledger->orphan_count--;
@@ -530,8 +530,8 @@ static void share_round(struct mn_ledger *ledger, int64_t now_ms) {
     }
 }
 
-/* Who should pass a void ticket: a rank with its own in the round, as it is held there anyway. */
-static int choose_for_void(struct mn_ledger *ledger, uint64_t ticket) {
+/* Who should pass a no-op: a rank with its own in the round, as it is held there anyway. */
+static int choose_for_noop(struct mn_ledger *ledger, uint64_t ticket) {
     uint64_t first = ticket - ticket % ledger->workers;
     int chosen = NOBODY;
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
@@ -550,14 +550,14 @@ static int choose_for_void(struct mn_ledger *ledger, uint64_t ticket) {
 static void lease_places(struct mn_ledger *ledger, int64_t now_ms) {
     for (uint64_t end = horizon(ledger); ledger->never_leased_from < end; ledger->orphan_count++)
         *holder_of(ledger, ledger->never_leased_from++) = NOBODY;
-    for (int leases_voids = 0; leases_voids <= 1; leases_voids++) {
+    for (int leases_noops = 0; leases_noops <= 1; leases_noops++) {
         for (uint64_t ticket = ledger->done_below;
              ledger->orphan_count > 0 && ticket < ledger->never_leased_from; ticket++) {
             int rank = (int)(ticket % ledger->workers);
-            bool is_void = ledger->is_void[ticket % MN_TICKET_SPAN] ||
+            bool is_noop = ledger->is_noop[ticket % MN_TICKET_SPAN] ||
                            ledger->ranks[rank].presence != MN_PRESENT;
-            if (*holder_of(ledger, ticket) != NOBODY || is_void != leases_voids) continue;
-            if (is_void) rank = choose_for_void(ledger, ticket);
+            if (*holder_of(ledger, ticket) != NOBODY || is_noop != leases_noops) continue;
+            if (is_noop) rank = choose_for_noop(ledger, ticket);
             if (rank == NOBODY || !ledger->ranks[rank].is_ready) continue;
             lease_to(ledger, rank, ticket, now_ms);
             ledger->orphan_count--;

@@ -7,8 +7,9 @@
  *
  * Where ranks have their own data, no ticket can be done twice over, so:
  * - A live rank loses a ticket only by giving it back, which it is asked to when others need it.
- * - A ticket that may have been pushed in part is leased again as void, for the holder to pass.
- * - In sync mode a round's place p is for rank p alone, and is void while that rank is absent. */
+ * - A ticket that may have been pushed in part is leased again as a no-op, for the holder to pass.
+ * - In sync mode a round's place p is for rank p alone, and is a no-op while that rank is absent.
+ */
 #pragma once
 
 #include "proto/message.h"
@@ -29,7 +30,7 @@ struct mn_ledger_config {
     uint32_t awaited_ranks;   /* the first ticket waits a while for so many to be ready */
     bool loads_on_first_rank; /* while it is present */
     /* The chunks' versions, if `tickets` comes from them. What all have taken is not leased again,
-     * and with own data, only what some have taken is void. */
+     * and with own data, only what some have taken is a no-op. */
     const Mn__ChunkVersions *survey;
     bool defers_finish; /* after the last cut, the owner sets `is_finished` */
 };

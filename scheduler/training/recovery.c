@@ -86,7 +86,7 @@ static void fence_and_enter(struct mn_recovery *recovery, enum mn_stage stage) {
 }
 
 /* Whether the loss of this task leaves only the servers knowing how far it came. In async mode it
- * had not reported its latest pushes. In sync mode its tickets are void, so with nobody else left
+ * had not reported its latest pushes. In sync mode its tickets are no-ops, so with nobody else left
  * each would be a round with no step in it. */
 static bool needs_survey(const struct mn_training *training, const struct mn_slot *slot) {
     if (training->stage != MN_TRAINING || !mn_is_rebuildable(training)) return false;

@@ -220,7 +220,7 @@ static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkRep
 
 void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
     const Mn__Policy *policy = chunk->rules->policy;
-    assert(push->rank < policy->workers && !(push->step->is_void && push->gradient));
+    assert(push->rank < policy->workers && !(push->step->is_noop && push->gradient));
     uint64_t iteration = chunk->tickets.iteration;
     uint64_t staleness = iteration - MN_MIN(push->pulled_version, iteration);
     if (push->step->has_addition && !policy->is_sync) {
@@ -310,7 +310,7 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
     if (!pull->is_cut && wants_latest) return chunk->values.weights;
 
     /* A closed chunk still gives its norm, since the task that closed it may have died before it
-     * reached the others. So does one that did not clip: a ticket that was void here may have
+     * reached the others. So does one that did not clip: a ticket that was a no-op here may have
      * reached others, which now wait for every chunk's norm. */
     reply->has_squared_norm = pull->iteration == version + chunk->awaits_total_norm;
     reply->squared_norm = chunk->round_squared_norm;

@@ -5,7 +5,7 @@
  *   weights takes no ticket, and is applied once too.
  * - Sync: a round's tickets are summed in ticket order once all are here, and the weights of the
  *   round before are kept for a replacement that still has to compute one of them. The
- *   sum is divided by the tickets that are not void; a tensor that they all skip is left alone.
+ *   sum is divided by the tickets that are not no-ops; a tensor that they all skip is left alone.
  * - To clip a sync round, it returns its sum's norm. Any task adds the norms in chunk order, and
  *   sends the total. */
 #pragma once
@@ -34,7 +34,7 @@ struct mn_push {
     uint64_t pulled_version;
     uint32_t rank;
     const Mn__Step *step;
-    const float *gradient; /* NULL for a frozen chunk or a void */
+    const float *gradient; /* NULL for a frozen chunk or a no-op */
 };
 
 const struct mn_tickets *mn_chunk_tickets(const struct mn_chunk *chunk);

@@ -66,7 +66,7 @@ static size_t incoming_bytes(const struct mn_dense_service *service, const Mn__T
                              uint32_t index) {
     if (transfer->has_store_plane)
         return mn_layout_chunk_values(service->layout, index) * sizeof(float);
-    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_void;
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop;
     return is_inline ? mn_layout_push_bytes(service->layout, index) : 0;
 }
 
@@ -144,12 +144,12 @@ static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_byte
 }
 
 /* The lowest free slot is taken, so there are never more in use than chunks being served. */
-static void write_staged(struct mn_dense_service *service, struct mn_window *window, uint32_t index,
+static void write_staged(struct mn_dense_service *service, struct mn_region *region, uint32_t index,
                          const float *values, const struct mn_chunk_version *version) {
     uint32_t slot = 0;
     while (atomic_fetch_or(&service->busy_slots, 1U << slot) >> slot & 1) slot++;
     assert(slot < STAGING_SLOTS);
-    mn_held_weights_write(window, service->layout, index, values, version, service->slots[slot]);
+    mn_held_weights_write(region, service->layout, index, values, version, service->slots[slot]);
     atomic_fetch_and(&service->busy_slots, ~(1U << slot));
 }
 
@@ -172,8 +172,8 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     size_t bytes = mn_layout_chunk_values(layout, index) * sizeof(float);
     size_t chunk_bytes = layout->chunk_values * sizeof(float);
     entry->delivery = MN__CHUNK_REPLY__DELIVERY__IN_PLACE;
-    struct mn_window *window = service->config.ranks[rank].window;
-    assert(request->is_shared ? window != NULL : batch != NULL);
+    struct mn_region *region = service->config.ranks[rank].region;
+    assert(request->is_shared ? region != NULL : batch != NULL);
     bool is_versioned = service->config.is_rebuildable && pull.plane == 0;
     /* Weights that carry a version must be right for it, frozen or not. */
     bool is_unchanged =
@@ -190,11 +190,11 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     }
     if (is_unchanged) {
         if (is_versioned && request->is_shared)
-            mn_held_weights_label(window, layout, index, &version);
+            mn_held_weights_label(region, layout, index, &version);
     } else if (request->is_shared && is_versioned) {
-        write_staged(service, window, index, values, &version);
+        write_staged(service, region, index, values, &version);
     } else if (request->is_shared) {
-        memcpy(window->weights + mn_layout_chunk_offset(layout, index), values, bytes);
+        memcpy(region->weights + mn_layout_chunk_offset(layout, index), values, bytes);
     } else if (request->takes_encoded && !is_versioned) {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__ENCODED;
         mn_layout_encode(layout, index, values,
@@ -248,7 +248,7 @@ static void note_requests(struct call *call, const char *payload) {
                                     .follows_push = transfer->push != NULL,
                                     .takes_encoded = transfer->takes_encoded};
         if (transfer->push && transfer->is_shared)
-            incoming = (const char *)service->config.ranks[sender->rank].window->gradients +
+            incoming = (const char *)service->config.ranks[sender->rank].region->gradients +
                        mn_layout_encoded_offset(service->layout, index);
         call->items[call->count++] = (struct item){
             incoming, mn_chunk_progress(service->config.chunks[index].dense),
@@ -276,7 +276,7 @@ static void update_chunk(void *context, size_t item_index, float *scratch) {
         struct mn_push push = {transfer->push->ticket,
                                service->requests[index][rank].pulled_version, rank,
                                transfer->push->step, .gradient = NULL};
-        if (!push.step->is_void)
+        if (!push.step->is_noop)
             push.gradient = mn_layout_decode(service->layout, index, item->incoming, scratch);
         mn_chunk_push(chunk, &push, &item->entry);
     }
@@ -302,7 +302,7 @@ static void forward_values(struct mn_dense_service *service, const Mn__Transfer 
         change.has_rank = true;
         change.rank = transfer->sender->rank;
         change.payload_bytes =
-            change.step->is_void ? 0 : (uint32_t)mn_layout_push_bytes(service->layout, index);
+            change.step->is_noop ? 0 : (uint32_t)mn_layout_push_bytes(service->layout, index);
     }
     mn_forwarder_record(service->config.forwarder, change, item->incoming);
 }
@@ -350,7 +350,7 @@ static void wake_waiters(struct mn_dense_service *service, const uint32_t *index
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__Transfer *transfer = event->message->transfer;
-    if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].window)
+    if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].region)
         return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
 
     struct call call;

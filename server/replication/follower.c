@@ -52,16 +52,16 @@ static bool apply_push(struct mn_follower *follower, const Mn__Change *change,
                        const void *payload) {
     struct mn_chunk *chunk = follower->chunks[change->chunk].dense;
     struct mn_error err;
-    bool is_void = change->step && change->step->is_void;
+    bool is_noop = change->step && change->step->is_noop;
     if (!change->step || !mn_hyperparameters_are_sound(follower->rules, change->step) ||
         change->rank >= follower->rules->policy->workers ||
         change->payload_bytes !=
-            (is_void ? 0 : mn_layout_push_bytes(follower->rules->layout, change->chunk)) ||
+            (is_noop ? 0 : mn_layout_push_bytes(follower->rules->layout, change->chunk)) ||
         mn_tickets_check(mn_chunk_tickets(chunk), change->number, &err) != MN_OK)
         return false;
     /* The primary has judged its staleness. */
     struct mn_push push = {change->number, UINT64_MAX, change->rank, change->step,
-                           is_void ? NULL
+                           is_noop ? NULL
                                    : mn_layout_decode(follower->rules->layout, change->chunk,
                                                       payload, follower->scratch)};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};

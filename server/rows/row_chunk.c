@@ -361,7 +361,7 @@ static bool accept_values(const struct mn_row_chunk *chunk, const void *payload,
 static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *push) {
     const struct mn_tickets *tickets = &chunk->tickets;
     struct mn_row_bytes *payload = &chunk->round[push->ticket % tickets->round_size];
-    size_t bytes = push->step->is_void ? 0 : push->bytes;
+    size_t bytes = push->step->is_noop ? 0 : push->bytes;
     free(payload->data);
     if (!mn_tickets_fill_round(tickets)) {
         *payload = (struct mn_row_bytes){malloc(bytes + 1), .count = bytes};
@@ -409,7 +409,7 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
                       Mn__ChunkReply *reply, struct mn_error *err) {
     if (!push->step) return store_rows(chunk, push->payload, push->bytes, reply, err);
     struct mn_row_bytes payload = {(char *)push->payload,
-                                   .count = push->step->is_void ? 0 : push->bytes};
+                                   .count = push->step->is_noop ? 0 : push->bytes};
     bool is_sync = chunk->rules->policy->is_sync, has_returned = false;
     if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         /* Here a push of rows is deduplicated, as in mn_chunk_push. */
@@ -420,7 +420,7 @@ int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push
                       : apply_round(chunk, &payload, 1, push->step, 1, push->returned)))
             return mn_row_records_no_room(chunk->records, err);
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
-        has_returned = !is_sync && !push->step->is_void;
+        has_returned = !is_sync && !push->step->is_noop;
     }
     float *returned = has_returned ? NULL : push->returned;
     struct mn_segment segment;

@@ -192,7 +192,7 @@ static void read_rows(struct call *call) {
     size_t width = call->service->layout->model->tables[pull->table]->width;
     struct mn_shared_pull place = {.ids = (mn_row_id *)call->payload};
     if (call->transfer->is_shared) {
-        place = mn_shared_pull(call->rank->row_window, call->service->slices, call->transfer->lane);
+        place = mn_shared_pull(call->rank->row_region, call->service->slices, call->transfer->lane);
     } else {
         call->frame.payload_bytes = row_count(pull) * width * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
@@ -252,7 +252,7 @@ static void make_room_for_returns(struct call *call, struct item *items) {
     if (!is_shared) call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     for (size_t i = 0; i < count; i++)
         items[i].push.returned =
-            is_shared ? mn_shared_return(call->rank->row_window,
+            is_shared ? mn_shared_return(call->rank->row_region,
                                          items[i].chunk - call->service->layout->dense_chunk_count)
                       : (float *)call->frame.payload + starts[i];
 }
@@ -282,7 +282,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         struct mn_row_push push = {message->ticket, message->step, "", .bytes = message->sizes[i]};
         if (call->transfer->is_shared)
             push.payload =
-                mn_shared_push(call->rank->row_window, chunk - service->layout->dense_chunk_count);
+                mn_shared_push(call->rank->row_region, chunk - service->layout->dense_chunk_count);
         else if (push.bytes)
             push.payload = call->payload + offset;
         MN_TRY(mn_row_chunk_check_push(rows, &push, err));
@@ -349,7 +349,7 @@ static int take_frame(struct call *call, struct lane *lane, size_t frame_bytes, 
 static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
                  struct mn_outbox *outbox, struct mn_error *err) {
     const Mn__RowTransfer *transfer = call->transfer;
-    if (transfer->is_shared && !call->rank->row_window)
+    if (transfer->is_shared && !call->rank->row_region)
         return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
     struct lane **lanes = &call->service->lanes[transfer->sender->rank];
     if (!*lanes) *lanes = mn_alloc(MN_ROW_LANES, sizeof **lanes);

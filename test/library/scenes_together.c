@@ -46,7 +46,7 @@ void uneven(void) {
     expect_total(3 * epoch_total);
 }
 
-/* Rank 1 sits on a ticket while rank 0 goes through more than the window of tickets, and a save. */
+/* Rank 1 sits on a ticket while rank 0 goes through more than the span of tickets, and a save. */
 void pauses(void) {
     enum { BATCHES = 4200 };
     start_own(MONSOON_SGD);

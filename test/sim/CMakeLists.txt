@@ -26,7 +26,7 @@ function(expect_to_catch bug)
     ENVIRONMENT MN_PLANTED_BUG=${bug} PASS_REGULAR_EXPRESSION "seed [0-9]+ failed")
 endfunction()
 
-foreach(bug no_fencing no_wait_for_backup old_leases_count no_fresh_window no_reservations)
+foreach(bug no_fencing no_wait_for_backup old_leases_count no_fresh_region no_reservations)
   expect_to_catch(${bug})
 endforeach()
 foreach(bug reuse_of_begun_tickets rebuild_without_weights rebuild_without_rows)

@@ -64,7 +64,7 @@ static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally
 }
 
 static bool run_large(void) {
-    struct rlimit files; /* each task has a descriptor for its window */
+    struct rlimit files; /* each task has a descriptor for its region */
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);

@@ -86,7 +86,7 @@ static bool is_undisturbed(const struct world *world) {
 
 static void check_round(struct world *world, struct process *task) {
     uint64_t hash =
-        XXH3_64bits(mn_task_arrays(task->task)->window->weights, VALUES * sizeof(float));
+        XXH3_64bits(mn_task_arrays(task->task)->region->weights, VALUES * sizeof(float));
     uint64_t *known = &world->own.round_weights[task->work.iteration % OWN_ROUNDS];
     if (!world->setup.problem.is_sync ||
         mn_task_inspect(task->task).map->era != world->own.latest_era)
@@ -126,7 +126,7 @@ static void check_model(struct world *world, struct process *task) {
     bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
         check_count(world, task->script.least, is_calm, i % OWN_RANKS,
-                    mn_task_arrays(task->task)->window->weights[i]);
+                    mn_task_arrays(task->task)->region->weights[i]);
     for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
         check_count(world, task->script.least, is_calm, rank, task->script.rows[rank]);
     world->own.was_read = true;
@@ -152,7 +152,7 @@ static void stay_busy(struct world *world, struct process *task) {
 }
 
 static void confirm_push(struct world *world, struct process *task) {
-    /* A task that has been given up, and does not know it yet, pushes tickets that are void. */
+    /* A task that has been given up, and does not know it yet, pushes tickets that are no-ops. */
     Mn__JobRecord *record = stored_record(world);
     const struct mn_task_config *config = mn_task_inspect(task->task).config;
     if (config->rank < record->n_slots && record->slots[config->rank]->task == config->task)
@@ -178,7 +178,7 @@ static int fetch(struct world *world, struct process *task, struct mn_error *err
         return MN_OK;
     }
     if (task->work.kind == MONSOON_LOAD)
-        memset(mn_task_arrays(task->task)->window->weights, 0, VALUES * sizeof(float));
+        memset(mn_task_arrays(task->task)->region->weights, 0, VALUES * sizeof(float));
     if (task->work.kind != MONSOON_TICKET) return mn_task_finish(task->task, NULL, err);
     confirm_push(world, task);
     check_round(world, task);

@@ -59,7 +59,7 @@ void start_daemon(struct world *world, struct machine *machine) {
     }
     if (machine->role == SERVER) {
         struct mn_server_config config = {membership, process->id,    machine->name,
-                                          SIZE_MAX,   mn_window_open, .has_disk = true};
+                                          SIZE_MAX,   mn_region_open, .has_disk = true};
         struct mn_part_name *found = reboot_disk(machine, &config.found_part_count);
         config.found_parts = found;
         process->server = mn_server_new(&config);

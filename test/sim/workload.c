@@ -58,7 +58,7 @@ static void compare_with_history(struct world *world, uint64_t *known, const flo
 static void check_sync_weights(struct world *world, struct process *task) {
     const struct mn_arrays *arrays = mn_task_arrays(task->task);
     if (world->setup.problem.is_sync)
-        compare_with_history(world, world->history->weights, arrays->window->weights,
+        compare_with_history(world, world->history->weights, arrays->region->weights,
                              arrays->layout->count, "weights", task->work.iteration);
 }
 
@@ -69,9 +69,9 @@ static void check_sums(struct world *world, struct process *task, size_t tensor,
         float expected = FIRST_WEIGHT;
         for (uint64_t ticket = 0; sign != 0 && ticket < task->work.iteration; ticket++)
             expected += sign * share_of(ticket, i);
-        if (arrays->window->weights[i] != expected)
+        if (arrays->region->weights[i] != expected)
             world_fail(world, "at the cut of iteration %" PRIu64 ", value %zu is %g and not %g",
-                       task->work.iteration, i, arrays->window->weights[i], expected);
+                       task->work.iteration, i, arrays->region->weights[i], expected);
     }
 }
 
@@ -115,7 +115,7 @@ static int do_ticket(struct world *world, struct process *task, struct mn_error 
     check_sync_weights(world, task);
     for (size_t i = 0; i < arrays->layout->count; i++)
         arrays->gradients[i] = share_of(task->work.ticket, i) +
-                               (problem->is_sync ? arrays->window->weights[i] / 4 : 0);
+                               (problem->is_sync ? arrays->region->weights[i] / 4 : 0);
     task->has_pushed_first = true;
     task->busy_until_ms =
         world->now_ms + 1 + (int64_t)world_draw(world, (uint64_t)world->setup.step_ms);
@@ -126,7 +126,7 @@ static int do_ticket(struct world *world, struct process *task, struct mn_error 
 static int do_load(struct world *world, struct process *task, struct mn_error *err) {
     if (world->setup.problem.has_table) MN_TRY(load_table(task, err));
     struct mn_arrays *arrays = mn_task_arrays(task->task);
-    for (size_t i = 0; i < arrays->layout->count; i++) arrays->window->weights[i] = FIRST_WEIGHT;
+    for (size_t i = 0; i < arrays->layout->count; i++) arrays->region->weights[i] = FIRST_WEIGHT;
     float *state = mn_task_state(task->task, 0, err);
     if (!state) return err->code;
     for (size_t i = 0; i < LEARNED_VALUES; i++) state[i] = 0.25f;

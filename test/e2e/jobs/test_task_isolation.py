@@ -180,7 +180,7 @@ def test_training_shares_memory_with_its_server_and_writes_to_a_shared_path(clus
     (folder,) = task_folders(cluster.workers[0])
     (cached,) = job.folder.glob("**/v1/*/large")
     assert (folder / "work/large").samefile(cached)
-    assert "monsoon-window" in Path(f"/proc/{cluster.servers[0].pid}/maps").read_text()
+    assert "monsoon-region" in Path(f"/proc/{cluster.servers[0].pid}/maps").read_text()
     run.finish_as_if_undisturbed([])
 
 

@@ -24,7 +24,7 @@ BLOCKING = aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.de
 def arrays():
     """The address range and the file of each session's arrays."""
     lines = [x.split() for x in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [(x[0].split("-"), x[4]) for x in lines if "/memfd:monsoon-window" in x]
+    spans = [(x[0].split("-"), x[4]) for x in lines if "/memfd:monsoon-region" in x]
     return [(range(int(start, 16), int(end, 16)), file) for (start, end), file in spans]
 
 

@@ -79,7 +79,7 @@ static struct rig *open_rig(uint64_t seed, bool is_sync, bool is_shared, unsigne
                        .tables = (Mn__Table *[]){&narrow, &wide}};
     assert_ok(mn_layout_new(&model, &rig->layout, &rig->err), &rig->err);
     for (size_t i = 0; i < SERVERS; i++) {
-        struct mn_shard_config config = {1, FIRST_SERVER + i, .open_window = mn_window_open};
+        struct mn_shard_config config = {1, FIRST_SERVER + i, .open_region = mn_region_open};
         Mn__ShardSpec spec = {MN_MESSAGE(shard_spec), .model = &model, .map = rig->map};
         assert_ok(mn_shard_new(&config, &spec, &rig->shards[i], &rig->err), &rig->err);
     }
@@ -386,7 +386,7 @@ static void test_pulls_for_the_next_round_wait_and_do_not_block_this_one(void **
     }
 }
 
-static void test_a_new_term_voids_pulls_and_pushes(void **state) {
+static void test_a_new_term_cancels_pulls_and_pushes(void **state) {
     (void)state;
     struct rig *rig = open_rig(1, false, true, 0);
     struct reading reading = begin_reading(rig, 0, 0, 10, 0);
@@ -428,12 +428,12 @@ static void test_a_new_term_keeps_a_store_and_rows_that_are_not_sent(void **stat
     close_rig(rig);
 }
 
-static void test_a_void_ticket_keeps_the_rows_for_the_next(void **state) {
+static void test_a_noop_keeps_the_rows_for_the_next(void **state) {
     (void)state;
     struct rig *rig = open_rig(1, false, true, 0);
     add_random(rig, 0, 0, 5000, 1);
     mn_rows_push(rig->tasks[0], 1, 0,
-                 &(Mn__Step){MN_MESSAGE(step), .has_is_void = true, .is_void = true});
+                 &(Mn__Step){MN_MESSAGE(step), .has_is_noop = true, .is_noop = true});
     AWAIT(rig, mn_rows_is_acknowledged(rig->tasks[0]));
     mn_rows_push(rig->tasks[0], 1, 1, plain_step());
     check_reading(rig, begin_reading(rig, 0, 0, 100, 0));
@@ -459,9 +459,9 @@ int main(void) {
         cmocka_unit_test(test_rows_come_back_through_faults_though_other_pulls_end),
         cmocka_unit_test(test_a_large_push_to_one_chunk_goes_in_frames),
         cmocka_unit_test(test_pulls_for_the_next_round_wait_and_do_not_block_this_one),
-        cmocka_unit_test(test_a_new_term_voids_pulls_and_pushes),
+        cmocka_unit_test(test_a_new_term_cancels_pulls_and_pushes),
         cmocka_unit_test(test_a_new_term_keeps_a_store_and_rows_that_are_not_sent),
-        cmocka_unit_test(test_a_void_ticket_keeps_the_rows_for_the_next),
+        cmocka_unit_test(test_a_noop_keeps_the_rows_for_the_next),
         cmocka_unit_test(test_a_gradient_that_is_not_finite_names_its_table),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -159,8 +159,8 @@ static void assert_ticket(uint64_t ticket, float first_weight, float second_weig
     assert_int_equal(next(&work), MN_OK);
     assert_int_equal(work.ticket, ticket);
     const struct mn_arrays *arrays = mn_task_arrays(world.task);
-    assert_true(arrays->window->weights[arrays->layout->offsets[0]] == first_weight);
-    assert_true(arrays->window->weights[arrays->layout->offsets[1]] == second_weight);
+    assert_true(arrays->region->weights[arrays->layout->offsets[0]] == first_weight);
+    assert_true(arrays->region->weights[arrays->layout->offsets[1]] == second_weight);
 }
 
 static void push(size_t tensor, float value) {

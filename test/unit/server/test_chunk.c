@@ -1,4 +1,5 @@
-/* Rounds with voids, skipped tensors and groups, and a follower that joins in the middle of one. */
+/* Rounds with no-ops, skipped tensors and groups, and a follower that joins in the middle of one.
+ */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -74,8 +75,8 @@ static void push(struct rig *rig, uint64_t ticket, float first, float second, fl
     deliver(rig, ticket, &step, gradient);
 }
 
-static void push_void(struct rig *rig, uint64_t ticket) {
-    deliver(rig, ticket, &(Mn__Step){MN_MESSAGE(step), .has_is_void = true, .is_void = true}, NULL);
+static void push_noop(struct rig *rig, uint64_t ticket) {
+    deliver(rig, ticket, &(Mn__Step){MN_MESSAGE(step), .has_is_noop = true, .is_noop = true}, NULL);
 }
 
 static void assert_weights(struct rig *rig, float first, float second, float buffer) {
@@ -86,14 +87,14 @@ static void assert_weights(struct rig *rig, float first, float second, float buf
             fail_msg("tensor %zu has %.8g, not %.8g", i, weights[i * PIECE], expected[i]);
 }
 
-static void test_a_round_is_the_mean_of_the_tickets_that_are_not_void(void **state) {
+static void test_a_round_is_the_mean_of_the_tickets_that_are_not_noops(void **state) {
     (void)state;
     struct rig *rig = open_rig(MONSOON_SGD, 3, true);
     push(rig, 2, 4, 1, 7);
-    push_void(rig, 0);
+    push_noop(rig, 0);
     push(rig, 1, 2, 3, 5);
     assert_weights(rig, -3, -20, 6);
-    for (uint64_t ticket = 3; ticket < 6; ticket++) push_void(rig, ticket);
+    for (uint64_t ticket = 3; ticket < 6; ticket++) push_noop(rig, ticket);
     assert_weights(rig, -3, -20, 6);
     for (uint64_t ticket = 6; ticket < 9; ticket++) push(rig, ticket, 1, 1, -INFINITY);
     assert_weights(rig, -4, -30, -INFINITY);
@@ -101,20 +102,20 @@ static void test_a_round_is_the_mean_of_the_tickets_that_are_not_void(void **sta
 }
 
 /* A task died after its clipped push had reached other chunks, which wait for the total norm. */
-static void test_a_chunk_that_got_only_voids_gives_a_norm(void **state) {
+static void test_a_chunk_that_got_only_noops_gives_a_norm(void **state) {
     (void)state;
     struct rig *rig = open_rig(MONSOON_SGD, 1, true);
     Mn__Pull pull = {MN_MESSAGE(pull), .iteration = 1};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     assert_null(mn_chunk_pull(rig->chunk, &pull, NULL, &reply));
     assert_false(reply.has_squared_norm);
-    push_void(rig, 0);
+    push_noop(rig, 0);
     assert_non_null(mn_chunk_pull(rig->chunk, &pull, NULL, &reply));
     assert_true(reply.has_squared_norm && reply.squared_norm == 0);
     close_rig(rig);
 }
 
-static void test_the_lowest_ticket_that_is_not_void_brings_the_numbers(void **state) {
+static void test_the_lowest_ticket_that_is_not_a_noop_brings_the_numbers(void **state) {
     (void)state;
     const uint64_t orders[][2] = {{1, 2}, {2, 1}};
     for (size_t i = 0; i < MN_COUNT(orders); i++) {
@@ -123,7 +124,7 @@ static void test_the_lowest_ticket_that_is_not_void_brings_the_numbers(void **st
             rig->groups[0].rate = orders[i][j] == 1 ? 5 : 100;
             push(rig, orders[i][j], 1, 0, 0);
         }
-        push_void(rig, 0);
+        push_noop(rig, 0);
         assert_weights(rig, -5, 0, 0);
         close_rig(rig);
     }
@@ -228,7 +229,7 @@ static void test_a_follower_that_joins_late_ends_with_the_same_bits(void **state
             for (int copy = 0; copy <= (ticket >= 21); copy++) {
                 float value = sinf((float)ticket);
                 if (ticket % 9 == 0)
-                    push_void(copy ? follower : rig, ticket);
+                    push_noop(copy ? follower : rig, ticket);
                 else
                     push(copy ? follower : rig, ticket, value, ticket % 4 ? value : NAN, value);
             }
@@ -258,9 +259,9 @@ static void test_a_step_that_lacks_a_group_or_would_divide_by_zero_is_refused(vo
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_a_round_is_the_mean_of_the_tickets_that_are_not_void),
-        cmocka_unit_test(test_a_chunk_that_got_only_voids_gives_a_norm),
-        cmocka_unit_test(test_the_lowest_ticket_that_is_not_void_brings_the_numbers),
+        cmocka_unit_test(test_a_round_is_the_mean_of_the_tickets_that_are_not_noops),
+        cmocka_unit_test(test_a_chunk_that_got_only_noops_gives_a_norm),
+        cmocka_unit_test(test_the_lowest_ticket_that_is_not_a_noop_brings_the_numbers),
         cmocka_unit_test(test_a_skip_counts_as_zeros_unless_all_skip),
         cmocka_unit_test(test_adam_counts_each_tensors_own_updates),
         cmocka_unit_test(test_only_the_gradient_that_starts_a_momentum_is_not_dampened),

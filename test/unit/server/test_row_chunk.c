@@ -114,14 +114,14 @@ static void check_scan(struct mn_row_chunk *chunk, bool is_cut, const struct pla
     free(rows.data);
 }
 
-/* With repeated ids, and now and then with no ids, or no gradient for the table, or void. */
+/* With repeated ids, and now and then with no ids, or no gradient for the table, or as a no-op. */
 static void push_ticket(struct mn_test_tables *tables, uint64_t ticket, struct plain_sum *sum) {
     uint64_t key = mn_random_key(5, ticket), ids[12], kind = mn_random_bits(key, 99) % 8;
     size_t indexes[MN_COUNT(ids)];
     uint32_t count = kind == 0 ? 0 : MN_COUNT(ids);
     for (size_t i = 0; i < count; i++) ids[i] = id_at(indexes[i] = mn_random_bits(key, i) % IDS);
     struct mn_test_payload payload = {0};
-    Mn__Step step = kind == 1 ? (Mn__Step){MN_MESSAGE(step), .is_void = true} : tables->step;
+    Mn__Step step = kind == 1 ? (Mn__Step){MN_MESSAGE(step), .is_noop = true} : tables->step;
     if (kind != 1) mn_test_add_rows(&payload, 1, ids, count, 3, ticket);
     if (kind != 1 && kind != 2) {
         const float *values = mn_test_add_rows(&payload, 0, ids, count, WIDTH, key).values;

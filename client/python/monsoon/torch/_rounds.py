@@ -11,7 +11,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# A lost task's leases are void for a few rounds, even if its replacement is there at once.
+# A lost task's tickets are no-ops for a few rounds, even if its replacement is there at once.
 PATIENT_ROUNDS = 8
 
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Train the net in a prototxt file with PyTorch's DistributedDataParallel, and print JSON.
 
 The peer gets its best settings: channels-last, the fused optimizer, gradients that are views of
@@ -19,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from fashion import DATASET
-from torch_peer import FASHION_IMAGE, Net, nn, torch
+
+from peers.torch_peer import FASHION_IMAGE, Net, nn, torch
 
 distributed = importlib.import_module("torch.distributed")
 TEST_BATCH_SIZE = 100

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import fashion
-from peer_report import Row
+
+from peers.report import Row
 
 RANKS = 2
 ACCURACY = 0.88
@@ -67,12 +68,11 @@ class Setup:
         return json.loads(self.run(self.monsoon, *command).stdout)
 
     def ddp(self, net: str, *flags: str, **variables: str) -> Any:
-        script = Path(__file__).with_name("torch_ddp.py").absolute()
+        command = self.torch_python, "-m", "peers.torch_ddp", path_of(net)
+        variables["PYTHONPATH"] = str(fashion.ROOT / "bench")
         threads = max(core_count() // RANKS, 1)
         flags = (f"--ranks={RANKS}", f"--threads={threads}", *flags)
-        return json.loads(
-            self.run(self.torch_python, script, path_of(net), *flags, **variables).stdout
-        )
+        return json.loads(self.run(*command, *flags, **variables).stdout)
 
     def write_solver(self, model: Path, more: str) -> Path:
         """With the settings of `bench train --model`."""
@@ -206,7 +206,7 @@ def memory(setup: Setup) -> list[Row]:
 
 
 def torch_client(setup: Setup) -> list[Row]:
-    script = Path(__file__).with_name("python_against_ddp.py").absolute()
+    script = fashion.ROOT / "bench" / "python_against_ddp.py"
     paths = {
         "MONSOON_BUILD": setup.monsoon.parent,
         "PYTHONPATH": fashion.ROOT / "client" / "python",

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from peer_report import Row
-from training_peers import Setup
+from peers.report import Row
+from peers.training import Setup
 
 SECONDS = 0.6
 WIDTH, TABLE_ROWS = 64, 1_000_000

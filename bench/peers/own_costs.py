@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import fashion
-from peer_report import Row
-from training_peers import NETS, RANKS, Setup, path_of
+
+from peers.report import Row
+from peers.training import NETS, RANKS, Setup, path_of
 
 GROWTH = 10
 SMALL_DATA_RECORDS = 5952  # whole batches, so that the steps too grow tenfold

@@ -11,9 +11,9 @@
 
 #include "lib/base/error.h"
 
-enum { MN_WINDOW_TOKEN_BYTES = 16 };
+enum { MN_REGION_TOKEN_BYTES = 16 };
 
-struct mn_window {
+struct mn_region {
     float *gradients; /* written by the task */
     float *weights;   /* written by the servers */
     size_t count;     /* of each */
@@ -28,14 +28,14 @@ struct mn_window {
     size_t own_count; /* of the first gradients, which no server writes */
 };
 
-int mn_window_new(size_t count, struct mn_window **out, struct mn_error *err);
+int mn_region_new(size_t count, struct mn_region **out, struct mn_error *err);
 
 /* Puts new memory with the same contents at the same address, which cuts off every server that has
  * the old: one that was given up for dead may yet wake and finish a write. A failure may lose
  * the contents. */
-int mn_window_renew(struct mn_window *window, struct mn_error *err);
+int mn_region_renew(struct mn_region *region, struct mn_error *err);
 
-/* NULL unless that descriptor of that process is a window of this size with this token. */
-struct mn_window *mn_window_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+/* NULL unless that descriptor of that process is a region of this size with this token. */
+struct mn_region *mn_region_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
                                  size_t count);
-void mn_window_free(struct mn_window *window);
+void mn_region_free(struct mn_region *region);
