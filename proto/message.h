@@ -105,7 +105,8 @@ struct mn_packet *mn_outbox_send_to_server(struct mn_outbox *outbox,
                                            size_t payload_bytes);
 
 /* Gives the outbox's latest packet a payload of up to MN_BATCH_CHUNKS spans, which stay as they are
- * for the rest of this step. A line then copies only what its socket does not take at once. */
+ * for the rest of this step. A connection then copies only what its socket does not take at once.
+ */
 void mn_outbox_gather(struct mn_outbox *outbox, const struct iovec *spans, size_t count);
 
 /* Turns any spans into a payload of the packet's own, whose first `sent_bytes` are left unset. */

@@ -14,7 +14,7 @@
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
-#include "lib/transport/connections.h"
+#include "lib/transport/connection_table.h"
 
 enum {
     LAST_WORDS_MS = 50,
@@ -40,7 +40,7 @@ struct watched {
 struct link {
     uint64_t peer;
     struct watched watched;
-    struct mn_address far; /* instead, for a far line; no host until it is resolved */
+    struct mn_address far; /* instead, for a far connection; no host until it is resolved */
     int64_t dialled_ms, used_ms;
     int64_t unanswered_since_ms; /* on this socket */
     unsigned vain_dials;         /* since the last answer */
@@ -68,7 +68,7 @@ struct mn_channel {
     struct link *links;
     size_t link_count;
     struct pollfd *items;
-    struct mn_connections *connections;
+    struct mn_connection_table *connections;
     size_t turn;
     bool is_scheduler;
     uint64_t *unreachable; /* peers that the scheduler has yet to be told of */
@@ -76,7 +76,7 @@ struct mn_channel {
     char *complaint;
     struct mn_decoder *decoder;
     zmq_msg_t payload;
-    struct mn_frames frames; /* instead, of a message from a line */
+    struct mn_frames frames; /* instead, of a message from a connection */
     float *aligned_payload;
     bool keeps_frames_mapped;
 };
@@ -130,8 +130,8 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
-    channel->connections = mn_connections_new(
-        (struct mn_connections_config){channel->id, channel->routing_mask, &channel->cluster});
+    channel->connections = mn_connection_table_new(
+        (struct mn_connection_table_config){channel->id, channel->routing_mask, &channel->cluster});
     *out = channel;
     return MN_OK;
 }
@@ -148,7 +148,7 @@ void mn_channel_free(struct mn_channel *channel) {
     if (channel->gate.socket) zmq_close(channel->gate.socket);
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
-    mn_connections_free(channel->connections);
+    mn_connection_table_free(channel->connections);
     mn_frames_release(&channel->frames);
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
@@ -169,9 +169,9 @@ int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, en
     MN_TRY(mn_address_resolve(address, err));
     const struct mn_cluster *cluster = &channel->cluster;
     channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
-    if (!channel->is_scheduler) mn_connections_listen_near(channel->connections);
+    if (!channel->is_scheduler) mn_connection_table_listen_near(channel->connections);
     if (!channel->is_scheduler && *cluster->tensor_token)
-        return mn_connections_listen_far(channel->connections, address, err);
+        return mn_connection_table_listen_far(channel->connections, address, err);
 
     /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
     channel->gate = open_socket(channel, ZMQ_REP, NULL);
@@ -210,7 +210,7 @@ void mn_channel_admit_jobs(struct mn_channel *channel, mn_job_lister *list, void
 
 static void close_link(struct mn_channel *channel, struct link *link) {
     if (link->watched.socket) zmq_close(link->watched.socket);
-    if (*link->far.host) mn_connections_hang_up_far(channel->connections, link->peer);
+    if (*link->far.host) mn_connection_table_disconnect_far(channel->connections, link->peer);
 }
 
 /* Leaves the link without a socket or a host if the address is of no use just now. */
@@ -284,11 +284,11 @@ static void free_payload(void *payload, void *hint) {
 
 static void send_packet(struct mn_channel *channel, struct mn_packet *packet) {
     keep_frames_mapped(channel, packet->payload_bytes);
-    if (mn_connections_send(channel->connections, packet)) return;
+    if (mn_connection_table_send(channel->connections, packet)) return;
     struct watched *watched = &channel->listener;
     if (packet->address || packet->to == MN_SCHEDULER) {
         struct link *link = link_for(channel, packet);
-        if (*link->far.host) mn_connections_send_far(channel->connections, &link->far, packet);
+        if (*link->far.host) mn_connection_table_send_far(channel->connections, &link->far, packet);
         watched = &link->watched;
     }
     void *socket = watched->socket;
@@ -320,7 +320,7 @@ void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool 
 }
 
 bool mn_channel_is_backed_up(const struct mn_channel *channel) {
-    return mn_connections_is_backed_up(channel->connections);
+    return mn_connection_table_is_backed_up(channel->connections);
 }
 
 /* Waiting, admitting and reading. */
@@ -478,9 +478,9 @@ static void note_answer(struct link *link) {
     link->vain_dials = 0;
 }
 
-static bool read_line(struct mn_channel *channel, struct mn_event *event) {
+static bool read_connection(struct mn_channel *channel, struct mn_event *event) {
     struct mn_arrival arrival;
-    if (!mn_connections_receive(channel->connections, &arrival)) return false;
+    if (!mn_connection_table_receive(channel->connections, &arrival)) return false;
     channel->frames = arrival.frames;
     event->from = arrival.from;
     event->rights = arrival.job ? MN_RIGHTS_TASK : MN_RIGHTS_MEMBER;
@@ -519,10 +519,10 @@ static bool has_message(struct watched *watched) {
 static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_fd) {
     struct pollfd *items = channel->items, *others = items + channel->link_count;
     size_t sockets = channel->link_count + CONNECTIONS;
-    others[CONNECTIONS] = (struct pollfd){mn_connections_fd(channel->connections), POLLIN, 0};
+    others[CONNECTIONS] = (struct pollfd){mn_connection_table_fd(channel->connections), POLLIN, 0};
     others[WAKE] = (struct pollfd){wake_fd, POLLIN, 0};
     for (;;) {
-        bool is_ready = mn_connections_is_stirred(channel->connections);
+        bool is_ready = mn_connection_table_is_stirred(channel->connections);
         for (size_t i = 0; i < sockets; i++) {
             struct watched *watched = watched_at(channel, i);
             is_ready = is_ready || has_message(watched);
@@ -567,18 +567,18 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
         event->is_unreachable = true;
         return false;
     }
-    if (read_line(channel, event)) return false;
+    if (read_connection(channel, event)) return false;
     close_unused_links(channel, event->now_ms);
-    mn_connections_tidy(channel->connections, event->now_ms);
+    mn_connection_table_tidy(channel->connections, event->now_ms);
     bool is_any_ready = await_any(channel, deadline_ms, wake_fd);
     event->now_ms = mn_now_ms();
     if (!is_any_ready) return false;
 
     const struct pollfd *others = channel->items + channel->link_count;
     bool is_woken = others[WAKE].revents != 0;
-    if (others[CONNECTIONS].revents || mn_connections_is_stirred(channel->connections))
-        mn_connections_survey(channel->connections);
+    if (others[CONNECTIONS].revents || mn_connection_table_is_stirred(channel->connections))
+        mn_connection_table_survey(channel->connections);
     if (has_message(&channel->gate)) check_credentials(channel);
-    if (!read_socket(channel, event)) read_line(channel, event);
+    if (!read_socket(channel, event)) read_connection(channel, event);
     return is_woken;
 }

@@ -3,7 +3,7 @@
  * the scheduler those of people; but on a trusted network, links to servers are in the clear.
  *
  * libzmq carries what is encrypted. Those links, and packets to a server on this host, go through
- * connections.h instead.
+ * connection_table.h instead.
  *
  * Sending never blocks. A packet that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */

@@ -78,12 +78,13 @@ static struct mn_zmtp_handshake greeting(bool is_listener) {
     return handshake;
 }
 
-struct mn_zmtp_handshake mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id) {
+struct mn_zmtp_handshake mn_zmtp_call(const struct mn_credentials *credentials,
+                                      uint64_t routing_id) {
     char user[32] = "member";
-    if (pass->job) snprintf(user, sizeof user, "job-%" PRIu64, pass->job);
+    if (credentials->job) snprintf(user, sizeof user, "job-%" PRIu64, credentials->job);
     struct mn_zmtp_handshake hello = command_named("HELLO", NULL);
     append_text(&hello, SHORT_FIELD, user);
-    append_text(&hello, SHORT_FIELD, pass->password);
+    append_text(&hello, SHORT_FIELD, credentials->password);
     struct mn_zmtp_handshake initiate = command_named("INITIATE", "DEALER");
     append_text(&initiate, SHORT_FIELD, "Identity");
     append(&initiate, LONG_FIELD, &routing_id, sizeof routing_id);
@@ -150,15 +151,15 @@ static bool find_property(struct span rest, const char *command, const char *pro
     return false;
 }
 
-bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_line_pass *pass) {
+bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_credentials *credentials) {
     struct span rest = {command, size};
     char user[256];
     int64_t job = 0;
     if (!take_name(&rest, "HELLO") || !take_text(&rest, user, sizeof user) ||
         (strncmp(user, "job-", 4) == 0 && (!mn_parse_integer(user + 4, &job) || job < 1)))
         return false;
-    pass->job = (uint64_t)job;
-    return take_text(&rest, pass->password, sizeof pass->password);
+    credentials->job = (uint64_t)job;
+    return take_text(&rest, credentials->password, sizeof credentials->password);
 }
 
 bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id) {

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "lib/transport/line_pass.h"
+#include "lib/transport/credentials.h"
 
 enum {
     MN_ZMTP_GREETING_BYTES = 64,
@@ -30,7 +30,8 @@ struct mn_zmtp_handshake {
 
 /* All of a caller's side of the handshake, which needs no answer on the way. Its user name is
  * "member" or "job-N". */
-struct mn_zmtp_handshake mn_zmtp_call(const struct mn_line_pass *pass, uint64_t routing_id);
+struct mn_zmtp_handshake mn_zmtp_call(const struct mn_credentials *credentials,
+                                      uint64_t routing_id);
 
 /* A listener's side: at once, after a right HELLO, and after an INITIATE. */
 struct mn_zmtp_handshake mn_zmtp_greeting(void);
@@ -39,7 +40,7 @@ struct mn_zmtp_handshake mn_zmtp_ready(const char *proof);
 
 /* Whether the other side has said what belongs at each point. */
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]);
-bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_line_pass *pass);
+bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_credentials *credentials);
 bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id);
 bool mn_zmtp_is_welcome(const uint8_t *command, size_t size);
 bool mn_zmtp_is_ready(const uint8_t *command, size_t size, const char *proof);

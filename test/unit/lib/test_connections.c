@@ -1,4 +1,4 @@
-/* Lines between a task and a server, through Unix sockets and TCP on loopback. */
+/* Connections between a task and a server, through Unix sockets and TCP on loopback. */
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
-#include "lib/transport/connections.h"
+#include "lib/transport/connection_table.h"
 #include "lib/transport/zmtp.h"
 #include "support/unit.h"
 
@@ -16,7 +16,7 @@ enum { TASK = 0x1280, TASK_MASK = 0x5500, SERVER_MASK = 0x770000, JOB = 42 };
 enum { HEARD_AS = TASK ^ TASK_MASK ^ SERVER_MASK, PATIENCE_MS = 60000 };
 
 struct pair {
-    struct mn_connections *server, *task;
+    struct mn_connection_table *server, *task;
     struct mn_address address;
     bool is_near;
 };
@@ -37,31 +37,31 @@ static int make_keys(void **state) {
     return MN_OK;
 }
 
-static struct mn_connections *new_task(const struct mn_cluster *cluster) {
-    return mn_connections_new((struct mn_connections_config){TASK, TASK_MASK, cluster});
+static struct mn_connection_table *new_task(const struct mn_cluster *cluster) {
+    return mn_connection_table_new((struct mn_connection_table_config){TASK, TASK_MASK, cluster});
 }
 
 static struct mn_zmtp_handshake call_with(uint64_t job, const char *password, uint64_t routing_id) {
-    struct mn_line_pass pass = {.job = job};
-    snprintf(pass.password, sizeof pass.password, "%s", password);
-    return mn_zmtp_call(&pass, routing_id);
+    struct mn_credentials credentials = {.job = job};
+    snprintf(credentials.password, sizeof credentials.password, "%s", password);
+    return mn_zmtp_call(&credentials, routing_id);
 }
 
 static struct pair open_pair(bool is_near) {
-    struct pair pair = {
-        mn_connections_new((struct mn_connections_config){server_id(), SERVER_MASK, &members}),
-        new_task(&tasks),
-        {"127.0.0.1", 0},
-        is_near};
+    struct pair pair = {mn_connection_table_new((struct mn_connection_table_config){
+                            server_id(), SERVER_MASK, &members}),
+                        new_task(&tasks),
+                        {"127.0.0.1", 0},
+                        is_near};
     struct mn_error err;
-    mn_connections_listen_near(pair.server);
-    assert_int_equal(mn_connections_listen_far(pair.server, &pair.address, &err), MN_OK);
+    mn_connection_table_listen_near(pair.server);
+    assert_int_equal(mn_connection_table_listen_far(pair.server, &pair.address, &err), MN_OK);
     return pair;
 }
 
 static void close_pair(struct pair pair) {
-    mn_connections_free(pair.task);
-    mn_connections_free(pair.server);
+    mn_connection_table_free(pair.task);
+    mn_connection_table_free(pair.server);
 }
 
 static struct mn_packet packet_to(uint64_t peer, size_t header_bytes, size_t payload_bytes) {
@@ -81,34 +81,34 @@ static bool ask(struct pair pair, size_t header_bytes, size_t payload_bytes) {
     struct mn_packet packet = packet_to(server_id(), header_bytes, payload_bytes);
     packet.address = mn_alloc(1, 1);
     packet.is_near = pair.is_near;
-    bool is_taken = mn_connections_send(pair.task, &packet);
-    if (!pair.is_near) mn_connections_send_far(pair.task, &pair.address, &packet);
+    bool is_taken = mn_connection_table_send(pair.task, &packet);
+    if (!pair.is_near) mn_connection_table_send_far(pair.task, &pair.address, &packet);
     mn_packet_release(&packet);
     return is_taken || !pair.is_near;
 }
 
 static bool answer(struct pair pair, size_t header_bytes, size_t payload_bytes) {
     struct mn_packet packet = packet_to(HEARD_AS, header_bytes, payload_bytes);
-    bool is_taken = mn_connections_send(pair.server, &packet);
+    bool is_taken = mn_connection_table_send(pair.server, &packet);
     mn_packet_release(&packet);
     return is_taken;
 }
 
 static void await_either(struct pair pair) {
-    struct pollfd items[] = {{mn_connections_fd(pair.server), POLLIN, 0},
-                             {mn_connections_fd(pair.task), POLLIN, 0}};
-    if (!mn_connections_is_stirred(pair.server) && !mn_connections_is_stirred(pair.task))
+    struct pollfd items[] = {{mn_connection_table_fd(pair.server), POLLIN, 0},
+                             {mn_connection_table_fd(pair.task), POLLIN, 0}};
+    if (!mn_connection_table_is_stirred(pair.server) && !mn_connection_table_is_stirred(pair.task))
         assert_true(poll(items, 2, PATIENCE_MS) > 0);
-    mn_connections_survey(pair.server);
-    mn_connections_survey(pair.task);
+    mn_connection_table_survey(pair.server);
+    mn_connection_table_survey(pair.task);
 }
 
-static void expect(struct pair pair, const struct mn_connections *receiver, size_t header_bytes,
-                   size_t payload_bytes) {
+static void expect(struct pair pair, const struct mn_connection_table *receiver,
+                   size_t header_bytes, size_t payload_bytes) {
     bool is_server = receiver == pair.server;
     struct mn_arrival arrival;
-    while (!mn_connections_receive(is_server ? pair.server : pair.task, &arrival)) {
-        assert_false(mn_connections_receive(is_server ? pair.task : pair.server, &arrival));
+    while (!mn_connection_table_receive(is_server ? pair.server : pair.task, &arrival)) {
+        assert_false(mn_connection_table_receive(is_server ? pair.task : pair.server, &arrival));
         await_either(pair);
     }
     struct mn_packet sent = packet_to(0, header_bytes, payload_bytes);
@@ -131,10 +131,10 @@ static void test_packets_of_any_size_arrive_whole_and_in_order(void **state) {
     for (int is_near = 0; is_near < 2; is_near++) {
         struct pair pair = open_pair(is_near);
         for (size_t i = 0; i < COUNT; i++) assert_true(ask(pair, sizes[i], sizes[COUNT - 1 - i]));
-        assert_true(mn_connections_is_backed_up(pair.task));
+        assert_true(mn_connection_table_is_backed_up(pair.task));
         for (size_t i = 0; i < COUNT; i++)
             expect(pair, pair.server, sizes[i], sizes[COUNT - 1 - i]);
-        assert_false(mn_connections_is_backed_up(pair.task));
+        assert_false(mn_connection_table_is_backed_up(pair.task));
         for (size_t i = 0; i < COUNT; i++) assert_true(answer(pair, 9, sizes[i]));
         for (size_t i = 0; i < COUNT; i++) expect(pair, pair.task, 9, sizes[i]);
         close_pair(pair);
@@ -158,12 +158,12 @@ static void test_spans_may_change_as_soon_as_they_are_sent(void **state) {
             mn_outbox_add(&outbox, &packet);
             mn_outbox_gather(
                 &outbox, (struct iovec[]){{bytes, CUT}, {0}, {bytes + CUT, BYTES - i - CUT}}, 3);
-            assert_true(mn_connections_send(pair.server, outbox.packets));
+            assert_true(mn_connection_table_send(pair.server, outbox.packets));
             mn_outbox_release(&outbox);
             explicit_bzero(bytes, BYTES - i);
             mn_packet_release(&whole);
         }
-        assert_true(mn_connections_is_backed_up(pair.server));
+        assert_true(mn_connection_table_is_backed_up(pair.server));
         for (size_t i = 0; i < PACKETS; i++) expect(pair, pair.task, 9, BYTES - i);
         close_pair(pair);
     }
@@ -173,10 +173,10 @@ static void test_a_backlog_for_a_frozen_server_is_dropped(void **state) {
     (void)state;
     struct pair pair = open_pair(true);
     for (int i = 0; i < 4; i++) assert_true(ask(pair, 1, MN_MAX_FRAME_BYTES));
-    mn_connections_tidy(pair.task, mn_now_ms());
-    assert_true(mn_connections_is_backed_up(pair.task));
-    mn_connections_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
-    assert_false(mn_connections_is_backed_up(pair.task));
+    mn_connection_table_tidy(pair.task, mn_now_ms());
+    assert_true(mn_connection_table_is_backed_up(pair.task));
+    mn_connection_table_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
+    assert_false(mn_connection_table_is_backed_up(pair.task));
     close_pair(pair);
 }
 
@@ -193,7 +193,7 @@ static void test_a_handshake_and_a_message_may_come_a_byte_at_a_time(void **stat
     (void)state;
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-    struct mn_line *line = mn_line_answer(fds[0], &members, server_id(), 0);
+    struct mn_connection *connection = mn_connection_accept(fds[0], &members, server_id(), 0);
     struct mn_zmtp_handshake handshake = call_with(0, members.tensor_token, 77);
     size_t opens_at = handshake.size - 1;
     const uint8_t message[] = {1, 1, 'h', 2, 0, 0, 0, 0, 0, 0, 0, 2, 'p', 'q'};
@@ -202,24 +202,25 @@ static void test_a_handshake_and_a_message_may_come_a_byte_at_a_time(void **stat
     struct mn_frames frames = {0};
     for (size_t i = 0; i < handshake.size; i++) {
         assert_int_equal(write(fds[1], handshake.bytes + i, 1), 1);
-        assert_int_equal(mn_line_read(line, &frames), i == opens_at             ? MN_LINE_OPENED
-                                                      : i + 1 == handshake.size ? MN_LINE_MESSAGE
-                                                                                : MN_LINE_QUIET);
+        assert_int_equal(mn_connection_read(connection, &frames),
+                         i == opens_at             ? MN_CONNECTION_OPENED
+                         : i + 1 == handshake.size ? MN_CONNECTION_MESSAGE
+                                                   : MN_CONNECTION_QUIET);
     }
-    assert_int_equal(mn_line_caller(line), 77);
+    assert_int_equal(mn_connection_caller(connection), 77);
     assert_memory_equal(frames.payload, "pq", 2);
     mn_frames_release(&frames);
-    mn_line_free(line);
+    mn_connection_free(connection);
     close(fds[1]);
 }
 
-/* Serves until the server has hung up, and fails if it takes a message. */
-static void expect_hang_up(struct pair pair, int fd) {
+/* Serves until the server has disconnected, and fails if it takes a message. */
+static void expect_disconnect(struct pair pair, int fd) {
     for (ssize_t size = 1; size != 0;) {
-        struct pollfd items[] = {{mn_connections_fd(pair.server), POLLIN, 0}, {fd, POLLIN, 0}};
+        struct pollfd items[] = {{mn_connection_table_fd(pair.server), POLLIN, 0}, {fd, POLLIN, 0}};
         assert_true(poll(items, 2, PATIENCE_MS) > 0);
-        mn_connections_survey(pair.server);
-        assert_false(mn_connections_receive(pair.server, &(struct mn_arrival){0}));
+        mn_connection_table_survey(pair.server);
+        assert_false(mn_connection_table_receive(pair.server, &(struct mn_arrival){0}));
         if (items[1].revents) size = read(fd, (char[256]){0}, 256) > 0;
     }
     close(fd);
@@ -237,10 +238,10 @@ static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
         call_with(0, members.tensor_token, MN_SCHEDULER ^ SERVER_MASK),
         call_with(0, tasks.tensor_token, TASK),
         call_with(JOB + 1, tasks.tensor_token, TASK),
-        call_with(0, mn_line_pass_for(&tasks, server_id(), 0).password, TASK),
-        call_with(JOB + 1, mn_line_pass_for(&tasks, server_id(), 0).password, TASK),
-        call_with(JOB, mn_line_pass_for(&tasks, server_id() + 1, 0).password, TASK),
-        call_with(JOB, mn_line_pass_for(&tasks, server_id(), mn_line_host()).password, TASK),
+        call_with(0, mn_credentials_for(&tasks, server_id(), 0).password, TASK),
+        call_with(JOB + 1, mn_credentials_for(&tasks, server_id(), 0).password, TASK),
+        call_with(JOB, mn_credentials_for(&tasks, server_id() + 1, 0).password, TASK),
+        call_with(JOB, mn_credentials_for(&tasks, server_id(), mn_host_id()).password, TASK),
         early,
         boastful,
         {"GET / HTTP/1.1", MN_ZMTP_GREETING_BYTES},
@@ -250,29 +251,29 @@ static void test_callers_that_are_not_admitted_are_cut_off(void **state) {
         memcpy(handshake.bytes + handshake.size, (uint8_t[]){0, 1, 'h'}, 3);
         int fd = connect_to(&pair.address);
         assert_int_equal(write(fd, handshake.bytes, handshake.size + 3), handshake.size + 3);
-        expect_hang_up(pair, fd);
+        expect_disconnect(pair, fd);
     }
     int silent = connect_to(&pair.address);
     await_either(pair);
-    mn_connections_tidy(pair.server, mn_now_ms() + PATIENCE_MS);
-    expect_hang_up(pair, silent);
+    mn_connection_table_tidy(pair.server, mn_now_ms() + PATIENCE_MS);
+    expect_disconnect(pair, silent);
     close_pair(pair);
 }
 
 static void test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while(void **state) {
     (void)state;
     struct pair pair = open_pair(true);
-    mn_connections_free(pair.task);
+    mn_connection_table_free(pair.task);
     struct mn_cluster mislabelled = neighbours;
     mislabelled.job = JOB;
     pair.task = new_task(&mislabelled);
     while (ask(pair, 3, 0)) {
-        mn_connections_survey(pair.server); /* on one host a send is there at once */
-        assert_false(mn_connections_receive(pair.server, &(struct mn_arrival){0}));
-        mn_connections_survey(pair.task);
-        assert_false(mn_connections_receive(pair.task, &(struct mn_arrival){0}));
+        mn_connection_table_survey(pair.server); /* on one host a send is there at once */
+        assert_false(mn_connection_table_receive(pair.server, &(struct mn_arrival){0}));
+        mn_connection_table_survey(pair.task);
+        assert_false(mn_connection_table_receive(pair.task, &(struct mn_arrival){0}));
     }
-    mn_connections_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
+    mn_connection_table_tidy(pair.task, mn_now_ms() + PATIENCE_MS);
     assert_true(ask(pair, 3, 0));
     close_pair(pair);
 }
@@ -281,42 +282,42 @@ static void test_no_packet_goes_to_a_listener_without_the_servers_proof(void **s
     (void)state;
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-    struct mn_line_pass pass = mn_line_pass_for(&tasks, server_id(), 0);
-    struct mn_line *line = mn_line_call(fds[0], pass, TASK);
+    struct mn_credentials credentials = mn_credentials_for(&tasks, server_id(), 0);
+    struct mn_connection *connection = mn_connection_dial(fds[0], credentials, TASK);
     struct mn_packet packet = packet_to(server_id(), 9, 99);
-    mn_line_queue(line, &packet);
+    mn_connection_queue(connection, &packet);
     const struct mn_zmtp_handshake answers[] = {
         mn_zmtp_greeting(), mn_zmtp_welcome(),
-        mn_zmtp_ready(mn_line_pass_for(&neighbours, server_id(), 0).proof)};
+        mn_zmtp_ready(mn_credentials_for(&neighbours, server_id(), 0).proof)};
     for (size_t i = 0; i < MN_COUNT(answers); i++) {
         assert_int_equal(write(fds[1], answers[i].bytes, answers[i].size), answers[i].size);
-        assert_int_equal(mn_line_read(line, &(struct mn_frames){0}),
-                         i + 1 < MN_COUNT(answers) ? MN_LINE_QUIET : MN_LINE_BROKEN);
-        assert_true(mn_line_write(line));
+        assert_int_equal(mn_connection_read(connection, &(struct mn_frames){0}),
+                         i + 1 < MN_COUNT(answers) ? MN_CONNECTION_QUIET : MN_CONNECTION_BROKEN);
+        assert_true(mn_connection_write(connection));
     }
-    assert_int_equal(read(fds[1], (char[1024]){0}, 1024), mn_zmtp_call(&pass, TASK).size);
+    assert_int_equal(read(fds[1], (char[1024]){0}, 1024), mn_zmtp_call(&credentials, TASK).size);
     mn_packet_release(&packet);
-    mn_line_free(line);
+    mn_connection_free(connection);
     close(fds[1]);
 }
 
-static void test_answers_go_to_a_callers_newest_line(void **state) {
+static void test_answers_go_to_a_callers_newest_connection(void **state) {
     (void)state;
     struct pair pair = open_pair(false);
     assert_false(answer(pair, 1, 0));
     ask(pair, 1, 0);
     expect(pair, pair.server, 1, 0);
-    struct mn_connections *vanished = pair.task;
+    struct mn_connection_table *vanished = pair.task;
     pair.task = new_task(&tasks);
     ask(pair, 2, 0);
     expect(pair, pair.server, 2, 0);
     assert_true(answer(pair, 3, 4));
     expect(pair, pair.task, 3, 4);
 
-    mn_connections_hang_up_far(pair.task, server_id());
+    mn_connection_table_disconnect_far(pair.task, server_id());
     ask(pair, 5, 0);
     expect(pair, pair.server, 5, 0);
-    mn_connections_free(vanished);
+    mn_connection_table_free(vanished);
     close_pair(pair);
 }
 
@@ -331,15 +332,16 @@ static void test_a_server_out_of_descriptors_answers_earlier_callers_and_recover
     struct rlimit limit;
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}), 0);
-    mn_connections_survey(early.server);
+    mn_connection_table_survey(early.server);
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
-    assert_int_equal(poll(&(struct pollfd){mn_connections_fd(early.server), POLLIN, 0}, 1, 0), 0);
+    assert_int_equal(poll(&(struct pollfd){mn_connection_table_fd(early.server), POLLIN, 0}, 1, 0),
+                     0);
     assert_true(answer(early, 3, 0));
     expect(early, early.task, 3, 0);
 
-    mn_connections_tidy(late.server, mn_now_ms());
+    mn_connection_table_tidy(late.server, mn_now_ms());
     expect(late, late.server, 2, 0);
-    mn_connections_free(late.task);
+    mn_connection_table_free(late.task);
     close_pair(early);
 }
 
@@ -352,7 +354,7 @@ int main(void) {
         cmocka_unit_test(test_callers_that_are_not_admitted_are_cut_off),
         cmocka_unit_test(test_a_near_caller_with_another_jobs_key_is_left_to_tcp_for_a_while),
         cmocka_unit_test(test_no_packet_goes_to_a_listener_without_the_servers_proof),
-        cmocka_unit_test(test_answers_go_to_a_callers_newest_line),
+        cmocka_unit_test(test_answers_go_to_a_callers_newest_connection),
         cmocka_unit_test(test_a_server_out_of_descriptors_answers_earlier_callers_and_recovers),
     };
     return cmocka_run_group_tests(tests, make_keys, NULL);
