@@ -213,8 +213,22 @@ enum monsoon_initializer {
     MONSOON_NORMAL,   /* with the scale as standard deviation */
 };
 
-/* Rows of float32 values under any 64-bit ids. A row takes memory on a server from its first push;
- * until then, pulls give its initial values. Only the rows that are named ever travel. */
+/* Which rows a table with `max_rows` deletes first. Only an update counts as a use of a row. */
+enum monsoon_eviction {
+    MONSOON_LRU, /* those that were updated longest ago */
+    MONSOON_LFU, /* those that have had the fewest updates */
+};
+
+/* How the servers keep a table's weights. Calls give and take float32 either way, and the
+ * optimizer's state is always float32. */
+enum monsoon_precision {
+    MONSOON_ROWS_F32,
+    MONSOON_ROWS_BF16, /* each update is rounded stochastically, the same way in every run */
+};
+
+/* Rows of float32 values under any 64-bit ids. A row takes room on a server from its first push;
+ * until then, pulls give its initial values. Only the rows that are named ever travel. Those that
+ * a server has no memory for go to its disk, which changes no result. */
 struct monsoon_table {
     const char *name;
     uint32_t width; /* values in a row */
@@ -226,7 +240,10 @@ struct monsoon_table {
     float initial_state;        /* Adagrad's first sum, or FTRL's first n */
     uint32_t admit_count;       /* tickets that must push an id before it gets a row; 0 is 1 */
     uint64_t expiry_iterations; /* a row goes after so many without an update; 0 for never */
-    uint64_t reserved[4];
+    uint64_t max_rows;          /* beyond which rows are evicted, and begin anew; 0 for no limit */
+    enum monsoon_eviction eviction;
+    enum monsoon_precision precision;
+    uint64_t reserved[2];
 };
 
 /* Tables are numbered from 0 too, apart from tensors; `table` may be NULL. */

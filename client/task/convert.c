@@ -150,7 +150,13 @@ int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct
                          .seed = given->seed,
                          .initial_state = given->initial_state,
                          .admit_count = given->admit_count,
-                         .expiry_iterations = given->expiry_iterations};
+                         .expiry_iterations = given->expiry_iterations,
+                         .has_max_rows = given->max_rows != 0,
+                         .max_rows = given->max_rows,
+                         .has_eviction = given->eviction != MONSOON_LRU,
+                         .eviction = given->eviction,
+                         .has_precision = given->precision != MONSOON_ROWS_F32,
+                         .precision = given->precision};
     MN_TRY(mn_table_check(&message, err));
     Mn__Table *copy = mn_message_copy(&message);
     MN_APPEND(model->tables, model->n_tables, copy);

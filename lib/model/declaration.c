@@ -167,6 +167,9 @@ static int compare_tables(size_t index, const Mn__Table *a, const Mn__Table *b,
                        : a->initial_state != b->initial_state         ? "initial state"
                        : a->admit_count != b->admit_count             ? "admission count"
                        : a->expiry_iterations != b->expiry_iterations ? "expiry"
+                       : a->max_rows != b->max_rows                   ? "limit on rows"
+                       : a->eviction != b->eviction                   ? "eviction"
+                       : a->precision != b->precision                 ? "precision"
                                                                       : NULL;
     if (!what) return MN_OK;
     return mn_fail(err, MN_EINVAL, "tasks declare table %zu differently: the %s of %s differs",

@@ -21,6 +21,12 @@ int mn_table_check(const Mn__Table *table, struct mn_error *err) {
                        table->name);
     if (table->initializer > MONSOON_NORMAL)
         return mn_fail(err, MN_EINVAL, "table %s has an unknown initializer", table->name);
+    if (table->eviction > MONSOON_LFU || table->precision > MONSOON_ROWS_BF16)
+        return mn_fail(err, MN_EINVAL, "table %s has an unknown eviction or precision",
+                       table->name);
+    if (table->eviction != MONSOON_LRU && table->max_rows == 0)
+        return mn_fail(err, MN_EINVAL, "table %s has a rule for eviction, but no max_rows",
+                       table->name);
     /* A normal draw lies within six deviations. */
     if (!isfinite(8 * table->initial_scale))
         return mn_fail(err, MN_EINVAL, "table %s has an initial scale that is not finite",

@@ -23,6 +23,8 @@ Method = enum.IntEnum(
     start=6,  # after Caffe's
 )
 Initializer = enum.IntEnum("Initializer", "CONSTANT UNIFORM NORMAL", start=0)
+Eviction = enum.IntEnum("Eviction", "LRU LFU", start=0)
+Precision = enum.IntEnum("Precision", "F32 BF16", start=0)
 Codec = enum.IntEnum("Codec", "F32 BF16 INT8", start=0)
 WorkKind = enum.IntEnum("WorkKind", "LOAD TICKET CUT END", start=0)
 
@@ -91,7 +93,10 @@ class Table(ctypes.Structure):
         ("initial_state", c_float),
         ("admit_count", u32),
         ("expiry_iterations", u64),
-        _RESERVED,
+        ("max_rows", u64),
+        ("eviction", c_int),
+        ("precision", c_int),
+        ("reserved", u64 * 2),
     )
 
 

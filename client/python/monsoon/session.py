@@ -26,6 +26,8 @@ from .errors import MonsoonError, UsageError
 Method = Literal["sgd", "momentum_sgd", "adagrad", "rmsprop", "full_rmsprop", "adam", "amsgrad"]
 TableMethod = Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"]
 Initializer = Literal["constant", "uniform", "normal"]
+Eviction = Literal["lru", "lfu"]
+Precision = Literal["f32", "bf16"]
 Rule = Literal["learned", "frozen", "added", "shared", "copied", "summed"]
 Codec = Literal["f32", "bf16", "int8"]
 Entry = tuple[str, str, Sequence[int]]  # a name, a type as safetensors names it, and a shape
@@ -182,6 +184,9 @@ class Session:
         initial_state: float = 0.0,
         admit_count: int = 1,
         expiry_iterations: int = 0,
+        max_rows: int = 0,
+        eviction: Eviction = "lru",
+        precision: Precision = "f32",
     ) -> Table:
         """Declares a table. The options are those of `struct monsoon_table`."""
         declaration = _library.Table(
@@ -195,6 +200,9 @@ class Session:
             initial_state=initial_state,
             admit_count=_whole("admit_count", admit_count, 32),
             expiry_iterations=_whole("expiry_iterations", expiry_iterations),
+            max_rows=_whole("max_rows", max_rows),
+            eviction=choice(_library.Eviction, eviction),
+            precision=choice(_library.Precision, precision),
         )
         index = ctypes.c_size_t()
         self._handle.call("declare_table", declaration, index)
