@@ -38,7 +38,7 @@ struct mn_shard {
 
     struct mn_dense_service *dense_service; /* both of this generation; NULL before the first */
     struct mn_row_service *row_service;
-    struct mn_row_records *led_records[MN_ROW_CHUNKS]; /* as saving.h wants them */
+    struct mn_row_records **led_records; /* as saving.h wants them */
 
     uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
     Mn__ChunkVersions *snapshot_versions;
@@ -87,7 +87,8 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->follower = mn_follower_new(&shard->rules, shard->chunks);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules, shard->chunks);
     shard->pool = mn_row_pool_new();
-    shard->saving = mn_saving_new();
+    shard->saving = mn_saving_new(layout->row_chunk_count);
+    shard->led_records = mn_alloc(layout->row_chunk_count, sizeof *shard->led_records);
     shard->trim_at_ms = shard->rows_deadline_ms = MN_NEVER;
     return MN_OK;
 }
@@ -142,6 +143,7 @@ void mn_shard_free(struct mn_shard *shard) {
     free(shard->overflow);
     free(shard->chunks);
     free(shard->ranks);
+    free(shard->led_records);
     mn_layout_free(shard->layout);
     mn_message_free(shard->policy);
     free(shard);
@@ -378,9 +380,10 @@ static void attach(struct mn_shard *shard, const struct mn_event *event, struct 
     mn_region_opener *open_region = shard->config.open_region;
     struct mn_region **region = attach->is_for_rows ? &rank->row_region : &rank->region;
     if (!*region && open_region)
-        *region = open_region(attach->pid, attach->descriptor, attach->token.data,
-                              attach->is_for_rows ? MN_ROW_REGION_VALUES
-                                                  : mn_region_values(shard->layout));
+        *region =
+            open_region(attach->pid, attach->descriptor, attach->token.data,
+                        attach->is_for_rows ? mn_row_region_values(shard->layout->row_chunk_count)
+                                            : mn_region_values(shard->layout));
     Mn__Attached attached = {
         MN_MESSAGE(attached), .generation = shard->generation, .is_shared = *region != NULL,
         .has_is_for_rows = attach->has_is_for_rows, .is_for_rows = attach->is_for_rows};

@@ -18,7 +18,8 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
     assert(!peers->map || map->generation > peers->map->generation);
     const struct mn_layout *layout = peers->config.layout;
     size_t first = peers->traffic->is_for_rows ? layout->dense_chunk_count : 0;
-    size_t count = peers->traffic->is_for_rows ? MN_ROW_CHUNKS : layout->dense_chunk_count;
+    size_t count =
+        peers->traffic->is_for_rows ? layout->row_chunk_count : layout->dense_chunk_count;
     const uint32_t *holders = map->holders + first * MN_PLACES;
     mn_peers_release(peers);
     peers->map = mn_message_copy(map);

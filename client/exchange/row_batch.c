@@ -14,33 +14,40 @@ char *mn_row_batch_payload(const struct mn_row_batch *batch, uint32_t slice) {
     return spilled ? spilled : mn_shared_push(batch->region, slice);
 }
 
-int mn_row_batch_renew(struct mn_row_batch *batch, struct mn_error *err) {
+int mn_row_batch_renew(struct mn_row_batch *batch, uint32_t slice_count, struct mn_error *err) {
+    assert(!batch->region || batch->slice_count == slice_count);
     struct mn_region *region;
-    MN_TRY(mn_region_new(MN_ROW_REGION_VALUES, &region, err));
-    for (uint32_t slice = 0; batch->region && slice < MN_ROW_CHUNKS; slice++)
+    MN_TRY(mn_region_new(mn_row_region_values(slice_count), &region, err));
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++)
         if (!batch->payloads[slice].spilled)
             memcpy(mn_shared_push(region, slice), mn_shared_push(batch->region, slice),
                    batch->payloads[slice].bytes);
     mn_region_free(batch->region);
     batch->region = region;
+    batch->slice_count = slice_count;
+    if (!batch->payloads) batch->payloads = mn_alloc(slice_count, sizeof *batch->payloads);
     return MN_OK;
 }
 
 void mn_row_batch_empty(struct mn_row_batch *batch) {
-    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) free(batch->payloads[slice].spilled);
+    for (size_t slice = 0; slice < batch->slice_count; slice++) {
+        free(batch->payloads[slice].spilled);
+        batch->payloads[slice] = (struct mn_row_payload){0};
+    }
     mn_row_ids_release(&batch->latest_ids);
-    *batch = (struct mn_row_batch){.region = batch->region};
+    memset(batch->has_gradient, 0, sizeof batch->has_gradient);
 }
 
 void mn_row_batch_release(struct mn_row_batch *batch) {
     mn_row_batch_empty(batch);
     mn_region_free(batch->region);
-    batch->region = NULL;
+    free(batch->payloads);
+    *batch = (struct mn_row_batch){0};
 }
 
 static int make_room(struct mn_row_batch *batch, const struct mn_row_ids *sorted,
                      uint32_t row_values, struct mn_error *err) {
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++) {
         struct mn_row_payload *payload = &batch->payloads[slice];
         size_t count = sorted->starts[slice + 1] - sorted->starts[slice];
         size_t bytes = payload->bytes + mn_segment_bytes(count, row_values);
@@ -94,7 +101,7 @@ static size_t find_segment(const struct mn_row_batch *batch, uint32_t slice, uin
 bool mn_row_batch_has_ids(const struct mn_row_batch *batch, uint32_t table,
                           const struct mn_row_ids *sorted) {
     bool is_same = batch->has_gradient[table];
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS && is_same; slice++) {
+    for (uint32_t slice = 0; slice < batch->slice_count && is_same; slice++) {
         struct mn_segment segment = {0};
         find_segment(batch, slice, table, &segment);
         uint32_t start = sorted->starts[slice], count = sorted->starts[slice + 1] - start;
@@ -106,7 +113,7 @@ bool mn_row_batch_has_ids(const struct mn_row_batch *batch, uint32_t table,
 }
 
 static void remove_table(struct mn_row_batch *batch, uint32_t table) {
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++) {
         struct mn_segment segment = {0};
         size_t offset = find_segment(batch, slice, table, &segment);
         size_t bytes = mn_segment_bytes(segment.count, segment.row_values);
@@ -121,11 +128,11 @@ static int put(struct mn_row_batch *batch, const struct mn_row_list *list, bool 
                struct mn_error *err) {
     struct mn_row_ids *sorted = &batch->latest_ids;
     mn_row_ids_release(sorted);
-    MN_TRY(mn_row_ids_sort(list->count, list->ids, sorted, err));
+    MN_TRY(mn_row_ids_sort(list->count, list->ids, batch->slice_count, sorted, err));
     MN_TRY(make_room(batch, sorted, list->row_values, err));
     if (sums && batch->has_gradient[list->table]) remove_table(batch, list->table);
     batch->has_gradient[list->table] |= sums;
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++)
         append(batch, list, sorted, slice, sums);
     return MN_OK;
 }
@@ -133,17 +140,20 @@ static int put(struct mn_row_batch *batch, const struct mn_row_list *list, bool 
 /* Joins the table's earlier sums and the new rows in one list. */
 static int add_again(struct mn_row_batch *batch, const struct mn_row_list *list,
                      struct mn_error *err) {
-    struct mn_segment segments[MN_ROW_CHUNKS] = {0};
+    struct mn_segment *segments = mn_alloc(batch->slice_count, sizeof *segments);
     size_t total = list->count, row_bytes = list->row_values * sizeof(float);
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++) {
         find_segment(batch, slice, list->table, &segments[slice]);
         total += segments[slice].count;
     }
     uint64_t *ids = reallocarray(NULL, total, sizeof *ids + row_bytes);
-    if (!ids) return mn_fail(err, MN_ENOMEM, "out of memory: summing %zu rows", total);
+    if (!ids) {
+        free(segments);
+        return mn_fail(err, MN_ENOMEM, "out of memory: summing %zu rows", total);
+    }
     char *values = (char *)(ids + total);
     size_t count = 0;
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; count += segments[slice++].count) {
+    for (uint32_t slice = 0; slice < batch->slice_count; count += segments[slice++].count) {
         memcpy(ids + count, segments[slice].ids, segments[slice].count * sizeof *ids);
         memcpy(values + count * row_bytes, segments[slice].values,
                segments[slice].count * row_bytes);
@@ -153,6 +163,7 @@ static int add_again(struct mn_row_batch *batch, const struct mn_row_list *list,
     struct mn_row_list joined = {list->table, list->row_values, total, ids, (float *)values};
     int code = put(batch, &joined, true, err);
     free(ids);
+    free(segments);
     return code;
 }
 
@@ -169,11 +180,12 @@ int mn_row_batch_set(struct mn_row_batch *batch, const struct mn_row_list *value
 
 /* Each slice's size, and then the payloads. */
 void *mn_row_batch_pack(const struct mn_row_batch *batch, size_t *bytes) {
-    *bytes = MN_ROW_CHUNKS * sizeof(size_t);
-    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) *bytes += batch->payloads[slice].bytes;
+    *bytes = batch->slice_count * sizeof(size_t);
+    for (size_t slice = 0; slice < batch->slice_count; slice++)
+        *bytes += batch->payloads[slice].bytes;
     size_t *sizes = mn_resize(NULL, *bytes, 1);
-    char *at = (char *)(sizes + MN_ROW_CHUNKS);
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    char *at = (char *)(sizes + batch->slice_count);
+    for (uint32_t slice = 0; slice < batch->slice_count; slice++) {
         sizes[slice] = batch->payloads[slice].bytes;
         at = mempcpy(at, mn_row_batch_payload(batch, slice), sizes[slice]);
     }
@@ -182,8 +194,8 @@ void *mn_row_batch_pack(const struct mn_row_batch *batch, size_t *bytes) {
 
 void mn_row_batch_unpack(struct mn_row_batch *batch, const void *packed) {
     const size_t *sizes = packed;
-    const char *at = (const char *)(sizes + MN_ROW_CHUNKS);
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; at += sizes[slice++]) {
+    const char *at = (const char *)(sizes + batch->slice_count);
+    for (uint32_t slice = 0; slice < batch->slice_count; at += sizes[slice++]) {
         assert(batch->payloads[slice].bytes == 0 && !batch->payloads[slice].spilled);
         batch->payloads[slice].bytes = sizes[slice];
         if (sizes[slice] > MN_SHARED_PUSH_BYTES)

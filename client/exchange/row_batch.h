@@ -8,16 +8,18 @@
 /* Starts zeroed, and needs a region before any rows. */
 struct mn_row_batch {
     struct mn_region *region;
+    uint32_t slice_count;
     struct mn_row_payload {
         size_t bytes;
         char *spilled; /* NULL while it is in the region */
-    } payloads[MN_ROW_CHUNKS];
+    } * payloads;
     bool has_gradient[MN_MAX_TABLES];
     struct mn_row_ids latest_ids; /* for a pull of the same list to take over */
 };
 
-/* Moves to a new region, which cuts off every server that has the old. */
-int mn_row_batch_renew(struct mn_row_batch *batch, struct mn_error *err);
+/* Moves to a new region, which cuts off every server that has the old. The number of slices
+ * is the same each time. */
+int mn_row_batch_renew(struct mn_row_batch *batch, uint32_t slice_count, struct mn_error *err);
 void mn_row_batch_empty(struct mn_row_batch *batch);
 void mn_row_batch_release(struct mn_row_batch *batch);
 

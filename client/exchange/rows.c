@@ -1,4 +1,4 @@
-/* A set of slices has one bit for each row chunk. */
+/* A slice is a row chunk, numbered from 0. */
 #include "client/exchange/rows.h"
 
 #include <assert.h>
@@ -14,11 +14,15 @@ enum { SHARED_BATCH_BYTES = 3 * MN_BATCH_BYTES };
 
 enum { PREFETCH_ROWS = 8, CACHE_LINE_VALUES = 16, PREFETCH_VALUES = 128 };
 
-_Static_assert((int)MN_ROW_CHUNKS <= (int)MN_BATCH_CHUNKS, "a packet has a span for each slice");
-
 /* Some of one slice's distinct ids. */
 struct id_run {
     uint32_t slice, start, count;
+};
+
+/* A link is 1 + an index into the pull's `runs`, or 0. */
+struct unsent_run {
+    struct id_run run;
+    uint32_t next;
 };
 
 struct mn_row_pull {
@@ -28,8 +32,9 @@ struct mn_row_pull {
     struct mn_row_ids sorted;
     bool matches_push; /* that push has the same ids, so its replies can bring the rows */
     float *values;
-    struct id_run *unsent;
-    size_t unsent_count, missing_runs;
+    struct unsent_run *runs;
+    uint32_t *unsent; /* a link for each slice */
+    size_t run_count, unsent_count, missing_runs;
     bool is_obsolete;
 
     bool is_scan;
@@ -44,19 +49,21 @@ struct lane {
 
     size_t bytes; /* of a push, or of a pull's answer */
 
-    uint64_t slices; /* of a push */
-    size_t sent_bytes;
+    uint16_t slices[MN_BATCH_CHUNKS]; /* of a push */
+    size_t slice_count, sent_bytes;
     bool returns_rows;
 
     struct mn_row_pull *pull;
-    struct id_run runs[MN_ROW_CHUNKS];
+    struct id_run runs[MN_BATCH_CHUNKS];
     size_t run_count;
 };
 
 struct server {
     struct mn_server_peer *peer;
-    uint64_t slices;  /* that it leads */
-    uint64_t reached; /* a round that all of them have come to */
+    uint16_t *slices; /* that it leads, in rising order */
+    size_t slice_count;
+    size_t next_slice; /* those before it are acknowledged, or in a lane */
+    uint64_t reached;  /* a round that all of them have come to */
     bool owes_moment;
     struct lane lanes[MN_ROW_LANES];
 };
@@ -68,8 +75,9 @@ struct mn_rows {
 
     struct mn_row_batch batch;
     uint64_t batch_number, ticket;
-    Mn__Step *step; /* NULL for a store */
-    uint64_t unsent, unacknowledged;
+    Mn__Step *step;                  /* NULL for a store */
+    bool is_owed[MN_MAX_ROW_CHUNKS]; /* each slice's acknowledgement */
+    size_t unsent, unacknowledged;
 
     struct mn_row_pull **pulls; /* oldest first */
     size_t pull_count;
@@ -81,7 +89,18 @@ struct mn_rows {
 /* Lanes */
 
 static void want(struct mn_row_pull *pull, struct id_run run) {
-    MN_APPEND(pull->unsent, pull->unsent_count, run);
+    MN_APPEND(pull->runs, pull->run_count, (struct unsent_run){run, pull->unsent[run.slice]});
+    pull->unsent[run.slice] = (uint32_t)pull->run_count;
+    pull->unsent_count++;
+}
+
+static struct id_run *first_unsent(const struct mn_row_pull *pull, uint32_t slice) {
+    return pull->unsent[slice] ? &pull->runs[pull->unsent[slice] - 1].run : NULL;
+}
+
+static void drop_first_unsent(struct mn_row_pull *pull, uint32_t slice) {
+    pull->unsent[slice] = pull->runs[pull->unsent[slice] - 1].next;
+    pull->unsent_count--;
 }
 
 /* Gives up the lane's request, and puts its runs back among those that its pull has yet to send.
@@ -156,10 +175,16 @@ static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {
 }
 
 /* A ticket of a term that is over is not sent: the scheduler has forgotten its lease. */
-static void begin_batch(struct mn_rows *rows, uint64_t term, uint64_t slices) {
-    if (!rows->peers.map || term != rows->peers.map->term) slices = 0;
+static void begin_batch(struct mn_rows *rows, uint64_t term) {
+    bool is_sent = rows->peers.map && term == rows->peers.map->term;
     rows->batch_number++;
-    rows->unsent = rows->unacknowledged = slices;
+    rows->unacknowledged = 0;
+    for (size_t slice = 0; slice < rows->batch.slice_count; slice++) {
+        rows->is_owed[slice] = is_sent && (rows->step || rows->batch.payloads[slice].bytes > 0);
+        rows->unacknowledged += rows->is_owed[slice];
+    }
+    rows->unsent = rows->unacknowledged;
+    for (size_t i = 0; i < rows->peers.count; i++) rows->servers[i].next_slice = 0;
     if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
@@ -169,16 +194,13 @@ void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn
     mn_message_free(rows->step);
     rows->step = mn_message_copy(&for_tables);
     rows->ticket = ticket;
-    begin_batch(rows, term, UINT64_MAX);
+    begin_batch(rows, term);
 }
 
 void mn_rows_store(struct mn_rows *rows, uint64_t term) {
-    uint64_t slices = 0;
-    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++)
-        slices |= (uint64_t)(rows->batch.payloads[slice].bytes > 0) << slice;
     mn_message_free(rows->step);
     rows->step = NULL;
-    begin_batch(rows, term, slices);
+    begin_batch(rows, term);
 }
 
 bool mn_rows_is_acknowledged(const struct mn_rows *rows) {
@@ -187,9 +209,14 @@ bool mn_rows_is_acknowledged(const struct mn_rows *rows) {
 
 /* Pulls and scans */
 
+uint32_t mn_rows_slice_count(const struct mn_rows *rows) {
+    return rows->layout->row_chunk_count;
+}
+
 static struct mn_row_pull *begin(struct mn_rows *rows, struct mn_row_pull contents) {
     struct mn_row_pull *pull = mn_copy_bytes(&contents, sizeof contents);
     pull->earlier_batch = rows->batch_number;
+    pull->unsent = mn_alloc(mn_rows_slice_count(rows), sizeof *pull->unsent);
     MN_APPEND(rows->pulls, rows->pull_count, pull);
     return pull;
 }
@@ -229,12 +256,12 @@ int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, s
         sorted = rows->batch.latest_ids;
         rows->batch.latest_ids = (struct mn_row_ids){0};
     } else {
-        MN_TRY(mn_row_ids_sort(count, ids, &sorted, err));
+        MN_TRY(mn_row_ids_sort(count, ids, mn_rows_slice_count(rows), &sorted, err));
     }
     struct mn_row_pull *pull = *out =
         begin(rows, (struct mn_row_pull){*moment, table, model->tables[table]->width,
                                          .sorted = sorted, .values = values});
-    for (uint32_t slice = MN_ROW_CHUNKS; slice-- > 0;) {
+    for (uint32_t slice = 0; slice < sorted.slice_count; slice++) {
         uint32_t start = sorted.starts[slice], end = sorted.starts[slice + 1];
         if (start < end) want(pull, (struct id_run){slice, start, end - start});
     }
@@ -252,7 +279,7 @@ struct mn_row_pull *mn_rows_scan(struct mn_rows *rows, const struct mn_row_scan 
                                          .missing_runs = 1,
                                          .is_scan = true,
                                          .scan = *scan});
-    want(pull, (struct id_run){.slice = scan->slice % MN_ROW_CHUNKS});
+    want(pull, (struct id_run){.slice = scan->slice % mn_rows_slice_count(rows)});
     return pull;
 }
 
@@ -278,6 +305,7 @@ void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull) {
         if (rows->pulls[i] != pull) rows->pulls[kept++] = rows->pulls[i];
     rows->pull_count = kept;
     mn_row_ids_release(&pull->sorted);
+    free(pull->runs);
     free(pull->unsent);
     free(pull->segment);
     free(pull);
@@ -310,22 +338,24 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
 /* Sending */
 
 /* Gives a free lane the server's next slices that can share a message. */
-static void fill_push_lane(struct mn_rows *rows, const struct server *server, struct lane *lane) {
+static void fill_push_lane(struct mn_rows *rows, struct server *server, struct lane *lane) {
     lane->bytes = lane->sent_bytes = 0;
-    for (uint64_t left = rows->unsent & server->slices; left;) {
-        uint32_t slice = mn_take_slice(&left);
+    for (; server->next_slice < server->slice_count && lane->slice_count < MN_BATCH_CHUNKS;
+         server->next_slice++) {
+        uint16_t slice = server->slices[server->next_slice];
+        if (!rows->is_owed[slice]) continue;
         size_t bytes = bytes_to_send(rows, slice);
         bool is_shared =
             server->peer->state == MN_PEER_BY_MEMORY && !rows->batch.payloads[slice].spilled;
-        if (lane->slices &&
+        if (lane->slice_count &&
             (is_shared != lane->is_shared ||
              lane->bytes + bytes > (is_shared ? SHARED_BATCH_BYTES : MN_BATCH_BYTES)))
             break;
         lane->is_shared = is_shared;
-        lane->slices |= UINT64_C(1) << slice;
+        lane->slices[lane->slice_count++] = slice;
         lane->bytes += bytes;
     }
-    rows->unsent &= ~lane->slices;
+    rows->unsent -= lane->slice_count;
 }
 
 static size_t frame_bytes(const struct lane *lane) {
@@ -335,13 +365,13 @@ static size_t frame_bytes(const struct lane *lane) {
 /* Only a slice that has the lane to itself takes more than one frame. */
 static void send_push(struct mn_rows *rows, struct server *server, struct lane *lane,
                       struct mn_outbox *outbox) {
-    uint32_t chunks[MN_ROW_CHUNKS];
-    uint64_t sizes[MN_ROW_CHUNKS];
-    struct iovec spans[MN_ROW_CHUNKS];
+    uint32_t chunks[MN_BATCH_CHUNKS];
+    uint64_t sizes[MN_BATCH_CHUNKS];
+    struct iovec spans[MN_BATCH_CHUNKS];
     size_t count = 0, room = frame_bytes(lane);
     lane->returns_rows = lane->bytes > 0 && are_rows_wanted_back(rows);
-    for (uint64_t left = lane->slices; left; count++) {
-        uint32_t slice = mn_take_slice(&left);
+    for (; count < lane->slice_count; count++) {
+        uint32_t slice = lane->slices[count];
         chunks[count] = rows->layout->dense_chunk_count + slice;
         sizes[count] = bytes_to_send(rows, slice);
         lane->returns_rows &= sizes[count] <= MN_BATCH_BYTES;
@@ -381,20 +411,33 @@ static struct lane *find_lane(struct server *server, const struct mn_row_pull *p
     return latest;
 }
 
-static bool wants_from(const struct mn_row_pull *pull, uint64_t slices) {
-    for (size_t i = pull->unsent_count; i-- > 0;)
-        if (slices >> pull->unsent[i].slice & 1) return true;
+/* A pull waits until the push before it is acknowledged. Sent sooner, it could overtake a push that
+ * is lost or late. */
+static struct id_run *sendable_run(const struct mn_rows *rows, const struct mn_row_pull *pull,
+                                   uint32_t slice) {
+    bool is_behind_push = pull->earlier_batch == rows->batch_number && rows->is_owed[slice];
+    return is_behind_push ? NULL : first_unsent(pull, slice);
+}
+
+static bool wants_from(const struct mn_rows *rows, const struct mn_row_pull *pull,
+                       const struct server *server) {
+    for (size_t i = 0; pull->unsent_count && !pull->is_obsolete && i < server->slice_count; i++)
+        if (sendable_run(rows, pull, server->slices[i])) return true;
     return false;
 }
 
 /* Returns the number of ids. */
-static size_t fill_pull_lane(struct lane *lane, struct mn_row_pull *pull, uint64_t slices) {
+static size_t fill_pull_lane(const struct mn_rows *rows, const struct server *server,
+                             struct lane *lane, struct mn_row_pull *pull) {
     size_t most = mn_lane_rows(pull->width), count = 0;
     lane->pull = pull;
-    for (size_t i = pull->unsent_count;
-         i-- > 0 && count < most && lane->run_count < MN_ROW_CHUNKS;) {
-        struct id_run *run = &pull->unsent[i];
-        if (!(slices >> run->slice & 1)) continue;
+    for (size_t i = 0;
+         i < server->slice_count && count < most && lane->run_count < MN_BATCH_CHUNKS;) {
+        struct id_run *run = sendable_run(rows, pull, server->slices[i]);
+        if (!run) {
+            i++;
+            continue;
+        }
         uint32_t taken = (uint32_t)MN_MIN(run->count, most - count);
         lane->runs[lane->run_count++] = (struct id_run){run->slice, run->start, taken};
         count += taken;
@@ -403,23 +446,23 @@ static size_t fill_pull_lane(struct lane *lane, struct mn_row_pull *pull, uint64
         if (run->count > 0)
             pull->missing_runs++;
         else
-            *run = pull->unsent[--pull->unsent_count];
+            drop_first_unsent(pull, run->slice);
     }
     return count;
 }
 
 static struct mn_shared_pull shared_part(const struct mn_rows *rows, const struct server *server,
                                          const struct lane *lane) {
-    return mn_shared_pull(rows->batch.region, server->slices, (uint32_t)(lane - server->lanes));
+    return mn_shared_pull(rows->batch.region, server->slices[0], (uint32_t)(lane - server->lanes));
 }
 
 static void send_pull(struct mn_rows *rows, struct server *server, struct lane *lane,
-                      struct mn_row_pull *pull, uint64_t slices, struct mn_outbox *outbox) {
-    size_t count = fill_pull_lane(lane, pull, slices);
+                      struct mn_row_pull *pull, struct mn_outbox *outbox) {
+    size_t count = fill_pull_lane(rows, server, lane, pull);
     lane->bytes = count * pull->width * sizeof(float);
     lane->is_shared = server->peer->state == MN_PEER_BY_MEMORY && !pull->is_scan;
-    uint32_t chunks[MN_ROW_CHUNKS], counts[MN_ROW_CHUNKS];
-    struct iovec spans[MN_ROW_CHUNKS];
+    uint32_t chunks[MN_BATCH_CHUNKS], counts[MN_BATCH_CHUNKS];
+    struct iovec spans[MN_BATCH_CHUNKS];
     for (size_t i = 0, at = 0; i < lane->run_count; at += counts[i++]) {
         const struct id_run *run = &lane->runs[i];
         chunks[i] = rows->layout->dense_chunk_count + run->slice;
@@ -444,15 +487,11 @@ static void send_pull(struct mn_rows *rows, struct server *server, struct lane *
     if (!lane->is_shared) mn_outbox_gather(outbox, spans, lane->run_count);
 }
 
-/* A pull waits until the push before it is acknowledged. Sent sooner, it could overtake a push that
- * is lost or late. */
 static void send_pulls(struct mn_rows *rows, struct server *server, struct mn_outbox *outbox) {
     for (size_t i = 0; i < rows->pull_count; i++) {
         struct mn_row_pull *pull = rows->pulls[i];
-        uint64_t slices = pull->is_obsolete ? 0 : server->slices;
-        if (pull->earlier_batch == rows->batch_number) slices &= ~rows->unacknowledged;
-        for (struct lane *lane; wants_from(pull, slices) && (lane = find_lane(server, pull));)
-            send_pull(rows, server, lane, pull, slices, outbox);
+        for (struct lane *lane; wants_from(rows, pull, server) && (lane = find_lane(server, pull));)
+            send_pull(rows, server, lane, pull, outbox);
     }
 }
 
@@ -460,8 +499,8 @@ static void send_ready(void *owner, size_t peer, struct mn_outbox *outbox) {
     struct mn_rows *rows = owner;
     struct server *server = &rows->servers[peer];
     for (struct lane *lane = server->lanes; lane < server->lanes + MN_PUSH_LANES; lane++) {
-        if (!lane->slices) fill_push_lane(rows, server, lane);
-        if (lane->slices && !lane->request) send_push(rows, server, lane, outbox);
+        if (!lane->slice_count) fill_push_lane(rows, server, lane);
+        if (lane->slice_count && !lane->request) send_push(rows, server, lane, outbox);
     }
     send_pulls(rows, server, outbox);
     struct lane *lane = &server->lanes[MN_MOMENT_LANE];
@@ -503,21 +542,19 @@ static void deliver(const struct mn_row_pull *pull, struct id_run run, const flo
 
 /* Until a slice's push is acknowledged, its one run has not been sent. */
 static void deliver_slice(struct mn_row_pull *pull, uint32_t slice, const float *values) {
-    for (size_t i = pull->unsent_count; i-- > 0;) {
-        if (pull->unsent[i].slice != slice) continue;
-        deliver(pull, pull->unsent[i], values);
-        pull->unsent[i] = pull->unsent[--pull->unsent_count];
-        pull->missing_runs--;
-        return;
-    }
+    const struct id_run *run = first_unsent(pull, slice);
+    if (!run) return;
+    deliver(pull, *run, values);
+    drop_first_unsent(pull, slice);
+    pull->missing_runs--;
 }
 
 /* This and the next two return false if the reply is malformed. */
 static bool take_returned(struct mn_rows *rows, const struct lane *lane,
                           const struct mn_event *event) {
     size_t taken = 0;
-    for (uint64_t left = lane->slices; left;) {
-        uint32_t slice = mn_take_slice(&left);
+    for (size_t i = 0; i < lane->slice_count; i++) {
+        uint32_t slice = lane->slices[i];
         const char *pushed = mn_row_batch_payload(&rows->batch, slice);
         size_t offset = 0, bytes = rows->batch.payloads[slice].bytes;
         size_t count = mn_payload_values(pushed, bytes);
@@ -584,8 +621,11 @@ static int fail_not_finite(const struct mn_rows *rows, uint32_t table, struct mn
 static void take_acknowledgement(struct mn_rows *rows, struct lane *lane) {
     lane->sent_bytes += frame_bytes(lane);
     if (!lane->is_shared && lane->sent_bytes < lane->bytes) return;
-    rows->unacknowledged &= ~lane->slices;
-    lane->slices = 0;
+    while (lane->slice_count > 0) {
+        bool *is_owed = &rows->is_owed[lane->slices[--lane->slice_count]];
+        rows->unacknowledged -= *is_owed;
+        *is_owed = false;
+    }
     if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
@@ -601,7 +641,7 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
     mn_peer_note_answer(server->peer);
     server->reached = MN_MAX(server->reached, reply->reached);
     bool is_sound = true;
-    if (lane->slices) {
+    if (lane->slice_count) {
         if (reply->has_bad_table) return fail_not_finite(rows, reply->bad_table, err);
         is_sound = !lane->returns_rows || take_returned(rows, lane, event);
         take_acknowledgement(rows, lane);
@@ -625,14 +665,19 @@ struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
     return rows;
 }
 
+static void free_servers(struct mn_rows *rows) {
+    for (size_t i = 0; i < rows->peers.count; i++) free(rows->servers[i].slices);
+    free(rows->servers);
+}
+
 void mn_rows_free(struct mn_rows *rows) {
     if (!rows) return;
     while (rows->pull_count > 0) mn_rows_end_pull(rows, rows->pulls[0]);
     mn_row_batch_release(&rows->batch);
     mn_message_free(rows->step);
+    free_servers(rows);
     mn_peers_release(&rows->peers);
     free(rows->pulls);
-    free(rows->servers);
     free(rows);
 }
 
@@ -644,6 +689,7 @@ static void forget_term(struct mn_rows *rows) {
     rows->has_moment = false;
     if (!rows->step || !rows->unacknowledged) return;
     rows->unacknowledged = 0;
+    memset(rows->is_owed, 0, sizeof rows->is_owed);
     if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
@@ -652,17 +698,17 @@ static void forget_term(struct mn_rows *rows) {
 int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error *err) {
     if (rows->peers.map && map->generation <= rows->peers.map->generation) return MN_OK;
     MN_TRY(mn_layout_check_map(rows->layout, map, err));
-    MN_TRY(mn_row_batch_renew(&rows->batch, err));
+    MN_TRY(mn_row_batch_renew(&rows->batch, mn_rows_slice_count(rows), err));
     if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
     for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
     rows->unsent = rows->unacknowledged;
+    free_servers(rows);
     mn_peers_adopt(&rows->peers, map, rows->batch.region);
-    free(rows->servers);
     rows->servers = mn_alloc(rows->peers.count, sizeof *rows->servers);
-    for (size_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    for (size_t slice = 0; slice < rows->batch.slice_count; slice++) {
         uint32_t peer = rows->peers.primaries[slice];
         rows->servers[peer].peer = &rows->peers.list[peer];
-        rows->servers[peer].slices |= UINT64_C(1) << slice;
+        MN_APPEND(rows->servers[peer].slices, rows->servers[peer].slice_count, (uint16_t)slice);
         rows->servers[peer].owes_moment = rows->has_moment;
     }
     return MN_OK;

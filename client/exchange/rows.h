@@ -64,15 +64,17 @@ enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment
 /* Begins to fill `values[count, width]`, which must last until the pull is ended; the ids are
  * copied. `moment` is as for a dense pull, and in sync mode may be a round that is still to come,
  * or have UINT64_MAX as its iteration for whatever is there now.
- * A pull sees every push that was begun before it. It needs no map yet. In async mode, a pull of
+ * A pull sees every push that was begun before it. In async mode, a pull of
  * the very ids of a push that has yet to be flushed takes no trip of its own. */
 struct mn_row_pull;
 int mn_rows_pull(struct mn_rows *rows, const Mn__Pull *moment, uint32_t table, size_t count,
                  const uint64_t *ids, float *values, struct mn_row_pull **out,
                  struct mn_error *err);
 
-/* Begins to fetch the next rows (perhaps none) of one of the MN_ROW_CHUNKS slices of a
- * table. The cursor is 0 at first, and comes back as 0 after the last rows. */
+uint32_t mn_rows_slice_count(const struct mn_rows *rows);
+
+/* Begins to fetch the next rows (perhaps none) of one slice of a table. The cursor is 0 at first,
+ * and comes back as 0 after the last rows. */
 struct mn_row_scan {
     uint64_t cut; /* or UINT64_MAX, for the rows as they are */
     uint32_t table, slice;

@@ -96,7 +96,7 @@ int mn_row_requests_read(struct mn_row_requests *requests, struct mn_row_scan sc
         mn_row_requests_stop_reading(requests);
         *at = scan;
     }
-    while (at->slice < MN_ROW_CHUNKS) {
+    while (at->slice < mn_rows_slice_count(requests->rows)) {
         if (requests->was_page_given) mn_row_requests_stop_reading(requests);
         if (!requests->scan_pull) requests->scan_pull = mn_rows_scan(requests->rows, at);
         enum mn_rows_progress progress = mn_row_pull_progress(requests->scan_pull);
@@ -109,5 +109,5 @@ int mn_row_requests_read(struct mn_row_requests *requests, struct mn_row_scan sc
     }
     mn_row_requests_stop_reading(requests);
     *page = (struct mn_segment){.table = scan.table};
-    return at->slice < MN_ROW_CHUNKS ? MN_EWITHDRAWN : MN_OK;
+    return at->slice < mn_rows_slice_count(requests->rows) ? MN_EWITHDRAWN : MN_OK;
 }

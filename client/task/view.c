@@ -43,6 +43,7 @@ static bool note_term(struct mn_view *view, const Mn__ShardMap *from, const Mn__
 
 int mn_view_keep_map(struct mn_view *view, const Mn__ShardMap *map, struct mn_error *err) {
     assert(view->layout && mn_view_is_later(view, map));
+    if (!mn_view_latest_map(view)) mn_layout_take_row_chunks(view->layout, map);
     note_term(view, mn_view_latest_map(view), map);
     mn_message_free(view->next_map);
     view->next_map = mn_message_copy(map);

@@ -92,6 +92,10 @@ int mn_declaration_check(const Mn__Model *model, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL,
                        "a model has %d tensors and %d tables at most, not %zu and %zu",
                        MN_MAX_TENSORS, MN_MAX_TABLES, model->n_tensors, model->n_tables);
+    if (model->has_row_chunks &&
+        (model->row_chunks < MN_MIN_ROW_CHUNKS || model->row_chunks > MN_MAX_ROW_CHUNKS))
+        return mn_fail(err, MN_EINVAL, "tables have %d to %d chunks, not %" PRIu32,
+                       MN_MIN_ROW_CHUNKS, MN_MAX_ROW_CHUNKS, model->row_chunks);
     const struct mn_optimizer *optimizer = mn_optimizer_of(model->method);
     if (optimizer && !optimizer->step)
         return mn_fail(err, MN_EINVAL, "row-wise Adagrad and FTRL are for tables alone");

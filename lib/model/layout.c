@@ -37,10 +37,12 @@ int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_erro
     layout->chunk_values = MN_MAX(MN_MIN(share, MAX_CHUNK_VALUES), ALIGNMENT_VALUES);
     layout->dense_chunk_count =
         (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);
-    layout->chunk_count = layout->dense_chunk_count + (model->n_tables ? MN_ROW_CHUNKS : 0);
+    layout->row_chunk_count = mn_model_row_chunks(model);
+    layout->chunk_count = layout->dense_chunk_count + layout->row_chunk_count;
 
-    layout->first_tensors = mn_alloc(layout->chunk_count, sizeof *layout->first_tensors);
-    layout->frozen_chunks = mn_alloc(layout->chunk_count, sizeof *layout->frozen_chunks);
+    size_t most_chunks = layout->dense_chunk_count + (model->n_tables ? MN_MAX_ROW_CHUNKS : 0);
+    layout->first_tensors = mn_alloc(most_chunks, sizeof *layout->first_tensors);
+    layout->frozen_chunks = mn_alloc(most_chunks, sizeof *layout->frozen_chunks);
     uint32_t tensor = 0;
     for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++) {
         while (tensor + 1 < model->n_tensors &&
@@ -63,6 +65,13 @@ void mn_layout_free(struct mn_layout *layout) {
     free(layout->first_tensors);
     free(layout->frozen_chunks);
     free(layout);
+}
+
+void mn_layout_take_row_chunks(struct mn_layout *layout, const Mn__ShardMap *map) {
+    size_t count = map->n_holders / MN_PLACES - layout->dense_chunk_count;
+    if (!layout->model->n_tables || count < MN_MIN_ROW_CHUNKS || count > MN_MAX_ROW_CHUNKS) return;
+    layout->row_chunk_count = (uint32_t)count;
+    layout->chunk_count = layout->dense_chunk_count + layout->row_chunk_count;
 }
 
 size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk) {

@@ -1,6 +1,6 @@
 /* Where a model's tensors lie in its flat range, and how that range is cut into chunks. Tasks,
  * servers and the scheduler each derive it from the same declaration; the number of servers plays
- * no part.
+ * no part in the dense chunks.
  *
  * A model with tables has row chunks too, numbered after the dense ones. Each holds one hash slice
  * of all the tables, and no part of the flat range: it has no values and no pieces. */
@@ -16,7 +16,7 @@ struct mn_layout {
     size_t count;            /* of values in the range, padding included */
     size_t chunk_values;
     uint32_t chunk_count; /* of both kinds */
-    uint32_t dense_chunk_count;
+    uint32_t dense_chunk_count, row_chunk_count;
     uint32_t *first_tensors; /* the first that reaches into each chunk */
     bool *frozen_chunks;     /* nothing in it ever changes */
 };
@@ -24,6 +24,10 @@ struct mn_layout {
 /* Checks the whole declaration, and copies it. */
 int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err);
 void mn_layout_free(struct mn_layout *layout);
+
+/* A task learns the number of row chunks from its first map, before it handles any rows. If the map
+ * has none that is possible, nothing changes, and the map fails its check. */
+void mn_layout_take_row_chunks(struct mn_layout *layout, const Mn__ShardMap *map);
 
 static inline size_t mn_layout_chunk_offset(const struct mn_layout *layout, uint32_t chunk) {
     return chunk * layout->chunk_values;

@@ -11,7 +11,8 @@
 #include "proto/message.h"
 
 enum {
-    MN_ROW_CHUNKS = 64,
+    MN_MIN_ROW_CHUNKS = 64,
+    MN_MAX_ROW_CHUNKS = MN_MAX_SERVERS,
     MN_MAX_TABLES = 1024,
     MN_MAX_ROW_WIDTH = 32768, /* so that a row and its state fit one payload */
     MN_SEGMENT_HEAD_BYTES = 12,
@@ -27,9 +28,20 @@ static inline uint64_t mn_row_hash(uint64_t id) {
     return id ^ id >> 32;
 }
 
-/* Which of the row chunks, from 0, holds this id in every table. */
-static inline uint32_t mn_row_chunk_of(uint64_t id) {
-    return (uint32_t)(mn_row_hash(id) >> 58);
+/* Which of `count` row chunks, from 0, holds this id in every table. It never changes either. */
+static inline uint32_t mn_row_chunk_of(uint64_t id, uint32_t count) {
+    return (uint32_t)((mn_row_hash(id) >> 32) * count >> 32);
+}
+
+static inline uint32_t mn_model_row_chunks(const Mn__Model *model) {
+    if (model->n_tables == 0) return 0;
+    return model->has_row_chunks ? model->row_chunks : MN_MIN_ROW_CHUNKS;
+}
+
+/* For a new job. Few servers share 64 chunks evenly enough; more get the same number each. */
+static inline uint32_t mn_row_chunks_for(uint32_t servers) {
+    if (servers <= MN_MIN_ROW_CHUNKS / 4) return MN_MIN_ROW_CHUNKS;
+    return (MN_MIN_ROW_CHUNKS + servers - 1) / servers * servers;
 }
 
 /* Fails, naming the table, unless servers can hold it. */

@@ -19,9 +19,16 @@ enum {
     MN_RETURN_BYTES = MN_BATCH_BYTES + 17 * 4096 + 64, /* likewise, of a push that returns rows */
 };
 
-#define MN_ROW_REGION_VALUES                                                                       \
-    ((size_t)MN_ROW_CHUNKS *                                                                       \
-     (MN_SHARED_PUSH_BYTES + sizeof(uint64_t) * MN_PULL_LANES * MN_LANE_IDS) / sizeof(float))
+#define MN_SLICE_REGION_VALUES                                                                     \
+    ((MN_SHARED_PUSH_BYTES + sizeof(uint64_t) * MN_PULL_LANES * MN_LANE_IDS) / sizeof(float))
+
+static inline size_t mn_row_region_values(uint32_t slice_count) {
+    return slice_count * MN_SLICE_REGION_VALUES;
+}
+
+static inline uint32_t mn_region_slices(const struct mn_region *region) {
+    return (uint32_t)(region->count / MN_SLICE_REGION_VALUES);
+}
 
 static inline char *mn_shared_push(const struct mn_region *region, uint32_t slice) {
     return (char *)region->gradients + (size_t)slice * MN_SHARED_PUSH_BYTES;
@@ -33,32 +40,25 @@ struct mn_shared_pull {
 };
 
 /* A server's lanes are told from another's by the first of the slices that it leads. */
-static inline struct mn_shared_pull mn_shared_pull(const struct mn_region *region, uint64_t slices,
-                                                   uint32_t lane) {
-    size_t place = (size_t)__builtin_ctzll(slices) * MN_PULL_LANES + lane - MN_PUSH_LANES;
-    mn_row_id *ids = (mn_row_id *)mn_shared_push(region, MN_ROW_CHUNKS);
+static inline struct mn_shared_pull mn_shared_pull(const struct mn_region *region,
+                                                   uint32_t first_slice, uint32_t lane) {
+    size_t place = (size_t)first_slice * MN_PULL_LANES + lane - MN_PUSH_LANES;
+    mn_row_id *ids = (mn_row_id *)mn_shared_push(region, mn_region_slices(region));
     return (struct mn_shared_pull){ids + place * MN_LANE_IDS,
                                    region->weights + place * (MN_BATCH_BYTES / sizeof(float))};
 }
 
 /* After the pulls' values. */
 static inline float *mn_shared_return(const struct mn_region *region, uint32_t slice) {
-    size_t pulls_bytes = (size_t)MN_ROW_CHUNKS * MN_PULL_LANES * MN_BATCH_BYTES;
+    size_t pulls_bytes = (size_t)mn_region_slices(region) * MN_PULL_LANES * MN_BATCH_BYTES;
     return region->weights + (pulls_bytes + (size_t)slice * MN_RETURN_BYTES) / sizeof(float);
 }
 
-_Static_assert(MN_ROW_REGION_VALUES * sizeof(float) / MN_ROW_CHUNKS >=
+_Static_assert(MN_SLICE_REGION_VALUES * sizeof(float) >=
                    MN_PULL_LANES * MN_BATCH_BYTES + MN_RETURN_BYTES,
                "the returned rows fit");
 
 static inline size_t mn_lane_rows(uint32_t width) {
     size_t rows = MN_BATCH_BYTES / sizeof(float) / width;
     return rows < MN_LANE_IDS ? rows : MN_LANE_IDS;
-}
-
-/* Takes the lowest slice out of a set. */
-static inline uint32_t mn_take_slice(uint64_t *slices) {
-    uint32_t slice = (uint32_t)__builtin_ctzll(*slices);
-    *slices &= *slices - 1;
-    return slice;
 }

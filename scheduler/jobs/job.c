@@ -310,13 +310,13 @@ int mn_job_locate_checkpoint(const struct mn_job *job, const struct mn_roster *r
     if (!newest)
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has no checkpoint: %s", job->info.id,
                        cause ? cause : "it has not trained a model on the servers");
-    Mn__Restore *restore = mn_manifest_locate(newest, job->info.id, roster);
+    Mn__Model *model = job->training.layout ? job->training.layout->model : job->checkpoints.model;
+    Mn__Restore *restore = mn_manifest_locate(newest, model, job->info.id, roster);
     if (!restore)
         return mn_fail(err, MN_EINVAL,
                        "part of job %" PRIu64 "'s checkpoint is on no live server; start the "
                        "servers that it had, on their --state folders",
                        job->info.id);
-    Mn__Model *model = job->training.layout ? job->training.layout->model : job->checkpoints.model;
     *out =
         mn_message_copy(&(Mn__Manifest){MN_MESSAGE(manifest), .restore = restore, .model = model});
     mn_message_free(restore);

@@ -77,8 +77,8 @@ bool mn_manifest_has_lost_copies(const Mn__Checkpoint *checkpoint, uint64_t job,
 }
 
 /* Adds the link's sources. Returns whether they have all its parts; of a base, those with rows. */
-static bool locate_link(const Mn__Checkpoint *link, uint64_t owner, const struct mn_roster *roster,
-                        Mn__Restore *restore) {
+static bool locate_link(const Mn__Checkpoint *link, uint32_t row_chunks, uint64_t owner,
+                        const struct mn_roster *roster, Mn__Restore *restore) {
     bool is_base = link != restore->checkpoint;
     size_t first = restore->n_sources;
     for (size_t i = 0; i < roster->count; i++) {
@@ -96,8 +96,8 @@ static bool locate_link(const Mn__Checkpoint *link, uint64_t owner, const struct
         }
     }
     bool is_whole = true;
-    for (size_t chunk = is_base ? link->n_parts - MN_ROW_CHUNKS : 0;
-         chunk < link->n_parts && is_whole; chunk++) {
+    for (size_t chunk = is_base ? link->n_parts - row_chunks : 0; chunk < link->n_parts && is_whole;
+         chunk++) {
         is_whole = false;
         for (size_t i = first; i < restore->n_sources; i++)
             is_whole |= restore->sources[i]->part == link->parts[chunk];
@@ -105,12 +105,12 @@ static bool locate_link(const Mn__Checkpoint *link, uint64_t owner, const struct
     return is_whole;
 }
 
-Mn__Restore *mn_manifest_locate(Mn__Checkpoint *checkpoint, uint64_t job,
+Mn__Restore *mn_manifest_locate(Mn__Checkpoint *checkpoint, const Mn__Model *model, uint64_t job,
                                 const struct mn_roster *roster) {
     Mn__Restore restore = {MN_MESSAGE(restore), .checkpoint = checkpoint};
     bool is_whole = true;
     for (size_t i = 0; i <= checkpoint->n_bases && is_whole; i++)
-        is_whole = locate_link(mn_checkpoint_link(checkpoint, i),
+        is_whole = locate_link(mn_checkpoint_link(checkpoint, i), mn_model_row_chunks(model),
                                mn_checkpoint_owner(checkpoint, job), roster, &restore);
     Mn__Restore *copy = is_whole ? mn_message_copy(&restore) : NULL;
     for (size_t i = 0; i < restore.n_sources; i++) mn_message_free(restore.sources[i]);

@@ -30,7 +30,7 @@ bool mn_manifest_has_lost_copies(const Mn__Checkpoint *checkpoint, uint64_t job,
                                  const struct mn_roster *roster);
 
 /* How to read it, to be freed with mn_message_free; or NULL if a part is on no live server. */
-Mn__Restore *mn_manifest_locate(Mn__Checkpoint *checkpoint, uint64_t job,
+Mn__Restore *mn_manifest_locate(Mn__Checkpoint *checkpoint, const Mn__Model *model, uint64_t job,
                                 const struct mn_roster *roster);
 
 /* Readies another job's checkpoint for one that goes on from it. `before` is the model that it

@@ -210,7 +210,8 @@ static bool choose_restore(struct mn_recovery *recovery, const struct mn_job_con
         recovery->waiting_since_ms > context->now_ms - PATIENCE_TIMEOUTS * context->timeout_ms;
     for (size_t i = checkpoints->kept_count; i-- > 0;) {
         Mn__Checkpoint *checkpoint = checkpoints->kept[i];
-        *restore = mn_manifest_locate(checkpoint, recovery->training->info->id, context->roster);
+        *restore = mn_manifest_locate(checkpoint, recovery->training->layout->model,
+                                      recovery->training->info->id, context->roster);
         if (!*restore && !is_patient) continue;
         if (!*restore || digest_of(*restore) != recovery->damaged_digest) break;
         /* These files are damaged, but a sound copy may be on a server that has yet to return. */

@@ -16,11 +16,12 @@ enum {
 struct writer {
     uint64_t checkpoint, node;
     bool is_awaited;
-    uint32_t pages[MN_ROW_CHUNKS];
-    struct mn_row_cursor cursors[MN_ROW_CHUNKS];
+    uint32_t *pages; /* both for each slice */
+    struct mn_row_cursor *cursors;
 };
 
 struct mn_saving {
+    uint32_t slice_count;
     struct writer writers[MAX_WRITERS];
     bool is_alone; /* the cut is kept only for the writers that are awaited */
     uint64_t checkpoint;
@@ -28,11 +29,19 @@ struct mn_saving {
     int64_t pause_until_ms;
 };
 
-struct mn_saving *mn_saving_new(void) {
-    return mn_alloc(1, sizeof(struct mn_saving));
+struct mn_saving *mn_saving_new(uint32_t slice_count) {
+    struct mn_saving *saving = mn_alloc(1, sizeof *saving);
+    saving->slice_count = slice_count;
+    return saving;
+}
+
+static void release_writer(struct writer *writer) {
+    free(writer->pages);
+    free(writer->cursors);
 }
 
 void mn_saving_free(struct mn_saving *saving) {
+    for (size_t i = 0; saving && i < MAX_WRITERS; i++) release_writer(&saving->writers[i]);
     free(saving);
 }
 
@@ -40,11 +49,15 @@ void mn_saving_free(struct mn_saving *saving) {
 static struct writer *writer_for(struct mn_saving *saving, uint64_t checkpoint, uint64_t node) {
     struct writer *oldest = saving->writers;
     for (struct writer *writer = oldest; writer < saving->writers + MAX_WRITERS; writer++) {
-        if (writer->checkpoint == checkpoint && writer->node == node) return writer;
+        if (writer->pages && writer->checkpoint == checkpoint && writer->node == node)
+            return writer;
         if (writer->checkpoint < oldest->checkpoint) oldest = writer;
     }
     if (oldest->checkpoint >= checkpoint || oldest->is_awaited) return NULL;
-    *oldest = (struct writer){.checkpoint = checkpoint, .node = node};
+    release_writer(oldest);
+    *oldest = (struct writer){checkpoint, node,
+                              .pages = mn_alloc(saving->slice_count, sizeof *oldest->pages),
+                              .cursors = mn_alloc(saving->slice_count, sizeof *oldest->cursors)};
     return oldest;
 }
 
@@ -53,8 +66,9 @@ static void pass_on_progress(struct mn_saving *saving, struct mn_row_records *ch
     struct mn_row_cursor slowest = {MN_NO_MORE_PAGES, 0, UINT64_MAX};
     for (const struct writer *writer = saving->writers; writer < saving->writers + MAX_WRITERS;
          writer++) {
+        if (!writer->is_awaited) continue;
         struct mn_row_cursor cursor = writer->cursors[slice];
-        if (!writer->is_awaited || mn_row_records_is_saved_by(chunk, cursor)) continue;
+        if (mn_row_records_is_saved_by(chunk, cursor)) continue;
         cursor.backlog = slowest.backlog = MN_MIN(slowest.backlog, cursor.backlog);
         if (mn_row_cursor_is_before(cursor, slowest)) slowest = cursor;
     }
@@ -62,7 +76,7 @@ static void pass_on_progress(struct mn_saving *saving, struct mn_row_records *ch
 }
 
 static void stop(struct mn_saving *saving, struct mn_row_records *const *chunks) {
-    for (uint32_t slice = 0; saving->is_alone && slice < MN_ROW_CHUNKS; slice++)
+    for (uint32_t slice = 0; saving->is_alone && slice < saving->slice_count; slice++)
         if (chunks[slice]) mn_row_records_stop_saving(chunks[slice]);
     for (size_t i = 0; i < MAX_WRITERS; i++) saving->writers[i].is_awaited = false;
     saving->is_alone = false;
@@ -87,7 +101,7 @@ void mn_saving_obey(struct mn_saving *saving, struct mn_row_records *const *chun
         saving->writers[i].is_awaited &= names(order, saving->writers[i].node);
     saving->is_alone = true;
     saving->checkpoint = order->checkpoint;
-    for (uint32_t slice = 0; slice < MN_ROW_CHUNKS; slice++) {
+    for (uint32_t slice = 0; slice < saving->slice_count; slice++) {
         if (!chunks[slice]) continue;
         mn_row_records_save_alone(chunks[slice], order->iteration,
                                   order->has_rows_since ? &order->rows_since : NULL);
@@ -121,7 +135,7 @@ void *mn_saving_fetch(struct mn_saving *saving, struct mn_row_records *const *ch
 int64_t mn_saving_pause_until_ms(struct mn_saving *saving, struct mn_row_records *const *chunks,
                                  size_t table_bytes, int64_t now_ms) {
     size_t bytes = 0;
-    for (uint32_t slice = 0; saving->is_alone && slice < MN_ROW_CHUNKS; slice++)
+    for (uint32_t slice = 0; saving->is_alone && slice < saving->slice_count; slice++)
         if (chunks[slice]) bytes += mn_row_records_backlog_bytes(chunks[slice]);
     if (bytes <= MN_MAX(MIN_BACKLOG_BYTES, table_bytes / TABLE_BYTES_FOR_BACKLOG_BYTE))
         saving->pause_until_ms = 0;

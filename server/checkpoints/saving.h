@@ -10,10 +10,10 @@
 
 struct mn_saving;
 
-struct mn_saving *mn_saving_new(void);
+struct mn_saving *mn_saving_new(uint32_t slice_count);
 void mn_saving_free(struct mn_saving *saving);
 
-/* In these calls `chunks` are the records of the MN_ROW_CHUNKS, with NULL for those that this
+/* In these calls `chunks` are the records of the row chunks, with NULL for those that this
  * server does not lead.
  *
  * Keeps the cut for this checkpoint alone, or with NULL, lets go of one that was kept so. */

@@ -21,7 +21,8 @@ struct lane {
 struct mn_row_service {
     struct mn_service_config config;
     const struct mn_layout *layout;
-    uint64_t slices;     /* a bit for each row chunk that it leads */
+    uint32_t *led; /* the row chunks that it leads, in rising order */
+    size_t led_count;
     struct lane **lanes; /* each rank's; NULL until it has sent rows */
     bool has_waiters;    /* some pull has had to wait */
 };
@@ -54,7 +55,7 @@ struct mn_row_service *mn_row_service_new(const struct mn_service_config *config
         .lanes = mn_alloc(config->rules->policy->workers, sizeof *service->lanes)};
     uint32_t first = service->layout->dense_chunk_count;
     for (uint32_t chunk = first; chunk < service->layout->chunk_count; chunk++)
-        service->slices |= (uint64_t)config->chunks[chunk].is_led << (chunk - first);
+        if (config->chunks[chunk].is_led) MN_APPEND(service->led, service->led_count, chunk);
     return service;
 }
 
@@ -76,6 +77,7 @@ void mn_row_service_free(struct mn_row_service *service) {
     for (uint32_t rank = 0; rank < service->config.rules->policy->workers; rank++)
         mn_row_service_forget(service, rank);
     free(service->lanes);
+    free(service->led);
     free(service);
 }
 
@@ -86,11 +88,12 @@ static struct mn_row_chunk *chunk_at(const struct mn_row_service *service, uint3
 
 static int check_chunks(const struct call *call, const uint32_t *chunks, size_t count,
                         size_t size_count, struct mn_error *err) {
-    if (count > MN_ROW_CHUNKS || size_count != count)
+    if (count > MN_BATCH_CHUNKS || size_count != count)
         return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or sizes");
     for (size_t i = 0; i < count; i++) {
         uint32_t slice = chunks[i] - call->service->layout->dense_chunk_count;
-        if (slice >= MN_ROW_CHUNKS || !(call->service->slices >> slice & 1))
+        if (slice >= call->service->layout->row_chunk_count ||
+            !call->service->config.chunks[chunks[i]].is_led)
             return mn_fail(err, MN_EINVAL, "row chunk %" PRIu32 " is not led by this server",
                            chunks[i]);
     }
@@ -164,13 +167,12 @@ static void answer(struct call *call, struct mn_outbox *outbox) {
 
 enum readiness { READY, PENDING, OBSOLETE };
 
-static enum readiness readiness_of(const struct mn_row_service *service, uint64_t slices,
-                                   const Mn__Pull *moment) {
+static enum readiness readiness_of(const struct mn_row_service *service, const uint32_t *chunks,
+                                   size_t count, const Mn__Pull *moment) {
     enum readiness worst = READY;
-    while (slices) {
-        uint32_t chunk = service->layout->dense_chunk_count + mn_take_slice(&slices);
+    for (size_t i = 0; i < count; i++) {
         Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
-        if (mn_row_chunk_has(chunk_at(service, chunk), moment, &reply)) continue;
+        if (mn_row_chunk_has(chunk_at(service, chunks[i]), moment, &reply)) continue;
         if (reply.delivery == MN__CHUNK_REPLY__DELIVERY__OBSOLETE) return OBSOLETE;
         worst = PENDING;
     }
@@ -192,7 +194,8 @@ static void read_rows(struct call *call) {
     size_t width = call->service->layout->model->tables[pull->table]->width;
     struct mn_shared_pull place = {.ids = (mn_row_id *)call->payload};
     if (call->transfer->is_shared) {
-        place = mn_shared_pull(call->rank->row_region, call->service->slices, call->transfer->lane);
+        uint32_t first_slice = call->service->led[0] - call->service->layout->dense_chunk_count;
+        place = mn_shared_pull(call->rank->row_region, first_slice, call->transfer->lane);
     } else {
         call->frame.payload_bytes = row_count(pull) * width * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
@@ -209,18 +212,17 @@ static void read_rows(struct call *call) {
 /* Returns false if the pull has to wait. One that names no chunk asks about them all. */
 static bool try_pull(struct call *call, struct mn_outbox *outbox) {
     const Mn__RowPull *pull = call->transfer->pull;
-    uint32_t first = call->service->layout->dense_chunk_count;
-    uint64_t slices = pull->n_chunks ? 0 : call->service->slices;
-    for (uint64_t left = pull->moment->is_cut ? slices : 0; left;) {
-        uint32_t chunk = first + mn_take_slice(&left);
+    const uint32_t *chunks = pull->n_chunks ? pull->chunks : call->service->led;
+    size_t count = pull->n_chunks ? pull->n_chunks : call->service->led_count;
+    for (size_t i = 0; pull->moment->is_cut && !pull->n_chunks && i < count; i++) {
+        uint32_t chunk = chunks[i];
         Mn__Change copy = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COPY, .chunk = chunk,
                            .number = pull->moment->iteration};
         if (mn_row_chunk_copy(chunk_at(call->service, chunk), copy.number))
             mn_forwarder_record(call->service->config.forwarder, copy, NULL);
     }
-    for (size_t i = 0; i < pull->n_chunks; i++) slices |= UINT64_C(1) << (pull->chunks[i] - first);
 
-    enum readiness readiness = readiness_of(call->service, slices, pull->moment);
+    enum readiness readiness = readiness_of(call->service, chunks, count, pull->moment);
     if (readiness == PENDING) return false;
     if (readiness == OBSOLETE)
         call->reply.has_is_obsolete = call->reply.is_obsolete = true;
@@ -244,7 +246,7 @@ static void wake_waiters(struct mn_row_service *service, struct mn_outbox *outbo
 }
 
 static void make_room_for_returns(struct call *call, struct item *items) {
-    size_t count = call->transfer->push->n_chunks, starts[MN_ROW_CHUNKS + 1] = {0};
+    size_t count = call->transfer->push->n_chunks, starts[MN_BATCH_CHUNKS + 1] = {0};
     bool is_shared = call->transfer->is_shared;
     for (size_t i = 0; i < count && !is_shared; i++)
         starts[i + 1] = starts[i] + mn_payload_values(items[i].push.payload, items[i].push.bytes);
@@ -274,7 +276,7 @@ static void update_chunk(void *context, size_t index, float *scratch) {
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
     struct mn_row_service *service = call->service;
     const Mn__RowPush *message = call->transfer->push;
-    struct item items[MN_ROW_CHUNKS];
+    struct item items[MN_BATCH_CHUNKS];
     size_t offset = 0;
     for (size_t i = 0; i < message->n_chunks; offset += message->sizes[i++]) {
         uint32_t chunk = message->chunks[i];
@@ -320,7 +322,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     Mn__Pull next = {MN_MESSAGE(pull),
                      .iteration = message->ticket / service->config.rules->policy->workers + 1};
     call->reply.has_reached =
-        closes_round && readiness_of(service, call->service->slices, &next) == READY;
+        closes_round && readiness_of(service, service->led, service->led_count, &next) == READY;
     call->reply.reached = next.iteration;
     answer(call, outbox);
     if (has_advanced && service->has_waiters) wake_waiters(service, outbox);
@@ -375,7 +377,7 @@ int mn_row_service_check(struct mn_row_service *service, const struct mn_event *
                          struct mn_error *err) {
     const Mn__RowTransfer *transfer = event->message->row_transfer;
     struct call call = {service, .transfer = transfer};
-    if (!service->slices || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
+    if (!service->led_count || transfer->lane >= MN_ROW_LANES || !transfer->push == !transfer->pull)
         return mn_fail(err, MN_EINVAL, "a transfer of rows that this server has no lane for");
     return transfer->push ? check_push(&call, event->payload_bytes, err)
                           : check_pull(&call, event->payload_bytes, err);

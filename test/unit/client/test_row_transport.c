@@ -50,6 +50,8 @@ static void adopt(struct rig *rig) {
         assert_ok(mn_rows_adopt(rig->tasks[i], rig->map, &rig->err), &rig->err);
 }
 
+static uint32_t row_chunks = MN_MIN_ROW_CHUNKS;
+
 static Mn__ShardMap *deal(bool is_sync, bool is_shared) {
     Mn__ServerAddress addresses[SERVERS], *servers[SERVERS];
     for (size_t i = 0; i < SERVERS; i++) {
@@ -57,15 +59,15 @@ static Mn__ShardMap *deal(bool is_sync, bool is_shared) {
                                            .address = "there"};
         servers[i] = &addresses[i];
     }
-    uint32_t holders[MN_ROW_CHUNKS * MN_PLACES] = {0};
-    uint64_t tenures[MN_ROW_CHUNKS * MN_PLACES] = {0};
-    for (size_t i = 0; i < MN_ROW_CHUNKS; i++) holders[i * MN_PLACES] = 1 + i % SERVERS;
+    uint32_t holders[MN_MAX_ROW_CHUNKS * MN_PLACES] = {0};
+    uint64_t tenures[MN_MAX_ROW_CHUNKS * MN_PLACES] = {0};
+    for (size_t i = 0; i < row_chunks; i++) holders[i * MN_PLACES] = 1 + i % SERVERS;
+    size_t places = (size_t)row_chunks * MN_PLACES;
     Mn__Policy policy = {MN_MESSAGE(policy), .workers = TASKS, .is_sync = is_sync};
-    return mn_message_copy(
-        &(Mn__ShardMap){MN_MESSAGE(shard_map), .generation = 0, .era = 1, .term = 1,
-                        .policy = &policy, .allow_shared_memory = is_shared, .n_servers = SERVERS,
-                        .servers = servers, .n_holders = MN_COUNT(holders), .holders = holders,
-                        .n_tenures = MN_COUNT(tenures), .tenures = tenures});
+    return mn_message_copy(&(Mn__ShardMap){
+        MN_MESSAGE(shard_map), .generation = 0, .era = 1, .term = 1, .policy = &policy,
+        .allow_shared_memory = is_shared, .n_servers = SERVERS, .servers = servers,
+        .n_holders = places, .holders = holders, .n_tenures = places, .tenures = tenures});
 }
 
 static struct rig *open_rig(uint64_t seed, bool is_sync, bool is_shared, unsigned fault_percent) {
@@ -75,8 +77,9 @@ static struct rig *open_rig(uint64_t seed, bool is_sync, bool is_shared, unsigne
     Mn__Table narrow = {MN_MESSAGE(table), .name = "narrow", .width = widths[0],
                         .method = MONSOON_SGD};
     Mn__Table wide = {MN_MESSAGE(table), .name = "wide", .width = widths[1], .method = MONSOON_SGD};
-    Mn__Model model = {MN_MESSAGE(model), .end_iteration = 1000, .n_tables = TABLES,
-                       .tables = (Mn__Table *[]){&narrow, &wide}};
+    Mn__Model model = {MN_MESSAGE(model),      .end_iteration = 1000,
+                       .n_tables = TABLES,     .tables = (Mn__Table *[]){&narrow, &wide},
+                       .has_row_chunks = true, .row_chunks = row_chunks};
     assert_ok(mn_layout_new(&model, &rig->layout, &rig->err), &rig->err);
     for (size_t i = 0; i < SERVERS; i++) {
         struct mn_shard_config config = {1, FIRST_SERVER + i, .open_region = mn_region_open};
@@ -332,7 +335,7 @@ static void test_a_large_push_to_one_chunk_goes_in_frames(void **state) {
     float *gradients = mn_alloc(count * width, sizeof(float));
     float *values = mn_alloc(count * width, sizeof(float));
     for (size_t found = 0, number = 0; found < count; number++)
-        if (mn_row_chunk_of(number) == 9) ids[found++] = number;
+        if (mn_row_chunk_of(number, row_chunks) == 9) ids[found++] = number;
     for (size_t i = 0; i < count * width; i++) gradients[i] = -(float)i;
     for (uint64_t seed = 0; seed < 4; seed++) {
         struct rig *rig = open_rig(seed, false, seed % 2, 15);
@@ -451,6 +454,37 @@ static void test_a_gradient_that_is_not_finite_names_its_table(void **state) {
     close_rig(rig);
 }
 
+/* Each server then leads more chunks than one message can name. */
+static int use_many_chunks(void **state) {
+    (void)state;
+    row_chunks = 1000;
+    return 0;
+}
+
+static int use_few_chunks(void **state) {
+    (void)state;
+    row_chunks = MN_MIN_ROW_CHUNKS;
+    return 0;
+}
+
+static void test_every_server_of_a_new_job_gets_its_share_of_rows(void **state) {
+    (void)state;
+    for (uint32_t servers = 17; servers <= MN_MAX_SERVERS; servers++) {
+        assert_int_equal(mn_row_chunks_for(servers) % servers, 0);
+        assert_in_range(mn_row_chunks_for(servers), MN_MIN_ROW_CHUNKS, MN_MAX_ROW_CHUNKS);
+    }
+    size_t counts[1000] = {0};
+    for (uint64_t id = 0; id < 1000 * MN_COUNT(counts); id++) {
+        counts[mn_row_chunk_of(id, MN_COUNT(counts))]++;
+        /* As in the checkpoints of earlier releases. */
+        assert_true(mn_row_chunk_of(id, 64) == mn_row_hash(id) >> 58);
+    }
+    for (size_t i = 0; i < MN_COUNT(counts); i++) assert_in_range(counts[i], 850, 1150);
+}
+
+#define WITH_MANY_CHUNKS(test)                                                                     \
+    cmocka_unit_test_setup_teardown(test, use_many_chunks, use_few_chunks)
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_pulls_see_earlier_pushes_through_faults_and_new_maps),
@@ -463,6 +497,11 @@ int main(void) {
         cmocka_unit_test(test_a_new_term_keeps_a_store_and_rows_that_are_not_sent),
         cmocka_unit_test(test_a_noop_keeps_the_rows_for_the_next),
         cmocka_unit_test(test_a_gradient_that_is_not_finite_names_its_table),
+        cmocka_unit_test(test_every_server_of_a_new_job_gets_its_share_of_rows),
+        WITH_MANY_CHUNKS(test_pulls_see_earlier_pushes_through_faults_and_new_maps),
+        WITH_MANY_CHUNKS(test_rows_come_back_through_faults_though_other_pulls_end),
+        WITH_MANY_CHUNKS(test_pulls_for_the_next_round_wait_and_do_not_block_this_one),
+        WITH_MANY_CHUNKS(test_a_new_term_keeps_a_store_and_rows_that_are_not_sent),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -195,7 +195,7 @@ static void push_row(enum node server, uint64_t ticket, float value) {
                         .ticket = ticket,
                         .step = &step,
                         .n_chunks = 1,
-                        .chunks = (uint32_t[]){1 + mn_row_chunk_of(ROW)},
+                        .chunks = (uint32_t[]){1 + mn_row_chunk_of(ROW, MN_MIN_ROW_CHUNKS)},
                         .n_sizes = 1,
                         .sizes = (uint64_t[]){mn_segment_bytes(1, 1)},
                         .has_returns_rows = true,
@@ -233,7 +233,7 @@ static int begin(void **state) {
             (Mn__ServerAddress){MN_MESSAGE(server_address), .node = A + i, .address = "there"};
         servers[i] = &addresses[i];
     }
-    enum { MOST_PLACES = (1 + MN_ROW_CHUNKS) * MN_PLACES };
+    enum { MOST_PLACES = (1 + MN_MIN_ROW_CHUNKS) * MN_PLACES };
     size_t places = (size_t)world.layout->chunk_count * MN_PLACES;
     Mn__Policy policy = {MN_MESSAGE(policy), .workers = 1, .staleness_bound = UINT64_MAX};
     world.map = mn_message_copy(&(Mn__ShardMap){

@@ -17,7 +17,7 @@ struct writer {
 
 struct rig {
     struct mn_test_tables *tables;
-    struct mn_row_records *chunks[MN_ROW_CHUNKS];
+    struct mn_row_records *chunks[MN_MIN_ROW_CHUNKS];
     struct mn_test_payload at_cut;
     struct mn_saving *saving;
     Mn__PartKey key;
@@ -43,7 +43,7 @@ static int open_rig(void **state) {
     push(rig, ROWS);
     assert_true(mn_row_chunk_copy(rig->tables->chunk, CUT));
     rig->at_cut = mn_test_scan_rows(rig->tables->chunk, true);
-    rig->saving = mn_saving_new();
+    rig->saving = mn_saving_new(MN_MIN_ROW_CHUNKS);
     rig->key = (Mn__PartKey){MN_MESSAGE(part_key), .checkpoint = CHECKPOINT};
     for (size_t i = 0; i < WRITERS; i++)
         rig->writers[i] =
