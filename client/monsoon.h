@@ -124,6 +124,9 @@ struct monsoon_job {
      * that happens only in calls that wait. */
     uint16_t array_renewals;
     uint32_t era; /* changes when the servers go back to a checkpoint */
+    /* The lowest rank that was at the job's latest barrier, or 0. A task that replaces it, or that
+     * came too late for that barrier, is told the same. So one rank at a time can do the saving. */
+    uint32_t main_rank;
 };
 
 MONSOON_API int monsoon_job(struct monsoon_session *session, struct monsoon_job *job);

@@ -213,8 +213,10 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->can_checkpoint = orders->can_checkpoint;
     reporter->is_model_lost = orders->is_model_lost;
     reporter->unanswered_beats = 0;
-    reporter->report.passed_barriers =
-        MN_MAX(reporter->report.passed_barriers, orders->passed_barriers);
+    if (orders->passed_barriers > reporter->report.passed_barriers) {
+        reporter->report.passed_barriers = orders->passed_barriers;
+        reporter->report.main_rank = orders->main_rank;
+    }
     mn_replace_text(&reporter->hindrance, mn_copy_text(orders->hindrance));
     if (orders->totals) reporter->totals = *orders->totals;
     if (orders->chart_news && reporter->report.chart_cursor)
@@ -250,6 +252,7 @@ void mn_reporter_flush(struct mn_reporter *reporter, int64_t now_ms, struct mn_o
     report->has_look_ahead = report->look_ahead > 0;
     report->has_reached_barriers = report->reached_barriers > 0;
     report->has_passed_barriers = report->passed_barriers > 0;
+    report->has_main_rank = report->main_rank > 0;
     report->has_asked_checkpoints = report->asked_checkpoints > 0;
     report->has_has_left = report->has_left;
     mn_outbox_send(outbox, MN_SCHEDULER, MN_ENVELOPE(TASK_REPORT, task_report, report));

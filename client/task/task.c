@@ -1077,6 +1077,7 @@ struct monsoon_job mn_task_job(const struct mn_task *task) {
                                 .checkpoint_iteration = task->reporter.checkpoint.iteration,
                                 .iteration = task->reporter.iteration,
                                 .starting_workers = task->reporter.starting_workers,
+                                .main_rank = task->reporter.report.main_rank,
                                 .missing_workers = task->reporter.missing_workers,
                                 .stored_steps = task->reporter.store_orders.stored_steps,
                                 .is_store_wanted = task->reporter.store_orders.is_wanted,

@@ -170,7 +170,8 @@ void mn_attempt_close(struct mn_attempt *attempt) {
     free(attempt->mismatch);
     attempt->slots = NULL, attempt->addresses = NULL;
     attempt->offers = NULL, attempt->mismatch = NULL;
-    attempt->passed_barriers = attempt->worker_ranks = attempt->address_count = 0;
+    attempt->passed_barriers = attempt->main_rank = attempt->worker_ranks = attempt->address_count =
+        0;
     attempt->info->is_dirty = true;
 }
 
@@ -286,6 +287,8 @@ bool mn_attempt_pass_barrier(struct mn_attempt *attempt) {
     }
     if (lowest == UINT64_MAX) return false;
     attempt->passed_barriers = lowest;
+    attempt->main_rank = 0;
+    while (attempt->slots[attempt->main_rank].reached_barriers != lowest) attempt->main_rank++;
     drop_offers(attempt, lowest, NULL);
     return true;
 }

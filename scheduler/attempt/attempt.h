@@ -89,6 +89,7 @@ struct mn_attempt {
     uint32_t address_count;
     bool has_yielded; /* some slots to another job, in the plan under way */
     uint64_t passed_barriers;
+    uint32_t main_rank; /* the lowest that was at the latest of those */
     Mn__Offer **offers; /* for the latest barrier that was passed, and for later ones */
     size_t offer_count;
     /* How its tasks' models differ, while they have a moment to say so themselves. */

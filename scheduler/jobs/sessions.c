@@ -75,6 +75,8 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
                              .is_finished = training->milestones.is_finished,
                              .has_passed_barriers = attempt->passed_barriers > 0,
                              .passed_barriers = attempt->passed_barriers,
+                             .has_main_rank = attempt->main_rank > 0,
+                             .main_rank = attempt->main_rank,
                              .has_has_left = slot->steps.may_exit,
                              .has_left = slot->steps.may_exit,
                              .has_is_patient = true,
@@ -210,7 +212,10 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     slot->is_ready = report->is_ready;
     slot->reached_barriers = report->reached_barriers;
     /* Barriers are not stored, so after a restart the tasks tell how many were passed. */
-    job->attempt.passed_barriers = MN_MAX(job->attempt.passed_barriers, report->passed_barriers);
+    if (report->passed_barriers > job->attempt.passed_barriers) {
+        job->attempt.passed_barriers = report->passed_barriers;
+        job->attempt.main_rank = report->main_rank;
+    }
     MN_TRY(mn_attempt_hear_offer(&job->attempt, rank, report->offer, err));
     /* Work from an earlier term may have been rolled back, and was leased by another ledger. */
     bool leases = training->stage == MN_TRAINING;

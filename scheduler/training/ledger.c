@@ -500,7 +500,7 @@ static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
         assert(ticket < ledger->never_leased_from);
         if (*holder_of(ledger, ticket) != NOBODY) continue;
         /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
-        bool can_wait = any_ticket_will_do(ledger) && !ledger->is_noop[ticket % MN_TICKET_SPAN];
+        bool can_wait = !ledger->is_sync && !ledger->is_noop[ticket % MN_TICKET_SPAN];
         if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
         ledger->ranks[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
         ledger->orphan_count--;

@@ -53,7 +53,7 @@ class Job(ctypes.Structure):
         ("is_store_wanted", c_bool),
         ("awaits_checkpoint", c_bool),
         ("array_renewals", ctypes.c_uint16),
-        ("era", u32),
+        *_all(u32, "era main_rank"),
     )
 
 

@@ -58,11 +58,13 @@ def is_first_time(name):
 
 
 def reach(*moment):
-    """The test names the moments at which a rank, all ranks ("*") or a server is killed."""
+    """The test names the moments at which a rank, all ranks ("*"), the first to come ("first") or
+    a server is killed. In async mode a given rank may get no batch of an epoch."""
     rank = os.environ["MONSOON_RANK"]
     name = "/".join(map(str, moment))
-    is_named = {f"{rank}/{name}", f"*/{name}"} & set(KILLS)
-    if is_named and is_first_time(f"killed {rank} {name}".replace("/", " ")):
+    is_named = {f"{rank}/{name}", f"*/{name}", f"first/{name}"} & set(KILLS)
+    victim = "first" if f"first/{name}" in KILLS else rank
+    if is_named and is_first_time(f"killed {victim} {name}".replace("/", " ")):
         os.kill(os.getpid(), signal.SIGKILL)
     if f"server/{name}" in KILLS:
         signal_that("waiting")

@@ -41,8 +41,8 @@ def test_the_schedule_and_the_draws_follow_the_batches(tmp_path, mode):
     [
         (SYNC, "0/0/3 1/3/2", {}),
         (SYNC, "1/1/2", {"local_steps": 3}),
-        (ASYNC, "0/0/1 1/1/0", {}),
-        (ASYNC, "0/1/1", {"accumulation": 2}),
+        (ASYNC, "first/0/1 1/1/0", {}),
+        (ASYNC, "first/1/1", {"accumulation": 2}),
     ],
 )
 def test_each_batch_is_learned_once_through_kills(tmp_path, mode, kills, options):
@@ -116,8 +116,14 @@ def test_a_sync_job_on_the_servers_resumes_from_the_end_of_an_epoch(tmp_path):
     run(tmp_path, flags, "fails_after_an_epoch", script=EVERYDAY, is_mended=True)
 
 
-def test_a_last_step_that_never_comes_fails_the_job(tmp_path):
-    log = run(tmp_path, f"--workers 2 {SYNC}", "keeps_the_length", status=1, script=EVERYDAY)
+def test_workers_share_one_running_average_and_have_one_main(tmp_path):
+    run(tmp_path, f"--workers 2 {ASYNC}", "averages", script=EVERYDAY)
+    assert len(records(tmp_path / "mains")) == 1
+
+
+@pytest.mark.parametrize("name", ["keeps_the_length", "keeps_the_length_in_an_object"])
+def test_a_last_step_that_never_comes_fails_the_job(tmp_path, name):
+    log = run(tmp_path, f"--workers 2 {SYNC}", name, status=1, script=EVERYDAY)
     assert "Write len(loader) in the comparison" in log
 
 

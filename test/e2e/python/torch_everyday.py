@@ -4,10 +4,11 @@ import copy
 import itertools
 import json
 import os
+import signal
 
 import monsoon.torch as served
 import torch
-from checks import HERE, main, reach, record
+from checks import HERE, is_first_time, main, reach, record, signal_that, wait_for
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -100,6 +101,52 @@ def keeps_the_length():
         if (index + 1) % 4 == 0 or index == last:
             optimizer.step()
             optimizer.zero_grad()
+
+
+def keeps_the_length_in_an_object():
+    class Loop:
+        def __init__(self, loader):
+            self.sizes = {"train": len(loader)}
+
+        def is_due(self, index):
+            return (index + 1) % 4 == 0 or index == self.sizes["train"] - 1
+
+    model, optimizer = counter(9)
+    model, optimizer, loader = served.prepare(model, optimizer, DataLoader(range(9)))
+    loop = Loop(loader)
+    for index, ids in enumerate(loader):
+        model(ids).sum().backward()
+        if loop.is_due(index):
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def averages():
+    """Rank 0 updates its average too seldom to be of use. It is then lost, and its replacement
+    may find that rank 1 has become the main worker."""
+    model, optimizer = counter(24)
+    average = copy.deepcopy(model).requires_grad_(False)
+    loader = served.prepare(model, average, optimizer, DataLoader(range(24)), accumulation=1)[3]
+    for epoch in range(3):
+        for index, ids in enumerate(loader):
+            if (RANK, epoch) == (0, 0):
+                wait_for("most are done")
+            if (RANK, epoch) == (0, 1) and is_first_time("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if (RANK, epoch) == (1, 1):
+                wait_for("killed")
+            if (epoch, index) == (2, 0):
+                if served.is_main():
+                    record("mains", RANK)
+                signal_that(f"rank {RANK} has asked")
+                wait_for(f"rank {1 - RANK} has asked")
+            optimizer.zero_grad()
+            model(ids).sum().backward()
+            optimizer.step()
+            average.weight.add_(1)
+            if index == 15:
+                signal_that("most are done")
+        assert average.weight.min() >= 16
 
 
 def stops_early():

@@ -47,6 +47,7 @@ class _View(NamedTuple):
     """What a worker says at the end of a pass."""
 
     done: int
+    batches: int  # that it has had in the pass
     is_kept: bool
     has_learned: bool
     has_idled: bool
@@ -235,8 +236,9 @@ class Dealer:
         return run.number == known.number
 
     def _is_finished(self, run: Pass, end: int) -> bool:
-        """Once all is done, one worker has a checkpoint taken, and says so at the next meeting.
-        After a rollback in between, the tickets are not done, and the pass goes on."""
+        """Once all is done, the busiest worker, whose running averages are the best, has a
+        checkpoint taken with them, and says so at the next meeting. After a rollback in between,
+        the tickets are not done, and the pass goes on."""
         worker = self._worker
         worker.send_edits()
         has_idled = run.count > 1 and not (run.has_learned or worker.has_gradients)
@@ -244,6 +246,7 @@ class Dealer:
         while True:
             own = _View(
                 self._job_done(),
+                run.count,
                 is_kept,
                 run.has_learned,
                 has_idled,
@@ -263,8 +266,13 @@ class Dealer:
                 return True
             if max(each.done for each in views) < end:
                 return False
-            if self._session.rank == min(found, default=self._session.rank):
+            batches = {rank: each.batches for rank, each in zip(found, views)}
+            if self._session.rank == max(
+                batches, key=batches.__getitem__, default=self._session.rank
+            ):
                 era = self._session._job().era
+                if found and run.count:
+                    worker.send_untrained()
                 is_kept = worker.take_checkpoint(era) and self._job_done() >= end
 
     def _take_ticket(self, run: Pass) -> bool:
@@ -342,6 +350,7 @@ class Dealer:
             run.has_learned = True
             self.position = self._past_tail(self.start.position + size - self.start.first_place)
         worker.take_latest()
+        worker.take_untrained()
         # No worker may write to the weights until all have these, or its write would be repeated.
         worker.meet_at(run.number, LEVEL, b"", keeps_ticket=True)
         worker.is_level = True

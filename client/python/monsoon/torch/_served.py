@@ -25,7 +25,7 @@ from ._by_hand import ByHand
 from ._dealer import AFTER, PROBING, Dealer, Start, latest
 from ._model import Model, parameters_of
 from ._schedules import numbers_of, set_numbers
-from ._values import Blob, Parameter, bind, download
+from ._values import Blob, Parameter, bind, differ, download
 from ._worker import Options, Pass, Worker, weakly
 from ._written import Written
 from .embedding import TableModule
@@ -237,6 +237,11 @@ class Served(Worker):
         self._stepped_here = [each for each in self._trained if not self._declared[each]]
 
     @property
+    def is_main(self) -> bool:
+        """A replacement has not seen who was at the latest meeting."""
+        return bool(self.session.rank == self.session._job().main_rank)
+
+    @property
     def iteration(self) -> int:
         return self.dealer.iteration if self.dealer else self.session.iteration
 
@@ -383,13 +388,13 @@ class Served(Worker):
     def send_edits(self, is_last: bool = False) -> None:
         """A write between passes is one that every worker makes, so it replaces the weights.
 
-        A worker keeps its own values of what no optimizer has, such as a running average. The
-        servers get the first worker's after each pass, and at the end."""
+        Within a pass, a worker keeps its own values of what no optimizer has, such as a running
+        average. The servers get the main worker's writes to them between passes, and at the end."""
         session, written = self.session, self._written
         if session.ticket is None or self._step:
             return
         has_begun = self._has_pushed or self._local_count > 0 or bool(self._staged)
-        is_whole = is_last or (self.is_level and session.rank == self.live[0])
+        is_whole = is_last or (self.is_level and self.is_main)
         watched = self._trained if has_begun and not is_whole else written.all
         # A write to what is stepped here travels with the steps' difference.
         if has_begun and not (self._was_loaded or self.is_level or is_last):
@@ -441,6 +446,22 @@ class Served(Worker):
         written.accept(edited)
         if not has_begun:
             written.refresh(written.all)
+
+    @property
+    def _untrained(self) -> list[Parameter]:
+        return [each for local, each in self.parameters.items() if local not in self._owners]
+
+    def send_untrained(self) -> None:
+        """At the end of a pass, while the others wait. A rollback has this repeated."""
+        if self._has_pushed and (untrained := self._untrained):
+            self._written.hold()
+            self.session.pull()
+            if any(differ([(each.local.data, each.weights) for each in untrained])):
+                download([(each, each.local) for each in untrained], to_gradients=False)
+                self.session.store(overwrite=True)
+
+    def take_untrained(self) -> None:
+        self._written.refresh(self._untrained)
 
     def take_checkpoint(self, era: int) -> bool:
         """Returns whether it has all that was done in that era. One that cannot be written is not
@@ -885,7 +906,7 @@ class Served(Worker):
     def flush(self) -> None:
         if self._staged or self._has_pushed:
             self.settle_step()
-            self.send_edits(is_last=self.session.rank == self.live[0])
+            self.send_edits(is_last=self.is_main)
         if self.dealer:
             self._written.hold()
             self.session.pull()  # which waits out the loss of a server

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import collections
+import contextlib
 import dis
 import functools
 import inspect
+import linecache
 import types
+from collections.abc import Mapping
+from typing import Any
 
 _PATHS = "LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"
 
@@ -70,18 +75,55 @@ def compares_length(frame: types.FrameType) -> bool:
     return bool(rest) and rest[0].opname == "COMPARE_OP"
 
 
-def awaits_count(frame: types.FrameType, count: int, size: int) -> bool:
-    """Whether the function tests a variable that holds its count of batches for equality with one
-    that holds the epoch's, as in `i == last`."""
-    values = frame.f_globals | dict(frame.f_locals)
-    for line in _lines(frame.f_code).values() if count < size else ():
-        for at, each in enumerate(line):
-            if each.opname != "COMPARE_OP" or each.argval not in ("==", "!=", ">="):
-                continue
-            loads = [x.argval for x in line[max(at - 4, 0) : at] if x.opname.startswith(_PATHS)]
-            names = [name for x in loads for name in (x if isinstance(x, tuple) else [x])]
-            held = sorted(values[x] for x in names if type(values.get(x)) is int)
-            is_plain = not any(map(_is_modulo, line[max(at - 4, 0) : at]))
-            if is_plain and len(held) == 2 and {count - held[0], size - held[1]} <= {0, 1}:
+def _value(node: ast.AST, names: Mapping[str, Any]) -> Any:
+    """Of an expression that calls nothing, or None."""
+    if any(isinstance(each, (ast.Call, ast.NamedExpr, ast.Mod)) for each in ast.walk(node)):
+        return None
+    assert isinstance(node, ast.expr)
+    try:
+        return eval(compile(ast.Expression(node), "", "eval"), dict(names))
+    except Exception:
+        return None
+
+
+@functools.lru_cache(maxsize=64)
+def _nodes(code: types.CodeType) -> list[ast.AST]:
+    """The comparisons and calls on the function's own lines."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:
+        return []
+    kinds = ast.Compare, ast.Call
+    return [x for x in ast.walk(tree) if isinstance(x, kinds) and x.lineno in _lines(code)]
+
+
+def _falls_short(
+    code: types.CodeType, names: Mapping[str, Any], count: int, size: int, depth: int = 2
+) -> bool:
+    for node in _nodes(code):
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.GtE)):
+            sides = [_value(each, names) for each in (node.left, node.comparators[0])]
+            are_counts = all(type(each) is int for each in sides)
+            if are_counts and {count - min(sides), size - max(sides)} in ({0}, {1}):
                 return True
+        elif isinstance(node, ast.Call) and depth:
+            called = _value(node.func, names)
+            owner = [called.__self__] if inspect.ismethod(called) else []
+            if inspect.isfunction(function := called.__func__ if owner else called):
+                inner = function.__code__
+                given = owner + [_value(each, names) for each in node.args]
+                known = dict(function.__globals__)
+                with contextlib.suppress(ValueError):  # a cell may still be empty
+                    known |= inspect.getclosurevars(function).nonlocals
+                known |= zip(inner.co_varnames[: inner.co_argcount], given)
+                known |= {each.arg: _value(each.value, names) for each in node.keywords if each.arg}
+                if _falls_short(inner, known, count, size, depth - 1):
+                    return True
     return False
+
+
+def awaits_count(frame: types.FrameType, count: int, size: int) -> bool:
+    """Whether the function, or one that it calls, tests its count of batches for equality with a
+    length that it has kept, as in `i + 1 == self.steps`."""
+    names = frame.f_globals | dict(frame.f_locals)
+    return count < size and _falls_short(frame.f_code, names, count, size)

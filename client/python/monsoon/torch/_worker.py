@@ -155,6 +155,10 @@ class Worker:
         return [each for reference in self._optimizers if (each := reference()) is not None]
 
     @property
+    def is_main(self) -> bool:
+        return self.session.rank == self.live[0]
+
+    @property
     def is_dealt(self) -> bool:
         """Whether the job hands out the batches."""
         return bool(self.options.loaders) or self.options.sampler is not None
@@ -603,7 +607,7 @@ class Worker:
         self._tell_of_hold(schedule)
 
     def _tell_of_hold(self, schedule: Schedule) -> None:
-        if schedule.held_batches == 2 * self.session.workers and self.session.rank == self.live[0]:
+        if schedule.held_batches == 2 * self.session.workers and self.is_main:
             schedule.held_batches += 1
             self.session.note(
                 f"The workers have together taken all {schedule.horizon} steps of the "

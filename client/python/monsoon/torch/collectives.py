@@ -95,7 +95,7 @@ def broadcast(value: Value, source: int | None = None) -> Value:
 def is_main() -> bool:
     """Whether this is the worker that should save and print: the lowest live rank, unless it is a
     replacement that is going through epochs which the job has finished."""
-    return not _job.is_catching_up and rank() == min(_job.worker.live if _job.worker else [0])
+    return not _job.is_catching_up and (_job.worker.is_main if _job.worker else rank() == 0)
 
 
 def iteration() -> int:
