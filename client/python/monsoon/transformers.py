@@ -9,7 +9,8 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from ._handle import has_job
 from .errors import UsageError
-from .torch import _job, barrier, is_main, no_sync, prepare
+from .torch import _job, barrier, is_main, no_sync, prepare, rank
 from .torch._charts import log_results
 from .torch._loader import Loader
 from .torch._replica import Replica
@@ -59,6 +60,15 @@ class _Rounds:
         return self.count
 
 
+@dataclasses.dataclass
+class _Losses:
+    """Of some steps, with the entries of the Trainer's log for them."""
+
+    total: Any = 0.0
+    steps: int = 0
+    logs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
 class Trainer(transformers.Trainer):
     """transformers.Trainer, with its arguments. Outside a job it is just that.
 
@@ -70,6 +80,7 @@ class Trainer(transformers.Trainer):
     control: Any
     state: Any
     _globalstep_last_logged: int
+    _stands_in = False  # for a main worker that was lost before it had saved
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _job.refuse_other_launchers()
@@ -87,7 +98,8 @@ class Trainer(transformers.Trainer):
             )
         self._is_behind = False  # its log and best metric lack what came before it
         self._own_steps = 0  # since its last log
-        self._missed_steps = 0  # of which it has no loss
+        self._unshared = _Losses()  # its own, since the workers last met
+        self._losses = _Losses()  # the job's
         self._wishes: set[str] = set()  # of the callbacks, for the end of the stretch
 
     @property
@@ -104,11 +116,11 @@ class Trainer(transformers.Trainer):
         return is_main() and bool(super().is_local_process_zero())
 
     def save_model(self, *arguments: Any, **options: Any) -> None:
-        if is_main():
+        if is_main() or self._stands_in:
             super().save_model(*arguments, **options)
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        if is_main():
+        if is_main() or self._stands_in:
             super()._save_checkpoint(*arguments, **options)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
@@ -117,6 +129,8 @@ class Trainer(transformers.Trainer):
             {k: v for k, v in logs.items() if k.startswith("eval_") and not k.endswith(timings)}
         )
         super().log(logs, *arguments, **options)
+        if "loss" in logs and has_job():
+            self._unshared.logs.append(self.state.log_history[-1])
 
     # Setting up.
 
@@ -247,6 +261,8 @@ class Trainer(transformers.Trainer):
         if loss.isfinite() or not args.logging_nan_inf_filter:
             self._tr_loss += loss
             self._own_steps += 1
+            self._unshared.total += loss.detach()
+            self._unshared.steps += 1
         norm = self._clip_grad_norm(model) if args.max_grad_norm > 0 else None
         self._norm = self._get_grad_norm(model, grad_norm=norm)
         self.control = handler.on_pre_optimizer_step(args, self.state, self.control)
@@ -257,17 +273,13 @@ class Trainer(transformers.Trainer):
         self._set_step(step + 1)
         self.control = handler.on_step_end(args, self.state, self.control)
 
-    def _spread_loss(self) -> None:
-        """The Trainer divides by the job's steps, of which this worker has taken only some."""
-        steps = self.state.global_step - self._globalstep_last_logged
-        self._tr_loss *= steps / max(self._own_steps, 1)
-        self._own_steps = 0
-
     def _act(self) -> None:
         given, step = self._given, self.state.global_step
         self.control.should_log &= self._own_steps > 0 and step > self._globalstep_last_logged
         if self.control.should_log:
-            self._spread_loss()
+            # The Trainer divides by the job's steps, of which this worker has taken only some.
+            self._tr_loss *= (step - self._globalstep_last_logged) / self._own_steps
+            self._own_steps = 0
         self._maybe_log_save_evaluate(
             self._tr_loss,
             self._norm,
@@ -286,38 +298,58 @@ class Trainer(transformers.Trainer):
     def _act_together(self) -> None:
         """Evaluates and saves as the callbacks of any worker wish. Each evaluates all the data.
 
-        A replacement may come between any two of the three meetings, so it attends them all."""
-        wishes = self._wishes | {name for name in _FLAGS if getattr(self.control, name)}
-        self._wishes = set()
-        step = self.state.global_step
-        said = {} if _job.is_catching_up else gather_live((wishes, self._is_behind, step))
+        A replacement may come between any two of the meetings, so it attends them all."""
+        self._wishes |= {name for name in _FLAGS if getattr(self.control, name)}
+        self.control.should_evaluate = self.control.should_save = False
+        self._act()  # which now only logs
+        step, losses = self.state.global_step, self._unshared
+        losses.total = float(losses.total)
+        own = self._wishes, self._is_behind, step, losses
+        self._wishes, self._unshared = set(), _Losses()
+        said = {} if _job.is_catching_up else gather_live(own)
         if not said or (self._worker.was_late and step < self.state.max_steps):
-            for _ in range(2 if said else 0):
+            for _ in range(3 if said else 0):
                 gather_live(None)
-            self.control.should_evaluate = self.control.should_save = False
-            self._missed_steps += step - self._globalstep_last_logged
             self._globalstep_last_logged = step
             return
-        self._set_step(max(step for _, _, step in said.values()))
-        self._share_history(any(is_behind for _, is_behind, _ in said.values()))
-        for name in _FLAGS:
-            setattr(self.control, name, any(name in each for each, _, _ in said.values()))
+        wishes, are_behind, steps, all_losses = zip(*said.values())
+        self._set_step(max(steps))
+        self._share_history(any(are_behind))
         self._show_role()
+        self._take_losses(all_losses)
+        for name in _FLAGS:
+            setattr(self.control, name, any(name in each for each in wishes))
+        saves = self.control.should_save
         self._act()
-        # The main worker's word comes once its files are whole.
-        own = self.control.should_training_stop, self.state.best_model_checkpoint
-        words = [each for each in gather_live(own).values() if each]
-        self.control.should_training_stop = any(stops for stops, _ in words)
-        self.state.best_model_checkpoint = words[0][1]
+        # The main worker's word comes once its files are whole. If it is lost first, another
+        # writes them.
+        are_main = {k: v for k, v in gather_live(is_main()).items() if v is not None}
+        is_writer = rank() == max(are_main, key=are_main.__getitem__)
+        if saves and is_writer and not are_main[rank()]:
+            self._stands_in = True
+            self._save_checkpoint(self._given["model"], self._given["trial"])
+            self._stands_in = False
+        word = not is_writer, self.control.should_training_stop, self.state.best_model_checkpoint
+        words = [each for each in gather_live(word).values() if each]
+        self.control.should_training_stop = any(stops for _, stops, _ in words)
+        self.state.best_model_checkpoint = min(words, key=lambda each: each[0])[2]
 
-    def _sum_loss(self, state: Any) -> float:
-        """Over all the job's steps. Those that it missed count as logged, or else as its own."""
-        step = self.state.global_step
-        unlogged = (step - self._globalstep_last_logged) / max(self._own_steps, 1)
-        total = float(self._total_loss_scalar + self._tr_loss * unlogged)
-        logged = [x["loss"] for x in state.log_history if "loss" in x]
-        mean = sum(logged) / len(logged) if logged else total / max(step - self._missed_steps, 1)
-        return total + self._missed_steps * float(mean)
+    def _take_losses(self, all_losses: Sequence[_Losses]) -> None:
+        """In async mode a worker may have had no step for a while. Its log and its callbacks then
+        get another's entry for each period that they lack."""
+        self._losses.total += sum(each.total for each in all_losses)
+        self._losses.steps += sum(each.steps for each in all_losses)
+        state, history = self.state, self.state.log_history
+        period = state.logging_steps if self.args.logging_strategy == "steps" else 1
+        logged = {each["step"] // period for each in history if "loss" in each}
+        for entry in sorted((x for each in all_losses for x in each.logs), key=lambda x: x["step"]):
+            if entry["step"] // period not in logged:
+                logged.add(entry["step"] // period)
+                history.append(entry)
+                then = dataclasses.replace(state, global_step=entry["step"])
+                logs = {key: value for key, value in entry.items() if key != "step"}
+                self.callback_handler.on_log(self.args, then, self.control, logs)
+        history.sort(key=lambda each: each["step"])
 
     def _share_history(self, is_wanted: bool) -> None:
         """A worker that lacks it takes another's, or else that of the latest checkpoint."""
@@ -328,15 +360,16 @@ class Trainer(transformers.Trainer):
             if isinstance(each, transformers.EarlyStoppingCallback)
         ]
         state, patience = self.state, [each.early_stopping_patience_counter for each in stoppers]
+        losses = self._losses
         if self._is_behind:
             state = _last_state(self._get_output_dir(trial=self._given["trial"])) or state
+            if logged := [each["loss"] for each in state.log_history if "loss" in each]:
+                losses = _Losses(statistics.fmean(logged) * state.global_step, state.global_step)
         fields = {name: getattr(state, name) for name in names}
-        own = self._is_behind, fields, patience, self._sum_loss(state) if is_wanted else 0
+        own = self._is_behind, fields, patience, losses
         offers = [each for each in gather_live(own if is_wanted else None).values() if each]
         if self._is_behind:
-            _, found, patience, total = min(offers, key=lambda each: each[0])
-            self._missed_steps = 0
-            self._total_loss_scalar += total - self._sum_loss(state)
+            _, found, patience, self._losses = min(offers, key=lambda each: each[0])
             vars(self.state).update(found)
             for each, count in zip(stoppers, patience):
                 each.early_stopping_patience_counter = count
@@ -345,7 +378,9 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
         if not has_job():
             return super()._finalize_training(*arguments, **options)
-        self._spread_loss()
+        self._tr_loss.zero_()
+        mean = self._losses.total / max(self._losses.steps, 1)
+        self._total_loss_scalar = mean * self.state.global_step
         best = self.state.best_model_checkpoint
         if not is_main():  # it gets the best weights from the one that has the files
             self.state.best_model_checkpoint = None

@@ -5,7 +5,7 @@ import signal
 
 import monsoon.torch as served
 import torch
-from checks import HERE, is_first_time, main
+from checks import HERE, is_first_time, main, wait_for
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -18,8 +18,16 @@ def die_once(is_due):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def lose_rank_0(is_due):
+    """At a pass's first steps. The others wait, or in async mode they might leave it no step."""
+    if is_due and RANK:
+        wait_for("killed")
+    die_once(is_due)
+
+
 def trainer():
-    """LoRA on a small GPT-2. Rank 0, which writes the checkpoints, is killed after the first."""
+    """LoRA on a small GPT-2. Rank 0, which writes the checkpoints, is killed after the first,
+    and the main worker just before it would write the third."""
     import peft
     import transformers
     from monsoon.transformers import Trainer
@@ -32,7 +40,11 @@ def trainer():
 
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            die_once(RANK == 0 and state.global_step > 6)
+            lose_rank_0(state.global_step > 5)
+
+        def on_evaluate(self, args, state, control, **_):
+            if state.global_step == 15 and served.is_main() and is_first_time("killed unsaved"):
+                os.kill(os.getpid(), signal.SIGKILL)
 
     def train(kind, folder, size, callbacks=()):
         torch.manual_seed(0)
@@ -129,7 +141,7 @@ def strategy():
             self.counts = nn.Parameter(torch.zeros(44))
 
         def training_step(self, ids):
-            die_once(RANK == 0 and self.current_epoch >= 2)
+            lose_rank_0(self.current_epoch >= 2)
             self.log("samples", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
             return -self.counts[ids].sum()
 
