@@ -241,6 +241,7 @@ class Dealer:
         the tickets are not done, and the pass goes on."""
         worker = self._worker
         worker.send_edits()
+        worker.mark_order(run)  # even if the others had all the batches
         has_idled = run.count > 1 and not (run.has_learned or worker.has_gradients)
         is_kept = False
         while True:

@@ -489,6 +489,10 @@ class Worker:
         if self.model.left_out and "frozen" not in self.marks:
             self.marks["frozen"] = 0, checksum(self.model.left_out)
 
+    def mark_order(self, run: Pass) -> None:
+        if (order := run.batches.digest(run.epoch)) is not None:
+            self.marks["order"] = run.number, order
+
     def compare(self, theirs: dict[str, tuple[int, int]]) -> None:
         """With another worker's marks."""
         for name, (key, value) in theirs.items():
@@ -590,8 +594,7 @@ class Worker:
         run.place, run.count, _job.share = place, run.count + 1, None
         self.figures.data_seconds += time.monotonic() - began
         _job.set_catching_up(False)
-        if (order := run.batches.digest(run.epoch)) is not None:
-            self.marks["order"] = run.number, order
+        self.mark_order(run)
         for schedule in self.schedules if self.options.is_prepared else ():
             self._reach(schedule, is_first=run.count == 1)
 
