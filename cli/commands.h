@@ -32,6 +32,7 @@ mn_command mn_command_fetch;
 mn_command mn_command_export;
 mn_command mn_command_run;
 mn_command mn_command_stand_in;
+mn_command mn_command_group;
 mn_command mn_command_runner;
 mn_command mn_command_cancel;
 mn_command mn_command_save;

@@ -43,6 +43,7 @@ static const struct mn_subcommand commands[] = {
     {"complete", complete, .about = NULL},
     {"trainer", mn_command_trainer, .about = NULL},
     {"stand-in", mn_command_stand_in, .about = NULL},
+    {"group", mn_command_group, .about = NULL},
     {"runner", mn_command_runner, .about = NULL},
     {"outline", mn_command_outline, .about = NULL},
     {0},

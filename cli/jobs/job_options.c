@@ -1,5 +1,7 @@
 #include "cli/jobs/job_options.h"
 
+#include <inttypes.h>
+
 #include "lib/base/memory.h"
 
 const char *const mn_consistency_names[] = {"async", "sync", NULL};
@@ -10,6 +12,7 @@ struct mn_job_options mn_job_options_of(const Mn__JobSpec *earlier) {
         return (struct mn_job_options){.workers = 1,
                                        .least_workers = 1,
                                        .replicas = 1,
+                                       .processes = 1,
                                        .staleness = -1,
                                        .checkpoint_s = 60,
                                        .grace_s = -1};
@@ -17,6 +20,7 @@ struct mn_job_options mn_job_options_of(const Mn__JobSpec *earlier) {
         earlier->workers,
         earlier->min_workers,
         .replicas = earlier->replicas,
+        .processes = MN_MAX(earlier->processes, 1),
         .staleness = earlier->has_staleness_bound ? (int64_t)earlier->staleness_bound : -1,
         .checkpoint_s = (int64_t)earlier->checkpoint_period_ms / 1000,
         .grace_s = earlier->has_grace_ms ? (int64_t)earlier->grace_ms / 1000 : -1,
@@ -34,6 +38,15 @@ int mn_job_options_check(const struct mn_job_options *options, struct mn_error *
     return MN_OK;
 }
 
+int mn_job_options_check_gpus(const struct mn_job_options *options, uint32_t gpus,
+                              struct mn_error *err) {
+    if (gpus < options->processes || gpus % options->processes == 0) return MN_OK;
+    return mn_fail(err, MN_EUSAGE,
+                   "a task's processes get equal parts of its GPUs, so --gpus %" PRIu32
+                   " needs a --processes that divides it, not %" PRId64,
+                   gpus, options->processes);
+}
+
 Mn__JobSpec mn_job_options_spec(const struct mn_job_options *options) {
     return (Mn__JobSpec){MN_MESSAGE(job_spec),
                          .folder = "",
@@ -42,6 +55,8 @@ Mn__JobSpec mn_job_options_spec(const struct mn_job_options *options) {
                          .servers = (uint32_t)MN_MAX(options->servers, options->replicas),
                          .min_servers = (uint32_t)MN_MAX(options->least_servers, options->replicas),
                          .replicas = (uint32_t)options->replicas,
+                         .has_processes = options->processes > 1,
+                         .processes = (uint32_t)options->processes,
                          .is_sync = options->is_sync,
                          .has_staleness_bound = options->staleness >= 0,
                          .staleness_bound = (uint64_t)options->staleness,

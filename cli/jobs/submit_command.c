@@ -21,6 +21,8 @@ static int parse(const struct mn_usage *usage, int argc, char **argv, struct opt
     const struct mn_flag flags[] = {
         {"workers", "N|MIN:MAX", "Tasks to run (default 1)", .integer = &job->workers,
          .least = &job->least_workers, .min = 1, .max = MN_MAX_WORKERS},
+        {"processes", "P", "Copies of a PyTorch script in each task, which train as one worker",
+         .integer = &job->processes, .min = 1, .max = MN_MAX_PROCESSES},
         {"output", "DIR|URL", "Where the tasks' outputs go", .text = &options->output},
         {"grace", "SECONDS", "From SIGTERM to SIGKILL, for a task that is stopped (default 30)",
          .integer = &job->grace_s, .max = MN_MAX_GRACE_S},
@@ -73,6 +75,11 @@ static int submit(struct mn_submission *submission, struct options *options, int
     bool is_same = earlier && end == argc;
     if (!is_same && (end + 1 >= argc || !*argv[end + 1]))
         return mn_fail(err, MN_EUSAGE, "give a command after --");
+    if (options->framework && options->job.processes > 1)
+        return mn_fail(err, MN_EUSAGE,
+                       "--processes is for monsoon.torch.prepare; with --framework, have the "
+                       "command start them, as torchrun does");
+    MN_TRY(mn_job_options_check_gpus(&options->job, mn_submission_needs(submission).gpus, err));
     Mn__JobSpec spec = mn_job_options_spec(&options->job);
     spec.n_command = is_same ? earlier->n_command : (size_t)(argc - end - 1);
     spec.command = is_same ? earlier->command : argv + end + 1;

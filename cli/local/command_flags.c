@@ -12,8 +12,10 @@ int mn_command_flags_parse(const struct mn_usage *usage, int argc, char **argv, 
                            struct mn_error *err) {
     struct mn_job_options job = mn_job_options_of(NULL);
     const struct mn_flag flags[] = {
-        {"workers", "N", "Copies of the command to run (default 1)", .integer = &job.workers,
-         .min = 1, .max = MN_MAX_WORKERS},
+        {"workers", "N", "Tasks to run (default 1)", .integer = &job.workers, .min = 1,
+         .max = MN_MAX_WORKERS},
+        {"processes", "P", "Copies of a PyTorch script in each task, which train as one worker",
+         .integer = &job.processes, .min = 1, .max = MN_MAX_PROCESSES},
         {"servers", "M", "Parameter servers (default: as many as replicas)",
          .integer = &job.servers, .min = 1, .max = MN_MAX_SERVERS},
         {"replicas", "R", "Copies of each shard: 1 (the default) or 2", .integer = &job.replicas,

@@ -10,6 +10,8 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "cli/daemons/host.h"
+#include "cli/jobs/job_options.h"
 #include "cli/jobs/job_status.h"
 #include "cli/local/command_flags.h"
 #include "cli/local/local_cluster.h"
@@ -194,12 +196,26 @@ static int check_program(const char *name, struct mn_error *err) {
     return mn_fail(err, MN_EINVAL, "cannot start %s: %s", name, cause);
 }
 
+/* A job that asked for more than there are would wait for ever. */
+static int check_gpus(const Mn__JobSpec *spec, struct mn_error *err) {
+    struct mn_job_options options = mn_job_options_of(spec);
+    uint32_t each = spec->needs->gpus, found = (uint32_t)mn_host_gpus();
+    MN_TRY(mn_job_options_check_gpus(&options, each, err));
+    if (each * spec->workers <= found) return MN_OK;
+    return mn_fail(err, MN_EINVAL,
+                   "--gpus %" PRIu32 " with --workers %" PRIu32 " needs %" PRIu32
+                   ", and this host shows %" PRIu32 "; see `monsoon doctor`",
+                   each, spec->workers, each * spec->workers, found);
+}
+
 int mn_command_run(int argc, char **argv, struct mn_error *err) {
-    int64_t embedder = 0;
+    int64_t embedder = 0, gpus = 0;
     struct run run = {.signals = -1, .watch = {MN_MESSAGE(watch)}, .interrupted_ms = MN_NEVER};
     const struct mn_flag flags[] = {
         {"state", "DIR", "Keep the checkpoints here, and go on from them when run again",
          .text = &run.state},
+        {"gpus", "G", "For each task (default: the tasks divide them all)", .integer = &gpus,
+         .min = 1, .max = MN_MAX_GPUS},
         {"embedded", "PID", NULL, .integer = &embedder, .min = 1, .max = INT32_MAX},
         {0}};
     const struct mn_usage usage = {
@@ -216,6 +232,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
     if (!embedder && run.spec.n_command == 0)
         return mn_fail(err, MN_EUSAGE, "give a command after --");
     if (!embedder) MN_TRY(check_program(run.spec.command[0], err));
+    Mn__Resources needs = mn_resources((uint32_t)gpus, 0, 0);
+    if (gpus) run.spec.needs = &needs;
+    if (gpus) MN_TRY(check_gpus(&run.spec, err));
     /* The application's own pipes and sockets must close when it closes them. */
     if (embedder) syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, 0);
     if (embedder) run.spec.name = "embedded";
@@ -226,6 +245,13 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
     struct mn_words command = {0};
     mn_words_add(&command, program);
     mn_words_add(&command, "stand-in");
+    /* The group goes within the stand-in, so the runner must not make one around it. */
+    if (run.spec.has_processes) {
+        mn_words_add(&command, program);
+        mn_words_add(&command, "group");
+        mn_words_format(&command, "%" PRIu32, run.spec.processes);
+    }
+    run.spec.has_processes = false;
     for (size_t i = 0; i < run.spec.n_command; i++) mn_words_add(&command, run.spec.command[i]);
     /* Even an empty JobFiles gives a task a runner, which ends every process that it has started.
      */

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "cli/local/line_relay.h"
 #include "cli/local/torchrun.h"
 #include "cli/words.h"
 #include "client/session/private_cluster.h"
@@ -24,17 +25,11 @@
 
 /* MONSOON_STAGE lists descriptors: these two, then each rank's standard output and error. */
 enum { INPUT, ROLL, FIRST_OUTPUT };
-enum { LINE_BYTES = 64 << 10, LAST_READS = 32, LOOK_MS = 2, NOTICE_MS = 2000 };
+enum { LOOK_MS = 2, NOTICE_MS = 2000 };
 
 /* Variables that the daemons change. The stand-in finds the caller's under this prefix. */
 static const char *const kept_names[] = {"TMPDIR", "HOME", "PWD"};
 #define KEPT "MONSOON_STAGE_"
-
-struct stream {
-    int from, to;
-    char *line;
-    size_t bytes;
-};
 
 struct arrival {
     uint32_t rank;
@@ -56,33 +51,12 @@ struct mn_stage {
     int port_holder, port; /* for torch.distributed */
     uint32_t workers;
     struct player *players; /* by rank, under the lock */
-    struct stream *streams;
+    struct mn_line_relay *streams;
     size_t stream_count;
     pthread_mutex_t lock;
     pthread_t relay;
     bool has_relay;
 };
-
-/* Output that nobody reads any more is dropped, and the tasks go on. */
-static void show(struct stream *stream, size_t bytes) {
-    for (size_t done = 0; done < bytes;) {
-        ssize_t count = write(stream->to, stream->line + done, bytes - done);
-        if (count < 0 && errno != EINTR && errno != EAGAIN) break;
-        if (count < 0) poll(&(struct pollfd){stream->to, POLLOUT, 0}, 1, -1);
-        done += (size_t)MN_MAX(count, 0);
-    }
-    memmove(stream->line, stream->line + bytes, stream->bytes -= bytes);
-}
-
-/* Only whole lines, so that those of different tasks do not run into one another. */
-static bool relay_lines(struct stream *stream) {
-    ssize_t count = read(stream->from, stream->line + stream->bytes, LINE_BYTES - stream->bytes);
-    if (count <= 0) return false;
-    size_t whole = stream->bytes += (size_t)count;
-    while (whole > 0 && stream->line[whole - 1] != '\n' && stream->line[whole - 1] != '\r') whole--;
-    show(stream, whole == 0 && stream->bytes == LINE_BYTES ? LINE_BYTES : whole);
-    return true;
-}
 
 static void call_roll(struct mn_stage *stage) {
     pthread_mutex_lock(&stage->lock);
@@ -108,13 +82,9 @@ static void *relay(void *context) {
         if (poll(fds, count + 2, -1) < 0) continue;
         if (fds[count].revents) call_roll(stage);
         for (size_t i = 0; i < count; i++)
-            if (fds[i].revents) relay_lines(&stage->streams[i]);
+            if (fds[i].revents) mn_line_relay_read(&stage->streams[i]);
     }
-    for (struct stream *stream = stage->streams; stream < stage->streams + count; stream++) {
-        for (int reads = 0; reads < LAST_READS && relay_lines(stream);) reads++;
-        if (stream->bytes > 0) stream->line[stream->bytes++] = '\n';
-        show(stream, stream->bytes);
-    }
+    for (size_t i = 0; i < count; i++) mn_line_relay_finish(&stage->streams[i]);
     free(fds);
     return NULL;
 }
@@ -144,9 +114,10 @@ static bool open_descriptors(struct mn_stage *stage) {
     if (!lend_pipe(stage, &stage->roll) || pipe2(stage->stop, O_CLOEXEC) != 0) return false;
     if (stage->workers == 1) return lend(stage, STDOUT_FILENO) && lend(stage, STDERR_FILENO);
     for (size_t i = 0; i < 2 * (size_t)stage->workers; i++) {
-        struct stream stream = {-1, i % 2 ? STDERR_FILENO : STDOUT_FILENO, NULL, 0};
-        if (!lend_pipe(stage, &stream.from)) return false;
-        stream.line = mn_alloc(LINE_BYTES, 1);
+        int from;
+        if (!lend_pipe(stage, &from)) return false;
+        struct mn_line_relay stream =
+            mn_line_relay_open(from, i % 2 ? STDERR_FILENO : STDOUT_FILENO);
         MN_APPEND(stage->streams, stage->stream_count, stream);
     }
     return true;
@@ -251,10 +222,7 @@ void mn_stage_free(struct mn_stage *stage) {
     close(stage->roll);
     close(stage->port_holder);
     for (size_t i = 0; i < stage->lent_count; i++) close(stage->lent[i]);
-    for (size_t i = 0; i < stage->stream_count; i++) {
-        close(stage->streams[i].from);
-        free(stage->streams[i].line);
-    }
+    for (size_t i = 0; i < stage->stream_count; i++) mn_line_relay_release(&stage->streams[i]);
     for (uint32_t rank = 0; rank < stage->workers; rank++) {
         if (stage->players[rank].pid) close(stage->players[rank].pidfd);
         if (stage->players[rank].pid) close(stage->players[rank].runner_pidfd);

@@ -764,6 +764,11 @@ static int read_environment(struct mn_task_config *config, struct mn_cluster *cl
     MN_TRY(read_variable("MONSOON_TASK", &task, err));
     MN_TRY(read_variable("MONSOON_RANK", &rank, err));
     MN_TRY(read_variable("MONSOON_WORKERS", &workers, err));
+    const char *member = getenv("MONSOON_MEMBER");
+    if (member && strcmp(member, "0") != 0)
+        return mn_fail(err, MN_EINVAL,
+                       "only a task's first process can open a session. --processes is for scripts "
+                       "that call monsoon.torch.prepare; for any other, use --workers");
     const char *path = getenv("MONSOON_CLUSTER"), *consistency = getenv("MONSOON_CONSISTENCY");
     if (!path) return mn_fail(err, MN_EINVAL, "MONSOON_CLUSTER is not set");
     *config = (struct mn_task_config){.job = (uint64_t)job,

@@ -39,6 +39,8 @@ int mn_job_check_spec(const Mn__JobSpec *spec, struct mn_error *err) {
     if (strlen(spec->name) > MAX_NAME_BYTES || strlen(spec->user) > MAX_NAME_BYTES)
         return mn_fail(err, MN_EINVAL, "a job's name, and its user's, have %d bytes at most",
                        MAX_NAME_BYTES);
+    if (spec->processes > 1 && (spec->is_builtin || spec->framework))
+        return mn_fail(err, MN_EINVAL, "only a plain command can have several processes in a task");
     bool is_sound = spec->n_steps <= MAX_STEPS;
     for (size_t i = 0; i < spec->n_steps; i++)
         is_sound &= spec->steps[i]->n_command > 0 && spec->steps[i]->workers <= MN_MAX_WORKERS &&

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <netinet/in.h>
 #include <signal.h>
 #include <sodium.h>
@@ -80,10 +81,14 @@ static void explain_missing(const char *program, struct mn_error *err) {
 
 static int launch(const struct mn_workspace *workspace, const struct mn_framework_setup *setup,
                   const int theirs[4], pid_t *pid, struct mn_error *err) {
-    bool is_builtin = workspace->order->spec->is_builtin;
+    const Mn__JobSpec *spec = workspace->order->spec;
+    bool is_group = spec->processes > 1, is_ours = spec->is_builtin || is_group;
+    char *processes = mn_format("%" PRIu32, spec->processes);
     const char **arguments = NULL, **variables = NULL;
     size_t argument_count = 0, variable_count = 0;
-    if (is_builtin) MN_APPEND(arguments, argument_count, "monsoon");
+    if (is_ours) MN_APPEND(arguments, argument_count, "monsoon");
+    if (is_group) MN_APPEND(arguments, argument_count, "group");
+    if (is_group) MN_APPEND(arguments, argument_count, processes);
     for (char **word = setup->command; *word; word++) MN_APPEND(arguments, argument_count, *word);
     MN_APPEND(arguments, argument_count, NULL);
     for (size_t i = 0; i < workspace->withheld_count; i++)
@@ -96,7 +101,7 @@ static int launch(const struct mn_workspace *workspace, const struct mn_framewor
         MN_APPEND(variables, variable_count, workspace->staging.list_variable);
     MN_APPEND(variables, variable_count, NULL);
 
-    struct mn_process_spec process = {is_builtin ? NULL : arguments[0],
+    struct mn_process_spec process = {is_ours ? NULL : arguments[0],
                                       arguments,
                                       variables,
                                       workspace->work_folder,
@@ -105,6 +110,7 @@ static int launch(const struct mn_workspace *workspace, const struct mn_framewor
                                       .descriptor_count = 4};
     int code = mn_sandbox_start(process, pid, err);
     if (code != MN_OK && errno == ENOENT && process.program) explain_missing(process.program, err);
+    free(processes);
     free(output);
     free(variables);
     free(arguments);

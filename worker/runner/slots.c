@@ -18,55 +18,8 @@
 #include "lib/base/process.h"
 #include "proto/message.h"
 #include "worker/runner/folders.h"
+#include "worker/runner/gpus.h"
 #include "worker/runner/task_setup.h"
-
-/* Which GPUs a task sees. A set has a bit for each that the worker itself sees, in their order. */
-
-/* The first `count` that are not `taken`. */
-static uint64_t gpus_reserve(uint64_t taken, uint32_t count) {
-    uint64_t set = 0;
-    for (uint32_t index = 0; count > 0 && index < MN_MAX_GPUS; index++) {
-        if (taken >> index & 1) continue;
-        set |= UINT64_C(1) << index;
-        count--;
-    }
-    return set;
-}
-
-/* Like CUDA, this takes an entry such as "-1" for the end of the list. */
-static uint32_t count_listed(const char *list) {
-    uint32_t count = 0;
-    for (; *list && *list != '-' && *list != ','; count++) {
-        list += strcspn(list, ",");
-        list += *list == ',';
-    }
-    return MN_MIN(count, MN_MAX_GPUS);
-}
-
-/* A slot's equal part of them all. Slots share, in turn, only if they outnumber the GPUs.
- * `found` is how many the driver has shown. The set is empty if there are none. */
-static uint64_t gpus_deal(uint32_t found, uint32_t slot, uint32_t slots) {
-    const char *own = getenv("CUDA_VISIBLE_DEVICES");
-    uint32_t count = found || !own ? found : count_listed(own);
-    if (count == 0) return 0;
-    uint32_t each = MN_MAX(count / slots, 1);
-    return gpus_reserve(0, each) << (slot * each % count);
-}
-
-/* As a value for CUDA_VISIBLE_DEVICES. */
-static void gpus_name(uint64_t set, char *list, size_t room) {
-    const char *own = getenv("CUDA_VISIBLE_DEVICES");
-    *list = '\0';
-    for (uint32_t index = 0; index < MN_MAX_GPUS; index++) {
-        size_t used = strlen(list);
-        const char *comma = used ? "," : "";
-        if (set >> index & 1 && own && *own)
-            snprintf(list + used, room - used, "%s%.*s", comma, (int)strcspn(own, ","), own);
-        else if (set >> index & 1)
-            snprintf(list + used, room - used, "%s%u", comma, index);
-        own = own && strchr(own, ',') ? strchr(own, ',') + 1 : NULL;
-    }
-}
 
 enum {
     STOP_MS = 15000,       /* for a runner to end its task and clear up, after the grace time */
@@ -145,11 +98,11 @@ static void choose_gpus(struct mn_slots *slots, const Mn__TaskOrder *order,
     for (uint32_t i = 0; i < options->slots; i++) taken |= slots->items[i].gpus;
     /* The core starts no task until there are enough. */
     uint64_t seen = slots->items[setup->slot].gpus =
-        gpus_reserve(taken, order->needs ? order->needs->gpus : 0);
+        mn_gpus_reserve(taken, order->needs ? order->needs->gpus : 0);
     if (!seen && options->is_private && options->slots > 1 && !order->spec->is_builtin)
-        seen = gpus_deal(options->capacity.gpus, setup->slot, options->slots);
+        seen = mn_gpus_deal(options->capacity.gpus, setup->slot, options->slots);
     setup->limits_gpus = seen || (!options->is_private && options->capacity.gpus > 0);
-    gpus_name(seen, setup->gpus, sizeof setup->gpus);
+    mn_gpus_name(seen, setup->gpus, sizeof setup->gpus);
 }
 
 /* Otherwise each command on the host would start a thread for every core. */

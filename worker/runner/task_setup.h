@@ -10,13 +10,14 @@
 
 #include "lib/transport/cluster_file.h"
 #include "proto/message.h"
+#include "worker/runner/gpus.h"
 
 /* The runner's descriptors: that socket; a file of the setup and then the whole TaskOrder; and
  * the lock of the task's private folder. */
 enum { MN_WORKER_FD = 3, MN_SETUP_FD, MN_LOCK_FD };
 
 enum mn_isolation { MN_ISOLATION_NONE, MN_ISOLATION_LANDLOCK, MN_ISOLATION_NAMESPACES };
-enum { MN_EXCEPTIONS_BYTES = 8192, MN_MAX_GRACE_S = 3600 };
+enum { MN_EXCEPTIONS_BYTES = 8192, MN_MAX_GRACE_S = 3600, MN_MAX_PROCESSES = 64 };
 
 struct mn_task_setup {
     struct mn_cluster cluster;
@@ -30,7 +31,7 @@ struct mn_task_setup {
     uint32_t slot;
     uint32_t threads; /* for a task that reserves no cores; 0 leaves that to the task */
     bool limits_gpus;
-    char gpus[4096]; /* the task's CUDA_VISIBLE_DEVICES, if so */
+    char gpus[MN_GPU_LIST_BYTES]; /* the task's CUDA_VISIBLE_DEVICES, if so */
 };
 
 /* From SIGTERM to SIGKILL, for a task that is stopped. */
