@@ -21,7 +21,7 @@ static int print_library(struct dl_phdr_info *loaded, size_t size, void *unused)
         "libzmq",     "libsodium",  "libprotobuf-c", "liblmdb",         "libdnnl",
         "libgomp",    "libjpeg",    "libpng",        "libjansson",      "libcuda.",
         "libcudart",  "libcublas.", "libcudnn.",     "libmonsoon_cuda", "libcurl",
-        "libarchive", "libhdf5",    "libmicrohttpd"};
+        "libarchive", "libhdf5",    "libmicrohttpd", "libssl"};
     (void)size, (void)unused;
     for (size_t i = 0; i < MN_COUNT(stems); i++) {
         if (strncmp(mn_path_name(loaded->dlpi_name), stems[i], strlen(stems[i])) != 0) continue;

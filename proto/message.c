@@ -71,7 +71,14 @@ struct mn_packet *mn_outbox_send(struct mn_outbox *outbox, uint64_t to,
     memcpy(header, (uint8_t[]){'M', 'N', MN_WIRE_VERSION & 255, MN_WIRE_VERSION >> 8},
            PREFIX_BYTES);
     mn__envelope__pack(envelope, header + PREFIX_BYTES);
-    mn_outbox_add(outbox, &(struct mn_packet){.to = to, .header = header, .header_bytes = bytes});
+    Mn__Envelope__BodyCase body = envelope->body_case;
+    bool may_overtake =
+        body == MN__ENVELOPE__BODY_TRANSFER || body == MN__ENVELOPE__BODY_TRANSFER_REPLY ||
+        body == MN__ENVELOPE__BODY_ROW_TRANSFER || body == MN__ENVELOPE__BODY_ROW_REPLY;
+    mn_outbox_add(outbox, &(struct mn_packet){.to = to,
+                                              .header = header,
+                                              .header_bytes = bytes,
+                                              .may_overtake = may_overtake});
     return &outbox->packets[outbox->packet_count - 1];
 }
 

@@ -77,8 +77,9 @@ struct mn_packet {
     size_t header_bytes;
     void *payload;
     size_t payload_bytes;
-    bool is_lent; /* the payload is not the packet's; see `takes_loans` */
-    bool is_near; /* to a server that may be on this host */
+    bool is_lent;      /* the payload is not the packet's; see `takes_loans` */
+    bool is_near;      /* to a server that may be on this host */
+    bool may_overtake; /* nothing has to be sent again if it arrives out of order */
     /* In place of `payload`: where its parts lie until the core's next step. */
     struct iovec *spans;
     size_t span_count;

@@ -13,6 +13,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
+#include "lib/base/process.h"
 #include "lib/base/text.h"
 #include "lib/transport/connection_table.h"
 
@@ -26,8 +27,10 @@ enum {
     COMPLAINT_DIALS = 10,
 };
 
-/* What is polled after the links. */
-enum { LISTENER, GATE, CONNECTIONS, WAKE, OTHER_ITEMS };
+enum { MOST_IO_THREADS = 64, MOST_DEFAULT_IO_THREADS = 8 };
+
+/* What is polled. The first three are libzmq's. */
+enum { DEALER, LISTENER, GATE, CONNECTIONS, WAKE, ITEMS };
 
 /* Asking a socket whether it has a message costs a system call. The answer can change only when the
  * socket is used or its descriptor is readable, so the others are not asked. */
@@ -39,10 +42,9 @@ struct watched {
 
 struct link {
     uint64_t peer;
-    struct watched watched;
-    struct mn_address far; /* instead, for a far connection; no host until it is resolved */
+    struct mn_address address; /* no host until it is resolved */
     int64_t dialled_ms, used_ms;
-    int64_t unanswered_since_ms; /* on this socket */
+    int64_t unanswered_since_ms; /* and since it was dialled */
     unsigned vain_dials;         /* since the last answer */
 };
 
@@ -64,10 +66,10 @@ struct mn_channel {
     mn_person_finder *find_person;
     void *people;
     void *context;
-    struct watched listener, gate;
-    struct link *links;
+    struct watched sockets[CONNECTIONS]; /* the dealer is the scheduler's link */
+    struct link **links;                 /* in the order of their peers */
     size_t link_count;
-    struct pollfd *items;
+    int64_t tidy_at_ms;
     struct mn_connection_table *connections;
     size_t turn;
     bool is_scheduler;
@@ -114,12 +116,34 @@ static void keep_frames_mapped(struct mn_channel *channel, size_t payload_bytes)
     free(block);
 }
 
+/* On two cores or fewer, a thread's wake-ups cost more than it can win. */
+static int choose_io_threads(int *count, struct mn_error *err) {
+    const char *text = getenv("MONSOON_IO_THREADS");
+    int cores = mn_core_count();
+    int64_t wanted = cores > 2 ? MN_MIN(cores / 2, MOST_DEFAULT_IO_THREADS) : 0;
+    if (text && *text &&
+        (!mn_parse_integer(text, &wanted) || wanted < 0 || wanted > MOST_IO_THREADS))
+        return mn_fail(err, MN_EINVAL, "MONSOON_IO_THREADS takes a number from 0 to %d, not \"%s\"",
+                       MOST_IO_THREADS, text);
+    *count = (int)wanted;
+    return MN_OK;
+}
+
+static bool is_listed(void *context, uint64_t job) {
+    const struct mn_channel *channel = context;
+    uint64_t listed = 0;
+    for (size_t i = 0; channel->list_job && (listed = channel->list_job(channel->jobs, i)); i++)
+        if (listed == job) break;
+    return listed == job;
+}
+
 int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
                    struct mn_error *err) {
+    int io_threads = 0;
+    MN_TRY(choose_io_threads(&io_threads, err));
     struct mn_channel *channel = mn_alloc(1, sizeof *channel);
     channel->cluster = *cluster;
     channel->decoder = mn_decoder_new();
-    channel->items = mn_alloc(OTHER_ITEMS, sizeof *channel->items);
     zmq_msg_init(&channel->payload);
     channel->context = zmq_ctx_new();
     if (!channel->context || getrandom(&channel->id, sizeof channel->id, 0) < 0) {
@@ -127,32 +151,27 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
         mn_channel_free(channel);
         return MN_EIO;
     }
-    zmq_ctx_set(channel->context, ZMQ_MAX_SOCKETS, 2 * MN_MAX_SERVERS);
     channel->id |= 0x80; /* not the scheduler's; and ZeroMQ reserves a first byte of zero */
     channel->routing_mask = mn_cluster_secret_number(cluster) & ~UINT64_C(0x80);
-    channel->connections = mn_connection_table_new(
-        (struct mn_connection_table_config){channel->id, channel->routing_mask, &channel->cluster});
+    channel->connections = mn_connection_table_new((struct mn_connection_table_config){
+        channel->id, channel->routing_mask, &channel->cluster, io_threads, is_listed, channel});
     *out = channel;
     return MN_OK;
 }
 
 void mn_channel_free(struct mn_channel *channel) {
     if (!channel) return;
-    for (size_t i = 0; i < channel->link_count; i++) {
-        if (!channel->links[i].watched.socket) continue;
-        if (channel->links[i].peer == MN_SCHEDULER)
-            set_option(channel->links[i].watched.socket, ZMQ_LINGER, LAST_WORDS_MS);
-        zmq_close(channel->links[i].watched.socket);
-    }
-    if (channel->listener.socket) zmq_close(channel->listener.socket);
-    if (channel->gate.socket) zmq_close(channel->gate.socket);
+    if (channel->sockets[DEALER].socket)
+        set_option(channel->sockets[DEALER].socket, ZMQ_LINGER, LAST_WORDS_MS);
+    for (size_t i = 0; i < MN_COUNT(channel->sockets); i++)
+        if (channel->sockets[i].socket) zmq_close(channel->sockets[i].socket);
+    for (size_t i = 0; i < channel->link_count; i++) free(channel->links[i]);
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
     mn_connection_table_free(channel->connections);
     mn_frames_release(&channel->frames);
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
-    free(channel->items);
     free(channel->unreachable);
     free(channel->complaint);
     free(channel->job_keys);
@@ -164,35 +183,54 @@ uint64_t mn_channel_id(const struct mn_channel *channel) {
     return channel->id;
 }
 
+static int open_listener(struct mn_channel *channel, const struct mn_address *address,
+                         struct mn_error *err) {
+    /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
+    channel->sockets[GATE] = open_socket(channel, ZMQ_REP, NULL);
+    void *gate = channel->sockets[GATE].socket;
+    if (!gate || zmq_bind(gate, "inproc://zeromq.zap.01") != 0)
+        return mn_fail_errno(err, "cannot set up authentication");
+    channel->sockets[LISTENER] = open_socket(channel, ZMQ_ROUTER, address);
+    void *listener = channel->sockets[LISTENER].socket;
+    if (!listener) return mn_fail_errno(err, "cannot open a socket");
+    set_option(listener, ZMQ_ROUTER_MANDATORY, 1);
+    set_option(listener, ZMQ_ROUTER_HANDOVER, 1);
+    set_option(listener, ZMQ_BACKLOG, MN_MAX_WORKERS);
+    if (!channel->is_scheduler) set_option(listener, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
+    set_option(listener, ZMQ_CURVE_SERVER, 1);
+    const struct mn_cluster *cluster = &channel->cluster;
+    set_key(listener, ZMQ_CURVE_SECRETKEY,
+            channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
+    return MN_OK;
+}
+
+/* The port is ours, and passes CURVE callers on to libzmq. */
+static int listen_as_server(struct mn_channel *channel, struct mn_address *address,
+                            struct mn_error *err) {
+    mn_connection_table_listen_near(channel->connections);
+    if (*channel->cluster.tensor_token)
+        return mn_connection_table_listen_far(channel->connections, address, NULL, err);
+    MN_TRY(open_listener(channel, NULL, err));
+    char endpoint[64];
+    snprintf(endpoint, sizeof endpoint, "ipc://@monsoon-curve-%016" PRIx64, channel->id);
+    if (zmq_bind(channel->sockets[LISTENER].socket, endpoint) != 0)
+        return mn_fail_errno(err, "cannot listen on a Unix socket");
+    return mn_connection_table_listen_far(channel->connections, address, strchr(endpoint, '@') + 1,
+                                          err);
+}
+
 int mn_channel_listen(struct mn_channel *channel, struct mn_address *address, enum mn_listener role,
                       struct mn_error *err) {
     MN_TRY(mn_address_resolve(address, err));
-    const struct mn_cluster *cluster = &channel->cluster;
     channel->is_scheduler = role == MN_LISTEN_AS_SCHEDULER;
-    if (!channel->is_scheduler) mn_connection_table_listen_near(channel->connections);
-    if (!channel->is_scheduler && *cluster->tensor_token)
-        return mn_connection_table_listen_far(channel->connections, address, err);
-
-    /* The gate comes first: without one, ZeroMQ admits anyone who knows our public key. */
-    channel->gate = open_socket(channel, ZMQ_REP, NULL);
-    if (!channel->gate.socket || zmq_bind(channel->gate.socket, "inproc://zeromq.zap.01") != 0)
-        return mn_fail_errno(err, "cannot set up authentication");
-    channel->listener = open_socket(channel, ZMQ_ROUTER, address);
-    if (!channel->listener.socket) return mn_fail_errno(err, "cannot open a socket");
-    set_option(channel->listener.socket, ZMQ_ROUTER_MANDATORY, 1);
-    set_option(channel->listener.socket, ZMQ_ROUTER_HANDOVER, 1);
-    set_option(channel->listener.socket, ZMQ_BACKLOG, MN_MAX_WORKERS);
-    if (!channel->is_scheduler)
-        set_option(channel->listener.socket, ZMQ_RCVHWM, MN_QUEUED_MESSAGES);
-    set_option(channel->listener.socket, ZMQ_CURVE_SERVER, 1);
-    set_key(channel->listener.socket, ZMQ_CURVE_SECRETKEY,
-            channel->is_scheduler ? cluster->scheduler.secret_key : cluster->member.secret_key);
-
+    if (!channel->is_scheduler) return listen_as_server(channel, address, err);
+    MN_TRY(open_listener(channel, address, err));
+    void *listener = channel->sockets[LISTENER].socket;
     char endpoint[320];
     size_t endpoint_bytes = sizeof endpoint;
     snprintf(endpoint, sizeof endpoint, "tcp://%s", mn_address_text(address).text);
-    if (zmq_bind(channel->listener.socket, endpoint) != 0 ||
-        zmq_getsockopt(channel->listener.socket, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
+    if (zmq_bind(listener, endpoint) != 0 ||
+        zmq_getsockopt(listener, ZMQ_LAST_ENDPOINT, endpoint, &endpoint_bytes) != 0)
         return mn_fail_errno(err, "cannot listen on %s", mn_address_text(address).text);
     address->port = (int)strtol(strrchr(endpoint, ':') + 1, NULL, 10);
     return MN_OK;
@@ -208,36 +246,42 @@ void mn_channel_admit_jobs(struct mn_channel *channel, mn_job_lister *list, void
     channel->jobs = context;
 }
 
-static void close_link(struct mn_channel *channel, struct link *link) {
-    if (link->watched.socket) zmq_close(link->watched.socket);
-    if (*link->far.host) mn_connection_table_disconnect_far(channel->connections, link->peer);
+static void close_link(struct mn_channel *channel, const struct link *link) {
+    struct watched *dealer = &channel->sockets[DEALER];
+    if (link->peer != MN_SCHEDULER) {
+        mn_connection_table_disconnect_far(channel->connections, link->peer);
+    } else if (dealer->socket) {
+        zmq_close(dealer->socket);
+        *dealer = (struct watched){0};
+    }
 }
 
-/* Leaves the link without a socket or a host if the address is of no use just now. */
+static bool dial_scheduler(struct mn_channel *channel, const struct mn_address *address) {
+    channel->sockets[DEALER] = open_socket(channel, ZMQ_DEALER, address);
+    void *socket = channel->sockets[DEALER].socket;
+    if (!socket) return false;
+    uint64_t routing_id = channel->id ^ channel->routing_mask;
+    zmq_setsockopt(socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
+    set_key(socket, ZMQ_CURVE_SERVERKEY, channel->cluster.scheduler.public_key);
+    set_key(socket, ZMQ_CURVE_PUBLICKEY, channel->cluster.own.public_key);
+    set_key(socket, ZMQ_CURVE_SECRETKEY, channel->cluster.own.secret_key);
+    char *endpoint = mn_format("tcp://%s", mn_address_text(address).text);
+    zmq_connect(socket, endpoint);
+    free(endpoint);
+    return true;
+}
+
+/* Leaves the link without a host if the address is of no use just now. A server's connection is
+ * made by the first packet that finds none. */
 static void dial(struct mn_channel *channel, struct link *link, const char *address_text) {
     close_link(channel, link);
     *link = (struct link){link->peer, .dialled_ms = mn_now_ms(), .unanswered_since_ms = MN_NEVER,
                           .vain_dials = link->vain_dials};
-    const struct mn_cluster *cluster = &channel->cluster;
-    struct mn_address address = cluster->scheduler_address;
+    struct mn_address address = channel->cluster.scheduler_address;
     struct mn_error ignored;
     if (address_text && mn_address_parse(address_text, &address, &ignored) != MN_OK) return;
     if (mn_address_resolve(&address, &ignored) != MN_OK) return;
-    if (address_text && *cluster->tensor_token) {
-        link->far = address;
-        return;
-    }
-    link->watched = open_socket(channel, ZMQ_DEALER, &address);
-    if (!link->watched.socket) return;
-    uint64_t routing_id = channel->id ^ channel->routing_mask;
-    zmq_setsockopt(link->watched.socket, ZMQ_ROUTING_ID, &routing_id, sizeof routing_id);
-    set_key(link->watched.socket, ZMQ_CURVE_SERVERKEY,
-            address_text ? cluster->member.public_key : cluster->scheduler.public_key);
-    set_key(link->watched.socket, ZMQ_CURVE_PUBLICKEY, cluster->own.public_key);
-    set_key(link->watched.socket, ZMQ_CURVE_SECRETKEY, cluster->own.secret_key);
-    char *endpoint = mn_format("tcp://%s", mn_address_text(&address).text);
-    zmq_connect(link->watched.socket, endpoint);
-    free(endpoint);
+    if (link->peer != MN_SCHEDULER || dial_scheduler(channel, &address)) link->address = address;
 }
 
 static void redial(struct mn_channel *channel, struct link *link, const char *address) {
@@ -252,25 +296,41 @@ static void redial(struct mn_channel *channel, struct link *link, const char *ad
 }
 
 char *mn_channel_take_complaint(struct mn_channel *channel) {
+    const char *trouble = mn_connection_table_take_trouble(channel->connections);
+    if (trouble) return mn_copy_text(trouble);
     char *complaint = channel->complaint;
     channel->complaint = NULL;
     return complaint;
 }
 
+static int compare_to_link(const void *peer, const void *link) {
+    uint64_t wanted = *(const uint64_t *)peer, found = (*(struct link *const *)link)->peer;
+    return (wanted > found) - (wanted < found);
+}
+
+static struct link *find_link(const struct mn_channel *channel, uint64_t peer) {
+    if (channel->link_count == 0) return NULL;
+    struct link **found =
+        bsearch(&peer, channel->links, channel->link_count, sizeof *found, compare_to_link);
+    return found ? *found : NULL;
+}
+
+static struct link *add_link(struct mn_channel *channel, const struct mn_packet *packet) {
+    struct link *link = mn_copy_bytes(&(struct link){.peer = packet->to}, sizeof *link);
+    MN_APPEND(channel->links, channel->link_count, link);
+    size_t place = channel->link_count - 1;
+    for (; place > 0 && channel->links[place - 1]->peer > link->peer; place--)
+        channel->links[place] = channel->links[place - 1];
+    channel->links[place] = link;
+    dial(channel, link, packet->address);
+    return link;
+}
+
 static struct link *link_for(struct mn_channel *channel, const struct mn_packet *packet) {
-    size_t i = 0;
-    while (i < channel->link_count && channel->links[i].peer != packet->to) i++;
-    if (i == channel->link_count) {
-        channel->links = mn_resize(channel->links, ++channel->link_count, sizeof *channel->links);
-        channel->items =
-            mn_resize(channel->items, channel->link_count + OTHER_ITEMS, sizeof *channel->items);
-        channel->links[i] = (struct link){.peer = packet->to};
-        dial(channel, &channel->links[i], packet->address);
-    }
-    struct link *link = &channel->links[i];
+    struct link *link = find_link(channel, packet->to);
+    if (!link) link = add_link(channel, packet);
     int64_t now_ms = mn_now_ms();
-    bool is_dialled = link->watched.socket || *link->far.host;
-    int64_t silent_since_ms = is_dialled ? link->unanswered_since_ms : link->dialled_ms;
+    int64_t silent_since_ms = *link->address.host ? link->unanswered_since_ms : link->dialled_ms;
     if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, packet->address);
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
@@ -285,19 +345,20 @@ static void free_payload(void *payload, void *hint) {
 static void send_packet(struct mn_channel *channel, struct mn_packet *packet) {
     keep_frames_mapped(channel, packet->payload_bytes);
     if (mn_connection_table_send(channel->connections, packet)) return;
-    struct watched *watched = &channel->listener;
-    if (packet->address || packet->to == MN_SCHEDULER) {
-        struct link *link = link_for(channel, packet);
-        if (*link->far.host) mn_connection_table_send_far(channel->connections, &link->far, packet);
-        watched = &link->watched;
+    bool is_dialled = packet->address || packet->to == MN_SCHEDULER;
+    const struct link *link = is_dialled ? link_for(channel, packet) : NULL;
+    if (link && packet->to != MN_SCHEDULER) {
+        if (*link->address.host)
+            mn_connection_table_send_far(channel->connections, &link->address, packet);
+        return;
     }
+    struct watched *watched = &channel->sockets[link ? DEALER : LISTENER];
     void *socket = watched->socket;
     if (!socket) return;
     mn_packet_settle(packet, 0);
     watched->is_stirred = true;
     uint64_t routing_id = packet->to ^ channel->routing_mask;
-    if (socket == channel->listener.socket &&
-        zmq_send(socket, &routing_id, sizeof routing_id, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
+    if (!link && zmq_send(socket, &routing_id, sizeof routing_id, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0) {
         if (errno == EHOSTUNREACH && channel->is_scheduler)
             MN_APPEND(channel->unreachable, channel->unreachable_count, packet->to);
         return;
@@ -326,7 +387,7 @@ bool mn_channel_is_backed_up(const struct mn_channel *channel) {
 /* Waiting, admitting and reading. */
 
 /* Nobody says when a server is gone for good, so a link that is not used is closed. */
-enum { UNUSED_MS = 60000 };
+enum { UNUSED_MS = 60000, TIDY_MS = 1000 };
 
 /* A connection's user id is its key, or for a task this and the job's id. No key has a space. */
 static const char job_prefix[] = "job ";
@@ -388,9 +449,9 @@ static void check_credentials(struct mn_channel *channel) {
     struct zap_frame frames[ZAP_FRAMES + 1] = {0};
     for (int i = 0, more = 1; more; i = MN_MIN(i + 1, ZAP_FRAMES)) {
         frames[i].size =
-            zmq_recv(channel->gate.socket, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
+            zmq_recv(channel->sockets[GATE].socket, frames[i].bytes, ZAP_FRAME_BYTES, ZMQ_DONTWAIT);
         if (frames[i].size < 0) return;
-        zmq_getsockopt(channel->gate.socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
+        zmq_getsockopt(channel->sockets[GATE].socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
     }
     char key[41] = "";
     if (frame_is(&frames[MECHANISM], "CURVE", 5) && frames[KEY].size == 32)
@@ -398,22 +459,29 @@ static void check_credentials(struct mn_channel *channel) {
     bool admitted = identify(channel, key, &(struct mn_event){0});
     uint64_t job = admitted ? 0 : find_job(channel, key);
     if (job) snprintf(key, sizeof key, "%s%" PRIu64, job_prefix, job);
-    zmq_send(channel->gate.socket, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, frames[SERIAL].bytes,
+    zmq_send(channel->sockets[GATE].socket, "1.0", 3, ZMQ_SNDMORE);
+    zmq_send(channel->sockets[GATE].socket, frames[SERIAL].bytes,
              (size_t)MN_MIN(frames[SERIAL].size, ZAP_FRAME_BYTES), ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, admitted || job ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, "", 0, ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, key, strlen(key), ZMQ_SNDMORE);
-    zmq_send(channel->gate.socket, "", 0, 0);
+    zmq_send(channel->sockets[GATE].socket, admitted || job ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(channel->sockets[GATE].socket, "", 0, ZMQ_SNDMORE);
+    zmq_send(channel->sockets[GATE].socket, key, strlen(key), ZMQ_SNDMORE);
+    zmq_send(channel->sockets[GATE].socket, "", 0, 0);
 }
 
 static void close_unused_links(struct mn_channel *channel, int64_t now_ms) {
-    for (size_t i = channel->link_count; i-- > 0;) {
-        struct link *link = &channel->links[i];
-        if (link->used_ms > now_ms - UNUSED_MS) continue;
-        close_link(channel, link);
-        *link = channel->links[--channel->link_count];
+    if (now_ms < channel->tidy_at_ms) return;
+    channel->tidy_at_ms = now_ms + TIDY_MS;
+    size_t kept = 0;
+    for (size_t i = 0; i < channel->link_count; i++) {
+        struct link *link = channel->links[i];
+        if (link->used_ms > now_ms - UNUSED_MS) {
+            channel->links[kept++] = link;
+        } else {
+            close_link(channel, link);
+            free(link);
+        }
     }
+    channel->link_count = kept;
 }
 
 static void expose_payload(struct mn_channel *channel, struct mn_event *event) {
@@ -447,7 +515,7 @@ static void refuse(struct mn_channel *channel, uint64_t caller, const struct mn_
 
 /* Reads all frames of one message: [sender's id, on the listener,] header [, payload]. */
 static void read_message(struct mn_channel *channel, void *socket, struct mn_event *event) {
-    bool listening = socket == channel->listener.socket;
+    bool listening = socket == channel->sockets[LISTENER].socket;
     int id_bytes = sizeof event->from;
     if (listening) id_bytes = zmq_recv(socket, &event->from, sizeof event->from, ZMQ_DONTWAIT);
     if (listening) event->from ^= channel->routing_mask;
@@ -493,18 +561,12 @@ static bool read_connection(struct mn_channel *channel, struct mn_event *event) 
     } else if (arrival.is_from_caller) {
         refuse(channel, arrival.from, &arrival.frames, err.text);
     }
-    for (size_t i = 0; i < channel->link_count && !arrival.is_from_caller; i++) {
-        if (channel->links[i].peer != arrival.from) continue;
-        note_answer(&channel->links[i]);
-        channel->links[i].used_ms = event->now_ms;
+    struct link *link = arrival.is_from_caller ? NULL : find_link(channel, arrival.from);
+    if (link) {
+        note_answer(link);
+        link->used_ms = event->now_ms;
     }
     return true;
-}
-
-/* Number `link_count` is the listener, and the next the gate. */
-static struct watched *watched_at(struct mn_channel *channel, size_t index) {
-    if (index < channel->link_count) return &channel->links[index].watched;
-    return index == channel->link_count ? &channel->listener : &channel->gate;
 }
 
 static bool has_message(struct watched *watched) {
@@ -516,43 +578,36 @@ static bool has_message(struct watched *watched) {
 }
 
 /* Returns false at the deadline, and on a signal. */
-static bool await_any(struct mn_channel *channel, int64_t deadline_ms, int wake_fd) {
-    struct pollfd *items = channel->items, *others = items + channel->link_count;
-    size_t sockets = channel->link_count + CONNECTIONS;
-    others[CONNECTIONS] = (struct pollfd){mn_connection_table_fd(channel->connections), POLLIN, 0};
-    others[WAKE] = (struct pollfd){wake_fd, POLLIN, 0};
+static bool await_any(struct mn_channel *channel, int64_t deadline_ms, struct pollfd items[ITEMS]) {
     for (;;) {
         bool is_ready = mn_connection_table_is_stirred(channel->connections);
-        for (size_t i = 0; i < sockets; i++) {
-            struct watched *watched = watched_at(channel, i);
+        for (size_t i = 0; i < MN_COUNT(channel->sockets); i++) {
+            struct watched *watched = &channel->sockets[i];
             is_ready = is_ready || has_message(watched);
             items[i] = (struct pollfd){watched->socket ? watched->fd : -1, POLLIN, 0};
         }
         int64_t wait_ms = deadline_ms == MN_NEVER ? -1 : MN_MAX(deadline_ms - mn_now_ms(), 0);
-        int count = poll(items, channel->link_count + OTHER_ITEMS,
-                         is_ready ? 0 : (int)MN_MIN(wait_ms, INT32_MAX));
+        int count = poll(items, ITEMS, is_ready ? 0 : (int)MN_MIN(wait_ms, INT32_MAX));
         if (count < 0 || (count == 0 && !is_ready)) return false;
-        for (size_t i = 0; i < sockets; i++) {
-            struct watched *watched = watched_at(channel, i);
-            watched->is_stirred |= items[i].revents != 0;
-            is_ready = is_ready || has_message(watched);
+        for (size_t i = 0; i < MN_COUNT(channel->sockets); i++) {
+            channel->sockets[i].is_stirred |= items[i].revents != 0;
+            is_ready = is_ready || has_message(&channel->sockets[i]);
         }
-        if (is_ready || others[CONNECTIONS].revents || others[WAKE].revents) return true;
+        if (is_ready || items[CONNECTIONS].revents || items[WAKE].revents) return true;
         if (wait_ms == 0) return false;
     }
 }
 
-/* Each socket gets its turn. */
+/* The dealer and the listener take turns. */
 static bool read_socket(struct mn_channel *channel, struct mn_event *event) {
-    size_t links = channel->link_count;
-    for (size_t tried = 0; tried <= links; tried++) {
-        size_t i = channel->turn++ % (links + 1);
-        if (!has_message(watched_at(channel, i))) continue;
-        if (i < links) {
-            event->from = channel->links[i].peer;
-            note_answer(&channel->links[i]);
+    for (int tried = 0; tried < 2; tried++) {
+        struct watched *watched = &channel->sockets[channel->turn++ % 2 ? LISTENER : DEALER];
+        if (!has_message(watched)) continue;
+        if (watched == &channel->sockets[DEALER]) {
+            event->from = MN_SCHEDULER;
+            note_answer(find_link(channel, MN_SCHEDULER));
         }
-        read_message(channel, watched_at(channel, i)->socket, event);
+        read_message(channel, watched->socket, event);
         return true;
     }
     return false;
@@ -570,15 +625,17 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
     if (read_connection(channel, event)) return false;
     close_unused_links(channel, event->now_ms);
     mn_connection_table_tidy(channel->connections, event->now_ms);
-    bool is_any_ready = await_any(channel, deadline_ms, wake_fd);
+    struct pollfd items[ITEMS] = {
+        [CONNECTIONS] = {mn_connection_table_fd(channel->connections), POLLIN, 0},
+        [WAKE] = {wake_fd, POLLIN, 0}};
+    bool is_any_ready = await_any(channel, deadline_ms, items);
     event->now_ms = mn_now_ms();
     if (!is_any_ready) return false;
 
-    const struct pollfd *others = channel->items + channel->link_count;
-    bool is_woken = others[WAKE].revents != 0;
-    if (others[CONNECTIONS].revents || mn_connection_table_is_stirred(channel->connections))
+    bool is_woken = items[WAKE].revents != 0;
+    if (items[CONNECTIONS].revents || mn_connection_table_is_stirred(channel->connections))
         mn_connection_table_survey(channel->connections);
-    if (has_message(&channel->gate)) check_credentials(channel);
+    if (has_message(&channel->sockets[GATE])) check_credentials(channel);
     if (!read_socket(channel, event)) read_connection(channel, event);
     return is_woken;
 }

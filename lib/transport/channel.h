@@ -1,9 +1,9 @@
-/* A process's sockets: an optional listener, and a link to each peer that it dials. Everything is
- * under CURVE, and a listener admits only the keys of members and of the jobs that it serves, and
- * the scheduler those of people; but on a trusted network, links to servers are in the clear.
+/* A process's sockets: an optional listener, and a link to each peer that it dials. Everything over
+ * TCP is encrypted, and a listener admits only the keys of members and of the jobs that it serves,
+ * and the scheduler those of people; but on a trusted network, links to servers are in the clear.
  *
- * libzmq carries what is encrypted. Those links, and packets to a server on this host, go through
- * connection_table.h instead.
+ * Links to servers go through connection_table.h. libzmq carries, under CURVE, the scheduler's
+ * traffic and that of a stock ZeroMQ socket which calls a server.
  *
  * Sending never blocks. A packet that cannot be queued is dropped, which every core tolerates.
  * One thread at a time may use a channel. */

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "lib/base/memory.h"
-#include "lib/transport/zmtp.h"
+#include "lib/transport/tls.h"
 
 enum {
     AHEAD_BYTES = 4096,
@@ -27,12 +27,12 @@ struct outgoing {
 };
 
 struct mn_connection {
-    int fd;
-    const struct mn_cluster *cluster; /* NULL if we have called */
-    uint64_t server, host;
+    struct mn_connection_config config;
+    bool is_accepted;
+    struct mn_tls *tls; /* NULL in the clear */
     struct mn_credentials credentials;
     enum stage stage;
-    uint64_t caller;
+    struct mn_caller caller;
 
     struct outgoing *first, *last;
     size_t queued;
@@ -44,6 +44,7 @@ struct mn_connection {
     /* So that a small message, or the end of one and the start of the next, takes one read. */
     uint8_t ahead[AHEAD_BYTES];
     size_t ahead_start, ahead_end;
+    bool is_starved; /* those bytes are too few to make anything of */
 };
 
 static struct outgoing *add_outgoing(struct mn_connection *connection) {
@@ -69,23 +70,32 @@ static void queue_handshake(struct mn_connection *connection, struct mn_zmtp_han
         (struct iovec){outgoing->packet.header, handshake.size};
 }
 
-struct mn_connection *mn_connection_dial(int fd, struct mn_credentials credentials,
-                                         uint64_t routing_id) {
+static struct mn_connection *make(const struct mn_connection_config *config, bool is_accepted) {
+    struct mn_tls *tls = NULL;
+    if (config->is_encrypted) {
+        tls = (is_accepted ? mn_tls_accept : mn_tls_dial)(config->fd, config->cluster,
+                                                          config->server);
+        if (!tls) return NULL;
+    }
     struct mn_connection *connection = mn_alloc(1, sizeof *connection);
-    connection->fd = fd;
-    connection->credentials = credentials;
-    queue_handshake(connection, mn_zmtp_call(&credentials, routing_id));
+    connection->config = *config;
+    connection->is_accepted = is_accepted;
+    connection->tls = tls;
     return connection;
 }
 
-struct mn_connection *mn_connection_accept(int fd, const struct mn_cluster *cluster,
-                                           uint64_t server, uint64_t host) {
-    struct mn_connection *connection = mn_alloc(1, sizeof *connection);
-    connection->fd = fd;
-    connection->cluster = cluster;
-    connection->server = server;
-    connection->host = host;
-    queue_handshake(connection, mn_zmtp_greeting());
+struct mn_connection *mn_connection_dial(const struct mn_connection_config *config,
+                                         struct mn_caller caller) {
+    struct mn_connection *connection = make(config, false);
+    if (!connection) return NULL;
+    connection->credentials = mn_credentials_for(config->cluster, config->server, config->host);
+    queue_handshake(connection, mn_zmtp_call(&connection->credentials, caller));
+    return connection;
+}
+
+struct mn_connection *mn_connection_accept(const struct mn_connection_config *config) {
+    struct mn_connection *connection = make(config, true);
+    if (connection) queue_handshake(connection, mn_zmtp_greeting());
     return connection;
 }
 
@@ -97,19 +107,24 @@ void mn_frames_release(struct mn_frames *frames) {
 
 void mn_connection_free(struct mn_connection *connection) {
     if (!connection) return;
-    shutdown(connection->fd, SHUT_RDWR); /* a forked child may hold the socket too */
-    close(connection->fd);
+    mn_tls_free(connection->tls);
+    shutdown(connection->config.fd, SHUT_RDWR); /* a forked child may hold the socket too */
+    close(connection->config.fd);
     while (connection->first) drop_first(connection);
     mn_frames_release(&connection->message);
     free(connection->frame);
     free(connection);
 }
 
+int mn_connection_fd(const struct mn_connection *connection) {
+    return connection->config.fd;
+}
+
 bool mn_connection_is_open(const struct mn_connection *connection) {
     return connection->stage == MESSAGES;
 }
 
-uint64_t mn_connection_caller(const struct mn_connection *connection) {
+struct mn_caller mn_connection_caller(const struct mn_connection *connection) {
     return connection->caller;
 }
 
@@ -117,9 +132,32 @@ uint64_t mn_connection_job(const struct mn_connection *connection) {
     return connection->credentials.job;
 }
 
-bool mn_connection_awaits_room(const struct mn_connection *connection) {
-    return connection->first &&
+static bool may_write(const struct mn_connection *connection) {
+    return connection->first && (!connection->tls || mn_tls_is_open(connection->tls)) &&
            (connection->first->is_handshake || mn_connection_is_open(connection));
+}
+
+static bool has_unsent_records(const struct mn_connection *connection) {
+    return connection->tls && mn_tls_has_unsent(connection->tls);
+}
+
+bool mn_connection_awaits_room(const struct mn_connection *connection) {
+    return may_write(connection) || has_unsent_records(connection);
+}
+
+/* Both return the bytes moved, which may be 0 for now, or -1 once the connection is broken. */
+static ssize_t send_parts(struct mn_connection *connection, struct iovec *parts, size_t count) {
+    if (connection->tls) return mn_tls_write(connection->tls, parts, count);
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    ssize_t size = sendmsg(connection->config.fd, &message, MSG_NOSIGNAL);
+    return size < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : size;
+}
+
+static ssize_t receive_parts(struct mn_connection *connection, struct iovec *places, size_t count) {
+    if (connection->tls) return mn_tls_read(connection->tls, places, count);
+    struct msghdr message = {.msg_iov = places, .msg_iovlen = count};
+    ssize_t size = recvmsg(connection->config.fd, &message, 0);
+    return size > 0 ? size : size < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -1;
 }
 
 static void add_frame(struct outgoing *outgoing, void *bytes, struct mn_zmtp_head head) {
@@ -150,9 +188,10 @@ static void write_spans(struct mn_connection *connection, struct outgoing *outgo
         *payload = outgoing->unwritten + PAYLOAD_PART;
     memcpy(parts, outgoing->unwritten, PAYLOAD_PART * sizeof *parts);
     memcpy(parts + PAYLOAD_PART, packet->spans, packet->span_count * sizeof *parts);
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = PAYLOAD_PART + packet->span_count};
+
     bool is_next = outgoing == connection->first && mn_connection_is_open(connection);
-    ssize_t written = is_next ? sendmsg(connection->fd, &message, MSG_NOSIGNAL) : 0;
+    ssize_t written =
+        is_next ? send_parts(connection, parts, PAYLOAD_PART + packet->span_count) : 0;
     size_t sent_bytes = (size_t)MN_MAX(written, 0), lead_bytes = 0;
     for (size_t i = 0; i < PAYLOAD_PART; i++) lead_bytes += parts[i].iov_len;
     if (sent_bytes == lead_bytes + packet->payload_bytes) {
@@ -180,29 +219,34 @@ void mn_connection_queue(struct mn_connection *connection, struct mn_packet *pac
 }
 
 bool mn_connection_write(struct mn_connection *connection) {
-    for (; mn_connection_awaits_room(connection); drop_first(connection)) {
+    if (connection->tls && mn_tls_write(connection->tls, NULL, 0) < 0) return false;
+    for (; may_write(connection); drop_first(connection)) {
         struct outgoing *outgoing = connection->first;
-        struct msghdr parts = {.msg_iov = outgoing->unwritten + outgoing->first_unwritten,
-                               .msg_iovlen = outgoing->part_count - outgoing->first_unwritten};
-        ssize_t written = sendmsg(connection->fd, &parts, MSG_NOSIGNAL);
-        if (written < 0) return errno == EAGAIN || errno == EINTR;
+        ssize_t written = send_parts(connection, outgoing->unwritten + outgoing->first_unwritten,
+                                     outgoing->part_count - outgoing->first_unwritten);
+        if (written < 0) return false;
         if (!pass_written(outgoing, (size_t)written)) break;
     }
     return true;
 }
 
 bool mn_connection_has_unwritten(const struct mn_connection *connection) {
-    return connection->first != NULL;
+    return connection->first || has_unsent_records(connection);
+}
+
+static bool check_hello(struct mn_connection *connection, const uint8_t *command, size_t size) {
+    const struct mn_connection_config *config = &connection->config;
+    struct mn_credentials *credentials = &connection->credentials;
+    return mn_zmtp_is_hello(command, size, credentials) &&
+           (!connection->tls || mn_tls_job(connection->tls) == credentials->job) &&
+           mn_credentials_check(config->cluster, config->server, config->host, credentials);
 }
 
 static enum mn_connection_news take_command(struct mn_connection *connection,
                                             const uint8_t *command, size_t size) {
     switch (connection->stage) {
     case HELLO:
-        if (!mn_zmtp_is_hello(command, size, &connection->credentials) ||
-            !mn_credentials_check(connection->cluster, connection->server, connection->host,
-                                  &connection->credentials))
-            return MN_CONNECTION_BROKEN;
+        if (!check_hello(connection, command, size)) return MN_CONNECTION_BROKEN;
         queue_handshake(connection, mn_zmtp_welcome());
         connection->stage = INITIATE;
         return MN_CONNECTION_QUIET;
@@ -264,7 +308,7 @@ static enum mn_connection_news digest(struct mn_connection *connection) {
             if (size < MN_ZMTP_GREETING_BYTES) return MN_CONNECTION_QUIET;
             if (!mn_zmtp_is_greeting(bytes)) return MN_CONNECTION_BROKEN;
             connection->ahead_start += MN_ZMTP_GREETING_BYTES;
-            connection->stage = connection->cluster ? HELLO : WELCOME;
+            connection->stage = connection->is_accepted ? HELLO : WELCOME;
         } else if (!connection->frame) {
             size_t head_bytes = mn_zmtp_read_head(bytes, size, &connection->head);
             if (head_bytes == 0) return MN_CONNECTION_QUIET;
@@ -293,8 +337,8 @@ static enum intake take_in(struct mn_connection *connection) {
     if (connection->frame)
         places[0] = (struct iovec){connection->frame + connection->filled_bytes,
                                    connection->head.frame_bytes - connection->filled_bytes};
-    ssize_t size = recvmsg(connection->fd, &(struct msghdr){.msg_iov = places, .msg_iovlen = 2}, 0);
-    if (size <= 0) return size < 0 && (errno == EAGAIN || errno == EINTR) ? DRAINED : NONE_EVER;
+    ssize_t size = receive_parts(connection, places, MN_COUNT(places));
+    if (size <= 0) return size < 0 ? NONE_EVER : DRAINED;
     size_t for_frame = MN_MIN((size_t)size, places[0].iov_len);
     connection->filled_bytes += for_frame;
     connection->ahead_end += (size_t)size - for_frame;
@@ -311,6 +355,7 @@ enum mn_connection_news mn_connection_read(struct mn_connection *connection,
         intake = take_in(connection);
         news = intake == NONE_EVER ? MN_CONNECTION_BROKEN : digest(connection);
     }
+    connection->is_starved = news == MN_CONNECTION_QUIET;
     if (news != MN_CONNECTION_MESSAGE) return news;
     *message = connection->message;
     connection->message = (struct mn_frames){0};
@@ -318,5 +363,6 @@ enum mn_connection_news mn_connection_read(struct mn_connection *connection,
 }
 
 bool mn_connection_has_read_ahead(const struct mn_connection *connection) {
-    return connection->ahead_start < connection->ahead_end;
+    return (connection->ahead_start < connection->ahead_end && !connection->is_starved) ||
+           (connection->tls && mn_tls_has_read_ahead(connection->tls));
 }

@@ -1,25 +1,31 @@
-/* One connection that carries packets in the clear, framed as in zmtp.h. The calling thread does
- * the reading and writing itself, and never blocks. A payload is written from where it lies, and
+/* One connection that carries packets, framed as in zmtp.h, in the clear or inside TLS. One thread
+ * at a time reads and writes it, and never blocks. A payload is written from where it lies, and
  * read into the block that its reader gets. */
 #pragma once
 
-#include "lib/transport/credentials.h"
+#include "lib/transport/zmtp.h"
 #include "proto/message.h"
 
 struct mn_connection;
 
-/* Both take over a socket that does not block. For `server` and `host` see credentials.h. The
- * cluster outlives the connection. */
-struct mn_connection *mn_connection_dial(int fd, struct mn_credentials credentials,
-                                         uint64_t routing_id);
-struct mn_connection *mn_connection_accept(int fd, const struct mn_cluster *cluster,
-                                           uint64_t server, uint64_t host);
-void mn_connection_free(struct mn_connection *connection);
+struct mn_connection_config {
+    int fd;                           /* a socket that does not block */
+    const struct mn_cluster *cluster; /* outlives the connection */
+    uint64_t server, host;            /* see credentials.h */
+    bool is_encrypted;
+};
 
-/* Whether the handshake is over. An answered connection then knows who has called, and for which
+/* Both take over the socket, unless they give NULL because TLS cannot be set up. */
+struct mn_connection *mn_connection_dial(const struct mn_connection_config *config,
+                                         struct mn_caller caller);
+struct mn_connection *mn_connection_accept(const struct mn_connection_config *config);
+void mn_connection_free(struct mn_connection *connection);
+int mn_connection_fd(const struct mn_connection *connection);
+
+/* Whether the handshake is over. An accepted connection then knows who has called, and for which
  * job (0 for a member). */
 bool mn_connection_is_open(const struct mn_connection *connection);
-uint64_t mn_connection_caller(const struct mn_connection *connection);
+struct mn_caller mn_connection_caller(const struct mn_connection *connection);
 uint64_t mn_connection_job(const struct mn_connection *connection);
 
 /* Takes the packet's header and payload, unless too many packets wait already. */

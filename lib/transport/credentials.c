@@ -45,3 +45,49 @@ bool mn_credentials_check(const struct mn_cluster *cluster, uint64_t server, uin
             sodium_memcmp(credentials->password, caller.tensor_token, sizeof caller.tensor_token) ==
                 0);
 }
+
+struct claim {
+    uint64_t job;
+    uint8_t nonce[32];
+};
+
+_Static_assert(sizeof((struct mn_preshared_key *)0)->identity ==
+                   sizeof(struct claim) + crypto_box_SEALBYTES,
+               "an identity is a sealed claim");
+
+static void derive_key(const struct mn_cluster *caller, uint64_t server, const struct claim *claim,
+                       struct mn_preshared_key *out) {
+    const struct {
+        char purpose[16];
+        uint64_t server;
+        struct claim claim;
+    } input = {"monsoon TLS 1", server, *claim};
+    out->job = claim->job;
+    crypto_generichash(out->key, sizeof out->key, (const uint8_t *)&input, sizeof input,
+                       (const uint8_t *)caller->own.secret_key, sizeof caller->own.secret_key - 1);
+}
+
+bool mn_preshared_key_draw(const struct mn_cluster *caller, uint64_t server,
+                           struct mn_preshared_key *out) {
+    struct claim claim = {.job = caller->job};
+    uint8_t public[crypto_box_PUBLICKEYBYTES];
+    if (sodium_init() < 0 || !mn_is_key(caller->member.public_key)) return false;
+    zmq_z85_decode(public, caller->member.public_key);
+    randombytes_buf(claim.nonce, sizeof claim.nonce);
+    derive_key(caller, server, &claim, out);
+    return crypto_box_seal(out->identity, (const uint8_t *)&claim, sizeof claim, public) == 0;
+}
+
+bool mn_preshared_key_find(const struct mn_cluster *cluster, uint64_t server,
+                           struct mn_preshared_key *key) {
+    struct claim claim;
+    uint8_t public[crypto_box_PUBLICKEYBYTES], secret[crypto_box_SECRETKEYBYTES];
+    if (sodium_init() < 0 || !zmq_z85_decode(public, cluster->member.public_key) ||
+        !zmq_z85_decode(secret, cluster->member.secret_key) ||
+        crypto_box_seal_open((uint8_t *)&claim, key->identity, sizeof key->identity, public,
+                             secret) != 0)
+        return false;
+    struct mn_cluster caller = claim.job ? mn_cluster_for_job(cluster, claim.job) : *cluster;
+    derive_key(&caller, server, &claim, key);
+    return true;
+}

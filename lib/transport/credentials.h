@@ -1,4 +1,4 @@
-/* How the two ends of a connection know each other, though nothing on it is encrypted.
+/* How the two ends of a connection know each other, whether or not it is encrypted.
  *
  * Any process may take a socket's name or port that a server does not hold: on another host, or
  * after its death. So a password opens only the server that was called (and by a Unix socket, only
@@ -23,3 +23,19 @@ struct mn_credentials mn_credentials_for(const struct mn_cluster *caller, uint64
  * token is a password too, so that a plain ZeroMQ socket can call. */
 bool mn_credentials_check(const struct mn_cluster *cluster, uint64_t server, uint64_t host,
                           struct mn_credentials *credentials);
+
+/* A key for one TLS connection, and the identity under which the caller names it.
+ *
+ * The identity holds the job and a random number, sealed to the servers' public key. The key is a
+ * hash of those under the caller's secret key. So it proves both ends, as CURVE does: only a holder
+ * of the job's key can call, and not even another task of that job can pose as the server. */
+struct mn_preshared_key {
+    uint64_t job;
+    uint8_t identity[88], key[32];
+};
+bool mn_preshared_key_draw(const struct mn_cluster *caller, uint64_t server,
+                           struct mn_preshared_key *out);
+
+/* For a server: fills in the job and the key, unless the identity was not sealed to it. */
+bool mn_preshared_key_find(const struct mn_cluster *cluster, uint64_t server,
+                           struct mn_preshared_key *key);

@@ -79,7 +79,7 @@ static struct mn_zmtp_handshake greeting(bool is_listener) {
 }
 
 struct mn_zmtp_handshake mn_zmtp_call(const struct mn_credentials *credentials,
-                                      uint64_t routing_id) {
+                                      struct mn_caller caller) {
     char user[32] = "member";
     if (credentials->job) snprintf(user, sizeof user, "job-%" PRIu64, credentials->job);
     struct mn_zmtp_handshake hello = command_named("HELLO", NULL);
@@ -87,7 +87,9 @@ struct mn_zmtp_handshake mn_zmtp_call(const struct mn_credentials *credentials,
     append_text(&hello, SHORT_FIELD, credentials->password);
     struct mn_zmtp_handshake initiate = command_named("INITIATE", "DEALER");
     append_text(&initiate, SHORT_FIELD, "Identity");
-    append(&initiate, LONG_FIELD, &routing_id, sizeof routing_id);
+    append(&initiate, LONG_FIELD, &caller.routing_id, sizeof caller.routing_id);
+    append_text(&initiate, SHORT_FIELD, "X-Stream");
+    append(&initiate, LONG_FIELD, &caller.stream, sizeof caller.stream);
     return followed_by(followed_by(greeting(false), hello), initiate);
 }
 
@@ -162,12 +164,14 @@ bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_credentials
     return take_text(&rest, credentials->password, sizeof credentials->password);
 }
 
-bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id) {
-    struct span value;
-    if (!find_property((struct span){command, size}, "INITIATE", "Identity", &value) ||
-        value.size != sizeof *routing_id)
+bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, struct mn_caller *caller) {
+    struct span all = {command, size}, value;
+    if (!find_property(all, "INITIATE", "Identity", &value) ||
+        value.size != sizeof caller->routing_id)
         return false;
-    memcpy(routing_id, value.bytes, value.size);
+    memcpy(&caller->routing_id, value.bytes, value.size);
+    bool has_stream = find_property(all, "INITIATE", "X-Stream", &value) && value.size == 1;
+    caller->stream = has_stream ? value.bytes[0] : 0;
     return true;
 }
 

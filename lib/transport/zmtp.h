@@ -28,10 +28,16 @@ struct mn_zmtp_handshake {
     size_t size;
 };
 
+/* Who has dialled. A stock ZeroMQ socket has only stream 0. */
+struct mn_caller {
+    uint64_t routing_id;
+    uint8_t stream;
+};
+
 /* All of a caller's side of the handshake, which needs no answer on the way. Its user name is
  * "member" or "job-N". */
 struct mn_zmtp_handshake mn_zmtp_call(const struct mn_credentials *credentials,
-                                      uint64_t routing_id);
+                                      struct mn_caller caller);
 
 /* A listener's side: at once, after a right HELLO, and after an INITIATE. */
 struct mn_zmtp_handshake mn_zmtp_greeting(void);
@@ -41,6 +47,6 @@ struct mn_zmtp_handshake mn_zmtp_ready(const char *proof);
 /* Whether the other side has said what belongs at each point. */
 bool mn_zmtp_is_greeting(const uint8_t bytes[MN_ZMTP_GREETING_BYTES]);
 bool mn_zmtp_is_hello(const uint8_t *command, size_t size, struct mn_credentials *credentials);
-bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, uint64_t *routing_id);
+bool mn_zmtp_is_initiate(const uint8_t *command, size_t size, struct mn_caller *caller);
 bool mn_zmtp_is_welcome(const uint8_t *command, size_t size);
 bool mn_zmtp_is_ready(const uint8_t *command, size_t size, const char *proof);

@@ -6,6 +6,7 @@ file(GLOB threaded_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/lib/node/*.c
   ${PROJECT_SOURCE_DIR}/lib/base/background.c
   ${PROJECT_SOURCE_DIR}/lib/base/thread_pool.c
+  ${PROJECT_SOURCE_DIR}/lib/transport/io_threads.c
   ${PROJECT_SOURCE_DIR}/proto/message.c
   ${PROJECT_SOURCE_DIR}/scheduler/charts/chart_store.c
   ${PROJECT_SOURCE_DIR}/scheduler/daemon.c
