@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
+import importlib
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
@@ -223,6 +225,9 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 def load() -> dict[str, Any]:
     """The functions above. ctypes releases the GIL during each call."""
     path, functions = _paths.library(), {}
+    # A process gets one OpenSSL of each name. Python may need a newer one than ours, so it goes first.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ssl")
     try:
         library = ctypes.CDLL(str(path))
         for name, (result, *arguments) in FUNCTIONS.items():
