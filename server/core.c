@@ -6,6 +6,8 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "server/checkpoints/checkpointer.h"
+#include "server/serving/grants.h"
+#include "server/serving/read_service.h"
 
 /* A job that the scheduler has assigned to this server. */
 struct assignment {
@@ -22,6 +24,7 @@ struct mn_server {
     struct mn_checkpointer *checkpointer;
     struct assignment **assignments;
     size_t assignment_count;
+    struct mn_grants grants;
 };
 
 struct mn_server *mn_server_new(const struct mn_server_config *config) {
@@ -44,12 +47,14 @@ void mn_server_free(struct mn_server *server) {
     if (!server) return;
     while (server->assignment_count > 0) drop(server, server->assignment_count - 1);
     mn_checkpointer_free(server->checkpointer);
+    mn_grants_release(&server->grants);
     free(server->assignments);
     free(server);
 }
 
 uint64_t mn_server_job(const struct mn_server *server, size_t index) {
-    return index < server->assignment_count ? server->assignments[index]->state.job : 0;
+    if (index < server->assignment_count) return server->assignments[index]->state.job;
+    return mn_grants_number(&server->grants, index - server->assignment_count);
 }
 
 int64_t mn_server_deadline_ms(const struct mn_server *server) {
@@ -156,6 +161,7 @@ static void obey(struct mn_server *server, const struct mn_event *event, struct 
     for (size_t i = 0; i < orders->n_shards; i++)
         obey_shard_order(server, orders->shards[i], outbox);
     mn_checkpointer_obey(server->checkpointer, orders);
+    mn_grants_obey(&server->grants, orders);
 }
 
 static struct mn_shard *shard_of(const struct mn_server *server, uint64_t job) {
@@ -181,13 +187,19 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
                   struct mn_error *err) {
     const Mn__Envelope *message = event->message;
     const Mn__Sender *sender = mn_sender_of(message);
-    if (event->rights != MN_RIGHTS_MEMBER && !(sender && sender->job == event->job))
+    bool is_read = message->body_case == MN__ENVELOPE__BODY_READ;
+    if (is_read && !mn_grants_allow(&server->grants, event)) {
+        mn_read_is_stale(event, outbox);
+        return MN_OK;
+    }
+    if (event->rights != MN_RIGHTS_MEMBER && !is_read && !(sender && sender->job == event->job))
         return message->body_case == MN__ENVELOPE__BODY_REFUSAL
                    ? MN_OK
                    : mn_fail(err, MN_EINVAL, MN_BEYOND_TASKS_RIGHTS);
     uint64_t job;
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_FORWARD: job = message->forward->job; break;
+    case MN__ENVELOPE__BODY_READ: job = message->read->job; break;
     case MN__ENVELOPE__BODY_CONFIRM: job = message->confirm->job; break;
     case MN__ENVELOPE__BODY_FETCHED:
         job = message->fetched->fetch->has_for_job ? message->fetched->fetch->for_job

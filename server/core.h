@@ -23,7 +23,7 @@ struct mn_server_config {
 struct mn_server *mn_server_new(const struct mn_server_config *config);
 void mn_server_free(struct mn_server *server);
 
-/* The jobs that it has shards of, from index 0; then 0. */
+/* The jobs that it has shards of, from index 0; then the grants to read those; then 0. */
 uint64_t mn_server_job(const struct mn_server *server, size_t index);
 
 int64_t mn_server_deadline_ms(const struct mn_server *server);

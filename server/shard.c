@@ -12,12 +12,15 @@
 #include "lib/base/text.h"
 #include "lib/model/checkpoint_chain.h"
 #include "lib/model/held_weights.h"
+#include "lib/model/reading.h"
 #include "lib/model/row_lanes.h"
 #include "server/checkpoints/fetcher.h"
+#include "server/checkpoints/importer.h"
 #include "server/checkpoints/saving.h"
 #include "server/dense/dense_service.h"
 #include "server/replication/follower.h"
 #include "server/rows/row_service.h"
+#include "server/serving/read_service.h"
 
 enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
 
@@ -36,8 +39,9 @@ struct mn_shard {
     struct mn_follower *follower;
     struct mn_saving *saving;
 
-    struct mn_dense_service *dense_service; /* both of this generation; NULL before the first */
+    struct mn_dense_service *dense_service; /* all of this generation; NULL before the first */
     struct mn_row_service *row_service;
+    struct mn_read_service *read_service;
     struct mn_row_records **led_records; /* as saving.h wants them */
 
     uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
@@ -45,7 +49,8 @@ struct mn_shard {
 
     Mn__Restore *restore; /* until every primary has its values */
     struct mn_fetcher *fetcher;
-    char *damage; /* why that cannot be */
+    struct mn_importer *importer; /* instead, for another job's tables */
+    char *damage;                 /* why that cannot be */
 
     int64_t trim_at_ms, rows_deadline_ms;
     char *failure;  /* its rows ran out of room, and it does no more */
@@ -67,7 +72,9 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     struct mn_layout *layout;
     MN_TRY(mn_layout_new(spec->model, &layout, err));
     int code = mn_layout_check_map(layout, spec->map, err);
-    if (code == MN_OK && spec->restore && !fits(layout, spec->restore->checkpoint))
+    const Mn__Checkpoint *checkpoint =
+        spec->restore && !spec->restore->tables_of ? spec->restore->checkpoint : NULL;
+    if (code == MN_OK && checkpoint && !fits(layout, checkpoint))
         code = mn_fail(err, MN_EINVAL, "the checkpoint does not fit the model");
     if (code != MN_OK) {
         mn_layout_free(layout);
@@ -79,8 +86,7 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->policy = mn_message_copy(spec->map->policy);
     shard->rules = (struct mn_job_rules){shard->layout, shard->policy};
     shard->era = spec->map->era;
-    shard->first_iteration =
-        spec->restore ? spec->restore->checkpoint->iteration : spec->model->first_iteration;
+    shard->first_iteration = checkpoint ? checkpoint->iteration : spec->model->first_iteration;
     shard->restore = spec->restore ? mn_message_copy(spec->restore) : NULL;
     shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
     shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
@@ -112,6 +118,7 @@ static void close_regions(struct mn_rank *rank) {
 static void end_services(struct mn_shard *shard) {
     mn_dense_service_free(shard->dense_service);
     mn_row_service_free(shard->row_service);
+    mn_read_service_free(shard->read_service);
     for (uint32_t rank = 0; rank < shard->policy->workers; rank++)
         close_regions(&shard->ranks[rank]);
 }
@@ -123,8 +130,10 @@ static void note(char **reason, const char *text) {
 
 static void forget_restore(struct mn_shard *shard) {
     mn_fetcher_free(shard->fetcher);
+    mn_importer_free(shard->importer);
     mn_message_free(shard->restore);
     shard->fetcher = NULL;
+    shard->importer = NULL;
     shard->restore = NULL;
 }
 
@@ -169,7 +178,22 @@ static void end_restore(struct mn_shard *shard) {
     if (!shard->damage) forget_restore(shard);
 }
 
+/* After each call to the importer. */
+static void settle_import(struct mn_shard *shard, int code, const struct mn_error *err) {
+    if (code != MN_OK)
+        note(code == MN_ENOMEM ? &shard->failure : &shard->damage, err->text);
+    else if (mn_importer_is_done(shard->importer))
+        forget_restore(shard);
+}
+
 static void begin_restore(struct mn_shard *shard) {
+    if (shard->restore->tables_of) {
+        struct mn_error err;
+        int code = mn_importer_new(shard->config.job, shard->restore, shard->layout, shard->chunks,
+                                   &shard->importer, &err);
+        settle_import(shard, code, &err);
+        return;
+    }
     const Mn__Checkpoint *checkpoint = shard->restore->checkpoint;
     struct mn_fetcher_config config = {.job = mn_checkpoint_owner(checkpoint, shard->config.job),
                                        .checkpoint = checkpoint->id,
@@ -207,8 +231,10 @@ static void restore_plane(struct mn_shard *shard, const struct mn_event *event) 
 }
 
 static void take_restored(struct mn_shard *shard, const struct mn_event *event) {
-    if (!shard->fetcher || shard->damage) return;
     struct mn_error err;
+    if (shard->importer && !shard->damage)
+        settle_import(shard, mn_importer_receive(shard->importer, event, &err), &err);
+    if (!shard->fetcher || shard->damage) return;
     bool is_wanted = false;
     int code = mn_fetcher_receive(shard->fetcher, event, &is_wanted, &err);
     struct mn_row_chunk *rows =
@@ -308,7 +334,8 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
                                        shard->config.threads};
     shard->dense_service = mn_dense_service_new(&config);
     shard->row_service = mn_row_service_new(&config);
-    if (shard->restore && !shard->fetcher) begin_restore(shard);
+    shard->read_service = mn_read_service_new(shard->layout, shard->chunks);
+    if (shard->restore && !shard->fetcher && !shard->importer) begin_restore(shard);
     return MN_OK;
 }
 
@@ -317,7 +344,9 @@ size_t mn_shard_bytes(const struct mn_shard *shard) {
 }
 
 size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
-    if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
+    if (shard->layout->model->n_tables == 0 || shard->generation == 0 ||
+        shard->era >= MN_SERVED_GENERATIONS)
+        return 0;
     return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
 }
 
@@ -354,7 +383,8 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
 /* A task and a shard of different generations may disagree on who leads a chunk, so the task gets
  * no answer. It asks again, and the scheduler brings whichever of the two is behind up to date. */
 static bool is_current(const struct mn_shard *shard, const Mn__Sender *sender) {
-    if (shard->restore || !shard->dense_service) return false;
+    if (shard->restore || !shard->dense_service || shard->era >= MN_SERVED_GENERATIONS)
+        return false;
     if (MN_PLANTED(no_fencing) && sender->generation < shard->generation) return true;
     return sender->generation == shard->generation;
 }
@@ -427,6 +457,20 @@ static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
     return code;
 }
 
+/* The answer waits for the followers as a task's does, so no failover undoes what a reader saw. */
+static int serve_reader(struct mn_shard *shard, const struct mn_event *event,
+                        struct mn_outbox *outbox, struct mn_error *err) {
+    if (shard->restore || !shard->read_service ||
+        event->message->read->generation != shard->generation) {
+        mn_read_is_stale(event, outbox);
+        return MN_OK;
+    }
+    size_t first_reply = outbox->packet_count;
+    MN_TRY(mn_read_service_receive(shard->read_service, event, outbox, err));
+    mn_forwarder_hold(shard->forwarder, outbox, first_reply);
+    return MN_OK;
+}
+
 const Mn__Sender *mn_sender_of(const Mn__Envelope *message) {
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER: return message->transfer->sender;
@@ -450,6 +494,8 @@ int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struc
         mn_forwarder_confirm(shard->forwarder, event);
     else if (event->message->body_case == MN__ENVELOPE__BODY_FETCHED)
         take_restored(shard, event);
+    else if (event->message->body_case == MN__ENVELOPE__BODY_READ)
+        code = serve_reader(shard, event, outbox, err);
     if (code != MN_ENOMEM) return code;
 
     /* Rows with no room are no fault of the sender's, so it is the scheduler that hears of them. It
@@ -472,6 +518,9 @@ void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *ou
     if (shard->failure) return;
     if (shard->layout->model->n_tables) maintain_rows(shard, now_ms);
     if (shard->fetcher && !shard->damage) mn_fetcher_flush(shard->fetcher, now_ms, outbox);
+    struct mn_error err;
+    if (shard->importer && !shard->damage)
+        settle_import(shard, mn_importer_flush(shard->importer, now_ms, outbox, &err), &err);
     mn_forwarder_flush(shard->forwarder, now_ms, outbox);
 }
 
@@ -479,6 +528,7 @@ int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
     if (shard->failure) return MN_NEVER;
     int64_t fetcher_ms =
         shard->fetcher && !shard->damage ? mn_fetcher_deadline_ms(shard->fetcher) : MN_NEVER;
+    if (shard->importer && !shard->damage) fetcher_ms = mn_importer_deadline_ms(shard->importer);
     int64_t forwarder_ms = mn_forwarder_deadline_ms(shard->forwarder);
     return MN_MIN(MN_MIN(fetcher_ms, forwarder_ms), shard->rows_deadline_ms);
 }

@@ -63,8 +63,8 @@ void *mn_shard_fetch(struct mn_shard *shard, uint64_t writer, const Mn__Fetch *f
 /* NULL unless it is a message that tasks send. */
 const Mn__Sender *mn_sender_of(const Mn__Envelope *message);
 
-/* Takes a task's or another server's message for this job. Fails on one that no correct peer would
- * send. */
+/* Takes a task's, a reader's or another server's message for this job. Fails on one that no correct
+ * peer would send. */
 int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                      struct mn_error *err);
 

@@ -14,7 +14,6 @@ enum {
     CANDIDATE_SETS = 8192,
     /* For each new row. In the steady state, a quarter of a table at most has expired. */
     SWEPT_ROWS = 4,
-    SCANNED_ROWS = 4096,
 };
 
 struct mn_row_chunk {
@@ -22,6 +21,8 @@ struct mn_row_chunk {
     const Mn__Model *model;
     struct mn_tickets tickets;
     struct mn_row_records *records;
+    mn_row_watcher *watcher;
+    void *watcher_context;
 
     /* Sync only. */
     struct mn_row_bytes *round;   /* the payload of each of the open round's tickets */
@@ -224,6 +225,7 @@ static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct
         }
         row = mn_row_records_open(chunk->records, index, id, row, chunk->tickets.iteration + 1);
         if (!row) return false;
+        if (chunk->watcher) chunk->watcher(chunk->watcher_context, index, id, mn_row_stamp(row));
         if (is_new) {
             mn_row_initialize(table, id, row->values);
             mn_row_initialize_state(table, row->values);
@@ -306,6 +308,30 @@ static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_bytes *p
     return has_room;
 }
 
+void mn_row_chunk_watch(struct mn_row_chunk *chunk, mn_row_watcher *watcher, void *context) {
+    chunk->watcher = watcher;
+    chunk->watcher_context = context;
+}
+
+static struct mn_row *find_counter(const struct mn_row_chunk *chunk, uint32_t table) {
+    return mn_row_store_find(store_of(chunk, 2 * (uint32_t)chunk->model->n_tables), table);
+}
+
+uint64_t mn_row_chunk_updates(struct mn_row_chunk *chunk, uint32_t table) {
+    const struct mn_row *counter = find_counter(chunk, table);
+    return counter ? *(const mn_row_id *)counter->values : 0;
+}
+
+int mn_row_chunk_set_updates(struct mn_row_chunk *chunk, uint32_t table, uint64_t count,
+                             struct mn_error *err) {
+    struct mn_row *counter =
+        mn_row_records_open(chunk->records, 2 * (uint32_t)chunk->model->n_tables, table,
+                            find_counter(chunk, table), chunk->tickets.iteration);
+    if (!counter) return mn_row_records_no_room(chunk->records, err);
+    *(mn_row_id *)counter->values = count;
+    return MN_OK;
+}
+
 /* Pushes and stores */
 
 static int check_segments(const struct mn_row_chunk *chunk, const void *payload, size_t bytes,
@@ -379,6 +405,7 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
 
 static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *segment) {
     const Mn__Table *table = chunk->model->tables[segment->table];
+    if (find_counter(chunk, segment->table)) return true;
     for (size_t i = 0; i < segment->count; i++) {
         struct mn_row *row = mn_row_store_find(store_of(chunk, segment->table), segment->ids[i]);
         row = mn_row_records_open(chunk->records, segment->table, segment->ids[i], row,
@@ -499,17 +526,17 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
         restore_previous(chunk, table, ids, count, values);
 }
 
-size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
-                         uint64_t *cursor, void *segment) {
+static size_t scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
+                   uint64_t *cursor, void *segment, uint64_t *stamps) {
     const struct mn_row_store *store = store_of(chunk, table);
     uint32_t values = with_state ? store->row_values : chunk->model->tables[table]->width;
     size_t room =
         (MN_BATCH_BYTES - MN_SEGMENT_HEAD_BYTES) / (sizeof(uint64_t) + values * sizeof(float));
-    struct mn_row *found[SCANNED_ROWS];
-    const struct mn_row *rows[SCANNED_ROWS];
+    struct mn_row *found[MN_SCANNED_ROWS];
+    const struct mn_row *rows[MN_SCANNED_ROWS];
     uint64_t oldest = mn_row_records_oldest_stamp(chunk->records, table, chunk->tickets.iteration);
     uint32_t count = 0;
-    for (size_t i = 0, end = mn_row_store_scan(store, cursor, MN_MIN(room, SCANNED_ROWS), found);
+    for (size_t i = 0, end = mn_row_store_scan(store, cursor, MN_MIN(room, MN_SCANNED_ROWS), found);
          i < end; i++)
         if ((rows[count] = visible(chunk, is_cut, table, oldest, found[i]))) count++;
 
@@ -517,8 +544,20 @@ size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table
     for (size_t i = 0; i < count; i++) {
         out.ids[i] = rows[i]->id;
         memcpy(out.values + i * values, rows[i]->values, values * sizeof(float));
+        if (stamps) stamps[i] = mn_row_stamp(rows[i]);
     }
     return mn_segment_bytes(count, values);
+}
+
+size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
+                         uint64_t *cursor, void *segment) {
+    return scan(chunk, is_cut, table, with_state, cursor, segment, NULL);
+}
+
+size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+                                 uint64_t *cursor, void *segment,
+                                 uint64_t stamps[MN_SCANNED_ROWS]) {
+    return scan(chunk, false, table, with_state, cursor, segment, stamps);
 }
 
 /* Cuts, checkpoints and new followers */

@@ -64,6 +64,22 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment);
 
+enum { MN_SCANNED_ROWS = 4096 };
+
+/* Likewise as it is, and with each row's stamp. */
+size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+                                 uint64_t *cursor, void *segment, uint64_t stamps[MN_SCANNED_ROWS]);
+
+/* Has `watcher`, which may be NULL, told of each row that a ticket updates, with its new stamp. */
+typedef void mn_row_watcher(void *context, uint32_t table, uint64_t id, uint64_t stamp);
+void mn_row_chunk_watch(struct mn_row_chunk *chunk, mn_row_watcher *watcher, void *context);
+
+/* A table's count of updates in this job. Once it has been set, even to 0, stores pass that table
+ * over. */
+uint64_t mn_row_chunk_updates(struct mn_row_chunk *chunk, uint32_t table);
+int mn_row_chunk_set_updates(struct mn_row_chunk *chunk, uint32_t table, uint64_t count,
+                             struct mn_error *err);
+
 /* A cut at whatever iteration the chunk stands at, for a checkpoint. */
 void mn_row_chunk_snapshot(struct mn_row_chunk *chunk);
 
