@@ -239,19 +239,25 @@ struct monsoon_table {
     uint32_t group; /* which of a step's groups has its numbers */
     enum monsoon_initializer initializer;
     float initial_scale;
-    uint64_t seed;
+    uint64_t seed;              /* 0 for one that comes from the name, so that tables differ */
     float initial_state;        /* Adagrad's first sum, or FTRL's first n */
     uint32_t admit_count;       /* tickets that must push an id before it gets a row; 0 is 1 */
     uint64_t expiry_iterations; /* a row goes after so many without an update; 0 for never */
     uint64_t max_rows;          /* beyond which rows are evicted, and begin anew; 0 for no limit */
     enum monsoon_eviction eviction;
     enum monsoon_precision precision;
-    uint64_t reserved[2];
+    bool has_exact_seed; /* even if that is 0 */
+    uint64_t reserved[1];
 };
 
 /* Tables are numbered from 0 too, apart from tensors; `table` may be NULL. */
 MONSOON_API int monsoon_declare_table(struct monsoon_session *session,
                                       const struct monsoon_table *declaration, size_t *table);
+
+/* Fills `values[count, width]` with what these rows of the table begin as. It needs no session, so
+ * MONSOON_EINVAL comes with no message. */
+MONSOON_API int monsoon_initial_rows(const struct monsoon_table *table, const uint64_t *ids,
+                                     size_t count, float *values);
 
 /* How the gradients of learned tensors travel. The servers keep float32 weights. With Caffe's
  * methods in async mode, those that answer a push over TCP travel likewise. */
@@ -446,6 +452,21 @@ MONSOON_API int monsoon_push_pull_rows(struct monsoon_session *session, size_t t
                                        const uint64_t *ids, size_t count, const float *gradients,
                                        const struct monsoon_step *step, float *values,
                                        uint64_t *request);
+
+/* What a framework needs to pull each row once, and to sum the gradients of its uses. With `n` ids
+ * in all, the caller gives arrays of these lengths. */
+struct monsoon_id_index {
+    uint64_t *distinct;       /* [n]: each list's ids without repeats, list after list */
+    int64_t *distinct_bounds; /* [lists + 1]: where each list's begin there, and the last's end */
+    int64_t *places;          /* [n]: each id's place in `distinct` */
+    int64_t *uses;            /* [n]: the ids' own places, ordered by those */
+    int64_t *use_bounds;      /* [n + 1]: where each distinct id's begin in `uses` */
+};
+
+/* List `i` is from `ids[bounds[i]]` to before `ids[bounds[i + 1]]`, and `bounds[0]` is 0. Like
+ * monsoon_initial_rows, it needs no session. */
+MONSOON_API int monsoon_index_ids(const uint64_t *ids, const int64_t *bounds, size_t list_count,
+                                  const struct monsoon_id_index *index);
 
 #define MONSOON_EVERYTHING 0 /* all requests, and the servers' receipt of finished work */
 

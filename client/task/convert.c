@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "lib/model/declaration.h"
 #include "lib/model/plan.h"
 
@@ -137,17 +138,27 @@ int mn_convert_tensor(const struct monsoon_tensor *given, Mn__Model *model, stru
     return MN_OK;
 }
 
-int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct mn_error *err) {
+/* A job that resumes declares it again, so it never changes. */
+static uint64_t seed_from_name(const char *name) {
+    uint64_t seed = 0;
+    while (*name) seed = mn_random_key(seed, (unsigned char)*name++);
+    return seed;
+}
+
+int mn_describe_table(const struct monsoon_table *given, Mn__Table *table, struct mn_error *err) {
     MN_TRY(mn_check_reserved(given->reserved, "table", err));
     if (!given->name) return mn_fail(err, MN_EINVAL, "a tensor or table needs a name");
-    Mn__Table message = {MN_MESSAGE(table),
+    bool is_seed_from_name = given->seed == 0 && !given->has_exact_seed;
+    *table = (Mn__Table){MN_MESSAGE(table),
                          .name = (char *)given->name,
                          .width = given->width,
                          .method = given->method,
                          .group = given->group,
                          .initializer = given->initializer,
                          .initial_scale = given->initial_scale,
-                         .seed = given->seed,
+                         .seed = is_seed_from_name ? seed_from_name(given->name) : given->seed,
+                         .has_is_seed_from_name = is_seed_from_name,
+                         .is_seed_from_name = is_seed_from_name,
                          .initial_state = given->initial_state,
                          .admit_count = given->admit_count,
                          .expiry_iterations = given->expiry_iterations,
@@ -157,7 +168,12 @@ int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct
                          .eviction = given->eviction,
                          .has_precision = given->precision != MONSOON_ROWS_F32,
                          .precision = given->precision};
-    MN_TRY(mn_table_check(&message, err));
+    return mn_table_check(table, err);
+}
+
+int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct mn_error *err) {
+    Mn__Table message;
+    MN_TRY(mn_describe_table(given, &message, err));
     Mn__Table *copy = mn_message_copy(&message);
     MN_APPEND(model->tables, model->n_tables, copy);
     return MN_OK;

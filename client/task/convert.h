@@ -15,6 +15,9 @@ int mn_check_zeros(const uint64_t *reserved, size_t count, const char *name, str
 int mn_convert_step(const struct monsoon_step *step, const Mn__Model *model, Mn__Step **out,
                     struct mn_error *err);
 
+/* The result borrows the name. */
+int mn_describe_table(const struct monsoon_table *given, Mn__Table *table, struct mn_error *err);
+
 /* These two add a copy to the model. */
 int mn_convert_tensor(const struct monsoon_tensor *given, Mn__Model *model, struct mn_error *err);
 int mn_convert_table(const struct monsoon_table *given, Mn__Model *model, struct mn_error *err);

@@ -156,6 +156,16 @@ static int compare_tensors(size_t index, const Mn__Tensor *a, const Mn__Tensor *
                    index, what, a->name);
 }
 
+/* Earlier releases stored 0 for a table that was given no seed. */
+static bool has_seed_of(const Mn__Table *known, const Mn__Table *table) {
+    return known->seed == table->seed || (known->seed == 0 && table->is_seed_from_name);
+}
+
+void mn_declaration_keep_seeds(const Mn__Model *known, Mn__Model *model) {
+    for (size_t i = 0; i < MN_MIN(known->n_tables, model->n_tables); i++)
+        model->tables[i]->seed = known->tables[i]->seed;
+}
+
 static int compare_tables(size_t index, const Mn__Table *a, const Mn__Table *b,
                           struct mn_error *err) {
     if (a->width != b->width || strcmp(a->name, b->name) != 0)
@@ -167,7 +177,7 @@ static int compare_tables(size_t index, const Mn__Table *a, const Mn__Table *b,
                        : a->group != b->group                         ? "group"
                        : a->initializer != b->initializer             ? "initializer"
                        : a->initial_scale != b->initial_scale         ? "initial scale"
-                       : a->seed != b->seed                           ? "seed"
+                       : !has_seed_of(a, b)                           ? "seed"
                        : a->initial_state != b->initial_state         ? "initial state"
                        : a->admit_count != b->admit_count             ? "admission count"
                        : a->expiry_iterations != b->expiry_iterations ? "expiry"

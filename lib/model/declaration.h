@@ -23,6 +23,10 @@ uint64_t mn_entry_bytes(const Mn__Entry *entry);
 /* Fails, naming the first difference, unless the two are the same. */
 int mn_declaration_compare(const Mn__Model *a, const Mn__Model *b, struct mn_error *err);
 
+/* For a model that goes on from one that is the same: rows that are yet to be made then begin as
+ * they would have there, whichever release chose the seeds. */
+void mn_declaration_keep_seeds(const Mn__Model *known, Mn__Model *model);
+
 static inline uint32_t mn_tensor_method(const Mn__Model *model, const Mn__Tensor *tensor) {
     return tensor->has_method ? tensor->method : model->method;
 }

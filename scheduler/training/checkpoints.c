@@ -73,6 +73,7 @@ int mn_checkpoints_adapt(struct mn_checkpoints *checkpoints, struct mn_error *er
     if (!checkpoints->model) return MN_OK;
     MN_TRY(mn_manifest_adapt(newest, checkpoints->model, training->layout->model, &training->policy,
                              err));
+    mn_declaration_keep_seeds(checkpoints->model, training->layout->model);
     mn_message_free(checkpoints->model);
     checkpoints->model = NULL;
     training->iteration = newest->iteration;

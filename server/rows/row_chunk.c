@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/model/row_initializer.h"
 #include "server/hyperparameters.h"
-#include "server/rows/row_initializer.h"
 
 enum {
     /* For each table in each chunk: four million candidates a table, in 60 MB. */

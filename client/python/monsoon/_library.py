@@ -98,7 +98,8 @@ class Table(ctypes.Structure):
         ("max_rows", u64),
         ("eviction", c_int),
         ("precision", c_int),
-        ("reserved", u64 * 2),
+        ("has_exact_seed", c_bool),
+        ("reserved", u64 * 1),
     )
 
 
@@ -174,6 +175,10 @@ class Rows(ctypes.Structure):
     _fields_ = (("count", c_size_t), *_all(c_void_p, "ids values"), _RESERVED)
 
 
+class IdIndex(ctypes.Structure):
+    _fields_ = (*_all(c_void_p, "distinct distinct_bounds places uses use_bounds"),)
+
+
 _SESSION = c_void_p
 # Each function's result and then its arguments, by its name without `monsoon_`.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -187,6 +192,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "abort": (c_int, _SESSION, c_char_p),
     "declare": (c_int, _SESSION, POINTER(Tensor), POINTER(c_size_t)),
     "declare_table": (c_int, _SESSION, POINTER(Table), POINTER(c_size_t)),
+    "initial_rows": (c_int, POINTER(Table), c_void_p, c_size_t, c_void_p),
+    "index_ids": (c_int, c_void_p, c_void_p, c_size_t, POINTER(IdIndex)),
     "state_count": (c_size_t, c_int),
     "start": (c_int, _SESSION, POINTER(Plan)),
     "weights": (c_void_p, _SESSION, c_size_t),

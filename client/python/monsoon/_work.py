@@ -22,7 +22,7 @@ from .errors import UsageError
 class Work:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        self.is_started = self.has_left = False
+        self.is_started = self.has_left = self._is_loading = False
         self.pushable: list[int] = []  # the tensors that each ticket must push or skip
         self.load: Callable[[], None] | None = None
         self.ticket: int | None = None
@@ -54,6 +54,8 @@ class Work:
 
     def can_store(self) -> bool:
         """A task that comes after the job's end has nothing to set up."""
+        if self._is_loading:
+            return True
         self.settle()
         if self.has_left:
             raise UsageError("nothing can be stored: the session is closed")
@@ -87,7 +89,11 @@ class Work:
             self.handle.wait("next", self._work)
             kind = self._work.kind
             if kind == WorkKind.LOAD and self.load:
-                self.load()
+                self._is_loading = True
+                try:
+                    self.load()
+                finally:
+                    self._is_loading = False
             if kind in (WorkKind.LOAD, WorkKind.CUT):
                 self.handle.call("finish", None)
                 continue

@@ -102,6 +102,7 @@ class Session:
         self._work = Work(self._handle)
         self._tensors: list[Tensor] = []
         self._initial: list[Floats] = []
+        self._loaders: list[Callable[[], None]] = []  # they store rows among the first weights
         self._group_count = 0
         self._methods: list[Method | None] = []
         self._state_names: list[tuple[str, ...]] = []  # for each tensor
@@ -180,7 +181,7 @@ class Session:
         group: int = 0,
         initializer: Initializer = "constant",
         initial_scale: float = 0.0,
-        seed: int = 0,
+        seed: int | None = None,
         initial_state: float = 0.0,
         admit_count: int = 1,
         expiry_iterations: int = 0,
@@ -188,7 +189,8 @@ class Session:
         eviction: Eviction = "lru",
         precision: Precision = "f32",
     ) -> Table:
-        """Declares a table. The options are those of `struct monsoon_table`."""
+        """Declares a table. The options are those of `struct monsoon_table`, and the default seed
+        comes from the name."""
         declaration = _library.Table(
             name=name.encode(),
             width=_whole("a table's width", width, 32),
@@ -196,7 +198,8 @@ class Session:
             group=self._group(group),
             initializer=choice(_library.Initializer, initializer),
             initial_scale=initial_scale,
-            seed=_whole("a seed", seed),
+            seed=0 if seed is None else _whole("a seed", seed),
+            has_exact_seed=seed is not None,
             initial_state=initial_state,
             admit_count=_whole("admit_count", admit_count, 32),
             expiry_iterations=_whole("expiry_iterations", expiry_iterations),
@@ -236,7 +239,7 @@ class Session:
         methods = [each or method for each in self._methods]
         self._state_names = [STATE_NAMES[each] for each in methods]
         handle, initial, self._initial = self._handle, self._initial, []
-        shapes = [tensor.shape for tensor in self._tensors]
+        shapes, loaders = [tensor.shape for tensor in self._tensors], self._loaders
 
         # A later call comes only before any task has pushed, so the arrays still have these values.
         def load() -> None:
@@ -245,6 +248,8 @@ class Session:
             for index, shape in enumerate(shapes):
                 if methods[index] == "adagrad" and initial_state:
                     handle.view(handle.attempt("state", index, 0), shape).fill(initial_state)
+            for loader in loaders:
+                loader()
 
         self._work.load, self._work.is_started = load, True
         self._work.settle()

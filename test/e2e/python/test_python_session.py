@@ -30,7 +30,7 @@ def test_the_declarations_match_the_header(tmp_path):
     claims = []
     for name, item in vars(_library).items():
         if isinstance(item, type) and issubclass(item, ctypes.Structure):
-            struct = f"struct monsoon_{name.lower()}"
+            struct = "struct monsoon" + re.sub("([A-Z])", r"_\1", name).lower()
             claims.append(f"sizeof({struct}) == {ctypes.sizeof(item)}")
             for field, c_type in item._fields_:
                 claims.append(f"offsetof({struct}, {field}) == {getattr(item, field).offset}")
@@ -53,6 +53,24 @@ def test_the_declarations_match_the_header(tmp_path):
     subprocess.run(["cc", "-fsyntax-only", "-I", ROOT / "client", source], check=True)
     for method, names in ps.session.STATE_NAMES.items():
         assert _library.load()["state_count"](_library.Method[method.upper()]) == len(names)
+
+
+def test_tables_start_apart_unless_they_are_given_one_seed():
+    with ps.Session() as session:
+        seeds = {"a": None, "b": None, "c": 0, "d": 0}
+        tables = [
+            session.table(name, 3, initializer="normal", initial_scale=1, seed=seed)
+            for name, seed in seeds.items()
+        ]
+        session.start()
+        ids = np.array([5, 2**63], np.uint64)
+        a, b, c, d = (each.pull(ids) for each in tables)
+    assert_array_equal(c, d)
+    assert len({*a.flat, *b.flat, *c.flat}) == 18
+    normal, here = _library.Initializer.NORMAL, np.empty_like(a)
+    table = _library.Table(b"a", 3, _library.Method.SGD, 0, normal, 1)
+    assert _library.load()["initial_rows"](table, ids.ctypes.data, 2, here.ctypes.data) == 0
+    assert_array_equal(here, a)
 
 
 def test_steps_change_the_arrays_in_place_and_they_outlive_the_session():

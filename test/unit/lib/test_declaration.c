@@ -46,6 +46,21 @@ static void test_a_difference_is_named(void **state) {
     ASSERT_DIFFERS(model->codec = MONSOON_BF16, "different codecs");
 }
 
+static void test_a_stored_table_keeps_the_seed_of_its_release(void **state) {
+    (void)state;
+    Mn__Model *stored = example(), *model = example();
+    struct mn_error err;
+    model->tables[0]->seed = 77;
+    model->tables[0]->is_seed_from_name = true;
+    assert_ok(mn_declaration_compare(stored, model, &err), &err);
+    mn_declaration_keep_seeds(stored, model);
+    assert_int_equal(model->tables[0]->seed, 0);
+    stored->tables[0]->seed = 5;
+    assert_int_equal(mn_declaration_compare(stored, model, &err), MN_EINVAL);
+    mn_message_free(stored);
+    mn_message_free(model);
+}
+
 static void test_a_wrong_declaration_is_refused(void **state) {
     (void)state;
     ASSERT_REFUSED(model->tensors[0]->shape[0] = UINT64_C(1) << 63 | 2, "the shape of tensor w");
@@ -94,6 +109,7 @@ static void test_any_step_fits_a_header(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_difference_is_named),
+        cmocka_unit_test(test_a_stored_table_keeps_the_seed_of_its_release),
         cmocka_unit_test(test_a_wrong_declaration_is_refused),
         cmocka_unit_test(test_any_step_fits_a_header),
     };

@@ -6,7 +6,7 @@
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
-#include "server/rows/row_initializer.h"
+#include "lib/model/row_initializer.h"
 #include "support/rows.h"
 #include "support/unit.h"
 

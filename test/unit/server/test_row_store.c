@@ -4,7 +4,7 @@
 
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
-#include "server/rows/row_initializer.h"
+#include "lib/model/row_initializer.h"
 #include "server/rows/row_store.h"
 #include "support/rows.h"
 #include "support/unit.h"

@@ -1,6 +1,6 @@
 /* Built without contraction into fused multiply-adds, and with no call to the C library's
  * logarithm or sine: that is what makes every clone, on every host, give the same bits. */
-#include "server/rows/row_initializer.h"
+#include "lib/model/row_initializer.h"
 
 #include <math.h>
 #include <string.h>
