@@ -232,7 +232,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 def load() -> dict[str, Any]:
     """The functions above. ctypes releases the GIL during each call."""
     path, functions = _paths.library(), {}
-    # A process gets one OpenSSL of each name. Python may need a newer one than ours, so it goes first.
+    # A process gets one OpenSSL of each name, and Python may need a newer one than ours.
     with contextlib.suppress(ImportError):
         importlib.import_module("ssl")
     try:
