@@ -105,6 +105,7 @@ static void move_chunk(struct mn_exchange *exchange, uint32_t index, enum chunk_
     if (chunk->state == QUEUED) heap_remove_first(queue);
     if (chunk->state == SENT) queue->sent--;
     set_in_flight(exchange, index, 0);
+    mn_peers_wake(&exchange->peers, exchange->peers.primaries[index]);
     chunk->state = state;
     if (state == QUEUED) heap_add(queue, index);
     if (state == SENT) queue->sent++;
@@ -123,10 +124,16 @@ static bool has_requests_out(const void *owner, size_t peer) {
     return ((const struct mn_exchange *)owner)->queues[peer].sent > 0;
 }
 
+static bool is_backed_up(const void *owner, size_t peer) {
+    const struct queue *queue = &((const struct mn_exchange *)owner)->queues[peer];
+    return queue->queued || queue->in_flight_bytes > MN_UNREAD_BYTES;
+}
+
 static void requeue(void *owner, size_t peer) {
     struct mn_exchange *exchange = owner;
-    for (uint32_t index = 0; index < exchange->layout->dense_chunk_count; index++)
-        if (exchange->chunks[index].state == SENT && exchange->peers.primaries[index] == peer)
+    const struct queue *queue = &exchange->queues[peer];
+    for (uint32_t index = 0; queue->sent && index < exchange->layout->dense_chunk_count; index++)
+        if (exchange->peers.primaries[index] == peer && exchange->chunks[index].state == SENT)
             move_chunk(exchange, index, QUEUED);
 }
 
@@ -149,6 +156,7 @@ static void begin(struct mn_exchange *exchange, enum operation operation, const 
         *chunk = (struct chunk){.version = chunk->version,
                                 .needs_acknowledgement = gives,
                                 .needs_values = pull != NULL};
+    mn_peers_wake_all(&exchange->peers);
     if (operation == PULL || stores(exchange)) mn_exchange_queue_all(exchange);
 }
 
@@ -364,7 +372,8 @@ static void share_total_norm(struct mn_exchange *exchange) {
     exchange->pull.has_total_squared_norm = true;
     for (uint32_t index = 0; index < count; index++)
         exchange->pull.total_squared_norm += exchange->chunks[index].squared_norm;
-    for (size_t peer = 0; peer < exchange->peers.count; peer++) requeue(exchange, peer);
+    for (uint32_t index = 0; index < count; index++)
+        if (exchange->chunks[index].state == SENT) move_chunk(exchange, index, QUEUED);
 }
 
 static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply, const void *values,
@@ -437,8 +446,8 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
 /* The servers */
 
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
-    static const struct mn_peer_traffic traffic = {false, has_requests_out, requeue, send_queued,
-                                                   take_reply};
+    static const struct mn_peer_traffic traffic = {false,   has_requests_out, is_backed_up,
+                                                   requeue, send_queued,      take_reply};
     struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = exchange};
     exchange->layout = config->layout;
@@ -504,13 +513,6 @@ struct mn_peers *mn_exchange_peers(struct mn_exchange *exchange) {
     return exchange ? &exchange->peers : NULL;
 }
 
-bool mn_exchange_is_backed_up(const struct mn_exchange *exchange) {
-    for (size_t i = 0; i < exchange->peers.count; i++)
-        if (exchange->queues[i].queued || exchange->queues[i].in_flight_bytes > MN_UNREAD_BYTES)
-            return true;
-    return false;
-}
-
 const char *mn_exchange_awaited_server(const struct mn_exchange *exchange) {
     for (size_t i = 0; i < exchange->peers.count; i++)
         if (exchange->queues[i].queued || exchange->queues[i].sent)
@@ -526,7 +528,5 @@ uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange) {
 }
 
 bool mn_exchange_is_attached(const struct mn_exchange *exchange) {
-    for (size_t i = 0; i < exchange->peers.count; i++)
-        if (exchange->peers.list[i].state == MN_PEER_ATTACHING) return false;
-    return true;
+    return exchange->peers.attaching_count == 0;
 }

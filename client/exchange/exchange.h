@@ -57,9 +57,6 @@ const struct mn_exchange_progress *mn_exchange_progress(const struct mn_exchange
 /* The calls above only queue. Sending and receiving go through this, which is NULL for NULL. */
 struct mn_peers *mn_exchange_peers(struct mn_exchange *exchange);
 
-/* Whether answers have to be read soon: to make room for other chunks, or for themselves. */
-bool mn_exchange_is_backed_up(const struct mn_exchange *exchange);
-
 /* The address of a server whose answer is awaited, or NULL. */
 const char *mn_exchange_awaited_server(const struct mn_exchange *exchange);
 uint32_t mn_exchange_local_servers(const struct mn_exchange *exchange);

@@ -3,7 +3,10 @@
  *
  * A request may be sent again at any time. Each sending has a higher number, a server serves only a
  * number above the latest for that chunk or lane, and only the answer to the latest counts here. A
- * chunk takes a ticket once, so a push whose answer was lost is not applied again. */
+ * chunk takes a ticket once, so a push whose answer was lost is not applied again.
+ *
+ * A step of the task visits only the peers that have been woken, so it costs no more with a
+ * thousand servers than with one. */
 #pragma once
 
 #include "lib/model/layout.h"
@@ -32,12 +35,15 @@ struct mn_server_peer {
     /* How values travel. Nothing but the offer of shared memory is sent until that is settled. */
     enum { MN_PEER_ATTACHING, MN_PEER_BY_SOCKET, MN_PEER_BY_MEMORY } state;
     int64_t resend_at_ms, resend_after_ms;
+    bool is_woken;
+    bool is_backed_up; /* as of its latest flush */
 };
 
 /* What differs between dense chunks and rows. `peer` is an index into the list. */
 struct mn_peer_traffic {
     bool is_for_rows;
     bool (*has_requests_out)(const void *owner, size_t peer);
+    bool (*is_backed_up)(const void *owner, size_t peer);
     void (*requeue)(void *owner, size_t peer); /* gives those up, so that they are sent again */
     void (*send)(void *owner, size_t peer, struct mn_outbox *outbox);
     int (*take_reply)(void *owner, size_t peer, const struct mn_event *event, struct mn_error *err);
@@ -50,9 +56,12 @@ struct mn_peers {
     void *owner;
     Mn__ShardMap *map;
     const struct mn_region *region;
-    struct mn_server_peer *list;
-    size_t count;
-    uint32_t *primaries; /* an index into the list, for each chunk of this kind */
+    struct mn_server_peer *list; /* by node */
+    size_t count, attaching_count, backed_up_count;
+    uint32_t *woken;
+    size_t woken_count;
+    int64_t earliest_resend_ms; /* no later than any peer's */
+    uint32_t *primaries;        /* an index into the list, for each chunk of this kind */
     uint64_t request_count;
 };
 
@@ -70,6 +79,13 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
 static inline uint64_t mn_peers_next_request(struct mn_peers *peers) {
     return peers->config.first_request + ++peers->request_count;
 }
+
+/* For a peer that may have something to send, or whose requests were given up. */
+void mn_peers_wake(struct mn_peers *peers, size_t index);
+void mn_peers_wake_all(struct mn_peers *peers);
+
+/* Whether there is more to send or to read than the sockets hold. */
+bool mn_peers_are_backed_up(const struct mn_peers *peers);
 
 /* Sends what can be sent, and again what has gone unanswered. Call it after any change, and at the
  * deadline. This and the next two accept NULL, and do nothing. */

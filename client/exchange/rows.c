@@ -77,13 +77,14 @@ struct mn_rows {
     uint64_t batch_number, ticket;
     Mn__Step *step;                  /* NULL for a store */
     bool is_owed[MN_MAX_ROW_CHUNKS]; /* each slice's acknowledgement */
-    size_t unsent, unacknowledged;
+    size_t unacknowledged;
 
     struct mn_row_pull **pulls; /* oldest first */
     size_t pull_count;
 
     Mn__Pull moment;
     bool has_moment, is_moment_obsolete;
+    size_t owing_servers; /* with `owes_moment` */
 };
 
 /* Lanes */
@@ -183,8 +184,8 @@ static void begin_batch(struct mn_rows *rows, uint64_t term) {
         rows->is_owed[slice] = is_sent && (rows->step || rows->batch.payloads[slice].bytes > 0);
         rows->unacknowledged += rows->is_owed[slice];
     }
-    rows->unsent = rows->unacknowledged;
     for (size_t i = 0; i < rows->peers.count; i++) rows->servers[i].next_slice = 0;
+    mn_peers_wake_all(&rows->peers);
     if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
@@ -218,6 +219,7 @@ static struct mn_row_pull *begin(struct mn_rows *rows, struct mn_row_pull conten
     pull->earlier_batch = rows->batch_number;
     pull->unsent = mn_alloc(mn_rows_slice_count(rows), sizeof *pull->unsent);
     MN_APPEND(rows->pulls, rows->pull_count, pull);
+    mn_peers_wake_all(&rows->peers);
     return pull;
 }
 
@@ -300,6 +302,7 @@ void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull) {
     for (size_t i = 0; i < rows->peers.count; i++)
         for (size_t lane = MN_PUSH_LANES; lane < MN_MOMENT_LANE; lane++)
             if (rows->servers[i].lanes[lane].pull == pull) vacate(&rows->servers[i].lanes[lane]);
+    mn_peers_wake_all(&rows->peers);
     size_t kept = 0;
     for (size_t i = 0; i < rows->pull_count; i++)
         if (rows->pulls[i] != pull) rows->pulls[kept++] = rows->pulls[i];
@@ -311,21 +314,24 @@ void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull) {
     free(pull);
 }
 
+static void set_owing(struct mn_rows *rows, struct server *server, bool owes_moment) {
+    rows->owing_servers = rows->owing_servers - server->owes_moment + owes_moment;
+    server->owes_moment = owes_moment;
+}
+
 enum mn_rows_progress mn_rows_reach(struct mn_rows *rows, const Mn__Pull *moment) {
     if (!rows->peers.map) return MN_ROWS_WAITING;
     if (!moment->is_cut && !rows->peers.map->policy->is_sync && moment->iteration == 0)
         return MN_ROWS_DONE;
     bool is_new = !rows->has_moment || rows->moment.iteration != moment->iteration ||
                   rows->moment.is_cut != moment->is_cut;
-    bool is_waiting = false;
-    for (size_t i = 0; i < rows->peers.count; i++) {
+    for (size_t i = 0; is_new && i < rows->peers.count; i++) {
         struct server *server = &rows->servers[i];
-        if (is_new) {
-            server->owes_moment = moment->is_cut || server->reached < moment->iteration;
-            server->lanes[MN_MOMENT_LANE].request = 0;
-        }
-        is_waiting |= server->owes_moment;
+        set_owing(rows, server, moment->is_cut || server->reached < moment->iteration);
+        server->lanes[MN_MOMENT_LANE].request = 0;
+        mn_peers_wake(&rows->peers, i);
     }
+    bool is_waiting = rows->owing_servers > 0;
     rows->is_moment_obsolete &= !is_new;
     rows->moment =
         (Mn__Pull){MN_MESSAGE(pull), .iteration = moment->iteration, .is_cut = moment->is_cut};
@@ -355,7 +361,6 @@ static void fill_push_lane(struct mn_rows *rows, struct server *server, struct l
         lane->slices[lane->slice_count++] = slice;
         lane->bytes += bytes;
     }
-    rows->unsent -= lane->slice_count;
 }
 
 static size_t frame_bytes(const struct lane *lane) {
@@ -518,6 +523,18 @@ static bool has_requests_out(const void *owner, size_t peer) {
     return false;
 }
 
+static bool is_backed_up(const void *owner, size_t peer) {
+    const struct mn_rows *rows = owner;
+    const struct server *server = &rows->servers[peer];
+    if (rows->unacknowledged && server->next_slice < server->slice_count) return true;
+    for (size_t i = 0; i < rows->pull_count; i++)
+        for (size_t j = 0; !rows->pulls[i]->is_obsolete && j < server->slice_count; j++)
+            if (first_unsent(rows->pulls[i], server->slices[j])) return true;
+    for (const struct lane *lane = server->lanes; lane < server->lanes + MN_MOMENT_LANE; lane++)
+        if (lane->request && !lane->is_shared && lane->bytes > MN_UNREAD_BYTES) return true;
+    return false;
+}
+
 /* A push lane keeps its slices, and so sends the same frame again. */
 static void requeue(void *owner, size_t peer) {
     struct mn_rows *rows = owner;
@@ -646,7 +663,7 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
         is_sound = !lane->returns_rows || take_returned(rows, lane, event);
         take_acknowledgement(rows, lane);
     } else if (!lane->pull) {
-        server->owes_moment = false;
+        set_owing(rows, server, false);
         rows->is_moment_obsolete |= reply->is_obsolete != 0;
     } else {
         is_sound = take_pulled(rows, server, lane, event);
@@ -657,8 +674,8 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
 /* The servers */
 
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
-    static const struct mn_peer_traffic traffic = {true, has_requests_out, requeue, send_ready,
-                                                   take_reply};
+    static const struct mn_peer_traffic traffic = {true,    has_requests_out, is_backed_up,
+                                                   requeue, send_ready,       take_reply};
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = rows};
     rows->layout = config->layout;
@@ -701,32 +718,21 @@ int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error
     MN_TRY(mn_row_batch_renew(&rows->batch, mn_rows_slice_count(rows), err));
     if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
     for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
-    rows->unsent = rows->unacknowledged;
     free_servers(rows);
+    rows->owing_servers = 0;
     mn_peers_adopt(&rows->peers, map, rows->batch.region);
     rows->servers = mn_alloc(rows->peers.count, sizeof *rows->servers);
     for (size_t slice = 0; slice < rows->batch.slice_count; slice++) {
         uint32_t peer = rows->peers.primaries[slice];
         rows->servers[peer].peer = &rows->peers.list[peer];
         MN_APPEND(rows->servers[peer].slices, rows->servers[peer].slice_count, (uint16_t)slice);
-        rows->servers[peer].owes_moment = rows->has_moment;
+        set_owing(rows, &rows->servers[peer], rows->has_moment);
     }
     return MN_OK;
 }
 
 struct mn_peers *mn_rows_peers(struct mn_rows *rows) {
     return rows ? &rows->peers : NULL;
-}
-
-bool mn_rows_is_backed_up(const struct mn_rows *rows) {
-    bool is_backed_up = rows->unsent != 0;
-    for (size_t i = 0; i < rows->pull_count; i++)
-        is_backed_up |= rows->pulls[i]->unsent_count > 0 && !rows->pulls[i]->is_obsolete;
-    for (size_t i = 0; i < rows->peers.count; i++)
-        for (const struct lane *lane = rows->servers[i].lanes;
-             lane < rows->servers[i].lanes + MN_MOMENT_LANE; lane++)
-            is_backed_up |= lane->request && !lane->is_shared && lane->bytes > MN_UNREAD_BYTES;
-    return is_backed_up;
 }
 
 const char *mn_rows_awaited_server(const struct mn_rows *rows) {

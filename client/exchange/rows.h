@@ -93,5 +93,4 @@ void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull);
 
 /* As their namesakes in exchange.h. Give every server's message to both. */
 struct mn_peers *mn_rows_peers(struct mn_rows *rows);
-bool mn_rows_is_backed_up(const struct mn_rows *rows);
 const char *mn_rows_awaited_server(const struct mn_rows *rows);

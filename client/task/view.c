@@ -128,8 +128,8 @@ struct mn_live_peers mn_view_peers(const struct mn_view *view) {
 
 bool mn_view_is_backed_up(const struct mn_view *view) {
     struct mn_live_peers live = mn_view_peers(view);
-    return (live.dense && mn_exchange_is_backed_up(view->exchange)) ||
-           (live.rows && mn_rows_is_backed_up(view->rows));
+    return (live.dense && mn_peers_are_backed_up(live.dense)) ||
+           (live.rows && mn_peers_are_backed_up(live.rows));
 }
 
 const char *mn_view_awaited_server(const struct mn_view *view) {
