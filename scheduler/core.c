@@ -45,6 +45,10 @@ struct mn_scheduler {
     size_t active_count;
     struct mn_job *ended_job; /* the ended job that was last read back */
     int64_t next_tick_ms, next_probe_ms;
+    struct mn_pacer supervising;
+    size_t supervised_count;   /* nodes and tasks, in the latest pass */
+    int64_t next_informing_ms; /* no later than any job's */
+    bool holds_records;
     int64_t listening_since_ms;
     struct mn_disk_fault fault; /* with a cause of its own */
 };
@@ -58,6 +62,7 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) 
         config->patience_ms ? config->patience_ms : 1000 * MN_PATIENCE_S;
     scheduler->serial = config->first_serial;
     scheduler->next_tick_ms = scheduler->listening_since_ms = config->start_ms;
+    scheduler->next_informing_ms = MN_NEVER;
     mn_registry_queue(&scheduler->registry, MN_DEFAULT_QUEUE);
     return scheduler;
 }
@@ -176,6 +181,7 @@ int mn_scheduler_explain_absence(const struct mn_scheduler *scheduler, uint64_t 
 }
 
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes) {
+    if (scheduler->holds_records) return NULL;
     *key = MN_REGISTRY_KEY;
     uint8_t *record = mn_registry_take_record(&scheduler->registry, bytes);
     for (size_t i = 0; !record && i < scheduler->active_count; i++) {
@@ -254,7 +260,9 @@ void mn_scheduler_count_files(struct mn_scheduler *scheduler, uint64_t job, uint
 }
 
 int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
-    return scheduler->next_tick_ms;
+    int64_t paced_ms =
+        MN_MIN(scheduler->next_informing_ms, mn_pacer_deadline_ms(&scheduler->supervising));
+    return MN_MIN(scheduler->next_tick_ms, paced_ms);
 }
 
 /* A part is discarded only if no stored record needs it. Checkpoints' ids are never used again, so
@@ -303,10 +311,10 @@ static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *w
                          struct mn_outbox *outbox) {
     Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), .sequence = ++scheduler->serial,
                                .is_draining = worker->is_draining};
-    for (size_t i = 0; i < scheduler->active_count && orders.n_tasks < worker->load; i++)
-        mn_attempt_order_worker(&scheduler->active[i]->attempt, worker, &orders);
+    orders.tasks = mn_alloc(worker->load, sizeof *orders.tasks);
+    for (; orders.n_tasks < worker->load; orders.n_tasks++)
+        orders.tasks[orders.n_tasks] = mn_attempt_order(worker->tasks[orders.n_tasks]);
     Mn__TaskOrder *bare = ration_specs(&orders);
-    assert(orders.n_tasks == worker->load);
     mn_outbox_send(outbox, worker->record.id, MN_ENVELOPE(WORKER_ORDERS, worker_orders, &orders));
     free(bare);
     free(orders.tasks);
@@ -379,8 +387,29 @@ static bool hear_task(struct mn_scheduler *scheduler, const struct mn_event *eve
                       const struct mn_job_context *context) {
     const Mn__TaskReport *report = event->message->task_report;
     struct mn_job *job = mn_scheduler_find_job(scheduler, report->job);
-    mn_sessions_hear(job, event->from, report, context);
-    return job && (report->model || !job->attempt.slots || mn_recovery_is_pressing(&job->recovery));
+    if (!mn_sessions_hear(job, event->from, report, context)) return job != NULL;
+    mn_pacer_call(&job->informing, MN_MAX(job->attempt.worker_ranks, scheduler->config.least_size));
+    scheduler->next_informing_ms =
+        MN_MIN(scheduler->next_informing_ms, mn_pacer_deadline_ms(&job->informing));
+    return report->model != NULL;
+}
+
+/* Answers the tasks of each job whose turn has come. Returns whether one calls for supervision. */
+static bool inform_tasks(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
+    if (context->now_ms < scheduler->next_informing_ms) return false;
+    scheduler->next_informing_ms = MN_NEVER;
+    bool is_pressing = false;
+    for (size_t i = 0; i < scheduler->active_count; i++) {
+        struct mn_job *job = scheduler->active[i];
+        int64_t due_ms = mn_job_is_running(job) ? mn_pacer_deadline_ms(&job->informing) : MN_NEVER;
+        if (context->now_ms < due_ms) {
+            scheduler->next_informing_ms = MN_MIN(scheduler->next_informing_ms, due_ms);
+            continue;
+        }
+        mn_sessions_inform(job, context);
+        is_pressing |= mn_recovery_is_pressing(&job->recovery);
+    }
+    return is_pressing;
 }
 
 /* A few at a time, because each costs the shell a commit. Returns whether there are more. */
@@ -400,6 +429,7 @@ static bool forget_old_jobs(struct mn_scheduler *scheduler, struct mn_outbox *ou
 }
 
 static void supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
+    mn_pacer_pass(&scheduler->supervising, context->now_ms);
     /* Silence counts only if we were listening for the whole of it. */
     int64_t heard_since_ms = context->now_ms - scheduler->config.timeout_ms;
     if (heard_since_ms < scheduler->listening_since_ms)
@@ -421,8 +451,10 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
      */
     bool probes = context->now_ms >= scheduler->next_probe_ms;
     if (probes) scheduler->next_probe_ms = context->now_ms + MN_PROBE_MS;
+    scheduler->supervised_count = scheduler->config.least_size;
     for (size_t i = 0; i < scheduler->roster.count; i++) {
         struct mn_node *node = scheduler->roster.nodes[i];
+        scheduler->supervised_count += 1 + node->load;
         bool is_probed = probes && node->load > 0 &&
                          (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
         if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
@@ -929,5 +961,11 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
     if (event->is_unreachable) mn_roster_miss(&scheduler->roster, event, outbox);
     bool has_changed =
         event->is_unreachable || (event->message && handle(scheduler, event, &context));
-    if (has_changed || event->now_ms >= scheduler->next_tick_ms) supervise(scheduler, &context);
+    has_changed |= inform_tasks(scheduler, &context);
+    if (has_changed) mn_pacer_call(&scheduler->supervising, scheduler->supervised_count);
+    int64_t due_ms = mn_pacer_deadline_ms(&scheduler->supervising);
+    if (event->now_ms >= MN_MIN(scheduler->next_tick_ms, due_ms)) supervise(scheduler, &context);
+    /* When a thousand tasks end together, one commit then serves many of them. */
+    scheduler->holds_records =
+        scheduler->supervising.calls > 0 && outbox->packet_count == 0 && scheduler->news.count == 0;
 }

@@ -38,6 +38,7 @@ struct mn_scheduler_config {
     int64_t patience_ms;    /* see planner.h; 0 for the default */
     size_t kept_jobs;       /* that have ended; likewise */
     uint64_t kept_bytes;    /* of their checkpoints and files; likewise */
+    size_t least_size;      /* the simulator has small jobs paced like large ones; see pacer.h */
     bool cancels_open_jobs; /* those that it loads: all their processes are known to be dead */
     /* A job that has ended leaves memory, and is read back when someone asks about it. */
     mn_record_reader *read_record;
@@ -62,7 +63,8 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
                        struct mn_outbox *outbox);
 
 /* After a step, and before its packets are sent, the shell stores records until this returns NULL.
- * So nobody is ever told something that a restart could forget. Free each. */
+ * So nobody is ever told something that a restart could forget. Free each. After a step that
+ * tells nobody anything, the records may be held back for a later one. */
 uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key, size_t *bytes);
 
 /* How much the store should have in hand for the open jobs to end. */

@@ -63,10 +63,23 @@ uint32_t mn_attempt_workers(const struct mn_attempt *attempt) {
     return count;
 }
 
+/* Where the task is in `filled`, or would be. */
+static size_t place_of(const struct mn_attempt *attempt, uint64_t task) {
+    size_t low = 0;
+    for (size_t high = attempt->filled_count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (attempt->filled[middle].task < task)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 int mn_attempt_find(const struct mn_attempt *attempt, uint64_t task) {
-    MN_EACH_SLOT (slot, attempt)
-        if (slot->order.task == task && slot->worker) return (int)slot->order.rank;
-    return MN_NO_RANK;
+    size_t at = place_of(attempt, task);
+    bool is_there = at < attempt->filled_count && attempt->filled[at].task == task;
+    return is_there ? (int)attempt->filled[at].rank : MN_NO_RANK;
 }
 
 /* A task cannot give up files that it has been given, nor take on those of one that has gone. */
@@ -83,6 +96,7 @@ void mn_attempt_open(struct mn_attempt *attempt, uint32_t worker_ranks) {
     assert(!attempt->slots && worker_ranks <= most);
     attempt->slots = mn_alloc(most + others, sizeof *attempt->slots);
     attempt->addresses = mn_alloc(most + others, sizeof *attempt->addresses);
+    attempt->filled = mn_alloc(most + others, sizeof *attempt->filled);
     attempt->worker_ranks = worker_ranks;
     attempt->slot_count = worker_ranks + others;
 }
@@ -122,10 +136,8 @@ static Mn__TaskStatus *list_task(struct mn_attempt *attempt, uint32_t rank, uint
 static void reserve(struct mn_attempt *attempt, uint32_t rank, int times) {
     struct mn_node *worker = attempt->slots[rank].worker;
     struct mn_amount size = mn_attempt_size(attempt, mn_attempt_kind(attempt, rank));
-    assert(times > 0 || worker->load > 0);
     mn_amount_add(&worker->reserved, times, size);
     mn_amount_add(&attempt->queue->reserved, times, size);
-    worker->load += (uint32_t)times;
     attempt->info->is_dirty = worker->needs_orders = true;
 }
 
@@ -144,6 +156,24 @@ void mn_attempt_fill(struct mn_attempt *attempt, uint32_t rank, struct mn_node *
     attempt->slots[rank] = (struct mn_slot){worker, .order = order};
     attempt->slots[rank].status = list_task(attempt, rank, context->time_ms);
     reserve(attempt, rank, 1);
+    MN_APPEND(worker->tasks, worker->load, (struct mn_placed_task){attempt, rank});
+    size_t at = place_of(attempt, task);
+    memmove(&attempt->filled[at + 1], &attempt->filled[at],
+            (attempt->filled_count++ - at) * sizeof *attempt->filled);
+    attempt->filled[at] = (struct mn_task_rank){task, rank};
+}
+
+static void unlist(struct mn_attempt *attempt, uint32_t rank) {
+    struct mn_node *worker = attempt->slots[rank].worker;
+    size_t at = 0;
+    while (worker->tasks[at].attempt != attempt || worker->tasks[at].rank != rank) at++;
+    assert(at < worker->load);
+    memmove(&worker->tasks[at], &worker->tasks[at + 1],
+            (--worker->load - at) * sizeof *worker->tasks);
+    for (at = place_of(attempt, attempt->slots[rank].order.task); attempt->filled[at].rank != rank;)
+        at++;
+    memmove(&attempt->filled[at], &attempt->filled[at + 1],
+            (--attempt->filled_count - at) * sizeof *attempt->filled);
 }
 
 void mn_attempt_vacate(struct mn_attempt *attempt, uint32_t rank, Mn__TaskStatus__State state,
@@ -155,6 +185,7 @@ void mn_attempt_vacate(struct mn_attempt *attempt, uint32_t rank, Mn__TaskStatus
     status->ended_ms = time_ms;
     mn_replace_text(&status->reason, mn_copy_text(reason));
     reserve(attempt, rank, -1);
+    unlist(attempt, rank);
     free(attempt->slots[rank].failure.how);
     free(attempt->slots[rank].failure.cause);
     attempt->slots[rank] = (struct mn_slot){0};
@@ -166,9 +197,10 @@ void mn_attempt_close(struct mn_attempt *attempt) {
     while (attempt->offer_count) mn_message_free(attempt->offers[--attempt->offer_count]);
     free(attempt->slots);
     free(attempt->addresses);
+    free(attempt->filled);
     free(attempt->offers);
     free(attempt->mismatch);
-    attempt->slots = NULL, attempt->addresses = NULL;
+    attempt->slots = NULL, attempt->addresses = NULL, attempt->filled = NULL;
     attempt->offers = NULL, attempt->mismatch = NULL;
     attempt->passed_barriers = attempt->main_rank = attempt->worker_ranks = attempt->address_count =
         0;
@@ -192,13 +224,16 @@ static void order_workers(struct mn_attempt *attempt) {
         if (slot->worker) slot->worker->needs_orders = true;
 }
 
-static void update_progress(struct mn_attempt *attempt) {
+void mn_attempt_update_progress(struct mn_attempt *attempt) {
+    if (!attempt->has_new_progress) return;
+    attempt->has_new_progress = false;
     float sum = 0, count = 0;
     MN_EACH_SLOT (slot, attempt) {
         if (!slot->has_exited && !(slot->status && slot->status->has_progress)) continue;
         sum += slot->has_exited ? 1 : slot->status->progress;
         count++;
     }
+    if (count == 0) return;
     attempt->has_progress = true;
     attempt->progress = sum / count;
 }
@@ -217,23 +252,21 @@ void mn_attempt_hear_worker(struct mn_attempt *attempt, uint32_t rank, const Mn_
     if (state->has_progress && state->progress >= 0 && state->progress <= 1) {
         slot->status->has_progress = true;
         slot->status->progress = state->progress;
-        update_progress(attempt);
+        attempt->has_new_progress = true;
     }
     if (!state->address || !attempt->info->current.framework || attempt->addresses[rank]) return;
     attempt->addresses[rank] = mn_format("%.300s", state->address);
     if (++attempt->address_count >= attempt->slot_count) order_workers(attempt);
 }
 
-void mn_attempt_order_worker(struct mn_attempt *attempt, const struct mn_node *worker,
-                             Mn__WorkerOrders *orders) {
-    MN_EACH_SLOT (slot, attempt) {
-        if (slot->worker != worker) continue;
-        bool tells = attempt->address_count == attempt->slot_count && !slot->knows_addresses;
-        slot->order.addresses = attempt->addresses;
-        slot->order.n_addresses = tells ? attempt->slot_count : 0;
-        slot->order.saves = attempt->saves.ordered;
-        MN_APPEND(orders->tasks, orders->n_tasks, &slot->order);
-    }
+Mn__TaskOrder *mn_attempt_order(struct mn_placed_task task) {
+    const struct mn_attempt *attempt = task.attempt;
+    struct mn_slot *slot = &attempt->slots[task.rank];
+    bool tells = attempt->address_count == attempt->slot_count && !slot->knows_addresses;
+    slot->order.addresses = attempt->addresses;
+    slot->order.n_addresses = tells ? attempt->slot_count : 0;
+    slot->order.saves = attempt->saves.ordered;
+    return &slot->order;
 }
 
 void mn_attempt_order_saves(struct mn_attempt *attempt, uint32_t saves) {

@@ -9,7 +9,7 @@
 #include "scheduler/attempt/losses.h"
 #include "scheduler/cluster/packing.h"
 
-enum { MN_NO_RANK = -1, MN_EVERY_RANK = -2 };
+enum { MN_NO_RANK = -1 };
 
 /* One rank, and the task that fills it now. All zero while it is empty, but for `has_exited`. */
 struct mn_slot {
@@ -32,6 +32,8 @@ struct mn_slot {
     int64_t heard_ms;
     uint64_t session, report_sequence, latest_fact, known_generation, reached_barriers;
     bool is_ready, has_left, awaits_offers;
+    bool awaits_orders;
+    bool is_newly_heard; /* and the job's record may not say so yet */
 
     /* The steps that it holds; see unsaved_steps.h. */
     struct mn_slot_steps {
@@ -72,7 +74,7 @@ struct mn_attempt {
     Mn__Resources *needs; /* by kind: 0 for a worker, and 1 + i for role i */
     Mn__TaskStatus **tasks;
     size_t task_count;
-    bool has_progress;
+    bool has_progress, has_new_progress;
     float progress; /* as its tasks report it */
     struct mn_saves saves;
 
@@ -85,6 +87,11 @@ struct mn_attempt {
     /* From mn_attempt_open to mn_attempt_close. There are no slots while it waits for room. */
     struct mn_slot *slots; /* the workers', then the other roles' */
     uint32_t worker_ranks, slot_count;
+    struct mn_task_rank {
+        uint64_t task;
+        uint32_t rank;
+    } * filled; /* by task */
+    size_t filled_count;
     char **addresses; /* a framework's, by rank */
     uint32_t address_count;
     bool has_yielded; /* some slots to another job, in the plan under way */
@@ -137,9 +144,11 @@ uint64_t mn_attempt_first_after_shrinking(const struct mn_attempt *attempt);
 /* Notes all that a worker says of a task, but for its end. */
 void mn_attempt_hear_worker(struct mn_attempt *attempt, uint32_t rank, const Mn__TaskState *state);
 
-/* Appends the tasks that the worker should have. The orders are borrowed from the attempt. */
-void mn_attempt_order_worker(struct mn_attempt *attempt, const struct mn_node *worker,
-                             Mn__WorkerOrders *orders);
+/* Averages what the tasks have reported of their progress since the call before. */
+void mn_attempt_update_progress(struct mn_attempt *attempt);
+
+/* The orders for a task that a worker should have. They are borrowed from its attempt. */
+Mn__TaskOrder *mn_attempt_order(struct mn_placed_task task);
 
 void mn_attempt_order_saves(struct mn_attempt *attempt, uint32_t saves);
 void mn_attempt_fail_save(struct mn_attempt *attempt, char *cause); /* takes it over */

@@ -7,6 +7,12 @@
 #include "lib/base/text.h"
 
 enum { FORGET_MS = 10 * 60 * 1000 };
+enum { EASY_TASKS_PER_CORE = 4, TURN_MS = 200 };
+
+int64_t mn_node_crowding_ms(const struct mn_node *worker) {
+    int64_t tasks_per_core = worker->load / MN_MAX(worker->capacity.of[MN_CORES], 1);
+    return MN_MAX(tasks_per_core - EASY_TASKS_PER_CORE, 0) * TURN_MS;
+}
 
 static void free_node(struct mn_node *node) {
     mn_message_free(node->report);
@@ -18,19 +24,33 @@ static void free_node(struct mn_node *node) {
     free(node->copy_failure);
     free(node->fault);
     free(node->sole_user);
+    free(node->tasks);
     free(node);
 }
 
 void mn_roster_release(struct mn_roster *roster) {
     for (size_t i = 0; i < roster->count; i++) free_node(roster->nodes[i]);
     free(roster->nodes);
+    free(roster->by_id);
     *roster = (struct mn_roster){0};
 }
 
+/* Where the node is in `by_id`, or would be. */
+static size_t place_of(const struct mn_roster *roster, uint64_t id) {
+    size_t low = 0;
+    for (size_t high = roster->count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (roster->by_id[middle].id < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 struct mn_node *mn_roster_find(const struct mn_roster *roster, uint64_t id) {
-    for (size_t i = 0; i < roster->count; i++)
-        if (roster->nodes[i]->record.id == id) return roster->nodes[i];
-    return NULL;
+    size_t at = place_of(roster, id);
+    return at < roster->count && roster->by_id[at].id == id ? roster->by_id[at].node : NULL;
 }
 
 struct mn_node *mn_roster_load(struct mn_roster *roster, const Mn__NodeRecord *record,
@@ -46,6 +66,11 @@ struct mn_node *mn_roster_load(struct mn_roster *roster, const Mn__NodeRecord *r
                            record->pid, node->record.host);
     node->heard_ms = now_ms;
     node->unreachable_ms = INT64_MIN;
+    size_t at = place_of(roster, record->id);
+    roster->by_id = mn_resize(roster->by_id, roster->count + 1, sizeof *roster->by_id);
+    memmove(&roster->by_id[at + 1], &roster->by_id[at],
+            (roster->count - at) * sizeof *roster->by_id);
+    roster->by_id[at] = (struct mn_node_index){record->id, node};
     return MN_APPEND(roster->nodes, roster->count, node);
 }
 
@@ -110,12 +135,26 @@ void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,
         set_dead(roster, node, true, "has closed its connection, and is taken for dead", outbox);
 }
 
+static int64_t host_crowding_ms(const struct mn_roster *roster, const char *host) {
+    int64_t most_ms = 0;
+    for (size_t i = 0; i < roster->count; i++) {
+        const struct mn_node *node = roster->nodes[i];
+        if (!mn_node_is_server(node) && strcmp(node->record.host, host) == 0)
+            most_ms = MN_MAX(most_ms, mn_node_crowding_ms(node));
+    }
+    return most_ms;
+}
+
 void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn_outbox *outbox) {
     for (size_t i = roster->count; i-- > 0;) {
         struct mn_node *node = roster->nodes[i];
-        if (!node->is_dead && node->heard_ms < heard_since_ms) {
+        if (!node->is_dead && node->heard_ms < heard_since_ms &&
+            node->heard_ms + host_crowding_ms(roster, node->record.host) < heard_since_ms) {
             set_dead(roster, node, true, "is silent, and taken for dead", outbox);
         } else if (node->load == 0 && node->heard_ms < heard_since_ms - FORGET_MS) {
+            size_t at = place_of(roster, node->record.id);
+            memmove(&roster->by_id[at], &roster->by_id[at + 1],
+                    (roster->count - 1 - at) * sizeof *roster->by_id);
             free_node(node);
             roster->nodes[i] = roster->nodes[--roster->count];
         }

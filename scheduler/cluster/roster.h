@@ -11,18 +11,24 @@
 #include "proto/state.pb-c.h"
 #include "scheduler/cluster/amount.h"
 
+struct mn_placed_task {
+    struct mn_attempt *attempt;
+    uint32_t rank;
+};
+
 struct mn_node {
     Mn__NodeRecord record;               /* with an address if it is a server */
     char *name;                          /* for messages: "server 4711 on alder" */
     struct mn_amount capacity, reserved; /* a worker's */
     char *fault, *sole_user;             /* likewise; see WorkerReport */
     Mn__Usage *usage;
-    uint32_t load;            /* the tasks or shards that jobs have placed on it */
-    uint64_t chunks;          /* in those shards */
-    uint64_t booked_bytes;    /* for those shards */
-    Mn__ServerReport *report; /* a server's latest, without its parts */
-    Mn__ServerReport *parts;  /* the latest that listed them */
-    uint32_t parts_to_copy;   /* see NodeStatus, and jobs/copies.h */
+    uint32_t load;                /* the tasks or shards that jobs have placed on it */
+    struct mn_placed_task *tasks; /* those of a worker */
+    uint64_t chunks;              /* in those shards */
+    uint64_t booked_bytes;        /* for those shards */
+    Mn__ServerReport *report;     /* a server's latest, without its parts */
+    Mn__ServerReport *parts;      /* the latest that listed them */
+    uint32_t parts_to_copy;       /* see NodeStatus, and jobs/copies.h */
     char *copy_failure;
     bool is_dead, is_draining;
     bool needs_orders;
@@ -33,6 +39,10 @@ struct mn_node {
 /* Starts zeroed. */
 struct mn_roster {
     struct mn_node **nodes;
+    struct mn_node_index {
+        uint64_t id;
+        struct mn_node *node;
+    } * by_id;
     size_t count;
     uint64_t version;         /* rises when the servers, or their loads, change */
     uint64_t supply;          /* rises when the usable nodes do */
@@ -57,6 +67,10 @@ static inline bool mn_node_can_hold(const struct mn_node *node) {
 static inline bool mn_node_serves(const struct mn_node *worker, const char *user) {
     return !worker->sole_user || strcmp(worker->sole_user, user) == 0;
 }
+
+/* How much longer than --node-timeout the processes on a worker's host may be silent. With many
+ * tasks to a core, each waits that long for its turn. */
+int64_t mn_node_crowding_ms(const struct mn_node *worker);
 
 void mn_roster_release(struct mn_roster *roster);
 struct mn_node *mn_roster_find(const struct mn_roster *roster, uint64_t id);

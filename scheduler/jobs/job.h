@@ -7,6 +7,7 @@
  * (MN_FLUSHING). Until then it shows as running, so whoever waits for it finds those weights. */
 #pragma once
 
+#include "scheduler/cluster/pacer.h"
 #include "scheduler/training/stopping.h"
 
 struct mn_job {
@@ -16,6 +17,7 @@ struct mn_job {
     struct mn_checkpoints checkpoints;
     struct mn_recovery recovery;
     struct mn_stopping stopping;
+    struct mn_pacer informing; /* of its tasks */
 
     Mn__JobStatus__State state;
     Mn__JobStatus__State outcome; /* that follows MN_FLUSHING; RUNNING stands for its next step */

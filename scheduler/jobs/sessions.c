@@ -25,13 +25,20 @@ static struct mn_chart_moment moment_of(const struct mn_training *training, int6
                                     training->iteration, training->totals.elapsed_ms, now_ms};
 }
 
-static void describe_workers(const struct mn_attempt *attempt, Mn__TaskOrders *orders) {
+/* What all the tasks' orders have in common. */
+struct census {
+    uint32_t starting_workers, missing_workers;
+    const struct mn_slot *chart_writer;
+};
+
+static struct census take_census(const struct mn_attempt *attempt) {
+    struct census census = {0};
     MN_EACH_WORKER_SLOT (slot, attempt) {
-        orders->starting_workers += slot->worker && !slot->is_ready && !slot->has_left;
-        orders->missing_workers += !slot->worker && !slot->has_exited;
+        census.starting_workers += slot->worker && !slot->is_ready && !slot->has_left;
+        census.missing_workers += !slot->worker && !slot->has_exited;
+        if (slot->peer && !census.chart_writer) census.chart_writer = slot;
     }
-    orders->has_starting_workers = orders->starting_workers > 0;
-    orders->has_missing_workers = orders->missing_workers > 0;
+    return census;
 }
 
 /* `mark` and `rebuild` are room for what the orders point to. */
@@ -64,11 +71,16 @@ static void order_recovery(struct mn_job *job, const struct mn_slot *slot, Mn__T
     }
 }
 
-static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_context *context) {
+static void send_orders(struct mn_job *job, uint32_t rank, const struct census *census,
+                        const struct mn_job_context *context) {
     struct mn_training *training = &job->training;
     const struct mn_attempt *attempt = &job->attempt;
-    const struct mn_slot *slot = &attempt->slots[rank], *chart_writer = attempt->slots;
+    struct mn_slot *slot = &attempt->slots[rank];
     assert(slot->worker && slot->peer);
+    /* After a restart, the scheduler must know whose pushes to wait for. A task cannot push before
+     * it has had orders. */
+    job->info.is_dirty |= slot->is_newly_heard;
+    slot->is_newly_heard = slot->awaits_orders = false;
     Mn__TaskOrders orders = {MN_MESSAGE(task_orders),
                              .sequence = ++*context->serial,
                              .acknowledged_fact = slot->latest_fact,
@@ -89,10 +101,10 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct mn_job_c
     order_recovery(job, slot, &orders, &mark, &rebuild);
     Mn__StoreOrders store = mn_stored_model_orders(&job->checkpoints.stored_model, slot);
     if (job->checkpoints.stored_model.is_used) orders.store = &store;
-    while (!chart_writer->peer) chart_writer++;
-    if (slot == chart_writer)
+    if (slot == census->chart_writer)
         orders.chart_news = mn_charts_news(context->charts, job->info.id, slot->order.task);
-    describe_workers(attempt, &orders);
+    orders.has_starting_workers = (orders.starting_workers = census->starting_workers) > 0;
+    orders.has_missing_workers = (orders.missing_workers = census->missing_workers) > 0;
     for (size_t i = 0; slot->awaits_offers && i < attempt->offer_count; i++)
         if (attempt->offers[i]->barrier == attempt->passed_barriers &&
             slot->reached_barriers == attempt->passed_barriers)
@@ -127,24 +139,27 @@ static enum mn_presence presence_of(const struct mn_training *training,
     return slot->is_ready || is_from_before_restart || is_first_round ? MN_PRESENT : MN_ABSENT;
 }
 
-void mn_sessions_inform(struct mn_job *job, int also, const struct mn_job_context *context) {
+void mn_sessions_inform(struct mn_job *job, const struct mn_job_context *context) {
     struct mn_training *training = &job->training;
     struct mn_attempt *attempt = &job->attempt;
+    mn_pacer_pass(&job->informing, context->now_ms);
     if (attempt->mismatch) return;
     /* A snapshot must not see half a store. */
     if (job->checkpoints.phase != MN_PAUSING && job->checkpoints.phase != MN_COPYING)
         mn_stored_model_permit(&job->checkpoints.stored_model);
-    if (mn_attempt_pass_barrier(attempt) || training->has_news_for_tasks) also = MN_EVERY_RANK;
+    bool tells_all = mn_attempt_pass_barrier(attempt) || training->has_news_for_tasks;
     training->has_news_for_tasks = false;
     bool leases = training->stage == MN_TRAINING;
     for (uint32_t rank = 0; leases && rank < attempt->worker_ranks; rank++)
         mn_ledger_set_presence(training->ledger, rank,
                                presence_of(training, &attempt->slots[rank]));
     if (leases) mn_ledger_lease(training->ledger, context->now_ms);
+    struct census census = take_census(attempt);
     for (uint32_t rank = 0; rank < attempt->worker_ranks; rank++) {
+        const struct mn_slot *slot = &attempt->slots[rank];
         bool has_news = leases && mn_ledger_has_news(training->ledger, rank);
-        if ((has_news || also == MN_EVERY_RANK || also == (int)rank) && attempt->slots[rank].peer)
-            send_orders(job, rank, context);
+        if ((has_news || tells_all || slot->awaits_orders) && slot->peer)
+            send_orders(job, rank, &census, context);
     }
 }
 
@@ -192,9 +207,16 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
     mn_charts_add(context->charts, moment_of(training, context->now_ms), rank, fact);
 }
 
-static int hear_model(struct mn_job *job, const Mn__Model *model, struct mn_error *err) {
+/* Rows never move between chunks, so a job that resumes another keeps that one's number of them. */
+static int hear_model(struct mn_job *job, const Mn__Model *declared, struct mn_error *err) {
     bool is_first = !job->training.layout;
-    if (mn_training_accept_model(&job->training, model, err) != MN_OK)
+    const Mn__Model *inherited = job->checkpoints.model;
+    Mn__Model model = *declared;
+    model.has_row_chunks = model.n_tables > 0;
+    model.row_chunks = inherited && inherited->n_tables
+                           ? mn_model_row_chunks(inherited)
+                           : mn_row_chunks_for(job->info.spec->servers);
+    if (mn_training_accept_model(&job->training, &model, err) != MN_OK)
         return err->code = is_first ? err->code : MN_EMISMATCH;
     if (!is_first) return MN_OK;
     mn_memory_measure(&job->recovery.memory);
@@ -271,31 +293,31 @@ static const char *refusal(const struct mn_job *job, int rank, const Mn__TaskRep
     return NULL;
 }
 
-void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
+bool mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
                       const struct mn_job_context *context) {
     int rank = job ? mn_attempt_find(&job->attempt, report->task) : MN_NO_RANK;
     const char *reason = refusal(job, rank, report);
     if (reason) {
         dismiss(peer, reason, job && reason == job->attempt.mismatch, context);
-        return;
+        return false;
     }
     struct mn_slot *slot = &job->attempt.slots[rank];
     /* A late report has nothing that the newer one lacks. */
-    if (report->sequence <= slot->report_sequence || mn_slot_has_failed(slot)) return;
+    if (report->sequence <= slot->report_sequence || mn_slot_has_failed(slot)) return false;
     slot->session = report->session;
     slot->report_sequence = report->sequence;
     slot->peer = peer;
-    /* After a restart, the scheduler must know whose pushes to wait for. */
-    job->info.is_dirty |= !slot->heard_ms && !job->info.current.is_builtin;
+    slot->is_newly_heard |= !slot->heard_ms && !job->info.current.is_builtin;
     slot->heard_ms = context->now_ms;
 
     bool was_finished = job->training.milestones.is_finished;
     struct mn_error err;
     if (absorb(job, (uint32_t)rank, report, context, &err) == MN_OK) {
-        if (mn_recovery_check_task(&job->recovery, slot, context)) return;
-        bool has_finished = job->training.milestones.is_finished && !was_finished;
-        mn_sessions_inform(job, has_finished ? MN_EVERY_RANK : rank, context);
-    } else if (err.code == MN_EMISMATCH && !job->info.current.is_builtin) {
+        if (mn_recovery_check_task(&job->recovery, slot, context)) return false;
+        job->training.has_news_for_tasks |= job->training.milestones.is_finished && !was_finished;
+        return slot->awaits_orders = true;
+    }
+    if (err.code == MN_EMISMATCH && !job->info.current.is_builtin) {
         job->attempt.mismatch = mn_copy_text(err.text);
         job->attempt.mismatch_ms = context->now_ms;
         MN_EACH_WORKER_SLOT (other, &job->attempt)
@@ -305,4 +327,5 @@ void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
                          (struct mn_task_failure){.how = err.text, .cause = err.text}, context);
         if (!job->attempt.slots) dismiss(peer, err.text, false, context);
     }
+    return false;
 }

@@ -7,9 +7,10 @@
 
 #include "scheduler/jobs/job.h"
 
-/* `job` is NULL if the report names none that is known. */
-void mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
+/* `job` is NULL if the report names none that is known. Returns whether the report is to be
+ * answered by mn_sessions_inform. Its cost does not depend on the number of tasks. */
+bool mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *report,
                       const struct mn_job_context *context);
 
-/* Leases the work, and writes to the tasks whose leases changed and to the rank `also`. */
-void mn_sessions_inform(struct mn_job *job, int also, const struct mn_job_context *context);
+/* Leases the work, and writes to the tasks whose leases changed or who await an answer. */
+void mn_sessions_inform(struct mn_job *job, const struct mn_job_context *context);

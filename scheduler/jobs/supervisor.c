@@ -150,6 +150,7 @@ static void end_task(struct mn_job *job, uint32_t rank, const Mn__TaskEnd *end,
     bool has_failed = end->failure || ((end->exit_status || end->was_over_memory) &&
                                        !(is_ours && job->training.milestones.is_finished));
     bool has_succeeded = !has_failed && !end->signal;
+    mn_attempt_update_progress(&job->attempt);
     char how[MN_REASON_BYTES * 3 / 4];
     describe_end(job, mn_attempt_kind(&job->attempt, rank), end, how, sizeof how);
     if (has_succeeded || job->attempt.mismatch) {
@@ -254,8 +255,8 @@ static void supervise_tasks(struct mn_job *job, int64_t heard_since_ms,
             lose_task(job, rank, "was lost with its worker", false, context);
         else if (slot->worker->is_draining && mn_job_can_spare_task(job, context))
             lose_task(job, rank, "left a draining worker", false, context);
-        else if (slot->heard_ms && slot->heard_ms < heard_since_ms && !may_be_silent &&
-                 !slot->has_left)
+        else if (slot->heard_ms && !may_be_silent && !slot->has_left &&
+                 slot->heard_ms + mn_node_crowding_ms(slot->worker) < heard_since_ms)
             lose_task(job, rank, "fell silent", false, context);
     }
     mn_job_supervise_failures(job, context);
@@ -282,6 +283,7 @@ void mn_supervise_job(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context) {
     struct mn_job_info *info = &job->info;
     mn_stopping_review(&job->stopping);
+    mn_attempt_update_progress(&job->attempt);
     if (job->is_cancelled) mn_job_cancel(job, context);
     if (job->training.stage == MN_FLUSHING) mn_job_supervise_flush(job, context);
     if (!mn_job_is_running(job)) return;
@@ -291,5 +293,5 @@ void mn_supervise_job(struct mn_job *job, int64_t heard_since_ms,
     supervise_tasks(job, heard_since_ms, context);
     if (mn_job_is_running(job) && job->training.layout)
         supervise_model(job, heard_since_ms, context);
-    if (mn_job_is_running(job)) mn_sessions_inform(job, MN_NO_RANK, context);
+    if (mn_job_is_running(job)) mn_sessions_inform(job, context);
 }

@@ -14,6 +14,7 @@ enum {
      * mode, as many rounds. */
     LEASE_DEPTH = 3,
     ASSEMBLY_MS = 5000, /* how long the first ticket waits for all ranks to be ready */
+    ACTION_PATIENCE_MS = 20,
     STRAGGLER_STEPS = 4,
     STRAGGLER_MIN_MS = 1000,
     NOBODY = -1,
@@ -52,6 +53,10 @@ struct mn_ledger {
     Mn__Work action;
     bool has_action;
     int action_holder;
+    /* Each holder that gives it back earns the next more time, or busy ranks could pass it round
+     * for ever. */
+    int64_t action_patience_ms, action_leased_ms;
+    uint32_t next_action_rank;
 
     uint32_t wanted_save, leased_save;
     bool wants_copy;
@@ -172,6 +177,11 @@ void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
 }
 
 void mn_ledger_give_back(struct mn_ledger *ledger, uint32_t rank) {
+    if (ledger->action_holder == (int)rank) {
+        ledger->action_patience_ms = 2 * ledger->action_patience_ms + ACTION_PATIENCE_MS;
+        ledger->action_patience_ms = MN_MIN(ledger->action_patience_ms, ASSEMBLY_MS);
+        ledger->next_action_rank = rank + 1;
+    }
     revoke_leases(ledger, rank, false);
     ledger->ranks[rank].is_suspended = true;
 }
@@ -255,6 +265,7 @@ bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *w
     ledger->has_done_last_cut = work->kind == MN__WORK__KIND__LAST_CUT;
     ledger->milestones->is_finished = ledger->has_done_last_cut && !ledger->defers_finish;
     ledger->has_action = false;
+    ledger->action_patience_ms = ledger->next_action_rank = 0;
     ledger->action_holder = NOBODY;
     return true;
 }
@@ -357,28 +368,43 @@ static bool can_take_work(const struct mn_ledger *ledger, uint32_t rank) {
            ledger->action_holder != (int)rank;
 }
 
-/* A rank that is waiting for work, and has been given none. */
-static int find_waiting(const struct mn_ledger *ledger) {
-    for (uint32_t rank = 0; rank < ledger->workers; rank++)
+/* The lowest rank from `first` up that is waiting for work, and has been given none. */
+static int find_waiting(const struct mn_ledger *ledger, uint32_t first) {
+    for (uint32_t rank = first; rank < ledger->workers; rank++)
         if (ledger->ranks[rank].is_idle && ledger->ranks[rank].ticket_count == 0 &&
             can_take_work(ledger, rank))
             return (int)rank;
     return NOBODY;
 }
 
-/* The rank with the least to do; in sync mode, first the least leased in this round. */
-static int least_loaded(const struct mn_ledger *ledger, uint64_t round, size_t *load) {
-    int best = NOBODY;
-    for (uint32_t rank = 0; rank < ledger->workers; rank++) {
+/* The latest result of least_loaded. While tickets are dealt, loads only rise. */
+struct choice {
+    int rank;
+    uint64_t round;
+    size_t load;
+};
+
+/* The rank with the least to do; in sync mode, first the least leased in this round. The search
+ * goes on from the choice before, and stops at a rank with as little. So dealing a ticket to each
+ * rank takes one pass over them. */
+static int least_loaded(const struct mn_ledger *ledger, uint64_t round, struct choice *choice) {
+    if (!ledger->is_sync) round = 0;
+    struct choice before = *choice;
+    bool goes_on = before.rank != NOBODY && before.round == round;
+    *choice = (struct choice){NOBODY, round, SIZE_MAX};
+    for (uint32_t i = 0, rank = goes_on ? (uint32_t)before.rank + 1 : 0; i < ledger->workers;
+         i++, rank++) {
+        if (rank == ledger->workers) rank = 0;
         const struct rank *state = &ledger->ranks[rank];
         size_t leased =
             ledger->is_sync && state->latest_round == round ? state->leased_in_round : 0;
-        size_t weight = leased * MN_TICKET_SPAN + state->ticket_count;
-        if (!can_take_work(ledger, rank) || (best != NOBODY && weight >= *load)) continue;
-        best = (int)rank;
-        *load = weight;
+        size_t load = leased * MN_TICKET_SPAN + state->ticket_count;
+        bool is_better = load < choice->load || (load == choice->load && (int)rank < choice->rank);
+        if (!is_better || !can_take_work(ledger, rank)) continue;
+        *choice = (struct choice){(int)rank, round, load};
+        if (goes_on && load == before.load) break;
     }
-    return best;
+    return choice->rank;
 }
 
 static void lease_to(struct mn_ledger *ledger, int rank, uint64_t ticket, int64_t now_ms) {
@@ -400,10 +426,9 @@ static void lease_to(struct mn_ledger *ledger, int rank, uint64_t ticket, int64_
 }
 
 static bool lease_ticket(struct mn_ledger *ledger, uint64_t ticket, size_t load_limit,
-                         int64_t now_ms) {
-    size_t load = 0;
-    int rank = least_loaded(ledger, ticket / ledger->round_tickets, &load);
-    if (rank == NOBODY || load >= load_limit) return false;
+                         struct choice *choice, int64_t now_ms) {
+    int rank = least_loaded(ledger, ticket / ledger->round_tickets, choice);
+    if (rank == NOBODY || choice->load >= load_limit) return false;
     lease_to(ledger, rank, ticket, now_ms);
     return true;
 }
@@ -424,13 +449,13 @@ static bool awaits_first_rank(const struct mn_ledger *ledger) {
 
 static int choose_for_action(const struct mn_ledger *ledger) {
     if (awaits_first_rank(ledger)) return can_take_work(ledger, 0) ? 0 : NOBODY;
-    int rank = find_waiting(ledger);
-    size_t load = 0;
+    int rank = find_waiting(ledger, ledger->next_action_rank);
+    if (rank == NOBODY) rank = find_waiting(ledger, 0);
     if (rank != NOBODY || ledger->model->has_own_data) return rank;
-    return least_loaded(ledger, UINT64_MAX, &load);
+    return least_loaded(ledger, UINT64_MAX, &(struct choice){.rank = NOBODY});
 }
 
-static void lease_action(struct mn_ledger *ledger) {
+static void lease_action(struct mn_ledger *ledger, int64_t now_ms) {
     bool saves = ledger->wanted_save > ledger->leased_save;
     if (saves) hasten_cut(ledger);
     if (!ledger->has_action && ledger->held_copy == NO_ITERATION &&
@@ -451,6 +476,7 @@ static void lease_action(struct mn_ledger *ledger) {
     /* Its tickets should not wait behind a long test. */
     take_back(ledger, &ledger->ranks[rank], true);
     ledger->action_holder = rank;
+    ledger->action_leased_ms = now_ms;
 }
 
 /* Whoever has sat on the lowest ticket for too long loses its leases, if another rank is waiting,
@@ -496,19 +522,21 @@ static bool any_ticket_will_do(const struct mn_ledger *ledger) {
 }
 
 static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
+    struct choice choice = {.rank = NOBODY};
     for (uint64_t ticket = ledger->done_below; ledger->orphan_count > 0; ticket++) {
         assert(ticket < ledger->never_leased_from);
         if (*holder_of(ledger, ticket) != NOBODY) continue;
         /* Or the first rank back from a barrier would hoard them, and the others draw new ones. */
         bool can_wait = !ledger->is_sync && !ledger->is_noop[ticket % MN_TICKET_SPAN];
-        if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, now_ms)) return;
+        if (!lease_ticket(ledger, ticket, can_wait ? ledger->depth : SIZE_MAX, &choice, now_ms))
+            return;
         ledger->ranks[*holder_of(ledger, ticket)].adopted_at = ledger->never_leased_from;
         ledger->orphan_count--;
     }
     uint64_t end = horizon(ledger);
     while (ledger->never_leased_from < end &&
            lease_ticket(ledger, ledger->never_leased_from,
-                        ledger->is_sync ? SIZE_MAX : ledger->depth, now_ms))
+                        ledger->is_sync ? SIZE_MAX : ledger->depth, &choice, now_ms))
         ledger->never_leased_from++;
 }
 
@@ -516,11 +544,12 @@ static void lease_tickets(struct mn_ledger *ledger, int64_t now_ms) {
  * another for ranks that wait for work. Those get its spare ones. If it has begun one after all,
  * that is computed twice and taken once. */
 static void share_round(struct mn_ledger *ledger, int64_t now_ms) {
+    int waiting = 0;
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
         struct rank *state = &ledger->ranks[rank];
         while (state->ticket_count > 1 && state->tickets[1] / ledger->round_tickets ==
                                               state->tickets[0] / ledger->round_tickets) {
-            int waiting = find_waiting(ledger);
+            waiting = find_waiting(ledger, (uint32_t)waiting);
             if (waiting == NOBODY) return;
             uint64_t ticket = state->tickets[1];
             remove_ticket(state, ticket);
@@ -558,7 +587,8 @@ static void lease_places(struct mn_ledger *ledger, int64_t now_ms) {
                            ledger->ranks[rank].presence != MN_PRESENT;
             if (*holder_of(ledger, ticket) != NOBODY || is_noop != leases_noops) continue;
             if (is_noop) rank = choose_for_noop(ledger, ticket);
-            if (rank == NOBODY || !ledger->ranks[rank].is_ready) continue;
+            if (rank == NOBODY) return; /* no rank is there to pass any */
+            if (!ledger->ranks[rank].is_ready) continue;
             lease_to(ledger, rank, ticket, now_ms);
             ledger->orphan_count--;
         }
@@ -568,10 +598,11 @@ static void lease_places(struct mn_ledger *ledger, int64_t now_ms) {
 /* A rank that is busy with something else must hold up neither a cut nor, where any ticket will
  * do, the other ranks or the count of iterations. */
 static void recall(struct mn_ledger *ledger, int64_t now_ms) {
-    bool is_any_waiting = find_waiting(ledger) != NOBODY && !awaits_first_rank(ledger);
+    bool is_any_waiting = find_waiting(ledger, 0) != NOBODY && !awaits_first_rank(ledger);
     for (uint32_t rank = 0; rank < ledger->workers; rank++) {
         struct rank *state = &ledger->ranks[rank];
-        bool is_recalled = is_any_waiting && ledger->action_holder == (int)rank;
+        bool is_recalled = is_any_waiting && ledger->action_holder == (int)rank &&
+                           now_ms >= ledger->action_leased_ms + ledger->action_patience_ms;
         if (any_ticket_will_do(ledger) && state->ticket_count > 0)
             is_recalled = is_any_waiting ||
                           ledger->never_leased_from - MN_MAX(state->tickets[0], state->adopted_at) >
@@ -585,7 +616,7 @@ static void recall(struct mn_ledger *ledger, int64_t now_ms) {
 
 void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->milestones->is_finished || ledger->has_done_last_cut) return;
-    lease_action(ledger);
+    lease_action(ledger, now_ms);
     bool has_own_data = ledger->model->has_own_data;
     if (!is_loading(ledger) && has_own_data && ledger->is_sync) {
         lease_places(ledger, now_ms);

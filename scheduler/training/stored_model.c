@@ -12,10 +12,14 @@ void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
         model->is_torn = false;
         model->training->has_news_for_tasks = true;
     }
+    model->needs_recount |= report->steps < slot->store.steps;
     slot->store.wanted = report->wanted;
     slot->store.done = report->done;
     slot->store.steps = report->steps;
     model->is_used = true;
+    model->steps = MN_MAX(model->steps, MN_MAX(model->stored_steps, report->steps));
+    if (!model->needs_recount) return;
+    model->needs_recount = false;
     model->steps = model->stored_steps;
     MN_EACH_WORKER_SLOT (other, model->training->attempt)
         model->steps = MN_MAX(model->steps, other->store.steps);
@@ -23,12 +27,13 @@ void mn_stored_model_hear(struct mn_stored_model *model, struct mn_slot *slot,
 
 void mn_stored_model_drop_task(struct mn_stored_model *model, const struct mn_slot *slot) {
     model->is_torn |= mn_slot_is_storing(slot);
+    model->needs_recount = true;
 }
 
 void mn_stored_model_rewind(struct mn_stored_model *model, const Mn__Checkpoint *checkpoint) {
     uint64_t steps = checkpoint ? checkpoint->steps : 0;
-    *model = (struct mn_stored_model){model->training, .is_used = model->is_used, .steps = steps,
-                                      .stored_steps = steps};
+    *model = (struct mn_stored_model){model->training, .is_used = model->is_used,
+                                      .needs_recount = true, .steps = steps, .stored_steps = steps};
 }
 
 bool mn_stored_model_is_changing(const struct mn_stored_model *model) {

@@ -12,6 +12,7 @@
 struct mn_stored_model {
     struct mn_training *training;
     bool is_used, is_torn;
+    bool needs_recount; /* `steps` may be those of a task that no longer has them */
     uint64_t steps, stored_steps;
     uint64_t wanted_steps;    /* a person has asked for a checkpoint with so many */
     int64_t awaited_until_ms; /* 0 unless a checkpoint is waiting for a store */

@@ -31,6 +31,7 @@ struct setup draw_setup(uint64_t seed) {
     setup.rival_count = DRAW(2) ? 1 + DRAW(MAX_RIVALS) : 0;
     problem->has_table = DRAW(6) == 0;
     setup.is_users = DRAW(3) == 0 && setup.rival_count == 0;
+    setup.is_paced = DRAW(3) == 0;
 #undef DRAW
     return setup;
 }

@@ -36,6 +36,7 @@ static void start_scheduler(struct world *world, struct process *process) {
     process->scheduler = mn_scheduler_new(
         &(struct mn_scheduler_config){machine->name, machine->name, 1, world->now_ms, TIMEOUT_MS,
                                       (uint64_t)world->process_count << 32,
+                                      .least_size = world->setup.is_paced ? MN_MAX_WORKERS : 0,
                                       .read_record = read_record, .reader_context = machine});
     struct mn_error err;
     for (uint64_t job = 1; job < MN_COUNT(machine->records); job++) {

@@ -113,6 +113,7 @@ struct setup {
     uint64_t checkpoint_period_ms;
     bool shares_memory, has_tight_staleness;
     bool is_users; /* the job is a user's command, and not one of our own */
+    bool is_paced; /* the scheduler takes the job for a large one */
     int64_t step_ms;
     uint32_t rival_count;
 };

@@ -116,6 +116,21 @@ def test_sync_rows_are_the_same_bits_whichever_processes_are_killed(cluster):
     table.check_as_if_undisturbed(run)
 
 
+@pytest.mark.slow
+def test_a_table_spreads_over_70_servers_and_comes_back_to_one(cluster):
+    cluster.start(servers=70)
+    table = Table(cluster, "sums", spread_ids(20011), batch=3000)
+    run = table.submit("--servers=70", "--checkpoint-interval=3600")
+    shards = run.advance(servers=70)["shards"]
+    assert [shard["primary_chunks"] for shard in shards] == [1] * 70
+    table.check_sums(run.finish()["iteration"])
+
+    again = cluster.run("resubmit", run.id, "--resume", "--servers=1").stdout
+    resumed = Submitted(cluster, again)
+    assert [shard["primary_chunks"] for shard in resumed.advance(servers=1)["shards"]] == [70]
+    table.check_sums(resumed.finish()["iteration"])
+
+
 def save(run):
     """Returns the iteration of a new checkpoint."""
     run.advance()
