@@ -589,6 +589,77 @@ MONSOON_API int monsoon_export_table(struct monsoon_session *session, size_t tab
 MONSOON_API int monsoon_import_table(struct monsoon_session *session, size_t table,
                                      const char *prefix, int timeout_ms);
 
+/* Reading a model from outside its job
+ *
+ * Any process with a cluster file can read a running or ended job of that file's holder; with a
+ * read-only credential, the jobs that it was issued for. It needs a route to the servers. Reading
+ * makes no row, and the job does not wait for it.
+ *
+ *     monsoon_reader_open("cluster.json", 7, &reader);
+ *     monsoon_reader_rows(reader, "items", ids, count, values, 64, 5000);
+ *     monsoon_reader_close(reader);
+ *
+ * A call gives values that the servers held while it ran. It waits while the job is starting or
+ * recovering, and while an ended job's checkpoint is loaded. A wrong name or size is
+ * MONSOON_EINVAL; a job that is absent, is someone else's or has kept no model is MONSOON_ECLUSTER.
+ * Neither ends the reader. Use a reader from one thread at a time, and not across fork. */
+struct monsoon_reader;
+
+/* With NULL for the file, it takes the one that the monsoon command would. Nobody is called yet.
+ * `*out` is set even on failure, for monsoon_reader_error, and must be closed. */
+MONSOON_API int monsoon_reader_open(const char *cluster_file, uint64_t job,
+                                    struct monsoon_reader **out);
+MONSOON_API void monsoon_reader_close(struct monsoon_reader *reader);
+MONSOON_API const char *monsoon_reader_error(const struct monsoon_reader *reader);
+
+/* The arrays last until the reader is closed. */
+struct monsoon_model {
+    const struct monsoon_entry *tensors; /* as `monsoon export` would write them */
+    size_t tensor_count;
+    const struct monsoon_entry *tables; /* each has the shape of one row */
+    size_t table_count;
+    uint64_t iteration;
+    bool has_ended; /* so the model will not change */
+    uint64_t reserved[4];
+};
+
+MONSOON_API int monsoon_reader_model(struct monsoon_reader *reader, struct monsoon_model *model,
+                                     int timeout_ms);
+
+/* Fills `values[count, width]`. Ids may repeat, and one with no row gives its initial values. */
+MONSOON_API int monsoon_reader_rows(struct monsoon_reader *reader, const char *table,
+                                    const uint64_t *ids, size_t count, float *values, size_t width,
+                                    int timeout_ms);
+
+/* `bytes` is the size of the whole tensor. While a job trains, a step may show in only a part. */
+MONSOON_API int monsoon_reader_tensor(struct monsoon_reader *reader, const char *name, void *values,
+                                      size_t bytes, int timeout_ms);
+
+/* A page of changes, to be applied to a copy of the table in this order. It lasts until the
+ * reader's next call. */
+struct monsoon_changes {
+    bool is_reset; /* forget all rows first: this is the start, or the job has gone back */
+    size_t count;
+    const uint64_t *ids;
+    const float *values; /* [count, width] */
+    size_t removed_count;
+    const uint64_t *removed_ids; /* they have expired, or were evicted */
+    const char *cursor;          /* for the next call; any later reader of the job takes it too */
+    bool is_complete;            /* the copy has caught up, so pause before the next call */
+    bool is_last;                /* and the job has ended */
+    uint64_t reserved[4];
+};
+
+/* Gives what has changed after the page with that cursor; with NULL, from an empty table on. No
+ * change is missed, but a row may come again. */
+MONSOON_API int monsoon_reader_changes(struct monsoon_reader *reader, const char *table,
+                                       const char *cursor, struct monsoon_changes *page,
+                                       int timeout_ms);
+
+/* Goes on with the reader's last call, if that gave MONSOON_ETIMEOUT. Its arrays and struct must
+ * still be there. Any other call gives that one up. */
+MONSOON_API int monsoon_reader_wait(struct monsoon_reader *reader, int timeout_ms);
+
 #ifdef __cplusplus
 }
 #endif

@@ -11,9 +11,11 @@ from .errors import (
     WaitTimeoutError,
     WrongTypeError,
 )
+from .reader import Changes, Reader
 from .session import Group, Session, rank, workers
 
 __all__ = [
+    "Changes",
     "Cluster",
     "ClusterError",
     "Group",
@@ -24,6 +26,7 @@ __all__ = [
     "MonsoonError",
     "Node",
     "Pull",
+    "Reader",
     "Session",
     "Table",
     "Tensor",

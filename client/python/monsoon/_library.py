@@ -179,7 +179,32 @@ class IdIndex(ctypes.Structure):
     _fields_ = (*_all(c_void_p, "distinct distinct_bounds places uses use_bounds"),)
 
 
-_SESSION = c_void_p
+class Model(ctypes.Structure):
+    _fields_ = (
+        ("tensors", POINTER(Entry)),
+        ("tensor_count", c_size_t),
+        ("tables", POINTER(Entry)),
+        ("table_count", c_size_t),
+        ("iteration", u64),
+        ("has_ended", c_bool),
+        _RESERVED,
+    )
+
+
+class Changes(ctypes.Structure):
+    _fields_ = (
+        ("is_reset", c_bool),
+        ("count", c_size_t),
+        *_all(c_void_p, "ids values"),
+        ("removed_count", c_size_t),
+        ("removed_ids", c_void_p),
+        ("cursor", c_char_p),
+        *_all(c_bool, "is_complete is_last"),
+        _RESERVED,
+    )
+
+
+_SESSION = _READER = c_void_p
 # Each function's result and then its arguments, by its name without `monsoon_`.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "has_job": (c_bool,),
@@ -225,6 +250,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "read_rows": (c_int, _SESSION, c_size_t, c_bool, POINTER(Rows), c_int),
     "export_table": (c_int, _SESSION, c_size_t, c_char_p, c_bool, c_int),
     "import_table": (c_int, _SESSION, c_size_t, c_char_p, c_int),
+    "reader_open": (c_int, c_char_p, u64, POINTER(_READER)),
+    "reader_close": (None, _READER),
+    "reader_error": (c_char_p, _READER),
+    "reader_model": (c_int, _READER, POINTER(Model), c_int),
+    "reader_rows": (c_int, _READER, c_char_p, c_void_p, c_size_t, c_void_p, c_size_t, c_int),
+    "reader_tensor": (c_int, _READER, c_char_p, c_void_p, c_size_t, c_int),
+    "reader_changes": (c_int, _READER, c_char_p, c_char_p, POINTER(Changes), c_int),
+    "reader_wait": (c_int, _READER, c_int),
 }
 
 

@@ -13,7 +13,9 @@ from typing import Any, Literal
 from . import _program
 from ._program import PathLike, flags
 from .errors import ClusterError, UsageError, WaitTimeoutError
+from .reader import Reader
 
+_READ_TIMEOUT_S = 60
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
@@ -199,6 +201,14 @@ class Cluster:
         """Writes the job's model into the folder, and returns its iteration."""
         words = self._words("export", _id(job), str(Path(folder).absolute()), older=older)
         return int(_program.ask(words)["iteration"])
+
+    def reader(self, job: JobId, *, timeout: float | None = None) -> Reader:
+        """Reads the model of a running or ended job. It waits until the job has one.
+
+        `timeout` is for this and each of the reader's calls: by default the cluster's, or a minute.
+        """
+        limits = (each for each in (timeout, self.timeout) if each is not None)
+        return Reader(self.file, int(_id(job)), next(limits, _READ_TIMEOUT_S))
 
     def fetch(
         self, job: JobId, output: PathLike | None = None, *, only: str | Sequence[str] | None = None
