@@ -440,6 +440,19 @@ MONSOON_API int monsoon_pull_rows(struct monsoon_session *session, size_t table,
                                   const uint64_t *ids, size_t count, float *values,
                                   uint64_t *request);
 
+struct monsoon_lookup {
+    size_t table;
+    const uint64_t *ids;
+    size_t count;
+    float *values; /* [count, width] */
+};
+
+/* As monsoon_pull_rows for each of the lookups, under one request. They share one message to each
+ * server, unless they outgrow it. */
+MONSOON_API int monsoon_pull_tables(struct monsoon_session *session,
+                                    const struct monsoon_lookup *lookups, size_t count,
+                                    uint64_t *request);
+
 /* Adds `gradients[count, width]` to the ticket. Those of a repeated id are summed, within a call
  * and over calls; they travel when the ticket is finished. A table may get no push at all. */
 MONSOON_API int monsoon_push_rows(struct monsoon_session *session, size_t table,

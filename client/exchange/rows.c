@@ -43,6 +43,11 @@ struct mn_row_pull {
     size_t segment_bytes;
 };
 
+struct sent_run {
+    struct mn_row_pull *pull;
+    struct id_run run;
+};
+
 struct lane {
     uint64_t request; /* 0 if the lane is free */
     bool is_shared;
@@ -53,9 +58,9 @@ struct lane {
     size_t slice_count, sent_bytes;
     bool returns_rows;
 
-    struct mn_row_pull *pull;
-    struct id_run runs[MN_BATCH_CHUNKS];
-    size_t run_count;
+    struct mn_row_pull *pull; /* the first of its pulls, which all have one moment */
+    struct sent_run *runs;
+    size_t run_count, id_count;
 };
 
 struct server {
@@ -104,16 +109,22 @@ static void drop_first_unsent(struct mn_row_pull *pull, uint32_t slice) {
     pull->unsent_count--;
 }
 
-/* Gives up the lane's request, and puts its runs back among those that its pull has yet to send.
+/* Gives up the lane's request, and puts its runs back among those that their pulls have to send.
  * The server may still write the lane's values, but only before those of its next request. */
 static void vacate(struct lane *lane) {
-    while (lane->run_count > 0) want(lane->pull, lane->runs[--lane->run_count]);
+    while (lane->run_count > 0) {
+        const struct sent_run *last = &lane->runs[--lane->run_count];
+        want(last->pull, last->run);
+    }
+    free(lane->runs);
+    lane->runs = NULL;
     lane->pull = NULL;
     lane->request = 0;
 }
 
-static void send_in_lane(struct mn_rows *rows, struct server *server, struct lane *lane,
-                         Mn__RowTransfer transfer, struct mn_outbox *outbox) {
+static struct mn_packet *send_in_lane(struct mn_rows *rows, struct server *server,
+                                      struct lane *lane, Mn__RowTransfer transfer,
+                                      struct mn_outbox *outbox) {
     assert(!lane->request);
     lane->request = mn_peers_next_request(&rows->peers);
     Mn__RowTransfer message = {MN_MESSAGE(row_transfer),
@@ -123,9 +134,10 @@ static void send_in_lane(struct mn_rows *rows, struct server *server, struct lan
                                .is_shared = lane->is_shared,
                                .push = transfer.push,
                                .pull = transfer.pull};
-    mn_outbox_send_to_server(outbox, server->peer->address,
-                             MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), NULL, 0)
-        ->is_near = lane->is_shared;
+    struct mn_packet *packet = mn_outbox_send_to_server(
+        outbox, server->peer->address, MN_ENVELOPE(ROW_TRANSFER, row_transfer, &message), NULL, 0);
+    packet->is_near = lane->is_shared;
+    return packet;
 }
 
 /* Pushes and stores */
@@ -297,11 +309,18 @@ enum mn_rows_progress mn_row_pull_progress(const struct mn_row_pull *pull) {
     return pull->missing_runs ? MN_ROWS_WAITING : MN_ROWS_DONE;
 }
 
+static bool carries(const struct lane *lane, const struct mn_row_pull *pull) {
+    for (size_t i = 0; i < lane->run_count; i++)
+        if (lane->runs[i].pull == pull) return true;
+    return false;
+}
+
 void mn_rows_end_pull(struct mn_rows *rows, struct mn_row_pull *pull) {
     if (!pull) return;
-    for (size_t i = 0; i < rows->peers.count; i++)
+    /* Its other runs are in lanes. */
+    for (size_t i = 0; pull->missing_runs > pull->unsent_count && i < rows->peers.count; i++)
         for (size_t lane = MN_PUSH_LANES; lane < MN_MOMENT_LANE; lane++)
-            if (rows->servers[i].lanes[lane].pull == pull) vacate(&rows->servers[i].lanes[lane]);
+            if (carries(&rows->servers[i].lanes[lane], pull)) vacate(&rows->servers[i].lanes[lane]);
     mn_peers_wake_all(&rows->peers);
     size_t kept = 0;
     for (size_t i = 0; i < rows->pull_count; i++)
@@ -431,21 +450,27 @@ static bool wants_from(const struct mn_rows *rows, const struct mn_row_pull *pul
     return false;
 }
 
-/* Returns the number of ids. */
-static size_t fill_pull_lane(const struct mn_rows *rows, const struct server *server,
-                             struct lane *lane, struct mn_row_pull *pull) {
-    size_t most = mn_lane_rows(pull->width), count = 0;
-    lane->pull = pull;
-    for (size_t i = 0;
-         i < server->slice_count && count < most && lane->run_count < MN_BATCH_CHUNKS;) {
+static size_t room_for_rows(const struct lane *lane, const struct mn_row_pull *pull) {
+    return MN_MIN(MN_LANE_IDS - lane->id_count,
+                  (MN_BATCH_BYTES - lane->bytes) / (pull->width * sizeof(float)));
+}
+
+/* Adds as many of the pull's runs as fit. */
+static void fill_pull_lane(const struct mn_rows *rows, const struct server *server,
+                           struct lane *lane, struct mn_row_pull *pull) {
+    size_t room = room_for_rows(lane, pull);
+    for (size_t i = 0; i < server->slice_count && room > 0;) {
         struct id_run *run = sendable_run(rows, pull, server->slices[i]);
         if (!run) {
             i++;
             continue;
         }
-        uint32_t taken = (uint32_t)MN_MIN(run->count, most - count);
-        lane->runs[lane->run_count++] = (struct id_run){run->slice, run->start, taken};
-        count += taken;
+        uint32_t taken = (uint32_t)MN_MIN(run->count, room);
+        MN_APPEND(lane->runs, lane->run_count,
+                  (struct sent_run){pull, {run->slice, run->start, taken}});
+        room -= taken;
+        lane->id_count += taken;
+        lane->bytes += (size_t)taken * pull->width * sizeof(float);
         run->start += taken;
         run->count -= taken;
         if (run->count > 0)
@@ -453,7 +478,12 @@ static size_t fill_pull_lane(const struct mn_rows *rows, const struct server *se
         else
             drop_first_unsent(pull, run->slice);
     }
-    return count;
+}
+
+static bool can_share_lane(const struct mn_row_pull *first, const struct mn_row_pull *other) {
+    return !first->is_scan && !other->is_scan && !other->is_obsolete && other->unsent_count &&
+           first->moment.iteration == other->moment.iteration &&
+           !first->moment.is_cut == !other->moment.is_cut;
 }
 
 static struct mn_shared_pull shared_part(const struct mn_rows *rows, const struct server *server,
@@ -461,42 +491,57 @@ static struct mn_shared_pull shared_part(const struct mn_rows *rows, const struc
     return mn_shared_pull(rows->batch.region, server->slices[0], (uint32_t)(lane - server->lanes));
 }
 
-static void send_pull(struct mn_rows *rows, struct server *server, struct lane *lane,
-                      struct mn_row_pull *pull, struct mn_outbox *outbox) {
-    size_t count = fill_pull_lane(rows, server, lane, pull);
-    lane->bytes = count * pull->width * sizeof(float);
+/* Sends the pull at that place, and what fits of the later ones. */
+static void send_pull(struct mn_rows *rows, struct server *server, struct lane *lane, size_t place,
+                      struct mn_outbox *outbox) {
+    struct mn_row_pull *pull = lane->pull = rows->pulls[place];
+    lane->bytes = lane->id_count = 0;
     lane->is_shared = server->peer->state == MN_PEER_BY_MEMORY && !pull->is_scan;
-    uint32_t chunks[MN_BATCH_CHUNKS], counts[MN_BATCH_CHUNKS];
-    struct iovec spans[MN_BATCH_CHUNKS];
-    for (size_t i = 0, at = 0; i < lane->run_count; at += counts[i++]) {
-        const struct id_run *run = &lane->runs[i];
-        chunks[i] = rows->layout->dense_chunk_count + run->slice;
-        counts[i] = run->count;
-        spans[i] = (struct iovec){run->count ? pull->sorted.ids + run->start : NULL,
-                                  run->count * sizeof(uint64_t)};
-        if (lane->is_shared && run->count)
-            memcpy(shared_part(rows, server, lane).ids + at, spans[i].iov_base, spans[i].iov_len);
+    fill_pull_lane(rows, server, lane, pull);
+    for (size_t i = place + 1; i < rows->pull_count; i++)
+        if (can_share_lane(pull, rows->pulls[i]))
+            fill_pull_lane(rows, server, lane, rows->pulls[i]);
+
+    size_t count = lane->run_count, id_bytes = lane->id_count * sizeof(uint64_t);
+    uint32_t *chunks = mn_resize(NULL, 3 * count, sizeof *chunks);
+    uint32_t *counts = chunks + count, *tables = counts + count;
+    void *payload = lane->is_shared || !id_bytes ? NULL : mn_resize(NULL, id_bytes, 1);
+    mn_row_id *ids = lane->is_shared ? shared_part(rows, server, lane).ids : payload;
+    bool is_mixed = false;
+    for (size_t i = 0, at = 0; i < count; at += counts[i++]) {
+        const struct sent_run *each = &lane->runs[i];
+        chunks[i] = rows->layout->dense_chunk_count + each->run.slice;
+        counts[i] = each->run.count;
+        tables[i] = each->pull->table;
+        is_mixed |= tables[i] != pull->table;
+        if (ids && counts[i])
+            memcpy(ids + at, each->pull->sorted.ids + each->run.start, counts[i] * sizeof *ids);
     }
     Mn__RowPull message = {MN_MESSAGE(row_pull),
                            .moment = &pull->moment,
                            .table = pull->table,
-                           .n_chunks = lane->run_count,
+                           .n_chunks = count,
                            .chunks = chunks,
-                           .n_row_counts = lane->run_count,
+                           .n_row_counts = count,
                            .row_counts = counts,
+                           .n_tables = is_mixed ? count : 0,
+                           .tables = tables,
                            .has_cursor = pull->is_scan,
                            .cursor = pull->scan.cursor,
                            .has_with_state = pull->is_scan,
                            .with_state = pull->scan.with_state};
-    send_in_lane(rows, server, lane, (Mn__RowTransfer){.pull = &message}, outbox);
-    if (!lane->is_shared) mn_outbox_gather(outbox, spans, lane->run_count);
+    struct mn_packet *packet =
+        send_in_lane(rows, server, lane, (Mn__RowTransfer){.pull = &message}, outbox);
+    packet->payload = payload;
+    packet->payload_bytes = payload ? id_bytes : 0;
+    free(chunks);
 }
 
 static void send_pulls(struct mn_rows *rows, struct server *server, struct mn_outbox *outbox) {
     for (size_t i = 0; i < rows->pull_count; i++) {
         struct mn_row_pull *pull = rows->pulls[i];
         for (struct lane *lane; wants_from(rows, pull, server) && (lane = find_lane(server, pull));)
-            send_pull(rows, server, lane, pull, outbox);
+            send_pull(rows, server, lane, i, outbox);
     }
 }
 
@@ -570,6 +615,9 @@ static void deliver_slice(struct mn_row_pull *pull, uint32_t slice, const float 
 static bool take_returned(struct mn_rows *rows, const struct lane *lane,
                           const struct mn_event *event) {
     size_t taken = 0;
+    struct mn_row_pull *pulls[MN_MAX_TABLES];
+    for (uint32_t table = 0; table < rows->layout->model->n_tables; table++)
+        pulls[table] = matching_pull(rows, table);
     for (size_t i = 0; i < lane->slice_count; i++) {
         uint32_t slice = lane->slices[i];
         const char *pushed = mn_row_batch_payload(&rows->batch, slice);
@@ -582,8 +630,7 @@ static bool take_returned(struct mn_rows *rows, const struct lane *lane,
             lane->is_shared ? mn_shared_return(rows->batch.region, slice) : event->payload + taken;
         taken += count;
         for (struct mn_segment segment; mn_segment_next(pushed, bytes, &offset, &segment);) {
-            struct mn_row_pull *pull = matching_pull(rows, segment.table);
-            if (pull) deliver_slice(pull, slice, values);
+            if (pulls[segment.table]) deliver_slice(pulls[segment.table], slice, values);
             values += (size_t)segment.count * segment.row_values;
         }
     }
@@ -608,7 +655,7 @@ static bool take_pulled(struct mn_rows *rows, const struct server *server, struc
                         const struct mn_event *event) {
     struct mn_row_pull *pull = lane->pull;
     if (event->message->row_reply->is_obsolete) {
-        pull->is_obsolete = true;
+        for (size_t i = 0; i < lane->run_count; i++) lane->runs[i].pull->is_obsolete = true;
     } else if (pull->is_scan) {
         if (!take_scanned(pull, rows->layout->model, event)) return false;
     } else {
@@ -616,13 +663,16 @@ static bool take_pulled(struct mn_rows *rows, const struct server *server, struc
         const float *values =
             lane->is_shared ? shared_part(rows, server, lane).values : event->payload;
         for (size_t i = 0; i < lane->run_count; i++) {
-            deliver(pull, lane->runs[i], values);
-            values += (size_t)lane->runs[i].count * pull->width;
+            const struct sent_run *each = &lane->runs[i];
+            deliver(each->pull, each->run, values);
+            values += (size_t)each->run.count * each->pull->width;
         }
     }
-    assert(pull->missing_runs >= lane->run_count);
-    pull->missing_runs -= lane->run_count;
-    lane->run_count = 0;
+    while (lane->run_count > 0) {
+        struct mn_row_pull *answered = lane->runs[--lane->run_count].pull;
+        assert(answered->missing_runs > answered->unsent_count);
+        answered->missing_runs--;
+    }
     vacate(lane);
     return true;
 }

@@ -4,7 +4,8 @@
  * which the application never sees, so it can follow a new shard map at any moment.
  *
  * Repeated ids are summed and asked for once, and a server's row chunks share a message unless they
- * outgrow it. In async mode a pull of just the ids that are being pushed rides on the push. */
+ * outgrow it. So do pulls for one moment, whatever their tables. In async mode a pull of just the
+ * ids that are being pushed rides on the push. */
 #pragma once
 
 #include "client/exchange/peers.h"

@@ -456,6 +456,14 @@ int monsoon_pull_rows(struct monsoon_session *session, size_t table, const uint6
                                              false, values, request, &session->error));
 }
 
+int monsoon_pull_tables(struct monsoon_session *session, const struct monsoon_lookup *lookups,
+                        size_t count, uint64_t *request) {
+    ENTER(session);
+    if (count && !lookups) return refuse_null(session, "the list of lookups");
+    return send_and_unlock(session, mn_task_pull_tables(session->task, lookups, count, false,
+                                                        request, &session->error));
+}
+
 int monsoon_push_rows(struct monsoon_session *session, size_t table, const uint64_t *ids,
                       size_t count, const float *gradients, const struct monsoon_step *step) {
     ENTER(session);

@@ -21,8 +21,8 @@ static void end_request(struct mn_rows *rows, const struct mn_row_request *reque
     free(request->ids);
 }
 
-int mn_row_requests_add(struct mn_row_requests *requests, struct mn_row_request request,
-                        const uint64_t *ids, const Mn__Pull *moment, struct mn_error *err) {
+static int add(struct mn_row_requests *requests, struct mn_row_request request, const uint64_t *ids,
+               const Mn__Pull *moment, struct mn_error *err) {
     request.ids = malloc(request.count * sizeof *ids + 1);
     if (!request.ids) return mn_fail(err, MN_ENOMEM, "out of memory for %zu ids", request.count);
     if (request.count) memcpy(request.ids, ids, request.count * sizeof *ids);
@@ -31,6 +31,21 @@ int mn_row_requests_add(struct mn_row_requests *requests, struct mn_row_request 
         return err->code;
     }
     MN_APPEND(requests->list, requests->count, request);
+    return MN_OK;
+}
+
+int mn_row_requests_add(struct mn_row_requests *requests, uint64_t number,
+                        const struct monsoon_lookup *lookups, size_t count, const Mn__Pull *moment,
+                        struct mn_error *err) {
+    size_t earlier = requests->count;
+    for (size_t i = 0; i < count; i++) {
+        struct mn_row_request request = {number, (uint32_t)lookups[i].table, lookups[i].count,
+                                         .values = lookups[i].values};
+        if (add(requests, request, lookups[i].ids, moment, err) == MN_OK) continue;
+        while (requests->count > earlier)
+            end_request(requests->rows, &requests->list[--requests->count]);
+        return err->code;
+    }
     return MN_OK;
 }
 

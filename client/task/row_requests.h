@@ -11,7 +11,6 @@ struct mn_row_request {
     uint32_t table;
     size_t count;
     float *values;
-    /* The rest is filled in here. */
     uint64_t *ids;
     Mn__Pull moment;
     struct mn_row_pull *pull; /* NULL while it waits for our own push */
@@ -27,9 +26,11 @@ struct mn_row_requests {
     bool was_page_given;
 };
 
-/* Copies the ids. With no moment, the request waits for our own push. */
-int mn_row_requests_add(struct mn_row_requests *requests, struct mn_row_request request,
-                        const uint64_t *ids, const Mn__Pull *moment, struct mn_error *err);
+/* Adds one for each lookup, or after a failure none, and copies the ids. With no moment, they wait
+ * for our own push. */
+int mn_row_requests_add(struct mn_row_requests *requests, uint64_t number,
+                        const struct monsoon_lookup *lookups, size_t count, const Mn__Pull *moment,
+                        struct mn_error *err);
 void mn_row_requests_forget(struct mn_row_requests *requests);
 
 /* Those that waited for our push begin at `moment`, unless that is NULL. No round after

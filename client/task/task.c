@@ -629,22 +629,27 @@ static Mn__Pull moment_of_rows(const struct mn_task *task) {
     return moment;
 }
 
-int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows_push,
-                      float *values, uint64_t *number, struct mn_error *err) {
+int mn_task_pull_tables(struct mn_task *task, const struct monsoon_lookup *lookups, size_t count,
+                        bool follows_push, uint64_t *number, struct mn_error *err) {
     MN_TRY(check_call(task, task->view.map, "monsoon_pull_rows",
                       "after monsoon_next has given work", err));
-    MN_TRY(check_ids(task, ids, values, err));
+    for (size_t i = 0; i < count; i++) {
+        struct mn_task_ids ids = {lookups[i].table, lookups[i].ids, lookups[i].count};
+        MN_TRY(check_ids(task, ids, lookups[i].values, err));
+    }
     MN_TRY(check_cut(task, err));
-    struct mn_row_request request = {.number = ++task->latest_request,
-                                     .table = (uint32_t)ids.table,
-                                     .count = ids.count,
-                                     .values = values};
     follows_push |= mn_push_is_held(task->push) && !is_in_cut(task);
     Mn__Pull moment = moment_of_rows(task);
-    MN_TRY(
-        mn_row_requests_add(&task->requests, request, ids.ids, follows_push ? NULL : &moment, err));
-    if (number) *number = request.number;
+    MN_TRY(mn_row_requests_add(&task->requests, ++task->latest_request, lookups, count,
+                               follows_push ? NULL : &moment, err));
+    if (number) *number = task->latest_request;
     return MN_OK;
+}
+
+int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows_push,
+                      float *values, uint64_t *number, struct mn_error *err) {
+    struct monsoon_lookup lookup = {ids.table, ids.ids, ids.count, values};
+    return mn_task_pull_tables(task, &lookup, 1, follows_push, number, err);
 }
 
 static void advance_requests(struct mn_task *task) {

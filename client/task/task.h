@@ -129,6 +129,8 @@ float *mn_task_state(struct mn_task *task, size_t index, struct mn_error *err);
 
 int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows_push,
                       float *values, uint64_t *number, struct mn_error *err);
+int mn_task_pull_tables(struct mn_task *task, const struct monsoon_lookup *lookups, size_t count,
+                        bool follows_push, uint64_t *number, struct mn_error *err);
 void mn_task_forget_requests(struct mn_task *task);
 int mn_task_wait(struct mn_task *task, uint64_t request, struct mn_error *err);
 int mn_task_store_rows(struct mn_task *task, struct mn_task_ids ids, const float *values,

@@ -57,8 +57,3 @@ static inline float *mn_shared_return(const struct mn_region *region, uint32_t s
 _Static_assert(MN_SLICE_REGION_VALUES * sizeof(float) >=
                    MN_PULL_LANES * MN_BATCH_BYTES + MN_RETURN_BYTES,
                "the returned rows fit");
-
-static inline size_t mn_lane_rows(uint32_t width) {
-    size_t rows = MN_BATCH_BYTES / sizeof(float) / width;
-    return rows < MN_LANE_IDS ? rows : MN_LANE_IDS;
-}

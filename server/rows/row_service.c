@@ -88,7 +88,7 @@ static struct mn_row_chunk *chunk_at(const struct mn_row_service *service, uint3
 
 static int check_chunks(const struct call *call, const uint32_t *chunks, size_t count,
                         size_t size_count, struct mn_error *err) {
-    if (count > MN_BATCH_CHUNKS || size_count != count)
+    if (count > (call->transfer->pull ? MN_LANE_IDS : MN_BATCH_CHUNKS) || size_count != count)
         return mn_fail(err, MN_EINVAL, "a transfer with a wrong number of chunks or sizes");
     for (size_t i = 0; i < count; i++) {
         uint32_t slice = chunks[i] - call->service->layout->dense_chunk_count;
@@ -136,16 +136,32 @@ static size_t row_count(const Mn__RowPull *pull) {
     return count;
 }
 
+static uint32_t table_at(const Mn__RowPull *pull, size_t place) {
+    return pull->n_tables ? pull->tables[place] : pull->table;
+}
+
+/* Of the answer. */
+static size_t value_count(const Mn__RowPull *pull, const Mn__Model *model) {
+    size_t count = 0;
+    for (size_t i = 0; i < pull->n_row_counts; i++)
+        count += (size_t)pull->row_counts[i] * model->tables[table_at(pull, i)]->width;
+    return count;
+}
+
 static int check_pull(const struct call *call, size_t payload_bytes, struct mn_error *err) {
     const Mn__RowTransfer *transfer = call->transfer;
     const Mn__RowPull *pull = transfer->pull;
     const Mn__Model *model = call->service->layout->model;
     MN_TRY(check_chunks(call, pull->chunks, pull->n_chunks, pull->n_row_counts, err));
-    if (pull->table >= model->n_tables)
-        return mn_fail(err, MN_EINVAL, "the job has no table %" PRIu32, pull->table);
+    if (pull->n_tables && pull->n_tables != pull->n_chunks)
+        return mn_fail(err, MN_EINVAL, "a pull with a wrong number of tables");
+    uint32_t highest = pull->table;
+    for (size_t i = 0; i < pull->n_tables; i++) highest = MN_MAX(highest, pull->tables[i]);
+    if (highest >= model->n_tables)
+        return mn_fail(err, MN_EINVAL, "the job has no table %" PRIu32, highest);
     size_t count = row_count(pull);
     bool has_buffer = transfer->lane >= MN_PUSH_LANES && transfer->lane < MN_MOMENT_LANE;
-    if (count > mn_lane_rows(model->tables[pull->table]->width) ||
+    if (count > MN_LANE_IDS || value_count(pull, model) > MN_BATCH_BYTES / sizeof(float) ||
         payload_bytes != (transfer->is_shared ? 0 : count * sizeof(uint64_t)) ||
         (transfer->is_shared && pull->n_chunks && !has_buffer))
         return mn_fail(err, MN_EINVAL, "a pull of %zu rows that does not fit its lane", count);
@@ -191,21 +207,22 @@ static void scan(struct call *call) {
 
 static void read_rows(struct call *call) {
     const Mn__RowPull *pull = call->transfer->pull;
-    size_t width = call->service->layout->model->tables[pull->table]->width;
+    const Mn__Model *model = call->service->layout->model;
     struct mn_shared_pull place = {.ids = (mn_row_id *)call->payload};
     if (call->transfer->is_shared) {
         uint32_t first_slice = call->service->led[0] - call->service->layout->dense_chunk_count;
         place = mn_shared_pull(call->rank->row_region, first_slice, call->transfer->lane);
     } else {
-        call->frame.payload_bytes = row_count(pull) * width * sizeof(float);
+        call->frame.payload_bytes = value_count(pull, model) * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     }
     for (size_t i = 0; i < pull->n_chunks; i++) {
         if (pull->row_counts[i] == 0) continue;
-        mn_row_chunk_pull(chunk_at(call->service, pull->chunks[i]), pull->moment, pull->table,
-                          place.ids, pull->row_counts[i], place.values);
+        uint32_t table = table_at(pull, i);
+        mn_row_chunk_pull(chunk_at(call->service, pull->chunks[i]), pull->moment, table, place.ids,
+                          pull->row_counts[i], place.values);
         place.ids += pull->row_counts[i];
-        place.values += pull->row_counts[i] * width;
+        place.values += (size_t)pull->row_counts[i] * model->tables[table]->width;
     }
 }
 

@@ -175,6 +175,10 @@ class Rows(ctypes.Structure):
     _fields_ = (("count", c_size_t), *_all(c_void_p, "ids values"), _RESERVED)
 
 
+class Lookup(ctypes.Structure):
+    _fields_ = (("table", c_size_t), ("ids", c_void_p), ("count", c_size_t), ("values", c_void_p))
+
+
 class IdIndex(ctypes.Structure):
     _fields_ = (*_all(c_void_p, "distinct distinct_bounds places uses use_bounds"),)
 
@@ -231,6 +235,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "skip": (c_int, _SESSION, c_size_t),
     "pull": (c_int, _SESSION, POINTER(u64)),
     "pull_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(u64)),
+    "pull_tables": (c_int, _SESSION, POINTER(Lookup), c_size_t, POINTER(u64)),
     "push_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(Step)),
     "wait": (c_int, _SESSION, u64, c_int),
     "barrier": (c_int, _SESSION, c_int),

@@ -443,6 +443,24 @@ static void test_a_noop_keeps_the_rows_for_the_next(void **state) {
     close_rig(rig);
 }
 
+static void test_pulls_of_several_tables_share_one_message_a_server(void **state) {
+    (void)state;
+    for (int is_shared = 0; is_shared < 2; is_shared++) {
+        struct rig *rig = open_rig(1, false, is_shared, 0);
+        add_random(rig, 0, 0, 2000, 1);
+        add_random(rig, 0, 1, 2000, 1);
+        mn_rows_push(rig->tasks[0], 1, 0, plain_step());
+        AWAIT(rig, mn_rows_is_acknowledged(rig->tasks[0]));
+        rig->packet_count = 0;
+        struct reading readings[] = {begin_reading(rig, 0, 0, 900, 0),
+                                     begin_reading(rig, 0, 1, 150, 0),
+                                     begin_reading(rig, 0, 0, 7, 0)};
+        for (size_t i = 0; i < MN_COUNT(readings); i++) check_reading(rig, readings[i]);
+        assert_int_equal(rig->packet_count, 2 * SERVERS);
+        close_rig(rig);
+    }
+}
+
 static void test_a_gradient_that_is_not_finite_names_its_table(void **state) {
     (void)state;
     struct rig *rig = open_rig(1, false, true, 0);
@@ -489,6 +507,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_pulls_see_earlier_pushes_through_faults_and_new_maps),
         cmocka_unit_test(test_only_distinct_rows_travel_in_one_message_a_server),
+        cmocka_unit_test(test_pulls_of_several_tables_share_one_message_a_server),
         cmocka_unit_test(test_the_rows_of_a_push_come_back_with_its_reply),
         cmocka_unit_test(test_rows_come_back_through_faults_though_other_pulls_end),
         cmocka_unit_test(test_a_large_push_to_one_chunk_goes_in_frames),
