@@ -3,6 +3,7 @@ proto/wire.proto."""
 
 import json
 import os
+import struct
 
 import zmq
 
@@ -24,6 +25,8 @@ def encode(message):
         for value in values if isinstance(values, list) else [values]:
             if isinstance(value, int):
                 packed += _varint(number << 3) + _varint(value)
+            elif isinstance(value, float):
+                packed += _varint(number << 3 | 5) + struct.pack("<f", value)
             else:
                 body = encode(value) if isinstance(value, dict) else os.fsencode(value)
                 packed += _varint(number << 3 | 2) + _varint(len(body)) + body
