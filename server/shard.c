@@ -90,7 +90,7 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->restore = spec->restore ? mn_message_copy(spec->restore) : NULL;
     shard->chunks = mn_alloc(shard->layout->chunk_count, sizeof *shard->chunks);
     shard->ranks = mn_alloc(shard->policy->workers, sizeof *shard->ranks);
-    shard->follower = mn_follower_new(&shard->rules, shard->chunks);
+    shard->follower = mn_follower_new(&shard->rules, shard->chunks, config->open_region);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules, shard->chunks);
     shard->pool = mn_row_pool_new();
     shard->saving = mn_saving_new(layout->row_chunk_count);

@@ -6,6 +6,7 @@
 
 #include "lib/base/memory.h"
 #include "server/hyperparameters.h"
+#include "server/replication/change_queue.h"
 
 struct replica {
     uint64_t tenure, position; /* of the latest change that it has made */
@@ -13,26 +14,41 @@ struct replica {
     size_t fragment_bytes;
 };
 
+struct ring {
+    uint64_t primary;
+    struct mn_region *region;
+};
+
 struct mn_follower {
     const struct mn_job_rules *rules;
     const struct mn_held_chunk *chunks;
     struct replica *replicas; /* one for each of those */
     float *scratch;           /* room for one chunk's gradient */
+    mn_region_opener *open_region;
+    struct ring *rings;
+    size_t ring_count;
 };
 
 struct mn_follower *mn_follower_new(const struct mn_job_rules *rules,
-                                    const struct mn_held_chunk *chunks) {
+                                    const struct mn_held_chunk *chunks,
+                                    mn_region_opener *open_region) {
     struct mn_follower *follower = mn_alloc(1, sizeof *follower);
-    *follower = (struct mn_follower){rules, chunks,
-                                     mn_alloc(rules->layout->chunk_count, sizeof(struct replica)),
-                                     mn_alloc(rules->layout->chunk_values, sizeof(float))};
+    *follower = (struct mn_follower){
+        rules, chunks, mn_alloc(rules->layout->chunk_count, sizeof(struct replica)),
+        mn_alloc(rules->layout->chunk_values, sizeof(float)), .open_region = open_region};
     return follower;
+}
+
+static void close_rings(struct mn_follower *follower) {
+    while (follower->ring_count > 0) mn_region_free(follower->rings[--follower->ring_count].region);
 }
 
 void mn_follower_free(struct mn_follower *follower) {
     if (!follower) return;
     for (uint32_t i = 0; i < follower->rules->layout->chunk_count; i++)
         free(follower->replicas[i].fragments);
+    close_rings(follower);
+    free(follower->rings);
     free(follower->replicas);
     free(follower->scratch);
     free(follower);
@@ -43,6 +59,7 @@ void mn_follower_free(struct mn_follower *follower) {
 void mn_follower_assign(struct mn_follower *follower, uint32_t chunk, uint64_t tenure) {
     assert(tenure == 0 || !follower->chunks[chunk].dense != !follower->chunks[chunk].rows);
     struct replica *replica = &follower->replicas[chunk];
+    close_rings(follower); /* each generation has new ones */
     if (tenure == replica->tenure) return;
     free(replica->fragments);
     *replica = (struct replica){.tenure = tenure};
@@ -155,6 +172,25 @@ static int apply(struct mn_follower *follower, const Mn__Change *change, const v
     return MN_OK;
 }
 
+/* NULL if it cannot be opened. */
+static const char *find_ring(struct mn_follower *follower, uint64_t primary,
+                             const Mn__Ring *offer) {
+    if (!offer || offer->token.len != MN_REGION_TOKEN_BYTES || !follower->open_region) return NULL;
+    size_t i = 0;
+    while (i < follower->ring_count && follower->rings[i].primary != primary) i++;
+    if (i == follower->ring_count)
+        MN_APPEND(follower->rings, follower->ring_count, (struct ring){.primary = primary});
+    struct ring *ring = &follower->rings[i];
+    if (!ring->region || memcmp(ring->region->token, offer->token.data, offer->token.len) != 0) {
+        struct mn_region *region = follower->open_region(offer->pid, offer->descriptor,
+                                                         offer->token.data, MN_CHANGE_RING_VALUES);
+        if (!region) return NULL;
+        mn_region_free(ring->region);
+        ring->region = region;
+    }
+    return (const char *)ring->region->gradients;
+}
+
 int mn_follower_receive(struct mn_follower *follower, const struct mn_event *event,
                         struct mn_outbox *outbox, bool *was_filling, struct mn_error *err) {
     const Mn__Forward *forward = event->message->forward;
@@ -163,16 +199,28 @@ int mn_follower_receive(struct mn_follower *follower, const struct mn_event *eve
     Mn__Mark marks[MN_BATCH_CHUNKS], *mark_list[MN_BATCH_CHUNKS];
     Mn__Confirm confirm = {MN_MESSAGE(confirm), .job = forward->job, .n_marks = 0,
                            .marks = mark_list};
+    const char *ring = find_ring(follower, event->from, forward->ring);
+    confirm.has_ring_token = confirm.has_is_ring_open = forward->ring != NULL;
+    if (forward->ring) confirm.ring_token = forward->ring->token;
+    confirm.is_ring_open = ring != NULL;
     size_t offset = 0;
     int code = MN_OK;
+    Mn__Step *step = NULL;
     for (size_t i = 0; i < forward->n_changes; i++) {
-        const Mn__Change *change = forward->changes[i];
+        Mn__Change whole = *forward->changes[i];
+        const Mn__Change *change = &whole;
+        step = whole.step = whole.repeats_step ? step : whole.step;
+        bool is_shared = change->has_ring_offset;
+        size_t start = is_shared ? change->ring_offset : offset;
         if (change->chunk >= follower->rules->layout->chunk_count ||
-            change->payload_bytes % sizeof(float) ||
-            change->payload_bytes > event->payload_bytes - offset)
+            (start | change->payload_bytes) % sizeof(float) ||
+            start + change->payload_bytes >
+                (is_shared ? MN_CHANGE_RING_VALUES * sizeof(float) : event->payload_bytes))
             return mn_fail(err, MN_EINVAL, "a change that does not fit its chunk or its payload");
-        const void *payload = change->payload_bytes ? (const char *)event->payload + offset : NULL;
-        offset += change->payload_bytes;
+        if (is_shared && !ring) continue; /* it comes again, with its values */
+        const char *values = is_shared ? ring : (const char *)event->payload;
+        const void *payload = change->payload_bytes ? values + start : NULL;
+        offset += is_shared ? 0 : change->payload_bytes;
 
         /* This is the fence: a primary that has been replaced gets no confirmation, and so can
          * acknowledge nothing. One that is ahead of our map sends again until we have caught up. */
@@ -195,7 +243,7 @@ int mn_follower_receive(struct mn_follower *follower, const struct mn_event *eve
         mark_list[confirm.n_marks] = &marks[confirm.n_marks];
         confirm.n_marks++;
     }
-    if (confirm.n_marks)
+    if (confirm.n_marks || (forward->ring && !ring))
         mn_outbox_send(outbox, event->from, MN_ENVELOPE(CONFIRM, confirm, &confirm));
     return code;
 }

@@ -6,12 +6,14 @@
 #pragma once
 
 #include "server/held_chunk.h"
+#include "server/shard.h"
 
 struct mn_follower;
 
-/* `rules` and `chunks` outlive the follower. */
+/* `rules` and `chunks` outlive the follower. With no `open_region` it shares no memory. */
 struct mn_follower *mn_follower_new(const struct mn_job_rules *rules,
-                                    const struct mn_held_chunk *chunks);
+                                    const struct mn_held_chunk *chunks,
+                                    mn_region_opener *open_region);
 void mn_follower_free(struct mn_follower *follower);
 
 /* For every chunk of a new map. The tenure is 0 unless we follow it. */

@@ -7,21 +7,15 @@
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "server/replication/change_queue.h"
 
 enum { FOLLOWERS = MN_PLACES - 1, RESEND_MS = 500, MAX_RESEND_MS = 8000 };
 
-struct entry {
-    uint64_t serial;
-    Mn__Change *change;
-    void *payload;
-};
-
-/* The unconfirmed changes for one server, oldest first. The first `sent` are on their way. */
+/* To a server that follows some of our chunks. */
 struct link {
+    const struct mn_forwarder *forwarder;
     Mn__ServerAddress server;
-    struct entry *entries;
-    size_t count, sent;
-    size_t sent_bytes;
+    struct mn_change_queue *changes;
     int64_t resend_at_ms, timeout_ms;
 };
 
@@ -77,23 +71,9 @@ static const struct follower *find_follower(const struct mn_forwarder *forwarder
     return NULL;
 }
 
-static void release_entry(struct entry *entry) {
-    mn_message_free(entry->change);
-    free(entry->payload);
-}
-
-/* What is left is sent again, which is simpler than counting what of it was sent. */
-static void drop_former_followers(const struct mn_forwarder *forwarder, struct link *link) {
-    size_t kept = 0;
-    for (size_t i = 0; i < link->count; i++) {
-        const Mn__Change *change = link->entries[i].change;
-        if (find_follower(forwarder, change->chunk, link, change->tenure))
-            link->entries[kept++] = link->entries[i];
-        else
-            release_entry(&link->entries[i]);
-    }
-    link->count = kept;
-    link->sent = link->sent_bytes = 0;
+static bool is_still_followed(const void *context, const Mn__Change *change) {
+    const struct link *link = context;
+    return find_follower(link->forwarder, change->chunk, link, change->tenure) != NULL;
 }
 
 /* A waiting reply may depend on a follower that is gone, so it is dropped. Its task asks again in
@@ -106,13 +86,13 @@ static void begin_generation(struct mn_forwarder *forwarder) {
     forwarder->is_active = false;
     for (size_t i = forwarder->link_count; i-- > 0;) {
         struct link *link = forwarder->links[i];
-        drop_former_followers(forwarder, link);
+        mn_change_queue_renew(link->changes, forwarder->may_be_near, is_still_followed, link);
         bool is_used = false;
         for (size_t j = 0; j < follower_count(forwarder) && !is_used; j++)
             is_used = follower_at(forwarder, j)->link == link;
         if (is_used) continue;
         free(link->server.address);
-        free(link->entries);
+        mn_change_queue_free(link->changes);
         free(link);
         forwarder->links[i] = forwarder->links[--forwarder->link_count];
     }
@@ -138,8 +118,10 @@ static struct link *link_to(struct mn_forwarder *forwarder, const Mn__ServerAddr
     struct link *link = find_link(forwarder, server->node);
     if (link) return link;
     link = mn_alloc(1, sizeof *link);
-    *link = (struct link){{MN_MESSAGE(server_address), .node = server->node,
+    *link = (struct link){forwarder,
+                          {MN_MESSAGE(server_address), .node = server->node,
                            .address = mn_copy_text(server->address)},
+                          mn_change_queue_new(),
                           .resend_at_ms = MN_NEVER,
                           .timeout_ms = RESEND_MS};
     return MN_APPEND(forwarder->links, forwarder->link_count, link);
@@ -171,12 +153,10 @@ void mn_forwarder_activate(struct mn_forwarder *forwarder) {
 
 static void enqueue(struct mn_forwarder *forwarder, struct follower *follower, Mn__Change change,
                     const void *payload) {
-    assert(follower->link && change.payload_bytes <= MN_BATCH_BYTES);
+    assert(follower->link);
     change.tenure = follower->tenure;
     change.position = ++follower->position;
-    struct entry entry = {++forwarder->latest_serial, mn_message_copy(&change),
-                          mn_copy_bytes(payload, change.payload_bytes)};
-    MN_APPEND(follower->link->entries, follower->link->count, entry);
+    mn_change_queue_add(follower->link->changes, ++forwarder->latest_serial, &change, payload);
 }
 
 /* A follower that has been sent nothing yet will get the change as part of the whole chunk. It
@@ -261,8 +241,7 @@ static size_t fill(struct mn_forwarder *forwarder, uint32_t index, struct follow
 static uint64_t first_unconfirmed(const struct mn_forwarder *forwarder) {
     uint64_t serial = forwarder->latest_serial + 1;
     for (size_t i = 0; i < forwarder->link_count; i++)
-        if (forwarder->links[i]->count)
-            serial = MN_MIN(serial, forwarder->links[i]->entries[0].serial);
+        serial = MN_MIN(serial, mn_change_queue_first_serial(forwarder->links[i]->changes));
     return serial;
 }
 
@@ -310,58 +289,14 @@ void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox,
     outbox->packet_count = first;
 }
 
-static bool is_confirmed(const Mn__Confirm *confirm, const Mn__Change *change) {
-    for (size_t i = 0; i < confirm->n_marks; i++) {
-        const Mn__Mark *mark = confirm->marks[i];
-        if (mark->chunk == change->chunk && mark->tenure == change->tenure &&
-            mark->position >= change->position)
-            return true;
-    }
-    return false;
-}
-
-/* A mark covers all of its tenure up to a position. So a lost one is made good by the next, and one
- * that is late, repeated or of an earlier tenure matches nothing that still waits. */
 void mn_forwarder_confirm(struct mn_forwarder *forwarder, const struct mn_event *event) {
     struct link *link = find_link(forwarder, event->from);
     const Mn__Confirm *confirm = event->message->confirm;
-    if (!link || confirm->n_marks > MN_BATCH_CHUNKS) return;
-    /* Only from the front: after a loss, all that follows is sent and confirmed again anyway. */
-    size_t done = 0;
-    for (; done < link->count && is_confirmed(confirm, link->entries[done].change); done++) {
-        if (done < link->sent) link->sent_bytes -= link->entries[done].change->payload_bytes;
-        release_entry(&link->entries[done]);
-    }
-    if (done == 0) return;
-    link->sent -= MN_MIN(done, link->sent);
-    link->count -= done;
-    assert(link->sent <= link->count && (link->sent > 0 || link->sent_bytes == 0));
-    memmove(link->entries, link->entries + done, link->count * sizeof *link->entries);
+    if (!link || confirm->n_marks > MN_BATCH_CHUNKS ||
+        !mn_change_queue_confirm(link->changes, confirm))
+        return;
     link->resend_at_ms = MN_NEVER;
     link->timeout_ms = RESEND_MS;
-}
-
-static void send_batch(const struct mn_forwarder *forwarder, struct link *link,
-                       struct mn_outbox *outbox) {
-    const struct entry *entries = link->entries + link->sent;
-    Mn__Change *changes[MN_BATCH_CHUNKS];
-    Mn__Forward forward = {MN_MESSAGE(forward), .job = forwarder->job, .n_changes = 0,
-                           .changes = changes};
-    size_t bytes = 0;
-    for (; link->sent < link->count && forward.n_changes < MN_BATCH_CHUNKS; link->sent++) {
-        Mn__Change *change = link->entries[link->sent].change;
-        if (bytes + change->payload_bytes > MN_BATCH_BYTES) break;
-        bytes += change->payload_bytes;
-        changes[forward.n_changes++] = change;
-    }
-    assert(forward.n_changes > 0);
-    char *payload = mn_resize(NULL, bytes, 1);
-    for (size_t i = 0, at = 0; i < forward.n_changes; at += changes[i++]->payload_bytes)
-        memcpy(payload + at, entries[i].payload, changes[i]->payload_bytes);
-    link->sent_bytes += bytes;
-    mn_outbox_send_to_server(outbox, &link->server, MN_ENVELOPE(FORWARD, forward, &forward),
-                             payload, bytes)
-        ->is_near = forwarder->may_be_near;
 }
 
 static void release_replies(struct mn_forwarder *forwarder, struct mn_outbox *outbox) {
@@ -383,13 +318,12 @@ void mn_forwarder_flush(struct mn_forwarder *forwarder, int64_t now_ms, struct m
         /* Changes or their confirmation may be lost. All that is unconfirmed goes again, and the
          * follower skips what it has. Only the scheduler gives a follower up. */
         if (now_ms >= link->resend_at_ms) {
-            link->sent = link->sent_bytes = 0;
+            mn_change_queue_send_again(link->changes);
             link->timeout_ms = MN_MIN(2 * link->timeout_ms, MAX_RESEND_MS);
             link->resend_at_ms = MN_NEVER;
         }
-        while (link->sent < link->count && link->sent_bytes < MN_IN_FLIGHT_BYTES)
-            send_batch(forwarder, link, outbox);
-        if (link->count == 0)
+        mn_change_queue_send(link->changes, forwarder->job, &link->server, outbox);
+        if (mn_change_queue_first_serial(link->changes) == UINT64_MAX)
             link->resend_at_ms = MN_NEVER;
         else if (link->resend_at_ms == MN_NEVER)
             link->resend_at_ms = now_ms + link->timeout_ms;

@@ -31,7 +31,13 @@ static struct {
     struct mn_decoder *decoder;
     int64_t now_ms;
     uint64_t request;
+    bool shares_memory, is_out_of_descriptors;
 } world;
+
+static struct mn_region *open_region(uint32_t pid, uint32_t descriptor, const uint8_t *token,
+                                     size_t count) {
+    return world.is_out_of_descriptors ? NULL : mn_region_open(pid, descriptor, token, count);
+}
 
 /* The network */
 
@@ -120,9 +126,11 @@ static void adopt(enum node server) {
     struct mn_error err;
     Mn__ShardSpec spec = {MN_MESSAGE(shard_spec), .model = world.layout->model, .map = world.map};
     if (!world.shards[server])
-        assert_ok(mn_shard_new(&(struct mn_shard_config){.job = 1, .node = server}, &spec,
-                               &world.shards[server], &err),
-                  &err);
+        assert_ok(
+            mn_shard_new(
+                &(struct mn_shard_config){.job = 1, .node = server, .open_region = open_region},
+                &spec, &world.shards[server], &err),
+            &err);
     assert_ok(mn_shard_adopt(world.shards[server], world.map, SIZE_MAX, &(size_t){0}, &err), &err);
 }
 
@@ -240,6 +248,7 @@ static int begin(void **state) {
         MN_MESSAGE(shard_map), .era = 1, .policy = &policy, .n_servers = C, .servers = servers,
         .n_holders = places, .holders = (uint32_t[MOST_PLACES]){0}, .n_tenures = places,
         .tenures = (uint64_t[MOST_PLACES]){0}});
+    world.map->allow_shared_memory = world.shares_memory;
     new_map(A, B);
     adopt(A);
     adopt(B);
@@ -247,6 +256,11 @@ static int begin(void **state) {
     deliver_all_between_servers();
     assert_true(state_of(A).is_synced);
     return 0;
+}
+
+static int begin_on_one_host(void **state) {
+    world.shares_memory = true;
+    return begin(state);
 }
 
 static int end(void **state) {
@@ -470,6 +484,51 @@ TIMELINE(rows_with_no_room_fail_the_job_only_on_a_complete_follower) {
     assert_false(state_of(A).is_synced);
 }
 
+/* The ring */
+
+TIMELINE(values_reach_a_follower_on_this_host_with_no_payload) {
+    for (uint64_t ticket = 0; ticket < 3; ticket++) {
+        push(A, 2 * ticket, 1);
+        push(A, 2 * ticket + 1, 10);
+        struct message *first = deliver(A, B);
+        assert_int_equal(first->packet.payload_bytes, 0);
+        deliver_all_between_servers();
+        arrive(first);
+    }
+    fail_over_to(B);
+    assert_weight(B, 33);
+}
+
+TIMELINE(a_dropped_change_that_comes_late_has_its_own_values) {
+    push(A, 0, 1);
+    struct message *late = intercept(A, B);
+    new_map(A, NOBODY);
+    adopt(A);
+    new_map(A, B);
+    adopt(A);
+    activate(A);
+    push(A, 1, 10);
+    arrive(late);
+    fail_over_to(B);
+    assert_weight(B, 1);
+}
+
+TIMELINE(a_follower_that_loses_the_ring_gets_the_values_in_a_message) {
+    push(A, 0, 1);
+    world.is_out_of_descriptors = true;
+    new_map(A, B);
+    adopt(B);
+    deliver(A, B);
+    deliver(B, A);
+    assert_silent(A, TASK);
+    assert_int_equal(deliver(A, B)->packet.payload_bytes, COUNT * sizeof(float));
+    deliver(B, A);
+    assert_reply(A, ACCEPTED, 1);
+    fail_over_to(B);
+    assert_weight(B, 1);
+}
+
+#define ON_ONE_HOST(name) cmocka_unit_test_setup_teardown(name, begin_on_one_host, end)
 #define DENSE(name) cmocka_unit_test_setup_teardown(name, begin, end)
 #define WITH_A_TABLE(name) cmocka_unit_test_prestate_setup_teardown(name, begin, end, &world)
 
@@ -488,6 +547,9 @@ int main(void) {
         DENSE(a_primary_that_was_replaced_can_acknowledge_nothing),
         DENSE(a_follower_that_is_behind_on_the_map_catches_up),
         DENSE(a_tenure_goes_on_through_a_new_generation),
+        ON_ONE_HOST(values_reach_a_follower_on_this_host_with_no_payload),
+        ON_ONE_HOST(a_dropped_change_that_comes_late_has_its_own_values),
+        ON_ONE_HOST(a_follower_that_loses_the_ring_gets_the_values_in_a_message),
         WITH_A_TABLE(rows_are_confirmed_before_their_reply_and_taken_once),
         WITH_A_TABLE(rows_with_no_room_fail_the_job_only_on_a_complete_follower),
     };
