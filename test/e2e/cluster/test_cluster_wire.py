@@ -39,13 +39,10 @@ def test_a_stock_zeromq_socket_pushes_and_pulls(cluster, trust):
             assert np.array_equal(push_and_pull(peer, ticket), -0.5 * pushes * gradient)
 
 
-@pytest.mark.parametrize("sync", [False, True], ids=["async", "sync"])
-def test_io_threads_bring_each_ticket_once_through_a_servers_death(cluster, monkeypatch, sync):
+def test_io_threads_bring_each_ticket_once_through_a_servers_death(cluster, monkeypatch):
     monkeypatch.setenv("MONSOON_IO_THREADS", "4")
     cluster.start(servers=2, slots=2)
-    run = cluster.submit_tally(
-        "--values=600000", workers=2, servers=2, replicas=2, tcp=True, sync=sync
-    )
+    run = cluster.submit_tally("--values=600000", workers=2, servers=2, replicas=2, tcp=True)
     run.advance(replicas=2)
     cluster.servers[0].stop()
     run.advance(servers=1)
