@@ -14,6 +14,7 @@
 #include "scheduler/jobs/job_status.h"
 #include "scheduler/jobs/planner.h"
 #include "scheduler/jobs/readers.h"
+#include "scheduler/jobs/serving.h"
 #include "scheduler/jobs/sessions.h"
 #include "scheduler/jobs/supervisor.h"
 
@@ -40,6 +41,7 @@ struct mn_scheduler {
     struct mn_history history;
     struct mn_copies copies;
     struct mn_readers readers;
+    struct mn_serving serving;
     struct mn_planner planner;
     struct mn_job **active; /* those that run, or have yet to be stored */
     size_t active_count;
@@ -61,6 +63,7 @@ struct mn_scheduler *mn_scheduler_new(const struct mn_scheduler_config *config) 
     scheduler->planner.patience_ms =
         config->patience_ms ? config->patience_ms : 1000 * MN_PATIENCE_S;
     scheduler->serial = config->first_serial;
+    scheduler->serving.cluster = config->cluster;
     scheduler->next_tick_ms = scheduler->listening_since_ms = config->start_ms;
     scheduler->next_informing_ms = MN_NEVER;
     mn_registry_queue(&scheduler->registry, MN_DEFAULT_QUEUE);
@@ -72,6 +75,7 @@ void mn_scheduler_free(struct mn_scheduler *scheduler) {
     mn_history_release(&scheduler->history);
     mn_copies_release(&scheduler->copies);
     mn_readers_release(&scheduler->readers);
+    mn_serving_release(&scheduler->serving);
     mn_job_free(scheduler->ended_job);
     free(scheduler->active);
     free((char *)scheduler->fault.cause);
@@ -236,6 +240,11 @@ const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const 
     return mn_registry_key_holder(&scheduler->registry, public_key);
 }
 
+bool mn_scheduler_is_read_only(const struct mn_scheduler *scheduler, const char *person) {
+    const Mn__Person *found = person ? mn_registry_person(&scheduler->registry, person) : NULL;
+    return found && found->is_read_only;
+}
+
 bool mn_scheduler_next_news(struct mn_scheduler *scheduler, struct mn_news *news) {
     struct mn_news_queue *queue = &scheduler->news;
     if (queue->read_count == queue->count) return false;
@@ -273,6 +282,7 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
                                .is_draining = server->is_draining};
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_recovery_order_server(&scheduler->active[i]->recovery, server, &orders);
+    mn_serving_order_server(&scheduler->serving, server, &orders);
     mn_copies_order_server(&scheduler->copies, server, &orders);
     orders.has_parts_edition = server->parts != NULL;
     if (server->parts) orders.parts_edition = server->parts->parts_edition;
@@ -287,6 +297,7 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
     free(orders.shards);
     free(orders.parts);
     free(orders.discards);
+    free(orders.grants);
 }
 
 /* A spec can list thousands of files, and many of those would not fit in a frame. The rest follow
@@ -428,6 +439,14 @@ static bool forget_old_jobs(struct mn_scheduler *scheduler, struct mn_outbox *ou
     return true;
 }
 
+static bool does_a_job_lack_servers(const struct mn_scheduler *scheduler) {
+    for (size_t i = 0; i < scheduler->planner.job_count; i++) {
+        const struct mn_job *job = scheduler->planner.entries[i].job;
+        if (job->training.layout && !mn_recovery_has_era(&job->recovery)) return true;
+    }
+    return false;
+}
+
 static void supervise(struct mn_scheduler *scheduler, const struct mn_job_context *context) {
     mn_pacer_pass(&scheduler->supervising, context->now_ms);
     /* Silence counts only if we were listening for the whole of it. */
@@ -446,6 +465,9 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
     bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
     mn_copies_plan(&scheduler->copies, &scheduler->history, scheduler->listening_since_ms, context);
     mn_readers_drop(&scheduler->readers, 0, context->now_ms);
+    bool serves = scheduler->serving.model_count > 0;
+    mn_serving_supervise(&scheduler->serving, serves && does_a_job_lack_servers(scheduler),
+                         context);
 
     /* A server's death stops its jobs, so it is worth finding at once; a worker's only slows them.
      */
@@ -459,7 +481,7 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
                          (mn_node_is_server(node) || scheduler->roster.count <= PROBED_NODES);
         if (node->needs_orders || is_probed) send_orders(scheduler, node, context->outbox);
     }
-    bool is_busy = scheduler->active_count > 0 || has_more_to_forget;
+    bool is_busy = scheduler->active_count > 0 || serves || has_more_to_forget;
     scheduler->next_tick_ms =
         is_busy ? scheduler->next_probe_ms : context->now_ms + MN_HEARTBEAT_MS;
 }
@@ -658,7 +680,8 @@ static void list_queues(const struct call *call) {
 }
 
 static bool owns(const struct call *call, const struct mn_job *job) {
-    return !call->person || strcmp(call->person, job->info.spec->user) == 0;
+    return !call->person || (strcmp(call->person, job->info.spec->user) == 0 &&
+                             !mn_scheduler_is_read_only(call->scheduler, call->person));
 }
 
 static int find_job(const struct call *call, uint64_t id, struct mn_job **job,
@@ -700,6 +723,19 @@ static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch
     return MN_OK;
 }
 
+/* A job that goes on from a checkpoint has its tables in that. */
+static int inherit(const struct call *call, struct mn_job *job, struct mn_error *err) {
+    const Mn__JobSpec *spec = job->info.spec;
+    struct mn_job *earlier;
+    if (spec->resumes) {
+        MN_TRY(find_own_job(call, spec->resumes, &earlier, err));
+        MN_TRY(mn_job_inherit(job, earlier, err));
+    }
+    if (!spec->tables_from || job->checkpoints.kept_count > 0) return MN_OK;
+    MN_TRY(find_own_job(call, spec->tables_from, &earlier, err));
+    return mn_job_inherit_tables(job, earlier, err);
+}
+
 /* The record has the sender and the serial, so a repeat finds its job even after a restart. */
 static int submit(const struct call *call, struct mn_error *err) {
     struct mn_scheduler *scheduler = call->scheduler;
@@ -726,10 +762,8 @@ static int submit(const struct call *call, struct mn_error *err) {
         return mn_fail(err, MN_EINVAL, "the queues are full, with %zu jobs",
                        scheduler->planner.job_count);
     id = mn_history_last_id(&scheduler->history) + 1;
-    struct mn_job *earlier = NULL;
-    if (spec.resumes) MN_TRY(find_own_job(call, spec.resumes, &earlier, err));
     struct mn_job *job = mn_job_new(id, &spec, call->context->time_ms);
-    if (earlier && mn_job_inherit(job, earlier, err) != MN_OK) {
+    if (inherit(call, job, err) != MN_OK) {
         mn_job_free(job);
         return err->code;
     }
@@ -768,6 +802,30 @@ static int show_manifest(const struct call *call, struct mn_error *err) {
                    manifest->restore->checkpoint, call->event->now_ms);
     respond(call, RESPONSE_OF(MANIFEST, manifest, manifest));
     mn_message_free(manifest);
+    return MN_OK;
+}
+
+static int show_view(const struct call *call, struct mn_error *err) {
+    struct mn_scheduler *scheduler = call->scheduler;
+    const Mn__ViewQuery *query = call->request->view_model;
+    const Mn__Person *person =
+        call->person ? mn_registry_person(&scheduler->registry, call->person) : NULL;
+    bool is_reader = person && person->is_read_only;
+    struct mn_job *job;
+    MN_TRY((is_reader ? find_job : find_own_job)(call, query->job, &job, err));
+    if (is_reader && person->reads && strcmp(person->reads, job->info.spec->user) != 0)
+        return mn_fail(err, MN_EINVAL,
+                       "job %" PRIu64 " belongs to %s, and this credential reads only %s's jobs",
+                       query->job, job->info.spec->user, person->reads);
+    Mn__ModelView *view;
+    MN_TRY(mn_serving_view(&scheduler->serving, job, query, person ? person->public_key : NULL,
+                           call->context, &view, err));
+    /* The servers should hear of a grant before its holder calls them. */
+    for (size_t i = 0; (view->keys || view->hindrance) && i < scheduler->roster.count; i++)
+        if (scheduler->roster.nodes[i]->needs_orders)
+            send_orders(scheduler, scheduler->roster.nodes[i], call->context->outbox);
+    respond(call, RESPONSE_OF(VIEW, view, view));
+    mn_message_free(view);
     return MN_OK;
 }
 
@@ -866,13 +924,16 @@ static int answer_operator(const struct call *call, struct mn_error *err) {
 static int answer(const struct call *call, struct mn_error *err) {
     const Mn__Request *request = call->request;
     switch (request->body_case) {
-    case MN__REQUEST__BODY_SUBMIT: return submit(call, err);
     case MN__REQUEST__BODY_WATCH: return show_job(call, request->watch->job, request->watch, err);
     case MN__REQUEST__BODY_LIST_JOBS: list_jobs(call); return MN_OK;
     case MN__REQUEST__BODY_LIST_NODES: list_nodes(call); return MN_OK;
     case MN__REQUEST__BODY_LIST_QUEUES: list_queues(call); return MN_OK;
     default: break;
     }
+    if (request->body_case != MN__REQUEST__BODY_VIEW_MODEL &&
+        mn_scheduler_is_read_only(call->scheduler, call->person))
+        return mn_fail(err, MN_EINVAL, MN_BEYOND_READERS_RIGHTS);
+    if (request->body_case == MN__REQUEST__BODY_SUBMIT) return submit(call, err);
     /* Any other may be the very request whose outcome cannot be stored yet, so it gets no answer.
      * Its sender repeats it. */
     if (call->scheduler->fault.is_stalled) return MN_OK;
@@ -881,6 +942,7 @@ static int answer(const struct call *call, struct mn_error *err) {
     case MN__REQUEST__BODY_CANCEL: return change_job(call, request->cancel, err);
     case MN__REQUEST__BODY_SAVE: return change_job(call, request->save, err);
     case MN__REQUEST__BODY_CHECKPOINT: return change_job(call, request->checkpoint, err);
+    case MN__REQUEST__BODY_VIEW_MODEL: return show_view(call, err);
     case MN__REQUEST__BODY_READ_MANIFEST: return show_manifest(call, err);
     case MN__REQUEST__BODY_READ_PLANE: return ask_for_plane(call, err);
     case MN__REQUEST__BODY_END_READING:

@@ -6,6 +6,7 @@
 #include "scheduler/attempt/news.h"
 #include "scheduler/charts/charts.h"
 
+struct mn_cluster;
 struct mn_job;
 struct mn_roster;
 struct mn_scheduler;
@@ -44,6 +45,7 @@ struct mn_scheduler_config {
     mn_record_reader *read_record;
     mn_secrets_reader *read_secrets;
     void *reader_context;
+    const struct mn_cluster *cluster; /* to make readers' keys from; may be NULL */
 
     /* For people to see. Each may be NULL. */
     struct mn_charts *charts;
@@ -103,3 +105,9 @@ void mn_scheduler_count_files(struct mn_scheduler *scheduler, uint64_t job, uint
 
 /* The name of the person whose credential has this key, or NULL. */
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key);
+
+/* Whether that person's credential is only for reading models. */
+bool mn_scheduler_is_read_only(const struct mn_scheduler *scheduler, const char *person);
+
+#define MN_BEYOND_READERS_RIGHTS                                                                   \
+    "this credential is read-only: it can read jobs' models and states, and nothing else"

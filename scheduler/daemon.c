@@ -205,7 +205,8 @@ static int serve(const struct mn_scheduler_options *options, struct state *state
                                          .cancels_open_jobs = options->cancels_open_jobs,
                                          .read_record = read_record,
                                          .read_secrets = read_secrets,
-                                         .reader_context = state};
+                                         .reader_context = state,
+                                         .cluster = &state->cluster};
     MN_TRY(mn_store_reserve_serials(state->store, &config.first_serial, err));
     struct mn_dashboard *dashboard;
     MN_TRY(mn_dashboard_open(

@@ -13,6 +13,7 @@
 #include "lib/base/text.h"
 #include "lib/control/job_json.h"
 #include "lib/model/checkpoint_chain.h"
+#include "lib/model/entries.h"
 #include "lib/model/table_file.h"
 #include "server/rows/row_chunk.h"
 
@@ -60,37 +61,10 @@ static char *unique_name(json_t *taken, const char *name) {
     return unique;
 }
 
-/* An entry of the file, and where its bytes begin in the model's flat range. */
-struct placed_entry {
-    Mn__Entry entry;
-    uint64_t start;
-};
-
 struct contents {
-    struct placed_entry *entries;
+    struct mn_placed_entry *entries;
     size_t count;
 };
-
-/* Wider values come first, so that each entry is aligned in the file. A name that begins with a dot
- * is of the client's own bookkeeping. */
-static struct contents list_contents(const struct mn_layout *layout) {
-    struct contents all = {0};
-    for (size_t width = sizeof(uint64_t); width > 0; width /= 2)
-        for (size_t i = 0; i < layout->model->n_tensors; i++) {
-            Mn__Tensor *tensor = layout->model->tensors[i];
-            bool is_flat = tensor->n_shape == 0 && tensor->count > 1;
-            Mn__Entry own = {MN_MESSAGE(entry), .name = tensor->name, .type = "F32",
-                             .n_shape = is_flat ? 1 : tensor->n_shape,
-                             .shape = is_flat ? &tensor->count : tensor->shape};
-            for (size_t j = tensor->name[0] == '.'; j <= tensor->n_entries; j++) {
-                struct placed_entry each = {j ? *tensor->entries[j - 1] : own,
-                                            layout->offsets[i] * sizeof(float)};
-                if (mn_entry_value_bytes(&each.entry) == width)
-                    MN_APPEND(all.entries, all.count, each);
-            }
-        }
-    return all;
-}
 
 static void write_header(const struct reading *reading, struct contents all, FILE *stream) {
     json_t *header =
@@ -140,7 +114,7 @@ static int take_weights(const struct reading *reading, size_t source, Mn__Fetch 
     return MN_OK;
 }
 
-static int write_entry(const struct reading *reading, const struct placed_entry *placed,
+static int write_entry(const struct reading *reading, const struct mn_placed_entry *placed,
                        struct held_chunk *held, FILE *stream, struct mn_error *err) {
     uint64_t chunk_bytes = reading->layout->chunk_values * sizeof(float);
     for (uint64_t at = placed->start, end = at + mn_entry_bytes(&placed->entry); at < end;) {
@@ -155,7 +129,8 @@ static int write_entry(const struct reading *reading, const struct placed_entry 
 }
 
 static int write_tensors(const struct reading *reading, FILE *stream, struct mn_error *err) {
-    struct contents all = list_contents(reading->layout);
+    struct contents all;
+    all.entries = mn_layout_entries(reading->layout, &all.count);
     struct held_chunk held = {0};
     write_header(reading, all, stream);
     int code = MN_OK;

@@ -40,6 +40,10 @@ int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSta
          .integer = &submission.attempts, .min = 1, .max = MAX_ATTEMPTS},
         {"env", "NAME[=VALUE]", "A variable for the tasks; may be repeated",
          .repeated = &submission.variables},
+        {"tables-from", "ID", "Begin with the tables of that ended job, matched by name",
+         .text = &submission.tables_from},
+        {"rename-table", "OLD=NEW", "Match one of those by another name; may be repeated",
+         .repeated = &submission.renamed_tables},
         MN_JOB_FILES_FLAGS(submission.job_files_flags),
         {"json", .present = &submission.remote.as_json}, /* an id alone is JSON already */
         {"wait", NULL, "Exit when the job ends, with 0 only if it succeeded",
@@ -55,6 +59,7 @@ int mn_submission_run(mn_job_kind *kind, struct mn_usage usage, const Mn__JobSta
     mn_job_files_flags_release(&submission.job_files_flags);
     mn_remote_close(&submission.remote);
     free(submission.variables.items);
+    free(submission.renamed_tables.items);
     return code;
 }
 
@@ -155,9 +160,28 @@ static int queue_job(struct mn_submission *submission, Mn__JobSpec *spec, struct
     return MN_OK;
 }
 
+/* A job that is run again takes over the same tables, unless others are named. */
+static int choose_tables(const struct mn_submission *submission, const Mn__JobSpec *earlier,
+                         Mn__JobSpec *spec, struct mn_error *err) {
+    const struct mn_words *renamed = &submission->renamed_tables;
+    if (submission->tables_from && submission->resumes)
+        return mn_fail(err, MN_EUSAGE, "--resume brings the job's own tables; omit --tables-from");
+    spec->tables_from = earlier->tables_from;
+    if (submission->tables_from)
+        MN_TRY(mn_parse_job(submission->tables_from, &spec->tables_from, err));
+    spec->has_tables_from = spec->tables_from != 0;
+    if (renamed->count && !spec->has_tables_from)
+        return mn_fail(err, MN_EUSAGE, "--rename-table needs --tables-from");
+    bool is_anew = submission->tables_from || renamed->count;
+    spec->n_renamed_tables = is_anew ? renamed->count : earlier->n_renamed_tables;
+    spec->renamed_tables = is_anew ? (char **)renamed->items : earlier->renamed_tables;
+    return MN_OK;
+}
+
 int mn_submission_send(struct mn_submission *submission, Mn__JobSpec spec, struct mn_error *err) {
     const Mn__JobSpec blank = {MN_MESSAGE(job_spec), .name = spec.name, .attempts = 1};
     const Mn__JobSpec *earlier = submission->earlier ? submission->earlier : &blank;
+    MN_TRY(choose_tables(submission, earlier, &spec, err));
     const struct passwd *user = getpwuid(getuid());
     Mn__Resources needs = mn_submission_needs(submission);
     spec.name = submission->name ? (char *)submission->name : earlier->name;

@@ -14,10 +14,10 @@ struct mn_submission {
     struct mn_job_files job_files; /* once it is open */
 
     /* The flags. Each number is MN_NOT_GIVEN until it is. */
-    const char *name, *queue;
+    const char *name, *queue, *tables_from;
     int64_t priority, gpus, cores, attempts;
     size_t memory_bytes;
-    struct mn_words variables;
+    struct mn_words variables, renamed_tables;
     struct mn_job_files_flags job_files_flags;
     bool waits, follows, resumes;
 };

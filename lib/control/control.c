@@ -42,6 +42,7 @@ static bool answers(const Mn__Response *response, const Mn__Request *request) {
     case MN__REQUEST__BODY_REVOKE: return response->body_case == MN__RESPONSE__BODY_PEOPLE;
     case MN__REQUEST__BODY_READ_MANIFEST: return response->body_case == MN__RESPONSE__BODY_MANIFEST;
     case MN__REQUEST__BODY_READ_PLANE: return response->body_case == MN__RESPONSE__BODY_PLANE;
+    case MN__REQUEST__BODY_VIEW_MODEL: return response->body_case == MN__RESPONSE__BODY_VIEW;
     default: return response->body_case == MN__RESPONSE__BODY_JOB;
     }
 }

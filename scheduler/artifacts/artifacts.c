@@ -236,6 +236,8 @@ static int admit(struct mn_artifacts *artifacts, const struct mn_event *event,
     bool is_member = event->rights == MN_RIGHTS_MEMBER;
     if (!is_member && event->rights != MN_RIGHTS_PERSON)
         return mn_fail(err, MN_EINVAL, "a task's key gives no access to the jobs' files and logs");
+    if (!is_member && mn_scheduler_is_read_only(artifacts->scheduler, event->person))
+        return mn_fail(err, MN_EINVAL, MN_BEYOND_READERS_RIGHTS);
     bool is_put = request->body_case == MN__ARTIFACT_REQUEST__BODY_PUT;
     bool is_get = request->body_case == MN__ARTIFACT_REQUEST__BODY_GET;
     if (is_put && request->put->shelf == MN__SHELF__SHIPPED) return MN_OK;

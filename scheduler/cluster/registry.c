@@ -68,6 +68,10 @@ static Mn__Person *find_person(const struct mn_registry *registry, const char *n
     return NULL;
 }
 
+const Mn__Person *mn_registry_person(const struct mn_registry *registry, const char *name) {
+    return find_person(registry, name);
+}
+
 const char *mn_registry_key_holder(const struct mn_registry *registry, const char *public_key) {
     for (size_t i = 0; i < registry->person_count; i++) {
         const Mn__Person *person = registry->people[i];
@@ -79,6 +83,7 @@ const char *mn_registry_key_holder(const struct mn_registry *registry, const cha
 int mn_registry_admit(struct mn_registry *registry, const Mn__Person *person, uint64_t time_ms,
                       struct mn_error *err) {
     MN_TRY(check_name("person", person->name, err));
+    if (person->reads) MN_TRY(check_name("user", person->reads, err));
     if (!mn_is_key(person->public_key)) return mn_fail(err, MN_EINVAL, "that is not a public key");
     const char *holder = mn_registry_key_holder(registry, person->public_key);
     if (holder && strcmp(holder, person->name) == 0) return MN_OK;
@@ -93,6 +98,8 @@ int mn_registry_admit(struct mn_registry *registry, const Mn__Person *person, ui
         MN_APPEND(registry->people, registry->person_count, known);
     }
     known->public_key = mn_copy_text(person->public_key);
+    known->has_is_read_only = known->is_read_only = person->is_read_only;
+    mn_replace_text(&known->reads, mn_copy_text(person->reads));
     known->issued_ms = time_ms;
     known->has_revoked_ms = false;
     known->revoked_ms = 0;

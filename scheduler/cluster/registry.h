@@ -37,6 +37,7 @@ int mn_registry_admit(struct mn_registry *registry, const Mn__Person *person, ui
                       struct mn_error *err);
 int mn_registry_revoke(struct mn_registry *registry, const char *name, uint64_t time_ms,
                        struct mn_error *err);
+const Mn__Person *mn_registry_person(const struct mn_registry *registry, const char *name);
 const char *mn_registry_key_holder(const struct mn_registry *registry, const char *public_key);
 
 int mn_registry_set_queue(struct mn_registry *registry, const Mn__Queue *setting,

@@ -9,6 +9,7 @@
 #include "lib/base/text.h"
 #include "lib/model/chunk_version.h"
 #include "scheduler/jobs/job_spec.h"
+#include "scheduler/training/inheritance.h"
 
 struct mn_job *mn_job_new(uint64_t id, const Mn__JobSpec *spec, uint64_t time_ms) {
     struct mn_job *job = mn_alloc(1, sizeof *job);
@@ -47,15 +48,26 @@ static void set_state(struct mn_job *job, Mn__JobStatus__State state) {
     job->state = state;
 }
 
-int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err) {
-    const Mn__Checkpoint *newest = mn_checkpoints_newest(&earlier->checkpoints);
+static int check_earlier(const struct mn_job *earlier, struct mn_error *err) {
     if (!mn_job_has_ended(earlier))
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has not ended; wait for it, or cancel it",
                        earlier->info.id);
-    if (!newest)
+    if (earlier->checkpoints.kept_count == 0)
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has no checkpoint to go on from%s%s",
                        earlier->info.id, earlier->model_loss ? ": " : "",
                        earlier->model_loss ? earlier->model_loss : "");
+    return MN_OK;
+}
+
+int mn_job_inherit_tables(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err) {
+    MN_TRY(check_earlier(earlier, err));
+    return mn_inheritance_new(job->info.spec, mn_checkpoints_newest(&earlier->checkpoints),
+                              earlier->checkpoints.model, &job->checkpoints.inheritance, err);
+}
+
+int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err) {
+    MN_TRY(check_earlier(earlier, err));
+    const Mn__Checkpoint *newest = mn_checkpoints_newest(&earlier->checkpoints);
     /* With nothing trained, a fresh start is the same, and does not rest on a load cut short. */
     if (newest->iteration == earlier->checkpoints.model->first_iteration) return MN_OK;
     Mn__Checkpoint *copy = mn_message_copy(newest);

@@ -57,6 +57,9 @@ void mn_job_free(struct mn_job *job);
 /* For a job that has just been made: it is to go on from the last checkpoint of `earlier`. */
 int mn_job_inherit(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err);
 
+/* Likewise, it is to begin with that checkpoint's tables alone. */
+int mn_job_inherit_tables(struct mn_job *job, const struct mn_job *earlier, struct mn_error *err);
+
 /* Begins an attempt, with a task on each of `workers`: first the job's workers, of which there are
  * `worker_count`, and then its other roles. */
 void mn_job_start(struct mn_job *job, struct mn_node **workers, uint32_t worker_count,

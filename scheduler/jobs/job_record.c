@@ -85,6 +85,7 @@ uint8_t *mn_job_take_record(struct mn_job *job, size_t *bytes) {
                             .has_is_redacted = true,
                             .is_redacted = job->redacted_spec != NULL,
                             .checkpoint_model = job->checkpoints.model,
+                            .inheritance = job->checkpoints.inheritance,
                             .has_outcome = job->training.stage == MN_FLUSHING,
                             .outcome = job->outcome,
                             .has_is_cancelled = job->is_cancelled,
@@ -177,6 +178,7 @@ static void load_attempt(struct mn_job *job, const Mn__JobRecord *record) {
                                            .failure = mn_copy_text(status->save_failure)};
     job->model_loss = mn_copy_text(status->model_loss);
     job->checkpoints.failure = mn_copy_text(record->map ? NULL : status->checkpoint_failure);
+    if (record->inheritance) job->checkpoints.inheritance = mn_message_copy(record->inheritance);
     if (record->checkpoint_model)
         job->checkpoints.model = mn_message_copy(record->checkpoint_model);
     for (size_t i = 0; i < record->n_checkpoints; i++)
@@ -202,6 +204,7 @@ int mn_job_load(const Mn__JobRecord *record, const struct mn_job_context *contex
         note_count > status->note_count ||
         (size_t)status->step + has_next_step > record->spec->n_steps ||
         (record->n_checkpoints && !record->model && !record->checkpoint_model) ||
+        (record->inheritance && !record->inheritance->tables_of) ||
         (unsigned)record->outcome > MN__JOB_STATUS__STATE__CANCELLED)
         return mn_fail(err, MN_EINVAL, "its status makes no sense");
     MN_TRY(mn_job_check_spec(record->spec, err));

@@ -9,6 +9,7 @@
 #include "lib/base/planted.h"
 #include "lib/base/text.h"
 #include "lib/control/totals.h"
+#include "scheduler/training/inheritance.h"
 
 /* Tells a task that it is part of no running job. If that is lost, its next report gets the same.
  */
@@ -208,7 +209,8 @@ static void learn_of_work(struct mn_job *job, uint32_t rank, const Mn__Fact *fac
 }
 
 /* Rows never move between chunks, so a job that resumes another keeps that one's number of them. */
-static int hear_model(struct mn_job *job, const Mn__Model *declared, struct mn_error *err) {
+static int hear_model(struct mn_job *job, const Mn__Model *declared,
+                      const struct mn_job_context *context, struct mn_error *err) {
     bool is_first = !job->training.layout;
     const Mn__Model *inherited = job->checkpoints.model;
     Mn__Model model = *declared;
@@ -220,7 +222,10 @@ static int hear_model(struct mn_job *job, const Mn__Model *declared, struct mn_e
         return err->code = is_first ? err->code : MN_EMISMATCH;
     if (!is_first) return MN_OK;
     mn_memory_measure(&job->recovery.memory);
-    if (mn_checkpoints_adapt(&job->checkpoints, err) == MN_OK) return MN_OK;
+    const Mn__Restore *tables = job->checkpoints.inheritance;
+    if ((tables ? mn_inheritance_check(tables, &model, &job->info, context, err)
+                : mn_checkpoints_adapt(&job->checkpoints, err)) == MN_OK)
+        return MN_OK;
     mn_training_release(&job->training);
     return err->code;
 }
@@ -229,7 +234,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
                   const struct mn_job_context *context, struct mn_error *err) {
     struct mn_training *training = &job->training;
     struct mn_slot *slot = &job->attempt.slots[rank];
-    if (report->model) MN_TRY(hear_model(job, report->model, err));
+    if (report->model) MN_TRY(hear_model(job, report->model, context, err));
     slot->known_generation = report->generation;
     slot->is_ready = report->is_ready;
     slot->reached_barriers = report->reached_barriers;

@@ -51,6 +51,8 @@ void mn_checkpoints_forget(struct mn_checkpoints *checkpoints, uint64_t id) {
 
 void mn_checkpoints_retire(struct mn_checkpoints *checkpoints) {
     return_to_idle(checkpoints);
+    mn_message_free(checkpoints->inheritance);
+    checkpoints->inheritance = NULL;
     checkpoints->tried = checkpoints->wanted;
     checkpoints->unsaved = (struct mn_unsaved){0};
     while (checkpoints->kept_count > 1)
@@ -84,6 +86,8 @@ int mn_checkpoints_adapt(struct mn_checkpoints *checkpoints, struct mn_error *er
 bool mn_checkpoints_need(const struct mn_checkpoints *checkpoints, uint64_t id) {
     for (size_t i = 0; i < checkpoints->kept_count; i++)
         if (mn_manifest_needs(checkpoints->kept[i], id)) return true;
+    if (checkpoints->inheritance && mn_manifest_needs(checkpoints->inheritance->checkpoint, id))
+        return true;
     return checkpoints->pending && mn_manifest_needs(mn_pending_manifest(checkpoints->pending), id);
 }
 

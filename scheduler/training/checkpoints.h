@@ -22,7 +22,8 @@ struct mn_checkpoints {
     struct mn_training *training;
     Mn__Checkpoint **kept; /* oldest first */
     size_t kept_count;
-    Mn__Model *model; /* that they hold, while the job has no layout */
+    Mn__Model *model;         /* that they hold, while the job has no layout */
+    Mn__Restore *inheritance; /* see inheritance.h; or NULL */
 
     /* What they lack, and what the next must wait for. */
     struct mn_unsaved unsaved;

@@ -71,7 +71,8 @@ struct mn_pending *mn_pending_new(const struct mn_training *training, Mn__Checkp
     struct mn_pending *pending = mn_alloc(1, sizeof *pending);
     head.n_parts = layout->chunk_count;
     head.parts = mn_alloc(layout->chunk_count, sizeof *head.parts);
-    head.has_round_tickets = true;
+    head.has_era = head.has_round_tickets = true;
+    head.era = map->era;
     head.round_tickets = map->policy->is_sync ? map->policy->workers : 0;
     pending->manifest = head;
     const Mn__Checkpoint *base = choose_base(training, newest, roster);

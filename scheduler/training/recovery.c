@@ -8,6 +8,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/model/chunk_version.h"
+#include "scheduler/training/inheritance.h"
 
 enum {
     /* How many timeouts a rollback waits for the latest checkpoint before it takes an older one. */
@@ -224,7 +225,12 @@ static bool choose_restore(struct mn_recovery *recovery, const struct mn_job_con
     }
     while (*restore && mn_checkpoints_newest(checkpoints)->id != (*restore)->checkpoint->id)
         give_up_checkpoint(checkpoints, mn_checkpoints_newest(checkpoints)->id);
-    return true;
+    if (checkpoints->kept_count > 0 || !checkpoints->inheritance) return true;
+    *restore = mn_inheritance_locate(checkpoints->inheritance, context->roster);
+    if (!*restore || digest_of(*restore) != recovery->damaged_digest) return true;
+    mn_message_free(*restore);
+    *restore = NULL;
+    return false;
 }
 
 /* Without a checkpoint, `iteration` is the first. */
@@ -253,7 +259,7 @@ static void begin_era(struct mn_recovery *recovery, const struct mn_placement_go
     struct mn_training *training = recovery->training;
     Mn__Milestones *milestones = &training->milestones;
     const struct mn_layout *layout = training->layout;
-    const Mn__Checkpoint *checkpoint = restore ? restore->checkpoint : NULL;
+    const Mn__Checkpoint *checkpoint = restore && !restore->tables_of ? restore->checkpoint : NULL;
     uint64_t iteration = checkpoint ? checkpoint->iteration : training->first_iteration;
     bool is_first = training->stage == MN_UNPLACED;
     bool is_rebuild = mn_is_rebuildable(training) && !milestones->is_finished &&
@@ -329,8 +335,13 @@ static struct mn_setback try_new_era(struct mn_recovery *recovery,
         mn_job_explain(training->info, "waiting for a server");
     else if (!choose_restore(recovery, context, &restore))
         setback = (struct mn_setback){MN_FAIL_JOB, mn_copy_text(MN_DAMAGED_CHECKPOINT)};
-    else if (restore || recovery->checkpoints->kept_count == 0)
+    else if (restore ||
+             (recovery->checkpoints->kept_count == 0 && !recovery->checkpoints->inheritance))
         begin_era(recovery, &goal, restore, context);
+    else if (recovery->checkpoints->kept_count == 0)
+        mn_job_explain(training->info,
+                       "waiting for a server whose --state holds the tables of job %" PRIu64,
+                       training->info->spec->tables_from);
     else
         mn_job_explain(
             training->info,

@@ -1,4 +1,5 @@
 #include "scheduler/web/site.h"
+#include "scheduler/core.h"
 
 #include <arpa/inet.h>
 #include <inttypes.h>
@@ -199,6 +200,7 @@ static int identify(struct call *call, const char *token) {
             const Mn__Person *person = response->people->people[i];
             if (!person->public_key || !mn_dashboard_token_fits(token, person->public_key, cluster))
                 continue;
+            if (person->is_read_only) return REFUSE(call, 403, MN_BEYOND_READERS_RIGHTS);
             call->person = mn_copy_text(person->name);
             return MN_OK;
         }

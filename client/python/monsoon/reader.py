@@ -160,7 +160,7 @@ class Reader:
         return int(self._model().iteration)
 
     def rows(self, name: str, ids: ArrayLike) -> Floats:
-        """float32[*ids.shape, width]. An id with no row gives the values that it would begin with."""
+        """float32[*ids.shape, width]. An id with no row gives its initial values."""
         encoded, wanted = _encode("a table's name", name), _as_ids(name, ids)
         width = self._widths.get(name, 0)
         values = np.empty((*wanted.shape, width), np.float32)
