@@ -10,11 +10,21 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "lib/base/memory.h"
+
+static struct rlimit first_file_limit; /* zero unless it has been raised */
+
+void mn_raise_descriptor_limit(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur == limit.rlim_max) return;
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
+        first_file_limit = limit;
+}
 
 static size_t count_words(const char *const *words) {
     size_t count = 0;
@@ -72,8 +82,10 @@ static _Noreturn void become_child(const struct mn_process_spec *spec, const cha
     sigprocmask(SIG_SETMASK, &none, NULL);
     environ = (char **)environment;
     if (arrange_descriptors(spec, &error_pipe) && (!spec->prepare || spec->prepare()) &&
-        (!spec->folder || chdir(spec->folder) == 0))
+        (!spec->folder || chdir(spec->folder) == 0)) {
+        if (first_file_limit.rlim_max) setrlimit(RLIMIT_NOFILE, &first_file_limit);
         execvp(program, (char *const *)spec->arguments);
+    }
     int cause = errno;
     _exit(write(error_pipe, &cause, sizeof cause) < 0 ? 126 : 127);
 }

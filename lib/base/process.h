@@ -36,3 +36,7 @@ int mn_signals_next(int fd);
 
 /* The cores that this process may run on. */
 int mn_core_count(void);
+
+/* Raises the soft limit on open files to the hard one. Processes that are started later get the
+ * limit that this one had before, since a program that uses select() breaks beyond it. */
+void mn_raise_descriptor_limit(void);

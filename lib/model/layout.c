@@ -32,8 +32,8 @@ int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_erro
             mn_codec_bytes(mn_layout_codec(layout, i), model->tensors[i]->count);
         layout->count += mn_round_up(model->tensors[i]->count, ALIGNMENT_VALUES);
     }
-    size_t share =
-        mn_round_up(layout->count, (size_t)WANTED_CHUNKS * ALIGNMENT_VALUES) / WANTED_CHUNKS;
+    size_t wanted = MN_MAX(MN_MIN(model->dense_chunks, MN_MAX_SERVERS), WANTED_CHUNKS);
+    size_t share = mn_round_up(layout->count, wanted * ALIGNMENT_VALUES) / wanted;
     layout->chunk_values = MN_MAX(MN_MIN(share, MAX_CHUNK_VALUES), ALIGNMENT_VALUES);
     layout->dense_chunk_count =
         (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);

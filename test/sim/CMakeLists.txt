@@ -10,7 +10,9 @@ add_test(NAME simulator_own_data COMMAND simulator --own-data --seeds 500)
 if(MONSOON_SANITIZE)
   return()
 endif()
-add_test(NAME simulator_large COMMAND simulator --large)
+add_test(NAME simulator_large_async COMMAND simulator --workers 1000 --steps 8)
+add_test(NAME simulator_large_sync COMMAND simulator --workers 1000 --steps 8 --sync)
+add_test(NAME simulator_large_bits COMMAND simulator --workers 100 --steps 8 --sync --seeds 3)
 
 # With each planted bug (lib/base/planted.h), the simulator must find a seed that fails. These
 # builds of the files that have one take the place of the libraries' ones.

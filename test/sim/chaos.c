@@ -36,7 +36,7 @@ struct setup draw_setup(uint64_t seed) {
     return setup;
 }
 
-static void crash(struct world *world, struct machine *machine, int64_t down_ms) {
+void crash(struct world *world, struct machine *machine, int64_t down_ms) {
     world_trace(world, "* %s crashes for %" PRId64 " ms", machine->name, down_ms);
     kill_process(world, machine->daemon);
     world_schedule(world, (struct scheduled){world->now_ms + down_ms, .what = RESTART,

@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "cli/flags.h"
 #include "sim/world.h"
@@ -63,41 +62,9 @@ static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally
     return has_passed;
 }
 
-static bool run_large(void) {
-    struct rlimit files; /* each task has a descriptor for its region */
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-
-    const struct setup setup = {
-        {.workers = 1000, .is_plain = true, .iterations = 4000, .running_values = 3800},
-        .servers = 100,
-        .replicas = 2,
-        .worker_machines = 125,
-        .slots = 8,
-        .step_ms = 100};
-    struct world *world = world_new(&setup, 0, NULL, false);
-    world->times_scheduler = true;
-    uint32_t workers = 0, servers = 0;
-    while (world->now_ms < PROGRESS_MS && world_run_until(world, world->now_ms + 100)) {
-        if (world->status && world->status->workers > workers) workers = world->status->workers;
-        if (world->status && world->status->servers > servers) servers = world->status->servers;
-    }
-    if (workers != setup.problem.workers || servers != setup.servers)
-        world_fail(world, "the job had %u workers and %u servers", workers, servers);
-    bool has_passed = finish(world, "the large cluster with seed", 0);
-    double tickets = (double)setup.problem.iterations;
-    printf("%u workers, %u servers, %.0f tickets: the scheduler sent or received %.1f messages and "
-           "its core took %.1f us a ticket\n",
-           workers, servers, tickets, (double)world->scheduler_messages / tickets,
-           (double)world->scheduler_us / tickets);
-    world_free(world);
-    return has_passed;
-}
-
 int main(int argc, char **argv) {
-    int64_t first = 1, count = 1;
-    bool traces = false, is_large = false, goes_on = false, has_own_data = false;
+    int64_t first = 1, count = 1, workers = 0, servers = 10, steps = 20;
+    bool traces = false, is_sync = false, goes_on = false, has_own_data = false;
     const struct mn_flag flags[] = {
         {"seed", "S", "The first seed (default 1)", .integer = &first, .max = INT64_MAX / 2},
         {"seeds", "N", "How many to run (default 1)", .integer = &count, .min = 1,
@@ -105,7 +72,12 @@ int main(int argc, char **argv) {
         {"trace", NULL, "Print the faults and the daemons' logs", .present = &traces},
         {"keep-going", NULL, "Do not stop at the first failure", .present = &goes_on},
         {"own-data", NULL, "Run jobs whose tasks have their own data", .present = &has_own_data},
-        {"large", NULL, "Run 1,000 workers on 100 servers instead", .present = &is_large},
+        {"workers", "N", "Instead, run a job of so many through faults, and print its costs",
+         .integer = &workers, .min = 2, .max = MN_MAX_WORKERS},
+        {"servers", "N", "Of that job (default 10)", .integer = &servers, .min = 2, .max = 256},
+        {"steps", "N", "For each of its workers (default 20)", .integer = &steps, .min = 5,
+         .max = MAX_ITERATIONS},
+        {"sync", NULL, "Run it in sync mode", .present = &is_sync},
         {0},
     };
     const struct mn_usage usage = {.command = "simulator",
@@ -117,7 +89,8 @@ int main(int argc, char **argv) {
     int code = mn_flags_parse(&usage, argc - 1, argv + 1, &err);
     if (code == MN_EUSAGE) fprintf(stderr, "%s\n", err.text);
     if (code != MN_OK) return code == MN_HELP_SHOWN ? 0 : 2;
-    if (is_large) return !run_large();
+    struct large large = {(uint32_t)workers, (uint32_t)servers, (uint32_t)steps, is_sync, traces};
+    if (workers) return !run_large(large, (uint64_t)first, (uint64_t)count);
 
     struct tally tally = {0};
     int64_t passed = 0, failed = 0;

@@ -97,9 +97,18 @@ void end_task(struct world *world, struct process *task, uint32_t exit_status, u
                                              .was_over_memory = task->was_over_memory});
 }
 
+static int64_t read_meter(const struct world *world) {
+    struct timespec now = {0};
+    if (world->costs) clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void charge(struct world *world, enum role role, int64_t since_ns) {
+    if (world->costs) world->costs->ns[role] += read_meter(world) - since_ns;
+}
+
 static int64_t step_scheduler(struct world *world, struct process *process,
                               const struct mn_event *event) {
-    int64_t started_us = world->times_scheduler ? mn_now_us() : 0;
     mn_scheduler_step(process->scheduler, event, &world->outbox);
     uint64_t job;
     for (struct stored_record record;
@@ -116,7 +125,6 @@ static int64_t step_scheduler(struct world *world, struct process *process,
     for (struct mn_news news; mn_scheduler_next_news(process->scheduler, &news);)
         if (news.kind == MN_NEWS_NOTE && news.job == 1) observe_note(world, news.text);
     if (world->setup.rival_count) check_reservations(world);
-    if (world->times_scheduler) world->scheduler_us += mn_now_us() - started_us;
     return mn_scheduler_deadline_ms(process->scheduler);
 }
 
@@ -225,7 +233,7 @@ static int64_t step_person(struct world *world, const struct mn_event *event) {
 }
 
 void step_process(struct world *world, struct process *process, const struct mn_event *event) {
-    int64_t deadline_ms = MN_NEVER;
+    int64_t deadline_ms = MN_NEVER, since_ns = read_meter(world);
     switch (process->role) {
     case SCHEDULER: deadline_ms = step_scheduler(world, process, event); break;
     case SERVER: deadline_ms = step_server(world, process, event); break;
@@ -234,6 +242,7 @@ void step_process(struct world *world, struct process *process, const struct mn_
     case PROGRAM: deadline_ms = step_program(world, process); break;
     case PERSON: deadline_ms = step_person(world, event); break;
     }
+    charge(world, process->role, since_ns);
     world_send(world, process);
     if (!process->is_dead) wake_at(world, process, deadline_ms);
 }

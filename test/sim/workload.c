@@ -36,6 +36,8 @@ void declare_model(struct world *world, struct process *task) {
                        .n_cut_periods = 1,
                        .cut_periods = (uint64_t[]){problem->cut_period},
                        .cut_at_start = problem->clips,
+                       .has_dense_chunks = problem->chunks > 0,
+                       .dense_chunks = problem->chunks,
                        .n_tables = problem->has_table,
                        .tables = (Mn__Table *[]){&table}};
     struct mn_error err;

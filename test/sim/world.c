@@ -91,7 +91,8 @@ void world_send(struct world *world, struct process *from) {
         struct mn_packet *packet = &outbox->packets[i];
         struct process *to =
             packet->to == MN_SCHEDULER ? world->machines[0].daemon : world->processes[packet->to];
-        world->scheduler_messages += from->role == SCHEDULER || to->role == SCHEDULER;
+        to->machine->has_served |= from->role == TASK;
+        if (world->costs) world->costs->messages[from->role]++, world->costs->messages[to->role]++;
         if (!can_reach(world, from->machine, to->machine)) continue;
         if (to->is_dead && from->role == SCHEDULER)
             world_schedule(world, (struct scheduled){world->now_ms, .what = UNREACHABLE,

@@ -34,6 +34,7 @@ struct machine {
     char name[24];
     struct process *daemon; /* the latest */
     int64_t isolated_until_ms, cut_from_scheduler_until_ms;
+    bool has_served; /* a task has sent it something */
     struct stored_plane *planes;
     size_t plane_count;
     int64_t disk_busy_until_ms, disk_full_until_ms;
@@ -95,6 +96,7 @@ struct problem {
     enum monsoon_method method;
     uint64_t iterations, cut_period;
     size_t running_values;
+    uint32_t chunks; /* 0 for as many as usual */
     bool has_table;
 };
 
@@ -131,6 +133,12 @@ struct rival {
     uint32_t finished_ranks[2][MAX_RIVAL_WORKERS + 1]; /* a bit each, by step and by their number */
 };
 
+/* Of each role's cores, with the packing of their messages. */
+struct costs {
+    int64_t ns[PROGRAM + 1];
+    uint64_t messages[PROGRAM + 1]; /* sent or received */
+};
+
 struct world {
     struct setup setup;
     struct history *history;
@@ -163,9 +171,7 @@ struct world {
     struct rival rivals[MAX_RIVALS];
     Mn__JobRecord *training_record; /* if there are rivals */
 
-    bool times_scheduler;
-    uint64_t scheduler_messages;
-    int64_t scheduler_us;
+    struct costs *costs; /* NULL unless they are measured */
 };
 
 enum { TIMEOUT_MS = 1700 };
@@ -226,5 +232,14 @@ void check_rivals(struct world *world);
 /* chaos.c */
 struct setup draw_setup(uint64_t seed);
 
+void crash(struct world *world, struct machine *machine, int64_t down_ms);
+
 /* Breaks things for a while, and then mends them all. */
 void run_chaos(struct world *world);
+
+/* large.c */
+struct large {
+    uint32_t workers, servers, steps; /* the last for each worker */
+    bool is_sync, traces;
+};
+bool run_large(struct large large, uint64_t first_seed, uint64_t seeds);
