@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "lib/base/log.h"
+#include "lib/base/process.h"
 
 static mn_command print_manual, complete;
 
@@ -98,6 +99,7 @@ int main(int argc, char **argv) {
     /* A closed pipe or a file-size limit is then an error that a command can report. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    mn_raise_descriptor_limit();
 
     struct mn_error err = {0};
     int code = run(argc, argv, &err);

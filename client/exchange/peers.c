@@ -25,13 +25,13 @@ void mn_peers_wake_all(struct mn_peers *peers) {
 }
 
 static int compare_nodes(const void *first, const void *second) {
-    uint64_t a = ((const struct mn_server_peer *)first)->address->node,
-             b = ((const struct mn_server_peer *)second)->address->node;
+    uint64_t a = ((const struct mn_server_peer *)first)->node,
+             b = ((const struct mn_server_peer *)second)->node;
     return (a > b) - (a < b);
 }
 
 static struct mn_server_peer *find_peer(const struct mn_peers *peers, uint64_t node) {
-    struct mn_server_peer key = {.address = &(Mn__ServerAddress){.node = node}};
+    struct mn_server_peer key = {.node = node};
     return peers->count ? bsearch(&key, peers->list, peers->count, sizeof key, compare_nodes)
                         : NULL;
 }
@@ -56,6 +56,7 @@ void mn_peers_adopt(struct mn_peers *peers, const Mn__ShardMap *map,
     for (size_t i = 0; i < map->n_servers; i++) {
         if (led[i] == 0) continue;
         peers->list[peers->count++] = (struct mn_server_peer){
+            .node = map->servers[i]->node,
             .address = peers->map->servers[i],
             .chunk_count = led[i],
             .state = map->allow_shared_memory ? MN_PEER_ATTACHING : MN_PEER_BY_SOCKET,

@@ -30,6 +30,7 @@ struct mn_exchange_config {
 };
 
 struct mn_server_peer {
+    uint64_t node;
     const Mn__ServerAddress *address;
     uint32_t chunk_count; /* that it leads; at least one */
     /* How values travel. Nothing but the offer of shared memory is sent until that is settled. */
