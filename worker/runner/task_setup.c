@@ -78,6 +78,8 @@ char **mn_task_variables(const Mn__TaskOrder *order, const struct mn_task_setup 
     set(&all, mn_format("MONSOON_TASK=%" PRIu64, order->task));
     set(&all, mn_format("MONSOON_ATTEMPT=%" PRIu32, MN_MAX(order->attempt, 1)));
     set(&all, mn_format("MONSOON_RANK=%" PRIu32, order->rank));
+    set(&all, mn_format("MONSOON_MEMBER=0")); /* `monsoon group` gives these two other values */
+    set(&all, mn_format("MONSOON_MEMBERS=1"));
     set(&all, mn_format("MONSOON_LOCAL_RANK=%" PRIu32, setup->limits_gpus ? 0 : setup->slot));
     set(&all,
         mn_format("MONSOON_WORKERS=%" PRIu32, order->has_workers ? order->workers : spec->workers));

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from ._handle import has_job
 from .errors import UsageError
+from .session import members, tasks
 from .torch import _job, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
 from .torch._charts import log_results
 from .torch._loader import Loader
@@ -86,7 +87,7 @@ class MonsoonStrategy(SingleDeviceStrategy):
         return super().backward(closure_loss, *arguments, **options)
 
     def _check(self, trainer: Any, loaders: list[Any]) -> None:
-        is_sync = _job.joined().is_sync
+        is_sync = _job.joined().is_sync or tasks() == 1
         periods = [
             x._every_n_train_steps for x in trainer.callbacks if isinstance(x, ModelCheckpoint)
         ]
@@ -162,12 +163,12 @@ class MonsoonStrategy(SingleDeviceStrategy):
         if trainer.max_steps > 0:
             steps_each = 1 if self.lightning_module.automatic_optimization else len(self.optimizers)
             limit = min(limit, (math.ceil(trainer.max_steps / steps_each) - first) * window)
-        width, count, has_trained = workers() if worker.session.is_sync else 1, 0, False
+        width, count, has_trained = workers() if worker.session.is_sync else members(), 0, False
         self._loader.aim(trainer.current_epoch, 0, limit)
         with contextlib.closing(self._loader.train()) as batches:
             for batch in batches:
                 assert worker.run
-                turn = worker.run.place // (window * width)
+                turn = worker.run.batch // (window * width)
                 self._set_steps(first + min((turn + 1) * width, math.ceil(limit / window)) - 1)
                 index = turn * window + count
                 vars(loop.batch_progress.current).update(

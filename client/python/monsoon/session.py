@@ -44,14 +44,32 @@ STATE_NAMES: Mapping[str, tuple[str, ...]] = {
 }
 
 
-def rank() -> int:
-    """This task's number, from 0. A replacement has that of the task it replaces."""
+def task_rank() -> int:
     return int(os.environ.get("MONSOON_RANK", 0))
 
 
-def workers() -> int:
-    """How many tasks the job has when it has all that it asked for."""
+def tasks() -> int:
     return int(os.environ.get("MONSOON_WORKERS", 1))
+
+
+def member() -> int:
+    """This process's number within its task."""
+    return int(os.environ.get("MONSOON_MEMBER", 0))
+
+
+def members() -> int:
+    """The job's --processes."""
+    return int(os.environ.get("MONSOON_MEMBERS", 1))
+
+
+def rank() -> int:
+    """This process's number in the job, from 0. A replacement has that of the one it replaces."""
+    return task_rank() * members() + member()
+
+
+def workers() -> int:
+    """How many processes the job has when it has all the tasks that it asked for."""
+    return tasks() * members()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -407,7 +425,7 @@ _before_failure: list[Callable[[], None]] = []
 
 def _report(error: BaseException) -> None:
     """Fails the job's attempt, with the exception as its reason."""
-    reason = f"task {rank()} raised {type(error).__name__}: {error}".partition("\n")[0]
+    reason = f"task {task_rank()} raised {type(error).__name__}: {error}".partition("\n")[0]
     for session in list(_open):
         if session._is_task and isinstance(error, Exception):
             with contextlib.suppress(MonsoonError, OSError, ValueError):

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader
 
 from ._handle import has_job
 from .errors import UsageError
+from .session import members
 from .torch import _job, barrier, is_main, no_sync, prepare, rank
 from .torch._charts import log_results
 from .torch._loader import Loader
-from .torch._replica import Replica
 from .torch._worker import Worker
 from .torch.collectives import gather_live
 
@@ -94,7 +94,8 @@ class Trainer(transformers.Trainer):
         if has_job() and (args.world_size > 1 or args.n_gpu > 1 or args.auto_find_batch_size):
             raise UsageError(
                 "a worker is one process with one device and a fixed batch size: give each task "
-                "one GPU, and use neither torchrun nor auto_find_batch_size"
+                "one GPU, or as many --processes as --gpus, and use neither torchrun nor "
+                "auto_find_batch_size"
             )
         self._is_behind = False  # its log and best metric lack what came before it
         self._own_steps = 0  # since its last log
@@ -105,7 +106,7 @@ class Trainer(transformers.Trainer):
     @property
     def _width(self) -> int:
         session = _job.joined()
-        return session.workers if session.is_sync else 1
+        return (session.workers if session.is_sync else 1) * members()
 
     # One worker writes.
 
@@ -217,7 +218,7 @@ class Trainer(transformers.Trainer):
         with contextlib.closing(self._loader.train()) as batches:
             for batch in batches:
                 assert self._worker.run
-                step = self._first_step + self._worker.run.place // self._step_batches
+                step = self._first_step + self._worker.run.batch // self._step_batches
                 window = [batch]
                 while len(window) < self.args.gradient_accumulation_steps and self._loader.has_more:
                     window.append(next(batches))
@@ -236,9 +237,9 @@ class Trainer(transformers.Trainer):
         """In sync mode the loss is a mean over all the workers' tokens."""
         items, worker = self._get_num_items_in_batch(window, self.args.device), self._worker
         is_shared = self._width > 1 and self.args.average_tokens_across_devices
-        if items is None or not (is_shared and isinstance(worker, Replica)):
+        if items is None or not is_shared:
             return items
-        total, count = worker.sum_in_batch(torch.stack([items, torch.ones_like(items)]).float())
+        total, count = worker.sum_in_step(torch.stack([items, torch.ones_like(items)]).float())
         return total / count
 
     def _take_step(self, step: int, window: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Makes a model's SyncBatchNorm layers use the statistics of all the workers' batches."""
+"""Makes a model's SyncBatchNorm layers use the statistics of all the batches of a step."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import UsageError
+from ..session import members
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -19,16 +20,15 @@ _theirs = torch.nn.SyncBatchNorm.forward
 
 def check(model: Model, worker: Worker) -> None:
     layers = [(name, x) for name, x in model.modules if isinstance(x, torch.nn.SyncBatchNorm)]
-    if not layers or worker.session.workers == 1:
+    if not layers or worker.session.workers * members() == 1:
         return
-    total = getattr(worker, "sum_in_batch", None)
-    if total is None:
+    if not worker.averages and members() == 1:
         raise UsageError(
             f'"{layers[0][0].removesuffix(".")}" is a SyncBatchNorm, which needs workers that go '
             "batch by batch together: use --consistency sync, with no tables or local steps; or "
             "use BatchNorm"
         )
-    _layers.update({layer: total for _, layer in layers})
+    _layers.update({layer: worker.sum_in_step for _, layer in layers})
     # On the class, since a layer's own attribute would go into the script's copies of it.
     torch.nn.SyncBatchNorm.forward = _forward
 

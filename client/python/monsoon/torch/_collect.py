@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _library
-from ..session import Session, rank
+from ..session import Session, task_rank
 from . import _job
 from ._values import as_bytes
 
@@ -77,6 +77,6 @@ def gather(meet: Meet, size: int, value: Any) -> dict[int, Any]:
         for each in [each for each in parts if not found[each][0]]:
             whole[each] = pickle.loads(b"".join(parts.pop(each)))
         start += size
-    if rank() not in whole:
-        whole[rank()] = pickle.loads(data)
+    if task_rank() not in whole:
+        whole[task_rank()] = pickle.loads(data)
     return dict(sorted(whole.items()))

@@ -180,7 +180,7 @@ class Bucket:
                 host.copy_(mirror, non_blocking=True)
 
     def to_device(
-        self, targets: Mapping[int, torch.Tensor], device: torch.device, divisor: int
+        self, targets: Mapping[int, torch.Tensor], device: torch.device, divisor: float
     ) -> None:
         """The side stream must be behind all that the script's has done with the mirror."""
         self.weights.pin(device)
@@ -259,7 +259,7 @@ def download(items: Sequence[tuple[Place, torch.Tensor]], to_gradients: bool) ->
         _wait_for_side_stream(device)
 
 
-def upload(items: Sequence[tuple[Place, torch.Tensor]], divisor: int) -> None:
+def upload(items: Sequence[tuple[Place, torch.Tensor]], divisor: float) -> None:
     """While one bucket is unpacked, the next is on the bus."""
     groups = _by_bucket(items)
     devices = {device for _, device in groups}

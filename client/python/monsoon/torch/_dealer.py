@@ -120,6 +120,9 @@ class Dealer:
     def may_step_twice(self) -> bool:
         return self._worker.options.accumulation is None or self._is_out_of_step
 
+    def _position_at(self, run: Pass, place: int) -> int:
+        return self.start.position + run.index(place) - run.index(self.start.first_place)
+
     def _past_tail(self, position: int) -> int:
         """A short step takes a scheduler as far as a whole one."""
         return position + -position % self._window * self._has_stepped_tail
@@ -188,7 +191,8 @@ class Dealer:
         if before and before.has_learned:
             size = before.size
             taken = (ticket - self.start.ticket) * self.start.stride
-            position += taken if size is None else min(taken, size - self.start.first_place)
+            first = self.start.first_place
+            position += before.span(first, taken if size is None else min(taken, size - first))
             position = self._past_tail(position)
         ticket = -(-ticket // self._width) * self._width
         return Start(run.number, ticket, min(self._job_done(), ticket), position, run.first_place)
@@ -329,7 +333,7 @@ class Dealer:
                     size, offset = run.size, place - self.start.first_place
                     self._queue = [x for x in self._queue if size is None or x < size]
                     # A round's batches all have the rate of its first.
-                    self.position = self.start.position + offset - offset % self._width
+                    self.position = self._position_at(run, place - offset % self._width)
                     self._backward_passes = worker.figures.backward_passes
                     worker.hand_over(run, place, began)
                     worker.is_spent = False
@@ -349,7 +353,7 @@ class Dealer:
         size = run.size
         if size is not None and (run.has_learned or worker.is_replacement):
             run.has_learned = True
-            self.position = self._past_tail(self.start.position + size - self.start.first_place)
+            self.position = self._past_tail(self._position_at(run, size))
         worker.take_latest()
         worker.take_untrained()
         # No worker may write to the weights until all have these, or its write would be repeated.

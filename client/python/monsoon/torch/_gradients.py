@@ -8,10 +8,39 @@ from typing import Any
 
 import torch
 
-from ..session import Session
+from ..session import Session, members
 from . import _cuda
 from ._model import Model
 from ._values import Shared, bind, download, upload, zeros
+
+
+def kinds_of(parameters: Sequence[torch.Tensor]) -> bytes:
+    """For each, 0 if it has no gradient, or else 1 + that gradient's sparse axes."""
+    return bytes(
+        0 if each.grad is None else 1 + (each.grad.sparse_dim() if each.grad.is_sparse else 0)
+        for each in parameters
+    )
+
+
+class BackwardEnd:
+    """Makes a call at the end of each of the script's backward passes in which it is expected."""
+
+    def __init__(self, at_end: Callable[[], None]) -> None:
+        self._at_end = at_end
+        self._passes: set[int] = set()  # whose ends are awaited
+
+    def expect(self, *_: object) -> None:
+        if (number := torch._C._current_graph_task_id()) not in self._passes:
+            self._passes.add(number)
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        # Reentrant checkpointing runs a backward pass within a node of the script's.
+        if (node := torch._C._current_autograd_node()) is not None:
+            node.register_hook(self.expect)
+            return
+        self._passes.clear()
+        self._at_end()
 
 
 class Gradients:
@@ -23,48 +52,33 @@ class Gradients:
             for each in (self.locals if session.workers > 1 else ())
         ]
         self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
-        self._passes: set[int] = set()  # the backward passes whose ends are awaited
 
     def bind(self, at_end: Callable[[], None], is_wanted: Callable[[], bool]) -> list[Any]:
         """Returns the hooks' handles. `is_wanted` is whether a backward pass's will be pushed."""
         bind(self._session, self._sums)
         places = {x: total.place for x, total in zip(self.locals, self._sums) if _cuda.is_on_gpu(x)}
-        backward = _cuda.Backward(places)
+        backward, end = _cuda.Backward(places), BackwardEnd(at_end)
 
         def notice(parameter: torch.Tensor) -> None:
-            self._await_end()
+            end.expect()
             if is_wanted():
                 backward.notice(parameter)
 
-        self._at_end, handles = at_end, []
+        handles = []
         for each in self.locals:
-            learns, hook = each.requires_grad, notice if each in places else self._await_end
+            learns, hook = each.requires_grad, notice if each in places else end.expect
             handles.append(each.requires_grad_().register_post_accumulate_grad_hook(hook))
             each.requires_grad_(learns)
         return handles
 
-    def _await_end(self, *_: object) -> None:
-        if (number := torch._C._current_graph_task_id()) not in self._passes:
-            self._passes.add(number)
-            torch.autograd.Variable._execution_engine.queue_callback(self._end)
-
-    def _end(self) -> None:
-        # Reentrant checkpointing runs a backward pass within a node of the script's.
-        if (node := torch._C._current_autograd_node()) is not None:
-            node.register_hook(self._await_end)
-            return
-        self._passes.clear()
-        self._at_end()
-
-    def stage(self) -> tuple[bytes, list[int]]:
-        """Fills the arrays. Returns a Slot's `gradients`, and the tensors to push."""
-        kinds = bytes(
-            0 if each.grad is None else 1 + (each.grad.sparse_dim() if each.grad.is_sparse else 0)
-            for each in self.locals
-        )
+    def stage(self, givers: int) -> tuple[bytes, list[int]]:
+        """Fills the arrays. Returns a Slot's `gradients`, and the tensors to push. A group's mean
+        over only some of its members counts for less."""
         given = [(total, x.grad) for total, x in zip(self._sums, self.locals) if x.grad is not None]
         download(given)
-        return kinds + b"\0", [total.index for total, _ in given]
+        for total, _ in given if givers < members() else ():
+            total.gradient.mul_(givers / members())
+        return kinds_of(self.locals) + bytes([givers]), [total.index for total, _ in given]
 
     def take_mean(self, kinds: Sequence[bytes]) -> None:
         """A parameter that no worker has used keeps no gradient."""
@@ -77,7 +91,7 @@ class Gradients:
             copies.append((total, local.grad))
             if 1 not in given:
                 sparse.append((local, max(given) - 1))
-        upload(copies, len(kinds))
+        upload(copies, sum(each[-1] for each in kinds) / members())
         for local, axes in sparse:
             local.grad = local.grad.to_sparse(axes)
         self._averaged = {x: weakref.ref(x.grad) for x in self.locals if x.grad is not None}

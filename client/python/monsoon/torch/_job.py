@@ -14,7 +14,7 @@ import torch
 
 from .._handle import has_job
 from ..errors import UsageError
-from ..session import Session
+from ..session import Session, member, task_rank, tasks
 
 if TYPE_CHECKING:
     from ._share import Share
@@ -27,9 +27,17 @@ start_by_hand: Callable[[], None] | None = None  # while prepare has had no opti
 _session: Session | None = None
 
 
+class _Seat(Session):
+    """What a task's other processes know of its session, which only the first can use."""
+
+    def __init__(self) -> None:
+        self._is_task, self.rank, self.workers = True, task_rank(), tasks()
+        self.is_sync = os.environ.get("MONSOON_CONSISTENCY") == "sync"
+
+
 def joined() -> Session:
     global _session
-    _session = _session or Session()
+    _session = _session or (_Seat() if member() else Session())
     return _session
 
 

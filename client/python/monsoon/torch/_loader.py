@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..errors import UsageError
-from ..session import rank, workers
+from ..session import members, rank, workers
 from . import _draws, _job, _source
 from ._batches import END, Batches, Native, generators_of, shared_kind
 from ._share import Share
@@ -57,7 +57,7 @@ class Loader(DataLoader):
         the two, as in `i + 1 == len(loader)`, the length at the last batch is that count."""
         length, run = self._length(), self._run
         if self._worker and run and run.is_open and run.count:
-            size = len(self.original) if run.size is None else run.size
+            size = -(-len(self.original) // members()) if run.size is None else run.size
             is_last = workers() > 1 and self._worker.is_last(run, size)
             if is_last and _source.compares_length(sys._getframe(1)):
                 return run.count
@@ -102,7 +102,7 @@ class Loader(DataLoader):
         """The job's place in the data. In async mode, some batches past it may be done too."""
         run, worker, place = self._run, self._worker, self._first_place
         if run and run.is_open:
-            place = worker.place(run) if worker else run.place + 1
+            place = run.index(worker.place(run)) if worker else run.place + 1
         state = {"epoch": self.epoch, "place": place, "draws": self.batches.draws(self.epoch)}
         return {**state, "job": worker.saved_place() if worker else []}
 
@@ -196,10 +196,10 @@ class Loader(DataLoader):
         self.batches.begin(run.epoch)
         own_draws = None if isinstance(self.batches, Native) else _draws.capture()
         try:
-            while run.is_open and (batch := worker.next_batch(run)) is not END:
+            while run.is_open and (batch := (worker.team or worker).next_batch(run)) is not END:
                 worker.figures.samples += _count_samples(batch)
                 if own_draws:
-                    _draws.seed(self._seed, "step", run.epoch, run.place)
+                    _draws.seed(self._seed, "step", run.epoch, run.batch)
                 yield self._present(batch)
                 worker.end_step()
             if not run.is_open and run.has_learned:
@@ -215,7 +215,7 @@ class Loader(DataLoader):
             run.is_complete, _job.share = run.is_open, None
             if workers() > 1 and run.count and run.size and worker.has_unstepped_gradient:
                 loop = _source.consumer(sys._getframe())
-                worker.has_missed_tail = _source.awaits_count(loop, run.count, run.size)
+                worker.has_missed_tail = _source.awaits_count(loop, run.count, run.index(run.size))
         finally:
             if run is worker.run:
                 worker.end_rehearsal()
@@ -240,9 +240,7 @@ class Loader(DataLoader):
         todo: Sequence[int] = range(sys.maxsize)
         try:
             while todo:
-                seat, seats = share.deal(todo)
-                for first in range(0, len(todo), seats):
-                    own = todo[first + seat :: seats][: batches.depth + 1]
+                for first, own in share.turns(todo, batches.depth):
                     batch = self._read(key, own[0], own[1:]) if own else END
                     self.is_padding = batch is END
                     if batch is END and self.pads:
@@ -270,12 +268,12 @@ class Loader(DataLoader):
             while True:
                 run = worker.run if worker.run and worker.run.is_open else None
                 if before is None:
-                    place = run.place if run and run.count == 1 else rank()
-                elif run and before[0] is run and run.place != before[1]:
-                    place = max(place + run.place - before[1], 0)
+                    place = run.batch if run and run.count == 1 else rank()
+                elif run and before[0] is run and run.batch != before[1]:
+                    place = max(place + run.batch - before[1], 0)
                 else:
                     place += workers()
-                before = run, run.place if run else 0
+                before = run, run.batch if run else 0
                 ahead = range(place + workers(), sys.maxsize, workers())[: self.batches.depth]
                 if (batch := self._read(key, place, ahead)) is END:
                     return

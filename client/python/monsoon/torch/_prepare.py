@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader, SequentialSampler
 from .. import _library
 from .._handle import choice, has_job
 from ..errors import UsageError, WrongTypeError
-from ..session import Codec, workers
+from ..session import Codec, Session, member, members, workers
 from . import _job
 from ._by_hand import ByHand
+from ._group.follower import Member
+from ._group.leader import Leader
 from ._loader import Loader
 from ._model import Model, parameters_of
 from ._replica import Replica
@@ -43,7 +45,35 @@ def start(
     model = Model(roots, optimizers, leaves_frozen_out=options.is_prepared)
     if options.local_steps > 1 and model.tables:
         raise UsageError("local_steps cannot be used with an Embedding, whose rows are remote")
+    is_group = members() > 1 and has_job()
+    if is_group:
+        _check_group(model, options)
     session = _job.claim_session()
+    if is_group and member():
+        return Member(session, model, optimizers, options)
+    worker = _make_worker(session, model, optimizers, options)
+    if is_group:
+        Leader(worker)
+    return worker
+
+
+def _check_group(model: Model, options: Options) -> None:
+    if model.tables:
+        raise UsageError(
+            "with --processes only a task's first process reaches the servers, but a table's rows "
+            "are there. Make each process a worker, as with --workers 8 --gpus 1; or use a "
+            "torch.nn.Embedding that is not made a table"
+        )
+    if not options.is_prepared:
+        raise UsageError(
+            "--processes needs an optimizer of torch.optim, and the line `model, optimizer, loader "
+            "= monsoon.torch.prepare(model, optimizer, loader)`"
+        )
+
+
+def _make_worker(
+    session: Session, model: Model, optimizers: Sequence[torch.optim.Optimizer], options: Options
+) -> Worker:
     if options.is_prepared:
         steps_here = session.is_sync or session.workers == 1
     else:  # these promise a float32 copy of narrower weights

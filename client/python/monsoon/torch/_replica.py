@@ -21,6 +21,7 @@ import torch
 from ..arrays import Tensor
 from ..errors import ClusterError, MonsoonError, UsageError
 from ..session import Group, Session, _before_failure
+from ..session import members as group_size
 from . import _collect, _draws, _job
 from ._batches import END
 from ._buffers import Buffers
@@ -68,8 +69,8 @@ class Progress:
             self.again[index] if index < len(self.again) else self.cursor + index - len(self.again)
         )
 
-    def account(self, deals: dict[int, int], size: float) -> int:
-        """Takes note of each member's deals. Returns how many batches those were."""
+    def account(self, deals: dict[int, int], size: float) -> None:
+        """Takes note of each member's deals."""
         most = max(deals.values(), default=0)
         lost = [
             self.place(j, rank) for rank in self.members for j in range(deals.get(rank, 0), most)
@@ -77,11 +78,10 @@ class Progress:
         count = most * len(self.members)
         self.cursor += max(count - len(self.again), 0)
         self.again = sorted(each for each in lost + self.again[count:] if each < size)
-        return sum(deals.get(rank, 0) for rank in self.members)
 
 
 class Replica(Worker):
-    reads_in_order = True
+    reads_in_order = averages = True
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Replica(Worker):
         self.progress = Progress(list(range(session.workers)), [0] * len(optimizers))
         self._is_fresh = True
         self._has_unsent = False  # it has gradients from under no_sync
-        self._deals = self._misses = self._joined = 0
+        self._deals = self._batches = self._misses = self._joined = 0
         self._gathers = (0, 0)
         self._stepped: set[int] = set()
         self._checksum: int | None = None  # after the latest step
@@ -147,7 +147,7 @@ class Replica(Worker):
 
     @property
     def position(self) -> int:
-        return self.progress.position + self._deals * len(self.progress.members)
+        return self.progress.position + self._deals * len(self.progress.members) * group_size()
 
     def place(self, run: Pass) -> int:
         return min([*self.progress.again, self.progress.cursor])
@@ -225,6 +225,7 @@ class Replica(Worker):
         if not state:
             return state is not None
         self._snapshot.restore(self.optimizers, state)
+        self.note_rewrite()
         self._buffers.restore(state["buffers"])
         self.progress, self._snapshot_place = Progress(**state["progress"]), state["place"]
         self._restored_rates = {i: self._rates(each) for i, each in enumerate(self.optimizers)}
@@ -302,6 +303,7 @@ class Replica(Worker):
             own_pass=run.number if run else 0,
             has_learned=bool(run and run.has_learned) or self._has_unsent,
             deals=self._deals,
+            batches=self._batches if self._deals else 0,
             size=run.size if run else None,
             first_place=run.first_place if run else 0,
             marks=self.marks,
@@ -333,7 +335,7 @@ class Replica(Worker):
         weight = self._weigh() if compares else None
         kinds, sums = b"", list[int]()
         if want == Want.GRADIENT or (want == Want.BATCH and self._has_unsent):
-            kinds, sums = self._gradients.stage()
+            kinds, sums = self._gradients.stage(self.givers)
         buffers = self._buffers.stage() if compares else []
         while True:
             edited = weight not in (None, self._checksum)
@@ -432,7 +434,8 @@ class Replica(Worker):
         ):
             raise idle_pass()
         size = min((x.size for x in here.values() if x.size is not None), default=math.inf)
-        count = progress.account({rank: each.deals for rank, each in active.items()}, size)
+        progress.account({rank: each.deals for rank, each in active.items()}, size)
+        count = sum(each.batches for rank, each in active.items() if rank in progress.members)
         members = [r for r, x in here.items() if x.want in (Want.GRADIENT, Want.BATCH)]
         absent = [rank for rank in progress.members if rank not in slots]
         if min(each.misses for each in active.values()) < PATIENT_ROUNDS:
@@ -456,7 +459,11 @@ class Replica(Worker):
             return
         if self.is_accumulating:
             self._has_unsent = True
-        elif not self.session._work.has_left:
+        elif not self.team:  # which has its own mean to take first
+            self.average()
+
+    def average(self) -> None:
+        if not self.session._work.has_left:
             self._average()
 
     def _rates(self, optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -494,7 +501,7 @@ class Replica(Worker):
             progress.position += self._account(plan, slots)
             self.run.has_learned = True
         elif not self.is_dealt:
-            progress.position += len(given)
+            progress.position += sum(each[-1] for each in given)
         progress.version += 1
         progress.frozen = self.marks.get("frozen")
         progress.is_clean = self._is_fresh = self._has_unsent = False
@@ -622,6 +629,7 @@ class Replica(Worker):
 
     def accept(self, run: Pass, place: int, began: float) -> None:
         self.hand_over(run, place, began)
+        self._batches = (self._batches if self._deals else 0) + run.span(place, 1)
         self._deals += 1
 
     def next_batch(self, run: Pass) -> Any:

@@ -49,10 +49,11 @@ class Slot(NamedTuple):
     job_pass: tuple[int, bool] = (0, False)  # the latest that has begun, and whether it is open
     own_pass: int = 0  # 0 outside one
     has_learned: bool = False  # in that pass
-    deals: int = 0  # the batches that it has taken since the last decision
+    deals: int = 0  # the places that it has taken since the last decision
+    batches: int = 0  # in those deals, each of which has one for each member of a group
     size: int | None = None  # of the pass
     first_place: int = 0
-    gradients: bytes = b""  # if it has pushed any: for each parameter, 0 or 1 + its sparse axes
+    gradients: bytes = b""  # if it has pushed any: their kinds, and then how many members gave them
     buffers: int = 0  # a bit for each tensor of theirs that it has pushed
     numbers: Any = None
     marks: Any = None

@@ -18,7 +18,7 @@ from .. import _library
 from .._interrupts import guarded
 from ..arrays import Tensor
 from ..errors import UsageError
-from ..session import STATE_NAMES, Group, Method, Session
+from ..session import STATE_NAMES, Group, Method, Session, members
 from . import _collect, _cuda, _job, _methods
 from ._buffers import Buffers
 from ._by_hand import ByHand
@@ -156,7 +156,7 @@ class Served(Worker):
         for slot in self._slots:
             slot.bind()
         self._buffers.bind()
-        self._written = Written(list(self.parameters.values()))
+        self._written = Written(list(self.parameters.values()), weakly(self.note_rewrite))
         self._written.refresh(self._written.all)
         on_gpus = [x for x, method in self._declared.items() if method and _cuda.is_on_gpu(x.local)]
         self._backward = _cuda.Backward({each.local: each.place for each in on_gpus})
@@ -251,7 +251,7 @@ class Served(Worker):
             return self.dealer.position
         width = self.session.workers if self.session.is_sync else 1
         steps = self.options.local_steps
-        return (self.session.iteration * steps + self._local_count % steps) * width
+        return (self.session.iteration * steps + self._local_count % steps) * width * members()
 
     @property
     def ends(self) -> Sequence[int]:

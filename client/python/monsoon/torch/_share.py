@@ -4,17 +4,21 @@ Those who evaluate together are a group, which only shrinks. They meet after the
 with each batch if the script gathers there, and take over the batches of any who are missing. So a
 latecomer, whom nobody meets, evaluates all the data by itself. The collectives that follow take
 the values of one whole group.
+
+A worker with several processes takes a block of as many batches at each of its turns.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._handle import has_job
 from ..errors import ClusterError
-from ..session import rank, workers
+from ..session import member, members, task_rank, tasks
 from . import _collect, _job
+from ._group.link import Act, together
 
 if TYPE_CHECKING:
     from ._worker import Worker
@@ -28,7 +32,9 @@ class Share:
 
     def __init__(self, worker: Worker | None, is_loop: bool) -> None:
         self._worker, before = worker, _job.share
-        self.group: Ranks = tuple(sorted({*(worker.live if worker else range(workers())), rank()}))
+        self.group: Ranks = tuple(
+            sorted({*(worker.live if worker else range(tasks())), task_rank()})
+        )
         # Those whose results the next collective needs, if they are more than the group.
         self._earlier: Ranks = ()
         if before and not before.is_gathered:
@@ -47,10 +53,24 @@ class Share:
     def holders(self) -> Ranks:
         return self._earlier or self.group
 
-    def deal(self, todo: Sequence[int]) -> tuple[int, int]:
-        """Returns this worker's seat, and how many there are."""
-        self._todo, self._seats, self._lost_from = todo, self.group, {}
-        return self.group.index(rank()), len(self.group)
+    def turns(self, todo: Sequence[int], ahead: int) -> Iterator[tuple[int, list[int]]]:
+        """For each, where in `todo` it begins, and this process's place, if any, and next ones."""
+
+        def deal(present: dict[int, None]) -> tuple[int, int, list[int]]:
+            self._todo, self._seats, self._lost_from = todo, self.group, {}
+            return self.group.index(task_rank()), len(self.group), list(present)
+
+        seat, seats, present = together(Act.EVALUATE, None, deal, lambda x: (0, 1, list(x)))
+        width, stride = members(), len(present)
+        for taken in itertools.count(0, stride):  # by this worker
+            if (first := taken // width * seats * width) >= len(todo):
+                return
+            own = itertools.count(taken + present.index(member()), stride)
+            found = [
+                (x // width * seats + seat) * width + x % width
+                for x in itertools.islice(own, ahead + 1)
+            ]
+            yield first, [todo[at] for at in found if at < len(todo)]
 
     def begin_turn(self, first: int) -> None:
         self._turn, self._calls = first, 0
@@ -60,7 +80,7 @@ class Share:
         worker, label = self._worker, (self.group, label)
         assert worker
         if len(self.group) == 1:
-            return {rank(): value}
+            return {task_rank(): value}
         said = _collect.gather(lambda data, _: worker.meet(data, True), worker.room, (label, value))
         found = {other: each[1] for other, each in said.items() if each[0] == label}
         if not _job.is_catching_up:
@@ -75,9 +95,9 @@ class Share:
         """The job remembers a turn's result only if all its workers had a part in it. From the
         first that it cannot tell a replacement, that one goes on by itself."""
         assert self._worker
-        told = self._worker.recall(result) if len(self.group) == workers() else result
+        told = self._worker.recall(result) if len(self.group) == tasks() else result
         if _job.is_catching_up and told is result:
-            self._shrink((rank(),))
+            self._shrink((task_rank(),))
         return told
 
     def gather_within(self, value: Value) -> dict[int, Value]:
@@ -95,17 +115,24 @@ class Share:
 
     def left_over(self, size: int) -> list[int]:
         """After this worker's last turn: the places that the group has yet to take."""
+        return together(Act.EVALUATED, None, lambda _: self._left_over(size), lambda _: [])
+
+    def _part(self, todo: Sequence[int], rank: int) -> list[int]:
+        seat, seats, width = self._seats.index(rank), len(self._seats), members()
+        return [place for at, place in enumerate(todo) if at // width % seats == seat]
+
+    def _left_over(self, size: int) -> list[int]:
         worker, seats = self._worker, self._seats
         if not (worker and self.is_open):
             return []
         todo = self._todo[:size]
         if self._has_gathered_within:
             lost = self._lost_from.items()
-            return sorted(x for r, turn in lost for x in todo[turn + seats.index(r) :: len(seats)])
+            return sorted(x for other, turn in lost for x in self._part(todo[turn:], other))
         if worker.awaits_replacements:
             return []
-        for seat, other in enumerate(seats):
-            self._held.setdefault(other, []).extend(todo[seat :: len(seats)])
+        for other in seats:
+            self._held.setdefault(other, []).extend(self._part(todo, other))
         self.group = tuple(self._meet("end", None))
         return sorted(x for other in seats if other not in self.group for x in self._held[other])
 
@@ -119,8 +146,8 @@ class Share:
 def gather(value: Value, gather_live: Callable[[Any], dict[int, Any]]) -> dict[int, Value]:
     """The live workers' values, without those that would count a batch twice."""
     share, worker = _job.share, _job.worker
-    if not has_job() or workers() == 1:
-        return {rank(): value}
+    if not has_job() or tasks() == 1:
+        return {task_rank(): value}
     if share and share.is_open:
         return share.gather_within(value)
     batches = worker.run.count if worker and worker.run else 0

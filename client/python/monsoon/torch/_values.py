@@ -195,7 +195,7 @@ def download(copies: Sequence[tuple[Shared, torch.Tensor]], to_gradients: bool =
             _cuda.download(from_gpus, to_gradients)
 
 
-def upload(copies: Sequence[tuple[Shared, torch.Tensor]], divisor: int = 1) -> None:
+def upload(copies: Sequence[tuple[Shared, torch.Tensor]], divisor: float = 1) -> None:
     """Copies the servers' weights to each target, without counting as a change to it."""
     to_gpus = []
     for shared, target in copies:

@@ -25,11 +25,12 @@ from torch.utils._pytree import tree_flatten
 
 from ..arrays import Tensor
 from ..errors import MonsoonError, UsageError
-from ..session import Codec, Session, _before_exit, _before_failure
+from ..session import Codec, Session, _before_exit, _before_failure, member, rank, workers
 from . import _batch_norm, _collect, _draws, _job
 from ._batches import Batches
 from ._by_hand import ByHand
 from ._figures import Figures
+from ._group.link import Act, together
 from ._history import History
 from ._model import Model, instances, parameters_of
 from ._rehearsal import Rehearsal
@@ -37,6 +38,7 @@ from ._schedules import Schedule, is_scheduler, optimizer_of, schedulers_made
 from ._values import Blob, as_bytes, checksum, digest, write_bytes
 
 if TYPE_CHECKING:
+    from ._group.team import Team
     from ._loader import Loader
     from .sampler import TicketSampler
 
@@ -87,6 +89,19 @@ class Pass:
         known = [each for each in (self.batches.size(self.epoch), self.limit) if each is not None]
         return min(known, default=None)
 
+    def index(self, place: int) -> int:
+        """How many of the loader's batches come before it. In a group, a place has several."""
+        return place
+
+    def span(self, place: int, count: int) -> int:
+        """The batches in that many places from this one."""
+        return self.index(place + count) - self.index(place)
+
+    @property
+    def batch(self) -> int:
+        """The index of the one that the script is on."""
+        return self.index(self.place) + member()
+
 
 class _Hooks(collections.OrderedDict[Any, Any]):
     """A module's hooks for loading. A copy or a file of the model gets only the script's."""
@@ -108,9 +123,24 @@ def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(call_weakly, weakref.WeakMethod(method))
 
 
+def closure_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Of an optimizer's step, as a hook sees the call."""
+    return arguments[1] if len(arguments) > 1 else options.get("closure")
+
+
+def with_closure(closure: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """What that hook returns to give the step this one."""
+    if closure is closure_of(arguments, options):
+        return None
+    if len(arguments) > 1:
+        return (arguments[0], closure, *arguments[2:]), options
+    return arguments, {**options, "closure": closure}
+
+
 class Worker:
     room: int  # for the bytes that it brings to one meeting
     reads_in_order = False  # as the only worker, it is dealt each batch in turn
+    averages = False  # its steps are on the mean of all the workers' gradients
 
     def __init__(
         self,
@@ -145,7 +175,11 @@ class Worker:
         self._handles: list[Any] = []
         self._forward_hook: Any = None
         self._origin: Blob | None = None
+        self.origin = b""
         self.token, self.seed = "", 0
+        self.team: Team | None = None  # if the worker is a group of processes
+        self.givers = 1  # the members whose mean its gradients are
+        self.rewrites = 0  # the times that the job, and no optimizer here, has written to the model
         self._own_weights = checksum(model.held) if options.loaders else None
         self._first_weights = self._own_weights  # the job's
         _batch_norm.check(model, self)
@@ -251,6 +285,13 @@ class Worker:
     def send_edits(self) -> None:
         """Gives the servers what the script has written to its weights."""
 
+    def average(self) -> None:
+        """Gives the model the mean of the workers' gradients, if this kind `averages`."""
+
+    def sum_in_batch(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the workers that take the step at hand together."""
+        return values.clone()
+
     def _before_forward(self) -> None:
         """Before the first one that will lead to a gradient."""
 
@@ -260,6 +301,24 @@ class Worker:
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         raise NotImplementedError
+
+    # With the other processes of its group.
+
+    def note_rewrite(self) -> None:
+        self.rewrites += 1
+
+    def level(self) -> None:
+        """Gives all the members the leader's weights."""
+        together(Act.LEVEL, None, lambda _: None, lambda _: None)
+
+    def sum_in_step(self, values: torch.Tensor) -> torch.Tensor:
+        """Over all the processes that take the step at hand together."""
+
+        def add(found: dict[int, torch.Tensor]) -> torch.Tensor:
+            first, *others = found.values()
+            return self.sum_in_batch(sum(others, first))
+
+        return together(Act.SUM, values, add, add).to(values.device)
 
     # Starting.
 
@@ -283,7 +342,9 @@ class Worker:
             self._origin.bind()
             if self.history:
                 self.history.blob.bind()
-            self.token, self.seed, self._first_weights, draws = pickle.loads(self._origin.read())
+            self.origin = self._origin.read()
+        if self.origin:
+            self.token, self.seed, self._first_weights, draws = pickle.loads(self.origin)
             for place, (loader, each) in enumerate(zip(self.options.loaders, draws)):
                 loader.attach(self, (self.seed, place), each)
         for optimizer in self.optimizers:
@@ -305,8 +366,9 @@ class Worker:
         self.figures.watch_backward()
         if not self.is_dealt:
             self._watch_forward()
-        if self.session.workers > 1:
+        if workers() > 1:
             register_optimizer_step_pre_hook(self._refuse_stranger)
+        if self.session.workers > 1:
             self._share_frozen()
 
     def _share_frozen(self) -> None:
@@ -376,13 +438,8 @@ class Worker:
         self, optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
         """A subclass that calls its base's step may run the hooks twice."""
-        closure = arguments[1] if len(arguments) > 1 else options.get("closure")
-        given = (self.rehearsal.disarm if self.rehearsal else self._begin_step)(optimizer, closure)
-        if given is closure:
-            return None
-        if len(arguments) > 1:
-            return (arguments[0], given, *arguments[2:]), options
-        return arguments, {**options, "closure": given}
+        begin = self.rehearsal.disarm if self.rehearsal else self._begin_step
+        return with_closure(begin(optimizer, closure_of(arguments, options)), arguments, options)
 
     def _begin_step(self, optimizer: torch.optim.Optimizer, closure: Any) -> Any:
         self.session._work.need_ticket()
@@ -421,7 +478,7 @@ class Worker:
     def may_copy_gradients(self) -> bool:
         """In a backward pass: whether they are wanted, and their arrays may be written."""
         return self.session._work.ticket is not None and not (
-            self.is_accumulating or self.rehearsal
+            self.is_accumulating or self.rehearsal or self.team
         )
 
     @contextlib.contextmanager
@@ -472,18 +529,19 @@ class Worker:
         self._forward_hook = None
         if not self._own_steps:
             self._before_forward()
+            self.level()
             self._seed_own_data()
         elif self.expects_edits:
             self.send_edits()
-        if self.session.workers > 1 and not self.is_dealt and len(self._inputs) < _COMPARED_BATCHES:
+        if workers() > 1 and not self.is_dealt and len(self._inputs) < _COMPARED_BATCHES:
             self._inputs.append(digest(inputs))
             is_varied = len(set(self._inputs)) == _COMPARED_BATCHES
             if is_varied and instances(torch.utils.data.dataloader._BaseDataLoaderIter):
                 self.marks["inputs"] = 0, digest(self._inputs)
 
     def _seed_own_data(self) -> None:
-        if self.options.is_prepared and self.session.workers > 1:
-            _draws.seed(self.seed, "step", self.iteration, self._own_steps, self.session.rank)
+        if self.options.is_prepared and workers() > 1:
+            _draws.seed(self.seed, "step", self.iteration, self._own_steps, rank())
 
     def mark_frozen(self) -> None:
         if self.model.left_out and "frozen" not in self.marks:
@@ -504,7 +562,7 @@ class Worker:
                     "loader)`, which shares them out"
                 )
             if name != "inputs" and own and own[0] == key and own[1] != value:
-                raise UsageError(_DIFFERENCES[name])
+                raise difference(name)
 
     # Passes.
 
@@ -586,7 +644,8 @@ class Worker:
                 schedule.first_position = -1
         if before is None or before.is_complete or before.has_learned:
             self.pass_number += 1
-        self.run = Pass(self.pass_number, loader.batches, *loader.take_start())
+        begin = self.team.open_pass if self.team else Pass
+        self.run = begin(self.pass_number, loader.batches, *loader.take_start())
         return self.run
 
     def hand_over(self, run: Pass, place: int, began: float) -> None:
@@ -601,7 +660,8 @@ class Worker:
     def _reach(self, schedule: Schedule, has_batch: bool = True, is_first: bool = False) -> None:
         idle = self.idle[self.optimizers.index(schedule.optimizer)]
         first = self.pass_position if schedule.first_position is None else schedule.first_position
-        schedule.epoch_size = self.run.size if self.run else None
+        run = self.run
+        schedule.epoch_size = run.index(run.size) if run and run.size is not None else None
         schedule.reach(
             self.position - idle, first if first < 0 else max(first - idle, 0), has_batch, is_first
         )
@@ -654,24 +714,34 @@ class Worker:
         """Whether a pass that has no batch for this worker has to rehearse one."""
         return self._needs_batches is not None and bool(self._needs_batches.weights[0] > 0)
 
+    @property
+    def had_no_batch(self) -> bool:
+        return bool(self.run and self.run.is_complete and not self.run.count)
+
     def _survive_empty_pass(self) -> None:
+        self.end_rehearsal()
+        error = sys.last_value
+        if (
+            isinstance(error, Exception)
+            and not isinstance(error, MonsoonError)
+            and self.had_no_batch
+        ):
+            self.rehearse_empty_passes(type(error).__name__)
+
+    def rehearse_empty_passes(self, error: str) -> None:
         """Most scripts can bear an empty pass, and would record a rehearsed batch as a real one.
         So they get one only once a task has shown the need, which its replacement finds noted."""
-        self.end_rehearsal()
-        flag, run, error = self._needs_batches, self.run, sys.last_value
-        is_the_scripts = isinstance(error, Exception) and not isinstance(error, MonsoonError)
-        if flag and is_the_scripts and run and run.is_complete and not run.count:
-            with contextlib.suppress(MonsoonError):
-                if self.needs_batches or self.session.ticket is None:
-                    return
-                flag.gradient[0] = 1
-                if self._raise_flag(flag):
-                    _job.start_again(
-                        self.session,
-                        f"an epoch had no batch for it, and the script raised "
-                        f"{type(error).__name__}. Such epochs now get one batch, which changes "
-                        "nothing",
-                    )
+        flag = self._needs_batches
+        with contextlib.suppress(MonsoonError):
+            if not flag or self.needs_batches or self.session.ticket is None:
+                return
+            flag.gradient[0] = 1
+            if self._raise_flag(flag):
+                _job.start_again(
+                    self.session,
+                    f"an epoch had no batch for it, and the script raised {error}. Such epochs "
+                    "now get one batch, which changes nothing",
+                )
 
     def begin_rehearsal(self) -> None:
         self._find_schedules()
@@ -715,6 +785,10 @@ class Worker:
             self.session.note(reason.capitalize())
         else:
             self.session._handle.call("abort", reason.encode())
+
+
+def difference(mark: str) -> UsageError:
+    return UsageError(_DIFFERENCES[mark])
 
 
 def idle_pass() -> UsageError:

@@ -2,22 +2,27 @@
 
 A replacement that is catching up with the job gets the results that the job got between those
 epochs, if they were small, and otherwise only its own value.
+
+In a group, each process is a worker here. Its leader brings the values of all to the meeting.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
 
 from .._handle import has_job
 from ..errors import UsageError
-from ..session import rank, workers
+from ..session import members, rank, task_rank, tasks
 from . import _collect, _job, _share
+from ._group.link import Act, together
 
 Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
 def barrier() -> None:
@@ -28,22 +33,40 @@ def barrier() -> None:
             return
         _job.worker.end_step()
     if has_job():
-        (_job.worker or _job.joined()).barrier()
+        together(
+            Act.BARRIER, None, lambda _: (_job.worker or _job.joined()).barrier(), lambda _: None
+        )
 
 
-def gather_live(value: Value) -> dict[int, Value]:
-    """As all_gather, but a replacement is told nothing of the past."""
+def _gather_tasks(value: Value) -> dict[int, Value]:
     worker = _job.worker
-    if not has_job() or workers() == 1 or (worker and worker.rehearsal):
-        return {rank(): value}
+    if not has_job() or tasks() == 1 or (worker and worker.rehearsal):
+        return {task_rank(): value}
     if worker:
         return _collect.gather(worker.meet, worker.room, value)
     session = _job.joined()
     return _collect.gather(_collect.Meetings(session).meet, _collect.room(session), value)
 
 
-def _gather_parts(value: Value) -> dict[int, Value]:
-    return _share.gather(value, gather_live)
+def _by_rank(found: dict[int, dict[int, Value]]) -> dict[int, Value]:
+    """From each task's values by member."""
+    return {task * members() + at: x for task, own in found.items() for at, x in own.items()}
+
+
+def _own(values: dict[int, Value]) -> dict[int, Value]:
+    return _by_rank({task_rank(): values})
+
+
+def gather_live(value: Value) -> dict[int, Value]:
+    """As all_gather, but a replacement is told nothing of the past."""
+    return together(Act.GATHER, value, lambda own: _by_rank(_gather_tasks(own)), _own)
+
+
+def _combine_parts(value: Value, combine: Callable[[dict[int, Value]], Result]) -> Result:
+    def lead(own: dict[int, Value]) -> Result:
+        return _as_the_job_had(combine(_by_rank(_share.gather(own, _gather_tasks))))
+
+    return together(Act.GATHER, value, lead, lambda own: combine(_own(own)))
 
 
 def _as_the_job_had(result: Value) -> Value:
@@ -55,7 +78,7 @@ def _as_the_job_had(result: Value) -> Value:
 def all_gather(value: Value) -> dict[int, Value]:
     """Each live worker's value, by rank. It may be anything that pickles; tensors arrive on the
     CPU. It is meant for metrics and other small things, not for weights."""
-    return _as_the_job_had(_gather_parts(value))
+    return _combine_parts(value, dict)
 
 
 def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -> Value:
@@ -67,9 +90,12 @@ def all_reduce(value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -
     )
     if op not in combine:
         raise UsageError(f"op is {op!r}, not one of {', '.join(combine)}")
-    values = list(_gather_parts(value).values())
-    total: Any = functools.reduce(combine[op], values)
-    total = _as_the_job_had(total / len(values) if op == "mean" else total)
+
+    def reduce(found: dict[int, Any]) -> Any:
+        total = functools.reduce(combine[op], found.values())
+        return total / len(found) if op == "mean" else total
+
+    total = _combine_parts(value, reduce)
     result: Value = (
         total.detach().to(value.device, copy=True) if isinstance(value, torch.Tensor) else total
     )
@@ -80,12 +106,17 @@ def broadcast(value: Value, source: int | None = None) -> Value:
     """The value of rank `source`, or by default of the lowest live rank."""
     if source is None:
         source = min(gather_live(None))
-    found = gather_live(value if rank() == source else None)
-    if source not in found and not (_job.is_catching_up or (_job.worker and _job.worker.was_late)):
-        raise UsageError(
-            f"rank {source} was not there to broadcast; the live ranks are {list(found)}"
-        )
-    result: Any = _as_the_job_had(found.get(source, value))
+
+    def lead(own: dict[int, Any]) -> Any:
+        found, worker = _by_rank(_gather_tasks(own)), _job.worker
+        if source not in found and not (_job.is_catching_up or (worker and worker.was_late)):
+            raise UsageError(
+                f"rank {source} was not there to broadcast; the live ranks are {list(found)}"
+            )
+        return _as_the_job_had(found.get(source, value))
+
+    given = value if rank() == source else None
+    result: Any = together(Act.GATHER, given, lead, lambda own: _own(own).get(source, value))
     if isinstance(result, torch.Tensor) and isinstance(value, torch.Tensor):
         result = result.to(value.device)
     taken: Value = result
