@@ -112,7 +112,6 @@ static bool read_numbers(const char *text, uint64_t *numbers, size_t count) {
 
 int mn_change_stream_seek(struct mn_change_stream *stream, const char *cursor,
                           struct mn_error *err) {
-    if (cursor && *stream->cursor && strcmp(cursor, stream->cursor) == 0) return MN_OK;
     enum { VERSION, IDENTITY, HISTORY, FIRST, LATEST, FINAL, PAGE, FIELDS };
     uint64_t field[FIELDS] = {[VERSION] = 1, [IDENTITY] = stream->identity};
     if ((cursor && !read_numbers(cursor, field, FIELDS)) || field[VERSION] != 1)
@@ -122,9 +121,11 @@ int mn_change_stream_seek(struct mn_change_stream *stream, const char *cursor,
                        "that cursor is not of table \"%.200s\" of job %" PRIu64
                        " in this cluster; begin with none",
                        stream->table->name, stream->locator->job);
+    /* The copy is as our latest page left it, so we go on from there. */
+    if (cursor && field[PAGE] == stream->page_mark) return MN_OK;
+    stream->page_mark++;
     stream->point = (struct point){field[HISTORY], field[FIRST], field[LATEST], field[FINAL]};
     stream->history = 0;
-    *stream->cursor = '\0';
     forget_ids(stream);
     return MN_OK;
 }

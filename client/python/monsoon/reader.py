@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
+import itertools
 import math
 import os
 import threading
@@ -72,10 +74,10 @@ class _Connection:
     """A reader of the C library, which only the process that opened it may use."""
 
     def __init__(self, file: Path | None, job: int) -> None:
-        self.pid, self.lock = os.getpid(), threading.RLock()
+        self._pid, self.lock = os.getpid(), threading.RLock()
         self._functions = _library.load()
         self._pointer = pointer = ctypes.c_void_p()
-        close, pid, get_pid = self._functions["reader_close"], self.pid, os.getpid
+        close, pid, get_pid = self._functions["reader_close"], self._pid, os.getpid
         self.close = weakref.finalize(self, lambda: get_pid() == pid and close(pointer))
         self.close.atexit = False  # a daemon thread may still be reading
         path = file and os.fsencode(file)
@@ -91,11 +93,41 @@ class _Connection:
         with self.lock:
             if not self.close.alive:
                 raise UsageError("the reader is closed")
+            if os.getpid() != self._pid:
+                raise UsageError("a stream of changes cannot go on in a forked process")
             deadline = time.monotonic() + timeout
             code = self._functions[name](self._pointer, *arguments, _SLICE_MS)
             while code == Code.ETIMEOUT and time.monotonic() < deadline:
                 code = self._functions["reader_wait"](self._pointer, _SLICE_MS)
             self._check(code)
+
+
+class _Connections:
+    """Those of one reader in one process. A stream of changes keeps its place in a connection, so
+    each has one to itself while it lasts."""
+
+    def __init__(self, file: Path | None, job: int) -> None:
+        self.pid, self._file, self._job = os.getpid(), file, job
+        self.shared = _Connection(file, job)
+        self._all, self._idle = [self.shared], list[_Connection]()
+
+    @contextlib.contextmanager
+    def for_stream(self) -> Iterator[_Connection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            is_open = self.shared.close.alive
+            connection = _Connection(self._file, self._job) if is_open else self.shared
+            self._all.append(connection)
+        try:
+            yield connection
+        finally:
+            self._idle.append(connection)
+
+    def close(self) -> None:
+        for each in self._all:
+            with each.lock:
+                each.close()
 
 
 class Reader:
@@ -111,7 +143,7 @@ class Reader:
         if job >= 2**64:
             raise UsageError(f"{job} is not a job's id")
         self.job, self.timeout, self._file = job, timeout, file
-        self._connection: _Connection | None = None
+        self._connections: _Connections | None = None
         model = self._model()
         self._tensors = _describe(model.tensors, model.tensor_count)
         tables = _describe(model.tables, model.table_count)
@@ -121,7 +153,7 @@ class Reader:
         return f"<monsoon.Reader of job {self.job}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connection": None}
+        return {**vars(self), "_connections": None}
 
     def __enter__(self) -> Reader:
         return self
@@ -130,18 +162,16 @@ class Reader:
         self.close()
 
     def close(self) -> None:
-        connection = self._connect()
-        with connection.lock:
-            connection.close()
+        self._connect().close()
 
-    def _connect(self) -> _Connection:
-        if self._connection is None or self._connection.pid != os.getpid():
-            self._connection = _Connection(self._file, self.job)
-        return self._connection
+    def _connect(self) -> _Connections:
+        if self._connections is None or self._connections.pid != os.getpid():
+            self._connections = _Connections(self._file, self.job)
+        return self._connections
 
     def _model(self) -> _library.Model:
         model = _library.Model()
-        self._connect().call("reader_model", self.timeout, ctypes.byref(model))
+        self._connect().shared.call("reader_model", self.timeout, ctypes.byref(model))
         return model
 
     @property
@@ -165,7 +195,7 @@ class Reader:
         width = self._widths.get(name, 0)
         values = np.empty((*wanted.shape, width), np.float32)
         arguments = encoded, wanted.ctypes.data, wanted.size, values.ctypes.data, width
-        self._connect().call("reader_rows", self.timeout, *arguments)
+        self._connect().shared.call("reader_rows", self.timeout, *arguments)
         return values
 
     def tensor(self, name: str) -> NDArray[Any]:
@@ -174,7 +204,7 @@ class Reader:
         kind, shape = self._tensors.get(name, ("F32", ()))
         values = np.empty(shape, _TYPES[kind])
         arguments = encoded, values.ctypes.data, values.nbytes
-        self._connect().call("reader_tensor", self.timeout, *arguments)
+        self._connect().shared.call("reader_tensor", self.timeout, *arguments)
         if kind == "BF16":
             return np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return values
@@ -189,14 +219,15 @@ class Reader:
         """
         if not interval >= 0:
             raise UsageError(f"the interval must be a number of seconds, not {interval}")
-        # So that a wrong name or cursor is refused here, and not at the first turn of a loop.
-        return self._pages(name, *self._page(name, since), follow, interval)
+        pages = self._pages(name, since, follow, interval)
+        # The first is fetched here, so that a wrong name or cursor is refused at once.
+        return itertools.chain([next(pages)], pages)
 
-    def _page(self, name: str, cursor: str | None) -> tuple[Changes, bool]:
+    def _page(self, connection: _Connection, name: str, cursor: str | None) -> tuple[Changes, bool]:
         """The next page, and whether it is the job's last."""
         encoded = _encode("a table's name", name)
         since = None if cursor is None else _encode("a cursor", cursor)
-        page, connection = _library.Changes(), self._connect()
+        page = _library.Changes()
         with connection.lock:
             connection.call("reader_changes", self.timeout, encoded, since, ctypes.byref(page))
             changes = Changes(
@@ -210,15 +241,17 @@ class Reader:
         return changes, page.is_last
 
     def _pages(
-        self, name: str, page: Changes, is_last: bool, follow: bool, interval: float
+        self, name: str, cursor: str | None, follow: bool, interval: float
     ) -> Iterator[Changes]:
         was_complete = False
-        while True:
-            is_empty = not (page.is_reset or len(page.ids) or len(page.removed))
-            if is_last or not (is_empty and was_complete):
-                yield page
-            if is_last or (page.is_complete and not follow):
-                return
-            if was_complete := page.is_complete:
-                time.sleep(interval)
-            page, is_last = self._page(name, page.cursor)
+        with self._connect().for_stream() as connection:
+            while True:
+                page, is_last = self._page(connection, name, cursor)
+                is_empty = not (page.is_reset or len(page.ids) or len(page.removed))
+                if is_last or not (is_empty and was_complete):
+                    yield page
+                if is_last or (page.is_complete and not follow):
+                    return
+                cursor, was_complete = page.cursor, page.is_complete
+                if was_complete:
+                    time.sleep(interval)

@@ -134,6 +134,8 @@ def test_after_a_rollback_nothing_of_the_lost_era_is_read(cluster):
     shown = advance(cluster, 3)
     assert_reads(reader, shown)
     items.follow(reader, shown)
+    for one, other in zip(reader.changes("items"), reader.changes("items"), strict=True):
+        assert_array_equal(one.ids, other.ids)
 
     cluster.servers[0].stop()
     with pytest.raises(ps.WaitTimeoutError):
