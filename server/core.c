@@ -1,13 +1,22 @@
 #include "server/core.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "server/checkpoints/checkpointer.h"
+#include "server/memory_shares.h"
 #include "server/serving/grants.h"
 #include "server/serving/read_service.h"
+
+enum {
+    MEASURE_MS = MN_HEARTBEAT_MS / 2,
+    /* Flow control keeps a queue below this much for each sender, but for repeats. */
+    QUEUED_BYTES = 2 * MN_IN_FLIGHT_BYTES,
+    QUEUED_SERVERS = 4,
+};
 
 /* A job that the scheduler has assigned to this server. */
 struct assignment {
@@ -17,6 +26,16 @@ struct assignment {
      * without end fail their own job, and never one that stays within its headroom. */
     size_t reserved_bytes;
     struct mn_shard *shard; /* NULL if it could not be made */
+    struct mn_memory_claim claim;
+    bool awaits_memory; /* that other jobs' rows have yet to leave */
+    int64_t measure_at_ms;
+
+    /* For a shard that needs the disk: see turn.h. */
+    struct mn_turn *turn; /* while it is lent */
+    struct mn_event_queue events;
+    size_t most_queued_bytes;
+    Mn__ShardOrder *order; /* the latest that came meanwhile */
+    bool wants_flush;
 };
 
 struct mn_server {
@@ -24,6 +43,8 @@ struct mn_server {
     struct mn_checkpointer *checkpointer;
     struct assignment **assignments;
     size_t assignment_count;
+    struct mn_turn **turns; /* all that are out; the shell has taken the first `taken_turns` */
+    size_t turn_count, taken_turns;
     struct mn_grants grants;
 };
 
@@ -36,8 +57,11 @@ struct mn_server *mn_server_new(const struct mn_server_config *config) {
 
 static void drop(struct mn_server *server, size_t index) {
     struct assignment *assignment = server->assignments[index];
-    mn_shard_free(assignment->shard);
+    if (!assignment->turn) mn_shard_free(assignment->shard); /* or else when it comes back */
+    mn_event_queue_release(&assignment->events);
+    mn_message_free(assignment->order);
     mn_message_free(assignment->state.survey);
+    free(assignment->state.stall);
     free(assignment->state.refusal);
     free(assignment);
     server->assignments[index] = server->assignments[--server->assignment_count];
@@ -46,6 +70,8 @@ static void drop(struct mn_server *server, size_t index) {
 void mn_server_free(struct mn_server *server) {
     if (!server) return;
     while (server->assignment_count > 0) drop(server, server->assignment_count - 1);
+    while (server->turn_count > 0) mn_server_turn_done(server, server->turns[0], NULL);
+    free(server->turns);
     mn_checkpointer_free(server->checkpointer);
     mn_grants_release(&server->grants);
     free(server->assignments);
@@ -57,11 +83,16 @@ uint64_t mn_server_job(const struct mn_server *server, size_t index) {
     return mn_grants_number(&server->grants, index - server->assignment_count);
 }
 
+/* NULL if there is none, or it must be left alone. */
+static struct mn_shard *active_shard(const struct assignment *assignment) {
+    return assignment->turn || assignment->awaits_memory ? NULL : assignment->shard;
+}
+
 int64_t mn_server_deadline_ms(const struct mn_server *server) {
     int64_t deadline_ms = MN_MIN(server->config.membership.next_report_ms,
                                  mn_checkpointer_deadline_ms(server->checkpointer));
     for (size_t i = 0; i < server->assignment_count; i++)
-        if (server->assignments[i]->shard)
+        if (active_shard(server->assignments[i]))
             deadline_ms = MN_MIN(deadline_ms, mn_shard_deadline_ms(server->assignments[i]->shard));
     return deadline_ms;
 }
@@ -80,15 +111,51 @@ static size_t bytes_left_for(const struct mn_server *server, uint64_t job) {
     return bytes;
 }
 
+/* Rows are measured exactly, so they must leave room for all that is not. */
+static size_t bytes_left_for_rows(const struct mn_server *server, uint64_t job) {
+    size_t bytes = bytes_left_for(server, job);
+    return bytes - MN_MIN(bytes, mn_server_overhead_bytes(server->config.memory_bytes));
+}
+
+/* Rows that can go to the disk reserve only their headroom, and borrow whatever else is free. */
 static void reserve(const struct mn_server *server, struct assignment *assignment) {
     const struct mn_shard *shard = assignment->shard;
-    size_t held = shard ? mn_shard_bytes(shard) : 0;
+    bool can_spill = shard && mn_shard_can_spill(shard);
+    size_t held = !shard ? 0 : can_spill ? mn_shard_fixed_bytes(shard) : mn_shard_bytes(shard);
     size_t wanted = shard ? held + mn_shard_headroom_bytes(shard, server->config.memory_bytes) : 0;
-    if (wanted > assignment->reserved_bytes)
-        wanted = MN_MIN(wanted, MN_MAX(assignment->reserved_bytes,
-                                       bytes_left_for(server, assignment->state.job)));
+    if (wanted > assignment->reserved_bytes) {
+        uint64_t job = assignment->state.job;
+        bool is_growing = assignment->reserved_bytes > 0 && !can_spill;
+        size_t left = is_growing ? bytes_left_for_rows(server, job) : bytes_left_for(server, job);
+        wanted = MN_MIN(wanted, MN_MAX(assignment->reserved_bytes, left));
+    }
     assignment->state.has_reserved_bytes = true;
     assignment->state.reserved_bytes = assignment->reserved_bytes = MN_MAX(held, wanted);
+
+    struct mn_memory_claim *claim = &assignment->claim;
+    claim->fixed_bytes = can_spill ? held : assignment->reserved_bytes;
+    claim->least_bytes = assignment->reserved_bytes - claim->fixed_bytes;
+    claim->used_bytes = can_spill ? mn_shard_bytes(shard) - held : 0;
+    claim->wanted_bytes = can_spill ? assignment->state.row_bytes + claim->least_bytes + 1 : 0;
+}
+
+static const struct mn_memory_claim *claim_at(const void *server, size_t index) {
+    return &((const struct mn_server *)server)->assignments[index]->claim;
+}
+
+static struct mn_memory_claims claims_of(const struct mn_server *server) {
+    return (struct mn_memory_claims){server->config.memory_bytes, server->config.row_memory_bytes,
+                                     server->assignment_count, claim_at, server};
+}
+
+static void limit(const struct mn_server *server, const struct assignment *assignment) {
+    struct mn_memory_claims claims = claims_of(server);
+    const struct mn_memory_claim *claim = &assignment->claim;
+    mn_shard_limit(assignment->shard,
+                   claim->wanted_bytes
+                       ? claim->fixed_bytes + mn_memory_share(&claims, claim)
+                       : MN_MAX(assignment->reserved_bytes,
+                                bytes_left_for_rows(server, assignment->state.job)));
 }
 
 static int adopt(struct mn_server *server, struct assignment *assignment, const Mn__ShardSpec *spec,
@@ -99,7 +166,8 @@ static int adopt(struct mn_server *server, struct assignment *assignment, const 
         assignment->shard = NULL;
     }
     struct mn_shard_config config = {assignment->state.job, server->config.node,
-                                     server->config.open_region, server->config.threads};
+                                     server->config.open_region, server->config.threads,
+                                     .row_folder = server->config.row_folder};
     if (!assignment->shard) MN_TRY(mn_shard_new(&config, spec, &assignment->shard, err));
     return mn_shard_adopt(assignment->shard, spec->map,
                           bytes_left_for(server, assignment->state.job), needed_bytes, err);
@@ -116,19 +184,32 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
         assignment->state = (Mn__ShardState){MN_MESSAGE(shard_state), .job = order->job};
         MN_APPEND(server->assignments, server->assignment_count, assignment);
     }
+    if (assignment->turn) {
+        mn_message_free(assignment->order);
+        assignment->order = mn_message_copy(order);
+        return;
+    }
+    assignment->wants_flush = true;
     if (order->spec && order->generation > assignment->state.generation) {
+        size_t earlier_bytes = assignment->claim.fixed_bytes;
         struct mn_error err;
         size_t needed_bytes = 0;
         bool is_adopted = adopt(server, assignment, order->spec, &needed_bytes, &err) == MN_OK;
         mn_message_free(assignment->state.survey);
         free(assignment->state.refusal);
+        free(assignment->state.stall);
         assignment->state = (Mn__ShardState){MN_MESSAGE(shard_state),
                                              .job = order->job,
                                              .generation = order->generation,
                                              .refusal = is_adopted ? NULL : mn_copy_text(err.text),
                                              .has_needed_bytes = needed_bytes > 0,
                                              .needed_bytes = needed_bytes};
+        if (is_adopted) mn_shard_describe(assignment->shard, &assignment->state);
         reserve(server, assignment);
+        assignment->awaits_memory |= assignment->claim.fixed_bytes > earlier_bytes;
+        assignment->measure_at_ms = 0;
+        assignment->most_queued_bytes =
+            (order->spec->map->policy->workers + (size_t)QUEUED_SERVERS) * QUEUED_BYTES;
         if (is_adopted)
             mn_outbox_log(outbox, "job %" PRIu64 ": generation %" PRIu64 ", %.1f MB set aside",
                           order->job, order->generation,
@@ -164,23 +245,35 @@ static void obey(struct mn_server *server, const struct mn_event *event, struct 
     mn_grants_obey(&server->grants, orders);
 }
 
-static struct mn_shard *shard_of(const struct mn_server *server, uint64_t job) {
-    const struct assignment *assignment = find(server, job);
-    return assignment ? assignment->shard : NULL;
+static bool takes_turns(const struct assignment *assignment) {
+    return assignment->turn || assignment->events.first || mn_shard_needs_disk(assignment->shard);
+}
+
+/* Without a shard, the message is ahead of our orders, and will come again; or it is late, and
+ * nobody waits. */
+static void pass_on(struct mn_server *server, uint64_t job, const struct mn_event *event,
+                    struct mn_outbox *outbox) {
+    struct assignment *assignment = find(server, job);
+    if (!assignment || !assignment->shard) {
+        mn_deliver(NULL, event, outbox);
+        return;
+    }
+    if (!assignment->turn) limit(server, assignment);
+    if (assignment->awaits_memory || takes_turns(assignment))
+        mn_event_queue_push(&assignment->events, event, assignment->most_queued_bytes);
+    else
+        mn_deliver(assignment->shard, event, outbox);
 }
 
 static void answer_fetch(struct mn_server *server, const struct mn_event *event,
                          struct mn_outbox *outbox) {
     const Mn__Fetch *fetch = event->message->fetch;
-    if (!fetch->has_era && server->config.has_disk) {
+    if (fetch->has_era)
+        pass_on(server, fetch->key->job, event, outbox);
+    else if (server->config.has_disk)
         mn_checkpointer_receive(server->checkpointer, event);
-        return;
-    }
-    struct mn_shard *shard = fetch->has_era ? shard_of(server, fetch->key->job) : NULL;
-    size_t bytes = 0;
-    void *data = shard ? mn_shard_fetch(shard, event->from, fetch, &bytes) : NULL;
-    mn_send_fetched(outbox, event->from, fetch, data, bytes,
-                    "a server no longer has the copy of a chunk");
+    else
+        mn_deliver(NULL, event, outbox);
 }
 
 static int handle(struct mn_server *server, const struct mn_event *event, struct mn_outbox *outbox,
@@ -217,18 +310,38 @@ static int handle(struct mn_server *server, const struct mn_event *event, struct
             return mn_fail(err, MN_EINVAL, "this is a server, and that message is not for one");
         job = sender->job;
     }
-    struct mn_shard *shard = shard_of(server, job);
-    /* The message is ahead of our orders, and will come again; or it is late, and nobody waits. */
-    if (!shard) return MN_OK;
-    mn_shard_limit(shard, bytes_left_for(server, job));
-    return mn_shard_receive(shard, event, outbox, err);
+    pass_on(server, job, event, outbox);
+    return MN_OK;
+}
+
+static void note_stall(const struct mn_server *server, struct assignment *assignment,
+                       struct mn_outbox *outbox) {
+    Mn__ShardState *state = &assignment->state;
+    struct mn_error why;
+    if (!mn_shard_is_stalled(assignment->shard, &why)) {
+        mn_replace_text(&state->stall, NULL);
+    } else if (!state->stall) {
+        state->stall = mn_format("waiting for the disk of the server on %s: %s; make room there, "
+                                 "or drain that server",
+                                 server->config.membership.host, why.text);
+        mn_outbox_log(outbox, "job %" PRIu64 ": %s", state->job, state->stall);
+    }
 }
 
 /* Returns whether the scheduler should hear of the state at once. */
-static bool refresh(struct assignment *assignment) {
+static bool refresh(const struct mn_server *server, struct assignment *assignment, int64_t now_ms,
+                    struct mn_outbox *outbox) {
     Mn__ShardState *state = &assignment->state, before = *state;
     if (!assignment->shard || state->refusal) return false;
     mn_shard_describe(assignment->shard, state);
+    /* Nobody knows how many rows are to come. */
+    if (state->has_needed_bytes) state->needed_bytes = bytes_left_for(server, state->job) + 1;
+    if (assignment->awaits_memory) state->is_ready = state->is_synced = false;
+    note_stall(server, assignment, outbox);
+    if (now_ms >= assignment->measure_at_ms) {
+        mn_shard_measure_tables(assignment->shard, state);
+        assignment->measure_at_ms = now_ms + MEASURE_MS;
+    }
     if (assignment->wants_survey && !state->survey)
         state->survey = mn_shard_survey(assignment->shard);
     if (!assignment->wants_survey && state->survey) {
@@ -238,7 +351,37 @@ static bool refresh(struct assignment *assignment) {
     return state->is_ready != before.is_ready || state->is_synced != before.is_synced ||
            state->survey != before.survey || state->snapshot != before.snapshot ||
            state->damage != before.damage || state->failure != before.failure ||
-           state->overflow != before.overflow;
+           state->overflow != before.overflow || !state->stall != !before.stall;
+}
+
+static void lend(struct mn_server *server, struct assignment *assignment, int64_t now_ms) {
+    if (!assignment->events.first && !assignment->wants_flush &&
+        now_ms < mn_shard_deadline_ms(assignment->shard))
+        return;
+    assignment->wants_flush = false;
+    assignment->turn = mn_turn_new(assignment->shard, &assignment->events, now_ms);
+    MN_APPEND(server->turns, server->turn_count, assignment->turn);
+}
+
+/* For an assignment whose shard is not lent. Returns whether the scheduler should hear at once. */
+static bool tend(struct mn_server *server, struct assignment *assignment, int64_t now_ms,
+                 struct mn_outbox *outbox) {
+    if (assignment->awaits_memory) {
+        struct mn_memory_claims claims = claims_of(server);
+        assignment->awaits_memory = mn_memory_is_owed(&claims, &assignment->claim);
+    }
+    struct mn_shard *shard = active_shard(assignment);
+    if (shard) limit(server, assignment);
+    bool is_lent = shard && takes_turns(assignment);
+    if (shard && !is_lent) {
+        mn_shard_flush(shard, now_ms, outbox);
+        mn_shard_check_disk(shard);
+    }
+    if (!assignment->shard) mn_event_queue_release(&assignment->events);
+    bool has_news = refresh(server, assignment, now_ms, outbox);
+    reserve(server, assignment);
+    if (is_lent) lend(server, assignment, now_ms);
+    return has_news;
 }
 
 static void report_if_due(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {
@@ -264,12 +407,9 @@ void mn_server_step(struct mn_server *server, const struct mn_event *event,
     if (event->message && handle(server, event, outbox, &err) != MN_OK)
         mn_outbox_refuse(outbox, event->from, err.text);
     bool has_news = mn_checkpointer_flush(server->checkpointer, event->now_ms, outbox);
-    for (size_t i = 0; i < server->assignment_count; i++) {
-        if (server->assignments[i]->shard)
-            mn_shard_flush(server->assignments[i]->shard, event->now_ms, outbox);
-        reserve(server, server->assignments[i]);
-        has_news |= refresh(server->assignments[i]);
-    }
+    for (size_t i = 0; i < server->assignment_count; i++)
+        if (!server->assignments[i]->turn)
+            has_news |= tend(server, server->assignments[i], event->now_ms, outbox);
     if (has_news) mn_membership_hurry(&server->config.membership);
     report_if_due(server, event->now_ms, outbox);
 }
@@ -281,6 +421,31 @@ struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server) {
 void mn_server_disk_request_done(struct mn_server *server, struct mn_disk_request *request,
                                  struct mn_outbox *outbox) {
     mn_checkpointer_request_done(server->checkpointer, request, outbox);
+}
+
+struct mn_turn *mn_server_next_turn(struct mn_server *server) {
+    return server->taken_turns < server->turn_count ? server->turns[server->taken_turns++] : NULL;
+}
+
+void mn_server_turn_done(struct mn_server *server, struct mn_turn *turn, struct mn_outbox *outbox) {
+    size_t kept = 0;
+    for (size_t i = 0; i < server->turn_count; i++)
+        if (server->turns[i] != turn) server->turns[kept++] = server->turns[i];
+    assert(kept + 1 == server->turn_count);
+    server->turn_count = kept;
+    server->taken_turns -= server->taken_turns > 0;
+
+    struct assignment *assignment = NULL;
+    for (size_t i = 0; i < server->assignment_count; i++)
+        if (server->assignments[i]->turn == turn) assignment = server->assignments[i];
+    if (!assignment) mn_shard_free(turn->shard);
+    mn_turn_end(turn, assignment ? outbox : NULL);
+    if (!assignment) return;
+    Mn__ShardOrder *order = assignment->order;
+    assignment->turn = NULL;
+    assignment->order = NULL;
+    if (order) obey_shard_order(server, order, outbox);
+    mn_message_free(order);
 }
 
 void mn_server_leave(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox) {

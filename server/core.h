@@ -3,7 +3,7 @@
 
 #include "lib/node/membership.h"
 #include "server/checkpoints/disk.h"
-#include "server/shard.h"
+#include "server/turn.h"
 
 struct mn_server;
 
@@ -18,9 +18,13 @@ struct mn_server_config {
     bool has_disk;
     const struct mn_part_name *found_parts; /* read only by mn_server_new */
     size_t found_part_count;
+    const char *row_folder;  /* for cold rows; NULL: all must fit in memory */
+    size_t row_memory_bytes; /* with that, the most for all jobs' rows; 0: whatever is free */
 };
 
 struct mn_server *mn_server_new(const struct mn_server_config *config);
+
+/* No turn may be running. */
 void mn_server_free(struct mn_server *server);
 
 /* The jobs that it has shards of, from index 0; then the grants to read those; then 0. */
@@ -35,6 +39,10 @@ void mn_server_step(struct mn_server *server, const struct mn_event *event,
 struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server);
 void mn_server_disk_request_done(struct mn_server *server, struct mn_disk_request *request,
                                  struct mn_outbox *outbox);
+
+/* Likewise for turns, which the shell runs side by side, and off the loop. */
+struct mn_turn *mn_server_next_turn(struct mn_server *server);
+void mn_server_turn_done(struct mn_server *server, struct mn_turn *turn, struct mn_outbox *outbox);
 
 /* Tells the scheduler, so that it need not wait for a timeout. */
 void mn_server_leave(struct mn_server *server, int64_t now_ms, struct mn_outbox *outbox);

@@ -17,14 +17,16 @@
 #include "lib/transport/channel.h"
 #include "server/checkpoints/part_store.h"
 #include "server/core.h"
+#include "server/turn_threads.h"
 
 struct shell {
     const struct mn_server_options *options;
     struct mn_channel *channel;
     struct mn_address address;
     int signals, lock_fd;
-    int wake_fd; /* readable on a signal or a finished disk request */
+    int wake_fd; /* readable on a signal, or a finished disk request or turn */
     struct mn_part_store *store;
+    struct mn_turn_threads *turns;
     struct mn_part_name *found_parts;
     size_t found_part_count;
     struct mn_gauge *gauge;
@@ -69,6 +71,8 @@ static int open_shell(struct shell *shell, struct mn_error *err) {
     if (shell->options->state_folder) {
         MN_TRY(open_store(shell, err));
         MN_TRY(wake_on(shell, mn_part_store_fd(shell->store), err));
+        MN_TRY(mn_turn_threads_new(&shell->turns, err));
+        MN_TRY(wake_on(shell, mn_turn_threads_fd(shell->turns), err));
     }
     MN_TRY(mn_channel_new(shell->options->cluster, &shell->channel, err));
     return listen_and_advertise(shell->options, shell->channel, &shell->address, err);
@@ -86,6 +90,7 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
     for (;;) {
         struct mn_event event;
         struct mn_disk_request *request;
+        struct mn_turn *turn;
         bool is_woken = mn_channel_receive(shell->channel, mn_server_deadline_ms(server),
                                            shell->wake_fd, &event);
         if (is_woken &&
@@ -94,6 +99,8 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
         if ((code = mn_lifecycle_observe(lifecycle, &event, err)) != MN_OK) break;
         while (is_woken && shell->store && (request = mn_part_store_collect(shell->store)))
             mn_server_disk_request_done(server, request, &outbox);
+        while (is_woken && shell->turns && (turn = mn_turn_threads_collect(shell->turns)))
+            mn_server_turn_done(server, turn, &outbox);
         mn_gauge_update(shell->gauge, event.now_ms);
         mn_server_step(server, &event, &outbox);
         mn_channel_send(shell->channel, &outbox, logs);
@@ -102,6 +109,7 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
         free(complaint);
         while ((request = mn_server_next_disk_request(server)))
             mn_part_store_submit(shell->store, request);
+        while ((turn = mn_server_next_turn(server))) mn_turn_threads_submit(shell->turns, turn);
     }
     mn_server_leave(server, mn_now_ms(), &outbox);
     mn_channel_send(shell->channel, &outbox, logs);
@@ -128,13 +136,18 @@ static int serve(struct shell *shell, struct mn_error *err) {
         .has_disk = shell->store != NULL,
         .found_parts = shell->found_parts,
         .found_part_count = shell->found_part_count,
+        .row_folder = options->state_folder,
+        .row_memory_bytes = options->row_memory_bytes,
     });
     if (!options->quiet)
         mn_log("listening on %s%s", advertised.text,
-               shell->store ? "" : "; with no --state, it keeps no checkpoints");
+               shell->store ? ""
+                            : "; with no --state, it keeps no checkpoints, and all rows in memory");
     mn_channel_admit_jobs(shell->channel, list_job, server);
     mn_flush_subnormals();
     int code = loop(shell, server, err);
+    mn_turn_threads_free(shell->turns);
+    shell->turns = NULL;
     mn_server_free(server);
     mn_update_threads_free(threads);
     return code;
@@ -145,6 +158,7 @@ int mn_server_run(const struct mn_server_options *options, struct mn_error *err)
     int code = open_shell(&shell, err);
     if (code == MN_OK) code = serve(&shell, err);
     mn_channel_free(shell.channel);
+    mn_turn_threads_free(shell.turns);
     mn_part_store_close(shell.store);
     mn_gauge_free(shell.gauge);
     free(shell.found_parts);

@@ -7,10 +7,11 @@
 
 struct mn_server_options {
     const struct mn_cluster *cluster;
-    const char *state_folder; /* NULL: it keeps no checkpoints */
+    const char *state_folder; /* NULL: it keeps no checkpoints, and all rows in memory */
     const char *listen;       /* NULL: the interface that reaches the scheduler, and any port */
     const char *advertise;    /* NULL: where it listens */
     size_t memory_bytes;      /* 0: all that the host has */
+    size_t row_memory_bytes;  /* of that, for rows that can go to the disk; 0: all that is free */
     bool quiet;
     struct mn_lifecycle *lifecycle;
 };

@@ -19,10 +19,11 @@
 #include "server/checkpoints/saving.h"
 #include "server/dense/dense_service.h"
 #include "server/replication/follower.h"
+#include "server/rows/row_disk.h"
 #include "server/rows/row_service.h"
 #include "server/serving/read_service.h"
 
-enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2 };
+enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2, SHRINK_PAUSE_MS = 100 };
 
 struct mn_shard {
     struct mn_shard_config config;
@@ -52,7 +53,8 @@ struct mn_shard {
     struct mn_importer *importer; /* instead, for another job's tables */
     char *damage;                 /* why that cannot be */
 
-    int64_t trim_at_ms, rows_deadline_ms;
+    int64_t trim_at_ms, shrink_at_ms, rows_deadline_ms;
+    Mn__TableState *tables, **table_list;
     char *failure;  /* its rows ran out of room, and it does no more */
     char *overflow; /* likewise those of a new follower, until the next generation */
 };
@@ -93,6 +95,10 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->follower = mn_follower_new(&shard->rules, shard->chunks, config->open_region);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules, shard->chunks);
     shard->pool = mn_row_pool_new();
+    if (config->row_folder && layout->model->n_tables)
+        mn_row_pool_spill_to(shard->pool, config->row_folder);
+    shard->tables = mn_alloc(layout->model->n_tables, sizeof *shard->tables);
+    shard->table_list = mn_alloc(layout->model->n_tables, sizeof *shard->table_list);
     shard->saving = mn_saving_new(layout->row_chunk_count);
     shard->led_records = mn_alloc(layout->row_chunk_count, sizeof *shard->led_records);
     shard->trim_at_ms = shard->rows_deadline_ms = MN_NEVER;
@@ -147,6 +153,8 @@ void mn_shard_free(struct mn_shard *shard) {
     mn_message_free(shard->snapshot_versions);
     mn_saving_free(shard->saving);
     mn_row_pool_free(shard->pool);
+    free(shard->tables);
+    free(shard->table_list);
     free(shard->damage);
     free(shard->failure);
     free(shard->overflow);
@@ -240,7 +248,10 @@ static void take_restored(struct mn_shard *shard, const struct mn_event *event) 
     struct mn_row_chunk *rows =
         is_wanted ? shard->chunks[event->message->fetched->fetch->chunk].rows : NULL;
     if (rows)
-        code = mn_row_chunk_load_page(rows, event->payload, event->payload_bytes, &err);
+        code = mn_row_chunk_load_page(rows, event->payload, event->payload_bytes,
+                                      event->message->fetched->fetch->key->checkpoint !=
+                                          shard->restore->checkpoint->id,
+                                      &err);
     else if (is_wanted)
         restore_plane(shard, event);
     if (code == MN_ENOMEM)
@@ -281,7 +292,9 @@ static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct m
         struct mn_held_chunk *held = &shard->chunks[chunk];
         if (place_in(shard, map, chunk) == NOT_HELD || is_held(held)) continue;
         if (mn_layout_is_row_chunk(shard->layout, chunk))
-            held->rows = mn_row_chunk_new(&shard->rules, shard->pool, shard->first_iteration);
+            held->rows =
+                mn_row_chunk_new(&shard->rules, shard->pool,
+                                 chunk - shard->layout->dense_chunk_count, shard->first_iteration);
         else
             MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->dense, err));
     }
@@ -310,7 +323,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     bool grows = false;
     for (uint32_t chunk = 0; chunk < shard->layout->chunk_count; chunk++)
         grows |= place_in(shard, map, chunk) != NOT_HELD && !is_held(&shard->chunks[chunk]);
-    size_t total_bytes = bytes + mn_row_pool_bytes(shard->pool);
+    size_t total_bytes = bytes + (mn_shard_can_spill(shard) ? 0 : mn_row_pool_bytes(shard->pool));
     *needed_bytes = grows && total_bytes > available_bytes ? total_bytes : 0;
     if (*needed_bytes)
         return mn_fail(err, MN_ENOMEM,
@@ -343,15 +356,63 @@ size_t mn_shard_bytes(const struct mn_shard *shard) {
     return shard->bytes + mn_row_pool_bytes(shard->pool);
 }
 
+size_t mn_shard_fixed_bytes(const struct mn_shard *shard) {
+    return mn_shard_bytes(shard) - mn_row_pool_bytes(shard->pool);
+}
+
 size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
     if (shard->layout->model->n_tables == 0 || shard->generation == 0 ||
         shard->era >= MN_SERVED_GENERATIONS)
         return 0;
-    return mn_row_headroom_bytes(mn_row_pool_bytes(shard->pool), server_bytes);
+    size_t row_bytes = mn_shard_can_spill(shard) ? 0 : mn_row_pool_bytes(shard->pool);
+    return mn_row_headroom_bytes(row_bytes, server_bytes);
 }
 
 void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
     mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
+}
+
+bool mn_shard_can_spill(const struct mn_shard *shard) {
+    return mn_row_pool_disk(shard->pool) != NULL;
+}
+
+bool mn_shard_needs_disk(const struct mn_shard *shard) {
+    return mn_row_pool_needs_disk(shard->pool);
+}
+
+bool mn_shard_is_stalled(const struct mn_shard *shard, struct mn_error *why) {
+    return mn_shard_can_spill(shard) && mn_row_disk_is_stalled(mn_row_pool_disk(shard->pool), why);
+}
+
+int mn_shard_check_disk(struct mn_shard *shard) {
+    const char *failure =
+        mn_shard_can_spill(shard) ? mn_row_disk_failure(mn_row_pool_disk(shard->pool)) : NULL;
+    if (failure) note(&shard->failure, failure);
+    return failure ? MN_EIO : MN_OK;
+}
+
+/* NULL unless this server holds that row chunk. */
+static struct mn_row_cache *cache_of(const struct mn_shard *shard, uint32_t slice) {
+    const struct mn_row_chunk *rows = shard->chunks[shard->layout->dense_chunk_count + slice].rows;
+    return rows ? mn_row_records_cache(mn_row_chunk_records(rows)) : NULL;
+}
+
+static uint64_t all_row_bytes(const struct mn_shard *shard) {
+    uint64_t bytes = mn_row_pool_bytes(shard->pool);
+    uint32_t count = mn_shard_needs_disk(shard) ? shard->layout->row_chunk_count : 0;
+    for (uint32_t slice = 0; slice < count; slice++)
+        if (cache_of(shard, slice)) bytes += mn_row_cache_cold_bytes(cache_of(shard, slice));
+    return bytes;
+}
+
+void mn_shard_measure_tables(struct mn_shard *shard, Mn__ShardState *state) {
+    state->n_tables = shard->layout->model->n_tables;
+    state->tables = shard->table_list;
+    for (size_t i = 0; i < state->n_tables; i++)
+        *(state->tables[i] = &shard->tables[i]) = (Mn__TableState){MN_MESSAGE(table_state)};
+    for (uint32_t slice = 0; slice < shard->layout->row_chunk_count; slice++)
+        for (uint32_t i = 0; shard->led_records[slice] && i < state->n_tables; i++)
+            mn_row_cache_measure(cache_of(shard, slice), i, state->tables[i]);
 }
 
 uint64_t mn_shard_era(const struct mn_shard *shard) {
@@ -371,10 +432,9 @@ void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state) {
     state->damage = shard->damage;
     state->failure = shard->failure;
     state->has_row_bytes = true;
-    state->row_bytes = mn_row_pool_bytes(shard->pool);
-    /* Rows that once had room are no fault of the job's. Nobody knows how many are to come. */
-    state->has_needed_bytes = shard->failure && shard->restore;
-    state->needed_bytes = shard->bytes + mn_row_pool_limit(shard->pool) + 1;
+    state->row_bytes = all_row_bytes(shard);
+    /* Rows that once had room are no fault of the job's. The core knows how much was not enough. */
+    state->has_needed_bytes = shard->failure && shard->restore && !mn_shard_can_spill(shard);
     state->overflow = shard->overflow;
 }
 
@@ -480,9 +540,18 @@ const Mn__Sender *mn_sender_of(const Mn__Envelope *message) {
     }
 }
 
+static bool brings_rows(const Mn__Envelope *message) {
+    return message->body_case == MN__ENVELOPE__BODY_FORWARD ||
+           message->body_case == MN__ENVELOPE__BODY_FETCHED ||
+           (message->body_case == MN__ENVELOPE__BODY_ROW_TRANSFER && message->row_transfer->push);
+}
+
 int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                      struct mn_error *err) {
-    if (shard->failure) return MN_OK;
+    /* What is ignored for want of disk is not acknowledged, so its sender keeps it and tries again.
+     */
+    if (shard->failure || (brings_rows(event->message) && mn_shard_is_stalled(shard, NULL)))
+        return MN_OK;
     const Mn__Sender *sender = mn_sender_of(event->message);
     int code = MN_OK;
     bool was_filling = false;
@@ -504,8 +573,22 @@ int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struc
     return MN_OK;
 }
 
+/* For when the limit has fallen. A move to a full disk is given up, as one to a full memory is. */
+static void shrink_rows(struct mn_shard *shard, int64_t now_ms) {
+    struct mn_error why;
+    bool is_stalled = mn_shard_is_stalled(shard, &why);
+    for (uint32_t i = shard->layout->dense_chunk_count; i < shard->layout->chunk_count; i++) {
+        if (!shard->chunks[i].rows) continue;
+        struct mn_row_records *records = mn_row_chunk_records(shard->chunks[i].rows);
+        mn_row_cache_make_room(mn_row_records_cache(records));
+        if (is_stalled && mn_row_records_is_filling(records)) note(&shard->overflow, why.text);
+    }
+    shard->shrink_at_ms = now_ms + SHRINK_PAUSE_MS;
+}
+
 /* Slows tasks down to the pace of a checkpoint's writers, and returns freed pages to the system. */
 static void maintain_rows(struct mn_shard *shard, int64_t now_ms) {
+    if (mn_shard_needs_disk(shard) && now_ms >= shard->shrink_at_ms) shrink_rows(shard, now_ms);
     int64_t pause_until_ms = mn_saving_pause_until_ms(shard->saving, shard->led_records,
                                                       mn_row_pool_bytes(shard->pool), now_ms);
     mn_forwarder_pause_replies(shard->forwarder, pause_until_ms > 0);
@@ -530,7 +613,11 @@ int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
         shard->fetcher && !shard->damage ? mn_fetcher_deadline_ms(shard->fetcher) : MN_NEVER;
     if (shard->importer && !shard->damage) fetcher_ms = mn_importer_deadline_ms(shard->importer);
     int64_t forwarder_ms = mn_forwarder_deadline_ms(shard->forwarder);
-    return MN_MIN(MN_MIN(fetcher_ms, forwarder_ms), shard->rows_deadline_ms);
+    bool is_too_large = mn_shard_needs_disk(shard) &&
+                        mn_row_pool_bytes(shard->pool) > mn_row_pool_limit(shard->pool);
+    int64_t rows_ms =
+        MN_MIN(shard->rows_deadline_ms, is_too_large ? shard->shrink_at_ms : MN_NEVER);
+    return MN_MIN(MN_MIN(fetcher_ms, forwarder_ms), rows_ms);
 }
 
 /* Surveys, snapshots and cuts */

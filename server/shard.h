@@ -15,6 +15,7 @@ struct mn_shard_config {
     uint64_t node;                     /* this server */
     mn_region_opener *open_region;     /* NULL: no shared memory */
     struct mn_update_threads *threads; /* may be NULL */
+    const char *row_folder;            /* for cold rows; NULL: all must fit in memory */
 };
 
 /* It holds nothing until it adopts a map. */
@@ -28,15 +29,32 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
                    size_t *needed_bytes, struct mn_error *err);
 
 /* What admission set aside (the arrays, and the most that can be waiting in queues), and what the
- * tables' rows have taken since. */
+ * tables' rows have taken since. The second leaves out the rows. */
 size_t mn_shard_bytes(const struct mn_shard *shard);
+size_t mn_shard_fixed_bytes(const struct mn_shard *shard);
 
 /* What should be kept free besides, for its rows to grow into. */
 size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes);
 uint64_t mn_shard_era(const struct mn_shard *shard);
 
-/* The job fails if its rows would take the shard past this. */
+/* Rows that would take the shard past this go to the disk, or without one, fail the job. */
 void mn_shard_limit(struct mn_shard *shard, size_t available_bytes);
+
+/* Whether it has tables, and a disk for them. */
+bool mn_shard_can_spill(const struct mn_shard *shard);
+
+/* Whether receiving, fetching and flushing may now wait for the disk. No other call ever does. */
+bool mn_shard_needs_disk(const struct mn_shard *shard);
+
+/* Whether the disk takes no more rows, and why. Until it does, the shard ignores what brings any.
+ */
+bool mn_shard_is_stalled(const struct mn_shard *shard, struct mn_error *why);
+
+/* Fails, and has the job fail, if a row could not be read. */
+int mn_shard_check_disk(struct mn_shard *shard);
+
+/* Gives the state its `tables`, which borrow from the shard until the next call. */
+void mn_shard_measure_tables(struct mn_shard *shard, Mn__ShardState *state);
 
 /* Frees the rows that were set aside for cuts of earlier iterations, but for what `saving` (which
  * may be NULL) still needs. */

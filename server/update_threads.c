@@ -1,5 +1,6 @@
 #include "server/update_threads.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "kernels/optimizers/optimizer.h"
@@ -17,6 +18,7 @@ struct mn_update_threads {
     struct mn_thread_pool *pool;
     float *scratch[MOST_THREADS]; /* but for thread 0, whose scratch comes with the work */
     const struct mn_update_work *work;
+    atomic_bool is_taken;
 };
 
 struct mn_update_threads *mn_update_threads_new(void) {
@@ -43,11 +45,12 @@ static void run_item(void *context, size_t item, int thread) {
 
 void mn_update_threads_run(struct mn_update_threads *threads, const struct mn_update_work *work) {
     int count = (int)MN_MIN(work->bytes / BYTES_PER_THREAD, MOST_THREADS);
-    if (!threads || count < 2) {
+    if (!threads || count < 2 || atomic_exchange(&threads->is_taken, true)) {
         for (size_t item = 0; item < work->item_count; item++)
             work->run(work->context, item, work->scratch);
         return;
     }
     threads->work = work;
     mn_thread_pool_each(threads->pool, work->item_count, count, run_item, threads);
+    threads->is_taken = false;
 }

@@ -20,5 +20,6 @@ struct mn_update_work {
     float *scratch; /* the caller's */
 };
 
-/* Returns when every item is done. The caller takes part, and with NULL does them all, in order. */
+/* Returns when every item is done. The caller takes part, and does them all, in order, with NULL or
+ * while another caller has the threads. */
 void mn_update_threads_run(struct mn_update_threads *threads, const struct mn_update_work *work);

@@ -151,7 +151,9 @@ static int take_pages(const struct reading *reading, size_t source, Mn__Fetch fe
         size_t bytes;
         MN_TRY(reading->export->read(reading->export->context, source, &fetch, &page, &bytes, err));
         code = mn_row_page_next(page, bytes, &next, err);
-        if (code == MN_OK) code = mn_row_chunk_load_page(rows, page, bytes, err);
+        if (code == MN_OK)
+            code = mn_row_chunk_load_page(rows, page, bytes,
+                                          fetch.key->checkpoint != reading->checkpoint->id, err);
         free(page);
     }
     return code;
@@ -182,7 +184,8 @@ static int write_row_chunk(const struct reading *reading, uint32_t chunk,
     struct mn_row_pool *pool = mn_row_pool_new();
     mn_row_pool_set_limit(pool, SIZE_MAX);
     struct mn_row_chunk *rows =
-        mn_row_chunk_new(&rules, pool, version ? version->iteration : checkpoint->iteration);
+        mn_row_chunk_new(&rules, pool, chunk - reading->layout->dense_chunk_count,
+                         version ? version->iteration : checkpoint->iteration);
     int code = MN_OK;
     for (size_t i = 0; i <= checkpoint->n_bases && code == MN_OK; i++)
         code =

@@ -10,15 +10,9 @@
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
 
-static inline uint32_t scramble(uint32_t bits) {
-    bits = (bits ^ bits >> 16) * 0x7feb352dU;
-    bits = (bits ^ bits >> 15) * 0x846ca68bU;
-    return bits ^ bits >> 16;
-}
-
-/* In (-1, 1), evenly about 0. Narrow multiplications are the ones that every CPU has in vectors. */
+/* In (-1, 1), evenly about 0. */
 static inline float draw(uint64_t key, uint32_t index) {
-    uint32_t bits = scramble(scramble((uint32_t)key + index * 0x9e3779b9U) ^ (uint32_t)(key >> 32));
+    uint32_t bits = mn_row_random_bits(key, index);
     return (float)((int32_t)(bits >> 7 | 1) - (1 << 24)) * 0x1p-24f;
 }
 

@@ -121,7 +121,7 @@ static void begin_old_chunk(struct mn_importer *importer, uint32_t slice) {
     const Mn__ChunkVersion *version =
         checkpoint->versions ? mn_chunk_versions_at(checkpoint->versions, chunk) : NULL;
     importer->pool = mn_row_pool_new();
-    importer->old = mn_row_chunk_new(&importer->old_rules, importer->pool,
+    importer->old = mn_row_chunk_new(&importer->old_rules, importer->pool, slice,
                                      version ? version->iteration : checkpoint->iteration);
     importer->fetcher =
         mn_fetcher_new(&(struct mn_fetcher_config){.job = checkpoint->job,
@@ -144,8 +144,11 @@ int mn_importer_receive(struct mn_importer *importer, const struct mn_event *eve
     if (!importer->fetcher) return MN_OK;
     bool is_wanted;
     MN_TRY(mn_fetcher_receive(importer->fetcher, event, &is_wanted, err));
+    bool is_base =
+        event->message->fetched->fetch->key->checkpoint != importer->restore->checkpoint->id;
     if (is_wanted)
-        MN_TRY(mn_row_chunk_load_page(importer->old, event->payload, event->payload_bytes, err));
+        MN_TRY(mn_row_chunk_load_page(importer->old, event->payload, event->payload_bytes, is_base,
+                                      err));
     if (!mn_fetcher_is_done(importer->fetcher)) return MN_OK;
     mn_fetcher_free(importer->fetcher);
     importer->fetcher = NULL;

@@ -131,7 +131,7 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
         return MN_OK;
     }
     if (change->kind == MN__CHANGE__KIND__PAGE && is_filling)
-        return mn_row_chunk_load_page(chunk, payload, bytes, err);
+        return mn_row_chunk_load_page(chunk, payload, bytes, false, err);
     if (change->kind == MN__CHANGE__KIND__IMAGE && change->image)
         return mn_row_chunk_set_image(chunk, change->image, payload, bytes, err);
     if (change->kind == MN__CHANGE__KIND__COPY) {

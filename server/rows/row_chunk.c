@@ -8,6 +8,8 @@
 #include "lib/base/memory.h"
 #include "lib/model/row_initializer.h"
 #include "server/hyperparameters.h"
+#include "server/rows/row_buffer.h"
+#include "server/rows/row_eviction.h"
 
 enum {
     /* For each table in each chunk: four million candidates a table, in 60 MB. */
@@ -21,12 +23,15 @@ struct mn_row_chunk {
     const Mn__Model *model;
     struct mn_tickets tickets;
     struct mn_row_records *records;
+    struct mn_row_cache *cache; /* theirs */
+    struct mn_row_pool *pool;
+    uint32_t slice;
     mn_row_watcher *watcher;
     void *watcher_context;
 
     /* Sync only. */
-    struct mn_row_bytes *round;   /* the payload of each of the open round's tickets */
-    struct mn_row_bytes previous; /* segments: the weights that the last round replaced */
+    struct mn_row_buffer *round;   /* the payload of each of the open round's tickets */
+    struct mn_row_buffer previous; /* segments: the weights that the last round replaced */
 };
 
 /* An id that has been pushed too seldom to have a row. A count of 0 is an empty way. */
@@ -73,19 +78,22 @@ static inline uint32_t *id_index_slot(struct id_index index, const mn_row_id *id
 }
 
 struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct mn_row_pool *pool,
-                                      uint64_t iteration) {
+                                      uint32_t slice, uint64_t iteration) {
     struct mn_row_chunk *chunk = mn_alloc(1, sizeof *chunk);
-    *chunk = (struct mn_row_chunk){rules, rules->layout->model, mn_tickets_from(rules, iteration),
-                                   .records = mn_row_records_new(rules->layout->model, pool)};
+    *chunk = (struct mn_row_chunk){rules,
+                                   rules->layout->model,
+                                   mn_tickets_from(rules, iteration),
+                                   .records = mn_row_records_new(rules->layout->model, pool),
+                                   .pool = pool,
+                                   .slice = slice};
+    chunk->cache = mn_row_records_cache(chunk->records);
     chunk->round = mn_alloc(chunk->tickets.round_size, sizeof *chunk->round);
     return chunk;
 }
 
 static void empty_round(struct mn_row_chunk *chunk) {
-    for (size_t place = 0; place < chunk->tickets.round_size; place++) {
-        free(chunk->round[place].data);
-        chunk->round[place] = (struct mn_row_bytes){0};
-    }
+    for (size_t place = 0; place < chunk->tickets.round_size; place++)
+        mn_row_buffer_release(&chunk->round[place], chunk->pool);
 }
 
 void mn_row_chunk_free(struct mn_row_chunk *chunk) {
@@ -94,7 +102,7 @@ void mn_row_chunk_free(struct mn_row_chunk *chunk) {
     mn_row_records_free(chunk->records);
     mn_tickets_release(&chunk->tickets);
     free(chunk->round);
-    free(chunk->previous.data);
+    mn_row_buffer_release(&chunk->previous, chunk->pool);
     free(chunk);
 }
 
@@ -106,18 +114,23 @@ struct mn_row_records *mn_row_chunk_records(const struct mn_row_chunk *chunk) {
     return chunk->records;
 }
 
-static const struct mn_row_store *store_of(const struct mn_row_chunk *chunk, uint32_t store) {
-    return mn_row_records_store(chunk->records, store);
+struct mn_row_pool *mn_row_chunk_pool(const struct mn_row_chunk *chunk) {
+    return chunk->pool;
+}
+
+static uint32_t counts_store(const struct mn_row_chunk *chunk) {
+    return 2 * (uint32_t)chunk->model->n_tables;
 }
 
 /* One round's update: its gradients are summed by id, and each sum is admitted or dropped, and
  * applied. */
 
 static struct mn_row *open_zeroed(struct mn_row_chunk *chunk, uint32_t store, uint64_t id) {
-    struct mn_row *found = mn_row_store_find(store_of(chunk, store), id);
+    struct mn_row *found = mn_row_cache_find(chunk->cache, store, id);
     struct mn_row *row =
         mn_row_records_open(chunk->records, store, id, found, chunk->tickets.iteration + 1);
-    if (row && !found) memset(row->values, 0, store_of(chunk, store)->row_values * sizeof(float));
+    if (row && !found)
+        memset(row->values, 0, mn_row_cache_values(chunk->cache, store) * sizeof(float));
     return row;
 }
 
@@ -194,7 +207,7 @@ static bool keep_previous(struct mn_row_chunk *chunk, uint32_t table, const stru
     if (!chunk->rules->policy->is_sync) return true;
     uint32_t width = chunk->model->tables[table]->width;
     size_t bytes = mn_segment_bytes(sums->count, width);
-    if (!mn_row_bytes_reserve(&chunk->previous, bytes)) return false;
+    if (!mn_row_buffer_reserve(&chunk->previous, chunk->pool, bytes)) return false;
     struct mn_segment segment = mn_segment_begin(chunk->previous.data + chunk->previous.count,
                                                  table, (uint32_t)sums->count, width);
     memcpy(segment.ids, sums->ids, sums->count * sizeof *sums->ids);
@@ -203,40 +216,72 @@ static bool keep_previous(struct mn_row_chunk *chunk, uint32_t table, const stru
     return true;
 }
 
-static bool update_rows(struct mn_row_chunk *chunk, uint32_t index, const struct sums *sums,
-                        const struct mn_row_step *step, float *returned) {
-    const Mn__Table *table = chunk->model->tables[index];
-    const struct mn_row_store *store = store_of(chunk, index);
-    uint64_t oldest = mn_row_records_oldest_stamp(chunk->records, index, chunk->tickets.iteration);
-    float *previous;
-    if (!keep_previous(chunk, index, sums, &previous)) return false;
-    struct mn_row_finder finder;
-    mn_row_finder_start(&finder, store, sums->ids, sums->count, store->row_values);
-    for (size_t i = 0; i < sums->count; i++) {
-        uint64_t id = sums->ids[i];
-        struct mn_row *row = mn_row_finder_next(&finder);
-        bool is_new = !row || mn_row_stamp(row) < oldest, is_admitted = true;
-        if (is_new && !count_candidate(chunk, index, id, sums->pushes[i], &is_admitted))
-            return false;
-        if (!is_admitted) {
-            if (previous) mn_row_initialize(table, id, previous + i * table->width);
-            if (returned) mn_row_initialize(table, id, returned + i * table->width);
-            continue;
-        }
-        row = mn_row_records_open(chunk->records, index, id, row, chunk->tickets.iteration + 1);
-        if (!row) return false;
-        if (chunk->watcher) chunk->watcher(chunk->watcher_context, index, id, mn_row_stamp(row));
-        if (is_new) {
-            mn_row_initialize(table, id, row->values);
-            mn_row_initialize_state(table, row->values);
-        }
-        if (previous)
-            memcpy(previous + i * table->width, row->values, table->width * sizeof(float));
-        step->update(step, sums->gradients[i], row->values);
-        if (returned)
-            memcpy(returned + i * table->width, row->values, table->width * sizeof(float));
+/* Room for one row's values, if they are not stored as they are. Free it. */
+static float *scratch_for(const struct mn_row_form *form) {
+    return form->is_narrow ? mn_resize(NULL, form->values, sizeof(float)) : NULL;
+}
+
+struct update {
+    uint32_t table;
+    struct mn_row_form form;
+    struct mn_row_step step;
+    float *scratch;
+    float *previous, *returned; /* NULL, or room for each id's weights before and after */
+};
+
+/* Of the id at `place` among the sums. `row` is the one that the store has, or NULL. */
+static inline bool update_row(struct mn_row_chunk *chunk, const struct update *update,
+                              const struct sums *sums, size_t place, struct mn_row *row,
+                              bool is_new) {
+    const struct mn_row_form *form = &update->form;
+    uint64_t id = sums->ids[place], iteration = chunk->tickets.iteration + 1;
+    size_t at = place * form->width, bytes = form->width * sizeof(float);
+    bool is_admitted = true;
+    if (is_new && !count_candidate(chunk, update->table, id, sums->pushes[place], &is_admitted))
+        return false;
+    if (!is_admitted) {
+        if (update->previous) mn_row_form_initialize(form, id, update->previous + at);
+        if (update->returned) mn_row_form_initialize(form, id, update->returned + at);
+        return true;
     }
+    row = mn_row_records_open(chunk->records, update->table, id, row, iteration);
+    if (!row) return false;
+    if (chunk->watcher)
+        chunk->watcher(chunk->watcher_context, update->table, id, mn_row_stamp(row));
+    float *values = form->is_narrow ? update->scratch : row->values;
+    if (is_new) {
+        mn_row_form_initialize(form, id, values);
+        mn_row_initialize_state(form->table, values);
+    } else if (form->is_narrow) {
+        mn_row_form_widen(form, row->values, true, values);
+    }
+    if (update->previous) memcpy(update->previous + at, values, bytes);
+    update->step.update(&update->step, sums->gradients[place], values);
+    if (form->is_narrow) mn_row_form_narrow_update(form, id, iteration, values, row->values);
+    if (form->counts_updates) {
+        uint32_t updates = is_new ? 0 : mn_row_form_updates(form, row->values);
+        mn_row_form_set_updates(form, row->values, updates + (updates < UINT32_MAX));
+    }
+    if (update->returned) memcpy(update->returned + at, values, bytes);
     return true;
+}
+
+static bool update_rows(struct mn_row_chunk *chunk, struct update *update,
+                        const struct sums *sums) {
+    uint64_t oldest =
+        mn_row_records_oldest_stamp(chunk->records, update->table, chunk->tickets.iteration);
+    bool has_room = keep_previous(chunk, update->table, sums, &update->previous);
+    update->scratch = scratch_for(&update->form);
+    struct mn_row_finder finder;
+    mn_row_finder_start(&finder, chunk->cache, update->table, MN_ROWS_UPDATE, sums->ids,
+                        sums->count, update->form.stored_values);
+    for (size_t i = 0; has_room && i < sums->count; i++) {
+        struct mn_row *row = mn_row_finder_next(&finder);
+        has_room = update_row(chunk, update, sums, i, row, !row || mn_row_stamp(row) < oldest);
+    }
+    mn_row_finder_end(&finder);
+    free(update->scratch);
+    return has_room;
 }
 
 static void return_rows(struct mn_row_chunk *chunk, const struct mn_segment *segment,
@@ -245,33 +290,69 @@ static void return_rows(struct mn_row_chunk *chunk, const struct mn_segment *seg
     mn_row_chunk_pull(chunk, &latest, segment->table, segment->ids, segment->count, returned);
 }
 
+/* An evicted row's weights are lost to a pull of the round before, unless they are kept too. */
+static bool keep_evicted(void *context, uint32_t table, const struct mn_row_form *form,
+                         uint64_t id) {
+    struct mn_row_chunk *chunk = context;
+    if (!chunk->rules->policy->is_sync) return true;
+    const struct mn_row *row = mn_row_cache_find(chunk->cache, table, id);
+    if (!row) return false;
+    uint64_t stamp = mn_row_stamp(row), iteration = chunk->tickets.iteration;
+    if (stamp > mn_row_records_stamp(chunk->records, iteration) ||
+        stamp < mn_row_records_oldest_stamp(chunk->records, table, iteration))
+        return true;
+    float *weights;
+    if (!keep_previous(chunk, table, &(struct sums){&(mn_row_id){id}, .count = 1}, &weights))
+        return false;
+    mn_row_form_read(form, row->values, false, weights);
+    return true;
+}
+
+static bool hold_to_cap(struct mn_row_chunk *chunk, uint32_t index) {
+    const Mn__Table *table = chunk->model->tables[index];
+    struct mn_eviction eviction = {
+        chunk->records,
+        index,
+        mn_row_form_of(table),
+        mn_row_quota(table->max_rows, chunk->slice, chunk->rules->layout->row_chunk_count),
+        chunk->tickets.iteration + 1,
+        keep_evicted,
+        chunk};
+    return mn_rows_evict(&eviction);
+}
+
 static bool update_table(struct mn_row_chunk *chunk, const struct ordered_segment *segments,
                          size_t segment_count, const Mn__Step *step, double scale) {
     uint32_t index = segments->segment.table;
     const Mn__Table *table = chunk->model->tables[index];
-    struct mn_row *counter = open_zeroed(chunk, 2 * (uint32_t)chunk->model->n_tables, index);
+    struct mn_row *counter = open_zeroed(chunk, counts_store(chunk), index);
     if (!counter) return false;
     /* A job that resumes takes the table to have had a gradient in every earlier iteration. */
     uint64_t count = chunk->model->first_iteration + ++*(mn_row_id *)counter->values;
-    struct monsoon_group numbers = mn_hyperparameters_of_group(step, table->group);
-    struct mn_row_step row_step =
-        mn_optimizer_row_step(mn_optimizer_of(table->method), &numbers, table->width,
-                              scale * step->gradient_scale, count);
+    size_t ids = 0;
+    for (size_t i = 0; i < segment_count; i++) ids += segments[i].segment.count;
+    if (ids == 0) return !table->max_rows || hold_to_cap(chunk, index);
 
-    const struct mn_row_store *store = store_of(chunk, index);
-    size_t rows_before = store->count;
+    struct monsoon_group numbers = mn_hyperparameters_of_group(step, table->group);
+    uint64_t rows_before = mn_row_cache_count(chunk->cache, index);
     struct sums sums;
     bool has_room = sum_by_id(segments, segment_count, &sums);
-    /* As a task sends them: then each row is returned while it is at hand. */
-    bool are_distinct = segment_count == 1 && sums.count == segments->segment.count;
-    has_room = has_room && update_rows(chunk, index, &sums, &row_step,
-                                       are_distinct ? segments->returned : NULL);
-    for (size_t i = 0; has_room && !are_distinct && segments->returned && i < segment_count; i++)
-        return_rows(chunk, &segments[i].segment, segments[i].returned);
+    /* As a task sends them: then each row is returned while it is at hand, unless it may go. */
+    bool returns_at_once = segment_count == 1 && sums.count == ids && !table->max_rows;
+    struct update update = {index, mn_row_form_of(table),
+                            mn_optimizer_row_step(mn_optimizer_of(table->method), &numbers,
+                                                  table->width, scale * step->gradient_scale,
+                                                  count),
+                            .returned = returns_at_once ? segments->returned : NULL};
+    has_room = has_room && update_rows(chunk, &update, &sums);
     release_sums(&sums);
     /* A pull may still ask for the iteration that ends here. */
-    mn_row_records_sweep(chunk->records, index, SWEPT_ROWS * (store->count - rows_before),
+    mn_row_records_sweep(chunk->records, index,
+                         SWEPT_ROWS * (mn_row_cache_count(chunk->cache, index) - rows_before),
                          chunk->tickets.iteration);
+    has_room = has_room && (!table->max_rows || hold_to_cap(chunk, index));
+    for (size_t i = 0; has_room && !returns_at_once && segments->returned && i < segment_count; i++)
+        return_rows(chunk, &segments[i].segment, segments[i].returned);
     return has_room;
 }
 
@@ -283,7 +364,7 @@ static int compare_segments(const void *first, const void *second) {
 
 /* Applies one round: the payloads' sum, in their order, times `scale`. `returned` is NULL, or room
  * for the new weights of each row in the payloads. Returns false if there is no room. */
-static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_bytes *payloads,
+static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_buffer *payloads,
                         size_t payload_count, const Mn__Step *step, double scale, float *returned) {
     struct ordered_segment *segments = NULL;
     size_t count = 0;
@@ -295,8 +376,14 @@ static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_bytes *p
             MN_APPEND(segments, count, next);
         }
     }
-    if (count > 1) qsort(segments, count, sizeof *segments, compare_segments);
+    bool is_sorted = true;
+    for (size_t i = 1; i < count; i++)
+        is_sorted &= compare_segments(segments + i - 1, segments + i) < 0;
+    if (!is_sorted) qsort(segments, count, sizeof *segments, compare_segments);
 
+    /* So that one large round does not keep its room for good. */
+    if (chunk->previous.count < chunk->previous.room / 4)
+        mn_row_buffer_release(&chunk->previous, chunk->pool);
     chunk->previous.count = 0;
     bool has_room = true;
     for (size_t first = 0, end = 0; has_room && first < count; first = end) {
@@ -304,6 +391,8 @@ static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_bytes *p
         has_room = update_table(chunk, segments + first, end - first, step, scale);
     }
     free(segments);
+    mn_row_buffer_rest(&chunk->previous);
+    mn_row_cache_make_room(chunk->cache);
     mn_tickets_close_round(&chunk->tickets);
     return has_room;
 }
@@ -314,7 +403,7 @@ void mn_row_chunk_watch(struct mn_row_chunk *chunk, mn_row_watcher *watcher, voi
 }
 
 static struct mn_row *find_counter(const struct mn_row_chunk *chunk, uint32_t table) {
-    return mn_row_store_find(store_of(chunk, 2 * (uint32_t)chunk->model->n_tables), table);
+    return mn_row_cache_find(chunk->cache, counts_store(chunk), table);
 }
 
 uint64_t mn_row_chunk_updates(struct mn_row_chunk *chunk, uint32_t table) {
@@ -325,8 +414,8 @@ uint64_t mn_row_chunk_updates(struct mn_row_chunk *chunk, uint32_t table) {
 int mn_row_chunk_set_updates(struct mn_row_chunk *chunk, uint32_t table, uint64_t count,
                              struct mn_error *err) {
     struct mn_row *counter =
-        mn_row_records_open(chunk->records, 2 * (uint32_t)chunk->model->n_tables, table,
-                            find_counter(chunk, table), chunk->tickets.iteration);
+        mn_row_records_open(chunk->records, counts_store(chunk), table, find_counter(chunk, table),
+                            chunk->tickets.iteration);
     if (!counter) return mn_row_records_no_room(chunk->records, err);
     *(mn_row_id *)counter->values = count;
     return MN_OK;
@@ -386,16 +475,13 @@ static bool accept_values(const struct mn_row_chunk *chunk, const void *payload,
 
 static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *push) {
     const struct mn_tickets *tickets = &chunk->tickets;
-    struct mn_row_bytes *payload = &chunk->round[push->ticket % tickets->round_size];
+    struct mn_row_buffer *payload = &chunk->round[push->ticket % tickets->round_size];
     size_t bytes = push->step->is_noop ? 0 : push->bytes;
-    free(payload->data);
-    if (!mn_tickets_fill_round(tickets)) {
-        *payload = (struct mn_row_bytes){malloc(bytes + 1), .count = bytes};
-        if (payload->data && bytes) memcpy(payload->data, push->payload, bytes);
-        return payload->data != NULL;
-    }
+    mn_row_buffer_release(payload, chunk->pool);
+    if (!mn_tickets_fill_round(tickets))
+        return mn_row_buffer_append(payload, chunk->pool, push->payload, bytes);
     /* The last to come is used where it lies. */
-    *payload = (struct mn_row_bytes){(char *)push->payload, .count = bytes};
+    *payload = (struct mn_row_buffer){(char *)push->payload, .count = bytes};
     bool has_room = apply_round(chunk, chunk->round, tickets->round_size, tickets->step,
                                 1.0 / MN_MAX(tickets->contributors, 1), NULL);
     payload->data = NULL;
@@ -404,18 +490,28 @@ static bool add_to_round(struct mn_row_chunk *chunk, const struct mn_row_push *p
 }
 
 static bool store_segment(struct mn_row_chunk *chunk, const struct mn_segment *segment) {
-    const Mn__Table *table = chunk->model->tables[segment->table];
     if (find_counter(chunk, segment->table)) return true;
-    for (size_t i = 0; i < segment->count; i++) {
-        struct mn_row *row = mn_row_store_find(store_of(chunk, segment->table), segment->ids[i]);
-        row = mn_row_records_open(chunk->records, segment->table, segment->ids[i], row,
-                                  chunk->tickets.iteration);
-        if (!row) return false;
-        memcpy(row->values, segment->values + i * segment->row_values,
+    struct mn_row_form form = mn_row_form_of(chunk->model->tables[segment->table]);
+    float *scratch = scratch_for(&form);
+    struct mn_row_finder finder;
+    mn_row_finder_start(&finder, chunk->cache, segment->table, MN_ROWS_LOAD, segment->ids,
+                        segment->count, 0);
+    size_t stored = 0;
+    for (; stored < segment->count; stored++) {
+        struct mn_row *row =
+            mn_row_records_open(chunk->records, segment->table, segment->ids[stored],
+                                mn_row_finder_next(&finder), chunk->tickets.iteration);
+        if (!row) break;
+        float *values = form.is_narrow ? scratch : row->values;
+        memcpy(values, segment->values + stored * segment->row_values,
                segment->row_values * sizeof(float));
-        if (segment->row_values == table->width) mn_row_initialize_state(table, row->values);
+        if (segment->row_values == form.width) mn_row_initialize_state(form.table, values);
+        if (form.is_narrow) mn_row_form_narrow(&form, values, row->values);
+        mn_row_form_set_updates(&form, row->values, 0);
     }
-    return true;
+    mn_row_finder_end(&finder);
+    free(scratch);
+    return stored == segment->count;
 }
 
 static int store_rows(struct mn_row_chunk *chunk, const void *payload, size_t bytes,
@@ -435,8 +531,8 @@ static int store_rows(struct mn_row_chunk *chunk, const void *payload, size_t by
 int mn_row_chunk_push(struct mn_row_chunk *chunk, const struct mn_row_push *push,
                       Mn__ChunkReply *reply, struct mn_error *err) {
     if (!push->step) return store_rows(chunk, push->payload, push->bytes, reply, err);
-    struct mn_row_bytes payload = {(char *)push->payload,
-                                   .count = push->step->is_noop ? 0 : push->bytes};
+    struct mn_row_buffer payload = {(char *)push->payload,
+                                    .count = push->step->is_noop ? 0 : push->bytes};
     bool is_sync = chunk->rules->policy->is_sync, has_returned = false;
     if (mn_tickets_have(&chunk->tickets, push->ticket)) {
         /* Here a push of rows is deduplicated, as in mn_chunk_push. */
@@ -484,69 +580,67 @@ bool mn_row_chunk_has(const struct mn_row_chunk *chunk, const Mn__Pull *pull,
 /* Only a replacement asks for the round before, so its index is made when it does. */
 static void restore_previous(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
                              size_t count, float *values) {
+    struct id_index index = id_index_for(count);
+    if (!index.slots) abort(); /* a small part of what the pull's values took */
+    for (uint32_t i = 0; i < count; i++) *id_index_slot(index, ids, ids[i]) = i + 1;
+    size_t width = chunk->model->tables[table]->width, bytes = width * sizeof(float);
     struct mn_segment old;
-    for (size_t at = 0; mn_segment_next(chunk->previous.data, chunk->previous.count, &at, &old);) {
-        if (old.table != table) continue;
-        struct id_index index = id_index_for(old.count);
-        if (!index.slots) abort(); /* a small part of what the round took, and has freed */
-        for (uint32_t i = 0; i < old.count; i++) *id_index_slot(index, old.ids, old.ids[i]) = i + 1;
-        for (size_t i = 0, width = old.row_values; i < count; i++) {
-            uint32_t place = *id_index_slot(index, old.ids, ids[i]);
-            if (place)
-                memcpy(values + i * width, old.values + (place - 1) * width, width * sizeof(float));
+    for (size_t at = 0; mn_segment_next(chunk->previous.data, chunk->previous.count, &at, &old);)
+        for (size_t i = 0; old.table == table && i < old.count; i++) {
+            uint32_t place = *id_index_slot(index, ids, old.ids[i]);
+            if (place) memcpy(values + (place - 1) * width, old.values + i * width, bytes);
         }
-        free(index.slots);
+    for (size_t i = 0; i < count; i++) {
+        size_t last = *id_index_slot(index, ids, ids[i]) - 1;
+        if (last != i) memcpy(values + i * width, values + last * width, bytes);
     }
-}
-
-/* What a row was at the cut, or else the row itself; NULL if it is absent or has expired. */
-static const struct mn_row *visible(const struct mn_row_chunk *chunk, bool is_cut, uint32_t table,
-                                    uint64_t oldest_stamp, const struct mn_row *row) {
-    if (is_cut) return mn_row_records_at_cut(chunk->records, table, row);
-    return row && mn_row_stamp(row) >= oldest_stamp ? row : NULL;
+    free(index.slots);
 }
 
 void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_t table,
                        const mn_row_id *ids, size_t count, float *values) {
-    const Mn__Table *declared = chunk->model->tables[table];
-    size_t width = declared->width;
+    struct mn_row_form form = mn_row_form_of(chunk->model->tables[table]);
     uint64_t iteration = iteration_of(chunk, pull),
              oldest = mn_row_records_oldest_stamp(chunk->records, table, iteration);
     struct mn_row_finder finder;
-    mn_row_finder_start(&finder, store_of(chunk, table), ids, count, width);
+    mn_row_finder_start(&finder, chunk->cache, table, MN_ROWS_READ, ids, count,
+                        form.stored_weights);
     for (size_t i = 0; i < count; i++) {
-        const struct mn_row *row =
-            visible(chunk, pull->is_cut, table, oldest, mn_row_finder_next(&finder));
-        if (row)
-            memcpy(values + i * width, row->values, width * sizeof(float));
+        const struct mn_row *row = mn_row_finder_next(&finder);
+        if (pull->is_cut) row = mn_row_records_at_cut(chunk->records, table, ids[i], row);
+        if (row && mn_row_stamp(row) >= oldest)
+            mn_row_form_read(&form, row->values, false, values + i * form.width);
         else
-            mn_row_initialize(declared, ids[i], values + i * width);
+            mn_row_form_initialize(&form, ids[i], values + i * form.width);
     }
+    mn_row_finder_end(&finder);
     if (!pull->is_cut && iteration < chunk->tickets.iteration)
         restore_previous(chunk, table, ids, count, values);
 }
 
+void mn_row_chunk_expect(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
+                         size_t count) {
+    mn_row_cache_expect(chunk->cache, table, ids, count);
+}
+
 static size_t scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                    uint64_t *cursor, void *segment, uint64_t *stamps) {
-    const struct mn_row_store *store = store_of(chunk, table);
-    uint32_t values = with_state ? store->row_values : chunk->model->tables[table]->width;
+    struct mn_row_form form = mn_row_form_of(chunk->model->tables[table]);
+    uint32_t values = with_state ? form.values : form.width;
     size_t room =
         (MN_BATCH_BYTES - MN_SEGMENT_HEAD_BYTES) / (sizeof(uint64_t) + values * sizeof(float));
-    struct mn_row *found[MN_SCANNED_ROWS];
-    const struct mn_row *rows[MN_SCANNED_ROWS];
-    uint64_t oldest = mn_row_records_oldest_stamp(chunk->records, table, chunk->tickets.iteration);
-    uint32_t count = 0;
-    for (size_t i = 0, end = mn_row_store_scan(store, cursor, MN_MIN(room, MN_SCANNED_ROWS), found);
-         i < end; i++)
-        if ((rows[count] = visible(chunk, is_cut, table, oldest, found[i]))) count++;
-
-    struct mn_segment out = mn_segment_begin(segment, table, count, values);
-    for (size_t i = 0; i < count; i++) {
-        out.ids[i] = rows[i]->id;
-        memcpy(out.values + i * values, rows[i]->values, values * sizeof(float));
-        if (stamps) stamps[i] = mn_row_stamp(rows[i]);
+    struct mn_row_run run;
+    mn_row_run_start(&run, *cursor, UINT64_MAX, room);
+    mn_row_records_scan(chunk->records, table, is_cut, chunk->tickets.iteration, &run);
+    struct mn_segment out = mn_segment_begin(segment, table, (uint32_t)run.count, values);
+    for (size_t i = 0; i < run.count; i++) {
+        out.ids[i] = run.rows[i]->id;
+        mn_row_form_read(&form, run.rows[i]->values, with_state, out.values + i * values);
+        if (stamps) stamps[i] = mn_row_stamp(run.rows[i]);
     }
-    return mn_segment_bytes(count, values);
+    mn_row_run_release(&run);
+    *cursor = run.last + 1;
+    return mn_segment_bytes(out.count, values);
 }
 
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
@@ -577,14 +671,15 @@ bool mn_row_chunk_begin_restore(struct mn_row_chunk *chunk, const Mn__ChunkVersi
     return !version || mn_tickets_from_version(&chunk->tickets, version);
 }
 
-int mn_row_chunk_load_page(struct mn_row_chunk *chunk, const void *page, size_t bytes,
+int mn_row_chunk_load_page(struct mn_row_chunk *chunk, const void *page, size_t bytes, bool is_base,
                            struct mn_error *err) {
-    return mn_row_records_load_page(chunk->records, chunk->tickets.iteration, page, bytes, err);
+    return mn_row_records_load_page(chunk->records, chunk->tickets.iteration, page, bytes, is_base,
+                                    err);
 }
 
 /* An image's payload is the size (u64) and bytes of each of these: the round's payloads, and last
  * the previous weights. */
-static struct mn_row_bytes *image_part(struct mn_row_chunk *chunk, size_t index) {
+static struct mn_row_buffer *image_part(struct mn_row_chunk *chunk, size_t index) {
     if (index > chunk->tickets.round_size) return NULL;
     return index < chunk->tickets.round_size ? &chunk->round[index] : &chunk->previous;
 }
@@ -594,7 +689,7 @@ void *mn_row_chunk_image(struct mn_row_chunk *chunk, Mn__ChunkImage *image, size
     *image = mn_tickets_image(&chunk->tickets);
     image->has_copy_iteration = cut != NULL;
     image->copy_iteration = cut ? *cut : 0;
-    const struct mn_row_bytes *part;
+    const struct mn_row_buffer *part;
     *bytes = 0;
     for (size_t i = 0; (part = image_part(chunk, i)); i++) *bytes += sizeof(uint64_t) + part->count;
     char *payload = mn_resize(NULL, *bytes, 1), *at = payload;
@@ -614,7 +709,7 @@ int mn_row_chunk_set_image(struct mn_row_chunk *chunk, const Mn__ChunkImage *ima
         return mn_fail(err, MN_EINVAL, "an image that does not fit its row chunk");
 
     const char *at = payload, *end = at + bytes;
-    struct mn_row_bytes *part;
+    struct mn_row_buffer *part;
     for (size_t i = 0; (part = image_part(chunk, i)); i++) {
         uint64_t count = (size_t)(end - at) < sizeof count ? UINT64_MAX : *(const mn_row_id *)at;
         if (count == UINT64_MAX || count > (size_t)(end - at) - sizeof count ||
@@ -622,8 +717,9 @@ int mn_row_chunk_set_image(struct mn_row_chunk *chunk, const Mn__ChunkImage *ima
             return mn_fail(err, MN_EINVAL, "an image whose round is cut short");
         at += sizeof count;
         MN_TRY(check_segments(chunk, at, count, false, err));
-        free(part->data);
-        *part = (struct mn_row_bytes){count ? mn_copy_bytes(at, count) : NULL, count, count};
+        mn_row_buffer_release(part, chunk->pool);
+        if (!mn_row_buffer_append(part, chunk->pool, at, count))
+            return mn_row_records_no_room(chunk->records, err);
         at += count;
     }
     mn_row_records_end_filling(chunk->records, cut);

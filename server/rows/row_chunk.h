@@ -3,6 +3,7 @@
  * - No push is too stale: the chunk's updates say little about those of a row.
  * - A pull changes nothing. A row that is absent or has expired is answered from the initializer.
  * - A cut copies nothing at first: see row_records.h.
+ * - Any call that takes or gives rows may wait for the disk: see row_cache.h.
  *
  * Payloads are as in lib/model/row_format.h, and of any size. */
 #pragma once
@@ -12,13 +13,15 @@
 
 struct mn_row_chunk;
 
-/* `rules` and `pool` outlive the chunk. It starts at `iteration`, with no rows. */
+/* `rules` and `pool` outlive the chunk, which is number `slice` of the job's row chunks. It starts
+ * at `iteration`, with no rows. */
 struct mn_row_chunk *mn_row_chunk_new(const struct mn_job_rules *rules, struct mn_row_pool *pool,
-                                      uint64_t iteration);
+                                      uint32_t slice, uint64_t iteration);
 void mn_row_chunk_free(struct mn_row_chunk *chunk);
 
 const struct mn_tickets *mn_row_chunk_tickets(const struct mn_row_chunk *chunk);
 struct mn_row_records *mn_row_chunk_records(const struct mn_row_chunk *chunk);
+struct mn_row_pool *mn_row_chunk_pool(const struct mn_row_chunk *chunk);
 
 /* A table counts an update (Adam's step) if there is a segment for it, so a ticket with a gradient
  * for a table sends one to every chunk, though it be empty.
@@ -64,8 +67,6 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment);
 
-enum { MN_SCANNED_ROWS = 4096 };
-
 /* Likewise as it is, and with each row's stamp. */
 size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
                                  uint64_t *cursor, void *segment, uint64_t stamps[MN_SCANNED_ROWS]);
@@ -80,14 +81,19 @@ uint64_t mn_row_chunk_updates(struct mn_row_chunk *chunk, uint32_t table);
 int mn_row_chunk_set_updates(struct mn_row_chunk *chunk, uint32_t table, uint64_t count,
                              struct mn_error *err);
 
+/* These rows will soon be pulled or pushed. Tell all of a request's chunks first, and a slow disk
+ * works on all their reads at once. */
+void mn_row_chunk_expect(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
+                         size_t count);
+
 /* A cut at whatever iteration the chunk stands at, for a checkpoint. */
 void mn_row_chunk_snapshot(struct mn_row_chunk *chunk);
 
 /* A restore begins with the version (NULL if the checkpoint was written from a cut), since the
- * rows' stamps are judged by it. Returns false if it does not fit the job. Then the pages follow.
- */
+ * rows' stamps are judged by it. Returns false if it does not fit the job. Then the pages follow,
+ * with `is_base` for those of the checkpoint's bases. */
 bool mn_row_chunk_begin_restore(struct mn_row_chunk *chunk, const Mn__ChunkVersion *version);
-int mn_row_chunk_load_page(struct mn_row_chunk *chunk, const void *page, size_t bytes,
+int mn_row_chunk_load_page(struct mn_row_chunk *chunk, const void *page, size_t bytes, bool is_base,
                            struct mn_error *err);
 
 /* All but the records: the last thing that a new follower is sent. The image borrows from the

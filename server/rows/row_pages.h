@@ -6,7 +6,9 @@
  *               record's stamp (u64) before its values
  *
  * With T tables, stores 0 to T - 1 have their rows, the next T their candidates for admission, and
- * store 2T their counts of updates. In a checkpoint, the part's file gives each page a checksum. */
+ * store 2T their counts of updates. A row's values are as in row_form.h. In a follower's journal, a
+ * segment with no values names rows that were evicted. In a checkpoint, the part's file gives each
+ * page a checksum. */
 #pragma once
 
 #include "lib/model/row_format.h"

@@ -1,6 +1,8 @@
 #include "server/rows/row_pool.h"
 
+#include <assert.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -8,6 +10,7 @@
 
 #include "lib/base/memory.h"
 #include "server/rows/prefaulter.h"
+#include "server/rows/row_disk.h"
 
 enum {
     FIRST_REGION_BYTES = 1 << 20,
@@ -15,6 +18,9 @@ enum {
     PREFAULTED_REGION_BYTES = 32 << 20, /* a smaller table is not worth a thread */
     LINE_BYTES = 64,
     KEPT_SPARE_BYTES = 8 << 20, /* with their pages, since the next cut will want them */
+    LIMIT_FOR_SPARE_BYTE = 64,
+    LIMIT_FOR_BUFFER_BYTE = 8,
+    LEAST_BUFFER_BYTES = 2 << 20,
     TRIMMED_AT_ONCE = 64,
 };
 
@@ -39,17 +45,25 @@ struct mn_row_pool {
     size_t size_count;
     _Atomic size_t bytes;
     size_t limit_bytes;
+
+    struct mn_row_disk *disk;
+    const char *folder;
+    size_t held_bytes, most_held_bytes;
+    bool has_refused_buffer;
+    size_t cache_count, share_bytes;
+    _Atomic size_t most_used_bytes; /* by one cache, ever */
 };
 
 struct mn_row_pool *mn_row_pool_new(void) {
     struct mn_row_pool *pool = mn_alloc(1, sizeof *pool);
     pthread_mutex_init(&pool->lock, NULL);
-    pool->limit_bytes = SIZE_MAX;
+    pool->limit_bytes = pool->share_bytes = SIZE_MAX;
     return pool;
 }
 
 void mn_row_pool_free(struct mn_row_pool *pool) {
     if (!pool) return;
+    mn_row_disk_free(pool->disk);
     mn_prefaulter_free(pool->prefaulter);
     for (size_t i = 0; i < pool->region_count; i++)
         mn_pages_free(pool->regions[i].start, pool->regions[i].bytes);
@@ -60,8 +74,75 @@ void mn_row_pool_free(struct mn_row_pool *pool) {
     free(pool);
 }
 
+void mn_row_pool_spill_to(struct mn_row_pool *pool, const char *folder) {
+    assert(!pool->disk && pool->cache_count == 0);
+    pool->disk = mn_row_disk_new(folder);
+    pool->folder = folder;
+}
+
+const char *mn_row_pool_folder(const struct mn_row_pool *pool) {
+    return pool->folder;
+}
+
+struct mn_row_disk *mn_row_pool_disk(const struct mn_row_pool *pool) {
+    return pool->disk;
+}
+
+static void divide(struct mn_row_pool *pool) {
+    size_t for_buffers = MN_MIN(pool->most_held_bytes, pool->limit_bytes / LIMIT_FOR_BUFFER_BYTE);
+    pool->share_bytes = (pool->limit_bytes - for_buffers) / MN_MAX(pool->cache_count, 1);
+}
+
 void mn_row_pool_set_limit(struct mn_row_pool *pool, size_t bytes) {
     pool->limit_bytes = bytes;
+    divide(pool);
+}
+
+void mn_row_pool_join(struct mn_row_pool *pool) {
+    pool->cache_count++;
+    divide(pool);
+}
+
+void mn_row_pool_leave(struct mn_row_pool *pool) {
+    pool->cache_count--;
+    divide(pool);
+}
+
+size_t mn_row_pool_share(const struct mn_row_pool *pool) {
+    return pool->share_bytes;
+}
+
+void mn_row_pool_note_use(struct mn_row_pool *pool, size_t bytes) {
+    size_t most = pool->most_used_bytes;
+    while (most < bytes && !atomic_compare_exchange_weak(&pool->most_used_bytes, &most, bytes))
+        continue;
+}
+
+bool mn_row_pool_needs_disk(const struct mn_row_pool *pool) {
+    return pool->disk && (mn_row_disk_is_used(pool->disk) || pool->has_refused_buffer ||
+                          pool->most_used_bytes > pool->share_bytes - pool->share_bytes / 16);
+}
+
+bool mn_row_pool_hold(struct mn_row_pool *pool, size_t bytes, bool insists) {
+    pthread_mutex_lock(&pool->lock);
+    size_t allowed = MN_MAX(pool->limit_bytes / LIMIT_FOR_BUFFER_BYTE, LEAST_BUFFER_BYTES);
+    bool fits = pool->disk ? insists || pool->held_bytes + bytes <= allowed
+                           : pool->bytes + bytes <= pool->limit_bytes;
+    pool->has_refused_buffer |= !fits;
+    if (fits) {
+        pool->bytes += bytes;
+        pool->held_bytes += bytes;
+        pool->most_held_bytes = MN_MAX(pool->most_held_bytes, pool->held_bytes);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return fits;
+}
+
+void mn_row_pool_let_go(struct mn_row_pool *pool, size_t bytes) {
+    pthread_mutex_lock(&pool->lock);
+    pool->bytes -= bytes;
+    pool->held_bytes -= bytes;
+    pthread_mutex_unlock(&pool->lock);
 }
 
 size_t mn_row_pool_limit(const struct mn_row_pool *pool) {
@@ -94,13 +175,16 @@ static void *cut_block(struct mn_row_pool *pool, size_t bytes) {
     }
     struct region last = pool->regions[pool->region_count - 1];
     char *block = last.start + pool->used_bytes;
-    mn_prefaulter_follow(pool->prefaulter, block + bytes, last.start + last.bytes);
+    size_t allowed = pool->limit_bytes - MN_MIN(pool->limit_bytes, pool->bytes);
+    if (allowed > bytes)
+        mn_prefaulter_follow(pool->prefaulter, block + bytes,
+                             block + MN_MIN(last.bytes - pool->used_bytes, allowed));
     pool->used_bytes += mn_round_up(bytes, LINE_BYTES);
     return block;
 }
 
 static void *take(struct mn_row_pool *pool, size_t bytes) {
-    if (pool->bytes + bytes > pool->limit_bytes) return NULL;
+    if (!pool->disk && pool->bytes + bytes > pool->limit_bytes) return NULL;
     struct spares *spares = spares_of(pool, bytes);
     void *block = spares->count ? spares->blocks[--spares->count] : cut_block(pool, bytes);
     spares->trimmed = MN_MIN(spares->trimmed, spares->count);
@@ -127,10 +211,10 @@ void mn_row_pool_give(struct mn_row_pool *pool, void *block, size_t bytes) {
 }
 
 bool mn_row_pool_trim(struct mn_row_pool *pool) {
-    size_t done = 0;
+    size_t done = 0, kept = MN_MIN(KEPT_SPARE_BYTES, pool->limit_bytes / LIMIT_FOR_SPARE_BYTE);
     for (size_t i = 0; i < pool->size_count; i++) {
         struct spares *spares = &pool->spares[i];
-        while ((spares->count - spares->trimmed) * spares->block_bytes > KEPT_SPARE_BYTES) {
+        while ((spares->count - spares->trimmed) * spares->block_bytes > kept) {
             if (done++ == TRIMMED_AT_ONCE) return true;
             char *block = spares->blocks[spares->trimmed++];
             size_t page = (size_t)sysconf(_SC_PAGESIZE), lead = -(uintptr_t)block % page;

@@ -5,12 +5,13 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "server/rows/row_form.h"
 #include "server/tickets.h"
 
 enum {
     STAMP_VALUES = 2,
     SEGMENT_ROWS = 1024,
-    SEGMENTS_IN_PAGE = 8,
+    ROWS_SEEN_FOR_PAGE = 8 * SEGMENT_ROWS,
     /* A writer takes the chunks in turn, so small pages bring it back soon to each backlog. */
     SAVED_PAGE_BYTES = 96 << 10,
 };
@@ -24,7 +25,7 @@ _Static_assert(sizeof(struct head) == 24, "no padding");
 
 struct changed_row {
     uint32_t store;
-    const struct mn_row *row;
+    uint64_t id;
 };
 
 enum cut_state {
@@ -38,7 +39,7 @@ struct mn_row_records {
     struct mn_row_pool *pool;
 
     /* The stores, and then for each the records as the cut had them, where they have changed. */
-    struct mn_row_store *stores;
+    struct mn_row_cache *cache;
     uint32_t store_count;
     enum cut_state cut;
     uint64_t cut_iteration;
@@ -58,33 +59,39 @@ struct mn_row_records {
 struct mn_row_records *mn_row_records_new(const Mn__Model *model, struct mn_row_pool *pool) {
     struct mn_row_records *records = mn_alloc(1, sizeof *records);
     uint32_t count = 2 * (uint32_t)model->n_tables + 1;
-    *records = (struct mn_row_records){
-        model, pool, mn_alloc(2 * (size_t)count, sizeof *records->stores), .store_count = count};
+    uint32_t *values = mn_alloc(2 * (size_t)count, sizeof *values);
     for (uint32_t i = 0; i < count; i++) {
-        uint32_t values = i < 2 * model->n_tables ? MN_CANDIDATE_VALUES : MN_COUNT_VALUES;
-        if (i < model->n_tables) values = mn_table_row_values(model->tables[i]);
-        records->stores[i] = records->stores[count + i] = mn_row_store_empty(pool, values);
+        values[i] = i < 2 * model->n_tables ? MN_CANDIDATE_VALUES : MN_COUNT_VALUES;
+        if (i < model->n_tables) values[i] = mn_row_form_of(model->tables[i]).stored_values;
+        values[count + i] = values[i];
     }
+    *records = (struct mn_row_records){model, pool, mn_row_cache_new(pool, values, 2 * count),
+                                       .store_count = count};
     return records;
 }
 
 void mn_row_records_free(struct mn_row_records *records) {
     if (!records) return;
-    for (uint32_t i = 0; i < 2 * records->store_count; i++) mn_row_store_clear(&records->stores[i]);
-    free(records->stores);
+    mn_row_cache_free(records->cache);
     free(records->backlog.data);
     free(records->journal);
     free(records);
 }
 
 int mn_row_records_no_room(const struct mn_row_records *records, struct mn_error *err) {
+    if (mn_row_pool_disk(records->pool))
+        return mn_fail(err, MN_ENOMEM,
+                       "this server's host has no memory left, with %.1f MB of rows; give the "
+                       "server a lower --row-memory, so that more rows go to its disk",
+                       (double)mn_row_pool_bytes(records->pool) / 1e6);
     return mn_fail(err, MN_ENOMEM,
-                   "the tables' rows have outgrown this server's memory, at %.1f MB; use more "
-                   "servers, give them more --memory, or hold the rows back by admission or expiry",
+                   "the tables' rows have outgrown this server's memory, at %.1f MB; start it with "
+                   "--state, so that cold rows go to its disk, use more servers or --memory, or "
+                   "hold the rows back by admission, expiry or max_rows",
                    (double)mn_row_pool_bytes(records->pool) / 1e6);
 }
 
-bool mn_row_bytes_reserve(struct mn_row_bytes *bytes, size_t more) {
+static bool reserve(struct mn_row_bytes *bytes, size_t more) {
     size_t end = bytes->count + more;
     if (end <= bytes->room) return true;
     char *data = realloc(bytes->data, end + end / 4);
@@ -94,13 +101,24 @@ bool mn_row_bytes_reserve(struct mn_row_bytes *bytes, size_t more) {
     return true;
 }
 
-const struct mn_row_store *mn_row_records_store(const struct mn_row_records *records,
-                                                uint32_t store) {
-    return &records->stores[store];
+struct mn_row_cache *mn_row_records_cache(const struct mn_row_records *records) {
+    return records->cache;
 }
 
 static uint64_t stamp_of(const struct mn_row_records *records, uint64_t iteration) {
     return iteration - records->model->first_iteration;
+}
+
+uint64_t mn_row_records_stamp(const struct mn_row_records *records, uint64_t iteration) {
+    return stamp_of(records, iteration);
+}
+
+static uint32_t row_bytes_of(const struct mn_row_records *records, uint32_t store) {
+    return mn_row_bytes_for(mn_row_cache_values(records->cache, store));
+}
+
+static bool is_capped(const struct mn_row_records *records, uint32_t store) {
+    return store < records->model->n_tables && records->model->tables[store]->max_rows > 0;
 }
 
 uint64_t mn_row_records_oldest_stamp(const struct mn_row_records *records, uint32_t store,
@@ -111,9 +129,15 @@ uint64_t mn_row_records_oldest_stamp(const struct mn_row_records *records, uint3
     return expiry && now >= expiry ? now - expiry + 1 : 0;
 }
 
+/* At that iteration, the store's records with a lower stamp need not be kept. */
+static uint64_t oldest_kept_stamp(const struct mn_row_records *records, uint32_t store,
+                                  uint64_t iteration) {
+    return is_capped(records, store) ? 0 : mn_row_records_oldest_stamp(records, store, iteration);
+}
+
 static size_t write_segment(const struct mn_row_records *records, uint32_t store,
                             const struct mn_row *const *rows, uint32_t count, void *at) {
-    uint32_t values = records->stores[store].row_values;
+    uint32_t values = mn_row_cache_values(records->cache, store);
     struct mn_segment segment = mn_segment_begin(at, store, count, STAMP_VALUES + values);
     for (size_t i = 0; i < count; i++) {
         float *record = segment.values + i * segment.row_values;
@@ -127,65 +151,91 @@ static size_t write_segment(const struct mn_row_records *records, uint32_t store
 static bool add_to_backlog(struct mn_row_records *records, uint32_t store,
                            const struct mn_row *row) {
     struct mn_row_cursor place = {store, .position = mn_row_position(row->id)};
-    if (mn_row_stamp(row) < records->first_saved_stamp ||
+    if ((mn_row_stamp(row) < records->first_saved_stamp && !is_capped(records, store)) ||
         mn_row_cursor_is_before(place, records->saved))
         return true;
     struct mn_row_bytes *backlog = &records->backlog;
-    if (!mn_row_bytes_reserve(backlog, MN_SEGMENT_HEAD_BYTES + records->stores[store].row_bytes))
-        return false;
+    if (!reserve(backlog, MN_SEGMENT_HEAD_BYTES + row_bytes_of(records, store))) return false;
     backlog->count += write_segment(records, store, &row, 1, backlog->data + backlog->count);
     return true;
 }
 
-static void note_change(struct mn_row_records *records, uint32_t store, const struct mn_row *row) {
+static void note_change(struct mn_row_records *records, uint32_t store, uint64_t id) {
     if (records->keeps_journal)
-        MN_APPEND(records->journal, records->journal_count, (struct changed_row){store, row});
+        MN_APPEND(records->journal, records->journal_count, (struct changed_row){store, id});
 }
 
+/* For a record that is about to change or go, while there is a cut. */
 static bool set_aside(struct mn_row_records *records, uint32_t store, const struct mn_row *row) {
+    if (mn_row_stamp(row) > stamp_of(records, records->cut_iteration)) return true;
     if (records->cut == CUT_SAVING) return add_to_backlog(records, store, row);
-    struct mn_row_store *aside = &records->stores[records->store_count + store];
-    struct mn_row *old = mn_row_store_add(aside, row->id);
+    struct mn_row *old = mn_row_cache_add(records->cache, records->store_count + store, row->id);
     if (!old) return false;
     mn_row_set_stamp(old, mn_row_stamp(row));
-    memcpy(old->values, row->values, aside->row_values * sizeof(float));
-    note_change(records, records->store_count + store, old);
+    memcpy(old->values, row->values, mn_row_cache_values(records->cache, store) * sizeof(float));
+    note_change(records, records->store_count + store, row->id);
     return true;
 }
 
 struct mn_row *mn_row_records_open(struct mn_row_records *records, uint32_t store, uint64_t id,
                                    struct mn_row *row, uint64_t iteration) {
     if (row && records->cut != NO_CUT && iteration > records->cut_iteration &&
-        mn_row_stamp(row) <= stamp_of(records, records->cut_iteration) &&
         !set_aside(records, store, row))
         return NULL;
-    if (!row) row = mn_row_store_add(&records->stores[store], id);
+    if (!row) row = mn_row_cache_add(records->cache, store, id);
     if (!row) return NULL;
     mn_row_set_stamp(row, stamp_of(records, iteration));
-    note_change(records, store, row);
+    note_change(records, store, id);
     return row;
 }
 
-const struct mn_row *mn_row_records_at_cut(const struct mn_row_records *records, uint32_t store,
-                                           const struct mn_row *row) {
+bool mn_row_records_evict(struct mn_row_records *records, uint32_t table, uint64_t id) {
+    if (records->cut != NO_CUT) {
+        const struct mn_row *row = mn_row_cache_find(records->cache, table, id);
+        if (!row || !set_aside(records, table, row)) return false;
+    }
+    mn_row_cache_remove(records->cache, table, id);
+    note_change(records, table, id);
+    mn_row_cache_make_room(records->cache);
+    return true;
+}
+
+const struct mn_row *mn_row_records_at_cut(const struct mn_row_records *records, uint32_t table,
+                                           uint64_t id, const struct mn_row *row) {
     assert(records->cut != NO_CUT);
-    if (row && mn_row_stamp(row) > stamp_of(records, records->cut_iteration))
-        row = mn_row_store_find(&records->stores[records->store_count + store], row->id);
-    bool is_there = row && mn_row_stamp(row) >=
-                               mn_row_records_oldest_stamp(records, store, records->cut_iteration);
-    return is_there ? row : NULL;
+    if (row && mn_row_stamp(row) <= stamp_of(records, records->cut_iteration)) return row;
+    return mn_row_cache_find(records->cache, records->store_count + table, id);
+}
+
+/* Gives the records with that stamp or a later one. Those of the cut are the unchanged, and those
+ * that were set aside. */
+static void scan_store(const struct mn_row_records *records, uint32_t store, bool is_cut,
+                       uint64_t first_stamp, struct mn_row_run *run) {
+    mn_row_cache_scan(records->cache, store, first_stamp, run);
+    if (!is_cut) return;
+    assert(records->cut != NO_CUT);
+    mn_row_run_filter(run, 0, stamp_of(records, records->cut_iteration));
+    struct mn_row_run aside;
+    mn_row_run_start(&aside, run->first, run->last, run->limit);
+    mn_row_cache_scan(records->cache, records->store_count + store, first_stamp, &aside);
+    mn_row_run_merge(run, &aside);
+}
+
+void mn_row_records_scan(const struct mn_row_records *records, uint32_t table, bool is_cut,
+                         uint64_t iteration, struct mn_row_run *run) {
+    if (is_cut) iteration = records->cut_iteration;
+    scan_store(records, table, is_cut, mn_row_records_oldest_stamp(records, table, iteration), run);
 }
 
 void mn_row_records_sweep(struct mn_row_records *records, uint32_t table, size_t count,
                           uint64_t iteration) {
-    uint64_t oldest = mn_row_records_oldest_stamp(
-        records, table, records->cut != NO_CUT ? records->cut_iteration : iteration);
-    if (oldest > 0) mn_row_store_sweep(&records->stores[table], count, oldest);
+    if (records->cut != NO_CUT) iteration = records->cut_iteration;
+    mn_row_cache_sweep(records->cache, table, count, oldest_kept_stamp(records, table, iteration));
 }
 
 static void end_cut(struct mn_row_records *records) {
     for (uint32_t i = 0; i < records->store_count; i++)
-        mn_row_store_clear(&records->stores[records->store_count + i]);
+        mn_row_cache_clear(records->cache, records->store_count + i);
     free(records->backlog.data);
     records->backlog = (struct mn_row_bytes){0};
     records->cut = NO_CUT;
@@ -243,24 +293,23 @@ static size_t scan_into(const struct mn_row_records *records, bool is_cut, uint6
                         struct mn_row_cursor *cursor, char *page, size_t bytes,
                         size_t wanted_bytes) {
     uint32_t end = (is_cut ? 1 : 2) * records->store_count;
-    for (size_t scans = 0;
-         cursor->store < end && scans < SEGMENTS_IN_PAGE && bytes < wanted_bytes;) {
-        const struct mn_row_store *store = &records->stores[cursor->store];
+    for (size_t seen = 0;
+         cursor->store < end && seen < ROWS_SEEN_FOR_PAGE && bytes < wanted_bytes;) {
+        uint32_t store = cursor->store, row_bytes = row_bytes_of(records, store);
         size_t room = MN_BATCH_BYTES - MN_MIN(bytes + MN_SEGMENT_HEAD_BYTES, MN_BATCH_BYTES);
-        size_t limit = MN_MIN(room, wanted_bytes + store->row_bytes) / store->row_bytes;
+        size_t limit = MN_MIN(room, wanted_bytes + row_bytes) / row_bytes;
         if (limit == 0) break;
-        struct mn_row *found[SEGMENT_ROWS];
-        const struct mn_row *rows[SEGMENT_ROWS];
-        size_t found_count =
-            mn_row_store_scan(store, &cursor->position, MN_MIN(limit, SEGMENT_ROWS), found);
-        uint32_t count = 0;
-        for (size_t i = 0; i < found_count; i++) {
-            rows[count] =
-                is_cut ? mn_row_records_at_cut(records, cursor->store, found[i]) : found[i];
-            count += rows[count] && mn_row_stamp(rows[count]) >= first_stamp;
-        }
-        if (count) bytes += write_segment(records, cursor->store, rows, count, page + bytes);
-        scans += store->count > 0;
+        uint64_t stamp = 0;
+        if (is_cut && !is_capped(records, store))
+            stamp = MN_MAX(first_stamp, oldest_kept_stamp(records, store, records->cut_iteration));
+        struct mn_row_run run;
+        mn_row_run_start(&run, cursor->position, UINT64_MAX, MN_MIN(limit, SEGMENT_ROWS));
+        scan_store(records, store, is_cut, stamp, &run);
+        if (run.count)
+            bytes += write_segment(records, store, run.rows, (uint32_t)run.count, page + bytes);
+        mn_row_run_release(&run);
+        seen += MN_MIN(mn_row_cache_count(records->cache, store), SEGMENT_ROWS);
+        cursor->position = run.last + 1;
         cursor->store += cursor->position == 0;
     }
     return bytes;
@@ -343,43 +392,58 @@ size_t mn_row_records_backlog_bytes(const struct mn_row_records *records) {
 
 static int load_segment(struct mn_row_records *records, uint64_t iteration,
                         const struct mn_segment *segment, struct mn_error *err) {
-    struct mn_row_store *store = &records->stores[segment->table];
+    uint32_t store = segment->table, values = segment->row_values - STAMP_VALUES;
     bool restores = !records->is_filling;
-    uint64_t oldest =
-        restores ? mn_row_records_oldest_stamp(records, segment->table, iteration) : 0;
+    uint64_t oldest = restores ? oldest_kept_stamp(records, store, iteration) : 0;
     uint64_t newest = restores ? stamp_of(records, iteration) : MN_NO_STAMP - 1;
+    struct mn_row_finder finder;
+    mn_row_finder_start(&finder, records->cache, store, MN_ROWS_LOAD, segment->ids, segment->count,
+                        0);
     for (size_t i = 0; i < segment->count; i++) {
         const float *record = segment->values + i * segment->row_values;
         uint64_t stamp = *(const mn_row_id *)record;
         if (stamp > newest)
             return mn_fail(err, MN_EINVAL, "a page has a row from a later iteration than its own");
-        struct mn_row *row = mn_row_store_find(store, segment->ids[i]);
+        struct mn_row *row = mn_row_finder_next(&finder);
         if (stamp < oldest || (row && restores && mn_row_stamp(row) > stamp)) continue;
-        if (!row) row = mn_row_store_add(store, segment->ids[i]);
+        if (!row) row = mn_row_cache_add(records->cache, store, segment->ids[i]);
         if (!row) return mn_row_records_no_room(records, err);
         mn_row_set_stamp(row, stamp);
-        memcpy(row->values, record + STAMP_VALUES, store->row_values * sizeof(float));
+        memcpy(row->values, record + STAMP_VALUES, values * sizeof(float));
     }
+    mn_row_finder_end(&finder);
     return MN_OK;
 }
 
+/* The pages may not have reached these rows yet. */
+static void load_evictions(struct mn_row_records *records, const struct mn_segment *segment) {
+    for (size_t i = 0; i < segment->count; i++)
+        if (mn_row_cache_find(records->cache, segment->table, segment->ids[i]))
+            mn_row_cache_remove(records->cache, segment->table, segment->ids[i]);
+}
+
 int mn_row_records_load_page(struct mn_row_records *records, uint64_t iteration, const void *page,
-                             size_t bytes, struct mn_error *err) {
+                             size_t bytes, bool is_base, struct mn_error *err) {
     struct mn_row_cursor next;
     MN_TRY(mn_row_page_next(page, bytes, &next, err));
     size_t offset = sizeof(struct head);
     for (struct mn_segment segment; mn_segment_next(page, bytes, &offset, &segment);) {
+        bool evicts = records->is_filling && segment.row_values == 0;
         if (segment.table >= (records->is_filling ? 2 : 1) * records->store_count ||
-            segment.row_values != STAMP_VALUES + records->stores[segment.table].row_values)
+            (!evicts && segment.row_values !=
+                            STAMP_VALUES + mn_row_cache_values(records->cache, segment.table)))
             return mn_fail(err, MN_EINVAL, "a page has rows that fit none of the model's tables");
-        MN_TRY(load_segment(records, iteration, &segment, err));
+        if (evicts)
+            load_evictions(records, &segment);
+        else if (!is_base || !is_capped(records, segment.table))
+            MN_TRY(load_segment(records, iteration, &segment, err));
     }
     return offset == bytes ? MN_OK : mn_fail(err, MN_EINVAL, "a page of rows is cut short");
 }
 
 void mn_row_records_begin_filling(struct mn_row_records *records) {
     for (uint32_t store = 0; store < records->store_count; store++)
-        mn_row_store_clear(&records->stores[store]);
+        mn_row_cache_clear(records->cache, store);
     end_cut(records);
     records->is_filling = true;
 }
@@ -405,12 +469,21 @@ void *mn_row_records_end_journal(struct mn_row_records *records, size_t *bytes) 
     const struct changed_row *journal = records->journal;
     size_t room = sizeof(struct head);
     for (size_t i = 0; i < records->journal_count; i++)
-        room += MN_SEGMENT_HEAD_BYTES + records->stores[journal[i].store].row_bytes;
+        room += MN_SEGMENT_HEAD_BYTES + row_bytes_of(records, journal[i].store);
     char *page = mn_resize(NULL, room, 1);
     write_head(page, (struct mn_row_cursor){.store = MN_NO_MORE_PAGES});
     *bytes = sizeof(struct head);
-    for (size_t i = 0; i < records->journal_count; i++)
-        *bytes += write_segment(records, journal[i].store, &journal[i].row, 1, page + *bytes);
+    for (size_t i = 0; i < records->journal_count; i++) {
+        const struct mn_row *row =
+            mn_row_cache_find(records->cache, journal[i].store, journal[i].id);
+        if (row) {
+            *bytes += write_segment(records, journal[i].store, &row, 1, page + *bytes);
+        } else {
+            mn_segment_begin(page + *bytes, journal[i].store, 1, 0).ids[0] = journal[i].id;
+            *bytes += mn_segment_bytes(1, 0);
+        }
+        mn_row_cache_make_room(records->cache);
+    }
     free(records->journal);
     records->journal = NULL;
     records->journal_count = 0;

@@ -5,11 +5,15 @@
  * tells whether a row has expired, whether it is newer than a cut, and whether a checkpoint needs
  * it. When an expired row's memory is reused changes no result.
  *
+ * A table with a cap is the exception, since its count of rows decides what is evicted. Its expired
+ * rows stay until they are evicted, and every checkpoint has all its rows, so that none need say
+ * which have gone.
+ *
  * A cut copies nothing at first. A record is set aside when it next changes, until the cut ends. */
 #pragma once
 
+#include "server/rows/row_cache.h"
 #include "server/rows/row_pages.h"
-#include "server/rows/row_store.h"
 
 struct mn_row_records;
 
@@ -22,9 +26,6 @@ struct mn_row_bytes {
     size_t count, room;
 };
 
-/* Makes room for `more` bytes after those that are there, or returns false. */
-bool mn_row_bytes_reserve(struct mn_row_bytes *bytes, size_t more);
-
 /* `model` and `pool` outlive the records. */
 struct mn_row_records *mn_row_records_new(const Mn__Model *model, struct mn_row_pool *pool);
 void mn_row_records_free(struct mn_row_records *records);
@@ -32,8 +33,10 @@ void mn_row_records_free(struct mn_row_records *records);
 /* Returns MN_ENOMEM, and says what to do about it. */
 int mn_row_records_no_room(const struct mn_row_records *records, struct mn_error *err);
 
-const struct mn_row_store *mn_row_records_store(const struct mn_row_records *records,
-                                                uint32_t store);
+/* For reading: the stores change only through the calls here. */
+struct mn_row_cache *mn_row_records_cache(const struct mn_row_records *records);
+
+uint64_t mn_row_records_stamp(const struct mn_row_records *records, uint64_t iteration);
 
 /* At that iteration, the store's records with a lower stamp have expired. */
 uint64_t mn_row_records_oldest_stamp(const struct mn_row_records *records, uint32_t store,
@@ -43,6 +46,9 @@ uint64_t mn_row_records_oldest_stamp(const struct mn_row_records *records, uint3
  * or NULL to add one with no values yet. Returns NULL if there is no room. */
 struct mn_row *mn_row_records_open(struct mn_row_records *records, uint32_t store, uint64_t id,
                                    struct mn_row *row, uint64_t iteration);
+
+/* Deletes a row that the table has, in an update. Returns false if there is no room. */
+bool mn_row_records_evict(struct mn_row_records *records, uint32_t table, uint64_t id);
 
 /* Looks at the table's next `count` rows, and frees those expired at `iteration` and the cut. */
 void mn_row_records_sweep(struct mn_row_records *records, uint32_t table, size_t count,
@@ -58,13 +64,17 @@ void mn_row_records_snapshot(struct mn_row_records *records, uint64_t iteration)
 /* The iteration of the cut that tasks can read, or NULL. */
 const uint64_t *mn_row_records_readable_cut(const struct mn_row_records *records);
 
-/* What a record of the store was at the cut; NULL if it was absent, or had expired. */
-const struct mn_row *mn_row_records_at_cut(const struct mn_row_records *records, uint32_t store,
-                                           const struct mn_row *row);
+/* What an id's row was at the cut, given the one that it has now or NULL. It may have expired. */
+const struct mn_row *mn_row_records_at_cut(const struct mn_row_records *records, uint32_t table,
+                                           uint64_t id, const struct mn_row *row);
+
+/* The table's rows as they were at the cut, or else are at `iteration`, but for the expired. */
+void mn_row_records_scan(const struct mn_row_records *records, uint32_t table, bool is_cut,
+                         uint64_t iteration, struct mn_row_run *run);
 
 /* Checkpoints. Writes a page of the cut's records that have changed after iteration `*since`, or of
  * all if that is NULL, and returns its size; or 0 if there is no such cut. A page has
- * MN_BATCH_BYTES at most, and takes under a millisecond, however few records it finds. A record may
+ * MN_BATCH_BYTES at most, and looks at a few thousand records, however few it takes. A record may
  * come twice. */
 size_t mn_row_records_save_page(const struct mn_row_records *records, uint64_t iteration,
                                 const uint64_t *since, struct mn_row_cursor cursor, void *page);
@@ -82,10 +92,10 @@ bool mn_row_records_saved_up_to(struct mn_row_records *records, struct mn_row_cu
 size_t mn_row_records_backlog_bytes(const struct mn_row_records *records);
 
 /* Takes in a page, for a chunk at `iteration`. The pages of a chain of checkpoints may come in any
- * order, since the record with the latest stamp is kept. MN_ENOMEM leaves the records fit only to
- * be freed. */
+ * order, since the record with the latest stamp is kept; `is_base` is for all but the newest
+ * link's. MN_ENOMEM leaves the records fit only to be freed. */
 int mn_row_records_load_page(struct mn_row_records *records, uint64_t iteration, const void *page,
-                             size_t bytes, struct mn_error *err);
+                             size_t bytes, bool is_base, struct mn_error *err);
 
 /* A new follower is filled while training goes on. It begins empty, and cannot do as its primary
  * does, since it lacks the rows. So it loads the pages of what the primary has at each moment, the

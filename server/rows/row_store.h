@@ -1,8 +1,9 @@
-/* Records of one size under 64-bit ids, at 20 bytes each beyond their values: the id, a stamp, a
- * link and a bucket.
+/* Records of one size under 64-bit ids, in memory, at 20 bytes each beyond their values: the id, a
+ * stamp, a link and a bucket.
  *
- * It is a linear hash table. A new row splits one bucket at most, and rows never move, so growing
- * never takes long and never needs more room than it keeps. */
+ * It is a linear hash table. A new row splits one bucket at most, and moves no other, so growing
+ * never takes long and never needs more room than it keeps. Its blocks begin small, and the last
+ * row takes the place of one that is removed, so a store is never much larger than its rows. */
 #pragma once
 
 #include "lib/model/row_format.h"
@@ -10,70 +11,91 @@
 
 enum {
     MN_ROW_STAMP_BITS = 36,
-    MN_ROW_LINK_BITS = 64 - MN_ROW_STAMP_BITS,
-    MN_ROWS_AT_ONCE = 256, /* the most that one look-up takes */
+    MN_ROW_STAMP_SHIFT = 64 - MN_ROW_STAMP_BITS,
+    MN_ROW_IS_DIRTY = 1 << 27, /* the disk lacks it as it is */
+    MN_ROW_WAS_USED = 1 << 26, /* since the cache last looked for rows to drop */
+    MN_MAX_ROW_LINK = (1 << 26) - 1,
+    MN_ROWS_AT_ONCE = 256,  /* the most that one look-up takes */
+    MN_SCANNED_ROWS = 4096, /* and that one scan gives */
 };
 
-/* Stamps are below this, which marks a row that is free. */
+/* Stamps are below this. */
 #define MN_NO_STAMP ((UINT64_C(1) << MN_ROW_STAMP_BITS) - 1)
 
 struct mn_row {
     mn_row_id id;
-    mn_row_id stamp_and_link;
+    mn_row_id stamp_and_link; /* with the flags between them */
     float values[];
 };
 
 static inline uint64_t mn_row_stamp(const struct mn_row *row) {
-    return row->stamp_and_link >> MN_ROW_LINK_BITS;
+    return row->stamp_and_link >> MN_ROW_STAMP_SHIFT;
 }
 
+/* Whoever changes a row's values calls this. */
 static inline void mn_row_set_stamp(struct mn_row *row, uint64_t stamp) {
-    row->stamp_and_link += (stamp - mn_row_stamp(row)) << MN_ROW_LINK_BITS;
+    uint64_t rest = row->stamp_and_link & ((1 << MN_ROW_STAMP_SHIFT) - 1);
+    row->stamp_and_link = stamp << MN_ROW_STAMP_SHIFT | rest | MN_ROW_IS_DIRTY;
+}
+
+static inline uint32_t mn_row_bytes_for(uint32_t values) {
+    return (uint32_t)(sizeof(struct mn_row) + values * sizeof(float));
 }
 
 struct mn_row_store {
     struct mn_row_pool *pool;
+    size_t bytes; /* that it has of the pool */
     uint32_t row_values, row_bytes, block_shift;
     uint32_t count;
 
-    /* Rows are numbered from 1, and a link of 0 ends a chain. */
+    /* Rows are numbered from 1 to `count`, and a link of 0 ends a chain. */
     char **blocks;
     uint32_t **bucket_blocks;
-    uint32_t block_count, bucket_block_count;
-    uint32_t made_count, first_free, swept_count;
-    uint32_t bucket_count, bucket_mask;
+    uint32_t bucket_count, bucket_mask, bucket_room;
 };
 
-/* It takes no memory until it has a row, nor once it is cleared. */
+/* It takes no memory while it has no row. */
 struct mn_row_store mn_row_store_empty(struct mn_row_pool *pool, uint32_t row_values);
 void mn_row_store_clear(struct mn_row_store *store);
 
-/* NULL for a row that is absent. */
+/* NULL for a row that is absent. The second waits for the memory of all its ids side by side, and
+ * returns how many it found. */
 struct mn_row *mn_row_store_find(const struct mn_row_store *store, uint64_t id);
+size_t mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
+                              struct mn_row **rows);
 
-/* Finds the rows of many ids, in turn. It waits for their memory side by side, and has each row's
- * first `wanted_values` on their way into the cache while earlier rows are worked on. Rows may be
- * added meanwhile, but none for an id that is yet to come. */
-struct mn_row_finder {
-    const struct mn_row_store *store;
-    const mn_row_id *ids;
-    size_t count, given, wanted_bytes;
-    struct mn_row *rows[MN_ROWS_AT_ONCE];
-};
-void mn_row_finder_start(struct mn_row_finder *finder, const struct mn_row_store *store,
-                         const mn_row_id *ids, size_t count, size_t wanted_values);
-struct mn_row *mn_row_finder_next(struct mn_row_finder *finder);
+/* The rows in no order, for an index below the count. A new row is the last. */
+struct mn_row *mn_row_store_at(const struct mn_row_store *store, uint32_t index);
 
-/* For an absent id. The row has stamp 0, and values that are not set. NULL if there is no room. */
+/* For an absent id. The row has stamp 0, no flag, and values that are not set. NULL if there is no
+ * room. */
 struct mn_row *mn_row_store_add(struct mn_row_store *store, uint64_t id);
 
-/* Looks at the next `count` rows in turn, and frees those with a stamp below `stamp`. */
-void mn_row_store_sweep(struct mn_row_store *store, size_t count, uint64_t stamp);
+/* The last row moves to its place. */
+void mn_row_store_remove(struct mn_row_store *store, struct mn_row *row);
 
-/* A row's place in a scan. */
+/* A row's place in a scan, which depends only on its id. No two ids have the same. */
 uint64_t mn_row_position(uint64_t id);
 
-/* Gives up to `limit` rows, in an order that depends only on their ids. `*cursor` is 0 at first,
- * and again at the end. A row that is there throughout is given once, however the store changes. */
-size_t mn_row_store_scan(const struct mn_row_store *store, uint64_t *cursor, size_t limit,
-                         struct mn_row **rows);
+/* The rows from position `first` to `last`, in that order. A scan lowers `last` to keep within the
+ * limit, or to be brief. So a row that is there throughout is given once by runs that follow one
+ * another, however the store changes in between. */
+struct mn_row_run {
+    uint64_t first, last;
+    size_t limit, count;
+    void *copies[4]; /* from malloc: those of its rows that were on the disk */
+    size_t copy_count;
+    const struct mn_row *rows[MN_SCANNED_ROWS];
+};
+
+void mn_row_run_start(struct mn_row_run *run, uint64_t first, uint64_t last, size_t limit);
+void mn_row_run_release(struct mn_row_run *run);
+
+/* Takes in, and releases, a run that began as `run` now ends. Of an id in both, keeps its own row.
+ */
+void mn_row_run_merge(struct mn_row_run *run, struct mn_row_run *other);
+
+/* Leaves out the rows whose stamps are not from `lowest` to `highest`. */
+void mn_row_run_filter(struct mn_row_run *run, uint64_t lowest, uint64_t highest);
+
+void mn_row_store_scan(const struct mn_row_store *store, struct mn_row_run *run);

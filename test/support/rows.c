@@ -29,7 +29,7 @@ struct mn_test_tables *mn_test_tables_new(Mn__Table table, uint32_t sync_workers
                                   .is_sync = sync_workers > 0};
     tables->rules = (struct mn_job_rules){tables->layout, &tables->policy};
     tables->pool = mn_row_pool_new();
-    tables->chunk = mn_row_chunk_new(&tables->rules, tables->pool, 0);
+    tables->chunk = mn_row_chunk_new(&tables->rules, tables->pool, 0, 0);
     tables->group = (Mn__Group){MN_MESSAGE(group),    .has_rate = true,    .rate = 0.1,
                                 .has_momentum = true, .momentum = 0.9,     .has_square_decay = true,
                                 .square_decay = 0.99, .has_epsilon = true, .epsilon = 1e-3};
@@ -37,6 +37,13 @@ struct mn_test_tables *mn_test_tables_new(Mn__Table table, uint32_t sync_workers
     tables->step =
         (Mn__Step){MN_MESSAGE(step), .gradient_scale = 1, .n_groups = 1, .groups = tables->groups};
     return tables;
+}
+
+void mn_test_tables_spill(struct mn_test_tables *tables, const char *folder, size_t memory_bytes) {
+    mn_row_chunk_free(tables->chunk);
+    mn_row_pool_spill_to(tables->pool, folder);
+    mn_row_pool_set_limit(tables->pool, memory_bytes);
+    tables->chunk = mn_row_chunk_new(&tables->rules, tables->pool, 0, 0);
 }
 
 void mn_test_tables_free(struct mn_test_tables *tables) {

@@ -18,6 +18,9 @@ Mn__Table mn_test_table(uint32_t width);
 
 /* Table 0 is that one, and table 1 has rows of 3 zeros. `sync_workers` is 0 for async mode. */
 struct mn_test_tables *mn_test_tables_new(Mn__Table table, uint32_t sync_workers);
+
+/* Begins its chunk anew, with so much memory and a disk in that folder. */
+void mn_test_tables_spill(struct mn_test_tables *tables, const char *folder, size_t memory_bytes);
 void mn_test_tables_free(struct mn_test_tables *tables);
 
 struct mn_test_payload {

@@ -189,9 +189,9 @@ def test_a_chain_ends_when_its_changes_outweigh_its_start(cluster):
     run.finish()
 
 
-def test_rows_that_outgrow_a_server_fail_the_job_alone(cluster):
+def test_rows_that_outgrow_a_server_with_no_disk_fail_the_job_alone(cluster):
     cluster.start(servers=0)
-    server = cluster.add_server("--memory=8M")
+    server = cluster.add_server("--memory=8M", has_state=False)
     table = Table(cluster, "sums", spread_ids(1000003), batch=5000)
     reason = table.submit("--servers=1").wait(status=1)["reason"]
     assert "rows have outgrown this server's memory" in reason
@@ -206,7 +206,7 @@ def test_rows_stay_where_they_are_if_a_new_server_has_no_room(cluster):
     table.start_with(np.arange(1, 100000, dtype=np.uint64))
     run = table.submit("--servers=1:2")
     run.advance()
-    cluster.add_server("--memory=2M")
+    cluster.add_server("--memory=2M", has_state=False)
     cluster.until(lambda: "Shards stay where they are" in run.log(), "the move to be given up")
     run.advance(servers=1)
     table.check_sums(run.finish()["iteration"])

@@ -103,7 +103,7 @@ def test_a_job_goes_to_the_server_that_has_the_room(cluster):
 def test_a_table_that_fills_a_server_leaves_its_neighbour_room(cluster):
     """The large table stops just short of its limit, and only then does the small one grow."""
     cluster.start(servers=0, slots=2)
-    cluster.add_server("--memory=32M")
+    cluster.add_server("--memory=32M", has_state=False)
     small = package.submit(cluster, "", "sharing_tasks.py", "grows_a_little")
     cluster.until((cluster.job.folder / "begun").exists, "the small table")
     reason = package.submit(cluster, "", "sharing_tasks.py", "grows").wait(status=1)["reason"]
@@ -113,20 +113,21 @@ def test_a_table_that_fills_a_server_leaves_its_neighbour_room(cluster):
     large.wait()
 
 
-def test_rows_that_no_longer_fit_wait_for_a_server(cluster):
-    """A restarted scheduler has not heard how large they are, so a server must tell it."""
+def test_rows_that_no_longer_fit_go_to_the_disk(cluster):
+    """They are restored on one server, and then move to the other when it returns."""
     cluster.start(servers=0, timeout_s=5)
     for _ in range(2):
         away = cluster.add_server("--memory=20M")
     table = Table(cluster, "sums", spread_ids(1009), batch=20)
     table.start_with(np.arange(1, 300000, dtype=np.uint64))
-    run = table.submit("--servers=2", "--checkpoint-interval=1")
+    run = table.submit("--servers=1:2", "--checkpoint-interval=1")
+    run.advance(servers=2)
     run.next_checkpoint()
     cluster.scheduler.stop()
     away.stop()
     cluster.scheduler.start()
     run = Submitted(cluster, run.id)  # Only the lost server knew the iteration last seen.
-    await_reason(run, "waiting for a server, since it can never fit")
+    run.advance(servers=1)
     away.start()
     run.advance(servers=2, reason="")
     table.check_sums(run.finish()["iteration"])

@@ -306,7 +306,7 @@ static void rows_are_stored_only_before_training(void **state) {
 
     mn_test_push_rows(tables->chunk, 0, &tables->step, (struct mn_test_payload){0});
     assert_int_equal(store(tables->chunk, payload), MN__CHUNK_REPLY__OUTCOME__REPEATED);
-    struct mn_row_chunk *restored = mn_row_chunk_new(&tables->rules, tables->pool, 1);
+    struct mn_row_chunk *restored = mn_row_chunk_new(&tables->rules, tables->pool, 0, 1);
     assert_int_equal(store(restored, payload), MN__CHUNK_REPLY__OUTCOME__REPEATED);
     mn_row_chunk_free(restored);
     free(rows.data);

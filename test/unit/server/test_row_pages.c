@@ -1,4 +1,5 @@
 /* Copies of a row chunk: a follower that is filled while it trains, and chains of checkpoints. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,15 +10,33 @@
 #include "support/rows.h"
 #include "support/unit.h"
 
-enum { WIDTH = 100, WORKERS = 2 };
+enum { WIDTH = 140, WORKERS = 2 };
+
+/* The first two tests run in each of these. */
+struct setting {
+    bool is_capped, spills;
+};
 
 /* With everything that makes one row depend on more than its own gradients. */
-static struct mn_test_tables *open_tables(uint32_t width, uint32_t sync_workers) {
+static struct mn_test_tables *open_in(const struct setting *setting, uint32_t width,
+                                      uint32_t sync_workers) {
     Mn__Table table = mn_test_table(width);
     table.method = MONSOON_ADAM;
     table.admit_count = 2;
     table.expiry_iterations = 25;
-    return mn_test_tables_new(table, sync_workers);
+    if (setting->is_capped) {
+        table.has_max_rows = table.has_eviction = table.has_precision = true;
+        table.max_rows = 1500 * (uint64_t)MN_MIN_ROW_CHUNKS;
+        table.eviction = MONSOON_LFU;
+        table.precision = MONSOON_ROWS_BF16;
+    }
+    struct mn_test_tables *tables = mn_test_tables_new(table, sync_workers);
+    if (setting->spills) mn_test_tables_spill(tables, P_tmpdir, 200000);
+    return tables;
+}
+
+static struct mn_test_tables *open_tables(uint32_t width, uint32_t sync_workers) {
+    return open_in(&(struct setting){0}, width, sync_workers);
 }
 
 /* `count` ids out of ten times as many. */
@@ -54,7 +73,7 @@ static void assert_same_round(struct mn_row_chunk *a, struct mn_row_chunk *b, ui
 
 static void load(struct mn_row_chunk *chunk, const void *page, size_t bytes) {
     struct mn_error err;
-    assert_ok(mn_row_chunk_load_page(chunk, page, bytes, &err), &err);
+    assert_ok(mn_row_chunk_load_page(chunk, page, bytes, false, &err), &err);
 }
 
 /* One ticket after each page, and a cut among them. Returns the next ticket. */
@@ -87,11 +106,10 @@ static uint64_t fill(struct mn_test_tables *tables, struct mn_row_chunk *followe
 }
 
 static void a_follower_filled_in_training_stays_the_same(void **state) {
-    (void)state;
     for (uint32_t variant = 0; variant < 3; variant++) {
-        struct mn_test_tables *tables = open_tables(WIDTH, variant ? WORKERS : 0);
+        struct mn_test_tables *tables = open_in(*state, WIDTH, variant ? WORKERS : 0);
         struct mn_row_chunk *primary = tables->chunk;
-        struct mn_row_chunk *follower = mn_row_chunk_new(&tables->rules, tables->pool, 0);
+        struct mn_row_chunk *follower = mn_row_chunk_new(&tables->rules, tables->pool, 0, 0);
         push(tables, follower, 0, 500); /* from an earlier tenure */
         uint64_t ticket = 0, round = tables->policy.workers;
         for (; ticket < 60 + variant; ticket++) {
@@ -144,22 +162,27 @@ static size_t save(struct mn_test_tables *tables, uint64_t *ticket, const uint64
 }
 
 static void a_chain_restores_in_any_order_and_trains_on_alike(void **state) {
-    (void)state;
-    struct mn_test_tables *tables = open_tables(WIDTH, 0);
+    const struct setting *setting = *state;
+    struct mn_test_tables *tables = open_in(setting, WIDTH, 0);
     uint64_t ticket = 0, cut = 40;
     while (ticket < cut) push(tables, tables->chunk, ticket++, 200);
     struct saved saved = {0};
-    size_t full_bytes = save(tables, &ticket, NULL, &saved);
+    size_t full_bytes = save(tables, &ticket, NULL, &saved), base_pages = 0;
     for (int link = 0; link < 4; link++) {
         uint64_t since = cut;
         cut = ticket;
-        assert_true(save(tables, &ticket, &since, &saved) < full_bytes);
+        base_pages = saved.page_count;
+        size_t bytes = save(tables, &ticket, &since, &saved);
+        assert_true(setting->is_capped || bytes < full_bytes);
     }
     for (int backwards = 0; backwards < 2; backwards++) {
-        struct mn_row_chunk *restored = mn_row_chunk_new(&tables->rules, tables->pool, cut);
+        struct mn_row_chunk *restored = mn_row_chunk_new(&tables->rules, tables->pool, 0, cut);
         for (size_t i = 0; i < saved.page_count; i++) {
-            struct mn_test_payload page = saved.pages[backwards ? saved.page_count - 1 - i : i];
-            load(restored, page.data, page.bytes);
+            size_t at = backwards ? saved.page_count - 1 - i : i;
+            struct mn_error err;
+            assert_ok(mn_row_chunk_load_page(restored, saved.pages[at].data, saved.pages[at].bytes,
+                                             at < base_pages, &err),
+                      &err);
         }
         for (uint64_t again = cut; again < ticket; again++) push(tables, restored, again, 200);
         assert_same_rows(tables->chunk, restored, false);
@@ -189,7 +212,7 @@ static void a_part_of_version_1_still_restores(void **state) {
     (void)state;
     struct mn_test_tables *tables = open_tables(2, 0);
     struct mn_row_chunk *restored =
-        mn_row_chunk_new(&tables->rules, tables->pool, SAMPLE_ITERATION);
+        mn_row_chunk_new(&tables->rules, tables->pool, 0, SAMPLE_ITERATION);
     size_t bytes;
     void *page = read_sample(&bytes);
     load(restored, page, bytes);
@@ -206,9 +229,9 @@ static void a_part_of_version_1_still_restores(void **state) {
 static void check_refusal(uint32_t width, uint64_t iteration, const void *page, size_t bytes,
                           const char *cause) {
     struct mn_test_tables *tables = open_tables(width, 0);
-    struct mn_row_chunk *chunk = mn_row_chunk_new(&tables->rules, tables->pool, iteration);
+    struct mn_row_chunk *chunk = mn_row_chunk_new(&tables->rules, tables->pool, 0, iteration);
     struct mn_error err;
-    assert_int_equal(mn_row_chunk_load_page(chunk, page, bytes, &err), MN_EINVAL);
+    assert_int_equal(mn_row_chunk_load_page(chunk, page, bytes, false, &err), MN_EINVAL);
     mn_test_assert_contains(err.text, cause);
     mn_row_chunk_free(chunk);
     mn_test_tables_free(tables);
@@ -227,10 +250,16 @@ static void a_page_that_does_not_fit_is_refused(void **state) {
     free(page);
 }
 
+#define IN_EACH_SETTING(test)                                                                      \
+    cmocka_unit_test_prestate(test, &settings[0]), cmocka_unit_test_prestate(test, &settings[1]),  \
+        cmocka_unit_test_prestate(test, &settings[2]),                                             \
+        cmocka_unit_test_prestate(test, &settings[3])
+
 int main(void) {
+    static struct setting settings[] = {{false, false}, {true, false}, {false, true}, {true, true}};
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_follower_filled_in_training_stays_the_same),
-        cmocka_unit_test(a_chain_restores_in_any_order_and_trains_on_alike),
+        IN_EACH_SETTING(a_follower_filled_in_training_stays_the_same),
+        IN_EACH_SETTING(a_chain_restores_in_any_order_and_trains_on_alike),
         cmocka_unit_test(a_part_of_version_1_still_restores),
         cmocka_unit_test(a_page_that_does_not_fit_is_refused),
     };

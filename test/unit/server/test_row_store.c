@@ -29,14 +29,15 @@ static void every_id_has_its_own_row(void **state) {
     struct mn_row_pool *pool = mn_row_pool_new();
     struct mn_row_store store = mn_row_store_empty(pool, 1);
     add_rows(&store, 0, ROWS);
-    enum { RUN = 2 * MN_ROWS_AT_ONCE + 3 };
+    enum { RUN = MN_ROWS_AT_ONCE - 3 };
     for (uint32_t first = 0; first < 2 * ROWS; first += RUN) {
         mn_row_id ids[RUN];
+        struct mn_row *rows[RUN];
         for (uint32_t i = 0; i < RUN; i++) ids[i] = id_at(first + i);
-        struct mn_row_finder finder;
-        mn_row_finder_start(&finder, &store, ids, RUN, 1);
+        assert_int_equal(mn_row_store_find_many(&store, ids, RUN, rows),
+                         MN_MIN(RUN, ROWS - MN_MIN(first, ROWS)));
         for (uint32_t i = first; i < first + RUN; i++) {
-            const struct mn_row *row = mn_row_finder_next(&finder);
+            const struct mn_row *row = rows[i - first];
             assert_true(i < ROWS ? row && row->values[0] == (float)i && mn_row_stamp(row) == i
                                  : !row);
         }
@@ -59,6 +60,29 @@ static void a_row_costs_20_bytes_at_every_size(void **state) {
     mn_row_pool_free(pool);
 }
 
+static void a_store_is_never_much_larger_than_its_rows(void **state) {
+    (void)state;
+    enum { ROWS = 5000, WIDTH = 16 };
+    struct mn_row_pool *pool = mn_row_pool_new();
+    struct mn_row_store store = mn_row_store_empty(pool, WIDTH);
+    for (uint32_t i = 0; i < 2 * ROWS; i++) {
+        if (i < ROWS) {
+            add_rows(&store, i, i + 1);
+        } else {
+            uint32_t index = i * 7 % ROWS;
+            struct mn_row *row = mn_row_store_find(&store, id_at(index));
+            assert_true(row && row->values[0] == (float)index && mn_row_stamp(row) == index);
+            mn_row_store_remove(&store, row);
+            assert_null(mn_row_store_find(&store, id_at(index)));
+        }
+        size_t bucket_bytes = i < ROWS ? 64 : 4096;
+        assert_true(mn_row_pool_bytes(pool) <=
+                    2 * (size_t)store.count * (store.row_bytes + 4) + bucket_bytes);
+    }
+    assert_int_equal(mn_row_pool_bytes(pool), 0);
+    mn_row_pool_free(pool);
+}
+
 static void a_scan_gives_each_row_once_while_others_come_and_go(void **state) {
     (void)state;
     enum { LEAVING = 1000, STAYING = 5000 };
@@ -69,12 +93,16 @@ static void a_scan_gives_each_row_once_while_others_come_and_go(void **state) {
     uint64_t cursor = 0;
     size_t limit = 0;
     do {
-        struct mn_row *rows[40];
-        for (size_t i = mn_row_store_scan(&store, &cursor, 1 + limit++ % 40, rows); i-- > 0;)
-            if (rows[i]->values[0] < LEAVING + STAYING) seen[(size_t)rows[i]->values[0]]++;
+        struct mn_row_run run;
+        mn_row_run_start(&run, cursor, UINT64_MAX, 1 + limit % 40);
+        mn_row_store_scan(&store, &run);
+        cursor = run.last + 1;
+        for (size_t i = 0; i < run.count; i++)
+            if (run.rows[i]->values[0] < LEAVING + STAYING) seen[(size_t)run.rows[i]->values[0]]++;
         add_rows(&store, end, end + 30);
         end += 30;
-        mn_row_store_sweep(&store, 50, LEAVING);
+        for (size_t i = 10 * limit++; i < MN_MIN(10 * limit, LEAVING); i++)
+            mn_row_store_remove(&store, mn_row_store_find(&store, id_at(i)));
     } while (cursor);
     assert_int_equal(store.count, end - LEAVING);
     assert_true(store.count > 4 * STAYING);
@@ -145,6 +173,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_id_has_its_own_row),
         cmocka_unit_test(a_row_costs_20_bytes_at_every_size),
+        cmocka_unit_test(a_store_is_never_much_larger_than_its_rows),
         cmocka_unit_test(a_scan_gives_each_row_once_while_others_come_and_go),
         cmocka_unit_test(trimming_spares_the_blocks_that_are_out),
         cmocka_unit_test(first_values_have_their_distribution),

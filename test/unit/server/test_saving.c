@@ -48,7 +48,7 @@ static int open_rig(void **state) {
     for (size_t i = 0; i < WRITERS; i++)
         rig->writers[i] =
             (struct writer){{MN_MESSAGE(fetch), .key = &rig->key, .iteration = CUT},
-                            mn_row_chunk_new(&rig->tables->rules, rig->tables->pool, CUT)};
+                            mn_row_chunk_new(&rig->tables->rules, rig->tables->pool, 0, CUT)};
     return 0;
 }
 
@@ -85,7 +85,8 @@ static bool take_page(struct rig *rig, size_t writer) {
     struct mn_row_cursor next;
     struct mn_error err;
     assert_ok(mn_row_page_next(page, bytes, &next, &err), &err);
-    assert_ok(mn_row_chunk_load_page(rig->writers[writer].restored, page, bytes, &err), &err);
+    assert_ok(mn_row_chunk_load_page(rig->writers[writer].restored, page, bytes, false, &err),
+              &err);
     free(page);
     fetch->plane++;
     fetch->store = next.store;
