@@ -189,7 +189,7 @@ class Replica(Worker):
             "schedules": [(self._name(each.scheduler), each.save()) for each in self.schedules],
             "scalers": [each.state_dict() for each in scalers],
         }
-        if self.session.workers == 1:
+        if self.session.workers * group_size() == 1:  # any others' draws go by the batch
             loaders = self.options.loaders
             state["draws"] = _draws.capture([x for each in loaders for x in each.generators])
             state["start"] = (run.epoch, run.batches.draws(run.epoch)) if run and loaders else None
@@ -237,7 +237,7 @@ class Replica(Worker):
                 found[0].restore(saved, is_mid_batch)
         for scaler, saved in zip(self.scalers() if state["scalers"] else (), state["scalers"]):
             scaler.load_state_dict(saved)
-        if "draws" in state:
+        if "draws" in state and group_size() == 1:
             loaders = self.options.loaders
             _draws.put(state["draws"], [x for each in loaders for x in each.generators])
             if self.run and state["start"] and self.run.number == self.progress.pass_number:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...session import member, members
-from .. import _draws
 from .._batches import END, Batches, Key
 from .._worker import Pass
 
@@ -27,12 +26,6 @@ class Blocks(Batches):
         self.generators = inner.generators
         self.depth = max(inner.depth, 1)
         self.following: int | None = None  # the place that the job expects to deal next
-
-    def resume(self, epoch: int, draws: _draws.State) -> None:
-        self._inner.resume(epoch, draws)
-
-    def draws(self, epoch: int) -> _draws.State:
-        return self._inner.draws(epoch)
 
     def digest(self, key: Key) -> int | None:
         return self._inner.digest(key)
