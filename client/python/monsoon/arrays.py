@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -86,10 +87,10 @@ class Tensor:
 class Pull:
     """Rows that are on their way, from Table.prefetch."""
 
-    def __init__(self, handle: Handle, request: int, values: Floats) -> None:
+    def __init__(self, handle: Handle, request: int, values: Floats, *others: Floats) -> None:
         self._handle, self._values = handle, values
         self._request: int | None = request
-        handle.destinations[request] = values
+        handle.destinations[request] = values, others
 
     def __del__(self) -> None:
         if self._request is not None:
@@ -186,3 +187,18 @@ class Table:
         """Stores the rows that `export` wrote."""
         if self._work.can_store():
             self._handle.wait("import_table", self._index, os.fsencode(prefix))
+
+
+@guarded
+def pull_tables(lookups: Sequence[tuple[Table, NDArray[Any], Floats]]) -> Pull:
+    """Begins to fill each array with the rows of its 64-bit ids, in one request. The arrays are
+    contiguous, and the tables are of one session."""
+    handle, request = lookups[0][0]._handle, ctypes.c_uint64()
+    listed = (_library.Lookup * len(lookups))(
+        *(
+            _library.Lookup(table._index, x.ctypes.data, len(x), y.ctypes.data)
+            for table, x, y in lookups
+        )
+    )
+    handle.call("pull_tables", listed, len(listed), request)
+    return Pull(handle, request.value, *(values for _, _, values in lookups))

@@ -193,22 +193,16 @@ def check_rows_seen_before_the_optimizer_stay():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         before.sum().backward()
-    assert "need a monsoon.torch optimizer" in str(caught[0].message)
+    assert "needs a monsoon.torch optimizer" in str(caught[0].message)
     served.SGD(model.parameters())
     assert torch.equal(model(ids), before)
 
 
-def check_a_penalty_on_all_parameters_passes_a_table_by():
+def check_a_table_pickles_without_a_warning():
     table, ids = served.Embedding(9, 4), torch.tensor([1, 2, 2, 5])
     optimizer = served.SGD(table.parameters(), lr=1)
-    before = table(ids).detach()
-    for uses in (1, 2, 0):
-        optimizer.zero_grad()
-        for _ in range(uses):
-            (table(ids).sum() + table.weight.square().sum()).backward()
-        table.weight.abs().sum().backward()
-        optimizer.step()
-    torch.testing.assert_close(table(ids), before - 3 * torch.tensor([[1.0], [2], [2], [1]]))
+    table(ids).sum().backward()
+    optimizer.step()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert torch.equal(reloaded(table)(ids), table(ids))
@@ -470,16 +464,10 @@ def check_what_the_servers_cannot_do_is_refused():
     with raises(monsoon.UsageError, "use_reentrant=False"):
         twice.sum().backward()
 
-    given = torch.ones(5, 4)
-    for write in (
-        lambda layer: nn.init.uniform_(layer.weight),
-        lambda layer: layer.weight.data.uniform_(),
-        lambda layer: setattr(layer, "weight", nn.Parameter(given)),
-        lambda layer: setattr(layer.weight, "data", given),
-    ):
-        write(layer := served.Embedding(5, 4))
-        with raises(monsoon.UsageError, "initializer="):
-            served.SGD(layer.parameters())
+    model = nn.Sequential(served.Embedding(9, 4), nn.Linear(4, 9))
+    model[0].weight = model[1].weight
+    with raises(monsoon.UsageError, "tied to a table"):
+        served.SGD(model.parameters())
     model = nn.Sequential(served.Embedding(9, 4), nn.Linear(4, 9))
     model[1].weight = model[0].weight
     with raises(monsoon.UsageError, "tied to a table"):

@@ -8,9 +8,11 @@ from ._charts import log
 from ._job import forget_torchrun
 from ._prepare import no_sync, prepare
 from .collectives import all_gather, all_reduce, barrier, broadcast, is_main, iteration
-from .embedding import Embedding, EmbeddingBag
+from .embedding import Embedding, EmbeddingBag, to_torch
 from .optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from .sampler import TicketSampler
+from .tables.collection import EmbeddingCollection
+from .tables.files import load_tables, save_tables
 
 forget_torchrun()
 del forget_torchrun
@@ -22,6 +24,7 @@ __all__ = [
     "AdamW",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "Optimizer",
     "RMSprop",
     "TicketSampler",
@@ -31,9 +34,12 @@ __all__ = [
     "broadcast",
     "is_main",
     "iteration",
+    "load_tables",
     "log",
     "no_sync",
     "prepare",
     "rank",
+    "save_tables",
+    "to_torch",
     "workers",
 ]

@@ -322,14 +322,15 @@ class Dealer:
             if self._queue and self.ticket == self._session.ticket:
                 if worker.expects_edits:
                     worker.send_edits()
-                place, began, batches = self._queue.pop(0), time.monotonic(), run.batches
-                ahead = self._session.upcoming(batches.depth) if batches.depth else []
+                place, began = self._queue.pop(0), time.monotonic()
+                depth = run.batches.depth + worker.lookahead.depth
+                ahead = self._session.upcoming(depth) if depth else []
                 upcoming = [x for t in ahead if t >= self.start.ticket for x in self._places(t)]
-                upcoming = (self._queue + upcoming)[: batches.depth]
-                is_past = run.size is not None and place >= run.size
-                if (
-                    batch := END if is_past else batches.get(run.epoch, place, upcoming)
-                ) is not END:
+                upcoming = (self._queue + upcoming)[:depth]
+                batch = END
+                if run.size is None or place < run.size:
+                    batch = worker.lookahead.get(run, place, upcoming, self.is_ticket_over)
+                if batch is not END:
                     size, offset = run.size, place - self.start.first_place
                     self._queue = [x for x in self._queue if size is None or x < size]
                     # A round's batches all have the rate of its first.

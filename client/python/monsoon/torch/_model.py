@@ -166,8 +166,10 @@ class Model:
             modules = [*modules, *_named_modules(_owners(strays))]
         tables: dict[torch.Tensor, TableModule] = {}
         for _, module in modules:
-            if isinstance(module, TableModule) and module.weight in self.names:
-                module.check_weight()
+            if isinstance(module, TableModule) and any(
+                x in self.names for x in module.parameters()
+            ):
+                module._check_weight(self.names)
                 if tables.setdefault(module.weight, module) is not module:
                     raise UsageError("two tables share a weight: use one layer in both places")
         for prefix, module in self.modules:

@@ -29,6 +29,9 @@ from ._values import Blob, Parameter, bind, differ, download
 from ._worker import Options, Pass, Worker, weakly
 from ._written import Written
 from .embedding import TableModule
+from .tables import steps as table_steps
+from .tables.lookahead import Lookahead
+from .tables.weight import Weight
 
 if TYPE_CHECKING:
     from ._loader import Loader
@@ -77,6 +80,7 @@ class Served(Worker):
         self._meetings = _collect.Meetings(session)
         self._rates: dict[int, tuple[Any, Any]] = {}  # each optimizer's first and latest
         self._declare(optimizers)
+        self.lookahead = Lookahead(session, [module for _, module in model.modules])
         self.dealer = Dealer(self) if options.loaders and session._is_task else None
         self._start(optimizers)
 
@@ -138,7 +142,8 @@ class Served(Worker):
             found = self._descriptors[index]
             name = self.model.names[module.weight].removesuffix(".weight")
             method = found.table_method if found else "sgd"
-            declared.append((module, module.declare(session, name, group, method, sums[index])))
+            table = table_steps.declare(module, session, name, group, method, sums[index])
+            declared.append((module, table))
         methods: list[Method] = [each or "sgd" for each in self._declared.values()]
         iterations = _library.OPEN_END if self.dealer else None
         session.start(
@@ -151,7 +156,7 @@ class Served(Worker):
             tensorboard=options.tensorboard,
         )
         for module, table in declared:
-            module.attach(session, table)
+            table_steps.attach(module, session, table)
         bind(session, list(self.parameters.values()))
         for slot in self._slots:
             slot.bind()
@@ -505,7 +510,7 @@ class Served(Worker):
             optimizer = self.optimizers[index]
             for module in self.tables.values():
                 if state := optimizer.state.get(module.weight):
-                    module.load_optimizer_state(state)
+                    table_steps.load_optimizer_state(module, state)
             optimizer.state.clear()
         self.loaded_state.clear()
 
@@ -541,7 +546,7 @@ class Served(Worker):
                 if each is None:
                     if is_adagrad:
                         optimizer.state[local] = {"step": _count(0), "sum": torch.zeros_like(local)}
-                    if local in tables and (rows := tables[local].optimizer_state()):
+                    if local in tables and (rows := table_steps.optimizer_state(tables[local])):
                         optimizer.state[local] |= rows
                     continue
                 arrays, updates = remote[each.index], self._updates.get(each, 0)
@@ -576,7 +581,7 @@ class Served(Worker):
         groups = [each[1] if each else _UNUSED for each in known]
         for place, module in self.tables.items():
             if each := known[place]:
-                groups[place] = module.numbers(*each)
+                groups[place] = table_steps.numbers(module, *each)
         return groups
 
     def _unscale(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -644,10 +649,9 @@ class Served(Worker):
 
     def _show_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         vars(optimizer).update(self._scaling)
-        tables = {each.weight: each for each in self.tables.values()}
         for each, gradient in self._hidden:
-            if each in tables:
-                tables[each].set_gradient(gradient)
+            if isinstance(each, Weight):
+                each.set_gradient(gradient)
             else:
                 each.grad = gradient
         self._hidden = []
@@ -721,7 +725,7 @@ class Served(Worker):
         self._ready.update(learning)
         for module in self.tables.values():
             if self._owners.get(module.weight) == index:
-                module.push(self.session)
+                table_steps.push(module, self.session)
 
     def _copy_early(self, local: torch.Tensor) -> None:
         """During the backward pass. Another optimizer's step may have filled arrays already."""
@@ -782,8 +786,7 @@ class Served(Worker):
             # So that autograd refuses a graph that was built on the old values, as it would.
             torch.autograd.graph.increment_version(each.local)
             self._updates[each] = self._updates.get(each, 0) + 1
-        for module in self.tables.values():
-            module.renew_prefetches()
+        table_steps.after_push(self.tables.values(), session)
         work.settle()
         written.refresh(self._trained, unsent)
         self._buffers.take()
