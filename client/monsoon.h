@@ -333,6 +333,7 @@ struct monsoon_work {
     /* After the loss of a server, the arrays have new pages at the old addresses. This matters only
      * to a device that has pinned them, and must do so again. */
     bool were_arrays_renewed;
+    bool confirms_early_start; /* this is monsoon_await_early's ticket, with the same weights */
     /* For a ticket in sync mode: how many gradients the round before it had. It is 0 if that is not
      * known, or if a failure let some of a gradient in and kept the rest out. */
     uint64_t round_tickets;
@@ -342,6 +343,14 @@ struct monsoon_work {
 /* Waits until the servers have taken the previous work, there is more, and its weights are here. */
 MONSOON_API int monsoon_next(struct monsoon_session *session, struct monsoon_work *work,
                              int timeout_ms);
+
+/* Lets a step begin when its first layers are back. Between monsoon_finish and monsoon_next, this
+ * waits until one tensor has its weights for the likely next `*ticket`. That tensor's arrays may
+ * then be used. MONSOON_EWITHDRAWN says to call monsoon_next now: all the weights are here, or the
+ * next work is not known, or the job has its own data. Unless that call `confirms_early_start`,
+ * what was computed is of no use. */
+MONSOON_API int monsoon_await_early(struct monsoon_session *session, size_t tensor,
+                                    uint64_t *ticket, int timeout_ms);
 
 /* Gives the tickets that this task holds beyond the work at hand, in the order that it will get
  * them, and asks to be leased `capacity` of them (60 at most) from now on. There are fewer just

@@ -70,6 +70,12 @@ struct mn_step {
      * the gradient is in its host array and the host's weights will not be read again. */
     void (*on_gradient)(void *context, size_t param);
     void *context;
+    /* Only for a back end that is no GPU's. `may_run` is optional, and is asked before each op; the
+     * step stops at the first false. A later step may go on from there, as its `first_op`, if no
+     * other has run on the device. */
+    bool (*may_run)(void *gate, const struct mn_op *op);
+    void *gate;
+    size_t first_op;
     /* Optional, one for each op: the back end adds the time that the op took, and may run more
      * slowly to find it out. */
     double *op_seconds;

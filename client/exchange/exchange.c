@@ -147,9 +147,11 @@ static void begin(struct mn_exchange *exchange, enum operation operation, const 
     bool gives = pushes(exchange) || stores(exchange);
     if (pull) exchange->pull = *pull;
     exchange->norm_count = 0;
-    exchange->progress = (struct mn_exchange_progress){.unacknowledged = gives ? count : 0,
-                                                       .undelivered = pull ? count : 0,
-                                                       .totals = {MN_MESSAGE(totals)}};
+    exchange->progress =
+        (struct mn_exchange_progress){.unacknowledged = gives ? count : 0,
+                                      .undelivered = pull ? count : 0,
+                                      .totals = {MN_MESSAGE(totals)},
+                                      .operations = exchange->progress.operations + 1};
     for (size_t i = 0; i < exchange->peers.count; i++)
         exchange->queues[i] = (struct queue){.heap = exchange->queues[i].heap};
     for (struct chunk *chunk = exchange->chunks; chunk < exchange->chunks + count; chunk++)
@@ -215,6 +217,16 @@ void mn_exchange_replace_step(struct mn_exchange *exchange, const Mn__Step *step
 
 const struct mn_exchange_progress *mn_exchange_progress(const struct mn_exchange *exchange) {
     return &exchange->progress;
+}
+
+/* The last chunks tend to come last. */
+bool mn_exchange_has_tensor(const struct mn_exchange *exchange, size_t tensor) {
+    const struct mn_layout *layout = exchange->layout;
+    size_t first = layout->offsets[tensor],
+           last = first + layout->model->tensors[tensor]->count - 1;
+    for (size_t index = last / layout->chunk_values + 1; index-- > first / layout->chunk_values;)
+        if (exchange->chunks[index].needs_values) return false;
+    return pulls(exchange);
 }
 
 /* Sending */

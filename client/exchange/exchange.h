@@ -51,8 +51,12 @@ struct mn_exchange_progress {
     bool is_obsolete;        /* some chunk no longer has what was pulled */
     Mn__Totals totals;       /* of the push */
     uint32_t round_tickets;  /* of the pull, if every chunk says the same; otherwise 0 */
+    uint64_t operations;     /* that have been begun, this one too */
 };
 const struct mn_exchange_progress *mn_exchange_progress(const struct mn_exchange *exchange);
+
+/* Whether the pull under way has brought all of a tensor. No server will then touch its arrays. */
+bool mn_exchange_has_tensor(const struct mn_exchange *exchange, size_t tensor);
 
 /* The calls above only queue. Sending and receiving go through this, which is NULL for NULL. */
 struct mn_peers *mn_exchange_peers(struct mn_exchange *exchange);

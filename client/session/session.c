@@ -51,8 +51,9 @@ struct monsoon_session {
     Mn__Model model;              /* as declared so far */
     struct mn_event_file *events; /* may be NULL */
     int64_t work_began_us;
-    int64_t waited_us; /* on the network, since the last finished work */
-    int64_t busy_us;   /* in the library, within the work at hand */
+    int64_t waited_us;                /* on the network, since the last finished work */
+    int64_t busy_us;                  /* in the library, within the work at hand */
+    int64_t early_us, early_since_us; /* computed since monsoon_await_early, and from when; or 0 */
     struct file_transfer transfer;
     uint64_t *page_ids; /* for monsoon_read_rows */
 
@@ -308,15 +309,33 @@ int monsoon_pass(struct monsoon_session *session) {
     return send_and_unlock(session, mn_task_pass(session->task, &session->error));
 }
 
+static void pause_early_work(struct monsoon_session *session) {
+    if (session->early_since_us) session->early_us += mn_now_us() - session->early_since_us;
+    session->early_since_us = 0;
+}
+
 /* Waits for the replies to the push, which bring the fresh weights, and for the next lease. */
 static int await_work(struct monsoon_session *session, struct monsoon_work *work, int timeout_ms,
                       Mn__ChartNews **news) {
     ENTER(session);
     if (!work) return refuse_null(session, "the place for the work");
+    pause_early_work(session);
     struct wait wait = begin_wait(session, timeout_ms);
     while (keep_waiting(&wait, mn_task_next(session->task, work, &session->error))) continue;
     if (wait.code == MN_OK) end_file_transfer(session);
     *news = mn_task_take_chart_news(session->task);
+    return send_and_unlock(session, wait.code);
+}
+
+int monsoon_await_early(struct monsoon_session *session, size_t tensor, uint64_t *ticket,
+                        int timeout_ms) {
+    ENTER(session);
+    if (!ticket) return refuse_null(session, "the place for the ticket");
+    pause_early_work(session);
+    struct wait wait = begin_wait(session, timeout_ms);
+    while (keep_waiting(&wait, mn_task_await_early(session->task, tensor, ticket, &session->error)))
+        continue;
+    if (wait.code == MN_OK) session->early_since_us = mn_now_us();
     return send_and_unlock(session, wait.code);
 }
 
@@ -344,8 +363,8 @@ int monsoon_next(struct monsoon_session *session, struct monsoon_work *work, int
     if (news && session->events) write_events(session, news);
     mn_message_free(news);
     if (code != MN_OK) return code;
-    session->work_began_us = mn_now_us();
-    session->busy_us = 0;
+    session->work_began_us = mn_now_us() - (work->confirms_early_start ? session->early_us : 0);
+    session->busy_us = session->early_us = 0;
     return MN_OK;
 }
 

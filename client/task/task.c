@@ -27,6 +27,12 @@ enum state {
     FINISHING, /* the servers have yet to acknowledge */
 };
 
+/* What the application has begun to compute from, ahead of mn_task_next. */
+struct early_start {
+    uint64_t operation; /* of the exchange; 0 for no early start */
+    uint64_t ticket, array_renewals;
+};
+
 struct mn_task {
     struct mn_task_config config;
     enum state state;
@@ -40,6 +46,7 @@ struct mn_task {
     uint64_t shown_renewals;                 /* of the arrays, as of the latest work */
     uint64_t latest_request, tensor_request; /* as the application knows them */
 
+    struct early_start early;
     struct mn_reporter reporter;
     struct mn_view view;
     struct mn_rebuild *rebuild;
@@ -332,6 +339,44 @@ static struct monsoon_totals job_totals(const Mn__Totals *totals) {
                                    .max_staleness = totals->staleness_max};
 }
 
+static bool is_early_start_good(const struct mn_task *task, uint64_t ticket) {
+    return task->early.operation == mn_exchange_progress(task->view.exchange)->operations &&
+           task->early.ticket == ticket && task->early.array_renewals == task->view.array_renewals;
+}
+
+/* NULL unless the next work is a ticket whose weights are on their way. The wait for those cannot
+ * then hold up a round: if that needs a ticket from us, its lease comes first. */
+static const Mn__Work *early_ticket(const struct mn_task *task) {
+    const struct mn_view *view = &task->view;
+    if (!view->map || view->next_map || has_own_data(task) || task->reporter.is_recovering ||
+        !view->has_weights || view->weights.is_cut ||
+        mn_exchange_progress(view->exchange)->undelivered == 0)
+        return NULL;
+    for (size_t i = 0; i < task->reporter.lease_count; i++) {
+        const Mn__Work *lease = &task->reporter.leases[i];
+        if (task->state == FINISHING && mn_work_equal(lease, &task->work)) continue;
+        bool fits = !is_sync(task) || mn_view_iteration(view, lease) == view->weights.iteration;
+        return is_real_ticket(lease) && fits ? lease : NULL;
+    }
+    return NULL;
+}
+
+int mn_task_await_early(struct mn_task *task, size_t tensor, uint64_t *ticket,
+                        struct mn_error *err) {
+    MN_TRY(check_call(task, task->view.layout && !has_work(task), "monsoon_await_early",
+                      "between monsoon_finish and monsoon_next", err));
+    if (tensor >= task->view.layout->model->n_tensors)
+        return mn_fail(err, MN_EINVAL, "there is no tensor %zu", tensor);
+    const Mn__Work *lease = early_ticket(task);
+    if (!lease || (task->early.operation && !is_early_start_good(task, lease->number)))
+        return mn_fail(err, MN_EWITHDRAWN, "there is nothing to begin before monsoon_next");
+    if (!mn_exchange_has_tensor(task->view.exchange, tensor)) return MN_ETIMEOUT;
+    task->early = (struct early_start){mn_exchange_progress(task->view.exchange)->operations,
+                                       lease->number, task->view.array_renewals};
+    *ticket = lease->number;
+    return MN_OK;
+}
+
 static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     task->work = *first_lease(task);
     /* No server may still be writing to the arrays that the application gets. */
@@ -346,6 +391,9 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
                                   .were_arrays_renewed =
                                       task->view.array_renewals > task->shown_renewals};
     task->shown_renewals = task->view.array_renewals;
+    work->confirms_early_start =
+        is_ticket(&task->work) && is_early_start_good(task, task->work.number);
+    task->early = (struct early_start){0};
     if (is_ticket(&task->work)) {
         work->kind = MONSOON_TICKET;
         work->ticket = work->upcoming_ticket = task->work.number;

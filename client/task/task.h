@@ -79,6 +79,8 @@ void mn_task_give_up(struct mn_task *task, const struct mn_error *failure);
 /* Work, barriers and leaving */
 
 int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_error *err);
+int mn_task_await_early(struct mn_task *task, size_t tensor, uint64_t *ticket,
+                        struct mn_error *err);
 int mn_task_finish(struct mn_task *task, const struct monsoon_result *result, struct mn_error *err);
 int mn_task_pass(struct mn_task *task, struct mn_error *err);
 size_t mn_task_upcoming(struct mn_task *task, uint64_t *tickets, size_t capacity);

@@ -135,9 +135,30 @@ static int do_load(struct world *world, struct process *task, struct mn_error *e
     return mn_task_finish(task->task, NULL, err);
 }
 
+/* After two tickets in three, it goes through the tensors as a forward pass would. */
+static int await_work(struct world *world, struct process *task, struct mn_error *err) {
+    const struct mn_arrays *arrays = mn_task_arrays(task->task);
+    uint64_t ticket;
+    bool starts_early = task->work.kind == MONSOON_TICKET && task->work.ticket % 3 != 0 &&
+                        task->early != AFTER_EARLY_START;
+    for (size_t i = 0; starts_early && i < arrays->layout->model->n_tensors; i++) {
+        int code = mn_task_await_early(task->task, i, &ticket, err);
+        if (code == MN_EWITHDRAWN) break;
+        MN_TRY(code);
+        if (task->early == BEFORE_EARLY_START) task->early_weight = arrays->region->weights[0];
+        task->early = IN_EARLY_START;
+    }
+    task->early = AFTER_EARLY_START;
+    MN_TRY(mn_task_next(task->task, &task->work, err));
+    if (task->work.confirms_early_start && task->early_weight != arrays->region->weights[0])
+        world_fail(world, "an early start was confirmed, though its weights have changed");
+    task->early = BEFORE_EARLY_START;
+    return MN_OK;
+}
+
 static int advance(struct world *world, struct process *task, struct mn_error *err) {
     if (task->busy_until_ms == MN_NEVER) {
-        MN_TRY(mn_task_next(task->task, &task->work, err));
+        MN_TRY(await_work(world, task, err));
         task->busy_until_ms =
             world->now_ms + 1 + (int64_t)world_draw(world, (uint64_t)world->setup.step_ms);
         task->has_pushed_first = false;

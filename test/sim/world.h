@@ -72,6 +72,8 @@ struct process {
     struct monsoon_work work;
     int64_t busy_until_ms; /* MN_NEVER without work */
     bool has_pushed_first, was_over_memory;
+    enum { BEFORE_EARLY_START, IN_EARLY_START, AFTER_EARLY_START } early;
+    float early_weight; /* the model's first, as that saw it */
     struct table_work table_work;
 };
 

@@ -132,7 +132,7 @@ class Work(ctypes.Structure):
         ("upcoming_ticket", u64),
         *_all(c_bool, "is_last_cut is_save_requested"),
         ("totals", Totals),
-        ("were_arrays_renewed", c_bool),
+        *_all(c_bool, "were_arrays_renewed confirms_early_start"),
         ("round_tickets", u64),
         ("reserved", u64 * 3),
     )

@@ -402,6 +402,46 @@ static void test_a_rebuild_gets_the_held_weights_and_then_the_push_under_way(voi
     assert_ticket(2, 11, 11);
 }
 
+static int await_early(size_t tensor) {
+    uint64_t ticket = 0;
+    int code = mn_task_await_early(world.task, tensor, &ticket, &world.err);
+    assert_int_equal(ticket, code == MN_OK);
+    return code;
+}
+
+/* Leaves the second tensor's reply on its way. */
+static void start_early(void) {
+    begin(FIXED_BY_TICKET, NOBODY);
+    push_both_and_finish(3);
+    assert_int_equal(await_early(0), MN_ETIMEOUT);
+    deliver(TASK, A);
+    deliver(A, TASK);
+    assert_int_equal(await_early(0), MN_OK);
+    assert_true(mn_task_arrays(world.task)->region->weights[0] == 3);
+    assert_int_equal(await_early(1), MN_ETIMEOUT);
+}
+
+static void test_a_step_may_begin_when_its_first_tensor_is_back(void **state) {
+    (void)state;
+    start_early();
+    deliver_all_between(TASK, A);
+    assert_int_equal(await_early(1), MN_EWITHDRAWN);
+    struct monsoon_work work;
+    assert_int_equal(next(&work), MN_OK);
+    assert_true(work.ticket == 1 && work.confirms_early_start);
+}
+
+static void test_an_early_start_on_a_ticket_that_is_lost_is_not_confirmed(void **state) {
+    (void)state;
+    start_early();
+    order(2);
+    assert_int_equal(await_early(1), MN_EWITHDRAWN);
+    deliver_all_between(TASK, A);
+    struct monsoon_work work;
+    assert_int_equal(next(&work), MN_OK);
+    assert_true(work.ticket == 2 && !work.confirms_early_start);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(test_a_step_is_one_round_trip_and_each_chunk_leaves_when_complete,
@@ -409,6 +449,9 @@ int main(void) {
         cmocka_unit_test_teardown(
             test_a_resent_push_is_applied_once_and_only_its_latest_reply_counts, end),
         cmocka_unit_test_teardown(test_a_new_map_in_mid_push_waits_for_the_finish_and_loses_nothing,
+                                  end),
+        cmocka_unit_test_teardown(test_a_step_may_begin_when_its_first_tensor_is_back, end),
+        cmocka_unit_test_teardown(test_an_early_start_on_a_ticket_that_is_lost_is_not_confirmed,
                                   end),
         cmocka_unit_test_teardown(test_a_pause_holds_a_push_that_has_not_begun, end),
         cmocka_unit_test_teardown(test_a_pause_is_confirmed_only_after_the_push_under_way, end),

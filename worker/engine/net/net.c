@@ -570,9 +570,10 @@ static const void *const *take_upcoming_after_pushes(void *context, uint64_t *ba
 
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err) {
     if (net->index_net) MN_TRY(fetch_rows(net, pass->batch, err));
-    MN_TRY(take_batch(net, pass->batch, err));
+    if (pass->done_ops == 0) MN_TRY(take_batch(net, pass->batch, err));
     struct mn_step step = {
         .batch = pass->batch,
+        .first_op = pass->done_ops,
         .inputs = net->inputs,
         .accumulate = pass->accumulate,
         .on_gradient = pass->on_gradient,
@@ -597,6 +598,43 @@ int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, stru
     }
     *loss = *(const float *)mn_buffer_of(&net->graph, &net->loss)->host;
     return mn_sinks_write(net->sinks, net->spec, &net->graph, err);
+}
+
+struct early_pass {
+    const struct mn_program *program;
+    bool (*await)(void *context, size_t param);
+    void *context;
+    bool *is_here; /* for each parameter */
+    size_t done_ops;
+};
+
+static bool may_run_early(void *gate, const struct mn_op *op) {
+    struct early_pass *early = gate;
+    if (op->is_backward) return false;
+    for (int slot = 0; slot < 2 * MN_ROLE_COUNT; slot++) {
+        const struct mn_buffer *buffer = &early->program->buffers[mn_operand(op, slot)->buffer];
+        bool is_param = buffer->kind == MN_BUFFER_WEIGHTS || buffer->kind == MN_BUFFER_GRADIENT;
+        if (!is_param || early->is_here[buffer->index]) continue;
+        if (!early->await(early->context, buffer->index)) return false;
+        early->is_here[buffer->index] = true;
+    }
+    early->done_ops++;
+    return true;
+}
+
+size_t mn_net_run_early(struct mn_net *net, uint64_t batch,
+                        bool (*await)(void *context, size_t param), void *context) {
+    struct mn_error unused;
+    if (net->device->is_gpu || net->index_net || mn_net_carries_state(net) ||
+        take_batch(net, batch, &unused) != MN_OK)
+        return 0;
+    struct early_pass early = {&net->graph.program, await, context,
+                               .is_here = mn_alloc(mn_net_params(net)->param_count, sizeof(bool))};
+    struct mn_step step = {batch, net->inputs, .may_run = may_run_early, .gate = &early};
+    struct mn_fault fault = {0};
+    int code = net->device->backend->run(net->executable, &step, &fault, &unused);
+    free(early.is_here);
+    return code == MN_OK && !fault.op ? early.done_ops : 0;
 }
 
 int mn_net_read_blob(struct mn_net *net, size_t blob, float *values, struct mn_error *err) {

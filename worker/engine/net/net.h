@@ -112,10 +112,18 @@ struct mn_pass {
     void *context;
     double *op_seconds;     /* optional; see struct mn_step, and mn_net_program */
     double *launch_seconds; /* likewise */
+    size_t done_ops;        /* what mn_net_run_early has just returned for this batch, or 0 */
 };
 
 /* Runs forward, and backward if that was planned. `*loss` is the weighted sum of the losses. */
 int mn_net_run(struct mn_net *net, const struct mn_pass *pass, float *loss, struct mn_error *err);
+
+/* Begins the forward pass while weights are still coming. `await` is called once for each
+ * parameter, before its arrays are first used, and returns false to stop. Returns how many ops were
+ * done: none on a GPU, for a net that has state or tables, and after a failure, which the pass will
+ * meet too. */
+size_t mn_net_run_early(struct mn_net *net, uint64_t batch,
+                        bool (*await)(void *context, size_t param), void *context);
 
 /* How long all its passes have waited for their batches. */
 int64_t mn_net_data_wait_us(const struct mn_net *net);

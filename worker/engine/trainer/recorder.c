@@ -28,6 +28,7 @@ struct mn_recorder {
     struct ticket current;
     double start_us, start_cpu_us;
     double wait_start_us; /* 0 while working */
+    double early_us;
     const struct mn_pass *pass;
 };
 
@@ -52,6 +53,10 @@ bool mn_recorder_is_benchmark(const struct mn_recorder *recorder) {
     return recorder && recorder->is_benchmark;
 }
 
+bool mn_recorder_is_tracing(const struct mn_recorder *recorder) {
+    return recorder && recorder->is_traced;
+}
+
 static void trace(struct mn_recorder *recorder, const char *name, double start_us, double end_us) {
     if (recorder->is_traced && end_us > start_us)
         mn_timeline_add(recorder->timeline,
@@ -62,13 +67,18 @@ void mn_recorder_wait(struct mn_recorder *recorder) {
     if (recorder && recorder->wait_start_us == 0) recorder->wait_start_us = mn_timeline_now_us();
 }
 
+void mn_recorder_compute_early(struct mn_recorder *recorder, double microseconds) {
+    if (recorder) recorder->early_us += microseconds;
+}
+
 void mn_recorder_begin(struct mn_recorder *recorder, const struct monsoon_work *work) {
     if (!recorder) return;
     double now_us = mn_timeline_now_us(), cpu_us = mn_cpu_seconds(0) * 1e6;
     double *fields = recorder->current.fields;
     fields[MN_TICKET_COMPUTE] = recorder->wait_start_us - recorder->start_us -
-                                fields[MN_TICKET_DATA] - fields[MN_TICKET_PUSH];
-    fields[MN_TICKET_WAIT] = now_us - recorder->wait_start_us;
+                                fields[MN_TICKET_DATA] - fields[MN_TICKET_PUSH] +
+                                recorder->early_us;
+    fields[MN_TICKET_WAIT] = now_us - recorder->wait_start_us - recorder->early_us;
     fields[MN_TICKET_CPU] = cpu_us - recorder->start_cpu_us;
     trace(recorder, recorder->work_name, recorder->start_us, recorder->wait_start_us);
     trace(recorder, "wait", recorder->wait_start_us, now_us);
@@ -78,7 +88,7 @@ void mn_recorder_begin(struct mn_recorder *recorder, const struct monsoon_work *
     recorder->current = (struct ticket){{[MN_TICKET_NUMBER] = (double)work->ticket}};
     recorder->start_us = now_us;
     recorder->start_cpu_us = cpu_us;
-    recorder->wait_start_us = 0;
+    recorder->wait_start_us = recorder->early_us = 0;
     recorder->is_ticket = work->kind == MONSOON_TICKET;
     recorder->is_traced = recorder->timeline && !mn_timeline_is_full(recorder->timeline);
     recorder->work_name = recorder->is_ticket ? "step" : work->kind == MONSOON_CUT ? "cut" : "load";

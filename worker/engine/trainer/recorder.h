@@ -41,10 +41,14 @@ struct mn_recorder *mn_recorder_new(void);
 void mn_recorder_free(struct mn_recorder *recorder);
 
 bool mn_recorder_is_benchmark(const struct mn_recorder *recorder);
+bool mn_recorder_is_tracing(const struct mn_recorder *recorder);
 
 /* Call just before asking for work, and as soon as it is given. */
 void mn_recorder_wait(struct mn_recorder *recorder);
 void mn_recorder_begin(struct mn_recorder *recorder, const struct monsoon_work *work);
+
+/* Says that so much of the wait under way was spent computing the next step. */
+void mn_recorder_compute_early(struct mn_recorder *recorder, double microseconds);
 
 /* mn_net_run, recorded. */
 int mn_recorder_run(struct mn_recorder *recorder, struct mn_net *net, const struct mn_pass *pass,

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
@@ -30,6 +31,7 @@ struct trainer {
     bool device_clips;
     struct mn_tables tables;
     struct mn_recorder *recorder; /* may be NULL */
+    size_t early_ops;             /* of the next ticket, done before it was given */
 
     float *recent_losses; /* a ring of average_loss, for the display */
     size_t loss_capacity, loss_count;
@@ -450,6 +452,8 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
     for (uint64_t i = 0; i < passes; i++) {
         bool is_last = i + 1 == passes;
         struct mn_pass pass = {.batch = work->ticket * passes + i,
+                               .done_ops =
+                                   i == 0 && work->confirms_early_start ? trainer->early_ops : 0,
                                .accumulate = i > 0,
                                .is_partial = !is_last,
                                .on_gradient = is_last ? push_gradient : NULL,
@@ -471,6 +475,39 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
                        work->iteration);
     display(trainer, work, result.loss, pusher.step.rate);
     return mn_client_check(trainer->session, monsoon_finish(trainer->session, &result), err);
+}
+
+struct early_start {
+    struct monsoon_session *session;
+    uint64_t ticket;
+    int64_t waited_us;
+};
+
+/* An error will show again in monsoon_next. */
+static bool await_weights(void *context, size_t param) {
+    struct early_start *early = context;
+    int64_t start_us = mn_now_us();
+    int code = monsoon_await_early(early->session, param, &early->ticket, WAIT_MS);
+    early->waited_us += mn_now_us() - start_us;
+    return code == MONSOON_OK;
+}
+
+/* After a ticket, runs the next one's first layers while the network still carries the last layers.
+ * Servers on this host answer too soon for that to pay. */
+static void start_early(struct trainer *trainer) {
+    const struct mn_net_training *training = trainer->training;
+    struct early_start early = {.session = trainer->session};
+    trainer->early_ops = 0;
+    mn_recorder_wait(trainer->recorder);
+    int64_t start_us = mn_now_us() - mn_net_data_wait_us(training->net);
+    if (trainer->job.local_servers == trainer->job.servers || mn_device_is_gpu(trainer->device) ||
+        mn_recorder_is_tracing(trainer->recorder) || training->params->param_count == 0 ||
+        !await_weights(&early, 0))
+        return;
+    uint64_t batch = early.ticket * (uint64_t)training->settings->iter_size;
+    trainer->early_ops = mn_net_run_early(training->net, batch, await_weights, &early);
+    int64_t end_us = mn_now_us() - mn_net_data_wait_us(training->net);
+    mn_recorder_compute_early(trainer->recorder, (double)(end_us - start_us - early.waited_us));
 }
 
 /* They come after the last cut, when the job is done and a failure can no longer be its own. */
@@ -500,6 +537,7 @@ static int work_until_end(struct trainer *trainer, struct mn_error *err) {
             MN_TRY(pin_again(trainer->training, err));
         if (work.kind == MONSOON_LOAD) MN_TRY(load(trainer, err));
         if (work.kind == MONSOON_TICKET) MN_TRY(do_ticket(trainer, &work, err));
+        if (work.kind == MONSOON_TICKET) start_early(trainer);
         if (work.kind == MONSOON_CUT) MN_TRY(do_cut(trainer, &work, err));
     }
 }
