@@ -167,7 +167,7 @@ static int adopt(struct mn_server *server, struct assignment *assignment, const 
     }
     struct mn_shard_config config = {assignment->state.job, server->config.node,
                                      server->config.open_region, server->config.threads,
-                                     .row_folder = server->config.row_folder};
+                                     .spill_folder = server->config.spill_folder};
     if (!assignment->shard) MN_TRY(mn_shard_new(&config, spec, &assignment->shard, err));
     return mn_shard_adopt(assignment->shard, spec->map,
                           bytes_left_for(server, assignment->state.job), needed_bytes, err);
@@ -222,6 +222,7 @@ static void obey_shard_order(struct mn_server *server, const Mn__ShardOrder *ord
     assignment->wants_survey = order->wants_survey;
     if (!assignment->shard) return;
     if (order->is_active) mn_shard_activate(assignment->shard);
+    if (order->settlement) mn_shard_settle(assignment->shard, order->settlement);
     mn_shard_release_cuts(assignment->shard, order->cuts_released_below, order->saving);
     mn_shard_snapshot(assignment->shard, order->snapshot);
 }

@@ -18,8 +18,8 @@ struct mn_server_config {
     bool has_disk;
     const struct mn_part_name *found_parts; /* read only by mn_server_new */
     size_t found_part_count;
-    const char *row_folder;  /* for cold rows; NULL: all must fit in memory */
-    size_t row_memory_bytes; /* with that, the most for all jobs' rows; 0: whatever is free */
+    const char *spill_folder; /* for cold rows and the backlog; NULL: rows stay in memory */
+    size_t row_memory_bytes;  /* with that, the most for all jobs' rows; 0: whatever is free */
 };
 
 struct mn_server *mn_server_new(const struct mn_server_config *config);

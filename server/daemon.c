@@ -136,7 +136,7 @@ static int serve(struct shell *shell, struct mn_error *err) {
         .has_disk = shell->store != NULL,
         .found_parts = shell->found_parts,
         .found_part_count = shell->found_part_count,
-        .row_folder = options->state_folder,
+        .spill_folder = options->state_folder,
         .row_memory_bytes = options->row_memory_bytes,
     });
     if (!options->quiet)

@@ -4,9 +4,11 @@
 
 #include "server/dense/chunk.h"
 #include "server/rows/row_chunk.h"
+#include "server/staging.h"
 
 struct mn_held_chunk {
     struct mn_chunk *dense; /* both are NULL if only other servers have it */
     struct mn_row_chunk *rows;
-    bool is_led; /* this server is its primary */
+    struct mn_staging *staging; /* beside either, if the job stages its pushes */
+    bool is_led;                /* this server is its primary */
 };

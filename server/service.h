@@ -21,3 +21,7 @@ struct mn_service_config {
     struct mn_forwarder *forwarder;
     struct mn_update_threads *threads; /* may be NULL */
 };
+
+/* Fails on a phase (see staging.h) that no correct task would give this push. */
+int mn_service_check_phase(const struct mn_service_config *config, Mn__Phase phase,
+                           const Mn__Step *step, bool wants_values, struct mn_error *err);

@@ -5,6 +5,7 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
@@ -22,6 +23,7 @@
 #include "server/rows/row_disk.h"
 #include "server/rows/row_service.h"
 #include "server/serving/read_service.h"
+#include "server/settlement.h"
 
 enum { NOT_HELD = -1, PRIMARY = 0, TRIM_PAUSE_MS = 2, SHRINK_PAUSE_MS = 100 };
 
@@ -35,6 +37,8 @@ struct mn_shard {
 
     struct mn_held_chunk *chunks;
     struct mn_row_pool *pool;
+    struct mn_backlog *backlog;
+    struct mn_staging_area *staging_area;
     struct mn_rank *ranks;
     struct mn_forwarder *forwarder;
     struct mn_follower *follower;
@@ -43,6 +47,8 @@ struct mn_shard {
     struct mn_dense_service *dense_service; /* all of this generation; NULL before the first */
     struct mn_row_service *row_service;
     struct mn_read_service *read_service;
+    struct mn_service_config service_config;
+    struct mn_settlement *settlement;    /* NULL until one is ordered */
     struct mn_row_records **led_records; /* as saving.h wants them */
 
     uint64_t snapshot; /* the id of the checkpoint that it was taken for, or 0 */
@@ -95,10 +101,12 @@ int mn_shard_new(const struct mn_shard_config *config, const Mn__ShardSpec *spec
     shard->follower = mn_follower_new(&shard->rules, shard->chunks, config->open_region);
     shard->forwarder = mn_forwarder_new(config->job, &shard->rules, shard->chunks);
     shard->pool = mn_row_pool_new();
-    if (config->row_folder && layout->model->n_tables)
-        mn_row_pool_spill_to(shard->pool, config->row_folder);
+    if (config->spill_folder && layout->model->n_tables)
+        mn_row_pool_spill_to(shard->pool, config->spill_folder);
     shard->tables = mn_alloc(layout->model->n_tables, sizeof *shard->tables);
     shard->table_list = mn_alloc(layout->model->n_tables, sizeof *shard->table_list);
+    shard->backlog = mn_backlog_new(config->spill_folder);
+    shard->staging_area = mn_staging_area_new(shard->policy->workers, shard->backlog);
     shard->saving = mn_saving_new(layout->row_chunk_count);
     shard->led_records = mn_alloc(layout->row_chunk_count, sizeof *shard->led_records);
     shard->trim_at_ms = shard->rows_deadline_ms = MN_NEVER;
@@ -112,6 +120,7 @@ static bool is_held(const struct mn_held_chunk *held) {
 static void drop_chunk(struct mn_held_chunk *held) {
     mn_chunk_free(held->dense);
     mn_row_chunk_free(held->rows);
+    mn_staging_free(held->staging);
     *held = (struct mn_held_chunk){0};
 }
 
@@ -122,6 +131,8 @@ static void close_regions(struct mn_rank *rank) {
 }
 
 static void end_services(struct mn_shard *shard) {
+    mn_settlement_free(shard->settlement);
+    shard->settlement = NULL;
     mn_dense_service_free(shard->dense_service);
     mn_row_service_free(shard->row_service);
     mn_read_service_free(shard->read_service);
@@ -152,6 +163,8 @@ void mn_shard_free(struct mn_shard *shard) {
     forget_restore(shard);
     mn_message_free(shard->snapshot_versions);
     mn_saving_free(shard->saving);
+    mn_staging_area_free(shard->staging_area);
+    mn_backlog_free(shard->backlog);
     mn_row_pool_free(shard->pool);
     free(shard->tables);
     free(shard->table_list);
@@ -272,6 +285,14 @@ static int place_in(const struct mn_shard *shard, const Mn__ShardMap *map, uint3
     return NOT_HELD;
 }
 
+static size_t backlog_bytes(const struct mn_shard *shard, const Mn__ShardMap *map) {
+    size_t values = 0;
+    for (uint32_t chunk = 0; chunk < shard->layout->dense_chunk_count; chunk++)
+        if (place_in(shard, map, chunk) != NOT_HELD)
+            values += mn_layout_chunk_values(shard->layout, chunk);
+    return mn_backlog_bytes(shard->policy, values * sizeof(float));
+}
+
 static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map) {
     size_t arrays = 0, weights = 0;
     bool has_followers = false;
@@ -283,7 +304,8 @@ static size_t bytes_needed(const struct mn_shard *shard, const Mn__ShardMap *map
         weights += mn_layout_chunk_values(shard->layout, chunk) * sizeof(float);
         has_followers |= map->holders[(size_t)chunk * MN_PLACES + 1] != 0;
     }
-    return arrays + mn_queue_bytes(shard->policy, weights, has_followers);
+    return arrays + backlog_bytes(shard, map) +
+           mn_queue_bytes(shard->policy, weights, has_followers);
 }
 
 /* A chunk that is made here in vain is dropped by the next map that is adopted. */
@@ -296,7 +318,9 @@ static int make_chunks(struct mn_shard *shard, const Mn__ShardMap *map, struct m
                 mn_row_chunk_new(&shard->rules, shard->pool,
                                  chunk - shard->layout->dense_chunk_count, shard->first_iteration);
         else
-            MN_TRY(mn_chunk_new(&shard->rules, chunk, shard->first_iteration, &held->dense, err));
+            MN_TRY(mn_chunk_new(&shard->rules, shard->backlog, chunk, shard->first_iteration,
+                                &held->dense, err));
+        if (shard->policy->stages_pushes) held->staging = mn_staging_new(shard->staging_area);
     }
     return MN_OK;
 }
@@ -335,6 +359,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     /* Tasks attach and ask again under the new generation, so nothing of the old need be kept. */
     shard->generation = map->generation;
     shard->bytes = bytes;
+    mn_backlog_set_budget(shard->backlog, backlog_bytes(shard, map));
     mn_replace_text(&shard->overflow, NULL);
     mn_shard_release_cuts(shard, 0, NULL); /* a new map ends the checkpoint under way */
     mn_shard_snapshot(shard, 0);
@@ -345,6 +370,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     struct mn_service_config config = {&shard->rules,        shard->chunks, map->generation,
                                        map->is_rebuildable,  shard->ranks,  shard->forwarder,
                                        shard->config.threads};
+    shard->service_config = config;
     shard->dense_service = mn_dense_service_new(&config);
     shard->row_service = mn_row_service_new(&config);
     shard->read_service = mn_read_service_new(shard->layout, shard->chunks);
@@ -353,7 +379,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
 }
 
 size_t mn_shard_bytes(const struct mn_shard *shard) {
-    return shard->bytes + mn_row_pool_bytes(shard->pool);
+    return shard->bytes + mn_backlog_reserve_used(shard->backlog) + mn_row_pool_bytes(shard->pool);
 }
 
 size_t mn_shard_fixed_bytes(const struct mn_shard *shard) {
@@ -369,7 +395,11 @@ size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes
 }
 
 void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
-    mn_row_pool_set_limit(shard->pool, available_bytes - MN_MIN(available_bytes, shard->bytes));
+    size_t spare_bytes = available_bytes - MN_MIN(available_bytes, shard->bytes);
+    mn_row_pool_set_limit(
+        shard->pool, spare_bytes - MN_MIN(spare_bytes, mn_backlog_reserve_used(shard->backlog)));
+    mn_backlog_set_reserve(shard->backlog,
+                           spare_bytes - MN_MIN(spare_bytes, mn_row_pool_bytes(shard->pool)));
 }
 
 bool mn_shard_can_spill(const struct mn_shard *shard) {
@@ -597,7 +627,19 @@ static void maintain_rows(struct mn_shard *shard, int64_t now_ms) {
     shard->rows_deadline_ms = MN_MIN(shard->trim_at_ms, pause_until_ms ? pause_until_ms : MN_NEVER);
 }
 
+static bool is_settling(const struct mn_shard *shard) {
+    return shard->settlement && mn_settlement_is_due(shard->settlement);
+}
+
+static void settle_some(struct mn_shard *shard) {
+    struct mn_error err;
+    if (mn_settlement_advance(shard->settlement, &err) != MN_OK) note(&shard->failure, err.text);
+}
+
 void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox) {
+    if (!shard->failure && is_settling(shard)) settle_some(shard);
+    if (mn_backlog_failure(shard->backlog))
+        note(&shard->failure, mn_backlog_failure(shard->backlog));
     if (shard->failure) return;
     if (shard->layout->model->n_tables) maintain_rows(shard, now_ms);
     if (shard->fetcher && !shard->damage) mn_fetcher_flush(shard->fetcher, now_ms, outbox);
@@ -609,6 +651,7 @@ void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *ou
 
 int64_t mn_shard_deadline_ms(const struct mn_shard *shard) {
     if (shard->failure) return MN_NEVER;
+    if (is_settling(shard)) return 0;
     int64_t fetcher_ms =
         shard->fetcher && !shard->damage ? mn_fetcher_deadline_ms(shard->fetcher) : MN_NEVER;
     if (shard->importer && !shard->damage) fetcher_ms = mn_importer_deadline_ms(shard->importer);
@@ -640,10 +683,20 @@ static Mn__ChunkVersions *describe_chunks(const struct mn_shard *shard, enum mn_
     return versions;
 }
 
+void mn_shard_settle(struct mn_shard *shard, const Mn__Settlement *order) {
+    if (shard->settlement || shard->restore || !shard->policy->stages_pushes) return;
+    shard->settlement =
+        mn_settlement_new(&shard->service_config, shard->dense_service, shard->row_service, order);
+}
+
 /* The scheduler will not lease these tickets again, so they must outlast this server. */
 Mn__ChunkVersions *mn_shard_survey(const struct mn_shard *shard) {
     if (shard->restore || !mn_forwarder_is_drained(shard->forwarder)) return NULL;
-    return describe_chunks(shard, MN_TICKETS_TAKEN);
+    if (shard->settlement && (shard->failure || !mn_settlement_is_done(shard->settlement)))
+        return NULL;
+    Mn__ChunkVersions *survey = describe_chunks(shard, MN_TICKETS_TAKEN);
+    mn_settlement_list(&shard->rules, shard->chunks, survey);
+    return survey;
 }
 
 /* A repeated order changes nothing. Followers take no part: if this server dies, the checkpoint is
@@ -690,7 +743,10 @@ void *mn_shard_fetch(struct mn_shard *shard, uint64_t writer, const Mn__Fetch *f
     if (shard->chunks[fetch->chunk].rows)
         return mn_saving_fetch(shard->saving, shard->led_records, slice, writer, &wanted, bytes);
     *bytes = mn_layout_chunk_values(shard->layout, fetch->chunk) * sizeof(float);
-    const float *values =
-        mn_chunk_copied_plane(shard->chunks[fetch->chunk].dense, wanted.iteration, fetch->plane);
-    return values ? mn_copy_bytes(values, *bytes) : NULL;
+    float *copy = mn_resize(NULL, *bytes, 1);
+    const float *values = mn_chunk_copied_plane(shard->chunks[fetch->chunk].dense, wanted.iteration,
+                                                fetch->plane, copy);
+    if (values) return values == copy ? copy : memcpy(copy, values, *bytes);
+    free(copy);
+    return NULL;
 }

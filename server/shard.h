@@ -15,7 +15,7 @@ struct mn_shard_config {
     uint64_t node;                     /* this server */
     mn_region_opener *open_region;     /* NULL: no shared memory */
     struct mn_update_threads *threads; /* may be NULL */
-    const char *row_folder;            /* for cold rows; NULL: all must fit in memory */
+    const char *spill_folder; /* for cold rows and the backlog; NULL: rows stay in memory */
 };
 
 /* It holds nothing until it adopts a map. */
@@ -67,8 +67,11 @@ void mn_shard_activate(struct mn_shard *shard);
  * `failure` and `overflow`, which borrow from the shard. */
 void mn_shard_describe(const struct mn_shard *shard, Mn__ShardState *state);
 
+/* Commits or drops what is staged (see settlement.h), unless it has begun to in this generation. */
+void mn_shard_settle(struct mn_shard *shard, const Mn__Settlement *order);
+
 /* The tickets that the chunks it leads have taken, to be freed with mn_message_free; or NULL while
- * a follower might still lack some of them. */
+ * it is settling, or a follower might still lack some of them. */
 Mn__ChunkVersions *mn_shard_survey(const struct mn_shard *shard);
 
 /* Copies the chunks that it leads for that checkpoint, unless it has. 0 forgets the latest. */

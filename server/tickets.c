@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/random.h"
 #include "server/hyperparameters.h"
 
 struct mn_tickets mn_tickets_from(const struct mn_job_rules *rules, uint64_t iteration) {
@@ -54,6 +55,7 @@ void mn_tickets_take(struct mn_tickets *tickets, uint64_t ticket, const Mn__Step
     assert(is_expected(tickets, ticket) && !mn_tickets_have(tickets, ticket));
     tickets->has_begun = true;
     tickets->pushes += !step->is_noop || step->is_counted;
+    if (step->has_whole && !step->is_noop) tickets->digest += mn_random_bits(0, step->whole);
     flip(tickets, ticket);
     while (mn_tickets_have(tickets, tickets->taken_below)) flip(tickets, tickets->taken_below++);
     if (!tickets->rules->policy->is_sync || step->is_noop) return;
@@ -73,6 +75,7 @@ void mn_tickets_close_round(struct mn_tickets *tickets) {
     assert(tickets->rules->policy->is_sync ? mn_tickets_fill_round(tickets)
                                            : tickets->taken_below <= tickets->iteration + 1);
     tickets->iteration++;
+    tickets->applied_digest = tickets->digest;
     tickets->last_contributors = tickets->contributors;
     tickets->contributors = 0;
 }
@@ -92,6 +95,7 @@ void mn_tickets_to_version(const struct mn_tickets *tickets, enum mn_ticket_set 
     version->generation = version->stores = version->word_count = 0;
     version->iteration = tickets->iteration;
     version->pushes = tickets->pushes;
+    version->digest = set == MN_TICKETS_APPLIED ? tickets->applied_digest : tickets->digest;
     version->taken_below = tickets->taken_below;
     if (tickets->rules->policy->is_sync && set == MN_TICKETS_APPLIED) {
         version->taken_below = tickets->iteration * tickets->round_size;
@@ -127,6 +131,7 @@ bool mn_tickets_from_version(struct mn_tickets *tickets, const Mn__ChunkVersion 
     read.iteration = version->iteration;
     read.has_begun = true;
     read.pushes = version->pushes;
+    read.digest = read.applied_digest = version->digest;
     read.taken_below = version->taken_below;
     read.contributors = 0;
     memset(read.taken, 0, sizeof read.taken);
@@ -146,6 +151,10 @@ Mn__ChunkImage mn_tickets_image(struct mn_tickets *tickets) {
                             .iteration = tickets->iteration,
                             .has_begun = tickets->has_begun,
                             .pushes = tickets->pushes,
+                            .has_digest = true,
+                            .digest = tickets->digest,
+                            .has_applied_digest = true,
+                            .applied_digest = tickets->applied_digest,
                             .taken_below = tickets->taken_below,
                             .n_taken = MN_COUNT(tickets->taken),
                             .taken = tickets->taken,
@@ -161,6 +170,8 @@ bool mn_tickets_from_image(struct mn_tickets *tickets, const Mn__ChunkImage *ima
     read.iteration = image->iteration;
     read.has_begun = image->has_begun;
     read.pushes = image->pushes;
+    read.digest = image->digest;
+    read.applied_digest = image->applied_digest;
     read.taken_below = image->taken_below;
     read.contributors = image->contributors;
     read.last_contributors = image->last_contributors;

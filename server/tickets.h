@@ -15,6 +15,7 @@ struct mn_tickets {
     uint64_t iteration; /* the job's first, plus the rounds closed since */
     bool has_begun;     /* false until the first is taken, or the chunk is in a checkpoint */
     uint64_t pushes;    /* those that were not no-ops */
+    uint64_t digest, applied_digest; /* as in a version: with the open round, and without */
     uint64_t taken_below;
     uint64_t taken[MN_TICKET_SPAN / 64]; /* a ring over the tickets from taken_below up */
 

@@ -35,7 +35,7 @@ struct pass {
     const float *g;
     float *w, *a, *b, *c, *velocity;
     float rate, keep, gradient_scale, l2_decay, l1_decay;
-    float m, q, e, velocity_momentum;
+    float m, q, e, velocity_momentum, worker_share;
     float square_intake; /* 1 - q for PyTorch: a float q has lost most of that */
 };
 
@@ -56,6 +56,7 @@ SPECIALISED struct pass pass_of(const struct mn_tensor_step *s, double rate_fact
                          .q = (float)n->square_decay,
                          .e = (float)n->epsilon,
                          .velocity_momentum = s->velocity_momentum,
+                         .worker_share = s->velocity ? 1 / (float)s->workers : 1,
                          .square_intake = (float)(1 - n->square_decay)};
 }
 
@@ -65,15 +66,20 @@ SPECIALISED float descent(struct pass p, size_t i) {
     return p.gradient_scale * p.g[i] + (p.l2_decay * w + p.l1_decay * sign);
 }
 
-/* w = keep w - rate u. With a velocity h, the distance x = rate u first goes through Nesterov's
- * momentum k: h = k h + (1 - k) x, and then x = k h + (1 - k) x. */
+/* `own` is what the momentum h would become, were it the pushing worker's alone. */
+SPECIALISED float shared(struct pass p, float h, float own) {
+    return h + p.worker_share * (own - h);
+}
+
+/* w = keep w - rate u. With a velocity h, the move first goes through Nesterov's momentum k:
+ * own = k h + (1 - k) u, and then u = k own + (1 - k) u. */
 SPECIALISED void move(struct pass p, bool has_velocity, size_t i, float u) {
-    float k = p.velocity_momentum, distance = p.rate * u;
     if (has_velocity) {
-        p.velocity[i] = k * p.velocity[i] + (1 - k) * distance;
-        distance = k * p.velocity[i] + (1 - k) * distance;
+        float k = p.velocity_momentum, own = k * p.velocity[i] + (1 - k) * u;
+        p.velocity[i] = shared(p, p.velocity[i], own);
+        u = k * own + (1 - k) * u;
     }
-    p.w[i] = p.keep * p.w[i] - distance;
+    p.w[i] = p.keep * p.w[i] - p.rate * u;
 }
 
 /* The recipe's momentum takes the place of SGD's own, at a rate that keeps the pace. */
@@ -98,20 +104,21 @@ SPECIALISED void adagrad_loop(struct pass p, bool has_velocity, size_t count) {
 /* Caffe's solvers */
 
 /* a = m a + rate d;  w -= a, or in Nesterov's form w -= m a + rate d */
-SPECIALISED void caffe_momentum_loop(struct pass p, bool is_nesterov, size_t count) {
+SPECIALISED void caffe_momentum_loop(struct pass p, bool has_velocity, bool is_nesterov,
+                                     size_t count) {
     MN_FOR_EACH(i, count) {
         float distance = p.rate * descent(p, i), a = p.m * p.a[i] + distance;
-        p.a[i] = a;
+        p.a[i] = has_velocity ? shared(p, p.a[i], a) : a;
         p.w[i] -= is_nesterov ? p.m * a + distance : a;
     }
 }
 
 TENSOR_KERNEL(caffe_sgd) {
-    caffe_momentum_loop(sgd_pass_of(s, has_velocity), has_velocity, s->count);
+    caffe_momentum_loop(sgd_pass_of(s, has_velocity), has_velocity, has_velocity, s->count);
 }
 
 TENSOR_KERNEL(caffe_nesterov) {
-    caffe_momentum_loop(sgd_pass_of(s, has_velocity), true, s->count);
+    caffe_momentum_loop(sgd_pass_of(s, has_velocity), has_velocity, true, s->count);
 }
 
 TENSOR_KERNEL(caffe_adagrad) {
@@ -141,17 +148,18 @@ TENSOR_KERNEL(caffe_adadelta) {
 }
 
 /* a = m a + (1 - m) d;  b = q b + (1 - q) d d;  u = a / (sqrt(b) + e), with both biases corrected
- * in the rate. A velocity takes the place of a, which is kept up for snapshots. */
+ * in the rate. A velocity takes the place of a, and the moves that it sums are corrected already.
+ */
 TENSOR_KERNEL(caffe_adam) {
-    double t = (double)s->iteration + 1;
-    double first_bias = has_velocity ? 1 : 1 - pow(s->numbers.momentum, t);
-    struct pass p = pass_of(s, sqrt(1 - pow(s->numbers.square_decay, t)) / first_bias);
+    double t = (double)s->iteration + 1, root = sqrt(1 - pow(s->numbers.square_decay, t));
+    struct pass p = pass_of(s, has_velocity ? 1 : root / (1 - pow(s->numbers.momentum, t)));
+    float correction = (float)root;
     MN_FOR_EACH(i, s->count) {
-        float d = descent(p, i), a = p.m * p.a[i] + (1 - p.m) * d;
-        float b = p.q * p.b[i] + (1 - p.q) * (d * d);
-        p.a[i] = a;
+        float d = descent(p, i), b = p.q * p.b[i] + (1 - p.q) * (d * d);
+        float a = has_velocity ? correction * d : p.m * p.a[i] + (1 - p.m) * d;
+        if (!has_velocity) p.a[i] = a;
         p.b[i] = b;
-        move(p, has_velocity, i, (has_velocity ? d : a) / (sqrtf(b) + p.e));
+        move(p, has_velocity, i, a / (sqrtf(b) + p.e));
     }
 }
 
@@ -162,10 +170,11 @@ static bool caffe_adam_accepts(const struct monsoon_group *numbers) {
 /* PyTorch's optimizers */
 
 /* a = m a + intake d;  u = a, or in Nesterov's form u = d + m a */
-SPECIALISED void momentum_loop(struct pass p, float intake, bool is_nesterov, size_t count) {
+SPECIALISED void momentum_loop(struct pass p, bool has_velocity, float intake, bool is_nesterov,
+                               size_t count) {
     MN_FOR_EACH(i, count) {
         float d = descent(p, i), a = p.m * p.a[i] + intake * d;
-        p.a[i] = a;
+        p.a[i] = has_velocity ? shared(p, p.a[i], a) : a;
         move(p, false, i, is_nesterov ? d + p.m * a : a);
     }
 }
@@ -181,9 +190,9 @@ TENSOR_KERNEL(sgd) {
     bool has_started = (*s->steps)++ > 0 || has_velocity;
     float intake = has_momentum && has_started ? (float)(1 - s->numbers.dampening) : 1;
     if (has_velocity || s->numbers.is_nesterov)
-        momentum_loop(p, intake, true, s->count);
+        momentum_loop(p, has_velocity, intake, true, s->count);
     else
-        momentum_loop(p, intake, false, s->count);
+        momentum_loop(p, false, intake, false, s->count);
 }
 
 TENSOR_KERNEL(adagrad) {
@@ -235,12 +244,12 @@ SPECIALISED void adam_loop(const struct mn_tensor_step *s, bool has_velocity, bo
     float intake = (float)(1 - momentum), *moves = s->moves;
     float root_scale = (float)(1 / sqrt(1 - pow(s->numbers.square_decay, t)));
     MN_FOR_EACH(i, s->count) {
-        float d = descent(p, i), a = p.a[i] + intake * (d - p.a[i]);
+        float d = descent(p, i), a = has_velocity ? d : p.a[i] + intake * (d - p.a[i]);
         float square = p.q * p.b[i] + p.square_intake * d * d;
-        p.a[i] = a;
+        if (!has_velocity) p.a[i] = a;
         p.b[i] = square;
         if (is_amsgrad) p.c[i] = square = p.c[i] > square ? p.c[i] : square;
-        float u = (has_velocity ? d : a) / (root_scale * sqrtf(square) + p.e);
+        float u = a / (root_scale * sqrtf(square) + p.e);
         if (keeps_moves)
             moves[i] = u;
         else
@@ -377,7 +386,8 @@ static const struct mn_optimizer optimizers[] = {
         .step = caffe_rmsprop, .state_arrays = 1},
     [MONSOON_CAFFE_ADADELTA] = {.is_adaptive = true, .needs_spike_limit = true,
         .step = caffe_adadelta, .state_arrays = 2},
-    [MONSOON_CAFFE_ADAM] = {.has_momentum = true, .is_adaptive = true, .accepts = caffe_adam_accepts,
+    [MONSOON_CAFFE_ADAM] = {.has_momentum = true, .is_adaptive = true, .has_first_moment = true,
+        .accepts = caffe_adam_accepts,
         .step = caffe_adam, .state_arrays = 2},
 
     [MONSOON_SGD] = {.uses_groups = true, .needs_spike_limit = true,
@@ -394,11 +404,11 @@ static const struct mn_optimizer optimizers[] = {
     [MONSOON_FULL_RMSPROP] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
         .step = rmsprop, .state_arrays = 3},
     [MONSOON_ADAM] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
-        .damps_moves = true, .accepts = adam_accepts,
+        .has_first_moment = true, .damps_moves = true, .accepts = adam_accepts,
         .step = adam, .state_arrays = 2, .steps_export = MN_STEPS_AS_ARRAY,
         .update_row = adam_row, .row_arrays = 2, .row_rate = adam_row_rate},
     [MONSOON_AMSGRAD] = {.uses_groups = true, .has_momentum = true, .is_adaptive = true,
-        .damps_moves = true, .accepts = adam_accepts,
+        .has_first_moment = true, .damps_moves = true, .accepts = adam_accepts,
         .step = amsgrad, .state_arrays = 3, .steps_export = MN_STEPS_AS_ARRAY},
 
     [MONSOON_ROW_ADAGRAD] = {.uses_groups = true,
@@ -436,8 +446,10 @@ void mn_optimizer_export_steps(const struct mn_optimizer *optimizer, size_t inde
                                size_t count, float *values) {
     if (optimizer->steps_export == MN_STEPS_AS_ARRAY && index == optimizer->state_arrays)
         for (size_t i = 0; i < count; i++) values[i] = (float)steps;
-    if (optimizer->steps_export == MN_STEPS_AS_STARTED && index == 0 && steps && values[0] == 0)
-        values[0] = -0.0f;
+    if (optimizer->steps_export != MN_STEPS_AS_STARTED || index != 0 || steps == 0) return;
+    for (size_t i = 0; i < count; i++)
+        if (values[i] != 0) return;
+    values[0] = -0.0f;
 }
 
 void mn_optimizer_import_steps(const struct mn_optimizer *optimizer, size_t index, uint64_t *steps,

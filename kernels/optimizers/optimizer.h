@@ -23,8 +23,10 @@ struct mn_tensor_step {
     float *state[MN_MAX_STATE_ARRAYS]; /* NULL past the optimizer's own */
     uint64_t *steps;                   /* earlier ones; an optimizer that needs this counts it up */
 
-    /* Under the recipe for asynchronous training, the pushing worker's own momentum; or else NULL.
-     * SGD keeps its momentum there, in Nesterov's form, and has no `state`. */
+    /* Under the recipe for asynchronous training, the momentum that all workers share; or else
+     * NULL. It is the mean of what they would have if each kept its own, so a push moves it by only
+     * its worker's share. It replaces SGD's momentum and Adam's first moment, and may then be
+     * `state[0]`. */
     float *velocity;
     float velocity_momentum;
     uint32_t workers;
@@ -55,7 +57,8 @@ enum mn_steps_export {
 struct mn_optimizer {
     bool uses_groups;  /* its numbers come from a step's groups, and not from the step itself */
     bool has_momentum; /* it reads that number */
-    bool is_adaptive;  /* its state is shared by all workers, even under the recipe */
+    bool is_adaptive;  /* it has more state than a momentum, and needs that under the recipe too */
+    bool has_first_moment;  /* its arrays begin with Adam's two */
     bool needs_spike_limit; /* nothing bounds the length of its steps */
     bool damps_moves;       /* damping is for its moves, and not for its gradient */
     bool (*accepts)(const struct monsoon_group *numbers); /* NULL: any that are finite */

@@ -11,6 +11,8 @@ Mn__ChunkVersion mn_chunk_version_message(const struct mn_chunk_version *version
                               .iteration = version->iteration,
                               .stores = version->stores,
                               .pushes = version->pushes,
+                              .has_digest = version->digest != 0,
+                              .digest = version->digest,
                               .taken_below = version->taken_below,
                               .n_taken = MN_MIN(version->word_count, MN_TAKEN_WORDS),
                               .taken = (uint64_t *)version->taken};
@@ -22,6 +24,7 @@ bool mn_chunk_version_read(const Mn__ChunkVersion *message, struct mn_chunk_vers
                                          .iteration = message->iteration,
                                          .stores = message->stores,
                                          .pushes = message->pushes,
+                                         .digest = message->digest,
                                          .taken_below = message->taken_below,
                                          .word_count = message->n_taken};
     for (size_t i = 0; i < message->n_taken; i++) version->taken[i] = message->taken[i];
@@ -48,8 +51,8 @@ Mn__ChunkVersions *mn_chunk_versions_new(void) {
 
 static bool are_same(const Mn__ChunkVersion *a, const Mn__ChunkVersion *b) {
     return a->generation == b->generation && a->iteration == b->iteration &&
-           a->stores == b->stores && a->pushes == b->pushes && a->taken_below == b->taken_below &&
-           a->n_taken == b->n_taken &&
+           a->stores == b->stores && a->pushes == b->pushes && a->digest == b->digest &&
+           a->taken_below == b->taken_below && a->n_taken == b->n_taken &&
            (a->n_taken == 0 || memcmp(a->taken, b->taken, a->n_taken * sizeof *a->taken) == 0);
 }
 
@@ -85,6 +88,7 @@ struct mn_version_bounds mn_chunk_versions_bounds(const Mn__ChunkVersions *versi
         bounds.least_pushes = MN_MIN(bounds.least_pushes, version->pushes);
         bounds.all_taken_below = MN_MIN(bounds.all_taken_below, version->taken_below);
         bounds.none_taken_from = MN_MAX(bounds.none_taken_from, end);
+        bounds.is_torn |= version->digest != versions->distinct[0]->digest;
     }
     return bounds;
 }

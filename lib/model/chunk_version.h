@@ -11,6 +11,8 @@ struct mn_chunk_version {
     uint64_t iteration;
     uint64_t stores;
     uint64_t pushes; /* the tickets that were not no-ops */
+    uint64_t
+        digest; /* of those that must be whole, in any order: equal on all chunks if they are */
     uint64_t taken_below;
     /* A bit for each later ticket that is taken, from the multiple of 64 at or under that mark. */
     uint64_t word_count, taken[MN_TAKEN_WORDS];
@@ -36,6 +38,7 @@ void mn_chunk_versions_close(Mn__ChunkVersions *versions);
 struct mn_version_bounds {
     uint64_t least_iteration, most_iteration, least_pushes;
     uint64_t all_taken_below, none_taken_from;
+    bool is_torn; /* some push that must be whole is on only some of them */
 };
 struct mn_version_bounds mn_chunk_versions_bounds(const Mn__ChunkVersions *versions);
 

@@ -4,25 +4,27 @@
 #include "lib/base/memory.h"
 
 enum {
-    SCANT_HEADROOM_BYTES = 3 << 20, /* one more block for each row chunk */
+    SLIGHT_DAMPING_BYTES = 32 << 20, /* which any model may take */
+    SCANT_HEADROOM_BYTES = 3 << 20,  /* one more block for each row chunk */
     AMPLE_HEADROOM_BYTES = 256 << 20,
 };
 
-size_t mn_slot_state_arrays(const struct mn_job_rules *rules) {
-    return rules->policy->slot_momentum ? rules->policy->workers : 0;
+size_t mn_optimizer_arrays(const struct mn_layout *layout, uint32_t chunk) {
+    size_t arrays = mn_optimizer_of(layout->model->method)->state_arrays;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++)
+        arrays = MN_MAX(arrays, mn_tensor_optimizer(layout->model, piece.tensor)->state_arrays);
+    return arrays;
 }
 
-bool mn_has_only_slots(const struct mn_job_rules *rules, uint32_t method) {
-    return rules->policy->slot_momentum && !mn_optimizer_of(method)->is_adaptive;
-}
-
-size_t mn_shared_state_arrays(const struct mn_job_rules *rules) {
-    uint32_t method = rules->layout->model->method;
-    return mn_has_only_slots(rules, method) ? 0 : monsoon_state_count(method);
-}
-
-size_t mn_update_state_arrays(const struct mn_job_rules *rules) {
-    return mn_shared_state_arrays(rules) + mn_slot_state_arrays(rules);
+size_t mn_update_state_arrays(const struct mn_job_rules *rules, uint32_t chunk) {
+    size_t arrays = mn_optimizer_arrays(rules->layout, chunk);
+    if (!rules->policy->slot_momentum) return arrays;
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(rules->layout, chunk, i, &piece); i++)
+        if (!mn_velocity_comes_first(mn_tensor_optimizer(rules->layout->model, piece.tensor)))
+            return arrays + 1;
+    return MN_MAX(arrays, 1);
 }
 
 size_t mn_piece_row_length(const struct mn_piece *piece) {
@@ -37,30 +39,64 @@ uint32_t mn_chunk_pieces(const struct mn_layout *layout, uint32_t chunk) {
     return pieces;
 }
 
+void mn_limit_damping(const struct mn_layout *layout, Mn__Policy *policy) {
+    size_t most_values = MN_MAX(layout->count / 2, SLIGHT_DAMPING_BYTES / sizeof(float));
+    for (uint32_t longest = MN_BATCH_BYTES / sizeof(float) / 2; longest > 0; longest /= 2) {
+        size_t values = 0;
+        for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++)
+            values += mn_update_damping_values(&(struct mn_job_rules){layout, policy}, chunk);
+        if (values <= most_values) return;
+        policy->has_longest_damped_row = true;
+        policy->longest_damped_row = longest;
+    }
+}
+
+size_t mn_piece_damping_values(const Mn__Policy *policy, const struct mn_piece *piece) {
+    if (!policy->damps || piece->tensor->rule != MONSOON_LEARNED) return 0;
+    size_t length = mn_piece_row_length(piece);
+    bool is_too_long = policy->has_longest_damped_row && length > policy->longest_damped_row;
+    return is_too_long ? 0 : mn_damping_values(length);
+}
+
 size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk) {
-    if (!rules->policy->damps) return 0;
-    size_t count = mn_layout_chunk_values(rules->layout, chunk);
+    size_t count = 0;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, chunk, i, &piece); i++)
-        if (piece.tensor->rule == MONSOON_LEARNED)
-            count += mn_damping_values(mn_piece_row_length(&piece));
+        count += mn_piece_damping_values(rules->policy, &piece);
     return count;
 }
 
+/* As server/dense/chunk.c lays them out. */
 size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t chunk) {
     size_t count = mn_layout_chunk_values(rules->layout, chunk), workers = rules->policy->workers;
-    size_t values = (1 + mn_update_state_arrays(rules) + mn_layout_planes(rules->layout)) * count;
-    if (!rules->policy->is_sync)
-        return values + mn_update_damping_values(rules, chunk) + 2 * workers;
-    return values + (1 + workers) * count + workers * mn_chunk_pieces(rules->layout, chunk);
+    size_t pieces = mn_chunk_pieces(rules->layout, chunk);
+    size_t arrays = 1 + mn_update_state_arrays(rules, chunk);
+    size_t copied = 1 + mn_optimizer_arrays(rules->layout, chunk);
+    size_t values = (arrays + copied) * count + 2 * pieces;
+    if (rules->policy->is_sync) return values + 2 * count + (1 + workers) * pieces;
+    return values + mn_update_damping_values(rules, chunk) + 2 * workers;
 }
 
-/* For each task: messages read ahead, its replies (all at once when a sync round closes), and its
- * pushes on their way to a follower. */
+/* In sync mode all but the first of a round's tickets may be early. A staged push may be any
+ * worker's, and may have rows. */
+size_t mn_backlog_bytes(const Mn__Policy *policy, size_t weight_bytes) {
+    size_t waiting = policy->stages_pushes ? policy->workers
+                     : policy->is_sync     ? policy->workers - 1
+                                           : 0;
+    size_t share = policy->is_sync ? 2 * weight_bytes : weight_bytes / (policy->damps ? 2 : 1);
+    size_t each = policy->stages_pushes ? MN_IN_FLIGHT_BYTES : MN_BATCH_BYTES;
+    size_t all = weight_bytes + weight_bytes / 4; /* the backlog rounds sizes up */
+    if (!policy->stages_pushes) return MN_MIN(share + waiting * each, waiting * all);
+    return MN_MIN(share, waiting * all) + waiting * each;
+}
+
+/* For each task: messages read ahead; its replies, and in sync mode those that a round's close
+ * sends unasked; and its pushes on their way to a follower. */
 size_t mn_queue_bytes(const Mn__Policy *policy, size_t weight_bytes, bool has_followers) {
     size_t incoming = (MN_QUEUED_MESSAGES + 1) * MN_MIN(weight_bytes, MN_BATCH_BYTES);
-    size_t replies = policy->is_sync ? weight_bytes : MN_MIN(weight_bytes, MN_IN_FLIGHT_BYTES);
-    return policy->workers * (incoming + replies + (has_followers ? weight_bytes : 0));
+    size_t replies = MN_MIN(weight_bytes, (policy->is_sync ? 2 : 1) * (size_t)MN_IN_FLIGHT_BYTES);
+    size_t forwarded = has_followers ? MN_MIN(weight_bytes, MN_IN_FLIGHT_BYTES) : 0;
+    return policy->workers * (incoming + replies + forwarded);
 }
 
 size_t mn_row_headroom_bytes(size_t row_bytes, size_t server_bytes) {

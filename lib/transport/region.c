@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sodium.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,12 +86,12 @@ static bool copy_range(const struct mn_region *region, int fd, off_t at, off_t e
 
 /* What no server writes needs only one pass. A server that could still read it in the old pages is
  * of an earlier generation, whose work no longer counts. */
-static bool copy_when_still(const struct mn_region *region, int fd) {
+static bool copy_when_still(const struct mn_region *region, int fd, bool moves) {
     off_t written =
         (off_t)(PAGE_BYTES + region->own_count * sizeof(float) / PAGE_BYTES * PAGE_BYTES);
     off_t end = (off_t)total_bytes(region->count);
-    if (region->watched_bytes == 0) return copy_range(region, fd, PAGE_BYTES, end, true);
-    bool is_copied = copy_range(region, fd, PAGE_BYTES, written, true);
+    if (region->watched_bytes == 0) return copy_range(region, fd, PAGE_BYTES, end, moves);
+    bool is_copied = copy_range(region, fd, PAGE_BYTES, written, moves);
     for (bool has_changed = true; is_copied && has_changed;) {
         void *before = mn_copy_bytes(region->watched, region->watched_bytes);
         is_copied = copy_range(region, fd, written, end, false);
@@ -104,7 +103,7 @@ static bool copy_when_still(const struct mn_region *region, int fd) {
 
 int mn_region_renew(struct mn_region *region, struct mn_error *err) {
     int fd = make_memory(region->count);
-    if (fd < 0 || !copy_when_still(region, fd) ||
+    if (fd < 0 || !copy_when_still(region, fd, true) ||
         mmap(region->token, total_bytes(region->count), PROT_READ | PROT_WRITE,
              MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
         return fail_to_map(fd, region->count, err);
@@ -136,8 +135,13 @@ struct mn_region *mn_region_open(uint32_t pid, uint32_t descriptor, const uint8_
     return region;
 }
 
+struct mn_region *mn_region_share(struct mn_region *region) {
+    region->sharers++;
+    return region;
+}
+
 void mn_region_free(struct mn_region *region) {
-    if (!region) return;
+    if (!region || region->sharers-- > 0) return;
     munmap(region->token, total_bytes(region->count));
     if (region->fd >= 0) close(region->fd);
     free(region);

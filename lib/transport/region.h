@@ -6,6 +6,7 @@
  * and nothing is copied. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -26,16 +27,21 @@ struct mn_region {
     const void *watched;
     size_t watched_bytes;
     size_t own_count; /* of the first gradients, which no server writes */
+    size_t sharers;   /* see mn_region_share */
 };
 
 int mn_region_new(size_t count, struct mn_region **out, struct mn_error *err);
 
 /* Puts new memory with the same contents at the same address, which cuts off every server that has
  * the old: one that was given up for dead may yet wake and finish a write. A failure may lose
- * the contents. */
+ * the contents. The old gradients are freed as they are copied, unless it `keeps_gradients` for a
+ * server that may yet need them. */
 int mn_region_renew(struct mn_region *region, struct mn_error *err);
 
 /* NULL unless that descriptor of that process is a region of this size with this token. */
 struct mn_region *mn_region_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,
                                  size_t count);
+
+/* Returns the region, which then takes one more mn_region_free. */
+struct mn_region *mn_region_share(struct mn_region *region);
 void mn_region_free(struct mn_region *region);

@@ -208,6 +208,7 @@ void mn_job_supervise_flush(struct mn_job *job, const struct mn_job_context *con
     }
     mn_recovery_place(&job->recovery, context); /* at most a failover, so there is no setback */
     assert(job->recovery.health == MN_WHOLE);
+    if (!mn_recovery_settle(&job->recovery)) return;
     mn_checkpoints_supervise(checkpoints, true, context);
     if (mn_checkpoints_are_owed(checkpoints)) return;
     const Mn__Checkpoint *newest = mn_checkpoints_newest(checkpoints);

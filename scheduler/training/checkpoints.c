@@ -162,10 +162,18 @@ static void begin_snapshot(struct mn_checkpoints *checkpoints,
     mn_training_pause(training, checkpoints->id);
 }
 
+/* It may have left a push staged. The end of its attempt is near, and settles that. */
+static bool has_task_failed(const struct mn_training *training) {
+    MN_EACH_WORKER_SLOT (slot, training->attempt)
+        if (mn_slot_has_failed(slot)) return training->policy.stages_pushes;
+    return false;
+}
+
 static void advance_pause(struct mn_checkpoints *checkpoints) {
     struct mn_training *training = checkpoints->training;
     if (!training->awaits_first_checkpoint && !mn_tasks_are_paused(training, false)) return;
-    if (mn_stored_model_is_changing(&checkpoints->stored_model)) return;
+    if (mn_stored_model_is_changing(&checkpoints->stored_model) || has_task_failed(training))
+        return;
     mark_snapshot(checkpoints);
     if (checkpoints->stored_model.is_torn) {
         conclude(checkpoints, "a task was lost halfway through storing its weights");

@@ -149,7 +149,7 @@ int mn_manifest_adapt(Mn__Checkpoint *checkpoint, const Mn__Model *before, const
     MN_TRY(check_model(before, model, err));
     uint64_t iteration = checkpoint->iteration, each = MN_MAX(checkpoint->round_tickets, 1);
     struct mn_version_bounds bounds = {iteration, iteration, iteration * each, iteration * each,
-                                       iteration * each};
+                                       .none_taken_from = iteration * each};
     if (checkpoint->versions) bounds = mn_chunk_versions_bounds(checkpoint->versions);
     if ((bounds.none_taken_from + each - 1) / each > model->end_iteration)
         return mn_fail(err, MN_EINVAL,
@@ -162,8 +162,9 @@ int mn_manifest_adapt(Mn__Checkpoint *checkpoint, const Mn__Model *before, const
                        "an iteration would mean other batches than it did for the checkpoint to go "
                        "on from; give the same --consistency, and in sync mode the same --workers");
     if (round_tickets != checkpoint->round_tickets) renumber(checkpoint, bounds, round_tickets);
-    /* Generations begin again with each job. */
+    /* Generations and digests begin again with each job. */
     for (size_t i = 0; checkpoint->versions && i < checkpoint->versions->n_distinct; i++)
-        checkpoint->versions->distinct[i]->generation = 0;
+        checkpoint->versions->distinct[i]->generation = checkpoint->versions->distinct[i]->digest =
+            0;
     return MN_OK;
 }

@@ -6,8 +6,23 @@
 enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
 static const float spike_limit = 1.5f;
 
+/* Sync tasks that have their gradients summed, and take the steps themselves, see from a round's
+ * count of tickets that part of a push was lost. They then do that round again. */
+static bool only_sums(const Mn__JobSpec *spec, const Mn__Model *model) {
+    bool sums = false, learns = model->n_tables > 0;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        sums |= model->tensors[i]->rule == MONSOON_SUMMED;
+        learns |= model->tensors[i]->rule == MONSOON_LEARNED;
+    }
+    return spec->is_sync && sums && !learns;
+}
+
 Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     Mn__Policy policy = {MN_MESSAGE(policy), .workers = spec->workers, .is_sync = spec->is_sync};
+    /* Where tickets fix the data, another task sends what is missing of a push. Our own tasks have
+     * their own data only in benchmarks, which stand for such jobs. */
+    policy.has_stages_pushes = policy.stages_pushes =
+        model->has_own_data && !spec->is_builtin && !only_sums(spec, model);
     if (spec->is_sync) return policy;
     /* A task's own batch cannot be done again, so a bound would keep a slow one from teaching. */
     uint64_t usual_bound =

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/base/text.h"
 #include "lib/model/chunk_version.h"
 #include "scheduler/training/inheritance.h"
@@ -88,11 +89,12 @@ static void fence_and_enter(struct mn_recovery *recovery, enum mn_stage stage) {
 
 /* Whether the loss of this task leaves only the servers knowing how far it came. In async mode it
  * had not reported its latest pushes. In sync mode its tickets are no-ops, so with nobody else left
- * each would be a round with no step in it. */
+ * each would be a round with no step in it. And in either, it may have left a push staged. */
 static bool needs_survey(const struct mn_training *training, const struct mn_slot *slot) {
     if (training->stage != MN_TRAINING || !mn_is_rebuildable(training)) return false;
     MN_EACH_WORKER_SLOT (other, training->attempt)
-        if (training->policy.is_sync && other != slot && other->is_ready && !other->has_left)
+        if (training->policy.is_sync && !training->policy.stages_pushes && other != slot &&
+            other->is_ready && !other->has_left)
             return false;
     return slot->is_ready && !slot->has_left;
 }
@@ -110,6 +112,16 @@ void mn_recovery_drop_task(struct mn_recovery *recovery, uint32_t rank, Mn__Task
     mn_attempt_vacate(training->attempt, rank, state, reason, time_ms);
     if (training->stage == MN_TRAINING && rank < training->attempt->worker_ranks)
         mn_ledger_vacate(training->ledger, rank);
+}
+
+void mn_recovery_cut_off_task(struct mn_recovery *recovery) {
+    const struct mn_training *training = recovery->training;
+    recovery->wants_survey |= training->stage == MN_TRAINING && training->policy.stages_pushes;
+}
+
+static void forget_settlement(struct mn_recovery *recovery) {
+    mn_message_free(recovery->settlement);
+    recovery->settlement = NULL;
 }
 
 static void stop_task(struct mn_recovery *recovery, const struct mn_slot *slot, uint64_t time_ms) {
@@ -180,6 +192,7 @@ static void begin_training(struct mn_recovery *recovery, struct mn_version_bound
     MN_EACH_WORKER_SLOT (slot, training->attempt) slot->steps.finished_below = rounds;
     recovery->is_rebuild = false;
     recovery->is_count_sure = true;
+    forget_settlement(recovery);
     mn_training_pause(training, training->awaits_first_checkpoint ? ++*context->serial : 0);
     info->is_dirty = training->has_news_for_tasks = true;
 }
@@ -275,6 +288,7 @@ static void begin_era(struct mn_recovery *recovery, const struct mn_placement_go
             is_rebuild && !is_first ? training->map->message.term : 0);
     mn_message_free(recovery->shard_spec.restore);
     recovery->shard_spec.restore = restore;
+    forget_settlement(recovery);
     set_health(recovery, MN_WHOLE);
     context->roster->version++;
 
@@ -520,14 +534,67 @@ static void note_rebuild(struct mn_recovery *recovery, const struct mn_job_conte
                 "A shard was lost, and is rebuilt from the tasks with all their steps%s", state);
 }
 
+static bool has_name(const uint64_t *names, size_t count, uint64_t name) {
+    while (count > 0 && names[count - 1] != name) count--;
+    return count > 0;
+}
+
+static bool is_committed(const struct mn_shard_map *map, uint64_t name) {
+    for (size_t i = 0; i < map->message.n_servers; i++) {
+        const Mn__ChunkVersions *survey = map->members[i].versions[MN_SURVEY];
+        if (has_name(survey->committed, survey->n_committed, name)) return true;
+    }
+    return false;
+}
+
+/* server/settlement.h says why this is safe. The settlement comes with a new generation, so that
+ * the survey which follows it cannot be mistaken for the one before. */
+bool mn_recovery_settle(struct mn_recovery *recovery) {
+    const struct mn_shard_map *map = recovery->training->map;
+    if (!recovery->training->policy.stages_pushes) return true;
+    for (size_t i = 0; i < map->message.n_servers; i++)
+        if (!map->members[i].versions[MN_SURVEY]) return false;
+    Mn__Settlement settlement = {MN_MESSAGE(settlement)};
+    bool is_settled = true;
+    for (size_t i = 0; i < map->message.n_servers; i++) {
+        const Mn__ChunkVersions *survey = map->members[i].versions[MN_SURVEY];
+        is_settled &= survey->n_staged == 0;
+        for (size_t j = 0; j < survey->n_staged; j++)
+            if (!has_name(settlement.commits, settlement.n_commits, survey->staged[j]) &&
+                is_committed(map, survey->staged[j]))
+                MN_APPEND(settlement.commits, settlement.n_commits, survey->staged[j]);
+    }
+    if (is_settled) return true;
+    forget_settlement(recovery);
+    recovery->settlement = mn_message_copy(&settlement);
+    free(settlement.commits);
+    publish_if(recovery, true, copy_holders(map));
+    return false;
+}
+
+/* It takes a second fault, such as the loss of the server that had the rest of the push. */
+static struct mn_setback give_up_torn_model(struct mn_recovery *recovery,
+                                            const struct mn_job_context *context) {
+    if (recovery->is_rebuild && has_any_pushed(recovery->training->attempt))
+        return give_up_rebuild(recovery, of_gone_task, context);
+    mn_recovery_give_up_era(recovery);
+    return (struct mn_setback){
+        MN_FAIL_JOB,
+        mn_copy_text("a push has reached only part of the model, and its task has gone. "
+                     "The latest checkpoint is kept: go on from it with `monsoon "
+                     "resubmit --resume`")};
+}
+
 /* No task has this map, so no push can change a chunk after its server has answered. */
 static struct mn_setback advance_survey(struct mn_recovery *recovery,
                                         const struct mn_job_context *context) {
     struct mn_training *training = recovery->training;
+    if (!mn_recovery_settle(recovery)) return no_setback;
     Mn__ChunkVersions *survey = mn_shard_map_versions(training->map, MN_SURVEY);
     if (!survey) return no_setback;
     struct mn_version_bounds bounds = mn_chunk_versions_bounds(survey);
-    bool is_whole = !recovery->is_rebuild || has_every_step(recovery, bounds);
+    bounds.is_torn &= !MN_PLANTED(settlement_drops_all);
+    bool is_whole = !bounds.is_torn && (!recovery->is_rebuild || has_every_step(recovery, bounds));
     if (is_whole) {
         if (recovery->is_rebuild) note_rebuild(recovery, context);
         training->info->reason[0] = '\0';
@@ -536,6 +603,7 @@ static struct mn_setback advance_survey(struct mn_recovery *recovery,
         begin_training(recovery, bounds, survey, context);
     }
     mn_message_free(survey);
+    if (bounds.is_torn) return give_up_torn_model(recovery, context);
     return is_whole ? no_setback : give_up_rebuild(recovery, of_gone_task, context);
 }
 
@@ -678,12 +746,15 @@ void mn_recovery_order_server(struct mn_recovery *recovery, const struct mn_node
         mn_pending_order_writer(recovery->checkpoints->pending, server, orders);
     struct mn_member *member = member_of(recovery, server);
     if (!member) return;
+    bool wants_survey = training->stage == MN_SURVEYING ||
+                        (training->stage == MN_FLUSHING && training->policy.stages_pushes);
     member->order = (Mn__ShardOrder){MN_MESSAGE(shard_order),
                                      .job = training->info->id,
                                      .generation = training->map->message.generation,
                                      .spec = member->has_adopted ? NULL : &recovery->shard_spec,
                                      .is_active = mn_shard_map_is_ready(training->map),
-                                     .wants_survey = training->stage == MN_SURVEYING};
+                                     .wants_survey = wants_survey,
+                                     .settlement = wants_survey ? recovery->settlement : NULL};
     mn_checkpoints_order_member(recovery->checkpoints, member);
     MN_APPEND(orders->shards, orders->n_shards, &member->order);
 }
@@ -748,6 +819,7 @@ void mn_recovery_release(struct mn_recovery *recovery, uint64_t time_ms) {
     mn_message_free(recovery->shard_spec.restore);
     recovery->shard_spec.restore = NULL;
     recovery->wants_survey = recovery->is_rebuild = false;
+    forget_settlement(recovery);
     set_health(recovery, MN_ERA_DUE);
 }
 

@@ -41,7 +41,8 @@ struct mn_recovery {
     int64_t move_again_ms;     /* after a server has refused one */
 
     bool wants_survey;
-    bool is_rebuild;    /* the servers' chunks are not yet known to have every step */
+    Mn__Settlement *settlement; /* of the survey under way, once that has found pushes staged */
+    bool is_rebuild;            /* the servers' chunks are not yet known to have every step */
     bool is_count_sure; /* this scheduler has heard of every step that a task has finished */
     uint64_t paused_generation; /* for which the drain's pause was made */
     Mn__CheckpointMark base;    /* of the rebuild; its id is 0 if there is no checkpoint */
@@ -82,6 +83,9 @@ void mn_recovery_drop_task(struct mn_recovery *recovery, uint32_t rank, Mn__Task
                            const char *reason, uint64_t time_ms);
 void mn_recovery_drop_tasks(struct mn_recovery *recovery, uint64_t time_ms);
 
+/* The task has left in the middle of a push, which is then settled as if it had been lost. */
+void mn_recovery_cut_off_task(struct mn_recovery *recovery);
+
 /* Starts all tasks again if this one has changed a model that was then lost. Returns whether so. */
 bool mn_recovery_check_task(struct mn_recovery *recovery, const struct mn_slot *slot,
                             const struct mn_job_context *context);
@@ -98,6 +102,10 @@ int mn_recovery_load(struct mn_recovery *recovery, const Mn__JobRecord *record,
 
 /* Enters MN_FLUSHING, for a job that has dropped its tasks and has all of its model. */
 void mn_recovery_flush(struct mn_recovery *recovery);
+
+/* In MN_SURVEYING or MN_FLUSHING: has the servers commit or drop what lost tasks have left staged.
+ * Repeat it until it is true. */
+bool mn_recovery_settle(struct mn_recovery *recovery);
 
 /* Gives up the tasks, the servers, and all checkpoints but the newest. */
 void mn_recovery_release(struct mn_recovery *recovery, uint64_t time_ms);

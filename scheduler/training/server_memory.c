@@ -24,7 +24,10 @@ static uint64_t shard_bytes(const struct mn_memory *memory, size_t servers) {
     uint64_t dense = layout->dense_chunk_count,
              copies = MN_MIN(training->info->spec->replicas, servers);
     uint64_t led_values = MN_MIN(divide_up(dense, servers) * layout->chunk_values, layout->count);
+    uint64_t held_values =
+        MN_MIN(divide_up(dense * copies, servers) * layout->chunk_values, layout->count);
     return memory->array_bytes * divide_up(dense * copies, servers) / MN_MAX(dense, 1) +
+           mn_backlog_bytes(&training->policy, held_values * sizeof(float)) +
            mn_queue_bytes(&training->policy, led_values * sizeof(float), copies > 1) +
            divide_up(memory->row_bytes * copies + memory->extra_bytes, servers);
 }

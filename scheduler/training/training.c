@@ -2,6 +2,7 @@
 
 #include <assert.h>
 
+#include "lib/model/footprint.h"
 #include "lib/model/plan.h"
 #include "scheduler/training/policy.h"
 
@@ -13,6 +14,7 @@ int mn_training_accept_model(struct mn_training *training, const Mn__Model *mode
     const Mn__JobSpec *spec = &training->info->current;
     mn_attempt_settle(attempt, attempt->slots ? attempt->worker_ranks : spec->min_workers);
     training->policy = mn_policy_choose(spec, model);
+    mn_limit_damping(training->layout, &training->policy);
     training->milestones =
         (Mn__Milestones){MN_MESSAGE(milestones), .end_iteration = model->end_iteration};
     training->iteration = training->first_iteration = model->first_iteration;

@@ -9,6 +9,7 @@
 
 struct mn_chunk {
     const struct mn_job_rules *rules;
+    struct mn_backlog *backlog;
     struct mn_chunk_values values;
     size_t piece_count;
     double *squared_norms; /* scratch, one for each piece */
@@ -17,7 +18,8 @@ struct mn_chunk {
     uint64_t stores, stored_at; /* their count, and the iteration of the latest */
     uint64_t base_generation;   /* of the checkpoint or the offer that the weights came from */
 
-    float *copy; /* every plane, as of the latest cut or snapshot */
+    float *copy; /* the weights and the optimizer's arrays, as of the latest cut or snapshot */
+    uint64_t *copy_steps; /* and each piece's count of steps */
     enum { NO_COPY, CUT_COPY, SNAPSHOT_COPY } copy_kind;
     uint64_t copy_iteration, copy_stores;
 
@@ -26,53 +28,85 @@ struct mn_chunk {
 
     /* Sync only. */
     float *previous_weights;
-    float *round_gradients; /* one for each ticket of the round; the first becomes their sum */
-    /* For each of those, whether each piece has come. They are floats so as to reach a follower
-     * with the other arrays. */
-    float *round_marks;
+    float *round_sum; /* of the round's tickets up to the first that has not come */
+    struct mn_backlog_entry *
+        *early; /* for each place in the round, a later ticket's gradient or NULL */
+    /* For each piece, how many gradients the sum has; and for each place, whether its gradient has
+     * the piece. They are floats so as to reach a follower with the other arrays. */
+    float *round_counts, *round_marks;
     bool awaits_total_norm;    /* the round is full and summed, but not closed */
     double round_squared_norm; /* of the round that is waiting, or else the last one closed */
 };
 
-int mn_chunk_new(const struct mn_job_rules *rules, uint32_t index, uint64_t iteration,
-                 struct mn_chunk **out, struct mn_error *err) {
+static float *take_values(float **storage, size_t count) {
+    *storage += count;
+    return *storage - count;
+}
+
+static void lay_out(struct mn_chunk *chunk, float *storage) {
+    const struct mn_job_rules *rules = chunk->rules;
+    struct mn_chunk_values *values = &chunk->values;
+    size_t count = values->count, pieces = chunk->piece_count, workers = rules->policy->workers;
+    values->weights = take_values(&storage, count);
+    values->state = take_values(&storage, mn_update_state_arrays(rules, values->chunk) * count);
+    chunk->copy = take_values(&storage, (1 + values->optimizer_arrays) * count);
+    if (rules->policy->is_sync) {
+        chunk->previous_weights = take_values(&storage, count);
+        chunk->round_sum = take_values(&storage, count);
+    } else {
+        values->damping = take_values(&storage, mn_update_damping_values(rules, values->chunk));
+        chunk->additions = take_values(&storage, 2 * workers);
+    }
+    chunk->copy_steps = (void *)take_values(&storage, 2 * pieces);
+    if (rules->policy->is_sync) {
+        chunk->round_counts = take_values(&storage, pieces);
+        chunk->round_marks = take_values(&storage, workers * pieces);
+    }
+    assert(storage == values->weights + mn_chunk_storage_values(rules, values->chunk));
+}
+
+int mn_chunk_new(const struct mn_job_rules *rules, struct mn_backlog *backlog, uint32_t index,
+                 uint64_t iteration, struct mn_chunk **out, struct mn_error *err) {
     float *storage =
         mn_pages_new(mn_chunk_storage_values(rules, index) * sizeof(float), "a chunk", err);
     if (!storage) return MN_ENOMEM;
-    size_t count = mn_layout_chunk_values(rules->layout, index);
     uint32_t pieces = mn_chunk_pieces(rules->layout, index);
 
     struct mn_chunk *chunk = *out = mn_alloc(1, sizeof *chunk);
     chunk->piece_count = pieces;
     chunk->rules = rules;
+    chunk->backlog = backlog;
     chunk->values = (struct mn_chunk_values){
         .chunk = index,
-        .count = count,
+        .count = mn_layout_chunk_values(rules->layout, index),
         .first_iteration = iteration,
-        .weights = storage,
-        .state = storage + count,
-        .norms = mn_alloc(pieces, sizeof *chunk->values.norms),
+        .optimizer_arrays = mn_optimizer_arrays(rules->layout, index),
+        .histories = mn_alloc(pieces, sizeof *chunk->values.histories),
         .steps = mn_alloc(pieces, sizeof *chunk->values.steps),
     };
     chunk->squared_norms = mn_alloc(pieces, sizeof *chunk->squared_norms);
     chunk->tickets = mn_tickets_from(rules, iteration);
-    chunk->copy = chunk->values.state + mn_update_state_arrays(rules) * count;
-    if (rules->policy->is_sync) {
-        chunk->previous_weights = chunk->copy + mn_layout_planes(rules->layout) * count;
-        chunk->round_gradients = chunk->previous_weights + count;
-        chunk->round_marks = chunk->round_gradients + rules->policy->workers * count;
-    } else {
-        chunk->values.damping = chunk->copy + mn_layout_planes(rules->layout) * count;
-        chunk->additions = chunk->values.damping + mn_update_damping_values(rules, index);
-    }
+    chunk->early = mn_alloc(chunk->tickets.round_size, sizeof *chunk->early);
+    lay_out(chunk, storage);
     return MN_OK;
+}
+
+static void drop_early(struct mn_chunk *chunk, size_t place) {
+    mn_backlog_drop(chunk->backlog, chunk->early[place]);
+    chunk->early[place] = NULL;
+}
+
+static void drop_all_early(struct mn_chunk *chunk) {
+    for (size_t place = 0; place < chunk->tickets.round_size; place++) drop_early(chunk, place);
 }
 
 void mn_chunk_free(struct mn_chunk *chunk) {
     if (!chunk) return;
+    drop_all_early(chunk);
     mn_pages_free(chunk->values.weights,
                   mn_chunk_storage_values(chunk->rules, chunk->values.chunk) * sizeof(float));
-    free(chunk->values.norms);
+    free(chunk->early);
+    free(chunk->values.histories);
     free(chunk->values.steps);
     free(chunk->squared_norms);
     mn_tickets_release(&chunk->tickets);
@@ -117,42 +151,20 @@ static float *marks_of(const struct mn_chunk *chunk, size_t place) {
 }
 
 static void empty_round(struct mn_chunk *chunk) {
-    memset(chunk->round_marks, 0, chunk->tickets.round_size * chunk->piece_count * sizeof(float));
+    memset(chunk->round_counts, 0, chunk->piece_count * sizeof(float));
     chunk->awaits_total_norm = false;
 }
 
 static void close_round(struct mn_chunk *chunk, float clip_scale) {
     struct mn_tickets *tickets = &chunk->tickets;
-    for (size_t i = 0; i < chunk->piece_count; i++) {
-        chunk->squared_norms[i] = MN_ABSENT;
-        for (size_t place = 0; tickets->contributors && place < tickets->round_size; place++)
-            if (marks_of(chunk, place)[i] != 0) chunk->squared_norms[i] = 0;
-    }
-    struct mn_gradient sum = {chunk->round_gradients, chunk->squared_norms,
+    for (size_t i = 0; i < chunk->piece_count; i++)
+        chunk->squared_norms[i] = chunk->round_counts[i] > 0 ? 0 : MN_ABSENT;
+    struct mn_gradient sum = {chunk->round_sum, chunk->squared_norms,
                               .scale = clip_scale / (float)MN_MAX(tickets->contributors, 1),
                               .iteration = tickets->iteration};
     mn_update_learned(chunk->rules, &chunk->values, tickets->step, &sum);
     mn_tickets_close_round(tickets);
     empty_round(chunk);
-}
-
-/* Returns whether there is a sum. */
-static bool sum_piece(struct mn_chunk *chunk, uint32_t index, const struct mn_piece *piece) {
-    bool is_learned = piece->tensor->rule == MONSOON_LEARNED;
-    float *sum = chunk->round_gradients + piece->offset;
-    size_t earlier = 0;
-    for (size_t place = 0; place < chunk->rules->policy->workers; place++) {
-        if (marks_of(chunk, place)[index] == 0) continue;
-        const float *gradient = chunk->round_gradients + place * chunk->values.count;
-        if (!is_learned)
-            mn_update_unlearned(piece, &chunk->values, gradient, earlier);
-        else if (earlier > 0)
-            mn_blend(piece->count, 1, sum, 1, gradient + piece->offset);
-        else if (place > 0)
-            memcpy(sum, gradient + piece->offset, piece->count * sizeof *sum);
-        earlier++;
-    }
-    return is_learned && earlier > 0;
 }
 
 static bool is_frozen(const struct mn_chunk *chunk) {
@@ -161,86 +173,130 @@ static bool is_frozen(const struct mn_chunk *chunk) {
 
 /* Pieces that are not learned change here, ahead of the close. Until then pulls get the previous
  * weights. */
-static void sum_round(struct mn_chunk *chunk) {
+static void end_round(struct mn_chunk *chunk) {
     struct mn_chunk_values *values = &chunk->values;
     if (!is_frozen(chunk))
         memcpy(chunk->previous_weights, values->weights, values->count * sizeof(float));
     chunk->awaits_total_norm = chunk->tickets.step->clip_norm > 0;
     chunk->round_squared_norm = 0;
     struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
-        if (sum_piece(chunk, i, &piece) && chunk->awaits_total_norm)
+    for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++) {
+        if (chunk->round_counts[i] == 0) continue;
+        mn_update_unlearned(&piece, values, chunk->round_sum, (size_t)chunk->round_counts[i]);
+        if (piece.tensor->rule == MONSOON_LEARNED && chunk->awaits_total_norm)
             chunk->round_squared_norm +=
-                mn_squared_norm(piece.count, chunk->round_gradients + piece.offset);
+                mn_squared_norm(piece.count, chunk->round_sum + piece.offset);
+    }
     if (!chunk->awaits_total_norm) close_round(chunk, 1);
 }
 
+static void add_to_sum(struct mn_chunk *chunk, size_t place, const float *gradient) {
+    struct mn_piece piece;
+    for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, chunk->values.chunk, i, &piece); i++)
+        if (marks_of(chunk, place)[i] != 0)
+            mn_update_join(&piece, chunk->round_sum, gradient, (size_t)chunk->round_counts[i]++);
+}
+
+/* How many of the open round's tickets have come without a gap. */
+static size_t leading_places(const struct mn_tickets *tickets) {
+    return tickets->taken_below - tickets->iteration * tickets->round_size;
+}
+
+/* Once the ticket has been taken. The sum goes on through the early ones that follow it. */
 static void add_to_round(struct mn_chunk *chunk, const struct mn_push *push) {
     assert(!chunk->awaits_total_norm);
-    size_t place = push->ticket % chunk->tickets.round_size, count = chunk->values.count;
-    if (push->gradient) {
-        memcpy(chunk->round_gradients + place * count, push->gradient, count * sizeof(float));
-        for (size_t i = 0; i < chunk->piece_count; i++)
-            marks_of(chunk, place)[i] = chunk->squared_norms[i] >= 0;
+    size_t place = push->ticket % chunk->tickets.round_size, end = leading_places(&chunk->tickets);
+    for (size_t i = 0; i < chunk->piece_count; i++)
+        marks_of(chunk, place)[i] = push->gradient && chunk->squared_norms[i] >= 0;
+    if (push->gradient && place < end)
+        add_to_sum(chunk, place, push->gradient);
+    else if (push->gradient)
+        mn_chunk_set_early_gradient(chunk, place, push->gradient);
+    while (++place < end) {
+        void *buffer;
+        const float *gradient = mn_chunk_early_gradient(chunk, (uint32_t)place, &buffer);
+        if (gradient) add_to_sum(chunk, place, gradient);
+        free(buffer);
+        drop_early(chunk, place);
     }
-    if (mn_tickets_fill_round(&chunk->tickets)) sum_round(chunk);
+    if (mn_tickets_fill_round(&chunk->tickets)) end_round(chunk);
 }
 
 static void apply_on_arrival(struct mn_chunk *chunk, const struct mn_push *push) {
     struct mn_chunk_values *values = &chunk->values;
     if (push->gradient) {
-        struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1, push->rank,
+        struct mn_gradient gradient = {push->gradient, chunk->squared_norms, 1,
                                        chunk->tickets.iteration};
         mn_update_learned(chunk->rules, values, push->step, &gradient);
         struct mn_piece piece;
         for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, values->chunk, i, &piece); i++)
             if (chunk->squared_norms[i] >= 0)
-                mn_update_unlearned(&piece, values, push->gradient, 0);
+                mn_update_unlearned(&piece, values, push->gradient, 1);
     }
     mn_tickets_close_round(&chunk->tickets);
 }
 
-/* A task has one addition under way at a time, so only its latest can be repeated. */
-static void add(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
-    const struct mn_layout *layout = chunk->rules->layout;
-    void *latest = chunk->additions + 2 * (size_t)push->rank;
-    reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    if (!push->gradient || memcmp(latest, &push->step->addition, sizeof(uint64_t)) == 0 ||
-        !accept_values(chunk, push->step, push->gradient, reply))
-        return;
-    memcpy(latest, &push->step->addition, sizeof(uint64_t));
+static bool is_addition(const struct mn_chunk *chunk, const struct mn_push *push) {
+    return push->step->has_addition && !chunk->rules->policy->is_sync;
+}
+
+static void *latest_addition(const struct mn_chunk *chunk, uint32_t rank) {
+    return chunk->additions + 2 * (size_t)rank;
+}
+
+static void add(struct mn_chunk *chunk, const struct mn_push *push) {
+    memcpy(latest_addition(chunk, push->rank), &push->step->addition, sizeof(uint64_t));
     chunk->stores++;
     chunk->stored_at = chunk->tickets.iteration;
     struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, chunk->values.chunk, i, &piece); i++)
+    for (uint32_t i = 0; mn_layout_piece(chunk->rules->layout, chunk->values.chunk, i, &piece); i++)
         if (chunk->squared_norms[i] >= 0)
             mn_blend(piece.count, 1, chunk->values.weights + piece.offset, 1,
                      push->gradient + piece.offset);
 }
 
-void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
+/* A task has one addition under way at a time, so only its latest can be repeated. */
+bool mn_chunk_has_push(const struct mn_chunk *chunk, const struct mn_push *push) {
+    if (!is_addition(chunk, push)) return mn_tickets_have(&chunk->tickets, push->ticket);
+    return is_frozen(chunk) || push->step->is_noop ||
+           memcmp(latest_addition(chunk, push->rank), &push->step->addition, sizeof(uint64_t)) == 0;
+}
+
+static uint64_t staleness_of(const struct mn_chunk *chunk, const struct mn_push *push) {
+    return chunk->tickets.iteration - MN_MIN(push->pulled_version, chunk->tickets.iteration);
+}
+
+void mn_chunk_judge(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
     const Mn__Policy *policy = chunk->rules->policy;
     assert(push->rank < policy->workers && !(push->step->is_noop && push->gradient));
-    uint64_t iteration = chunk->tickets.iteration;
-    uint64_t staleness = iteration - MN_MIN(push->pulled_version, iteration);
-    if (push->step->has_addition && !policy->is_sync) {
-        add(chunk, push, reply);
-    } else if (mn_tickets_have(&chunk->tickets, push->ticket)) {
+    bool may_be_stale =
+        push->gradient && !policy->is_sync && !push->is_committed && !is_addition(chunk, push);
+    if (mn_chunk_has_push(chunk, push)) {
         /* Here a push is deduplicated. Its reply was lost, or its ticket was leased twice; either
          * way the sender need only hear that the ticket is in. */
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
-    } else if (push->gradient && !policy->is_sync && staleness > policy->staleness_bound) {
+    } else if (may_be_stale && staleness_of(chunk, push) > policy->staleness_bound) {
         /* A refusal leaves the ticket untaken, so it can come again with a fresh gradient. */
         reply->outcome = MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
-    } else if (accept_values(chunk, push->step, push->gradient, reply)) {
-        reply->has_staleness = push->gradient != NULL;
-        reply->staleness = staleness;
-        mn_tickets_take(&chunk->tickets, push->ticket, push->step);
-        if (policy->is_sync)
-            add_to_round(chunk, push);
-        else
-            apply_on_arrival(chunk, push);
+    } else {
+        accept_values(chunk, push->step, push->gradient, reply);
     }
+}
+
+void mn_chunk_push(struct mn_chunk *chunk, const struct mn_push *push, Mn__ChunkReply *reply) {
+    mn_chunk_judge(chunk, push, reply);
+    if (reply->outcome != MN__CHUNK_REPLY__OUTCOME__ACCEPTED) return;
+    if (is_addition(chunk, push)) {
+        add(chunk, push);
+        return;
+    }
+    reply->has_staleness = push->gradient != NULL;
+    reply->staleness = staleness_of(chunk, push);
+    mn_tickets_take(&chunk->tickets, push->ticket, push->step);
+    if (chunk->rules->policy->is_sync)
+        add_to_round(chunk, push);
+    else
+        apply_on_arrival(chunk, push);
 }
 
 /* Every task sends the same total. The first closes the round, and the others name a round that is
@@ -252,13 +308,17 @@ bool mn_chunk_clip(struct mn_chunk *chunk, uint64_t iteration, double total_squa
     return true;
 }
 
-const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration,
-                                   uint32_t plane) {
+const float *mn_chunk_copied_plane(const struct mn_chunk *chunk, uint64_t iteration, uint32_t plane,
+                                   float *scratch) {
     bool is_there = iteration == MN_ANY_COPY
                         ? chunk->copy_kind == SNAPSHOT_COPY
                         : chunk->copy_kind != NO_COPY && chunk->copy_iteration == iteration;
-    is_there &= plane < mn_layout_planes(chunk->rules->layout);
-    return is_there ? chunk->copy + plane * chunk->values.count : NULL;
+    if (!is_there || plane >= mn_layout_planes(chunk->rules->layout)) return NULL;
+    if (plane <= chunk->values.optimizer_arrays) return chunk->copy + plane * chunk->values.count;
+    struct mn_chunk_values copied = chunk->values;
+    copied.steps = chunk->copy_steps;
+    mn_update_read_state(chunk->rules, &copied, plane - 1, scratch);
+    return scratch;
 }
 
 static bool is_copy_current(const struct mn_chunk *chunk) {
@@ -272,8 +332,9 @@ static void make_copy(struct mn_chunk *chunk) {
     bool is_ahead = chunk->awaits_total_norm && !is_frozen(chunk);
     memcpy(chunk->copy, is_ahead ? chunk->previous_weights : values->weights,
            values->count * sizeof(float));
-    for (size_t plane = 1; plane < mn_layout_planes(chunk->rules->layout); plane++)
+    for (size_t plane = 1; plane <= values->optimizer_arrays; plane++)
         mn_update_read_state(chunk->rules, values, plane - 1, chunk->copy + plane * values->count);
+    memcpy(chunk->copy_steps, values->steps, chunk->piece_count * sizeof *values->steps);
     chunk->copy_kind = CUT_COPY;
     chunk->copy_iteration = chunk->tickets.iteration;
     chunk->copy_stores = chunk->stores;
@@ -316,8 +377,9 @@ const float *mn_chunk_pull(const struct mn_chunk *chunk, const Mn__Pull *pull, f
     reply->squared_norm = chunk->round_squared_norm;
     if (pull->iteration > version) return NULL;
 
-    const float *values = pull->is_cut ? mn_chunk_copied_plane(chunk, pull->iteration, pull->plane)
-                                       : read_round(chunk, pull->iteration);
+    const float *values = pull->is_cut
+                              ? mn_chunk_copied_plane(chunk, pull->iteration, pull->plane, scratch)
+                              : read_round(chunk, pull->iteration);
     if (!values) reply->delivery = MN__CHUNK_REPLY__DELIVERY__OBSOLETE;
     reply->version = pull->iteration;
     reply->has_round_tickets = !pull->is_cut && pull->iteration == version;
@@ -348,7 +410,8 @@ bool mn_chunk_was_stored_since(const struct mn_chunk *chunk, uint64_t iteration)
 
 static bool take_version(struct mn_chunk *chunk, const Mn__ChunkVersion *version) {
     if (!mn_tickets_from_version(&chunk->tickets, version)) return false;
-    if (chunk->round_marks) empty_round(chunk);
+    drop_all_early(chunk);
+    if (chunk->round_sum) empty_round(chunk);
     chunk->stored_at = version->iteration;
     chunk->stores = version->stores;
     chunk->base_generation = version->generation;
@@ -388,7 +451,7 @@ void mn_chunk_offer(struct mn_chunk *chunk, const Mn__ChunkVersion *version, con
     reply->outcome = MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
 }
 
-enum { FLOATS_PER_HISTORY = sizeof(struct mn_norm_history) / sizeof(float) };
+enum { FLOATS_PER_HISTORY = sizeof(struct mn_piece_history) / sizeof(float) };
 
 Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
     Mn__ChunkImage image = mn_tickets_image(&chunk->tickets);
@@ -402,7 +465,7 @@ Mn__ChunkImage mn_chunk_image(struct mn_chunk *chunk) {
     image.awaits_total_norm = chunk->awaits_total_norm;
     image.round_squared_norm = chunk->round_squared_norm;
     image.n_norm_histories = chunk->piece_count * FLOATS_PER_HISTORY;
-    image.norm_histories = (float *)chunk->values.norms;
+    image.norm_histories = (float *)chunk->values.histories;
     image.n_optimizer_steps = chunk->piece_count;
     image.optimizer_steps = chunk->values.steps;
     return image;
@@ -415,6 +478,7 @@ bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
         image->n_optimizer_steps != chunk->piece_count || !image->awaits_total_norm != !is_full ||
         !mn_tickets_from_image(&chunk->tickets, image))
         return false;
+    drop_all_early(chunk);
     chunk->values.first_iteration = image->first_iteration;
     chunk->copy_kind = image->has_copy_iteration ? CUT_COPY : NO_COPY;
     chunk->copy_iteration = image->copy_iteration;
@@ -424,11 +488,26 @@ bool mn_chunk_set_image(struct mn_chunk *chunk, const Mn__ChunkImage *image) {
     chunk->base_generation = image->base_generation;
     chunk->awaits_total_norm = image->awaits_total_norm;
     chunk->round_squared_norm = image->round_squared_norm;
-    memcpy(chunk->values.norms, image->norm_histories, image->n_norm_histories * sizeof(float));
+    memcpy(chunk->values.histories, image->norm_histories, image->n_norm_histories * sizeof(float));
     memcpy(chunk->values.steps, image->optimizer_steps, chunk->piece_count * sizeof(uint64_t));
     return true;
 }
 
 float *mn_chunk_storage(struct mn_chunk *chunk) {
     return chunk->values.weights;
+}
+
+const float *mn_chunk_early_gradient(const struct mn_chunk *chunk, uint32_t place, void **buffer) {
+    *buffer = NULL;
+    if (place >= chunk->tickets.round_size || !chunk->early[place]) return NULL;
+    return mn_backlog_read(chunk->backlog, chunk->early[place], buffer);
+}
+
+bool mn_chunk_set_early_gradient(struct mn_chunk *chunk, uint64_t place, const float *gradient) {
+    if (!chunk->round_sum || place >= chunk->tickets.round_size ||
+        place <= leading_places(&chunk->tickets) || chunk->early[place])
+        return false;
+    chunk->early[place] =
+        mn_backlog_put(chunk->backlog, gradient, chunk->values.count * sizeof(float));
+    return true;
 }

@@ -10,22 +10,29 @@
 #include "lib/model/held_weights.h"
 #include "server/hyperparameters.h"
 
-enum { STAGING_SLOTS = 16 /* more than there are threads */ };
+enum { WRITING_SLOTS = 16 /* more than there are threads */ };
 
 /* The latest request of one rank for one chunk. */
 struct request {
     uint64_t task, number;
     uint64_t iteration, pulled_version;
     uint32_t plane;
-    bool is_cut, is_shared, follows_push, takes_encoded, is_waiting;
+    bool is_cut, is_shared, follows_push, takes_encoded, takes_ready, is_waiting;
+};
+
+/* The values that a rank has been sent for pulls that had to wait for one iteration. */
+struct wakes {
+    uint64_t iteration;
+    size_t bytes;
 };
 
 struct mn_dense_service {
     struct mn_service_config config;
     const struct mn_layout *layout;
     struct request **requests;     /* for each chunk that it leads, one for each rank */
+    struct wakes *wakes;           /* for each rank */
     float *scratch;                /* room for one chunk's values */
-    uint32_t slots[STAGING_SLOTS]; /* the first chunks that it leads: see held_weights.h */
+    uint32_t slots[WRITING_SLOTS]; /* the first chunks that it leads: see held_weights.h */
     _Atomic uint32_t busy_slots;   /* a bit for each */
 };
 
@@ -45,11 +52,12 @@ struct mn_dense_service *mn_dense_service_new(const struct mn_service_config *co
     struct mn_dense_service *service = mn_alloc(1, sizeof *service);
     *service = (struct mn_dense_service){
         *config, layout, .requests = mn_alloc(layout->dense_chunk_count, sizeof *service->requests),
+        .wakes = mn_alloc(config->rules->policy->workers, sizeof *service->wakes),
         .scratch = mn_alloc(layout->chunk_values, sizeof(float))};
     for (uint32_t index = 0, led = 0; index < layout->dense_chunk_count; index++) {
         if (!config->chunks[index].is_led) continue;
         service->requests[index] = mn_alloc(config->rules->policy->workers, sizeof(struct request));
-        if (led < STAGING_SLOTS) service->slots[led++] = index;
+        if (led < WRITING_SLOTS) service->slots[led++] = index;
     }
     return service;
 }
@@ -58,15 +66,21 @@ void mn_dense_service_free(struct mn_dense_service *service) {
     if (!service) return;
     for (uint32_t i = 0; i < service->layout->dense_chunk_count; i++) free(service->requests[i]);
     free(service->requests);
+    free(service->wakes);
     free(service->scratch);
     free(service);
+}
+
+static Mn__Phase phase_of(const Mn__Transfer *transfer) {
+    return transfer->push ? transfer->push->phase : MN__PHASE__APPLY;
 }
 
 static size_t incoming_bytes(const struct mn_dense_service *service, const Mn__Transfer *transfer,
                              uint32_t index) {
     if (transfer->has_store_plane)
         return mn_layout_chunk_values(service->layout, index) * sizeof(float);
-    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop;
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop &&
+                     phase_of(transfer) != MN__PHASE__COMMIT;
     return is_inline ? mn_layout_push_bytes(service->layout, index) : 0;
 }
 
@@ -90,6 +104,9 @@ int mn_dense_service_check(const struct mn_dense_service *service, const struct 
                        "ticket %" PRIu64 " lacks a group, or has a rate, momentum or decay that "
                        "would make the weights infinite",
                        push->ticket);
+    if (push)
+        MN_TRY(
+            mn_service_check_phase(&service->config, push->phase, push->step, pull != NULL, err));
 
     size_t bytes = 0;
     for (size_t i = 0; i < transfer->n_chunks; i++) {
@@ -144,13 +161,24 @@ static void *extend_payload(struct batch *batch, size_t bytes, size_t chunk_byte
 }
 
 /* The lowest free slot is taken, so there are never more in use than chunks being served. */
-static void write_staged(struct mn_dense_service *service, struct mn_region *region, uint32_t index,
-                         const float *values, const struct mn_chunk_version *version) {
+static void write_held(struct mn_dense_service *service, struct mn_region *region, uint32_t index,
+                       const float *values, const struct mn_chunk_version *version) {
     uint32_t slot = 0;
     while (atomic_fetch_or(&service->busy_slots, 1U << slot) >> slot & 1) slot++;
-    assert(slot < STAGING_SLOTS);
+    assert(slot < WRITING_SLOTS);
     mn_held_weights_write(region, service->layout, index, values, version, service->slots[slot]);
     atomic_fetch_and(&service->busy_slots, ~(1U << slot));
+}
+
+/* A round's close answers every task at once, which would queue a copy of the shard for each. So
+ * past a window's worth, a task is only told to ask again, and its own window then sets the pace.
+ */
+static bool must_ask_again(struct mn_dense_service *service, uint32_t rank,
+                           const struct request *request, size_t bytes) {
+    struct wakes *wakes = &service->wakes[rank];
+    if (wakes->iteration != request->iteration) *wakes = (struct wakes){request->iteration, 0};
+    wakes->bytes += bytes;
+    return wakes->bytes > MN_IN_FLIGHT_BYTES && request->takes_ready;
 }
 
 /* Tries the pull that a rank has waiting at a chunk, and puts the result in `entry`. */
@@ -165,6 +193,7 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     if (pull.is_cut && mn_chunk_copy(chunk, pull.iteration))
         mn_forwarder_record(service->config.forwarder, copy, NULL);
     const float *values = mn_chunk_pull(chunk, &pull, service->scratch, entry);
+    bool has_waited = request->is_waiting;
     request->is_waiting = !values && entry->delivery == MN__CHUNK_REPLY__DELIVERY__PENDING;
     if (!values) return;
 
@@ -179,6 +208,11 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
     bool is_unchanged =
         request->follows_push && layout->frozen_chunks[index] &&
         !(is_versioned && mn_chunk_was_stored_since(chunk, request->pulled_version));
+    if (has_waited && !is_unchanged && !request->is_shared &&
+        must_ask_again(service, rank, request, bytes)) {
+        entry->delivery = MN__CHUNK_REPLY__DELIVERY__READY;
+        return;
+    }
     struct mn_chunk_version version;
     if (is_versioned) mn_chunk_describe(chunk, MN_TICKETS_APPLIED, &version);
     /* Older weights than the chunk's own are of no use to a rebuild, and get no generation. */
@@ -192,7 +226,7 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
         if (is_versioned && request->is_shared)
             mn_held_weights_label(region, layout, index, &version);
     } else if (request->is_shared && is_versioned) {
-        write_staged(service, region, index, values, &version);
+        write_held(service, region, index, values, &version);
     } else if (request->is_shared) {
         memcpy(region->weights + mn_layout_chunk_offset(layout, index), values, bytes);
     } else if (request->takes_encoded && !is_versioned) {
@@ -221,6 +255,7 @@ struct call {
     const Mn__Transfer *transfer;
     struct item items[MN_BATCH_CHUNKS];
     size_t count;
+    Mn__ChunkReply refusal; /* of a whole push, if any of its chunks would refuse it */
 };
 
 static void note_requests(struct call *call, const char *payload) {
@@ -246,13 +281,70 @@ static void note_requests(struct call *call, const char *payload) {
                                     .is_cut = pull && pull->is_cut,
                                     .is_shared = transfer->is_shared,
                                     .follows_push = transfer->push != NULL,
-                                    .takes_encoded = transfer->takes_encoded};
+                                    .takes_encoded = transfer->takes_encoded,
+                                    .takes_ready = transfer->takes_ready};
         if (transfer->push && transfer->is_shared)
             incoming = (const char *)service->config.ranks[sender->rank].region->gradients +
                        mn_layout_encoded_offset(service->layout, index);
         call->items[call->count++] = (struct item){
             incoming, mn_chunk_progress(service->config.chunks[index].dense),
             .entry = {MN_MESSAGE(chunk_reply), .chunk = index, .request = transfer->request}};
+    }
+}
+
+static struct mn_push push_of(const struct call *call, uint32_t index) {
+    const Mn__Push *push = call->transfer->push;
+    uint32_t rank = call->transfer->sender->rank;
+    return (struct mn_push){push->ticket, call->service->requests[index][rank].pulled_version, rank,
+                            .step = push->step};
+}
+
+static const float *decode(const struct mn_dense_service *service, uint32_t index,
+                           const Mn__Step *step, const void *encoded, float *scratch) {
+    return step->is_noop ? NULL : mn_layout_decode(service->layout, index, encoded, scratch);
+}
+
+/* Like the next three, it can be done on any thread. */
+static void apply_staged(const struct mn_dense_service *service, uint32_t rank,
+                         uint64_t pulled_version, Mn__ChunkReply *entry, float *scratch) {
+    const struct mn_held_chunk *held = &service->config.chunks[entry->chunk];
+    const struct mn_staged *staged = mn_staging_entry(held->staging, rank);
+    void *buffer;
+    const void *encoded = mn_staging_values(held->staging, rank, &buffer);
+    struct mn_push push = {staged->ticket,
+                           pulled_version,
+                           rank,
+                           staged->step,
+                           decode(service, entry->chunk, staged->step, encoded, scratch),
+                           .is_committed = true};
+    mn_chunk_push(held->dense, &push, entry);
+    free(buffer);
+}
+
+static void judge_chunk(void *context, size_t item_index, float *scratch) {
+    struct call *call = context;
+    struct item *item = &call->items[item_index];
+    uint32_t index = item->entry.chunk;
+    struct mn_push push = push_of(call, index);
+    push.gradient = decode(call->service, index, push.step, item->incoming, scratch);
+    mn_chunk_judge(call->service->config.chunks[index].dense, &push, &item->entry);
+}
+
+static void push_to_chunk(const struct call *call, struct item *item, float *scratch) {
+    uint32_t index = item->entry.chunk;
+    const struct mn_held_chunk *held = &call->service->config.chunks[index];
+    struct mn_push push = push_of(call, index);
+    if (call->refusal.outcome != MN__CHUNK_REPLY__OUTCOME__NOTHING) {
+        item->entry.outcome = call->refusal.outcome;
+        item->entry.has_bad_tensor = call->refusal.has_bad_tensor;
+        item->entry.bad_tensor = call->refusal.bad_tensor;
+    } else if (phase_of(call->transfer) == MN__PHASE__APPLY) {
+        push.gradient = decode(call->service, index, push.step, item->incoming, scratch);
+        mn_chunk_push(held->dense, &push, &item->entry);
+    } else if (mn_staging_find(held->staging, push.rank, push.step->whole)) {
+        apply_staged(call->service, push.rank, push.pulled_version, &item->entry, scratch);
+    } else {
+        item->entry.outcome = MN__CHUNK_REPLY__OUTCOME__REPEATED;
     }
 }
 
@@ -273,12 +365,7 @@ static void update_chunk(void *context, size_t item_index, float *scratch) {
     } else if (transfer->has_store_plane) {
         mn_chunk_store(chunk, transfer->store_plane, values, &item->entry);
     } else if (transfer->push) {
-        struct mn_push push = {transfer->push->ticket,
-                               service->requests[index][rank].pulled_version, rank,
-                               transfer->push->step, .gradient = NULL};
-        if (!push.step->is_noop)
-            push.gradient = mn_layout_decode(service->layout, index, item->incoming, scratch);
-        mn_chunk_push(chunk, &push, &item->entry);
+        push_to_chunk(call, item, scratch);
     }
     const Mn__Pull *pull = transfer->pull;
     item->is_served = pull && transfer->is_shared && !pull->is_cut && !pull->has_total_squared_norm;
@@ -307,12 +394,49 @@ static void forward_values(struct mn_dense_service *service, const Mn__Transfer 
     mn_forwarder_record(service->config.forwarder, change, item->incoming);
 }
 
+static void stage(struct mn_dense_service *service, const Mn__Transfer *transfer,
+                  const struct item *item) {
+    const Mn__Push *push = transfer->push;
+    uint32_t index = item->entry.chunk, rank = transfer->sender->rank;
+    size_t bytes = push->step->is_noop ? 0 : mn_layout_push_bytes(service->layout, index);
+    mn_staging_put(service->config.chunks[index].staging, rank,
+                   (struct mn_staged){push->step->whole, push->ticket, push->step, bytes},
+                   item->incoming, transfer->is_shared ? service->config.ranks[rank].region : NULL);
+    mn_forwarder_record_staged(service->config.forwarder, index, rank);
+}
+
+/* After apply_staged. A follower has the values already. */
+static void end_commit(struct mn_dense_service *service, uint32_t rank,
+                       const Mn__ChunkReply *entry) {
+    struct mn_staging *staging = service->config.chunks[entry->chunk].staging;
+    mn_staging_close(staging, rank, mn_staging_entry(staging, rank)->name);
+    if (entry->outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+        mn_forwarder_record(service->config.forwarder,
+                            (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COMMIT,
+                                         .chunk = entry->chunk, .has_rank = true, .rank = rank},
+                            NULL);
+    else
+        mn_forwarder_record_staged(service->config.forwarder, entry->chunk, rank);
+}
+
+void mn_dense_service_commit(struct mn_dense_service *service, uint32_t index, uint32_t rank) {
+    Mn__ChunkReply entry = {MN_MESSAGE(chunk_reply), .chunk = index};
+    apply_staged(service, rank, UINT64_MAX, &entry, service->scratch);
+    end_commit(service, rank, &entry);
+}
+
 static void forward_and_answer(struct mn_dense_service *service, const Mn__Transfer *transfer,
                                struct item *item, struct batch *batch) {
     const Mn__Pull *pull = transfer->pull;
     uint32_t index = item->entry.chunk;
-    if (item->entry.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
-        forward_values(service, transfer, item);
+    uint32_t rank = transfer->sender->rank;
+    if (phase_of(transfer) == MN__PHASE__COMMIT) {
+        if (mn_staging_find(service->config.chunks[index].staging, rank,
+                            transfer->push->step->whole))
+            end_commit(service, rank, &item->entry);
+    } else if (item->entry.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED) {
+        (phase_of(transfer) == MN__PHASE__STAGE ? stage : forward_values)(service, transfer, item);
+    }
     struct mn_chunk *chunk = service->config.chunks[index].dense;
     if (pull && pull->has_total_squared_norm &&
         mn_chunk_clip(chunk, pull->iteration, pull->total_squared_norm))
@@ -322,8 +446,7 @@ static void forward_and_answer(struct mn_dense_service *service, const Mn__Trans
                                          .has_total_squared_norm = true,
                                          .total_squared_norm = pull->total_squared_norm},
                             NULL);
-    if (pull && !item->is_served)
-        serve(service, index, transfer->sender->rank, &item->entry, batch);
+    if (pull && !item->is_served) serve(service, index, rank, &item->entry, batch);
     batch->entries[batch->count++] = item->entry;
 }
 
@@ -346,6 +469,38 @@ static void wake_waiters(struct mn_dense_service *service, const uint32_t *index
     }
 }
 
+/* Only for requests that are news: a late commit may be of a push that is long forgotten. */
+static int check_commit(const struct call *call, struct mn_error *err) {
+    for (const struct item *item = call->items; item < call->items + call->count; item++) {
+        const struct mn_held_chunk *held = &call->service->config.chunks[item->entry.chunk];
+        struct mn_push push = push_of(call, item->entry.chunk);
+        if (!mn_staging_find(held->staging, push.rank, push.step->whole) &&
+            !mn_chunk_has_push(held->dense, &push))
+            return mn_fail(err, MN_EINVAL, "a commit of a push that was not staged");
+    }
+    return MN_OK;
+}
+
+static void run_items(struct call *call, void (*run)(void *, size_t, float *)) {
+    struct mn_dense_service *service = call->service;
+    size_t bytes = call->count * service->layout->chunk_values * sizeof(float);
+    mn_update_threads_run(
+        service->config.threads,
+        &(struct mn_update_work){run, call, call->count, bytes, service->scratch});
+}
+
+/* A push that has all the model in one message needs no staging. Every chunk judges it first. */
+static void judge_if_whole(struct call *call) {
+    const Mn__Push *push = call->transfer->push;
+    if (!push || push->phase != MN__PHASE__APPLY || !push->step->has_whole ||
+        call->count != call->service->layout->chunk_count)
+        return;
+    run_items(call, judge_chunk);
+    for (const struct item *item = call->items; item < call->items + call->count; item++)
+        if (item->entry.outcome > MN_MAX(call->refusal.outcome, MN__CHUNK_REPLY__OUTCOME__REPEATED))
+            call->refusal = item->entry;
+}
+
 /* Check, update each chunk, forward the changes, and reply. */
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err) {
@@ -356,11 +511,11 @@ int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_e
     struct call call;
     call.service = service;
     call.transfer = transfer;
+    call.refusal = (Mn__ChunkReply){MN_MESSAGE(chunk_reply)};
     note_requests(&call, (const char *)event->payload);
-    size_t bytes = call.count * service->layout->chunk_values * sizeof(float);
-    mn_update_threads_run(
-        service->config.threads,
-        &(struct mn_update_work){update_chunk, &call, call.count, bytes, service->scratch});
+    if (phase_of(transfer) == MN__PHASE__COMMIT) MN_TRY(check_commit(&call, err));
+    judge_if_whole(&call);
+    run_items(&call, phase_of(transfer) == MN__PHASE__STAGE ? judge_chunk : update_chunk);
 
     struct batch batch = {.outbox = outbox, .peer = event->from};
     uint32_t advanced[MN_BATCH_CHUNKS];

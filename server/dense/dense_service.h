@@ -20,3 +20,6 @@ int mn_dense_service_check(const struct mn_dense_service *service, const struct 
  * the replies to the outbox. */
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err);
+
+/* Commits the push that a rank has staged at a chunk which it leads, and answers nobody. */
+void mn_dense_service_commit(struct mn_dense_service *service, uint32_t index, uint32_t rank);

@@ -14,14 +14,9 @@
 static const float norm_memory_updates = 100;
 static const float harmless_distance = 0.01f; /* for one gradient to move a piece, in all */
 
-/* The arrays that stand for a piece's state `index`: `*count` of them, from the one returned. */
-static float *find_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
-                         const struct mn_piece *piece, size_t index, size_t *count) {
-    bool is_in_slots = index == 0 && mn_has_only_slots(rules, mn_tensor_method(rules->layout->model,
-                                                                               piece->tensor));
-    *count = is_in_slots ? mn_slot_state_arrays(rules) : 1;
-    return values->state + (is_in_slots ? mn_shared_state_arrays(rules) : index) * values->count +
-           piece->offset;
+static float *state_of(const struct mn_chunk_values *values, const struct mn_piece *piece,
+                       size_t index) {
+    return values->state + index * values->count + piece->offset;
 }
 
 void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chunk_values *values,
@@ -29,13 +24,12 @@ void mn_update_read_state(const struct mn_job_rules *rules, const struct mn_chun
     memset(out, 0, values->count * sizeof *out);
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
-        size_t arrays;
-        const float *state = find_state(rules, values, &piece, index, &arrays);
-        float *place = out + piece.offset;
-        memcpy(place, state, piece.count * sizeof *out);
-        for (size_t j = 1; j < arrays; j++) {
-            float share = 1.0f / (float)(j + 1);
-            mn_blend(piece.count, 1 - share, place, share, state + j * values->count);
+        float *place = out + piece.offset, scale = values->histories[i].moment_scale;
+        if (index < values->optimizer_arrays)
+            memcpy(place, state_of(values, &piece, index), piece.count * sizeof *out);
+        if (index == 0 && scale != 0) {
+            const float *squares = state_of(values, &piece, 1);
+            for (size_t j = 0; j < piece.count; j++) place[j] *= scale * sqrtf(fabsf(squares[j]));
         }
         mn_optimizer_export_steps(mn_tensor_optimizer(rules->layout->model, piece.tensor), index,
                                   values->steps[i], piece.count, place);
@@ -46,10 +40,9 @@ void mn_update_write_state(const struct mn_job_rules *rules, struct mn_chunk_val
                            size_t index, const float *in) {
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
-        size_t arrays;
-        float *state = find_state(rules, values, &piece, index, &arrays);
-        for (size_t j = 0; j < arrays; j++)
-            memcpy(state + j * values->count, in + piece.offset, piece.count * sizeof *in);
+        if (index < values->optimizer_arrays)
+            memcpy(state_of(values, &piece, index), in + piece.offset, piece.count * sizeof *in);
+        if (index == 0) values->histories[i].moment_scale = 0;
         mn_optimizer_import_steps(mn_tensor_optimizer(rules->layout->model, piece.tensor), index,
                                   &values->steps[i], piece.count, in + piece.offset);
     }
@@ -86,13 +79,13 @@ bool mn_update_measure(const struct mn_layout *layout, uint32_t chunk, const Mn_
  * below `harmless_norm`: the mean grows slowly, and a net with tiny first weights needs its
  * gradients to grow ten thousandfold. A zero gradient says nothing about the size of the others
  * (most rows of an embedding get one), and would pull the mean down. */
-static float hold_spike(struct mn_norm_history *history, float norm, float limit,
+static float hold_spike(struct mn_piece_history *history, float norm, float limit,
                         float harmless_norm) {
     if (norm == 0) return 1;
-    float most = MN_MAX(limit * history->mean, harmless_norm);
-    float held = history->count > 0 ? MN_MIN(norm, most) : norm;
-    history->count = MN_MIN(history->count + 1, norm_memory_updates);
-    history->mean += (held - history->mean) / history->count;
+    float most = MN_MAX(limit * history->mean_norm, harmless_norm);
+    float held = history->norm_count > 0 ? MN_MIN(norm, most) : norm;
+    history->norm_count = MN_MIN(history->norm_count + 1, norm_memory_updates);
+    history->mean_norm += (held - history->mean_norm) / history->norm_count;
     return held / norm;
 }
 
@@ -101,7 +94,7 @@ static double warmth(const Mn__Policy *policy, uint64_t updates) {
                                              : 1;
 }
 
-static void limit_spike(struct mn_tensor_step *step, float limit, struct mn_norm_history *history,
+static void limit_spike(struct mn_tensor_step *step, float limit, struct mn_piece_history *history,
                         double squared_norm) {
     float norm = fabsf(step->gradient_scale) * (float)sqrt(squared_norm);
     /* Momentum carries a gradient 1 / (1 - momentum) times as far as the first step. */
@@ -122,31 +115,41 @@ static void step_with_damping(const struct mn_optimizer *optimizer, struct mn_te
                                  .weight = step->gradient_scale * step->gradient_scale,
                                  .least_kept = 1 / (float)step->workers,
                                  .memory = memory};
+    float *room = mn_resize(NULL, piece->count, sizeof *room);
     if (optimizer->damps_moves) {
         /* Its division by the gradient's size would undo much of a cut in the gradient. */
-        step->moves = values->damping;
+        step->moves = room;
         damping.weight = 1;
         optimizer->step(step);
         mn_damp(&damping, step->moves, step->moves);
         mn_optimizer_take_moves(step);
     } else {
-        mn_damp(&damping, step->gradient, values->damping);
-        step->gradient = values->damping;
+        mn_damp(&damping, step->gradient, room);
+        step->gradient = room;
         optimizer->step(step);
     }
+    free(room);
+}
+
+/* Adam's velocity is a mean of moves, which begins at rest whatever first moment was loaded. */
+static void replace_first_moment(const struct mn_optimizer *optimizer,
+                                 const struct mn_tensor_step *step,
+                                 struct mn_piece_history *history) {
+    if (history->moment_scale == 0) memset(step->velocity, 0, step->count * sizeof(float));
+    double t = (double)(optimizer->uses_groups ? *step->steps : step->iteration) + 1;
+    double bias = 1 - pow(step->numbers.square_decay, t);
+    history->moment_scale = bias > 0 ? (float)(1 / sqrt(bias)) : 1;
 }
 
 void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values *values,
                        const Mn__Step *ticket_step, const struct mn_gradient *gradient) {
     const Mn__Policy *policy = rules->policy;
-    assert(gradient->rank < policy->workers);
-    size_t shared = mn_shared_state_arrays(rules), damping_end = values->count;
+    size_t damping_end = 0;
     struct mn_piece piece;
     for (uint32_t i = 0; mn_layout_piece(rules->layout, values->chunk, i, &piece); i++) {
-        if (piece.tensor->rule != MONSOON_LEARNED) continue;
         size_t damping_start = damping_end;
-        if (policy->damps) damping_end += mn_damping_values(mn_piece_row_length(&piece));
-        if (gradient->squared_norms[i] < 0) continue;
+        damping_end += mn_piece_damping_values(policy, &piece);
+        if (piece.tensor->rule != MONSOON_LEARNED || gradient->squared_norms[i] < 0) continue;
 
         const struct mn_optimizer *optimizer =
             mn_tensor_optimizer(rules->layout->model, piece.tensor);
@@ -161,20 +164,23 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
             .steps = &values->steps[i],
             .workers = policy->workers,
         };
-        float *state = values->state + piece.offset;
-        for (size_t j = 0; j < MN_MIN(optimizer->state_arrays, shared); j++)
-            step.state[j] = state + j * values->count;
+        assert(optimizer->state_arrays <= values->optimizer_arrays);
+        for (size_t j = 0; j < optimizer->state_arrays; j++)
+            step.state[j] = state_of(values, &piece, j);
 
         /* The recipe for asynchronous training; the policy turns each part on. */
+        struct mn_piece_history *history = &values->histories[i];
         if (policy->slot_momentum) {
-            step.velocity = state + (shared + gradient->rank) * values->count;
+            step.velocity = state_of(
+                values, &piece, mn_velocity_comes_first(optimizer) ? 0 : values->optimizer_arrays);
             step.velocity_momentum =
                 mn_recipe_momentum(policy->workers, (float)step.numbers.momentum);
+            if (optimizer->has_first_moment) replace_first_moment(optimizer, &step, history);
         }
         if (policy->spike_limit > 0 && optimizer->needs_spike_limit)
-            limit_spike(&step, policy->spike_limit, &values->norms[i], gradient->squared_norms[i]);
+            limit_spike(&step, policy->spike_limit, history, gradient->squared_norms[i]);
         step.numbers.rate *= warmth(policy, gradient->iteration - values->first_iteration + 1);
-        if (policy->damps && mn_recipe_damps(policy->workers, optimizer->damps_moves))
+        if (damping_end > damping_start && mn_recipe_damps(policy->workers, optimizer->damps_moves))
             step_with_damping(optimizer, &step, rules->layout, values, &piece,
                               values->damping + damping_start);
         else
@@ -188,16 +194,26 @@ static void join_mean(size_t count, float *mean, const float *values, size_t ear
         if (isfinite(values[i] - mean[i])) mean[i] += (values[i] - mean[i]) / (float)(earlier + 1);
 }
 
-void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
-                         const float *contribution, size_t earlier) {
-    float *held = values->weights + piece->offset;
+void mn_update_join(const struct mn_piece *piece, float *joined, const float *contribution,
+                    size_t earlier) {
+    uint32_t rule = piece->tensor->rule;
+    joined += piece->offset;
     contribution += piece->offset;
-    if (piece->tensor->rule == MONSOON_RUNNING)
-        mn_blend(piece->count, piece->tensor->keep, held, 1, contribution);
-    else if (piece->tensor->rule >= MONSOON_SHARED && earlier == 0)
-        memcpy(held, contribution, piece->count * sizeof *held);
-    else if (piece->tensor->rule == MONSOON_SUMMED)
-        mn_blend(piece->count, 1, held, 1, contribution);
-    else if (piece->tensor->rule == MONSOON_SHARED)
-        join_mean(piece->count, held, contribution, earlier);
+    if (earlier == 0)
+        memcpy(joined, contribution, piece->count * sizeof *joined);
+    else if (rule == MONSOON_SHARED)
+        join_mean(piece->count, joined, contribution, earlier);
+    else if (rule != MONSOON_COPIED)
+        mn_blend(piece->count, rule == MONSOON_RUNNING ? piece->tensor->keep : 1, joined, 1,
+                 contribution);
+}
+
+void mn_update_unlearned(const struct mn_piece *piece, struct mn_chunk_values *values,
+                         const float *joined, size_t count) {
+    float *held = values->weights + piece->offset, keep = 1;
+    joined += piece->offset;
+    if (piece->tensor->rule >= MONSOON_SHARED) memcpy(held, joined, piece->count * sizeof *held);
+    if (piece->tensor->rule != MONSOON_RUNNING) return;
+    while (count-- > 0) keep *= piece->tensor->keep;
+    mn_blend(piece->count, keep, held, 1, joined);
 }

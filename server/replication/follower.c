@@ -78,9 +78,10 @@ static bool apply_push(struct mn_follower *follower, const Mn__Change *change,
         return false;
     /* The primary has judged its staleness. */
     struct mn_push push = {change->number, UINT64_MAX, change->rank, change->step,
-                           is_noop ? NULL
-                                   : mn_layout_decode(follower->rules->layout, change->chunk,
-                                                      payload, follower->scratch)};
+                           .gradient =
+                               is_noop ? NULL
+                                       : mn_layout_decode(follower->rules->layout, change->chunk,
+                                                          payload, follower->scratch)};
     Mn__ChunkReply reply = {MN_MESSAGE(chunk_reply)};
     mn_chunk_push(chunk, &push, &reply);
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
@@ -110,6 +111,9 @@ static bool apply_to_dense(struct mn_follower *follower, const Mn__Change *chang
             mn_chunk_offer(chunk, change->version, payload, &reply);
         return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED;
     case MN__CHANGE__KIND__PUSH: return apply_push(follower, change, payload);
+    case MN__CHANGE__KIND__EARLY:
+        return count == mn_layout_chunk_values(follower->rules->layout, change->chunk) &&
+               mn_chunk_set_early_gradient(chunk, change->number, payload);
     case MN__CHANGE__KIND__CLIP:
         return mn_chunk_clip(chunk, change->number, change->total_squared_norm);
     case MN__CHANGE__KIND__COPY: mn_chunk_copy(chunk, change->number); return true;
@@ -147,12 +151,58 @@ static int apply_to_rows(struct mn_row_chunk *chunk, const Mn__Change *change, c
     return reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED ? MN_OK : misfit(change, err);
 }
 
+static int apply_to_chunk(struct mn_follower *follower, const Mn__Change *change,
+                          const void *payload, size_t bytes, struct mn_error *err) {
+    struct mn_row_chunk *rows = follower->chunks[change->chunk].rows;
+    if (rows) return apply_to_rows(rows, change, payload, bytes, err);
+    return apply_to_dense(follower, change, payload) ? MN_OK : misfit(change, err);
+}
+
+static int commit(struct mn_follower *follower, const Mn__Change *change, struct mn_error *err) {
+    struct mn_staging *staging = follower->chunks[change->chunk].staging;
+    const struct mn_staged *staged = mn_staging_entry(staging, change->rank);
+    if (!staged->step) return misfit(change, err);
+    Mn__Change push = *change;
+    push.kind = MN__CHANGE__KIND__PUSH;
+    push.number = staged->ticket;
+    push.step = staged->step;
+    push.payload_bytes = (uint32_t)staged->bytes;
+    void *buffer;
+    const void *values = mn_staging_values(staging, change->rank, &buffer);
+    int code = apply_to_chunk(follower, &push, values, staged->bytes, err);
+    free(buffer);
+    if (code == MN_OK) mn_staging_close(staging, change->rank, staged->name);
+    return code;
+}
+
+/* With all of the change's payload. */
+static int apply_whole(struct mn_follower *follower, const Mn__Change *change, const void *payload,
+                       size_t bytes, struct mn_error *err) {
+    struct mn_staging *staging = follower->chunks[change->chunk].staging;
+    Mn__Change__Kind kind = change->kind;
+    if (staging && kind == MN__CHANGE__KIND__IMAGE) mn_staging_empty(staging);
+    if (kind != MN__CHANGE__KIND__STAGE && kind != MN__CHANGE__KIND__COMMIT &&
+        kind != MN__CHANGE__KIND__UNSTAGE)
+        return apply_to_chunk(follower, change, payload, bytes, err);
+    if (!staging || change->rank >= follower->rules->policy->workers ||
+        (kind == MN__CHANGE__KIND__STAGE && !(change->step && change->step->whole)))
+        return misfit(change, err);
+    if (kind == MN__CHANGE__KIND__COMMIT) return commit(follower, change, err);
+    if (kind == MN__CHANGE__KIND__UNSTAGE)
+        mn_staging_close(staging, change->rank, change->number);
+    else
+        mn_staging_put(staging, change->rank,
+                       (struct mn_staged){change->step->whole, change->number, change->step, bytes},
+                       payload, NULL);
+    return MN_OK;
+}
+
 /* After a failure the fragments are as they were, since the change will come again. */
 static int apply(struct mn_follower *follower, const Mn__Change *change, const void *payload,
                  struct mn_error *err) {
     struct replica *replica = &follower->replicas[change->chunk];
-    struct mn_row_chunk *rows = follower->chunks[change->chunk].rows;
-    if (!rows) return apply_to_dense(follower, change, payload) ? MN_OK : misfit(change, err);
+    if (follower->chunks[change->chunk].dense)
+        return apply_whole(follower, change, payload, change->payload_bytes, err);
     size_t bytes = replica->fragment_bytes + change->payload_bytes;
     if (change->kind == MN__CHANGE__KIND__FRAGMENT || replica->fragment_bytes) {
         char *fragments = realloc(replica->fragments, bytes + 1);
@@ -165,7 +215,7 @@ static int apply(struct mn_follower *follower, const Mn__Change *change, const v
         replica->fragment_bytes = bytes;
         return MN_OK;
     }
-    MN_TRY(apply_to_rows(rows, change, payload, bytes, err));
+    MN_TRY(apply_whole(follower, change, payload, bytes, err));
     free(replica->fragments);
     replica->fragments = NULL;
     replica->fragment_bytes = 0;

@@ -197,6 +197,54 @@ void mn_forwarder_record_rows(struct mn_forwarder *forwarder, Mn__Change change,
     }
 }
 
+/* Sends the entry as it stands. This and the next return the bytes sent. */
+static size_t send_staged(struct mn_forwarder *forwarder, struct follower *follower, uint32_t chunk,
+                          uint32_t rank) {
+    const struct mn_staging *staging = forwarder->chunks[chunk].staging;
+    const struct mn_staged *push = mn_staging_entry(staging, rank);
+    Mn__Change change = {MN_MESSAGE(change),
+                         .kind = push->step ? MN__CHANGE__KIND__STAGE : MN__CHANGE__KIND__UNSTAGE,
+                         .chunk = chunk,
+                         .number = push->step ? push->ticket : push->name,
+                         .step = push->step,
+                         .has_rank = true,
+                         .rank = rank};
+    void *buffer = NULL;
+    const void *values = push->step ? mn_staging_values(staging, rank, &buffer) : NULL;
+    enqueue_in_fragments(forwarder, follower, change, values, push->bytes);
+    free(buffer);
+    return push->bytes;
+}
+
+/* What waits at the chunk is the last that a new follower is sent. */
+static size_t fill_waiting(struct mn_forwarder *forwarder, uint32_t index,
+                           struct follower *follower) {
+    const struct mn_held_chunk *held = &forwarder->chunks[index];
+    size_t bytes = 0;
+    for (uint32_t i = 0; i < forwarder->rules->policy->workers; i++) {
+        if (held->staging && mn_staging_entry(held->staging, i)->name)
+            bytes += send_staged(forwarder, follower, index, i);
+        void *buffer;
+        const float *early = held->dense ? mn_chunk_early_gradient(held->dense, i, &buffer) : NULL;
+        if (!early) continue;
+        size_t count = mn_layout_chunk_values(forwarder->rules->layout, index);
+        enqueue(forwarder, follower,
+                (Mn__Change){MN_MESSAGE(change), .kind = MN__CHANGE__KIND__EARLY, .chunk = index,
+                             .number = i, .payload_bytes = (uint32_t)(count * sizeof(float))},
+                early);
+        bytes += count * sizeof(float);
+        free(buffer);
+    }
+    return bytes;
+}
+
+void mn_forwarder_record_staged(struct mn_forwarder *forwarder, uint32_t chunk, uint32_t rank) {
+    struct follower *followers = forwarder->followers[chunk];
+    for (size_t i = 0; i < FOLLOWERS; i++)
+        if (followers[i].position > 0 && !followers[i].is_filling)
+            send_staged(forwarder, &followers[i], chunk, rank);
+}
+
 /* Sends the next page, and after the last the image. Both of these return the bytes sent. */
 static size_t fill_rows(struct mn_forwarder *forwarder, uint32_t index, struct follower *follower) {
     struct mn_row_chunk *chunk = forwarder->chunks[index].rows;
@@ -258,6 +306,7 @@ static void fill_some(struct mn_forwarder *forwarder) {
         if (follower->link && (follower->position == 0 || follower->is_filling)) {
             bytes += forwarder->chunks[index].rows ? fill_rows(forwarder, index, follower)
                                                    : fill(forwarder, index, follower);
+            if (!follower->is_filling) bytes += fill_waiting(forwarder, index, follower);
             forwarder->latest_fill_serial = forwarder->latest_serial;
         }
         forwarder->filled_below += !follower->is_filling;

@@ -30,6 +30,9 @@ void mn_forwarder_record_rows(struct mn_forwarder *forwarder, Mn__Change change,
                               const struct mn_row_push *push, struct mn_row_bytes journal);
 bool mn_forwarder_is_filling(const struct mn_forwarder *forwarder, uint32_t chunk);
 
+/* The rank's entry in the chunk's staging has been made, dropped or closed here. */
+void mn_forwarder_record_staged(struct mn_forwarder *forwarder, uint32_t chunk, uint32_t rank);
+
 /* Moves the packets of `outbox` from number `first` on into waiting, if they must wait. */
 void mn_forwarder_hold(struct mn_forwarder *forwarder, struct mn_outbox *outbox, size_t first);
 

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,6 +36,7 @@ struct call {
     const char *payload;
     Mn__RowReply reply;
     struct mn_packet frame;
+    void *buffers[MN_BATCH_CHUNKS]; /* for a commit, with what was staged */
 };
 
 /* What a push, or with no step a store, does to one chunk. */
@@ -101,11 +103,15 @@ static int check_chunks(const struct call *call, const uint32_t *chunks, size_t 
 }
 
 /* Of a whole push. */
-static size_t bytes_in_messages(const Mn__RowTransfer *transfer) {
+static size_t unshared_bytes(const Mn__RowTransfer *transfer) {
     size_t bytes = 0;
     for (size_t i = 0; !transfer->is_shared && i < transfer->push->n_sizes; i++)
         bytes += transfer->push->sizes[i];
     return bytes;
+}
+
+static size_t bytes_in_messages(const Mn__RowTransfer *transfer) {
+    return transfer->push->phase == MN__PHASE__COMMIT ? 0 : unshared_bytes(transfer);
 }
 
 static int check_push(const struct call *call, size_t payload_bytes, struct mn_error *err) {
@@ -114,6 +120,8 @@ static int check_push(const struct call *call, size_t payload_bytes, struct mn_e
     for (size_t i = 1; i < push->n_chunks; i++)
         if (push->chunks[i - 1] >= push->chunks[i])
             return mn_fail(err, MN_EINVAL, "a push of rows whose chunks are not in rising order");
+    MN_TRY(mn_service_check_phase(&call->service->config, push->phase, push->step,
+                                  push->returns_rows, err));
     if (push->returns_rows && !push->step)
         return mn_fail(err, MN_EINVAL, "a store returns no rows");
     bool is_shared = call->transfer->is_shared, fits = true;
@@ -123,7 +131,7 @@ static int check_push(const struct call *call, size_t payload_bytes, struct mn_e
                push->sizes[i] % sizeof(float) == 0;
         fits &= !push->returns_rows || push->sizes[i] <= MN_BATCH_BYTES;
     }
-    fits &= !push->returns_rows || total_bytes <= MN_BATCH_BYTES;
+    fits &= !push->returns_rows || unshared_bytes(call->transfer) <= MN_BATCH_BYTES;
     if (!fits || push->sent_bytes > total_bytes ||
         payload_bytes != MN_MIN(total_bytes - push->sent_bytes, MN_BATCH_BYTES))
         return mn_fail(err, MN_EINVAL, "a push of rows whose sizes do not fit its payload");
@@ -289,6 +297,94 @@ static void update_chunk(void *context, size_t index, float *scratch) {
         item->journal.data = mn_row_records_end_journal(records, &item->journal.count);
 }
 
+/* Staging: see staging.h */
+
+static bool is_finite(const struct mn_row_push *push, uint32_t *bad_table) {
+    struct mn_segment segment;
+    for (size_t at = 0; mn_segment_next(push->payload, push->bytes, &at, &segment);) {
+        if (isfinite(mn_squared_norm((size_t)segment.count * segment.row_values, segment.values)))
+            continue;
+        *bad_table = segment.table;
+        return false;
+    }
+    return true;
+}
+
+static void stage(struct call *call, const struct item *items) {
+    const struct mn_service_config *config = &call->service->config;
+    const Mn__RowPush *message = call->transfer->push;
+    uint32_t rank = call->transfer->sender->rank;
+    for (const struct item *item = items; item < items + message->n_chunks; item++) {
+        if (mn_tickets_have(mn_row_chunk_tickets(item->rows), message->ticket)) continue;
+        call->reply.has_bad_table = !is_finite(&item->push, &call->reply.bad_table);
+        if (call->reply.has_bad_table) return;
+        mn_staging_put(config->chunks[item->chunk].staging, rank,
+                       (struct mn_staged){message->step->whole, message->ticket, message->step,
+                                          item->push.bytes},
+                       item->push.payload,
+                       call->transfer->is_shared ? call->rank->row_region : NULL);
+        mn_forwarder_record_staged(config->forwarder, item->chunk, rank);
+    }
+}
+
+static struct mn_row_push staged_push(const struct mn_staging *staging, uint32_t rank,
+                                      void **buffer) {
+    const struct mn_staged *staged = mn_staging_entry(staging, rank);
+    return (struct mn_row_push){staged->ticket, staged->step,
+                                mn_staging_values(staging, rank, buffer), .bytes = staged->bytes};
+}
+
+/* Gives a commit's `push` what was staged. That of a repeat is gone, and with it the ids. */
+static int take_staged(struct call *call, size_t place, struct mn_row_push *push,
+                       struct mn_error *err) {
+    const struct mn_held_chunk *held =
+        &call->service->config.chunks[call->transfer->push->chunks[place]];
+    uint32_t rank = call->transfer->sender->rank;
+    const struct mn_staged *staged = mn_staging_find(held->staging, rank, push->step->whole);
+    if (staged && staged->bytes == push->bytes) {
+        *push = staged_push(held->staging, rank, &call->buffers[place]);
+        return MN_OK;
+    }
+    MN_TRY(mn_tickets_check(mn_row_chunk_tickets(held->rows), push->ticket, err));
+    if (staged || !mn_tickets_have(mn_row_chunk_tickets(held->rows), push->ticket))
+        return mn_fail(err, MN_EINVAL, "a commit of rows that were not staged");
+    push->bytes = 0;
+    call->reply.has_lacks_rows = call->reply.lacks_rows = true;
+    return MN_OK;
+}
+
+/* After update_chunk. A follower that is complete has the rows already. */
+static void end_commit(struct mn_row_service *service, uint32_t rank, const struct item *item) {
+    struct mn_staging *staging = service->config.chunks[item->chunk].staging;
+    uint64_t name = item->push.step->whole;
+    if (!mn_staging_find(staging, rank, name)) return;
+    mn_staging_close(staging, rank, name);
+    Mn__Change change = {MN_MESSAGE(change), .kind = MN__CHANGE__KIND__COMMIT, .chunk = item->chunk,
+                         .has_rank = true, .rank = rank};
+    if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED)
+        mn_forwarder_record_rows(service->config.forwarder, change, &(struct mn_row_push){0},
+                                 item->journal);
+    else
+        mn_forwarder_record_staged(service->config.forwarder, item->chunk, rank);
+}
+
+/* Rows in shared memory are checked again, since their task could still write to them. */
+int mn_row_service_commit(struct mn_row_service *service, uint32_t chunk, uint32_t rank,
+                          struct mn_error *err) {
+    void *buffer;
+    struct item item = {chunk, chunk_at(service, chunk),
+                        staged_push(service->config.chunks[chunk].staging, rank, &buffer),
+                        .needs_journal = mn_forwarder_is_filling(service->config.forwarder, chunk),
+                        .reply = {MN_MESSAGE(chunk_reply)}};
+    bool is_sound = mn_row_chunk_check_push(item.rows, &item.push, err) == MN_OK;
+    if (is_sound) update_chunk(&item, 0, NULL);
+    end_commit(service, rank, &item);
+    free(item.journal.data);
+    free(buffer);
+    if (!is_sound || item.reply.outcome != MN__CHUNK_REPLY__OUTCOME__NOTHING) return MN_OK;
+    return mn_row_records_no_room(mn_row_chunk_records(item.rows), err);
+}
+
 /* Check, update each chunk, forward the changes, and reply. */
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
     struct mn_row_service *service = call->service;
@@ -299,7 +395,9 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         uint32_t chunk = message->chunks[i];
         struct mn_row_chunk *rows = chunk_at(service, chunk);
         struct mn_row_push push = {message->ticket, message->step, "", .bytes = message->sizes[i]};
-        if (call->transfer->is_shared)
+        if (message->phase == MN__PHASE__COMMIT)
+            MN_TRY(take_staged(call, i, &push, err));
+        else if (call->transfer->is_shared)
             push.payload =
                 mn_shared_push(call->rank->row_region, chunk - service->layout->dense_chunk_count);
         else if (push.bytes)
@@ -309,6 +407,11 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         items[i].earlier_iteration = mn_row_chunk_tickets(rows)->iteration;
         items[i].needs_journal = mn_forwarder_is_filling(service->config.forwarder, chunk);
     }
+    if (message->phase == MN__PHASE__STAGE) {
+        stage(call, items);
+        answer(call, outbox);
+        return MN_OK;
+    }
     if (message->returns_rows) make_room_for_returns(call, items);
     mn_update_threads_run(service->config.threads,
                           &(struct mn_update_work){update_chunk, items, message->n_chunks,
@@ -317,7 +420,10 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
     int code = MN_OK;
     bool has_advanced = false;
     for (struct item *item = items; item < items + message->n_chunks; item++) {
-        if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED) {
+        if (message->phase == MN__PHASE__COMMIT)
+            end_commit(service, call->transfer->sender->rank, item);
+        if (item->reply.outcome == MN__CHUNK_REPLY__OUTCOME__ACCEPTED &&
+            message->phase == MN__PHASE__APPLY) {
             Mn__Change change = {
                 MN_MESSAGE(change),
                 .kind = message->step ? MN__CHANGE__KIND__PUSH : MN__CHANGE__KIND__STORE,
@@ -408,5 +514,6 @@ int mn_row_service_receive(struct mn_row_service *service, const struct mn_event
     size_t total_bytes = transfer->push ? bytes_in_messages(transfer) : 0;
     int code = serve(&call, event->payload_bytes, total_bytes, outbox, err);
     free(call.frame.payload); /* if there was no answer */
+    for (size_t i = 0; transfer->push && i < transfer->push->n_chunks; i++) free(call.buffers[i]);
     return code;
 }

@@ -19,3 +19,7 @@ int mn_row_service_check(struct mn_row_service *service, const struct mn_event *
  * server, and leaves the chunks fit only to be freed. */
 int mn_row_service_receive(struct mn_row_service *service, const struct mn_event *event,
                            struct mn_outbox *outbox, struct mn_error *err);
+
+/* As mn_dense_service_commit. It fails only as the above does with MN_ENOMEM. */
+int mn_row_service_commit(struct mn_row_service *service, uint32_t chunk, uint32_t rank,
+                          struct mn_error *err);

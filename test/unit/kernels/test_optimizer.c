@@ -49,14 +49,15 @@ static void plain_step(enum monsoon_method method, const struct mn_tensor_step *
         move *= u->rate;
         break;
     default:
-        a = m * a + (1 - m) * d;
+        if (!s->velocity) a = m * a + (1 - m) * d;
         b = q * b + (1 - q) * d * d;
         move = u->rate * (s->velocity ? d : a) / (sqrt(b) + e);
         break;
     }
     if (s->velocity) {
-        x->h[i] = (float)(k * x->h[i] + (1 - k) * move);
-        move = k * x->h[i] + (1 - k) * move;
+        double own = k * x->h[i] + (1 - k) * move / u->rate;
+        x->h[i] = (float)((own + (s->workers - 1) * x->h[i]) / s->workers);
+        move = k * u->rate * own + (1 - k) * move;
     }
     x->w[i] = (float)(w - move), x->a[i] = (float)a, x->b[i] = (float)b;
 }

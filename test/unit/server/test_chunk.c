@@ -18,6 +18,7 @@ struct rig {
     Mn__Policy policy;
     struct mn_layout *layout;
     struct mn_job_rules rules;
+    struct mn_backlog *backlog; /* with no budget, so every early gradient goes to its file */
     struct mn_chunk *chunk;
     Mn__Group groups[2];
 };
@@ -40,7 +41,8 @@ static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool i
     assert_int_equal(mn_layout_chunk_values(rig->layout, 0), COUNT);
     rig->policy = mn_policy_choose(&spec, &model);
     rig->rules = (struct mn_job_rules){rig->layout, &rig->policy};
-    assert_ok(mn_chunk_new(&rig->rules, 0, 0, &rig->chunk, &err), &err);
+    rig->backlog = mn_backlog_new(NULL);
+    assert_ok(mn_chunk_new(&rig->rules, rig->backlog, 0, 0, &rig->chunk, &err), &err);
     for (size_t i = 0; i < 2; i++)
         rig->groups[i] = (Mn__Group){MN_MESSAGE(group), .has_rate = true, .rate = i ? 10 : 1};
     return rig;
@@ -48,6 +50,7 @@ static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool i
 
 static void close_rig(struct rig *rig) {
     mn_chunk_free(rig->chunk);
+    mn_backlog_free(rig->backlog);
     mn_layout_free(rig->layout);
     free(rig);
 }
@@ -158,7 +161,7 @@ static void test_adam_counts_each_tensors_own_updates(void **state) {
     for (uint64_t ticket = 0; ticket < 5; ticket++) push(rig, ticket, 3, ticket < 4 ? NAN : 3, 1);
     assert_weights(rig, -5, -10, 1);
     assert_true(mn_chunk_copy(rig->chunk, 5));
-    const float *counts = mn_chunk_copied_plane(rig->chunk, 5, 3);
+    const float *counts = mn_chunk_copied_plane(rig->chunk, 5, 3, (float[COUNT]){0});
     assert_true(counts[FIRST] == 5 && counts[SECOND - 1] == 5 && counts[BUFFER - 1] == 1);
     close_rig(rig);
 }
@@ -178,9 +181,10 @@ static void restore_from_snapshot(struct rig *rig) {
     struct mn_chunk *saved = rig->chunk;
     struct mn_error err;
     mn_chunk_snapshot(saved);
-    assert_ok(mn_chunk_new(&rig->rules, 0, 0, &rig->chunk, &err), &err);
+    assert_ok(mn_chunk_new(&rig->rules, rig->backlog, 0, 0, &rig->chunk, &err), &err);
     for (uint32_t plane = 0; plane < mn_layout_planes(rig->layout); plane++)
-        mn_chunk_overwrite(rig->chunk, plane, mn_chunk_copied_plane(saved, MN_ANY_COPY, plane),
+        mn_chunk_overwrite(rig->chunk, plane,
+                           mn_chunk_copied_plane(saved, MN_ANY_COPY, plane, (float[COUNT]){0}),
                            &(Mn__ChunkReply){0});
     mn_chunk_free(saved);
 }
@@ -208,10 +212,35 @@ static void test_the_count_of_steps_goes_on_past_a_floats_last_integer(void **st
         for (uint64_t ticket = 0; ticket < 6; ticket++) push(rig, ticket, 1, 1, 0);
         restore_from_snapshot(rig);
         mn_chunk_snapshot(rig->chunk);
-        const float *steps = mn_chunk_copied_plane(rig->chunk, MN_ANY_COPY, plane);
+        const float *steps =
+            mn_chunk_copied_plane(rig->chunk, MN_ANY_COPY, plane, (float[COUNT]){0});
         assert_true(steps[SECOND - 1] == 0x1p24f + 6 && steps[SECOND] == 6);
         close_rig(rig);
     }
+}
+
+static void test_a_round_has_the_bits_of_its_sum_in_ticket_order_however_it_comes(void **state) {
+    (void)state;
+    const float gradients[] = {1e8f, 3, -1e8f, 5}; /* of which ticket order loses the 3 */
+    for (uint64_t code = 0; code < 256; code++) {
+        uint64_t order[] = {code & 3, code >> 2 & 3, code >> 4 & 3, code >> 6};
+        if ((1 << order[0] | 1 << order[1] | 1 << order[2] | 1 << order[3]) != 15) continue;
+        struct rig *rig = open_rig(MONSOON_SGD, 4, true);
+        for (size_t i = 0; i < 4; i++) push(rig, order[i], gradients[order[i]], NAN, NAN);
+        assert_true(mn_chunk_storage(rig->chunk)[FIRST] == -5.0f / 4);
+        close_rig(rig);
+    }
+}
+
+static int copy_early_gradients(const struct rig *from, struct rig *to) {
+    int count = 0;
+    for (uint32_t place = 0; place < from->policy.workers; place++) {
+        void *buffer;
+        const float *gradient = mn_chunk_early_gradient(from->chunk, place, &buffer);
+        count += gradient && mn_chunk_set_early_gradient(to->chunk, place, gradient);
+        free(buffer);
+    }
+    return count;
 }
 
 static void test_a_follower_that_joins_late_ends_with_the_same_bits(void **state) {
@@ -225,13 +254,15 @@ static void test_a_follower_that_joins_late_ends_with_the_same_bits(void **state
                 Mn__ChunkImage image = mn_chunk_image(rig->chunk);
                 assert_true(mn_chunk_set_image(follower->chunk, &image));
                 memcpy(mn_chunk_storage(follower->chunk), mn_chunk_storage(rig->chunk), bytes);
+                assert_int_equal(copy_early_gradients(rig, follower), is_sync ? 3 : 0);
             }
             for (int copy = 0; copy <= (ticket >= 21); copy++) {
-                float value = sinf((float)ticket);
-                if (ticket % 9 == 0)
-                    push_noop(copy ? follower : rig, ticket);
+                uint64_t sent = ticket / 6 * 6 + 5 - ticket % 6; /* each round backwards */
+                float value = sinf((float)sent);
+                if (sent % 9 == 0)
+                    push_noop(copy ? follower : rig, sent);
                 else
-                    push(copy ? follower : rig, ticket, value, ticket % 4 ? value : NAN, value);
+                    push(copy ? follower : rig, sent, value, sent % 4 ? value : NAN, value);
             }
         }
         assert_true(mn_chunk_storage(rig->chunk)[FIRST] != 0);
@@ -267,6 +298,7 @@ int main(void) {
         cmocka_unit_test(test_only_the_gradient_that_starts_a_momentum_is_not_dampened),
         cmocka_unit_test(test_a_momentum_that_started_with_zeros_stays_started_through_a_restore),
         cmocka_unit_test(test_the_count_of_steps_goes_on_past_a_floats_last_integer),
+        cmocka_unit_test(test_a_round_has_the_bits_of_its_sum_in_ticket_order_however_it_comes),
         cmocka_unit_test(test_a_follower_that_joins_late_ends_with_the_same_bits),
         cmocka_unit_test(test_a_step_that_lacks_a_group_or_would_divide_by_zero_is_refused),
     };

@@ -21,7 +21,7 @@ struct rig {
     struct mn_job_rules rules;
     struct mn_chunk_values values;
     float weights[COUNT];
-    struct mn_norm_history norms[2];
+    struct mn_piece_history histories[2];
     uint64_t steps[2], iteration;
 };
 
@@ -43,8 +43,9 @@ static struct rig *open_rig(enum monsoon_method method, uint32_t workers, bool i
     rig->values = (struct mn_chunk_values){
         .count = COUNT,
         .weights = rig->weights,
-        .state = mn_alloc(mn_update_state_arrays(&rig->rules) * COUNT, sizeof(float)),
-        .norms = rig->norms,
+        .state = mn_alloc(mn_update_state_arrays(&rig->rules, 0) * COUNT, sizeof(float)),
+        .optimizer_arrays = mn_optimizer_arrays(rig->layout, 0),
+        .histories = rig->histories,
         .steps = rig->steps,
         .damping = mn_alloc(mn_update_damping_values(&rig->rules, 0), sizeof(float))};
     return rig;
@@ -65,19 +66,19 @@ static void close_rig(struct rig *rig) {
 
 /* Pushes a gradient with one value in each piece. Each piece's move is then in its first weight,
  * with the sign changed; the first piece's is returned. */
-static float push_pair(struct rig *rig, uint32_t rank, float first, float second) {
+static float push_pair(struct rig *rig, float first, float second) {
     float gradient[COUNT] = {[0] = first, [PIECE] = second};
     double squared_norms[2];
     uint32_t bad_tensor;
     assert_true(mn_update_measure(rig->layout, 0, NULL, gradient, squared_norms, &bad_tensor));
     rig->weights[0] = rig->weights[PIECE] = 0;
     mn_update_learned(&rig->rules, &rig->values, &rig->step,
-                      &(struct mn_gradient){gradient, squared_norms, 1, rank, rig->iteration++});
+                      &(struct mn_gradient){gradient, squared_norms, 1, rig->iteration++});
     return -rig->weights[0];
 }
 
-static float push(struct rig *rig, uint32_t rank, float gradient) {
-    return push_pair(rig, rank, gradient, 0);
+static float push(struct rig *rig, float gradient) {
+    return push_pair(rig, gradient, 0);
 }
 
 static void assert_near(double actual, double expected) {
@@ -95,23 +96,35 @@ static void test_one_worker_and_plain_async_get_caffes_step(void **state) {
     (void)state;
     for (uint32_t workers = 1; workers <= 2; workers++) {
         struct rig *rig = open_rig(MONSOON_CAFFE_SGD, workers, workers > 1);
-        assert_near(push(rig, 0, 1), 0.1);
-        assert_near(push(rig, workers - 1, 100), 0.9 * 0.1 + 10);
+        assert_near(push(rig, 1), 0.1);
+        assert_near(push(rig, 100), 0.9 * 0.1 + 10);
         close_rig(rig);
     }
 }
 
-static void test_each_worker_has_its_own_momentum_in_nesterovs_form(void **state) {
+static void test_the_momentum_is_the_mean_of_the_workers_in_nesterovs_form(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
-    assert_near(push(rig, 0, 1), 0.19);
-    assert_near(push(rig, 3, -1), -0.19);
-    assert_near(push(rig, 0, 1), 0.9 * 0.19 + 0.1);
-    assert_near(saved_state(rig, 0), (0.19 - 0.1) / 4);
+    assert_near(push(rig, 1), 0.19);
+    assert_near(saved_state(rig, 0), 0.1 / 4);
+    assert_near(push(rig, -1), 0.9 * 0.9 * 0.1 / 4 - 0.19);
 
+    /* It decays as much in a push from each worker as one process's does in a step. */
     mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){2});
-    for (uint32_t rank = 0; rank < 4; rank++) assert_near(push(rig, rank, 0), 0.9 * 0.9 * 2);
+    for (int i = 0; i < 4; i++) assert_near(push(rig, 0), 0.9 * 0.9 * 2 * pow(1 - 0.1 / 4, i));
     close_rig(rig);
+}
+
+static void test_a_gradient_moves_the_weights_as_far_in_all_with_any_workers(void **state) {
+    (void)state;
+    for (uint32_t workers = 2; workers <= 128; workers *= 4) {
+        struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, workers);
+        rig->policy.damps = false;
+        double distance = push(rig, 1);
+        for (uint32_t update = 0; update < 150 * workers; update++) distance += push(rig, 0);
+        assert_near(distance, 0.1 / (1 - 0.9));
+        close_rig(rig);
+    }
 }
 
 static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
@@ -120,7 +133,7 @@ static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
     rig->iteration = rig->values.first_iteration = 1000;
     for (int update = 1; update <= 60; update++) {
         mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){0});
-        assert_near(push(rig, 0, 1), 0.19 * MN_MIN(update / 50.0, 1));
+        assert_near(push(rig, 1), 0.19 * MN_MIN(update / 50.0, 1));
     }
     close_rig(rig);
 }
@@ -132,50 +145,58 @@ static void test_more_workers_raise_the_momentum_but_not_the_pace(void **state) 
         struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 16);
         rig->step.momentum = momenta[i];
         double pace = 0.1 / (1 - momenta[i]);
-        assert_near(push(rig, 0, 1), pace * 0.1 * 1.9);
-        for (int update = 0; update < 400; update++) push(rig, 0, 1);
-        assert_near(push(rig, 0, 1), pace);
+        assert_near(push(rig, 1), pace * 0.1 * 1.9);
+        for (int update = 0; update < 2000; update++) push(rig, 1);
+        assert_near(push(rig, 1), pace);
         close_rig(rig);
     }
+}
+
+/* The same with no momentum from earlier pushes. */
+static float push_at_rest(struct rig *rig, float first, float second) {
+    mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){0});
+    return push_pair(rig, first, second);
 }
 
 static void test_a_spike_is_held_in_its_piece_alone(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
-    for (int update = 0; update < 200; update++) push_pair(rig, 0, 2, 2);
-    for (int update = 0; update < 200; update++) push_pair(rig, 0, 0, 0);
-    assert_near(push_pair(rig, 1, -1000, 2.5f), -0.19 * 3);
+    for (int update = 0; update < 200; update++) push_pair(rig, 2, 2);
+    for (int update = 0; update < 200; update++) push_pair(rig, 0, 0);
+    assert_near(push_at_rest(rig, -1000, 2.5f), -0.19 * 3);
     assert_near(-rig->weights[PIECE], 0.19 * 2.5);
     /* The mean took in the held norm, not the spike's. */
-    assert_near(push(rig, 2, 1000), 0.19 * 1.5 * 2.01);
+    assert_near(push_at_rest(rig, 1000, 0), 0.19 * 1.5 * 2.01);
     close_rig(rig);
 }
 
 static void test_a_tiny_gradient_may_grow_at_once(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
-    for (int update = 0; update < 200; update++) push(rig, 0, 1e-7f);
-    assert_near(push(rig, 1, 1e-3f), 0.19 * 1e-3);
-    assert_near(push(rig, 2, 1000), 0.19 * 0.01);
+    for (int update = 0; update < 200; update++) push(rig, 1e-7f);
+    assert_near(push_at_rest(rig, 1e-3f, 0), 0.19 * 1e-3);
+    assert_near(push_at_rest(rig, 1000, 0), 0.19 * 0.01);
     close_rig(rig);
 }
 
 /* With the same gradients, the recipe's moves are the plain solver's, through a momentum. */
-static void test_adaptive_solvers_share_their_state_but_not_their_momentum(void **state) {
+static void test_adaptive_solvers_send_their_moves_through_the_momentum(void **state) {
     (void)state;
     for (int method = MONSOON_CAFFE_ADAGRAD; method <= MONSOON_CAFFE_ADAM; method++) {
         struct rig *plain = open_rig(method, 4, true), *rig = open_warm_rig(method, 4);
         plain->step.momentum = rig->step.momentum = 0;
-        double velocities[4] = {0};
+        double velocity = 0;
         for (uint32_t update = 0; update < 12; update++) {
             float gradient = 1 + 0.01f * (float)update;
-            double move = push(plain, update % 4, gradient), *velocity = &velocities[update % 4];
+            double move = push(plain, gradient);
             if (method == MONSOON_CAFFE_ADADELTA) move *= 2.0 / 4;
-            *velocity = 0.8 * *velocity + 0.2 * move;
-            assert_near(push(rig, update % 4, gradient), 0.8 * *velocity + 0.2 * move);
+            double own = 0.8 * velocity + 0.2 * move;
+            velocity += (own - velocity) / 4;
+            assert_near(push(rig, gradient), 0.8 * own + 0.2 * move);
         }
         for (size_t index = 0; index < monsoon_state_count(method); index++) {
-            assert_near(saved_state(rig, index), saved_state(plain, index));
+            if (method != MONSOON_CAFFE_ADAM || index > 0)
+                assert_near(saved_state(rig, index), saved_state(plain, index));
             mn_update_write_state(&rig->rules, &rig->values, index, (float[COUNT]){7});
             assert_near(saved_state(rig, index), 7);
         }
@@ -187,8 +208,18 @@ static void test_adaptive_solvers_share_their_state_but_not_their_momentum(void 
 static void test_adams_own_momentum_holds_where_it_is_higher(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_ADAM, 2);
-    assert_near(push(rig, 0, 5), 0.1 * 0.1 * 1.9);
-    assert_near(saved_state(rig, 0), 0.1 * 5);
+    assert_near(push(rig, 5), 0.1 * 0.1 * 1.9);
+    close_rig(rig);
+}
+
+static void test_adams_saved_first_moment_is_the_gradients_mean(void **state) {
+    (void)state;
+    struct rig *rig = open_warm_rig(MONSOON_CAFFE_ADAM, 2);
+    mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){1e6f});
+    assert_near(push(rig, 5), 0.1 * 0.1 * 1.9);
+    assert_near(saved_state(rig, 0), 0.1 * 5 / 2);
+    for (int update = 0; update < 300; update++) push(rig, 5);
+    assert_near(saved_state(rig, 0), 5);
     close_rig(rig);
 }
 
@@ -201,12 +232,12 @@ static double push_steadily(enum monsoon_method method, uint32_t workers, bool a
     rig->step.n_groups = 1;
     rig->step.groups = (Mn__Group *[]){&group};
     float gradient[COUNT] = {0};
-    for (uint32_t update = 0; update < 400; update++) {
+    for (uint32_t update = 0; update < 1200; update++) {
         for (size_t i = 0; i < PIECE; i++)
             gradient[i] = mn_random_bits(update, i) & 1 ? 1.1f : 0.9f;
         if (update >= 100) gradient[0] = 0;
         memset(rig->weights, 0, sizeof rig->weights);
-        struct mn_gradient pushed = {gradient, (double[]){PIECE, 0}, 1, 0, update};
+        struct mn_gradient pushed = {gradient, (double[]){PIECE, 0}, 1, update};
         mn_update_learned(&rig->rules, &rig->values, &rig->step, &pushed);
     }
     if (mn_optimizer_of(method)->damps_moves) assert_true(fabsf(rig->weights[0]) < 1e-12f);
@@ -241,13 +272,15 @@ static void test_a_value_that_is_not_finite_names_its_tensor(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_one_worker_and_plain_async_get_caffes_step),
-        cmocka_unit_test(test_each_worker_has_its_own_momentum_in_nesterovs_form),
+        cmocka_unit_test(test_the_momentum_is_the_mean_of_the_workers_in_nesterovs_form),
+        cmocka_unit_test(test_a_gradient_moves_the_weights_as_far_in_all_with_any_workers),
         cmocka_unit_test(test_the_rate_warms_up_from_where_the_job_starts),
         cmocka_unit_test(test_more_workers_raise_the_momentum_but_not_the_pace),
         cmocka_unit_test(test_a_spike_is_held_in_its_piece_alone),
         cmocka_unit_test(test_a_tiny_gradient_may_grow_at_once),
-        cmocka_unit_test(test_adaptive_solvers_share_their_state_but_not_their_momentum),
+        cmocka_unit_test(test_adaptive_solvers_send_their_moves_through_the_momentum),
         cmocka_unit_test(test_adams_own_momentum_holds_where_it_is_higher),
+        cmocka_unit_test(test_adams_saved_first_moment_is_the_gradients_mean),
         cmocka_unit_test(test_from_three_workers_adam_takes_a_steady_direction_at_syncs_pace),
         cmocka_unit_test(test_a_value_that_is_not_finite_names_its_tensor),
     };
