@@ -2,13 +2,14 @@
 
 import json
 import pickle
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 import wire
 from numpy.testing import assert_array_equal
-from package import SCRIPTS, ps, submit_command
+from package import SCRIPTS, environment, ps, submit_command, torch_python
 
 PATIENCE_S = 180
 UNSEEN = [-1, 2**63, 123456789]
@@ -263,3 +264,12 @@ def test_a_job_takes_over_tables_as_if_it_had_trained_them(cluster):
         ps.Cluster(cluster.file).submit(
             ["true"], tables_from=first.id, rename_table={"absent": "a"}
         )
+
+
+@pytest.mark.slow
+def test_a_pytorch_model_runs_inference_on_a_reader(cluster):
+    cluster.start()
+    command = [torch_python(), SCRIPTS / "torch_served.py", "train"]
+    submit_command(cluster, "", command).wait()
+    folder = cluster.job.folder
+    subprocess.run([*command[:2], "serve"], env=environment(folder), timeout=600, check=True)

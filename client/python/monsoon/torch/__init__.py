@@ -11,6 +11,7 @@ from .collectives import all_gather, all_reduce, barrier, broadcast, is_main, it
 from .embedding import Embedding, EmbeddingBag, to_torch
 from .optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from .sampler import TicketSampler
+from .serving import serve
 from .tables.collection import EmbeddingCollection
 from .tables.files import load_tables, save_tables
 
@@ -40,6 +41,7 @@ __all__ = [
     "prepare",
     "rank",
     "save_tables",
+    "serve",
     "to_torch",
     "workers",
 ]
