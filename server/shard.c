@@ -211,7 +211,7 @@ static void begin_restore(struct mn_shard *shard) {
     if (shard->restore->tables_of) {
         struct mn_error err;
         int code = mn_importer_new(shard->config.job, shard->restore, shard->layout, shard->chunks,
-                                   &shard->importer, &err);
+                                   shard->pool, &shard->importer, &err);
         settle_import(shard, code, &err);
         return;
     }
@@ -387,9 +387,7 @@ size_t mn_shard_fixed_bytes(const struct mn_shard *shard) {
 }
 
 size_t mn_shard_headroom_bytes(const struct mn_shard *shard, size_t server_bytes) {
-    if (shard->layout->model->n_tables == 0 || shard->generation == 0 ||
-        shard->era >= MN_SERVED_GENERATIONS)
-        return 0;
+    if (shard->layout->model->n_tables == 0 || shard->generation == 0) return 0;
     size_t row_bytes = mn_shard_can_spill(shard) ? 0 : mn_row_pool_bytes(shard->pool);
     return mn_row_headroom_bytes(row_bytes, server_bytes);
 }

@@ -21,6 +21,7 @@ struct mn_importer {
     const Mn__Restore *restore;
     const struct mn_layout *layout;
     const struct mn_held_chunk *chunks;
+    struct mn_row_pool *pool;
     struct match *matches;
     size_t match_count;
 
@@ -30,7 +31,6 @@ struct mn_importer {
 
     /* The old chunk at hand: it is being fetched while there is a fetcher, and then copied. */
     uint32_t next_slice;
-    struct mn_row_pool *pool;
     struct mn_row_chunk *old;
     struct mn_fetcher *fetcher;
     size_t match;
@@ -46,8 +46,8 @@ static bool fits(const struct mn_layout *layout, const Mn__Checkpoint *checkpoin
 }
 
 int mn_importer_new(uint64_t job, const Mn__Restore *restore, const struct mn_layout *layout,
-                    const struct mn_held_chunk *chunks, struct mn_importer **out,
-                    struct mn_error *err) {
+                    const struct mn_held_chunk *chunks, struct mn_row_pool *pool,
+                    struct mn_importer **out, struct mn_error *err) {
     struct mn_layout *old_layout;
     MN_TRY(mn_layout_new(restore->tables_of, &old_layout, err));
     if (!fits(old_layout, restore->checkpoint)) {
@@ -59,6 +59,7 @@ int mn_importer_new(uint64_t job, const Mn__Restore *restore, const struct mn_la
                                      restore,
                                      layout,
                                      chunks,
+                                     pool,
                                      .old_layout = old_layout,
                                      .old_policy = {MN_MESSAGE(policy), .workers = 1},
                                      .old_rules = {old_layout, &importer->old_policy}};
@@ -76,10 +77,8 @@ int mn_importer_new(uint64_t job, const Mn__Restore *restore, const struct mn_la
 static void drop_old_chunk(struct mn_importer *importer) {
     mn_fetcher_free(importer->fetcher);
     mn_row_chunk_free(importer->old);
-    mn_row_pool_free(importer->pool);
     importer->fetcher = NULL;
     importer->old = NULL;
-    importer->pool = NULL;
 }
 
 void mn_importer_free(struct mn_importer *importer) {
@@ -120,7 +119,6 @@ static void begin_old_chunk(struct mn_importer *importer, uint32_t slice) {
     uint32_t chunk = importer->old_layout->dense_chunk_count + slice;
     const Mn__ChunkVersion *version =
         checkpoint->versions ? mn_chunk_versions_at(checkpoint->versions, chunk) : NULL;
-    importer->pool = mn_row_pool_new();
     importer->old = mn_row_chunk_new(&importer->old_rules, importer->pool, slice,
                                      version ? version->iteration : checkpoint->iteration);
     importer->fetcher =

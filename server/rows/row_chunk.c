@@ -624,14 +624,14 @@ void mn_row_chunk_expect(const struct mn_row_chunk *chunk, uint32_t table, const
 }
 
 static size_t scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
-                   uint64_t *cursor, void *segment, uint64_t *stamps) {
+                   uint64_t first_stamp, uint64_t *cursor, void *segment, uint64_t *stamps) {
     struct mn_row_form form = mn_row_form_of(chunk->model->tables[table]);
     uint32_t values = with_state ? form.values : form.width;
     size_t room =
         (MN_BATCH_BYTES - MN_SEGMENT_HEAD_BYTES) / (sizeof(uint64_t) + values * sizeof(float));
     struct mn_row_run run;
     mn_row_run_start(&run, *cursor, UINT64_MAX, room);
-    mn_row_records_scan(chunk->records, table, is_cut, chunk->tickets.iteration, &run);
+    mn_row_records_scan(chunk->records, table, is_cut, chunk->tickets.iteration, first_stamp, &run);
     struct mn_segment out = mn_segment_begin(segment, table, (uint32_t)run.count, values);
     for (size_t i = 0; i < run.count; i++) {
         out.ids[i] = run.rows[i]->id;
@@ -645,13 +645,13 @@ static size_t scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool
 
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment) {
-    return scan(chunk, is_cut, table, with_state, cursor, segment, NULL);
+    return scan(chunk, is_cut, table, with_state, 0, cursor, segment, NULL);
 }
 
-size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, uint64_t first_stamp,
                                  uint64_t *cursor, void *segment,
                                  uint64_t stamps[MN_SCANNED_ROWS]) {
-    return scan(chunk, false, table, with_state, cursor, segment, stamps);
+    return scan(chunk, false, table, false, first_stamp, cursor, segment, stamps);
 }
 
 /* Cuts, checkpoints and new followers */

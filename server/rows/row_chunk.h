@@ -67,8 +67,8 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
 size_t mn_row_chunk_scan(struct mn_row_chunk *chunk, bool is_cut, uint32_t table, bool with_state,
                          uint64_t *cursor, void *segment);
 
-/* Likewise as it is, and with each row's stamp. */
-size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, bool with_state,
+/* Likewise as it is: the weights and stamps of the rows with that stamp or a later one. */
+size_t mn_row_chunk_scan_stamped(struct mn_row_chunk *chunk, uint32_t table, uint64_t first_stamp,
                                  uint64_t *cursor, void *segment, uint64_t stamps[MN_SCANNED_ROWS]);
 
 /* Has `watcher`, which may be NULL, told of each row that a ticket updates, with its new stamp. */

@@ -222,9 +222,10 @@ static void scan_store(const struct mn_row_records *records, uint32_t store, boo
 }
 
 void mn_row_records_scan(const struct mn_row_records *records, uint32_t table, bool is_cut,
-                         uint64_t iteration, struct mn_row_run *run) {
+                         uint64_t iteration, uint64_t first_stamp, struct mn_row_run *run) {
     if (is_cut) iteration = records->cut_iteration;
-    scan_store(records, table, is_cut, mn_row_records_oldest_stamp(records, table, iteration), run);
+    uint64_t oldest = mn_row_records_oldest_stamp(records, table, iteration);
+    scan_store(records, table, is_cut, MN_MAX(oldest, first_stamp), run);
 }
 
 void mn_row_records_sweep(struct mn_row_records *records, uint32_t table, size_t count,

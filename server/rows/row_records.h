@@ -68,9 +68,10 @@ const uint64_t *mn_row_records_readable_cut(const struct mn_row_records *records
 const struct mn_row *mn_row_records_at_cut(const struct mn_row_records *records, uint32_t table,
                                            uint64_t id, const struct mn_row *row);
 
-/* The table's rows as they were at the cut, or else are at `iteration`, but for the expired. */
+/* The table's rows as they were at the cut, or else are at `iteration`, but for the expired and
+ * those with an earlier stamp. */
 void mn_row_records_scan(const struct mn_row_records *records, uint32_t table, bool is_cut,
-                         uint64_t iteration, struct mn_row_run *run);
+                         uint64_t iteration, uint64_t first_stamp, struct mn_row_run *run);
 
 /* Checkpoints. Writes a page of the cut's records that have changed after iteration `*since`, or of
  * all if that is NULL, and returns its size; or 0 if there is no such cut. A page has

@@ -123,23 +123,23 @@ static bool list_from_log(const struct mn_read_service *service, const struct mn
 static void list_by_scan(const struct mn_read_service *service, const Mn__Read *read,
                          struct answer *answer) {
     const Mn__Table *table = service->layout->model->tables[read->table];
+    bool lists_others = mn_table_loses_rows(table);
     uint64_t stamps[MN_SCANNED_ROWS];
     void *scanned = mn_resize(NULL, MN_BATCH_BYTES, 1);
     answer->changes.position = read->position;
-    size_t bytes = mn_row_chunk_scan_stamped(service->chunks[read->chunk].rows, read->table, false,
+    size_t bytes = mn_row_chunk_scan_stamped(service->chunks[read->chunk].rows, read->table,
+                                             lists_others ? 0 : read->first_stamp,
                                              &answer->changes.position, scanned, stamps);
     struct mn_segment all = {0}, page[2];
     mn_segment_next(scanned, bytes, &(size_t){0}, &all);
     size_t changed = 0, width = table->width;
     for (size_t i = 0; i < all.count; i++) changed += stamps[i] >= read->first_stamp;
-    bool lists_others = mn_table_loses_rows(table);
-    begin_page(answer, read->table, table->width, changed, lists_others ? all.count - changed : 0,
-               page);
+    begin_page(answer, read->table, table->width, changed, all.count - changed, page);
     for (size_t i = 0, at = 0; i < all.count; i++) {
         if (stamps[i] >= read->first_stamp) {
             page[0].ids[at] = all.ids[i];
             memcpy(page[0].values + at++ * width, all.values + i * width, width * sizeof(float));
-        } else if (lists_others) {
+        } else {
             page[1].ids[i - at] = all.ids[i];
         }
     }

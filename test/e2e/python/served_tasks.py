@@ -14,8 +14,8 @@ HERE = Path(os.environ["HERE"])
 UNSEEN = np.array([2**64 - 1, 2**63, 123456789], np.uint64)
 
 
-def ids_of(ticket, count):
-    return ((ticket * 37 + np.arange(count)) % (8 * count) * 1_000_003).astype(np.uint64)
+def ids_of(ticket, count, stride):
+    return ((ticket * stride + np.arange(count)) % (8 * count) * 1_000_003).astype(np.uint64)
 
 
 def show(session, tables, weights):
@@ -27,7 +27,7 @@ def show(session, tables, weights):
     (HERE / "shown.npz").rename(HERE / f"at-{session.ticket}.npz")
 
 
-def train(tables, iterations=30, offset=0, shape=(3, 500), batch=50, stores=0):
+def train(tables, iterations=30, offset=0, shape=(3, 500), batch=50, stride=37, stores=0):
     with monsoon.Session() as session:
         weights = session.tensor("head.weight", np.zeros(shape, np.float32))
         bits = np.array([2**40 + 1], np.int64).view(np.float32)
@@ -49,7 +49,7 @@ def train(tables, iterations=30, offset=0, shape=(3, 500), batch=50, stores=0):
                 continue
             ticket = session.ticket + offset
             for table in tables.values():
-                ids = ids_of(ticket, batch)
+                ids = ids_of(ticket, batch, stride)
                 table.push(ids, table.pull(ids) + np.float32(ticket % 5))
             weights.push(np.arange(np.prod(shape), dtype=np.float32).reshape(shape))
             session.step(monsoon.Group(0.125, momentum=0.9 * (sys.argv[1].count("adam") > 0)))

@@ -147,6 +147,44 @@ def test_after_a_rollback_nothing_of_the_lost_era_is_read(cluster):
     assert items.follow(reader, advance(cluster, 4))[0] == 0
 
 
+def test_a_copy_loses_the_rows_that_are_evicted(cluster):
+    cluster.start()
+    tables = {"items": {"width": 4, "max_rows": 256, "precision": "bf16"}}
+    job = start(cluster, tables=tables, batch=200, iterations=9)
+    reader, items = reader_of(cluster, job), Copy("items")
+    seen = set()
+    for ticket in (1, 4, 8):
+        shown = advance(cluster, ticket)
+        assert_reads(reader, shown)
+        assert items.follow(reader, shown)[0] == (ticket == 1)
+        seen |= set(items.rows)
+    assert len(seen) > 256 >= len(items.rows)
+    assert items.follow(reader_of(cluster, job), shown)[0] == 1
+    open_gate(cluster, 9)
+    job.wait()
+    items.follow(reader, exported(cluster, job, tables), follow=True)
+
+
+def test_an_ended_table_that_is_larger_than_memory_is_read_and_taken_over(cluster):
+    cluster.start(servers=0)
+    cluster.add_server("--memory=24M")
+    tables = {"items": {"width": 512}}
+    first = start(cluster, gate=99, tables=tables, batch=4000, stride=4000, iterations=8)
+    first.wait()
+    final = exported(cluster, first, tables)
+    ids, values = final["items.ids"], final["items.values"]
+    assert values.nbytes > 60 << 20
+    second = start(cluster, f"--tables-from={first.id}", 99, tables, batch=0, iterations=1)
+    assert_array_equal(reader_of(cluster, first).rows("items", ids), values)
+    second.wait()
+    pages = list(reader_of(cluster, second).changes("items"))
+    found = np.concatenate([page.ids for page in pages])
+    assert_array_equal(np.sort(found), np.sort(ids))
+    assert_array_equal(
+        np.concatenate([page.values for page in pages])[found.argsort()], values[ids.argsort()]
+    )
+
+
 def test_wrong_names_ids_jobs_and_cursors_are_refused(cluster):
     cluster.start()
     job = start(cluster)
@@ -239,9 +277,9 @@ def test_a_job_takes_over_tables_as_if_it_had_trained_them(cluster):
     whole.wait()
     first.wait()
 
-    # Its stores count only in the table that is new.
+    # So many servers make other chunks. Its stores count only in the table that is new.
     tables = {"new": adam, "users": {"width": 8}, "items": adam}
-    flags = f"--servers=2 --replicas=2 --tables-from={first.id} --rename-table=old=items"
+    flags = f"--servers=2:17 --replicas=2 --tables-from={first.id} --rename-table=old=items"
     second = start(cluster, flags, tables=tables, iterations=8, offset=12, shape=(7,), stores=3)
     shown = advance(cluster, 0)
     assert rows_of(shown, "users") == rows_of(exported(cluster, first, ["users"]), "users")
