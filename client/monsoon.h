@@ -259,8 +259,8 @@ MONSOON_API int monsoon_declare_table(struct monsoon_session *session,
 MONSOON_API int monsoon_initial_rows(const struct monsoon_table *table, const uint64_t *ids,
                                      size_t count, float *values);
 
-/* How the gradients of learned tensors travel. The servers keep float32 weights. With Caffe's
- * methods in async mode, those that answer a push over TCP travel likewise. */
+/* How the gradients of learned tensors travel. The servers keep float32 weights. See also
+ * `rounds_weights` in struct monsoon_plan. */
 enum monsoon_codec {
     MONSOON_F32,
     MONSOON_BF16,
@@ -285,7 +285,12 @@ struct monsoon_plan {
      * and scores. A failure to write it is noted in the job's log, and the job goes on. */
     const char *events_folder;
     bool has_own_data; /* see the top of this file */
-    uint64_t reserved[4];
+    /* If not 0, the codec applies both ways: a ticket's learned and summed tensors may come
+     * rounded. In sync mode they always do, so that all tasks have the same bits. Cuts and
+     * monsoon_pull give exact values, so pull before a save or monsoon_store in a ticket. With own
+     * data, learned tensors stay exact. Caffe's methods in async mode need not ask. */
+    uint64_t rounds_weights;
+    uint64_t reserved[3];
 };
 
 /* Ends the declarations and makes the arrays below. */

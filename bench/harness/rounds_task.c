@@ -183,7 +183,7 @@ static int run(struct driver *driver, json_t *figures) {
     MN_TRY(monsoon_connect(&driver->session));
     MN_TRY(declare(driver));
     struct monsoon_plan plan = {MONSOON_SGD, (enum monsoon_codec)driver->codec,
-                                .has_own_data = true};
+                                .has_own_data = true, .rounds_weights = true};
     MN_TRY(monsoon_start(driver->session, &plan));
     MN_TRY(take_ticket(driver));
     MN_TRY(monsoon_job(driver->session, &driver->job));

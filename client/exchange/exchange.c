@@ -7,6 +7,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/planted.h"
 #include "lib/model/held_weights.h"
+#include "lib/model/pull_format.h"
 
 /* Changed only by `begin`. An operation stays after it is complete, until the next. */
 enum operation { NOTHING, PULL, PUSH, PUSH_AND_PULL, REPEATED_PUSH, STORE, OFFER };
@@ -45,7 +46,8 @@ struct mn_exchange {
     struct mn_exchange_progress progress;
     uint32_t plane;
     float *values;
-    bool overwrites; /* of a store */
+    bool overwrites;    /* of a store */
+    bool is_for_ticket; /* of a pull: its weights only serve to compute a gradient */
     uint64_t ticket;
     Mn__Step *step;
     Mn__Pull pull;
@@ -146,6 +148,7 @@ static void begin(struct mn_exchange *exchange, enum operation operation, const 
     assert(exchange->peers.map && pulls(exchange) == (pull != NULL));
     bool gives = pushes(exchange) || stores(exchange);
     if (pull) exchange->pull = *pull;
+    exchange->is_for_ticket = pull && operation != PULL;
     exchange->norm_count = 0;
     exchange->progress =
         (struct mn_exchange_progress){.unacknowledged = gives ? count : 0,
@@ -170,6 +173,11 @@ void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float 
     exchange->values = values;
     exchange->plane = pull->plane;
     begin(exchange, PULL, pull);
+}
+
+void mn_exchange_pull_for_ticket(struct mn_exchange *exchange, const Mn__Pull *pull) {
+    mn_exchange_pull(exchange, pull, exchange->region->weights);
+    exchange->is_for_ticket = true;
 }
 
 void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values,
@@ -265,13 +273,24 @@ static void attach_payload(const struct mn_exchange *exchange, const Mn__Transfe
     packet->payload_bytes = bytes;
 }
 
-/* Weights that only serve to compute the next gradient can bear rounding. That is not so in sync
- * mode, where every task must see the same bits, nor with PyTorch's methods, whose users save the
- * task's own copy. */
+static struct mn_pull_format pull_format(const struct mn_exchange *exchange) {
+    return (struct mn_pull_format){exchange->layout, exchange->peers.map->is_rebuildable};
+}
+
+/* In sync mode every task must see the same bits, however they have come. */
+static bool always_rounds(const struct mn_exchange *exchange) {
+    const Mn__Model *model = exchange->layout->model;
+    return exchange->is_for_ticket && model->codec != MONSOON_F32 && model->rounds_weights &&
+           exchange->peers.map->policy->is_sync;
+}
+
+/* In async mode only the answers to a push are rounded, so a barrier is followed by exact weights.
+ */
 static bool takes_encoded(const struct mn_exchange *exchange) {
     const Mn__Model *model = exchange->layout->model;
-    return exchange->operation == PUSH_AND_PULL && !exchange->peers.map->policy->is_sync &&
-           model->codec != MONSOON_F32 && !mn_optimizer_of(model->method)->uses_groups;
+    if (exchange->peers.map->policy->is_sync) return always_rounds(exchange);
+    return exchange->is_for_ticket && exchange->operation != PULL && model->codec != MONSOON_F32 &&
+           (model->rounds_weights || !mn_optimizer_of(model->method)->uses_groups);
 }
 
 static void note_sent(struct mn_exchange *exchange, uint32_t index, uint64_t request,
@@ -403,9 +422,11 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
     if (chunk->needs_values && reply->delivery != MN__CHUNK_REPLY__DELIVERY__PENDING) {
         float *place = exchange->values + mn_layout_chunk_offset(layout, reply->chunk);
         if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__ENCODED)
-            mn_layout_decode(layout, reply->chunk, values, place);
+            mn_pull_format_decode(pull_format(exchange), reply->chunk, values, place);
         else if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE)
             memcpy(place, values, mn_layout_chunk_values(layout, reply->chunk) * sizeof(float));
+        if (reply->delivery != MN__CHUNK_REPLY__DELIVERY__ENCODED && always_rounds(exchange))
+            mn_pull_format_round(pull_format(exchange), reply->chunk, place);
         struct mn_chunk_version held;
         if (reply->held && exchange->peers.map->is_rebuildable &&
             mn_chunk_version_read(reply->held, &held))
@@ -422,9 +443,10 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
     return MN_OK;
 }
 
-static size_t delivered_bytes(const struct mn_layout *layout, const Mn__ChunkReply *reply) {
+static size_t delivered_bytes(const struct mn_exchange *exchange, const Mn__ChunkReply *reply) {
+    const struct mn_layout *layout = exchange->layout;
     if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__ENCODED)
-        return mn_layout_push_bytes(layout, reply->chunk);
+        return mn_pull_format_bytes(pull_format(exchange), reply->chunk);
     bool is_inline = reply->delivery == MN__CHUNK_REPLY__DELIVERY__INLINE;
     return is_inline ? mn_layout_chunk_values(layout, reply->chunk) * sizeof(float) : 0;
 }
@@ -440,7 +462,7 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
     for (size_t i = 0; i < reply->n_chunks; i++) {
         const Mn__ChunkReply *entry = reply->chunks[i];
         bool is_known = entry->chunk < layout->dense_chunk_count && entry->request != 0;
-        size_t bytes = is_known ? delivered_bytes(layout, entry) : 0;
+        size_t bytes = is_known ? delivered_bytes(exchange, entry) : 0;
         if (!is_known || offset + bytes > event->payload_bytes)
             return mn_peer_fail_malformed(&exchange->peers.list[peer], err);
         const struct chunk *chunk = &exchange->chunks[entry->chunk];

@@ -22,9 +22,10 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
 /* Forgets the operation. Only for a new generation, whose servers ignore what was sent before. */
 void mn_exchange_abandon(struct mn_exchange *exchange);
 
-/* Each of the next three begins an operation. A pull may be broken off by any of them; a store or
+/* Each of the next four begins an operation. A pull may be broken off by any of them; a store or
  * a push must have been acknowledged first. `values` is a whole flat range. */
 void mn_exchange_pull(struct mn_exchange *exchange, const Mn__Pull *pull, float *values);
+void mn_exchange_pull_for_ticket(struct mn_exchange *exchange, const Mn__Pull *pull);
 void mn_exchange_store(struct mn_exchange *exchange, uint32_t plane, float *values,
                        bool overwrites);
 

@@ -194,5 +194,6 @@ int mn_convert_plan(const struct monsoon_plan *plan, Mn__Model *model, struct mn
     model->cut_periods = (uint64_t *)plan->cut_periods;
     model->cut_at_start = plan->cut_at_start;
     model->has_has_own_data = model->has_own_data = plan->has_own_data;
+    model->has_rounds_weights = model->rounds_weights = plan->rounds_weights != 0;
     return MN_OK;
 }

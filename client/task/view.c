@@ -77,7 +77,10 @@ void mn_view_suspend(struct mn_view *view, uint64_t generation) {
 enum mn_rows_progress mn_view_fetch(struct mn_view *view, Mn__Pull wanted) {
     if (!view->has_weights || view->weights.is_cut != wanted.is_cut ||
         view->weights.iteration != wanted.iteration) {
-        mn_exchange_pull(view->exchange, &wanted, view->arrays.region->weights);
+        if (wanted.is_cut)
+            mn_exchange_pull(view->exchange, &wanted, view->arrays.region->weights);
+        else
+            mn_exchange_pull_for_ticket(view->exchange, &wanted);
         view->weights = wanted;
         view->has_weights = true;
     }

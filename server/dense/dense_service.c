@@ -8,6 +8,7 @@
 
 #include "lib/base/memory.h"
 #include "lib/model/held_weights.h"
+#include "lib/model/pull_format.h"
 #include "server/hyperparameters.h"
 
 enum { WRITING_SLOTS = 16 /* more than there are threads */ };
@@ -222,6 +223,9 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
         Mn__ChunkVersion message = mn_chunk_version_message(&version);
         entry->held = mn_message_copy(&message);
     }
+    struct mn_pull_format format = {layout, service->config.is_rebuildable};
+    size_t encoded_bytes =
+        request->takes_encoded && pull.plane == 0 ? mn_pull_format_bytes(format, index) : 0;
     if (is_unchanged) {
         if (is_versioned && request->is_shared)
             mn_held_weights_label(region, layout, index, &version);
@@ -229,10 +233,10 @@ static void serve(struct mn_dense_service *service, uint32_t index, uint32_t ran
         write_held(service, region, index, values, &version);
     } else if (request->is_shared) {
         memcpy(region->weights + mn_layout_chunk_offset(layout, index), values, bytes);
-    } else if (request->takes_encoded && !is_versioned) {
+    } else if (encoded_bytes) {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__ENCODED;
-        mn_layout_encode(layout, index, values,
-                         extend_payload(batch, mn_layout_push_bytes(layout, index), chunk_bytes));
+        mn_pull_format_encode(format, index, values,
+                              extend_payload(batch, encoded_bytes, chunk_bytes));
     } else {
         entry->delivery = MN__CHUNK_REPLY__DELIVERY__INLINE;
         if (values == service->scratch)

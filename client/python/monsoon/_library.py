@@ -112,7 +112,8 @@ class Plan(ctypes.Structure):
         ("cut_at_start", c_bool),
         ("events_folder", c_char_p),
         ("has_own_data", c_bool),
-        _RESERVED,
+        ("rounds_weights", u64),
+        ("reserved", u64 * 3),
     )
 
 

@@ -235,6 +235,7 @@ class Session:
         *,
         iterations: int | None = None,
         codec: Codec = "f32",
+        rounds_weights: bool = False,
         initial_state: float = 0.0,
         tensorboard: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -243,10 +244,12 @@ class Session:
         Without `iterations`, each task has its own data and stops when it likes. With them, the
         ticket must decide which batch is read: each is then learned once, whichever tasks die.
         `initial_state` is Adagrad's first sum. `tensorboard` is a folder for the job's charts.
+        With `rounds_weights`, the weights may come back in the codec too; `pull` gives exact ones.
         """
         plan = _library.Plan(
             method=choice(_library.Method, method),
             codec=choice(_library.Codec, codec),
+            rounds_weights=bool(rounds_weights),
             end_iteration=_whole("iterations", iterations or 0),
             has_own_data=iterations is None,
             events_folder=None if tensorboard is None else os.fsencode(tensorboard),

@@ -134,7 +134,9 @@ def test_a_drawn_seed_is_reported_and_repeats_the_run(job):
     assert job.trained_bytes(*SYNC, f"--set=random_seed={job.summary()['seed']}") == drawn
 
 
-@pytest.mark.parametrize("cluster", [[], SYNC], ids=["one", "sync"])
+@pytest.mark.parametrize(
+    "cluster", [[], SYNC, [*SYNC, "--codec=int8"]], ids=["one", "sync", "codec"]
+)
 def test_tcp_gives_the_same_bytes_as_shared_memory(job, cluster):
     assert "over shared memory" in job.train(*cluster, "--servers=2", output="near").stderr
     assert "over TCP" in job.train(*cluster, "--servers=2", "--transport=tcp").stderr

@@ -81,6 +81,7 @@ static int declare(struct trainer *trainer, struct mn_error *err) {
     uint64_t periods[] = {test_interval, (uint64_t)settings->snapshot};
     struct monsoon_plan plan = {.method = training->method,
                                 .codec = training->options->codec,
+                                .rounds_weights = true,
                                 .first_iteration = first,
                                 .end_iteration = (uint64_t)settings->max_iter,
                                 .cut_periods = periods,
@@ -257,6 +258,15 @@ static char *snapshot_path(const struct mn_net_training *training, uint64_t iter
     return mn_format("%s_iter_%" PRIu64 ".%s", training->snapshot_stem, iteration, kind);
 }
 
+/* A ticket's may have been rounded by the codec. */
+static int pull_exact_weights(struct trainer *trainer, struct mn_error *err) {
+    if (trainer->training->options->codec == MONSOON_F32) return MN_OK;
+    uint64_t request;
+    int code = monsoon_pull(trainer->session, &request);
+    if (code == MONSOON_OK) code = monsoon_wait(trainer->session, request, MONSOON_FOREVER);
+    return mn_client_check(trainer->session, code, err);
+}
+
 /* For a pass that has failed with `err`. If its data is the cause, writes a snapshot of the weights
  * at hand, and names it in the error. Returns the error's code.
  *
@@ -271,7 +281,8 @@ static int keep_progress(struct trainer *trainer, uint64_t iteration, struct mn_
     char *state_path = snapshot_path(training, iteration, "solverstate");
     char *shown = mn_net_training_show_output(training, state_path);
     struct mn_error why;
-    if (check_weights(trainer, iteration, &why) == MN_OK &&
+    if (pull_exact_weights(trainer, &why) == MN_OK &&
+        check_weights(trainer, iteration, &why) == MN_OK &&
         save_snapshot(trainer, iteration, model_path, state_path, &why) == MN_OK)
         mn_error_set(err, err->code, "%s; once that is mended, resume with --snapshot %s",
                      err->text, shown);

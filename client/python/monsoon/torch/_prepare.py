@@ -143,7 +143,7 @@ def prepare(
     local_steps: for slow links, take this many steps here, and then push the change in the weights.
     accumulation: the batches for each step, if the script accumulates gradients. Where the servers
         take the steps, they then go to one worker together. Async mode finds it by itself.
-    codec: "bf16" or "int8" shrinks the gradients on the wire.
+    codec: "bf16" or "int8" shrinks the gradients on the wire, and what comes back.
     tensorboard: a folder in which a job keeps its charts for TensorBoard.
     """
     check_count("local_steps", local_steps)

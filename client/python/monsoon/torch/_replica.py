@@ -118,7 +118,7 @@ class Replica(Worker):
         ]
         self._snapshot = Snapshot(session, model, optimizers, self._buffers.size)
         self._declare_origin()
-        session.start(codec=options.codec, tensorboard=options.tensorboard)
+        session.start(codec=options.codec, rounds_weights=True, tensorboard=options.tensorboard)
 
         for each in self._slots:
             each.bind()

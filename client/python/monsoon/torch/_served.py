@@ -64,6 +64,7 @@ class Served(Worker):
         self.loaded_state: set[int] = set()  # the optimizers whose `state` the servers have to get
         self._staged: set[int] = set()  # the optimizers that have stepped since the last push
         self._stepped_on: dict[int, tuple[int, int]] = {}  # each one's latest pass and batch
+        self._is_rounded = False  # the latest weights came in answer to a push
         self.is_level = False  # a pass has ended, so all the workers have had the same weights
         self._edited_at: int | None = 0 if options.loaders else None  # in its own steps
         self.has_unkept_changes = False  # it has made some that no checkpoint may have
@@ -146,12 +147,21 @@ class Served(Worker):
             declared.append((module, table))
         methods: list[Method] = [each or "sgd" for each in self._declared.values()]
         iterations = _library.OPEN_END if self.dealer else None
+        # Otherwise a worker's copy may overwrite the servers', or cannot be pulled for a save.
+        self.rounds_weights = (
+            options.codec != "f32"
+            and self.is_dealt
+            and session.workers > 1
+            and options.local_steps == 1
+            and not (session.is_sync or options.overlaps)
+        )
         session.start(
             max(methods, key=lambda each: len(STATE_NAMES[each]), default="sgd"),
             iterations=iterations
             if options.sampler is None
             else options.sampler._iterations(session),
             codec=options.codec,
+            rounds_weights=self.rounds_weights,
             initial_state=max(sums),
             tensorboard=options.tensorboard,
         )
@@ -779,6 +789,7 @@ class Served(Worker):
         stepped, self._ready, self._staged = self._ready, set(), set()
         self._has_pushed = self.is_spent = self.has_unkept_changes = True
         written.expect(self._trained)
+        self._is_rounded = self.rounds_weights
         session._finish(step, *self.figures.take())
         if self.dealer and ticket is not None:
             self.dealer.pushed(ticket)
@@ -806,6 +817,7 @@ class Served(Worker):
         """Likewise."""
         self._written.hold()
         self.session._work.ready.update(self._stage_slot())
+        self._is_rounded = self.rounds_weights
         self.session._finish(self.session._describe(self._groups()), None, 0)
         self.session._work.settle()
 
@@ -837,8 +849,18 @@ class Served(Worker):
         if not self._staged:
             self.send_edits()
 
+    @guarded
+    def take_exact_weights(self, *_: object) -> None:
+        if self._is_rounded and not (self.rehearsal or self.session._work.has_left):
+            written = self._written
+            written.hold()
+            self.session.pull()
+            written.refresh(self._trained, written.keep(self._trained))
+            self._is_rounded = False
+
     def take_latest(self) -> None:
         """After a meeting that gave the ticket back."""
+        self.take_exact_weights()
         written = self._written
         self.session._work.settle()
         wanted = self._trained if self._has_pushed else written.all
@@ -910,6 +932,7 @@ class Served(Worker):
         if self._staged or self._has_pushed:
             self.settle_step()
             self.send_edits(is_last=self.is_main)
+            self.take_exact_weights()
         if self.dealer:
             self._written.hold()
             self.session.pull()  # which waits out the loss of a server

@@ -104,15 +104,20 @@ class Pass:
 
 
 class _Hooks(collections.OrderedDict[Any, Any]):
-    """A module's hooks for loading. A copy or a file of the model gets only the script's."""
+    """A module's hooks for loading or saving. A copy or a file of it gets only the script's."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        # torch.save reads the tensors of a whole module after it has pickled all the rest.
+        for key, hook in self.items():
+            if isinstance(key, _HookKey) and key.is_for_saving:
+                hook()
         theirs = [(key, hook) for key, hook in self.items() if not isinstance(key, _HookKey)]
         return collections.OrderedDict, (), None, None, iter(theirs)
 
 
+@dataclasses.dataclass(eq=False)
 class _HookKey:
-    pass
+    is_for_saving: bool = False
 
 
 def call_weakly(method: weakref.WeakMethod[Any], *arguments: Any) -> Any:
@@ -139,6 +144,7 @@ def with_closure(closure: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 class Worker:
     room: int  # for the bytes that it brings to one meeting
+    rounds_weights = False  # between steps, its model may have them as the codec has left them
     reads_in_order = False  # as the only worker, it is dealt each batch in turn
     averages = False  # its steps are on the mean of all the workers' gradients
 
@@ -269,6 +275,9 @@ class Worker:
         """Before load_state_dict writes to one of the model's modules."""
         self._was_loaded = True
 
+    def take_exact_weights(self, *_: object) -> None:
+        """Before the model is saved, if it `rounds_weights`."""
+
     def flush(self) -> None:
         """Before the task leaves."""
         raise NotImplementedError
@@ -358,6 +367,9 @@ class Worker:
                 if not isinstance(module._load_state_dict_pre_hooks, _Hooks):
                     module._load_state_dict_pre_hooks = _Hooks(module._load_state_dict_pre_hooks)
                 module._load_state_dict_pre_hooks[_HookKey()] = weakly(self.notice_load)
+                if self.rounds_weights:
+                    module._state_dict_pre_hooks = _Hooks(module._state_dict_pre_hooks)
+                    module._state_dict_pre_hooks[_HookKey(True)] = weakly(self.take_exact_weights)
         if not self.session._is_task:
             return
         _job.worker = self
