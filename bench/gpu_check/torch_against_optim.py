@@ -170,6 +170,8 @@ CASES: dict[str, Callable[[str], float]] = {
     "sync-autocast": lambda device: prepared(device, torch.bfloat16),
     "sync-GradScaler": lambda device: prepared(device, torch.float16),
     "async": prepared,
+    "group": prepared,
+    "groups-GradScaler": lambda device: prepared(device, torch.float16),
     "float32": lambda device: dense(device, SGD),
     "overlap": lambda device: dense(device, ADAMW, overlap=True),
     "autocast": lambda device: dense(device, ADAMW, autocast=torch.bfloat16),

@@ -12,6 +12,8 @@ CASES = {
     "async": ["--consistency=async"],
     "sync-autocast": TWO_IN_SYNC,
     "sync-GradScaler": TWO_IN_SYNC,
+    "group": ["--processes=2"],  # over NCCL, if the host has two GPUs
+    "groups-GradScaler": [*TWO_IN_SYNC, "--processes=2"],
     **dict.fromkeys(["float32", "overlap", "autocast", "bf16-weights", "GradScaler", "tables"]),
     **dict.fromkeys(["own-stream", "clipped", "default-dtype", "default-device"]),
 }
