@@ -72,7 +72,7 @@ struct mn_step {
     void *context;
     /* Only for a back end that is no GPU's. `may_run` is optional, and is asked before each op; the
      * step stops at the first false. A later step may go on from there, as its `first_op`, if no
-     * other has run on the device. */
+     * other has run on the device. It first announces the gradients that were ready by then. */
     bool (*may_run)(void *gate, const struct mn_op *op);
     void *gate;
     size_t first_op;

@@ -157,6 +157,9 @@ int mn_host_run(struct mn_executable *executable, const struct mn_step *step,
                            .err = err};
     err->code = MN_OK;
     double start = step->op_seconds ? now_seconds() : 0;
+    for (size_t i = 0; i < step->first_op; i++)
+        if (program->ops[i].kind == MN_OP_GRADIENT_READY)
+            deliver(executable, &program->ops[i], step);
     for (size_t i = step->first_op; i < program->op_count && !fault->op; i++) {
         const struct mn_op *op = &program->ops[i];
         if (step->may_run && !step->may_run(step->gate, op)) break;

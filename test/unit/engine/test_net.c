@@ -55,6 +55,55 @@ static void test_a_batch_gives_the_same_bits_whatever_ran_before(void **state) {
     mn_test_net_close(&second);
 }
 
+struct arrivals {
+    struct mn_test_net *net, *whole;
+    size_t left, announced;
+};
+
+static void count_gradient(void *context, size_t param) {
+    (void)param;
+    ((struct arrivals *)context)->announced++;
+}
+
+static bool bring_weights(void *context, size_t param) {
+    struct arrivals *arrivals = context;
+    if (arrivals->left == 0) return false;
+    arrivals->left--;
+    memcpy(arrivals->net->weights.values[param], arrivals->whole->weights.values[param],
+           size_of(arrivals->net, param) * sizeof(float));
+    return true;
+}
+
+/* Until its weights have come, a parameter holds NaN. */
+static void test_a_pass_that_begins_early_gives_the_same_bits(void **state) {
+    (void)state;
+    struct mn_test_net whole = open_net(residual_net), net = open_net(residual_net);
+    float expected = mn_test_net_run(&whole, 7), loss;
+    size_t params = net.table->param_count, earlier_ops = 0;
+    for (size_t count = 0; count <= params; count++) {
+        mn_test_net_run(&net, 3);
+        for (size_t i = 0; i < params; i++)
+            memset(net.weights.values[i], 0xff, size_of(&net, i) * sizeof(float));
+        struct arrivals arrivals = {&net, &whole, count, 0};
+        struct mn_pass pass = {7,
+                               .done_ops = mn_net_run_early(net.net, 7, bring_weights, &arrivals)};
+        pass.on_gradient = count_gradient;
+        pass.context = &arrivals;
+        assert_true(pass.done_ops >= earlier_ops);
+        earlier_ops = pass.done_ops;
+        arrivals.left = params;
+        for (size_t i = 0; i < params; i++) bring_weights(&arrivals, i);
+        struct mn_error err;
+        assert_ok(mn_net_run(net.net, &pass, &loss, &err), &err);
+        assert_int_equal(arrivals.announced, params);
+        assert_true(loss == expected);
+        assert_memory_equal(net.gradients.pages, whole.gradients.pages, whole.gradients.bytes);
+    }
+    assert_true(net.device->is_gpu || earlier_ops > 8);
+    mn_test_net_close(&whole);
+    mn_test_net_close(&net);
+}
+
 static void test_accumulating_adds_gradients_and_decays_statistics(void **state) {
     (void)state;
     struct mn_test_net both = open_net(residual_net), one = open_net(residual_net),
@@ -261,6 +310,7 @@ static void test_bad_nets_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_batch_gives_the_same_bits_whatever_ran_before),
+        cmocka_unit_test(test_a_pass_that_begins_early_gives_the_same_bits),
         cmocka_unit_test(test_accumulating_adds_gradients_and_decays_statistics),
         cmocka_unit_test(test_layers_that_share_statistics_update_them_in_turn),
         cmocka_unit_test(test_a_parameter_is_finished_when_it_is_announced),

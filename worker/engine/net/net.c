@@ -610,7 +610,7 @@ struct early_pass {
 
 static bool may_run_early(void *gate, const struct mn_op *op) {
     struct early_pass *early = gate;
-    if (op->is_backward) return false;
+    if (op->is_backward && op->kind != MN_OP_GRADIENT_READY) return false; /* as of statistics */
     for (int slot = 0; slot < 2 * MN_ROLE_COUNT; slot++) {
         const struct mn_buffer *buffer = &early->program->buffers[mn_operand(op, slot)->buffer];
         bool is_param = buffer->kind == MN_BUFFER_WEIGHTS || buffer->kind == MN_BUFFER_GRADIENT;
