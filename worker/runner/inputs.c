@@ -66,7 +66,7 @@ static bool is_hidden(const char *name) {
 
 /* Files are dealt in the order of their names, so that two folders with the same names, such as
  * images and labels, are divided alike. Inputs that are single files are dealt among themselves. */
-static void keep_share(struct mn_listing *listing, const struct mn_staging_request *request,
+static void keep_share(struct mn_listing *listing, const struct mn_inputs_request *request,
                        size_t *single_count) {
     size_t kept = 0, in_folder = 0, *turn = listing->is_folder ? &in_folder : single_count;
     for (size_t i = 0; i < listing->count; i++) {
@@ -155,8 +155,8 @@ static int write_list(const struct mn_listing *share, const char *path, struct m
 }
 
 /* XLearning's programs read their lists from one JSON variable. */
-static char *make_list_variable(const struct mn_staging_request *request,
-                                const struct mn_staging *staging) {
+static char *make_list_variable(const struct mn_inputs_request *request,
+                                const struct mn_staged_inputs *staging) {
     json_t *lists = json_object();
     for (size_t i = 0; i < staging->share_count; i++) {
         json_t *list = json_array();
@@ -173,7 +173,7 @@ static char *make_list_variable(const struct mn_staging_request *request,
 }
 
 /* An input inside another would be written through that one's link, into the user's own data. */
-static int check_names(const struct mn_staging_request *request, struct mn_error *err) {
+static int check_names(const struct mn_inputs_request *request, struct mn_error *err) {
     for (size_t i = 0; i < request->input_count && request->mode != MN_INPUT_STREAM; i++) {
         const char *name = request->inputs[i].name;
         size_t bytes = strlen(name);
@@ -223,7 +223,7 @@ static int check_has_data(const struct mn_listing *listing, const char *name,
         name);
 }
 
-static int stage_input(const struct mn_staging_request *request, const struct mn_input *input,
+static int stage_input(const struct mn_inputs_request *request, const struct mn_input *input,
                        const char *path, struct mn_listing *share, size_t *single_count,
                        struct mn_error *err) {
     MN_TRY(mn_sandbox_check_location(input->location, err));
@@ -241,7 +241,7 @@ static int stage_input(const struct mn_staging_request *request, const struct mn
     return code;
 }
 
-int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging *staging,
+int mn_inputs_stage(const struct mn_inputs_request *request, struct mn_staged_inputs *staging,
                     struct mn_error *err) {
     staging->shares = mn_alloc(request->input_count, sizeof *staging->shares);
     staging->share_count = request->input_count;
@@ -353,7 +353,7 @@ static bool has_reader_left(int fd) {
     return poll(&pipe_end, 1, 0) > 0 && (pipe_end.revents & (POLLERR | POLLHUP));
 }
 
-int mn_staging_stream(const struct mn_staging *staging, int fd, struct mn_error *err) {
+int mn_inputs_stream(const struct mn_staged_inputs *staging, int fd, struct mn_error *err) {
     struct stream stream = {.fd = fd};
     for (size_t i = 0; i < staging->share_count; i++) {
         const struct mn_listing *share = &staging->shares[i];

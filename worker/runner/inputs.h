@@ -26,7 +26,7 @@ struct mn_input {
 /* Splits and checks LOCATION[#NAME], with no I/O. Free both parts, which a failure leaves NULL. */
 int mn_input_parse(const char *text, struct mn_input *input, struct mn_error *err);
 
-struct mn_staging_request {
+struct mn_inputs_request {
     const struct mn_input *inputs;
     size_t input_count;
     enum mn_input_mode mode;
@@ -36,16 +36,16 @@ struct mn_staging_request {
 };
 
 /* Starts zeroed, and lasts as long as the process, since the task may be using its cached files. */
-struct mn_staging {
+struct mn_staged_inputs {
     struct mn_listing *shares; /* one for each input */
     size_t share_count;
     char *list_variable; /* NAME=VALUE for the command, or NULL */
 };
 
-int mn_inputs_stage(const struct mn_staging_request *request, struct mn_staging *staging,
+int mn_inputs_stage(const struct mn_inputs_request *request, struct mn_staged_inputs *staging,
                     struct mn_error *err);
 
 /* With MN_INPUT_STREAM: writes the share to `fd`, a blocking pipe, while the command runs. A reader
  * that leaves early is no failure; SIGPIPE must be ignored. After a failure, kill the command
  * before closing `fd`, lest it take a part of its input for the whole. */
-int mn_staging_stream(const struct mn_staging *staging, int fd, struct mn_error *err);
+int mn_inputs_stream(const struct mn_staged_inputs *staging, int fd, struct mn_error *err);

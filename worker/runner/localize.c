@@ -147,16 +147,16 @@ static int unpack(const Mn__Dependency *dependency, const char *folder, struct m
 }
 
 static int stage(const Mn__TaskOrder *order, Mn__Dependency__Kind kind, enum mn_input_mode mode,
-                 const char *folder, struct mn_staging *staging, struct mn_error *err) {
+                 const char *folder, struct mn_staged_inputs *staging, struct mn_error *err) {
     const Mn__JobFiles *job_files = order->spec->job_files;
     struct mn_input *inputs = mn_alloc(job_files->n_dependencies, sizeof *inputs);
-    struct mn_staging_request request = {inputs,
-                                         0,
-                                         mode,
-                                         folder,
-                                         order->rank,
-                                         order->has_workers ? order->workers : order->spec->workers,
-                                         order->spec->is_builtin && mn_sandbox_shares_cache()};
+    struct mn_inputs_request request = {inputs,
+                                        0,
+                                        mode,
+                                        folder,
+                                        order->rank,
+                                        order->has_workers ? order->workers : order->spec->workers,
+                                        order->spec->is_builtin && mn_sandbox_shares_cache()};
     for (size_t i = 0; i < job_files->n_dependencies; i++) {
         const Mn__Dependency *dependency = job_files->dependencies[i];
         if (dependency->kind == kind &&
@@ -173,7 +173,7 @@ static int stage(const Mn__TaskOrder *order, Mn__Dependency__Kind kind, enum mn_
 /* Archives go last, and each into a folder that was made before any was unpacked, so that a link
  * in one cannot lead another dependency out of the task's folder. */
 int mn_localize(const Mn__TaskOrder *order, const char *folder, struct mn_artifact_client *line,
-                struct mn_staging *staging, struct mn_error *err) {
+                struct mn_staged_inputs *staging, struct mn_error *err) {
     const Mn__JobFiles *job_files = order->spec->job_files;
     enum mn_input_mode mode = MN_INPUT_WHOLE;
     if (job_files->input_mode) MN_TRY(mn_input_mode_parse(job_files->input_mode, &mode, err));
@@ -189,7 +189,7 @@ int mn_localize(const Mn__TaskOrder *order, const char *folder, struct mn_artifa
         if (dependency->kind == MN__DEPENDENCY__KIND__FILE && dependency->is_shipped)
             MN_TRY(place_shipped(job_files, dependency, err));
     }
-    struct mn_staging files = {0};
+    struct mn_staged_inputs files = {0};
     MN_TRY(stage(order, MN__DEPENDENCY__KIND__FILE, MN_INPUT_WHOLE, folder, &files, err));
     MN_TRY(stage(order, MN__DEPENDENCY__KIND__INPUT, mode, folder, staging, err));
     for (size_t i = 0; i < job_files->n_dependencies; i++)

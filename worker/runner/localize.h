@@ -6,7 +6,7 @@
 
 /* The working directory is the task's, and absolute in `folder`. */
 int mn_localize(const Mn__TaskOrder *order, const char *folder, struct mn_artifact_client *line,
-                struct mn_staging *staging, struct mn_error *err);
+                struct mn_staged_inputs *staging, struct mn_error *err);
 
 /* Brings all that the job's earlier steps left into `folder`. */
 int mn_localize_handoff(const Mn__TaskOrder *order, const char *folder,

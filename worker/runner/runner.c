@@ -109,7 +109,7 @@ static void *do_operation(void *argument) {
     err->code = operation->kind == LOCALIZE ? mn_workspace_localize(&runner->workspace, err)
                 : operation->kind == DELIVER
                     ? mn_workspace_deliver(&runner->workspace, operation->what, err)
-                    : mn_staging_stream(&runner->workspace.staging, runner->command.input, err);
+                    : mn_inputs_stream(&runner->workspace.staging, runner->command.input, err);
     if (err->code == MN_OK && operation->concludes)
         err->code = mn_workspace_conclude(&runner->workspace, err);
     atomic_store(&operation->is_done, true);

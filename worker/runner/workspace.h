@@ -19,7 +19,7 @@ struct mn_workspace {
     struct mn_log_sender *log_sender;
 
     char *work_folder;
-    struct mn_staging staging;
+    struct mn_staged_inputs staging;
     char **withheld; /* NAME=VALUE that are for the task alone */
     size_t withheld_count;
     const char *destination; /* of the outputs, unless the artifact store keeps them */
