@@ -16,6 +16,7 @@ enum {
     REFUSAL_TAG = 1 << 3 | 2,
     /* Unpacking can take a hundred times a message's size. Untouched pages cost nothing. */
     ARENA_BYTES = 64 << 20,
+    ARENA_GROWTH = 8, /* beyond that, times the message's size: enough for any model */
 };
 
 void mn_outbox_add(struct mn_outbox *outbox, const struct mn_packet *packet) {
@@ -122,13 +123,13 @@ void mn_outbox_release(struct mn_outbox *outbox) {
 
 struct mn_decoder {
     char *arena;
-    size_t used_bytes;
+    size_t arena_bytes, used_bytes;
     char mismatch[200];
 };
 
 struct mn_decoder *mn_decoder_new(void) {
     struct mn_decoder *decoder = mn_alloc(1, sizeof *decoder);
-    decoder->arena = mn_resize(NULL, ARENA_BYTES, 1);
+    decoder->arena = mn_resize(NULL, decoder->arena_bytes = ARENA_BYTES, 1);
     return decoder;
 }
 
@@ -139,7 +140,7 @@ void mn_decoder_free(struct mn_decoder *decoder) {
 
 static void *arena_take(void *context, size_t bytes) {
     struct mn_decoder *decoder = context;
-    if (bytes > ARENA_BYTES - decoder->used_bytes) return NULL;
+    if (bytes > decoder->arena_bytes - decoder->used_bytes) return NULL;
     void *block = decoder->arena + decoder->used_bytes;
     decoder->used_bytes += mn_round_up(bytes, alignof(max_align_t));
     return block;
@@ -174,6 +175,12 @@ int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_b
     if (version != MN_WIRE_VERSION && !mn_header_is_refusal(header, header_bytes))
         return mn_fail(err, MN_EINVAL, "a message of protocol version %d met version %d", version,
                        MN_WIRE_VERSION);
+    if (header_bytes > decoder->arena_bytes / ARENA_GROWTH) {
+        free(decoder->arena);
+        decoder->arena = NULL;
+        decoder->arena_bytes = mn_round_up(ARENA_GROWTH * header_bytes, ARENA_BYTES);
+        decoder->arena = mn_resize(NULL, decoder->arena_bytes, 1);
+    }
     decoder->used_bytes = 0;
     ProtobufCAllocator allocator = {arena_take, arena_keep, decoder};
     Mn__Envelope *envelope =

@@ -15,6 +15,8 @@
 enum {
     MN_WIRE_VERSION = 1,
     MN_MAX_FRAME_BYTES = 8 << 20,
+    MN_MAX_CONTROL_BYTES =
+        64 << 20,               /* of a frame to or from the scheduler, which may have a model */
     MN_BATCH_BYTES = 512 << 10, /* the most values that one payload carries */
     MN_BATCH_CHUNKS = 64,       /* and the most chunks that one message names */
     MN_MAX_WORKERS = 1024,

@@ -7,6 +7,7 @@
 
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
+#include "lib/node/gauge.h"
 #include "scheduler/jobs/copies.h"
 #include "scheduler/jobs/history.h"
 #include "scheduler/jobs/job_record.h"
@@ -46,11 +47,12 @@ struct mn_scheduler {
     struct mn_job **active; /* those that run, or have yet to be stored */
     size_t active_count;
     struct mn_job *ended_job; /* the ended job that was last read back */
-    int64_t next_tick_ms, next_probe_ms;
+    int64_t now_ms, next_tick_ms, next_probe_ms;
     struct mn_pacer supervising;
     size_t supervised_count;   /* nodes and tasks, in the latest pass */
     int64_t next_informing_ms; /* no later than any job's */
     bool holds_records;
+    char file_limit[200]; /* empty unless we have reached ours */
     int64_t listening_since_ms;
     struct mn_disk_fault fault; /* with a cause of its own */
 };
@@ -204,6 +206,7 @@ uint8_t *mn_scheduler_next_record(struct mn_scheduler *scheduler, uint64_t *key,
         if (!mn_job_has_ended(job)) continue;
         mn_planner_remove(&scheduler->planner, job);
         mn_history_retire(&scheduler->history, job);
+        mn_copies_hurry(&scheduler->copies);
         mn_registry_drop_idle_queues(&scheduler->registry);
     }
     scheduler->active_count = kept;
@@ -233,7 +236,14 @@ const struct mn_roster *mn_scheduler_roster(const struct mn_scheduler *scheduler
 }
 
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index) {
-    return index < scheduler->active_count ? scheduler->active[index]->info.id : 0;
+    if (index < scheduler->active_count) return scheduler->active[index]->info.id;
+    index -= scheduler->active_count;
+    for (size_t i = 0; i < scheduler->roster.count; i++) {
+        const struct mn_node *node = scheduler->roster.nodes[i];
+        if (index < node->stopping_count) return node->stopping_jobs[index];
+        index -= node->stopping_count;
+    }
+    return 0;
 }
 
 const char *mn_scheduler_key_holder(const struct mn_scheduler *scheduler, const char *public_key) {
@@ -274,9 +284,26 @@ int64_t mn_scheduler_deadline_ms(const struct mn_scheduler *scheduler) {
     return MN_MIN(scheduler->next_tick_ms, paced_ms);
 }
 
+/* A ShardSpec goes with every order until the server has adopted it. Large ones would not all fit a
+ * frame, and must not come faster than the server reads them. */
+static void ration_shard_specs(struct mn_node *server, Mn__ServerOrders *orders, int64_t now_ms) {
+    enum { FREE_BYTES = 256 << 10, BYTES_PER_MS = 10 << 10 };
+    size_t total = 0;
+    for (size_t i = 0; i < orders->n_shards; i++) {
+        Mn__ShardOrder *order = orders->shards[i];
+        if (now_ms < server->specs_due_ms) order->spec = NULL;
+        size_t bytes = order->spec ? mn__shard_spec__get_packed_size(order->spec) : 0;
+        if (total > 0 && total + bytes > MN_MAX_CONTROL_BYTES / 2)
+            order->spec = NULL;
+        else
+            total += bytes;
+    }
+    if (total > FREE_BYTES) server->specs_due_ms = now_ms + (int64_t)(total / BYTES_PER_MS);
+}
+
 /* A part is discarded only if no stored record needs it. Checkpoints' ids are never used again, so
  * that holds however late the order comes. */
-static void order_server(struct mn_scheduler *scheduler, const struct mn_node *server,
+static void order_server(struct mn_scheduler *scheduler, struct mn_node *server,
                          struct mn_outbox *outbox) {
     Mn__ServerOrders orders = {MN_MESSAGE(server_orders), .sequence = ++scheduler->serial,
                                .is_draining = server->is_draining};
@@ -284,12 +311,14 @@ static void order_server(struct mn_scheduler *scheduler, const struct mn_node *s
         mn_recovery_order_server(&scheduler->active[i]->recovery, server, &orders);
     mn_serving_order_server(&scheduler->serving, server, &orders);
     mn_copies_order_server(&scheduler->copies, server, &orders);
+    ration_shard_specs(server, &orders, scheduler->now_ms);
     orders.has_parts_edition = server->parts != NULL;
     if (server->parts) orders.parts_edition = server->parts->parts_edition;
     for (size_t i = 0; server->parts && i < server->parts->n_parts; i++) {
         Mn__PartKey *key = server->parts->parts[i]->key;
         if (key->job <= mn_history_last_id(&scheduler->history) &&
-            !mn_history_keeps_part(&scheduler->history, key) &&
+            (mn_copies_is_surplus(&scheduler->copies, server, key) ||
+             !mn_history_keeps_part(&scheduler->history, key)) &&
             !mn_readers_need(&scheduler->readers, key->checkpoint))
             MN_APPEND(orders.discards, orders.n_discards, key);
     }
@@ -318,7 +347,7 @@ static Mn__TaskOrder *ration_specs(Mn__WorkerOrders *orders) {
     return bare;
 }
 
-static void order_worker(struct mn_scheduler *scheduler, const struct mn_node *worker,
+static void order_worker(struct mn_scheduler *scheduler, struct mn_node *worker,
                          struct mn_outbox *outbox) {
     Mn__WorkerOrders orders = {MN_MESSAGE(worker_orders), .sequence = ++scheduler->serial,
                                .is_draining = worker->is_draining};
@@ -372,6 +401,18 @@ static bool hear_server(struct mn_scheduler *scheduler, const struct mn_event *e
     return !is_same;
 }
 
+static void note_stopping_tasks(struct mn_scheduler *scheduler, struct mn_node *worker,
+                                const Mn__WorkerReport *report) {
+    worker->stopping_count = 0;
+    for (size_t i = 0; i < report->n_tasks && !worker->is_dead; i++) {
+        const Mn__TaskState *task = report->tasks[i];
+        const struct mn_entry *entry = mn_history_find(&scheduler->history, task->job);
+        if (entry && !task->end &&
+            (!entry->job || mn_attempt_find(&entry->job->attempt, task->task) == MN_NO_RANK))
+            mn_node_note_stopping(worker, task->job);
+    }
+}
+
 static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *event,
                         const struct mn_job_context *context) {
     const Mn__WorkerReport *report = event->message->worker_report;
@@ -386,6 +427,7 @@ static bool hear_worker(struct mn_scheduler *scheduler, const struct mn_event *e
     }
     for (size_t i = 0; i < scheduler->active_count; i++)
         mn_supervisor_hear_worker(scheduler->active[i], node, report, context);
+    note_stopping_tasks(scheduler, node, report);
     for (size_t i = 0; report->n_tasks > node->load && i < report->n_tasks; i++)
         if (!report->tasks[i]->end)
             mn_news_add(&scheduler->news,
@@ -465,6 +507,11 @@ static void supervise(struct mn_scheduler *scheduler, const struct mn_job_contex
     bool has_more_to_forget = forget_old_jobs(scheduler, context->outbox);
     mn_copies_plan(&scheduler->copies, &scheduler->history, scheduler->listening_since_ms, context);
     mn_readers_drop(&scheduler->readers, 0, context->now_ms);
+    const Mn__Usage *usage = scheduler->config.usage;
+    scheduler->file_limit[0] = '\0';
+    if (usage && usage->has_reached_file_limit)
+        snprintf(scheduler->file_limit, sizeof scheduler->file_limit,
+                 "the scheduler " MN_FILE_LIMIT_FORMAT, usage->reached_file_limit);
     bool serves = scheduler->serving.model_count > 0;
     mn_serving_supervise(&scheduler->serving, serves && does_a_job_lack_servers(scheduler),
                          context);
@@ -520,6 +567,9 @@ static Mn__JobStatus status_of(const struct mn_scheduler *scheduler, const struc
         status.state > MN__JOB_STATUS__STATE__RUNNING)
         status.state = MN__JOB_STATUS__STATE__RUNNING;
     const char *fault = fault_of(scheduler, job->info.id);
+    if (!fault && status.state <= MN__JOB_STATUS__STATE__RUNNING && !*status.reason &&
+        *scheduler->file_limit)
+        status.reason = (char *)scheduler->file_limit;
     if (status.state <= MN__JOB_STATUS__STATE__RUNNING && fault &&
         (scheduler->fault.is_stalled || !*status.reason))
         status.reason = (char *)fault;
@@ -698,6 +748,19 @@ static int find_own_job(const struct call *call, uint64_t id, struct mn_job **jo
                    (*job)->info.spec->user, call->person);
 }
 
+/* After a restart, the workers have yet to say which tasks they are stopping. */
+static bool is_delivering(const struct mn_scheduler *scheduler, const struct mn_job *job) {
+    const Mn__JobFiles *files = job->info.spec->job_files;
+    if (job->state <= MN__JOB_STATUS__STATE__SUCCEEDED || !files || !files->output) return false;
+    bool is_stopping =
+        job == scheduler->ended_job &&
+        (int64_t)job->ended_ms < scheduler->config.epoch_ms + scheduler->config.start_ms &&
+        scheduler->now_ms < scheduler->config.start_ms + SUSPECT_MS;
+    for (size_t i = 0; i < scheduler->roster.count && !is_stopping; i++)
+        is_stopping = mn_node_is_stopping(scheduler->roster.nodes[i], job->info.id);
+    return is_stopping;
+}
+
 /* `watch` may be NULL. */
 static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch,
                     struct mn_error *err) {
@@ -707,6 +770,7 @@ static int show_job(const struct call *call, uint64_t id, const Mn__Watch *watch
     char *notes[NOTES_PER_STATUS];
     Mn__JobStatus status = status_of(call->scheduler, job), *detailed = NULL;
     const struct mn_entry *entry = mn_history_find(&call->scheduler->history, id);
+    status.has_is_delivering = status.is_delivering = is_delivering(call->scheduler, job);
     status.has_kept_bytes = !entry->job;
     status.kept_bytes = entry->checkpoint_bytes + entry->file_bytes;
     if (watch) {
@@ -966,6 +1030,12 @@ static void serve_request(struct mn_scheduler *scheduler, const struct mn_event 
 
 static bool is_allowed(const struct mn_event *event) {
     Mn__Envelope__BodyCase body = event->message->body_case;
+    const Mn__Request *request =
+        body == MN__ENVELOPE__BODY_REQUEST ? event->message->request : NULL;
+    /* A task that has been stopped reads its job's tables as a reader. */
+    if (event->rights == MN_RIGHTS_TASK && request)
+        return request->body_case == MN__REQUEST__BODY_VIEW_MODEL &&
+               request->view_model->job == event->job;
     if (event->rights == MN_RIGHTS_TASK)
         return body == MN__ENVELOPE__BODY_TASK_REPORT &&
                event->message->task_report->job == event->job;
@@ -1016,6 +1086,7 @@ void mn_scheduler_step(struct mn_scheduler *scheduler, const struct mn_event *ev
             handle(scheduler, event, &context);
         return;
     }
+    scheduler->now_ms = event->now_ms;
     mn_news_release(&scheduler->news);
     if (scheduler->config.cancels_open_jobs) cancel_open_jobs(scheduler, &context);
     bool has_stalled = event->now_ms > scheduler->next_tick_ms + MN_HEARTBEAT_MS;

@@ -96,7 +96,7 @@ int mn_scheduler_explain_absence(const struct mn_scheduler *scheduler, uint64_t 
 
 const struct mn_roster *mn_scheduler_roster(const struct mn_scheduler *scheduler);
 
-/* The jobs that may have tasks, from index 0; then 0. */
+/* The jobs that may have tasks, stopped ones too, from index 0; then 0. Some may come twice. */
 uint64_t mn_scheduler_active_job(const struct mn_scheduler *scheduler, size_t index);
 
 /* Whether the job has ended and is in the history; and for such a job, what its files take. */

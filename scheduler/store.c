@@ -242,6 +242,21 @@ static int renew(struct mn_store *store, const char *path, bool syncs, struct mn
     return MN_OK;
 }
 
+static int check_entry(struct walk *walk, uint64_t id, const void *data, size_t bytes,
+                       struct mn_error *err) {
+    return id == 0 ? read_header(walk, data, bytes, walk->context, err) : MN_OK;
+}
+
+/* With no room for a copy, the file itself has to do, once all its entries have been checked. It
+ * has room of its own for the open jobs to end; see mn_store_make_room. */
+static int reuse(struct mn_store *store, bool syncs, struct mn_error *err) {
+    if (store->environment) mdb_env_close(store->environment);
+    store->environment = NULL;
+    MN_TRY(walk_file(store->path, (struct walk){.visit = check_entry, .context = &store->header},
+                     err));
+    return open_environment(store, syncs ? 0 : MDB_NOSYNC, err);
+}
+
 int mn_store_open(const char *folder, bool syncs, struct mn_store **out, struct mn_error *err) {
     struct mn_store *store = mn_alloc(1, sizeof *store);
     char *path = mn_format("%s/jobs.mdb", folder);
@@ -249,6 +264,7 @@ int mn_store_open(const char *folder, bool syncs, struct mn_store **out, struct 
     int code = renew(store, path, syncs, err);
     if (code != MN_OK) unlink(store->path);
     mn_replace_text(&store->path, path);
+    if (code == MN_EIO && access(path, F_OK) == 0) code = reuse(store, syncs, err);
     if (code != MN_OK) mn_store_close(store);
     *out = code == MN_OK ? store : NULL;
     return code;

@@ -74,8 +74,8 @@ static void want(struct mn_worker *worker, const Mn__TaskOrder *order, struct mn
         return;
     }
     if (!order->spec || order->spec->n_command == 0) return;
-    Mn__TaskState state = {MN_MESSAGE(task_state), .task = order->task, .has_saves = true,
-                           .saves = order->saves};
+    Mn__TaskState state = {MN_MESSAGE(task_state), .task = order->task, .has_job = true,
+                           .job = order->job,      .has_saves = true,   .saves = order->saves};
     MN_APPEND(worker->tasks, worker->task_count,
               (struct task){mn_message_copy(order), state, .is_wanted = true});
     mn_outbox_log(outbox, "job %" PRIu64 ": starting rank %" PRIu32, order->job, order->rank);

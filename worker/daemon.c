@@ -28,8 +28,8 @@ static int serve(const struct mn_worker_options *options, struct mn_channel *cha
     struct mn_outbox outbox = {0};
     while (code == MN_OK) {
         struct mn_event event;
-        if (mn_channel_receive(channel, mn_worker_deadline_ms(worker), mn_slots_descriptor(slots),
-                               &event)) {
+        int64_t deadline_ms = mn_slots_have_more(slots) ? 0 : mn_worker_deadline_ms(worker);
+        if (mn_channel_receive(channel, deadline_ms, mn_slots_descriptor(slots), &event)) {
             if (mn_lifecycle_should_stop(lifecycle, signals, mn_channel_id(channel))) break;
             mn_slots_listen(slots);
         }

@@ -117,7 +117,7 @@ static int look(struct follower *follower, bool *has_ended, struct mn_error *err
         MN_TRY(
             mn_artifacts_read_log(follower->artifacts, &follower->log, show_line, follower, err));
     show(follower, status);
-    *has_ended = mn_job_has_ended(status) && status->n_notes == 0 &&
+    *has_ended = mn_job_has_ended(status) && status->n_notes == 0 && !status->is_delivering &&
                  (!follower->artifacts || follower->log.is_complete);
     if (*has_ended && follower->config->stop_signal && status->iteration < status->end_iteration)
         *follower->config->stop_signal = follower->stop_signal;
@@ -149,8 +149,7 @@ static int follow(struct follower *follower, struct mn_error *err) {
     }
 }
 
-/* Only the job's owner is told; it has succeeded whatever happens here. */
-static void warn_of_strayed_outputs(const struct mn_remote *remote) {
+void mn_warn_of_strayed_outputs(const struct mn_remote *remote) {
     struct mn_artifact_client *line;
     struct mn_artifact_listing listing;
     struct mn_error ignored;
@@ -185,7 +184,8 @@ int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err) {
     int code = follow(&follower, err);
     mn_progress_free(follower.progress);
     mn_artifacts_hang_up(follower.artifacts);
-    if (code == MN_OK && !config->local && !config->fetch_folder) warn_of_strayed_outputs(remote);
+    if (code == MN_OK && !config->local && !config->fetch_folder)
+        mn_warn_of_strayed_outputs(remote);
     if (code != MN_OK || !config->fetch_folder) return code;
     if (mn_fetch_quietly(remote->cluster_path, remote->job, config->fetch_folder, err) == MN_OK)
         return MN_OK;

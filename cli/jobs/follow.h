@@ -23,6 +23,9 @@ struct mn_follow_config {
 /* Fails, with the job's reason, unless the job succeeded. */
 int mn_follow_job(const struct mn_follow_config *config, struct mn_error *err);
 
+/* Says if the ended job has outputs that did not reach its --output. Only its owner is told. */
+void mn_warn_of_strayed_outputs(const struct mn_remote *remote);
+
 /* Shows a training job's iteration, loss and speed, once it has any. Makes `*progress` then,
  * counting from `first`. */
 void mn_follow_show_training(struct mn_progress **progress, const Mn__JobStatus *status,

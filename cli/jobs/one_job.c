@@ -44,6 +44,10 @@ int mn_command_wait(int argc, char **argv, struct mn_error *err) {
     return mn_remote_run(usage, MN_TAKES_JOB, await_end, argc, argv, err);
 }
 
+static bool has_delivered(const Mn__JobStatus *status) {
+    return !status->is_delivering;
+}
+
 static int cancel(struct mn_remote *remote, struct mn_error *err) {
     const Mn__Response *response;
     MN_TRY(mn_remote_ask(remote, MN_REQUEST(CANCEL, cancel, remote->job), &response, err));
@@ -51,6 +55,10 @@ static int cancel(struct mn_remote *remote, struct mn_error *err) {
     if (response->job->state != MN__JOB_STATUS__STATE__CANCELLED)
         return mn_fail(err, MN_EINVAL, "job %" PRIu64 " has already %s", remote->job,
                        mn_job_state_name(response->job->state));
+    bool delivers = response->job->is_delivering;
+    MN_TRY(mn_remote_await(remote, has_delivered, "deliver its stopped tasks' outputs", &response,
+                           err));
+    if (delivers) mn_warn_of_strayed_outputs(remote);
     mn_job_status_print(response->job, remote->as_json);
     return MN_OK;
 }

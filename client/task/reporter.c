@@ -200,6 +200,7 @@ bool mn_reporter_accept(struct mn_reporter *reporter, const Mn__TaskOrders *orde
     reporter->starting_workers = orders->starting_workers;
     reporter->missing_workers = orders->missing_workers;
     reporter->is_job_finished |= orders->is_finished;
+    if (orders->has_model) reporter->report.model = NULL;
     reporter->is_recalled = orders->is_recalled;
     reporter->is_patient = orders->is_patient;
     reporter->is_known_to_have_left = orders->has_left;

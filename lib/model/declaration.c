@@ -8,6 +8,9 @@
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
 
+/* So that it fits a frame beside the largest shard map and checkpoint. */
+enum { MAX_DECLARATION_BYTES = MN_MAX_CONTROL_BYTES / 2 };
+
 /* 128 GiB, whose shard map still fits a frame. */
 static const uint64_t max_values = UINT64_C(1) << 35;
 static const uint64_t max_iterations = UINT64_C(1) << 48;
@@ -106,6 +109,12 @@ int mn_declaration_check(const Mn__Model *model, struct mn_error *err) {
                        model->first_iteration, model->end_iteration);
     if (model->n_cut_periods > MN_MAX_CUT_PERIODS)
         return mn_fail(err, MN_EINVAL, "more than %d cut periods", MN_MAX_CUT_PERIODS);
+    size_t bytes = mn__model__get_packed_size(model);
+    if (bytes > MAX_DECLARATION_BYTES)
+        return mn_fail(err, MN_EINVAL,
+                       "the names and shapes of the model's tensors take %zu MB, and %d MB is the "
+                       "most; give them shorter names",
+                       bytes >> 20, MAX_DECLARATION_BYTES >> 20);
     uint64_t room = max_values;
     for (size_t i = 0; i < model->n_tensors; i++) {
         MN_TRY(check_tensor(model->tensors[i], room, err));

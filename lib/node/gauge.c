@@ -1,10 +1,14 @@
 #include "lib/node/gauge.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include "lib/base/log.h"
 #include "lib/base/memory.h"
 #include "lib/base/usage.h"
 #include "lib/node/gpu_gauge.h"
@@ -99,11 +103,26 @@ static void measure_process(struct mn_gauge *gauge, int64_t now_ms) {
     gauge->process_ms = process_ms;
 }
 
+/* A few are tried, since callers that are turned away free some now and then. */
+static void check_descriptors(Mn__Usage *usage) {
+    enum { SPARE = 3 };
+    int spares[SPARE], count = 0;
+    while (count < SPARE && (spares[count] = open("/", O_PATH | O_CLOEXEC)) >= 0) count++;
+    struct rlimit limit;
+    bool is_reached = count < SPARE && errno == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0;
+    while (count > 0) close(spares[--count]);
+    if (is_reached && !usage->has_reached_file_limit)
+        mn_log("this process " MN_FILE_LIMIT_FORMAT, (uint64_t)limit.rlim_cur);
+    usage->has_reached_file_limit = is_reached;
+    usage->reached_file_limit = is_reached ? limit.rlim_cur : 0;
+}
+
 void mn_gauge_update(struct mn_gauge *gauge, int64_t now_ms) {
     if (gauge->measured_ms && now_ms < gauge->measured_ms + PERIOD_MS) return;
     measure_cpu(gauge);
     measure_memory(&gauge->usage);
     measure_process(gauge, now_ms);
+    check_descriptors(&gauge->usage);
     if (gauge->gpus) mn_gpu_gauge_read(gauge->gpus, &gauge->usage);
     gauge->measured_ms = now_ms;
 }

@@ -3,6 +3,11 @@
 
 #include "proto/message.h"
 
+/* Of a process whose Usage has `reached_file_limit`. */
+#define MN_FILE_LIMIT_FORMAT                                                                       \
+    "has reached its limit of %" PRIu64 " open files, so new connections wait; raise the hard "    \
+    "limit (ulimit -Hn, or systemd's LimitNOFILE)"
+
 struct mn_gauge;
 
 /* GPUs are read through NVML if it is installed, on a thread, since a driver can hang. Call it

@@ -97,7 +97,8 @@ static struct watched open_socket(struct mn_channel *channel, int type,
     struct watched watched = {socket, -1, true};
     if (!socket) return watched;
     zmq_getsockopt(socket, ZMQ_FD, &watched.fd, &(size_t){sizeof watched.fd});
-    int64_t frame_bytes = MN_MAX_FRAME_BYTES;
+    int64_t frame_bytes =
+        channel->is_scheduler || type == ZMQ_DEALER ? MN_MAX_CONTROL_BYTES : MN_MAX_FRAME_BYTES;
     zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes);
     set_option(socket, ZMQ_LINGER, 0);
     set_option(socket, ZMQ_TCP_KEEPALIVE, 1); /* nothing else tells of a vanished host */

@@ -183,6 +183,17 @@ bool mn_cluster_follow(struct mn_cluster *cluster) {
 }
 
 int mn_private_json_write(const char *path, json_t *root, struct mn_error *err) {
+    /* A scheduler writes its files at each start, which must work on a full disk too. */
+    struct stat info;
+    bool is_private =
+        lstat(path, &info) == 0 && info.st_mode == (S_IFREG | 0600) && info.st_uid == geteuid();
+    json_t *present = is_private ? json_load_file(path, 0, NULL) : NULL;
+    bool is_same = json_equal(present, root);
+    json_decref(present);
+    if (is_same) {
+        json_decref(root);
+        return MN_OK;
+    }
     struct mn_output output;
     int code = mn_output_open(&output, path, 0600, err);
     if (code == MN_OK) {

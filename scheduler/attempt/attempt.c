@@ -184,6 +184,9 @@ void mn_attempt_vacate(struct mn_attempt *attempt, uint32_t rank, Mn__TaskStatus
     status->has_ended_ms = true;
     status->ended_ms = time_ms;
     mn_replace_text(&status->reason, mn_copy_text(reason));
+    struct mn_node *worker = attempt->slots[rank].worker;
+    if (state == MN__TASK_STATUS__STATE__STOPPED && !worker->is_dead)
+        mn_node_note_stopping(worker, attempt->info->id);
     reserve(attempt, rank, -1);
     unlist(attempt, rank);
     free(attempt->slots[rank].failure.how);

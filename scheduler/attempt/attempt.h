@@ -32,7 +32,7 @@ struct mn_slot {
     int64_t heard_ms;
     uint64_t session, report_sequence, latest_fact, known_generation, reached_barriers;
     bool is_ready, has_left, awaits_offers;
-    bool awaits_orders;
+    bool awaits_orders, has_declared;
     bool is_newly_heard; /* and the job's record may not say so yet */
 
     /* The steps that it holds; see unsaved_steps.h. */

@@ -14,6 +14,17 @@ int64_t mn_node_crowding_ms(const struct mn_node *worker) {
     return MN_MAX(tasks_per_core - EASY_TASKS_PER_CORE, 0) * TURN_MS;
 }
 
+bool mn_node_is_stopping(const struct mn_node *worker, uint64_t job) {
+    for (size_t i = 0; i < worker->stopping_count; i++)
+        if (worker->stopping_jobs[i] == job) return true;
+    return false;
+}
+
+void mn_node_note_stopping(struct mn_node *worker, uint64_t job) {
+    if (!mn_node_is_stopping(worker, job))
+        MN_APPEND(worker->stopping_jobs, worker->stopping_count, job);
+}
+
 static void free_node(struct mn_node *node) {
     mn_message_free(node->report);
     mn_message_free(node->usage);
@@ -25,6 +36,7 @@ static void free_node(struct mn_node *node) {
     free(node->fault);
     free(node->sole_user);
     free(node->tasks);
+    free(node->stopping_jobs);
     free(node);
 }
 
@@ -77,6 +89,7 @@ struct mn_node *mn_roster_load(struct mn_roster *roster, const Mn__NodeRecord *r
 static void set_dead(struct mn_roster *roster, struct mn_node *node, bool is_dead, const char *how,
                      struct mn_outbox *outbox) {
     node->is_dead = is_dead;
+    if (is_dead) node->stopping_count = 0;
     roster->supply++;
     roster->version += mn_node_is_server(node);
     mn_outbox_log(outbox, "%s %s", node->name, how);

@@ -24,11 +24,14 @@ struct mn_node {
     Mn__Usage *usage;
     uint32_t load;                /* the tasks or shards that jobs have placed on it */
     struct mn_placed_task *tasks; /* those of a worker */
-    uint64_t chunks;              /* in those shards */
-    uint64_t booked_bytes;        /* for those shards */
-    Mn__ServerReport *report;     /* a server's latest, without its parts */
-    Mn__ServerReport *parts;      /* the latest that listed them */
-    uint32_t parts_to_copy;       /* see NodeStatus, and jobs/copies.h */
+    uint64_t *stopping_jobs; /* with tasks here that are no longer wanted, and have yet to end */
+    size_t stopping_count;
+    int64_t specs_due_ms;     /* a server is sent no ShardSpec before this */
+    uint64_t chunks;          /* in those shards */
+    uint64_t booked_bytes;    /* for those shards */
+    Mn__ServerReport *report; /* a server's latest, without its parts */
+    Mn__ServerReport *parts;  /* the latest that listed them */
+    uint32_t parts_to_copy;   /* see NodeStatus, and jobs/copies.h */
     char *copy_failure;
     bool is_dead, is_draining;
     bool needs_orders;
@@ -71,6 +74,9 @@ static inline bool mn_node_serves(const struct mn_node *worker, const char *user
 /* How much longer than --node-timeout the processes on a worker's host may be silent. With many
  * tasks to a core, each waits that long for its turn. */
 int64_t mn_node_crowding_ms(const struct mn_node *worker);
+
+bool mn_node_is_stopping(const struct mn_node *worker, uint64_t job);
+void mn_node_note_stopping(struct mn_node *worker, uint64_t job);
 
 void mn_roster_release(struct mn_roster *roster);
 struct mn_node *mn_roster_find(const struct mn_roster *roster, uint64_t id);

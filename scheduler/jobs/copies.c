@@ -23,6 +23,11 @@ struct mn_copy {
     int64_t retry_ms;
 };
 
+struct mn_surplus {
+    Mn__PartKey key;
+    uint64_t server;
+};
+
 struct holding {
     const Mn__PartKey *key;
     struct mn_node *server;
@@ -38,7 +43,7 @@ struct plan {
     const struct mn_history *history;
     const struct mn_job_context *context;
     size_t wanted_copies;
-    bool awaits_servers;
+    bool awaits_servers, may_trim;
     size_t *busy; /* for each node of the roster, the copies to it */
 };
 
@@ -78,6 +83,7 @@ static void free_copy(struct mn_copy *copy) {
 void mn_copies_release(struct mn_copies *copies) {
     for (size_t i = 0; i < copies->count; i++) free_copy(copies->items[i]);
     free(copies->items);
+    free(copies->surplus);
 }
 
 /* Returns whether it is still under way. */
@@ -191,6 +197,84 @@ static struct mn_copy *tend(const struct plan *plan, struct part part, struct mn
     return begin(plan, part, live, copy);
 }
 
+/* Lists all but two of the part's lasting copies, and returns whether there are such. The server
+ * with the lowest id always keeps its own, so no mix of late orders and new ones leaves none. The
+ * second is on another host if there is one. */
+static bool trim(const struct plan *plan, struct part part, struct mn_copies *next) {
+    _Static_assert(MN_WRITERS == 2, "two are kept");
+    const struct mn_node *first = NULL, *second = NULL;
+    size_t lasting = 0;
+    for (size_t i = 0; i < part.count; i++) {
+        const struct mn_node *node = part.holdings[i].server;
+        if (!is_lasting(node, plan->context)) continue;
+        if (lasting++ == 0)
+            first = node;
+        else if (!second || (strcmp(second->record.host, first->record.host) == 0 &&
+                             strcmp(node->record.host, first->record.host) != 0))
+            second = node;
+    }
+    if (lasting <= MN_WRITERS) return false;
+    for (size_t i = 0; i < part.count && plan->may_trim; i++) {
+        struct mn_node *node = part.holdings[i].server;
+        if (!is_lasting(node, plan->context) || node == first || node == second) continue;
+        MN_APPEND(next->surplus, next->surplus_count,
+                  (struct mn_surplus){*part.holdings->key, node->record.id});
+    }
+    return true;
+}
+
+static int compare_surplus(const void *first, const void *second) {
+    const struct mn_surplus *a = first, *b = second;
+    int order = compare_keys(&a->key, &b->key);
+    return order ? order : (a->server > b->server) - (a->server < b->server);
+}
+
+bool mn_copies_is_surplus(const struct mn_copies *copies, const struct mn_node *server,
+                          const Mn__PartKey *key) {
+    struct mn_surplus wanted = {*key, server->record.id};
+    return copies->surplus_count &&
+           bsearch(&wanted, copies->surplus, copies->surplus_count, sizeof wanted, compare_surplus);
+}
+
+/* A job that is being restored may be reading any copy. */
+static bool is_any_job_restoring(const struct mn_history *history) {
+    for (size_t i = 0; i < history->count; i++) {
+        const struct mn_job *job = history->entries[i].job;
+        if (job && job->recovery.shard_spec.restore) return true;
+    }
+    return false;
+}
+
+/* The ids of the checkpoints, one for each file that is to stay, in order. */
+struct files {
+    uint64_t *ids;
+    size_t count;
+};
+
+static int compare_ids(const void *first, const void *second) {
+    uint64_t a = *(const uint64_t *)first, b = *(const uint64_t *)second;
+    return (a > b) - (a < b);
+}
+
+static size_t count_files(const void *context, uint64_t checkpoint) {
+    const struct files *files = context;
+    const uint64_t *first = bsearch(&checkpoint, files->ids, files->count, sizeof checkpoint,
+                                    compare_ids),
+                   *end = first;
+    if (!first) return 0;
+    while (first > files->ids && first[-1] == checkpoint) first--;
+    while (end < files->ids + files->count && *end == checkpoint) end++;
+    return (size_t)(end - first);
+}
+
+static void list_files(struct part part, struct files *files) {
+    for (size_t i = 0, live = 0; i < part.count && live < MN_WRITERS; i++) {
+        if (part.holdings[i].server->is_dead) continue;
+        files->ids[files->count++] = part.holdings->key->checkpoint;
+        live++;
+    }
+}
+
 /* Sorted. Free it. */
 static struct holding *list_holdings(const struct mn_roster *roster, size_t *count) {
     size_t room = 0;
@@ -240,12 +324,13 @@ static void survey_servers(struct plan *plan, int64_t listening_since_ms) {
     plan->wanted_copies = MN_MAX(MN_MIN(writers, MN_WRITERS), 1);
 }
 
-void mn_copies_plan(struct mn_copies *copies, const struct mn_history *history,
+void mn_copies_plan(struct mn_copies *copies, struct mn_history *history,
                     int64_t listening_since_ms, const struct mn_job_context *context) {
     const struct mn_roster *roster = context->roster;
     if (context->now_ms < copies->due_ms && copies->roster_version == roster->version) return;
     struct plan plan = {history, context, .busy = mn_alloc(roster->count, sizeof *plan.busy)};
     survey_servers(&plan, listening_since_ms);
+    plan.may_trim = !plan.awaits_servers && !is_any_job_restoring(history);
     for (size_t i = 0; i < copies->count; i++) {
         struct mn_copy *copy = copies->items[i];
         if (!copy->order || !settle(copy, context)) continue;
@@ -256,7 +341,8 @@ void mn_copies_plan(struct mn_copies *copies, const struct mn_history *history,
     size_t count, old = 0;
     struct holding *all = list_holdings(roster, &count);
     struct mn_copies next = {.roster_version = roster->version};
-    bool is_short = false;
+    struct files files = {.ids = mn_alloc(count, sizeof *files.ids)};
+    bool is_short = false; /* of copies, or over */
     for (size_t first = 0, end = 0; first < count; first = end) {
         const Mn__PartKey *key = all[first].key;
         while (end < count && compare_keys(all[end].key, key) == 0) end++;
@@ -266,7 +352,13 @@ void mn_copies_plan(struct mn_copies *copies, const struct mn_history *history,
         struct mn_copy *copy = tend(&plan, (struct part){all + first, end - first},
                                     has_copy ? copies->items[old++] : NULL, &is_short);
         if (copy) MN_APPEND(next.items, next.count, copy);
+        is_short |= trim(&plan, (struct part){all + first, end - first}, &next);
+        list_files((struct part){all + first, end - first}, &files);
     }
+    qsort(files.ids, files.count, sizeof *files.ids, compare_ids);
+    mn_history_count_copies(history, count_files, &files);
+    free(files.ids);
+    free(copies->surplus);
     while (old < copies->count) free_copy(copies->items[old++]);
     next.due_ms = is_short ? context->now_ms + MN_HEARTBEAT_MS : MN_NEVER;
     free(copies->items);

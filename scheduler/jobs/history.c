@@ -53,8 +53,10 @@ void mn_history_retire(struct mn_history *history, struct mn_job *job) {
     const Mn__Checkpoint *checkpoint = mn_checkpoints_newest(&job->checkpoints);
     if (checkpoint) {
         entry->chain = mn_alloc(checkpoint->n_bases + 2, sizeof *entry->chain);
-        for (size_t i = 0; i <= checkpoint->n_bases; i++)
-            entry->chain[i] = mn_checkpoint_link(checkpoint, i)->id;
+        for (size_t i = 0; i <= checkpoint->n_bases; i++) {
+            const Mn__Checkpoint *link = mn_checkpoint_link(checkpoint, i);
+            entry->chain[i] = (struct mn_kept_link){link->id, link->bytes, link->files};
+        }
         history->kept_bytes += entry->checkpoint_bytes = mn_manifest_bytes(checkpoint);
     }
     history->retired_count++;
@@ -99,9 +101,24 @@ void mn_history_count_files(struct mn_history *history, uint64_t id, uint64_t by
     entry->file_bytes = bytes;
 }
 
+void mn_history_count_copies(struct mn_history *history,
+                             size_t (*count_files)(const void *context, uint64_t checkpoint),
+                             const void *context) {
+    for (struct mn_entry *entry = history->entries; entry < history->entries + history->count;
+         entry++) {
+        uint64_t bytes = 0;
+        for (const struct mn_kept_link *link = entry->chain; link && link->id; link++) {
+            size_t files = MN_MAX(count_files(context, link->id), link->files);
+            bytes += link->files ? link->bytes * files / link->files : link->bytes;
+        }
+        history->kept_bytes += bytes - entry->checkpoint_bytes;
+        entry->checkpoint_bytes = bytes;
+    }
+}
+
 static bool keeps_checkpoint(const struct mn_entry *entry, uint64_t id) {
-    for (const uint64_t *link = entry->chain; link && *link; link++)
-        if (*link == id) return true;
+    for (const struct mn_kept_link *link = entry->chain; link && link->id; link++)
+        if (link->id == id) return true;
     return entry->job && mn_checkpoints_need(&entry->job->checkpoints, id);
 }
 

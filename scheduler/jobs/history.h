@@ -9,7 +9,10 @@ struct mn_entry {
     struct mn_job *job; /* until it has ended and is stored */
     char *labels;       /* its user, queue and name, one string after another */
     uint64_t ended_ms;
-    uint64_t *chain; /* the ids of its last checkpoint's links, then 0; or NULL */
+    struct mn_kept_link {
+        uint64_t id, bytes;
+        uint32_t files; /* that were written, and have those bytes */
+    } * chain;          /* its last checkpoint's, ending with an id of 0; or NULL */
     uint64_t checkpoint_bytes, file_bytes;
     Mn__JobStatus__State last_state;
 };
@@ -45,6 +48,12 @@ uint64_t mn_history_forget_one(struct mn_history *history, bool spares_latest);
 
 /* Only for a job that has been retired. */
 void mn_history_count_files(struct mn_history *history, uint64_t id, uint64_t bytes);
+
+/* Copies that were made after a checkpoint was written count too. `count_files` says how many files
+ * the checkpoint with that id now has. */
+void mn_history_count_copies(struct mn_history *history,
+                             size_t (*count_files)(const void *context, uint64_t checkpoint),
+                             const void *context);
 
 /* Whether its own job, or one that went on from that, may still need the part. */
 bool mn_history_keeps_part(const struct mn_history *history, const Mn__PartKey *key);

@@ -11,13 +11,17 @@
 #include "lib/control/totals.h"
 #include "scheduler/training/inheritance.h"
 
+enum dismissal { REFUSED, OTHER_MODEL, STOPPED, JOB_ENDED };
+
 /* Tells a task that it is part of no running job. If that is lost, its next report gets the same.
  */
-static void dismiss(uint64_t peer, const char *reason, bool do_models_differ,
+static void dismiss(uint64_t peer, const char *reason, enum dismissal kind,
                     const struct mn_job_context *context) {
     Mn__TaskOrders orders = {MN_MESSAGE(task_orders), .sequence = ++*context->serial,
                              .dismissal = (char *)reason};
-    orders.has_do_models_differ = orders.do_models_differ = do_models_differ;
+    orders.has_do_models_differ = orders.do_models_differ = kind == OTHER_MODEL;
+    orders.has_is_stopped = orders.is_stopped = kind >= STOPPED;
+    orders.has_has_job_ended = orders.has_job_ended = kind == JOB_ENDED;
     mn_outbox_send(context->outbox, peer, MN_ENVELOPE(TASK_ORDERS, task_orders, &orders));
 }
 
@@ -92,6 +96,8 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct census *
                              .main_rank = attempt->main_rank,
                              .has_has_left = slot->steps.may_exit,
                              .has_left = slot->steps.may_exit,
+                             .has_has_model = slot->has_declared,
+                             .has_model = slot->has_declared,
                              .has_is_patient = true,
                              .is_patient = job->info.current.is_builtin,
                              .has_iteration = true,
@@ -235,6 +241,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     struct mn_training *training = &job->training;
     struct mn_slot *slot = &job->attempt.slots[rank];
     if (report->model) MN_TRY(hear_model(job, report->model, context, err));
+    slot->has_declared = report->model != NULL;
     slot->known_generation = report->generation;
     slot->is_ready = report->is_ready;
     slot->reached_barriers = report->reached_barriers;
@@ -303,7 +310,10 @@ bool mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
     int rank = job ? mn_attempt_find(&job->attempt, report->task) : MN_NO_RANK;
     const char *reason = refusal(job, rank, report);
     if (reason) {
-        dismiss(peer, reason, job && reason == job->attempt.mismatch, context);
+        enum dismissal kind = job && reason == job->attempt.mismatch ? OTHER_MODEL : REFUSED;
+        if (job && rank == MN_NO_RANK)
+            kind = mn_job_is_running(job) || mn_job_is_queued(job) ? STOPPED : JOB_ENDED;
+        dismiss(peer, reason, kind, context);
         return false;
     }
     struct mn_slot *slot = &job->attempt.slots[rank];
@@ -326,11 +336,11 @@ bool mn_sessions_hear(struct mn_job *job, uint64_t peer, const Mn__TaskReport *r
         job->attempt.mismatch = mn_copy_text(err.text);
         job->attempt.mismatch_ms = context->now_ms;
         MN_EACH_WORKER_SLOT (other, &job->attempt)
-            if (other->peer) dismiss(other->peer, err.text, true, context);
+            if (other->peer) dismiss(other->peer, err.text, OTHER_MODEL, context);
     } else {
         mn_job_fail_task(job, (uint32_t)rank,
                          (struct mn_task_failure){.how = err.text, .cause = err.text}, context);
-        if (!job->attempt.slots) dismiss(peer, err.text, false, context);
+        if (!job->attempt.slots) dismiss(peer, err.text, REFUSED, context);
     }
     return false;
 }

@@ -8,6 +8,7 @@
 #include "lib/base/memory.h"
 #include "lib/base/text.h"
 #include "lib/model/plan.h"
+#include "lib/node/gauge.h"
 #include "scheduler/jobs/sessions.h"
 #include "scheduler/jobs/task_failure.h"
 
@@ -279,6 +280,17 @@ static void supervise_model(struct mn_job *job, int64_t heard_since_ms,
         mn_checkpoints_supervise(&job->checkpoints, recovery->health == MN_WHOLE, context);
 }
 
+/* Tasks that such a server cannot admit would otherwise wait with no cause. */
+static void explain_file_limit(struct mn_job *job) {
+    const struct mn_shard_map *map = job->training.map;
+    for (size_t i = 0; map && !*job->info.reason && i < map->message.n_servers; i++) {
+        const struct mn_node *server = map->members[i].server;
+        if (server->usage && server->usage->has_reached_file_limit)
+            mn_job_explain(&job->info, "%s " MN_FILE_LIMIT_FORMAT, server->name,
+                           server->usage->reached_file_limit);
+    }
+}
+
 void mn_supervise_job(struct mn_job *job, int64_t heard_since_ms,
                       const struct mn_job_context *context) {
     struct mn_job_info *info = &job->info;
@@ -293,5 +305,6 @@ void mn_supervise_job(struct mn_job *job, int64_t heard_since_ms,
     supervise_tasks(job, heard_since_ms, context);
     if (mn_job_is_running(job) && job->training.layout)
         supervise_model(job, heard_since_ms, context);
+    if (mn_job_is_running(job)) explain_file_limit(job);
     if (mn_job_is_running(job)) mn_sessions_inform(job, context);
 }

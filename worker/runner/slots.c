@@ -26,6 +26,7 @@ enum {
     DELIVERY_MS = 3600000, /* and for a command's outputs; the runner gives up if they are stuck */
     LOOK_US = 1000,
     DISK_MS = 1000,
+    TURN_MS = 50,    /* of starting or reaping processes, between looks at the heartbeat */
     FAULT_MS = 3000, /* the least that a fault lasts, since no check sees every cause */
 };
 
@@ -49,6 +50,7 @@ struct mn_slots {
     struct slot *items;
     struct mn_error fault; /* why no task can start, unless its code is MN_OK */
     int64_t check_ms;
+    bool has_more_actions, has_more_children; /* a turn was too short for them */
 };
 
 static void start_sweeper(const char *const *folders, size_t count) {
@@ -279,11 +281,16 @@ static void check_disk(struct mn_slots *slots) {
 
 void mn_slots_act(struct mn_slots *slots) {
     check_disk(slots);
-    for (struct mn_worker_action action; mn_worker_next_action(slots->worker, &action);) {
+    if (slots->has_more_children) mn_slots_listen(slots);
+    int64_t end_ms = mn_now_ms() + TURN_MS;
+    slots->has_more_actions = false;
+    for (struct mn_worker_action action;
+         !slots->has_more_actions && mn_worker_next_action(slots->worker, &action);) {
         if (action.order)
             start(slots, action.slot, action.order);
         else
             stop(&slots->items[action.slot]);
+        slots->has_more_actions = mn_now_ms() >= end_ms;
     }
     int64_t now_ms = mn_now_ms();
     for (uint32_t i = 0; i < slots->options->slots; i++) {
@@ -317,7 +324,9 @@ void mn_slots_listen(struct mn_slots *slots) {
     for (uint32_t i = 0; i < slots->options->slots; i++)
         if (slots->items[i].pid) hear(slots, i);
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    int64_t end_ms = mn_now_ms() + TURN_MS;
+    slots->has_more_children = false;
+    for (pid_t pid; !slots->has_more_children && (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
         for (uint32_t i = 0; i < slots->options->slots; i++) {
             if (slots->items[i].pid != pid) continue;
             hear(slots, i);
@@ -332,7 +341,12 @@ void mn_slots_listen(struct mn_slots *slots) {
                 own.failure = "the task's runner failed; the worker's log says why";
             vacate(slots, i, slots->items[i].end ? *slots->items[i].end : own);
         }
+        slots->has_more_children = mn_now_ms() >= end_ms;
     }
+}
+
+bool mn_slots_have_more(const struct mn_slots *slots) {
+    return slots->has_more_actions || slots->has_more_children;
 }
 
 void mn_slots_free(struct mn_slots *slots) {

@@ -23,3 +23,7 @@ void mn_slots_listen(struct mn_slots *slots);
 
 /* Does what the core wants done. */
 void mn_slots_act(struct mn_slots *slots);
+
+/* On a busy host each start of a process takes long, so a call of mn_slots_act or mn_slots_listen
+ * does only a turn's worth. If there is more, send any heartbeat that is due, and act again. */
+bool mn_slots_have_more(const struct mn_slots *slots);

@@ -65,7 +65,7 @@ def test_a_members_nonsense_gets_an_error_and_harms_nothing(cluster, trust):
             assert "too many frames" in peer.refusal(REQUEST, b"1", b"2")
             assert "not for" in peer.refusal(PREFIX + encode({21: {1: 1, 2: True}}))
             # ZeroMQ hangs up on an oversized frame without reading it.
-            peer.socket.send_multipart([REQUEST, bytes(9 << 20)])
+            peer.socket.send_multipart([REQUEST, bytes((9 if address else 65) << 20)])
             peer.events_until(zmq.EVENT_DISCONNECTED)
 
     sender = {1: run.id, 2: 1, 3: 2**62, 4: 0}

@@ -99,7 +99,8 @@ static char *read_text(const char *path, size_t limit_bytes, size_t *bytes) {
 static void hide_if_keys(void *rules, const char *path) {
     struct stat info;
     size_t bytes;
-    bool is_plain = stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    bool is_plain =
+        stat(path, &info) == 0 && S_ISREG(info.st_mode) && info.st_size <= CLUSTER_FILE_BYTES;
     char *text = is_plain ? read_text(path, CLUSTER_FILE_BYTES, &bytes) : NULL;
     if (text && strstr(text, "\"monsoon-cluster\"")) mn_path_rules_set(rules, path, MN_HIDDEN);
     free(text);
@@ -120,6 +121,19 @@ static void hide_cluster_file(struct mn_path_rules *rules, const char *path) {
     if (found.gl_pathc) hide_state(rules, folder);
     globfree(&found);
     free(folder);
+}
+
+/* Where an operator is likely to have left a copy. In the folders below, only the usual names are
+ * tried, since one of them may be a data set of a million files. */
+static void hide_copies(struct mn_path_rules *rules) {
+    const char *const places[] = {home(0),    home(1), ".",    "/tmp",
+                                  "/var/tmp", "/etc",  "/srv", "/opt"};
+    const char *const patterns[] = {"*.json*", "{*,.[!.]*,.config/*}/{cluster,scheduler}.json"};
+    for (size_t i = 0; i < MN_COUNT(places) * MN_COUNT(patterns); i++) {
+        glob_t found = find(places[i / MN_COUNT(patterns)], patterns[i % MN_COUNT(patterns)]);
+        for (size_t j = 0; j < found.gl_pathc; j++) hide_if_keys(rules, found.gl_pathv[j]);
+        globfree(&found);
+    }
 }
 
 /* One of the files in /proc that hold words ended by NULs. */
@@ -194,6 +208,7 @@ void mn_hide_nodes(struct mn_path_rules *rules, const char *cluster_path,
             "{etc/monsoon,var/lib/monsoon/{scheduler,server,worker},tmp/monsoon-tasks-*}",
             MN_HIDDEN);
     set_in_homes(rules, ".config/monsoon", MN_HIDDEN);
+    hide_copies(rules);
     for (int which = 0; which < 2; which++) mn_key_files_visit(home(which), hide_if_keys, rules);
     const char *settings = getenv("XDG_CONFIG_HOME");
     if (settings && *settings) set_all(rules, settings, "monsoon", MN_HIDDEN);
