@@ -1,4 +1,4 @@
-"""Push-pull beside ps-lite, and what many workers, encryption, a replica and size cost.
+"""Push-pull beside ps-lite, and what many workers, a replica and size cost.
 
 ps-lite is a copy that the user has built, with its `include` folder and its `libps.a`. ps_lite.cpp
 is compiled against that, and each work first gets a search for ps-lite's fastest settings.
@@ -17,7 +17,8 @@ from peers.training import Setup
 
 SECONDS = 0.6
 WIDTH, TABLE_ROWS = 64, 1_000_000
-TRUSTED_TCP = ("--transport=tcp", "--trusted-network")
+ENCRYPTED_TCP = ("--transport=tcp",)
+TRUSTED_TCP = (*ENCRYPTED_TCP, "--trusted-network")
 
 Figures = dict[str, float]
 
@@ -130,13 +131,17 @@ def beside_ps_lite(works: Sequence[Work], setup: Setup) -> list[Row]:
     for work in works:
         unit = "µs" if work.is_latency else "GB/s"
         best, best_over_tcp = fastest_settings(driver, work)
-        near = new_row(f"{work.name}, one host", "ps-lite", unit)
-        far = new_row(f"{work.name}, trusted TCP", "ps-lite", unit)
+        paths = {"one host": (), "trusted TCP": TRUSTED_TCP, "encrypted TCP": ENCRYPTED_TCP}
+        if not (work.is_sparse or work.is_latency):
+            paths["encrypted TCP, bf16"] = (*ENCRYPTED_TCP, "--codec=bf16")
+        found = {name: new_row(f"{work.name}, {name}", "ps-lite", unit) for name in paths}
         for _ in range(setup.repeats):
-            for row, flags, settings in ((near, (), best), (far, TRUSTED_TCP, best_over_tcp)):
-                row["ours"].append(work.figure(run_ours(setup.monsoon, [*work.flags(), *flags])))
-                row["peer"].append(work.figure(run_peer(driver, work, settings)))
-        rows += [near, far]
+            for name, flags in paths.items():
+                ours = run_ours(setup.monsoon, [*work.flags(), *flags])
+                found[name]["ours"].append(work.figure(ours))
+                peer = run_peer(driver, work, best_over_tcp if flags else best)
+                found[name]["peer"].append(work.figure(peer))
+        rows += found.values()
     return rows
 
 
@@ -170,10 +175,11 @@ def scale(setup: Setup) -> list[Row]:
 
 def safety(setup: Setup) -> list[Row]:
     rows = []
-    for work in (LENET, SPARSE):
-        row = new_row(f"{work.name}, encrypted TCP", "trusted TCP", "GB/s")
-        rows.append(beside_itself(setup, row, work, ["--transport=tcp"], TRUSTED_TCP))
-    for name, path in (("one host", ()), ("trusted TCP", TRUSTED_TCP)):
+    for name, path in (
+        ("one host", ()),
+        ("trusted TCP", TRUSTED_TCP),
+        ("encrypted TCP", ENCRYPTED_TCP),
+    ):
         row = new_row(f"{LENET.name}, two replicas, {name}", "one replica", "GB/s")
         flags = ["--servers=2", *path]
         rows.append(beside_itself(setup, row, LENET, [*flags, "--replicas=2"], flags))
