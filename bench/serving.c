@@ -202,7 +202,8 @@ static void race(uint16_t port) {
             times_us[turn % 2][turn / 2 * READS_IN_TURN + i] = mn_now_us() - began_us;
             for (size_t row = i % 10; row < BATCH; row += 10) {
                 make_row(ids[row], right);
-                if (memcmp(rows + row * width, right, width * sizeof(float))) die("a wrong row");
+                if (memcmp(rows + row * width, right, width * sizeof(float)) != 0)
+                    die("a wrong row");
             }
         }
     printf("{");

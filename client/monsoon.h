@@ -678,7 +678,8 @@ struct monsoon_changes {
 };
 
 /* Gives what has changed after the page with that cursor; with NULL, from an empty table on. No
- * change is missed, but a row may come again. */
+ * change is missed, but a row may come again. A reader keeps one place in each table, so two copies
+ * of one table need two readers. */
 MONSOON_API int monsoon_reader_changes(struct monsoon_reader *reader, const char *table,
                                        const char *cursor, struct monsoon_changes *page,
                                        int timeout_ms);

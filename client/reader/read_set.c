@@ -155,7 +155,7 @@ int64_t mn_read_set_flush(struct mn_read_set *set, const struct mn_locator *loca
 
 static void take_payload(struct mn_read_item *item, const struct mn_event *event) {
     const char *payload = (const char *)event->payload;
-    if (item->ids) {
+    if (item->target && item->ids) {
         size_t row_bytes = item->bytes / item->id_count;
         for (size_t i = 0; i < item->id_count; i++)
             memcpy(item->target + item->places[i] * row_bytes, payload + i * row_bytes, row_bytes);

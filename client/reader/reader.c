@@ -34,8 +34,7 @@ struct call {
     uint32_t table;
     uint64_t generation; /* that its Reads are of; 0 until it has some */
     uint64_t store;      /* the view's, at that time */
-    bool has_doubted;
-    int64_t confirm_us; /* it needs the answer to a query from then or later */
+    int64_t confirm_us;  /* it needs the answer to a query from then or later */
 };
 
 struct monsoon_reader {
@@ -225,10 +224,8 @@ static int hear_servers(struct monsoon_reader *reader, int64_t now_us, int64_t u
     int64_t resend_ms = mn_read_set_flush(reads, locator, now_ms, &reader->outbox);
     mn_channel_send(reader->servers, &reader->outbox, false);
     bool is_quiet = now_ms >= reads->quiet_since_ms + QUIET_MS;
-    if (is_quiet && (!reader->call.has_doubted || now_us > locator->doubted_us + 1000 * QUIET_MS)) {
+    if (is_quiet && now_ms > locator->doubted_us / 1000 + QUIET_MS)
         mn_locator_doubt(locator, now_us);
-        reader->call.has_doubted = true;
-    }
     bool is_scheduler_due =
         mn_locator_awaits_answer(locator) || locator->asked_us < locator->doubted_us;
     until_ms = MN_MIN(until_ms, now_ms + (is_scheduler_due ? SLICE_MS : QUIET_MS));
@@ -239,7 +236,7 @@ static int hear_servers(struct monsoon_reader *reader, int64_t now_us, int64_t u
 
 static bool can_read(const struct monsoon_reader *reader, int64_t now_us) {
     const Mn__ModelView *view = reader->locator.view;
-    return mn_locator_is_sure(&reader->locator, now_us) &&
+    return view && mn_locator_is_sure(&reader->locator, now_us) &&
            (reader->call.kind != TENSOR || !view->has_store || view->store != 0);
 }
 

@@ -332,17 +332,16 @@ int mn_serving_view(struct mn_serving *serving, const struct mn_job *job,
     if (query->knows_model) view.model = NULL;
 
     uint64_t grant = renew_grant(serving, job->info.id, reader_key, context);
-    struct mn_cluster theirs;
+    bool needs_keys = grant != query->grant && serving->cluster;
+    struct mn_cluster theirs =
+        needs_keys ? mn_cluster_for_job(serving->cluster, grant) : (struct mn_cluster){0};
     Mn__GrantKeys keys = {MN_MESSAGE(grant_keys),
                           .number = grant,
                           .public_key = theirs.own.public_key,
                           .secret_key = theirs.own.secret_key,
                           .server_public_key = theirs.member.public_key,
                           .tensor_token = theirs.tensor_token};
-    if (grant != query->grant && serving->cluster) {
-        theirs = mn_cluster_for_job(serving->cluster, grant);
-        view.keys = &keys;
-    }
+    if (needs_keys) view.keys = &keys;
     *out = mn_message_copy(&view);
     return MN_OK;
 }

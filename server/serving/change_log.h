@@ -12,8 +12,8 @@ struct mn_change_log;
 struct mn_change_log *mn_change_log_new(size_t bytes, uint64_t first_stamp);
 void mn_change_log_free(struct mn_change_log *log);
 
-/* An mn_row_watcher. Stamps never fall. */
-void mn_change_log_add(void *log, uint32_t table, uint64_t id, uint64_t stamp);
+/* An mn_row_watcher, whose context is the log. Stamps never fall. */
+void mn_change_log_add(void *context, uint32_t table, uint64_t id, uint64_t stamp);
 
 struct mn_change_list {
     uint64_t *ids; /* the caller's, with `room` */
