@@ -19,6 +19,14 @@ enum chunk_state {
     SENT,   /* an answer to `request` is awaited */
 };
 
+/* How a push goes. */
+enum phase {
+    DIRECT,
+    AT_ONCE, /* likewise, but only when every chunk can go in the same message */
+    STAGING,
+    COMMITTING,
+};
+
 struct chunk {
     enum chunk_state state;
     uint64_t request;
@@ -42,6 +50,7 @@ struct mn_exchange {
     struct chunk *chunks;
     struct queue *queues; /* for each peer */
 
+    enum phase phase;
     enum operation operation;
     struct mn_exchange_progress progress;
     uint32_t plane;
@@ -126,9 +135,17 @@ static bool has_requests_out(const void *owner, size_t peer) {
     return ((const struct mn_exchange *)owner)->queues[peer].sent > 0;
 }
 
+static bool is_sendable(const struct mn_exchange *exchange, const struct queue *queue) {
+    if (exchange->phase == AT_ONCE && exchange->progress.unacknowledged > 0)
+        return queue->queued == exchange->layout->dense_chunk_count;
+    return queue->queued > 0;
+}
+
 static bool is_backed_up(const void *owner, size_t peer) {
-    const struct queue *queue = &((const struct mn_exchange *)owner)->queues[peer];
-    return queue->queued || queue->in_flight_bytes > MN_UNREAD_BYTES;
+    const struct mn_exchange *exchange = owner;
+    const struct queue *queue = &exchange->queues[peer];
+    return is_sendable(exchange, queue) || queue->in_flight_bytes > MN_UNREAD_BYTES ||
+           (exchange->phase == STAGING && queue->sent);
 }
 
 static void requeue(void *owner, size_t peer) {
@@ -145,6 +162,7 @@ static void requeue(void *owner, size_t peer) {
 static void begin(struct mn_exchange *exchange, enum operation operation, const Mn__Pull *pull) {
     uint32_t count = exchange->layout->dense_chunk_count;
     exchange->operation = operation;
+    exchange->phase = DIRECT;
     assert(exchange->peers.map && pulls(exchange) == (pull != NULL));
     bool gives = pushes(exchange) || stores(exchange);
     if (pull) exchange->pull = *pull;
@@ -195,17 +213,54 @@ static void take_gradient(struct mn_exchange *exchange, uint64_t ticket, const M
     mn_exchange_replace_step(exchange, step);
 }
 
+/* The bytes that a chunk takes of a message, and of the window. */
+static size_t chunk_bytes_to(const struct mn_exchange *exchange, bool is_shared) {
+    return is_shared ? 0 : exchange->layout->chunk_values * sizeof(float);
+}
+
+/* With a follower, a part of it could outlast the server and the task. */
+static bool fits_one_message(const struct mn_exchange *exchange) {
+    size_t count = exchange->layout->chunk_count;
+    return exchange->peers.map->n_servers == 1 && count == exchange->layout->dense_chunk_count &&
+           count <= MN_BATCH_CHUNKS &&
+           count * chunk_bytes_to(exchange, exchange->peers.list[0].state == MN_PEER_BY_MEMORY) <=
+               MN_BATCH_BYTES;
+}
+
+static void begin_staging(struct mn_exchange *exchange) {
+    exchange->phase = STAGING;
+    exchange->progress.unstaged = exchange->layout->dense_chunk_count;
+}
+
 void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step,
                       const Mn__Pull *pull) {
     take_gradient(exchange, ticket, step);
     begin(exchange, pull ? PUSH_AND_PULL : PUSH, pull);
+    if (step->has_whole && fits_one_message(exchange))
+        exchange->phase = AT_ONCE;
+    else if (step->has_whole)
+        begin_staging(exchange);
+}
+
+bool mn_exchange_is_staging(const struct mn_exchange *exchange) {
+    return exchange->phase == STAGING;
+}
+
+void mn_exchange_end_staging(struct mn_exchange *exchange, bool commits) {
+    assert(exchange->phase == STAGING && exchange->progress.unstaged == 0);
+    exchange->phase = COMMITTING;
+    if (commits)
+        mn_exchange_queue_all(exchange);
+    else
+        exchange->progress.unacknowledged = 0;
 }
 
 void mn_exchange_offer(struct mn_exchange *exchange) {
     begin(exchange, OFFER, NULL);
 }
 
-/* Some chunks took it once, so none may now find it too stale. */
+/* Some chunks took it once, so none may now find it too stale. Nor is it staged: if this task is
+ * lost as well, the survey finds the chunks' digests unequal. */
 void mn_exchange_repeat_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__Step *step) {
     take_gradient(exchange, ticket, step);
     begin(exchange, REPEATED_PUSH, NULL);
@@ -246,7 +301,8 @@ static struct iovec outgoing(const struct mn_exchange *exchange, const Mn__Trans
     if (transfer->has_store_plane)
         return (struct iovec){exchange->values + mn_layout_chunk_offset(layout, index),
                               mn_layout_chunk_values(layout, index) * sizeof(float)};
-    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop;
+    bool is_inline = transfer->push && !transfer->is_shared && !transfer->push->step->is_noop &&
+                     exchange->phase != COMMITTING;
     return (struct iovec){(char *)exchange->region->gradients +
                               mn_layout_encoded_offset(layout, index),
                           is_inline ? mn_layout_push_bytes(layout, index) : 0};
@@ -331,20 +387,24 @@ static void send_batch(struct mn_exchange *exchange, const struct mn_server_peer
     bool gives = exchange->chunks[queue->heap[0]].needs_acknowledgement;
     Mn__Push push = {MN_MESSAGE(push), .ticket = exchange->ticket, .step = exchange->step,
                      .pulled_versions = versions};
-    Mn__Transfer transfer = {MN_MESSAGE(transfer),
-                             .sender = &exchange->peers.config.sender,
-                             .request = mn_peers_next_request(&exchange->peers),
-                             .chunks = indexes,
-                             .is_shared = peer->state == MN_PEER_BY_MEMORY && !stores(exchange) &&
-                                          exchange->plane == 0,
-                             .has_store_plane = stores(exchange),
-                             .store_plane = exchange->plane,
-                             .has_overwrites = stores(exchange),
-                             .overwrites = exchange->overwrites,
-                             .push = pushes(exchange) && gives ? &push : NULL,
-                             .pull = pulls(exchange) ? &exchange->pull : NULL};
+    push.has_phase = exchange->phase >= STAGING;
+    if (push.has_phase)
+        push.phase = exchange->phase == STAGING ? MN__PHASE__STAGE : MN__PHASE__COMMIT;
+    Mn__Transfer transfer = {
+        MN_MESSAGE(transfer),
+        .sender = &exchange->peers.config.sender,
+        .request = mn_peers_next_request(&exchange->peers),
+        .chunks = indexes,
+        .is_shared = peer->state == MN_PEER_BY_MEMORY && !stores(exchange) && exchange->plane == 0,
+        .has_store_plane = stores(exchange),
+        .store_plane = exchange->plane,
+        .has_overwrites = stores(exchange),
+        .overwrites = exchange->overwrites,
+        .push = pushes(exchange) && gives ? &push : NULL,
+        .pull = pulls(exchange) && exchange->phase != STAGING ? &exchange->pull : NULL};
+    transfer.has_takes_ready = transfer.takes_ready = exchange->peers.map->policy->is_sync;
     transfer.has_takes_encoded = transfer.takes_encoded = takes_encoded(exchange);
-    size_t chunk_bytes = transfer.is_shared ? 0 : exchange->layout->chunk_values * sizeof(float);
+    size_t chunk_bytes = chunk_bytes_to(exchange, transfer.is_shared);
     size_t limit = MN_MIN(queue->queued, MN_BATCH_CHUNKS);
     if (chunk_bytes) limit = MN_MIN(limit, MN_BATCH_BYTES / chunk_bytes);
 
@@ -364,7 +424,7 @@ static void send_batch(struct mn_exchange *exchange, const struct mn_server_peer
 static void send_queued(void *owner, size_t peer, struct mn_outbox *outbox) {
     struct mn_exchange *exchange = owner;
     struct queue *queue = &exchange->queues[peer];
-    while (queue->queued && queue->in_flight_bytes < MN_IN_FLIGHT_BYTES)
+    while (is_sendable(exchange, queue) && queue->in_flight_bytes < MN_IN_FLIGHT_BYTES)
         (exchange->operation == OFFER ? send_offer : send_batch)(
             exchange, &exchange->peers.list[peer], queue, outbox);
 }
@@ -383,10 +443,15 @@ static int take_acknowledgement(struct mn_exchange *exchange, const Mn__ChunkRep
         return mn_peers_fail_diverged(&exchange->peers, exchange->ticket, name, err);
     }
     struct mn_exchange_progress *progress = &exchange->progress;
+    progress->was_too_stale |= reply->outcome == MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
+    if (exchange->phase == STAGING) {
+        assert(progress->unstaged > 0);
+        progress->unstaged--;
+        return MN_OK;
+    }
     assert(progress->unacknowledged > 0);
     exchange->chunks[reply->chunk].needs_acknowledgement = false;
     progress->unacknowledged--;
-    progress->was_too_stale |= reply->outcome == MN__CHUNK_REPLY__OUTCOME__TOO_STALE;
     if (reply->has_staleness) {
         progress->totals.updates++;
         progress->totals.staleness_sum += reply->staleness;
@@ -414,12 +479,18 @@ static int take_entry(struct mn_exchange *exchange, const Mn__ChunkReply *reply,
     set_in_flight(exchange, reply->chunk, 0);
     /* A later answer to the pull serves too: its round could not have filled without the push. */
     if (chunk->needs_acknowledgement) MN_TRY(take_acknowledgement(exchange, reply, err));
+    if (exchange->phase == STAGING) {
+        move_chunk(exchange, reply->chunk, IDLE);
+        return MN_OK;
+    }
     if (reply->has_squared_norm && !chunk->has_norm) {
         chunk->has_norm = true;
         chunk->squared_norm = reply->squared_norm;
         exchange->norm_count++;
     }
-    if (chunk->needs_values && reply->delivery != MN__CHUNK_REPLY__DELIVERY__PENDING) {
+    if (chunk->needs_values && reply->delivery == MN__CHUNK_REPLY__DELIVERY__READY) {
+        move_chunk(exchange, reply->chunk, QUEUED);
+    } else if (chunk->needs_values && reply->delivery != MN__CHUNK_REPLY__DELIVERY__PENDING) {
         float *place = exchange->values + mn_layout_chunk_offset(layout, reply->chunk);
         if (reply->delivery == MN__CHUNK_REPLY__DELIVERY__ENCODED)
             mn_pull_format_decode(pull_format(exchange), reply->chunk, values, place);
@@ -523,11 +594,19 @@ int mn_exchange_adopt(struct mn_exchange *exchange, const Mn__ShardMap *map, boo
     struct mn_peers *peers = &exchange->peers;
     MN_TRY(mn_layout_check_map(exchange->layout, map, err));
     if (has_lost_a_sharer(peers, map)) {
-        MN_TRY(mn_region_renew(exchange->region, err));
+        /* A server that goes on may have our gradient staged where it lies. */
+        bool is_staged = exchange->phase >= STAGING && exchange->progress.unacknowledged > 0 &&
+                         map->era == peers->map->era;
+        MN_TRY(mn_region_renew(exchange->region, is_staged, err));
         if (exchange->layout->model->has_own_data)
             mn_held_weights_repair(exchange->region, exchange->layout);
         *was_renewed = true;
     }
+    /* All chunks have taken it or none, and only one that has not will stage it. */
+    bool was_at_once = exchange->phase == AT_ONCE;
+    if (was_at_once) exchange->phase = DIRECT;
+    if (was_at_once && exchange->progress.unacknowledged == exchange->layout->dense_chunk_count)
+        begin_staging(exchange);
     free_queues(exchange);
     mn_peers_adopt(peers, map, exchange->region);
     exchange->queues = mn_alloc(peers->count, sizeof *exchange->queues);

@@ -36,6 +36,12 @@ void mn_exchange_push(struct mn_exchange *exchange, uint64_t ticket, const Mn__S
 void mn_exchange_queue(struct mn_exchange *exchange, uint32_t index);
 void mn_exchange_queue_all(struct mn_exchange *exchange);
 
+/* A push whose step is `whole` is only staged (see server/staging.h), unless one message can carry
+ * it all. Once no chunk is `unstaged`, it is committed, and pulls; or else it is dropped, and
+ * counts as acknowledged. */
+bool mn_exchange_is_staging(const struct mn_exchange *exchange);
+void mn_exchange_end_staging(struct mn_exchange *exchange, bool commits);
+
 /* For the servers of a rebuild. The first offers them the region's weights, each chunk with its
  * version. The second sends all of the gradient that is still in the region, with no pull. */
 void mn_exchange_offer(struct mn_exchange *exchange);
@@ -47,6 +53,7 @@ void mn_exchange_replace_step(struct mn_exchange *exchange, const Mn__Step *step
 
 struct mn_exchange_progress {
     uint32_t unacknowledged; /* chunks of the push or store */
+    uint32_t unstaged;       /* of the push */
     uint32_t undelivered;    /* chunks of the pull */
     bool was_too_stale;      /* some chunk refused the push */
     bool is_obsolete;        /* some chunk no longer has what was pulled */

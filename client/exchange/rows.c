@@ -83,9 +83,13 @@ struct mn_rows {
     Mn__Step *step;                  /* NULL for a store */
     bool is_owed[MN_MAX_ROW_CHUNKS]; /* each slice's acknowledgement */
     size_t unacknowledged;
+    Mn__Phase phase;
+    bool is_staged[MN_MAX_ROW_CHUNKS];
+    size_t unstaged;
 
     struct mn_row_pull **pulls; /* oldest first */
     size_t pull_count;
+    bool holds_pulls;
 
     Mn__Pull moment;
     bool has_moment, is_moment_obsolete;
@@ -187,6 +191,16 @@ static size_t bytes_to_send(const struct mn_rows *rows, uint32_t slice) {
     return is_noop(rows) ? 0 : rows->batch.payloads[slice].bytes;
 }
 
+static void begin_phase(struct mn_rows *rows, Mn__Phase phase) {
+    rows->phase = phase;
+    for (size_t i = 0; i < rows->peers.count; i++) rows->servers[i].next_slice = 0;
+    mn_peers_wake_all(&rows->peers);
+}
+
+static bool awaits_answer(const struct mn_rows *rows, uint32_t slice) {
+    return rows->is_owed[slice] && !(rows->phase == MN__PHASE__STAGE && rows->is_staged[slice]);
+}
+
 /* A ticket of a term that is over is not sent: the scheduler has forgotten its lease. */
 static void begin_batch(struct mn_rows *rows, uint64_t term) {
     bool is_sent = rows->peers.map && term == rows->peers.map->term;
@@ -196,8 +210,7 @@ static void begin_batch(struct mn_rows *rows, uint64_t term) {
         rows->is_owed[slice] = is_sent && (rows->step || rows->batch.payloads[slice].bytes > 0);
         rows->unacknowledged += rows->is_owed[slice];
     }
-    for (size_t i = 0; i < rows->peers.count; i++) rows->servers[i].next_slice = 0;
-    mn_peers_wake_all(&rows->peers);
+    begin_phase(rows, MN__PHASE__APPLY);
     if (!is_noop(rows)) mn_rows_discard(rows);
 }
 
@@ -208,6 +221,40 @@ void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn
     rows->step = mn_message_copy(&for_tables);
     rows->ticket = ticket;
     begin_batch(rows, term);
+}
+
+void mn_rows_stage(struct mn_rows *rows) {
+    assert(rows->step && rows->step->has_whole);
+    if (rows->unacknowledged == 0) return;
+    rows->phase = MN__PHASE__STAGE;
+    rows->unstaged = rows->unacknowledged;
+    memset(rows->is_staged, 0, rows->batch.slice_count * sizeof *rows->is_staged);
+}
+
+bool mn_rows_is_staging(const struct mn_rows *rows) {
+    return rows->phase == MN__PHASE__STAGE;
+}
+
+static void forget_push(struct mn_rows *rows) {
+    rows->phase = MN__PHASE__APPLY;
+    rows->unacknowledged = 0;
+    memset(rows->is_owed, 0, sizeof rows->is_owed);
+    if (!is_noop(rows)) mn_rows_discard(rows);
+}
+
+void mn_rows_end_staging(struct mn_rows *rows, bool commits) {
+    assert(rows->phase == MN__PHASE__STAGE && rows->unstaged == 0);
+    begin_phase(rows, MN__PHASE__COMMIT);
+    if (!commits) forget_push(rows);
+}
+
+size_t mn_rows_unanswered(const struct mn_rows *rows) {
+    return rows->phase == MN__PHASE__STAGE ? rows->unstaged : rows->unacknowledged;
+}
+
+void mn_rows_hold_pulls(struct mn_rows *rows, bool holds) {
+    if (rows->holds_pulls && !holds) mn_peers_wake_all(&rows->peers);
+    rows->holds_pulls = holds;
 }
 
 void mn_rows_store(struct mn_rows *rows, uint64_t term) {
@@ -368,7 +415,7 @@ static void fill_push_lane(struct mn_rows *rows, struct server *server, struct l
     for (; server->next_slice < server->slice_count && lane->slice_count < MN_BATCH_CHUNKS;
          server->next_slice++) {
         uint16_t slice = server->slices[server->next_slice];
-        if (!rows->is_owed[slice]) continue;
+        if (!awaits_answer(rows, slice)) continue;
         size_t bytes = bytes_to_send(rows, slice);
         bool is_shared =
             server->peer->state == MN_PEER_BY_MEMORY && !rows->batch.payloads[slice].spilled;
@@ -382,7 +429,8 @@ static void fill_push_lane(struct mn_rows *rows, struct server *server, struct l
     }
 }
 
-static size_t frame_bytes(const struct lane *lane) {
+static size_t frame_bytes(const struct mn_rows *rows, const struct lane *lane) {
+    if (rows->phase == MN__PHASE__COMMIT) return 0;
     return lane->is_shared ? 0 : MN_MIN(lane->bytes - lane->sent_bytes, MN_BATCH_BYTES);
 }
 
@@ -392,8 +440,9 @@ static void send_push(struct mn_rows *rows, struct server *server, struct lane *
     uint32_t chunks[MN_BATCH_CHUNKS];
     uint64_t sizes[MN_BATCH_CHUNKS];
     struct iovec spans[MN_BATCH_CHUNKS];
-    size_t count = 0, room = frame_bytes(lane);
-    lane->returns_rows = lane->bytes > 0 && are_rows_wanted_back(rows);
+    size_t count = 0, room = frame_bytes(rows, lane);
+    lane->returns_rows =
+        lane->bytes > 0 && rows->phase != MN__PHASE__STAGE && are_rows_wanted_back(rows);
     for (; count < lane->slice_count; count++) {
         uint32_t slice = lane->slices[count];
         chunks[count] = rows->layout->dense_chunk_count + slice;
@@ -414,7 +463,9 @@ static void send_push(struct mn_rows *rows, struct server *server, struct lane *
                         .has_sent_bytes = lane->sent_bytes > 0,
                         .sent_bytes = lane->sent_bytes,
                         .has_returns_rows = lane->returns_rows,
-                        .returns_rows = lane->returns_rows};
+                        .returns_rows = lane->returns_rows,
+                        .has_phase = rows->phase != MN__PHASE__APPLY,
+                        .phase = rows->phase};
     send_in_lane(rows, server, lane, (Mn__RowTransfer){.push = &push}, outbox);
     mn_outbox_gather(outbox, spans, count);
 }
@@ -440,7 +491,7 @@ static struct lane *find_lane(struct server *server, const struct mn_row_pull *p
 static struct id_run *sendable_run(const struct mn_rows *rows, const struct mn_row_pull *pull,
                                    uint32_t slice) {
     bool is_behind_push = pull->earlier_batch == rows->batch_number && rows->is_owed[slice];
-    return is_behind_push ? NULL : first_unsent(pull, slice);
+    return is_behind_push || rows->holds_pulls ? NULL : first_unsent(pull, slice);
 }
 
 static bool wants_from(const struct mn_rows *rows, const struct mn_row_pull *pull,
@@ -686,8 +737,12 @@ static int fail_not_finite(const struct mn_rows *rows, uint32_t table, struct mn
 }
 
 static void take_acknowledgement(struct mn_rows *rows, struct lane *lane) {
-    lane->sent_bytes += frame_bytes(lane);
-    if (!lane->is_shared && lane->sent_bytes < lane->bytes) return;
+    lane->sent_bytes += frame_bytes(rows, lane);
+    if (frame_bytes(rows, lane) > 0) return;
+    while (lane->slice_count > 0 && rows->phase == MN__PHASE__STAGE) {
+        rows->is_staged[lane->slices[--lane->slice_count]] = true;
+        rows->unstaged--;
+    }
     while (lane->slice_count > 0) {
         bool *is_owed = &rows->is_owed[lane->slices[--lane->slice_count]];
         rows->unacknowledged -= *is_owed;
@@ -710,7 +765,7 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
     bool is_sound = true;
     if (lane->slice_count) {
         if (reply->has_bad_table) return fail_not_finite(rows, reply->bad_table, err);
-        is_sound = !lane->returns_rows || take_returned(rows, lane, event);
+        is_sound = !lane->returns_rows || reply->lacks_rows || take_returned(rows, lane, event);
         take_acknowledgement(rows, lane);
     } else if (!lane->pull) {
         set_owing(rows, server, false);
@@ -754,10 +809,7 @@ static void forget_term(struct mn_rows *rows) {
         rows->pulls[i]->is_obsolete |=
             !rows->peers.map->is_rebuildable || rows->pulls[i]->moment.is_cut;
     rows->has_moment = false;
-    if (!rows->step || !rows->unacknowledged) return;
-    rows->unacknowledged = 0;
-    memset(rows->is_owed, 0, sizeof rows->is_owed);
-    if (!is_noop(rows)) mn_rows_discard(rows);
+    if (rows->step && rows->unacknowledged) forget_push(rows);
 }
 
 /* All that is unanswered goes again, to the new primaries. The shared memory is new each time, so a
@@ -767,6 +819,7 @@ int mn_rows_adopt(struct mn_rows *rows, const Mn__ShardMap *map, struct mn_error
     MN_TRY(mn_layout_check_map(rows->layout, map, err));
     MN_TRY(mn_row_batch_renew(&rows->batch, mn_rows_slice_count(rows), err));
     if (rows->peers.map && rows->peers.map->term != map->term) forget_term(rows);
+    if (rows->peers.map && rows->peers.map->era != map->era) rows->phase = MN__PHASE__APPLY;
     for (size_t i = 0; i < rows->peers.count; i++) requeue(rows, i);
     free_servers(rows);
     rows->owing_servers = 0;

@@ -38,6 +38,18 @@ int mn_rows_set(struct mn_rows *rows, uint32_t table, size_t count, const uint64
  * The step is copied. `term` is that of the ticket's lease: if it is over, nothing is sent. */
 void mn_rows_push(struct mn_rows *rows, uint64_t term, uint64_t ticket, const Mn__Step *step);
 
+/* Straight after that, has the push only staged. Once all of it is, it is committed or dropped, as
+ * in exchange.h. The servers of a new era are given it directly. */
+void mn_rows_stage(struct mn_rows *rows);
+bool mn_rows_is_staging(const struct mn_rows *rows);
+void mn_rows_end_staging(struct mn_rows *rows, bool commits);
+
+/* How many row chunks have yet to answer the push or store in its present phase. */
+size_t mn_rows_unanswered(const struct mn_rows *rows);
+
+/* Meanwhile no pull or scan is sent. */
+void mn_rows_hold_pulls(struct mn_rows *rows, bool holds);
+
 /* A copy of what has been added, for the caller to free; and the same for adding it again. */
 void *mn_rows_pack(const struct mn_rows *rows, size_t *bytes);
 void mn_rows_unpack(struct mn_rows *rows, const void *packed);

@@ -50,6 +50,18 @@ void mn_rebuild_log_rows(struct mn_rebuild *rebuild, uint64_t ticket, uint64_t a
     rebuild->bytes += ENTRY_BYTES + entry.row_bytes;
 }
 
+/* No checkpoint can have come since, but with none to wait for, a full log drops even its last. */
+void mn_rebuild_unlog_rows(struct mn_rebuild *rebuild, uint64_t ticket) {
+    assert(!rebuild->map);
+    if (rebuild->first == rebuild->end) return;
+    struct entry *entry = &rebuild->entries[--rebuild->end];
+    assert(entry->ticket == ticket);
+    (void)ticket;
+    rebuild->bytes -= ENTRY_BYTES + entry->row_bytes;
+    mn_message_free(entry->step);
+    free(entry->rows);
+}
+
 void mn_rebuild_note_stored_rows(struct mn_rebuild *rebuild) {
     rebuild->has_stored_rows = true;
 }

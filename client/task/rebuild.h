@@ -25,6 +25,9 @@ void mn_rebuild_free(struct mn_rebuild *rebuild);
 void mn_rebuild_log_rows(struct mn_rebuild *rebuild, uint64_t ticket, uint64_t age,
                          const Mn__Step *step);
 
+/* That push was dropped before any chunk had taken it. */
+void mn_rebuild_unlog_rows(struct mn_rebuild *rebuild, uint64_t ticket);
+
 /* Stored rows are not logged, so only a checkpoint has them. */
 void mn_rebuild_note_stored_rows(struct mn_rebuild *rebuild);
 

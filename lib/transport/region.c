@@ -101,9 +101,9 @@ static bool copy_when_still(const struct mn_region *region, int fd, bool moves) 
     return is_copied;
 }
 
-int mn_region_renew(struct mn_region *region, struct mn_error *err) {
+int mn_region_renew(struct mn_region *region, bool keeps_gradients, struct mn_error *err) {
     int fd = make_memory(region->count);
-    if (fd < 0 || !copy_when_still(region, fd, true) ||
+    if (fd < 0 || !copy_when_still(region, fd, !keeps_gradients) ||
         mmap(region->token, total_bytes(region->count), PROT_READ | PROT_WRITE,
              MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
         return fail_to_map(fd, region->count, err);

@@ -36,7 +36,7 @@ int mn_region_new(size_t count, struct mn_region **out, struct mn_error *err);
  * the old: one that was given up for dead may yet wake and finish a write. A failure may lose
  * the contents. The old gradients are freed as they are copied, unless it `keeps_gradients` for a
  * server that may yet need them. */
-int mn_region_renew(struct mn_region *region, struct mn_error *err);
+int mn_region_renew(struct mn_region *region, bool keeps_gradients, struct mn_error *err);
 
 /* NULL unless that descriptor of that process is a region of this size with this token. */
 struct mn_region *mn_region_open(uint32_t pid, uint32_t descriptor, const uint8_t *token,

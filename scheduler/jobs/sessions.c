@@ -63,7 +63,8 @@ static void order_recovery(struct mn_job *job, const struct mn_slot *slot, Mn__T
     orders->has_is_model_lost = orders->is_model_lost =
         mn_recovery_has_lost_final_model(&job->recovery);
     if (training->stage == MN_UNPLACED || !mn_is_rebuildable(training)) return;
-    orders->has_is_recovering = orders->is_recovering = training->stage != MN_TRAINING;
+    orders->has_is_recovering = orders->is_recovering =
+        training->stage != MN_TRAINING || job->recovery.wants_survey;
     /* With a second replica the log is for a double loss, which is not worth slowing the job. */
     orders->has_can_checkpoint = orders->can_checkpoint =
         job->info.spec->replicas == 1 && (job->checkpoints.is_possible || orders->is_recovering);
@@ -160,7 +161,8 @@ void mn_sessions_inform(struct mn_job *job, const struct mn_job_context *context
     for (uint32_t rank = 0; leases && rank < attempt->worker_ranks; rank++)
         mn_ledger_set_presence(training->ledger, rank,
                                presence_of(training, &attempt->slots[rank]));
-    if (leases) mn_ledger_lease(training->ledger, context->now_ms);
+    /* A lost task's ticket must not become a no-op while its push may yet be committed. */
+    if (leases && !job->recovery.wants_survey) mn_ledger_lease(training->ledger, context->now_ms);
     struct census census = take_census(attempt);
     for (uint32_t rank = 0; rank < attempt->worker_ranks; rank++) {
         const struct mn_slot *slot = &attempt->slots[rank];
@@ -274,6 +276,8 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     }
     if (report->has_left && !slot->has_left) {
         slot->has_left = job->info.is_dirty = true;
+        if (report->custody && report->custody->is_pushing)
+            mn_recovery_cut_off_task(&job->recovery);
         if (leases) mn_ledger_vacate(training->ledger, rank);
     }
     /* The count is in every report, so a scheduler that has restarted is asked again. */
