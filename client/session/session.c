@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "client/session/event_file.h"
+#include "client/session/last_reads.h"
 #include "client/session/private_cluster.h"
 #include "client/task/convert.h"
 #include "client/task/task.h"
@@ -55,7 +56,9 @@ struct monsoon_session {
     int64_t busy_us;                  /* in the library, within the work at hand */
     int64_t early_us, early_since_us; /* computed since monsoon_await_early, and from when; or 0 */
     struct file_transfer transfer;
-    uint64_t *page_ids; /* for monsoon_read_rows */
+    struct mn_last_reads last_reads;
+    bool has_read_pages; /* of a table that the task itself has yet to read to its end */
+    uint64_t *page_ids;  /* for monsoon_read_rows */
 
     struct mn_background background;
     bool has_thread, is_thread_idle, was_backed_up;
@@ -231,7 +234,8 @@ static bool keep_waiting(struct wait *wait, int code) {
     wait->code = code == MN_ETIMEOUT && check_cluster(session) != MN_OK ? MN_ELOST : code;
     if (wait->code != MN_ETIMEOUT || now_us / 1000 >= wait->deadline_ms) {
         session->busy_us += now_us - wait->start_us;
-        if (wait->code == MN_ETIMEOUT) mn_task_explain_wait(session->task, &session->error);
+        if (wait->code == MN_ETIMEOUT && !mn_task_stop(session->task))
+            mn_task_explain_wait(session->task, &session->error);
         return false;
     }
     wait->is_on_network = mn_task_awaits_servers(session->task);
@@ -283,6 +287,8 @@ static void end_file_transfer(struct monsoon_session *session) {
     mn_table_writer_free(transfer->writer);
     mn_table_reader_free(transfer->reader);
     mn_task_stop_reading(session->task);
+    mn_last_reads_stop_scan(&session->last_reads);
+    session->has_read_pages = false;
     free(transfer->prefix);
     *transfer = (struct file_transfer){0};
 }
@@ -323,6 +329,7 @@ static int await_work(struct monsoon_session *session, struct monsoon_work *work
     struct wait wait = begin_wait(session, timeout_ms);
     while (keep_waiting(&wait, mn_task_next(session->task, work, &session->error))) continue;
     if (wait.code == MN_OK) end_file_transfer(session);
+    session->has_read_pages &= wait.code != MN_OK;
     *news = mn_task_take_chart_news(session->task);
     return send_and_unlock(session, wait.code);
 }
@@ -385,10 +392,33 @@ int monsoon_pull(struct monsoon_session *session, uint64_t *request) {
     return send_and_unlock(session, mn_task_pull(session->task, request, &session->error));
 }
 
+static bool is_stopped(const struct monsoon_session *session) {
+    return session->last_reads.cluster_path && mn_task_stop(session->task) != MN_NOT_STOPPED;
+}
+
+static int left_ms(const struct wait *wait) {
+    if (wait->deadline_ms == MN_NEVER) return MONSOON_FOREVER;
+    return (int)MN_MAX(wait->deadline_ms - mn_now_ms(), 0);
+}
+
+static int await_request(const struct wait *wait, uint64_t number) {
+    struct monsoon_session *session = wait->session;
+    struct mn_row_requests *requests = mn_task_row_requests(session->task);
+    if (!is_stopped(session) || !mn_row_requests_find(requests, number))
+        return mn_task_wait(session->task, number, &session->error);
+    for (const struct mn_row_request *request;
+         (request = mn_row_requests_find(requests, number));) {
+        MN_TRY(mn_last_reads_pull(&session->last_reads, session->model.tables[request->table],
+                                  request, left_ms(wait), &session->error));
+        mn_row_requests_drop(requests, request);
+    }
+    return MN_OK;
+}
+
 int monsoon_wait(struct monsoon_session *session, uint64_t request, int timeout_ms) {
     ENTER(session);
     struct wait wait = begin_wait(session, timeout_ms);
-    while (keep_waiting(&wait, mn_task_wait(session->task, request, &session->error))) continue;
+    while (keep_waiting(&wait, await_request(&wait, request))) continue;
     return send_and_unlock(session, wait.code);
 }
 
@@ -514,10 +544,30 @@ int monsoon_store_rows(struct monsoon_session *session, size_t table, const uint
     return send_and_unlock(session, wait.code);
 }
 
-static int read_page(struct monsoon_session *session, size_t table, bool with_state,
+/* A reading that the stop has cut short fails, and the next begins again. */
+static int next_rows(const struct wait *wait, size_t table, bool with_state,
+                     struct mn_segment *rows) {
+    struct monsoon_session *session = wait->session;
+    bool was_reading = session->has_read_pages;
+    if (!is_stopped(session) || mn_task_stop(session->task) != MN_STOPPED_WITH_JOB || was_reading) {
+        int code = mn_task_read_rows(session->task, table, with_state, rows, &session->error);
+        if (code != MN_ETIMEOUT) session->has_read_pages = code == MN_OK && rows->count > 0;
+        return code;
+    }
+    const Mn__Table *declared = mn_task_table(session->task, table, &session->error);
+    if (!declared) return MN_EINVAL;
+    if (with_state && mn_table_row_values(declared) > declared->width)
+        return mn_fail(&session->error, MN_ECLUSTER,
+                       "a task that has been stopped can read rows, but not their optimizer's "
+                       "state; the job's checkpoint has it, for `monsoon resubmit --resume`");
+    return mn_last_reads_scan(&session->last_reads, declared, rows, left_ms(wait), &session->error);
+}
+
+static int read_page(const struct wait *wait, size_t table, bool with_state,
                      struct monsoon_rows *page) {
+    struct monsoon_session *session = wait->session;
     struct mn_segment rows;
-    MN_TRY(mn_task_read_rows(session->task, table, with_state, &rows, &session->error));
+    MN_TRY(next_rows(wait, table, with_state, &rows));
     /* In a payload, ids are not aligned. */
     session->page_ids = mn_resize(session->page_ids, rows.count, sizeof *session->page_ids);
     for (size_t i = 0; i < rows.count; i++) session->page_ids[i] = rows.ids[i];
@@ -532,7 +582,7 @@ int monsoon_read_rows(struct monsoon_session *session, size_t table, bool with_s
     if (!page) return refuse_null(session, "the place for the page");
     if (session->transfer.writer) end_file_transfer(session);
     struct wait wait = begin_wait(session, timeout_ms);
-    while (keep_waiting(&wait, read_page(session, table, with_state, page))) continue;
+    while (keep_waiting(&wait, read_page(&wait, table, with_state, page))) continue;
     return send_and_unlock(session, wait.code);
 }
 
@@ -545,6 +595,8 @@ static int open_file_transfer(struct monsoon_session *session, size_t table, con
         return MN_OK;
     end_file_transfer(session);
     mn_task_stop_reading(session->task);
+    mn_last_reads_stop_scan(&session->last_reads);
+    session->has_read_pages = false;
     const Mn__Table *declared = mn_task_table(session->task, table, &session->error);
     if (!declared) return MN_EINVAL;
     *transfer =
@@ -569,12 +621,12 @@ static int commit(struct monsoon_session *session) {
     return code;
 }
 
-static int export_pages(struct monsoon_session *session) {
+static int export_pages(const struct wait *wait) {
+    struct monsoon_session *session = wait->session;
     const struct file_transfer *transfer = &session->transfer;
     for (;;) {
         struct mn_segment rows;
-        MN_TRY(mn_task_read_rows(session->task, transfer->table, transfer->with_state, &rows,
-                                 &session->error));
+        MN_TRY(next_rows(wait, transfer->table, transfer->with_state, &rows));
         if (rows.count == 0) return commit(session);
         MN_TRY(mn_table_writer_append(transfer->writer, &rows, &session->error));
     }
@@ -600,7 +652,7 @@ static int transfer_table(struct monsoon_session *session, size_t table, const c
     int code = open_file_transfer(session, table, prefix, is_export, with_state);
     if (code == MN_OK) {
         struct wait wait = begin_wait(session, timeout_ms);
-        while (keep_waiting(&wait, is_export ? export_pages(session) : import_pages(session)))
+        while (keep_waiting(&wait, is_export ? export_pages(&wait) : import_pages(session)))
             continue;
         code = wait.code;
     }
@@ -825,6 +877,8 @@ static int open_session(struct monsoon_session *session, const char *program,
                                                       &cluster, err)
                            : read_environment(&config, &cluster, err));
     session->scheduler = mn_address_text(&cluster.scheduler_address);
+    session->last_reads.job = config.job;
+    if (!session->embeds) session->last_reads.cluster_path = mn_copy_text(cluster.path);
     MN_TRY(mn_channel_new(&cluster, &session->channel, err));
     config.pid = (uint32_t)session->pid;
     config.session = mn_channel_id(session->channel);
@@ -902,6 +956,7 @@ static void release_model(struct monsoon_session *session) {
     free(model->tensors);
     free(model->tables);
     free(session->page_ids);
+    mn_last_reads_release(&session->last_reads);
 }
 
 void monsoon_close(struct monsoon_session *session) {

@@ -55,6 +55,20 @@ void mn_row_requests_forget(struct mn_row_requests *requests) {
     requests->list = NULL;
 }
 
+const struct mn_row_request *mn_row_requests_find(const struct mn_row_requests *requests,
+                                                  uint64_t number) {
+    for (size_t i = 0; i < requests->count; i++)
+        if (requests->list[i].number == number) return &requests->list[i];
+    return NULL;
+}
+
+void mn_row_requests_drop(struct mn_row_requests *requests, const struct mn_row_request *request) {
+    size_t at = (size_t)(request - requests->list);
+    end_request(requests->rows, request);
+    memmove(&requests->list[at], &requests->list[at + 1],
+            (--requests->count - at) * sizeof *request);
+}
+
 int mn_row_requests_advance(struct mn_row_requests *requests, const Mn__Pull *moment,
                             uint64_t held_round, struct mn_error *err) {
     for (size_t i = 0; i < requests->count; i++) {

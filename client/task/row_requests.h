@@ -33,6 +33,11 @@ int mn_row_requests_add(struct mn_row_requests *requests, uint64_t number,
                         struct mn_error *err);
 void mn_row_requests_forget(struct mn_row_requests *requests);
 
+/* The first with that number, or NULL; and forgetting it once it has been answered elsewhere. */
+const struct mn_row_request *mn_row_requests_find(const struct mn_row_requests *requests,
+                                                  uint64_t number);
+void mn_row_requests_drop(struct mn_row_requests *requests, const struct mn_row_request *request);
+
 /* Those that waited for our push begin at `moment`, unless that is NULL. No round after
  * `held_round` can come, since we hold one of its tickets; it may be MN_LATEST. */
 int mn_row_requests_advance(struct mn_row_requests *requests, const Mn__Pull *moment,

@@ -39,9 +39,10 @@ struct mn_task {
     Mn__Work work;           /* the latest that was begun or sent */
     struct mn_error failure; /* once it is set, calls fail and nothing goes to the servers */
     bool is_dismissed;       /* nor to the scheduler */
-    bool is_asking;          /* the application is waiting for what a lease would bring */
-    bool wants_ticket;       /* for the push, if that is held */
-    bool has_paused_noop;    /* a no-op lease is ready to be sent, but for a pause */
+    enum mn_task_stop stop;
+    bool is_asking;       /* the application is waiting for what a lease would bring */
+    bool wants_ticket;    /* for the push, if that is held */
+    bool has_paused_noop; /* a no-op lease is ready to be sent, but for a pause */
     bool is_storing_rows;
     uint64_t shown_renewals;                 /* of the arrays, as of the latest work */
     uint64_t latest_request, tensor_request; /* as the application knows them */
@@ -679,14 +680,15 @@ static Mn__Pull moment_of_rows(const struct mn_task *task) {
 
 int mn_task_pull_tables(struct mn_task *task, const struct monsoon_lookup *lookups, size_t count,
                         bool follows_push, uint64_t *number, struct mn_error *err) {
-    MN_TRY(check_call(task, task->view.map, "monsoon_pull_rows",
-                      "after monsoon_next has given work", err));
+    if (!task->stop)
+        MN_TRY(check_call(task, task->view.map, "monsoon_pull_rows",
+                          "after monsoon_next has given work", err));
     for (size_t i = 0; i < count; i++) {
         struct mn_task_ids ids = {lookups[i].table, lookups[i].ids, lookups[i].count};
         MN_TRY(check_ids(task, ids, lookups[i].values, err));
     }
     MN_TRY(check_cut(task, err));
-    follows_push |= mn_push_is_held(task->push) && !is_in_cut(task);
+    follows_push |= task->stop || (mn_push_is_held(task->push) && !is_in_cut(task));
     Mn__Pull moment = moment_of_rows(task);
     MN_TRY(mn_row_requests_add(&task->requests, ++task->latest_request, lookups, count,
                                follows_push ? NULL : &moment, err));
@@ -732,6 +734,14 @@ int mn_task_wait(struct mn_task *task, uint64_t request, struct mn_error *err) {
                                                                      : await_acknowledgement(task);
     if (code == MN_ETIMEOUT) work_unseen(task);
     return code;
+}
+
+enum mn_task_stop mn_task_stop(const struct mn_task *task) {
+    return task->stop;
+}
+
+struct mn_row_requests *mn_task_row_requests(struct mn_task *task) {
+    return &task->requests;
 }
 
 void mn_task_forget_requests(struct mn_task *task) {
@@ -856,6 +866,9 @@ static void hear_scheduler(struct mn_task *task, const Mn__Envelope *message) {
         if (!mn_reporter_accept(&task->reporter, orders)) return;
         dismissal = orders->dismissal;
         if (orders->do_models_differ) code = MN_EMISMATCH;
+        /* A cut must be of its own iteration, which no reader can give. */
+        if (orders->is_stopped && task->view.map && !task->failure.code && !is_in_cut(task))
+            task->stop = orders->has_job_ended ? MN_STOPPED_WITH_JOB : MN_STOPPED;
         if (orders->map) keep_map(task, orders->map);
         mn_barrier_take_orders(&task->barrier, &task->reporter, orders);
         struct mn_error err;

@@ -134,6 +134,12 @@ int mn_task_pull_rows(struct mn_task *task, struct mn_task_ids ids, bool follows
 int mn_task_pull_tables(struct mn_task *task, const struct monsoon_lookup *lookups, size_t count,
                         bool follows_push, uint64_t *number, struct mn_error *err);
 void mn_task_forget_requests(struct mn_task *task);
+
+/* A task that the scheduler has stopped fails every call but a pull of rows, which it only notes.
+ * The shell answers those; see session/last_reads.h. */
+enum mn_task_stop { MN_NOT_STOPPED, MN_STOPPED, MN_STOPPED_WITH_JOB };
+enum mn_task_stop mn_task_stop(const struct mn_task *task);
+struct mn_row_requests *mn_task_row_requests(struct mn_task *task);
 int mn_task_wait(struct mn_task *task, uint64_t request, struct mn_error *err);
 int mn_task_store_rows(struct mn_task *task, struct mn_task_ids ids, const float *values,
                        bool with_state, struct mn_error *err);

@@ -6,6 +6,7 @@ Ctrl-C may cut any wait short, but nothing else. Each stage is recorded before i
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from . import _library
 from ._handle import Handle
 from ._interrupts import guarded
 from ._library import WorkKind
-from .errors import UsageError
+from .errors import ClusterError, UsageError
 
 
 class Work:
@@ -81,6 +82,11 @@ class Work:
         self.need_start()
         if (self._is_due or self._waits) and not self.has_left:
             self._catch_up()
+
+    def settle_to_read(self) -> None:
+        """A task that has been stopped can still read rows. Otherwise the reading fails alike."""
+        with contextlib.suppress(ClusterError):
+            self.settle()
 
     @guarded
     def _catch_up(self) -> None:

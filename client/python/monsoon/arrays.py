@@ -135,7 +135,7 @@ class Table:
 
     def pull(self, ids: ArrayLike) -> Floats:
         """The rows of these ids, in the shape of `ids` with one more axis."""
-        self._work.settle()
+        self._work.settle_to_read()
         return self.prefetch(ids).wait()
 
     def push(self, ids: ArrayLike, gradients: ArrayLike) -> None:
@@ -156,7 +156,7 @@ class Table:
 
     def pages(self, *, with_state: bool = False) -> Iterator[tuple[Ids, Floats]]:
         """All the rows that have been made, as ids and values, a few at a time and in no order."""
-        self._work.settle()
+        self._work.settle_to_read()
         page, width = _library.Rows(), self._row_size(with_state)
         if self._work.scan is not None:  # an unfinished one would go on where it stopped
             self._handle.wait("read_rows", self._index, not with_state, page)
@@ -180,7 +180,7 @@ class Table:
 
     def export(self, prefix: PathLike, *, with_state: bool = False) -> None:
         """Writes PREFIX.ids.npy, PREFIX.values.npy and perhaps PREFIX.state.npy, page by page."""
-        self._work.settle()
+        self._work.settle_to_read()
         self._handle.wait("export_table", self._index, os.fsencode(prefix), with_state)
 
     def restore(self, prefix: PathLike) -> None:

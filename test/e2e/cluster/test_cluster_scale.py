@@ -79,3 +79,13 @@ def test_a_returning_server_leaves_two_copies_and_the_history_counts_them(cluste
     first.start()
     cluster.until(lambda: copies() == 2, "the third copy to go")
     cluster.until(lambda: 1.5 * one_copy < kept_bytes() < 2.5 * one_copy, "two copies to count")
+
+
+def test_a_stopped_task_reads_its_table_in_its_grace_time(cluster):
+    cluster.start()
+    folder = cluster.job.folder
+    flags = f"--output={folder}/saved --grace=600"
+    run = package.submit(cluster, flags, "scale_tasks.py", "saves_when_stopped")
+    cluster.until((folder / "begun").exists, "the training")
+    cluster.run("cancel", run.id)
+    assert (folder / "saved/verdict").exists(), run.log()

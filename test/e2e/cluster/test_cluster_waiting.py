@@ -1,5 +1,6 @@
 """A user's error fails a job. A missing machine makes it wait, and its status says for what."""
 
+import os
 import re
 import resource
 import shutil
@@ -170,6 +171,37 @@ def test_a_full_scheduler_disk_refuses_new_jobs_and_harms_no_running_one(cluster
     writer.wait()
     cluster.run("fetch", writer.id, "fetched")
     assert (cluster.job.folder / "fetched" / "model").read_text() == "weights\n"
+    cluster.submit_script("true").wait()
+
+
+def test_a_scheduler_starts_on_a_full_disk_and_its_jobs_go_on(cluster):
+    """The shell keeps the disk mounted, and starts the scheduler a second time."""
+    text = 'mount -t tmpfs -o size=8M x scheduler && { "$@"; exec "$@"; }'
+    small_disk = ["unshare", "-Urm", "sh", "-c", text, "sh"]
+    cluster.file.parent.mkdir()
+    if subprocess.run([*small_disk, "true"], cwd=cluster.job.folder, check=False).returncode:
+        pytest.skip("needs user namespaces")
+    command = [*small_disk, PROGRAM, "scheduler", "--state=scheduler", "--node-timeout=60"]
+    cluster.scheduler = Daemon(cluster.job.folder, "scheduler", command)
+    disk = Path(f"/proc/{cluster.scheduler.pid}/cwd/scheduler")
+    cluster.until((disk / "cluster.json").exists, "the cluster file")
+    (first,) = cluster.scheduler.children()
+    try:
+        shutil.copy(disk / "cluster.json", cluster.file)
+        cluster.add_server()
+        cluster.add_worker()
+        run = cluster.submit_tally(checkpoint_ms=50)
+        run.next_checkpoint()
+        os.kill(first, signal.SIGSTOP)  # so that it frees nothing afterwards
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(8 << 20))
+    finally:
+        os.kill(first, signal.SIGKILL)
+    cluster.until(lambda: cluster.scheduler.log().count("listening on") == 2, "the second start")
+    assert "no new job is taken" in cluster.run("submit", "--", "true", status=1).stderr
+    run.advance()
+    assert run.finish()["state"] == "succeeded"
+    (disk / "filler").unlink()
     cluster.submit_script("true").wait()
 
 

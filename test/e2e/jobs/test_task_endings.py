@@ -36,9 +36,9 @@ def test_a_cancelled_task_has_time_to_save_and_its_outputs_arrive(cluster, monso
     for run in runs:
         await_line(cluster, run, "ready")
         cluster.run("cancel", run.id)
+    assert (monsoon.folder / "direct/model").read_bytes() == web.files["out/model"] == b"saved\n"
     for run in reversed(runs):
         assert fetched(cluster, run) == {"model": b"saved\n"}
-    assert (monsoon.folder / "direct/model").read_bytes() == web.files["out/model"] == b"saved\n"
 
     run = cluster.submit_script(DEAF, "--grace=0")
     pid = await_line(cluster, run, "at ")

@@ -101,6 +101,10 @@ def test_a_task_reads_no_keys_no_secrets_and_nothing_of_another_job(
         for name in ("guest", "keys/cluster", "keys/scheduler")
     ]
 
+    for name in ("home/cluster.json", "home/lab.json", "home/Downloads/cluster.json", "copy.json"):
+        secrets.append(monsoon.write(name, cluster.file.read_text()))
+    shown.append(monsoon.write("home/settings.json", "{}"))
+
     text = "echo mine > notes; echo at $$ $PWD; sleep 600"
     other = cluster.submit_script(text, "--input=hdfs:///in/rows", "--env=OWN=1")
     pid, folder = await_line(cluster, other, "at ").split()
