@@ -28,7 +28,7 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     struct mn_node_flags node = {0};
     struct mn_server_options options = {0};
     int64_t drain_s = 0;
-    const char *memory = NULL;
+    const char *memory = NULL, *row_memory = NULL;
     const struct mn_flag flags[] = {
         MN_NODE_FLAGS(node),
         {"listen", "HOST:PORT", "Default: the interface that reaches the scheduler, any port",
@@ -37,6 +37,9 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
          .text = &options.advertise},
         {"memory", "SIZE", "The most to use for shards, such as 8G (default: 90% of the host's)",
          .text = &memory},
+        {"row-memory", "SIZE",
+         "Of that, the most for tables' rows; the rest go to --state (default: what is free)",
+         .text = &row_memory},
         {"drain-timeout", "SECONDS", "On SIGTERM, drain for this long at most (default 0)",
          .integer = &drain_s, .max = INT32_MAX},
         {0},
@@ -51,6 +54,12 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
     if (memory && !mn_parse_size(memory, &options.memory_bytes))
         return mn_fail(err, MN_EUSAGE, "--memory takes a size such as 512M or 8G, not \"%s\"",
                        memory);
+    if (row_memory &&
+        (!mn_parse_size(row_memory, &options.row_memory_bytes) || !options.row_memory_bytes))
+        return mn_fail(err, MN_EUSAGE, "--row-memory takes a size such as 512M or 8G, not \"%s\"",
+                       row_memory);
+    if (row_memory && !node.state_folder)
+        return mn_fail(err, MN_EUSAGE, "--row-memory needs --state, where the other rows go");
     /* With all of it, the kernel would kill the server before a growing table met its limit. */
     if (!options.memory_bytes) options.memory_bytes = mn_host_memory_bytes() / 10 * 9;
     MN_TRY(mn_node_open("server", &node, &options.lifecycle, err));

@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/daemons/host.h"
 #include "cli/words.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
@@ -66,6 +67,11 @@ static void describe(const struct mn_local_cluster *local, size_t daemon, struct
     else
         mn_words_format(words, "--state=%s/server-%zu", local->folder,
                         daemon - first_server(local));
+    /* The servers share this host with one another, the tasks and the page cache. */
+    size_t row_bytes = config->row_memory_bytes
+                           ? config->row_memory_bytes
+                           : mn_host_memory_bytes() / 2 / MN_MAX(config->servers, 1);
+    if (!is_worker) mn_words_format(words, "--row-memory=%zu", row_bytes);
     mn_words_add_flag(words, "--cluster", local->cluster_path);
     if (is_worker) mn_words_add(words, "--private");
 }

@@ -16,8 +16,9 @@ struct mn_local_cluster_config {
     int64_t timeout_s;            /* the silence after which a process is dead */
     const char *const *variables; /* for the tasks; see mn_process_spec */
     const char
-        *state_folder; /* outlasts the cluster, and may have an earlier one's jobs; or NULL */
-    bool is_trusted;   /* tensors are not encrypted */
+        *state_folder;       /* outlasts the cluster, and may have an earlier one's jobs; or NULL */
+    size_t row_memory_bytes; /* for each server; 0 for an equal part of half the host's */
+    bool is_trusted;         /* tensors are not encrypted */
 };
 
 /* Also opens `*control` to its scheduler, for the caller to close. */

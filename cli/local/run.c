@@ -35,6 +35,7 @@ enum {
 };
 
 struct run {
+    size_t row_memory_bytes;
     Mn__JobSpec spec;
     pid_t embedder;    /* or 0 */
     const char *state; /* or NULL */
@@ -163,6 +164,7 @@ static int host(struct run *run, struct mn_error *err) {
                                              .timeout_s =
                                                  run->embedder ? EMBEDDED_TIMEOUT_S : TIMEOUT_S,
                                              .variables = mn_stage_variables(run->stage),
+                                             .row_memory_bytes = run->row_memory_bytes,
                                              .state_folder = run->state};
     MN_TRY(mn_local_cluster_start(&config, &run->cluster, &run->control, err));
     uint64_t id = 1;
@@ -209,6 +211,7 @@ static int check_gpus(const Mn__JobSpec *spec, struct mn_error *err) {
 }
 
 int mn_command_run(int argc, char **argv, struct mn_error *err) {
+    const char *row_memory = NULL;
     int64_t embedder = 0, gpus = 0;
     struct run run = {.signals = -1, .watch = {MN_MESSAGE(watch)}, .interrupted_ms = MN_NEVER};
     const struct mn_flag flags[] = {
@@ -216,6 +219,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
          .text = &run.state},
         {"gpus", "G", "For each task (default: the tasks divide them all)", .integer = &gpus,
          .min = 1, .max = MN_MAX_GPUS},
+        {"row-memory", "SIZE",
+         "For tables' rows on each server; the rest go to disk (default: half the host's, in all)",
+         .text = &row_memory},
         {"embedded", "PID", NULL, .integer = &embedder, .min = 1, .max = INT32_MAX},
         {0}};
     const struct mn_usage usage = {
@@ -227,6 +233,9 @@ int mn_command_run(int argc, char **argv, struct mn_error *err) {
         .example = "monsoon run --workers 2 --servers 2 --consistency sync -- python train.py",
         .flags = flags};
     MN_TRY(mn_command_flags_parse(&usage, argc, argv, &run.spec, err));
+    if (row_memory && (!mn_parse_size(row_memory, &run.row_memory_bytes) || !run.row_memory_bytes))
+        return mn_fail(err, MN_EUSAGE, "--row-memory takes a size such as 512M or 8G, not \"%s\"",
+                       row_memory);
     run.embedder = (pid_t)embedder;
     run.spec.has_discards_model = run.spec.discards_model = !run.state;
     if (!embedder && run.spec.n_command == 0)

@@ -3,11 +3,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <linux/magic.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "lib/base/memory.h"
@@ -128,9 +130,21 @@ int mn_make_writable_folder(const char *path, struct mn_error *err) {
     return code;
 }
 
+static bool is_in_memory(const char *folder) {
+    struct statfs disk;
+    return statfs(folder, &disk) == 0 && (disk.f_type == TMPFS_MAGIC || disk.f_type == RAMFS_MAGIC);
+}
+
+/* What goes there may be larger than memory: checkpoints, cold rows and downloads. */
+static const char *default_temporary_root(void) {
+    bool has_better =
+        is_in_memory("/tmp") && !is_in_memory("/var/tmp") && access("/var/tmp", W_OK) == 0;
+    return has_better ? "/var/tmp" : "/tmp";
+}
+
 int mn_make_temporary_folder(const char *stem, char **path, struct mn_error *err) {
     const char *root = getenv("TMPDIR");
-    if (!root || !*root) root = "/tmp";
+    if (!root || !*root) root = default_temporary_root();
     *path = mn_format("%s/%s-XXXXXX", root, stem);
     if (mkdtemp(*path)) return MN_OK;
     mn_error_set_errno(err, "cannot create a temporary folder in %s", root);

@@ -120,6 +120,21 @@ static json_t *shard_json(const Mn__ShardStatus *status) {
     return shard;
 }
 
+static json_t *table_json(const Mn__TableState *state) {
+    json_t *table = json_object();
+    uint64_t lookups = state->hits + state->misses;
+    mn_json_set(table, "name", mn_json_text(state->name ? state->name : ""));
+    mn_json_set(table, "rows", json_integer((json_int_t)state->rows));
+    mn_json_set(table, "bytes", json_integer((json_int_t)state->bytes));
+    mn_json_set(table, "memory_bytes", json_integer((json_int_t)state->memory_bytes));
+    mn_json_set(table, "hits", json_integer((json_int_t)state->hits));
+    mn_json_set(table, "misses", json_integer((json_int_t)state->misses));
+    mn_json_set(table, "hit_rate",
+                lookups ? json_real((double)state->hits / (double)lookups) : json_null());
+    mn_json_set(table, "evictions", json_integer((json_int_t)state->evictions));
+    return table;
+}
+
 json_t *mn_job_json(const Mn__JobStatus *status) {
     json_t *job = summary_json(status);
     if (!status->is_detailed) return job;
@@ -134,6 +149,10 @@ json_t *mn_job_json(const Mn__JobStatus *status) {
     mn_json_set(job, "command", command);
     mn_json_set(job, "tasks", tasks);
     mn_json_set(job, "shards", shards);
+    json_t *tables = json_array();
+    for (size_t i = 0; i < status->n_tables; i++)
+        json_array_append_new(tables, table_json(status->tables[i]));
+    mn_json_set(job, "tables", tables);
     return job;
 }
 

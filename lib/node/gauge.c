@@ -90,9 +90,12 @@ static void measure_memory(Mn__Usage *usage) {
 
     const char *resident = read_head("/proc/self/statm", &head) ? strchr(head.text, ' ') : NULL;
     usage->has_process_memory_bytes = resident != NULL;
-    if (resident)
-        usage->process_memory_bytes =
-            strtoull(resident, NULL, 10) * (uint64_t)sysconf(_SC_PAGESIZE);
+    if (!resident) return;
+    /* Mapped pages are left out: those of a server's cold rows are the system's page cache. */
+    char *mapped;
+    uint64_t pages = strtoull(resident, &mapped, 10), mapped_pages = strtoull(mapped, NULL, 10);
+    usage->process_memory_bytes =
+        (pages - MN_MIN(pages, mapped_pages)) * (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
 static void measure_process(struct mn_gauge *gauge, int64_t now_ms) {

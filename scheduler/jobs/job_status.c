@@ -19,6 +19,18 @@ static void add_progress(const struct mn_job *job, Mn__JobStatus *status) {
         status->has_progress = false;
 }
 
+/* NULL unless one of the job's servers waits for room on its disk. */
+static char *stall_of(const struct mn_job *job) {
+    const struct mn_shard_map *map = job->training.map;
+    for (size_t i = 0; map && i < map->message.n_servers; i++) {
+        const Mn__ShardState *state = map->members[i].is_stalled
+                                          ? mn_shard_map_state(map, &map->members[i], job->info.id)
+                                          : NULL;
+        if (state && state->stall) return state->stall;
+    }
+    return NULL;
+}
+
 Mn__JobStatus mn_job_status(const struct mn_job *job) {
     const struct mn_checkpoints *checkpoints = &job->checkpoints;
     const Mn__JobSpec *spec = job->info.spec;
@@ -57,6 +69,8 @@ Mn__JobStatus mn_job_status(const struct mn_job *job) {
     /* clang-format on */
     add_progress(job, &status);
     if (job->training.stage == MN_FLUSHING) status.reason = "writing its last weights";
+    if (job->state == MN__JOB_STATUS__STATE__RUNNING && stall_of(job))
+        status.reason = stall_of(job);
     status.save_failure = job->attempt.saves.failure;
     status.model_loss = job->model_loss;
     status.checkpoint_failure = checkpoints->failure;
@@ -82,6 +96,30 @@ void mn_job_hide_last_words(Mn__JobStatus *status) {
     for (size_t i = 0; i < status->n_tasks; i++) cut_at_colon(status->tasks[i]->reason);
 }
 
+/* Sums what the servers last said. Free the result, and the status's array. */
+static Mn__TableState *add_tables(const struct mn_job *job, Mn__JobStatus *status) {
+    const struct mn_shard_map *map = job->training.map;
+    size_t count = status->n_tables = map ? job->training.layout->model->n_tables : 0;
+    Mn__TableState *sums = mn_alloc(count, sizeof *sums);
+    status->tables = mn_alloc(count, sizeof *status->tables);
+    for (size_t i = 0; i < count; i++)
+        *(status->tables[i] = &sums[i]) = (Mn__TableState){
+            MN_MESSAGE(table_state), .name = job->training.layout->model->tables[i]->name};
+    for (size_t server = 0; count && server < map->message.n_servers; server++) {
+        const Mn__ShardState *state = mn_shard_map_state(map, &map->members[server], job->info.id);
+        for (size_t i = 0; state && i < MN_MIN(state->n_tables, count); i++) {
+            const Mn__TableState *part = state->tables[i];
+            sums[i].rows += part->rows;
+            sums[i].bytes += part->bytes;
+            sums[i].memory_bytes += part->memory_bytes;
+            sums[i].hits += part->hits;
+            sums[i].misses += part->misses;
+            sums[i].evictions += part->evictions;
+        }
+    }
+    return sums;
+}
+
 Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status, bool is_owners) {
     const struct mn_shard_map *map = job->training.map;
     status.n_shards = map ? map->message.n_servers : 0;
@@ -96,6 +134,7 @@ Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status
     }
     for (size_t i = 0; map && i < map->message.n_holders; i += MN_PLACES)
         shards[map->message.holders[i] - 1].primary_chunks++;
+    Mn__TableState *tables = add_tables(job, &status);
     status.has_is_detailed = status.is_detailed = true;
     status.n_tasks = job->attempt.task_count;
     status.tasks = job->attempt.tasks;
@@ -109,5 +148,7 @@ Mn__JobStatus *mn_job_add_details(const struct mn_job *job, Mn__JobStatus status
     mn_message_free(shown);
     free(status.shards);
     free(shards);
+    free(status.tables);
+    free(tables);
     return copy;
 }

@@ -720,6 +720,9 @@ struct mn_setback mn_recovery_hear_server(struct mn_recovery *recovery,
         const char *refusal = state->refusal ? state->refusal : state->overflow;
         bool lacks_memory = state->has_needed_bytes && !is_moving(recovery);
         mn_memory_hear(&recovery->memory, member, state, lacks_memory);
+        if (state->stall && !member->is_stalled)
+            mn_job_note(training->info, context, "The job is %s", state->stall);
+        member->is_stalled = state->stall != NULL;
         if (lacks_memory) {
             mn_recovery_give_up_era(recovery);
         } else if (state->failure || (refusal && !undo_move(recovery, state))) {

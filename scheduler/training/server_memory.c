@@ -17,8 +17,12 @@ static uint64_t divide_up(uint64_t number, uint64_t by) {
     return (number + by - 1) / by;
 }
 
-/* Of the largest, when the job has so many servers. */
-static uint64_t shard_bytes(const struct mn_memory *memory, size_t servers) {
+static bool has_disk(const struct mn_node *server) {
+    return server->report && server->report->has_disk;
+}
+
+/* Of the largest, when the job has so many servers. Rows need no memory on one that has a disk. */
+static uint64_t shard_bytes(const struct mn_memory *memory, size_t servers, bool spills) {
     struct mn_training *training = memory->training;
     const struct mn_layout *layout = training->layout;
     uint64_t dense = layout->dense_chunk_count,
@@ -29,7 +33,7 @@ static uint64_t shard_bytes(const struct mn_memory *memory, size_t servers) {
     return memory->array_bytes * divide_up(dense * copies, servers) / MN_MAX(dense, 1) +
            mn_backlog_bytes(&training->policy, held_values * sizeof(float)) +
            mn_queue_bytes(&training->policy, led_values * sizeof(float), copies > 1) +
-           divide_up(memory->row_bytes * copies + memory->extra_bytes, servers);
+           divide_up((spills ? 0 : memory->row_bytes * copies) + memory->extra_bytes, servers);
 }
 
 static uint64_t capacity_of(const struct mn_node *server) {
@@ -78,28 +82,52 @@ static bool holds(struct fit fit) {
 
 enum supposition { AS_THEY_ARE, IF_IDLE, IF_ALL_RETURN_IDLE };
 
+/* What the servers of one kind have free, the most first. */
+struct rooms {
+    uint64_t *bytes;
+    size_t count;
+};
+
+/* Takes the servers that would have the most to spare, whether they have a disk or not. */
+static struct fit fit_on(const struct mn_memory *memory, const struct rooms rooms[2],
+                         size_t servers) {
+    uint64_t needed[] = {shard_bytes(memory, servers, false), shard_bytes(memory, servers, true)};
+    size_t taken[2] = {0};
+    struct fit fit = {0};
+    for (size_t i = 0; i < servers; i++) {
+        bool spills =
+            taken[0] == rooms[0].count ||
+            (taken[1] < rooms[1].count && (double)rooms[1].bytes[taken[1]] - (double)needed[1] >=
+                                              (double)rooms[0].bytes[taken[0]] - (double)needed[0]);
+        fit = (struct fit){servers, needed[spills], rooms[spills].bytes[taken[spills]++]};
+    }
+    return fit;
+}
+
 /* Lack of memory takes no replica away, nor any server of the job's minimum. */
 static struct fit find_fit(const struct mn_memory *memory, const struct mn_roster *roster,
                            enum supposition supposition) {
-    uint64_t *rooms = mn_alloc(roster->count, sizeof *rooms);
-    size_t count = 0;
+    uint64_t *bytes = mn_alloc(2 * roster->count, sizeof *bytes);
+    struct rooms rooms[] = {{bytes, 0}, {bytes + roster->count, 0}};
     for (size_t i = 0; i < roster->count; i++) {
         const struct mn_node *node = roster->nodes[i];
+        struct rooms *kind = &rooms[has_disk(node)];
         if (mn_node_can_hold(node) || (supposition == IF_ALL_RETURN_IDLE && node->report))
-            rooms[count++] =
+            kind->bytes[kind->count++] =
                 supposition == AS_THEY_ARE ? free_bytes(memory, node) : capacity_of(node);
     }
-    qsort(rooms, count, sizeof *rooms, compare_falling);
-    size_t most = MN_MIN(count, most_servers(memory));
+    for (size_t i = 0; i < 2; i++)
+        qsort(rooms[i].bytes, rooms[i].count, sizeof *bytes, compare_falling);
+    size_t most = MN_MIN(rooms[0].count + rooms[1].count, most_servers(memory));
     size_t least = MN_MIN(most, MN_MAX(memory->training->info->spec->replicas,
                                        memory->training->info->spec->min_servers));
     struct fit best = {0};
     for (size_t servers = most; servers >= MN_MAX(least, 1); servers--) {
-        struct fit fit = {servers, shard_bytes(memory, servers), rooms[servers - 1]};
+        struct fit fit = fit_on(memory, rooms, servers);
         if (servers == most || holds(fit)) best = fit;
         if (holds(fit)) break;
     }
-    free(rooms);
+    free(bytes);
     return best;
 }
 
@@ -113,7 +141,7 @@ void mn_memory_choose_servers(const struct mn_memory *memory, const struct mn_ro
         const struct mn_node *node = roster->nodes[i];
         bool holds_it = !begins_era && mn_shard_map_member(training->map, node);
         lacks_room[i] = mn_node_can_hold(node) && !holds_it &&
-                        free_bytes(memory, node) < shard_bytes(memory, wanted);
+                        free_bytes(memory, node) < shard_bytes(memory, wanted, has_disk(node));
     }
     goal->lacks_room = lacks_room;
     mn_placement_choose_servers(roster, training->map ? training->map->holders : NULL,
@@ -174,7 +202,8 @@ void mn_memory_book(struct mn_memory *memory) {
     const struct mn_shard_map *map = memory->training->map;
     size_t servers = map->message.n_servers;
     for (struct mn_member *member = map->members; member < map->members + servers; member++)
-        book(member, shard_bytes(memory, servers) + headroom_on(memory, member->server));
+        book(member, shard_bytes(memory, servers, has_disk(member->server)) +
+                         headroom_on(memory, member->server));
 }
 
 void mn_memory_hear(struct mn_memory *memory, struct mn_member *member, const Mn__ShardState *state,
@@ -185,7 +214,7 @@ void mn_memory_hear(struct mn_memory *memory, struct mn_member *member, const Mn
     book(member, state->reserved_bytes);
     member->row_bytes = state->row_bytes;
     if (lacks_memory) {
-        uint64_t reckoned = shard_bytes(memory, servers);
+        uint64_t reckoned = shard_bytes(memory, servers, has_disk(member->server));
         memory->extra_bytes +=
             servers * (state->needed_bytes - MN_MIN(state->needed_bytes, reckoned));
         for (size_t i = 0; i < servers; i++) book(&map->members[i], 0); /* the era is given up */

@@ -67,6 +67,16 @@ void mn_shard_map_free(struct mn_shard_map *map) {
     free(map);
 }
 
+const Mn__ShardState *mn_shard_map_state(const struct mn_shard_map *map,
+                                         const struct mn_member *member, uint64_t job) {
+    const Mn__ServerReport *report = member->server->report;
+    for (size_t i = 0; report && i < report->n_shards; i++)
+        if (report->shards[i]->job == job &&
+            report->shards[i]->generation == map->message.generation)
+            return report->shards[i];
+    return NULL;
+}
+
 void mn_shard_map_order_members(const struct mn_shard_map *map) {
     for (size_t i = 0; i < map->message.n_servers; i++) map->members[i].server->needs_orders = true;
 }

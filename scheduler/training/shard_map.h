@@ -13,7 +13,7 @@ struct mn_member {
     Mn__ShardOrder order;
     uint32_t chunks;
     uint64_t booked_bytes, row_bytes; /* see server_memory.h */
-    bool has_adopted, is_ready, is_synced;
+    bool has_adopted, is_ready, is_synced, is_stalled;
     Mn__ChunkVersions *versions[MN_LISTINGS]; /* NULL until it has given them */
 };
 
@@ -29,6 +29,11 @@ struct mn_shard_map *mn_shard_map_new(const Mn__ShardMap *header, struct mn_hold
 void mn_shard_map_free(struct mn_shard_map *map);
 
 struct mn_member *mn_shard_map_member(const struct mn_shard_map *map, const struct mn_node *server);
+
+/* What a member last said of the job's shard in this generation, or NULL. It borrows from the
+ * report. */
+const Mn__ShardState *mn_shard_map_state(const struct mn_shard_map *map,
+                                         const struct mn_member *member, uint64_t job);
 
 /* Has orders sent to every member. */
 void mn_shard_map_order_members(const struct mn_shard_map *map);

@@ -25,6 +25,8 @@ struct sheet {
     struct mn_chart_store *charts;
     struct family **families;
     size_t count;
+    uint64_t *placed_jobs; /* which may have tables */
+    size_t placed_count;
 };
 
 /* `name="value"`, after other labels or "". Free it. */
@@ -115,7 +117,7 @@ static void put_usage(struct sheet *sheet, const char *labels, const Mn__Usage *
             "Cores that the daemon itself uses.");
     if (usage->has_process_memory_bytes)
         put(sheet, "node_memory_bytes", labels, (double)usage->process_memory_bytes,
-            "The daemon's own resident memory.");
+            "The daemon's own memory, without the files and regions that it has mapped.");
     for (size_t i = 0; i < usage->n_gpus; i++) put_gpu(sheet, labels, i, usage->gpus[i]);
 }
 
@@ -224,6 +226,38 @@ static void put_job(struct sheet *sheet, const Mn__JobStatus *job) {
     free(id);
 }
 
+static void put_table(struct sheet *sheet, const char *labels, const Mn__TableState *table) {
+    put(sheet, "table_rows", labels, (double)table->rows, "A table's rows.");
+    put(sheet, "table_bytes", labels, (double)table->bytes,
+        "What one replica of them would take in memory.");
+    put(sheet, "table_memory_bytes", labels, (double)table->memory_bytes,
+        "The part of that which is in memory.");
+    put(sheet, "table_hits_total", labels, (double)table->hits, "Rows that were found in memory.");
+    put(sheet, "table_misses_total", labels, (double)table->misses,
+        "Rows that were read from a disk.");
+    if (table->hits + table->misses)
+        put(sheet, "table_hit_ratio", labels,
+            (double)table->hits / (double)(table->hits + table->misses),
+            "The hits, as a part of both.");
+    put(sheet, "table_evictions_total", labels, (double)table->evictions,
+        "Rows that were deleted by a cap, or by expiry.");
+}
+
+static int put_tables(struct sheet *sheet, uint64_t job) {
+    Mn__Watch watch = {MN_MESSAGE(watch), .job = job, .notes_seen = UINT64_MAX,
+                       .has_wants_details = true, .wants_details = true};
+    const Mn__Response *response;
+    MN_TRY(sheet->ask(sheet->context, MN_REQUEST(WATCH, watch, &watch), &response));
+    char *id = mn_format("job_id=\"%" PRIu64 "\"", job);
+    for (size_t i = 0; i < response->job->n_tables; i++) {
+        char *labels = with_label(id, "table", response->job->tables[i]->name);
+        put_table(sheet, labels, response->job->tables[i]);
+        free(labels);
+    }
+    free(id);
+    return MN_OK;
+}
+
 static int put_jobs(struct sheet *sheet) {
     Mn__JobStatus__State running = MN__JOB_STATUS__STATE__RUNNING;
     Mn__JobQuery query = {MN_MESSAGE(job_query), .n_states = 1, .states = &running};
@@ -234,7 +268,11 @@ static int put_jobs(struct sheet *sheet) {
         for (size_t i = 0; !query.has_before && i < list->n_counts; i++)
             put_by(sheet, "jobs", "", "state", mn_job_state_name((Mn__JobStatus__State)i),
                    (double)list->counts[i], "Jobs in the queues and the history.");
-        for (size_t i = 0; i < list->n_jobs; i++) put_job(sheet, list->jobs[i]);
+        for (size_t i = 0; i < list->n_jobs; i++) {
+            put_job(sheet, list->jobs[i]);
+            if (list->jobs[i]->servers)
+                MN_APPEND(sheet->placed_jobs, sheet->placed_count, list->jobs[i]->id);
+        }
         if (list->n_jobs == 0 || list->older == 0) return MN_OK;
         query.has_before = true;
         query.before = list->jobs[list->n_jobs - 1]->id;
@@ -248,6 +286,9 @@ int mn_metrics_collect(mn_metrics_asker *ask, void *context, struct mn_chart_sto
     int code = put_nodes(&sheet);
     if (code == MN_OK) code = put_queues(&sheet);
     if (code == MN_OK) code = put_jobs(&sheet);
+    for (size_t i = 0; i < sheet.placed_count && code == MN_OK; i++)
+        code = put_tables(&sheet, sheet.placed_jobs[i]);
+    free(sheet.placed_jobs);
     *text = print(&sheet, bytes);
     if (code != MN_OK) free(*text);
     return code;

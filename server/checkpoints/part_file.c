@@ -12,7 +12,7 @@
 #include "lib/base/text.h"
 #include "proto/message.h"
 
-enum { MAX_ENTRIES = 1 << 22 };
+enum { MAX_ENTRIES = 1 << 26 /* pages of 6 TB of rows */ };
 static const char magic[4] = {'M', 'N', 'C', 'P'};
 
 /* These lie on the disk as they lie here: only little-endian hosts are supported. */

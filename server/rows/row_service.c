@@ -8,15 +8,20 @@
 
 #include "lib/base/memory.h"
 #include "lib/model/row_lanes.h"
+#include "server/rows/row_buffer.h"
 
 /* A byte of scattered rows takes as long as so many of a dense chunk. */
 enum { ROW_EFFORT = 12 };
 
+/* Pages of a task's region count as the server's own while it has them mapped. All tasks' together
+ * may take so much of the rows' limit; those of a larger push are let go after it. */
+enum { LIMIT_FOR_SHARED_BYTE = 16, LEAST_KEPT_SHARED_BYTES = 64 << 10 };
+
 struct lane {
-    uint64_t request;         /* the latest */
-    Mn__RowTransfer *waiting; /* a pull */
-    char *bytes;              /* its ids; or the frames so far of a large push */
-    size_t byte_count;
+    uint64_t request;            /* the latest */
+    Mn__RowTransfer *waiting;    /* a pull */
+    char *ids;                   /* its payload */
+    struct mn_row_buffer frames; /* so far, of a large push */
 };
 
 struct mn_row_service {
@@ -24,8 +29,9 @@ struct mn_row_service {
     const struct mn_layout *layout;
     uint32_t *led; /* the row chunks that it leads, in rising order */
     size_t led_count;
-    struct lane **lanes; /* each rank's; NULL until it has sent rows */
-    bool has_waiters;    /* some pull has had to wait */
+    struct mn_row_pool *pool; /* theirs */
+    struct lane **lanes;      /* each rank's; NULL until it has sent rows */
+    bool has_waiters;         /* some pull has had to wait */
 };
 
 /* One request, and its answer under construction. */
@@ -58,18 +64,20 @@ struct mn_row_service *mn_row_service_new(const struct mn_service_config *config
     uint32_t first = service->layout->dense_chunk_count;
     for (uint32_t chunk = first; chunk < service->layout->chunk_count; chunk++)
         if (config->chunks[chunk].is_led) MN_APPEND(service->led, service->led_count, chunk);
+    if (service->led_count) service->pool = mn_row_chunk_pool(config->chunks[service->led[0]].rows);
     return service;
 }
 
-static void clear_lane(struct lane *lane) {
+static void clear_lane(const struct mn_row_service *service, struct lane *lane) {
     mn_message_free(lane->waiting);
-    free(lane->bytes);
+    free(lane->ids);
+    mn_row_buffer_release(&lane->frames, service->pool);
     *lane = (struct lane){.request = lane->request};
 }
 
 void mn_row_service_forget(struct mn_row_service *service, uint32_t rank) {
     for (size_t i = 0; service->lanes[rank] && i < MN_ROW_LANES; i++)
-        clear_lane(&service->lanes[rank][i]);
+        clear_lane(service, &service->lanes[rank][i]);
     free(service->lanes[rank]);
     service->lanes[rank] = NULL;
 }
@@ -213,14 +221,32 @@ static void scan(struct call *call) {
                           pull->table, pull->with_state, &call->reply.cursor, call->frame.payload);
 }
 
+/* Where a pull's ids are, and in shared memory its values. */
+static struct mn_shared_pull place_of(const struct call *call) {
+    if (!call->transfer->is_shared)
+        return (struct mn_shared_pull){.ids = (mn_row_id *)call->payload};
+    uint32_t first_slice = call->service->led[0] - call->service->layout->dense_chunk_count;
+    return mn_shared_pull(call->rank->row_region, first_slice, call->transfer->lane);
+}
+
+/* So that the disk fetches them side by side, and while the pull waits for its round. */
+static void expect_pulled_rows(const struct call *call) {
+    const Mn__RowPull *pull = call->transfer->pull;
+    if (!pull->n_chunks || pull->has_cursor || !mn_row_pool_needs_disk(call->service->pool)) return;
+    const mn_row_id *ids = place_of(call).ids;
+    for (size_t i = 0; i < pull->n_chunks; i++) {
+        if (pull->row_counts[i] == 0) continue;
+        mn_row_chunk_expect(chunk_at(call->service, pull->chunks[i]), table_at(pull, i), ids,
+                            pull->row_counts[i]);
+        ids += pull->row_counts[i];
+    }
+}
+
 static void read_rows(struct call *call) {
     const Mn__RowPull *pull = call->transfer->pull;
     const Mn__Model *model = call->service->layout->model;
-    struct mn_shared_pull place = {.ids = (mn_row_id *)call->payload};
-    if (call->transfer->is_shared) {
-        uint32_t first_slice = call->service->led[0] - call->service->layout->dense_chunk_count;
-        place = mn_shared_pull(call->rank->row_region, first_slice, call->transfer->lane);
-    } else {
+    struct mn_shared_pull place = place_of(call);
+    if (!call->transfer->is_shared) {
         call->frame.payload_bytes = value_count(pull, model) * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     }
@@ -265,8 +291,8 @@ static void wake_waiters(struct mn_row_service *service, struct mn_outbox *outbo
             struct lane *lane = &service->lanes[rank][i];
             if (!lane->waiting) continue;
             struct call call = {service, &service->config.ranks[rank], lane->waiting,
-                                .payload = lane->bytes};
-            if (try_pull(&call, outbox)) clear_lane(lane);
+                                .payload = lane->ids};
+            if (try_pull(&call, outbox)) clear_lane(service, lane);
         }
 }
 
@@ -385,6 +411,27 @@ int mn_row_service_commit(struct mn_row_service *service, uint32_t chunk, uint32
     return mn_row_records_no_room(mn_row_chunk_records(item.rows), err);
 }
 
+static void expect_pushed_rows(const struct item *item) {
+    struct mn_segment rows;
+    for (size_t at = 0; mn_segment_next(item->push.payload, item->push.bytes, &at, &rows);)
+        mn_row_chunk_expect(item->rows, rows.table, rows.ids, rows.count);
+}
+
+static void let_shared_pages_go(const struct call *call, const struct item *item) {
+    const struct mn_row_service *service = call->service;
+    size_t places = 2 * service->led_count * service->config.rules->policy->workers;
+    size_t kept = MN_MAX(mn_row_pool_limit(service->pool) / LIMIT_FOR_SHARED_BYTE / places,
+                         LEAST_KEPT_SHARED_BYTES);
+    if (!call->transfer->is_shared || item->push.bytes <= kept) return;
+    /* A fault maps some neighbours too. */
+    size_t bytes = item->push.bytes + LEAST_KEPT_SHARED_BYTES;
+    uint32_t slice = item->chunk - service->layout->dense_chunk_count;
+    mn_shared_pages_rest(mn_shared_push(call->rank->row_region, slice),
+                         MN_MIN(bytes, MN_SHARED_PUSH_BYTES));
+    if (item->push.returned)
+        mn_shared_pages_rest(item->push.returned, MN_MIN(bytes, MN_RETURN_BYTES));
+}
+
 /* Check, update each chunk, forward the changes, and reply. */
 static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_error *err) {
     struct mn_row_service *service = call->service;
@@ -413,6 +460,8 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         return MN_OK;
     }
     if (message->returns_rows) make_room_for_returns(call, items);
+    for (size_t i = 0; i < message->n_chunks && mn_row_pool_needs_disk(service->pool); i++)
+        expect_pushed_rows(&items[i]);
     mn_update_threads_run(service->config.threads,
                           &(struct mn_update_work){update_chunk, items, message->n_chunks,
                                                    ROW_EFFORT * offset, NULL});
@@ -437,6 +486,7 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
         }
         has_advanced |= mn_row_chunk_tickets(item->rows)->iteration != item->earlier_iteration;
         free(item->journal.data);
+        let_shared_pages_go(call, item);
     }
     MN_TRY(code);
 
@@ -457,18 +507,21 @@ static int apply_push(struct call *call, struct mn_outbox *outbox, struct mn_err
 static int take_frame(struct call *call, struct lane *lane, size_t frame_bytes, size_t total_bytes,
                       struct mn_outbox *outbox, struct mn_error *err) {
     size_t offset = call->transfer->push->sent_bytes;
-    if (offset > lane->byte_count)
+    if (offset > lane->frames.count)
         return mn_fail(err, MN_EINVAL, "a push of rows with a gap in it");
-    char *bytes = realloc(lane->bytes, offset + frame_bytes + 1);
-    if (!bytes)
-        return mn_fail(err, MN_EINVAL, "out of memory: a push of %.1f MB to one row chunk",
-                       (double)total_bytes / 1e6);
-    if (frame_bytes) memcpy(bytes + offset, call->payload, frame_bytes);
-    call->payload = lane->bytes = bytes;
-    lane->byte_count = offset + frame_bytes;
-    if (lane->byte_count == total_bytes) return apply_push(call, outbox, err);
-    answer(call, outbox);
-    return MN_OK;
+    lane->frames.count = offset;
+    struct mn_row_service *service = call->service;
+    if (!mn_row_buffer_append(&lane->frames, service->pool, call->payload, frame_bytes))
+        return mn_row_records_no_room(mn_row_chunk_records(chunk_at(service, service->led[0])),
+                                      err);
+    call->payload = lane->frames.data;
+    if (lane->frames.count < total_bytes) {
+        answer(call, outbox);
+        return MN_OK;
+    }
+    int code = apply_push(call, outbox, err);
+    mn_row_buffer_rest(&lane->frames);
+    return code;
 }
 
 static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
@@ -483,16 +536,18 @@ static int serve(struct call *call, size_t payload_bytes, size_t total_bytes,
      * now it may be using the lane's shared memory for something else. */
     if (transfer->request <= lane->request) return MN_OK;
     lane->request = transfer->request;
-    if (lane->waiting || !transfer->push || !transfer->push->sent_bytes) clear_lane(lane);
+    if (lane->waiting || !transfer->push || !transfer->push->sent_bytes)
+        clear_lane(call->service, lane);
 
     if (transfer->push)
         return payload_bytes < total_bytes
                    ? take_frame(call, lane, payload_bytes, total_bytes, outbox, err)
                    : apply_push(call, outbox, err);
+    expect_pulled_rows(call);
     if (try_pull(call, outbox)) return MN_OK;
     call->service->has_waiters = true;
     lane->waiting = mn_message_copy(transfer);
-    lane->bytes = mn_copy_bytes(call->payload, payload_bytes);
+    lane->ids = mn_copy_bytes(call->payload, payload_bytes);
     return MN_OK;
 }
 

@@ -128,6 +128,21 @@ function detailCard(job) {
   return card("Details", h("dl", rows.map(([name, value]) => [h("dt", name), h("dd", value)])));
 }
 
+// The largest come first.
+function tableCard(job) {
+  // Not 100% if any row has come from a disk.
+  const hitRate = ({ hit_rate: rate }) => (rate == null ? "–" : `${Math.floor(1000 * rate) / 10}%`);
+  const columns = [
+    ["Table", (each) => h(".cut", { title: each.name }, each.name), "wide"],
+    ["Rows", (each) => format.count(each.rows), "number"],
+    ["Size", (each) => format.bytes(each.bytes), "number"],
+    ["In memory", (each) => format.bytes(each.memory_bytes), "number"],
+    ["Hit rate", hitRate, "number"],
+    ["Evictions", (each) => format.count(each.evictions), "number"],
+  ];
+  return card("Tables", table(columns, [...job.tables].sort((a, b) => b.bytes - a.bytes)));
+}
+
 // A snapshot that the cluster was not given to keep is listed where it was written.
 function outputRows({ files, snapshots }) {
   const baseName = (path) => path.split("/").at(-1);
@@ -163,6 +178,7 @@ function fileCard(job, outputs, download) {
 export function jobPage(id, refreshNow) {
   const top = h(".stack");
   const middle = h(".columns");
+  const tables = h(".stack");
   const charts = chartGrid();
   const log = logCard(id);
   let problem = null;
@@ -220,10 +236,12 @@ export function jobPage(id, refreshNow) {
       h(".tiles", trains ? trainingTiles(job, course) : commandTiles(job), crewTile(job)),
     );
     render(middle, trains && stepCard(job, course), taskCard(job), fileCard(job, outputs, download), detailCard(job));
+    render(tables, job.tables?.length > 0 && tableCard(job));
+    tables.style.display = job.tables?.length > 0 ? "" : "none";
     const picture = JSON.stringify([course, matchMedia("(prefers-color-scheme: dark)").matches]);
     if (trains && picture !== drawn) charts.draw(course);
     drawn = picture;
   }
 
-  return { element: h(".stack", top, charts.element, middle, log.element), refresh, close: charts.close };
+  return { element: h(".stack", top, charts.element, middle, tables, log.element), refresh, close: charts.close };
 }
