@@ -928,15 +928,19 @@ int monsoon_embed(const char *program, struct monsoon_session **out) {
     return begin(out, true, program);
 }
 
-/* Leaves in good order if half the time is enough for that, and otherwise abruptly. */
+/* Leaves in good order if half the time is enough for that, and otherwise abruptly. The time does
+ * not run while the servers are taking the last push, which would be lost. */
 static int leave_job(struct monsoon_session *session) {
     ENTER(session);
     mn_task_forget_requests(session->task);
     int64_t deadline_ms = mn_now_ms() + CLOSE_MS / 2;
     struct mn_error ignored;
     while (mn_task_leave(session->task, &ignored) == MN_ETIMEOUT && mn_now_ms() < deadline_ms) {
+        size_t unanswered = mn_task_unanswered(session->task);
         send_queued(session);
         receive_one(session, deadline_ms);
+        if (unanswered != mn_task_unanswered(session->task))
+            deadline_ms = mn_now_ms() + CLOSE_MS / 2;
     }
     mn_task_leave_now(session->task);
     deadline_ms += CLOSE_MS / 2;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "lib/base/planted.h"
 #include "lib/model/plan.h"
 
 struct mn_task_push {
@@ -27,7 +28,9 @@ struct mn_task_push {
     bool has_times;
     Mn__StepTimes times;
 
-    uint64_t additions;
+    uint64_t named; /* pushes and additions */
+    bool owes_rows; /* the exchange's push has begun, and its rows have not */
+
     uint64_t adding_in_term; /* while the latest addition is under way; otherwise 0 */
 };
 
@@ -153,7 +156,20 @@ static void clip(Mn__Step *step, const struct mn_arrays *arrays) {
     step->clip_norm = 0;
 }
 
-static void begin_exchange(struct mn_task_push *push, const Mn__Work *ticket, const Mn__Step *step,
+static uint64_t name_of_latest(const struct mn_task_push *push) {
+    return push->view->config.sender.task << 32 ^ push->named;
+}
+
+/* An async no-op changes no value. A sync one may close a round, which must happen everywhere. */
+static void name_if_staged(struct mn_task_push *push, Mn__Step *step) {
+    const Mn__Policy *policy = push->view->map->policy;
+    if (!policy->stages_pushes || (step->is_noop && !policy->is_sync)) return;
+    push->named += !step->has_addition;
+    step->has_whole = true;
+    step->whole = name_of_latest(push);
+}
+
+static void begin_exchange(struct mn_task_push *push, const Mn__Work *ticket, Mn__Step *step,
                            bool pulls) {
     struct mn_view *view = push->view;
     bool is_sync = mn_view_is_sync(view);
@@ -165,6 +181,8 @@ static void begin_exchange(struct mn_task_push *push, const Mn__Work *ticket, co
     }
     push->age = is_sync ? round : push->reporter->orders_sequence;
     mn_reporter_note_change(push->reporter, view->map->era);
+    name_if_staged(push, step);
+    push->owes_rows = view->rows != NULL;
     mn_view_push(view, ticket, step, pulls);
 }
 
@@ -231,6 +249,30 @@ static void send_rows(struct mn_task_push *push, uint64_t ticket, const Mn__Step
     if (!view->rows) return;
     if (view->map->is_rebuildable) mn_rebuild_log_rows(push->rebuild, ticket, push->age, step);
     mn_rows_push(view->rows, view->map->term, ticket, step);
+    if (step->has_whole) mn_rows_stage(view->rows);
+    push->owes_rows = false;
+}
+
+/* What a chunk has acknowledged outlasts any change of map within the era, since its followers have
+ * it too. In a new era both parts go directly instead. If any chunk found the push too stale, none
+ * gets it. */
+void mn_push_advance(struct mn_task_push *push) {
+    struct mn_view *view = push->view;
+    const struct mn_exchange_progress *dense = mn_exchange_progress(view->exchange);
+    bool has_dense = mn_exchange_is_staging(view->exchange);
+    bool has_rows = view->rows && mn_rows_is_staging(view->rows);
+    bool awaits_dense = has_dense && dense->unstaged > 0;
+    if (MN_PLANTED(commit_of_rows_first) && has_rows && !mn_rows_unanswered(view->rows)) {
+        mn_rows_end_staging(view->rows, true);
+        return;
+    }
+    if (push->owes_rows || awaits_dense || (has_rows && mn_rows_unanswered(view->rows) > 0) ||
+        mn_rebuild_is_under_way(push->rebuild))
+        return;
+    bool commits = !has_dense || !dense->was_too_stale;
+    if (has_dense) mn_exchange_end_staging(view->exchange, commits);
+    if (has_rows) mn_rows_end_staging(view->rows, commits);
+    if (has_rows && !commits) mn_rebuild_unlog_rows(push->rebuild, push->ticket);
 }
 
 void mn_push_send_noop(struct mn_task_push *push, Mn__Work *ticket) {
@@ -319,15 +361,16 @@ bool mn_push_report(struct mn_task_push *push, Mn__Work *ticket) {
 /* Additions */
 
 void mn_push_begin_addition(struct mn_task_push *push) {
-    push->additions++;
+    push->named++;
+    push->owes_rows = false;
     mn_reporter_note_change(push->reporter, push->view->map->era);
 }
 
 static int send_addition(struct mn_task_push *push, uint64_t ticket, const size_t *tensors,
                          size_t count, struct mn_error *err) {
     struct mn_view *view = push->view;
-    Mn__Step step = {MN_MESSAGE(step), .has_addition = true,
-                     .addition = view->config.sender.task << 32 | push->additions};
+    Mn__Step step = {MN_MESSAGE(step), .has_addition = true, .addition = name_of_latest(push)};
+    name_if_staged(push, &step);
     size_t found = 0;
     for (uint32_t i = 0; i < view->layout->model->n_tensors; i++) {
         if (found < count && tensors[found] == i)

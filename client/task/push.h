@@ -3,6 +3,9 @@
  * Each dense chunk is queued as soon as all its tensors have come, and the rows when the ticket is
  * finished. Every ticket goes to every chunk, if only as a no-op, since a chunk waits for them all.
  *
+ * With own data nobody else could send the rest of it. So it is first staged at every chunk, and
+ * only then committed: see server/staging.h.
+ *
  * A gradient that is finished during a pause is held until that is over. With own data it cannot be
  * computed again, so it also outlasts its lease: a slow task gives its tickets back when others
  * need them, a new term takes them, and it is then sent under the next. That is safe only because
@@ -65,6 +68,9 @@ void mn_push_drop(struct mn_task_push *push);
 /* Sends the ticket with no gradient, and leaves any that is held as it is. */
 void mn_push_send_noop(struct mn_task_push *push, Mn__Work *ticket);
 
+/* Commits a push or an addition once all of it is staged. Call it after every event. */
+void mn_push_advance(struct mn_task_push *push);
+
 /* Drops a held push, if there is one, that stands in the way of a load. */
 void mn_push_forfeit(struct mn_task_push *push);
 
@@ -75,7 +81,7 @@ void mn_push_repeat(struct mn_task_push *push);
 bool mn_push_report(struct mn_task_push *push, Mn__Work *ticket);
 
 /* An addition (see monsoon_add) is a push that takes no ticket. The second gives MN_ETIMEOUT until
- * it has been acknowledged. */
+ * it has been acknowledged; the third is true until the second has said that. */
 void mn_push_begin_addition(struct mn_task_push *push);
 int mn_push_await_addition(struct mn_task_push *push, const Mn__Work *ticket, const size_t *tensors,
                            size_t count, struct mn_error *err);

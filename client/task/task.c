@@ -40,9 +40,10 @@ struct mn_task {
     struct mn_error failure; /* once it is set, calls fail and nothing goes to the servers */
     bool is_dismissed;       /* nor to the scheduler */
     enum mn_task_stop stop;
-    bool is_asking;       /* the application is waiting for what a lease would bring */
-    bool wants_ticket;    /* for the push, if that is held */
-    bool has_paused_noop; /* a no-op lease is ready to be sent, but for a pause */
+    bool is_asking;           /* the application is waiting for what a lease would bring */
+    bool wants_ticket;        /* for the push, if that is held */
+    bool has_paused_noop;     /* a no-op lease is ready to be sent, but for a pause */
+    bool has_paused_addition; /* likewise */
     bool is_storing_rows;
     uint64_t shown_renewals;                 /* of the arrays, as of the latest work */
     uint64_t latest_request, tensor_request; /* as the application knows them */
@@ -484,6 +485,7 @@ static void give_back_leases(struct mn_task *task) {
 }
 
 static void advance_work(struct mn_task *task) {
+    mn_push_advance(task->push);
     if (task->state == FINISHING) conclude_if_acknowledged(task);
     if (mn_push_is_held(task->push) && task->reporter.is_job_finished) mn_push_drop(task->push);
     if (task->state == SEEKING && mn_push_is_held(task->push) &&
@@ -635,6 +637,8 @@ int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struc
                       "in a ticket before any push, in async mode with no codec", err));
     if (!mn_push_is_adding(task->push)) {
         MN_TRY(end_transfer(task, "monsoon_add", err));
+        task->has_paused_addition = task->reporter.pause && task->view.map->policy->stages_pushes;
+        if (task->has_paused_addition) return MN_ETIMEOUT;
         mn_push_begin_addition(task->push);
     }
     adopt_next_map(task);
@@ -850,6 +854,13 @@ int mn_task_leave(struct mn_task *task, struct mn_error *err) {
     return MN_ETIMEOUT;
 }
 
+size_t mn_task_unanswered(const struct mn_task *task) {
+    if (task->state != FINISHING) return 0;
+    const struct mn_exchange_progress *dense = mn_exchange_progress(task->view.exchange);
+    return dense->unstaged + dense->unacknowledged +
+           (task->view.rows ? mn_rows_unanswered(task->view.rows) : 0);
+}
+
 void mn_task_leave_now(struct mn_task *task) {
     task->reporter.report.has_left = true;
     mn_reporter_hurry(&task->reporter);
@@ -902,13 +913,17 @@ static void report_pause(struct mn_task *task) {
     Mn__Custody *report = &reporter->custody;
     bool is_pushing = mn_push_state(task->push) == MN_PUSH_STREAMING ||
                       (task->state == FINISHING && is_ticket(&task->work)) ||
+                      (mn_push_is_adding(task->push) && !mn_view_is_acknowledged(&task->view)) ||
                       (task->view.map && mn_exchange_is_repeating(task->view.exchange));
+    task->has_paused_addition &= reporter->pause != 0;
     uint64_t paused = reporter->pause && !is_pushing ? reporter->pause : report->paused;
-    bool is_held_up = reporter->pause && (mn_push_is_held(task->push) || task->has_paused_noop);
+    bool is_held_up = reporter->pause && (mn_push_is_held(task->push) || task->has_paused_noop ||
+                                          task->has_paused_addition);
     if (paused != report->paused || (is_held_up && !report->is_held_up))
         mn_reporter_hurry(reporter);
     report->paused = paused;
     report->is_held_up = is_held_up;
+    report->has_is_pushing = report->is_pushing = is_pushing;
 }
 
 static void report_idleness(struct mn_task *task) {
@@ -928,6 +943,11 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
         advance_transfer(task);
         advance_work(task);
         advance_requests(task);
+        /* Rows may lack a push that is yet to be settled. But one that streams must be let finish.
+         */
+        if (task->view.rows)
+            mn_rows_hold_pulls(task->view.rows, task->reporter.is_recovering &&
+                                                    mn_push_state(task->push) != MN_PUSH_STREAMING);
     }
     if (!task->failure.code) mn_rebuild_advance(task->rebuild);
 

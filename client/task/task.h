@@ -93,6 +93,9 @@ void mn_task_progress(struct mn_task *task, uint64_t steps);
 int mn_task_save(struct mn_task *task, struct mn_error *err);
 int mn_task_checkpoint(struct mn_task *task, struct mn_error *err);
 
+/* Changes whenever a server answers a part of the finished work. */
+size_t mn_task_unanswered(const struct mn_task *task);
+
 /* For a session that is closing: leaves at once, whatever is under way. */
 void mn_task_leave_now(struct mn_task *task);
 

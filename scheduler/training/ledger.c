@@ -5,7 +5,6 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/memory.h"
-#include "lib/base/planted.h"
 #include "lib/model/chunk_version.h"
 #include "lib/model/plan.h"
 
@@ -336,9 +335,8 @@ Mn__Work *mn_ledger_read_leases(struct mn_ledger *ledger, uint32_t rank, size_t 
     bool has_places = ledger->is_sync && ledger->model->has_own_data;
     for (size_t i = 0; i < state->ticket_count; i++) {
         uint64_t ticket = state->tickets[i];
-        bool is_noop =
-            (ledger->is_noop[ticket % MN_TICKET_SPAN] && !MN_PLANTED(reuse_of_begun_tickets)) ||
-            (has_places && ticket % ledger->workers != rank);
+        bool is_noop = ledger->is_noop[ticket % MN_TICKET_SPAN] ||
+                       (has_places && ticket % ledger->workers != rank);
         /* A rank's own ticket comes before its round's no-ops. Until it has pushed, it may yet
          * go to a barrier, and the absent come back. */
         size_t at = (*count)++;

@@ -5,10 +5,14 @@
  * may ever count twice. In async mode none that was confirmed may be missing, unless all tasks were
  * started again; in sync mode, a job that lost no task must end with exactly the means of its
  * rounds. That holds whatever becomes of the servers and the scheduler, and for the last checkpoint
- * too. The job may stop for lost steps only if it has lost a task or a disk as well. */
+ * too. The job may stop for lost steps only if it has lost a task or a disk as well.
+ *
+ * Whatever is lost, each push and each addition is on all of the model or on none. So in the end
+ * all of a rank's values are equal, and so is its row. */
 #include "sim/own_data.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -38,6 +42,18 @@ static bool has_table(const struct world *world) {
     return world->seed % 2 == 0;
 }
 
+/* Rows take none, and one may be lost with a shard. */
+static bool makes_additions(const struct world *world) {
+    return world->seed % 4 == 1 && !world->setup.problem.is_sync && world->setup.replicas > 1;
+}
+
+/* Now and then a task dies just after one of its messages, which a blind kill seldom hits. */
+static bool dies_in_push(struct world *world, const struct process *task) {
+    bool is_pushing = mn_task_inspect(task->task).report->custody->is_pushing;
+    return is_pushing && world->seed % 5 < 2 && world->own.aimed_kills < 2 &&
+           world_draw(world, 60) == 0 && ++world->own.aimed_kills;
+}
+
 void declare_own_model(struct world *world, struct process *task) {
     Mn__Tensor *tensors[] = {&(Mn__Tensor){MN_MESSAGE(tensor), .name = "first", .count = VALUES / 3,
                                            .rule = MONSOON_LEARNED},
@@ -62,6 +78,7 @@ void declare_own_model(struct world *world, struct process *task) {
 }
 
 static void observe_map(struct own_data *own, const Mn__ShardMap *map) {
+    own->was_rebuilt |= map && map->era > 1;
     if (!map || map->term <= own->latest_term) return;
     own->terms++;
     own->latest_term = map->term;
@@ -122,7 +139,23 @@ static void check_count(struct world *world, const uint64_t *confirmed, bool is_
                    value, least, most);
 }
 
+static bool are_whole(const float *values) {
+    for (uint32_t i = OWN_RANKS; i < VALUES; i++)
+        if (values[i] != values[i % OWN_RANKS]) return false;
+    return true;
+}
+
+/* A replacement may still be pushing during a read, but not during the last to begin. */
+static void check_wholeness(struct world *world, struct process *task) {
+    if (task->script.read != world->own.reads) return;
+    const float *weights = mn_task_arrays(task->task)->region->weights;
+    world->own.was_last_read_torn = !are_whole(weights);
+    for (uint32_t rank = 0; has_table(world) && rank < OWN_RANKS; rank++)
+        world->own.was_last_read_torn |= task->script.rows[rank] != weights[rank];
+}
+
 static void check_model(struct world *world, struct process *task) {
+    check_wholeness(world, task);
     bool is_calm = is_undisturbed(world);
     for (uint32_t i = 0; i < VALUES; i++)
         check_count(world, task->script.least, is_calm, i % OWN_RANKS,
@@ -184,6 +217,13 @@ static int fetch(struct world *world, struct process *task, struct mn_error *err
     check_round(world, task);
     script->stage =
         script->batch < batches_of(mn_task_inspect(task->task).config->rank) ? COMPUTING : MEETING;
+    if (script->stage == COMPUTING && makes_additions(world) && script->batch % 2) {
+        uint32_t rank = mn_task_inspect(task->task).config->rank;
+        for (uint32_t i = 0; i < VALUES; i++)
+            mn_task_arrays(task->task)->gradients[i] = i % OWN_RANKS == rank ? SHARE : 0;
+        world->own.begun[rank]++;
+        script->stage = ADDING;
+    }
     stay_busy(world, task);
     return MN_OK;
 }
@@ -230,6 +270,10 @@ static int advance(struct world *world, struct process *task, struct mn_error *e
     struct script *script = &task->script;
     switch (script->stage) {
     case FETCHING: return fetch(world, task, err);
+    case ADDING:
+        MN_TRY(mn_task_add(task->task, (size_t[]){0, 1}, 2, err));
+        script->stage = COMPUTING;
+        return MN_OK;
     case COMPUTING:
     case PUSHING: return push(world, task, err);
     case MEETING: return meet(world, task, err);
@@ -242,6 +286,7 @@ static int advance(struct world *world, struct process *task, struct mn_error *e
         if (world->wants_stop) break;
         memcpy(script->least, world->own.confirmed, sizeof script->least);
         script->stage = READING;
+        script->read = ++world->own.reads;
         if (has_table(world))
             MN_TRY(mn_task_pull_rows(task->task, (struct mn_task_ids){0, ids, OWN_RANKS}, false,
                                      script->rows, NULL, err));
@@ -255,6 +300,12 @@ static int advance(struct world *world, struct process *task, struct mn_error *e
 }
 
 bool run_script(struct world *world, struct process *task) {
+    if (dies_in_push(world, task)) {
+        world_trace(world, "* a task is killed in its push");
+        world_send(world, task);
+        end_task(world, task, 0, SIGKILL);
+        return false;
+    }
     observe_map(&world->own, mn_task_inspect(task->task).map);
     observe_map(&world->own, mn_task_inspect(task->task).next_map);
     if (task->busy_until_ms != MN_NEVER && task->busy_until_ms > world->now_ms) return false;
@@ -283,14 +334,17 @@ static const struct stored_plane *find_weights(const struct world *world,
 static void check_last_checkpoint(struct world *world) {
     Mn__JobRecord *record = stored_record(world);
     bool is_calm = is_undisturbed(world) && !world->wants_stop;
+    float values[VALUES] = {0};
     for (uint32_t chunk = 0, at = 0; at < VALUES && !*world->failure; chunk++) {
         const struct stored_plane *plane =
             record->n_checkpoints ? find_weights(world, record->checkpoints[0], chunk) : NULL;
         if (!plane) world_fail(world, "the job has succeeded, and no disk has its last weights");
-        for (size_t i = 0; plane && i < plane->bytes / sizeof(float); i++)
-            check_count(world, world->own.confirmed, is_calm, at++ % OWN_RANKS,
-                        ((const float *)plane->data)[i]);
+        for (size_t i = 0; plane && i < plane->bytes / sizeof(float); i++, at++) {
+            values[at] = ((const float *)plane->data)[i];
+            check_count(world, world->own.confirmed, is_calm, at % OWN_RANKS, values[at]);
+        }
     }
+    if (!are_whole(values)) world_fail(world, "its last checkpoint has only part of a push");
     mn_message_free(record);
 }
 
@@ -298,10 +352,14 @@ void check_scripts(struct world *world) {
     const Mn__JobStatus *status = world->status;
     bool has_lost_steps = strstr(status->reason, "is kept") || strstr(status->reason, "were lost");
     world->own.has_lost_steps = has_lost_steps;
+    if (strstr(status->reason, "only part of the model") && !world->own.was_rebuilt)
+        world_fail(world, "the job failed, though it lost no shard: %s", status->reason);
     if (has_lost_steps && (world->has_disk_failed || !is_undisturbed(world))) return;
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
     if (!world->own.was_read && !world->wants_stop) world_fail(world, "nobody read the model");
+    if (world->own.was_last_read_torn && !world->wants_stop)
+        world_fail(world, "it has succeeded with a push on only part of the model");
     if (status->model_loss && !world->has_disk_failed)
         world_fail(world, "its last weights were not kept: %s", status->model_loss);
     if (!status->model_loss && world->own.was_read) check_last_checkpoint(world);

@@ -6,6 +6,7 @@ when it starts, and then counts for itself, so a step that is lost later is neve
 import json
 import os
 import signal
+import threading
 import time
 
 import monsoon
@@ -16,10 +17,16 @@ OPTIONS = json.loads(os.environ["COUNT"])
 STEPS, SIZE, HAS_ROWS = OPTIONS["steps"], OPTIONS["size"], OPTIONS["rows"]
 RANK, WORKERS, IS_SYNC = monsoon.rank(), monsoon.workers(), OPTIONS["sync"]
 FIRST_ROW = 5000
+fuse = None  # that will kill this task
+step_began = time.monotonic()
 
 
 def between_steps(step):
     """Holds, is slow, or dies, as the test asks."""
+    global fuse, step_began
+    step_seconds = time.monotonic() - step_began
+    if fuse:
+        fuse.join()
     if step in OPTIONS.get("holds", []):
         signal_that(f"at {step}")
         signal_that(f"{RANK} at {step}")
@@ -32,6 +39,14 @@ def between_steps(step):
     if (order := HERE / f"die {RANK}").exists():
         order.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
+    if step < STEPS and (order := HERE / f"die within {RANK}").exists():
+        part = float(order.read_text())
+        order.unlink()
+        fuse = threading.Timer(
+            part * min(step_seconds, 0.01), os.kill, (os.getpid(), signal.SIGKILL)
+        )
+        fuse.start()
+    step_began = time.monotonic()
 
 
 def start_numpy(**plan):

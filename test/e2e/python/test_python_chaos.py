@@ -30,15 +30,17 @@ def draw(seed, dice):
 def strike(cluster, run, count, dice):
     kind = dice.choice(["server"] * 4 + ["servers", "frozen server", "scheduler", "task", "task"])
     server = dice.choice(cluster.servers)
-    if kind == "task" and count.by_ticket and dice.random() < 0.3:
+    if kind == "task" and dice.random() < 0.3:
         kind = "worker"
     if kind == "frozen server":
         server.send(signal.SIGSTOP)
         time.sleep(dice.choice([0.3, 0.3, TIMEOUT_S + 1]))
         server.send(signal.SIGCONT)
-    elif kind == "task" and not count.by_ticket:
-        # Between steps, since nobody else can redo the part of a step that it had yet to send.
-        (cluster.job.folder / f"die {dice.randrange(count.workers)}").touch()
+    elif kind == "task" and not count.by_ticket and dice.random() < 0.6:
+        # At any moment of its next step, which a blind kill seldom hits.
+        order = cluster.job.folder / f"die within {dice.randrange(count.workers)}"
+        order.with_name("draft").write_text(str(dice.random()))
+        order.with_name("draft").rename(order)
     elif kind == "task":
         tasks = [pid for worker in cluster.workers for pid in worker.descendants("counting_tasks")]
         if not tasks:
@@ -94,7 +96,8 @@ def test_no_fault_changes_or_loses_the_model(cluster, seed):
         count.check(export(cluster, run))
         return
     # Only a task and a server that are lost together can take steps with them.
-    assert "task" in faults and not count.by_ticket
+    assert {"task", "worker"} & set(faults) and not count.by_ticket
+    assert {"server", "servers", "frozen server"} & set(faults)
     assert "took with it steps that no checkpoint has" in status["reason"]
     model = export(cluster, run, "--older")
     count.check_steps(model, model["each"].sum())
