@@ -122,6 +122,7 @@ void mn_outbox_release(struct mn_outbox *outbox) {
 }
 
 struct mn_decoder {
+    bool keeps;
     char *arena;
     size_t arena_bytes, used_bytes;
     char mismatch[200];
@@ -136,6 +137,10 @@ struct mn_decoder *mn_decoder_new(void) {
 void mn_decoder_free(struct mn_decoder *decoder) {
     if (decoder) free(decoder->arena);
     free(decoder);
+}
+
+bool mn_decoder_keep(struct mn_decoder *decoder, bool keeps) {
+    return decoder->keeps = keeps && decoder->used_bytes < ARENA_BYTES / 64;
 }
 
 static void *arena_take(void *context, size_t bytes) {
@@ -175,13 +180,13 @@ int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_b
     if (version != MN_WIRE_VERSION && !mn_header_is_refusal(header, header_bytes))
         return mn_fail(err, MN_EINVAL, "a message of protocol version %d met version %d", version,
                        MN_WIRE_VERSION);
-    if (header_bytes > decoder->arena_bytes / ARENA_GROWTH) {
+    if (!decoder->keeps && header_bytes > decoder->arena_bytes / ARENA_GROWTH) {
         free(decoder->arena);
         decoder->arena = NULL;
         decoder->arena_bytes = mn_round_up(ARENA_GROWTH * header_bytes, ARENA_BYTES);
         decoder->arena = mn_resize(NULL, decoder->arena_bytes, 1);
     }
-    decoder->used_bytes = 0;
+    if (!decoder->keeps) decoder->used_bytes = 0;
     ProtobufCAllocator allocator = {arena_take, arena_keep, decoder};
     Mn__Envelope *envelope =
         mn__envelope__unpack(&allocator, header_bytes - PREFIX_BYTES, header + PREFIX_BYTES);

@@ -19,6 +19,7 @@ enum {
         64 << 20,               /* of a frame to or from the scheduler, which may have a model */
     MN_BATCH_BYTES = 512 << 10, /* the most values that one payload carries */
     MN_BATCH_CHUNKS = 64,       /* and the most chunks that one message names */
+    MN_MOST_EVENTS = 8,         /* that a server takes in one step */
     MN_MAX_WORKERS = 1024,
     MN_MAX_SERVERS = 1024,
     MN_MAX_GPUS = 64, /* on one worker */
@@ -130,6 +131,10 @@ struct mn_decoder *mn_decoder_new(void);
 void mn_decoder_free(struct mn_decoder *decoder);
 int mn_decode(struct mn_decoder *decoder, const uint8_t *header, size_t header_bytes,
               const Mn__Envelope **out, struct mn_error *err);
+
+/* While it `keeps`, earlier messages outlast a call too. It does not if they take much room, and
+ * returns whether it does. */
+bool mn_decoder_keep(struct mn_decoder *decoder, bool keeps);
 
 /* Whether a header that could not be decoded is a refusal, of whichever version. */
 bool mn_header_is_refusal(const uint8_t *header, size_t header_bytes);

@@ -415,6 +415,20 @@ void mn_server_step(struct mn_server *server, const struct mn_event *event,
     report_if_due(server, event->now_ms, outbox);
 }
 
+size_t mn_server_step_several(struct mn_server *server, struct mn_event *events, size_t count,
+                              struct mn_outbox *outbox) {
+    struct assignment *assignment = count > 1 && mn_event_is_network_push(events)
+                                        ? find(server, events->message->transfer->sender->job)
+                                        : NULL;
+    size_t taken = 0;
+    if (assignment && assignment->shard && !assignment->awaits_memory && !takes_turns(assignment)) {
+        limit(server, assignment);
+        taken = mn_shard_receive_together(assignment->shard, events, count, outbox);
+    }
+    mn_server_step(server, taken ? &(struct mn_event){.now_ms = events->now_ms} : events, outbox);
+    return MN_MAX(taken, 1);
+}
+
 struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server) {
     return mn_checkpointer_next_request(server->checkpointer);
 }

@@ -34,6 +34,11 @@ int64_t mn_server_deadline_ms(const struct mn_server *server);
 void mn_server_step(struct mn_server *server, const struct mn_event *event,
                     struct mn_outbox *outbox);
 
+/* A step for the first of the events, and for any others whose updates can go beside its own.
+ * Returns how many it took, which it has moved to the front. */
+size_t mn_server_step_several(struct mn_server *server, struct mn_event *events, size_t count,
+                              struct mn_outbox *outbox);
+
 /* After a step, the shell takes requests until it gets NULL. It hands each back when it is done,
  * and then makes a step. */
 struct mn_disk_request *mn_server_next_disk_request(struct mn_server *server);

@@ -82,6 +82,20 @@ static uint64_t list_job(void *server, size_t index) {
     return mn_server_job(server, index);
 }
 
+/* Pushes that have come together are taken together, so that their updates can use the cores. */
+static void step_and_send(struct shell *shell, struct mn_server *server, struct mn_event event,
+                          struct mn_outbox *outbox) {
+    struct mn_event events[MN_MOST_EVENTS] = {event};
+    size_t count = 1;
+    while (count < MN_MOST_EVENTS && mn_event_is_network_push(&events[count - 1]) &&
+           mn_channel_receive_more(shell->channel, &events[count]))
+        events[count++].now_ms = event.now_ms;
+    for (size_t done = 0; done < count;) {
+        done += mn_server_step_several(server, events + done, count - done, outbox);
+        mn_channel_send(shell->channel, outbox, !shell->options->quiet);
+    }
+}
+
 static int loop(struct shell *shell, struct mn_server *server, struct mn_error *err) {
     struct mn_lifecycle *lifecycle = shell->options->lifecycle;
     int code = MN_OK;
@@ -102,8 +116,7 @@ static int loop(struct shell *shell, struct mn_server *server, struct mn_error *
         while (is_woken && shell->turns && (turn = mn_turn_threads_collect(shell->turns)))
             mn_server_turn_done(server, turn, &outbox);
         mn_gauge_update(shell->gauge, event.now_ms);
-        mn_server_step(server, &event, &outbox);
-        mn_channel_send(shell->channel, &outbox, logs);
+        step_and_send(shell, server, event, &outbox);
         char *complaint = mn_channel_take_complaint(shell->channel);
         if (complaint && logs) mn_log("%s", complaint);
         free(complaint);

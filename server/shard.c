@@ -545,6 +545,47 @@ static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
     return code;
 }
 
+static bool share_a_chunk(const Mn__Transfer *one, const Mn__Transfer *other) {
+    for (size_t i = 0; i < one->n_chunks; i++)
+        for (size_t j = 0; j < other->n_chunks; j++)
+            if (one->chunks[i] == other->chunks[j]) return true;
+    return false;
+}
+
+/* Only what serve_task would pass on as it is, from a task that has been admitted. */
+static bool is_plain_push(struct mn_shard *shard, const struct mn_event *event) {
+    if (!mn_event_is_network_push(event)) return false;
+    const Mn__Sender *sender = event->message->transfer->sender;
+    struct mn_error ignored;
+    return sender->job == shard->config.job &&
+           (event->rights == MN_RIGHTS_MEMBER || event->job == sender->job) &&
+           is_current(shard, sender) && sender->rank < shard->policy->workers &&
+           shard->ranks[sender->rank].task == sender->task &&
+           shard->ranks[sender->rank].peer == event->from &&
+           check_request(shard, event, &ignored) == MN_OK;
+}
+
+/* One may so overtake another, as it might have on the network. */
+size_t mn_shard_receive_together(struct mn_shard *shard, struct mn_event *events, size_t count,
+                                 struct mn_outbox *outbox) {
+    if (shard->failure || count < 2 || !is_plain_push(shard, events)) return 0;
+    size_t taken = 1;
+    for (size_t i = 1; i < count; i++) {
+        struct mn_event event = events[i];
+        bool fits = is_plain_push(shard, &event);
+        for (size_t j = 0; j < taken && fits; j++)
+            fits = !share_a_chunk(events[j].message->transfer, event.message->transfer);
+        if (!fits) continue;
+        memmove(events + taken + 1, events + taken, (i - taken) * sizeof *events);
+        events[taken++] = event;
+    }
+    if (taken < 2) return 0;
+    size_t first_reply = outbox->packet_count;
+    mn_dense_service_receive_together(shard->dense_service, events, taken, outbox);
+    mn_forwarder_hold(shard->forwarder, outbox, first_reply);
+    return taken;
+}
+
 /* The answer waits for the followers as a task's does, so no failover undoes what a reader saw. */
 static int serve_reader(struct mn_shard *shard, const struct mn_event *event,
                         struct mn_outbox *outbox, struct mn_error *err) {

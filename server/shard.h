@@ -89,6 +89,17 @@ const Mn__Sender *mn_sender_of(const Mn__Envelope *message);
 int mn_shard_receive(struct mn_shard *shard, const struct mn_event *event, struct mn_outbox *outbox,
                      struct mn_error *err);
 
+/* Such a push is too small to be worth more than one thread. */
+static inline bool mn_event_is_network_push(const struct mn_event *event) {
+    return event->message && event->message->body_case == MN__ENVELOPE__BODY_TRANSFER &&
+           event->message->transfer->push && !event->message->transfer->is_shared;
+}
+
+/* Takes, all at once, those of the events that are this job's tasks' pushes to different chunks,
+ * and moves them to the front. Returns their number. If that is 0, take the first by itself. */
+size_t mn_shard_receive_together(struct mn_shard *shard, struct mn_event *events, size_t count,
+                                 struct mn_outbox *outbox);
+
 /* Sends what can be sent. Call it after anything above, and at the deadline. */
 void mn_shard_flush(struct mn_shard *shard, int64_t now_ms, struct mn_outbox *outbox);
 int64_t mn_shard_deadline_ms(const struct mn_shard *shard);

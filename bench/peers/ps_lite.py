@@ -127,7 +127,7 @@ def new_row(work: str, against: str, unit: str) -> Row:
 
 def beside_ps_lite(works: Sequence[Work], setup: Setup) -> list[Row]:
     assert setup.ps_lite
-    driver, rows = compile_driver(setup.ps_lite, setup.folder), []
+    driver, rows = compile_driver(setup.ps_lite, setup.folder), list[Row]()
     for work in works:
         unit = "µs" if work.is_latency else "GB/s"
         best, best_over_tcp = fastest_settings(driver, work)

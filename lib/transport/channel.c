@@ -78,7 +78,8 @@ struct mn_channel {
     char *complaint;
     struct mn_decoder *decoder;
     zmq_msg_t payload;
-    struct mn_frames frames; /* instead, of a message from a connection */
+    struct mn_frames frames[MN_MOST_EVENTS]; /* instead, of messages from connections */
+    size_t frames_count;
     float *aligned_payload;
     bool keeps_frames_mapped;
 };
@@ -160,6 +161,10 @@ int mn_channel_new(const struct mn_cluster *cluster, struct mn_channel **out,
     return MN_OK;
 }
 
+static void release_frames(struct mn_channel *channel) {
+    while (channel->frames_count > 0) mn_frames_release(&channel->frames[--channel->frames_count]);
+}
+
 void mn_channel_free(struct mn_channel *channel) {
     if (!channel) return;
     if (channel->sockets[DEALER].socket)
@@ -170,7 +175,7 @@ void mn_channel_free(struct mn_channel *channel) {
     zmq_msg_close(&channel->payload);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR) continue;
     mn_connection_table_free(channel->connections);
-    mn_frames_release(&channel->frames);
+    release_frames(channel);
     mn_decoder_free(channel->decoder);
     free(channel->aligned_payload);
     free(channel->unreachable);
@@ -550,7 +555,7 @@ static void note_answer(struct link *link) {
 static bool read_connection(struct mn_channel *channel, struct mn_event *event) {
     struct mn_arrival arrival;
     if (!mn_connection_table_receive(channel->connections, &arrival)) return false;
-    channel->frames = arrival.frames;
+    channel->frames[channel->frames_count++] = arrival.frames;
     event->from = arrival.from;
     event->rights = arrival.job ? MN_RIGHTS_TASK : MN_RIGHTS_MEMBER;
     event->job = arrival.job;
@@ -617,7 +622,7 @@ static bool read_socket(struct mn_channel *channel, struct mn_event *event) {
 bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
                         struct mn_event *event) {
     *event = (struct mn_event){.now_ms = mn_now_ms()};
-    mn_frames_release(&channel->frames);
+    release_frames(channel);
     if (channel->unreachable_count > 0) {
         event->from = channel->unreachable[--channel->unreachable_count];
         event->is_unreachable = true;
@@ -639,4 +644,12 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
     if (has_message(&channel->sockets[GATE])) check_credentials(channel);
     if (!read_socket(channel, event)) read_connection(channel, event);
     return is_woken;
+}
+
+bool mn_channel_receive_more(struct mn_channel *channel, struct mn_event *event) {
+    *event = (struct mn_event){.now_ms = mn_now_ms()};
+    bool has_more = channel->frames_count < MN_MOST_EVENTS &&
+                    mn_decoder_keep(channel->decoder, true) && read_connection(channel, event);
+    mn_decoder_keep(channel->decoder, false);
+    return has_more;
 }

@@ -53,3 +53,7 @@ char *mn_channel_take_complaint(struct mn_channel *channel);
  * is refused here. Returns whether `wake_fd` is readable; a busy peer cannot starve it. */
 bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wake_fd,
                         struct mn_event *event);
+
+/* After that, up to MN_MOST_EVENTS in all: gives another message if one has come already. It is not
+ * the scheduler's, and the earlier events last as long as this one. */
+bool mn_channel_receive_more(struct mn_channel *channel, struct mn_event *event);

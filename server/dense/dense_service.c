@@ -505,26 +505,34 @@ static void judge_if_whole(struct call *call) {
             call->refusal = item->entry;
 }
 
-/* Check, update each chunk, forward the changes, and reply. */
-int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
-                             struct mn_outbox *outbox, struct mn_error *err) {
+static int begin_call(struct mn_dense_service *service, const struct mn_event *event,
+                      struct call *call, struct mn_error *err) {
     const Mn__Transfer *transfer = event->message->transfer;
     if (transfer->is_shared && !service->config.ranks[transfer->sender->rank].region)
         return mn_fail(err, MN_EINVAL, "a transfer through shared memory that was never attached");
 
-    struct call call;
-    call.service = service;
-    call.transfer = transfer;
-    call.refusal = (Mn__ChunkReply){MN_MESSAGE(chunk_reply)};
-    note_requests(&call, (const char *)event->payload);
-    if (phase_of(transfer) == MN__PHASE__COMMIT) MN_TRY(check_commit(&call, err));
-    judge_if_whole(&call);
-    run_items(&call, phase_of(transfer) == MN__PHASE__STAGE ? judge_chunk : update_chunk);
+    call->service = service;
+    call->transfer = transfer;
+    call->refusal = (Mn__ChunkReply){MN_MESSAGE(chunk_reply)};
+    note_requests(call, (const char *)event->payload);
+    if (phase_of(transfer) == MN__PHASE__COMMIT) MN_TRY(check_commit(call, err));
+    judge_if_whole(call);
+    return MN_OK;
+}
 
-    struct batch batch = {.outbox = outbox, .peer = event->from};
+static void run_item(void *context, size_t item, float *scratch) {
+    const struct call *call = context;
+    (phase_of(call->transfer) == MN__PHASE__STAGE ? judge_chunk : update_chunk)(context, item,
+                                                                                scratch);
+}
+
+static void end_call(struct call *call, uint64_t peer, struct mn_outbox *outbox) {
+    struct mn_dense_service *service = call->service;
+    const Mn__Transfer *transfer = call->transfer;
+    struct batch batch = {.outbox = outbox, .peer = peer};
     uint32_t advanced[MN_BATCH_CHUNKS];
     size_t advanced_count = 0;
-    for (struct item *item = call.items; item < call.items + call.count; item++) {
+    for (struct item *item = call->items; item < call->items + call->count; item++) {
         forward_and_answer(service, transfer, item, &batch);
         if (mn_chunk_progress(service->config.chunks[item->entry.chunk].dense) !=
             item->earlier_progress)
@@ -534,5 +542,42 @@ int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_e
     /* In async mode no pull waits: a cut is leased only when its tickets are all in. */
     if (service->config.rules->policy->is_sync)
         wake_waiters(service, advanced, advanced_count, transfer->sender->rank, &batch);
+}
+
+/* Check, update each chunk, forward the changes, and reply. */
+int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
+                             struct mn_outbox *outbox, struct mn_error *err) {
+    struct call call;
+    MN_TRY(begin_call(service, event, &call, err));
+    run_items(&call, run_item);
+    end_call(&call, event->from, outbox);
     return MN_OK;
+}
+
+/* Items are numbered through one call after another. */
+static void run_item_of_any(void *context, size_t item, float *scratch) {
+    struct call *call = context;
+    for (; item >= call->count; call++) item -= call->count;
+    run_item(call, item, scratch);
+}
+
+void mn_dense_service_receive_together(struct mn_dense_service *service,
+                                       const struct mn_event *events, size_t count,
+                                       struct mn_outbox *outbox) {
+    struct call *calls = mn_resize(NULL, count, sizeof *calls);
+    size_t items = 0;
+    for (size_t i = 0; i < count; items += calls[i++].count) {
+        struct mn_error err;
+        if (begin_call(service, &events[i], &calls[i], &err) == MN_OK) continue;
+        mn_outbox_refuse(outbox, events[i].from, err.text);
+        calls[i].count = 0;
+    }
+    /* Messages wait only while this thread is the limit, so all that the updates touch counts. */
+    const struct mn_layout *layout = service->layout;
+    size_t bytes = items * layout->chunk_values * sizeof(float) * (1 + mn_layout_planes(layout));
+    mn_update_threads_run(
+        service->config.threads,
+        &(struct mn_update_work){run_item_of_any, calls, items, bytes, service->scratch});
+    for (size_t i = 0; i < count; i++) end_call(&calls[i], events[i].from, outbox);
+    free(calls);
 }

@@ -21,5 +21,11 @@ int mn_dense_service_check(const struct mn_dense_service *service, const struct 
 int mn_dense_service_receive(struct mn_dense_service *service, const struct mn_event *event,
                              struct mn_outbox *outbox, struct mn_error *err);
 
+/* Likewise for several, of which no two name one chunk. Their updates share the threads, and the
+ * results are those of taking them one by one. A Transfer that fails is refused. */
+void mn_dense_service_receive_together(struct mn_dense_service *service,
+                                       const struct mn_event *events, size_t count,
+                                       struct mn_outbox *outbox);
+
 /* Commits the push that a rank has staged at a chunk which it leads, and answers nobody. */
 void mn_dense_service_commit(struct mn_dense_service *service, uint32_t index, uint32_t rank);
