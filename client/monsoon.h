@@ -267,6 +267,7 @@ enum monsoon_codec {
     /* Blocks of 64 values: a float32 scale, then 64 signed bytes to be multiplied by it. In async
      * mode, what rounding loses is added to the task's next gradient. */
     MONSOON_INT8,
+    MONSOON_INT4, /* likewise with 4 bits a value; only with local steps */
 };
 
 /* As an end_iteration: the job goes on until its last task has exited. */
@@ -312,6 +313,9 @@ enum monsoon_work_kind {
     MONSOON_TICKET, /* compute a gradient of the weights, and push it */
     MONSOON_CUT,    /* test or save the weights: they hold exactly the tickets before `iteration` */
     MONSOON_END,    /* the job is done; monsoon_pull brings its final weights */
+    /* Only with local steps, and not to be finished: the job needs this task's steps before it can
+     * go on. Call monsoon_exchange with MONSOON_SEND, and then ask for work again. */
+    MONSOON_EXCHANGE,
 };
 
 struct monsoon_totals {
@@ -501,6 +505,90 @@ MONSOON_API int monsoon_index_ids(const uint64_t *ids, const int64_t *bounds, si
  * be given for it instead, by a caller that waits for everything. Only in a cut can the result be
  * MONSOON_EWITHDRAWN: other pulls ride out a rollback, and bring what the servers then have. */
 MONSOON_API int monsoon_wait(struct monsoon_session *session, uint64_t request, int timeout_ms);
+
+/* Local steps, for slow links
+ *
+ * Each task trains a copy of the tensors with an optimizer of its own. About once in `local_steps`
+ * steps, the servers take the mean of the tasks' differences, and make a Nesterov step of it. The
+ * model goes there and back in fragments, which take turns while the tasks train on:
+ *
+ *     monsoon_set_rounds(session, &(struct monsoon_rounds){.local_steps = 50, .start_steps = 500});
+ *     monsoon_start(session, &plan);
+ *     ...
+ *     if (work.kind == MONSOON_EXCHANGE) exchange(MONSOON_SEND);
+ *     if (work.kind == MONSOON_TICKET) {
+ *         exchange(MONSOON_IF_DUE);   // calls monsoon_exchange, and does each turn
+ *         step_own_copy(work.ticket);
+ *         monsoon_stepped(session);
+ *         monsoon_finish(session, NULL);
+ *     }
+ *
+ * - No tensor is pushed, and the plan's method and the job's consistency do not count. Rows are
+ *   pushed and pulled as in async mode. A tensor's one array of state is the outer momentum.
+ * - A ticket is done once every fragment has brought it to the servers. If its task is lost first
+ * it is handed out again, and so counts twice in the fragments that had it.
+ * - The weights arrays have the servers' weights, to the bit whatever the codec. They change during
+ *   any call and between calls, so read them only in a turn or a cut, or after an exchange that
+ * sends.
+ * - A barrier, a pull or a store needs such an exchange first. So does leaving, or steps are lost.
+ */
+
+struct monsoon_rounds {
+    uint32_t local_steps;  /* each task's in a round, on average; 0 measures the links and steps */
+    uint32_t ticket_steps; /* 0 is 1. A round has 1,536 tickets at most, over all the tasks. */
+    /* For so many steps of each task, the job's first, every step is followed by a plain mean.
+     * Tasks that train apart from random weights learn different things, which no mean can join. */
+    uint64_t start_steps;
+    /* The outer step's. A rate of 0 stands for 1, with the momentum of monsoon_outer_momentum. */
+    float rate, momentum;
+    /* The tasks' optimizer divides by the size of the gradient, as Adam does. The start then
+     * stretches the mean to the length that a step on the mean gradient would have. */
+    bool are_steps_normalized;
+    /* Each task stops after exactly `local_steps`, for as long as any other takes, and gets the
+     * mean of those that took steps. A rate of 0 then has no momentum. */
+    bool waits_for_all;
+    uint64_t reserved[4];
+};
+
+MONSOON_API float monsoon_outer_momentum(uint32_t workers);
+
+/* The first call comes before monsoon_start, and gives the job local steps. Later ones change the
+ * numbers, as to end the start early. */
+MONSOON_API int monsoon_set_rounds(struct monsoon_session *session,
+                                   const struct monsoon_rounds *rounds);
+
+/* Says that the task's copy has had a step. */
+MONSOON_API int monsoon_stepped(struct monsoon_session *session);
+
+enum monsoon_urgency {
+    MONSOON_IF_DUE,         /* waits only in the start, or for a fragment that is a round overdue */
+    MONSOON_SEND,           /* until the servers have all this task's steps */
+    MONSOON_SEND_AND_FETCH, /* and until it has their latest weights, even if it had no steps */
+};
+
+/* What to do with the task's copy of the tensors from `first_tensor` to before `end_tensor`. */
+enum monsoon_turn_kind {
+    MONSOON_TRAIN, /* nothing: the exchange is over */
+    MONSOON_GIVE,  /* write each that has changed to its gradient array, and call monsoon_give */
+    MONSOON_MERGE, /* add their gradient arrays to those that were given. For a copied tensor, take
+                    * its weights array instead. */
+    MONSOON_REPLACE, /* take their weights arrays */
+};
+
+struct monsoon_turn {
+    enum monsoon_turn_kind kind;
+    size_t first_tensor, end_tensor;
+    uint32_t local_steps; /* in force now: 1 in the start */
+    uint64_t reserved[4];
+};
+
+/* Call it between steps, and again after each turn until that is MONSOON_TRAIN. */
+MONSOON_API int monsoon_exchange(struct monsoon_session *session, enum monsoon_urgency urgency,
+                                 struct monsoon_turn *turn, int timeout_ms);
+
+/* Of the tasks' values, a copied tensor gets the lowest rank's, and any other that is not learned
+ * gets their mean. */
+MONSOON_API int monsoon_give(struct monsoon_session *session, size_t tensor);
 
 /* Working together */
 

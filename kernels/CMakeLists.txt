@@ -31,8 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   monsoon_simd(avx512 AVX-512 16 -march=x86-64-v4 -mprefer-vector-width=512)
 endif()
 
-set_source_files_properties(optimizers/optimizer.c optimizers/damping.c codec.c
-  PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(optimizers/optimizer.c optimizers/damping.c optimizers/outer_step.c
+  codec.c PROPERTIES COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 
 add_subdirectory(cuda)

@@ -9,13 +9,19 @@
 
 #include "lib/base/random.h"
 
-enum mn_codec { MN_CODEC_F32, MN_CODEC_BF16, MN_CODEC_INT8 };
+enum mn_codec { MN_CODEC_F32, MN_CODEC_BF16, MN_CODEC_INT8, MN_CODEC_INT4 };
 
 enum { MN_CODEC_BLOCK = 64 };
 
 struct mn_int8_block {
     float scale;
     int8_t values[MN_CODEC_BLOCK];
+};
+
+/* From -7 to 7, plus 8. Byte i has value i in its low half, and value i + 32 in its high one. */
+struct mn_int4_block {
+    float scale;
+    uint8_t values[MN_CODEC_BLOCK / 2];
 };
 
 /* The bits of |x|. They order as the magnitudes do, with NaN above infinity. */
@@ -53,3 +59,9 @@ size_t mn_codec_bytes(enum mn_codec codec, size_t count);
  * else NULL), it is added to `x` first, and left holding what the rounding lost. */
 void mn_codec_encode(enum mn_codec codec, size_t count, const float *x, float *residual, void *out);
 void mn_codec_decode(enum mn_codec codec, size_t count, const void *encoded, float *x);
+
+/* x -= decoded, with the same bits on every CPU. */
+void mn_codec_subtract(enum mn_codec codec, size_t count, const void *encoded, float *x);
+
+/* Encodes `x`, and leaves in it what the rounding lost: error feedback, for any codec. */
+void mn_codec_drain(enum mn_codec codec, size_t count, float *x, void *out);

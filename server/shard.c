@@ -20,6 +20,7 @@
 #include "server/checkpoints/saving.h"
 #include "server/dense/dense_service.h"
 #include "server/replication/follower.h"
+#include "server/rounds/round_service.h"
 #include "server/rows/row_disk.h"
 #include "server/rows/row_service.h"
 #include "server/serving/read_service.h"
@@ -46,6 +47,7 @@ struct mn_shard {
 
     struct mn_dense_service *dense_service; /* all of this generation; NULL before the first */
     struct mn_row_service *row_service;
+    struct mn_round_service *round_service; /* NULL without local steps */
     struct mn_read_service *read_service;
     struct mn_service_config service_config;
     struct mn_settlement *settlement;    /* NULL until one is ordered */
@@ -135,6 +137,7 @@ static void end_services(struct mn_shard *shard) {
     shard->settlement = NULL;
     mn_dense_service_free(shard->dense_service);
     mn_row_service_free(shard->row_service);
+    mn_round_service_free(shard->round_service);
     mn_read_service_free(shard->read_service);
     for (uint32_t rank = 0; rank < shard->policy->workers; rank++)
         close_regions(&shard->ranks[rank]);
@@ -373,6 +376,7 @@ int mn_shard_adopt(struct mn_shard *shard, const Mn__ShardMap *map, size_t avail
     shard->service_config = config;
     shard->dense_service = mn_dense_service_new(&config);
     shard->row_service = mn_row_service_new(&config);
+    if (shard->layout->model->has_rounds) shard->round_service = mn_round_service_new(&config);
     shard->read_service = mn_read_service_new(shard->layout, shard->chunks);
     if (shard->restore && !shard->fetcher && !shard->importer) begin_restore(shard);
     return MN_OK;
@@ -512,7 +516,11 @@ static int check_request(struct mn_shard *shard, const struct mn_event *event,
                          struct mn_error *err) {
     switch (event->message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER:
+        if (shard->round_service && event->message->transfer->push)
+            return mn_fail(err, MN_EINVAL, "a push of tensors in a job with local steps");
         return mn_dense_service_check(shard->dense_service, event, err);
+    case MN__ENVELOPE__BODY_ROUND_TRANSFER:
+        return mn_round_service_check(shard->round_service, event, err);
     case MN__ENVELOPE__BODY_ROW_TRANSFER:
         return mn_row_service_check(shard->row_service, event, err);
     default:
@@ -536,9 +544,13 @@ static int serve_task(struct mn_shard *shard, const Mn__Sender *sender,
     }
 
     size_t first_reply = outbox->packet_count;
-    int code = event->message->body_case == MN__ENVELOPE__BODY_TRANSFER
-                   ? mn_dense_service_receive(shard->dense_service, event, outbox, err)
-                   : mn_row_service_receive(shard->row_service, event, outbox, err);
+    int code = MN_OK;
+    if (event->message->body_case == MN__ENVELOPE__BODY_TRANSFER)
+        code = mn_dense_service_receive(shard->dense_service, event, outbox, err);
+    else if (event->message->body_case == MN__ENVELOPE__BODY_ROUND_TRANSFER)
+        mn_round_service_receive(shard->round_service, event, outbox);
+    else
+        code = mn_row_service_receive(shard->row_service, event, outbox, err);
     /* The replies wait until the followers have all that they tell of. If this server dies first,
      * the task has heard nothing, and sends the same again to the new primary. */
     if (!MN_PLANTED(no_wait_for_backup)) mn_forwarder_hold(shard->forwarder, outbox, first_reply);
@@ -604,6 +616,7 @@ const Mn__Sender *mn_sender_of(const Mn__Envelope *message) {
     switch (message->body_case) {
     case MN__ENVELOPE__BODY_TRANSFER: return message->transfer->sender;
     case MN__ENVELOPE__BODY_ROW_TRANSFER: return message->row_transfer->sender;
+    case MN__ENVELOPE__BODY_ROUND_TRANSFER: return message->round_transfer->sender;
     case MN__ENVELOPE__BODY_ATTACH: return message->attach->sender;
     default: return NULL;
     }

@@ -551,8 +551,8 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
 /* The servers */
 
 struct mn_exchange *mn_exchange_new(const struct mn_exchange_config *config) {
-    static const struct mn_peer_traffic traffic = {false,   has_requests_out, is_backed_up,
-                                                   requeue, send_queued,      take_reply};
+    static const struct mn_peer_traffic traffic = {
+        false, false, has_requests_out, is_backed_up, requeue, send_queued, take_reply};
     struct mn_exchange *exchange = mn_alloc(1, sizeof *exchange);
     exchange->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = exchange};
     exchange->layout = config->layout;

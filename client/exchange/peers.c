@@ -162,9 +162,10 @@ int mn_peers_receive(struct mn_peers *peers, const struct mn_event *event, struc
                        peers->list[index].address->address, message->refusal->reason);
     if (message->body_case == MN__ENVELOPE__BODY_ATTACHED)
         take_attached(peers, &peers->list[index], message->attached);
-    bool is_reply = peers->traffic->is_for_rows
-                        ? message->body_case == MN__ENVELOPE__BODY_ROW_REPLY
-                        : message->body_case == MN__ENVELOPE__BODY_TRANSFER_REPLY;
+    bool is_reply =
+        message->body_case == (peers->traffic->is_for_rows     ? MN__ENVELOPE__BODY_ROW_REPLY
+                               : peers->traffic->is_for_rounds ? MN__ENVELOPE__BODY_ROUND_REPLY
+                                                               : MN__ENVELOPE__BODY_TRANSFER_REPLY);
     return is_reply ? peers->traffic->take_reply(peers->owner, index, event, err) : MN_OK;
 }
 

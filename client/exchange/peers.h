@@ -42,7 +42,7 @@ struct mn_server_peer {
 
 /* What differs between dense chunks and rows. `peer` is an index into the list. */
 struct mn_peer_traffic {
-    bool is_for_rows;
+    bool is_for_rows, is_for_rounds;
     bool (*has_requests_out)(const void *owner, size_t peer);
     bool (*is_backed_up)(const void *owner, size_t peer);
     void (*requeue)(void *owner, size_t peer); /* gives those up, so that they are sent again */
@@ -66,9 +66,9 @@ struct mn_peers {
     uint64_t request_count;
 };
 
-/* Either may be NULL. */
+/* Any may be NULL. */
 struct mn_live_peers {
-    struct mn_peers *dense, *rows;
+    struct mn_peers *dense, *rows, *rounds;
 };
 
 void mn_peers_release(struct mn_peers *peers);

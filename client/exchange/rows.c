@@ -779,8 +779,8 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
 /* The servers */
 
 struct mn_rows *mn_rows_new(const struct mn_exchange_config *config) {
-    static const struct mn_peer_traffic traffic = {true,    has_requests_out, is_backed_up,
-                                                   requeue, send_ready,       take_reply};
+    static const struct mn_peer_traffic traffic = {
+        true, false, has_requests_out, is_backed_up, requeue, send_ready, take_reply};
     struct mn_rows *rows = mn_alloc(1, sizeof *rows);
     rows->peers = (struct mn_peers){.config = *config, .traffic = &traffic, .owner = rows};
     rows->layout = config->layout;

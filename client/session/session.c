@@ -385,6 +385,36 @@ int monsoon_upcoming(struct monsoon_session *session, uint64_t *tickets, size_t 
     return send_and_unlock(session, MN_OK);
 }
 
+/* Local steps */
+
+int monsoon_set_rounds(struct monsoon_session *session, const struct monsoon_rounds *rounds) {
+    ENTER(session);
+    if (!rounds) return refuse_null(session, "the struct monsoon_rounds");
+    return send_and_unlock(session, mn_task_set_rounds(session->task, rounds, &session->error));
+}
+
+int monsoon_stepped(struct monsoon_session *session) {
+    ENTER(session);
+    return send_and_unlock(session, mn_task_stepped(session->task, &session->error));
+}
+
+int monsoon_exchange(struct monsoon_session *session, enum monsoon_urgency urgency,
+                     struct monsoon_turn *turn, int timeout_ms) {
+    ENTER(session);
+    if (!turn) return refuse_null(session, "the place for the turn");
+    struct wait wait = begin_wait(session, timeout_ms);
+    while (keep_waiting(&wait, mn_task_exchange(session->task, urgency, turn, &session->error)))
+        continue;
+    return send_and_unlock(session, wait.code);
+}
+
+int monsoon_give(struct monsoon_session *session, size_t tensor) {
+    ENTER(session);
+    int code = mn_task_give(session->task, tensor, &session->error);
+    unlock(session);
+    return code;
+}
+
 /* The other calls on tensors */
 
 int monsoon_pull(struct monsoon_session *session, uint64_t *request) {

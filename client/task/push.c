@@ -13,6 +13,7 @@ struct mn_task_push {
     struct mn_view *view;
     struct mn_reporter *reporter;
     struct mn_rebuild *rebuild;
+    struct mn_rounds *rounds; /* NULL without local steps */
 
     enum mn_push_state state;
     Mn__Step *step; /* NULL until some tensor or rows bring one */
@@ -56,6 +57,19 @@ struct mn_task_push *mn_push_new(struct mn_view *view, struct mn_reporter *repor
         sizeof(struct mn_task_push));
 }
 
+void mn_push_leave_tensors_to(struct mn_task_push *push, struct mn_rounds *rounds) {
+    push->rounds = rounds;
+}
+
+static bool is_for_pushing(const struct mn_task_push *push, size_t tensor) {
+    return !push->rounds && push->view->layout->model->tensors[tensor]->rule != MONSOON_FROZEN;
+}
+
+/* The dense chunks that a ticket goes to. */
+static uint32_t chunk_count(const struct mn_task_push *push) {
+    return push->rounds ? 0 : push->view->layout->dense_chunk_count;
+}
+
 void mn_push_free(struct mn_task_push *push) {
     if (!push) return;
     mn_message_free(push->step);
@@ -82,6 +96,7 @@ bool mn_push_has_step(const struct mn_task_push *push) {
 }
 
 bool mn_push_is_paused(const struct mn_task_push *push) {
+    if (push->rounds && !push->view->rows) return false;
     return push->reporter->pause || mn_rebuild_is_log_full(push->rebuild);
 }
 
@@ -107,10 +122,10 @@ void mn_push_begin(struct mn_task_push *push) {
     push->has_new_skips = false;
     push->awaited = 0;
     for (size_t i = 0; i < layout->model->n_tensors; i++) {
-        push->marks[i] = layout->model->tensors[i]->rule == MONSOON_FROZEN ? PUSHED : AWAITED;
+        push->marks[i] = is_for_pushing(push, i) ? AWAITED : PUSHED;
         push->awaited += push->marks[i] == AWAITED;
     }
-    for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++) {
+    for (uint32_t chunk = 0; chunk < chunk_count(push); chunk++) {
         push->missing_pieces[chunk] = 0;
         struct mn_piece piece;
         for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++)
@@ -125,9 +140,7 @@ void mn_push_take_step(struct mn_task_push *push, Mn__Step *step) {
 }
 
 bool mn_push_awaits(const struct mn_task_push *push, size_t tensor) {
-    return mn_push_is_begun(push)
-               ? push->marks[tensor] == AWAITED
-               : push->view->layout->model->tensors[tensor]->rule != MONSOON_FROZEN;
+    return mn_push_is_begun(push) ? push->marks[tensor] == AWAITED : is_for_pushing(push, tensor);
 }
 
 int mn_push_choose_pull(struct mn_task_push *push, bool pulls, struct mn_error *err) {
@@ -180,10 +193,10 @@ static void begin_exchange(struct mn_task_push *push, const Mn__Work *ticket, Mn
         if (!mn_work_equal(lease, ticket) && mn_view_iteration(view, lease) == round) pulls = false;
     }
     push->age = is_sync ? round : push->reporter->orders_sequence;
-    mn_reporter_note_change(push->reporter, view->map->era);
+    if (!push->rounds || view->rows) mn_reporter_note_change(push->reporter, view->map->era);
     name_if_staged(push, step);
     push->owes_rows = view->rows != NULL;
-    mn_view_push(view, ticket, step, pulls);
+    if (!push->rounds) mn_view_push(view, ticket, step, pulls);
 }
 
 /* It can once it has a step, and knows whether it pulls. Clipping here needs the whole gradient. */
@@ -197,7 +210,7 @@ static void stream_if_ready(struct mn_task_push *push, const Mn__Work *ticket) {
     enter(push, MN_PUSH_STREAMING);
     push->reporter->custody.has_pushed = true;
     begin_exchange(push, ticket, push->step, push->pull != DOES_NOT_PULL);
-    for (uint32_t chunk = 0; chunk < view->layout->dense_chunk_count; chunk++)
+    for (uint32_t chunk = 0; chunk < chunk_count(push); chunk++)
         if (push->missing_pieces[chunk] == 0) mn_exchange_queue(view->exchange, chunk);
 }
 
@@ -280,7 +293,7 @@ void mn_push_send_noop(struct mn_task_push *push, Mn__Work *ticket) {
     ticket->is_noop = true;
     Mn__Step step = {MN_MESSAGE(step), .has_is_noop = true, .is_noop = true};
     begin_exchange(push, ticket, &step, mn_view_is_sync(push->view));
-    mn_exchange_queue_all(push->view->exchange);
+    if (!push->rounds) mn_exchange_queue_all(push->view->exchange);
     send_rows(push, ticket->number, &step);
 }
 
@@ -317,7 +330,7 @@ void mn_push_forfeit(struct mn_task_push *push) {
 
 /* The chunks whose restored weights include the push have its ticket, and ignore it. */
 void mn_push_repeat(struct mn_task_push *push) {
-    if (push->state == MN_PUSH_SENT)
+    if (push->state == MN_PUSH_SENT && !push->rounds)
         mn_exchange_repeat_push(push->view->exchange, push->ticket, push->step);
 }
 
@@ -334,7 +347,7 @@ bool mn_push_report(struct mn_task_push *push, Mn__Work *ticket) {
     const struct mn_exchange_progress *progress = mn_exchange_progress(push->view->exchange);
     assert(mn_view_is_acknowledged(push->view));
     bool was_taken = !progress->was_too_stale;
-    Mn__Totals totals = progress->totals;
+    Mn__Totals totals = push->rounds ? (Mn__Totals){MN_MESSAGE(totals)} : progress->totals;
     totals.refused_tickets = !was_taken;
     Mn__Readings readings = {MN_MESSAGE(readings), .times = push->has_times ? &push->times : NULL};
     /* A refused ticket keeps its lease, and comes round again with the weights just pulled. */
@@ -350,7 +363,11 @@ bool mn_push_report(struct mn_task_push *push, Mn__Work *ticket) {
                             ? (float)push->step->groups[0]->rate
                             : push->step->rate;
     }
-    if (mn_view_is_sync(push->view))
+    /* Chunks count every ticket of a round, and a rebuild compares their count with this one. */
+    if (push->rounds && push->view->layout->model->has_own_data) totals.tickets = 1;
+    if (push->rounds)
+        mn_rounds_take_ticket(push->rounds, &fact);
+    else if (mn_view_is_sync(push->view))
         mn_reporter_tell(push->reporter, fact);
     else
         mn_reporter_tell_ticket(push->reporter, fact, quick_look_ahead(push->view));

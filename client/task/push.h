@@ -13,6 +13,7 @@
 #pragma once
 
 #include "client/task/rebuild.h"
+#include "client/task/rounds.h"
 
 enum mn_push_state {
     MN_PUSH_EMPTY,
@@ -28,6 +29,9 @@ struct mn_task_push;
 /* The three outlive the result. */
 struct mn_task_push *mn_push_new(struct mn_view *view, struct mn_reporter *reporter,
                                  struct mn_rebuild *rebuild);
+
+/* From now on it carries only rows, and its tickets go to these. */
+void mn_push_leave_tensors_to(struct mn_task_push *push, struct mn_rounds *rounds);
 void mn_push_free(struct mn_task_push *push);
 
 enum mn_push_state mn_push_state(const struct mn_task_push *push);

@@ -146,7 +146,7 @@ bool mn_rebuild_is_under_way(const struct mn_rebuild *rebuild) {
 
 struct mn_live_peers mn_rebuild_peers(const struct mn_rebuild *rebuild) {
     return (struct mn_live_peers){mn_exchange_peers(rebuild->exchange),
-                                  mn_rows_peers(rebuild->rows)};
+                                  mn_rows_peers(rebuild->rows), NULL};
 }
 
 /* Where the row chunks must stand before they can take this ticket. They stood there when it was

@@ -55,6 +55,10 @@ static void drop_leases(struct mn_reporter *reporter, const Mn__Fact *fact) {
     reporter->lease_count = kept;
 }
 
+void mn_reporter_drop_lease(struct mn_reporter *reporter, const Mn__Work *lease) {
+    drop_leases(reporter, &(Mn__Fact){.finished = (Mn__Work *)lease});
+}
+
 void mn_reporter_hurry(struct mn_reporter *reporter) {
     reporter->next_report_ms = 0;
 }

@@ -52,6 +52,8 @@ void mn_reporter_tell(struct mn_reporter *reporter, Mn__Fact fact);
 void mn_reporter_tell_ticket(struct mn_reporter *reporter, Mn__Fact fact,
                              uint32_t quick_look_ahead);
 
+void mn_reporter_drop_lease(struct mn_reporter *reporter, const Mn__Work *lease);
+
 /* Makes a report due. */
 void mn_reporter_hurry(struct mn_reporter *reporter);
 

@@ -53,6 +53,7 @@ struct mn_task {
     struct mn_view view;
     struct mn_rebuild *rebuild;
     struct mn_task_push *push;
+    struct mn_rounds *rounds; /* NULL without local steps */
     struct mn_tensor_transfer transfer;
     struct mn_row_requests requests;
     struct mn_barrier barrier;
@@ -143,6 +144,64 @@ static int end_transfer(struct mn_task *task, const char *call, struct mn_error 
     return MN_OK;
 }
 
+/* Local steps */
+
+int mn_task_set_rounds(struct mn_task *task, const struct monsoon_rounds *rounds,
+                       struct mn_error *err) {
+    MN_TRY(check_call(task, task->rounds || !task->view.layout, "the first monsoon_set_rounds",
+                      "before monsoon_start", err));
+    if (task->rounds) return mn_rounds_set(task->rounds, rounds, err);
+    MN_TRY(mn_rounds_new(&task->view, &task->reporter, rounds, &task->rounds, err));
+    mn_push_leave_tensors_to(task->push, task->rounds);
+    return MN_OK;
+}
+
+static int check_rounds(const struct mn_task *task, const char *call, struct mn_error *err) {
+    bool is_in_place = task->rounds && task->view.map && (!has_work(task) || is_in_ticket(task));
+    return check_call(task, is_in_place, call,
+                      "in a job with local steps, in a ticket or between pieces of work", err);
+}
+
+/* For a call that is about the servers' weights, which lack this task's latest steps. */
+static int check_settled(const struct mn_task *task, const char *call, struct mn_error *err) {
+    return check_call(task, !task->rounds || mn_rounds_are_settled(task->rounds), call,
+                      "after monsoon_exchange has sent this task's steps", err);
+}
+
+static int take_arrays(struct mn_task *task, const char *call, struct mn_error *err) {
+    if (!task->rounds) return MN_OK;
+    if (!task->reporter.is_job_finished && !task->reporter.report.has_left)
+        MN_TRY(check_settled(task, call, err));
+    mn_rounds_cede_arrays(task->rounds);
+    return MN_OK;
+}
+
+int mn_task_stepped(struct mn_task *task, struct mn_error *err) {
+    MN_TRY(check_rounds(task, "monsoon_stepped", err));
+    mn_rounds_stepped(task->rounds);
+    return MN_OK;
+}
+
+int mn_task_exchange(struct mn_task *task, enum monsoon_urgency urgency, struct monsoon_turn *turn,
+                     struct mn_error *err) {
+    MN_TRY(check_rounds(task, "monsoon_exchange", err));
+    if ((unsigned)urgency > MONSOON_SEND_AND_FETCH)
+        return mn_fail(err, MN_EINVAL, "monsoon_exchange got an unknown urgency");
+    if (task->transfer.kind != MN_TENSORS_NONE && mn_tensor_transfer_is_under_way(&task->transfer))
+        return mn_fail(err, MN_EINVAL,
+                       "monsoon_exchange came before a pull or store had completed");
+    /* A ticket is stepped only once its rows have been taken. */
+    if (urgency != MONSOON_IF_DUE && is_ticket(&task->work) &&
+        (task->state == FINISHING || (mn_push_is_held(task->push) && task->reporter.pause)))
+        return MN_ETIMEOUT;
+    return mn_rounds_exchange(task->rounds, urgency, turn);
+}
+
+int mn_task_give(struct mn_task *task, size_t tensor, struct mn_error *err) {
+    MN_TRY(check_rounds(task, "monsoon_give", err));
+    return mn_rounds_give(task->rounds, tensor, err);
+}
+
 /* Pushing a gradient, and finishing work */
 
 static int begin_push(struct mn_task *task, const char *call, struct mn_error *err) {
@@ -172,6 +231,7 @@ static int begin_with_step(struct mn_task *task, const struct monsoon_step *step
 static int check_tensor(const struct mn_task *task, size_t tensor, const char *call,
                         struct mn_error *err) {
     MN_TRY(check_call(task, is_in_ticket(task), call, "in a ticket", err));
+    MN_TRY(check_call(task, !task->rounds, call, "in a job with no local steps", err));
     const Mn__Model *model = task->view.layout->model;
     if (tensor >= model->n_tensors)
         return mn_fail(err, MN_EINVAL, "there is no tensor %zu: the model has %zu", tensor,
@@ -225,6 +285,9 @@ static int finish_ticket(struct mn_task *task, const struct monsoon_result *resu
             return mn_fail(err, MN_EINVAL, "%s was not pushed", model->tensors[i]->name);
     MN_TRY(begin_push(task, "monsoon_finish", err));
     mn_push_close(task->push, result);
+    /* A local step is in the task's weights by now, so a new term has to hear of its ticket. */
+    if (task->rounds && task->state == WITHDRAWN && !has_own_data(task) && !task->view.rows)
+        mn_push_report(task->push, &task->work);
     send_or_hold(task);
     return MN_OK;
 }
@@ -284,7 +347,11 @@ static enum mn_rows_progress fetch_weights(struct mn_task *task, Mn__Pull wanted
 }
 
 static enum mn_rows_progress fetch_for_lease(struct mn_task *task, const Mn__Work *lease) {
+    if (task->rounds && is_ticket(lease)) /* even a no-op is done only through a contribution */
+        return mn_rounds_fetch(task->rounds) ? MN_ROWS_DONE : MN_ROWS_WAITING;
     if (is_load(lease) || (lease->is_noop && !is_sync(task))) return MN_ROWS_DONE;
+    if (task->rounds && !mn_rounds_are_settled(task->rounds)) return MN_ROWS_WAITING;
+    if (task->rounds) mn_rounds_cede_arrays(task->rounds);
     Mn__Pull wanted = {MN_MESSAGE(pull), .is_cut = is_cut(lease)};
     if (wanted.is_cut || is_sync(task)) wanted.iteration = mn_view_iteration(&task->view, lease);
     return fetch_weights(task, wanted);
@@ -387,6 +454,8 @@ static void begin_work(struct mn_task *task, struct monsoon_work *work) {
     enter(task, WORKING);
     task->is_asking = false;
     mn_push_begin_work(task->push, &task->work);
+    if (task->rounds && is_load(&task->work)) mn_rounds_cede_arrays(task->rounds);
+    if (task->rounds) mn_rounds_begin_ticket(task->rounds);
     mn_reporter_clear_readings(&task->reporter);
     *work = (struct monsoon_work){.kind = MONSOON_LOAD,
                                   .iteration = mn_view_iteration(&task->view, &task->work),
@@ -430,6 +499,10 @@ int mn_task_next(struct mn_task *task, struct monsoon_work *work, struct mn_erro
     MN_TRY(end_transfer(task, "monsoon_next", err));
     mn_task_stop_reading(task);
     mn_arrays_drop_state(&task->view.arrays);
+    if (task->rounds && task->view.map && mn_rounds_hold_up_job(task->rounds)) {
+        *work = (struct monsoon_work){.kind = MONSOON_EXCHANGE};
+        return MN_OK;
+    }
     if (!work_through_leases(task, true)) return MN_ETIMEOUT;
     begin_work(task, work);
     return MN_OK;
@@ -589,6 +662,7 @@ static int await_transfer(struct mn_task *task, struct mn_error *err) {
 int mn_task_pull(struct mn_task *task, uint64_t *request, struct mn_error *err) {
     MN_TRY(check_reading(task, "monsoon_pull", err));
     MN_TRY(end_transfer(task, "monsoon_pull", err));
+    MN_TRY(take_arrays(task, "monsoon_pull", err));
     mn_tensor_transfer_begin(&task->transfer, MN_TENSORS_PULL_WEIGHTS, false);
     task->tensor_request = ++task->latest_request;
     if (request) *request = task->tensor_request;
@@ -620,6 +694,7 @@ int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err) {
                       err));
     if (task->transfer.kind != MN_TENSORS_STORE) {
         MN_TRY(end_transfer(task, "monsoon_store", err));
+        MN_TRY(take_arrays(task, "monsoon_store", err));
         mn_tensor_transfer_begin(&task->transfer, MN_TENSORS_STORE, overwrites);
         mn_reporter_note_change(&task->reporter, task->view.map->era);
         if (overwrites)
@@ -631,10 +706,11 @@ int mn_task_store(struct mn_task *task, bool overwrites, struct mn_error *err) {
 }
 
 int mn_task_add(struct mn_task *task, const size_t *tensors, size_t count, struct mn_error *err) {
-    bool is_in_place =
-        is_before_push(task) && !is_sync(task) && task->view.layout->model->codec == MONSOON_F32;
+    bool is_in_place = is_before_push(task) && !is_sync(task) && !task->rounds &&
+                       task->view.layout->model->codec == MONSOON_F32;
     MN_TRY(check_call(task, is_in_place, "monsoon_add",
-                      "in a ticket before any push, in async mode with no codec", err));
+                      "in a ticket before any push, in async mode with no codec or local steps",
+                      err));
     if (!mn_push_is_adding(task->push)) {
         MN_TRY(end_transfer(task, "monsoon_add", err));
         task->has_paused_addition = task->reporter.pause && task->view.map->policy->stages_pushes;
@@ -828,6 +904,8 @@ int mn_task_gather(struct mn_task *task, const struct monsoon_gathering *gatheri
     MN_TRY(check_health(task, err));
     if (!task->barrier.is_waiting) {
         MN_TRY(mn_barrier_check(&task->reporter, gathering, mn_task_job(task).workers, err));
+        if (!gathering->keeps_ticket && task->view.map && mn_rounds_have_steps(task->rounds))
+            MN_TRY(check_settled(task, "monsoon_barrier", err));
         if (!gathering->keeps_ticket) MN_TRY(drain(task, "monsoon_barrier", err));
         mn_barrier_reach(&task->barrier, &task->reporter, gathering, task->config.rank);
     }
@@ -881,6 +959,7 @@ static void hear_scheduler(struct mn_task *task, const Mn__Envelope *message) {
         if (orders->is_stopped && task->view.map && !task->failure.code && !is_in_cut(task))
             task->stop = orders->has_job_ended ? MN_STOPPED_WITH_JOB : MN_STOPPED;
         if (orders->map) keep_map(task, orders->map);
+        if (task->rounds && !task->failure.code) mn_rounds_take_orders(task->rounds, orders);
         mn_barrier_take_orders(&task->barrier, &task->reporter, orders);
         struct mn_error err;
         if (orders->rebuild && !task->failure.code &&
@@ -902,7 +981,8 @@ static void hear_server(struct mn_task *task, const struct mn_event *event) {
     struct mn_live_peers live = live_peers(task);
     struct mn_error err;
     if (mn_peers_receive(live.dense, event, &err) != MN_OK ||
-        mn_peers_receive(live.rows, event, &err) != MN_OK)
+        mn_peers_receive(live.rows, event, &err) != MN_OK ||
+        mn_peers_receive(live.rounds, event, &err) != MN_OK)
         mn_task_abort(task, err.text);
 }
 
@@ -919,6 +999,7 @@ static void report_pause(struct mn_task *task) {
     uint64_t paused = reporter->pause && !is_pushing ? reporter->pause : report->paused;
     bool is_held_up = reporter->pause && (mn_push_is_held(task->push) || task->has_paused_noop ||
                                           task->has_paused_addition);
+    is_held_up |= task->view.differences && mn_differences_are_held_up(task->view.differences);
     if (paused != report->paused || (is_held_up && !report->is_held_up))
         mn_reporter_hurry(reporter);
     report->paused = paused;
@@ -948,12 +1029,14 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
         if (task->view.rows)
             mn_rows_hold_pulls(task->view.rows, task->reporter.is_recovering &&
                                                     mn_push_state(task->push) != MN_PUSH_STREAMING);
+        if (task->rounds) mn_rounds_advance(task->rounds, event->now_ms);
     }
     if (!task->failure.code) mn_rebuild_advance(task->rebuild);
 
     struct mn_live_peers live = live_peers(task);
     mn_peers_flush(live.dense, event->now_ms, outbox);
     mn_peers_flush(live.rows, event->now_ms, outbox);
+    mn_peers_flush(live.rounds, event->now_ms, outbox);
     if (!task->failure.code) report_pause(task);
     report_idleness(task);
     mn_task_heartbeat(task, event->now_ms, outbox);
@@ -967,7 +1050,9 @@ int64_t mn_task_deadline_ms(const struct mn_task *task) {
     if (task->is_dismissed) return MN_NEVER;
     struct mn_live_peers live = live_peers(task);
     int64_t dense_ms = mn_peers_deadline_ms(live.dense), rows_ms = mn_peers_deadline_ms(live.rows);
-    return MN_MIN(MN_MIN(dense_ms, rows_ms), task->reporter.next_report_ms);
+    int64_t rounds_ms = mn_peers_deadline_ms(live.rounds);
+    if (live.rounds) rounds_ms = MN_MIN(rounds_ms, mn_rounds_deadline_ms(task->rounds));
+    return MN_MIN(MN_MIN(dense_ms, rows_ms), MN_MIN(rounds_ms, task->reporter.next_report_ms));
 }
 
 /* The task's life, and what it tells the scheduler */
@@ -986,6 +1071,7 @@ void mn_task_free(struct mn_task *task) {
     mn_barrier_release(&task->barrier);
     mn_row_requests_forget(&task->requests);
     mn_push_free(task->push);
+    mn_rounds_free(task->rounds);
     mn_rebuild_free(task->rebuild);
     mn_view_release(&task->view);
     mn_reporter_release(&task->reporter);
@@ -998,7 +1084,12 @@ int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error 
     if (task->view.layout) return mn_fail(err, MN_EINVAL, "the session has been started already");
     Mn__Sender sender = {MN_MESSAGE(sender), .job = config->job, .task = config->task,
                          .rank = config->rank};
-    MN_TRY(mn_view_start(&task->view, model, sender, config->pid, err));
+    Mn__Model declared = *model;
+    if (task->rounds) {
+        declared.has_has_rounds = declared.has_rounds = true;
+        declared.method = MONSOON_MOMENTUM_SGD;
+    }
+    MN_TRY(mn_view_start(&task->view, &declared, sender, config->pid, err));
     task->requests.rows = task->view.rows;
     task->reporter.report.model = task->view.layout->model;
     mn_reporter_hurry(&task->reporter);
@@ -1082,7 +1173,8 @@ struct mn_task_inspection mn_task_inspect(const struct mn_task *task) {
 }
 
 uint64_t mn_task_completions(const struct mn_task *task) {
-    return task->reporter.latest_fact + (task->transfer.state == MN_TENSORS_DONE);
+    return task->reporter.latest_fact + mn_rounds_tickets(task->rounds) +
+           (task->transfer.state == MN_TENSORS_DONE);
 }
 
 bool mn_task_is_backed_up(const struct mn_task *task) {
@@ -1111,7 +1203,7 @@ int64_t mn_task_silence_ms(const struct mn_task *task) {
 
 bool mn_task_awaits_servers(const struct mn_task *task) {
     const Mn__Work *work = task->state == SEEKING ? first_lease(task) : &task->work;
-    return work && is_ticket(work);
+    return (work && is_ticket(work)) || (task->rounds && !task->barrier.is_waiting);
 }
 
 void mn_task_explain_wait(const struct mn_task *task, struct mn_error *err) {

@@ -123,6 +123,15 @@ struct mn_task_ids {
 int mn_task_push_rows(struct mn_task *task, struct mn_task_ids ids, const float *gradients,
                       const struct monsoon_step *step, struct mn_error *err);
 
+/* Local steps */
+
+int mn_task_set_rounds(struct mn_task *task, const struct monsoon_rounds *rounds,
+                       struct mn_error *err);
+int mn_task_stepped(struct mn_task *task, struct mn_error *err);
+int mn_task_exchange(struct mn_task *task, enum monsoon_urgency urgency, struct monsoon_turn *turn,
+                     struct mn_error *err);
+int mn_task_give(struct mn_task *task, size_t tensor, struct mn_error *err);
+
 /* All the tensors at once */
 
 int mn_task_pull(struct mn_task *task, uint64_t *request, struct mn_error *err);

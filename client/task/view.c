@@ -16,12 +16,16 @@ int mn_view_start(struct mn_view *view, const Mn__Model *model, Mn__Sender sende
         .sender = sender, .layout = view->layout, .region = view->arrays.region, .pid = pid};
     view->exchange = mn_exchange_new(&view->config);
     if (model->n_tables) view->rows = mn_rows_new(&view->config);
+    if (model->has_rounds)
+        view->differences =
+            mn_differences_new(&view->config, view->arrays.gradients, view->arrays.residuals);
     return MN_OK;
 }
 
 void mn_view_release(struct mn_view *view) {
     mn_exchange_free(view->exchange);
     mn_rows_free(view->rows);
+    mn_differences_free(view->differences);
     mn_message_free(view->map);
     mn_message_free(view->next_map);
     mn_arrays_release(&view->arrays);
@@ -47,6 +51,7 @@ int mn_view_keep_map(struct mn_view *view, const Mn__ShardMap *map, struct mn_er
     note_term(view, mn_view_latest_map(view), map);
     mn_message_free(view->next_map);
     view->next_map = mn_message_copy(map);
+    if (view->differences) MN_TRY(mn_differences_adopt(view->differences, map, err));
     return view->rows ? mn_rows_adopt(view->rows, map, err) : MN_OK;
 }
 
@@ -124,18 +129,22 @@ struct mn_live_peers mn_view_peers(const struct mn_view *view) {
     struct mn_live_peers live = {0};
     if (view->map && view->map->generation > view->suspended_through)
         live.dense = mn_exchange_peers(view->exchange);
-    if (view->map && mn_view_latest_map(view)->generation > view->suspended_through)
+    if (view->map && mn_view_latest_map(view)->generation > view->suspended_through) {
         live.rows = mn_rows_peers(view->rows);
+        live.rounds = mn_differences_peers(view->differences);
+    }
     return live;
 }
 
 bool mn_view_is_backed_up(const struct mn_view *view) {
     struct mn_live_peers live = mn_view_peers(view);
     return (live.dense && mn_peers_are_backed_up(live.dense)) ||
-           (live.rows && mn_peers_are_backed_up(live.rows));
+           (live.rows && mn_peers_are_backed_up(live.rows)) ||
+           (live.rounds && mn_peers_are_backed_up(live.rounds));
 }
 
 const char *mn_view_awaited_server(const struct mn_view *view) {
     const char *server = view->map ? mn_exchange_awaited_server(view->exchange) : NULL;
+    if (!server && view->differences) server = mn_differences_awaited_server(view->differences);
     return !server && view->map && view->rows ? mn_rows_awaited_server(view->rows) : server;
 }

@@ -1,10 +1,12 @@
 /* A task's view of the model: its arrays, which weights they hold, and the shard map by which it
  * reaches the servers. No I/O.
  *
- * Rows follow a new map at once. Dense chunks follow it only when the application is not using the
- * arrays, since that may put new pages under them. Until then it is the `next_map`. */
+ * Rows and differences follow a new map at once. Dense chunks follow it only when the application
+ * is not using the arrays, since that may put new pages under them. Until then it is the
+ * `next_map`. */
 #pragma once
 
+#include "client/exchange/differences.h"
 #include "client/exchange/exchange.h"
 #include "client/exchange/rows.h"
 #include "client/task/arrays.h"
@@ -18,7 +20,8 @@ struct mn_view {
     uint64_t array_renewals; /* how often they have got new pages */
     struct mn_exchange_config config;
     struct mn_exchange *exchange;
-    struct mn_rows *rows; /* NULL without tables */
+    struct mn_rows *rows;               /* NULL without tables */
+    struct mn_differences *differences; /* NULL without local steps */
     Mn__ShardMap *map, *next_map;
     uint64_t suspended_through; /* a generation */
 

@@ -84,6 +84,13 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=6e-3)
     parser.add_argument("--dropout", type=float, default=0)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--local-steps",
+        type=lambda text: text if text == "auto" else int(text),
+        default=1,
+        help='for slow links: a number, or "auto"',
+    )
+    parser.add_argument("--codec", choices=("f32", "bf16", "int8", "int4"), default="f32")
     parser.add_argument("--save", type=Path, help="a file for the trained state_dict")
     arguments = parser.parse_args()
 
@@ -96,8 +103,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), arguments.rate, (0.9, 0.95), weight_decay=0.1)
     steps = arguments.epochs * len(loader)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: warm_cosine((n + 1) / steps))
+    link = {"local_steps": arguments.local_steps, "codec": arguments.codec}
     model, optimizer, loader, held_out, scheduler = monsoon.torch.prepare(
-        model, optimizer, loader, held_out, scheduler
+        model, optimizer, loader, held_out, scheduler, **link
     )
 
     for epoch in range(arguments.epochs):

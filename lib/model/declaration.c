@@ -102,8 +102,12 @@ int mn_declaration_check(const Mn__Model *model, struct mn_error *err) {
     const struct mn_optimizer *optimizer = mn_optimizer_of(model->method);
     if (optimizer && !optimizer->step)
         return mn_fail(err, MN_EINVAL, "row-wise Adagrad and FTRL are for tables alone");
-    if (!optimizer || model->codec > MONSOON_INT8)
+    if (!optimizer || model->codec > MONSOON_INT4)
         return mn_fail(err, MN_EINVAL, "unknown optimizer or codec");
+    if (model->codec == MONSOON_INT4 && !model->has_rounds)
+        return mn_fail(err, MN_EINVAL, "the int4 codec needs local steps; without them, use int8");
+    if (model->has_rounds && (model->method != MONSOON_MOMENTUM_SGD || model->n_tensors == 0))
+        return mn_fail(err, MN_EINVAL, "local steps need a tensor, and the outer momentum");
     if (model->first_iteration > model->end_iteration || model->end_iteration > max_iterations)
         return mn_fail(err, MN_EINVAL, "cannot run from iteration %" PRIu64 " to %" PRIu64,
                        model->first_iteration, model->end_iteration);
@@ -207,6 +211,9 @@ static bool have_same_cuts(const Mn__Model *a, const Mn__Model *b) {
 }
 
 int mn_declaration_compare(const Mn__Model *a, const Mn__Model *b, struct mn_error *err) {
+    if (!a->has_rounds != !b->has_rounds)
+        return mn_fail(err, MN_EINVAL,
+                       "tasks declare different plans: one has local steps, and another has not");
     for (size_t i = 0; i < MN_MIN(a->n_tensors, b->n_tensors); i++)
         MN_TRY(compare_tensors(i, a->tensors[i], b->tensors[i], err));
     if (a->n_tensors != b->n_tensors)

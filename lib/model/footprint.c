@@ -2,6 +2,7 @@
 
 #include "kernels/optimizers/damping.h"
 #include "lib/base/memory.h"
+#include "lib/model/round_storage.h"
 
 enum {
     SLIGHT_DAMPING_BYTES = 32 << 20, /* which any model may take */
@@ -67,7 +68,7 @@ size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk
 }
 
 /* As server/dense/chunk.c lays them out. */
-size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t chunk) {
+static size_t values_for_pushes(const struct mn_job_rules *rules, uint32_t chunk) {
     size_t count = mn_layout_chunk_values(rules->layout, chunk), workers = rules->policy->workers;
     size_t pieces = mn_chunk_pieces(rules->layout, chunk);
     size_t arrays = 1 + mn_update_state_arrays(rules, chunk);
@@ -75,6 +76,13 @@ size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t chunk)
     size_t values = (arrays + copied) * count + 2 * pieces;
     if (rules->policy->is_sync) return values + 2 * count + (1 + workers) * pieces;
     return values + mn_update_damping_values(rules, chunk) + 2 * workers;
+}
+
+size_t mn_chunk_storage_values(const struct mn_job_rules *rules, uint32_t chunk) {
+    size_t values = values_for_pushes(rules, chunk);
+    if (!rules->layout->model->has_rounds) return values;
+    return mn_round_up(values, MN_CODEC_BLOCK) +
+           mn_round_storage_of(rules->layout, rules->policy->workers, chunk).bytes / sizeof(float);
 }
 
 /* In sync mode all but the first of a round's tickets may be early. A staged push may be any

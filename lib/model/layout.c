@@ -19,6 +19,32 @@ size_t monsoon_state_count(enum monsoon_method method) {
     return optimizer->state_arrays + (optimizer->steps_export == MN_STEPS_AS_ARRAY);
 }
 
+/* Gives each fragment about as many learned values, and moves it up to the next chunk's start. */
+static void cut_into_fragments(struct mn_layout *layout) {
+    const Mn__Model *model = layout->model;
+    size_t learned = 0, before = 0, padding = 0, next_share = 0;
+    for (size_t i = 0; i < model->n_tensors; i++)
+        learned += model->tensors[i]->rule == MONSOON_LEARNED ? model->tensors[i]->count : 0;
+    for (uint32_t i = 0; i < model->n_tensors; i++) {
+        size_t count = model->tensors[i]->rule == MONSOON_LEARNED ? model->tensors[i]->count : 0;
+        size_t share = count ? (before + count / 2) * MN_MAX_FRAGMENTS / learned : 0;
+        if (i == 0 || (count && share >= next_share)) {
+            size_t start = mn_round_up(layout->offsets[i] + padding, layout->chunk_values);
+            padding = start - layout->offsets[i];
+            layout->fragment_tensors[layout->fragment_count] = i;
+            layout->fragment_chunks[layout->fragment_count++] =
+                (uint32_t)(start / layout->chunk_values);
+            next_share = share + 1;
+        }
+        layout->offsets[i] += padding;
+        before += count;
+    }
+    layout->count += padding;
+    layout->fragment_tensors[layout->fragment_count] = (uint32_t)model->n_tensors;
+    layout->fragment_chunks[layout->fragment_count] =
+        (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);
+}
+
 int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_error *err) {
     MN_TRY(mn_declaration_check(model, err));
     struct mn_layout *layout = *out = mn_alloc(1, sizeof *layout);
@@ -35,6 +61,7 @@ int mn_layout_new(const Mn__Model *model, struct mn_layout **out, struct mn_erro
     size_t wanted = MN_MAX(MN_MIN(model->dense_chunks, MN_MAX_SERVERS), WANTED_CHUNKS);
     size_t share = mn_round_up(layout->count, wanted * ALIGNMENT_VALUES) / wanted;
     layout->chunk_values = MN_MAX(MN_MIN(share, MAX_CHUNK_VALUES), ALIGNMENT_VALUES);
+    if (model->has_rounds) cut_into_fragments(layout);
     layout->dense_chunk_count =
         (uint32_t)(mn_round_up(layout->count, layout->chunk_values) / layout->chunk_values);
     layout->row_chunk_count = mn_model_row_chunks(model);
@@ -82,7 +109,8 @@ size_t mn_layout_chunk_values(const struct mn_layout *layout, uint32_t chunk) {
 enum mn_codec mn_layout_codec(const struct mn_layout *layout, size_t tensor) {
     static const enum mn_codec codecs[] = {[MONSOON_F32] = MN_CODEC_F32,
                                            [MONSOON_BF16] = MN_CODEC_BF16,
-                                           [MONSOON_INT8] = MN_CODEC_INT8};
+                                           [MONSOON_INT8] = MN_CODEC_INT8,
+                                           [MONSOON_INT4] = MN_CODEC_INT4};
     uint32_t rule = layout->model->tensors[tensor]->rule;
     bool exact = rule == MONSOON_RUNNING || rule == MONSOON_SHARED || rule == MONSOON_COPIED;
     return exact ? MN_CODEC_F32 : codecs[layout->model->codec];

@@ -9,6 +9,8 @@
 #include "kernels/codec.h"
 #include "lib/model/declaration.h"
 
+enum { MN_MAX_FRAGMENTS = 8 };
+
 struct mn_layout {
     Mn__Model *model;
     size_t *offsets;         /* of each tensor; a multiple of MN_CODEC_BLOCK */
@@ -19,6 +21,10 @@ struct mn_layout {
     uint32_t dense_chunk_count, row_chunk_count;
     uint32_t *first_tensors; /* the first that reaches into each chunk */
     bool *frozen_chunks;     /* nothing in it ever changes */
+    /* With local steps, the model travels in fragments: runs of tensors that share no chunk. Each
+     * list has where they begin, and then the end. */
+    uint32_t fragment_count;
+    uint32_t fragment_tensors[MN_MAX_FRAGMENTS + 1], fragment_chunks[MN_MAX_FRAGMENTS + 1];
 };
 
 /* Checks the whole declaration, and copies it. */

@@ -10,6 +10,7 @@
 #include "lib/base/text.h"
 #include "lib/control/totals.h"
 #include "scheduler/training/inheritance.h"
+#include "scheduler/training/round_orders.h"
 
 enum dismissal { REFUSED, OTHER_MODEL, STOPPED, JOB_ENDED };
 
@@ -121,6 +122,11 @@ static void send_orders(struct mn_job *job, uint32_t rank, const struct census *
     if (mn_recovery_admits_tasks(&job->recovery) &&
         slot->known_generation != training->map->message.generation)
         orders.map = &training->map->message;
+    Mn__RoundOrders rounds;
+    if (training->stage == MN_TRAINING && training->layout->model->has_rounds) {
+        rounds = mn_round_orders_for(training, rank);
+        orders.rounds = &rounds;
+    }
     Mn__Work *leases = NULL;
     if (training->stage == MN_TRAINING) {
         orders.has_is_recalled = orders.is_recalled = mn_ledger_is_recalled(training->ledger, rank);
@@ -163,6 +169,8 @@ void mn_sessions_inform(struct mn_job *job, const struct mn_job_context *context
                                presence_of(training, &attempt->slots[rank]));
     /* A lost task's ticket must not become a no-op while its push may yet be committed. */
     if (leases && !job->recovery.wants_survey) mn_ledger_lease(training->ledger, context->now_ms);
+    if (leases && training->layout->model->has_rounds)
+        tells_all |= mn_round_orders_update(training);
     struct census census = take_census(attempt);
     for (uint32_t rank = 0; rank < attempt->worker_ranks; rank++) {
         const struct mn_slot *slot = &attempt->slots[rank];
@@ -291,6 +299,12 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
     if (is_in_term && report->is_ready && !slot->has_left) {
         mn_ledger_ready(training->ledger, rank, report->is_idle, context->now_ms);
         mn_ledger_look_ahead(training->ledger, report->look_ahead);
+        if (report->rounds && training->layout->model->has_rounds)
+            mn_ledger_hear_steps(training->ledger, rank, report->rounds, context->now_ms);
+    }
+    if (report->rounds) {
+        mn_message_free(slot->status->rounds);
+        slot->status->rounds = mn_message_copy(report->rounds->totals);
     }
     return MN_OK;
 }

@@ -93,7 +93,11 @@ bool mn_checkpoints_need(const struct mn_checkpoints *checkpoints, uint64_t id) 
 
 bool mn_checkpoints_have_final(const struct mn_checkpoints *checkpoints) {
     const Mn__Checkpoint *newest = mn_checkpoints_newest(checkpoints);
-    return newest && newest->iteration == checkpoints->training->milestones.end_iteration;
+    const struct mn_training *training = checkpoints->training;
+    uint64_t end = training->milestones.end_iteration;
+    /* A task that was out of reach at a stop may still have brought its local steps. */
+    bool may_be_past = training->layout && training->layout->model->has_rounds;
+    return newest && (newest->iteration == end || (may_be_past && newest->iteration > end));
 }
 
 bool mn_checkpoints_are_owed(const struct mn_checkpoints *checkpoints) {
@@ -269,6 +273,11 @@ static bool is_due(struct mn_checkpoints *checkpoints, const struct mn_job_conte
            training->iteration > (newest ? newest->iteration : training->first_iteration);
 }
 
+/* With local steps a cut would end the rounds early, and send a task all the weights. */
+static bool takes_cuts(const struct mn_training *training) {
+    return !mn_has_own_data(training) && !training->layout->model->has_rounds;
+}
+
 static void begin_if_needed(struct mn_checkpoints *checkpoints,
                             const struct mn_job_context *context) {
     struct mn_training *training = checkpoints->training;
@@ -282,9 +291,9 @@ static void begin_if_needed(struct mn_checkpoints *checkpoints,
         if (is_wanted) begin_snapshot(checkpoints, context);
     } else if (training->awaits_first_checkpoint) {
         if (is_first_due(training)) begin_snapshot(checkpoints, context);
-    } else if (is_wanted || (mn_has_own_data(training) && is_due(checkpoints, context))) {
+    } else if (is_wanted || (!takes_cuts(training) && is_due(checkpoints, context))) {
         begin_snapshot(checkpoints, context);
-    } else if (!mn_has_own_data(training) && is_due(checkpoints, context)) {
+    } else if (takes_cuts(training) && is_due(checkpoints, context)) {
         mn_ledger_request_copy(training->ledger);
     }
 }

@@ -31,6 +31,12 @@ struct rank {
     size_t ticket_count;
     int64_t busy_since_ms;
     uint64_t latest_round, leased_in_round;
+
+    /* With local steps. */
+    size_t stepped_count;
+    uint32_t depth, period, revocations;
+    uint64_t busy_since_ticket; /* the clock at `busy_since_ms` */
+    uint64_t revocation;        /* until the rank has obeyed it; otherwise 0 */
 };
 
 #define NO_ITERATION UINT64_MAX
@@ -47,6 +53,7 @@ struct mn_ledger {
     size_t orphan_count;             /* tickets between them that are neither held nor done */
     int16_t holders[MN_TICKET_SPAN]; /* a ring over the tickets between the two marks */
     bool is_noop[MN_TICKET_SPAN];    /* likewise: a no-op, since some chunks may have taken it */
+    bool is_stepped[MN_TICKET_SPAN];
 
     /* The work that is no ticket: the load, or a cut. There is one action at a time. */
     Mn__Work action;
@@ -58,7 +65,7 @@ struct mn_ledger {
     uint32_t next_action_rank;
 
     uint32_t wanted_save, leased_save;
-    bool wants_copy;
+    bool wants_copy, wants_stop;
     uint64_t extra_cut, held_copy; /* iterations, or NO_ITERATION */
 
     int64_t first_ready_ms, first_lease_ms, last_ticket_ms, round_opened_ms;
@@ -170,8 +177,24 @@ static void revoke_leases(struct mn_ledger *ledger, uint32_t rank, bool may_have
     if (ledger->action_holder == (int)rank) ledger->action_holder = NOBODY;
 }
 
+static void take_back_steps(struct mn_ledger *ledger, uint32_t rank) {
+    struct rank *state = &ledger->ranks[rank];
+    for (uint64_t ticket = ledger->done_below; state->stepped_count > 0; ticket++) {
+        size_t at = ticket % MN_TICKET_SPAN;
+        assert(ticket < ledger->never_leased_from);
+        if (!ledger->is_stepped[at] || ledger->holders[at] != (int)rank) continue;
+        ledger->holders[at] = NOBODY;
+        ledger->is_stepped[at] = false;
+        ledger->is_noop[at] |= ledger->model->has_own_data;
+        ledger->orphan_count++;
+        state->stepped_count--;
+    }
+}
+
 void mn_ledger_vacate(struct mn_ledger *ledger, uint32_t rank) {
     revoke_leases(ledger, rank, true);
+    take_back_steps(ledger, rank);
+    ledger->ranks[rank].revocation = ledger->ranks[rank].revocations = 0;
     ledger->ranks[rank].is_ready = ledger->ranks[rank].is_suspended = false;
 }
 
@@ -207,6 +230,24 @@ static void remove_ticket(struct rank *state, uint64_t ticket) {
     state->has_news = true;
 }
 
+/* From whoever has it, or from the orphans. */
+static void take_ticket(struct mn_ledger *ledger, uint64_t ticket) {
+    int holder = *holder_of(ledger, ticket);
+    bool *is_stepped = &ledger->is_stepped[ticket % MN_TICKET_SPAN];
+    assert(holder != NOBODY || ledger->orphan_count > 0);
+    if (holder == NOBODY)
+        ledger->orphan_count--;
+    else if (*is_stepped)
+        ledger->ranks[holder].stepped_count--;
+    else
+        remove_ticket(&ledger->ranks[holder], ticket);
+    *is_stepped = false;
+}
+
+static void note_pace(struct mn_ledger *ledger, double took_ms) {
+    ledger->step_ms = ledger->step_ms < 0 ? took_ms : 0.9 * ledger->step_ms + 0.1 * took_ms;
+}
+
 /* Every chunk has taken the ticket, so it is done even if its lease has since gone to another rank.
  * A result that comes twice, or from both, is news once. */
 static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t ticket,
@@ -219,13 +260,8 @@ static bool finish_ticket(struct mn_ledger *ledger, uint32_t rank, uint64_t tick
     if (ticket < ledger->done_below || ticket >= ledger->never_leased_from || *holder == DONE)
         return false;
 
-    if (*holder == (int)rank)
-        ledger->step_ms = ledger->step_ms < 0 ? took_ms : 0.9 * ledger->step_ms + 0.1 * took_ms;
-    assert(*holder != NOBODY || ledger->orphan_count > 0);
-    if (*holder == NOBODY)
-        ledger->orphan_count--;
-    else
-        remove_ticket(&ledger->ranks[*holder], ticket);
+    if (*holder == (int)rank && !ledger->model->has_rounds) note_pace(ledger, took_ms);
+    take_ticket(ledger, ticket);
     *holder = DONE;
     ledger->is_noop[ticket % MN_TICKET_SPAN] = false;
     ledger->last_ticket_ms = now_ms;
@@ -316,11 +352,17 @@ uint64_t mn_ledger_oldest_copy(const struct mn_ledger *ledger) {
     return ledger->has_action ? MN_MIN(oldest, ledger->action.number) : oldest;
 }
 
-void mn_ledger_stop(struct mn_ledger *ledger) {
+static void bring_end_forward(struct mn_ledger *ledger) {
     Mn__Milestones *milestones = ledger->milestones;
     milestones->end_iteration = MN_MIN(milestones->end_iteration, first_unleased_iteration(ledger));
     milestones->next_cut = MN_MIN(milestones->next_cut, milestones->end_iteration);
     ledger->next_cut = MN_MIN(ledger->next_cut, milestones->end_iteration);
+}
+
+/* With local steps, the ranks must first have said what they have from an earlier ledger. */
+void mn_ledger_stop(struct mn_ledger *ledger) {
+    ledger->wants_stop = ledger->model->has_rounds && ledger->first_lease_ms == MN_NEVER;
+    if (!ledger->wants_stop) bring_end_forward(ledger);
 }
 
 bool mn_ledger_has_news(const struct mn_ledger *ledger, uint32_t rank) {
@@ -363,7 +405,7 @@ uint64_t mn_ledger_elapsed_ms(const struct mn_ledger *ledger) {
 static bool can_take_work(const struct mn_ledger *ledger, uint32_t rank) {
     const struct rank *state = &ledger->ranks[rank];
     return state->is_ready && state->presence == MN_PRESENT && !state->is_suspended &&
-           ledger->action_holder != (int)rank;
+           !state->revocation && ledger->action_holder != (int)rank;
 }
 
 /* The lowest rank from `first` up that is waiting for work, and has been given none. */
@@ -373,6 +415,12 @@ static int find_waiting(const struct mn_ledger *ledger, uint32_t first) {
             can_take_work(ledger, rank))
             return (int)rank;
     return NOBODY;
+}
+
+/* A slow rank must not sit on as many tickets as a quick one needs for a slow link. So the load is
+ * the share of its own depth that a rank has, in units of the ledger's. */
+static size_t load_with_steps(const struct mn_ledger *ledger, const struct rank *state) {
+    return state->ticket_count * ledger->depth / MN_MAX(state->depth, ledger->depth);
 }
 
 /* The latest result of least_loaded. While tickets are dealt, loads only rise. */
@@ -397,6 +445,7 @@ static int least_loaded(const struct mn_ledger *ledger, uint64_t round, struct c
         size_t leased =
             ledger->is_sync && state->latest_round == round ? state->leased_in_round : 0;
         size_t load = leased * MN_TICKET_SPAN + state->ticket_count;
+        if (ledger->model->has_rounds) load = load_with_steps(ledger, state);
         bool is_better = load < choice->load || (load == choice->load && (int)rank < choice->rank);
         if (!is_better || !can_take_work(ledger, rank)) continue;
         *choice = (struct choice){(int)rank, round, load};
@@ -416,6 +465,7 @@ static void lease_to(struct mn_ledger *ledger, int rank, uint64_t ticket, int64_
         state->tickets[at] = state->tickets[at - 1];
     state->tickets[at] = ticket;
     if (at == 0) state->busy_since_ms = now_ms;
+    if (at == 0) state->busy_since_ticket = ledger->never_leased_from;
     state->leased_in_round = state->latest_round == round ? state->leased_in_round + 1 : 1;
     state->latest_round = round;
     state->has_news = true;
@@ -497,6 +547,31 @@ static void suspend_straggler(struct mn_ledger *ledger, int64_t now_ms) {
     }
 }
 
+/* With local steps, a rank's tickets are many, and redoing them is dear. So it loses them only if
+ * it has stood still for two rounds, by when its steps are stale anyway; or if others wait, for
+ * longer than it would take to redo them. One that is merely slow gets twice the time after each.
+ */
+static void revoke_steps(struct mn_ledger *ledger, int64_t now_ms) {
+    bool is_any_waiting = mn_ledger_is_exhausted(ledger) && find_waiting(ledger, 0) != NOBODY;
+    for (uint32_t rank = 0; rank < ledger->workers && ledger->step_ms >= 0; rank++) {
+        struct rank *state = &ledger->ranks[rank];
+        bool is_behind =
+            ledger->never_leased_from - state->busy_since_ticket > 2 * (uint64_t)state->period;
+        double steps = STRAGGLER_STEPS + (is_behind ? 0 : (double)state->stepped_count);
+        double limit_ms = MN_MAX(2 * STRAGGLER_MIN_MS, steps * ledger->step_ms) *
+                          (1 << MN_MIN(state->revocations, 8));
+        size_t held =
+            state->stepped_count + (ledger->model->has_own_data ? 0 : state->ticket_count);
+        if (held == 0 || state->period == 0 || !(is_behind || is_any_waiting) ||
+            (double)busy_ms(ledger, state, now_ms) < limit_ms)
+            continue;
+        if (!ledger->model->has_own_data) take_back(ledger, state, true);
+        take_back_steps(ledger, rank);
+        state->has_news = true;
+        state->revocation = ledger->never_leased_from + ++state->revocations;
+    }
+}
+
 static bool has_assembled(const struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->first_lease_ms != MN_NEVER || ledger->first_ready_ms < now_ms - ASSEMBLY_MS)
         return true;
@@ -512,6 +587,51 @@ static uint64_t horizon(const struct mn_ledger *ledger) {
     uint64_t end = ledger->is_sync ? (mn_ledger_iteration(ledger) + ledger->depth) * ledger->workers
                                    : ledger->done_below + MN_TICKET_SPAN;
     return MN_MIN(end, barrier(ledger));
+}
+
+/* A new ledger does not know how far the one before it had leased, so a report may name later
+ * tickets. One that another rank has been leased since is taken from that, which may be in time. */
+void mn_ledger_hear_steps(struct mn_ledger *ledger, uint32_t rank, const Mn__RoundReport *report,
+                          int64_t now_ms) {
+    struct rank *state = &ledger->ranks[rank];
+    state->period = report->period;
+    state->depth = MN_MIN(report->look_ahead, MN_MAX_LOOK_AHEAD) + LEASE_DEPTH - 1;
+    if (state->revocation == report->revocation) state->revocation = 0;
+    size_t count = 0;
+    for (size_t i = 0; i < report->stepped->n_offsets && !state->revocation; i++) {
+        uint64_t ticket = report->stepped->first + report->stepped->offsets[i];
+        if (ticket < ledger->done_below || ticket >= horizon(ledger)) continue;
+        for (; ledger->never_leased_from <= ticket; ledger->orphan_count++)
+            *holder_of(ledger, ledger->never_leased_from++) = NOBODY;
+        if (*holder_of(ledger, ticket) == DONE || ledger->is_stepped[ticket % MN_TICKET_SPAN])
+            continue;
+        take_ticket(ledger, ticket);
+        *holder_of(ledger, ticket) = (int16_t)rank;
+        ledger->is_stepped[ticket % MN_TICKET_SPAN] = true;
+        count++;
+    }
+    if (count == 0) return;
+    if (state->busy_since_ms)
+        note_pace(ledger, (double)busy_ms(ledger, state, now_ms) / (double)count);
+    state->stepped_count += count;
+    state->busy_since_ms = ledger->last_ticket_ms = now_ms;
+    state->busy_since_ticket = ledger->never_leased_from;
+}
+
+uint64_t mn_ledger_clock(const struct mn_ledger *ledger) {
+    return ledger->never_leased_from;
+}
+
+bool mn_ledger_is_exhausted(const struct mn_ledger *ledger) {
+    return ledger->orphan_count == 0 && ledger->never_leased_from >= horizon(ledger);
+}
+
+uint64_t mn_ledger_revocation(const struct mn_ledger *ledger, uint32_t rank) {
+    return ledger->ranks[rank].revocation;
+}
+
+bool mn_ledger_holds_any(const struct mn_ledger *ledger, uint32_t rank) {
+    return ledger->ranks[rank].ticket_count + ledger->ranks[rank].stepped_count > 0;
 }
 
 /* Tickets are then mere numbers: no data waits for one. */
@@ -614,13 +734,17 @@ static void recall(struct mn_ledger *ledger, int64_t now_ms) {
 
 void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->milestones->is_finished || ledger->has_done_last_cut) return;
+    if (ledger->wants_stop && has_assembled(ledger, now_ms)) bring_end_forward(ledger);
     lease_action(ledger, now_ms);
     bool has_own_data = ledger->model->has_own_data;
     if (!is_loading(ledger) && has_own_data && ledger->is_sync) {
         lease_places(ledger, now_ms);
     } else if (!is_loading(ledger)) {
         if (!has_assembled(ledger, now_ms)) return;
-        if (!has_own_data) suspend_straggler(ledger, now_ms);
+        if (ledger->model->has_rounds)
+            revoke_steps(ledger, now_ms);
+        else if (!has_own_data)
+            suspend_straggler(ledger, now_ms);
         lease_tickets(ledger, now_ms);
         if (ledger->is_sync) share_round(ledger, now_ms);
     }

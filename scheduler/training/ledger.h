@@ -9,6 +9,10 @@
  * - A live rank loses a ticket only by giving it back, which it is asked to when others need it.
  * - A ticket that may have been pushed in part is leased again as a no-op, for the holder to pass.
  * - In sync mode a round's place p is for rank p alone, and is a no-op while that rank is absent.
+ *
+ * With local steps, a ticket that a rank has stepped is no longer among its leases, but stays its
+ * own until it is done. The rank loses those only all together, and unless it has its own data it
+ * then drops its steps.
  */
 #pragma once
 
@@ -56,6 +60,18 @@ bool mn_ledger_is_recalled(const struct mn_ledger *ledger, uint32_t rank);
 
 /* Has each rank hold at least so many tickets beyond the one that it runs. */
 void mn_ledger_look_ahead(struct mn_ledger *ledger, uint32_t tickets);
+
+/* With local steps: takes the rank's word for the tickets that it has stepped. */
+void mn_ledger_hear_steps(struct mn_ledger *ledger, uint32_t rank, const Mn__RoundReport *report,
+                          int64_t now_ms);
+
+/* As in RoundOrders. */
+uint64_t mn_ledger_clock(const struct mn_ledger *ledger);
+bool mn_ledger_is_exhausted(const struct mn_ledger *ledger);
+uint64_t mn_ledger_revocation(const struct mn_ledger *ledger, uint32_t rank);
+
+/* Whether the rank has a ticket, leased or stepped. */
+bool mn_ledger_holds_any(const struct mn_ledger *ledger, uint32_t rank);
 
 /* Returns whether this was news. */
 bool mn_ledger_finish(struct mn_ledger *ledger, uint32_t rank, const Mn__Work *work,

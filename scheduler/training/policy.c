@@ -22,8 +22,9 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     /* Where tickets fix the data, another task sends what is missing of a push. Our own tasks have
      * their own data only in benchmarks, which stand for such jobs. */
     policy.has_stages_pushes = policy.stages_pushes =
-        model->has_own_data && !spec->is_builtin && !only_sums(spec, model);
-    if (spec->is_sync) return policy;
+        model->has_own_data && !spec->is_builtin && !only_sums(spec, model) && !model->has_rounds;
+    if (model->has_rounds) policy.is_sync = false; /* its tickets fill no rounds of their own */
+    if (spec->is_sync || model->has_rounds) return policy;
     /* A task's own batch cannot be done again, so a bound would keep a slow one from teaching. */
     uint64_t usual_bound =
         model->has_own_data ? UINT64_MAX : (uint64_t)STALENESS_PER_WORKER * spec->workers;

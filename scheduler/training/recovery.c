@@ -176,7 +176,10 @@ static void begin_training(struct mn_recovery *recovery, struct mn_version_bound
         .milestones = &training->milestones,
         .tickets = {MN_MESSAGE(ticket_range), .all_taken_below = bounds.all_taken_below,
                     .none_taken_from = bounds.none_taken_from},
-        .awaited_ranks = training->milestones.is_loaded ? 1 : mn_attempt_workers(training->attempt),
+        /* With local steps, each has first to say which tickets it has stepped. */
+        .awaited_ranks = training->milestones.is_loaded && !training->layout->model->has_rounds
+                             ? 1
+                             : mn_attempt_workers(training->attempt),
         .loads_on_first_rank = !info->current.is_builtin,
         .survey = survey,
         .defers_finish = !info->current.is_builtin || !info->spec->discards_model});

@@ -16,6 +16,13 @@ enum mn_stage {
     MN_FLUSHING,   /* The tasks are gone, and the servers write the last weights. */
 };
 
+/* See round_orders.h. */
+struct mn_round_members {
+    uint32_t workers;
+    bool is_exhausted;
+    uint8_t awaited[MN_MAX_WORKERS / 8];
+};
+
 struct mn_training {
     struct mn_job_info *info;
     struct mn_attempt *attempt;
@@ -31,6 +38,7 @@ struct mn_training {
     bool awaits_first_checkpoint; /* nothing may be pushed until that has been tried */
     uint64_t pause;               /* see TaskOrders; or 0 */
     bool has_news_for_tasks;
+    struct mn_round_members members; /* with local steps */
 
     /* These outlast the model, for the job's status. */
     uint64_t iteration, first_iteration, end_iteration, redone_iterations;

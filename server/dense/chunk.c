@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/base/memory.h"
+#include "server/rounds/round.h"
 
 struct mn_chunk {
     const struct mn_job_rules *rules;
@@ -62,7 +63,9 @@ static void lay_out(struct mn_chunk *chunk, float *storage) {
         chunk->round_counts = take_values(&storage, pieces);
         chunk->round_marks = take_values(&storage, workers * pieces);
     }
-    assert(storage == values->weights + mn_chunk_storage_values(rules, values->chunk));
+    /* With local steps, the round's arrays follow. */
+    const float *end = values->weights + mn_chunk_storage_values(rules, values->chunk);
+    assert(rules->layout->model->has_rounds ? storage < end : storage == end);
 }
 
 int mn_chunk_new(const struct mn_job_rules *rules, struct mn_backlog *backlog, uint32_t index,
@@ -134,6 +137,8 @@ void mn_chunk_overwrite(struct mn_chunk *chunk, uint32_t plane, const float *val
                         Mn__ChunkReply *reply) {
     assert(plane < mn_layout_planes(chunk->rules->layout));
     if (!accept_values(chunk, NULL, values, reply)) return;
+    if (plane == 0 && chunk->rules->layout->model->has_rounds && chunk->tickets.has_begun)
+        mn_round_forget_way(chunk, values);
     chunk->stores++;
     chunk->stored_at = chunk->tickets.iteration;
     if (plane == 0)
@@ -510,4 +515,8 @@ bool mn_chunk_set_early_gradient(struct mn_chunk *chunk, uint64_t place, const f
     chunk->early[place] =
         mn_backlog_put(chunk->backlog, gradient, chunk->values.count * sizeof(float));
     return true;
+}
+
+struct mn_chunk_parts mn_chunk_parts(struct mn_chunk *chunk) {
+    return (struct mn_chunk_parts){&chunk->values, &chunk->tickets, &chunk->stores};
 }

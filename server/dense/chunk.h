@@ -105,3 +105,11 @@ float *mn_chunk_storage(struct mn_chunk *chunk);
  * one returns false if none can wait there. */
 const float *mn_chunk_early_gradient(const struct mn_chunk *chunk, uint32_t place, void **buffer);
 bool mn_chunk_set_early_gradient(struct mn_chunk *chunk, uint64_t place, const float *gradient);
+
+/* For rounds/round.c, which changes the chunk of a job with local steps in place of pushes. */
+struct mn_chunk_parts {
+    struct mn_chunk_values *values;
+    struct mn_tickets *tickets;
+    uint64_t *stores;
+};
+struct mn_chunk_parts mn_chunk_parts(struct mn_chunk *chunk);

@@ -20,7 +20,7 @@ struct shared_step {
 
 struct entry {
     uint64_t serial;
-    Mn__Change change; /* with an image and a version of its own */
+    Mn__Change change; /* with copies of its own of all but the step */
     struct shared_step *step;
     char *payload;
     uint64_t ring_end; /* 0 if the payload is from malloc */
@@ -68,6 +68,8 @@ static void release_entry(struct entry *entry) {
     release_step(entry->step);
     mn_message_free(entry->change.image);
     mn_message_free(entry->change.version);
+    mn_message_free(entry->change.contribution);
+    mn_message_free(entry->change.outer_step);
     if (!entry->ring_end) free(entry->payload);
 }
 
@@ -101,6 +103,8 @@ void mn_change_queue_add(struct mn_change_queue *queue, uint64_t serial, const M
     entry.change.step = entry.step ? entry.step->message : NULL;
     if (change->image) entry.change.image = mn_message_copy(change->image);
     if (change->version) entry.change.version = mn_message_copy(change->version);
+    if (change->contribution) entry.change.contribution = mn_message_copy(change->contribution);
+    if (change->outer_step) entry.change.outer_step = mn_message_copy(change->outer_step);
     if (change->payload_bytes) {
         if (!place_in_ring(queue, &entry))
             entry.payload = mn_resize(NULL, change->payload_bytes, 1);

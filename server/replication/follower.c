@@ -7,6 +7,7 @@
 #include "lib/base/memory.h"
 #include "server/hyperparameters.h"
 #include "server/replication/change_queue.h"
+#include "server/rounds/round_service.h"
 
 struct replica {
     uint64_t tenure, position; /* of the latest change that it has made */
@@ -114,6 +115,9 @@ static bool apply_to_dense(struct mn_follower *follower, const Mn__Change *chang
     case MN__CHANGE__KIND__EARLY:
         return count == mn_layout_chunk_values(follower->rules->layout, change->chunk) &&
                mn_chunk_set_early_gradient(chunk, change->number, payload);
+    case MN__CHANGE__KIND__CONTRIBUTION:
+    case MN__CHANGE__KIND__CLOSE:
+        return mn_round_follow(follower->rules, chunk, change, payload, follower->scratch);
     case MN__CHANGE__KIND__CLIP:
         return mn_chunk_clip(chunk, change->number, change->total_squared_norm);
     case MN__CHANGE__KIND__COPY: mn_chunk_copy(chunk, change->number); return true;

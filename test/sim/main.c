@@ -39,9 +39,11 @@ static struct history *undisturbed(const struct problem *problem) {
     return history->is_complete ? history : NULL;
 }
 
-static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally *tally) {
+static bool run_seed(uint64_t seed, bool has_own_data, bool has_rounds, bool traces,
+                     struct tally *tally) {
     struct setup setup = draw_setup(seed);
     if (has_own_data) give_own_data(&setup);
+    if (has_rounds) give_local_steps(&setup);
     const struct problem *problem = &setup.problem;
     struct history *history = undisturbed(problem);
     if (!history) return false;
@@ -55,7 +57,7 @@ static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally
     tally->ended_early +=
         has_passed &&
         (has_own_data ? world->wants_stop : world->status->iteration < problem->iterations);
-    tally->exact += world->own.was_exact;
+    tally->exact += has_rounds ? is_each_batch_once(world) : world->own.was_exact;
     tally->rebuilt += world->own.rebuilds > 0;
     tally->lost += world->own.has_lost_steps;
     world_free(world);
@@ -64,7 +66,7 @@ static bool run_seed(uint64_t seed, bool has_own_data, bool traces, struct tally
 
 int main(int argc, char **argv) {
     int64_t first = 1, count = 1, workers = 0, servers = 10, steps = 20;
-    bool traces = false, is_sync = false, goes_on = false, has_own_data = false;
+    bool traces = false, is_sync = false, goes_on = false, has_own_data = false, has_rounds = false;
     const struct mn_flag flags[] = {
         {"seed", "S", "The first seed (default 1)", .integer = &first, .max = INT64_MAX / 2},
         {"seeds", "N", "How many to run (default 1)", .integer = &count, .min = 1,
@@ -72,6 +74,7 @@ int main(int argc, char **argv) {
         {"trace", NULL, "Print the faults and the daemons' logs", .present = &traces},
         {"keep-going", NULL, "Do not stop at the first failure", .present = &goes_on},
         {"own-data", NULL, "Run jobs whose tasks have their own data", .present = &has_own_data},
+        {"local-steps", NULL, "Run jobs whose tasks take local steps", .present = &has_rounds},
         {"workers", "N", "Instead, run a job of so many through faults, and print its costs",
          .integer = &workers, .min = 2, .max = MN_MAX_WORKERS},
         {"servers", "N", "Of that job (default 10)", .integer = &servers, .min = 2, .max = 256},
@@ -95,11 +98,12 @@ int main(int argc, char **argv) {
     struct tally tally = {0};
     int64_t passed = 0, failed = 0;
     for (int64_t seed = first; seed < first + count && (goes_on || !failed); seed++)
-        ++*(run_seed((uint64_t)seed, has_own_data, traces, &tally) ? &passed : &failed);
+        ++*(run_seed((uint64_t)seed, has_own_data, has_rounds, traces, &tally) ? &passed : &failed);
     printf("%" PRId64 " seeds passed (%" PRIu64 " with a rollback, %" PRIu64
            " stopped early), %" PRId64 " did not\n",
            passed, tally.rolled_back, tally.ended_early, failed);
-    if (has_own_data)
+    if (has_rounds && !has_own_data) printf("%" PRIu64 " stepped on no batch twice\n", tally.exact);
+    if (has_own_data && !has_rounds)
         printf("%" PRIu64 " were checked to the last push, %" PRIu64 " were rebuilt, and %" PRIu64
                " stopped for lost steps\n",
                tally.exact, tally.rebuilt, tally.lost);

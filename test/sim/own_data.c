@@ -167,13 +167,18 @@ static void check_model(struct world *world, struct process *task) {
 
 void observe_note(struct world *world, const char *note) {
     world->own.rebuilds += strstr(note, "is rebuilt from the tasks") != NULL;
-    if (strstr(note, "start again")) memset(world->own.confirmed, 0, sizeof world->own.confirmed);
+    if (!strstr(note, "start again")) return;
+    memset(world->own.confirmed, 0, sizeof world->own.confirmed);
+    memset(world->local.is_sent, 0, sizeof world->local.is_sent);
 }
 
 /* Nobody else can know of the steps that it had yet to report. */
 void observe_death(struct world *world, const struct process *task) {
     uint64_t *confirmed = &world->own.confirmed[mn_task_inspect(task->task).config->rank];
     const Mn__TaskReport *report = mn_task_inspect(task->task).report;
+    for (size_t i = 0; task->local && i < LOCAL_VALUES; i++)
+        if (task->local->is_own[i] && report->n_facts + report->rounds->stepped->n_offsets > 0)
+            world->local.is_sent[i] = false;
     for (size_t i = 0; i < report->n_facts; i++)
         *confirmed -= report->facts[i]->totals && *confirmed > 0;
 }
@@ -357,7 +362,8 @@ void check_scripts(struct world *world) {
     if (has_lost_steps && (world->has_disk_failed || !is_undisturbed(world))) return;
     if (status->state != MN__JOB_STATUS__STATE__SUCCEEDED)
         world_fail(world, "the job failed: %s", status->reason);
-    if (!world->own.was_read && !world->wants_stop) world_fail(world, "nobody read the model");
+    if (!world->own.was_read && !world->local.was_read && !world->wants_stop)
+        world_fail(world, "nobody read the model");
     if (world->own.was_last_read_torn && !world->wants_stop)
         world_fail(world, "it has succeeded with a push on only part of the model");
     if (status->model_loss && !world->has_disk_failed)

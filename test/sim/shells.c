@@ -73,6 +73,8 @@ static void kill_task(struct world *world, struct process *task) {
     if (task->role == TASK && world->setup.problem.has_own_data) observe_death(world, task);
     task->is_dead = true;
     if (task->role == TASK) mn_task_free(task->task);
+    free(task->local);
+    task->local = NULL;
 }
 
 void kill_process(struct world *world, struct process *process) {
@@ -162,7 +164,10 @@ static int64_t step_worker(struct world *world, struct process *process,
                                      action.order->rank,
                                      (uint32_t)getpid(),
                                      .row_log_bytes = world->seed % 3 ? 0 : SMALL_LOG_BYTES});
-        (world->setup.problem.has_own_data ? declare_own_model : declare_model)(world, task);
+        const struct problem *problem = &world->setup.problem;
+        (problem->has_rounds     ? declare_local_model
+         : problem->has_own_data ? declare_own_model
+                                 : declare_model)(world, task);
     }
     return mn_worker_deadline_ms(process->worker);
 }
@@ -171,8 +176,9 @@ static int64_t step_task(struct world *world, struct process *process,
                          const struct mn_event *event) {
     mn_task_step(process->task, event, &world->outbox);
     for (bool has_acted = true; has_acted;) {
-        has_acted =
-            (world->setup.problem.has_own_data ? run_script : run_application)(world, process);
+        has_acted = (process->local                      ? run_local_steps
+                     : world->setup.problem.has_own_data ? run_script
+                                                         : run_application)(world, process);
         if (process->is_dead) return MN_NEVER;
         mn_task_step(process->task, &(struct mn_event){.now_ms = world->now_ms}, &world->outbox);
     }

@@ -8,6 +8,7 @@
 #include "client/task/task.h"
 #include "scheduler/core.h"
 #include "server/core.h"
+#include "sim/local_steps.h"
 #include "sim/own_data.h"
 #include "worker/core.h"
 
@@ -69,6 +70,7 @@ struct process {
     struct process *parent;
     uint32_t slot;
     struct script script;
+    struct local_task *local; /* with local steps */
     struct monsoon_work work;
     int64_t busy_until_ms; /* MN_NEVER without work */
     bool has_pushed_first, was_over_memory;
@@ -94,7 +96,7 @@ struct scheduled {
 /* What is trained. A sync run's result follows from this alone. */
 struct problem {
     uint32_t workers;
-    bool is_sync, is_plain, clips, has_own_data;
+    bool is_sync, is_plain, clips, has_own_data, has_rounds;
     enum monsoon_method method;
     uint64_t iterations, cut_period;
     size_t running_values;
@@ -169,6 +171,7 @@ struct world {
     uint64_t last_cut;
 
     struct own_data own;
+    struct local_job local;
 
     struct rival rivals[MAX_RIVALS];
     Mn__JobRecord *training_record; /* if there are rivals */

@@ -27,8 +27,10 @@ Method = enum.IntEnum(
 Initializer = enum.IntEnum("Initializer", "CONSTANT UNIFORM NORMAL", start=0)
 Eviction = enum.IntEnum("Eviction", "LRU LFU", start=0)
 Precision = enum.IntEnum("Precision", "F32 BF16", start=0)
-Codec = enum.IntEnum("Codec", "F32 BF16 INT8", start=0)
-WorkKind = enum.IntEnum("WorkKind", "LOAD TICKET CUT END", start=0)
+Codec = enum.IntEnum("Codec", "F32 BF16 INT8 INT4", start=0)
+WorkKind = enum.IntEnum("WorkKind", "LOAD TICKET CUT END EXCHANGE", start=0)
+Urgency = enum.IntEnum("Urgency", "IF_DUE SEND SEND_AND_FETCH", start=0)
+TurnKind = enum.IntEnum("TurnKind", "TRAIN GIVE MERGE REPLACE", start=0)
 
 OPEN_END = 2**64 - 1
 GATHER_BYTES = 4 << 20
@@ -162,6 +164,25 @@ class Step(ctypes.Structure):
     )
 
 
+class Rounds(ctypes.Structure):
+    _fields_ = (
+        *_all(u32, "local_steps ticket_steps"),
+        ("start_steps", u64),
+        *_all(c_float, "rate momentum"),
+        *_all(c_bool, "are_steps_normalized waits_for_all"),
+        _RESERVED,
+    )
+
+
+class Turn(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int),
+        *_all(c_size_t, "first_tensor end_tensor"),
+        ("local_steps", u32),
+        _RESERVED,
+    )
+
+
 class Gathering(ctypes.Structure):
     _fields_ = (
         ("number", u64),
@@ -239,6 +260,11 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pull_tables": (c_int, _SESSION, POINTER(Lookup), c_size_t, POINTER(u64)),
     "push_rows": (c_int, _SESSION, c_size_t, c_void_p, c_size_t, c_void_p, POINTER(Step)),
     "wait": (c_int, _SESSION, u64, c_int),
+    "outer_momentum": (c_float, u32),
+    "set_rounds": (c_int, _SESSION, POINTER(Rounds)),
+    "stepped": (c_int, _SESSION),
+    "exchange": (c_int, _SESSION, c_int, POINTER(Turn), c_int),
+    "give": (c_int, _SESSION, c_size_t),
     "barrier": (c_int, _SESSION, c_int),
     "gather": (c_int, _SESSION, POINTER(Gathering), c_int),
     "gathered": (c_void_p, _SESSION, u32, POINTER(c_size_t)),

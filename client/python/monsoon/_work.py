@@ -26,6 +26,7 @@ class Work:
         self.is_started = self.has_left = self._is_loading = False
         self.pushable: list[int] = []  # the tensors that each ticket must push or skip
         self.load: Callable[[], None] | None = None
+        self.exchange: Callable[[], None] | None = None  # sends the local steps
         self.ticket: int | None = None
         self.iteration = self.end_iteration = self.barrier_number = 0
         # Async tasks with their own data hold numbers far ahead, which say little of the progress.
@@ -94,6 +95,9 @@ class Work:
         while self._is_due:
             self.handle.wait("next", self._work)
             kind = self._work.kind
+            if kind == WorkKind.EXCHANGE and self.exchange:
+                self.exchange()
+                continue
             if kind == WorkKind.LOAD and self.load:
                 self._is_loading = True
                 try:

@@ -20,6 +20,7 @@ from .errors import UsageError
 from .torch import _job, all_gather, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
 from .torch._charts import log_results
 from .torch._loader import Loader
+from .torch._prepare import take_link_options
 from .torch._schedules import is_scheduler
 
 
@@ -54,10 +55,12 @@ def _on_main(name: str) -> Callable[..., Any]:
 
 
 class Accelerator(accelerate.Accelerator):
-    """accelerate.Accelerator, with its arguments. Outside a job it is just that."""
+    """accelerate.Accelerator, with its arguments, and `prepare`'s for slow links, such as
+    local_steps. Outside a job it is just that."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _job.refuse_other_launchers()
+        self._link = take_link_options(options)
         super().__init__(*arguments, **options)
         if has_job() and (self.state.num_processes > 1 or self.split_batches):
             raise UsageError(
@@ -135,6 +138,7 @@ class Accelerator(accelerate.Accelerator):
         prepare(
             *(each for each in joined if isinstance(each, kinds) or is_scheduler(each)),
             accumulation=self.gradient_accumulation_steps,
+            **self._link,
         )
         return made[0] if len(made) == 1 else tuple(made)
 

@@ -22,6 +22,7 @@ from .session import members, tasks
 from .torch import _job, all_reduce, barrier, is_main, no_sync, prepare, rank, workers
 from .torch._charts import log_results
 from .torch._loader import Loader
+from .torch._prepare import take_link_options
 from .torch._schedules import is_scheduler
 from .torch.collectives import gather_live
 
@@ -44,8 +45,12 @@ class MonsoonStrategy(SingleDeviceStrategy):
 
     strategy_name = "monsoon"
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        """It takes `prepare`'s keywords for slow links, such as local_steps."""
         _job.refuse_other_launchers()
+        self._link = take_link_options(options)
+        if options:
+            raise UsageError(f"MonsoonStrategy has no option {next(iter(options))}")
         super().__init__()
         self._is_accumulating = self._is_at_end = self._can_reduce = self._is_behind = False
         rank_zero_only.rank = rank()
@@ -87,7 +92,8 @@ class MonsoonStrategy(SingleDeviceStrategy):
         return super().backward(closure_loss, *arguments, **options)
 
     def _check(self, trainer: Any, loaders: list[Any]) -> None:
-        is_sync = _job.joined().is_sync or tasks() == 1
+        is_sync = _job.joined().is_sync and self._link.get("local_steps", 1) == 1
+        is_sync |= tasks() == 1
         periods = [
             x._every_n_train_steps for x in trainer.callbacks if isinstance(x, ModelCheckpoint)
         ]
@@ -126,6 +132,7 @@ class MonsoonStrategy(SingleDeviceStrategy):
             self._loader,
             *(x.scheduler for x in configs if x.interval == "step" and is_scheduler(x.scheduler)),
             accumulation=trainer.accumulate_grad_batches,
+            **self._link,
         )
         loop.run = self._run_epoch
         loop._should_accumulate = lambda: self._is_accumulating

@@ -29,7 +29,7 @@ Initializer = Literal["constant", "uniform", "normal"]
 Eviction = Literal["lru", "lfu"]
 Precision = Literal["f32", "bf16"]
 Rule = Literal["learned", "frozen", "added", "shared", "copied", "summed"]
-Codec = Literal["f32", "bf16", "int8"]
+Codec = Literal["f32", "bf16", "int8", "int4"]
 Entry = tuple[str, str, Sequence[int]]  # a name, a type as safetensors names it, and a shape
 
 # Each method's arrays of state, by PyTorch's names.

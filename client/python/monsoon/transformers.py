@@ -24,6 +24,7 @@ from .session import members
 from .torch import _job, barrier, is_main, no_sync, prepare, rank
 from .torch._charts import log_results
 from .torch._loader import Loader
+from .torch._prepare import take_link_options
 from .torch._worker import Worker
 from .torch.collectives import gather_live
 
@@ -70,7 +71,8 @@ class _Losses:
 
 
 class Trainer(transformers.Trainer):
-    """transformers.Trainer, with its arguments. Outside a job it is just that.
+    """transformers.Trainer, with its arguments, and `prepare`'s for slow links, such as
+    local_steps. Outside a job it is just that.
 
     A step is a round of all the workers in sync mode, as under DDP, and one worker's in async mode.
     Each stretch of steps up to an evaluation or a save is one pass of the job. So the workers are
@@ -84,6 +86,7 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _job.refuse_other_launchers()
+        self._link = take_link_options(options)
         if has_job() and not hasattr(transformers.Trainer, "_run_epoch"):
             raise UsageError(
                 f"the Trainer of transformers {transformers.__version__} has another training "
@@ -106,7 +109,8 @@ class Trainer(transformers.Trainer):
     @property
     def _width(self) -> int:
         session = _job.joined()
-        return (session.workers if session.is_sync else 1) * members()
+        is_sync = session.is_sync and self._link.get("local_steps", 1) == 1
+        return (session.workers if is_sync else 1) * members()
 
     # One worker writes.
 
@@ -156,6 +160,7 @@ class Trainer(transformers.Trainer):
                 self._loader,
                 self.lr_scheduler,
                 accumulation=self.args.gradient_accumulation_steps,
+                **self._link,
             )
             assert _job.worker
             self._worker: Worker = _job.worker

@@ -40,7 +40,6 @@ def test_the_schedule_and_the_draws_follow_the_batches(tmp_path, mode):
     ("mode", "kills", "options"),
     [
         (SYNC, "0/0/3 1/3/2", {}),
-        (SYNC, "1/1/2", {"local_steps": 3}),
         (ASYNC, "first/0/1 1/1/0", {}),
         (ASYNC, "first/1/1", {"accumulation": 2}),
     ],

@@ -80,9 +80,11 @@ def changes_between_epochs():
 
 
 def fails_after_an_epoch():
-    """With local steps, the servers take the steps in sync mode too."""
+    """With a table, the servers take the steps in sync mode too."""
     model, optimizer = counter(8)
-    loader = served.prepare(model, optimizer, DataLoader(range(8)), local_steps=2)[2]
+    model.table = served.Embedding(None, 1)
+    optimizer.add_param_group({"params": [model.table.weight]})
+    loader = served.prepare(model, optimizer, DataLoader(range(8)))[2]
     for epoch in range(3):
         for ids in loader:
             optimizer.zero_grad()

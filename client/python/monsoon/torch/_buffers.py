@@ -101,6 +101,13 @@ class Buffers:
         """Fills the gradient arrays of those that have changed here, and returns what to push."""
         return self._stage(self._changed())
 
+    def give(self) -> list[int]:
+        """Likewise, when the answer comes later. Until they change again, they are not given."""
+        changed = self._changed()
+        for each, data in changed:
+            each.seen = data
+        return self._stage(changed)
+
     def stage_for_store(self, is_whole: bool = False) -> None:
         changed = list(self._read(self._shared).items()) if is_whole else self._changed()
         self._stage(changed)

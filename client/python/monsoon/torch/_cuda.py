@@ -4,7 +4,7 @@ Tensors that are neighbours in the arrays form a bucket, which has a flat float3
 device. The script's stream copies between the tensors and the mirror, and a side stream between the
 mirror and the arrays, once for each bucket. Events order the two streams, and the host waits only
 for events. When a function here returns, no copy that it began is still using the arrays, but for
-`Backward.notice`, whose copies `download` completes.
+`Backward.notice` and `add_gradient_arrays`, whose copies `download` completes.
 """
 
 from __future__ import annotations
@@ -195,6 +195,18 @@ class Bucket:
             mirror.div_(divisor)
         copy_all([(each, views[member]) for member, each in targets.items()])
 
+    def add_on_device(self, targets: Mapping[int, torch.Tensor], device: torch.device) -> None:
+        """Adds their gradient arrays to them."""
+        self.gradients.pin(device)
+        views, side = self.views(device), _side_stream(device)
+        self.forget(list(targets))
+        side.wait_event(torch.cuda.current_stream(device).record_event())
+        with torch.cuda.stream(side):
+            for host, mirror in self._runs(self.gradients, list(targets), device):
+                mirror.copy_(host, non_blocking=True)
+        torch.cuda.current_stream(device).wait_event(side.record_event())
+        torch._foreach_add_([x.data for x in targets.values()], [views[at] for at in targets])
+
     def begin_early(self, sources: Mapping[int, torch.Tensor], device: torch.device) -> None:
         self.to_host(self.gradients, sources, device)
         self._early |= dict.fromkeys(sources, (device, self.gradients.renewals))
@@ -271,6 +283,12 @@ def upload(items: Sequence[tuple[Place, torch.Tensor]], divisor: float) -> None:
         bucket.to_device(targets, device, divisor)
     for device in devices:
         _wait_for_side_stream(device)
+
+
+def add_gradient_arrays(items: Sequence[tuple[Place, torch.Tensor]]) -> None:
+    """The host does not wait: the arrays are next written by `download`, in the same stream."""
+    for (bucket, device), targets in _by_bucket(items).items():
+        bucket.add_on_device(targets, device)
 
 
 class Backward:

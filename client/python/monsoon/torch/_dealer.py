@@ -63,10 +63,10 @@ class Dealer:
     def __init__(self, worker: Served) -> None:
         self._worker, self._session = worker, worker.session
         self._width = self._session.workers if self._session.is_sync else 1
-        self._local_steps = worker.options.local_steps
+        self._ticket_steps = worker.ticket_steps
         # A round cannot wait for one of its tickets, so only async mode probes.
         window = worker.options.accumulation or int(self._session.is_sync)
-        self._given_stride = self._local_steps * window
+        self._given_stride = self._ticket_steps * window
         self.stage = WITHIN  # of the collectives in the batch at hand
         self._probed = 0  # the batches that the probe at hand has had
         self._backward_passes = 0  # as of the latest batch or step
@@ -109,7 +109,7 @@ class Dealer:
     @property
     def _window(self) -> int:
         """The batches of one step."""
-        return max(self.start.stride // self._local_steps, 1)
+        return max(self.start.stride // self._ticket_steps, 1)
 
     def is_last(self, run: Pass, size: int) -> bool:
         """After the short last ticket a worker may get a lost one, of which the script's count
@@ -157,7 +157,7 @@ class Dealer:
             return
         self._has_stepped_tail |= run.is_complete
         if window := self._probed:
-            self._end_probe(window * self._local_steps)
+            self._end_probe(window * self._ticket_steps)
             places = self._places(self.start.ticket)[window:]
             self._queue = [x for x in places if run.size is None or x < run.size]
 
@@ -218,12 +218,12 @@ class Dealer:
             known = latest(known, worker.latest_start())
             if known.number < run.number:
                 # Only a script that has been seen not to accumulate is spared the next probe.
-                is_plain = known.stride == self._local_steps
+                is_plain = known.stride == self._ticket_steps
                 # The slots cover the dead, so a latecomer works out what the meeting did.
                 self._reached = max(self._reached, worker.reached())
                 known = Start(*map(max, zip(self._propose(run), *starts)))
                 stepped = set().union(*busy)
-                stride = self._given_stride or self._local_steps * (is_plain and bool(stepped))
+                stride = self._given_stride or self._ticket_steps * (is_plain and bool(stepped))
                 passed = known.position - self.start.position if stepped else 0
                 idle = [x + passed * (index not in stepped) for index, x in enumerate(worker.idle)]
                 ends = (
@@ -346,7 +346,7 @@ class Dealer:
             if self._probed:
                 self._end_probe(self._probed)
             if self.ticket is not None:
-                self._carried += self._has_new_gradient and self.start.stride == self._local_steps
+                self._carried += self._has_new_gradient and self.start.stride == self._ticket_steps
                 worker.end_ticket()
                 self.ticket = None
             if not self._take_ticket(run):

@@ -49,9 +49,11 @@ class Figures:
                 loss /= scaler._scale.reshape(()).to(loss.device)
         self._loss = loss if self._loss is None else loss + torch.as_tensor(self._loss).to(loss)
 
-    def take(self) -> tuple[float | None, int, float]:
+    def take(self, reads_loss: bool = True) -> tuple[float | None, int, float]:
         loss, samples, seconds = self._loss, self.samples, self.data_seconds
         self._loss, self.samples, self.data_seconds = None, 0, 0.0
+        if not reads_loss:
+            return None, samples, seconds
         if isinstance(loss, torch.Tensor):
             (loss,) = struct.unpack("f", as_bytes([loss.float()])[0])
         return loss, samples, seconds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence, Sized
 from typing import Any
@@ -20,11 +21,12 @@ from ._by_hand import ByHand
 from ._group.follower import Member
 from ._group.leader import Leader
 from ._loader import Loader
+from ._local import Local
 from ._model import Model, parameters_of
 from ._replica import Replica
 from ._schedules import is_scheduler, optimizer_of
 from ._served import Served
-from ._worker import Options, Worker
+from ._worker import LocalSteps, Options, Worker
 from .embedding import TableModule
 
 # What earlier calls have passed in a job, until one brings an optimizer.
@@ -37,19 +39,44 @@ def check_count(name: str, count: int) -> None:
         raise UsageError(f"{name} must be a whole number from 1, not {count!r}")
 
 
+def check_local_steps(local_steps: LocalSteps, codec: Codec) -> None:
+    if local_steps != "auto" and not (isinstance(local_steps, int) and 1 <= local_steps < 2**20):
+        raise UsageError(
+            f'local_steps must be a whole number from 1, or "auto", not {local_steps!r}'
+        )
+    if codec == "int4" and local_steps == 1:
+        raise UsageError('codec="int4" needs local_steps; without them, use "int8"')
+
+
+def _check_outer_step(start_steps: int | None, rate: float, momentum: float | None) -> None:
+    if start_steps is not None and not (isinstance(start_steps, int) and start_steps >= 0):
+        raise UsageError(f"start_steps must be a whole number from 0, not {start_steps!r}")
+    if not (isinstance(rate, (int, float)) and 0 < rate < math.inf):
+        raise UsageError(f"outer_rate must be a number above 0, not {rate!r}")
+    if momentum is not None and not (isinstance(momentum, (int, float)) and 0 <= momentum < 1):
+        raise UsageError(f"outer_momentum must be a number from 0 to below 1, not {momentum!r}")
+
+
+def take_link_options(options: dict[str, Any]) -> dict[str, Any]:
+    """For the frameworks' adapters: removes and returns the keywords that they pass to prepare."""
+    names = "local_steps", "start_steps", "outer_rate", "outer_momentum", "codec"
+    taken = {name: options.pop(name) for name in names if name in options}
+    check_local_steps(taken.get("local_steps", 1), taken.get("codec", "f32"))
+    return taken
+
+
 def start(
     roots: Sequence[torch.nn.Module] | None,
     optimizers: Sequence[torch.optim.Optimizer],
     options: Options,
 ) -> Worker:
     model = Model(roots, optimizers, leaves_frozen_out=options.is_prepared)
-    if options.local_steps > 1 and model.tables:
-        raise UsageError("local_steps cannot be used with an Embedding, whose rows are remote")
     is_group = members() > 1 and has_job()
     if is_group:
         _check_group(model, options)
     session = _job.claim_session()
     if is_group and member():
+        session.is_sync &= options.local_steps == 1
         return Member(session, model, optimizers, options)
     worker = _make_worker(session, model, optimizers, options)
     if is_group:
@@ -80,8 +107,12 @@ def _make_worker(
         is_wide = all(each.dtype == torch.float32 for each in model.held)
         steps_here = session.is_sync and session.workers > 1 and is_wide
     if session.workers == 1 and options.is_prepared:
+        if options.local_steps != 1 and options.codec == "int4":
+            options.codec = "f32"
         options.local_steps = 1
-    steps_here &= not model.tables and options.local_steps == 1
+    if options.local_steps != 1 and model.held:
+        return Local(session, model, optimizers, options)
+    steps_here &= not model.tables
     return (Replica if steps_here else Served)(session, model, optimizers, options)
 
 
@@ -132,7 +163,10 @@ def _add(worker: Worker, things: Sequence[Any]) -> None:
 
 def prepare(
     *things: Any,
-    local_steps: int = 1,
+    local_steps: LocalSteps = 1,
+    start_steps: int | None = None,
+    outer_rate: float = 1.0,
+    outer_momentum: float | None = None,
     accumulation: int | None = None,
     codec: Codec = "f32",
     tensorboard: str | os.PathLike[str] | None = None,
@@ -140,13 +174,19 @@ def prepare(
     """Joins modules, optimizers, DataLoaders and schedulers to the job, and returns them in the
     same order. Only the loaders are new objects. Outside a job, the script trains as it did.
 
-    local_steps: for slow links, take this many steps here, and then push the change in the weights.
+    local_steps: for slow links, each worker takes about this many steps by itself in a round, and
+        the servers take a Nesterov step on the mean of their changes. "auto" measures the link.
+    start_steps: for so many steps at the job's start, every step is a round. By default 500, or
+        fewer for a short schedule or for fine-tuning.
+    outer_rate, outer_momentum: of the servers' step. The default momentum grows with the workers.
     accumulation: the batches for each step, if the script accumulates gradients. Where the servers
         take the steps, they then go to one worker together. Async mode finds it by itself.
-    codec: "bf16" or "int8" shrinks the gradients on the wire, and what comes back.
+    codec: "bf16" or "int8" shrinks the gradients on the wire, and what comes back. Local steps can
+        have "int4" too.
     tensorboard: a folder in which a job keeps its charts for TensorBoard.
     """
-    check_count("local_steps", local_steps)
+    check_local_steps(local_steps, codec)
+    _check_outer_step(start_steps, outer_rate, outer_momentum)
     check_count("accumulation", 1 if accumulation is None else accumulation)
     choice(_library.Codec, codec)
     _job.refuse_other_launchers()
@@ -162,7 +202,13 @@ def prepare(
 
     given = list({id(each): each for each in (*_waiting, *made)}.values())
     options = Options(
-        local_steps=local_steps, accumulation=accumulation, codec=codec, tensorboard=tensorboard
+        local_steps=local_steps,
+        start_steps=start_steps,
+        outer_rate=outer_rate,
+        outer_momentum=outer_momentum,
+        accumulation=accumulation,
+        codec=codec,
+        tensorboard=tensorboard,
     )
     if has_job() and not any(isinstance(each, torch.optim.Optimizer) for each in given):
         _wait(given, options)

@@ -1,4 +1,4 @@
-"""The servers take the steps: in async mode, and wherever a model has tables or takes local steps.
+"""The servers take the steps: in async mode, and wherever a model has tables.
 
 An optimizer that the servers have sends its gradients. Any other steps here, and the change in its
 weights travels. What else the script writes to a parameter shows as a difference from what was last
@@ -18,7 +18,7 @@ from .. import _library
 from .._interrupts import guarded
 from ..arrays import Tensor
 from ..errors import UsageError
-from ..session import STATE_NAMES, Group, Method, Session, members
+from ..session import STATE_NAMES, Group, Method, Rule, Session, members
 from . import _collect, _cuda, _job, _methods
 from ._buffers import Buffers
 from ._by_hand import ByHand
@@ -48,6 +48,10 @@ class Served(Worker):
     """Groups are numbered as the optimizers' first ones. Then comes one for each table, and one for
     each parameter of the model that no optimizer has, in case it is added later."""
 
+    steps_on_servers = True  # of the optimizers that they have; those of tables always do
+    ticket_steps = 1
+    _slot_kind = Blob
+
     def __init__(
         self,
         session: Session,
@@ -57,9 +61,8 @@ class Served(Worker):
     ) -> None:
         super().__init__(session, model, optimizers, options)
         self.room = _collect.room(session)
-        self._descriptors = [
-            None if options.local_steps > 1 else _methods.describe(each) for each in optimizers
-        ]
+        self._known = [_methods.describe(each) for each in optimizers]
+        self._descriptors = [each if self.steps_on_servers else None for each in self._known]
         self._has_pushed = self._has_first_edits = self.is_spent = False
         self.loaded_state: set[int] = set()  # the optimizers whose `state` the servers have to get
         self._staged: set[int] = set()  # the optimizers that have stepped since the last push
@@ -77,7 +80,8 @@ class Served(Worker):
         self._is_finite = True
         self._step: _library.Step | None = None
         self._early_versions: dict[Parameter, int] = {}
-        self._local_count = self._optimized_count = 0
+        self._optimized_count = 0
+        self._has_stepped_here = False
         self._meetings = _collect.Meetings(session)
         self._rates: dict[int, tuple[Any, Any]] = {}  # each optimizer's first and latest
         self._declare(optimizers)
@@ -85,12 +89,19 @@ class Served(Worker):
         self.dealer = Dealer(self) if options.loaders and session._is_task else None
         self._start(optimizers)
 
+    def _way_of(self, found: _methods.Descriptor | None) -> tuple[Rule, Method]:
+        """Each worker's difference counts in full, but those of a sync round are averaged."""
+        if found:
+            return "learned", found.method
+        return "learned" if self.session.is_sync else "added", "sgd"
+
     def _declare(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         session, model = self.session, self.model
         groups = [(i, group) for i, each in enumerate(optimizers) for group in each.param_groups]
         places = {x: place for place, (_, group) in enumerate(groups) for x in group["params"]}
         self._owners = {x: i for i, group in groups for x in group["params"]}
-        if len(self._owners) < sum(len(set(parameters_of(each))) for each in optimizers):
+        uses = sum(len(set(parameters_of(each))) for each in optimizers)
+        if len(self._owners) < uses and self.steps_on_servers:
             raise UsageError(
                 "two optimizers have a parameter in common, and the servers keep one state for "
                 "each. Use --consistency sync"
@@ -99,10 +110,10 @@ class Served(Worker):
         self._leaders = [next(iter(group["params"]), None) for _, group in groups]
         self.tables: dict[int, TableModule] = {}  # by group
         for local, module in model.tables.items():
-            if local in places and not self._descriptors[self._owners[local]]:
+            if local in places and not self._known[self._owners[local]]:
                 raise UsageError(
                     "a table needs torch.optim's SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop, "
-                    "and no local_steps, since its rows are on the servers"
+                    "since its rows are on the servers"
                 )
             if local in places or not module.is_attached:
                 self.tables[len(self._leaders)] = module
@@ -110,25 +121,24 @@ class Served(Worker):
         model.check_apart()
         self.parameters: dict[torch.Tensor, Parameter] = {}
         self._declared: dict[Parameter, Method | None] = {}  # None for one that is stepped here
-        # Each of several workers' differences counts in full, but those of a round are averaged.
-        is_added = self.options.local_steps == 1 and not session.is_sync
         for local in model.held:
             found = self._descriptors[self._owners.get(local, 0)]
             if local not in places:
                 places[local] = len(self._leaders)
                 self._leaders.append(local)
+            rule, method = self._way_of(found)
             each = self.parameters[local] = Parameter(
                 session,
                 model.names[local],
                 local,
-                rule="added" if is_added and not found else "learned",
+                rule=rule,
                 group=places[local],
-                method=found.method if found else "sgd",
+                method=method,
                 entries=model.aliases(model.names[local]),
             )
             self._declared[each] = found.method if found else None
         self._slots = [
-            Blob(session, f".slot {rank}", 512 + 50 * len(optimizers), "copied")
+            self._slot_kind(session, f".slot {rank}", 512 + 50 * len(optimizers), "copied")
             for rank in range(session.workers if session._is_task else 0)
         ]
         self._buffers = Buffers(session, model, "copied" if self.options.is_prepared else "shared")
@@ -140,7 +150,7 @@ class Served(Worker):
         declared = []
         for group, module in self.tables.items():
             index = self._owners.get(module.weight, 0)
-            found = self._descriptors[index]
+            found = self._known[index]
             name = self.model.names[module.weight].removesuffix(".weight")
             method = found.table_method if found else "sgd"
             table = table_steps.declare(module, session, name, group, method, sums[index])
@@ -207,7 +217,7 @@ class Served(Worker):
         job, optimizers = self.session._job(), self.optimizers
         if job.rank or job.workers == 1 or job.is_sync or self.is_replacement:
             return
-        if job.momentum_per_worker and (any(self._descriptors) or self.options.local_steps > 1):
+        if job.momentum_per_worker and any(self._descriptors):
             has_adam = not {"adam", "amsgrad"}.isdisjoint(self._declared.values())
             parts = [
                 f"a warm-up of {job.warm_up_iterations} steps",
@@ -225,7 +235,7 @@ class Served(Worker):
                 "--plain-async turns these off"
             )
         for optimizer, found in zip(optimizers, self._descriptors):
-            if not found and self.options.local_steps == 1 and not isinstance(optimizer, ByHand):
+            if not found and not isinstance(optimizer, ByHand):
                 self.session.note(
                     f"The servers do not have {type(optimizer).__name__}, so each worker steps "
                     "with its own state, and its changes are added up. --consistency sync is exact"
@@ -265,8 +275,7 @@ class Served(Worker):
         if self.dealer:
             return self.dealer.position
         width = self.session.workers if self.session.is_sync else 1
-        steps = self.options.local_steps
-        return (self.session.iteration * steps + self._local_count % steps) * width * members()
+        return self.session.iteration * width * members()
 
     @property
     def ends(self) -> Sequence[int]:
@@ -338,13 +347,13 @@ class Served(Worker):
         for each in self._read_slots().values():
             self.learn_periods(each.get("periods", ()))
 
-    def _stage_slot(self) -> list[int]:
+    def _stage_slot(self, ticket: int | None) -> list[int]:
         if not self._slots:
             return []
         own = self._slots[self.session.rank]
         start = tuple(self.dealer.start) if self.dealer else ()
         said: dict[str, Any] = {"start": start, "marks": self.marks, "rates": self._rates}
-        said["ticket"], said["periods"] = self.session.ticket, self.periods
+        said["ticket"], said["periods"] = ticket, self.periods
         said["carries"] = bool(self.dealer and self.dealer.carries_gradients)
         own.write_for_push(pickle.dumps({**said, "has_edited": self._has_first_edits}))
         return [own.index, *(self.history.stage() if self.history else ())]
@@ -380,6 +389,15 @@ class Served(Worker):
 
     # The script's own writes.
 
+    def _pull(self) -> None:
+        """Brings the arrays up to date, and leaves the model as it is."""
+        self._written.hold()
+        self.session.pull()
+
+    @property
+    def _can_add(self) -> bool:
+        return self.options.codec == "f32" and not self.session.is_sync
+
     def _may_set_up(self) -> bool:
         """Whether what the script has written before its first step counts. It does not once the
         job has had the same from another task, which may have trained on it since."""
@@ -387,8 +405,7 @@ class Served(Worker):
             return True
         if self.is_replacement:
             return False
-        self._written.hold()
-        self.session.pull()
+        self._pull()
         return not any(each["has_edited"] for each in self._read_slots().values())
 
     @property
@@ -408,7 +425,7 @@ class Served(Worker):
         session, written = self.session, self._written
         if session.ticket is None or self._step:
             return
-        has_begun = self._has_pushed or self._local_count > 0 or bool(self._staged)
+        has_begun = self._has_pushed or self._has_stepped_here or bool(self._staged)
         is_whole = is_last or (self.is_level and self.is_main)
         watched = self._trained if has_begun and not is_whole else written.all
         # A write to what is stepped here travels with the steps' difference.
@@ -430,7 +447,7 @@ class Served(Worker):
         is_difference &= not self.is_level
         if is_difference and edited:
             self._edited_at = self._own_steps
-        if is_difference and self.options.codec == "f32" and edited:
+        if is_difference and self._can_add and edited:
             written.stage_differences(edited, 1)
             session.add(*(each.remote for each in edited))
             self.has_unkept_changes = True
@@ -445,7 +462,7 @@ class Served(Worker):
         while True:
             era = session._job().era
             if is_shared and has_begun:
-                session.pull()
+                self._pull()
             if is_difference:
                 for each in edited:
                     each.weights += each.gradient
@@ -469,8 +486,7 @@ class Served(Worker):
     def send_untrained(self) -> None:
         """At the end of a pass, while the others wait. A rollback has this repeated."""
         if self._has_pushed and (untrained := self._untrained):
-            self._written.hold()
-            self.session.pull()
+            self._pull()
             if any(differ([(each.local.data, each.weights) for each in untrained])):
                 download([(each, each.local) for each in untrained], to_gradients=False)
                 self.session.store(overwrite=True)
@@ -573,7 +589,7 @@ class Served(Worker):
 
     def _numbers_of(self, index: int) -> _Numbers:
         by_parameter: _Numbers = {}
-        found = self._descriptors[index]
+        found = self._known[index]
         for group in self.optimizers[index].param_groups:
             if found and group.get("amsgrad") and found.method != "amsgrad":
                 raise UsageError("amsgrad cannot be turned on after the optimizer has been made")
@@ -673,7 +689,7 @@ class Served(Worker):
         is_here = not self._descriptors[index]
         if dealer:
             dealer.notice_step(index)
-        self._local_count += is_here and index == 0
+        self._has_stepped_here |= is_here
         if not is_here and not self._is_wanted():
             return
         # Between passes a push takes a ticket from the next, which a latecomer may be too late for.
@@ -690,7 +706,7 @@ class Served(Worker):
             is_complete = len(self._staged) == len(self._descriptors) and all(self._descriptors)
             if is_complete and dealer.is_ticket_over:
                 self.end_ticket()
-        elif not is_here or self._local_count % self.options.local_steps == 0:
+        else:
             self._late_steps += 1
             if is_between and not is_here and self._late_steps <= len(self._descriptors):
                 self._push_tail(index)
@@ -706,8 +722,7 @@ class Served(Worker):
             self._push()
             while not (is_dropped or self.take_checkpoint(era)):
                 era = session._job().era
-            self._written.hold()
-            session.pull()
+            self._pull()
             if is_dropped or self._read_slots().get(session.rank, {}).get("ticket") == ticket:
                 self.has_unkept_changes = False
                 return
@@ -777,14 +792,12 @@ class Served(Worker):
         if self.dealer and _job.is_catching_up:
             return self._drop()
         ticket, here = work.ticket, self._stepped_here
-        written.stage_differences(
-            here, 1 if self.options.local_steps == 1 and not session.is_sync else -1
-        )
+        written.stage_differences(here, -1 if session.is_sync else 1)
         # What the script has written since the ticket's first step goes with the next ticket.
         is_late = len(self._descriptors) > 1 and self.dealer is not None
         unsent = written.keep([x for x in self._trained if self._declared[x]] if is_late else [])
         work.ready.update(each.index for each in (*self._ready, *here))
-        work.ready.update((*self._buffers.stage(), *self._stage_slot()))
+        work.ready.update((*self._buffers.stage(), *self._stage_slot(ticket)))
         step, self._step = self._step or session._describe(self._groups()), None
         stepped, self._ready, self._staged = self._ready, set(), set()
         self._has_pushed = self.is_spent = self.has_unkept_changes = True
@@ -816,7 +829,7 @@ class Served(Worker):
     def push_slot(self) -> None:
         """Likewise."""
         self._written.hold()
-        self.session._work.ready.update(self._stage_slot())
+        self.session._work.ready.update(self._stage_slot(self.session.ticket))
         self._is_rounded = self.rounds_weights
         self.session._finish(self.session._describe(self._groups()), None, 0)
         self.session._work.settle()
@@ -908,8 +921,7 @@ class Served(Worker):
         keeps_ticket = is_in_pass and not self.is_spent
         self._meet_here(b"", keeps_ticket)
         if keeps_ticket:
-            self._written.hold()
-            self.session.pull()
+            self._pull()
         self.take_latest()
         if self.dealer and self.was_late and self.latest_pass > self.pass_number:
             _job.set_catching_up(True)  # these weights are no longer those of its epoch
@@ -920,8 +932,8 @@ class Served(Worker):
             self.dealer.check_rollback()
 
     def _raise_flag(self, flag: Tensor) -> bool:
-        if self.session.is_sync or self.options.codec != "f32":
-            self.session.pull()
+        if not self._can_add:
+            self._pull()
             flag.weights[0] = 1
             self.session.store(overwrite=True)
         else:
@@ -934,8 +946,7 @@ class Served(Worker):
             self.send_edits(is_last=self.is_main)
             self.take_exact_weights()
         if self.dealer:
-            self._written.hold()
-            self.session.pull()  # which waits out the loss of a server
+            self._pull()  # which waits out the loss of a server
             self.dealer.check_rollback()
 
 

@@ -211,6 +211,15 @@ def upload(copies: Sequence[tuple[Shared, torch.Tensor]], divisor: float = 1) ->
         _cuda.upload(to_gpus, divisor)
 
 
+def add_gradient_arrays(sums: Sequence[tuple[Shared, torch.Tensor]]) -> None:
+    """To each target, likewise."""
+    for shared, target in sums:
+        if not _cuda.is_on_gpu(target):
+            target.data.add_(shared.gradient.to(target.device))
+    if on_gpus := [(shared.place, target) for shared, target in sums if _cuda.is_on_gpu(target)]:
+        _cuda.add_gradient_arrays(on_gpus)
+
+
 class Parameter(Shared):
     def __init__(self, session: Session, name: str, local: torch.Tensor, **options: Any) -> None:
         super().__init__(session, name, as_array(local), **options)

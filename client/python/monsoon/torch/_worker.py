@@ -1,7 +1,8 @@
 """What a script's model, optimizers and loaders have in common in every kind of job.
 
-A Worker acts through hooks, so the script keeps its own objects. There are two kinds: in a Replica
-the optimizers step here on the workers' mean gradient, and in a Served the servers take the steps.
+A Worker acts through hooks, so the script keeps its own objects. In a Replica the optimizers step
+here on the workers' mean gradient, in a Served the servers take the steps, and in a Local the
+optimizers step here on this worker's own gradient.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from .sampler import TicketSampler
 
 Value = TypeVar("Value")
+LocalSteps = int | Literal["auto"]
 PLACE_KEY = "monsoon_place"
 _Scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 _COMPARED_BATCHES = 3
@@ -58,7 +60,7 @@ _DIFFERENCES = {
 @dataclasses.dataclass
 class Options:
     is_prepared: bool = True  # and not one of monsoon.torch's own optimizers
-    local_steps: int = 1
+    local_steps: LocalSteps = 1
     accumulation: int | None = None  # None if the script has not said
     codec: Codec = "f32"
     tensorboard: str | os.PathLike[str] | None = None
@@ -66,6 +68,9 @@ class Options:
     sampler: TicketSampler | None = None
     loaders: list[Loader] = dataclasses.field(default_factory=list)
     schedulers: list[Any] = dataclasses.field(default_factory=list)
+    start_steps: int | None = None
+    outer_rate: float = 1.0
+    outer_momentum: float | None = None
 
 
 @dataclasses.dataclass(eq=False)

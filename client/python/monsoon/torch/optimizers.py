@@ -27,7 +27,8 @@ class Optimizer(torch.optim.Optimizer):
         hold any of the parameters.
     sampler: the TicketSampler that drives the job. By default, the latest that was made.
     overlap: push each gradient as soon as the backward pass has it.
-    local_steps: take this many steps here, and then push the change in the weights.
+    local_steps: take this many steps here, and then push the change in the weights. Sync mode
+        takes the plain mean of the changes, and async mode has the rounds of `prepare`.
     codec: "bf16" or "int8" shrinks the gradients on the wire.
     """
 
@@ -52,6 +53,7 @@ class Optimizer(torch.optim.Optimizer):
         if not _methods.describe(self):
             raise UsageError("amsgrad must be the same in all the parameter groups")
         _prepare.check_count("local_steps", local_steps)
+        _prepare.check_local_steps(local_steps, codec)
         sampler = samplers.waiting() if sampler is None else sampler
         if local_steps > 1 and (overlap or sampler is not None):
             other = "overlap" if overlap else "a TicketSampler"
