@@ -44,8 +44,8 @@ static uint64_t number(const char *text) {
 
 static void draw_ids(uint64_t *ids) {
     static uint64_t drawn;
-    for (size_t i = 0; i < BATCH; i++)
-        ids[i] = mn_random_key((uint64_t)getpid(), ++drawn) % row_count;
+    uint64_t key = mn_random_key((uint64_t)getpid(), 0);
+    for (size_t i = 0; i < BATCH; i++) ids[i] = mn_random_bits(key, ++drawn) % row_count;
 }
 
 static void make_row(uint64_t id, float *row) {

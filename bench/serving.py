@@ -5,8 +5,8 @@
                                 bytes on loopback: from a running job, and then from the ended one
     bench/serving.py training   how soon a push shows, and what reads cost two busy workers
 
-Reads cost training no more than their cores if it runs as fast beside them as beside a process that
-only burns the same CPU time: the reader's and the server's, as measured on an idle job.
+The CPU time of a read is the reader's and the server's, as measured on an idle job. Training runs
+in turns alone, beside the reads, and beside a process that only burns that much CPU time.
 """
 
 import argparse
