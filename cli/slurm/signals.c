@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <signal.h>
+#include <stddef.h>
 #include <sys/signalfd.h>
 
 #include "lib/base/process.h"

@@ -13,6 +13,9 @@ struct mn_background {
     bool is_closing;
 };
 
+/* One whose timed waits go by the monotonic clock. */
+void mn_condition_init(pthread_cond_t *condition);
+
 /* Sets up all the fields. Returns whether the thread runs; if not, there is nothing to stop. */
 bool mn_background_start(struct mn_background *background, void *(*run)(void *), void *context);
 

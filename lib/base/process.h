@@ -2,9 +2,21 @@
 #pragma once
 
 #include <stdbool.h>
+#include <sys/syscall.h>
 #include <sys/types.h>
 
 #include "lib/base/error.h"
+
+/* The headers that go with glibc 2.28 lack these. They are the same on every architecture. */
+#ifndef SYS_pidfd_send_signal
+#define SYS_pidfd_send_signal 424
+#endif
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
 
 struct mn_process_spec {
     const char *program;          /* found on its PATH; NULL for this very program */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/base/background.h"
 #include "lib/base/clock.h"
 #include "lib/base/library.h"
 #include "lib/base/memory.h"
@@ -96,8 +97,7 @@ static void *watch(void *context) {
         struct timespec at = {at_ms / 1000, at_ms % 1000 * 1000000};
         pthread_mutex_lock(&gauge->lock);
         gauge->latest = survey;
-        if (gauge->holders > 1)
-            pthread_cond_clockwait(&gauge->wake, &gauge->lock, CLOCK_MONOTONIC, &at);
+        if (gauge->holders > 1) pthread_cond_timedwait(&gauge->wake, &gauge->lock, &at);
         is_wanted = gauge->holders > 1;
         pthread_mutex_unlock(&gauge->lock);
     }
@@ -108,7 +108,7 @@ static void *watch(void *context) {
 struct mn_gpu_gauge *mn_gpu_gauge_new(void) {
     struct mn_gpu_gauge *gauge = mn_alloc(1, sizeof *gauge);
     pthread_mutex_init(&gauge->lock, NULL);
-    pthread_cond_init(&gauge->wake, NULL);
+    mn_condition_init(&gauge->wake);
     gauge->holders = 2;
     pthread_t thread;
     if (pthread_create(&thread, NULL, watch, gauge) == 0)
