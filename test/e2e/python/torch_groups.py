@@ -7,7 +7,7 @@ import signal
 
 import monsoon.torch as served
 import torch
-from checks import HERE, is_first_time, main, record
+from checks import KILLS, is_first_time, main, record, wait_for
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -164,7 +164,7 @@ def awkward():
 def counted():
     """Every sample adds the same to its weight, so the weights show how often each was learned.
     The last of the 23 batches is alone in its step."""
-    counts = nn.Parameter(torch.zeros(46))
+    counts = nn.Parameter(torch.zeros(3, 46))
     optimizer = optim.SGD([counts], 1, maximize=True)
     idle = optim.SGD([nn.Parameter(torch.zeros(1))], 1)
     schedule = lr_scheduler.LambdaLR(idle, lambda step: step + 1)
@@ -172,22 +172,30 @@ def counted():
     loader, held_out, *_ = served.prepare(loader, held_out, optimizer, idle, schedule, **OPTIONS)
     for epoch in range(3):
         for ids in loader:
-            if epoch == 1 and IS_FOLLOWER:
+            if epoch == 1 and IS_FOLLOWER and KILLS:
                 die_once()
             rate = idle.param_groups[0]["lr"]
-            counts[ids].sum().backward()
+            counts[epoch, ids].sum().backward()
             for each in (optimizer, idle):
                 each.step()
                 each.zero_grad()
             schedule.step()
-            record("batches", epoch, ids.tolist(), rate, os.getppid(), counts.tolist())
+            record(
+                "batches",
+                epoch,
+                ids.tolist(),
+                rate,
+                IS_FOLLOWER,
+                hash(tuple(counts.flatten().tolist())),
+            )
         with torch.no_grad():
             seen = served.all_gather([each for ids in held_out for each in ids.tolist()])
         assert sorted(x for each in seen.values() for x in each) == list(range(13)), seen
     served.barrier()
     assert idle.param_groups[0]["lr"] == 3 * 23 + 1
-    if served.is_main():
-        (HERE / "counts").write_text(json.dumps(counts.tolist()))
+    record("counts", *counts.tolist())
+    if "local_steps" in OPTIONS:
+        wait_for("seen")
 
 
 main(globals())

@@ -230,7 +230,7 @@ class Local(Served):
         add_gradient_arrays([(each, each.local) for each in parameters if self._is_apart])
         if has_the_rest:
             self._buffers.take_unchanged()
-        self.note_rewrite()
+        self.note_rewrite(each.local for each in parameters)
 
     def _replace(self, parameters: Sequence[Parameter], has_the_rest: bool) -> None:
         self._written.refresh(parameters)

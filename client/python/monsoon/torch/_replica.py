@@ -225,7 +225,7 @@ class Replica(Worker):
         if not state:
             return state is not None
         self._snapshot.restore(self.optimizers, state)
-        self.note_rewrite()
+        self.note_rewrite(self.model.held)
         self._buffers.restore(state["buffers"])
         self.progress, self._snapshot_place = Progress(**state["progress"]), state["place"]
         self._restored_rates = {i: self._rates(each) for i, each in enumerate(self.optimizers)}

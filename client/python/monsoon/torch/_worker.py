@@ -17,7 +17,7 @@ import sys
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -190,7 +190,7 @@ class Worker:
         self.token, self.seed = "", 0
         self.team: Team | None = None  # if the worker is a group of processes
         self.givers = 1  # the members whose mean its gradients are
-        self.rewrites = 0  # the times that the job, and no optimizer here, has written to the model
+        self.rewritten: set[torch.Tensor] | None = None  # by the job, since a group last had them
         self._own_weights = checksum(model.held) if options.loaders else None
         self._first_weights = self._own_weights  # the job's
         _batch_norm.check(model, self)
@@ -318,8 +318,10 @@ class Worker:
 
     # With the other processes of its group.
 
-    def note_rewrite(self) -> None:
-        self.rewrites += 1
+    def note_rewrite(self, parameters: Iterable[torch.Tensor]) -> None:
+        """The job, and no optimizer here, has written to these, and perhaps to the buffers."""
+        if self.team:
+            self.rewritten = {*(self.rewritten or ()), *parameters}
 
     def level(self) -> None:
         """Gives all the members the leader's weights."""

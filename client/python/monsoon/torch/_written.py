@@ -16,7 +16,9 @@ from ._values import Parameter, differ, download, upload
 
 
 class Written:
-    def __init__(self, parameters: Sequence[Parameter], on_refresh: Callable[[], None]) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], on_refresh: Callable[[list[torch.Tensor]], None]
+    ) -> None:
         self.all, self._on_refresh = parameters, on_refresh
         self._copies: dict[Parameter, torch.Tensor] = {}
         self._expected: Sequence[Parameter] = ()  # their arrays are newer, after Ctrl-C
@@ -47,8 +49,7 @@ class Written:
     ) -> None:
         """Gives the model the servers' values, and on top the differences that they lack."""
         upload([(each, each.local) for each in parameters])
-        if parameters:
-            self._on_refresh()
+        self._on_refresh([each.local for each in parameters])
         copied = []
         for each in parameters:
             if each.local.dtype == torch.float32 and not _cuda.is_on_gpu(each.local):

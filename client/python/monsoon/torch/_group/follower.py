@@ -35,7 +35,7 @@ class Member(Worker):
     ) -> None:
         super().__init__(session, model, optimizers, options)
         self._start: Start = link().follow(Act.START, introduce(model)).result
-        self.origin = self._start.origin
+        self.origin, session.is_sync = self._start.origin, self._start.is_sync
         self._attach()
         for optimizer, flag in zip(optimizers, self._start.steps_on_infinity):
             optimizer._step_supports_amp_scaling = flag

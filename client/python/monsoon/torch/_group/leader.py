@@ -60,6 +60,7 @@ def _welcome(worker: Worker) -> Start:
             getattr(each, "_step_supports_amp_scaling", False) for each in worker.optimizers
         ],
         latest_pass=worker.latest_pass,
+        is_sync=worker.session.is_sync,
     )
     link().tell(Order(Act.START, list(wants), start))
     return start
@@ -69,7 +70,6 @@ class Leader(Team):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker, _welcome(worker))
         self._places = {each: place for place, each in enumerate(worker.model.held)}
-        self._rewrites = worker.rewrites  # as of the latest broadcast of all the weights
         # A follower has sat out what the leader's script may have undone since, as by zero_grad.
         self._is_stale = False
         self._closures: int | None = None  # its calls in the step at hand, if that has one
@@ -94,14 +94,15 @@ class Leader(Team):
         self, order: Order, is_whole: bool = False, stepped: Sequence[torch.Tensor] = ()
     ) -> None:
         worker, gradients, status = self.worker, self.gradients, self._status()
-        was_rewritten, self._rewrites = self._rewrites != worker.rewrites, worker.rewrites
-        self._is_stale |= was_rewritten and worker.averages  # that may clear the gradients too
+        rewritten, worker.rewritten = worker.rewritten, None
+        self._is_stale |= bool(rewritten) and worker.averages  # with the gradients and the scalers
         mends = order.act == Act.BATCH and self._is_stale and not gradients.is_unsent
-        is_whole |= was_rewritten or mends
-        weights = worker.model.held if is_whole else [x for x in stepped if x in self._places]
+        is_whole |= mends or (bool(rewritten) and worker.averages)
+        changed = {*stepped, *(rewritten or ())}
+        weights = [each for each in worker.model.held if is_whole or each in changed]
         buffers = {
             place: local
-            for place, each in enumerate(self.buffers if is_whole or stepped else ())
+            for place, each in enumerate(self.buffers if weights or rewritten is not None else ())
             if each.is_persistent and (local := each.local) is not None
         }
         news = News(

@@ -39,6 +39,7 @@ class Start(NamedTuple):
     shares_frozen: bool
     steps_on_infinity: list[bool]  # for each optimizer, under a GradScaler
     latest_pass: int
+    is_sync: bool  # which local steps are not, whatever the job's flags
 
 
 class Status(NamedTuple):
