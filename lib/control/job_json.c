@@ -96,6 +96,25 @@ static json_t *summary_json(const Mn__JobStatus *status) {
     return job;
 }
 
+/* `totals` may be NULL. */
+static json_t *rounds_json(const Mn__RoundTotals *totals) {
+    if (!totals) return json_null();
+    json_t *rounds = json_object();
+    mn_json_set(rounds, "count", mn_json_whole(true, totals->rounds));
+    mn_json_set(rounds, "late_fragments", mn_json_whole(true, totals->late_rounds));
+    mn_json_set(rounds, "steps", mn_json_whole(true, totals->steps));
+    mn_json_set(rounds, "start_steps", mn_json_whole(true, totals->start_steps));
+    mn_json_set(rounds, "local_steps", mn_json_whole(totals->local_steps > 0, totals->local_steps));
+    mn_json_set(rounds, "steps_per_round",
+                mn_json_real(totals->rounds > 0,
+                             (double)totals->steps / (double)MN_MAX(totals->rounds, 1)));
+    mn_json_set(rounds, "sent_bytes", mn_json_whole(true, totals->sent_bytes));
+    mn_json_set(rounds, "received_bytes", mn_json_whole(true, totals->received_bytes));
+    mn_json_set(rounds, "wait_ms", json_real((double)totals->wait_us / 1000));
+    mn_json_set(rounds, "elapsed_ms", json_real((double)totals->elapsed_us / 1000));
+    return rounds;
+}
+
 static json_t *task_json(const Mn__TaskStatus *status) {
     json_t *task = json_object();
     mn_json_set(task, "rank", json_integer(status->rank));
@@ -108,6 +127,7 @@ static json_t *task_json(const Mn__TaskStatus *status) {
     mn_json_set(task, "started_ms", mn_json_time_ms(status->started_ms));
     mn_json_set(task, "ended_ms", mn_json_time_ms(status->ended_ms));
     mn_json_set(task, "progress", mn_json_real(status->has_progress, status->progress));
+    mn_json_set(task, "rounds", rounds_json(status->rounds));
     return task;
 }
 

@@ -243,7 +243,24 @@ static void put_table(struct sheet *sheet, const char *labels, const Mn__TableSt
         "Rows that were deleted by a cap, or by expiry.");
 }
 
-static int put_tables(struct sheet *sheet, uint64_t job) {
+static void put_rounds(struct sheet *sheet, const char *id, const Mn__TaskStatus *task) {
+    const Mn__RoundTotals *totals = task->rounds;
+    char *labels = mn_format("%s,rank=\"%" PRIu32 "\"", id, task->rank);
+    put(sheet, "task_rounds_total", labels, (double)totals->rounds,
+        "Rounds of local steps that a task has taken part in.");
+    put(sheet, "task_round_steps_total", labels, (double)totals->steps, "Its steps in those.");
+    put(sheet, "task_late_fragments_total", labels, (double)totals->late_rounds,
+        "Fragments that it sent after their round had closed.");
+    put(sheet, "task_sent_bytes_total", labels, (double)totals->sent_bytes,
+        "The bytes of the differences that it has sent.");
+    put(sheet, "task_received_bytes_total", labels, (double)totals->received_bytes,
+        "The bytes of the values that it has received.");
+    put(sheet, "task_wait_seconds_total", labels, (double)totals->wait_us / 1e6,
+        "The time for which its training has stood still.");
+    free(labels);
+}
+
+static int put_details(struct sheet *sheet, uint64_t job) {
     Mn__Watch watch = {MN_MESSAGE(watch), .job = job, .notes_seen = UINT64_MAX,
                        .has_wants_details = true, .wants_details = true};
     const Mn__Response *response;
@@ -253,6 +270,12 @@ static int put_tables(struct sheet *sheet, uint64_t job) {
         char *labels = with_label(id, "table", response->job->tables[i]->name);
         put_table(sheet, labels, response->job->tables[i]);
         free(labels);
+    }
+    /* A series may be given only once, and a rank has one task that runs. */
+    for (size_t i = 0; i < response->job->n_tasks; i++) {
+        const Mn__TaskStatus *task = response->job->tasks[i];
+        if (task->rounds && task->state == MN__TASK_STATUS__STATE__RUNNING)
+            put_rounds(sheet, id, task);
     }
     free(id);
     return MN_OK;
@@ -287,7 +310,7 @@ int mn_metrics_collect(mn_metrics_asker *ask, void *context, struct mn_chart_sto
     if (code == MN_OK) code = put_queues(&sheet);
     if (code == MN_OK) code = put_jobs(&sheet);
     for (size_t i = 0; i < sheet.placed_count && code == MN_OK; i++)
-        code = put_tables(&sheet, sheet.placed_jobs[i]);
+        code = put_details(&sheet, sheet.placed_jobs[i]);
     free(sheet.placed_jobs);
     *text = print(&sheet, bytes);
     if (code != MN_OK) free(*text);

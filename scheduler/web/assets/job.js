@@ -105,6 +105,30 @@ function taskCard(job) {
   return card("Tasks", table(columns, tasks, "None has started."));
 }
 
+// Of a job with local steps. A task that has been replaced gives way to its replacement.
+function roundCard(job) {
+  const latest = new Map();
+  for (const task of [...job.tasks].sort((a, b) => a.started_ms - b.started_ms)) if (task.rounds) latest.set(task.rank, task);
+  const tasks = [...latest.values()].sort((a, b) => a.rank - b.rank);
+  if (tasks.length === 0) return null;
+  const steps = ({ rounds }) => (rounds.count ? format.number(rounds.steps_per_round, 3) : h("span.muted", "starting"));
+  const waits = ({ rounds }) => [
+    format.duration(rounds.wait_ms),
+    rounds.elapsed_ms > 0 && h("span.muted", ` ${format.percent(rounds.wait_ms / rounds.elapsed_ms)}`),
+  ];
+  const columns = [
+    ["Task", (task) => task.rank],
+    ["Steps a round", steps, "number"],
+    ["Rounds", ({ rounds }) => format.count(rounds.count), "number"],
+    ["Sent", ({ rounds }) => format.bytes(rounds.sent_bytes), "number"],
+    ["Received", ({ rounds }) => format.bytes(rounds.received_bytes), "number"],
+    ["Waited", waits, "number"],
+  ];
+  if (tasks.some(({ rounds }) => rounds.late_fragments)) columns.push(["Late", ({ rounds }) => format.count(rounds.late_fragments), "number"]);
+  const planned = Math.max(...tasks.map(({ rounds }) => rounds.local_steps ?? 0));
+  return card(["Rounds", planned > 0 && h("span.aside.muted", `of ${format.plural(planned, "local step")}`)], table(columns, tasks));
+}
+
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 function detailCard(job) {
@@ -235,7 +259,7 @@ export function jobPage(id, refreshNow) {
       job.progress != null && bar(job.progress, job.state),
       h(".tiles", trains ? trainingTiles(job, course) : commandTiles(job), crewTile(job)),
     );
-    render(middle, trains && stepCard(job, course), taskCard(job), fileCard(job, outputs, download), detailCard(job));
+    render(middle, trains && stepCard(job, course), roundCard(job), taskCard(job), fileCard(job, outputs, download), detailCard(job));
     render(tables, job.tables?.length > 0 && tableCard(job));
     tables.style.display = job.tables?.length > 0 ? "" : "none";
     const picture = JSON.stringify([course, matchMedia("(prefers-color-scheme: dark)").matches]);
