@@ -73,6 +73,10 @@ PARTS = {
             for way in torch_checks.COUNTED_WAYS
         ),
     ],
+    "local-steps": [
+        PYTORCH,
+        Check("PyTorch's gpt2 with local steps", torch_checks.compare_local_steps, 400, True),
+    ],
     "caffe-speed": [PYTORCH, *caffe_timings("lenet", "resnet20", "alexnet")],
     "caffe-resnet50": [PYTORCH, *caffe_timings("resnet50")],
     "sanitizers": [

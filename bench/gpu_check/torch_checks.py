@@ -22,6 +22,7 @@ TIMED_WAYS = {"sync": ["--consistency=sync"], "async": ["--consistency=async"], 
 COUNTED_WAYS = {"sync": TWO_IN_SYNC, "async": ["--workers=2"], "overlap": []}
 MOST_COPIES = 20  # in a step of ResNet-50: five buckets each way, and a few small ones
 TARGET_RATIOS = {"resnet50": 0.8}  # of the fastest way to plain PyTorch
+LOCAL_TARGET_RATIO = 0.95
 
 
 def python(context: Context, script: str, *flags: str) -> list[object]:
@@ -113,3 +114,26 @@ def compare_speed(model: str, context: Context) -> str:
     if max(ratios.values()) < TARGET_RATIOS.get(model, 0):
         context.misses.append(f"the target is {TARGET_RATIOS[model]}")
     return detail
+
+
+def compare_local_steps(context: Context) -> str:
+    """GPT-2 small with 16 local steps. Plain PyTorch runs before and after, in case of drift."""
+    words = python(context, "torch_timing.py", "gpt2", *(["--brief"] * context.is_rehearsal))
+    servers = max(1, min(8, CORES // 2))
+    run = [MONSOON, "run", "--workers=2", f"--servers={servers}", "--", *words, "--way=local"]
+    plain, found = [context.run(*words, "--way=plain", is_pytorch=True).result()], {}
+    for codec in ("f32", "int4"):
+        command = context.run(*run, f"--codec={codec}", is_pytorch=True)
+        context.note_slower_ways(command)
+        found[codec] = command.result()
+        context.record(**{f"with_{codec}": found[codec]})
+    if context.is_rehearsal:
+        return f"{plain[0]['parameters']} parameters"
+    plain.append(context.run(*words, "--way=plain", is_pytorch=True).result())
+    context.record(plain=plain, servers=servers)
+    step_ms = min(each["step_ms"] for each in plain)
+    ratios = {codec: step_ms / each["step_ms"] for codec, each in found.items()}
+    if ratios["f32"] < LOCAL_TARGET_RATIO:
+        context.misses.append(f"the target is {LOCAL_TARGET_RATIO}")
+    shares = ", ".join(f"{codec} {ratio:.2f}" for codec, ratio in ratios.items())
+    return f"plain PyTorch takes {step_ms:.1f} ms a step; of its speed, {shares}"

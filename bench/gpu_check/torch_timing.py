@@ -3,6 +3,9 @@
 The batch is already on the device. Plain PyTorch has a fused optimizer, which `prepare` is given in
 the ways "sync" and "async". The way "overlap" has one of monsoon's optimizers. With `--count`,
 it counts a step's copies and waits instead, as PyTorch's profiler sees them.
+
+The way "local" takes local steps, which need a job of two workers. The second leaves at once, so
+the first has the device to itself, and still makes every exchange. Whole rounds are timed.
 """
 
 import argparse
@@ -20,6 +23,7 @@ import torch
 from torch import nn
 
 WARM_UP_STEPS, TIMED_S = 8, 4
+LOCAL_STEPS, TIMED_ROUNDS = 16, 4
 VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 50257, 1024, 768, 12, 12
 
 
@@ -105,12 +109,14 @@ def gpt2(is_brief: bool) -> Workload:
     return Workload(Gpt2(), ids[:, :-1], ids[:, 1:].flatten(), "AdamW", {"lr": 1e-4})
 
 
-def make_optimizer(work: Workload, way: str) -> Any:
+def make_optimizer(work: Workload, way: str, **keywords: Any) -> Any:
     parameters = work.model.parameters()
     if way == "overlap":
         return getattr(monsoon.torch, work.optimizer)(parameters, **work.settings, overlap=True)
     optimizer = getattr(torch.optim, work.optimizer)(parameters, **work.settings, fused=True)
-    return optimizer if way == "plain" else monsoon.torch.prepare(work.model, optimizer)[1]
+    return (
+        optimizer if way == "plain" else monsoon.torch.prepare(work.model, optimizer, **keywords)[1]
+    )
 
 
 def count_calls(step: Callable[[], None]) -> dict[str, int]:
@@ -135,7 +141,10 @@ def count_calls(step: Callable[[], None]) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["resnet50", "gpt2"])
-    parser.add_argument("--way", choices=["plain", "sync", "async", "overlap"], required=True)
+    parser.add_argument(
+        "--way", choices=["plain", "sync", "async", "overlap", "local"], required=True
+    )
+    parser.add_argument("--codec", default="f32", help="of local steps")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--brief", action="store_true", help="a few steps on a tiny batch")
     parser.add_argument("--count", action="store_true", help="the copies and waits, not the time")
@@ -145,7 +154,14 @@ def main() -> None:
     work = (resnet50 if args.model == "resnet50" else gpt2)(args.brief)
     model = work.model.to(args.device)
     inputs, labels = work.inputs.to(args.device), work.labels.to(args.device)
-    optimizer, losses = make_optimizer(work, args.way), []
+    period = 2 if args.brief else LOCAL_STEPS
+    rounds = {"local_steps": period, "start_steps": 0, "codec": args.codec}
+    optimizer, losses = (
+        make_optimizer(work, args.way, **(rounds if args.way == "local" else {})),
+        [],
+    )
+    if args.way == "local" and monsoon.torch.rank():
+        return
 
     def step() -> None:
         optimizer.zero_grad()
@@ -166,7 +182,13 @@ def main() -> None:
     if args.count:
         print(json.dumps(count_calls(step)))
         return
-    seconds = seconds_each(1 if args.brief else max(5, int(TIMED_S / seconds_each(3))))
+    if args.way == "local" and not args.brief:
+        seconds_each(2 * period)
+        seconds = seconds_each(TIMED_ROUNDS * period)
+    elif args.way == "local":
+        seconds = seconds_each(period)
+    else:
+        seconds = seconds_each(1 if args.brief else max(5, int(TIMED_S / seconds_each(3))))
     first, last = float(losses[0]), float(losses[-1])
     if not math.isfinite(last) or last == first:
         sys.exit(f"the loss went from {first} to {last}, so the model is not training")
