@@ -1,7 +1,9 @@
-/* The task of bench/large_model.py. Each prints a line of JSON for each thing that it has shown.
+/* The tasks of large_model.py and server_memory.py. Each prints a line of JSON for each thing that
+ * it has shown.
  *
  *     large_model table ROWS SERVER_PID   grows a table, then trains it through two checkpoints
- *     large_model tensor VALUES           trains a tensor, saves it, and waits for a rollback */
+ *     large_model tensor VALUES           trains a tensor, saves it, and waits for a rollback
+ *     large_model momentum|adam VALUES STEPS own|tickets   takes so many steps, and times them */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -82,7 +84,7 @@ static int compare_times(const void *a, const void *b) {
 static void report(struct phase *phase) {
     if (!phase->times_ms) return;
     qsort(phase->times_ms, phase->count, sizeof(double), compare_times);
-    printf("{\"phase\": \"%s\", \"seconds\": %.1f, \"pushes\": %zu, \"median_ms\": %.2f, "
+    printf("{\"phase\": \"%s\", \"seconds\": %.1f, \"pushes\": %zu, \"median_ms\": %.3f, "
            "\"longest_ms\": %.1f, \"overhead_bytes_per_row\": %.1f}\n",
            phase->name, (now_ms() - phase->started_ms) / 1e3, phase->count,
            phase->times_ms[phase->count / 2], phase->times_ms[phase->count - 1],
@@ -208,9 +210,38 @@ static int run_tensor(struct run *run, size_t count) {
     return check_tensor(run, count, "restored");
 }
 
+static int run_steps(struct run *run, bool is_adam, size_t count, uint64_t steps, bool is_own) {
+    struct monsoon_session *session = run->session;
+    struct monsoon_job job;
+    MN_TRY(monsoon_job(session, &job));
+    MN_TRY(monsoon_declare(session, &(struct monsoon_tensor){.name = "all", .count = count}, NULL));
+    struct monsoon_plan plan = {is_adam ? MONSOON_ADAM : MONSOON_MOMENTUM_SGD,
+                                .has_own_data = is_own};
+    if (!is_own) plan.end_iteration = job.is_sync ? steps : steps * job.workers;
+    MN_TRY(monsoon_start(session, &plan));
+    MN_TRY(next_ticket(run));
+    float *gradient = monsoon_gradient(session, 0);
+    for (size_t i = 0; i < count; i++) gradient[i] = 1;
+    struct monsoon_group numbers = {
+        .rate = 0.01, .momentum = 0.9, .square_decay = 0.99, .epsilon = 1e-8};
+    struct phase phase = {"steps", .started_ms = now_ms()};
+    int code = MONSOON_OK;
+    while (code == MONSOON_OK && run->work.kind != MONSOON_END &&
+           !(is_own && phase.count == steps)) {
+        double started_ms = now_ms();
+        code = monsoon_push_pull(session, 0,
+                                 &(struct monsoon_step){.groups = &numbers, .group_count = 1});
+        if (code == MONSOON_OK) code = monsoon_finish(session, NULL);
+        if (code == MONSOON_OK) code = next_ticket(run);
+        MN_APPEND(phase.times_ms, phase.count, now_ms() - started_ms);
+    }
+    report(&phase);
+    return code == MONSOON_OK ? monsoon_leave(session, MONSOON_FOREVER) : code;
+}
+
 int main(int count, char **arguments) {
     bool is_table = count == 4 && strcmp(arguments[1], "table") == 0;
-    if (!is_table && (count != 3 || strcmp(arguments[1], "tensor") != 0)) {
+    if (!is_table && count != 5 && (count != 3 || strcmp(arguments[1], "tensor") != 0)) {
         fputs("Run bench/large_model.py, which starts this.\n", stderr);
         return 2;
     }
@@ -218,7 +249,10 @@ int main(int count, char **arguments) {
     run->server_pid = is_table ? (pid_t)strtol(arguments[3], NULL, 10) : 0;
     uint64_t size = strtoull(arguments[2], NULL, 10);
     int code = monsoon_connect(&run->session);
-    if (code == MONSOON_OK)
+    if (code == MONSOON_OK && count == 5)
+        code = run_steps(run, strcmp(arguments[1], "adam") == 0, size,
+                         strtoull(arguments[3], NULL, 10), strcmp(arguments[4], "own") == 0);
+    else if (code == MONSOON_OK)
         code = is_table ? run_table(run, mn_round_up(size, BATCH)) : run_tensor(run, size);
     if (code != MONSOON_OK) fprintf(stderr, "%s\n", monsoon_error(run->session));
     monsoon_close(run->session);

@@ -35,7 +35,7 @@ int mn_command_server(int argc, char **argv, struct mn_error *err) {
          .text = &options.listen},
         {"advertise", "HOST", "The name by which tasks reach this host",
          .text = &options.advertise},
-        {"memory", "SIZE", "The most to use for shards, such as 8G (default: 90% of the host's)",
+        {"memory", "SIZE", "For shards, such as 8G (default: 90% of the host's or its cgroup's)",
          .text = &memory},
         {"row-memory", "SIZE",
          "Of that, the most for tables' rows; the rest go to --state (default: what is free)",

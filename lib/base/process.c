@@ -15,6 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "lib/base/cgroup.h"
 #include "lib/base/memory.h"
 
 static struct rlimit first_file_limit; /* zero unless it has been raised */
@@ -151,8 +152,14 @@ int mn_signals_next(int fd) {
     return read(fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
 }
 
-int mn_core_count(void) {
+static int allowed_cores(void) {
     cpu_set_t cores;
     if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
     return (int)MN_MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+}
+
+/* Threads beyond a quota would all be stopped for the rest of each period. */
+int mn_core_count(void) {
+    int allowed = allowed_cores(), quota = mn_cgroup_limits("").cores;
+    return MN_MIN(allowed, quota);
 }
