@@ -45,9 +45,25 @@ static void flip(struct mn_tickets *tickets, uint64_t ticket) {
     tickets->taken[ticket % MN_TICKET_SPAN / 64] ^= UINT64_C(1) << (ticket % 64);
 }
 
+/* Each table has a group, and each chunk keeps each round's step. So the groups, which hold only
+ * numbers, go into the memory of the last ones. */
 static void keep_step(struct mn_tickets *tickets, const Mn__Step *step, uint32_t place) {
-    mn_message_free(tickets->step);
-    tickets->step = mn_message_copy(step);
+    Mn__Step *earlier = tickets->step, rest = *step;
+    bool reuses_groups = earlier->n_groups == step->n_groups;
+    if (reuses_groups) rest.n_groups = 0;
+    tickets->step = mn_message_copy(&rest);
+    if (reuses_groups) {
+        for (size_t i = 0; i < earlier->n_groups; i++) {
+            ProtobufCMessage base = earlier->groups[i]->base;
+            *earlier->groups[i] = *step->groups[i];
+            earlier->groups[i]->base = base;
+        }
+        tickets->step->groups = earlier->groups;
+        tickets->step->n_groups = earlier->n_groups;
+        earlier->groups = NULL;
+        earlier->n_groups = 0;
+    }
+    mn_message_free(earlier);
     tickets->step_place = place;
 }
 

@@ -289,6 +289,12 @@ struct mn_row *mn_row_finder_next(struct mn_row_finder *finder) {
     return store ? mn_row_store_find(&store->resident, finder->ids[place]) : NULL;
 }
 
+bool mn_row_cache_warm(const struct mn_row_cache *cache, uint32_t index, const mn_row_id *ids,
+                       size_t count, struct mn_row_warmer *warmer) {
+    const struct store *store = cache->stores[index];
+    return !store || mn_row_warmer_add(warmer, &store->resident, ids, count);
+}
+
 void mn_row_cache_expect(const struct mn_row_cache *cache, uint32_t index, const mn_row_id *ids,
                          size_t count) {
     const struct store *store = cache->stores[index];

@@ -54,6 +54,10 @@ void mn_row_finder_start(struct mn_row_finder *finder, struct mn_row_cache *cach
 struct mn_row *mn_row_finder_next(struct mn_row_finder *finder);
 void mn_row_finder_end(struct mn_row_finder *finder);
 
+/* As mn_row_warmer_add, for the rows that are in memory. */
+bool mn_row_cache_warm(const struct mn_row_cache *cache, uint32_t store, const mn_row_id *ids,
+                       size_t count, struct mn_row_warmer *warmer);
+
 /* These rows will soon be asked for. If reads have to wait for the disk, they begin now. */
 void mn_row_cache_expect(const struct mn_row_cache *cache, uint32_t store, const mn_row_id *ids,
                          size_t count);

@@ -362,6 +362,19 @@ static int compare_segments(const void *first, const void *second) {
     return a->order < b->order ? -1 : 1;
 }
 
+/* For as many of the segments as can be at once. Returns how many that was. */
+static size_t warm(const struct mn_row_chunk *chunk, const struct ordered_segment *segments,
+                   size_t count) {
+    struct mn_row_warmer warmer;
+    size_t taken = warmer.count = 0;
+    for (; taken < count; taken++) {
+        const struct mn_segment *each = &segments[taken].segment;
+        if (!mn_row_chunk_warm(chunk, each->table, each->ids, each->count, &warmer)) break;
+    }
+    mn_row_warmer_run(&warmer);
+    return taken;
+}
+
 /* Applies one round: the payloads' sum, in their order, times `scale`. `returned` is NULL, or room
  * for the new weights of each row in the payloads. Returns false if there is no room. */
 static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_buffer *payloads,
@@ -386,8 +399,10 @@ static bool apply_round(struct mn_row_chunk *chunk, const struct mn_row_buffer *
         mn_row_buffer_release(&chunk->previous, chunk->pool);
     chunk->previous.count = 0;
     bool has_room = true;
-    for (size_t first = 0, end = 0; has_room && first < count; first = end) {
+    for (size_t first = 0, end = 0, warmed = 0; has_room && first < count; first = end) {
         while (end < count && segments[end].segment.table == segments[first].segment.table) end++;
+        if (first >= warmed && end < count)
+            warmed = first + warm(chunk, segments + first, count - first);
         has_room = update_table(chunk, segments + first, end - first, step, scale);
     }
     free(segments);
@@ -616,6 +631,11 @@ void mn_row_chunk_pull(struct mn_row_chunk *chunk, const Mn__Pull *pull, uint32_
     mn_row_finder_end(&finder);
     if (!pull->is_cut && iteration < chunk->tickets.iteration)
         restore_previous(chunk, table, ids, count, values);
+}
+
+bool mn_row_chunk_warm(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
+                       size_t count, struct mn_row_warmer *warmer) {
+    return mn_row_cache_warm(chunk->cache, table, ids, count, warmer);
 }
 
 void mn_row_chunk_expect(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,

@@ -86,6 +86,10 @@ int mn_row_chunk_set_updates(struct mn_row_chunk *chunk, uint32_t table, uint64_
 void mn_row_chunk_expect(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
                          size_t count);
 
+/* As mn_row_warmer_add, just before a pull. */
+bool mn_row_chunk_warm(const struct mn_row_chunk *chunk, uint32_t table, const mn_row_id *ids,
+                       size_t count, struct mn_row_warmer *warmer);
+
 /* A cut at whatever iteration the chunk stands at, for a checkpoint. */
 void mn_row_chunk_snapshot(struct mn_row_chunk *chunk);
 

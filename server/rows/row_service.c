@@ -242,6 +242,20 @@ static void expect_pulled_rows(const struct call *call) {
     }
 }
 
+/* From the entry at `first`, whose ids those are. Returns the entry after the last that it did. */
+static size_t warm(const struct call *call, size_t first, const mn_row_id *ids) {
+    const Mn__RowPull *pull = call->transfer->pull;
+    struct mn_row_warmer warmer;
+    warmer.count = 0;
+    size_t end = first;
+    for (; end < pull->n_chunks; ids += pull->row_counts[end++])
+        if (!mn_row_chunk_warm(chunk_at(call->service, pull->chunks[end]), table_at(pull, end), ids,
+                               pull->row_counts[end], &warmer))
+            break;
+    mn_row_warmer_run(&warmer);
+    return end;
+}
+
 static void read_rows(struct call *call) {
     const Mn__RowPull *pull = call->transfer->pull;
     const Mn__Model *model = call->service->layout->model;
@@ -250,8 +264,9 @@ static void read_rows(struct call *call) {
         call->frame.payload_bytes = value_count(pull, model) * sizeof(float);
         place.values = call->frame.payload = mn_resize(NULL, call->frame.payload_bytes, 1);
     }
-    for (size_t i = 0; i < pull->n_chunks; i++) {
+    for (size_t i = 0, warmed = 0; i < pull->n_chunks; i++) {
         if (pull->row_counts[i] == 0) continue;
+        if (i >= warmed && pull->n_tables) warmed = warm(call, i, place.ids);
         uint32_t table = table_at(pull, i);
         mn_row_chunk_pull(chunk_at(call->service, pull->chunks[i]), pull->moment, table, place.ids,
                           pull->row_counts[i], place.values);

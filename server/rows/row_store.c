@@ -13,6 +13,7 @@ enum {
     BLOCK_BUCKETS = 1024,
     FIRST_BUCKETS = 16,
     SCANNED_AT_ONCE = 64,
+    WARM_ALONE = 32, /* ids of one store, whose own cache misses overlap well enough */
 };
 
 struct mn_row_store mn_row_store_empty(struct mn_row_pool *pool, uint32_t row_values) {
@@ -108,18 +109,19 @@ static inline struct mn_row *prefetch(const struct mn_row_store *store, uint32_t
     return row;
 }
 
-size_t mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
-                              struct mn_row **rows) {
-    if (store->count == 0) {
-        for (size_t i = 0; i < count; i++) rows[i] = NULL;
-        return 0;
-    }
+/* Id `i` is sought in `stores[i * stride]`, which is not empty. */
+__attribute__((always_inline)) static inline size_t
+find_in(const struct mn_row_store *const *stores, size_t stride, const mn_row_id *ids, size_t count,
+        struct mn_row **rows) {
     const uint32_t *buckets[MN_ROWS_AT_ONCE];
-    uint32_t open[MN_ROWS_AT_ONCE] = {0}, links[MN_ROWS_AT_ONCE] = {0};
+    uint32_t open[MN_ROWS_AT_ONCE], links[MN_ROWS_AT_ONCE];
+    memset(open, 0, count * sizeof *open);
+    memset(links, 0, count * sizeof *links);
     size_t open_count = 0, found = 0;
-    for (size_t i = 0; i < count; i++) __builtin_prefetch(buckets[i] = bucket_for(store, ids[i]));
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(buckets[i] = bucket_for(stores[i * stride], ids[i]));
     for (uint32_t i = 0; i < count; i++) {
-        rows[i] = prefetch(store, *buckets[i]);
+        rows[i] = prefetch(stores[i * stride], *buckets[i]);
         open[open_count] = i;
         open_count += rows[i] != NULL;
     }
@@ -137,11 +139,37 @@ size_t mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id 
         open_count = 0;
         for (size_t j = 0; j < kept; j++) {
             uint32_t i = open[open_count] = open[j];
-            rows[i] = prefetch(store, links[j]);
+            rows[i] = prefetch(stores[i * stride], links[j]);
             open_count += rows[i] != NULL;
         }
     }
     return found;
+}
+
+size_t mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
+                              struct mn_row **rows) {
+    if (store->count > 0) return find_in(&store, 0, ids, count, rows);
+    for (size_t i = 0; i < count; i++) rows[i] = NULL;
+    return 0;
+}
+
+bool mn_row_warmer_add(struct mn_row_warmer *warmer, const struct mn_row_store *store,
+                       const mn_row_id *ids, size_t count) {
+    if (count >= WARM_ALONE || store->count == 0) return true;
+    if (warmer->count + count > MN_ROWS_AT_ONCE) return false;
+    for (size_t i = 0; i < count; i++) {
+        warmer->stores[warmer->count] = store;
+        warmer->ids[warmer->count++] = ids[i];
+    }
+    return true;
+}
+
+void mn_row_warmer_run(struct mn_row_warmer *warmer) {
+    struct mn_row *rows[MN_ROWS_AT_ONCE];
+    find_in(warmer->stores, 1, warmer->ids, warmer->count, rows);
+    for (size_t i = 0; i < warmer->count; i++)
+        if (rows[i]) __builtin_prefetch((const char *)rows[i] + warmer->stores[i]->row_bytes - 1);
+    warmer->count = 0;
 }
 
 /* The first block of buckets doubles until it has the full size. */

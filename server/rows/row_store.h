@@ -64,6 +64,20 @@ struct mn_row *mn_row_store_find(const struct mn_row_store *store, uint64_t id);
 size_t mn_row_store_find_many(const struct mn_row_store *store, const mn_row_id *ids, size_t count,
                               struct mn_row **rows);
 
+/* With many tables, a batch has only a few ids in each store, so finding them is one cache miss
+ * after another. A warmer takes the misses of many stores at once, just before. It changes nothing,
+ * and no store may change between adding to it and running it. */
+struct mn_row_warmer {
+    size_t count; /* set it to 0 */
+    const struct mn_row_store *stores[MN_ROWS_AT_ONCE];
+    uint64_t ids[MN_ROWS_AT_ONCE];
+};
+
+/* Returns false, having added nothing, if it is too full. An empty one never is. */
+bool mn_row_warmer_add(struct mn_row_warmer *warmer, const struct mn_row_store *store,
+                       const mn_row_id *ids, size_t count);
+void mn_row_warmer_run(struct mn_row_warmer *warmer); /* and empties it */
+
 /* The rows in no order, for an index below the count. A new row is the last. */
 struct mn_row *mn_row_store_at(const struct mn_row_store *store, uint32_t index);
 
