@@ -399,7 +399,11 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> tuple[Feature, Finish]:
-        ids, lengths, weights = as_ids(input), self._lengths(input, offsets), per_sample_weights
+        ids, weights = as_ids(input), per_sample_weights
+        is_plain = offsets is None and weights is None and self._rows.padding_id is None
+        if is_plain and input.shape[1:] == (1,) and not self.scale_grad_by_freq:
+            return Feature(self.weight, ids), _as_it_is  # a bag of one is its row, in any mode
+        lengths = self._lengths(input, offsets)
         if weights is not None and weights.shape != input.shape:
             raise UsageError(
                 f"per_sample_weights has the shape {tuple(weights.shape)}, and the ids "

@@ -18,7 +18,6 @@ from .. import _job
 from .._values import as_array
 from .lookup import renew_prefetches
 from .rows import Given, Resumed, TableRows
-from .weight import as_empty
 
 if TYPE_CHECKING:
     from ..embedding import TableModule
@@ -145,8 +144,7 @@ def load_optimizer_state(layer: TableModule, state: Mapping[str, Any]) -> None:
 
 def push(layer: TableModule, session: Session) -> None:
     rows, weight = layer._rows, layer.weight
-    with as_empty():
-        gradients, ids = weight.grad, weight.gradient_ids
+    gradients, ids = weight.grad, weight.gradient_ids
     if session is not rows.session:
         if gradients is None or rows.is_attached:  # another optimizer has taken it over
             return

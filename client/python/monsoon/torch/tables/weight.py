@@ -37,6 +37,7 @@ _WITHOUT_VALUES = {
     *("data_ptr", "storage", "untyped_storage", "storage_offset", "share_memory_", "detach_"),
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "__dir__"),
 }
+_GRADIENT = torch.Tensor.grad
 
 as_empty = torch._C.DisableTorchFunctionSubclass  # in this block, a Weight is just its tensor
 
@@ -52,6 +53,17 @@ class Weight(torch.nn.Parameter):
         assert isinstance(parameter, cls)
         parameter.rows = rows
         return parameter
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """Each step asks several times, and this is quicker than __torch_function__."""
+        with as_empty():
+            return _GRADIENT.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        with as_empty():
+            _GRADIENT.__set__(self, gradient)
 
     def _empty(self, requires_grad: bool) -> torch.nn.Parameter:
         with as_empty():
