@@ -21,12 +21,12 @@ from pathlib import Path
 
 import monsoon
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "torch"
+ROOT = Path(__file__).resolve().parents[1]
 
 
 @dataclass
 class Case:
-    command: str  # a script of the examples, and its arguments
+    command: str  # a script, from the project's root, and its arguments
     workers: int
     iterations: int  # about as many as the job takes
     score: str  # a pattern for the result
@@ -37,14 +37,22 @@ class Case:
 GPT_LOSS = r"held-out loss \S+"
 CASES = {
     "gpt_async": Case(
-        "gpt.py --seed=1 --text=/usr/share/doc/python3.11/html/_sources", 4, 4800, GPT_LOSS
+        "examples/torch/gpt.py --seed=1 --text=/usr/share/doc/python3.11/html/_sources",
+        4,
+        4800,
+        GPT_LOSS,
     ),
     "gpt_sync": Case(
-        "gpt.py --dropout=0.1 --batches=200 --save=gpt.pt", 2, 400, GPT_LOSS, "sync", "gpt.pt"
+        "examples/torch/gpt.py --dropout=0.1 --batches=200 --save=gpt.pt",
+        2,
+        400,
+        GPT_LOSS,
+        "sync",
+        "gpt.pt",
     ),
-    "lora": Case("lora.py --steps=50", 2, 50, r"'eval_loss': [^,]+", "sync"),
-    "fashion_cnn": Case("fashion_cnn.py", 2, 1876, r"accuracy \S+"),
-    "recommender": Case("recommender.py", 2, 1500, r"AUC \S+"),
+    "lora": Case("examples/torch/lora.py --steps=50", 2, 50, r"'eval_loss': [^,]+", "sync"),
+    "fashion_cnn": Case("examples/torch/fashion_cnn.py", 2, 1876, r"accuracy \S+"),
+    "clicks": Case("bench/clicks.py", 2, 1500, r"AUC \S+"),
 }
 
 
@@ -88,7 +96,7 @@ def train(name: str, is_disturbed: bool) -> bytes | None:
     flags = [f"--workers={case.workers}", "--servers=2", "--replicas=2"]
     flags.append(f"--consistency={case.consistency}")
     script, *arguments = case.command.split()
-    task = [sys.executable, str(EXAMPLES / script), *arguments]
+    task = [sys.executable, str(ROOT / script), *arguments]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(
             [sys.executable, "-m", "monsoon", "run", *flags, "--", *task],

@@ -6,8 +6,10 @@ import io
 import itertools
 import json
 import os
+import runpy
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import monsoon
@@ -21,6 +23,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 from torch_models import assert_same
 
+ROOT = Path(__file__).parents[3]
 IDS = torch.arange(12)
 HUGE = 10**9
 
@@ -444,7 +447,7 @@ def check_tables_are_saved_and_loaded_with_their_state():
 
 def check_the_first_saved_format_opens():
     model = nn.ModuleDict({"words": served.Embedding(None, 2)})
-    served.load_tables(model, os.path.join(os.path.dirname(__file__), "../../files/tables-1"))
+    served.load_tables(model, ROOT / "test" / "files" / "tables-1")
     optimizer = prepared(model, optim.Adagrad, lr=1)
     (4 * model["words"](torch.tensor([-7]))).sum().backward()
     optimizer.step()
@@ -462,6 +465,29 @@ def check_a_whole_model_pickles_and_compiles():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert_same(loaded(*Features.batch(0)), model(*Features.batch(0)), 0)
     assert loaded(*Features.batch(0)) < loss
+
+
+def check_the_example_reads_each_form_of_movielens():
+    example = runpy.run_path(str(ROOT / "examples" / "torch" / "recommender.py"))
+    forms = [
+        {"ratings.dat": "7::2::4::99\n1::1::3.5::99\n", "movies.dat": "1::A: B::X|Y\n2::C::Y\n"},
+        {
+            "ratings.csv": "userId,movieId,rating,timestamp\r\n7,2,4.0,99\r\n1,1,3.5,99\r\n",
+            "movies.csv": 'movieId,title,genres\r\n1,A: B,X|Y\r\n2,"C",Y\r\n',
+        },
+        {
+            "ml.inter": "user\titem\trating\ttime\n7\t2\t4\t99\n1\t1\t3.5\t99\n",
+            "ml.item": "item\ttitle\tyear\tclass\n1\tA: B\t1995\tX Y\n2\tC\t1995\tY\n",
+        },
+    ]
+    for number, files in enumerate(forms):
+        (folder := HERE / f"form {number}").mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        data = example["Ratings"].load(folder)
+        batch = [each.tolist() for each in data.batch([0, 1])]
+        assert batch == [[7, 1], [2, 1], [[2, 0], [1, 2]], [4, 3.5]]
+        assert data.titles == {1: "A: B", 2: "C"}
 
 
 def looks_ahead():
