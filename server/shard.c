@@ -400,8 +400,11 @@ void mn_shard_limit(struct mn_shard *shard, size_t available_bytes) {
     size_t spare_bytes = available_bytes - MN_MIN(available_bytes, shard->bytes);
     mn_row_pool_set_limit(
         shard->pool, spare_bytes - MN_MIN(spare_bytes, mn_backlog_reserve_used(shard->backlog)));
-    mn_backlog_set_reserve(shard->backlog,
-                           spare_bytes - MN_MIN(spare_bytes, mn_row_pool_bytes(shard->pool)));
+    /* Rows that can spill take all the memory that they may, and a full disk must not fail the job.
+     */
+    size_t row_bytes = mn_row_pool_bytes(shard->pool);
+    if (mn_shard_can_spill(shard)) row_bytes = MN_MIN(row_bytes, spare_bytes - spare_bytes / 4);
+    mn_backlog_set_reserve(shard->backlog, spare_bytes - MN_MIN(spare_bytes, row_bytes));
 }
 
 bool mn_shard_can_spill(const struct mn_shard *shard) {

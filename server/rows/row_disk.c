@@ -49,6 +49,7 @@ struct mn_cold_rows {
     uint64_t store;
     uint32_t row_bytes, range_bits;
     uint32_t *latest_stamps; /* for each range; UINT32_MAX stands for any later one too */
+    size_t expected_count;   /* of rows that have been announced, and not read yet */
 };
 
 struct mn_row_disk *mn_row_disk_new(const char *folder) {
@@ -139,7 +140,7 @@ static int write_oldest(struct mn_row_disk *disk, struct mn_error *err) {
     }
     int64_t started_us = mn_now_us();
     int code = mn_row_file_write(disk->file, writes, count, err);
-    mn_row_readahead_observe(disk->readahead, started_us);
+    mn_row_readahead_observe(disk->readahead, started_us, count, true);
     lock(disk);
     MN_TRY(code);
     memmove(disk->buffers, disk->buffers + 1, --disk->buffer_count * sizeof *disk->buffers);
@@ -186,7 +187,7 @@ struct mn_cold_rows *mn_cold_rows_new(struct mn_row_disk *disk, uint32_t row_byt
     struct mn_cold_rows *cold = mn_alloc(1, sizeof *cold);
     lock(disk);
     *cold = (struct mn_cold_rows){disk, ++disk->store_count, row_bytes, 1,
-                                  mn_alloc(2, sizeof *cold->latest_stamps)};
+                                  .latest_stamps = mn_alloc(2, sizeof *cold->latest_stamps)};
     if (!disk->is_used) {
         disk->has_thread = pthread_create(&disk->background.thread, NULL, work, disk) == 0;
         if (!disk->has_thread) mn_row_disk_fail(disk, "cannot start the thread that writes rows");
@@ -310,8 +311,10 @@ void mn_cold_rows_get(struct mn_cold_rows *cold, const uint64_t *ids, size_t cou
             take(context, i, write->row);
     }
     unlock(disk);
+    bool were_expected = cold->expected_count >= count;
+    cold->expected_count -= MN_MIN(cold->expected_count, count);
     if (wanted == 0) return;
-    if (wanted > 1 && mn_cold_rows_want_notice(cold))
+    if (wanted > 1 && !were_expected && mn_cold_rows_want_notice(cold))
         mn_row_readahead_ask(disk->readahead, keys + 1, wanted - 1);
     int64_t started_us = mn_now_us();
     struct mn_row_reading reading = mn_row_reading_begin(disk->file);
@@ -320,7 +323,7 @@ void mn_cold_rows_get(struct mn_cold_rows *cold, const uint64_t *ids, size_t cou
         if (row) take(context, indexes[i], row);
     }
     end_reading(disk, &reading);
-    mn_row_readahead_observe(disk->readahead, started_us);
+    mn_row_readahead_observe(disk->readahead, started_us, wanted, false);
 }
 
 bool mn_cold_rows_want_notice(const struct mn_cold_rows *cold) {
@@ -331,6 +334,7 @@ void mn_cold_rows_expect(struct mn_cold_rows *cold, const uint64_t *ids, size_t 
     assert(count <= MN_ROWS_AT_ONCE);
     struct mn_row_key keys[MN_ROWS_AT_ONCE];
     for (size_t i = 0; i < count; i++) keys[i] = key_of(cold, ids[i]);
+    cold->expected_count = MN_MIN(cold->expected_count + count, BUFFER_ROWS);
     if (count) mn_row_readahead_ask(cold->disk->readahead, keys, count);
 }
 
@@ -411,7 +415,7 @@ static void scan_file(const struct mn_cold_rows *cold, uint64_t first_stamp,
         row = mn_row_reading_next(&reading, &key);
     }
     end_reading(cold->disk, &reading);
-    mn_row_readahead_observe(cold->disk->readahead, started_us);
+    mn_row_readahead_observe(cold->disk->readahead, started_us, run->count / ROWS_IN_RANGE, false);
 }
 
 void mn_cold_rows_scan(struct mn_cold_rows *cold, uint64_t first_stamp, struct mn_row_run *run) {

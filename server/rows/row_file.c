@@ -158,17 +158,25 @@ struct change {
     bool is_erased;
 };
 
-static int put_rows(MDB_cursor *cursor, const struct change *change) {
-    int code = 0;
-    for (size_t i = 0; i < change->count && !code; i++) {
+/* LMDB would copy a row's page and those above it, to keep a snapshot that nobody here needs: a row
+ * that is being written is read from its buffer. So one that exists is overwritten where it lies,
+ * if the map can be written to. That changes nothing of the tree. */
+static int put_rows(const struct mn_row_file *file, MDB_cursor *cursor,
+                    const struct change *change) {
+    for (size_t i = 0; i < change->count; i++) {
         struct mn_row_write write = change->writes[i];
-        MDB_val key = {sizeof write.key, &write.key}, row = {write.bytes, (void *)write.row};
-        code = write.bytes ? mdb_cursor_put(cursor, &key, &row, 0)
-                           : mdb_cursor_get(cursor, &key, &row, MDB_SET);
-        if (!write.bytes && !code) code = mdb_cursor_del(cursor, 0);
-        if (code == MDB_NOTFOUND) code = 0;
+        MDB_val key = {sizeof write.key, &write.key}, row = {write.bytes, (void *)write.row}, old;
+        int code = mdb_cursor_get(cursor, &key, &old, MDB_SET);
+        if (code && code != MDB_NOTFOUND) return code;
+        if (!write.bytes)
+            code = code ? 0 : mdb_cursor_del(cursor, 0);
+        else if (!code && file->writes_in_place && old.mv_size == write.bytes)
+            memcpy(old.mv_data, write.row, write.bytes);
+        else
+            code = mdb_cursor_put(cursor, &key, &row, 0);
+        if (code) return code;
     }
-    return code;
+    return 0;
 }
 
 static int erase_rows(MDB_cursor *cursor, struct change *change) {
@@ -190,7 +198,7 @@ static int try_change(const struct mn_row_file *file, struct change *change) {
     int code = mdb_txn_begin(file->env, NULL, 0, &transaction);
     if (code) return code;
     code = mdb_cursor_open(transaction, file->database, &cursor);
-    if (!code) code = change->writes ? put_rows(cursor, change) : erase_rows(cursor, change);
+    if (!code) code = change->writes ? put_rows(file, cursor, change) : erase_rows(cursor, change);
     if (!code) return mdb_txn_commit(transaction);
     mdb_txn_abort(transaction);
     return code;

@@ -31,7 +31,8 @@ struct mn_row_write {
     size_t bytes; /* 0 deletes it */
 };
 
-/* Makes all of the writes or none, so it can be tried again. It leaves some of the disk free. */
+/* Until it has succeeded, a reader may see any of these rows old, new or torn. After a failure it
+ * can be tried again. It leaves some of the disk free. */
 int mn_row_file_write(struct mn_row_file *file, const struct mn_row_write *writes, size_t count,
                       struct mn_error *err);
 

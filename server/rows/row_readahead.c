@@ -11,12 +11,16 @@ enum {
     THREADS = 16,
     WAITING_KEYS = 16384,
     FASTEST_DISK_US = 20,
-    WANTED_US = 100000,
+    /* A wait for the disk takes as long as so many look-ups in the page cache. */
+    WAIT_IN_LOOKUPS = 64,
+    WANTED_CREDIT = 4 * WAIT_IN_LOOKUPS,
+    MOST_CREDIT = 8192,
+    BLOCKS_IN_PAGE = 8,
 };
 
 struct mn_row_readahead {
     struct mn_row_file *file;
-    _Atomic int64_t wanted_until_us;
+    _Atomic long credit; /* what reading ahead would have saved lately, in look-ups */
     pthread_mutex_t lock;
     pthread_cond_t wake;
     pthread_t threads[THREADS];
@@ -45,18 +49,27 @@ void mn_row_readahead_free(struct mn_row_readahead *readahead) {
     free(readahead);
 }
 
-void mn_row_readahead_observe(struct mn_row_readahead *readahead, int64_t started_us) {
-    static _Thread_local long known_faults;
-    int64_t now_us = mn_now_us();
+/* A write to a new page of the file is a major fault too, though it reads nothing. */
+static long count_waits(bool are_writes) {
+    static _Thread_local struct rusage known;
     struct rusage usage;
-    if (now_us - started_us < FASTEST_DISK_US || getrusage(RUSAGE_THREAD, &usage) != 0) return;
-    if (usage.ru_majflt != known_faults) readahead->wanted_until_us = now_us + WANTED_US;
-    known_faults = usage.ru_majflt;
+    if (getrusage(RUSAGE_THREAD, &usage) != 0) return 0;
+    long waits = are_writes ? (usage.ru_inblock - known.ru_inblock) / BLOCKS_IN_PAGE
+                            : usage.ru_majflt - known.ru_majflt;
+    known = usage;
+    return waits;
+}
+
+/* Threads may undo one another's changes, which is close enough. */
+void mn_row_readahead_observe(struct mn_row_readahead *readahead, int64_t started_us, size_t rows,
+                              bool are_writes) {
+    long waits = mn_now_us() - started_us < FASTEST_DISK_US ? 0 : count_waits(are_writes);
+    long before = readahead->credit, after = before + waits * WAIT_IN_LOOKUPS - (long)rows;
+    if (before > 0 || after > 0) readahead->credit = MN_MIN(MN_MAX(after, 0), MOST_CREDIT);
 }
 
 bool mn_row_readahead_is_wanted(const struct mn_row_readahead *readahead) {
-    int64_t until_us = readahead->wanted_until_us;
-    return until_us && mn_now_us() < until_us;
+    return readahead->credit >= WANTED_CREDIT;
 }
 
 static void *work(void *context) {
@@ -76,7 +89,7 @@ static void *work(void *context) {
         if (row) (void)*row; /* a wide one has pages of its own */
         struct mn_error err; /* whoever needs the row will meet it too */
         mn_row_reading_end(&reading, &err);
-        mn_row_readahead_observe(readahead, started_us);
+        mn_row_readahead_observe(readahead, started_us, 1, false);
         pthread_mutex_lock(&readahead->lock);
     }
     pthread_mutex_unlock(&readahead->lock);

@@ -1,6 +1,6 @@
 /* Threads that bring rows' pages into the page cache ahead of their use. A reader of a mapped file
- * waits for one page at a time, where a disk can fetch dozens. While the page cache has all that is
- * asked for, they would only cost time, and are not used. Any thread may call. */
+ * waits for one page at a time, where a disk can fetch dozens. While the page cache has nearly all
+ * that is asked for, they would only cost time, and are not used. Any thread may call. */
 #pragma once
 
 #include "server/rows/row_file.h"
@@ -11,10 +11,12 @@ struct mn_row_readahead;
 struct mn_row_readahead *mn_row_readahead_new(struct mn_row_file *file);
 void mn_row_readahead_free(struct mn_row_readahead *readahead);
 
-/* After some reads that began at `started_us`: notes whether they waited for the disk. */
-void mn_row_readahead_observe(struct mn_row_readahead *readahead, int64_t started_us);
+/* After so many rows were read or written, from `started_us` on: notes how many waited for the
+ * disk. */
+void mn_row_readahead_observe(struct mn_row_readahead *readahead, int64_t started_us, size_t rows,
+                              bool are_writes);
 
-/* Whether some read has done so lately. */
+/* Whether enough have done so lately. */
 bool mn_row_readahead_is_wanted(const struct mn_row_readahead *readahead);
 
 /* Returns at once. It is only a hint, and is dropped if too many are waiting. */

@@ -1,6 +1,7 @@
 /* What stands in for each role's shell, and for the person who submits the job. */
 #include <inttypes.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -63,6 +64,11 @@ void start_daemon(struct world *world, struct machine *machine) {
                                           SIZE_MAX,   mn_region_open, .has_disk = true};
         struct mn_part_name *found = reboot_disk(machine, &config.found_part_count);
         config.found_parts = found;
+        /* On these servers no row stays in memory, so their shards take turns. */
+        if (world->setup.problem.has_table && (world->seed + process->id) % 3 == 0) {
+            config.spill_folder = P_tmpdir;
+            config.row_memory_bytes = 1;
+        }
         process->server = mn_server_new(&config);
         free(found);
     }
@@ -141,6 +147,10 @@ static int64_t step_server(struct world *world, struct process *process,
         world_schedule(world, (struct scheduled){machine->disk_busy_until_ms, .what = DISK_DONE,
                                                  .process = process, .request = request});
     }
+    for (struct mn_turn *turn; (turn = mn_server_next_turn(process->server));)
+        world_schedule(world,
+                       (struct scheduled){world->now_ms + (int64_t)world_draw(world, 5),
+                                          .what = DISK_DONE, .process = process, .turn = turn});
     return mn_server_deadline_ms(process->server);
 }
 

@@ -1,8 +1,9 @@
 /* The application's table, in the jobs that have one.
  *
  * Async: each ticket adds whole numbers to some rows, so a cut shows whether every earlier ticket
- * has been taken exactly once. Sync: gradients depend on the rows, which are admitted and expire,
- * and a cut must have, to the bit, the rows and state that an undisturbed run had. */
+ * has been taken exactly once. Sync: gradients depend on the rows, which are admitted, expire
+ * and may be evicted, and a cut must have, to the bit, the rows and state that an undisturbed run
+ * had. */
 #include <inttypes.h>
 #include <xxhash.h>
 
@@ -21,6 +22,11 @@ Mn__Table table_of(const struct problem *problem) {
     table.initial_scale = 1;
     table.admit_count = 2;
     table.expiry_iterations = 6;
+    if (problem->workers % 2) return table;
+    table.has_max_rows = table.has_eviction = table.has_precision = true;
+    table.max_rows = MN_MIN_ROW_CHUNKS - 4;
+    table.eviction = MONSOON_LFU;
+    table.precision = MONSOON_ROWS_BF16;
     return table;
 }
 

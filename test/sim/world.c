@@ -152,6 +152,10 @@ static void handle(struct world *world, struct scheduled item) {
             mn_server_disk_request_done(process->server, item.request, &world->outbox);
             item.request = NULL;
         }
+        if (item.turn) {
+            mn_turn_run(item.turn);
+            mn_server_turn_done(process->server, item.turn, &world->outbox);
+        }
         deliver(world, &item);
     }
     mn_packet_release(&item.packet);

@@ -89,6 +89,7 @@ struct scheduled {
     uint64_t from;
     struct mn_packet packet;
     struct mn_disk_request *request;
+    struct mn_turn *turn; /* the server's, which frees it if it dies */
     uint32_t slot, exit_status, signal;
     bool was_over_memory;
 };
