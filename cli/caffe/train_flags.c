@@ -3,13 +3,34 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/jobs/job_options.h"
 #include "lib/base/memory.h"
 #include "lib/base/process.h"
+#include "lib/base/text.h"
 
-const char *const mn_codec_names[] = {
-    [MONSOON_F32] = "f32", [MONSOON_BF16] = "bf16", [MONSOON_INT8] = "int8", NULL};
+const char *const mn_codec_names[] = {[MONSOON_F32] = "f32",
+                                      [MONSOON_BF16] = "bf16",
+                                      [MONSOON_INT8] = "int8",
+                                      [MONSOON_INT4] = "int4",
+                                      NULL};
+
+enum { MOST_LOCAL_STEPS = 1 << 20 };
+
+static int take_local_steps(const char *text, struct mn_net_training_options *training,
+                            struct mn_error *err) {
+    int64_t steps = 0;
+    if (strcmp(text, "auto") != 0 &&
+        !(mn_parse_integer(text, &steps) && steps >= 1 && steps < MOST_LOCAL_STEPS))
+        return mn_fail(err, MN_EUSAGE,
+                       "--local-steps takes a whole number from 1, or auto, not \"%s\"", text);
+    training->has_local_steps = steps != 1;
+    training->local_steps = (uint32_t)steps;
+    if (training->codec == MONSOON_INT4 && !training->has_local_steps)
+        return mn_fail(err, MN_EUSAGE, "--codec int4 needs --local-steps; without them, use int8");
+    return MN_OK;
+}
 
 int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
                          struct mn_train_flags *flags, struct mn_error *err) {
@@ -17,6 +38,7 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
     struct mn_net_training_options *training = &flags->training;
     struct mn_job_options job = mn_job_options_of(NULL);
     int64_t max_iter = -1, seed = 0;
+    const char *local_steps = NULL;
     int codec = 0, device = 0, precision = 0;
     const struct mn_flag list[] = {
         {"solver", "FILE", "A Caffe solver", .required = true, .text = &training->solver_path},
@@ -57,6 +79,8 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
          .choices = mn_transport_names},
         {"codec", NULL, "How gradients travel (default f32)", .choice = &codec,
          .choices = mn_codec_names},
+        {"local-steps", "H|auto", "For slow links: each worker's steps between exchanges",
+         .text = &local_steps},
         {"default-seed", .integer = &seed, .max = INT64_MAX},
         {0},
     };
@@ -72,8 +96,10 @@ int mn_train_flags_parse(const struct mn_usage *usage, int argc, char **argv,
     training->tables = flags->tables.items;
     training->table_count = flags->tables.count;
     training->default_seed = (uint64_t)seed;
-    training->is_sync = job.is_sync;
     training->codec = (enum monsoon_codec)codec;
+    MN_TRY(take_local_steps(local_steps ? local_steps : "1", training, err));
+    job.is_sync &= !training->has_local_steps;
+    training->is_sync = job.is_sync;
     training->device = (struct mn_device_config){
         .kind = (enum mn_device_kind)device,
         .precision = (enum mn_precision)precision,

@@ -58,6 +58,7 @@ def assert_same_models(job, one, other):
     "flags",
     [
         ["--set=iter_size=3"],
+        ["--local-steps=4", "--set=test_interval=7"],
         ["--set=type=AdaGrad", "--consistency=sync", "--workers=2", "--servers=2"],
         ["--consistency=sync", "--workers=2", "--transport=tcp", "--set=test_interval=7"],
     ],

@@ -6,6 +6,7 @@
 #include "kernels/optimizers/recipe.h"
 #include "lib/base/memory.h"
 #include "worker/engine/trainer/client_calls.h"
+#include "worker/engine/trainer/local_steps.h"
 
 static const char *plural(uint32_t count) {
     return count == 1 ? "" : "s";
@@ -32,7 +33,12 @@ static void describe_recipe(const struct mn_introduction *about) {
 static void describe_consistency(const struct mn_introduction *about) {
     const struct monsoon_job *job = &about->job;
     if (job->workers == 1) return;
-    if (job->is_sync)
+    if (about->training->options->has_local_steps)
+        mn_client_note(about->session,
+                       "Local steps: each worker runs the solver by itself, with a mean after each "
+                       "of its first %" PRIu64 " steps",
+                       mn_local_steps_start(about->training, job->workers));
+    else if (job->is_sync)
         mn_client_note(about->session,
                        "Sync: an iteration averages the gradients of %" PRIu32 " workers",
                        job->workers);

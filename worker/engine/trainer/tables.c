@@ -184,6 +184,8 @@ int mn_whole_model_open(struct mn_tables *tables, float *const *weights, bool wi
             if (params[i].is_table)
                 model->history[at] =
                     mn_pages_new(param_bytes(&params[i]), "a table's history", err);
+            else if (tables->own_history)
+                model->history[at] = tables->own_history[at];
             else if (!(model->history[at] = monsoon_state(tables->session, i, at / count)))
                 mn_client_check(tables->session, MONSOON_ENOMEM, err);
             if (!model->history[at]) return MN_ENOMEM;

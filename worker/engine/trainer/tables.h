@@ -12,6 +12,7 @@ struct mn_tables {
     const struct mn_net_training *training;
     struct monsoon_session *session;
     struct monsoon_group *groups; /* one for each table */
+    float *const *own_history; /* with local steps, it stands for the servers' state of tensors */
 };
 
 int mn_tables_declare(struct mn_tables *tables, struct mn_error *err);

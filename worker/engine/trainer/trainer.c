@@ -15,6 +15,7 @@
 #include "worker/engine/caffe/model_file.h"
 #include "worker/engine/trainer/client_calls.h"
 #include "worker/engine/trainer/introduction.h"
+#include "worker/engine/trainer/local_steps.h"
 #include "worker/engine/trainer/recorder.h"
 #include "worker/engine/trainer/summary.h"
 #include "worker/engine/trainer/tables.h"
@@ -25,7 +26,8 @@ struct trainer {
     struct monsoon_session *session;
     struct monsoon_job job;
     struct mn_device *device;
-    float **weights; /* the session's, one for each parameter */
+    struct mn_local_steps *local; /* NULL without --local-steps */
+    float **weights; /* the session's or else those of `local`, one for each parameter */
     /* For each parameter, where the device itself delivers its gradient encoded, or NULL. */
     void **encoded;
     bool device_clips;
@@ -41,18 +43,6 @@ struct trainer {
  * up, and the worker then ends the task. */
 enum { WAIT_MS = 30000 };
 
-static enum monsoon_rule rule_for(const struct mn_net_training *training,
-                                  const struct mn_param *param) {
-    if (param->is_table) return MONSOON_FROZEN;
-    if (param->is_statistic) return MONSOON_RUNNING;
-    if (param->lr_mult != 0) return MONSOON_LEARNED;
-    /* Caffe's adaptive solvers keep a history of a frozen blob's decay, which a snapshot shows. */
-    bool is_adaptive =
-        training->method != MONSOON_CAFFE_SGD && training->method != MONSOON_CAFFE_NESTEROV;
-    bool decays = training->settings->weight_decay * param->decay_mult != 0;
-    return is_adaptive && decays ? MONSOON_LEARNED : MONSOON_FROZEN;
-}
-
 static int declare(struct trainer *trainer, struct mn_error *err) {
     const struct mn_net_training *training = trainer->training;
     const Caffe__SolverParameter *settings = training->settings;
@@ -62,7 +52,7 @@ static int declare(struct trainer *trainer, struct mn_error *err) {
         struct monsoon_tensor tensor = {
             .name = name,
             .count = mn_shape_count(&param->shape),
-            .rule = rule_for(training, param),
+            .rule = mn_net_training_rule(training, param),
             .rate_scale = param->lr_mult,
             .decay_scale = param->decay_mult,
             .keep = param->is_statistic ? powf(param->keep, (float)settings->iter_size) : 0,
@@ -76,12 +66,16 @@ static int declare(struct trainer *trainer, struct mn_error *err) {
     }
     trainer->tables = (struct mn_tables){training, .session = trainer->session};
     MN_TRY(mn_tables_declare(&trainer->tables, err));
+    if (training->options->has_local_steps) {
+        MN_TRY(mn_local_steps_open(training, trainer->session, &trainer->local, err));
+        trainer->tables.own_history = trainer->local->history;
+    }
     uint64_t first = (uint64_t)training->origin.iteration;
     uint64_t test_interval = training->test_net_count ? (uint64_t)settings->test_interval : 0;
     uint64_t periods[] = {test_interval, (uint64_t)settings->snapshot};
     struct monsoon_plan plan = {.method = training->method,
                                 .codec = training->options->codec,
-                                .rounds_weights = true,
+                                .rounds_weights = !trainer->local,
                                 .first_iteration = first,
                                 .end_iteration = (uint64_t)settings->max_iter,
                                 .cut_periods = periods,
@@ -99,7 +93,7 @@ static void leave_encoding_to_device(struct trainer *trainer) {
     trainer->device_clips = !options->is_sync && training->settings->clip_gradients > 0;
     if (!trainer->device_clips && options->codec == MONSOON_F32) return;
     for (size_t i = 0; i < training->params->param_count; i++)
-        if (rule_for(training, &training->params->params[i]) == MONSOON_LEARNED)
+        if (mn_net_training_rule(training, &training->params->params[i]) == MONSOON_LEARNED)
             trainer->encoded[i] = monsoon_encoded_gradient(trainer->session, i);
     struct mn_encoding encoding = {
         .codec = (enum mn_codec)options->codec,
@@ -121,11 +115,12 @@ static int prepare(struct trainer *trainer, struct mn_error *err) {
     trainer->weights = mn_alloc(count, sizeof *trainer->weights);
     float **gradients = mn_alloc(count, sizeof *gradients);
     for (size_t i = 0; i < count; i++) {
-        trainer->weights[i] = monsoon_weights(trainer->session, i);
-        gradients[i] = monsoon_gradient(trainer->session, i);
+        const struct mn_local_steps *local = trainer->local;
+        trainer->weights[i] = local ? local->weights[i] : monsoon_weights(trainer->session, i);
+        gradients[i] = local ? local->gradients[i] : monsoon_gradient(trainer->session, i);
     }
     trainer->encoded = mn_alloc(count, sizeof *trainer->encoded);
-    if (trainer->device->backend->encodes) leave_encoding_to_device(trainer);
+    if (trainer->device->backend->encodes && !trainer->local) leave_encoding_to_device(trainer);
     int code = mn_net_prepare(training->net, trainer->device, trainer->weights, gradients, err);
     free(gradients);
     mn_tables_connect(&trainer->tables);
@@ -136,8 +131,16 @@ static int prepare(struct trainer *trainer, struct mn_error *err) {
     return code;
 }
 
+static void unload_nets(const struct mn_net_training *training) {
+    mn_net_unload(training->net);
+    for (size_t i = 0; i < training->test_net_count; i++) mn_net_unload(training->test_nets[i].net);
+}
+
 static void release_nets(struct trainer *trainer) {
     mn_recorder_free(trainer->recorder);
+    /* A GPU must let go of the task's own arrays before they are freed. */
+    if (trainer->local && trainer->weights) unload_nets(trainer->training);
+    mn_local_steps_close(trainer->local);
     mn_net_training_free(trainer->training);
     mn_device_close(trainer->device);
     free(trainer->weights);
@@ -148,12 +151,21 @@ static void release_nets(struct trainer *trainer) {
 
 /* A GPU has pinned the arrays' old pages, and keeps to those until the last net has let go. */
 static int pin_again(const struct mn_net_training *training, struct mn_error *err) {
-    mn_net_unload(training->net);
-    for (size_t i = 0; i < training->test_net_count; i++) mn_net_unload(training->test_nets[i].net);
+    unload_nets(training);
     MN_TRY(mn_net_load(training->net, err));
     for (size_t i = 0; i < training->test_net_count; i++)
         MN_TRY(mn_net_load(training->test_nets[i].net, err));
     return MN_OK;
+}
+
+static int read_history(const struct mn_net_training *training, const struct mn_whole_model *model,
+                        struct mn_error *err) {
+    struct mn_solver_state state = {0};
+    int code =
+        mn_solver_state_load(training->options->snapshot_path, training->params,
+                             monsoon_state_count(training->method), model->history, &state, err);
+    free(state.model_path);
+    return code;
 }
 
 static int read_first_model(const struct mn_net_training *training,
@@ -162,13 +174,7 @@ static int read_first_model(const struct mn_net_training *training,
     if (training->first_weights_paths)
         MN_TRY(mn_model_load(training->first_weights_paths, training->params, model->weights, NULL,
                              err));
-    if (!model->history) return MN_OK;
-    struct mn_solver_state state = {0};
-    int code =
-        mn_solver_state_load(training->options->snapshot_path, training->params,
-                             monsoon_state_count(training->method), model->history, &state, err);
-    free(state.model_path);
-    return code;
+    return model->history ? read_history(training, model, err) : MN_OK;
 }
 
 static int load(struct trainer *trainer, struct mn_error *err) {
@@ -183,7 +189,19 @@ static int load(struct trainer *trainer, struct mn_error *err) {
         code = mn_whole_model_move_tables(&trainer->tables, &model, MN_TO_SERVERS, err);
     mn_whole_model_release(&trainer->tables, &model);
     if (code != MN_OK && code != MN_EWITHDRAWN) return code;
+    if (trainer->local) mn_local_steps_show(trainer->local);
     return mn_client_check(trainer->session, monsoon_finish(trainer->session, NULL), err);
+}
+
+/* With local steps, every task takes the history of the snapshot that the job resumes from. */
+static int join_rounds(struct trainer *trainer, struct mn_error *err) {
+    MN_TRY(mn_local_steps_fit(trainer->local, trainer->job.workers, err));
+    if (!trainer->training->options->snapshot_path) return MN_OK;
+    struct mn_whole_model model;
+    int code = mn_whole_model_open(&trainer->tables, trainer->weights, true, &model, err);
+    if (code == MN_OK) code = read_history(trainer->training, &model, err);
+    mn_whole_model_release(&trainer->tables, &model);
+    return code;
 }
 
 /* A cut: the snapshot and the tests that fall on its iteration. */
@@ -237,9 +255,11 @@ static int hand_off(struct trainer *trainer, struct mn_error *err) {
 static int save_snapshot(struct trainer *trainer, uint64_t iteration, char *model_path,
                          const char *state_path, struct mn_error *err) {
     const struct mn_net_training *training = trainer->training;
-    mn_net_release_gradients(training->net); /* to make room for the state */
-    MN_TRY(mn_client_check(trainer->session, monsoon_pull_state(trainer->session, MONSOON_FOREVER),
-                           err));
+    if (!trainer->local) {
+        mn_net_release_gradients(training->net); /* to make room for the state */
+        MN_TRY(mn_client_check(trainer->session,
+                               monsoon_pull_state(trainer->session, MONSOON_FOREVER), err));
+    }
     struct mn_solver_state state = {
         (int64_t)iteration,
         mn_schedule_current_step(training->settings, training->origin, (int64_t)iteration),
@@ -260,6 +280,10 @@ static char *snapshot_path(const struct mn_net_training *training, uint64_t iter
 
 /* A ticket's may have been rounded by the codec. */
 static int pull_exact_weights(struct trainer *trainer, struct mn_error *err) {
+    if (trainer->local)
+        return trainer->local->is_apart
+                   ? mn_local_steps_exchange(trainer->local, MONSOON_SEND_AND_FETCH, err)
+                   : MN_OK;
     if (trainer->training->options->codec == MONSOON_F32) return MN_OK;
     uint64_t request;
     int code = monsoon_pull(trainer->session, &request);
@@ -366,6 +390,7 @@ static int do_cut(struct trainer *trainer, const struct monsoon_work *work, stru
     bool tests =
         !was_stopped && (work->is_last_cut || falls_on(iteration, settings->test_interval));
     if (mn_recorder_is_benchmark(trainer->recorder)) saves = tests = false;
+    if (trainer->local) mn_local_steps_adopt(trainer->local);
     MN_TRY(check_weights(trainer, iteration, err));
 
     char *model_path = saves ? snapshot_path(training, iteration, "caffemodel") : NULL;
@@ -455,6 +480,7 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
                      struct mn_error *err) {
     struct mn_net *net = trainer->training->net;
     uint64_t passes = (uint64_t)trainer->training->settings->iter_size;
+    if (trainer->local) MN_TRY(mn_local_steps_exchange(trainer->local, MONSOON_IF_DUE, err));
     struct pusher pusher = {trainer, step_at(trainer->training, work->iteration), MONSOON_OK};
     if (trainer->device_clips) pusher.step.clip_norm = 0;
     mn_tables_add_groups(&trainer->tables, &pusher.step);
@@ -467,7 +493,7 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
                                    i == 0 && work->confirms_early_start ? trainer->early_ops : 0,
                                .accumulate = i > 0,
                                .is_partial = !is_last,
-                               .on_gradient = is_last ? push_gradient : NULL,
+                               .on_gradient = is_last && !trainer->local ? push_gradient : NULL,
                                .context = &pusher};
         if (!is_last || work->has_upcoming_ticket)
             mn_net_prefetch(net, is_last ? work->upcoming_ticket * passes : pass.batch + 1);
@@ -484,6 +510,9 @@ static int do_ticket(struct trainer *trainer, const struct monsoon_work *work,
                        "training diverged at iteration %" PRIu64
                        ": the loss is NaN or infinite; try a lower learning rate",
                        work->iteration);
+    if (trainer->local)
+        MN_TRY(mn_local_steps_take(trainer->local, &pusher.step, work->iteration,
+                                   trainer->job.workers, err));
     display(trainer, work, result.loss, pusher.step.rate);
     return mn_client_check(trainer->session, monsoon_finish(trainer->session, &result), err);
 }
@@ -541,14 +570,18 @@ static int work_until_end(struct trainer *trainer, struct mn_error *err) {
         MN_TRY(mn_client_check(trainer->session, code, err));
         mn_recorder_begin(trainer->recorder, &work);
         if (work.kind == MONSOON_END) return send_last_events(trainer);
-        if (trainer->job.workers == 0)
+        if (trainer->job.workers == 0) {
             MN_TRY(mn_client_check(trainer->session, monsoon_job(trainer->session, &trainer->job),
                                    err));
+            if (trainer->local) MN_TRY(join_rounds(trainer, err));
+        }
+        if (work.kind == MONSOON_EXCHANGE)
+            MN_TRY(mn_local_steps_exchange(trainer->local, MONSOON_SEND, err));
         if (work.were_arrays_renewed && mn_device_is_gpu(trainer->device))
             MN_TRY(pin_again(trainer->training, err));
         if (work.kind == MONSOON_LOAD) MN_TRY(load(trainer, err));
         if (work.kind == MONSOON_TICKET) MN_TRY(do_ticket(trainer, &work, err));
-        if (work.kind == MONSOON_TICKET) start_early(trainer);
+        if (work.kind == MONSOON_TICKET && !trainer->local) start_early(trainer);
         if (work.kind == MONSOON_CUT) MN_TRY(do_cut(trainer, &work, err));
     }
 }

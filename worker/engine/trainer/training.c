@@ -171,3 +171,15 @@ char *mn_net_training_summary_path(const struct mn_net_training *training) {
     if (strcmp(training->output_folder, ".") == 0) return mn_format("summary.json");
     return mn_format("%s/summary.json", training->output_folder);
 }
+
+enum monsoon_rule mn_net_training_rule(const struct mn_net_training *training,
+                                       const struct mn_param *param) {
+    if (param->is_table) return MONSOON_FROZEN;
+    if (param->is_statistic) return MONSOON_RUNNING;
+    if (param->lr_mult != 0) return MONSOON_LEARNED;
+    /* Caffe's adaptive solvers keep a history of a frozen blob's decay, which a snapshot shows. */
+    bool is_adaptive =
+        training->method != MONSOON_CAFFE_SGD && training->method != MONSOON_CAFFE_NESTEROV;
+    bool decays = training->settings->weight_decay * param->decay_mult != 0;
+    return is_adaptive && decays ? MONSOON_LEARNED : MONSOON_FROZEN;
+}

@@ -17,7 +17,8 @@ struct mn_net_training_options {
     uint64_t default_seed;                     /* if the solver has no random_seed */
     const char *const *tables;                 /* names of Embed layers */
     size_t table_count;
-    bool shuffle, is_sync;
+    bool shuffle, is_sync, has_local_steps;
+    uint32_t local_steps; /* 0 is auto */
     enum monsoon_codec codec;
     struct mn_device_config device;
 };
@@ -49,6 +50,9 @@ void mn_net_training_free(struct mn_net_training *training);
 /* The slower checks: a sample of the data, and the first weights. `*report`, to
  * be freed, says what the first weights fill, or is NULL. */
 int mn_net_training_check(struct mn_net_training *training, char **report, struct mn_error *err);
+
+enum monsoon_rule mn_net_training_rule(const struct mn_net_training *training,
+                                       const struct mn_param *param);
 
 /* Returns once the files that were written so far are where the job's outputs belong. */
 int mn_net_training_deliver(struct mn_net_training *training, struct mn_error *err);
