@@ -158,17 +158,6 @@ const float *mn_layout_decode(const struct mn_layout *layout, uint32_t chunk, co
     return room;
 }
 
-void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const float *values,
-                      void *encoded) {
-    char *next = encoded;
-    struct mn_piece piece;
-    for (uint32_t i = 0; mn_layout_piece(layout, chunk, i, &piece); i++) {
-        enum mn_codec codec = mn_layout_codec(layout, piece.tensor_index);
-        mn_codec_encode(codec, piece.count, values + piece.offset, NULL, next);
-        next += mn_codec_bytes(codec, piece.count);
-    }
-}
-
 int mn_layout_check_map(const struct mn_layout *layout, const Mn__ShardMap *map,
                         struct mn_error *err) {
     if (map->is_rebuildable && !layout->model->has_own_data)

@@ -64,8 +64,6 @@ size_t mn_layout_push_bytes(const struct mn_layout *layout, uint32_t chunk);
  * they are put in `room`, but for those of frozen tensors. */
 const float *mn_layout_decode(const struct mn_layout *layout, uint32_t chunk, const void *encoded,
                               float *room);
-void mn_layout_encode(const struct mn_layout *layout, uint32_t chunk, const float *values,
-                      void *encoded);
 
 /* The part of one tensor that lies in one chunk. */
 struct mn_piece {
