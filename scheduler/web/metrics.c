@@ -207,7 +207,7 @@ static void put_job(struct sheet *sheet, const Mn__JobStatus *job) {
     if (job->has_progress)
         put(sheet, "job_progress_ratio", id, job->progress, "How much of a job is done.");
     if (job->has_loss) put(sheet, "job_loss", id, job->loss, "A job's recent training loss.");
-    if (job->end_iteration) {
+    if (job->end_iteration || job->iteration) {
         const Mn__Totals *totals = job->totals;
         put(sheet, "job_iteration", id, (double)job->iteration, "Iterations that are done.");
         put(sheet, "job_samples_total", id, (double)totals->samples, "Samples trained on.");

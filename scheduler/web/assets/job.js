@@ -16,7 +16,7 @@ function recentPoints({ points }) {
 
 function timeLeft(job, points) {
   const [first, last] = [points[0], points.at(-1)];
-  if (job.state !== "running" || !last || last.iteration === first.iteration) return null;
+  if (job.state !== "running" || !job.max_iteration || !last || last.iteration === first.iteration) return null;
   return ((last.time_ms - first.time_ms) / (last.iteration - first.iteration)) * (job.max_iteration - job.iteration);
 }
 
@@ -34,7 +34,7 @@ function trainingTiles(job, course) {
   const left = timeLeft(job, recent);
   const speed = isRunning ? summarise(recent, "samples_per_second", "speed") : job.samples_per_second;
   return [
-    tile("Iteration", format.count(job.iteration), `of ${format.count(job.max_iteration)}`),
+    tile("Iteration", format.count(job.iteration), job.max_iteration ? `of ${format.count(job.max_iteration)}` : "so far"),
     tile("Loss", format.number(job.loss, 3), `learning rate ${format.number(recent.at(-1)?.learning_rate, 3)}`),
     tile(`Test ${score ?? "score"}`, format.number(test?.scores[score]), test ? `at iteration ${format.count(test.iteration)}` : "no test yet"),
     tile("Samples a second", format.count(speed), isRunning ? freshness(recent.at(-1)) : "on average"),
@@ -242,7 +242,8 @@ export function jobPage(id, refreshNow) {
 
   async function refresh() {
     const job = await get(`jobs/${id}`);
-    const trains = job.max_iteration > 0;
+    // A PyTorch job does not say beforehand how many steps it will take.
+    const trains = job.max_iteration > 0 || job.iteration > 0;
     const [course, outputs] = await Promise.all([
       trains && get(`jobs/${id}/chart`),
       job.is_yours && get(`jobs/${id}/files`),

@@ -72,6 +72,7 @@ def test_groups_take_local_steps_through_a_kill_and_their_rounds_are_shown(clust
     metrics = site.ask("/metrics").body.decode()
     for name in ("rounds", "round_steps", "sent_bytes", "received_bytes", "wait_seconds"):
         assert metrics.count(f"monsoon_task_{name}_total{labels} ") == 1
+    assert f'monsoon_job_iteration{{job_id="{job.id}"}} ' in metrics, "a job with an open end"
     (folder / "seen").touch()
     job.wait()
 
