@@ -28,8 +28,9 @@
  * - Each task has its own data (see struct monsoon_plan), and tickets only number the pushes. In
  *   sync mode a round has one ticket for each rank, and is the mean of those that took part; it
  *   waits for a rank that is busy elsewhere, but not for one that has left, has died or is at a
- *   barrier. In async mode nobody waits for anybody. A task that dies loses its push under way. A
- *   server that is lost is rebuilt from what the tasks hold, so that no step is lost with it.
+ *   barrier. In async mode nobody waits for anybody. If a task dies, its push under way is
+ *   applied to all of the model or to none. A server that is lost is rebuilt from what the tasks
+ *   hold, so that no step is lost with it.
  *
  * Caveats:
  * - Use a session from one thread at a time, and not across fork. It has a thread of its own for
@@ -91,7 +92,8 @@ MONSOON_API int monsoon_connect(struct monsoon_session **out);
  * looks beside the library, then in $PATH. This takes a moment. Any number may be open at once. */
 MONSOON_API int monsoon_embed(const char *program, struct monsoon_session **out);
 
-/* Leaves, waiting two seconds at most, and frees the session and its arrays. Accepts NULL. */
+/* Leaves, and frees the session and its arrays. It waits two seconds at most, beyond the time for
+ * which the servers are busy taking its last push. Accepts NULL. */
 MONSOON_API void monsoon_close(struct monsoon_session *session);
 
 /* One line on the last failure. Valid until the next call. */
@@ -106,7 +108,7 @@ struct monsoon_job {
     uint32_t local_servers; /* those that share this task's memory */
     uint64_t staleness_bound;
     /* What the servers do to keep asynchronous training stable; zeros where they do not. */
-    bool momentum_per_worker;
+    bool momentum_per_worker; /* one momentum, which decays once in a push from each worker */
     uint64_t warm_up_iterations;
     float spike_limit; /* a gradient's norm is held to this multiple of its running mean */
     bool has_checkpoint;
@@ -193,7 +195,7 @@ enum monsoon_method {
     MONSOON_CAFFE_ADAM,
     /* With PyTorch's arithmetic. Their numbers come from a group. Beside each are a tensor's arrays
      * of state, by PyTorch's names; `step` has the tensor's count of updates in every value. A
-     * momentum of SGD's that is all +0 has not started, so one that has begins with -0 instead. */
+     * momentum of SGD's that is all +0 has not started, so zeros that have begin with -0. */
     MONSOON_SGD,          /* none; for tables too */
     MONSOON_MOMENTUM_SGD, /* momentum_buffer */
     MONSOON_ADAGRAD,      /* sum, step; for tables too */
@@ -654,7 +656,8 @@ MONSOON_API int monsoon_log(struct monsoon_session *session, const char *const *
 
 /* One array of a tensor's optimizer state, until the next monsoon_next: to read after
  * monsoon_pull_state, or to write in a MONSOON_LOAD or for monsoon_store. It is zeros until then.
- * Where the servers keep a momentum for each worker, this is their mean. NULL on failure. */
+ * With `momentum_per_worker`, SGD's or Adam's first array stands for that momentum. NULL on
+ * failure. */
 MONSOON_API float *monsoon_state(struct monsoon_session *session, size_t tensor, size_t index);
 
 /* This call, monsoon_read_rows and monsoon_export_table read the model in a cut, which gives

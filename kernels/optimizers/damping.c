@@ -1,6 +1,7 @@
 /* Built as optimizer.c is, and for the same reason. */
 #include "kernels/optimizers/damping.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
@@ -9,20 +10,20 @@
 #include "lib/base/memory.h"
 #include "lib/base/random.h"
 
-enum { RANK = MN_DAMPED_DIRECTIONS, GRADIENTS_PER_REFRESH = 8, HEADER_VALUES = 16 };
+enum { MOST = MN_MOST_DAMPED_DIRECTIONS, GRADIENTS_PER_REFRESH = 8, HEADER_VALUES = 16 };
 static const float kept_at_refresh = 0.9f;
 
 /* The memory's parts. The directions are orthonormal wherever something is cut. */
 struct basis {
-    size_t length;
+    size_t length, rank;
     float *cuts;      /* the share that each direction loses */
     float *countdown; /* of gradients, to the next refresh */
     float *directions;
     float *images; /* the decayed sum over rows x of (direction . x) x */
 };
 
-size_t mn_damping_values(size_t row_length) {
-    return HEADER_VALUES + row_length * 2 * RANK;
+size_t mn_damping_values(size_t row_length, size_t directions) {
+    return HEADER_VALUES + row_length * 2 * directions;
 }
 
 typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
@@ -32,36 +33,40 @@ static inline float add_lanes(const eight *sums) {
     return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
 }
 
+/* The rank is a constant in these, so that their loops over it are unrolled. */
+#define SPECIALISED __attribute__((always_inline)) static inline
+
 /* Of `x` with each of the directions, which lie `stride` apart. */
-static inline void project(size_t count, const float *x, const float *directions, size_t stride,
-                           float *components) {
-    eight sums[RANK] = {0};
+SPECIALISED void project(size_t rank, size_t count, const float *x, const float *directions,
+                         size_t stride, float *components) {
+    eight sums[MOST];
+    for (size_t j = 0; j < rank; j++) sums[j] = (eight){0};
     size_t whole = count - count % 8;
     for (size_t i = 0; i < whole; i += 8)
-        for (size_t j = 0; j < RANK; j++)
-            sums[j] += *(const eight *)(x + i) * *(const eight *)(directions + j * stride + i);
-    for (size_t j = 0; j < RANK; j++) {
+        _Pragma("GCC unroll 12") for (size_t j = 0; j < rank; j++) sums[j] +=
+            *(const eight *)(x + i) * *(const eight *)(directions + j * stride + i);
+    for (size_t j = 0; j < rank; j++) {
         components[j] = add_lanes(&sums[j]);
         for (size_t i = whole; i < count; i++) components[j] += x[i] * directions[j * stride + i];
     }
 }
 
-MN_EVERY_WIDTH static void damp_rows(struct mn_damping damping, struct basis basis,
-                                     const float *gradient, float *damped) {
+SPECIALISED void damp_rows_of_rank(size_t rank, struct mn_damping damping, struct basis basis,
+                                   const float *gradient, float *damped) {
     size_t length = basis.length, column = damping.first_column;
     for (size_t at = 0, count; at < damping.count; at += count, column = 0) {
         count = MN_MIN(length - column, damping.count - at);
         const float *x = gradient + at, *u = basis.directions + column;
         float *image = basis.images + column, *out = damped + at;
-        float components[RANK], cut[RANK], weighted[RANK];
-        project(count, x, u, length, components);
-        for (size_t j = 0; j < RANK; j++) {
+        float components[MOST], cut[MOST], weighted[MOST];
+        project(rank, count, x, u, length, components);
+        for (size_t j = 0; j < rank; j++) {
             cut[j] = components[j] * basis.cuts[j];
             weighted[j] = components[j] * damping.weight;
         }
         MN_FOR_EACH(i, count) {
             float value = x[i], rest = value;
-            for (size_t j = 0; j < RANK; j++) {
+            _Pragma("GCC unroll 12") for (size_t j = 0; j < rank; j++) {
                 image[j * length + i] += weighted[j] * value;
                 rest -= cut[j] * u[j * length + i];
             }
@@ -70,11 +75,20 @@ MN_EVERY_WIDTH static void damp_rows(struct mn_damping damping, struct basis bas
     }
 }
 
+MN_EVERY_WIDTH static void damp_rows(struct mn_damping damping, struct basis basis,
+                                     const float *gradient, float *damped) {
+    switch (basis.rank) {
+    case 4: damp_rows_of_rank(4, damping, basis, gradient, damped); break;
+    case 6: damp_rows_of_rank(6, damping, basis, gradient, damped); break;
+    default: damp_rows_of_rank(MOST, damping, basis, gradient, damped);
+    }
+}
+
 /* Makes a direction orthonormal to the earlier ones, and returns the length that it had left: 0 if
  * that was mere rounding. */
 MN_EVERY_WIDTH static float orthonormalise(struct basis basis, size_t index) {
     size_t length = basis.length;
-    float *v = basis.directions + index * length, components[RANK];
+    float *v = basis.directions + index * length, components[MOST] = {0};
     /* An image is of the gradient's size squared, which may be too large or small to square. */
     float largest = 0;
     _Pragma("omp simd reduction(max : largest)") for (size_t i = 0; i < length; i++) largest =
@@ -83,7 +97,7 @@ MN_EVERY_WIDTH static float orthonormalise(struct basis basis, size_t index) {
     MN_FOR_EACH(i, length) {
         v[i] /= largest;
     }
-    project(length, v, basis.directions, length, components);
+    project(index + 1, length, v, basis.directions, length, components);
     float before = components[index];
     for (int pass = 0; pass < 2 && index > 0; pass++) {
         for (size_t j = 0; j < index; j++) {
@@ -91,7 +105,7 @@ MN_EVERY_WIDTH static float orthonormalise(struct basis basis, size_t index) {
                 v[i] -= components[j] * basis.directions[j * length + i];
             }
         }
-        project(length, v, basis.directions, length, components);
+        project(index + 1, length, v, basis.directions, length, components);
     }
     if (!(components[index] > 1e-10f * before)) return 0;
     float norm = sqrtf(components[index]);
@@ -113,24 +127,29 @@ static void start_over(struct basis basis, size_t index) {
 
 /* Rows that span fewer directions than we keep are compared with the weakest that they have. */
 static void refresh(struct basis basis, float least_kept) {
-    float strengths[RANK];
+    float strengths[MOST];
     size_t found = 0;
-    memcpy(basis.directions, basis.images, RANK * basis.length * sizeof(float));
-    while (found < RANK && isnormal(strengths[found] = orthonormalise(basis, found))) found++;
+    memcpy(basis.directions, basis.images, basis.rank * basis.length * sizeof(float));
+    while (found < basis.rank && isnormal(strengths[found] = orthonormalise(basis, found))) found++;
     for (size_t j = 0; j < found; j++) {
         float kept = strengths[found - 1] / strengths[j];
         basis.cuts[j] = 1 - MN_MIN(MN_MAX(kept, least_kept), 1);
     }
-    for (size_t j = found; j < RANK; j++) start_over(basis, j);
-    MN_FOR_EACH(i, RANK * basis.length) {
+    for (size_t j = found; j < basis.rank; j++) start_over(basis, j);
+    MN_FOR_EACH(i, basis.rank * basis.length) {
         basis.images[i] *= kept_at_refresh;
     }
 }
 
 void mn_damp(const struct mn_damping *damping, const float *gradient, float *damped) {
+    assert(damping->directions == 4 || damping->directions == 6 || damping->directions == MOST);
     float *memory = damping->memory, *directions = memory + HEADER_VALUES;
-    struct basis basis = {damping->row_length, memory, memory + RANK, directions,
-                          directions + RANK * damping->row_length};
+    struct basis basis = {damping->row_length,
+                          damping->directions,
+                          memory,
+                          memory + MOST,
+                          directions,
+                          directions + damping->directions * damping->row_length};
     if (*basis.countdown <= 0) {
         refresh(basis, damping->least_kept);
         *basis.countdown = GRADIENTS_PER_REFRESH;

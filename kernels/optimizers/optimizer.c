@@ -35,12 +35,15 @@ struct pass {
     const float *g;
     float *w, *a, *b, *c, *velocity;
     float rate, keep, gradient_scale, l2_decay, l1_decay;
-    float m, q, e, velocity_momentum, worker_share;
+    float m, q, e, velocity_momentum;
+    float worker_share, first_move, later_share; /* see `release` */
     float square_intake; /* 1 - q for PyTorch: a float q has lost most of that */
 };
 
 SPECIALISED struct pass pass_of(const struct mn_tensor_step *s, double rate_factor) {
     const struct monsoon_group *n = &s->numbers;
+    float k = s->velocity_momentum,
+          first_move = s->velocity ? mn_recipe_first_move(s->workers, k) : 1;
     return (struct pass){.g = s->gradient,
                          .w = s->weights,
                          .a = s->state[0],
@@ -57,6 +60,8 @@ SPECIALISED struct pass pass_of(const struct mn_tensor_step *s, double rate_fact
                          .e = (float)n->epsilon,
                          .velocity_momentum = s->velocity_momentum,
                          .worker_share = s->velocity ? 1 / (float)s->workers : 1,
+                         .first_move = first_move,
+                         .later_share = 1 - first_move * (1 - k),
                          .square_intake = (float)(1 - n->square_decay)};
 }
 
@@ -66,30 +71,24 @@ SPECIALISED float descent(struct pass p, size_t i) {
     return p.gradient_scale * p.g[i] + (p.l2_decay * w + p.l1_decay * sign);
 }
 
-/* `own` is what the momentum h would become, were it the pushing worker's alone. */
-SPECIALISED float shared(struct pass p, float h, float own) {
-    return h + p.worker_share * (own - h);
+/* Passes x through the velocity h, whose momentum is k, and gives what moves the weights now. In
+ * all that is x / (1 - k). With one worker it is Nesterov's h = k h + x, and then k h + x. */
+SPECIALISED float release(struct pass p, size_t i, float x) {
+    float h = p.velocity[i];
+    p.velocity[i] = h + p.worker_share * (x - (1 - p.velocity_momentum) * h);
+    return p.first_move * x + p.later_share * h;
 }
 
-/* w = keep w - rate u. With a velocity h, the move first goes through Nesterov's momentum k:
- * own = k h + (1 - k) u, and then u = k own + (1 - k) u. */
+/* w = keep w - rate u. A velocity spreads the move out, and is a mean of such moves. */
 SPECIALISED void move(struct pass p, bool has_velocity, size_t i, float u) {
-    if (has_velocity) {
-        float k = p.velocity_momentum, own = k * p.velocity[i] + (1 - k) * u;
-        p.velocity[i] = shared(p, p.velocity[i], own);
-        u = k * own + (1 - k) * u;
-    }
+    if (has_velocity) u = release(p, i, (1 - p.velocity_momentum) * u);
     p.w[i] = p.keep * p.w[i] - p.rate * u;
 }
 
 /* The recipe's momentum takes the place of SGD's own, at a rate that keeps the pace. */
 SPECIALISED struct pass sgd_pass_of(const struct mn_tensor_step *s, bool has_velocity) {
     if (!has_velocity) return pass_of(s, 1);
-    float momentum = s->velocity_momentum;
-    struct pass p = pass_of(s, mn_recipe_rate_scale(momentum, (float)s->numbers.momentum));
-    p.a = s->velocity;
-    p.m = momentum;
-    return p;
+    return pass_of(s, mn_recipe_rate_scale(s->velocity_momentum, (float)s->numbers.momentum));
 }
 
 /* a += d d;  u = d / (sqrt(a) + e) */
@@ -104,21 +103,29 @@ SPECIALISED void adagrad_loop(struct pass p, bool has_velocity, size_t count) {
 /* Caffe's solvers */
 
 /* a = m a + rate d;  w -= a, or in Nesterov's form w -= m a + rate d */
-SPECIALISED void caffe_momentum_loop(struct pass p, bool has_velocity, bool is_nesterov,
-                                     size_t count) {
+SPECIALISED void caffe_momentum_loop(struct pass p, bool is_nesterov, size_t count) {
     MN_FOR_EACH(i, count) {
         float distance = p.rate * descent(p, i), a = p.m * p.a[i] + distance;
-        p.a[i] = has_velocity ? shared(p, p.a[i], a) : a;
+        p.a[i] = a;
         p.w[i] -= is_nesterov ? p.m * a + distance : a;
     }
 }
 
+SPECIALISED void caffe_step(const struct mn_tensor_step *s, bool has_velocity, bool is_nesterov) {
+    struct pass p = sgd_pass_of(s, has_velocity);
+    if (!has_velocity) {
+        caffe_momentum_loop(p, is_nesterov, s->count);
+        return;
+    }
+    MN_FOR_EACH(i, s->count) p.w[i] -= release(p, i, p.rate * descent(p, i));
+}
+
 TENSOR_KERNEL(caffe_sgd) {
-    caffe_momentum_loop(sgd_pass_of(s, has_velocity), has_velocity, has_velocity, s->count);
+    caffe_step(s, has_velocity, false);
 }
 
 TENSOR_KERNEL(caffe_nesterov) {
-    caffe_momentum_loop(sgd_pass_of(s, has_velocity), has_velocity, true, s->count);
+    caffe_step(s, has_velocity, true);
 }
 
 TENSOR_KERNEL(caffe_adagrad) {
@@ -170,11 +177,10 @@ static bool caffe_adam_accepts(const struct monsoon_group *numbers) {
 /* PyTorch's optimizers */
 
 /* a = m a + intake d;  u = a, or in Nesterov's form u = d + m a */
-SPECIALISED void momentum_loop(struct pass p, bool has_velocity, float intake, bool is_nesterov,
-                               size_t count) {
+SPECIALISED void momentum_loop(struct pass p, float intake, bool is_nesterov, size_t count) {
     MN_FOR_EACH(i, count) {
         float d = descent(p, i), a = p.m * p.a[i] + intake * d;
-        p.a[i] = has_velocity ? shared(p, p.a[i], a) : a;
+        p.a[i] = a;
         move(p, false, i, is_nesterov ? d + p.m * a : a);
     }
 }
@@ -189,10 +195,13 @@ TENSOR_KERNEL(sgd) {
     }
     bool has_started = (*s->steps)++ > 0 || has_velocity;
     float intake = has_momentum && has_started ? (float)(1 - s->numbers.dampening) : 1;
-    if (has_velocity || s->numbers.is_nesterov)
-        momentum_loop(p, has_velocity, intake, true, s->count);
-    else
-        momentum_loop(p, false, intake, false, s->count);
+    if (has_velocity) {
+        MN_FOR_EACH(i, s->count) move(p, false, i, release(p, i, intake * descent(p, i)));
+    } else if (s->numbers.is_nesterov) {
+        momentum_loop(p, intake, true, s->count);
+    } else {
+        momentum_loop(p, intake, false, s->count);
+    }
 }
 
 TENSOR_KERNEL(adagrad) {

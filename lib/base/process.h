@@ -46,7 +46,7 @@ int mn_signals_open(bool children, int *fd, struct mn_error *err);
 /* The next pending signal, or 0. */
 int mn_signals_next(int fd);
 
-/* The cores that this process may run on. */
+/* The cores that this process may run on, or its control group's CPU quota if that is less. */
 int mn_core_count(void);
 
 /* Raises the soft limit on open files to the hard one. Processes that are started later get the

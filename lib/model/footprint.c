@@ -1,6 +1,7 @@
 #include "lib/model/footprint.h"
 
 #include "kernels/optimizers/damping.h"
+#include "kernels/optimizers/recipe.h"
 #include "lib/base/memory.h"
 #include "lib/model/round_storage.h"
 
@@ -42,7 +43,7 @@ uint32_t mn_chunk_pieces(const struct mn_layout *layout, uint32_t chunk) {
 
 void mn_limit_damping(const struct mn_layout *layout, Mn__Policy *policy) {
     size_t most_values = MN_MAX(layout->count / 2, SLIGHT_DAMPING_BYTES / sizeof(float));
-    for (uint32_t longest = MN_BATCH_BYTES / sizeof(float) / 2; longest > 0; longest /= 2) {
+    for (uint32_t longest = MN_BATCH_BYTES / sizeof(float); longest > 0; longest /= 2) {
         size_t values = 0;
         for (uint32_t chunk = 0; chunk < layout->dense_chunk_count; chunk++)
             values += mn_update_damping_values(&(struct mn_job_rules){layout, policy}, chunk);
@@ -52,11 +53,15 @@ void mn_limit_damping(const struct mn_layout *layout, Mn__Policy *policy) {
     }
 }
 
+uint32_t mn_damped_directions(const Mn__Policy *policy) {
+    return mn_recipe_damped_directions(policy->has_longest_damped_row ? 1 : policy->workers);
+}
+
 size_t mn_piece_damping_values(const Mn__Policy *policy, const struct mn_piece *piece) {
     if (!policy->damps || piece->tensor->rule != MONSOON_LEARNED) return 0;
     size_t length = mn_piece_row_length(piece);
     bool is_too_long = policy->has_longest_damped_row && length > policy->longest_damped_row;
-    return is_too_long ? 0 : mn_damping_values(length);
+    return is_too_long ? 0 : mn_damping_values(length, mn_damped_directions(policy));
 }
 
 size_t mn_update_damping_values(const struct mn_job_rules *rules, uint32_t chunk) {

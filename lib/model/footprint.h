@@ -26,9 +26,11 @@ size_t mn_update_state_arrays(const struct mn_job_rules *rules, uint32_t chunk);
 size_t mn_piece_row_length(const struct mn_piece *piece);
 uint32_t mn_chunk_pieces(const struct mn_layout *layout, uint32_t chunk);
 
-/* Damping keeps eight rows for each piece. This leaves out the longest, such as those of large
- * tensors with no shape, if all together would take more than half as much as the weights. */
+/* Damping keeps two rows for each direction of each piece. If those would take more than half as
+ * much as the weights, this has it keep the fewest directions, and then leave out the longest rows,
+ * such as those of large tensors with no shape. */
 void mn_limit_damping(const struct mn_layout *layout, Mn__Policy *policy);
+uint32_t mn_damped_directions(const Mn__Policy *policy);
 
 /* For the directions of one piece, which is not damped if that is 0; and of all a chunk's. */
 size_t mn_piece_damping_values(const Mn__Policy *policy, const struct mn_piece *piece);

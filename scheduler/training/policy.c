@@ -3,7 +3,7 @@
 #include "kernels/optimizers/recipe.h"
 #include "lib/model/declaration.h"
 
-enum { STALENESS_PER_WORKER = 8, WARM_UP_PER_WORKER = 25 };
+enum { STALENESS_PER_WORKER = 8 };
 static const float spike_limit = 1.5f;
 
 /* Sync tasks that have their gradients summed, and take the steps themselves, see from a round's
@@ -31,7 +31,7 @@ Mn__Policy mn_policy_choose(const Mn__JobSpec *spec, const Mn__Model *model) {
     policy.staleness_bound = spec->has_staleness_bound ? spec->staleness_bound : usual_bound;
     if (spec->workers == 1 || spec->is_plain_async) return policy;
     policy.slot_momentum = true;
-    policy.warm_up_updates = (uint64_t)WARM_UP_PER_WORKER * spec->workers;
+    policy.warm_up_updates = mn_recipe_warm_up(spec->workers);
     bool needs_limit = mn_optimizer_of(model->method)->needs_spike_limit;
     bool damps_moves = false;
     for (size_t i = 0; i < model->n_tensors; i++) {

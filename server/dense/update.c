@@ -103,8 +103,10 @@ static void limit_spike(struct mn_tensor_step *step, float limit, struct mn_piec
 }
 
 static void step_with_damping(const struct mn_optimizer *optimizer, struct mn_tensor_step *step,
-                              const struct mn_layout *layout, const struct mn_chunk_values *values,
-                              const struct mn_piece *piece, float *memory) {
+                              const struct mn_job_rules *rules,
+                              const struct mn_chunk_values *values, const struct mn_piece *piece,
+                              float *memory) {
+    const struct mn_layout *layout = rules->layout;
     size_t length = mn_piece_row_length(piece),
            first = mn_layout_chunk_offset(layout, values->chunk) + piece->offset -
                    layout->offsets[piece->tensor_index];
@@ -114,7 +116,8 @@ static void step_with_damping(const struct mn_optimizer *optimizer, struct mn_te
                                  .first_column = length < piece->count ? first % length : 0,
                                  .weight = step->gradient_scale * step->gradient_scale,
                                  .least_kept = 1 / (float)step->workers,
-                                 .memory = memory};
+                                 .memory = memory,
+                                 .directions = mn_damped_directions(rules->policy)};
     float *room = mn_resize(NULL, piece->count, sizeof *room);
     if (optimizer->damps_moves) {
         /* Its division by the gradient's size would undo much of a cut in the gradient. */
@@ -181,7 +184,7 @@ void mn_update_learned(const struct mn_job_rules *rules, struct mn_chunk_values 
             limit_spike(&step, policy->spike_limit, history, gradient->squared_norms[i]);
         step.numbers.rate *= warmth(policy, gradient->iteration - values->first_iteration + 1);
         if (damping_end > damping_start && mn_recipe_damps(policy->workers, optimizer->damps_moves))
-            step_with_damping(optimizer, &step, rules->layout, values, &piece,
+            step_with_damping(optimizer, &step, rules, values, &piece,
                               values->damping + damping_start);
         else
             optimizer->step(&step);

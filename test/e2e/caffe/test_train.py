@@ -189,9 +189,9 @@ def test_plain_async_takes_the_solvers_first_step(job):
     plain, log = first_step("--workers=2", "--plain-async")
     assert "Plain async" in log
     np.testing.assert_array_equal(plain, alone)
-    # Nesterov's form adds the momentum once more, and the warm-up has 50 iterations to go.
+    # Nesterov's 1.9, less what is held back of it, and the warm-up has 50 iterations to go.
     tempered, _ = first_step("--workers=2")
-    np.testing.assert_allclose(tempered, alone * 1.9 / 50, atol=1e-7)
+    np.testing.assert_allclose(tempered, alone * (1.9 - 0.81 / 4) / 50, atol=1e-7)
 
 
 @pytest.mark.parametrize("bound", [0, 2])

@@ -55,9 +55,9 @@ static void plain_step(enum monsoon_method method, const struct mn_tensor_step *
         break;
     }
     if (s->velocity) {
-        double own = k * x->h[i] + (1 - k) * move / u->rate;
-        x->h[i] = (float)((own + (s->workers - 1) * x->h[i]) / s->workers);
-        move = k * u->rate * own + (1 - k) * move;
+        double first = (1 + k - k * k / 4) * (1 - k), h = x->h[i]; /* for two workers */
+        x->h[i] = (float)(h + (1 - k) * (move / u->rate - h) / 2);
+        move = first * move + (1 - first) * u->rate * h;
     }
     x->w[i] = (float)(w - move), x->a[i] = (float)a, x->b[i] = (float)b;
 }

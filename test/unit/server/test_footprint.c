@@ -64,6 +64,8 @@ static void test_only_rows_whose_directions_would_not_fit_go_undamped(void **sta
     size_t values;
     measure((struct job){MONSOON_MOMENTUM_SGD, 4096, .workers = 8}, &values);
     assert_in_range(values, VALUES / 4, VALUES / 2);
+    measure((struct job){MONSOON_MOMENTUM_SGD, 4096, .workers = 64}, &values);
+    assert_in_range(values, VALUES / 4, VALUES / 2);
     measure((struct job){MONSOON_MOMENTUM_SGD, 0, .workers = 8}, &values);
     assert_int_equal(values, 0);
 }

@@ -86,6 +86,11 @@ static void assert_near(double actual, double expected) {
         fail_msg("%.8g is not %.8g", actual, expected);
 }
 
+/* At a rate of 0.1 and a momentum of 0.9: how far a gradient of 1 moves the weights at once. */
+static double first_move(double workers) {
+    return 0.1 * (1.9 - 0.405 * (1 - 1 / workers));
+}
+
 static float saved_state(struct rig *rig, size_t index) {
     float values[COUNT];
     mn_update_read_state(&rig->rules, &rig->values, index, values);
@@ -105,13 +110,14 @@ static void test_one_worker_and_plain_async_get_caffes_step(void **state) {
 static void test_the_momentum_is_the_mean_of_the_workers_in_nesterovs_form(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
-    assert_near(push(rig, 1), 0.19);
+    assert_near(push(rig, 1), first_move(4));
     assert_near(saved_state(rig, 0), 0.1 / 4);
-    assert_near(push(rig, -1), 0.9 * 0.9 * 0.1 / 4 - 0.19);
+    assert_near(push(rig, -1), (1 - first_move(4)) * 0.1 / 4 - first_move(4));
 
     /* It decays as much in a push from each worker as one process's does in a step. */
     mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){2});
-    for (int i = 0; i < 4; i++) assert_near(push(rig, 0), 0.9 * 0.9 * 2 * pow(1 - 0.1 / 4, i));
+    for (int i = 0; i < 4; i++)
+        assert_near(push(rig, 0), (1 - first_move(4)) * 2 * pow(1 - 0.1 / 4, i));
     close_rig(rig);
 }
 
@@ -133,7 +139,7 @@ static void test_the_rate_warms_up_from_where_the_job_starts(void **state) {
     rig->iteration = rig->values.first_iteration = 1000;
     for (int update = 1; update <= 60; update++) {
         mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){0});
-        assert_near(push(rig, 1), 0.19 * MN_MIN(update / 50.0, 1));
+        assert_near(push(rig, 1), first_move(2) * MN_MIN(update / 50.0, 1));
     }
     close_rig(rig);
 }
@@ -145,7 +151,7 @@ static void test_more_workers_raise_the_momentum_but_not_the_pace(void **state) 
         struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 16);
         rig->step.momentum = momenta[i];
         double pace = 0.1 / (1 - momenta[i]);
-        assert_near(push(rig, 1), pace * 0.1 * 1.9);
+        assert_near(push(rig, 1), pace * first_move(16));
         for (int update = 0; update < 2000; update++) push(rig, 1);
         assert_near(push(rig, 1), pace);
         close_rig(rig);
@@ -163,10 +169,10 @@ static void test_a_spike_is_held_in_its_piece_alone(void **state) {
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
     for (int update = 0; update < 200; update++) push_pair(rig, 2, 2);
     for (int update = 0; update < 200; update++) push_pair(rig, 0, 0);
-    assert_near(push_at_rest(rig, -1000, 2.5f), -0.19 * 3);
-    assert_near(-rig->weights[PIECE], 0.19 * 2.5);
+    assert_near(push_at_rest(rig, -1000, 2.5f), -first_move(4) * 3);
+    assert_near(-rig->weights[PIECE], first_move(4) * 2.5);
     /* The mean took in the held norm, not the spike's. */
-    assert_near(push_at_rest(rig, 1000, 0), 0.19 * 1.5 * 2.01);
+    assert_near(push_at_rest(rig, 1000, 0), first_move(4) * 1.5 * 2.01);
     close_rig(rig);
 }
 
@@ -174,8 +180,8 @@ static void test_a_tiny_gradient_may_grow_at_once(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_SGD, 4);
     for (int update = 0; update < 200; update++) push(rig, 1e-7f);
-    assert_near(push_at_rest(rig, 1e-3f, 0), 0.19 * 1e-3);
-    assert_near(push_at_rest(rig, 1000, 0), 0.19 * 0.01);
+    assert_near(push_at_rest(rig, 1e-3f, 0), first_move(4) * 1e-3);
+    assert_near(push_at_rest(rig, 1000, 0), first_move(4) * 0.01);
     close_rig(rig);
 }
 
@@ -190,9 +196,9 @@ static void test_adaptive_solvers_send_their_moves_through_the_momentum(void **s
             float gradient = 1 + 0.01f * (float)update;
             double move = push(plain, gradient);
             if (method == MONSOON_CAFFE_ADADELTA) move *= 2.0 / 4;
-            double own = 0.8 * velocity + 0.2 * move;
-            velocity += (own - velocity) / 4;
-            assert_near(push(rig, gradient), 0.8 * own + 0.2 * move);
+            double first = 0.2 * (1.8 - 0.32 * 0.75);
+            assert_near(push(rig, gradient), first * move + (1 - first) * velocity);
+            velocity += 0.2 * (move - velocity) / 4;
         }
         for (size_t index = 0; index < monsoon_state_count(method); index++) {
             if (method != MONSOON_CAFFE_ADAM || index > 0)
@@ -208,7 +214,7 @@ static void test_adaptive_solvers_send_their_moves_through_the_momentum(void **s
 static void test_adams_own_momentum_holds_where_it_is_higher(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_ADAM, 2);
-    assert_near(push(rig, 5), 0.1 * 0.1 * 1.9);
+    assert_near(push(rig, 5), 0.1 * first_move(2));
     close_rig(rig);
 }
 
@@ -216,7 +222,7 @@ static void test_adams_saved_first_moment_is_the_gradients_mean(void **state) {
     (void)state;
     struct rig *rig = open_warm_rig(MONSOON_CAFFE_ADAM, 2);
     mn_update_write_state(&rig->rules, &rig->values, 0, (float[COUNT]){1e6f});
-    assert_near(push(rig, 5), 0.1 * 0.1 * 1.9);
+    assert_near(push(rig, 5), 0.1 * first_move(2));
     assert_near(saved_state(rig, 0), 0.1 * 5 / 2);
     for (int update = 0; update < 300; update++) push(rig, 5);
     assert_near(saved_state(rig, 0), 5);
