@@ -68,6 +68,14 @@ if(SKBUILD)
   monsoon_needs(patchelf find_program patchelf)
 endif()
 
+execute_process(COMMAND ${PKG_CONFIG_EXECUTABLE} --modversion libcurl OUTPUT_VARIABLE curl_version
+  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(curl_version AND curl_version VERSION_LESS 7.75)
+  message(FATAL_ERROR "monsoon needs libcurl 7.75 or later, which signs requests to S3, and this "
+    "host has ${curl_version}. Put a newer one on PKG_CONFIG_PATH, or run scripts/package, which "
+    "brings its own libraries.")
+endif()
+
 if(missing_packages)
   list(JOIN missing_packages " " missing_packages)
   message(FATAL_ERROR

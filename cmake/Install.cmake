@@ -13,6 +13,8 @@ set(licence_folder \"${CMAKE_INSTALL_DOCDIR}/licenses\")
 set(loaded_libraries \"${loaded_libraries}\")
 set(built_files \"$<TARGET_FILE:monsoon>;$<TARGET_FILE:monsoon_library>\")
 set(CMAKE_OBJDUMP \"${CMAKE_OBJDUMP}\")
+set(CMAKE_STRIP \"${CMAKE_STRIP}\")
+set(conda_prefix \"${MONSOON_CONDA_PREFIX}\")
 set(source_folder \"${PROJECT_SOURCE_DIR}\")
 ")
 

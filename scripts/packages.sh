@@ -9,6 +9,9 @@ build_packages=(
     libdnnl-dev liblmdb-dev libhdf5-dev libjpeg-dev libpng-dev libfreeimage-dev zlib1g-dev
     libcurl4-openssl-dev libarchive-dev libexpat1-dev libmicrohttpd-dev libjs-chart.js
 )
+# For scripts/package, which takes the compiler and the libraries from conda-forge.
+portable_packages=(binutils cmake ninja-build pkg-config patchelf libjs-chart.js python3 python3-venv)
+portable_packages+=(ca-certificates)
 demo_packages=(dataset-fashion-mnist)
 test_packages=(
     g++ ccache libcmocka-dev python3 python3-venv ca-certificates iproute2 nftables graphviz openssl

@@ -1,6 +1,7 @@
 """Installs the conda-forge packages that some files list: install_conda.py PREFIX FILE...
 
-Debian has no conda client, and this library is the conda project's own.
+Debian has no conda client, and this library is the conda project's own. A line that begins with +
+is solved by itself, so what it forbids does not bind the others.
 """
 
 import asyncio
@@ -11,14 +12,21 @@ from pathlib import Path
 import rattler
 
 
-async def install(prefix, *lists):
-    lines = [line for path in lists for line in Path(path).read_text().splitlines()]
-    records = await rattler.solve(
+async def solve(specs):
+    return await rattler.solve(
         ["conda-forge"],
-        [line for line in lines if line and not line.startswith("#")],
+        specs,
         virtual_packages=rattler.VirtualPackage.detect(),
         add_pip_as_python_dependency=True,
     )
+
+
+async def install(prefix, *lists):
+    lines = [line for path in lists for line in Path(path).read_text().splitlines()]
+    records = await solve([line for line in lines if line and line[0] not in "#+"])
+    for spec in (line[1:] for line in lines if line.startswith("+")):
+        names = {record.name for record in records}
+        records += [record for record in await solve([spec]) if record.name not in names]
     await rattler.install(records, prefix, show_progress=False)
 
 
@@ -30,4 +38,5 @@ def compile_modules(prefix):
 
 
 asyncio.run(install(*sys.argv[1:]))
-compile_modules(sys.argv[1])
+if Path(sys.argv[1], "bin", "python").exists():
+    compile_modules(sys.argv[1])

@@ -8,3 +8,6 @@ monsoon_module(worker USES mn_public_header $<LINK_ONLY:mn_client> mn_kernels mn
   mn_storage PkgConfig::LMDB PkgConfig::IMAGES)
 monsoon_loads(mn_worker HDF5)
 monsoon_loads(mn_worker FREEIMAGE)
+# The one that scripts/package carries has its own libjpeg and zlib, which must not mix with ours.
+set_property(SOURCE engine/data/image_other.c APPEND PROPERTY
+  COMPILE_DEFINITIONS MN_FREEIMAGE_HAS_CODECS=$<BOOL:${MONSOON_CONDA_PREFIX}>)

@@ -1,4 +1,4 @@
-# Which libraries a file needs, and which Debian packages they come from.
+# Which libraries a file needs, and which packages they come from.
 
 # The sonames that FILE itself asks for.
 function(monsoon_needed file result)
@@ -43,6 +43,44 @@ function(monsoon_package_of file result)
       OUTPUT_VARIABLE package COMMAND_ERROR_IS_FATAL ANY)
   endif()
   set(${result} "${package}" PARENT_SCOPE)
+endfunction()
+
+# The package that installed FILE in the conda prefix, as the list of its name, source and version,
+# and its licence's text. It may be one that pip has put there.
+function(monsoon_conda_package_of file result licence)
+  file(REAL_PATH "${file}" file)
+  file(REAL_PATH "${conda_prefix}" prefix)
+  file(RELATIVE_PATH file "${prefix}" "${file}")
+  file(GLOB records "${prefix}/conda-meta/*.json")
+  execute_process(COMMAND grep -lF "\"${file}\"" ${records} OUTPUT_VARIABLE record
+    OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(record)
+    file(READ "${record}" record)
+    foreach(field name version build license extracted_package_dir)
+      string(JSON ${field} GET "${record}" ${field})
+    endforeach()
+    set(source conda-forge)
+    set(text "${name} ${version} (${build}) from conda-forge is under this licence: ${license}\n")
+    file(GLOB_RECURSE files "${extracted_package_dir}/info/licenses/*"
+      "${extracted_package_dir}/share/licenses/*")
+  else()
+    get_filename_component(base "${file}" NAME)
+    file(GLOB records "${prefix}/lib/python*/site-packages/*.dist-info/RECORD")
+    execute_process(COMMAND grep -lF "/${base}," ${records} OUTPUT_VARIABLE record
+      OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    string(REGEX MATCH "^(.*/([^/]+)-([^/]+)\\.dist-info)/RECORD$" record "${record}")
+    set(name ${CMAKE_MATCH_2})
+    set(version ${CMAKE_MATCH_3})
+    set(source PyPI)
+    set(text "")
+    file(GLOB files "${CMAKE_MATCH_1}/LICENSE*" "${prefix}/share/doc/onednn/THIRD-PARTY*")
+  endif()
+  foreach(path ${files})
+    file(READ "${path}" more)
+    string(APPEND text "\n${more}")
+  endforeach()
+  set(${result} ${name} ${source} ${version} PARENT_SCOPE)
+  set(${licence} "${text}" PARENT_SCOPE)
 endfunction()
 
 # A .deb's Depends field. dpkg-shlibdeps would miss the libraries that are loaded at first use, and

@@ -5,7 +5,8 @@
 #include <string.h>
 
 static int load(const struct mn_library *library, struct mn_error *err) {
-    void *handle = dlopen(library->file, RTLD_NOW | RTLD_LOCAL);
+    void *handle = dlopen(library->file, RTLD_NOW | RTLD_LOCAL |
+                                             (library->prefers_own_symbols ? RTLD_DEEPBIND : 0));
     if (!handle)
         return mn_fail(err, MN_EIO, "cannot load the library %s: %s", library->file, dlerror());
     for (size_t i = 0; library->names && library->names[i]; i++) {

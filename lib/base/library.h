@@ -13,6 +13,7 @@ struct mn_library {
     const char *const *names; /* of its symbols, ending with NULL; NULL for none */
     void *addresses;          /* gets a pointer for each name */
     bool (*start)(void);      /* may be NULL; called once the symbols are there */
+    bool prefers_own_symbols; /* to the program's of the same names */
     atomic_bool is_loaded;
 };
 
@@ -22,11 +23,11 @@ int mn_library_load(struct mn_library *library, struct mn_error *err);
 /* Defines `table`, with a typed pointer for each X(symbol) of SYMBOLS(X), and `table_library`,
  * which fills it. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): a declarator takes none */
-#define MN_LIBRARY(table, file_name, SYMBOLS, start_function)                                      \
+#define MN_LIBRARY(table, file_name, SYMBOLS, start_function, ...)                                 \
     static struct { SYMBOLS(MN_SYMBOL_POINTER) } table;                                            \
     static struct mn_library table##_library = {                                                   \
         file_name, (const char *const[]){SYMBOLS(MN_SYMBOL_NAME) NULL}, &(table),                  \
-        .start = (start_function)}
+        .start = (start_function), __VA_ARGS__}
 #define MN_SYMBOL_POINTER(name) __typeof__ (&(name))(name);
 #define MN_SYMBOL_NAME(name) #name,
 /* NOLINTEND(bugprone-macro-parentheses) */

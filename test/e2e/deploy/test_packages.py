@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, FASHION, PROGRAM, ROOT, wait_until
+from PIL import Image
 from roots import (
     RUNTIME_PACKAGES,
     bare_root,
@@ -156,13 +157,60 @@ def test_the_deb_needs_only_what_it_depends_on(tmp_path):
     assert 'ExecStart="/usr/bin/monsoon" server' in unit
 
 
-def test_the_tarball_carries_its_libraries(tmp_path):
-    run("tar", "-xf", pack("TGZ", tmp_path), "-C", tmp_path)
+def check_needs_no_more_than_rhel_8(prefix):
+    """By the versions of the symbols that each file uses."""
+    newest = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
+    files = [prefix / "bin/monsoon", *prefix.glob("lib/**/*.so*")]
+    assert len(files) > 20
+    for path in files:
+        headers = run("objdump", "-p", path).stdout
+        assert str(ROOT) not in headers.split("Dynamic Section:")[1]
+        needs = headers.partition("Version References:")[2]
+        for kind, number in re.findall(r" (GLIBC|GLIBCXX|CXXABI|GCC)_([\w.]+)", needs):
+            assert tuple(map(int, number.split("."))) <= newest[kind], (path, kind, number)
+
+
+def test_the_portable_wheel_and_tarball_carry_all_but_glibc_2_28(tmp_path):
+    run(ROOT / "scripts/package", tmp_path / "dist", env={**os.environ, "MONSOON_CUDA": "OFF"})
+    wheel = tmp_path / f"dist/monsoon_ps-{version()}-py3-none-manylinux_2_28_x86_64.whl"
+    for name in ("wheel", "tarball"):
+        (tmp_path / name).mkdir()
+    check_the_wheel(tmp_path / "wheel", wheel)
+    check_the_tarball(tmp_path / "tarball", *tmp_path.glob("dist/*.tar.gz"))
+    shutil.rmtree(tmp_path / "dist")
+
+
+def make_venv(folder, *arguments, **options):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    run(*pip, "install", "--no-compile", *arguments, **options)
+
+
+def check_the_wheel(folder, wheel):
+    venv = folder / "venv"
+    make_venv(venv, wheel)
+    (package,) = venv.glob("lib/*/site-packages/monsoon")
+    check_needs_no_more_than_rhel_8(package / "_native")
+    check_carries_everything(folder, package / "_native")
+    root = host_without_checkout(folder)
+    train_lenet(root, venv / "bin/monsoon", shutil.copytree(ROOT / "examples", folder / "examples"))
+    root.run(venv / "bin/python", "-c", EMBEDDING)
+    check_shares_a_process(package)
+    shutil.rmtree(venv)
+
+
+def check_the_tarball(tmp_path, tarball):
+    run("tar", "-xf", tarball, "-C", tmp_path)
     (unpacked,) = tmp_path.glob("monsoon-*")
     prefix = unpacked.rename(tmp_path / "any name")
+    check_needs_no_more_than_rhel_8(prefix)
     root = check_carries_everything(tmp_path, prefix)
     (tmp_path / "linked").symlink_to(prefix / "bin/monsoon")
     train_lenet(root, "./linked", prefix / "share/doc/monsoon/examples")
+    for kind in ("jpeg", "tiff_adobe_deflate"):
+        Image.new("RGB", (16, 16), "red").save(tmp_path / f"{kind}.tif", compression=kind)
+    (tmp_path / "list.txt").write_text("jpeg.tif 0\ntiff_adobe_deflate.tif 1\n")
+    root.run("./linked", "convert", "images", ".", "list.txt", "images_lmdb")
     check_units(prefix / "lib/systemd/system")
     check_builds_c_programs(tmp_path, prefix.rename(unpacked))
     shutil.rmtree(unpacked)
@@ -197,10 +245,7 @@ def like_the_build(folder):
 def test_pip_installs_from_a_git_url(tmp_path):
     make_repository(tmp_path / "repository")
     venv = tmp_path / "venv"
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    url = f"git+file://{tmp_path}/repository"
-    run(*pip, "install", "--no-compile", url, env=like_the_build(tmp_path))
+    make_venv(venv, f"git+file://{tmp_path}/repository", env=like_the_build(tmp_path))
     examples = (tmp_path / "repository/examples").rename(tmp_path / "examples")
     shutil.rmtree(tmp_path / "repository")
 
@@ -236,6 +281,13 @@ def test_one_message_names_all_missing_packages(tmp_path):
     named = set(re.search(r"apt-get install --no-install-recommends (.*)", errors)[1].split())
     listing = run("bash", "-c", 'source scripts/packages.sh; echo "${build_packages[@]}"', cwd=ROOT)
     assert {"libzmq3-dev", "libhdf5-dev"} <= named <= set(listing.stdout.split())
+
+
+def test_an_old_libcurl_stops_the_build_with_the_way_out(tmp_path):
+    (tmp_path / "libcurl.pc").write_text("Name: libcurl\nDescription: old\nVersion: 7.61.1\n")
+    env = {**os.environ, "PKG_CONFIG_PATH": str(tmp_path)}
+    errors = run("cmake", "-S", ROOT, "-B", tmp_path / "built", "-GNinja", env=env, status=1).stderr
+    assert all(word in errors for word in ("7.75", "7.61.1", "scripts/package"))
 
 
 def test_the_units_command_lines_make_a_cluster(tmp_path):

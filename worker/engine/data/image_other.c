@@ -25,7 +25,8 @@ enum { MAXIMUM_DIGITS = 5, TIFF_RGB = 2, UNASSOCIATED_ALPHA = 2 };
     X(FreeImage_ConvertTo32Bits)
 
 static bool start_library(void);
-MN_LIBRARY(loaded, MN_FREEIMAGE_LIBRARY, SYMBOLS, start_library);
+MN_LIBRARY(loaded, MN_FREEIMAGE_LIBRARY, SYMBOLS, start_library,
+           .prefers_own_symbols = MN_FREEIMAGE_HAS_CODECS);
 static _Thread_local char first_message[200];
 
 static void on_message(FREE_IMAGE_FORMAT format, const char *message) {
