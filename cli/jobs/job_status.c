@@ -51,6 +51,8 @@ static void print_training(const Mn__JobStatus *status) {
     if (status->end_iteration)
         mn_print_line("Iteration:   %" PRIu64 " of %" PRIu64 ", at %.0f samples/s",
                       status->iteration, status->end_iteration, mn_job_samples_per_second(status));
+    else if (status->iteration)
+        mn_print_line("Iteration:   %" PRIu64, status->iteration);
     if (status->has_loss) mn_print_line("Loss:        %.5g", status->loss);
     if (status->servers)
         mn_print_line("Runs on:     workers %" PRIu32 ", servers %" PRIu32

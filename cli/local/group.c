@@ -110,7 +110,7 @@ static int start_member(struct group *group, uint32_t member, char **command, in
 }
 
 static int start_members(struct group *group, char **command, struct mn_error *err) {
-    int leaders_ends[MN_MAX_PROCESSES];
+    int leaders_ends[MN_MAX_PROCESSES] = {0};
     group->file = lend(memfd_create("monsoon group", MFD_CLOEXEC));
     if (group->file < 0) return mn_fail_errno(err, "cannot make a file for the task's processes");
     for (uint32_t member = 1; member < group->size; member++) {
