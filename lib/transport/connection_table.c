@@ -444,7 +444,8 @@ bool mn_connection_table_send(struct mn_connection_table *table, struct mn_packe
     struct peer *peer = find_peer(table, key);
     if (!peer && packet->is_near && !key.is_accepted) {
         struct mn_socket_name name = near_name(table, packet->to);
-        dial(table, peer = add_peer(table, key), &name);
+        dial(table, add_peer(table, key), &name);
+        peer = find_peer(table, key);
     }
     key.is_near = false;
     if (!peer && key.is_accepted) peer = find_peer(table, key);
