@@ -1,0 +1,1 @@
+"""The benchmark of local steps. docs/guides/slow-links.md has its results."""
