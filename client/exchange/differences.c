@@ -34,7 +34,8 @@ struct chunk {
 struct fragment {
     struct mn_journey journey;
     Mn__Contribution *contribution; /* NULL if it only fetches */
-    uint64_t first_request;         /* answers to earlier ones belong to another journey or map */
+    struct mn_chunk_version held; /* of the chunk that came back last, if the job can be rebuilt */
+    uint64_t first_request;       /* answers to earlier ones belong to another journey or map */
     bool is_due;
 };
 
@@ -360,8 +361,11 @@ static void take_values(struct mn_differences *differences, const Mn__RoundEntry
     }
     struct mn_chunk_version held;
     if (entry->held && differences->peers.map->is_rebuildable &&
-        mn_chunk_version_read(entry->held, &held))
+        mn_chunk_version_read(entry->held, &held)) {
         mn_held_weights_label(differences->region, layout, entry->chunk, &held);
+        struct fragment *fragment = fragment_of(differences, entry->chunk);
+        if (fragment->journey.away == 1) fragment->held = held;
+    }
     differences->chunks[entry->chunk].version = entry->version;
 }
 
@@ -446,6 +450,16 @@ void mn_differences_free(struct mn_differences *differences) {
     free(differences);
 }
 
+/* Only a ticket that had not been taken before can show that rebuilt weights have a contribution.
+ */
+static bool has_new_ticket(const struct fragment *fragment) {
+    const Mn__TicketSet *tickets = fragment->contribution->tickets;
+    Mn__ChunkVersion held = mn_chunk_version_message(&fragment->held);
+    for (size_t i = 0; i < tickets->n_offsets; i++)
+        if (!mn_chunk_version_has(&held, tickets->first + tickets->offsets[i])) return true;
+    return false;
+}
+
 /* A new era counts its versions afresh, and has its own agreements. */
 int mn_differences_adopt(struct mn_differences *differences, const Mn__ShardMap *map,
                          struct mn_error *err) {
@@ -462,7 +476,8 @@ int mn_differences_adopt(struct mn_differences *differences, const Mn__ShardMap 
     for (uint32_t number = 0; number < differences->layout->fragment_count; number++) {
         struct fragment *fragment = &differences->fragments[number];
         fragment->first_request = mn_peers_next_request(peers);
-        if (is_new_era && fragment->contribution) fragment->contribution->may_repeat = true;
+        if (is_new_era && fragment->contribution)
+            fragment->contribution->may_repeat |= has_new_ticket(fragment);
         if (is_new_era && !map->is_rebuildable) fragment->journey.due = 0;
         EACH_CHUNK (index, differences->layout, number) {
             struct chunk *chunk = &differences->chunks[index];

@@ -35,7 +35,7 @@ bool mn_differences_are_held_up(const struct mn_differences *differences);
  * numbered, `own` has its tensors' values; and when the fragment is back, what to add to those that
  * are not copied. Without one, it only fetches the weights. `is_due` says that the job's clock
  * called for it, so that a rank which misses the grace is at fault. */
-void mn_differences_send(struct mn_differences *differences, uint32_t fragment,
+void mn_differences_send(struct mn_differences *differences, uint32_t number,
                          const Mn__Contribution *contribution, bool is_due);
 
 /* Has the fragment's round closed without those that it still waits for. */

@@ -734,7 +734,9 @@ static void recall(struct mn_ledger *ledger, int64_t now_ms) {
 
 void mn_ledger_lease(struct mn_ledger *ledger, int64_t now_ms) {
     if (ledger->milestones->is_finished || ledger->has_done_last_cut) return;
-    if (ledger->wants_stop && has_assembled(ledger, now_ms)) bring_end_forward(ledger);
+    /* No cut is placed until the ranks have said which tickets they have stepped. */
+    if (ledger->model->has_rounds && !is_loading(ledger) && !has_assembled(ledger, now_ms)) return;
+    if (ledger->wants_stop) bring_end_forward(ledger);
     lease_action(ledger, now_ms);
     bool has_own_data = ledger->model->has_own_data;
     if (!is_loading(ledger) && has_own_data && ledger->is_sync) {

@@ -147,8 +147,10 @@ static int do_cut(struct world *world, struct process *task, struct mn_error *er
     const struct monsoon_work *work = &task->work;
     if (world->setup.problem.has_table) MN_TRY(check_table(world, task, err));
     MN_TRY(mn_task_pull_state(task->task, err));
+    /* A ticket that is withdrawn before its rows are sent is dealt again, but its step stays. */
+    uint64_t none_from = world->setup.problem.has_table ? LOCAL_VALUES : work->iteration;
     if (!world->setup.problem.has_own_data)
-        check_counts(world, task, work->iteration, NULL, work->iteration);
+        check_counts(world, task, work->iteration, NULL, none_from);
     if (work->iteration <= MAX_ITERATIONS) world->is_cut_done[work->iteration] = true;
     if (work->is_last_cut) world->last_cut = work->iteration;
     world->is_last_cut_done |= work->is_last_cut;
