@@ -76,7 +76,7 @@ struct mn_node *mn_roster_load(struct mn_roster *roster, const Mn__NodeRecord *r
                          .address = record->address ? mn_format("%.300s", record->address) : NULL};
     node->name = mn_format("%s %" PRIu32 " on %s", record->address ? "server" : "worker",
                            record->pid, node->record.host);
-    node->heard_ms = now_ms;
+    node->joined_ms = node->heard_ms = now_ms;
     node->unreachable_ms = INT64_MIN;
     size_t at = place_of(roster, record->id);
     roster->by_id = mn_resize(roster->by_id, roster->count + 1, sizeof *roster->by_id);

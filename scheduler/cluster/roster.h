@@ -36,7 +36,7 @@ struct mn_node {
     bool is_dead, is_draining;
     bool needs_orders;
     uint64_t report_sequence; /* 0 if it is known only from the store */
-    int64_t heard_ms, unreachable_ms;
+    int64_t joined_ms, heard_ms, unreachable_ms;
 };
 
 /* Starts zeroed. */

@@ -199,14 +199,20 @@ static struct mn_copy *tend(const struct plan *plan, struct part part, struct mn
 
 /* Lists all but two of the part's lasting copies, and returns whether there are such. The server
  * with the lowest id always keeps its own, so no mix of late orders and new ones leaves none. The
- * second is on another host if there is one. */
+ * second is on another host if there is one.
+ *
+ * A server that has restarted is two nodes with one disk, until the earlier is missed. So nothing
+ * is listed until every holder has been heard well after the newest came. */
 static bool trim(const struct plan *plan, struct part part, struct mn_copies *next) {
     _Static_assert(MN_WRITERS == 2, "two are kept");
     const struct mn_node *first = NULL, *second = NULL;
     size_t lasting = 0;
+    int64_t joined_ms = INT64_MIN, heard_ms = INT64_MAX;
     for (size_t i = 0; i < part.count; i++) {
         const struct mn_node *node = part.holdings[i].server;
         if (!is_lasting(node, plan->context)) continue;
+        joined_ms = MN_MAX(joined_ms, node->joined_ms);
+        heard_ms = MN_MIN(heard_ms, node->heard_ms);
         if (lasting++ == 0)
             first = node;
         else if (!second || (strcmp(second->record.host, first->record.host) == 0 &&
@@ -214,7 +220,8 @@ static bool trim(const struct plan *plan, struct part part, struct mn_copies *ne
             second = node;
     }
     if (lasting <= MN_WRITERS) return false;
-    for (size_t i = 0; i < part.count && plan->may_trim; i++) {
+    bool are_distinct = heard_ms > joined_ms + SILENCE_MS;
+    for (size_t i = 0; i < part.count && plan->may_trim && are_distinct; i++) {
         struct mn_node *node = part.holdings[i].server;
         if (!is_lasting(node, plan->context) || node == first || node == second) continue;
         MN_APPEND(next->surplus, next->surplus_count,

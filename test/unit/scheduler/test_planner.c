@@ -99,7 +99,9 @@ static uint32_t tasks_of(struct cluster *cluster, uint64_t job) {
 }
 
 static uint64_t the_running_job(const struct cluster *cluster) {
-    assert_int_equal(mn_scheduler_active_job(cluster->scheduler, 1), 0);
+    uint64_t stopped; /* which no worker reports on here */
+    for (size_t i = 1; (stopped = mn_scheduler_active_job(cluster->scheduler, i)); i++)
+        assert_true(mn_scheduler_has_retired(cluster->scheduler, stopped));
     return mn_scheduler_active_job(cluster->scheduler, 0);
 }
 
