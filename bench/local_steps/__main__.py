@@ -19,7 +19,7 @@ from . import report, runs
 ISOLATED = ["unshare", "--user", "--map-root-user", "--net"]
 H20, H100 = "--local-steps=20", "--local-steps=100 --codec=int4"
 SPEEDS = "--step-ms=40 --speeds 0.5 0.83 1.17 1.5"
-LINK = "--step-ms=25 --batches=7200"
+LINK = "--step-ms=25 --batches=6400"
 PACED = "--local-steps=20 --step-ms=60"
 
 # The way, the place and the task's flags.
@@ -36,7 +36,7 @@ CASES = {
             f"--local-steps={steps} --outer {rate} {momentum}",
         )
         for steps in (20, 100)
-        for rate, momentum in ((0.7, 0.9), (1.0, 0.6), (1.0, 0.8))
+        for rate, momentum in ((0.7, 0.9), (1.0, 0.6))
     },
     "link": ("monsoon", "link", f"{H100} {LINK}"),
     "link-ddp": ("ddp", "link", "--step-ms=25 --stop=40"),
