@@ -30,6 +30,15 @@ def test_rows_that_are_fetched_early_miss_none_of_the_workers_steps(tmp_path):
     assert records(tmp_path / "hits")[0][0] > 0
 
 
+def test_a_late_load_leaves_the_job_one_whole_model(monsoon):
+    run(monsoon.folder, f"--workers 1 --state state {ASYNC}", "restores_the_best", script=SCRIPT)
+    monsoon.run("export", "model", "--state=state")
+    assert np.load(monsoon.folder / "model" / "0.values.npy").item() == 8
+    assert (monsoon.folder / "model" / "model.safetensors").read_bytes()[-4:] == np.float32(
+        8
+    ).tobytes()
+
+
 def write_movielens(folder):
     """Made-up ratings, in the files of MovieLens 100K."""
     random = np.random.RandomState(0)

@@ -445,6 +445,23 @@ def check_tables_are_saved_and_loaded_with_their_state():
         served.load_tables(make(), folder)
 
 
+def check_a_resumed_table_decays_as_in_torch_nn():
+    def learn(layer, optimizer):
+        for _ in range(8):
+            optimizer.zero_grad()
+            (layer(torch.arange(6)) - 1).square().mean().backward()
+            optimizer.step()
+
+    twin, layer = nn.Embedding(6, 3), served.Embedding(6, 3)
+    theirs, ours = (optim.AdamW(x.parameters(), 0.05, weight_decay=0.1) for x in (twin, layer))
+    learn(twin, theirs)
+    layer.load_state_dict(twin.state_dict())
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    learn(twin, theirs)
+    learn(*served.prepare(layer, ours))
+    assert_same(layer(torch.arange(6)), twin.weight, 1e-5)
+
+
 def check_the_first_saved_format_opens():
     model = nn.ModuleDict({"words": served.Embedding(None, 2)})
     served.load_tables(model, ROOT / "test" / "files" / "tables-1")
@@ -523,6 +540,24 @@ def looks_ahead():
             reference.zero_grad()
     assert_alike(model, twin)
     record("hits", model.tables._forecast.hits, count)
+
+
+def restores_the_best():
+    """Every step adds 1 to a row and to the bias."""
+    model = nn.Sequential(served.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False))
+    model.bias = nn.Parameter(torch.zeros(1))
+    optimizer = optim.SGD(model.parameters(), 1, maximize=True)
+    loader = served.prepare(model, optimizer, DataLoader([0] * 4))[2]
+    for epoch in range(2):
+        for ids in loader:
+            optimizer.zero_grad()
+            (model(ids) + model.bias).sum().backward()
+            optimizer.step()
+        if epoch == 0:
+            best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
+    served.barrier()
+    assert model(torch.tensor([0])).item() == model.bias.item() == 4
 
 
 def counts_ahead():

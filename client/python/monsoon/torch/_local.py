@@ -375,6 +375,8 @@ class Local(Served):
 
     def take_latest(self) -> None:
         self.session._work.settle()
+        if self._keeps_load_here():
+            return
         if not self._has_pushed:
             self._pull()
             self._lacks_weights = False

@@ -52,6 +52,8 @@ class Served(Worker):
     ticket_steps = 1
     _slot_kind = Blob
 
+    _has_told_of_load = False
+
     def __init__(
         self,
         session: Session,
@@ -423,7 +425,7 @@ class Served(Worker):
         Within a pass, a worker keeps its own values of what no optimizer has, such as a running
         average. The servers get the main worker's writes to them between passes, and at the end."""
         session, written = self.session, self._written
-        if session.ticket is None or self._step:
+        if session.ticket is None or self._step or self._keeps_load_here():
             return
         has_begun = self._has_pushed or self._has_stepped_here or bool(self._staged)
         is_whole = is_last or (self.is_level and self.is_main)
@@ -478,6 +480,21 @@ class Served(Worker):
         written.accept(edited)
         if not has_begun:
             written.refresh(written.all)
+
+    def _keeps_load_here(self) -> bool:
+        """Whether the script has loaded a trained table, which the servers cannot set back. They
+        then get none of that load, or their model would be part old and part new."""
+        is_set_back = not self._stepping and any(
+            each.weight.requires_grad and each._rows.session is None
+            for each in self.tables.values()
+        )
+        if is_set_back and self.session._is_task and not self._has_told_of_load:
+            self._has_told_of_load = True
+            self.session.note(
+                f"Task {self.session.rank} has loaded earlier weights, which are its own to use "
+                "and save. The job keeps the last trained model, since tables cannot be set back"
+            )
+        return is_set_back
 
     @property
     def _untrained(self) -> list[Parameter]:
@@ -873,6 +890,8 @@ class Served(Worker):
 
     def take_latest(self) -> None:
         """After a meeting that gave the ticket back."""
+        if self._keeps_load_here():
+            return
         self.take_exact_weights()
         written = self._written
         self.session._work.settle()

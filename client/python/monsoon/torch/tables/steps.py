@@ -83,7 +83,8 @@ def numbers(layer: TableModule, group: Mapping[str, Any], dense: Group) -> Group
             return dense
         steps = rows.session.iteration + 1
         factor = _correction(dense, steps + earlier) / _correction(dense, steps)
-        return dataclasses.replace(dense, rate=dense.rate * factor)
+        decay = dense.l2_decay / factor if dense.decouples_decay else dense.l2_decay
+        return dataclasses.replace(dense, rate=dense.rate * factor, l2_decay=decay)
     if rows.method == "adam" and "alpha" in group:  # RMSprop is Adam with no first moment
         return dataclasses.replace(dense, is_centered=False)
     common: dict[str, Any] = {"l2_decay": dense.l2_decay, "maximizes": dense.maximizes}
