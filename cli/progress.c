@@ -60,7 +60,7 @@ struct mn_time_text mn_duration_text(uint64_t seconds) {
 static void describe_time(const struct mn_progress *progress, char *text, size_t size) {
     bool is_done = progress->done >= progress->total;
     *text = '\0';
-    if (!is_done && progress->recent_items <= 0) return;
+    if (progress->total == MN_NO_TOTAL || (!is_done && progress->recent_items <= 0)) return;
     double ms = is_done ? (double)(progress->shown_ms - progress->started_ms)
                         : (double)(progress->total - progress->done) * progress->recent_ms /
                               progress->recent_items;
@@ -69,13 +69,13 @@ static void describe_time(const struct mn_progress *progress, char *text, size_t
 }
 
 /* A line that wrapped could not be redrawn, so the bar gives way first and then the text is cut. */
-static void draw_bar(const char *text, double fraction) {
+static void draw_bar(const char *text, bool has_total, double fraction) {
     struct winsize window;
     bool has_size = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
     int room = (has_size ? window.ws_col : DEFAULT_COLUMNS) - 1;
     int width = MN_MIN(room - (int)strlen(text) - (int)strlen("[] "), WIDEST_BAR);
     char bar[WIDEST_BAR + sizeof "[] "] = "";
-    if (width >= NARROWEST_BAR) {
+    if (has_total && width >= NARROWEST_BAR) {
         snprintf(bar, sizeof bar, "[%*s] ", width, "");
         memset(bar + 1, '=', (size_t)(fraction * width));
     }
@@ -85,12 +85,14 @@ static void draw_bar(const char *text, double fraction) {
 static void show(struct mn_progress *progress) {
     double fraction =
         progress->done >= progress->total ? 1 : (double)progress->done / (double)progress->total;
-    char time[48], text[512];
+    char time[48], total[24] = "", text[512];
+    bool has_total = progress->total != MN_NO_TOTAL;
+    if (has_total) snprintf(total, sizeof total, "/%" PRIu64, progress->total);
     describe_time(progress, time, sizeof time);
-    snprintf(text, sizeof text, "%s %" PRIu64 "/%" PRIu64 "%s%s%s", progress->label, progress->done,
-             progress->total, *progress->status ? "  " : "", progress->status, time);
+    snprintf(text, sizeof text, "%s %" PRIu64 "%s%s%s%s", progress->label, progress->done, total,
+             *progress->status ? "  " : "", progress->status, time);
     if (progress->is_terminal)
-        draw_bar(text, fraction);
+        draw_bar(text, has_total, fraction);
     else
         mn_log("%s", text);
     progress->was_shown = true;

@@ -14,6 +14,8 @@ struct mn_time_text mn_duration_text(uint64_t seconds);
 
 struct mn_progress;
 
+#define MN_NO_TOTAL UINT64_MAX /* only the count is shown */
+
 /* Counts from `done` to `total`. The label, such as "iteration", is borrowed. */
 struct mn_progress *mn_progress_new(const char *label, uint64_t done, uint64_t total);
 

@@ -61,7 +61,8 @@ static void show_line(void *context, const struct mn_log_line *line) {
 void mn_follow_show_training(struct mn_progress **progress, const Mn__JobStatus *status,
                              uint64_t first) {
     if (status->totals->elapsed_ms == 0) return;
-    if (!*progress) *progress = mn_progress_new("iteration", first, status->end_iteration);
+    uint64_t end = status->end_iteration ? status->end_iteration : MN_NO_TOTAL;
+    if (!*progress) *progress = mn_progress_new("iteration", first, end);
     mn_progress_status(*progress, "loss %.4g  %.0f samples/s", status->loss,
                        mn_job_samples_per_second(status));
     mn_progress_update(*progress, status->iteration);

@@ -256,9 +256,12 @@ static void note_rollback(struct mn_recovery *recovery, bool has_checkpoint, uin
     uint64_t redone = training->iteration - MN_MIN(iteration, training->iteration);
     mn_job_note(training->info, context,
                 "A shard was lost: rolling back to %s %" PRIu64 ", which redoes %" PRIu64
-                " iterations",
+                " iterations%s",
                 has_checkpoint ? "the checkpoint of iteration" : "the start at iteration",
-                iteration, redone);
+                iteration, redone,
+                training->layout->model->has_rounds
+                    ? ", and any later local steps that were not yet counted"
+                    : "");
     training->redone_iterations += redone;
     /* Our own tasks read the first weights from their files. A user's has them only until it
      * trains. */
