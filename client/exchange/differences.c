@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/exchange/receipt.h"
 #include "client/monsoon.h"
 #include "lib/base/memory.h"
 #include "lib/model/footprint.h"
@@ -29,13 +30,15 @@ struct chunk {
     uint64_t version; /* of the weights held; 0 if that is not known */
     uint64_t request; /* the latest */
     size_t in_flight_bytes;
+    struct mn_round_receipt receipt;
+    bool is_in_doubt; /* it was rebuilt, and has yet to say from what */
+    bool is_repeat;   /* the rebuilt weights have the contribution */
 };
 
 struct fragment {
     struct mn_journey journey;
     Mn__Contribution *contribution; /* NULL if it only fetches */
-    struct mn_chunk_version held; /* of the chunk that came back last, if the job can be rebuilt */
-    uint64_t first_request;       /* answers to earlier ones belong to another journey or map */
+    uint64_t first_request;         /* answers to earlier ones belong to another journey or map */
     bool is_due;
 };
 
@@ -55,6 +58,7 @@ struct mn_differences {
     Mn__OuterStep step;
     ProtobufCBinaryData awaited;
     bool is_paused, may_be_near;
+    bool may_share_tickets; /* with another task */
 };
 
 #define EACH_CHUNK(index, layout, fragment)                                                        \
@@ -116,7 +120,10 @@ void mn_differences_send(struct mn_differences *differences, uint32_t number,
     fragment->is_due = is_due;
     fragment->journey.is_grace_over = false;
     EACH_CHUNK (index, differences->layout, number) {
-        differences->chunks[index].is_encoded = false;
+        struct chunk *chunk = &differences->chunks[index];
+        chunk->is_encoded = chunk->is_in_doubt = chunk->is_repeat = false;
+        chunk->receipt =
+            (struct mn_round_receipt){.absent_at = chunk->version, .present_at = UINT64_MAX};
         enter(differences, index, contribution ? GIVING : FETCHING);
         set_queued(differences, index, REQUEST);
     }
@@ -172,6 +179,10 @@ void mn_differences_abandon(struct mn_differences *differences) {
         enter(differences, index, HOME);
     if (differences->residuals)
         memset(differences->residuals, 0, differences->layout->count * sizeof(float));
+}
+
+void mn_differences_note_revocation(struct mn_differences *differences) {
+    differences->may_share_tickets = true;
 }
 
 void mn_differences_forget_versions(struct mn_differences *differences) {
@@ -266,6 +277,12 @@ static void send_batch(struct mn_differences *differences, size_t peer, uint32_t
                     UNASKED_BYTES * differences->peers.count;
     uint32_t indexes[MN_BATCH_CHUNKS];
     uint64_t versions[MN_BATCH_CHUNKS];
+    bool is_repeat = differences->chunks[first].is_repeat;
+    Mn__Contribution contribution;
+    if (purpose == GIVING) {
+        contribution = *fragment->contribution;
+        contribution.may_repeat |= is_repeat;
+    }
     Mn__RoundTransfer transfer = {
         MN_MESSAGE(round_transfer),
         .sender = &differences->peers.config.sender,
@@ -273,7 +290,7 @@ static void send_batch(struct mn_differences *differences, size_t peer, uint32_t
         .chunks = indexes,
         .versions = versions,
         .serial = fragment->contribution ? fragment->contribution->serial : 0,
-        .contribution = purpose == GIVING ? fragment->contribution : NULL,
+        .contribution = purpose == GIVING ? &contribution : NULL,
         .step = &differences->step,
         .awaited = differences->awaited,
         .is_grace_over = fragment->journey.is_grace_over,
@@ -283,13 +300,16 @@ static void send_batch(struct mn_differences *differences, size_t peer, uint32_t
     uint32_t end = layout->fragment_chunks[fragment - differences->fragments + 1];
     for (uint32_t index = first; index < end && transfer.n_chunks < MN_BATCH_CHUNKS; index++) {
         struct chunk *chunk = &differences->chunks[index];
-        if (!can_send(differences, peer, index) || purpose_of(chunk) != purpose) continue;
+        if (!can_send(differences, peer, index) || purpose_of(chunk) != purpose ||
+            chunk->is_repeat != is_repeat)
+            continue;
         size_t bytes = bytes_for(differences, index, purpose);
         if (total + bytes > MN_BATCH_BYTES) break;
         total += bytes;
         indexes[transfer.n_chunks++] = index;
         versions[transfer.n_versions++] = chunk->version;
         chunk->request = transfer.request;
+        chunk->receipt.was_sent |= purpose == GIVING;
         set_queued(differences, index, NOTHING);
         if (purpose != HOME) set_in_flight(differences, index, bytes);
     }
@@ -361,12 +381,45 @@ static void take_values(struct mn_differences *differences, const Mn__RoundEntry
     }
     struct mn_chunk_version held;
     if (entry->held && differences->peers.map->is_rebuildable &&
-        mn_chunk_version_read(entry->held, &held)) {
+        mn_chunk_version_read(entry->held, &held))
         mn_held_weights_label(differences->region, layout, entry->chunk, &held);
-        struct fragment *fragment = fragment_of(differences, entry->chunk);
-        if (fragment->journey.away == 1) fragment->held = held;
-    }
     differences->chunks[entry->chunk].version = entry->version;
+}
+
+static bool has_all_tickets(const Mn__ChunkVersion *version, const Mn__TicketSet *tickets) {
+    for (size_t i = 0; i < tickets->n_offsets; i++)
+        if (!mn_chunk_version_has(version, tickets->first + tickets->offsets[i])) return false;
+    return true;
+}
+
+/* After a rebuild no values go out before an answer has said that they are absent. */
+static int update_receipt(struct mn_differences *differences, const Mn__RoundEntry *entry,
+                          struct mn_error *err) {
+    struct chunk *chunk = &differences->chunks[entry->chunk];
+    struct mn_round_receipt *receipt = &chunk->receipt;
+    if (entry->place == MN__ROUND_ENTRY__PLACE__OPEN)
+        *receipt = (struct mn_round_receipt){true, entry->version, entry->version + 1};
+    if (entry->place == MN__ROUND_ENTRY__PLACE__CLOSED)
+        receipt->present_at = MN_MIN(receipt->present_at, entry->version);
+    if (!chunk->is_in_doubt || !entry->has_rebuilt_version || !entry->held) return MN_OK;
+    const Mn__Contribution *contribution = fragment_of(differences, entry->chunk)->contribution;
+    const Mn__TicketSet *tickets = contribution->tickets;
+    enum mn_verdict verdict =
+        mn_receipt_judge(*receipt, entry->rebuilt_version, has_all_tickets(entry->held, tickets),
+                         differences->may_share_tickets || tickets->n_offsets == 0);
+    if (verdict == MN_CANNOT_TELL && contribution->steps == 0) verdict = MN_LACKS_IT;
+    if (verdict == MN_CANNOT_TELL)
+        return mn_fail(
+            err, MN_ECLUSTER,
+            "a shard was lost before it confirmed this task's latest steps, and an "
+            "earlier fault may have given their tickets to another task too, so nobody "
+            "can tell whether the rebuilt model has them. The latest checkpoint is kept: "
+            "go on from it with `monsoon resubmit --resume`, and use --replicas 2 to "
+            "ride out such a loss");
+    chunk->is_in_doubt = false;
+    chunk->is_repeat = verdict == MN_HAS_IT;
+    *receipt = (struct mn_round_receipt){.absent_at = entry->version, .present_at = UINT64_MAX};
+    return MN_OK;
 }
 
 /* Only the answer to the latest request can show that something is missing: a connection keeps its
@@ -413,6 +466,7 @@ static int take_reply(void *owner, size_t peer, const struct mn_event *event,
                            "training diverged: %s is NaN or infinite; try a lower learning rate",
                            model->tensors[MN_MIN(entry->bad_tensor, model->n_tensors - 1)]->name);
         mn_peer_note_answer(&differences->peers.list[peer]);
+        MN_TRY(update_receipt(differences, entry, err));
         take_entry(differences, entry, values);
     }
     return MN_OK;
@@ -450,16 +504,6 @@ void mn_differences_free(struct mn_differences *differences) {
     free(differences);
 }
 
-/* Only a ticket that had not been taken before can show that rebuilt weights have a contribution.
- */
-static bool has_new_ticket(const struct fragment *fragment) {
-    const Mn__TicketSet *tickets = fragment->contribution->tickets;
-    Mn__ChunkVersion held = mn_chunk_version_message(&fragment->held);
-    for (size_t i = 0; i < tickets->n_offsets; i++)
-        if (!mn_chunk_version_has(&held, tickets->first + tickets->offsets[i])) return true;
-    return false;
-}
-
 /* A new era counts its versions afresh, and has its own agreements. */
 int mn_differences_adopt(struct mn_differences *differences, const Mn__ShardMap *map,
                          struct mn_error *err) {
@@ -467,6 +511,10 @@ int mn_differences_adopt(struct mn_differences *differences, const Mn__ShardMap 
     MN_TRY(mn_layout_check_map(differences->layout, map, err));
     bool is_new_era = peers->map && peers->map->era != map->era;
     if (is_new_era) mn_differences_forget_versions(differences);
+    /* Each ledger after an era's first has a term of its own, perhaps in a map that we missed. */
+    if (is_new_era)
+        differences->may_share_tickets |=
+            peers->map->term != peers->map->era || map->era != peers->map->generation + 1;
     Mn__ShardMap by_socket = *map;
     by_socket.allow_shared_memory = false;
     differences->may_be_near = map->allow_shared_memory;
@@ -476,12 +524,15 @@ int mn_differences_adopt(struct mn_differences *differences, const Mn__ShardMap 
     for (uint32_t number = 0; number < differences->layout->fragment_count; number++) {
         struct fragment *fragment = &differences->fragments[number];
         fragment->first_request = mn_peers_next_request(peers);
-        if (is_new_era && fragment->contribution)
-            fragment->contribution->may_repeat |= has_new_ticket(fragment);
+        bool is_rebuilt = is_new_era && map->is_rebuildable && fragment->contribution;
         if (is_new_era && !map->is_rebuildable) fragment->journey.due = 0;
         EACH_CHUNK (index, differences->layout, number) {
             struct chunk *chunk = &differences->chunks[index];
             chunk->in_flight_bytes = chunk->queued = NOTHING;
+            /* Versions from before the last rebuild but one may have been counted again. */
+            if (is_rebuilt && chunk->is_in_doubt)
+                chunk->receipt = (struct mn_round_receipt){chunk->receipt.was_sent, 0, UINT64_MAX};
+            chunk->is_in_doubt |= is_rebuilt && !chunk->is_repeat;
             link_of(differences, index)->away += chunk->stage != HOME;
             if (chunk->stage != HOME) set_queued(differences, index, QUESTION);
         }

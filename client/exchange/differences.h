@@ -54,6 +54,9 @@ const struct mn_journey *mn_differences_journey(const struct mn_differences *dif
 /* Gives up every journey, and what the rounding has kept back. */
 void mn_differences_abandon(struct mn_differences *differences);
 
+/* The task's tickets have gone to others, so they no longer stand for its steps alone. */
+void mn_differences_note_revocation(struct mn_differences *differences);
+
 /* Something else has written to the weights array, so whole weights have to come next. */
 void mn_differences_forget_versions(struct mn_differences *differences);
 

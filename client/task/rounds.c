@@ -323,6 +323,7 @@ static void obey_revocation(struct mn_rounds *rounds, uint64_t revocation) {
     rounds->report.revocation = revocation;
     mn_reporter_hurry(rounds->reporter);
     if (rounds->view->layout->model->has_own_data) {
+        mn_differences_note_revocation(rounds->view->differences);
         forget_tickets(rounds);
         return;
     }
@@ -601,6 +602,12 @@ static void watch(struct mn_rounds *rounds, uint32_t number) {
         mn_differences_end_grace(rounds->view->differences, number);
     else
         rounds->deadline_ms = MN_MIN(rounds->deadline_ms, end_ms);
+}
+
+void mn_rounds_note_round_trip(struct mn_rounds *rounds, uint32_t round_trip_ms) {
+    if (!rounds) return;
+    rounds->report.has_round_trip_ms = round_trip_ms > 0;
+    rounds->report.round_trip_ms = round_trip_ms;
 }
 
 void mn_rounds_advance(struct mn_rounds *rounds, int64_t now_ms) {

@@ -62,3 +62,6 @@ void mn_rounds_take_orders(struct mn_rounds *rounds, const Mn__TaskOrders *order
 /* Ends graces that are over, and reports tickets that are done. Call it after every event. */
 void mn_rounds_advance(struct mn_rounds *rounds, int64_t now_ms);
 int64_t mn_rounds_deadline_ms(const struct mn_rounds *rounds);
+
+/* For the reports. `rounds` may be NULL. */
+void mn_rounds_note_round_trip(struct mn_rounds *rounds, uint32_t round_trip_ms);

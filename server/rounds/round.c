@@ -94,7 +94,9 @@ static bool is_repeat(const struct round *round, const Mn__Contribution *contrib
     size_t count = contribution->tickets->n_offsets, taken = 0;
     while (taken < count && mn_tickets_have(round->tickets, ticket_at(contribution, taken)))
         taken++;
-    return contribution->may_repeat && count > 0 && taken == count;
+    /* With own data the task has worked it out, and needs no ticket to show it. */
+    return contribution->may_repeat && taken == count &&
+           (count > 0 || round->layout->model->has_own_data);
 }
 
 static void add_piece(const struct round *round, const struct mn_piece *piece,
@@ -238,10 +240,15 @@ void mn_round_describe(struct mn_chunk *chunk, Mn__RoundEntry *entry) {
     entry->local_steps = (uint32_t)round.head->local_steps;
 }
 
+uint64_t mn_round_first_version(struct mn_chunk *chunk) {
+    struct round round = round_of(chunk);
+    return *round.version == round.head->closed_at ? round.head->whole_below : *round.version;
+}
+
 size_t mn_round_choose_forms(struct mn_chunk *chunk, uint64_t base, uint8_t *forms) {
     struct round round = round_of(chunk);
     uint64_t version = *round.version;
-    uint64_t oldest = version == round.head->closed_at ? round.head->whole_below : version;
+    uint64_t oldest = mn_round_first_version(chunk);
     bool is_known = base > 0 && base >= oldest && base <= version;
     size_t bytes = 0;
     struct mn_piece piece;

@@ -32,6 +32,9 @@ void mn_round_close(struct mn_chunk *chunk, const Mn__OuterStep *step);
 /* Sets the entry's version, and what the rounds have agreed on. */
 void mn_round_describe(struct mn_chunk *chunk, Mn__RoundEntry *entry);
 
+/* The latest version that something other than a round made, such as a rebuild. */
+uint64_t mn_round_first_version(struct mn_chunk *chunk);
+
 /* What brings a task from version `base` (0 for none) to the chunk's. The first fills in a form for
  * each piece, and returns the bytes that the second then writes. */
 size_t mn_round_choose_forms(struct mn_chunk *chunk, uint64_t base, uint8_t *forms);

@@ -109,7 +109,12 @@ static void add_values(const struct mn_round_service *service, struct mn_chunk *
         mn_round_write_values(chunk, entry->forms.data, batch->payload + batch->payload_bytes);
         batch->payload_bytes += bytes;
     }
-    if (!service->config.is_rebuildable) return;
+}
+
+static void add_version(const struct mn_round_service *service, struct mn_chunk *chunk,
+                        Mn__RoundEntry *entry) {
+    entry->has_rebuilt_version = entry->place == MN__ROUND_ENTRY__PLACE__ABSENT;
+    entry->rebuilt_version = mn_round_first_version(chunk);
     struct mn_chunk_version version;
     mn_chunk_describe(chunk, MN_TICKETS_APPLIED, &version);
     version.generation = service->config.generation;
@@ -127,6 +132,9 @@ static void answer(struct mn_round_service *service, uint32_t rank, Mn__RoundEnt
     mn_round_describe(chunk, &entry);
     if (entry.place == MN__ROUND_ENTRY__PLACE__CLOSED && request->takes_values)
         add_values(service, chunk, &entry, batch);
+    if (service->config.is_rebuildable &&
+        (entry.has_forms || entry.place == MN__ROUND_ENTRY__PLACE__ABSENT))
+        add_version(service, chunk, &entry);
     batch->entries[batch->count++] = entry;
 }
 
