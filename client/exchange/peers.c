@@ -116,6 +116,15 @@ static void flush_peer(struct mn_peers *peers, size_t index, int64_t now_ms,
     peer->is_woken = false;
 }
 
+void mn_peers_spare_slow_links(struct mn_peers *peers, struct mn_link_probe probe, int64_t now_ms) {
+    if (!probe.is_crawling || now_ms < mn_peers_deadline_ms(peers)) return;
+    for (size_t i = 0; i < peers->count; i++) {
+        struct mn_server_peer *peer = &peers->list[i];
+        if (now_ms >= peer->resend_at_ms && probe.is_crawling(probe.context, peer->node))
+            peer->resend_at_ms = now_ms + MN_RESEND_MS;
+    }
+}
+
 void mn_peers_flush(struct mn_peers *peers, int64_t now_ms, struct mn_outbox *outbox) {
     if (!peers || !peers->map) return;
     if (now_ms >= peers->earliest_resend_ms) {

@@ -71,6 +71,16 @@ struct mn_live_peers {
     struct mn_peers *dense, *rows, *rounds;
 };
 
+/* Asks the shell whether messages are on their way over a slow link to a server. */
+struct mn_link_probe {
+    bool (*is_crawling)(void *context, uint64_t server); /* may be NULL */
+    void *context;
+};
+
+/* Puts off the repeats that are due on such links, where they would only queue behind the first.
+ * One that is needed goes out once the link has fallen quiet. `peers` may be NULL. */
+void mn_peers_spare_slow_links(struct mn_peers *peers, struct mn_link_probe probe, int64_t now_ms);
+
 void mn_peers_release(struct mn_peers *peers);
 
 /* Starts afresh with the servers of a map that has been checked. They are offered the region. */

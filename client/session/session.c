@@ -69,7 +69,12 @@ struct monsoon_session {
 
 /* Sending and receiving */
 
+static bool is_crawling(void *channel, uint64_t server) {
+    return mn_channel_is_crawling(channel, server);
+}
+
 static void step_and_send(struct monsoon_session *session, const struct mn_event *event) {
+    mn_task_note_round_trip(session->task, mn_channel_round_trip_ms(session->channel));
     mn_task_step(session->task, event, &session->outbox);
     mn_channel_send(session->channel, &session->outbox, false);
     char *complaint = mn_channel_take_complaint(session->channel);
@@ -912,6 +917,7 @@ static int open_session(struct monsoon_session *session, const char *program,
     MN_TRY(mn_channel_new(&cluster, &session->channel, err));
     config.pid = (uint32_t)session->pid;
     config.session = mn_channel_id(session->channel);
+    config.probe = (struct mn_link_probe){is_crawling, session->channel};
     session->task = mn_task_new(&config);
 
     /* Signals are the application's: they should not land on our thread. */

@@ -1034,6 +1034,8 @@ void mn_task_step(struct mn_task *task, const struct mn_event *event, struct mn_
     if (!task->failure.code) mn_rebuild_advance(task->rebuild);
 
     struct mn_live_peers live = live_peers(task);
+    mn_peers_spare_slow_links(live.dense, task->config.probe, event->now_ms);
+    mn_peers_spare_slow_links(live.rows, task->config.probe, event->now_ms);
     mn_peers_flush(live.dense, event->now_ms, outbox);
     mn_peers_flush(live.rows, event->now_ms, outbox);
     mn_peers_flush(live.rounds, event->now_ms, outbox);
@@ -1194,6 +1196,10 @@ const char *mn_task_final_loss(const struct mn_task *task) {
     bool is_reading = task->transfer.kind != MN_TENSORS_NONE || task->requests.count > 0 ||
                       task->requests.scan_pull;
     return task->reporter.is_model_lost && is_reading ? task->reporter.hindrance : NULL;
+}
+
+void mn_task_note_round_trip(struct mn_task *task, uint32_t round_trip_ms) {
+    mn_rounds_note_round_trip(task->rounds, round_trip_ms);
 }
 
 int64_t mn_task_silence_ms(const struct mn_task *task) {

@@ -5,6 +5,7 @@
  * wait in monsoon.h return MN_ETIMEOUT here until they can go on, without touching `err`. */
 #pragma once
 
+#include "client/exchange/peers.h"
 #include "client/monsoon.h"
 #include "client/task/arrays.h"
 #include "lib/model/row_format.h"
@@ -18,6 +19,7 @@ struct mn_task_config {
     bool is_sync;
     uint64_t session;
     size_t row_log_bytes; /* 0 for the default */
+    struct mn_link_probe probe;
 };
 
 struct mn_task *mn_task_new(const struct mn_task_config *config);
@@ -43,6 +45,9 @@ const char *mn_task_final_loss(const struct mn_task *task);
 
 /* For how long the scheduler has not answered; always 0 in a job that is to wait for it. */
 int64_t mn_task_silence_ms(const struct mn_task *task);
+
+/* With local steps, the scheduler allows a longer silence to a task whose link is slow. */
+void mn_task_note_round_trip(struct mn_task *task, uint32_t round_trip_ms);
 
 int mn_task_start(struct mn_task *task, const Mn__Model *model, struct mn_error *err);
 

@@ -337,7 +337,13 @@ static struct link *link_for(struct mn_channel *channel, const struct mn_packet 
     if (!link) link = add_link(channel, packet);
     int64_t now_ms = mn_now_ms();
     int64_t silent_since_ms = *link->address.host ? link->unanswered_since_ms : link->dialled_ms;
-    if (silent_since_ms < now_ms - REDIAL_MS) redial(channel, link, packet->address);
+    if (silent_since_ms < now_ms - REDIAL_MS) {
+        /* On a thin link one message can take longer than that, and a redial would lose it. */
+        if (mn_connection_table_is_moving(channel->connections, link->peer, 0))
+            link->unanswered_since_ms = now_ms;
+        else
+            redial(channel, link, packet->address);
+    }
     link->unanswered_since_ms = MN_MIN(link->unanswered_since_ms, now_ms);
     link->used_ms = now_ms;
     return link;
@@ -384,6 +390,15 @@ void mn_channel_send(struct mn_channel *channel, struct mn_outbox *outbox, bool 
     for (size_t i = 0; i < outbox->packet_count; i++) send_packet(channel, &outbox->packets[i]);
     for (size_t i = 0; log && i < outbox->log_line_count; i++) mn_log("%s", outbox->log_lines[i]);
     mn_outbox_empty(outbox);
+}
+
+bool mn_channel_is_crawling(const struct mn_channel *channel, uint64_t server) {
+    enum { SLOW_TRIP_MS = 100 };
+    return mn_connection_table_is_moving(channel->connections, server, SLOW_TRIP_MS);
+}
+
+uint32_t mn_channel_round_trip_ms(const struct mn_channel *channel) {
+    return mn_connection_table_round_trip_ms(channel->connections);
 }
 
 bool mn_channel_is_backed_up(const struct mn_channel *channel) {

@@ -57,3 +57,9 @@ bool mn_channel_receive(struct mn_channel *channel, int64_t deadline_ms, int wak
 /* After that, up to MN_MOST_EVENTS in all: gives another message if one has come already. It is not
  * the scheduler's, and the earlier events last as long as this one. */
 bool mn_channel_receive_more(struct mn_channel *channel, struct mn_event *event);
+
+/* The longest mean round trip that a link to a server has had, with its queues; or 0. */
+uint32_t mn_channel_round_trip_ms(const struct mn_channel *channel);
+
+/* Whether messages are on their way to or from that server, over a slow link. */
+bool mn_channel_is_crawling(const struct mn_channel *channel, uint64_t server);

@@ -23,6 +23,7 @@ enum { MOST_READY = 64, TIDY_MS = 1000, NEAR_RETRY_MS = 5000, ADMISSION_MS = 300
 /* A frozen server may never read again, and nobody says when it has been given up. */
 enum { STALLED_MS = 30000 };
 enum { TROUBLE_PAUSE_MS = 30000 };
+enum { MOVING_MS = 3000 /* a few retransmissions */ };
 /* A sender has no more large messages on their way to one server than this. */
 enum { MOST_STREAMS = MN_IN_FLIGHT_BYTES / MN_BATCH_BYTES };
 
@@ -80,6 +81,7 @@ struct mn_connection_table {
     size_t ready_count, reads_left, takes_left;
     struct mn_io_threads *threads;
     int64_t tidy_at_ms, next_trouble_ms;
+    uint32_t round_trip_ms;
     const char *trouble;
 };
 
@@ -479,6 +481,29 @@ void mn_connection_table_disconnect_far(struct mn_connection_table *table, uint6
     if (peer) disconnect(table, peer->streams[0]);
 }
 
+static bool read_tcp_info(const struct entry *entry, struct tcp_info *info) {
+    return entry && entry->is_open && !entry->is_near &&
+           getsockopt(entry->fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){sizeof *info}) == 0;
+}
+
+/* A frozen server's host acknowledges too, but then nothing stays in flight. */
+bool mn_connection_table_is_moving(const struct mn_connection_table *table, uint64_t server,
+                                   uint32_t least_trip_ms) {
+    const struct peer *peer = find_peer(table, (struct peer_key){.id = server});
+    for (size_t i = 0; peer && i < MOST_STREAMS; i++) {
+        struct tcp_info info = {0};
+        if (read_tcp_info(peer->streams[i], &info) && info.tcpi_rtt / 1000 >= least_trip_ms &&
+            (info.tcpi_last_data_recv < MOVING_MS ||
+             (info.tcpi_unacked > 0 && info.tcpi_last_ack_recv < MOVING_MS)))
+            return true;
+    }
+    return false;
+}
+
+uint32_t mn_connection_table_round_trip_ms(const struct mn_connection_table *table) {
+    return table->round_trip_ms;
+}
+
 bool mn_connection_table_is_backed_up(const struct mn_connection_table *table) {
     return table->backed_up_count > 0;
 }
@@ -583,6 +608,9 @@ void mn_connection_table_tidy(struct mn_connection_table *table, int64_t now_ms)
     /* One that is overdue has no other streams, so only it leaves the list. */
     for (struct entry *entry = LIST_FIRST(&table->entries), *next; entry; entry = next) {
         next = LIST_NEXT(entry, link);
+        struct tcp_info info = {0};
+        if (!entry->is_accepted && read_tcp_info(entry, &info))
+            table->round_trip_ms = MN_MAX(table->round_trip_ms, info.tcpi_rtt / 1000);
         if (is_overdue(entry, now_ms)) disconnect(table, entry);
     }
     free_closed(table);

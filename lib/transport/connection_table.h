@@ -47,6 +47,15 @@ void mn_connection_table_send_far(struct mn_connection_table *table,
                                   const struct mn_address *address, struct mn_packet *packet);
 void mn_connection_table_disconnect_far(struct mn_connection_table *table, uint64_t server);
 
+/* Whether a message is on its way over a far connection to that server, however slowly. Only
+ * connections whose mean round trip is at least `least_trip_ms` count. */
+bool mn_connection_table_is_moving(const struct mn_connection_table *table, uint64_t server,
+                                   uint32_t least_trip_ms);
+
+/* The longest mean round trip to a far server that any tidying has found. It is TCP's own measure,
+ * so it includes the link's queues, and no wait for a process. */
+uint32_t mn_connection_table_round_trip_ms(const struct mn_connection_table *table);
+
 /* Whether packets wait for room, and only a survey will move them on. */
 bool mn_connection_table_is_backed_up(const struct mn_connection_table *table);
 

@@ -9,6 +9,15 @@
 enum { FORGET_MS = 10 * 60 * 1000 };
 enum { EASY_TASKS_PER_CORE = 4, TURN_MS = 200 };
 
+/* A full link drops heartbeats with the rest. TCP sends one again after about two round trips, and
+ * doubles that each time, so five losses running take some sixty. */
+enum { EASY_ROUND_TRIP_MS = 50, SILENT_ROUND_TRIPS = 80, MOST_LINK_MS = 30000 };
+
+void mn_node_note_round_trip(struct mn_node *worker, uint32_t round_trip_ms) {
+    int64_t link_ms = SILENT_ROUND_TRIPS * ((int64_t)round_trip_ms - EASY_ROUND_TRIP_MS);
+    worker->link_ms = MN_MAX(worker->link_ms, MN_MIN(link_ms, MOST_LINK_MS));
+}
+
 int64_t mn_node_crowding_ms(const struct mn_node *worker) {
     int64_t tasks_per_core = worker->load / MN_MAX(worker->capacity.of[MN_CORES], 1);
     return MN_MAX(tasks_per_core - EASY_TASKS_PER_CORE, 0) * TURN_MS;
@@ -141,7 +150,8 @@ void mn_roster_miss(struct mn_roster *roster, const struct mn_event *event,
                     struct mn_outbox *outbox) {
     struct mn_node *node = mn_roster_find(roster, event->from);
     if (!node || node->is_dead || node->report_sequence == 0) return;
-    /* A live node dials again within 0.2 s. */
+    /* A live node dials again within 0.2 s, unless its link is slow. */
+    if (node->link_ms > 0 && node->heard_ms + node->link_ms / 2 > event->now_ms) return;
     if (node->unreachable_ms < event->now_ms - 4 * MN_PROBE_MS)
         node->unreachable_ms = event->now_ms;
     else if (node->unreachable_ms <= event->now_ms - 2 * MN_PROBE_MS)
@@ -161,8 +171,10 @@ static int64_t host_crowding_ms(const struct mn_roster *roster, const char *host
 void mn_roster_sweep(struct mn_roster *roster, int64_t heard_since_ms, struct mn_outbox *outbox) {
     for (size_t i = roster->count; i-- > 0;) {
         struct mn_node *node = roster->nodes[i];
-        if (!node->is_dead && node->heard_ms < heard_since_ms &&
-            node->heard_ms + host_crowding_ms(roster, node->record.host) < heard_since_ms) {
+        if (node->load == 0) node->link_ms = 0;
+        int64_t excused_ms = node->heard_ms + node->link_ms;
+        if (!node->is_dead && excused_ms < heard_since_ms &&
+            excused_ms + host_crowding_ms(roster, node->record.host) < heard_since_ms) {
             set_dead(roster, node, true, "is silent, and taken for dead", outbox);
         } else if (node->load == 0 && node->heard_ms < heard_since_ms - FORGET_MS) {
             size_t at = place_of(roster, node->record.id);

@@ -37,6 +37,7 @@ struct mn_node {
     bool needs_orders;
     uint64_t report_sequence; /* 0 if it is known only from the store */
     int64_t joined_ms, heard_ms, unreachable_ms;
+    int64_t link_ms; /* how much longer a worker and its tasks may be silent, for a slow link */
 };
 
 /* Starts zeroed. */
@@ -74,6 +75,9 @@ static inline bool mn_node_serves(const struct mn_node *worker, const char *user
 /* How much longer than --node-timeout the processes on a worker's host may be silent. With many
  * tasks to a core, each waits that long for its turn. */
 int64_t mn_node_crowding_ms(const struct mn_node *worker);
+
+/* A task of the worker's has told of its link's round trip. That counts until it has no tasks. */
+void mn_node_note_round_trip(struct mn_node *worker, uint32_t round_trip_ms);
 
 bool mn_node_is_stopping(const struct mn_node *worker, uint64_t job);
 void mn_node_note_stopping(struct mn_node *worker, uint64_t job);

@@ -303,6 +303,7 @@ static int absorb(struct mn_job *job, uint32_t rank, const Mn__TaskReport *repor
             mn_ledger_hear_steps(training->ledger, rank, report->rounds, context->now_ms);
     }
     if (report->rounds) {
+        if (slot->worker) mn_node_note_round_trip(slot->worker, report->rounds->round_trip_ms);
         mn_message_free(slot->status->rounds);
         slot->status->rounds = mn_message_copy(report->rounds->totals);
     }

@@ -257,7 +257,8 @@ static void supervise_tasks(struct mn_job *job, int64_t heard_since_ms,
         else if (slot->worker->is_draining && mn_job_can_spare_task(job, context))
             lose_task(job, rank, "left a draining worker", false, context);
         else if (slot->heard_ms && !may_be_silent && !slot->has_left &&
-                 slot->heard_ms + mn_node_crowding_ms(slot->worker) < heard_since_ms)
+                 slot->heard_ms + mn_node_crowding_ms(slot->worker) + slot->worker->link_ms <
+                     heard_since_ms)
             lose_task(job, rank, "fell silent", false, context);
     }
     mn_job_supervise_failures(job, context);
