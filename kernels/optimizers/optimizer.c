@@ -6,6 +6,7 @@
  * momentum, q the square decay and e the epsilon. */
 #include "kernels/optimizers/optimizer.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "kernels/optimizers/optimizer_simd.h"
@@ -282,6 +283,7 @@ TENSOR_KERNEL(amsgrad) {
 
 /* Damping mixes the moves of a row, but a weight whose gradient is masked must stay where it is. */
 MN_EVERY_WIDTH static void take_moves(const struct mn_tensor_step *s) {
+    assert(s->velocity);
     struct pass p = pass_of(s, 1);
     const float *moves = s->moves;
     MN_FOR_EACH(i, s->count) {

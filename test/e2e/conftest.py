@@ -14,6 +14,12 @@ def pytest_configure():
 
 
 @pytest.fixture
+def tmp_path(request, tmp_path_factory):
+    """Shorter than pytest's own, since programs make sockets in it, whose paths have a limit."""
+    return tmp_path_factory.mktemp(request.node.originalname.removeprefix("test_")[:12])
+
+
+@pytest.fixture
 def monsoon(tmp_path):
     """The program, with an empty working directory."""
     return Monsoon(tmp_path)

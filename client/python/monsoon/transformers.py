@@ -331,7 +331,7 @@ class Trainer(transformers.Trainer):
         # writes them.
         are_main = {k: v for k, v in gather_live(is_main()).items() if v is not None}
         is_writer = rank() == max(are_main, key=are_main.__getitem__)
-        if saves and is_writer and not are_main[rank()]:
+        if saves and is_writer and not (are_main[rank()] or self._worker.was_late):
             self._stands_in = True
             self._save_checkpoint(self._given["model"], self._given["trial"])
             self._stands_in = False

@@ -5,7 +5,7 @@ import signal
 
 import monsoon.torch as served
 import torch
-from checks import HERE, is_first_time, main, wait_for
+from checks import HERE, is_first_time, main, signal_that, wait_for
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -18,16 +18,19 @@ def die_once(is_due):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def lose_rank_0(is_due):
-    """At a pass's first steps. The others wait, or in async mode they might leave it no step."""
-    if is_due and RANK:
-        wait_for("killed")
+def lose_rank_0(is_due, is_back):
+    """Both come with a pass's first step. The others wait, or in async mode they might leave it no
+    step, or end the job before its replacement has come."""
+    if RANK and is_due:
+        wait_for("back" if is_back else "killed")
     die_once(is_due)
+    if not RANK and is_due:
+        signal_that("back")
 
 
 def trainer():
     """LoRA on a small GPT-2. Rank 0, which writes the checkpoints, is killed after the first,
-    and the main worker just before it would write the third."""
+    and in sync mode also just before it would write the third."""
     import peft
     import transformers
     from monsoon.transformers import Trainer
@@ -40,10 +43,10 @@ def trainer():
 
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            lose_rank_0(state.global_step > 5)
+            lose_rank_0(state.global_step > 5, state.global_step > 20)
 
         def on_evaluate(self, args, state, control, **_):
-            if state.global_step == 15 and served.is_main() and is_first_time("killed unsaved"):
+            if IS_SYNC and (RANK, state.global_step) == (0, 15) and is_first_time("killed unsaved"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def train(kind, folder, size, callbacks=()):
@@ -141,7 +144,7 @@ def strategy():
             self.counts = nn.Parameter(torch.zeros(44))
 
         def training_step(self, ids):
-            lose_rank_0(self.current_epoch >= 2)
+            lose_rank_0(self.current_epoch >= 2, self.current_epoch == 3)
             self.log("samples", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
             return -self.counts[ids].sum()
 
