@@ -231,7 +231,7 @@ def test_a_fault_ends_only_its_task(job, gpu):
 
 
 def shares_arrays(server):
-    return "monsoon-window" in Path(f"/proc/{server}/maps").read_text()
+    return "monsoon-region" in Path(f"/proc/{server}/maps").read_text()
 
 
 @needs_standin
