@@ -144,7 +144,10 @@ def test_a_tasks_key_reaches_its_own_job_and_nothing_else(cluster, monsoon, trus
         with Peer(path, server, job=job) as peer:
             assert is_turned_away(peer)
 
+    def has_expired():
+        with Peer(path) as peer:
+            return is_turned_away(peer)
+
     cluster.run("cancel", second.id)
-    with Peer(path) as peer:
-        assert is_turned_away(peer)
+    cluster.until(has_expired, "the key to expire, once its task has stopped")
     first.advance()
