@@ -165,6 +165,9 @@ def stops_early():
         count = 0
         for index, ids in enumerate(loader):
             reach(epoch, index)
+            if (epoch, index) == (7, 0):  # so both replacements come before the last epoch
+                signal_that(f"rank {RANK} is back")
+                wait_for(f"rank {1 - RANK} is back")
             optimizer.zero_grad()
             loss = model(ids).sum()
             loss.backward()

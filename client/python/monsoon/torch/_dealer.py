@@ -359,7 +359,7 @@ class Dealer:
         worker.take_untrained()
         # No worker may write to the weights until all have these, or its write would be repeated.
         worker.meet_at(run.number, LEVEL, b"", keeps_ticket=True)
-        worker.is_level = True
+        worker.is_level, worker.missed_level = True, worker.was_late and not worker.is_main
         worker.end_schedules()
         _job.set_catching_up(worker.latest_pass > run.number)
         return END

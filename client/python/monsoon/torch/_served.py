@@ -53,6 +53,7 @@ class Served(Worker):
     _slot_kind = Blob
 
     _has_told_of_load = False
+    missed_level = False  # the others had gone on when it took the weights at the end of a pass
 
     def __init__(
         self,
@@ -434,6 +435,9 @@ class Served(Worker):
         if has_begun and not (self._was_loaded or self.is_level or is_last):
             watched = [each for each in watched if self._declared[each]]
         edited, was_loaded, self._was_loaded = written.edited(watched), self._was_loaded, False
+        if self.is_level and self.missed_level:  # its weights may have had the write already
+            written.refresh(edited)
+            edited = []
         has_more = bool(self.loaded_state or (is_last and self._buffers.stage()))
         if not edited and not has_more:
             return
